@@ -1,0 +1,1 @@
+"""The learners of manyarms: arrays in, arrays out. Only `rllib` needs Ray."""

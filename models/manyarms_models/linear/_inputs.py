@@ -1,0 +1,87 @@
+"""Checking callers' arrays and bringing them to the one form that the kernels take."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from manyarms_models.linear._kernels import LARGEST, all_usable
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+def as_floats(name: str, values: Any) -> np.ndarray:
+    """A contiguous float64 array of finite numbers. It may be the caller's own: never write to it."""
+    if type(values) is not np.ndarray or values.dtype is not _FLOAT64 or not values.flags.c_contiguous:
+        values = _convert(name, values)
+    if not all_usable(values):
+        index = np.argwhere(~(np.abs(values) <= LARGEST))[0].tolist()
+        raise ValueError(
+            f"{name}{index or ''} is {values[tuple(index)]}; it must be finite and within ±{LARGEST:g}."
+        )
+    return values
+
+
+def _convert(name: str, values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().to("cpu", torch.float64).numpy()
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind in "biufO":
+            return np.asarray(array, dtype=np.float64, order="C")
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f"{name} must hold real numbers only, in rows of equal length.")
+
+
+def as_features(name: str, values: Any, features: int, ranks: tuple[int, ...]) -> np.ndarray:
+    """Like `as_floats`, with one of `ranks` axes of which the last holds the features."""
+    array = as_floats(name, values)
+    if array.ndim not in ranks or array.shape[-1] != features:
+        wanted = " or ".join(f"{rank}-D" for rank in ranks)
+        raise ValueError(
+            f"{name} has shape {array.shape}; it must be {wanted} with {features} features on the last axis."
+        )
+    return array
+
+
+def as_reward(reward: Any) -> float:
+    if isinstance(reward, float | int) and abs(reward) <= LARGEST:
+        return float(reward)
+    return float(as_rewards(reward, 1)[0])
+
+
+def as_rewards(rewards: Any, rows: int) -> np.ndarray:
+    array = as_floats("reward", rewards)
+    if array.size != rows or array.shape not in ((), (rows,), (rows, 1)):
+        raise ValueError(f"reward has shape {array.shape}; give one for each of the {rows} row(s) of x.")
+    return array.reshape(rows)
+
+
+def as_labels(arms: Any, rows: int) -> list[Any]:
+    """The arms of a batch as plain Python values, one for each row."""
+    labels = arms.tolist() if hasattr(arms, "tolist") else arms
+    if not isinstance(labels, list | tuple | range):
+        labels = [labels]
+    if len(labels) != rows:
+        raise ValueError(f"{len(labels)} arm(s) were given; give one for each of the {rows} row(s) of x.")
+    return list(labels)
+
+
+def cross_features(item: ArrayLike, user: ArrayLike) -> np.ndarray:
+    """Join candidates (..., candidates, i) and their user (..., u) into i + u + u·i features a candidate.
+
+    They are the item's, the user's, and every product of the two. Only the products let the user change
+    the ranking, because the user's own features add the same amount to every candidate's score.
+    """
+    items, users = as_floats("item", item), as_floats("user", user)
+    if items.ndim < 2 or users.ndim != items.ndim - 1 or users.shape[:-1] != items.shape[:-2]:
+        raise ValueError(
+            f"item has shape {items.shape} and user {users.shape}; "
+            "they must be (..., candidates, item features) and (..., user features)."
+        )
+    users = np.broadcast_to(users[..., None, :], (*items.shape[:-1], users.shape[-1]))
+    products = users[..., :, None] * items[..., None, :]
+    width = users.shape[-1] * items.shape[-1]
+    return np.concatenate([items, users, products.reshape(*items.shape[:-1], width)], axis=-1)

@@ -1,0 +1,131 @@
+"""The arithmetic on a stack of ridge posteriors: torch on any device, compiled loops on the CPU."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyarms_models.linear import _kernels
+
+
+class Buffers(NamedTuple):
+    """What each arm keeps, with A = ridge·I + Σ x xᵀ. Matrices are packed as `_kernels` describes."""
+
+    gram: Tensor  # Σ x xᵀ, (arms, packed)
+    moment: Tensor  # Σ r x, (arms, features)
+    inverse: Tensor  # A⁻¹, (arms, packed)
+    weights: Tensor  # θ = A⁻¹ Σ r x, (arms, features)
+    counts: Tensor  # rows learnt, (arms,)
+
+    @classmethod
+    def prior(cls, arms: int, features: int, ridge: float) -> "Buffers":
+        rows, columns = torch.triu_indices(features, features)
+        inverse = ((rows == columns).double() / ridge).repeat(arms, 1)
+        weights = torch.zeros(arms, features, dtype=torch.float64)
+        counts = torch.zeros(arms, dtype=torch.int64)
+        return cls(torch.zeros_like(inverse), weights.clone(), inverse, weights, counts)
+
+
+class TorchPosterior:
+    """Reads and changes `buffers` in place. Arguments are checked numpy arrays, and so are results."""
+
+    def __init__(self, buffers: Buffers, ridge: float) -> None:
+        self._buffers = buffers
+        self._ridge = ridge
+        self._features = buffers.weights.shape[1]
+        self._device = buffers.weights.device
+        self._rows, self._columns = torch.triu_indices(self._features, self._features, device=self._device)
+
+    def means(self, x: np.ndarray) -> np.ndarray:
+        """xᵀθ, shaped (rows, arms)."""
+        return (self._tensor(x) @ self._buffers.weights.T).cpu().numpy()
+
+    def deviations(self, x: np.ndarray) -> np.ndarray:
+        """σ(x) = √(xᵀA⁻¹x), shaped (rows, arms)."""
+        inverse = self._buffers.inverse * (1 + (self._rows != self._columns))
+        blocks = self._tensor(x).split(max(1, 2**24 // inverse.shape[1]))
+        variance = torch.cat([(x[:, self._rows] * x[:, self._columns]) @ inverse.T for x in blocks])
+        # Rounding can push a tiny variance below zero.
+        return variance.clamp_min(0).sqrt().cpu().numpy()
+
+    def scores(self, x: np.ndarray, bonus: float | np.ndarray) -> np.ndarray:
+        """xᵀθ + bonus · σ(x), shaped (rows, arms). `bonus` is one number, or one for each score."""
+        return self.means(x) + bonus * self.deviations(x)
+
+    def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
+        """Turn rows of N(0, s²I) noise into draws from N(θ, s²A⁻¹)."""
+        covariance = _kernels.unpack(self._buffers.inverse[arm].cpu().numpy(), self._features)
+        try:
+            root = np.linalg.cholesky(covariance)
+        except np.linalg.LinAlgError:  # collinear features leave A⁻¹ singular to within rounding
+            values, vectors = np.linalg.eigh(covariance)
+            root = vectors * np.sqrt(values.clip(min=0))
+        return self._buffers.weights[arm].cpu().numpy() + noise @ root.T
+
+    def learn_row(self, x: np.ndarray, reward: float, arm: int) -> None:
+        self.learn_rows(x[None], np.array([reward]), np.array([arm]))
+
+    def learn_rows(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray) -> None:
+        for arm in np.unique(arms).tolist():
+            rows = self._tensor(x[arms == arm])
+            self._buffers.gram[arm] += (rows.T @ rows)[self._rows, self._columns]
+            self._buffers.moment[arm] += self._tensor(rewards[arms == arm]) @ rows
+            self._buffers.counts[arm] += len(rows)
+            self.solve(arm)
+
+    def solve(self, arm: int) -> None:
+        """Compute an arm's A⁻¹ and θ afresh from its sums."""
+        identity = torch.eye(self._features, dtype=torch.float64, device=self._device)
+        precision = self.unpack(self._buffers.gram[arm]) + self._ridge * identity
+        # Large collinear features round the ridge away. At unit diagonal, a jitter of the size of that
+        # rounding puts it back without disturbing features on other scales.
+        scale = precision.diagonal().rsqrt()
+        scaling = torch.outer(scale, scale)
+        for jitter in self._features * np.logspace(-15, 0, 16):
+            factor, failed = torch.linalg.cholesky_ex(precision * scaling + jitter * identity)
+            if not failed:
+                break
+        moment = (scale * self._buffers.moment[arm]).unsqueeze(1)
+        self._buffers.weights[arm] = scale * torch.cholesky_solve(moment, factor).squeeze(1)
+        self._buffers.inverse[arm] = (torch.cholesky_inverse(factor) * scaling)[self._rows, self._columns]
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        matrix = packed.new_empty((*packed.shape[:-1], self._features, self._features))
+        matrix[..., self._rows, self._columns] = packed
+        matrix[..., self._columns, self._rows] = packed
+        return matrix
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, device=self._device)
+
+
+class CpuPosterior(TorchPosterior):
+    """The same arithmetic through compiled loops, on numpy views of the buffers' memory.
+
+    A batch is learnt row by row, so how rows are grouped into calls does not change one bit.
+    """
+
+    def __init__(self, buffers: Buffers, ridge: float) -> None:
+        super().__init__(buffers, ridge)
+        self._arrays = tuple(buffer.numpy() for buffer in buffers)
+        self._inverse = buffers.inverse.numpy()
+        self._weights = buffers.weights.numpy()
+
+    def means(self, x: np.ndarray) -> np.ndarray:
+        return _kernels.means(x, self._weights)
+
+    def deviations(self, x: np.ndarray) -> np.ndarray:
+        return _kernels.deviations(x, self._inverse)
+
+    def scores(self, x: np.ndarray, bonus: float | np.ndarray) -> np.ndarray:
+        return _kernels.scores(x, self._weights, self._inverse, bonus)
+
+    def learn_row(self, x: np.ndarray, reward: float, arm: int) -> None:
+        if _kernels.update(x, reward, arm, *self._arrays):
+            self.solve(arm)
+
+    def learn_rows(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray) -> None:
+        while (row := _kernels.update_rows(x, rewards, arms, *self._arrays)) >= 0:
+            self.solve(int(arms[row]))
+            x, rewards, arms = x[row + 1 :], rewards[row + 1 :], arms[row + 1 :]
