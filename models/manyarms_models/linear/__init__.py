@@ -1,18 +1,21 @@
 """Online ridge regression and the linear bandits built on it."""
 
-from manyarms_models.linear._bandit import KINDS, Kind
+from manyarms_models.linear._bandit import KINDS, Kind, best_of_each
 from manyarms_models.linear._discrete import Arm, DiscreteBandit
 from manyarms_models.linear._inputs import cross_features
 from manyarms_models.linear._parametric import ParametricBandit
 from manyarms_models.linear._regression import OnlineLinearRegression, check_size
+from manyarms_models.linear._spaces import BanditShape
 
 __all__ = [
     "KINDS",
     "Arm",
+    "BanditShape",
     "DiscreteBandit",
     "Kind",
     "OnlineLinearRegression",
     "ParametricBandit",
+    "best_of_each",
     "check_size",
     "cross_features",
 ]

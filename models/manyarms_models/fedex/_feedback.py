@@ -1,0 +1,73 @@
+"""Checking one round's reports before a policy learns from them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+# A larger loss counts as diverged, so that squared gradients stay finite.
+_LARGEST_LOSS = 1e50
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """The reports of the clients that validated on at least one row."""
+
+    arms: np.ndarray  # (clients, factors)
+    before: np.ndarray
+    after: np.ndarray
+    counts: np.ndarray
+    probabilities: np.ndarray | None  # (clients, factors)
+
+    @classmethod
+    def checked(
+        cls,
+        sizes: tuple[int, ...],
+        arms: ArrayLike,
+        before: ArrayLike,
+        after: ArrayLike,
+        counts: ArrayLike,
+        probabilities: ArrayLike | None,
+    ) -> "Feedback":
+        counts = _numbers("counts", counts)
+        if counts.ndim != 1 or not (np.isfinite(counts) & (counts >= 0)).all():
+            raise ValueError("counts must hold one finite number, 0 or more, for each client.")
+        shape = (len(counts), len(sizes))
+        arms = _numbers("arms", arms, shape)
+        for client, factor in np.argwhere(~((arms >= 0) & (arms < sizes) & (arms == arms.round())))[:1]:
+            raise ValueError(
+                f"arms[{client}][{factor}] is {arms[client, factor]:g}; "
+                f"it must be a whole number from 0 to {sizes[factor] - 1}."
+            )
+        before, after = _numbers("before", before, shape[:1]), _numbers("after", after, shape[:1])
+        kept = counts > 0
+        if probabilities is not None:
+            probabilities = _numbers("probabilities", probabilities, shape)
+            if not ((probabilities > 0) & (probabilities <= 1)).all():
+                raise ValueError("probabilities must all be above 0 and at most 1.")
+            probabilities = probabilities[kept]
+        return cls(arms[kept].astype(np.int64), before[kept], after[kept], counts[kept], probabilities)
+
+    @property
+    def healthy(self) -> np.ndarray:
+        """Which clients did not diverge."""
+        return (np.abs(self.before) <= _LARGEST_LOSS) & (np.abs(self.after) <= _LARGEST_LOSS)
+
+    def mean(self, losses: np.ndarray) -> float:
+        """The healthy clients' mean, weighted by validation count. NaN if there are none."""
+        healthy = self.healthy
+        return float(np.average(losses[healthy], weights=self.counts[healthy])) if healthy.any() else np.nan
+
+
+def _numbers(name: str, values: ArrayLike, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    try:
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must hold numbers only, in rows of equal length.") from None
+    if shape is None or array.shape == shape:
+        return array
+    # With one factor, or no clients, a plain list says the same.
+    if array.ndim == 1 and len(array) == shape[0] == np.prod(shape):
+        return array.reshape(shape)
+    axes = "(clients,)" if len(shape) == 1 else "(clients, factors)"
+    raise ValueError(f"{name} has shape {array.shape}; it must be {axes}, which is {shape}.")

@@ -1,0 +1,76 @@
+"""The configurations that a FedEx policy chooses among."""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_ARM_KEY = re.compile(r"arm(\d+)")
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One independent choice. Choosing `i` applies the settings in `choices[i]`, known as `labels[i]`."""
+
+    name: str
+    labels: tuple[str, ...]
+    choices: tuple[dict[str, Any], ...]
+
+
+class SearchSpace:
+    """A space in either of two forms.
+
+    *Factored*: `{"lr": [0.01, 0.1], "epochs": [1, 2]}`. Each name is a factor, in sorted order.
+    *Flat*: `{"arm0": {"lr": 0.01}, "arm1": {"lr": 0.1}}`. One factor, its arms ordered by their number.
+    """
+
+    def __init__(self, definition: Mapping[str, Any]) -> None:
+        if not isinstance(definition, Mapping) or not definition:
+            raise ValueError("The space must map names to lists of values, or arm0, arm1, ... to settings.")
+        self.definition: dict[str, Any] = _plain(definition)
+        flat = [bool(_ARM_KEY.fullmatch(name)) and isinstance(v, dict) for name, v in self.definition.items()]
+        if all(flat):
+            self.factors: tuple[Factor, ...] = (_flat_factor(self.definition),)
+        elif any(flat):
+            raise ValueError("The space mixes arms (arm0: {...}) with lists (lr: [...]); use one form.")
+        else:
+            self.factors = tuple(_factor(name, self.definition[name]) for name in sorted(self.definition))
+        self.sizes = tuple(len(factor.choices) for factor in self.factors)
+
+    def config(self, arms: Sequence[int]) -> dict[str, Any]:
+        """The settings that one choice for each factor stands for."""
+        config: dict[str, Any] = {}
+        for factor, arm in zip(self.factors, arms, strict=True):
+            config |= factor.choices[arm]
+        return copy.deepcopy(config)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        if not all(isinstance(name, str) for name in value):
+            raise ValueError(f"The names in a space must be text, but these are {list(value)}.")
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _factor(name: str, values: Any) -> Factor:
+    if not isinstance(values, list) or not values:
+        raise ValueError(f"{name} is {values!r}; it must be a list of one or more values to choose from.")
+    labels = tuple(str(value) for value in values)
+    for index, value in enumerate(values):
+        if values.index(value) != index or labels.index(labels[index]) != index:
+            raise ValueError(f"{name} lists {value!r} twice.")
+    return Factor(name, labels, tuple({name: value} for value in values))
+
+
+def _flat_factor(arms: dict[str, Any]) -> Factor:
+    numbers = {name: int(name.removeprefix("arm")) for name in arms}
+    if len(set(numbers.values())) < len(numbers):
+        raise ValueError(f"Two of the arms {', '.join(arms)} have the same number.")
+    names = tuple(sorted(arms, key=numbers.__getitem__))
+    return Factor("arm", names, tuple(arms[name] for name in names))
