@@ -1,1 +1,46 @@
+"""Try something, measure it, and learn what to try next."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from manyarms.api import check, report, resume, run
+    from manyarms.experiment.errors import InputError, RunError
+    from manyarms.runs.saved import load, save
+    from manyarms_models.fedex import FedExPolicy
+    from manyarms_models.linear import DiscreteBandit, OnlineLinearRegression, ParametricBandit
+
+__all__ = [
+    "DiscreteBandit",
+    "FedExPolicy",
+    "InputError",
+    "OnlineLinearRegression",
+    "ParametricBandit",
+    "RunError",
+    "check",
+    "load",
+    "report",
+    "resume",
+    "run",
+    "save",
+]
+
+# Names load on first use, so that the command line starts without torch or Ray.
+_HOMES = {
+    "manyarms.api": ("check", "report", "resume", "run"),
+    "manyarms.experiment.errors": ("InputError", "RunError"),
+    "manyarms.runs.saved": ("load", "save"),
+    "manyarms_models.fedex": ("FedExPolicy",),
+    "manyarms_models.linear": ("DiscreteBandit", "OnlineLinearRegression", "ParametricBandit"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'manyarms' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -115,7 +115,11 @@ class FedExPolicy:
 
     def sample(self, client: int | None = None) -> Draw:
         """Draw a configuration. With `client`, it depends only on the seed, the round and that number."""
-        key = (0, self._unkeyed_draws) if client is None else (1, checks.whole_number("client", client, at_least=0))
+        key = (
+            (0, self._unkeyed_draws)
+            if client is None
+            else (1, checks.whole_number("client", client, at_least=0))
+        )
         if self.stopped:
             return Draw(self._likeliest(), self.best_config, (1.0,) * len(self._logits))
         self._unkeyed_draws += client is None
@@ -177,7 +181,9 @@ class FedExPolicy:
         policy = cls(state["space"], **state["options"])
         sizes = tuple(len(logits) for logits in state["logits"])
         if sizes != policy.space.sizes:
-            raise ValueError(f"The stored policy has {sizes} choices, but its space has {policy.space.sizes}.")
+            raise ValueError(
+                f"The stored policy has {sizes} choices, but its space has {policy.space.sizes}."
+            )
         policy._logits = [np.array(logits) for logits in state["logits"]]
         policy._accumulators = list(state["accumulators"])
         policy._baseline_sum, policy._baseline_weight = state["baseline"]

@@ -4,7 +4,7 @@ from manyarms_models.linear._bandit import KINDS, Kind, best_of_each
 from manyarms_models.linear._discrete import Arm, DiscreteBandit
 from manyarms_models.linear._inputs import cross_features
 from manyarms_models.linear._parametric import ParametricBandit
-from manyarms_models.linear._regression import OnlineLinearRegression, check_size
+from manyarms_models.linear._regression import OnlineLinearRegression, check_size, runner_stream
 from manyarms_models.linear._spaces import BanditShape
 
 __all__ = [
@@ -18,4 +18,5 @@ __all__ = [
     "best_of_each",
     "check_size",
     "cross_features",
+    "runner_stream",
 ]

@@ -1,6 +1,6 @@
 """Online ridge regression with a Gaussian posterior."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +24,11 @@ def check_size(arms: int, features: int) -> None:
             f"{arms:,} arm(s) with {features:,} features need {arms * features**2 / 2**27:,.1f} GiB; "
             f"arms × features² may be at most {_MOST_ENTRIES:,}. Use fewer arms or features."
         )
+
+
+def runner_stream(seed: int | None, runner: int) -> np.random.Generator:
+    """Runner 0 draws as a lone learner with that seed would. Every other has a stream of its own."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(runner,) if runner else ()))
 
 
 class OnlineLinearRegression(nn.Module):
@@ -139,6 +144,20 @@ class OnlineLinearRegression(nn.Module):
                 raise ValueError(f"The stored {name} does not fit this regression, which needs {shape}.")
         for name in Buffers._fields:
             getattr(self, name).copy_(torch.tensor(arrays[name]))
+
+    def merge_descendants(self, descendants: Sequence[Mapping[str, np.ndarray]]) -> None:
+        """Learn all that copies of this regression have learnt since they were taken, from their arrays.
+
+        The sums add up exactly, and what they began with, the ridge included, counts once.
+        """
+        start = self.get_arrays()
+        merged = {name: np.array(array) for name, array in descendants[0].items()}
+        for other in descendants[1:]:
+            for name in ("gram", "moment", "counts"):
+                merged[name] += other[name] - start[name]
+        self.set_arrays(merged)
+        for arm in np.flatnonzero(merged["counts"] != descendants[0]["counts"]).tolist():
+            self.posterior.solve(arm)
 
     def _draw_weights(self, arm: int, count: int) -> np.ndarray:
         return self.posterior.draw_weights(arm, self.rng.normal(0.0, self.alpha, (count, self.feature_dim)))

@@ -1,6 +1,14 @@
 """Linear bandits as RLlib models and algorithms."""
 
-from manyarms_models.rllib._algorithms import LinearBandit, LinearBanditConfig, LinTS, LinTSConfig, LinUCB, LinUCBConfig
+from manyarms_models.linear import OnlineLinearRegression
+from manyarms_models.rllib._algorithms import (
+    LinearBandit,
+    LinearBanditConfig,
+    LinTS,
+    LinTSConfig,
+    LinUCB,
+    LinUCBConfig,
+)
 from manyarms_models.rllib._models import (
     DiscreteLinearModel,
     DiscreteLinearModelThompsonSampling,
@@ -9,7 +17,6 @@ from manyarms_models.rllib._models import (
     ParametricLinearModelThompsonSampling,
     ParametricLinearModelUCB,
 )
-from manyarms_models.linear import OnlineLinearRegression
 
 __all__ = [
     "DiscreteLinearModel",

@@ -5,7 +5,12 @@ from typing import Any, Self
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.policy.sample_batch import concat_samples
-from ray.rllib.utils.metrics import NUM_AGENT_STEPS_SAMPLED, NUM_AGENT_STEPS_TRAINED, NUM_ENV_STEPS_SAMPLED, NUM_ENV_STEPS_TRAINED
+from ray.rllib.utils.metrics import (
+    NUM_AGENT_STEPS_SAMPLED,
+    NUM_AGENT_STEPS_TRAINED,
+    NUM_ENV_STEPS_SAMPLED,
+    NUM_ENV_STEPS_TRAINED,
+)
 
 from manyarms_models import checks
 from manyarms_models.linear import OnlineLinearRegression
@@ -96,7 +101,12 @@ class LinearBandit(Algorithm):
             return {}
         batch = concat_samples([fragment for share in shares for fragment in share])
         results = self.env_runner.learn_on_batch(batch)
-        for counter in (NUM_ENV_STEPS_SAMPLED, NUM_AGENT_STEPS_SAMPLED, NUM_ENV_STEPS_TRAINED, NUM_AGENT_STEPS_TRAINED):
+        for counter in (
+            NUM_ENV_STEPS_SAMPLED,
+            NUM_AGENT_STEPS_SAMPLED,
+            NUM_ENV_STEPS_TRAINED,
+            NUM_AGENT_STEPS_TRAINED,
+        ):
             self._counters[counter] += batch.env_steps()
         if self.config.num_env_runners:
             group.sync_weights(timeout_seconds=None)

@@ -48,7 +48,9 @@ class LinearModel(TorchModelV2, nn.Module):
         self.regression = OnlineLinearRegression(self.shape.features, arms=arms, **options)
         self._observation: Any = None
 
-    def forward(self, input_dict: Mapping[str, Any], state: list[Any], seq_lens: Any) -> tuple[Tensor, list[Any]]:
+    def forward(
+        self, input_dict: Mapping[str, Any], state: list[Any], seq_lens: Any
+    ) -> tuple[Tensor, list[Any]]:
         return self.predict(input_dict["obs"], self.samples_theta, self.uses_ucb), state
 
     def predict(self, x: Any, sample_theta: bool = False, use_ucb: bool = False) -> Tensor:

@@ -7,7 +7,7 @@ from ray.rllib.models.modelv2 import restore_original_dimensions
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.policy.torch_policy_v2 import TorchPolicyV2
 
-from manyarms_models.linear import BanditShape, best_of_each
+from manyarms_models.linear import BanditShape, best_of_each, runner_stream
 from manyarms_models.rllib import _models
 
 _MODELS = {
@@ -31,9 +31,7 @@ class LinearBanditPolicy(TorchPolicyV2):
         super().__init__(observation_space, action_space, {**config, "model": model})
         # Each env runner needs a stream of its own, or all would make the same Thompson draws.
         seed = model["custom_model_config"].get("seed", config.get("seed"))
-        runner = config.get("worker_index", 0)
-        stream = np.random.SeedSequence(seed, spawn_key=(runner,) if runner else ())
-        self.model.regression.rng = np.random.default_rng(stream)
+        self.model.regression.rng = runner_stream(seed, config.get("worker_index", 0))
 
     def optimizer(self) -> list[Any]:
         return []

@@ -1,0 +1,3 @@
+from manyarms.cli import main
+
+main()

@@ -1,0 +1,151 @@
+"""The `manyarms` command. It parses, calls and prints; heavy imports wait until a command needs them."""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from manyarms.experiment.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Try something, measure it, and learn what to try next.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="An experiment file.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Replace a value, such as policy.alpha=0.5."),
+]
+Address = Annotated[
+    str | None, typer.Option(metavar="ADDR", help="A running Ray cluster: HOST:PORT, or auto.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+
+
+@app.command()
+def run(
+    file: File,
+    assignments: Set = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder; by default a new one in runs/.")
+    ] = None,
+    address: Address = None,
+    as_json: Json = False,
+) -> None:
+    """Run an experiment."""
+    with _outcome():
+        from manyarms import api
+        from manyarms.experiment.source import parse_overrides
+
+        result = api.run(file, out=out, overrides=parse_overrides(assignments or []), address=address)
+    _show(result, as_json)
+
+
+@app.command()
+def resume(folder: Folder, address: Address = None, as_json: Json = False) -> None:
+    """Continue an interrupted run."""
+    with _outcome():
+        from manyarms import api
+
+        result = api.resume(folder, address=address)
+    _show(result, as_json)
+
+
+@app.command()
+def check(file: File, assignments: Set = None) -> None:
+    """Validate an experiment and its data, and print the resolved settings."""
+    with _outcome():
+        from manyarms import api
+        from manyarms.experiment.source import parse_overrides
+        from manyarms.experiment.yaml_files import dump_yaml
+
+        checked = api.check(file, overrides=parse_overrides(assignments or []))
+    print(f"# {checked.data}\n{dump_yaml(checked.settings)}", end="")
+
+
+@app.command()
+def report(folder: Folder) -> None:
+    """Rebuild a run's report.html."""
+    with _outcome():
+        from manyarms import api
+
+        path = api.report(folder)
+    print(path)
+
+
+@app.command()
+def examples(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put them.")]) -> None:
+    """Copy the shipped experiments into a folder."""
+    with _outcome():
+        from manyarms import api
+
+        copies = api.copy_examples(folder)
+    print(*copies, sep="\n")
+
+
+def main() -> None:
+    app(prog_name="manyarms")
+
+
+@contextmanager
+def _outcome() -> Iterator[None]:
+    """Turn errors into a message and an exit status, and keep standard output for the answer."""
+    try:
+        with _output_to_stderr():
+            yield
+    except InputError as error:
+        _stop(2, str(error), error)
+    except KeyboardInterrupt as error:
+        _stop(130, "Interrupted.", error)
+    except RunError as error:
+        _stop(1, str(error), error)
+    except Exception:
+        traceback.print_exc()
+        raise typer.Exit(1) from None
+
+
+def _stop(status: int, message: str, error: BaseException) -> None:
+    print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    raise typer.Exit(status) from None
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """The user's code and Ray's may print, from Python or below it."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def _show(result: dict[str, Any], as_json: bool) -> None:
+    from manyarms import api
+
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    timing = result["timing"]
+    lines = api.summary(result) | {
+        "Time": f"{timing['seconds']:.1f} s",
+        "Report": str(Path(timing["folder"], "report.html")),
+    }
+    width = max(map(len, lines))
+    for label, text in lines.items():
+        print(f"{label:<{width}}  {text}")

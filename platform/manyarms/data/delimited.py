@@ -1,0 +1,87 @@
+"""Splitting CSV and its relatives into cells of text."""
+
+import csv
+import io
+import re
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+
+from manyarms.experiment.errors import InputError
+
+_DELIMITERS = "\t;|,"  # on a tie the comma loses, since it may be a decimal mark
+_SAMPLE_ROWS = 200
+
+
+def split_cells(text: str, path: Path) -> tuple[pd.DataFrame, str]:
+    """The trimmed cells under the header, indexed by their row in the file, and the delimiter.
+
+    Titles above the header and empty rows are skipped. A row of another length than the header is an error.
+    """
+    delimiter, header_row, header = _layout(text, path)
+    ragged: list[Any] = []
+
+    def on_ragged(row: Any) -> str:
+        ragged.append(row)
+        return "skip"
+
+    names = [str(index) for index in range(len(header))]
+    try:
+        table = pyarrow.csv.read_csv(
+            io.BytesIO(text.encode() + b"\n"),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
+            pyarrow.csv.ParseOptions(
+                delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_ragged
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid as error:
+        raise InputError(f"{path}: cannot be read as CSV: {error}") from None
+    for row in ragged:
+        if row.number > header_row and row.text.strip(f" \t\r\n\x1a{delimiter}"):
+            raise InputError(
+                f"{path}, row {row.number}: it has {row.actual_columns} cell(s), but the header in row "
+                f"{header_row} has {row.expected_columns}. Complete or remove the row, or check its quotes."
+            )
+    cells = table.to_pandas().apply(lambda column: column.str.strip())
+    cells.index = pd.RangeIndex(1, len(cells) + len(ragged) + 1).difference([row.number for row in ragged])
+    cells = cells[(cells.index > header_row) & (cells != "").any(axis=1)]
+    if len(cells) and cells.iloc[-1].str.contains("\n").any() and text.count('"') % 2:
+        raise InputError(f"{path}, row {cells.index[-1]}: a quote opens here and is never closed.")
+    for row_number in cells.index[(cells == header).all(axis=1)][:1]:
+        raise InputError(f"{path}, row {row_number}: the header is repeated here. Remove the row.")
+    cells.columns = header
+    return cells, delimiter
+
+
+def _layout(text: str, path: Path) -> tuple[str, int, list[str]]:
+    """The delimiter, and the header's row number and cells."""
+    declared = re.match(r"sep=(.)\r?\n", text)
+    best: tuple[int, str, int, list[str]] | None = None
+    for delimiter in declared[1] if declared else _DELIMITERS:
+        try:
+            reader = csv.reader(io.StringIO(text[: 2**22], newline=""), delimiter=delimiter)
+            rows = [[cell.strip() for cell in row] for row in islice(reader, _SAMPLE_ROWS)]
+        except csv.Error:
+            continue
+        widths = Counter(len(row) for row in rows if len(row) > 1 and any(row))
+        if not widths:
+            continue
+        width, agreeing = widths.most_common(1)[0]
+        # A title fills a cell or two of its row at most, and a header all but an index column's.
+        most = max(sum(map(bool, row)) for row in rows if len(row) == width)
+        headers = (n for n, row in enumerate(rows) if sum(map(bool, row)) >= min(most, max(2, most // 2 + 1)))
+        index = next(n for n in headers if not (rows[n][0].startswith("#") and len(rows[n]) != width))
+        if best is None or agreeing > best[0]:
+            best = (agreeing, delimiter, index + 1, rows[index])
+    if best is None:
+        raise InputError(
+            f"{path}: found no table. It needs a header and two or more columns, "
+            "separated by commas, semicolons, tabs or bars."
+        )
+    return best[1:]

@@ -1,0 +1,95 @@
+"""Rows with something to predict: the `data` keys that jobs share, and what they load."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from manyarms.data.encoding import Encoded, encode
+from manyarms.data.tables import Table, read_table
+from manyarms.experiment.errors import InputError, SettingError
+from manyarms.experiment.settings import Block, FilePath
+
+_MOST_CLASSES = 1000
+
+
+class LabelledSettings(Block):
+    builtin: Literal["digits"] | None = None
+    table: FilePath | None = None
+    label: str | None = None
+    drop: list[str] = Field(default_factory=list)
+    categorical: list[str] = Field(default_factory=list)
+    standardize: bool | None = None
+
+    @field_validator("drop", "categorical", mode="before")
+    @classmethod
+    def _one_or_many(cls, columns: Any) -> Any:
+        return [columns] if isinstance(columns, str) else columns
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A table, with the columns that a job gave a role to set apart from the features."""
+
+    table: Table
+    roles: dict[str, str]
+    """The column of each setting, such as `label`."""
+    inputs: list[str]
+    categorical: list[str]
+    standardize: bool
+
+    @classmethod
+    def load(cls, settings: LabelledSettings, roles: Mapping[str, str | None]) -> "Labelled":
+        if settings.table is None:
+            table, roles = _digits(), {"label": "target"}
+        else:
+            table = read_table(settings.table)
+        columns = {key: table.column(f"data.{key}", name) for key, name in roles.items() if name is not None}
+        if len(set(columns.values())) < len(columns):
+            raise SettingError("data", f"{' and '.join(columns)} must be different columns.")
+        left_out = {*columns.values(), *(table.column("data.drop", name) for name in settings.drop)}
+        inputs = [name for name in table.cells.columns if name not in left_out]
+        if not inputs:
+            raise InputError(f"{table.name}: no column is left to use as a feature.")
+        categorical = [table.column("data.categorical", name) for name in settings.categorical]
+        standardize = settings.table is not None if settings.standardize is None else settings.standardize
+        return cls(table, columns, inputs, categorical, standardize)
+
+    def labels(self) -> tuple[np.ndarray, list[int | str]]:
+        """Each row's class, and the classes' names."""
+        column = self.roles["label"]
+        indices, names = self.table.classes(column)
+        if not 2 <= len(names) <= min(_MOST_CLASSES, max(50, len(indices) // 2)):
+            raise SettingError(
+                "data.label",
+                f"{column} has {len(names):,} different value(s) in {len(indices):,} rows. "
+                f"A label names one of 2 to {_MOST_CLASSES:,} classes that recur.",
+            )
+        return indices, names
+
+    def encode(self, fitted_on: np.ndarray | slice = slice(None)) -> Encoded:
+        return encode(
+            self.table,
+            self.inputs,
+            categorical=self.categorical,
+            standardize=self.standardize,
+            fitted_on=fitted_on,
+        )
+
+
+def digest(*arrays: np.ndarray) -> str:
+    hashed = hashlib.sha256()
+    for array in arrays:
+        hashed.update(f"{array.dtype}{array.shape}".encode())
+        hashed.update(np.ascontiguousarray(array).data)
+    return hashed.hexdigest()
+
+
+def _digits() -> Table:
+    from sklearn.datasets import load_digits  # a second to import, so only where it is used
+
+    digits = load_digits(as_frame=True)
+    return Table("digits", (digits.data / 16).assign(target=digits.target))

@@ -1,0 +1,165 @@
+"""The one reader of tables: delimited text, gzipped or not, and Parquet."""
+
+import gzip
+import io
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from manyarms.data.delimited import split_cells
+from manyarms.experiment.errors import InputError, SettingError, suggestion
+from manyarms.experiment.text import decode, read_bytes
+
+MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "null")
+"""The cells, in any letter case, that stand for no value."""
+
+_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|infinity)"
+_DECIMAL_COMMA = r"[-+]?\d*,\d+(?:e[-+]?\d+)?"
+_GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+_DRESSED_NUMBER = "[-+(−]?[$€£¥]? ?-?\\d[\\d.,' \u00a0\u202f]*[$€£¥%)]?"
+_LARGEST = 1e30  # fits float32, which the neural models use
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as the file has them, indexed by row number as a spreadsheet would show it."""
+
+    name: str
+    cells: pd.DataFrame
+    decimal_comma: bool = False
+
+    def column(self, key: str, wanted: str) -> str:
+        """The column that the setting `key` names, whatever its letter case and spacing."""
+        names = list(self.cells.columns)
+        matches = [wanted] if wanted in names else [name for name in names if _loose(name) == _loose(wanted)]
+        if len(matches) != 1:
+            raise SettingError(key, f"{self.name} has no column {wanted}. {suggestion(wanted, names)}")
+        return matches[0]
+
+    def texts(self, column: str) -> pd.Series:
+        """A column as text, with "" wherever a value is missing."""
+        text = self._as_text(column)
+        return text.mask(text.str.lower().isin(MISSING), "")
+
+    def numbers(self, column: str) -> np.ndarray | None:
+        """A column as floats, with NaN wherever a value is missing, or `None` if it holds text.
+
+        A column that is mostly numbers is never taken for text: the first other cell is an error.
+        """
+        if pd.api.types.is_numeric_dtype(self.cells[column]):
+            values = self.cells[column].to_numpy(dtype=np.float64, na_value=np.nan)
+        elif (parsed := self._parse(column)) is None:
+            return None
+        else:
+            values = parsed
+        self.refuse(column, np.abs(values) > _LARGEST, f"it must be finite and within ±{_LARGEST:g}.")
+        return values
+
+    def classes(self, column: str) -> tuple[np.ndarray, list[int | str]]:
+        """Each row's index into the column's sorted distinct values, and those values."""
+        text = self._as_text(column)
+        values = self.texts(column).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+        if (values.str.fullmatch(r"0|-?[1-9]\d{0,17}") | (values == "")).all():
+            self.refuse(column, values == "", "every row needs one. Fill it in or remove the row.")
+            values = values.astype(np.int64)
+        else:
+            self.refuse(column, text == "", "every row needs one. Fill it in or remove the row.")
+            values = text  # among words, NA may well be a name
+        indices, names = pd.factorize(values, sort=True)
+        return indices, names.tolist()
+
+    def refuse(self, column: str, faulty: np.ndarray | pd.Series, advice: str) -> None:
+        """Raise an error that names the first faulty row, if there is one."""
+        for position in np.flatnonzero(faulty)[:1]:
+            cell = self._as_text(column).iloc[position]
+            row = self.cells.index[position]
+            raise InputError(
+                f"{self.name}, row {row}: {column} is {repr(cell) if cell else 'empty'}; {advice}"
+            )
+
+    def _as_text(self, column: str) -> pd.Series:
+        return self.cells[column].astype("string[pyarrow]").fillna("").str.strip()
+
+    def _parse(self, column: str) -> np.ndarray | None:
+        text = self.texts(column).str.lower()
+        present = text != ""
+        if self.decimal_comma:
+            unclear = text.str.fullmatch(_GROUPED) & text.str.contains(".", regex=False)
+            self.refuse(
+                column, unclear, "beside decimal commas its point is unclear. Remove thousands marks."
+            )
+            text = text.mask(text.str.fullmatch(_DECIMAL_COMMA), text.str.replace(",", "."))
+        plain = text.str.fullmatch(_NUMBER)
+        if (plain | ~present).all():
+            return pa.array(text.mask(~present, "nan")).cast(pa.float64()).to_numpy(zero_copy_only=False)
+        if 2 * (plain | text.str.fullmatch(_DRESSED_NUMBER)).sum() > present.sum():
+            advice = (
+                "the column is mostly numbers, but this is not a plain one. "
+                "Correct it, or name the column in data.categorical or data.drop."
+            )
+            self.refuse(column, present & ~plain, advice)
+        return None
+
+
+def read_table(path: Path) -> Table:
+    """Read a table, telling its format from its content. An unnamed first column is an index, left out."""
+    content = read_bytes(path)
+    if content.startswith(b"\x1f\x8b"):
+        try:
+            content = gzip.decompress(content)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"{path}: the gzip file is damaged ({error}).") from None
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path}: this is a workbook or a zip archive. Save the table as CSV or Parquet.")
+    if content.startswith(b"PAR1"):
+        cells, decimal_comma = _parquet_cells(content, path), False
+    else:
+        cells, delimiter = split_cells(decode(content, path), path)
+        cells = _named_columns(cells, path)
+        decimal_comma = _has_decimal_commas(cells, delimiter)
+    if cells.empty:
+        raise InputError(f"{path}: the table has no rows.")
+    return Table(str(path), cells, decimal_comma)
+
+
+def _parquet_cells(content: bytes, path: Path) -> pd.DataFrame:
+    try:
+        cells = pd.read_parquet(io.BytesIO(content))
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{path}: the Parquet file is damaged ({error}).") from None
+    cells = cells.reset_index(drop=not any(cells.index.names)).rename(columns=lambda name: str(name).strip())
+    cells.index += 1
+    return cells
+
+
+def _named_columns(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
+    kept = []
+    for position, name in enumerate(cells.columns):
+        if name and not re.fullmatch(r"Unnamed: 0(\.\d+)?", name):
+            kept.append(position)
+        elif not name and kept and (cells.iloc[:, position] != "").any():
+            raise InputError(f"{path}: column {position + 1} has values but no name. Name it in the header.")
+    cells = cells.iloc[:, kept]
+    for name in cells.columns[cells.columns.duplicated()]:
+        raise InputError(f"{path}: two columns are named {name}. Rename one.")
+    return cells
+
+
+def _has_decimal_commas(cells: pd.DataFrame, delimiter: str) -> bool:
+    """Between semicolons a comma is decimal. Elsewhere 1,234 proves nothing, but 1,5 does."""
+    for _, column in cells.items():
+        with_comma = column[column.str.lower().str.fullmatch(_DECIMAL_COMMA)]
+        if len(with_comma) and (delimiter == ";" or not with_comma.str.fullmatch(_GROUPED).all()):
+            numeric = len(with_comma) + column.str.lower().str.fullmatch(_NUMBER).sum()
+            if 2 * numeric > (~column.str.lower().isin(MISSING)).sum():
+                return True
+    return False
+
+
+def _loose(name: str) -> str:
+    return re.sub(r"[\s_]+", "_", name.strip()).casefold()

@@ -1,0 +1,17 @@
+"""Bandit problems as Gymnasium environments. Importing this registers the synthetic ones."""
+
+import gymnasium
+
+from manyarms.envs._base import BanditEnv
+from manyarms.envs._synthetic import LinearBanditEnv, ParametricBanditEnv, WheelBanditEnv
+from manyarms.envs._table import TableBanditEnv
+
+__all__ = ["BanditEnv", "LinearBanditEnv", "ParametricBanditEnv", "TableBanditEnv", "WheelBanditEnv"]
+
+for _name in ("Linear", "Parametric", "Wheel"):
+    gymnasium.register(
+        f"manyarms/{_name}-v0",
+        f"manyarms.envs:{_name}BanditEnv",
+        order_enforce=False,
+        disable_env_checker=True,
+    )

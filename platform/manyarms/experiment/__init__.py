@@ -1,0 +1,1 @@
+"""The job protocol, and the experiment files that describe a job."""

@@ -1,0 +1,41 @@
+"""What a job wants shown in its report. Drawing it is the report's business."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Series: TypeAlias = Sequence[float | None]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    x_label: str
+    y_label: str
+    x: Sequence[float]
+    series: Mapping[str, Series]
+
+
+@dataclass(frozen=True)
+class Lines(Chart):
+    """A line for each series. Those named in `references` are drawn dashed and grey."""
+
+    references: tuple[str, ...] = ()
+    log_scale: bool = False
+
+
+@dataclass(frozen=True)
+class Shares(Chart):
+    """Series that add up to 1 at every x."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+Figure: TypeAlias = Chart | Listing

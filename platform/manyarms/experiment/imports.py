@@ -1,0 +1,59 @@
+"""Finding the user's own code from a `module:name` reference."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from manyarms.experiment.errors import SettingError, suggestion
+
+_loaded_from: dict[str, Path] = {}
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A class or function, named by the setting `key`. Modules in `folder` come before installed ones."""
+
+    key: str
+    text: str
+    folder: Path
+
+    def load(self) -> Callable[..., Any]:
+        module, name = self.import_module(), self.text.partition(":")[2]
+        found = getattr(module, name, None)
+        if not callable(found):
+            names = [n for n, value in vars(module).items() if callable(value) and not n.startswith("_")]
+            raise SettingError(
+                self.key, f"{module.__name__} has no class or function {name}. {suggestion(name, names)}"
+            )
+        return found
+
+    def import_module(self) -> ModuleType:
+        module, _, name = self.text.partition(":")
+        if not name or module.endswith(".py") or not all(part.isidentifier() for part in module.split(".")):
+            raise SettingError(
+                self.key, f"{self.text} must have the form module:name, with no .py and no folder."
+            )
+        self._prefer_folder(module.partition(".")[0])
+        try:
+            return importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}."):
+                raise  # one of the module's own imports failed, and its traceback says which
+            raise SettingError(self.key, f"no module {module} is in {self.folder} or installed.") from None
+
+    def _prefer_folder(self, package: str) -> None:
+        if not ((self.folder / f"{package}.py").is_file() or (self.folder / package).is_dir()):
+            return
+        # Two experiments in one process may each have a module of this name.
+        if _loaded_from.setdefault(package, self.folder) != self.folder:
+            for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+                del sys.modules[name]
+            _loaded_from[package] = self.folder
+        if str(self.folder) in sys.path:
+            sys.path.remove(str(self.folder))
+        sys.path.insert(0, str(self.folder))
+        importlib.invalidate_caches()

@@ -1,0 +1,73 @@
+"""The settings that every job takes, and the pieces from which a job builds its own."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from manyarms.experiment.errors import SettingError
+
+
+class Block(BaseModel):
+    """A mapping in an experiment file."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError(f"{str(value).lower()} is not a value that this setting takes.")
+        return value
+
+    def require_one_of(self, *keys: str) -> None:
+        given = [key for key in keys if getattr(self, key) is not None]
+        if len(given) != 1:
+            found = f"has {' and '.join(given)}" if given else "has none"
+            raise ValueError(f"give exactly one of {', '.join(keys)}; it {found}.")
+
+    def forbid(self, *keys: str, because: str) -> None:
+        for key in keys:
+            if getattr(self, key) not in (None, [], {}):
+                raise SettingError(key, f"{because}; remove it.")
+
+
+def locate(path: Path | str, info: ValidationInfo) -> Path:
+    """A path of the experiment, which is relative to its folder, as an absolute one."""
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    return (folder / Path(path).expanduser()).resolve()
+
+
+FilePath = Annotated[Path, AfterValidator(locate)]
+Count = Annotated[int, Field(ge=1)]
+
+
+class JobSettings(Block):
+    job: str
+    seed: int = Field(0, ge=0)
+    workers: int = Field(0, ge=0)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    cpus_per_worker: float = Field(1, ge=0.01)
+    gpus_per_worker: float | None = Field(None, ge=0)
+    checkpoint_seconds: float = Field(10, ge=0)
+    folder: Path = Field(default_factory=Path.cwd)
+
+    @field_validator("cpus_per_worker", "gpus_per_worker")
+    @classmethod
+    def _ray_can_grant(cls, amount: float | None) -> float | None:
+        if amount is not None and amount > 1 and amount % 1:
+            raise ValueError(f"{amount} is neither a fraction of one nor a whole number, as Ray requires.")
+        return amount
+
+    def defining_values(self) -> dict[str, Any]:
+        """The settings that decide the result, by dotted key. Paths do not: their content does."""
+        flat: dict[str, Any] = {}
+        pending = list(self.model_dump(exclude={"checkpoint_seconds", "gpus_per_worker"}).items())
+        while pending:
+            key, value = pending.pop(0)
+            if isinstance(value, dict):
+                pending += [(f"{key}.{name}", inner) for name, inner in value.items()]
+            elif not isinstance(value, Path):
+                flat[key] = value
+        return flat

@@ -1,0 +1,140 @@
+"""An experiment as the user wrote it, which knows where each value came from."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from manyarms.experiment.errors import InputError, SettingError, suggestion
+from manyarms.experiment.settings import JobSettings
+from manyarms.experiment.yaml_files import parse_yaml, read_yaml
+
+_S = TypeVar("_S", bound=JobSettings)
+KeyPath = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    values: dict[str, Any]
+    file: Path | None = None
+    places: dict[KeyPath, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, experiment: str | PathLike[str] | Mapping[str, Any]) -> "Source":
+        if isinstance(experiment, Mapping):
+            return cls(_plain(experiment))
+        if not isinstance(experiment, str | PathLike):
+            raise InputError(f"An experiment is a file's path or a dict, not {type(experiment).__name__}.")
+        file = Path(experiment)
+        document = read_yaml(file)
+        if not isinstance(document.value, dict):
+            raise InputError(f"{file}: an experiment file holds settings, starting with `job: bandit`, say.")
+        places = {path: f"{file}, line {line}" for path, line in document.lines.items()}
+        return cls(_plain(document.value), file, places)
+
+    @property
+    def name(self) -> str:
+        return self.file.stem if self.file else str(self.values.get("job"))
+
+    @property
+    def folder(self) -> Path:
+        """Where relative paths start, and where the user's modules are looked for first."""
+        beside = self.file.parent if self.file else Path.cwd()
+        return (beside / Path(str(self.values.get("folder") or ".")).expanduser()).resolve()
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Source":
+        """With the values at these dotted keys replaced."""
+        values, places = copy.deepcopy(self.values), dict(self.places)
+        for key, value in overrides.items():
+            block, path, rest = values, KeyPath(), key
+            # A key may itself hold dots, as the names in a FedEx space do.
+            while rest not in block and "." in rest:
+                head, _, rest = rest.partition(".")
+                path += (head,)
+                if block.get(head) is None:
+                    block[head], places[path] = {}, f"--set {key}"
+                block = block[head]
+                if not isinstance(block, dict):
+                    raise InputError(f"--set {key}: {'.'.join(path)} is one value and has no keys.")
+            block[rest] = _plain(value)
+            path += (rest,)
+            places = {inner: place for inner, place in places.items() if inner[: len(path)] != path}
+            places[path] = f"--set {key}"
+        return replace(self, values=values, places=places)
+
+    def settings(self, schema: type[_S]) -> _S:
+        try:
+            return schema.model_validate(
+                self.values | {"folder": self.folder}, context={"folder": self.folder}
+            )
+        except ValidationError as invalid:
+            # A misspelt key is the likeliest cause of whatever else is wrong, so it comes first.
+            errors = sorted(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+            raise InputError("\n".join(self._explain(error, schema) for error in errors[:10])) from None
+
+    @contextmanager
+    def placing_errors(self) -> Iterator[None]:
+        """Add the file and line to a `SettingError`."""
+        try:
+            yield
+        except SettingError as error:
+            raise InputError(f"{self.place(tuple(error.key.split('.')))}: {error}") from None
+
+    def place(self, path: KeyPath) -> str:
+        while path and path not in self.places:
+            path = path[:-1]
+        return self.places.get(path) or str(self.file or "experiment")
+
+    def _explain(self, error: ErrorDetails, schema: type[BaseModel]) -> str:
+        path = tuple(map(str, error["loc"]))
+        key, place = ".".join(path), self.place(path)
+        match error["type"]:
+            case "extra_forbidden":
+                return f"{place}: unknown key {key}. {suggestion(path[-1], _keys_at(schema, path[:-1]))}"
+            case "missing":
+                return f"{place}: {key} is missing; add it."
+            case "value_error":
+                cause = error["ctx"]["error"]
+                if isinstance(cause, SettingError):
+                    path, cause = path + tuple(cause.key.split(".")), cause.problem
+                return ": ".join(filter(None, (self.place(path), ".".join(path), str(cause))))
+            case "model_type" | "dict_type":
+                return f"{place}: {key} is {error['input']!r}; it must be a mapping, {{key: value, ...}}."
+        return f"{place}: {key} is {error['input']!r}; {error['msg'].replace('Input should', 'it must')}."
+
+
+def parse_overrides(assignments: list[str]) -> dict[str, Any]:
+    """`KEY=VALUE` texts as a mapping. Each value is YAML."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not all(key.strip().split(".")):
+            raise InputError(f"--set {assignment}: write KEY=VALUE, such as policy.alpha=0.5.")
+        overrides[key.strip()] = parse_yaml(value, f"--set {key}").value
+    return overrides
+
+
+def _plain(value: Any) -> Any:
+    """A copy that shares nothing, so that changing one place cannot change its alias."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return str(value) if isinstance(value, Path) else value
+
+
+def _keys_at(schema: type[BaseModel], path: KeyPath) -> list[str]:
+    for name in path:
+        annotation = schema.model_fields[name].annotation if name in schema.model_fields else schema
+        options = (annotation, *get_args(annotation))
+        schema = next((o for o in options if isinstance(o, type) and issubclass(o, BaseModel)), schema)
+    return list(schema.model_fields)

@@ -1,0 +1,1 @@
+"""`job: bandit`: a linear bandit plays a table or an environment."""

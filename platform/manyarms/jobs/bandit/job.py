@@ -1,0 +1,131 @@
+"""The bandit job."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from manyarms.experiment.errors import SettingError, blaming
+from manyarms.experiment.job import Job, Metrics, Resources, Result
+from manyarms.jobs.bandit import report
+from manyarms.jobs.bandit.arena import ArenaPlan, Tally
+from manyarms.jobs.bandit.engine import Engine, new_bandit
+from manyarms.jobs.bandit.native import NativeEngine
+from manyarms.jobs.bandit.problem import Problem
+from manyarms.jobs.bandit.settings import BanditSettings
+from manyarms_models.devices import resolve_device
+from manyarms_models.linear import OnlineLinearRegression
+from manyarms_models.state import State
+
+_DEFAULT_ENV_STEPS = 10_000
+_ROWS = 100
+_MOST_STEPS_A_ROW = 20_000  # Ctrl-C and checkpoints wait for the end of a row
+
+
+class BanditJob(Job[BanditSettings]):
+    settings_type = BanditSettings
+    unit = "step"
+    summary = staticmethod(report.summary)
+    figures = staticmethod(report.figures)
+
+    def __init__(self, settings: BanditSettings) -> None:
+        with blaming("policy"):
+            OnlineLinearRegression(1, settings.policy.alpha, settings.policy.ridge)
+        if not settings.workers:
+            with blaming("device"):
+                resolve_device(settings.device)
+        problem = Problem.load(settings)
+        self.total = settings.steps or problem.rows or _DEFAULT_ENV_STEPS
+        self._steps_a_row = _steps_a_row(settings, self.total)
+        super().__init__(settings.model_copy(update={"steps": self.total, "log_every": self._steps_a_row}))
+        self.fingerprint, self.description = problem.fingerprint, problem.description
+        self._plan = ArenaPlan(problem, settings.seed, max(1, settings.workers), settings.baseline)
+        self._engine: Engine | None = None
+
+    def resources(self) -> Resources | None:
+        settings = self.settings
+        if not settings.workers and settings.engine == "native":
+            return None
+        # One decision is far too little work for a GPU, so `auto` leaves it alone.
+        device = "cpu" if settings.device == "auto" else settings.device
+        return Resources(settings.workers, settings.cpus_per_worker, settings.gpus_per_worker, device)
+
+    def start(self, state: State | None) -> None:
+        self._state = state
+        self._totals = Tally(**state["totals"]) if state else Tally.empty(self._plan.problem.shape.arms)
+        self.done = self._totals.steps
+        resources = self.resources()
+        if resources and self.settings.engine == "rllib":
+            from manyarms.jobs.bandit.rllib import RLlibEngine
+
+            self._engine = RLlibEngine(self.settings, self._plan, resources, state)
+        else:
+            self._engine = NativeEngine(self.settings, self._plan, resources, state)
+
+    def step(self) -> Metrics:
+        assert self._engine is not None
+        stretch = self._engine.play(min(self._steps_a_row, self.total - self.done))
+        recent = stretch.tally
+        self._totals += recent
+        self.done = self._totals.steps
+        self._state = {
+            "totals": asdict(self._totals),
+            "posterior": stretch.posterior,
+            "workers": stretch.workers,
+        }
+        return {
+            "step": self.done,
+            **self._scores(),
+            "recent_reward": recent.reward / recent.steps,
+            "recent_random_reward": recent.random_reward / recent.steps,
+            "recent_pulls": self._by_arm(recent),
+        }
+
+    def get_state(self) -> State | None:
+        return self._state
+
+    def result(self) -> Result:
+        return {
+            "data": self.description,
+            "steps": self.done,
+            **self._scores(),
+            "pulls": self._by_arm(self._totals),
+            "feedback_delay": self.settings.feedback_delay,
+        }
+
+    def products(self) -> dict[str, Any]:
+        assert self._state is not None
+        problem = self._plan.problem
+        bandit = new_bandit(self.settings, self._plan, arms=problem.arms)
+        bandit.regression.set_arrays(self._state["posterior"])
+        return {"policy.safetensors": bandit} | (
+            {"encoding.json": problem.encoding} if problem.encoding else {}
+        )
+
+    def close(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.close()
+
+    def _scores(self) -> dict[str, float]:
+        totals = self._totals
+        return {
+            "mean_reward": totals.reward / totals.steps,
+            "regret": totals.regret,
+            "random_mean_reward": totals.random_reward / totals.steps,
+            "random_regret": totals.random_regret,
+        }
+
+    def _by_arm(self, tally: Tally) -> dict[str, int]:
+        return dict(zip(map(str, self._plan.problem.arms), tally.pulls.tolist(), strict=True))
+
+
+def _steps_a_row(settings: BanditSettings, total: int) -> int:
+    """Rows end where all workers have learnt everything, so that logging never changes a decision."""
+    stride = settings.steps_between_syncs
+    if settings.log_every is None:
+        return stride * math.ceil(min(total / _ROWS, _MOST_STEPS_A_ROW) / stride)
+    if settings.log_every % stride:
+        raise SettingError(
+            "log_every", f"it must be a multiple of {stride:,}, the steps between two full updates."
+        )
+    return settings.log_every

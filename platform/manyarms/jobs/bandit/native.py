@@ -1,0 +1,95 @@
+"""The native engine: bandits that decide in a plain loop, here or in several actors."""
+
+from functools import partial
+
+import numpy as np
+
+from manyarms.experiment.errors import RunError
+from manyarms.experiment.job import Resources
+from manyarms.jobs.bandit.arena import Arena, ArenaPlan, Tally
+from manyarms.jobs.bandit.engine import Stretch, new_bandit, shares
+from manyarms.jobs.bandit.settings import BanditSettings
+from manyarms.runtime.actors import Pool
+from manyarms_models.linear import DiscreteBandit, runner_stream
+from manyarms_models.state import State
+
+Posterior = dict[str, np.ndarray]
+
+
+class Player:
+    """One worker: a bandit, its own random stream and its arena."""
+
+    def __init__(
+        self, settings: BanditSettings, plan: ArenaPlan, states: list[State] | None, worker: int
+    ) -> None:
+        self._bandit = new_bandit(settings, plan, device="cuda" if settings.device == "cuda" else "cpu")
+        self._bandit.regression.rng = runner_stream(settings.seed, worker + 1 if settings.workers else 0)
+        if states:
+            self._bandit.regression.rng.bit_generator.state = states[worker]["rng"]
+        self._arena = Arena(plan, worker, states[worker]["arena"] if states else None)
+        self._features_of = plan.problem.shape.features_of
+        self._batch = settings.batch
+
+    def play(self, steps: int, posterior: Posterior) -> Stretch:
+        """Start from `posterior`, and decide and learn for some steps."""
+        regression = self._bandit.regression
+        regression.set_arrays(posterior)
+        for done in range(0, steps, self._batch):
+            self._learn([self._decide() for _ in range(min(self._batch, steps - done))])
+        tally = self._arena.take_tally()
+        state = {"arena": self._arena.get_state(), "rng": regression.rng.bit_generator.state}
+        return Stretch(tally, regression.get_arrays(), [state])
+
+    def close(self) -> None:
+        self._arena.close()
+
+    def _decide(self) -> tuple[np.ndarray, int, float]:
+        try:
+            features = np.array(self._features_of(self._arena.observation))  # the environment may reuse it
+            arm = self._bandit.choose(features)
+        except ValueError as error:
+            raise RunError(
+                f"The environment gave an observation that the bandit cannot use: {error}"
+            ) from None
+        return features, arm, self._arena.act(arm)
+
+    def _learn(self, decisions: list[tuple[np.ndarray, int, float]]) -> None:
+        try:
+            for features, arm, reward in decisions:
+                if isinstance(self._bandit, DiscreteBandit):
+                    self._bandit.learn(features, arm, reward)
+                else:
+                    self._bandit.learn(features[arm], reward)
+        except ValueError as error:
+            raise RunError(f"The environment gave a reward that the bandit cannot use: {error}") from None
+
+
+class NativeEngine:
+    """Between two syncs each worker learns from its own decisions; at a sync, from everyone's."""
+
+    def __init__(
+        self, settings: BanditSettings, plan: ArenaPlan, resources: Resources | None, state: State | None
+    ) -> None:
+        self._merged = new_bandit(settings, plan).regression
+        if state:
+            self._merged.set_arrays(state["posterior"])
+        self._arms = plan.problem.shape.arms
+        self._steps_a_sync = settings.steps_between_syncs
+        build = partial(Player, settings, plan, state["workers"] if state else None)
+        self._pool = Pool.of_workers(build, resources, "BanditWorker")
+        self._in_process = resources is None
+
+    def play(self, steps: int) -> Stretch:
+        tally, workers = Tally.empty(self._arms), self._pool.size
+        stride = self._steps_a_sync if workers > 1 else steps
+        for done in range(0, steps, stride):
+            counts = shares(min(stride, steps - done), workers)
+            stretches = self._pool.scatter(Player.play, counts, self._merged.get_arrays())
+            self._merged.merge_descendants([stretch.posterior for stretch in stretches])
+            tally = sum((stretch.tally for stretch in stretches), tally)
+        return Stretch(tally, self._merged.get_arrays(), [stretch.workers[0] for stretch in stretches])
+
+    def close(self) -> None:
+        if self._in_process:
+            self._pool.broadcast(Player.close)
+        self._pool.close()

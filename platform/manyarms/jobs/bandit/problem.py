@@ -1,0 +1,115 @@
+"""What the bandit plays: the `data` block, as environments."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from manyarms.data.labelled import Labelled, digest
+from manyarms.envs import TableBanditEnv
+from manyarms.experiment.errors import SettingError, blaming
+from manyarms.experiment.imports import Reference
+from manyarms.jobs.bandit.settings import BanditData, BanditSettings
+from manyarms_models.linear import Arm, BanditShape, check_size
+
+Env = gymnasium.Env[Any, Any]
+
+
+@dataclass(frozen=True)
+class Problem:
+    make: Callable[[int, int, int], tuple[Env, int]]
+    """From the run's seed, a worker's index and the number of workers: its environment and that one's seed."""
+    shape: BanditShape
+    arms: list[Arm]
+    fingerprint: str
+    description: str
+    rows: int | None = None
+    encoding: list[dict[str, Any]] | None = None
+
+    @classmethod
+    def load(cls, settings: BanditSettings) -> "Problem":
+        data = settings.data
+        problem = _table(data) if data.env is None else _environment(data.env, data.options, settings.folder)
+        with blaming("data"):
+            check_size(1 if problem.shape.parametric else problem.shape.arms, problem.shape.features)
+        return problem
+
+
+def stream(seed: int, *key: int) -> int:
+    """A seed that is independent of the run's own, and of those with another key."""
+    return int(np.random.SeedSequence(seed, spawn_key=(0, *key)).generate_state(1)[0])
+
+
+def _table(data: BanditData) -> Problem:
+    labelled = Labelled.load(data, {"label": data.label})
+    labels, arms = labelled.labels()
+    encoded = labelled.encode()
+    contexts, recipe = encoded.features, encoded.recipe
+    if data.bias is not False:
+        contexts, recipe = np.column_stack([contexts, np.ones(len(labels))]), [*recipe, {"constant": 1}]
+
+    def make(seed: int, worker: int, workers: int) -> tuple[Env, int]:
+        return TableBanditEnv(contexts, labels, shard=(worker, workers)), stream(seed)
+
+    rows, features = contexts.shape
+    description = (
+        f"{Path(labelled.table.name).name}: {rows:,} rows, {features:,} features, {len(arms):,} arms"
+    )
+    if encoded.missing:
+        description += f", {encoded.missing:,} missing values"
+    fingerprint = digest(contexts, labels, np.array(arms))
+    return Problem(
+        make, BanditShape(len(arms), features, False), arms, fingerprint, description, rows, recipe
+    )
+
+
+def _environment(name: str, options: dict[str, Any], folder: Path) -> Problem:
+    reference = Reference("data.env", name, folder)
+
+    def make(seed: int, worker: int, workers: int) -> tuple[Env, int]:
+        return _instantiate(reference, options), stream(seed, worker)
+
+    with closing(_instantiate(reference, options)) as env, blaming("data.env"):
+        shape = BanditShape.of(env.observation_space, env.action_space)
+    arms = "candidates" if shape.parametric else "arms"
+    description = f"{name}: {shape.features:,} features, {shape.arms:,} {arms}"
+    return Problem(make, shape, list(range(shape.arms)), repr(shape), description)
+
+
+def _instantiate(reference: Reference, options: dict[str, Any]) -> Env:
+    _, colon, name = reference.text.rpartition(":")
+    if colon and name.isidentifier():
+        env = _call(reference.load(), options)
+    else:
+        try:
+            if colon:  # Gymnasium's module:ID, where importing the module registers the ID
+                reference.import_module()
+            with blaming("data.options"):
+                env = gymnasium.make(name, disable_env_checker=True, **options)
+        except gymnasium.error.Error as error:
+            raise SettingError("data.env", f"{error} Give a registered ID, or module:Class.") from None
+        except TypeError as error:
+            raise SettingError("data.options", f"{str(error).partition(' was raised from')[0]}.") from None
+    if not isinstance(env, gymnasium.Env) or not (
+        hasattr(env, "observation_space") and hasattr(env, "action_space")
+    ):
+        raise SettingError(
+            "data.env", f"{name} must be a gymnasium.Env that sets its observation and action spaces."
+        )
+    return env
+
+
+def _call(creator: Callable[..., Any], options: dict[str, Any]) -> Any:
+    signature = inspect.signature(creator)
+    if list(signature.parameters) in (["config"], ["env_config"]):  # RLlib's convention
+        return creator(dict(options))
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        raise SettingError("data.options", f"the environment takes {signature}, so: {error}.") from None
+    return creator(**options)

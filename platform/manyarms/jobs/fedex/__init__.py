@@ -1,0 +1,1 @@
+"""`job: fedex`: simulated clients train one model while a policy tunes their hyperparameters."""

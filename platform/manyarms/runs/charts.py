@@ -1,0 +1,91 @@
+"""Drawing a job's charts as SVG."""
+
+import io
+import warnings
+
+import matplotlib
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+
+from manyarms.experiment.figures import Chart, Lines, Shares
+
+_MOST_BANDS = 12
+_COLOURS = [
+    *("#4269d0", "#ef8b2c", "#3ca951", "#e4572e", "#a463f2", "#6cc5b0"),
+    *("#ff8ab7", "#9c6b4e", "#97bbf5", "#efc718", "#1b4965", "#9498a0"),
+]
+_STYLE = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.family": "sans-serif",
+    "font.size": 10,
+    "legend.frameon": False,
+    "svg.fonttype": "none",  # the browser draws the text, in any script
+    "svg.hashsalt": "manyarms",
+    "text.parse_math": False,  # a $ in a user's label is a dollar
+    "text.usetex": False,
+}
+
+
+def draw(chart: Chart) -> bytes:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+        axes = figure.add_subplot(xlabel=chart.x_label, ylabel=chart.y_label)
+        values = np.array(list(chart.series.values()), dtype=float)  # (series, x), NaN for None
+        if isinstance(chart, Lines):
+            _lines(axes, chart, values)
+        elif isinstance(chart, Shares):
+            (_bands if len(values) <= _MOST_BANDS else _heat_map)(axes, chart, values)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,.0f}"))
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def _lines(axes: Axes, chart: Lines, values: np.ndarray) -> None:
+    handles: list[Artist] = []
+    for index, (name, y) in enumerate(zip(chart.series, values, strict=True)):
+        known = np.isfinite(y)
+        colour, style = (
+            ("#777777", "--") if name in chart.references else (_COLOURS[index % len(_COLOURS)], "-")
+        )
+        marker = "o" if known.sum() < 10 else ""
+        handles += axes.plot(np.array(chart.x)[known], y[known], color=colour, linestyle=style, marker=marker)
+    shown = values[np.isfinite(values)]
+    if chart.log_scale and len(shown) and 0 < 10 * shown.min() < shown.max():
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
+    axes.grid(alpha=0.25)
+    if len(handles) > 1:
+        axes.legend(handles, [_shortened(name) for name in chart.series], fontsize=9)
+
+
+def _bands(axes: Axes, chart: Shares, values: np.ndarray) -> None:
+    x = list(chart.x)
+    if len(x) == 1:
+        x, values = [0, *x], values.repeat(2, axis=1)
+    handles = axes.stackplot(x, values, colors=_COLOURS, linewidth=0)
+    axes.set(xlim=(x[0], x[-1]), ylim=(0, 1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    names = [_shortened(name) for name in chart.series]
+    axes.legend(handles[::-1], names[::-1], loc="center left", bbox_to_anchor=(1, 0.5), fontsize=9)
+
+
+def _heat_map(axes: Axes, chart: Shares, values: np.ndarray) -> None:
+    names = list(chart.series)
+    extent = (0, chart.x[-1], len(names) - 0.5, -0.5)
+    image = axes.imshow(values, cmap="Blues", aspect="auto", interpolation="nearest", extent=extent, vmin=0)
+    ticks = range(0, len(names), -(-len(names) // 16))
+    axes.set_yticks(ticks, [_shortened(names[tick]) for tick in ticks], fontsize=8)
+    axes.set_ylabel("")
+    axes.figure.colorbar(image, label=chart.y_label, format=PercentFormatter(1))
+
+
+def _shortened(name: str, most: int = 32) -> str:
+    printable = "".join(character if character.isprintable() else " " for character in name)
+    return printable if len(printable) <= most else f"{printable[: most - 1]}…"

@@ -1,0 +1,47 @@
+"""What a run needs in order to go on."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from manyarms.experiment.errors import InputError
+from manyarms.runs.metrics import Mark
+from manyarms.runs.store import read_state, write_state
+from manyarms_models.state import State
+
+_KIND = "checkpoint"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: dict[str, Any]
+    fingerprint: str
+    state: State | None = None
+    """The job's, or `None` before its first step."""
+    metrics: Mark = field(default_factory=Mark)
+    seconds: float = 0.0
+    recoveries: int = 0
+
+    def write(self, path: Path) -> None:
+        write_state(path, _KIND, vars(self) | {"metrics": asdict(self.metrics)})
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        kind, stored = read_state(path)
+        if kind != _KIND:
+            raise InputError(f"{path}: it holds a {kind}, not a checkpoint.")
+        stored["metrics"] = Mark(**stored["metrics"])
+        return cls(**stored)
+
+    def require_same(self, settings: dict[str, Any], fingerprint: str, experiment: Path) -> None:
+        """Refuse to go on with other settings or data. Settings that a later release adds are let through."""
+        for key, value in self.settings.items():
+            if settings.get(key) != value:
+                raise InputError(
+                    f"{experiment}: {key} is {settings.get(key)!r}, but the run began with {value!r}. "
+                    "Change it back, or start a new run."
+                )
+        if fingerprint != self.fingerprint:
+            raise InputError(
+                f"{experiment}: the data has changed since the run began. Put it back, or start a new run."
+            )

@@ -1,0 +1,132 @@
+"""The layout of a run folder, and who may write to it."""
+
+import itertools
+import json
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from manyarms.experiment.errors import InputError
+from manyarms.experiment.job import Result
+from manyarms.experiment.yaml_files import dump_yaml
+from manyarms.runs.files import PARTIAL, write_atomically, write_json
+from manyarms.runs.store import write_state
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def experiment(self) -> Path:
+        return self.path / "experiment.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint" / "state.safetensors"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @classmethod
+    def create(cls, out: Path | None, name: str, experiment: Mapping[str, Any]) -> "RunFolder":
+        """Claim `out`, which must be new or empty, or else a new folder under `runs/`."""
+        try:
+            folder = cls((out or _new_folder(name)).resolve())
+            folder.path.mkdir(parents=True, exist_ok=True)
+            if any(folder.path.iterdir()):
+                raise FileExistsError
+            folder.checkpoint.parent.mkdir()  # of two runs that race for the folder, one fails here
+            write_atomically(folder.experiment, dump_yaml(dict(experiment)).encode())
+        except FileExistsError:
+            raise InputError(
+                f"{out} already holds something. Choose a new folder, or continue a run there with "
+                f"`manyarms resume {out}`."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"{out or 'runs'}: cannot be written: {error.strerror}. Choose another --out."
+            ) from None
+        return folder
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        folder = cls(path.resolve())
+        if not folder.experiment.is_file():
+            raise InputError(f"{path} is not a run folder: it has no {folder.experiment.name}.")
+        return folder
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. The lock ends with its process, however that ends."""
+        self.checkpoint.parent.mkdir(exist_ok=True)
+        lock = FileLock(self.checkpoint.parent / "lock", timeout=2, thread_local=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"{self.path} is in use by a run that is still going.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def remove_partial_files(self) -> None:
+        for folder in (self.path, self.checkpoint.parent):
+            for partial in folder.glob(f".*{PARTIAL}"):
+                partial.unlink()
+
+    def abandon(self) -> None:
+        """Undo `create` for a run that never took a step, so that the same command can be given again."""
+        if not self.metrics.exists():
+            self.experiment.unlink()
+            shutil.rmtree(self.checkpoint.parent)
+            if not any(self.path.iterdir()):
+                self.path.rmdir()
+
+    def read_result(self) -> Result | None:
+        if not self.result.exists():
+            return None
+        try:
+            return json.loads(self.result.read_bytes())
+        except ValueError:
+            raise InputError(
+                f"{self.result}: the file is damaged. Delete it, and resume writes it again."
+            ) from None
+
+    def write_product(self, name: str, product: Any) -> None:
+        from manyarms.runs.saved import save  # it imports every learner
+
+        path = self.path / name
+        if path.suffix == ".json":
+            write_json(path, product)
+        elif isinstance(product, dict):
+            write_state(path, path.stem, product)
+        else:
+            save(product, path)
+
+
+def _new_folder(name: str) -> Path:
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path, attempts = Path("runs", stem), itertools.count(2)
+    path.parent.mkdir(exist_ok=True)
+    while True:
+        try:
+            path.mkdir()
+            return path
+        except FileExistsError:
+            path = path.with_name(f"{stem}-{next(attempts)}")

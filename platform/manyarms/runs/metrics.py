@@ -1,0 +1,89 @@
+"""The metrics of a run: `metrics.jsonl`, mirrored as TensorBoard events."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from manyarms.experiment.errors import InputError
+from manyarms.experiment.job import Metrics
+from manyarms.runs.files import to_json
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How far the log went when a checkpoint was taken."""
+
+    size: int = 0
+    sha256: str = hashlib.sha256().hexdigest()
+
+
+def read_rows(path: Path) -> list[Metrics]:
+    """The complete rows. A killed run may have left half of one more."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            raise InputError(f"{path}, line {number}: the row is damaged.") from None
+    return rows
+
+
+def read_up_to(path: Path, mark: Mark) -> bytes:
+    content = path.read_bytes()[: mark.size] if path.exists() else b""
+    if hashlib.sha256(content).hexdigest() != mark.sha256:
+        raise InputError(f"{path}: the rows that the checkpoint covers are missing or were changed.")
+    return content
+
+
+class MetricsLog:
+    """Appends rows after `mark`. Later rows are dropped, since the run is about to repeat them."""
+
+    def __init__(self, path: Path, unit: str, mark: Mark) -> None:
+        from tensorboardX import SummaryWriter
+
+        self._hash = hashlib.sha256(read_up_to(path, mark))
+        self._size, self._unit = mark.size, unit
+        self._file = path.open("ab")
+        self._file.truncate(mark.size)
+        for stale in path.parent.glob("events.out.tfevents.*"):
+            stale.unlink()
+        self._events = SummaryWriter(str(path.parent), flush_secs=10)
+        for row in read_rows(path):
+            self._mirror(row)
+
+    def append(self, row: Metrics) -> None:
+        line = f"{to_json(row)}\n".encode()
+        self._file.write(line)
+        self._file.flush()
+        self._hash.update(line)
+        self._size += len(line)
+        self._mirror(json.loads(line))
+
+    def mark(self) -> Mark:
+        """Where the log stands, once all of it is on the disk."""
+        os.fsync(self._file.fileno())
+        return Mark(self._size, self._hash.hexdigest())
+
+    def close(self) -> None:
+        self._events.close()
+        self._file.close()
+
+    def _mirror(self, row: Metrics) -> None:
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        values = [
+            Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(row) if tag != self._unit
+        ]
+        self._events.file_writer.add_summary(Summary(value=values), row[self._unit])
+
+
+def _scalars(row: Metrics, prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in row.items():
+        if isinstance(value, dict):
+            yield from _scalars(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            yield prefix + name, float(value)

@@ -1,0 +1,33 @@
+"""Saving learners and loading them back."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from manyarms.experiment.errors import InputError
+from manyarms.runs.store import read_state, write_state
+from manyarms_models.fedex import FedExPolicy
+from manyarms_models.linear import DiscreteBandit, ParametricBandit
+
+# The keys are written into files, so they never change.
+_LEARNERS: dict[str, Any] = {
+    "DiscreteBandit": DiscreteBandit,
+    "ParametricBandit": ParametricBandit,
+    "FedExPolicy": FedExPolicy,
+}
+
+
+def save(learner: DiscreteBandit | ParametricBandit | FedExPolicy, path: str | PathLike[str]) -> None:
+    """Write a learner to one file, replacing any that is there atomically."""
+    for kind, learner_type in _LEARNERS.items():
+        if isinstance(learner, learner_type):
+            return write_state(Path(path), kind, learner.get_state())
+    raise ValueError(f"A {type(learner).__name__} cannot be saved; these can: {', '.join(_LEARNERS)}.")
+
+
+def load(path: str | PathLike[str]) -> Any:
+    """The learner that `save` or a run wrote, on the CPU. It goes on exactly as the saved one would."""
+    kind, state = read_state(Path(path))
+    if kind not in _LEARNERS:
+        raise InputError(f"{path}: it holds a {kind}, not one of {', '.join(_LEARNERS)}.")
+    return _LEARNERS[kind].from_state(state)

@@ -1,0 +1,1 @@
+"""Running a job, whatever its kind: on this machine or on a Ray cluster."""

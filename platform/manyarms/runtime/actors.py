@@ -1,0 +1,129 @@
+"""Plain objects kept in Ray actors, or in this process when a job has no workers."""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from manyarms.experiment.errors import InputError, RunError, WorkerLost
+from manyarms.experiment.job import Resources
+from manyarms.runtime.placement import worker_bundle
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_P = ParamSpec("_P")
+
+
+class Pool(Generic[_T]):
+    """The objects `build(0)`, `build(1)` and so on. Calls run side by side and answer in that order.
+
+    Ray is never asked to restart an actor or retry a call, because it would do so with the state silently
+    reset. A death raises `WorkerLost`, and the runner starts the job again from its last state.
+    """
+
+    def __init__(
+        self, build: Callable[[int], _T], size: int, options: dict[str, Any] | None, name: str
+    ) -> None:
+        """`options` are Ray's for each actor. With `None` the objects live in this process."""
+        self.size = size
+        self._local = [build(index) for index in range(size)] if options is None else []
+        self._actors: list[Any] = []
+        if options is not None:
+            import ray
+
+            # The subclass gives the actors their name in Ray's dashboard and in `ps`.
+            host = ray.remote(type(name, (_Host,), {})).options(**options)
+            self._actors = [host.remote() for _ in range(size)]
+            shared = ray.put(build)
+            self._starting = [actor.build.remote(shared, index) for index, actor in enumerate(self._actors)]
+
+    @classmethod
+    def of_workers(cls, build: Callable[[int], _T], resources: Resources | None, name: str) -> "Pool[_T]":
+        if resources is None:
+            return cls(build, 1, None, name)
+        bundle = worker_bundle(resources)
+        options = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
+        return cls(build, resources.workers, options | _spread(), name)
+
+    def scatter(self, method: Callable[..., _R], shares: Sequence[Any], *common: Any) -> list[_R]:
+        """Call `method(object, share, *common)` on each object with its own share."""
+        if not self._actors:
+            return [method(one, share, *common) for one, share in zip(self._local, shares, strict=True)]
+        import ray
+
+        pairs = zip(self._actors, shares, strict=True)
+        once = ray.put(common) if self.size > 1 else common
+        return self._gather([actor.call.remote(method, (share,), once) for actor, share in pairs])
+
+    def broadcast(
+        self, method: Callable[Concatenate[_T, _P], _R], *args: _P.args, **kwargs: _P.kwargs
+    ) -> list[_R]:
+        """Call `method(object, *args)` on every object."""
+        if not self._actors:
+            return [method(one, *args, **kwargs) for one in self._local]
+        return self._gather([actor.call.remote(method, args, (), kwargs) for actor in self._actors])
+
+    def close(self) -> None:
+        if self._actors:
+            import ray
+
+            for actor in self._actors:
+                ray.kill(actor)
+        self._actors, self._local = [], []
+
+    def _gather(self, calls: list[Any]) -> list[Any]:
+        import ray
+
+        with translating_ray_errors():
+            if self._starting:
+                ray.get(self._starting)
+                self._starting = []
+            return ray.get(calls)
+
+
+@contextmanager
+def translating_ray_errors() -> Iterator[None]:
+    """Tell an error in an actor's code, which a retry would repeat, from the loss of the actor."""
+    from ray import exceptions
+
+    try:
+        yield
+    except exceptions.RayTaskError as error:
+        if isinstance(error.cause, InputError | RunError):
+            raise error.cause from None
+        raise RunError(f"A worker failed.\n{error.traceback_str}") from None
+    except (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError) as error:
+        raise WorkerLost(str(error)) from None
+
+
+def _spread() -> dict[str, Any]:
+    """Spread over the nodes, unless a Tune trial has already reserved places."""
+    from ray.util import get_current_placement_group
+
+    return {} if get_current_placement_group() else {"scheduling_strategy": "SPREAD"}
+
+
+class _Host:
+    """The actor. It builds its object in a call, so that an error there is not taken for a death."""
+
+    def build(self, build: Callable[[int], Any], index: int) -> None:
+        self._hosted = _keeping_traceback(build, index)
+
+    def call(
+        self,
+        method: Callable[..., Any],
+        own: tuple[Any, ...],
+        common: tuple[Any, ...],
+        named: dict[str, Any] | None = None,
+    ) -> Any:
+        return _keeping_traceback(method, self._hosted, *own, *common, **(named or {}))
+
+
+def _keeping_traceback(function: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
+    """Send an error home as text, since the driver may be unable to unpickle the user's exception."""
+    try:
+        return function(*args, **kwargs)
+    except InputError:
+        raise
+    except Exception:
+        raise RunError(f"A worker failed.\n{traceback.format_exc().rstrip()}") from None

@@ -1,0 +1,144 @@
+"""Connecting to Ray, or starting one that keeps to this machine."""
+
+import logging
+import math
+import os
+import signal
+import socket
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from manyarms.experiment.errors import InputError
+
+# Ray asks cloud metadata services where it runs, even with usage statistics off. A proxy on a closed
+# loopback port keeps those requests on this machine.
+_DEAD_END = "http://127.0.0.1:9"
+_PROXY = {
+    name: value
+    for lower, value in (
+        ("http_proxy", _DEAD_END),
+        ("https_proxy", _DEAD_END),
+        ("no_proxy", "127.0.0.1,localhost"),
+    )
+    for name in (lower, lower.upper())
+}
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_QUIET = {"RAY_BACKEND_LOG_LEVEL": "fatal"}
+
+
+@contextmanager
+def connected(address: str | None, cpus: float) -> Iterator[None]:
+    """Use the caller's Ray, the one at `address` or `RAY_ADDRESS`, or else a new one with at least `cpus`.
+
+    Whatever this starts or connects, it also ends.
+    """
+    with _environment({name: os.environ.get(name, value) for name, value in _QUIET.items()}):
+        import ray
+
+    if ray.is_initialized():
+        if address is not None:
+            raise InputError(
+                f"Ray is already connected, so the address {address} cannot be used. Leave it out."
+            )
+        yield
+        return
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    with _quiet():
+        try:
+            if address == "local":
+                _start(cpus)
+            else:
+                _join(address)
+            yield
+        finally:
+            ray.shutdown(wait_for_processes=True)
+
+
+def _start(cpus: float) -> None:
+    from ray._common.utils import get_num_cpus
+    from ray._private import ray_constants
+
+    own_proxy = {name: os.environ.get(name, os.environ.get(name.swapcase(), "")) for name in _PROXY}
+    # The variable reaches Ray's other processes; this one read it when it imported Ray.
+    clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        with _environment(_PROXY | _LOOPBACK_ONLY):
+            _init(
+                address="local",
+                num_cpus=max(math.ceil(cpus), get_num_cpus()),
+                include_dashboard=False,
+                runtime_env={"env_vars": own_proxy},
+            )
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = clustered
+
+
+def _join(address: str) -> None:
+    advice = "Give the head's HOST:PORT as `ray start --head` printed it, or auto on one of its nodes."
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        if "://" in address or not port.isdigit() or int(port) > 65535:
+            raise InputError(f"{address} is not a Ray address. {advice}")
+        try:  # Ray itself would retry for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except OSError as error:
+            raise InputError(f"No Ray answers at {address}: {error.strerror or error}. {advice}") from None
+    from ray.exceptions import AuthenticationError
+
+    try:
+        _init(address=address)
+    except AuthenticationError:
+        raise InputError(
+            f"The Ray at {address} refused this token. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's."
+        ) from None
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"No Ray answers at {address}: {error} {advice}") from None
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(log_to_driver=False, configure_logging=False, **options)
+    finally:
+        if on_terminate is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray puts in its own
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hold back Ray's log lines and warnings. Its errors reach the user as exceptions."""
+    handlers = [
+        handler for name in ("ray", "ray.rllib", "ray.tune") for handler in logging.getLogger(name).handlers
+    ]
+
+    def fatal_only(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.CRITICAL
+
+    for handler in handlers:
+        handler.addFilter(fatal_only)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"ray\b")
+            yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(fatal_only)

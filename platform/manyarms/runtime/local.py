@@ -1,0 +1,32 @@
+"""The runner that drives one job from this process."""
+
+from contextlib import ExitStack, closing
+from typing import Any
+
+from manyarms.experiment.job import Job, Result
+from manyarms.runs.folder import RunFolder
+from manyarms.runtime.connection import connected
+from manyarms.runtime.interrupts import deferred_interrupts
+from manyarms.runtime.progress import showing_progress
+from manyarms.runtime.run import Run
+from manyarms.runtime.threads import limited_threads
+
+
+def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progress: bool) -> Result:
+    """Run from the folder's checkpoint. Ctrl-C saves another and then raises `KeyboardInterrupt`."""
+    run = Run(job, folder)
+    with ExitStack() as stack:
+        interrupted = stack.enter_context(deferred_interrupts())
+        show = stack.enter_context(showing_progress(job.settings.job, job.unit, job.total, enabled=progress))
+        if resources := job.resources():
+            stack.enter_context(connected(address, resources.workers * resources.cpus_each))
+        stack.enter_context(limited_threads(job.settings.cpus_per_worker))
+        stack.enter_context(closing(run))
+        run.start()
+        while not job.finished:
+            if interrupted.is_set():
+                run.checkpoint()
+                raise KeyboardInterrupt
+            run.advance()
+            show(job.done)
+        return run.finish()

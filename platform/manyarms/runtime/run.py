@@ -1,0 +1,133 @@
+"""One job and its folder: steps, checkpoints, recovery and the files at the end."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from manyarms.experiment.errors import InputError, RunError, WorkerLost
+from manyarms.experiment.job import Job, Metrics, Result
+from manyarms.runs.checkpoint import Checkpoint
+from manyarms.runs.files import write_json
+from manyarms.runs.folder import RunFolder
+from manyarms.runs.metrics import MetricsLog, read_rows, read_up_to
+from manyarms.runs.report import write_report
+
+_MOST_LOSSES_IN_A_ROW = 4
+_R = TypeVar("_R")
+
+
+class Run:
+    """Construction checks the folder and changes nothing that is in it; `start` begins the work."""
+
+    def __init__(self, job: Job[Any], folder: RunFolder) -> None:
+        self.job = job
+        self.folder = folder
+        self._saved = self._read_checkpoint()
+        self._state = self._saved.state
+        """With workers, the state after the latest step, to go back to if one is lost."""
+        self._recoveries = self._saved.recoveries
+        self._has_workers = job.resources() is not None
+        self._log: MetricsLog | None = None
+        self._began = self._saved_at = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """Time at work, over every sitting that reached a checkpoint."""
+        return self._saved.seconds + time.monotonic() - self._began
+
+    def start(self) -> None:
+        self._began = self._saved_at = time.monotonic()
+        self.job.start(self._state)
+
+    def advance(self) -> Metrics:
+        """Take one step and record it. A checkpoint follows if one is due."""
+        row = self._surviving_losses(self._step)
+        self._open_log().append(row)
+        if self.job.finished or time.monotonic() - self._saved_at >= self.job.settings.checkpoint_seconds:
+            self.checkpoint()
+        return row
+
+    def checkpoint(self) -> None:
+        state = self._state if self._has_workers else self.job.get_state()
+        mark = self._open_log().mark()
+        replace(
+            self._saved, state=state, metrics=mark, seconds=self.seconds, recoveries=self._recoveries
+        ).write(self.folder.checkpoint)
+        self._saved_at = time.monotonic()
+
+    def finish(self) -> Result:
+        """Write what was learnt and the report. `result.json` comes last, and marks the run as done."""
+        outcome, products = self._surviving_losses(lambda: (self.job.result(), self.job.products()))
+        self._open_log()
+        timing = outcome.pop("timing", {}) | {
+            "seconds": round(self.seconds, 3),
+            "recoveries": self._recoveries,
+            "folder": str(self.folder.path),
+        }
+        result = {"job": self.job.settings.job, **outcome, "timing": timing}
+        for name, product in products.items():
+            self.folder.write_product(name, product)
+        report_run(type(self.job), self.job.settings.job, self.folder, result)
+        write_json(self.folder.result, result)
+        return self.folder.read_result() or result
+
+    def close(self) -> None:
+        try:
+            self.job.close()
+        finally:
+            if self._log is not None:
+                self._log.close()
+                self._log = None
+
+    def _step(self) -> Metrics:
+        row = self.job.step()
+        if self._has_workers:
+            self._state = self.job.get_state()
+        return row
+
+    def _surviving_losses(self, work: Callable[[], _R]) -> _R:
+        for attempt in range(_MOST_LOSSES_IN_A_ROW):
+            try:
+                if attempt:
+                    self.job.close()
+                    self.job.start(self._state)
+                return work()
+            except WorkerLost as error:
+                self._recoveries += 1
+                cause = error
+        raise RunError(
+            f"A worker died {_MOST_LOSSES_IN_A_ROW} times over the same step. The last time: {cause}"
+        )
+
+    def _open_log(self) -> MetricsLog:
+        if self._log is None:
+            self.folder.remove_partial_files()
+            self._log = MetricsLog(self.folder.metrics, self.job.unit, self._saved.metrics)
+        return self._log
+
+    def _read_checkpoint(self) -> Checkpoint:
+        folder, settings = self.folder, self.job.settings.defining_values()
+        if not folder.checkpoint.exists() and not folder.metrics.exists():
+            Checkpoint(settings, self.job.fingerprint).write(folder.checkpoint)
+        try:
+            saved = Checkpoint.read(folder.checkpoint)
+            read_up_to(folder.metrics, saved.metrics)
+        except InputError as error:
+            raise InputError(
+                f"{error} Nothing was changed. Restore it from a copy, or start again with "
+                f"`manyarms run {folder.experiment}`."
+            ) from None
+        saved.require_same(settings, self.job.fingerprint, folder.experiment)
+        return saved
+
+
+def report_run(job_type: type[Job[Any]], name: str, folder: RunFolder, result: Result | None) -> None:
+    """Write the report of a run, finished or not, from what its folder holds."""
+    rows = read_rows(folder.metrics)
+    if result is not None:
+        summary = job_type.summary(result)
+    else:
+        reached = f"at {job_type.unit} {rows[-1][job_type.unit]:,}" if rows else "before its first step"
+        summary = {"Status": f"Unfinished: the run stands {reached}."}
+    write_report(folder, f"manyarms: {name}", summary, job_type.figures(rows) if rows else [])
