@@ -2,19 +2,22 @@
 
 from manyarms_models.linear._bandit import KINDS, Kind, best_of_each
 from manyarms_models.linear._discrete import Arm, DiscreteBandit
-from manyarms_models.linear._inputs import cross_features
+from manyarms_models.linear._inputs import as_floats, cross_features
+from manyarms_models.linear._kernels import LARGEST
 from manyarms_models.linear._parametric import ParametricBandit
 from manyarms_models.linear._regression import OnlineLinearRegression, check_size, runner_stream
 from manyarms_models.linear._spaces import BanditShape
 
 __all__ = [
     "KINDS",
+    "LARGEST",
     "Arm",
     "BanditShape",
     "DiscreteBandit",
     "Kind",
     "OnlineLinearRegression",
     "ParametricBandit",
+    "as_floats",
     "best_of_each",
     "check_size",
     "cross_features",

@@ -127,6 +127,24 @@ def scores(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, bonus: float |
 
 
 @_compiled
+def correlate(noise: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Each row of `noise` times the Cholesky factor of a packed covariance.
+
+    Collinear features leave A⁻¹ singular to within rounding. Such directions get no noise, not an error.
+    """
+    size = noise.shape[1]
+    root = unpack(covariance, size)
+    for i in range(size):
+        for j in range(i):
+            rest = root[i, j] - _dot(root[i, :j], root[j, :j])
+            root[i, j] = rest / root[j, j] if root[j, j] else 0.0
+        pivot = root[i, i] - _dot(root[i, :i], root[i, :i])
+        root[i, i] = np.sqrt(pivot) if pivot > 1e-14 * abs(root[i, i]) else 0.0
+        root[i, i + 1 :] = 0.0
+    return noise @ root.T
+
+
+@_compiled
 def sole_best(values: np.ndarray) -> int:
     """The index of the largest value, or -1 if several share it."""
     best, tied = 0, False

@@ -55,13 +55,8 @@ class TorchPosterior:
 
     def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
         """Turn rows of N(0, s²I) noise into draws from N(θ, s²A⁻¹)."""
-        covariance = _kernels.unpack(self._buffers.inverse[arm].cpu().numpy(), self._features)
-        try:
-            root = np.linalg.cholesky(covariance)
-        except np.linalg.LinAlgError:  # collinear features leave A⁻¹ singular to within rounding
-            values, vectors = np.linalg.eigh(covariance)
-            root = vectors * np.sqrt(values.clip(min=0))
-        return self._buffers.weights[arm].cpu().numpy() + noise @ root.T
+        covariance, theta = self._buffers.inverse[arm].cpu().numpy(), self._buffers.weights[arm].cpu().numpy()
+        return theta + _kernels.correlate(noise, covariance)
 
     def learn_row(self, x: np.ndarray, reward: float, arm: int) -> None:
         self.learn_rows(x[None], np.array([reward]), np.array([arm]))
@@ -120,6 +115,9 @@ class CpuPosterior(TorchPosterior):
 
     def scores(self, x: np.ndarray, bonus: float | np.ndarray) -> np.ndarray:
         return _kernels.scores(x, self._weights, self._inverse, bonus)
+
+    def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
+        return self._weights[arm] + _kernels.correlate(noise, self._inverse[arm])
 
     def learn_row(self, x: np.ndarray, reward: float, arm: int) -> None:
         if _kernels.update(x, reward, arm, *self._arrays):

@@ -130,7 +130,7 @@ class OnlineLinearRegression(nn.Module):
     def draw_ranked(self, items: np.ndarray) -> np.ndarray:
         """Thompson scores (batch, candidates, arms) of checked items, from one θ for each decision."""
         draws = [self._draw_weights(arm, len(items)) for arm in range(self.arms)]
-        return items @ np.stack(draws, axis=-1)
+        return items @ np.array(draws).transpose(1, 2, 0)
 
     def get_arrays(self) -> dict[str, np.ndarray]:
         """A copy of all that was learnt. The random stream is no part of it."""

@@ -121,7 +121,7 @@ class ParametricLinearModel(LinearModel):
         played = np.atleast_1d(arm.cpu() if isinstance(arm, torch.Tensor) else arm)
         known = played.dtype.kind in "iu" and ((played >= 0) & (played < self.shape.arms)).all()
         if not known or played.shape != (len(features),):
-            raise ValueError(f"arm is {arm}; give each row's candidate, from 0 to {self.shape.arms - 1}.")
+            raise ValueError(f"arm is {arm!r}; give each row's candidate, from 0 to {self.shape.arms - 1}.")
         self.regression.partial_fit(features[np.arange(len(played)), played.astype(np.int64)], y)
 
 

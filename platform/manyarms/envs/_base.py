@@ -11,7 +11,7 @@ from manyarms_models.state import State
 
 
 class BanditEnv(gymnasium.Env[Any, Any], ABC):
-    """Every episode is one decision. `step` reports `regret`: the best arm's expected reward less the chosen's."""
+    """Every episode is one decision. `step` reports the expected reward lost to it as `regret`."""
 
     action_space: gymnasium.spaces.Discrete
 

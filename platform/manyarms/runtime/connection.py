@@ -58,8 +58,8 @@ def connected(address: str | None, cpus: float) -> Iterator[None]:
 
 
 def _start(cpus: float) -> None:
-    from ray._common.utils import get_num_cpus
     from ray._private import ray_constants
+    from ray._private.utils import get_num_cpus
 
     own_proxy = {name: os.environ.get(name, os.environ.get(name.swapcase(), "")) for name in _PROXY}
     # The variable reaches Ray's other processes; this one read it when it imported Ray.
@@ -92,7 +92,7 @@ def _join(address: str) -> None:
         _init(address=address)
     except AuthenticationError:
         raise InputError(
-            f"The Ray at {address} refused this token. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's."
+            f"The Ray at {address} wants its token. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
         ) from None
     except (ConnectionError, ValueError) as error:
         raise InputError(f"No Ray answers at {address}: {error} {advice}") from None

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def showing_progress(name: str, unit: str, total: int, *, enabled: bool) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the amount done. A terminal gets a bar; a log gets a line now and then."""
+    """Gives a function to call with the amount done. A terminal gets a bar, a log a line now and then."""
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter
     columns = (TextColumn(name, markup=False), BarColumn(), MofNCompleteColumn(), TextColumn(f"{unit}s"))

@@ -1,15 +1,15 @@
 """Where a worker's decisions are played and counted, whichever engine makes them."""
 
-import copy
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-import gymnasium
 import numpy as np
 
+from manyarms.experiment.errors import RunError
 from manyarms.jobs.bandit.episodes import Episodes
 from manyarms.jobs.bandit.problem import Problem, stream
+from manyarms_models.linear import LARGEST, as_floats
 from manyarms_models.state import State
 
 
@@ -45,11 +45,8 @@ class ArenaPlan:
     baseline: bool
 
 
-class Arena(gymnasium.Env[Any, Any]):
-    """Beside each decision, a random policy plays a second copy of the environment with the same seed.
-
-    To RLlib it is an environment of one-step episodes whose `reset` hands out the waiting observation.
-    """
+class Arena:
+    """Beside each decision, a random policy plays a second copy of the environment with the same seed."""
 
     def __init__(self, plan: ArenaPlan, worker: int, state: State | None) -> None:
         make = partial(plan.problem.make, plan.seed, worker, plan.workers)
@@ -60,17 +57,23 @@ class Arena(gymnasium.Env[Any, Any]):
             self._rng.bit_generator.state = state["rng"]
         self._arms = plan.problem.shape.arms
         self._tally = Tally.empty(self._arms)
-        self.observation_space = self._played.env.observation_space
-        self.action_space = self._played.env.action_space
+        self._shape = plan.problem.shape
+        self.spaces = self._played.env.observation_space, self._played.env.action_space
 
     @property
     def observation(self) -> Any:
+        """What the next decision is about."""
+        self._check(self._played.observation)
         return self._played.observation
 
     def act(self, arm: int) -> float:
         """Play an arm and give its reward."""
         tally = self._tally
         reward, regret = self._played.act(arm)
+        if not abs(reward) <= LARGEST:
+            raise RunError(
+                f"The environment gave the reward {reward}; it must be finite and within ±{LARGEST:g}."
+            )
         tally.pulls[arm] += 1
         tally.reward += reward
         tally.regret += np.nan if regret is None else regret
@@ -92,15 +95,18 @@ class Arena(gymnasium.Env[Any, Any]):
         random = None if self._random is None else self._random.get_state()
         return {"played": self._played.get_state(), "random": random, "rng": self._rng.bit_generator.state}
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        return copy.deepcopy(self.observation), {}
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        reward = self.act(int(action))
-        return self.observation, reward, True, False, {}
-
     def close(self) -> None:
         for episodes in filter(None, (self._played, self._random)):
             episodes.env.close()
+
+    def _check(self, observation: Any) -> None:
+        shape = self._shape
+        expected = (shape.arms, shape.features) if shape.parametric else (shape.features,)
+        try:
+            features = as_floats("observation", shape.features_of(observation))
+            if features.shape != expected:
+                raise ValueError(f"its shape is {features.shape}, but its space says {expected}.")
+        except (KeyError, ValueError) as error:
+            raise RunError(
+                f"The environment gave an observation that the bandit cannot use: {error}"
+            ) from None

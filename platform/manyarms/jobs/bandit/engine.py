@@ -1,7 +1,7 @@
 """What the job asks of an engine."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def new_bandit(
 ) -> DiscreteBandit | ParametricBandit:
     """A bandit that knows nothing yet. Its arms are numbered unless `arms` names them."""
     shape = plan.problem.shape
-    options = settings.policy.model_dump() | {"seed": settings.seed, "device": device}
+    options: dict[str, Any] = settings.policy.model_dump() | {"seed": settings.seed, "device": device}
     if shape.parametric:
         return ParametricBandit(shape.features, **options)
     return DiscreteBandit(arms or shape.arms, shape.features, **options)

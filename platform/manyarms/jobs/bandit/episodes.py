@@ -20,6 +20,9 @@ class Episodes:
     was given, and restored by giving them again to a new copy, which needs nothing of it but that it repeats.
     """
 
+    env: Any
+    observation: Any
+
     def __init__(self, make: Callable[[], tuple[Env, int]], state: State | None) -> None:
         self._make = make
         self._begin()
@@ -47,10 +50,9 @@ class Episodes:
         return copy.deepcopy({"env": self.env.get_state(), "observation": self.observation})
 
     def _begin(self) -> None:
-        self.env: Any
         self.env, seed = self._make()
         self.env.observation_space.seed(seed)
-        self.observation: Any = self.env.reset(seed=seed)[0]
+        self.observation = self.env.reset(seed=seed)[0]
         stores_itself = hasattr(self.env, "get_state") and hasattr(self.env, "set_state")
         self._actions = None if stores_itself else array("B" if self.env.action_space.n <= 256 else "I")
         self._total = 0.0

@@ -4,7 +4,6 @@ from functools import partial
 
 import numpy as np
 
-from manyarms.experiment.errors import RunError
 from manyarms.experiment.job import Resources
 from manyarms.jobs.bandit.arena import Arena, ArenaPlan, Tally
 from manyarms.jobs.bandit.engine import Stretch, new_bandit, shares
@@ -44,24 +43,16 @@ class Player:
         self._arena.close()
 
     def _decide(self) -> tuple[np.ndarray, int, float]:
-        try:
-            features = np.array(self._features_of(self._arena.observation))  # the environment may reuse it
-            arm = self._bandit.choose(features)
-        except ValueError as error:
-            raise RunError(
-                f"The environment gave an observation that the bandit cannot use: {error}"
-            ) from None
+        features = np.array(self._features_of(self._arena.observation))  # the environment may reuse its array
+        arm = self._bandit.choose(features)
         return features, arm, self._arena.act(arm)
 
     def _learn(self, decisions: list[tuple[np.ndarray, int, float]]) -> None:
-        try:
-            for features, arm, reward in decisions:
-                if isinstance(self._bandit, DiscreteBandit):
-                    self._bandit.learn(features, arm, reward)
-                else:
-                    self._bandit.learn(features[arm], reward)
-        except ValueError as error:
-            raise RunError(f"The environment gave a reward that the bandit cannot use: {error}") from None
+        for features, arm, reward in decisions:
+            if isinstance(self._bandit, DiscreteBandit):
+                self._bandit.learn(features, arm, reward)
+            else:
+                self._bandit.learn(features[arm], reward)
 
 
 class NativeEngine:

@@ -23,7 +23,7 @@ Env = gymnasium.Env[Any, Any]
 @dataclass(frozen=True)
 class Problem:
     make: Callable[[int, int, int], tuple[Env, int]]
-    """From the run's seed, a worker's index and the number of workers: its environment and that one's seed."""
+    """(run's seed, worker, workers) → that worker's environment, and the seed to reset it with."""
     shape: BanditShape
     arms: list[Arm]
     fingerprint: str

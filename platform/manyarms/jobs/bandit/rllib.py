@@ -3,6 +3,11 @@
 import tempfile
 from typing import Any
 
+import gymnasium
+import numpy as np
+from ray.rllib.evaluation.rollout_worker import RolloutWorker
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+
 from manyarms.experiment.job import Resources
 from manyarms.jobs.bandit.arena import Arena, ArenaPlan, Tally
 from manyarms.jobs.bandit.engine import Stretch
@@ -13,10 +18,42 @@ from manyarms_models.rllib import LinearBandit, LinearBanditConfig
 from manyarms_models.state import State
 
 
-class _RunnerArena(Arena):
+class _ArenaEnv(gymnasium.Env[Any, Any]):
+    """How RLlib builds an arena on each runner and learns its spaces."""
+
     def __init__(self, context: Any) -> None:
         worker, states = max(0, context.worker_index - 1), context["states"]
-        super().__init__(context["plan"], worker, states[worker]["arena"] if states else None)
+        self.state = states[worker] if states else None
+        self.arena = Arena(context["plan"], worker, self.state and self.state["arena"])
+        self.observation_space, self.action_space = self.arena.spaces
+
+    def close(self) -> None:
+        self.arena.close()
+
+
+class _ArenaRunner(RolloutWorker):
+    """RLlib's own sampler plays one step beyond each batch and rounds to float32. That step would be
+    decided without the latest reward, and lost by a checkpoint. This one stops on the spot."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        if self.env is not None:  # with remote runners, the driver's has none
+            self._arena: Arena = self.env.unwrapped.arena
+            self._stream = self.get_policy().model.regression.rng.bit_generator
+            if state := self.env.unwrapped.state:
+                self._stream.state = state["rng"]
+
+    def sample(self) -> MultiAgentBatch:
+        seen = self._arena.observation
+        observations = (
+            {k: np.array([v]) for k, v in seen.items()} if isinstance(seen, dict) else np.array([seen])
+        )
+        actions = self.get_policy().compute_actions(observations)[0]
+        rewards = np.array([self._arena.act(int(actions[0]))])
+        return SampleBatch(obs=observations, actions=actions, rewards=rewards).as_multi_agent()
+
+    def report(self) -> tuple[Tally, State]:
+        return self._arena.take_tally(), {"arena": self._arena.get_state(), "rng": self._stream.state}
 
 
 class _Algorithm(LinearBandit):
@@ -35,8 +72,9 @@ class RLlibEngine:
         bundle = worker_bundle(resources)
         config = (
             LinearBanditConfig(_Algorithm)
-            .environment(_RunnerArena, env_config={"plan": plan, "states": states}, disable_env_checking=True)
+            .environment(_ArenaEnv, env_config={"plan": plan, "states": states}, disable_env_checking=True)
             .env_runners(
+                env_runner_cls=_ArenaRunner,
                 num_env_runners=settings.workers,
                 num_cpus_per_env_runner=bundle["CPU"],
                 num_gpus_per_env_runner=bundle.get("GPU", 0),
@@ -57,35 +95,18 @@ class RLlibEngine:
         self._remote = settings.workers > 0
         with translating_ray_errors():
             self._algorithm = config.build_algo()
-            if state and states:
+            if state:
                 self._algorithm.get_policy().set_weights(state["posterior"])
                 self._algorithm.env_runner_group.sync_weights(timeout_seconds=None)
-                self._on_runners(
-                    lambda r: setattr(_stream(r), "state", states[max(0, r.worker_index - 1)]["rng"])
-                )
 
     def play(self, steps: int) -> Stretch:
         with translating_ray_errors():
             for done in range(0, steps, self._stride):
                 self._algorithm.play(min(self._stride, steps - done))
-            reports = self._on_runners(_report)
+            runners = self._algorithm.env_runner_group
+            reports = runners.foreach_env_runner(_ArenaRunner.report, local_env_runner=not self._remote)
         tally = sum((tally for tally, _ in reports), Tally.empty(self._arms))
         return Stretch(tally, self._algorithm.get_policy().get_weights(), [state for _, state in reports])
 
     def close(self) -> None:
         self._algorithm.stop()
-
-    def _on_runners(self, function: Any) -> list[Any]:
-        return self._algorithm.env_runner_group.foreach_env_runner(
-            function, local_env_runner=not self._remote
-        )
-
-
-def _stream(runner: Any) -> Any:
-    return runner.get_policy().model.regression.rng.bit_generator
-
-
-def _report(runner: Any) -> tuple[Tally, State]:
-    runner.get_metrics()  # RLlib keeps a record of every episode until someone asks
-    arena = runner.env.unwrapped
-    return arena.take_tally(), {"arena": arena.get_state(), "rng": _stream(runner).state}

@@ -89,7 +89,7 @@ def _targets(labelled: Labelled) -> np.ndarray:
 
 
 def _deal(y: np.ndarray, are_classes: bool, data: FederationData, rng: np.random.Generator) -> np.ndarray:
-    """Each row's client: at random, or with each class shared out in Dirichlet proportions (Hsu et al. 2019)."""
+    """Each row's client: at random, or with each class shared out in Dirichlet proportions."""
     clients = data.clients or _DEFAULT_CLIENTS
     if clients >= len(y):
         raise SettingError("data.clients", f"{clients:,} clients need more than {len(y):,} rows; use fewer.")

@@ -86,7 +86,7 @@ class FedExSettings(JobSettings):
     @field_validator("space", mode="before")
     @classmethod
     def _inline_and_checked(cls, space: Any, info: ValidationInfo) -> Any:
-        """A file's content takes the place of its name, so that the run folder does not depend on the file."""
+        """A file's content replaces its name, so that the run folder does not depend on the file."""
         if not isinstance(space, str | Path):
             varied_names(SearchSpace(space))
             return space
