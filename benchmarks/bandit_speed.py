@@ -1,5 +1,6 @@
 """Decisions per CPU-second, learning included, beside four peers on one thread."""
 
+import os
 import statistics
 import time
 import warnings
@@ -12,8 +13,8 @@ from benchmarks.contenders import BATCH, Play, Problem
 from benchmarks.output import print_table, verdict
 from manyarms.runtime.threads import limited_threads
 
-TURNS = 7
-SECONDS_A_TURN = 0.4
+TURNS = 11
+SECONDS_A_TURN = 0.3
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,10 @@ def measure(work: Work) -> dict[str, list[float]]:
 
 def main() -> None:
     warnings.simplefilter("ignore")
+    if hasattr(
+        os, "sched_setaffinity"
+    ):  # on one core, Vowpal Wabbit's two threads waste no time on each other
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     names = list(works()[0].contenders)
     speeds, ratios = [], []
     for work in works():

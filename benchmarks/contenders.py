@@ -88,17 +88,23 @@ def mabwiser(problem: Problem, batch: int) -> Play:
 
 
 def vowpal_wabbit(problem: Problem) -> Play:
-    """Its fastest way: its own C++ driver predicts and learns over a log, read from its binary cache."""
+    """Its fastest way: its own C++ driver predicts and learns over a log, read from its binary cache.
+
+    The driver always reads on a second thread, whose CPU time counts like any other.
+    """
     from vowpalwabbit import Workspace
 
     folder = tempfile.TemporaryDirectory()
     reduction = "--cb_explore_adf" if problem.x.ndim == 3 else f"--cb_explore {problem.arms}"
-    options = f"{reduction} --quiet --onethread -d {folder.name}/log --cache_file {folder.name}/cache"
+    options = f"{reduction} --quiet -d {folder.name}/log --cache_file {folder.name}/cache"
     Path(folder.name, "log").write_text("".join(map(partial(_logged, problem), range(len(problem.x)))))
 
     def replay(decisions: range, _kept: object = folder) -> float:
         for _ in range(len(decisions) // len(problem.x)):
-            Workspace(options).finish()
+            workspace = Workspace(options)
+            if workspace.get_weighted_examples() < len(problem.x):
+                raise RuntimeError("Vowpal Wabbit did not learn from the whole log.")
+            workspace.finish()
         return float("nan")  # the log made the choices
 
     replay(range(len(problem.x)))

@@ -57,9 +57,11 @@ class DiscreteBandit(LinearBandit):
         """The arm to play for a context, or an array of arms for a 2-D batch of them."""
         regression = self.regression
         x = as_features("x", x, regression.feature_dim, (1, 2))
-        if x.ndim == 1:
-            return self.arms[best_of(self._scores(x[None])[0], regression.rng)]
-        return self._names[best_of_each(self._scores(x), regression.rng)]
+        if x.ndim == 2:
+            return self._names[best_of_each(self._scores(x), regression.rng)]
+        if self.kind == "ucb" and (best := regression.posterior.sole_best_bound(x, regression.alpha)) >= 0:
+            return self.arms[best]
+        return self.arms[best_of(self._scores(x[None])[0], regression.rng)]
 
     def learn(self, x: ArrayLike, arm: Arm | ArrayLike, reward: ArrayLike) -> None:
         """Learn the reward that an arm earned in a context. A 2-D `x` takes an arm and a reward a row."""
@@ -68,7 +70,7 @@ class DiscreteBandit(LinearBandit):
         if x.ndim == 1:
             regression.posterior.learn_row(x, as_reward(reward), self._index(arm))
         else:
-            indices = np.fromiter(map(self._index, as_labels(arm, len(x))), np.int64, len(x))
+            indices = self._all_indices(as_labels(arm, len(x)))
             regression.posterior.learn_rows(x, as_rewards(reward, len(x)), indices)
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
@@ -88,6 +90,12 @@ class DiscreteBandit(LinearBandit):
             if isinstance(arm, np.ndarray | torch.Tensor) and arm.ndim == 0:
                 return self._index(arm.item())
             raise ValueError(f"Unknown arm {arm!r}. The arms are {reprlib.repr(self.arms)}.") from None
+
+    def _all_indices(self, arms: list[Any]) -> np.ndarray:
+        try:
+            return np.fromiter(map(self._indices.__getitem__, arms), np.int64, len(arms))
+        except (KeyError, TypeError):
+            return np.array([self._index(arm) for arm in arms], np.int64)
 
     def _arguments(self) -> State:
         numbered = self._names.dtype != object

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from manyarms_models.linear._kernels import LARGEST, all_usable
 
 _FLOAT64 = np.dtype(np.float64)
+_PLAIN_NUMBERS = (float, int)
 
 
 def as_floats(name: str, values: Any) -> np.ndarray:
@@ -47,7 +48,7 @@ def as_features(name: str, values: Any, features: int, ranks: tuple[int, ...]) -
 
 
 def as_reward(reward: Any) -> float:
-    if isinstance(reward, float | int) and abs(reward) <= LARGEST:
+    if isinstance(reward, _PLAIN_NUMBERS) and abs(reward) <= LARGEST:
         return float(reward)
     return float(as_rewards(reward, 1)[0])
 

@@ -1,7 +1,9 @@
 """Compiled CPU loops. Arguments are checked, contiguous float64 arrays.
 
-A symmetric matrix is *packed*: its upper triangle, row by row, in one vector. That halves the memory
-traffic that bounds a bandit with many arms, and makes xᵀMx one dot product with the packed x xᵀ.
+A symmetric d×d matrix is *packed* by its wrapped diagonals: entry k·d + i holds M[i, (i + k) mod d], for
+k from 0 to d // 2. That is the half of it that says everything, which halves the memory traffic that bounds
+a bandit with many arms and makes xᵀMx one dot product with the packed x xᵀ. Unlike the rows of a triangle,
+these diagonals are all equally long, so loops over them vectorise well.
 
 Inner loops count with unsigned integers, which spares numba's test for negative indices and lets
 them vectorise.
@@ -24,13 +26,17 @@ _UPDATES_BETWEEN_SOLVES = 8192
 _F = TypeVar("_F", bound=Callable[..., object])
 
 
-def _compiled(function: _F) -> _F:
+def _compiled(function: _F, inline: str = "never") -> _F:
     # Sums may be reordered, but NaN and infinity keep their meaning.
-    options = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+    options = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "inline": inline}
     try:
         return cast(_F, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # no folder that numba's cache can be written to
         return cast(_F, numba.njit(**options)(function))
+
+
+def _inlined(function: _F) -> _F:
+    return _compiled(function, inline="always")
 
 
 @_compiled
@@ -41,66 +47,120 @@ def all_usable(values: np.ndarray) -> bool:
     return usable
 
 
-@_compiled
+def packed_indices(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the column of each packed entry."""
+    diagonals, rows = np.divmod(np.arange((size // 2 + 1) * size), size)
+    return rows, (rows + diagonals) % size
+
+
+@_inlined
 def _dot(left: np.ndarray, right: np.ndarray) -> float:
     total = 0.0
-    for i in range(len(left)):
+    for i in range(uint64(len(left))):
         total += left[i] * right[i]
     return total
 
 
-@_compiled
-def _pack_square(x: np.ndarray, packed: np.ndarray) -> None:
-    """Write x xᵀ with its off-diagonal doubled, since each such entry stands for two."""
-    size, start = uint64(len(x)), uint64(0)
+@_inlined
+def _is_own_mirror(diagonal: int, size: int) -> bool:
+    """Any other packed diagonal also stands for its mirror image, which is not stored."""
+    return diagonal == 0 or 2 * diagonal == size
+
+
+@_inlined
+def _write_twice(x: np.ndarray, twice: np.ndarray) -> None:
+    """With x written twice over, x[(i + k) mod d] is `twice[i + k]`."""
+    size = uint64(len(x))
     for i in range(size):
-        twice = 2.0 * x[i]
-        for j in range(size - i):
-            packed[start + j] = twice * x[i + j]
-        packed[start] = x[i] * x[i]
-        start += size - i
+        twice[i] = twice[size + i] = x[i]
+
+
+@_inlined
+def _pack_square(x: np.ndarray, twice: np.ndarray, packed: np.ndarray) -> None:
+    """Write x xᵀ, doubled wherever an entry stands for two. `twice` is scratch space."""
+    _write_twice(x, twice)
+    size = uint64(len(x))
+    for k in range(size // uint64(2) + uint64(1)):
+        weight, start = 1.0 if _is_own_mirror(k, size) else 2.0, k * size
+        for i in range(size):
+            packed[start + i] = weight * twice[i] * twice[i + k]
+
+
+@_inlined
+def _add_square(packed: np.ndarray, twice: np.ndarray, sign: float) -> None:
+    """M ± x xᵀ, in place."""
+    size = uint64(len(twice) // 2)
+    for k in range(size // uint64(2) + uint64(1)):
+        start = k * size
+        for i in range(size):
+            packed[start + i] += sign * twice[i] * twice[i + k]
+
+
+@_inlined
+def _multiply(packed: np.ndarray, twice: np.ndarray, product: np.ndarray) -> None:
+    """Write Mx to the start of `product`, which holds 3d zeros. The rest is scratch space."""
+    size = uint64(len(twice) // 2)
+    for k in range(size // uint64(2) + uint64(1)):
+        start, mirrored = k * size, size + k
+        for i in range(size):
+            product[i] += packed[start + i] * twice[i + k]
+        if not _is_own_mirror(k, size):
+            for i in range(size):
+                product[mirrored + i] += packed[start + i] * twice[i]
+    for i in range(size):
+        product[i] += product[size + i] + product[size + size + i]
 
 
 @_compiled
 def unpack(packed: np.ndarray, size: int) -> np.ndarray:
     matrix = np.empty((size, size))
-    position = 0
-    for i in range(size):
-        for j in range(i, size):
-            matrix[i, j] = matrix[j, i] = packed[position]
-            position += 1
+    for k in range(size // 2 + 1):
+        for i in range(size):
+            j = i + k if i + k < size else i + k - size
+            matrix[i, j] = matrix[j, i] = packed[k * size + i]
     return matrix
 
 
+@_inlined
+def _deviation(variance: float) -> float:
+    # Rounding can push a tiny variance below zero.
+    return np.sqrt(max(variance, 0.0))
+
+
 @_compiled
-def _variances(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+    """√(xᵀA⁻¹x), shaped (rows, arms)."""
     rows, features = x.shape
     arms, width = inverse.shape
-    variance = np.empty((rows, arms))
+    result, twice = np.empty((rows, arms)), np.empty(2 * features)
     if rows == 1:
         square = np.empty(width)
-        _pack_square(x[0], square)
+        _pack_square(x[0], twice, square)
         for arm in range(arms):
-            variance[0, arm] = _dot(inverse[arm], square)
+            result[0, arm] = _dot(inverse[arm], square)
     elif arms == 1:
         projected = x @ unpack(inverse[0], features)
         for row in range(rows):
-            variance[row, 0] = _dot(projected[row], x[row])
+            result[row, 0] = _dot(projected[row], x[row])
     else:
-        block = max(16, 2**17 // width)  # a megabyte of squares stays in cache
+        # Small blocks of squares stay in cache, but each block reads every arm's matrix again.
+        block = max(2**16 // width, min(arms, 48))
         squares = np.empty((min(block, rows), width))
         for first in range(0, rows, block):
             count = min(block, rows - first)
             for row in range(count):
-                _pack_square(x[first + row], squares[row])
-            np.dot(squares[:count], inverse.T, variance[first : first + count])
-    return variance
+                _pack_square(x[first + row], twice, squares[row])
+            np.dot(squares[:count], inverse.T, result[first : first + count])
+    for row in range(rows):
+        for arm in range(arms):
+            result[row, arm] = _deviation(result[row, arm])
+    return result
 
 
 @_compiled
 def means(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
     """xᵀθ, shaped (rows, arms)."""
-    if len(x) > 1:
+    if len(x) > 1 and len(theta) > 1:
         return x @ theta.T
     mean = np.empty((len(x), len(theta)))
     for row in range(len(x)):
@@ -110,20 +170,16 @@ def means(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
 
 
 @_compiled
-def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
-    """√(xᵀA⁻¹x), shaped (rows, arms)."""
-    deviation = _variances(x, inverse)
-    for row in range(deviation.shape[0]):
-        for arm in range(deviation.shape[1]):
-            # Rounding can push a tiny variance below zero.
-            deviation[row, arm] = np.sqrt(max(deviation[row, arm], 0.0))
-    return deviation
-
-
-@_compiled
-def scores(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, bonus: float | np.ndarray) -> np.ndarray:
-    """xᵀθ + bonus · σ(x), shaped (rows, arms). `bonus` is one number, or one for each score."""
-    return means(x, theta) + bonus * deviations(x, inverse)
+def scores(
+    x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float, noise: np.ndarray | None
+) -> np.ndarray:
+    """xᵀθ + α σ(x), shaped (rows, arms). `noise`, of that shape, multiplies the second term."""
+    score, deviation = means(x, theta), deviations(x, inverse)
+    for row in range(score.shape[0]):
+        for arm in range(score.shape[1]):
+            width = alpha if noise is None else alpha * noise[row, arm]
+            score[row, arm] += width * deviation[row, arm]
+    return score
 
 
 @_compiled
@@ -157,6 +213,18 @@ def sole_best(values: np.ndarray) -> int:
 
 
 @_compiled
+def sole_best_bound(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
+    """`sole_best` of one row's `scores`. Handing those back to Python would take longer than computing them."""
+    size, (arms, width) = len(x), inverse.shape
+    scratch = np.empty(width + 2 * size + arms)
+    square, bounds = scratch[:width], scratch[-arms:]
+    _pack_square(x, scratch[width:], square)
+    for arm in range(arms):
+        bounds[arm] = _dot(x, theta[arm]) + alpha * _deviation(_dot(inverse[arm], square))
+    return sole_best(bounds)
+
+
+@_compiled
 def sole_bests(values: np.ndarray) -> np.ndarray:
     best = np.empty(len(values), np.int64)
     for row in range(len(values)):
@@ -176,33 +244,23 @@ def update(
     count: np.ndarray,
 ) -> bool:
     """Learn one row by Sherman-Morrison. True means the arm must be solved afresh from its sums."""
-    gram, moment, inverse, theta = gram[arm], moment[arm], inverse[arm], theta[arm]
-    size, start = uint64(len(x)), uint64(0)
-    gain = np.zeros(len(x))  # A⁻¹x
+    size = len(x)
+    twice, gain = np.empty(2 * size), np.zeros(3 * size)
+    _write_twice(x, twice)
+    _add_square(gram[arm], twice, 1.0)
     for i in range(size):
-        value, along_row = x[i], 0.0
-        diagonal = inverse[start] * value
-        for j in range(size - i):
-            entry = inverse[start + j]
-            along_row += entry * x[i + j]
-            gain[i + j] += entry * value
-        gain[i] += along_row - diagonal
-        for j in range(size - i):
-            gram[start + j] += value * x[i + j]
-        moment[i] += reward * value
-        start += size - i
+        moment[arm, i] += reward * x[i]
     count[arm] += 1
 
+    _multiply(inverse[arm], twice, gain)  # A⁻¹x
     variance = _dot(x, gain)
     if not 0.0 <= variance <= _LARGEST_STABLE_VARIANCE or count[arm] % _UPDATES_BETWEEN_SOLVES == 0:
         return True
-    error, shrink, start = reward - _dot(x, theta), 1.0 / (1.0 + variance), uint64(0)
+    step, shrink = (reward - _dot(x, theta[arm])) / (1.0 + variance), 1.0 / np.sqrt(1.0 + variance)
     for i in range(size):
-        step = gain[i] * shrink
-        theta[i] += step * error
-        for j in range(size - i):
-            inverse[start + j] -= step * gain[i + j]
-        start += size - i
+        theta[arm, i] += step * gain[i]
+        twice[i] = twice[size + i] = shrink * gain[i]
+    _add_square(inverse[arm], twice, -1.0)
     return False
 
 
@@ -211,14 +269,15 @@ def update_rows(
     x: np.ndarray,
     rewards: np.ndarray,
     arms: np.ndarray,
+    order: np.ndarray,
     gram: np.ndarray,
     moment: np.ndarray,
     inverse: np.ndarray,
     theta: np.ndarray,
     count: np.ndarray,
 ) -> int:
-    """Learn rows in order, up to the first whose arm must be solved afresh. Gives that row, or -1."""
-    for row in range(len(x)):
+    """Learn rows in `order`, up to the first whose arm must be solved afresh. Gives its place, or -1."""
+    for place, row in enumerate(order):
         if update(x[row], rewards[row], arms[row], gram, moment, inverse, theta, count):
-            return row
+            return place
     return -1

@@ -20,7 +20,7 @@ class Buffers(NamedTuple):
 
     @classmethod
     def prior(cls, arms: int, features: int, ridge: float) -> "Buffers":
-        rows, columns = torch.triu_indices(features, features)
+        rows, columns = map(torch.from_numpy, _kernels.packed_indices(features))
         inverse = ((rows == columns).double() / ridge).repeat(arms, 1)
         weights = torch.zeros(arms, features, dtype=torch.float64)
         counts = torch.zeros(arms, dtype=torch.int64)
@@ -35,7 +35,7 @@ class TorchPosterior:
         self._ridge = ridge
         self._features = buffers.weights.shape[1]
         self._device = buffers.weights.device
-        self._rows, self._columns = torch.triu_indices(self._features, self._features, device=self._device)
+        self._rows, self._columns = map(self._tensor, _kernels.packed_indices(self._features))
 
     def means(self, x: np.ndarray) -> np.ndarray:
         """xᵀθ, shaped (rows, arms)."""
@@ -43,15 +43,20 @@ class TorchPosterior:
 
     def deviations(self, x: np.ndarray) -> np.ndarray:
         """σ(x) = √(xᵀA⁻¹x), shaped (rows, arms)."""
-        inverse = self._buffers.inverse * (1 + (self._rows != self._columns))
+        has_mirror = 2 * (self._columns - self._rows) % self._features != 0
+        inverse = self._buffers.inverse * (1 + has_mirror)
         blocks = self._tensor(x).split(max(1, 2**24 // inverse.shape[1]))
         variance = torch.cat([(x[:, self._rows] * x[:, self._columns]) @ inverse.T for x in blocks])
         # Rounding can push a tiny variance below zero.
         return variance.clamp_min(0).sqrt().cpu().numpy()
 
-    def scores(self, x: np.ndarray, bonus: float | np.ndarray) -> np.ndarray:
-        """xᵀθ + bonus · σ(x), shaped (rows, arms). `bonus` is one number, or one for each score."""
-        return self.means(x) + bonus * self.deviations(x)
+    def scores(self, x: np.ndarray, alpha: float, noise: np.ndarray | None = None) -> np.ndarray:
+        """xᵀθ + α σ(x), shaped (rows, arms). `noise`, of that shape, multiplies the second term."""
+        return self.means(x) + (alpha if noise is None else alpha * noise) * self.deviations(x)
+
+    def sole_best_bound(self, x: np.ndarray, alpha: float) -> int:
+        """The arm with the highest xᵀθ + α σ(x) for one context, or -1 if several share it."""
+        return _kernels.sole_best(self.scores(x[None], alpha)[0])
 
     def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
         """Turn rows of N(0, s²I) noise into draws from N(θ, s²A⁻¹)."""
@@ -64,7 +69,7 @@ class TorchPosterior:
     def learn_rows(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray) -> None:
         for arm in np.unique(arms).tolist():
             rows = self._tensor(x[arms == arm])
-            self._buffers.gram[arm] += (rows.T @ rows)[self._rows, self._columns]
+            self._buffers.gram[arm] += self._pack(rows.T @ rows)
             self._buffers.moment[arm] += self._tensor(rewards[arms == arm]) @ rows
             self._buffers.counts[arm] += len(rows)
             self.solve(arm)
@@ -83,13 +88,17 @@ class TorchPosterior:
                 break
         moment = (scale * self._buffers.moment[arm]).unsqueeze(1)
         self._buffers.weights[arm] = scale * torch.cholesky_solve(moment, factor).squeeze(1)
-        self._buffers.inverse[arm] = (torch.cholesky_inverse(factor) * scaling)[self._rows, self._columns]
+        self._buffers.inverse[arm] = self._pack(torch.cholesky_inverse(factor) * scaling)
 
     def unpack(self, packed: Tensor) -> Tensor:
         matrix = packed.new_empty((*packed.shape[:-1], self._features, self._features))
         matrix[..., self._rows, self._columns] = packed
         matrix[..., self._columns, self._rows] = packed
         return matrix
+
+    def _pack(self, matrix: Tensor) -> Tensor:
+        # Always from the upper triangle, so that an entry that is stored twice is the same both times.
+        return matrix[self._rows.minimum(self._columns), self._rows.maximum(self._columns)]
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, device=self._device)
@@ -113,8 +122,11 @@ class CpuPosterior(TorchPosterior):
     def deviations(self, x: np.ndarray) -> np.ndarray:
         return _kernels.deviations(x, self._inverse)
 
-    def scores(self, x: np.ndarray, bonus: float | np.ndarray) -> np.ndarray:
-        return _kernels.scores(x, self._weights, self._inverse, bonus)
+    def scores(self, x: np.ndarray, alpha: float, noise: np.ndarray | None = None) -> np.ndarray:
+        return _kernels.scores(x, self._weights, self._inverse, alpha, noise)
+
+    def sole_best_bound(self, x: np.ndarray, alpha: float) -> int:
+        return _kernels.sole_best_bound(x, self._weights, self._inverse, alpha)
 
     def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
         return self._weights[arm] + _kernels.correlate(noise, self._inverse[arm])
@@ -124,6 +136,7 @@ class CpuPosterior(TorchPosterior):
             self.solve(arm)
 
     def learn_rows(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray) -> None:
-        while (row := _kernels.update_rows(x, rewards, arms, *self._arrays)) >= 0:
-            self.solve(int(arms[row]))
-            x, rewards, arms = x[row + 1 :], rewards[row + 1 :], arms[row + 1 :]
+        order = arms.argsort(kind="stable")  # an arm's matrices stay in cache for all its rows
+        while (place := _kernels.update_rows(x, rewards, arms, order, *self._arrays)) >= 0:
+            self.solve(int(arms[order[place]]))
+            order = order[place + 1 :]

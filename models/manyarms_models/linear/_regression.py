@@ -125,7 +125,7 @@ class OnlineLinearRegression(nn.Module):
 
     def draw_scores(self, rows: np.ndarray) -> np.ndarray:
         """Thompson scores (rows, arms) of checked rows. Arms are independent, so no θ need be drawn."""
-        return self.posterior.scores(rows, self.rng.normal(0.0, self.alpha, (len(rows), self.arms)))
+        return self.posterior.scores(rows, self.alpha, self.rng.standard_normal((len(rows), self.arms)))
 
     def draw_ranked(self, items: np.ndarray) -> np.ndarray:
         """Thompson scores (batch, candidates, arms) of checked items, from one θ for each decision."""

@@ -1,0 +1,33 @@
+import itertools
+
+import pytest
+from hypothesis import settings
+
+import manyarms
+from manyarms.runtime.connection import connected
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """One local Ray for a module's tests, standing in for the caller's `ray.init`."""
+    with connected("local", cpus=2):
+        yield
+
+
+@pytest.fixture
+def run(tmp_path):
+    """`manyarms.run` into a new folder, with dotted overrides."""
+    folders = (tmp_path / f"run-{index}" for index in itertools.count())
+
+    def run(experiment, overrides=None):
+        return manyarms.run(experiment, overrides=overrides, out=next(folders), progress=False)
+
+    return run

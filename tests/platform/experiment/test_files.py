@@ -1,0 +1,105 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import manyarms
+from manyarms import InputError
+from manyarms.experiment.source import parse_overrides
+from manyarms.experiment.yaml_files import dump_yaml, parse_yaml
+from tests.support import DIGITS, FEDEX
+
+HEAD = "job: bandit\ndata: {builtin: digits}\n"
+
+
+def refusal(text, **overrides):
+    Path("e.yaml").write_text(text)
+    with pytest.raises(InputError) as error:
+        manyarms.check("e.yaml", overrides=overrides)
+    return str(error.value)
+
+
+def test_scalars_mean_what_they_look_like():
+    text = "[1e-3, 1.5E+2, .5, -7, 10_000, on, no, 010, 1:30, 2024-01-02, true, null, '1e-3']"
+    expected = [0.001, 150.0, 0.5, -7, 10000, "on", "no", "010", "1:30", "2024-01-02", True, None, "1e-3"]
+    assert parse_yaml(text, "text").value == expected
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("01e-+._:onul ")
+
+
+@given(
+    st.recursive(
+        SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text("ab.1"), inner), max_leaves=12
+    )
+)
+def test_what_is_written_reads_back_here_and_in_pyyaml(value):
+    assert parse_yaml(dump_yaml(value), "text").value == value == yaml.safe_load(dump_yaml(value))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_windows_files(encoding):
+    Path("e.yaml").write_bytes(f"# café\n{HEAD}steps: 1e3\n".replace("\n", "\r\n").encode(encoding))
+    assert manyarms.check("e.yaml").settings["steps"] == 1000
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEAD + "policy:\n  alhpa: 1\n", "e.yaml, line 4: unknown key policy.alhpa. Did you mean alpha?"),
+        (HEAD + "policy: {ridge: 0}\n", "e.yaml, line 3: policy.ridge is 0; it must be greater than 0."),
+        (HEAD + "policy: {alpha: .nan}\n", "line 3: policy.alpha is nan"),
+        (HEAD + "policy: ucb\n", "line 3: policy is 'ucb'; it must be a mapping"),
+        (HEAD + "steps: true\n", "line 3: steps: true is not a value"),
+        (HEAD + "steps: 5\nsteps: 6\n", "line 4: steps is already set on line 3"),
+        (HEAD + "policy:\n\tkind: ucb\n", "line 4: YAML does not allow a tab"),
+        (HEAD + "seed: !!python/object/apply:os.getpid []\n", "line 3: the tag"),
+        (HEAD + "seed: &a [*a]\n", "nested more than 64"),
+        (HEAD + "batch: 4\nlog_every: 6\n", "line 4: log_every: it must be a multiple of 4"),
+        ("job: bandits\n", "line 1: job: there is no kind bandits. Did you mean bandit?"),
+        ("steps: 3\n", "job: it is missing. Choose from bandit, fedex"),
+        ("job: bandit\n", "e.yaml: data is missing"),
+        ("job: bandit\ndata: {}\n", "line 2: data: give exactly one of builtin, table, env"),
+        ("job: bandit\ndata:\n  table: t.csv\n", "line 2: data.label: it is missing"),
+        ("job: bandit\ndata: {table: t.csv, label: y}\n", "t.csv: cannot be read"),
+        ("", "an experiment file holds settings"),
+    ],
+)
+def test_mistakes_are_named_with_their_line(text, message):
+    assert message in refusal(text)
+
+
+def test_an_alias_bomb_is_refused():
+    levels = "".join(f"k{n + 1}: &k{n + 1} [{', '.join([f'*k{n}'] * 10)}]\n" for n in range(9))
+    assert "aliases expanded" in refusal(f"k0: &k0 [1]\n{levels}")
+
+
+def test_overrides_take_dotted_keys_and_yaml_values():
+    overrides = parse_overrides(["policy.alpha=1e-1", "policy.kind=thompson", "steps = 7"])
+    settings = manyarms.check(DIGITS, overrides=overrides).settings
+    assert (settings["policy"], settings["steps"]) == ({"kind": "thompson", "alpha": 0.1, "ridge": 1.0}, 7)
+    assert "policy" not in DIGITS
+
+
+def test_an_override_reaches_a_key_that_holds_dots():
+    experiment = FEDEX | {"space": {"train.optimizer.lr": [1]}}
+    overrides = {"space.train.optimizer.lr": [2, 3]}
+    assert manyarms.check(experiment, overrides=overrides).settings["space"] == {"train.optimizer.lr": [2, 3]}
+
+
+def test_a_bad_override_is_blamed_and_not_the_file():
+    assert refusal(HEAD + "policy: {alpha: 1}\n", **{"policy.alpha": -1}).startswith("--set policy.alpha: ")
+    assert "job is one value" in refusal(HEAD, **{"job.kind": 1})
+    with pytest.raises(InputError, match="KEY=VALUE"):
+        parse_overrides(["steps"])
+
+
+def test_paths_start_at_the_file_and_the_resolved_settings_stand_alone(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "t.csv").write_text("x,y\n1,a\n2,b\n")
+    (tmp_path / "project" / "e.yaml").write_text("job: bandit\ndata: {table: t.csv, label: y}\n")
+    settings = manyarms.check("project/e.yaml").settings
+    assert (settings["data"]["table"], settings["steps"]) == (str(tmp_path / "project" / "t.csv"), 2)
+    assert manyarms.check(settings).settings == settings

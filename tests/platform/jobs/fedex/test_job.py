@@ -1,0 +1,163 @@
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import manyarms
+from manyarms import InputError
+from manyarms.experiment.source import Source
+from manyarms.jobs.fedex.job import FedExJob
+from manyarms.jobs.fedex.settings import FedExSettings
+from manyarms.runtime.threads import limited_threads
+from tests.support import FEDEX, FIXTURES, ROOT, needs_cuda, outside_data, reproducible, rows_of
+
+MODELS = """
+from torch import nn
+
+def normalised(features, outputs, width=8):
+    return nn.Sequential(nn.Linear(features, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, outputs))
+
+def no_arguments():
+    return nn.LazyLinear(10)
+
+def too_narrow(features, outputs):
+    return nn.Linear(features, 3)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _models(_in_a_scratch_folder):
+    Path("nets.py").write_text(MODELS)
+
+
+def write_sites(sizes):
+    rng = np.random.default_rng(0)
+    lines = [
+        f"site{n},{x},{1000 + 50 * x + rng.normal()}\n"
+        for n, size in enumerate(sizes)
+        for x in rng.normal(size=size)
+    ]
+    Path("t.csv").write_text("site,x,y\n" + "".join(lines))
+    return {"table": "t.csv", "target": "y", "client": "site"}
+
+
+def test_the_defaults_reach_093_and_never_fall_under_085():
+    def accuracy(seed):
+        source = Source.of(ROOT / "experiments/fedex.yaml").overridden({"seed": seed, "workers": 0})
+        job = FedExJob(source.settings(FedExSettings))
+        job.start(None)
+        while not job.finished:
+            job.step()
+        return job.result()["test_accuracy"]
+
+    with limited_threads(1):
+        accuracies = [accuracy(seed) for seed in range(10)]
+    assert statistics.mean(accuracies) >= 0.93
+    assert min(accuracies) >= 0.85
+
+
+def test_the_guard_saves_the_average_and_can_be_turned_off(run):
+    wild = {
+        "space": {"lr": [0.1, 0.2, 0.3, 0.4, 0.5, 300]},
+        "rounds": 8,
+        "clients_per_round": 10,
+        "model.hidden": [32],
+    }
+    guarded, unguarded = run(FEDEX, wild), run(FEDEX, wild | {"norm_guard": False})
+    assert guarded["dropped_updates"] > 0 == unguarded["dropped_updates"]
+    assert guarded["test_accuracy"] > 0.7 > 0.4 > unguarded["test_accuracy"]
+
+
+def test_clients_that_overflow_are_counted_and_left_out_even_without_the_guard(run):
+    result = run(FEDEX, {"space": {"lr": [0.1, 1e30]}, "norm_guard": False, "rounds": 10})
+    assert result["diverged_updates"] == sum(row["diverged"] for row in rows_of(result)) > 0
+    assert result["best_config"] == {"lr": 0.1}
+    assert result["test_loss"] < 2.3
+
+
+def test_regression_by_client_column_with_clients_too_small_to_validate(run):
+    data = write_sites([60, 60, 60, 2, 1])
+    result = run(
+        FEDEX,
+        {"data": data, "model": {"kind": "linear"}, "space": {"lr": [0.1, 0.2]}, "clients_per_round": 5},
+    )
+    assert (result["clients"], result["clients_without_validation"], result["test_accuracy"]) == (5, 2, None)
+    assert {row["unvalidated"] for row in rows_of(result)} == {2}
+    assert 0.5 < result["test_rmse"] < 2  # the noise, in the target's units
+    assert result["test_loss"] == pytest.approx(result["test_rmse"] ** 2)
+
+
+def test_the_parkinsons_patients(run):
+    table = outside_data("federated/parkinsons_updrs.csv")
+    data = {"table": table, "target": "total_UPDRS", "client": "subject#", "drop": ["motor_UPDRS"]}
+    result = run(FEDEX, {"data": data, "space": {"lr": [0.003, 0.01]}, "clients_per_round": 21, "rounds": 20})
+    assert result["clients"] == 42
+    assert result["test_rmse"] < 10.3  # the target's own deviation is 10.7
+
+
+def test_your_own_model_trains_and_loads_in_plain_torch(run):
+    model = {"factory": "nets:normalised", "options": {"width": 24}}
+    before = torch.get_rng_state()
+    result = run(FEDEX, {"model": model, "space": {"batch_size": [1, 7]}, "train.lr": 0.03})
+    assert torch.equal(torch.get_rng_state(), before)
+    assert result["test_accuracy"] > 0.3
+    net = __import__("nets").normalised(64, 10, width=24)
+    net.load_state_dict(safetensors.torch.load_file("run-0/model.safetensors"))
+    assert net[1].running_mean.abs().sum() > 0
+    assert manyarms.load("run-0/policy.safetensors").best_config == result["best_config"]
+
+
+def test_a_factory_may_take_no_arguments(run):
+    experiment = FEDEX | {"model": {"factory": "nets:no_arguments"}, "space": {"lr": [0.3]}}
+    assert reproducible(run(experiment)) == reproducible(run(experiment))
+
+
+@pytest.mark.parametrize(("name", "factors"), [("space_flat.yaml", 1), ("space_factored.yaml", 3)])
+def test_a_space_may_be_a_file(run, name, factors):
+    result = run(FEDEX, {"space": FIXTURES / "fedex" / name, "rounds": 2})
+    assert len(rows_of(result)[0]["probabilities"]) == factors
+    assert "train.optimizer.lr" in result["best_config"]
+
+
+def test_a_space_file_is_read_safely_and_checked():
+    def space(text):
+        Path("s.yaml").write_text(text)
+        return manyarms.check(FEDEX | {"space": "s.yaml"}).settings["space"]
+
+    assert space("lr: [1e-3, 1e-2]\n") == {"lr": [0.001, 0.01]}
+    with pytest.raises(InputError, match="s.yaml, line 2: armour.lr: clients have no such"):
+        space("lr: [1]\narmour.lr: [1]\n")
+    with pytest.raises(InputError, match="s.yaml, line 1: the tag"):
+        space("lr: !!python/tuple [1, 2]\n")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"space.momentun": [0]}, "space.momentun: .* Did you mean momentum"),
+        ({"space.lr": [0.1, -1]}, "space.lr: -1 cannot be used"),
+        ({"space.lr": 0.1}, "list of one or more"),
+        ({"space.epochs": [1.5]}, "1.5 cannot be used"),
+        ({"space": {"epochs": [1], "steps": [1]}}, "sets the same thing"),
+        ({"space": {"arm0": {"lr": 1, "train.optimizer.lr": 2}}}, "sets the same thing"),
+        ({"clients_per_round": 13}, "there are 12 clients"),
+        ({"data.clients": 5000}, "use fewer"),
+        ({"data.clients": 900, "data.dirichlet": None}, "no client has enough rows"),
+        ({"model": {"kind": "linear"}}, "dropout would do nothing"),
+        ({"model": {"factory": "nets:too_narrow"}}, r"must give a tensor of shape \(2, 10\)"),
+        ({"model": {"factory": "nets:normalised", "options": {"depth": 1}}}, "called with"),
+        ({"norm_guard": 0.5}, "1 or more"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(overrides, message):
+    with pytest.raises(InputError, match=message):
+        manyarms.check(FEDEX, overrides=overrides)
+
+
+@needs_cuda
+def test_it_trains_on_a_gpu(run):
+    on_cpu, on_gpu = (run(FEDEX, {"space": {"lr": [0.3]}, "device": device}) for device in ("cpu", "cuda"))
+    assert on_gpu["test_loss"] == pytest.approx(on_cpu["test_loss"], rel=0.01)

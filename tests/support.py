@@ -1,0 +1,117 @@
+"""Helpers that several test modules share."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+import manyarms
+from manyarms.runtime.run import Run
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+COMMAND = [sys.executable, "-m", "manyarms"]
+
+DIGITS = {"job": "bandit", "data": {"builtin": "digits"}, "steps": 300}
+FEDEX = {
+    "job": "fedex",
+    "workers": 0,
+    "data": {"builtin": "digits", "clients": 12, "dirichlet": 0.5},
+    "rounds": 6,
+    "clients_per_round": 4,
+    "model": {"kind": "mlp", "hidden": [16]},
+    "space": {"lr": [0.01, 0.1, 0.3], "dropout": [0.0, 0.3], "momentum": [0, 0.5]},
+}
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+lacks_cuda = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+
+
+def outside_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not in ../shared/data")
+    return path
+
+
+def folder_of(result):
+    return Path(result["timing"]["folder"])
+
+
+def rows_of(result):
+    return [json.loads(line) for line in (folder_of(result) / "metrics.jsonl").read_text().splitlines()]
+
+
+def reproducible(result):
+    """All of a run that must be the same for one seed."""
+    return {key: value for key, value in result.items() if key != "timing"}, rows_of(result)
+
+
+def contents(folder):
+    return {
+        path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != "lock"
+    }
+
+
+@contextmanager
+def before_each_step(action):
+    """Call `action(run, steps so far)` before every step of the runs inside."""
+    advance, taken = Run.advance, []
+
+    def hooked(run):
+        action(run, len(taken))
+        taken.append(None)
+        return advance(run)
+
+    with mock.patch.object(Run, "advance", hooked):
+        yield
+
+
+class Crash(BaseException):
+    pass
+
+
+def crash(experiment, out, *, checkpoint_after=2, crash_after=4):
+    """Leave a run as a kill would: with metrics rows beyond its last checkpoint."""
+
+    def action(run, taken):
+        if taken == checkpoint_after:
+            run.checkpoint()
+        if taken == crash_after:
+            raise Crash
+
+    with before_each_step(action), pytest.raises(Crash):
+        manyarms.run(experiment, out=out, overrides={"checkpoint_seconds": 1e6}, progress=False)
+    return Path(out)
+
+
+def command(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )
+
+
+def wait_until(condition, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+
+
+def rows_written(folder):
+    metrics = Path(folder, "metrics.jsonl")
+    return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
