@@ -1,7 +1,6 @@
 """The `manyarms` command. It parses, calls and prints; heavy imports wait until a command needs them."""
 
 import json
-import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from manyarms.experiment.errors import InputError, RunError
+from manyarms.runtime.streams import diverted
 
 app = typer.Typer(
     help="Try something, measure it, and learn what to try next.",
@@ -102,7 +102,7 @@ def main() -> None:
 def _outcome() -> Iterator[None]:
     """Turn errors into a message and an exit status, and keep standard output for the answer."""
     try:
-        with _output_to_stderr():
+        with diverted(1, 2), redirect_stdout(sys.stderr):  # the user's code may print
             yield
     except InputError as error:
         _stop(2, str(error), error)
@@ -118,21 +118,6 @@ def _outcome() -> Iterator[None]:
 def _stop(status: int, message: str, error: BaseException) -> None:
     print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
     raise typer.Exit(status) from None
-
-
-@contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """The user's code and Ray's may print, from Python or below it."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
 
 
 def _show(result: dict[str, Any], as_json: bool) -> None:

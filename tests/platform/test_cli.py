@@ -87,7 +87,8 @@ def test_bad_input_exits_2_with_one_line_and_leaves_nothing(arguments, message):
 
 def test_an_error_in_the_users_code_exits_1_with_its_traceback():
     Path("broken.py").write_text(
-        "from manyarms.envs import LinearBanditEnv\nclass Env(LinearBanditEnv):\n    def step(self, a): 1 / 0\n"
+        "from manyarms.envs import LinearBanditEnv\n"
+        "class Env(LinearBanditEnv):\n    def step(self, a): 1 / 0\n"
     )
     Path("e.yaml").write_text("job: bandit\ndata: {env: 'broken:Env'}\n")
     done = invoke("run", "e.yaml")

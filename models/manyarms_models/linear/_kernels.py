@@ -214,7 +214,7 @@ def sole_best(values: np.ndarray) -> int:
 
 @_compiled
 def sole_best_bound(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
-    """`sole_best` of one row's `scores`. Handing those back to Python would take longer than computing them."""
+    """`sole_best` of one row's `scores`. Handing those to Python would take longer than computing them."""
     size, (arms, width) = len(x), inverse.shape
     scratch = np.empty(width + 2 * size + arms)
     square, bounds = scratch[:width], scratch[-arms:]

@@ -36,7 +36,10 @@ def split_cells(text: str, path: Path) -> tuple[pd.DataFrame, str]:
             io.BytesIO(text.encode() + b"\n"),
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
             pyarrow.csv.ParseOptions(
-                delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_ragged
+                delimiter=delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_ragged,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
@@ -73,10 +76,7 @@ def _layout(text: str, path: Path) -> tuple[str, int, list[str]]:
         if not widths:
             continue
         width, agreeing = widths.most_common(1)[0]
-        # A title fills a cell or two of its row at most, and a header all but an index column's.
-        most = max(sum(map(bool, row)) for row in rows if len(row) == width)
-        headers = (n for n, row in enumerate(rows) if sum(map(bool, row)) >= min(most, max(2, most // 2 + 1)))
-        index = next(n for n in headers if not (rows[n][0].startswith("#") and len(rows[n]) != width))
+        index = _header_index(rows, width)
         if best is None or agreeing > best[0]:
             best = (agreeing, delimiter, index + 1, rows[index])
     if best is None:
@@ -85,3 +85,15 @@ def _layout(text: str, path: Path) -> tuple[str, int, list[str]]:
             "separated by commas, semicolons, tabs or bars."
         )
     return best[1:]
+
+
+def _header_index(rows: list[list[str]], width: int) -> int:
+    """A title fills a cell or two of its row, or is of another width and set apart by # or an empty row."""
+    filled = [sum(map(bool, row)) for row in rows] + [1]
+    most = max(count for count, row in zip(filled, rows, strict=False) if len(row) == width)
+    return next(
+        index
+        for index, row in enumerate(rows)
+        if filled[index] >= min(most, max(2, most // 2 + 1))
+        and (len(row) == width or (filled[index + 1] and not row[0].startswith("#")))
+    )

@@ -1,6 +1,9 @@
 """Generated problems whose regret is known exactly."""
 
+import functools
 import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -9,10 +12,25 @@ from manyarms.envs._base import BanditEnv
 from manyarms_models import checks
 from manyarms_models.linear import check_size, cross_features
 
+_F = TypeVar("_F", bound=Callable[..., None])
+
+
+def _also_from_config(init: _F) -> _F:
+    """RLlib passes an environment its options as one mapping."""
+
+    @functools.wraps(init)
+    def wrapper(self: BanditEnv, *args: Any, **options: Any) -> None:
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            args, options = (), {**args[0], **options}
+        init(self, *args, **options)
+
+    return cast(_F, wrapper)
+
 
 class LinearBanditEnv(BanditEnv):
     """Contexts lie on the unit sphere, and arm k pays xᵀθₖ plus noise. `problem` seeds θ ~ N(0, I)."""
 
+    @_also_from_config
     def __init__(self, arms: int = 10, features: int = 8, noise: float = 0.1, problem: int = 0) -> None:
         shape = (
             checks.whole_number("arms", arms, at_least=1),
@@ -33,6 +51,7 @@ class ParametricBanditEnv(BanditEnv):
     With `user_features` there is a `user` too, and x is the `cross_features` of the two.
     """
 
+    @_also_from_config
     def __init__(
         self,
         candidates: int = 20,
@@ -67,6 +86,7 @@ class WheelBanditEnv(BanditEnv):
     beyond the radius `delta` the arm of the context's quadrant pays `high`. `bias` appends a constant 1.
     """
 
+    @_also_from_config
     def __init__(
         self,
         delta: float = 0.5,

@@ -8,10 +8,15 @@ import socket
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
+import psutil
+
 from manyarms.experiment.errors import InputError
+from manyarms.runtime.streams import diverted
+from manyarms.runtime.watchdog import ending_with_us
 
 # Ray asks cloud metadata services where it runs, even with usage statistics off. A proxy on a closed
 # loopback port keeps those requests on this machine.
@@ -26,7 +31,6 @@ _PROXY = {
     for name in (lower, lower.upper())
 }
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-_QUIET = {"RAY_BACKEND_LOG_LEVEL": "fatal"}
 
 
 @contextmanager
@@ -35,8 +39,7 @@ def connected(address: str | None, cpus: float) -> Iterator[None]:
 
     Whatever this starts or connects, it also ends.
     """
-    with _environment({name: os.environ.get(name, value) for name, value in _QUIET.items()}):
-        import ray
+    import ray
 
     if ray.is_initialized():
         if address is not None:
@@ -46,10 +49,11 @@ def connected(address: str | None, cpus: float) -> Iterator[None]:
         yield
         return
     address = address or os.environ.get("RAY_ADDRESS") or "local"
-    with _quiet():
+    with _quiet(), ExitStack() as afterwards:
         try:
             if address == "local":
                 _start(cpus)
+                afterwards.enter_context(ending_with_us(_raylets_children()))
             else:
                 _join(address)
             yield
@@ -59,7 +63,11 @@ def connected(address: str | None, cpus: float) -> Iterator[None]:
 
 def _start(cpus: float) -> None:
     from ray._private import ray_constants
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray._private.utils import get_num_cpus
+
+    with Path(os.devnull).open("w") as nowhere, diverted(2, nowhere.fileno()):
+        ensure_token_if_auth_enabled()  # the first time, it announces the new token from C++
 
     own_proxy = {name: os.environ.get(name, os.environ.get(name.swapcase(), "")) for name in _PROXY}
     # The variable reaches Ray's other processes; this one read it when it imported Ray.
@@ -74,6 +82,13 @@ def _start(cpus: float) -> None:
             )
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = clustered
+
+
+def _raylets_children() -> list[psutil.Process]:
+    from ray._private import worker
+
+    (raylet,) = worker._global_node.all_processes["raylet"]
+    return psutil.Process(raylet.process.pid).children()
 
 
 def _join(address: str) -> None:

@@ -33,8 +33,7 @@ def stream(policy):
 
 def test_remote_runners_learn_share_weights_not_draws_and_restore_exactly(tmp_path):
     options = {"candidates": 5, "features": 3, "user_features": 2}
-    tune.register_env("ranking", lambda config: ParametricBanditEnv(**config))
-    config = LinTSConfig().environment("ranking", env_config=options).env_runners(num_env_runners=2)
+    config = LinTSConfig().environment(ParametricBanditEnv, env_config=options).env_runners(num_env_runners=2)
     algorithm = config.training(train_batch_size=20, alpha=0.1).debugging(seed=0).build_algo()
     try:
         assert isinstance(algorithm, Algorithm)
@@ -61,7 +60,7 @@ def test_remote_runners_learn_share_weights_not_draws_and_restore_exactly(tmp_pa
 
 @pytest.mark.parametrize("flattened", [False, True])
 def test_a_checkpoint_opens_as_a_new_algorithm(tmp_path, flattened):
-    config = LinUCBConfig().environment("manyarms.envs:manyarms/Parametric-v0").training(ridge=3.0)
+    config = LinUCBConfig().environment(ParametricBanditEnv).training(ridge=3.0)
     algorithm = config.experimental(_disable_preprocessor_api=not flattened).build_algo()
     algorithm.train()
     algorithm.save(str(tmp_path / "checkpoint"))
@@ -74,9 +73,7 @@ def test_a_checkpoint_opens_as_a_new_algorithm(tmp_path, flattened):
 
 def test_a_model_of_your_choice_takes_its_own_options():
     model = {"custom_model": DiscreteLinearModelThompsonSampling, "custom_model_config": {"alpha": 2.0}}
-    config = (
-        LinUCBConfig().environment(LinearBanditEnv.__module__ + ":manyarms/Linear-v0").training(model=model)
-    )
+    config = LinUCBConfig().environment("manyarms/Linear-v0").training(model=model)
     built = config.build_algo().get_policy().model
     assert (type(built), built.regression.alpha) == (DiscreteLinearModelThompsonSampling, 2.0)
 
@@ -87,7 +84,7 @@ def test_ridge_zero_is_refused_before_anything_starts():
 
 
 def test_it_runs_under_a_plain_tuner(tmp_path):
-    config = LinUCBConfig().environment("manyarms.envs:manyarms/Linear-v0").debugging(seed=0)
+    config = LinUCBConfig().environment(LinearBanditEnv).debugging(seed=0)
     results = tune.Tuner(
         LinUCB,
         param_space=config.training(alpha=tune.grid_search([0.25, 100.0])),

@@ -58,8 +58,8 @@ def test_fedex_survives_kill_9_and_ctrl_c_and_leaves_no_process(monkeypatch, run
     assert sum("ray::FedExClients" in title for title in titles) == 2
     assert sum("ray::FedExPolicy" in title for title in titles) == 1
     killed.kill()
+    wait_until(lambda: not any(map(alive, family)), "Ray to follow its killed driver", seconds=45)
     killed.communicate()
-    wait_until(lambda: not any(map(alive, family)), "Ray to follow its killed driver")
 
     reached = rows_written("out")
     interrupted = start("resume", "out")

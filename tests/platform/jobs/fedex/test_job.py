@@ -9,8 +9,9 @@ import torch
 import manyarms
 from manyarms import InputError
 from manyarms.experiment.source import Source
+from manyarms.jobs.fedex.federation import Federation
 from manyarms.jobs.fedex.job import FedExJob
-from manyarms.jobs.fedex.settings import FedExSettings
+from manyarms.jobs.fedex.settings import FederationData, FedExSettings
 from manyarms.runtime.threads import limited_threads
 from tests.support import FEDEX, FIXTURES, ROOT, needs_cuda, outside_data, reproducible, rows_of
 
@@ -18,7 +19,8 @@ MODELS = """
 from torch import nn
 
 def normalised(features, outputs, width=8):
-    return nn.Sequential(nn.Linear(features, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, outputs))
+    hidden = nn.Linear(features, width), nn.BatchNorm1d(width), nn.ReLU()
+    return nn.Sequential(*hidden, nn.Linear(width, outputs))
 
 def no_arguments():
     return nn.LazyLinear(10)
@@ -95,7 +97,8 @@ def test_the_parkinsons_patients(run):
     data = {"table": table, "target": "total_UPDRS", "client": "subject#", "drop": ["motor_UPDRS"]}
     result = run(FEDEX, {"data": data, "space": {"lr": [0.003, 0.01]}, "clients_per_round": 21, "rounds": 20})
     assert result["clients"] == 42
-    assert result["test_rmse"] < 10.3  # the target's own deviation is 10.7
+    split = Federation.load(FederationData(**data), seed=0)
+    assert result["test_rmse"] < split.y[split.test].std() * split.target_scale  # the best constant's
 
 
 def test_your_own_model_trains_and_loads_in_plain_torch(run):

@@ -1,0 +1,25 @@
+"""Diverting output that is written below Python, where `contextlib.redirect_stdout` does not reach."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def diverted(descriptor: int, target: int) -> Iterator[None]:
+    """Whatever is written to the file `descriptor` goes to `target`."""
+    _flush()
+    original = os.dup(descriptor)
+    os.dup2(target, descriptor)
+    try:
+        yield
+    finally:
+        _flush()
+        os.dup2(original, descriptor)
+        os.close(original)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
