@@ -78,6 +78,7 @@ class FedExPolicy:
         """How many reports held a loss that was NaN or infinite."""
         self._logits = [np.full(size, -math.log(size)) for size in self.space.sizes]
         self._accumulators = [0.0] * len(self._logits)
+        self._theta_sums = [np.zeros(size) for size in self.space.sizes]
         self._baseline_sum = self._baseline_weight = 0.0
         self._unkeyed_draws = 0
         self._traces: dict[str, list[float]] = {"entropy": [], "mle": [], "global": [], "refine": []}
@@ -106,6 +107,12 @@ class FedExPolicy:
     def best_config(self) -> dict[str, Any]:
         """The likeliest configuration."""
         return self.space.config(self._likeliest())
+
+    @property
+    def usual_config(self) -> dict[str, Any]:
+        """The likeliest configuration on average over the rounds. `aggressive` never shrinks its steps, so
+        `best_config` can still swing in the last rounds, and this is the steadier summary."""
+        return self.space.config([int(total.argmax()) for total in self._theta_sums])
 
     @property
     def traces(self) -> dict[str, list[float]]:
@@ -156,6 +163,7 @@ class FedExPolicy:
             self._baseline_weight = self.gamma * self._baseline_weight + 1
         self.diverged += int((~feedback.healthy).sum())
         self._unkeyed_draws = 0
+        self._theta_sums = [total + theta for total, theta in zip(self._theta_sums, self.theta, strict=True)]
         self._traces["global"].append(global_loss)
         self._traces["refine"].append(refine_loss)
         self._record_certainty()
@@ -168,6 +176,7 @@ class FedExPolicy:
             "space": self.space.definition,
             "options": {name: getattr(self, name) for name in options},
             "logits": [logits.copy() for logits in self._logits],
+            "theta_sums": [total.copy() for total in self._theta_sums],
             "accumulators": list(self._accumulators),
             "baseline": [self._baseline_sum, self._baseline_weight],
             "stopped": self.stopped,
@@ -185,6 +194,7 @@ class FedExPolicy:
                 f"The stored policy has {sizes} choices, but its space has {policy.space.sizes}."
             )
         policy._logits = [np.array(logits) for logits in state["logits"]]
+        policy._theta_sums = [np.array(total) for total in state["theta_sums"]]
         policy._accumulators = list(state["accumulators"])
         policy._baseline_sum, policy._baseline_weight = state["baseline"]
         policy.stopped, policy.diverged = state["stopped"], state["diverged"]

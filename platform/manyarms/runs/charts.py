@@ -60,6 +60,8 @@ def _lines(axes: Axes, chart: Lines, values: np.ndarray) -> None:
     if chart.log_scale and len(shown) and 0 < 10 * shown.min() < shown.max():
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
+    elif all(isinstance(y, int) for series in chart.series.values() for y in series):
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.25)
     if len(handles) > 1:
         axes.legend(handles, [_shortened(name) for name in chart.series], fontsize=9)

@@ -58,6 +58,13 @@ def test_it_finds_the_best_configuration(sched):
     assert policy.mle > 0.7
 
 
+def test_a_late_swing_moves_the_best_configuration_but_not_the_usual_one():
+    policy = FedExPolicy({"lr": [1, 2]}, gamma=1)
+    for losses in [[0, 1]] * 2 + [[0.5, 0.5]] * 9 + [[1, 0]] * 3:
+        policy.update([0, 1], [1, 1], losses, [1, 1])
+    assert (policy.best_config, policy.usual_config) == ({"lr": 2}, {"lr": 1})
+
+
 def test_entropy_never_lists_the_grid():
     policy = FedExPolicy({f"p{index}": list(range(10)) for index in range(30)})
     assert policy.entropy == pytest.approx(30 * math.log(10))

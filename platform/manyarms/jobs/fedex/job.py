@@ -103,11 +103,13 @@ class FedExJob(Job[FedExSettings]):
         }
 
     def result(self) -> Result:
+        policy = FedExPolicy.from_state(self._policy.get_state())
         return {
             "data": self.description,
             "rounds": self.done,
             **self._latest,
-            "best_config": FedExPolicy.from_state(self._policy.get_state()).best_config,
+            "best_config": policy.best_config,
+            "usual_config": policy.usual_config,
             "clients": self._federation.clients,
             "clients_without_validation": self._federation.clients_without_validation,
             "updates": self.done * self._cohort,

@@ -12,8 +12,10 @@ def summary(result: Result) -> dict[str, str]:
         lines["Test RMSE"] = f"{result['test_rmse']:.4g} (squared error {result['test_loss']:.4g})"
     else:
         lines["Test accuracy"] = f"{result['test_accuracy']:.3f} (loss {result['test_loss']:.4g})"
-    lines["Likeliest config"] = ", ".join(f"{name}={value}" for name, value in result["best_config"].items())
+    lines["Likeliest config"] = _listed(result["best_config"])
     lines["Its probability"] = f"{result['mle']:.0%} (entropy {result['entropy']:.3f} nats)"
+    if result["usual_config"] != result["best_config"]:
+        lines["Likeliest on average"] = _listed(result["usual_config"])
     lines["Client updates"] = (
         f"{result['updates']:,}, of which {result['dropped_updates']:,} dropped by the norm guard "
         f"and {result['diverged_updates']:,} not finite"
@@ -25,6 +27,10 @@ def summary(result: Result) -> dict[str, str]:
     return lines
 
 
+def _listed(config: dict[str, object]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in config.items())
+
+
 def figures(rows: list[Metrics]) -> list[Figure]:
     rounds = [row["round"] for row in rows]
 
@@ -32,11 +38,11 @@ def figures(rows: list[Metrics]) -> list[Figure]:
         return [row[key] for row in rows]
 
     losses = {
-        "validation, before local training": column("global_loss"),
-        "validation, after local training": column("refine_loss"),
+        "validation, before training": column("global_loss"),
+        "validation, after training": column("refine_loss"),
         "test, averaged model": column("test_loss"),
     }
-    caption = "Validation losses are the round's clients'. One that diverges makes a spike."
+    caption = "The round's clients before and after their local training. One that diverges makes a spike."
     charts: list[Figure] = [Lines("Losses", caption, "round", "loss", rounds, losses, log_scale=True)]
     caption = "The averaged model on held-out rows, which nothing learns from."
     key, name = ("test_rmse", "RMSE") if "test_rmse" in rows[-1] else ("test_accuracy", "accuracy")
