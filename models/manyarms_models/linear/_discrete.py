@@ -58,7 +58,7 @@ class DiscreteBandit(LinearBandit):
         regression = self.regression
         x = as_features("x", x, regression.feature_dim, (1, 2))
         if x.ndim == 2:
-            return self._names[best_of_each(self._scores(x), regression.rng)]
+            return self._names[self._choose_each(x)]
         if self.kind == "ucb" and (best := regression.posterior.sole_best_bound(x, regression.alpha)) >= 0:
             return self.arms[best]
         return self.arms[best_of(self._scores(x[None])[0], regression.rng)]
@@ -72,6 +72,15 @@ class DiscreteBandit(LinearBandit):
         else:
             indices = self._all_indices(as_labels(arm, len(x)))
             regression.posterior.learn_rows(x, as_rewards(reward, len(x)), indices)
+
+    def _choose_each(self, x: np.ndarray) -> np.ndarray:
+        regression = self.regression
+        if self.kind != "ucb":
+            return best_of_each(self._scores(x), regression.rng)
+        best = regression.posterior.clear_best_bounds(x, regression.alpha)
+        if (unclear := best < 0).any():
+            best[unclear] = best_of_each(self._scores(x[unclear]), regression.rng)
+        return best
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
         regression = self.regression

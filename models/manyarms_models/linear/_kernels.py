@@ -6,7 +6,7 @@ a bandit with many arms and makes xᵀMx one dot product with the packed x xᵀ.
 these diagonals are all equally long, so loops over them vectorise well.
 
 Inner loops count with unsigned integers, which spares numba's test for negative indices and lets
-them vectorise.
+them vectorise. The loops share one file because numba's cache does not notice a change in another.
 """
 
 from collections.abc import Callable
@@ -81,7 +81,7 @@ def _pack_square(x: np.ndarray, twice: np.ndarray, packed: np.ndarray) -> None:
     _write_twice(x, twice)
     size = uint64(len(x))
     for k in range(size // uint64(2) + uint64(1)):
-        weight, start = 1.0 if _is_own_mirror(k, size) else 2.0, k * size
+        weight, start = np.float32(1 if _is_own_mirror(k, size) else 2), k * size
         for i in range(size):
             packed[start + i] = weight * twice[i] * twice[i + k]
 
@@ -114,11 +114,26 @@ def _multiply(packed: np.ndarray, twice: np.ndarray, product: np.ndarray) -> Non
 @_compiled
 def unpack(packed: np.ndarray, size: int) -> np.ndarray:
     matrix = np.empty((size, size))
-    for k in range(size // 2 + 1):
-        for i in range(size):
-            j = i + k if i + k < size else i + k - size
-            matrix[i, j] = matrix[j, i] = packed[k * size + i]
+    side = uint64(size)
+    for k in range(side // uint64(2) + uint64(1)):
+        for i in range(side):
+            j = i + k if i + k < side else i + k - side
+            matrix[i, j] = matrix[j, i] = packed[k * side + i]
     return matrix
+
+
+@_compiled
+def _quadratic_forms(x: np.ndarray, packed: np.ndarray, result: np.ndarray) -> None:
+    """Write xᵀMx for every row and matrix, in the precision of `packed`."""
+    (matrices, width), twice = packed.shape, np.empty(2 * x.shape[1], packed.dtype)
+    # Small blocks of squares stay in cache, but each block reads every matrix again.
+    block = max(2**19 // packed.itemsize // width, min(matrices, 48))
+    squares = np.empty((min(block, len(x)), width), packed.dtype)
+    for first in range(0, len(x), block):
+        count = min(block, len(x) - first)
+        for row in range(count):
+            _pack_square(x[first + row], twice, squares[row])
+        np.dot(squares[:count], packed.T, result[first : first + count])
 
 
 @_inlined
@@ -143,14 +158,7 @@ def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
         for row in range(rows):
             result[row, 0] = _dot(projected[row], x[row])
     else:
-        # Small blocks of squares stay in cache, but each block reads every arm's matrix again.
-        block = max(2**16 // width, min(arms, 48))
-        squares = np.empty((min(block, rows), width))
-        for first in range(0, rows, block):
-            count = min(block, rows - first)
-            for row in range(count):
-                _pack_square(x[first + row], twice, squares[row])
-            np.dot(squares[:count], inverse.T, result[first : first + count])
+        _quadratic_forms(x, inverse, result)
     for row in range(rows):
         for arm in range(arms):
             result[row, arm] = _deviation(result[row, arm])
@@ -221,6 +229,58 @@ def sole_best_bound(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha
     _pack_square(x, scratch[width:], square)
     for arm in range(arms):
         bounds[arm] = _dot(x, theta[arm]) + alpha * _deviation(_dot(inverse[arm], square))
+    return sole_best(bounds)
+
+
+@_compiled
+def clear_best_bounds(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> np.ndarray:
+    """Each row's best arm by `scores`, or -1 where that takes float64 to tell.
+
+    Variances are screened in float32, which is twice as fast. With x and A⁻¹ scaled to unit norm, rounding
+    moves a sum of n terms by at most about n · 2⁻²⁴, so an arm that leads by more is the float64 winner too.
+    """
+    arms, width = inverse.shape
+    unit_x, unit_inverse = np.empty(x.shape, np.float32), np.empty(inverse.shape, np.float32)
+    x_norms, inverse_norms = _normalise(x, unit_x), _normalise(inverse, unit_inverse)
+    rough = np.empty((len(x), arms), np.float32)
+    _quadratic_forms(unit_x, unit_inverse, rough)
+    slack = 2 * (width + 8) * 2.0**-24
+
+    mean, widths = means(x, theta), alpha * np.sqrt(inverse_norms)
+    best, highs = np.empty(len(x), np.int64), np.empty(arms)
+    for row in range(len(x)):
+        for arm in range(arms):
+            highs[arm] = mean[row, arm] + x_norms[row] * widths[arm] * _deviation(rough[row, arm] + slack)
+        leader = np.argmax(highs)
+        low = mean[row, leader] + x_norms[row] * widths[leader] * _deviation(rough[row, leader] - slack)
+        highs[leader] = -np.inf
+        best[row] = leader if low > highs.max() else -1
+    return best
+
+
+@_compiled
+def _normalise(rows: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Write each row at unit length, and give the lengths."""
+    norms = np.empty(len(rows))
+    for row in range(len(rows)):
+        norms[row] = np.sqrt(_dot(rows[row], rows[row]))
+        scale = 1.0 / norms[row] if norms[row] else 0.0
+        for i in range(uint64(rows.shape[1])):
+            units[row, i] = scale * rows[row, i]
+    return norms
+
+
+@_compiled
+def sole_best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
+    """`sole_best` of the `scores` of many rows under a single arm."""
+    rows, size = uint64(len(items)), uint64(items.shape[1])
+    projected, bounds = items @ unpack(inverse[0], items.shape[1]), np.empty(len(items))
+    for row in range(rows):
+        mean = variance = 0.0
+        for i in range(size):
+            mean += items[row, i] * theta[0, i]
+            variance += items[row, i] * projected[row, i]
+        bounds[row] = mean + alpha * _deviation(variance)
     return sole_best(bounds)
 
 

@@ -32,12 +32,18 @@ class ParametricBandit(LinearBandit):
 
     def choose(self, items: ArrayLike) -> Any:
         """The row to play of (candidates, features), or an array of rows for a 3-D batch of decisions."""
-        items = as_features("items", items, self.features, (2, 3))
+        regression = self.regression
+        items = as_features("items", items, regression.feature_dim, (2, 3))
         if items.shape[-2] == 0:
             raise ValueError("items is empty; a decision needs at least one candidate.")
-        if items.ndim == 2:
-            return best_of(self._scores(items[None])[0], self.regression.rng)
-        return best_of_each(self._scores(items), self.regression.rng)
+        if items.ndim == 3:
+            return best_of_each(self._scores(items), regression.rng)
+        if (
+            self.kind == "ucb"
+            and (best := regression.posterior.sole_best_candidate(items, regression.alpha)) >= 0
+        ):
+            return best
+        return best_of(self._scores(items[None])[0], regression.rng)
 
     def learn(self, x: ArrayLike, reward: ArrayLike) -> None:
         """Learn the reward of the candidate that was played. A 2-D `x` takes one reward a row."""

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from manyarms_models.linear import _kernels
 
+_FEWEST_ROWS_TO_SCREEN = 32  # fewer do not repay a float32 copy of every matrix
+
 
 class Buffers(NamedTuple):
     """What each arm keeps, with A = ridge·I + Σ x xᵀ. Matrices are packed as `_kernels` describes."""
@@ -57,6 +59,14 @@ class TorchPosterior:
     def sole_best_bound(self, x: np.ndarray, alpha: float) -> int:
         """The arm with the highest xᵀθ + α σ(x) for one context, or -1 if several share it."""
         return _kernels.sole_best(self.scores(x[None], alpha)[0])
+
+    def clear_best_bounds(self, x: np.ndarray, alpha: float) -> np.ndarray:
+        """The same for each row of a batch. It may also give -1 where the lead is narrow."""
+        return _kernels.sole_bests(self.scores(x, alpha))
+
+    def sole_best_candidate(self, items: np.ndarray, alpha: float) -> int:
+        """The row with the highest xᵀθ + α σ(x) under the first arm, or -1 if several share it."""
+        return _kernels.sole_best(self.scores(items, alpha)[:, 0].copy())
 
     def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
         """Turn rows of N(0, s²I) noise into draws from N(θ, s²A⁻¹)."""
@@ -127,6 +137,14 @@ class CpuPosterior(TorchPosterior):
 
     def sole_best_bound(self, x: np.ndarray, alpha: float) -> int:
         return _kernels.sole_best_bound(x, self._weights, self._inverse, alpha)
+
+    def clear_best_bounds(self, x: np.ndarray, alpha: float) -> np.ndarray:
+        if len(x) < _FEWEST_ROWS_TO_SCREEN:
+            return super().clear_best_bounds(x, alpha)
+        return _kernels.clear_best_bounds(x, self._weights, self._inverse, alpha)
+
+    def sole_best_candidate(self, items: np.ndarray, alpha: float) -> int:
+        return _kernels.sole_best_candidate(items, self._weights, self._inverse, alpha)
 
     def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
         return self._weights[arm] + _kernels.correlate(noise, self._inverse[arm])

@@ -48,6 +48,20 @@ def test_parametric_ucb_has_a_bonus_of_exactly_alpha_sigma(device):
         moment += reward * items[row]
 
 
+@pytest.mark.parametrize("scale", [1e-24, 1.0, 1e4, 1e40])
+@pytest.mark.parametrize("gap", [1e-10, 1e-6, 1.0])
+def test_a_large_batch_gets_the_float64_winner_however_narrow_its_lead(scale, gap):
+    rng = np.random.default_rng(0)
+    bandit, x = (
+        DiscreteBandit(6, 9, ridge=min(1e50, max(1e-50, scale**2 / 100))),
+        scale * rng.normal(size=(40, 9)),
+    )
+    for arm in range(6):
+        bandit.learn(x * (1 + gap * rng.normal(size=x.shape)), [arm] * 40, np.zeros(40))
+    probes = scale * rng.normal(size=(300, 9))
+    assert_equal(bandit.choose(probes), bandit.regression.get_ucbs(probes).argmax(dim=1).numpy())
+
+
 def test_thompson_chooses_as_often_as_the_posterior_says():
     discrete = DiscreteBandit(2, 1, kind="thompson", alpha=0.5, seed=0)
     discrete.learn(np.ones((3, 1)), [0, 0, 0], [0.4, 0.4, 0.4])
