@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from manyarms.api import check, report, resume, run
+    from manyarms.api import check, report, resume, run, trainable
     from manyarms.experiment.errors import InputError, RunError
     from manyarms.runs.saved import load, save
     from manyarms_models.fedex import FedExPolicy
@@ -23,11 +23,12 @@ __all__ = [
     "resume",
     "run",
     "save",
+    "trainable",
 ]
 
 # Names load on first use, so that the command line starts without torch or Ray.
 _HOMES = {
-    "manyarms.api": ("check", "report", "resume", "run"),
+    "manyarms.api": ("check", "report", "resume", "run", "trainable"),
     "manyarms.experiment.errors": ("InputError", "RunError"),
     "manyarms.runs.saved": ("load", "save"),
     "manyarms_models.fedex": ("FedExPolicy",),

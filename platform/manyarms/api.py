@@ -10,9 +10,13 @@ from typing import Any, TypeAlias
 
 from manyarms.experiment.errors import InputError
 from manyarms.experiment.job import Job, Result
+from manyarms.experiment.search import has_ranges, tune_settings, without_tune
 from manyarms.experiment.source import Source
 from manyarms.jobs import job_type
 from manyarms.runs.folder import RunFolder
+from manyarms.runtime.grid.leaderboard import grid_result, read_outcomes
+from manyarms.runtime.grid.plan import GridPlan
+from manyarms.runtime.grid.report import grid_summary, report_grid
 from manyarms.runtime.local import run_to_end
 from manyarms.runtime.run import report_run
 
@@ -49,11 +53,11 @@ def run(
         InputError: The experiment or its data is wrong.
     """
     source = Source.of(experiment).overridden(overrides or {})
-    job = _prepare(source)
-    folder = RunFolder.create(None if out is None else Path(out), source.name, _resolved(job))
+    work = _plan(source)
+    folder = RunFolder.create(None if out is None else Path(out), source.name, _resolved(work))
     try:
         with folder.locked(), source.placing_errors(), _resumable(folder):
-            return run_to_end(job, folder, address=address, progress=progress)
+            return _drive(work, folder, address, progress)
     except InputError:
         folder.abandon()
         raise
@@ -65,15 +69,15 @@ def resume(folder: StrPath, *, address: str | None = None, progress: bool = True
     if (result := run_folder.read_result()) is None:
         source = Source.of(run_folder.experiment)
         with run_folder.locked(), source.placing_errors(), _resumable(run_folder):
-            return run_to_end(_prepare(source), run_folder, address=address, progress=progress)
+            return _drive(_plan(source), run_folder, address, progress)
     result["timing"]["folder"] = str(run_folder.path)
     return result
 
 
 def check(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None) -> Checked:
     """Validate an experiment and read its data, without running it."""
-    job = _prepare(Source.of(experiment).overridden(overrides or {}))
-    return Checked(_resolved(job), job.description)
+    work = _plan(Source.of(experiment).overridden(overrides or {}))
+    return Checked(_resolved(work), work.description)
 
 
 def report(folder: StrPath) -> Path:
@@ -81,14 +85,35 @@ def report(folder: StrPath) -> Path:
     run_folder = RunFolder.open(Path(folder))
     source = Source.of(run_folder.experiment)
     with source.placing_errors():
-        kind = source.values.get("job")
-        report_run(job_type(kind), str(kind), run_folder, run_folder.read_result())
+        name = source.values.get("job")
+        kind, result = job_type(name), run_folder.read_result()
+        if has_ranges(source):
+            outcomes = read_outcomes(run_folder)
+            result = grid_result(str(name), tune_settings(source, kind.objectives), outcomes)
+            report_grid(kind, run_folder, result, outcomes)
+        else:
+            report_run(kind, str(name), run_folder, result)
     return run_folder.report
+
+
+def trainable(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None) -> type[Any]:
+    """The experiment as a `ray.tune.Trainable`, for your own `tune.Tuner`.
+
+    A trial's config, with dotted or nested keys, overrides the experiment. Each iteration reports a metrics
+    row, and the last one the result too. A checkpoint is a run folder.
+    """
+    from manyarms.runtime.grid.trainable import make_trainable
+
+    source = Source.of(experiment).overridden(overrides or {})
+    if has_ranges(source):
+        raise InputError(f"{source.place(())}: it has search ranges. Move them to the Tuner's param_space.")
+    return make_trainable(without_tune(source), _prepare)
 
 
 def summary(result: Result) -> dict[str, str]:
     """A few labelled lines on a result."""
-    return job_type(result["job"]).summary(result)
+    is_grid = "groups" in result
+    return grid_summary(result) if is_grid else job_type(result["job"]).summary(result)
 
 
 def copy_examples(folder: StrPath) -> list[Path]:
@@ -111,14 +136,28 @@ def copy_examples(folder: StrPath) -> list[Path]:
     return list(copies)
 
 
+def _plan(source: Source) -> Job[Any] | GridPlan:
+    with source.placing_errors():
+        tune = tune_settings(source, job_type(source.values.get("job")).objectives)
+        return GridPlan.of(source, tune, _prepare) if has_ranges(source) else _prepare(without_tune(source))
+
+
+def _drive(work: Job[Any] | GridPlan, folder: RunFolder, address: str | None, progress: bool) -> Result:
+    if isinstance(work, Job):
+        return run_to_end(work, folder, address=address, progress=progress)
+    from manyarms.runtime.grid.runner import run_grid  # it imports Tune
+
+    return run_grid(work, folder, address=address, progress=progress)
+
+
 def _prepare(source: Source) -> Job[Any]:
     with source.placing_errors():
         kind = job_type(source.values.get("job"))
         return kind(source.settings(kind.settings_type))
 
 
-def _resolved(job: Job[Any]) -> dict[str, Any]:
-    return job.settings.model_dump(mode="json", exclude_none=True)
+def _resolved(work: Job[Any] | GridPlan) -> dict[str, Any]:
+    return work.settings.resolved() if isinstance(work, Job) else work.experiment
 
 
 @contextmanager

@@ -54,7 +54,7 @@ def run(
 
 @app.command()
 def resume(folder: Folder, address: Address = None, as_json: Json = False) -> None:
-    """Continue an interrupted run."""
+    """Continue an interrupted run or grid."""
     with _outcome():
         from manyarms import api
 

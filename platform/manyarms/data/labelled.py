@@ -1,5 +1,6 @@
 """Rows with something to predict: the `data` keys that jobs share, and what they load."""
 
+import functools
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -88,6 +89,7 @@ def digest(*arrays: np.ndarray) -> str:
     return hashed.hexdigest()
 
 
+@functools.cache
 def _digits() -> Table:
     from sklearn.datasets import load_digits  # a second to import, so only where it is used
 

@@ -1,5 +1,6 @@
 """The one reader of tables: delimited text, gzipped or not, and Parquet."""
 
+import functools
 import gzip
 import io
 import re
@@ -108,7 +109,11 @@ class Table:
 
 def read_table(path: Path) -> Table:
     """Read a table, telling its format from its content. An unnamed first column is an index, left out."""
-    content = read_bytes(path)
+    return _parse(read_bytes(path), path)
+
+
+@functools.lru_cache(maxsize=1)  # every trial of a grid reads the same table
+def _parse(content: bytes, path: Path) -> Table:
     if content.startswith(b"\x1f\x8b"):
         try:
             content = gzip.decompress(content)

@@ -31,6 +31,17 @@ class Shares(Chart):
 
 
 @dataclass(frozen=True)
+class Intervals:
+    """A row for each name, with a point between its lower and upper bound, where it has those."""
+
+    title: str
+    caption: str
+    x_label: str
+    y_label: str
+    points: Mapping[str, tuple[float | None, float, float | None]]
+
+
+@dataclass(frozen=True)
 class Listing:
     title: str
     caption: str
@@ -38,4 +49,4 @@ class Listing:
     rows: Sequence[Sequence[str]]
 
 
-Figure: TypeAlias = Chart | Listing
+Figure: TypeAlias = Chart | Intervals | Listing

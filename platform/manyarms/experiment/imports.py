@@ -9,8 +9,25 @@ from types import ModuleType
 from typing import Any
 
 from manyarms.experiment.errors import SettingError, suggestion
+from manyarms.experiment.shipping import local
 
 _loaded_from: dict[str, Path] = {}
+
+
+def user_modules() -> list[Path]:
+    """The source files beside those that references have loaded, and in the packages imported from there."""
+    files = set()
+    for original in set(_loaded_from.values()):
+        folder = local(original)
+        files |= {original / file.name for file in folder.glob("*.py")}
+        for name, module in list(sys.modules.items()):
+            if (
+                "." not in name
+                and (folder / name).is_dir()
+                and str(folder / name) in getattr(module, "__path__", ())
+            ):
+                files |= {original / file.relative_to(folder) for file in (folder / name).rglob("*.py")}
+    return sorted(file for file in files if local(file).is_file())
 
 
 @dataclass(frozen=True)
@@ -46,14 +63,15 @@ class Reference:
             raise SettingError(self.key, f"no module {module} is in {self.folder} or installed.") from None
 
     def _prefer_folder(self, package: str) -> None:
-        if not ((self.folder / f"{package}.py").is_file() or (self.folder / package).is_dir()):
+        folder = local(self.folder)
+        if not ((folder / f"{package}.py").is_file() or (folder / package).is_dir()):
             return
         # Two experiments in one process may each have a module of this name.
         if _loaded_from.setdefault(package, self.folder) != self.folder:
             for name in [name for name in sys.modules if name.partition(".")[0] == package]:
                 del sys.modules[name]
             _loaded_from[package] = self.folder
-        if str(self.folder) in sys.path:
-            sys.path.remove(str(self.folder))
-        sys.path.insert(0, str(self.folder))
+        if str(folder) in sys.path:
+            sys.path.remove(str(folder))
+        sys.path.insert(0, str(folder))
         importlib.invalidate_caches()

@@ -39,6 +39,9 @@ class Job(ABC, Generic[_S]):
     unit: ClassVar[str]
     """What `done` and `total` count. Every metrics row holds `done` under this name."""
 
+    objectives: ClassVar[dict[str, Literal["max", "min"]]]
+    """What a grid may rank by, the default first. Each is in every metrics row and in the result."""
+
     settings: _S
     """With the defaults that depend on the data filled in."""
     total: int
@@ -55,9 +58,13 @@ class Job(ABC, Generic[_S]):
     def finished(self) -> bool:
         return self.done >= self.total
 
-    @abstractmethod
     def resources(self) -> Resources | None:
         """What it needs of Ray, or `None` if it runs without."""
+        return self.worker_resources(self.settings.workers) if self.settings.workers else None
+
+    def worker_resources(self, workers: int) -> Resources:
+        settings = self.settings
+        return Resources(workers, settings.cpus_per_worker, settings.gpus_per_worker, settings.device)
 
     @abstractmethod
     def start(self, state: State | None) -> None:
@@ -73,7 +80,7 @@ class Job(ABC, Generic[_S]):
 
     @abstractmethod
     def result(self) -> Result:
-        """The outcome, as JSON values that are the same in every run of one seed."""
+        """The outcome, as JSON values. All but `timing` is the same in every run of one seed."""
 
     @abstractmethod
     def products(self) -> dict[str, Any]:

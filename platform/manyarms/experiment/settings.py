@@ -1,11 +1,13 @@
 """The settings that every job takes, and the pieces from which a job builds its own."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from manyarms.experiment.errors import SettingError
+from manyarms.experiment.shipping import local
 
 
 class Block(BaseModel):
@@ -35,8 +37,11 @@ class Block(BaseModel):
 
 def locate(path: Path | str, info: ValidationInfo) -> Path:
     """A path of the experiment, which is relative to its folder, as an absolute one."""
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return (folder / Path(path).expanduser()).resolve()
+    context = info.context or {}
+    # Links stay unresolved, since a machine that was sent the file knows it only by this name.
+    located = Path(os.path.normpath(context.get("folder", Path.cwd()) / Path(path).expanduser()))
+    context.get("files", set()).add(located)
+    return local(located)
 
 
 FilePath = Annotated[Path, AfterValidator(locate)]
@@ -59,6 +64,10 @@ class JobSettings(Block):
         if amount is not None and amount > 1 and amount % 1:
             raise ValueError(f"{amount} is neither a fraction of one nor a whole number, as Ray requires.")
         return amount
+
+    def resolved(self) -> dict[str, Any]:
+        """As an experiment file that repeats the run from any folder."""
+        return self.model_dump(mode="json", exclude_none=True)
 
     def defining_values(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted key. Paths do not: their content does."""

@@ -1,6 +1,7 @@
 """An experiment as the user wrote it, which knows where each value came from."""
 
 import copy
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from manyarms.experiment.settings import JobSettings
 from manyarms.experiment.yaml_files import parse_yaml, read_yaml
 
 _S = TypeVar("_S", bound=JobSettings)
+_B = TypeVar("_B", bound=BaseModel)
 KeyPath = tuple[str, ...]
 
 
@@ -25,6 +27,10 @@ class Source:
     values: dict[str, Any]
     file: Path | None = None
     places: dict[KeyPath, str] = field(default_factory=dict)
+    beside: Path = field(default_factory=Path.cwd)
+    """Fixed when it is read, since a trial may use it from another working directory."""
+    files: set[Path] = field(default_factory=set)
+    """The files that validating it, or any variant of it, has come across."""
 
     @classmethod
     def of(cls, experiment: str | PathLike[str] | Mapping[str, Any]) -> "Source":
@@ -37,7 +43,7 @@ class Source:
         if not isinstance(document.value, dict):
             raise InputError(f"{file}: an experiment file holds settings, starting with `job: bandit`, say.")
         places = {path: f"{file}, line {line}" for path, line in document.lines.items()}
-        return cls(_plain(document.value), file, places)
+        return cls(_plain(document.value), file, places, file.parent.resolve())
 
     @property
     def name(self) -> str:
@@ -46,8 +52,7 @@ class Source:
     @property
     def folder(self) -> Path:
         """Where relative paths start, and where the user's modules are looked for first."""
-        beside = self.file.parent if self.file else Path.cwd()
-        return (beside / Path(str(self.values.get("folder") or ".")).expanduser()).resolve()
+        return Path(os.path.normpath(self.beside / Path(str(self.values.get("folder") or ".")).expanduser()))
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Source":
         """With the values at these dotted keys replaced."""
@@ -70,10 +75,11 @@ class Source:
         return replace(self, values=values, places=places)
 
     def settings(self, schema: type[_S]) -> _S:
+        return replace(self, values=self.values | {"folder": self.folder}).validated(schema)
+
+    def validated(self, schema: type[_B]) -> _B:
         try:
-            return schema.model_validate(
-                self.values | {"folder": self.folder}, context={"folder": self.folder}
-            )
+            return schema.model_validate(self.values, context={"folder": self.folder, "files": self.files})
         except ValidationError as invalid:
             # A misspelt key is the likeliest cause of whatever else is wrong, so it comes first.
             errors = sorted(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")

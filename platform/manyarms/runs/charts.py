@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from manyarms.experiment.figures import Chart, Lines, Shares
+from manyarms.experiment.figures import Chart, Intervals, Lines, Shares
 
 _MOST_BANDS = 12
 _COLOURS = [
@@ -30,21 +30,39 @@ _STYLE = {
 }
 
 
-def draw(chart: Chart) -> bytes:
+def draw(chart: Chart | Intervals) -> bytes:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(6.4, 3.6), layout="constrained")
         axes = figure.add_subplot(xlabel=chart.x_label, ylabel=chart.y_label)
-        values = np.array(list(chart.series.values()), dtype=float)  # (series, x), NaN for None
-        if isinstance(chart, Lines):
-            _lines(axes, chart, values)
-        elif isinstance(chart, Shares):
-            (_bands if len(values) <= _MOST_BANDS else _heat_map)(axes, chart, values)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,.0f}"))
+        if isinstance(chart, Intervals):
+            _intervals(axes, chart)
+        else:
+            _series(axes, chart)
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
     return svg.getvalue()
+
+
+def _intervals(axes: Axes, chart: Intervals) -> None:
+    low, middle, high = np.array(list(chart.points.values()), dtype=float).T
+    rows = np.arange(len(middle))
+    axes.hlines(rows, low, high, color=_COLOURS[8], linewidth=3)
+    axes.plot(middle, rows, "o", color=_COLOURS[0])
+    axes.set_yticks(rows, [_shortened(name) for name in chart.points], fontsize=9)
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.set_ylabel(_shortened(chart.y_label, 48))
+    axes.grid(alpha=0.25)
+
+
+def _series(axes: Axes, chart: Chart) -> None:
+    values = np.array(list(chart.series.values()), dtype=float)  # (series, x), NaN for None
+    if isinstance(chart, Lines):
+        _lines(axes, chart, values)
+    elif isinstance(chart, Shares):
+        (_bands if len(values) <= _MOST_BANDS else _heat_map)(axes, chart, values)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,.0f}"))
 
 
 def _lines(axes: Axes, chart: Lines, values: np.ndarray) -> None:

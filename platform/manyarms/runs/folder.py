@@ -92,7 +92,7 @@ class RunFolder:
 
     def abandon(self) -> None:
         """Undo `create` for a run that never took a step, so that the same command can be given again."""
-        if not self.metrics.exists():
+        if not self.metrics.exists() and not (self.path / "trials").exists():
             self.experiment.unlink()
             shutil.rmtree(self.checkpoint.parent)
             if not any(self.path.iterdir()):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import jinja2
 
-from manyarms.experiment.figures import Chart, Figure
+from manyarms.experiment.figures import Figure, Listing
 from manyarms.runs.files import write_atomically
 from manyarms.runs.folder import RunFolder
 
@@ -17,7 +17,7 @@ def write_report(
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader("manyarms.runs"), autoescape=True)
     # Inside an <img>, an SVG can run no script and fetch nothing.
-    images = [base64.b64encode(draw(f)).decode() if isinstance(f, Chart) else None for f in figures]
+    images = [None if isinstance(f, Listing) else base64.b64encode(draw(f)).decode() for f in figures]
     page = templates.get_template("report.html").render(
         title=title,
         summary=summary,

@@ -1,13 +1,21 @@
 """Plain objects kept in Ray actors, or in this process when a job has no workers."""
 
+import socket
+import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from manyarms.experiment.errors import InputError, RunError, WorkerLost
+from manyarms.experiment.imports import user_modules
 from manyarms.experiment.job import Resources
+from manyarms.experiment.shipping import Shipment
 from manyarms.runtime.placement import worker_bundle
+
+_SECONDS_BEFORE_WARNING = 60
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -28,14 +36,17 @@ class Pool(Generic[_T]):
         self.size = size
         self._local = [build(index) for index in range(size)] if options is None else []
         self._actors: list[Any] = []
+        self._still_fits: Callable[[], bool] = lambda: True
         if options is not None:
             import ray
 
             # The subclass gives the actors their name in Ray's dashboard and in `ps`.
             host = ray.remote(type(name, (_Host,), {})).options(**options)
             self._actors = [host.remote() for _ in range(size)]
-            shared = ray.put(build)
-            self._starting = [actor.build.remote(shared, index) for index, actor in enumerate(self._actors)]
+            shared, code = ray.put(build), ray.put(user_code())
+            self._starting = [
+                actor.build.remote(shared, index, code) for index, actor in enumerate(self._actors)
+            ]
 
     @classmethod
     def of_workers(cls, build: Callable[[int], _T], resources: Resources | None, name: str) -> "Pool[_T]":
@@ -43,7 +54,9 @@ class Pool(Generic[_T]):
             return cls(build, 1, None, name)
         bundle = worker_bundle(resources)
         options = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
-        return cls(build, resources.workers, options | _spread(), name)
+        pool = cls(build, resources.workers, options | _spread(), name)
+        pool._still_fits = lambda: worker_bundle(resources) == bundle
+        return pool
 
     def scatter(self, method: Callable[..., _R], shares: Sequence[Any], *common: Any) -> list[_R]:
         """Call `method(object, share, *common)` on each object with its own share."""
@@ -63,6 +76,9 @@ class Pool(Generic[_T]):
             return [method(one, *args, **kwargs) for one in self._local]
         return self._gather([actor.call.remote(method, args, (), kwargs) for actor in self._actors])
 
+    def hosts(self) -> list[str]:
+        return sorted(set(self.broadcast(_host_name)))
+
     def close(self) -> None:
         if self._actors:
             import ray
@@ -75,10 +91,36 @@ class Pool(Generic[_T]):
         import ray
 
         with translating_ray_errors():
-            if self._starting:
-                ray.get(self._starting)
-                self._starting = []
+            self._await_start()
             return ray.get(calls)
+
+    def _await_start(self) -> None:
+        import ray
+
+        began, warned = time.monotonic(), False
+        while self._starting:
+            started, self._starting = ray.wait(self._starting, timeout=2)
+            ray.get(started)
+            if started:
+                continue
+            if not self._still_fits():
+                raise WorkerLost("A node was lost while the workers were starting.")
+            if not warned and time.monotonic() - began > _SECONDS_BEFORE_WARNING:
+                warned = True
+                warnings.warn(
+                    "Waiting for Ray to place the workers; `ray status` shows what is in use.", stacklevel=1
+                )
+
+
+def user_code() -> Shipment:
+    return Shipment.of(user_modules())
+
+
+def install(shipment: Shipment) -> None:
+    """Give this worker the driver's files. Copies go with the rest of the Ray session's."""
+    from ray._private import worker
+
+    shipment.install(Path(worker._global_node.get_session_dir_path()))
 
 
 @contextmanager
@@ -86,14 +128,21 @@ def translating_ray_errors() -> Iterator[None]:
     """Tell an error in an actor's code, which a retry would repeat, from the loss of the actor."""
     from ray import exceptions
 
+    lost = (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError)
     try:
         yield
     except exceptions.RayTaskError as error:
         if isinstance(error.cause, InputError | RunError):
             raise error.cause from None
+        if isinstance(error.cause, lost):  # such as an argument that went down with its node
+            raise WorkerLost(str(error.cause)) from None
         raise RunError(f"A worker failed.\n{error.traceback_str}") from None
-    except (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError) as error:
+    except lost as error:
         raise WorkerLost(str(error)) from None
+
+
+def _host_name(_hosted: object) -> str:
+    return socket.gethostname()
 
 
 def _spread() -> dict[str, Any]:
@@ -106,7 +155,8 @@ def _spread() -> dict[str, Any]:
 class _Host:
     """The actor. It builds its object in a call, so that an error there is not taken for a death."""
 
-    def build(self, build: Callable[[int], Any], index: int) -> None:
+    def build(self, build: Callable[[int], Any], index: int, code: Shipment) -> None:
+        install(code)
         self._hosted = _keeping_traceback(build, index)
 
     def call(

@@ -1,5 +1,6 @@
 """Connecting to Ray, or starting one that keeps to this machine."""
 
+import json
 import logging
 import math
 import os
@@ -14,6 +15,7 @@ from typing import Any
 
 import psutil
 
+import manyarms_models
 from manyarms.experiment.errors import InputError
 from manyarms.runtime.streams import diverted
 from manyarms.runtime.watchdog import ending_with_us
@@ -73,7 +75,7 @@ def _start(cpus: float) -> None:
     # The variable reaches Ray's other processes; this one read it when it imported Ray.
     clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
-        with _environment(_PROXY | _LOOPBACK_ONLY):
+        with environment(_PROXY | _LOOPBACK_ONLY):
             _init(
                 address="local",
                 num_cpus=max(math.ceil(cpus), get_num_cpus()),
@@ -104,13 +106,22 @@ def _join(address: str) -> None:
     from ray.exceptions import AuthenticationError
 
     try:
-        _init(address=address)
+        _init(address=address, runtime_env=_own_packages())
     except AuthenticationError:
         raise InputError(
             f"The Ray at {address} wants its token. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
         ) from None
     except (ConnectionError, ValueError) as error:
         raise InputError(f"No Ray answers at {address}: {error} {advice}") from None
+
+
+def _own_packages() -> dict[str, Any]:
+    """Workers run the driver's copy of manyarms, whichever they have installed, or none."""
+    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    if (submitted.get("runtime_env") or {}).get("py_modules"):  # Ray refuses two lists
+        return {}
+    packages = (Path(__file__).parents[1], Path(manyarms_models.__file__).parent)
+    return {"py_modules": [str(package) for package in packages], "excludes": ["__pycache__"]}
 
 
 def _init(**options: Any) -> None:
@@ -125,7 +136,7 @@ def _init(**options: Any) -> None:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

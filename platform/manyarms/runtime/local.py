@@ -7,6 +7,7 @@ from manyarms.experiment.job import Job, Result
 from manyarms.runs.folder import RunFolder
 from manyarms.runtime.connection import connected
 from manyarms.runtime.interrupts import deferred_interrupts
+from manyarms.runtime.placement import require_room
 from manyarms.runtime.progress import showing_progress
 from manyarms.runtime.run import Run
 from manyarms.runtime.threads import limited_threads
@@ -20,6 +21,7 @@ def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progres
         show = stack.enter_context(showing_progress(job.settings.job, job.unit, job.total, enabled=progress))
         if resources := job.resources():
             stack.enter_context(connected(address, resources.workers * resources.cpus_each))
+            require_room(resources)
         stack.enter_context(limited_threads(job.settings.cpus_per_worker))
         stack.enter_context(closing(run))
         run.start()

@@ -7,36 +7,77 @@ from manyarms.experiment.job import Resources
 
 Bundle = dict[str, float]
 
+_MOST_NODES_A_GROUP = 10_000
 
-def worker_bundle(resources: Resources, nodes: list[Bundle] | None = None) -> Bundle:
-    """The CPUs and GPUs to ask for each worker. A request that the nodes can never meet is an error."""
-    nodes = live_nodes() if nodes is None else nodes
-    gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    gpus_each = resources.gpus_each
-    if gpus_each is None:
-        usable = gpus and resources.workers and resources.device != "cpu"
-        gpus_each = math.floor(100 / math.ceil(resources.workers / gpus)) / 100 if usable else 0
-    if resources.workers and resources.device == "cuda" and not (gpus and gpus_each):
+
+def require_room(resources: Resources) -> None:
+    """Refuse a request that the cluster can never meet, and say what is missing."""
+    nodes = possible_nodes()
+    bundle, cpus, gpus = _wanted(resources, nodes), _total(nodes, "CPU"), _total(nodes, "GPU")
+    if resources.workers and resources.device == "cuda" and not (gpus and "GPU" in bundle):
         cause = "gpus_per_worker is 0" if gpus else "Ray has no GPU"
         raise SettingError("device", f"it is cuda, but {cause}. Use cpu or auto.")
-
-    bundle = {"CPU": resources.cpus_each} | ({"GPU": gpus_each} if gpus_each else {})
-    room = sum(min(_fitting(node.get(name, 0), each) for name, each in bundle.items()) for node in nodes)
-    if room < resources.workers:
-        cpus = sum(node.get("CPU", 0) for node in nodes)
+    if (room := _room(bundle, nodes)) < resources.workers:
         raise SettingError(
             "workers",
-            f"{resources.workers} worker(s) of {resources.cpus_each:g} CPU and {gpus_each:g} GPU each do not "
-            f"fit: Ray has {cpus:g} CPU and {gpus} GPU on {len(nodes)} node(s), which is room for {room}. "
-            "Lower workers, cpus_per_worker or gpus_per_worker, or add nodes.",
+            f"{resources.workers} worker(s) of {bundle['CPU']:g} CPU and {bundle.get('GPU', 0):g} GPU each "
+            f"do not fit: Ray can have {cpus:g} CPU and {gpus:g} GPU on {len(nodes)} node(s), "
+            f"room for {room}. Lower workers, cpus_per_worker or gpus_per_worker, or add nodes.",
         )
+
+
+def worker_bundle(resources: Resources) -> Bundle:
+    """The CPUs and GPUs to ask for each worker.
+
+    The number of workers is part of the result, so after a lost node they close ranks on what is left.
+    """
+    nodes = possible_nodes()
+    bundle = _wanted(resources, nodes)
+    while _room(bundle, nodes) < resources.workers and max(bundle.values()) > 0.02:
+        bundle = {
+            name: each // 2 if each >= 2 else max(0.01, round(each / 2, 3)) for name, each in bundle.items()
+        }
+    if _room(bundle, nodes) < resources.workers:
+        require_room(resources)
     return bundle
 
 
-def live_nodes() -> list[Bundle]:
+def possible_nodes() -> list[Bundle]:
+    """The nodes that are alive, or all that the autoscaler may start if that is more."""
     import ray
+    from ray._private.state import state
 
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    config = state.get_cluster_config()
+    planned = [
+        dict(group.resources)
+        for group in (config.node_group_configs if config else ())
+        for _ in range(group.max_count if 0 <= group.max_count < _MOST_NODES_A_GROUP else _MOST_NODES_A_GROUP)
+    ]
+    return max(alive, planned, key=lambda nodes: _total(nodes, "CPU") + _total(nodes, "GPU"))
+
+
+def _wanted(resources: Resources, nodes: list[Bundle]) -> Bundle:
+    gpus_each = resources.gpus_each
+    if gpus_each is None:
+        # Only CPUs beside a GPU can serve a worker that has one.
+        gpus, with_gpu = _total(nodes, "GPU"), [node for node in nodes if node.get("GPU")]
+        fits = _room({"CPU": resources.cpus_each}, with_gpu) >= resources.workers
+        uses = (
+            gpus
+            and resources.workers
+            and (resources.device == "cuda" or (resources.device == "auto" and fits))
+        )
+        gpus_each = max(1, math.floor(100 / math.ceil(resources.workers / gpus))) / 100 if uses else 0
+    return {"CPU": resources.cpus_each} | ({"GPU": gpus_each} if gpus_each else {})
+
+
+def _total(nodes: list[Bundle], name: str) -> float:
+    return sum(node.get(name, 0) for node in nodes)
+
+
+def _room(bundle: Bundle, nodes: list[Bundle]) -> int:
+    return sum(min(_fitting(node.get(name, 0), each) for name, each in bundle.items()) for node in nodes)
 
 
 def _fitting(available: float, each: float) -> int:

@@ -20,10 +20,13 @@ _R = TypeVar("_R")
 class Run:
     """Construction checks the folder and changes nothing that is in it; `start` begins the work."""
 
-    def __init__(self, job: Job[Any], folder: RunFolder) -> None:
+    def __init__(
+        self, job: Job[Any], folder: RunFolder, on_checkpoint: Callable[[], None] | None = None
+    ) -> None:
         self.job = job
         self.folder = folder
-        self._saved = self._read_checkpoint()
+        self._on_checkpoint = on_checkpoint
+        self._saved = checked_checkpoint(folder, Checkpoint(job.settings.defining_values(), job.fingerprint))
         self._state = self._saved.state
         """With workers, the state after the latest step, to go back to if one is lost."""
         self._recoveries = self._saved.recoveries
@@ -38,7 +41,7 @@ class Run:
 
     def start(self) -> None:
         self._began = self._saved_at = time.monotonic()
-        self.job.start(self._state)
+        self._surviving_losses(lambda: self.job.start(self._state), starts=True)
 
     def advance(self) -> Metrics:
         """Take one step and record it. A checkpoint follows if one is due."""
@@ -54,18 +57,20 @@ class Run:
         replace(
             self._saved, state=state, metrics=mark, seconds=self.seconds, recoveries=self._recoveries
         ).write(self.folder.checkpoint)
+        if self._on_checkpoint is not None:
+            self._on_checkpoint()
         self._saved_at = time.monotonic()
 
-    def finish(self) -> Result:
+    def finish(self, **timing: Any) -> Result:
         """Write what was learnt and the report. `result.json` comes last, and marks the run as done."""
         outcome, products = self._surviving_losses(lambda: (self.job.result(), self.job.products()))
         self._open_log()
-        timing = outcome.pop("timing", {}) | {
+        measured = outcome.pop("timing", {}) | {
             "seconds": round(self.seconds, 3),
             "recoveries": self._recoveries,
             "folder": str(self.folder.path),
         }
-        result = {"job": self.job.settings.job, **outcome, "timing": timing}
+        result = {"job": self.job.settings.job, **outcome, "timing": measured | timing}
         for name, product in products.items():
             self.folder.write_product(name, product)
         report_run(type(self.job), self.job.settings.job, self.folder, result)
@@ -86,11 +91,12 @@ class Run:
             self._state = self.job.get_state()
         return row
 
-    def _surviving_losses(self, work: Callable[[], _R]) -> _R:
+    def _surviving_losses(self, work: Callable[[], _R], *, starts: bool = False) -> _R:
         for attempt in range(_MOST_LOSSES_IN_A_ROW):
             try:
                 if attempt:
                     self.job.close()
+                if attempt and not starts:
                     self.job.start(self._state)
                 return work()
             except WorkerLost as error:
@@ -106,20 +112,21 @@ class Run:
             self._log = MetricsLog(self.folder.metrics, self.job.unit, self._saved.metrics)
         return self._log
 
-    def _read_checkpoint(self) -> Checkpoint:
-        folder, settings = self.folder, self.job.settings.defining_values()
-        if not folder.checkpoint.exists() and not folder.metrics.exists():
-            Checkpoint(settings, self.job.fingerprint).write(folder.checkpoint)
-        try:
-            saved = Checkpoint.read(folder.checkpoint)
-            read_up_to(folder.metrics, saved.metrics)
-        except InputError as error:
-            raise InputError(
-                f"{error} Nothing was changed. Restore it from a copy, or start again with "
-                f"`manyarms run {folder.experiment}`."
-            ) from None
-        saved.require_same(settings, self.job.fingerprint, folder.experiment)
-        return saved
+
+def checked_checkpoint(folder: RunFolder, fresh: Checkpoint) -> Checkpoint:
+    """The folder's checkpoint, once known to be whole and of the same run. A new folder gets `fresh`."""
+    if not folder.checkpoint.exists() and not folder.metrics.exists():
+        fresh.write(folder.checkpoint)
+    try:
+        saved = Checkpoint.read(folder.checkpoint)
+        read_up_to(folder.metrics, saved.metrics)
+    except InputError as error:
+        raise InputError(
+            f"{error} Nothing was changed. Restore it from a copy, or start again with "
+            f"`manyarms run {folder.experiment}`."
+        ) from None
+    saved.require_same(fresh.settings, fresh.fingerprint, folder.experiment)
+    return saved
 
 
 def report_run(job_type: type[Job[Any]], name: str, folder: RunFolder, result: Result | None) -> None:

@@ -1,8 +1,8 @@
 """The bandit job."""
 
 import math
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, ClassVar
 
 from manyarms.experiment.errors import SettingError, blaming
 from manyarms.experiment.job import Job, Metrics, Resources, Result
@@ -24,6 +24,7 @@ _MOST_STEPS_A_ROW = 20_000  # Ctrl-C and checkpoints wait for the end of a row
 class BanditJob(Job[BanditSettings]):
     settings_type = BanditSettings
     unit = "step"
+    objectives: ClassVar = {"mean_reward": "max", "regret": "min"}
     summary = staticmethod(report.summary)
     figures = staticmethod(report.figures)
 
@@ -42,12 +43,13 @@ class BanditJob(Job[BanditSettings]):
         self._engine: Engine | None = None
 
     def resources(self) -> Resources | None:
-        settings = self.settings
-        if not settings.workers and settings.engine == "native":
-            return None
+        needs_ray = self.settings.workers or self.settings.engine == "rllib"
+        return self.worker_resources(self.settings.workers) if needs_ray else None
+
+    def worker_resources(self, workers: int) -> Resources:
         # One decision is far too little work for a GPU, so `auto` leaves it alone.
-        device = "cpu" if settings.device == "auto" else settings.device
-        return Resources(settings.workers, settings.cpus_per_worker, settings.gpus_per_worker, device)
+        resources = super().worker_resources(workers)
+        return replace(resources, device="cpu") if resources.device == "auto" else resources
 
     def start(self, state: State | None) -> None:
         self._state = state
@@ -90,6 +92,7 @@ class BanditJob(Job[BanditSettings]):
             **self._scores(),
             "pulls": self._by_arm(self._totals),
             "feedback_delay": self.settings.feedback_delay,
+            "timing": {"hosts": self._engine.hosts() if self._engine else []},
         }
 
     def products(self) -> dict[str, Any]:

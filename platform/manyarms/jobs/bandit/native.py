@@ -80,6 +80,9 @@ class NativeEngine:
             tally = sum((stretch.tally for stretch in stretches), tally)
         return Stretch(tally, self._merged.get_arrays(), [stretch.workers[0] for stretch in stretches])
 
+    def hosts(self) -> list[str]:
+        return self._pool.hosts()
+
     def close(self) -> None:
         if self._in_process:
             self._pool.broadcast(Player.close)

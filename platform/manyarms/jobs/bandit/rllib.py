@@ -1,6 +1,7 @@
 """The RLlib engine: the same job, played by a real `Algorithm` and its env runners."""
 
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -8,11 +9,12 @@ import numpy as np
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
+from manyarms.experiment.errors import WorkerLost
 from manyarms.experiment.job import Resources
 from manyarms.jobs.bandit.arena import Arena, ArenaPlan, Tally
 from manyarms.jobs.bandit.engine import Stretch
 from manyarms.jobs.bandit.settings import BanditSettings
-from manyarms.runtime.actors import translating_ray_errors
+from manyarms.runtime.actors import install, translating_ray_errors, user_code
 from manyarms.runtime.placement import worker_bundle
 from manyarms_models.rllib import LinearBandit, LinearBanditConfig
 from manyarms_models.state import State
@@ -22,6 +24,7 @@ class _ArenaEnv(gymnasium.Env[Any, Any]):
     """How RLlib builds an arena on each runner and learns its spaces."""
 
     def __init__(self, context: Any) -> None:
+        install(context["code"])
         worker, states = max(0, context.worker_index - 1), context["states"]
         self.state = states[worker] if states else None
         self.arena = Arena(context["plan"], worker, self.state and self.state["arena"])
@@ -72,7 +75,11 @@ class RLlibEngine:
         bundle = worker_bundle(resources)
         config = (
             LinearBanditConfig(_Algorithm)
-            .environment(_ArenaEnv, env_config={"plan": plan, "states": states}, disable_env_checking=True)
+            .environment(
+                _ArenaEnv,
+                env_config={"plan": plan, "states": states, "code": user_code()},
+                disable_env_checking=True,
+            )
             .env_runners(
                 env_runner_cls=_ArenaRunner,
                 num_env_runners=settings.workers,
@@ -103,10 +110,22 @@ class RLlibEngine:
         with translating_ray_errors():
             for done in range(0, steps, self._stride):
                 self._algorithm.play(min(self._stride, steps - done))
-            runners = self._algorithm.env_runner_group
-            reports = runners.foreach_env_runner(_ArenaRunner.report, local_env_runner=not self._remote)
+            reports = self._on_runners(_ArenaRunner.report)
         tally = sum((tally for tally, _ in reports), Tally.empty(self._arms))
         return Stretch(tally, self._algorithm.get_policy().get_weights(), [state for _, state in reports])
 
+    def hosts(self) -> list[str]:
+        with translating_ray_errors():
+            return sorted(set(self._on_runners(RolloutWorker.get_host)))
+
     def close(self) -> None:
         self._algorithm.stop()
+
+    def _on_runners(self, function: Callable[[Any], Any]) -> list[Any]:
+        """RLlib passes over a runner that has died, and its share of the steps would go missing."""
+        answers = self._algorithm.env_runner_group.foreach_env_runner(
+            function, local_env_runner=not self._remote
+        )
+        if len(answers) < max(1, self._algorithm.config.num_env_runners):
+            raise WorkerLost("An RLlib env runner died.")
+        return answers

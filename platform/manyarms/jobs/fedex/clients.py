@@ -84,6 +84,9 @@ class ClientPool:
         self._worker_of = {}
         return sum(self._pool.scatter(ClientWorker.add_up, shares), 0.0)
 
+    def hosts(self) -> list[str]:
+        return self._pool.hosts()
+
     def close(self) -> None:
         self._pool.close()
 

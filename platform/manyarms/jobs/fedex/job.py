@@ -1,13 +1,13 @@
 """The FedEx job: the server's side of each round."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from manyarms.experiment.errors import SettingError, blaming
-from manyarms.experiment.job import Job, Metrics, Resources, Result
+from manyarms.experiment.job import Job, Metrics, Result
 from manyarms.jobs.fedex import report
 from manyarms.jobs.fedex.clients import ClientPool
 from manyarms.jobs.fedex.federation import Federation
@@ -28,6 +28,14 @@ _CPU = torch.device("cpu")
 class FedExJob(Job[FedExSettings]):
     settings_type = FedExSettings
     unit = "round"
+    objectives: ClassVar = {
+        "global_loss": "min",
+        "refine_loss": "min",
+        "test_loss": "min",
+        "test_accuracy": "max",
+        "entropy": "min",
+        "mle": "max",
+    }
     summary = staticmethod(report.summary)
     figures = staticmethod(report.figures)
 
@@ -45,10 +53,6 @@ class FedExJob(Job[FedExSettings]):
         self.fingerprint = f"{self._federation.fingerprint} {layout}"
         self.total, self.description = settings.rounds, self._federation.description
         self._parties: list[PolicyActor | ClientPool] = []
-
-    def resources(self) -> Resources | None:
-        s = self.settings
-        return Resources(s.workers, s.cpus_per_worker, s.gpus_per_worker, s.device) if s.workers else None
 
     def start(self, state: State | None) -> None:
         settings = self.settings
@@ -115,6 +119,7 @@ class FedExJob(Job[FedExSettings]):
             "updates": self.done * self._cohort,
             "diverged_updates": self._counts["diverged"],
             "dropped_updates": self._counts["dropped"],
+            "timing": {"hosts": self._pool.hosts()},
         }
 
     def products(self) -> dict[str, Any]:

@@ -1,0 +1,163 @@
+"""Search ranges: the `tune` block, and the trials that an experiment with ranges stands for."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from manyarms.experiment.errors import SettingError, suggestion
+from manyarms.experiment.settings import Block, Count
+from manyarms.experiment.source import KeyPath, Source
+
+Mode = Literal["max", "min"]
+
+_LISTS = ("grid_search", "choice")
+_INTERVALS = ("uniform", "loguniform", "randint")
+_MOST_TRIALS = 10_000
+
+
+class TuneSettings(Block):
+    metric: str | None = None
+    mode: Mode | None = None
+    samples: Count = 1
+    scheduler: Literal["none", "asha", "sha"] | None = None
+    reduction: int = Field(3, ge=2, le=100)
+    rungs: int = Field(2, ge=1, le=10)
+    concurrency: Count | None = None
+    seed: int | None = Field(None, ge=0)
+
+    @property
+    def budgets(self) -> list[int]:
+        """How far a trial has come at each comparison, and at its end, in units of the first."""
+        return [self.reduction**rung for rung in range(self.rungs + 1)] if self.scheduler != "none" else [1]
+
+
+class _WithTune(Block):
+    tune: TuneSettings = TuneSettings()
+
+
+@dataclass(frozen=True)
+class Point:
+    """One trial's experiment."""
+
+    source: Source
+    varied: dict[str, Any]
+    """The values that ranges gave, by dotted key."""
+
+
+def tune_settings(source: Source, objectives: Mapping[str, Mode]) -> TuneSettings:
+    """The `tune` block with its defaults filled in. The first objective is the default metric."""
+    given = replace(source, values={"tune": source.values.get("tune") or {}}).validated(_WithTune).tune
+    metric = given.metric or next(iter(objectives))
+    if metric not in objectives:
+        raise SettingError(
+            "tune.metric", f"this job has no metric {metric}. {suggestion(metric, objectives)}"
+        )
+    seed = source.values.get("seed")
+    defaults = {"mode": objectives[metric], "scheduler": "none", "seed": seed if isinstance(seed, int) else 0}
+    return TuneSettings(**defaults | {"metric": metric} | given.model_dump(exclude_none=True))
+
+
+def without_tune(source: Source) -> Source:
+    return replace(source, values={key: value for key, value in source.values.items() if key != "tune"})
+
+
+def has_ranges(source: Source) -> bool:
+    return any(True for _ in _ranges(without_tune(source).values, ()))
+
+
+def points(source: Source, tune: TuneSettings) -> list[Point]:
+    """Every grid point for each random sample, from Tune's own variant generator. Repeats are dropped."""
+    from ray.tune.search.variant_generator import generate_variants
+
+    source = without_tune(source)
+    space = _as_tune_space(source.values, ())
+    kinds = {kind for _, kind in _ranges(source.values, ())}
+    if tune.samples > 1 and kinds == {"grid_search"}:
+        raise SettingError(
+            "tune.samples",
+            "every range is a grid, so more samples would repeat it. For repeats, put a grid on seed.",
+        )
+    if (count := tune.samples * _grid_size(source.values)) > _MOST_TRIALS:
+        raise SettingError("tune", f"the ranges give {count:,} trials, and the limit is {_MOST_TRIALS:,}.")
+
+    rng = np.random.default_rng(abs(tune.seed or 0))
+    found: dict[str, Point] = {}
+    for _ in range(tune.samples):
+        # One draw serves a whole grid, so that trials which differ only in seed stay comparable.
+        for chosen, values in generate_variants(space, constant_grid_search=True, random_state=rng):
+            trial = replace(source, values=Source.of(values).values)
+            paths = sorted(tuple(map(str, path)) for path in chosen)
+            outermost = [path for path in paths if not any(path[:n] in paths for n in range(len(path)))]
+            varied = {".".join(path): _at(trial.values, path) for path in outermost}
+            found.setdefault(json.dumps(varied, default=str), Point(trial, varied))
+    return list(found.values())
+
+
+def _kind(value: Any) -> str | None:
+    keys = list(value) if isinstance(value, dict) else []
+    return keys[0] if len(keys) == 1 and keys[0] in (*_LISTS, *_INTERVALS) else None
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    return (
+        list(value.items())
+        if isinstance(value, dict)
+        else list(enumerate(value))
+        if isinstance(value, list)
+        else []
+    )
+
+
+def _ranges(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+    if kind := _kind(value):
+        yield path, kind
+    for key, inner in _children(value):
+        yield from _ranges(inner, (*path, str(key)))
+
+
+def _grid_size(value: Any) -> int:
+    if (kind := _kind(value)) in _LISTS:
+        sizes = [_grid_size(option) for option in value[kind]]
+        return sum(sizes) if kind == "grid_search" else max(sizes)
+    return math.prod(_grid_size(inner) for _, inner in _children(value))
+
+
+def _at(value: Any, path: KeyPath) -> Any:
+    for name in path:
+        value = next(inner for key, inner in _children(value) if str(key) == name)
+    return value
+
+
+def _as_tune_space(value: Any, path: KeyPath) -> Any:
+    from ray import tune
+
+    kind, key = _kind(value), ".".join(path)
+    if kind is None:
+        if isinstance(value, dict) and list(value) == ["eval"]:  # Tune would run it as Python
+            raise SettingError(key, "a mapping whose only key is eval cannot stand in a search.")
+        converted = {name: _as_tune_space(inner, (*path, str(name))) for name, inner in _children(value)}
+        return (
+            converted
+            if isinstance(value, dict)
+            else list(converted.values())
+            if isinstance(value, list)
+            else value
+        )
+    given = value[kind]
+    if path in ((), ("folder",)):
+        raise SettingError(key, "this cannot be a range.")
+    if kind in _LISTS:
+        if not isinstance(given, list) or not given:
+            raise SettingError(key, f"{kind} takes a list of one or more values.")
+        return getattr(tune, kind)([_as_tune_space(option, path) for option in given])
+    types = (int,) if kind == "randint" else (int, float)
+    pair = isinstance(given, list) and len(given) == 2 and all(type(bound) in types for bound in given)
+    if not pair or not (0 if kind == "loguniform" else -math.inf) < given[0] < given[1] < math.inf:
+        extra = {"randint": ", both whole; high is left out", "loguniform": ", both above 0"}.get(kind, "")
+        raise SettingError(key, f"{kind} takes [low, high] with low under high{extra}.")
+    return getattr(tune, kind)(*given)

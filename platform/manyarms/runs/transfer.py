@@ -1,0 +1,29 @@
+"""A run folder as bytes, for machines that share no disk."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from manyarms.runs.files import PARTIAL, write_atomically
+
+# A checkpoint refers to metrics rows, and a result vouches for everything else.
+_ORDER = {"metrics.jsonl": -1, "result.json": 1}
+_EVENTS = "events.out.tfevents."
+
+
+def read_files(folder: Path) -> dict[str, bytes]:
+    paths = (
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and path.suffix != PARTIAL and path.name != "lock"
+    )
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """In an order that leaves the folder fit to resume, wherever it is cut short."""
+    if any(name.startswith(_EVENTS) for name in files):
+        for stale in folder.glob(f"{_EVENTS}*"):
+            stale.unlink()
+    for name in sorted(files, key=lambda name: _ORDER.get(name, 0)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / name, files[name])

@@ -1,0 +1,1 @@
+"""Experiments with search ranges, on Ray Tune."""

@@ -1,0 +1,111 @@
+"""Ranking a grid's trials."""
+
+import csv
+import io
+import json
+import math
+import statistics
+from typing import Any
+
+from manyarms.experiment.job import Result
+from manyarms.experiment.search import TuneSettings
+from manyarms.runs.checkpoint import Checkpoint
+from manyarms.runs.folder import RunFolder
+from manyarms.runtime.grid.outcomes import Outcome
+
+_STATUS_ORDER = ("finished", "stopped", "unfinished", "failed")
+
+
+def read_outcomes(folder: RunFolder) -> list[Outcome]:
+    listed = (Checkpoint.read(folder.checkpoint).state or {})["trials"]
+    return [Outcome.read(folder.path, **trial) for trial in listed]
+
+
+def grid_result(job: str, tune: TuneSettings, outcomes: list[Outcome]) -> Result:
+    """`trials` in their own order, `groups` with the best first, and the `best` trial that finished."""
+    trials = [
+        {"name": o.name, "status": o.status, "varied": o.varied, "config": o.config, "result": o.result}
+        | ({"error": o.error.splitlines()[-1]} if o.error else {})
+        for o in outcomes
+    ]
+    result: Result = {"job": job, "metric": tune.metric, "mode": tune.mode, "trials": trials}
+    leader = ranked(result)[0]
+    hosts = sorted({host for outcome in outcomes for host in outcome.timing.get("hosts", ())})
+    return result | {
+        "best": leader if leader["status"] == "finished" and value_of(leader, result) is not None else None,
+        "groups": _groups(result),
+        "timing": {"hosts": hosts, "trials": {o.name: o.timing for o in outcomes if o.timing}},
+    }
+
+
+def value_of(trial: dict[str, Any], result: Result) -> float | None:
+    return (trial["result"] or {}).get(result["metric"])
+
+
+def ranked(result: Result) -> list[dict[str, Any]]:
+    """A trial that was stopped early never ranks above one that ran to its end."""
+    return sorted(
+        result["trials"],
+        key=lambda t: (_STATUS_ORDER.index(t["status"]), _badness(value_of(t, result), result)),
+    )
+
+
+def as_csv(result: Result) -> str:
+    keys = list(dict.fromkeys(key for trial in result["trials"] for key in trial["varied"]))
+    numbers = (
+        k for t in result["trials"] for k, v in (t["result"] or {}).items() if isinstance(v, int | float)
+    )
+    metrics = list(dict.fromkeys([result["metric"], *numbers]))
+    group_of = {name: group for group in result["groups"] for name in group["trials"]}
+    rows = [["rank", "trial", "status", *keys, *metrics, "group_mean", "group_low", "group_high", "error"]]
+    for rank, trial in enumerate(ranked(result), 1):
+        group = group_of.get(trial["name"], {})
+        rows.append(
+            [
+                rank,
+                f"trials/{trial['name']}",
+                trial["status"],
+                *map(trial["varied"].get, keys),
+                *map((trial["result"] or {}).get, metrics),
+                *map(group.get, ("mean", "low", "high")),
+                trial.get("error"),
+            ]
+        )
+    text = io.StringIO()
+    csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
+    return text.getvalue()
+
+
+def _groups(result: Result) -> list[dict[str, Any]]:
+    """Finished trials that differ only in seed, with the mean and its 95% Student interval."""
+    from scipy.special import stdtrit
+
+    members: dict[str, list[dict[str, Any]]] = {}
+    for trial in result["trials"]:
+        if trial["status"] == "finished":
+            varied = {key: value for key, value in trial["varied"].items() if key != "seed"}
+            members.setdefault(json.dumps(varied), []).append(trial)
+    groups = []
+    for varied_text, trials in members.items():
+        values = [value for trial in trials if (value := value_of(trial, result)) is not None]
+        # A seed whose metric is not finite must not make its group look better by dropping out.
+        mean = statistics.fmean(values) if len(values) == len(trials) else None
+        low = high = None
+        if mean is not None and len(values) > 1:
+            half = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))
+            low, high = mean - half, mean + half
+        names = [trial["name"] for trial in trials]
+        groups.append(
+            {"varied": json.loads(varied_text), "trials": names, "mean": mean, "low": low, "high": high}
+        )
+    return sorted(groups, key=lambda group: _badness(group["mean"], result))
+
+
+def _badness(value: float | None, result: Result) -> float:
+    return math.inf if value is None else -value if result["mode"] == "max" else value
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    text = json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict | list) else cell
+    return f"'{text}" if isinstance(text, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,55 @@
+"""What became of each trial, as its folder tells it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from manyarms.experiment.job import Metrics, Result
+from manyarms.runs.folder import RunFolder
+from manyarms.runs.metrics import read_rows
+from manyarms.runtime.grid.plan import TrialPlan
+
+ERROR_FILE = "error.txt"
+STOPPED_FILE = "stopped"
+
+Status = Literal["finished", "stopped", "failed", "unfinished"]
+
+
+def trial_folder(grid: Path, trial: TrialPlan | str) -> RunFolder:
+    return RunFolder(grid / "trials" / (trial if isinstance(trial, str) else trial.name))
+
+
+def row_at(rows: list[Metrics], unit: str, amount: float) -> Metrics | None:
+    """The first row at or past that amount of work."""
+    return next((row for row in rows if row[unit] >= amount - 1e-9), None)
+
+
+def status_of(folder: RunFolder) -> Status:
+    if folder.result.exists():
+        return "finished"
+    if (folder.path / ERROR_FILE).exists():
+        return "failed"
+    return "stopped" if (folder.path / STOPPED_FILE).exists() else "unfinished"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    config: dict[str, Any]
+    varied: dict[str, Any]
+    status: Status
+    result: Result | None
+    """Without its timing. For a trial that did not finish, the numbers in its last metrics row."""
+    timing: dict[str, Any]
+    error: str | None
+    rows: list[Metrics]
+
+    @classmethod
+    def read(cls, grid: Path, name: str, config: dict[str, Any], varied: dict[str, Any]) -> "Outcome":
+        folder = trial_folder(grid, name)
+        status, rows, result = status_of(folder), read_rows(folder.metrics), folder.read_result()
+        timing = result.pop("timing") if result else {}
+        if result is None and rows and status != "failed":
+            result = {key: value for key, value in rows[-1].items() if not isinstance(value, dict)}
+        error = (folder.path / ERROR_FILE).read_text(encoding="utf-8").strip() if status == "failed" else None
+        return cls(name, config, varied, status, result, timing, error, rows)

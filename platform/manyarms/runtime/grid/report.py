@@ -1,0 +1,102 @@
+"""The summary and the report of a grid."""
+
+import statistics
+from collections import Counter
+from typing import Any
+
+from manyarms.experiment.figures import Figure, Intervals, Lines, Listing
+from manyarms.experiment.job import Job, Result
+from manyarms.runs.folder import RunFolder
+from manyarms.runs.report import write_report
+from manyarms.runtime.grid.leaderboard import ranked, value_of
+from manyarms.runtime.grid.outcomes import Outcome, row_at
+from manyarms.runtime.grid.plan import described, shown
+
+_LEADERS = 10
+_CURVES = 8
+
+
+def grid_summary(result: Result) -> dict[str, str]:
+    lines = _overview(result)
+    for rank, group in enumerate(result["groups"][:_LEADERS], 1):
+        lines[f"{rank}."] = f"{_score(group)}  {described(group['varied'])}"
+    return lines
+
+
+def report_grid(job_type: type[Job[Any]], folder: RunFolder, result: Result, outcomes: list[Outcome]) -> None:
+    metric, groups = result["metric"], result["groups"]
+    figures: list[Figure] = []
+    if leaders := [group for group in groups if group["mean"] is not None][: 2 * _LEADERS]:
+        points = {f"{n}. {_values(g)}": (g["low"], g["mean"], g["high"]) for n, g in enumerate(leaders, 1)}
+        caption = "Trials that differ only in seed are one point, with a 95% interval."
+        figures.append(Intervals("Ranking", caption, metric, ", ".join(leaders[0]["varied"]), points))
+        figures.append(_curves(job_type.unit, metric, leaders[:_CURVES], outcomes))
+    if any(len(group["trials"]) > 1 for group in groups):
+        rows = [[str(n), described(g["varied"]), _score(g)] for n, g in enumerate(groups, 1)]
+        figures.append(Listing("Leaderboard", "Means over seeds.", ["rank", "settings", metric], rows))
+    rows = [
+        [t["name"], described(t["varied"]), _number(value_of(t, result)), _status(t, job_type.unit)]
+        for t in ranked(result)
+    ]
+    caption = "Each has a run folder of its own, under trials/."
+    figures.append(Listing("Trials", caption, ["trial", "settings", metric, "status"], rows))
+    write_report(folder, f"manyarms: {result['job']} grid", _overview(result), figures)
+
+
+def _overview(result: Result) -> dict[str, str]:
+    counts = Counter(trial["status"] for trial in result["trials"])
+    lines = {
+        "Trials": ", ".join(f"{count:,} {status}" for status, count in sorted(counts.items())),
+        "Ranked by": f"{result['metric']}, {'highest' if result['mode'] == 'max' else 'lowest'} first",
+    }
+    if best := result["best"]:
+        lines["Best trial"] = (
+            f"{best['name']}: {_number(value_of(best, result))} with {described(best['varied'])}"
+        )
+    else:
+        lines["Best trial"] = f"none: no trial has finished with a value for {result['metric']}"
+    if failed := next((trial for trial in result["trials"] if "error" in trial), None):
+        lines["First failure"] = f"{failed['error']} (see trials/{failed['name']}/error.txt)"
+    return lines
+
+
+def _curves(unit: str, metric: str, groups: list[dict[str, Any]], outcomes: list[Outcome]) -> Lines:
+    rows_of = {outcome.name: outcome.rows for outcome in outcomes}
+    longest = max((rows_of[group["trials"][0]] for group in groups), key=lambda rows: rows[-1][unit])
+    x = [row[unit] for row in longest[:: max(1, len(longest) // 100)]]
+
+    def mean_at(group: dict[str, Any], amount: float) -> float | None:
+        values = [(row_at(rows_of[name], unit, amount) or {}).get(metric) for name in group["trials"]]
+        return None if None in values else statistics.fmean(value for value in values if value is not None)
+
+    series = {f"{n}. {_values(g)}": [mean_at(g, amount) for amount in x] for n, g in enumerate(groups, 1)}
+    return Lines(
+        "The leaders over the run",
+        "Means over seeds.",
+        unit,
+        metric,
+        x,
+        series,
+        log_scale=metric.endswith("loss"),
+    )
+
+
+def _values(group: dict[str, Any]) -> str:
+    return ", ".join(map(shown, group["varied"].values())) or "all seeds"
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.4g}"
+
+
+def _score(group: dict[str, Any]) -> str:
+    if group["low"] is None:
+        return _number(group["mean"])
+    return f"{group['mean']:.4g} ± {group['high'] - group['mean']:.2g} ({len(group['trials'])} seeds)"
+
+
+def _status(trial: dict[str, Any], unit: str) -> str:
+    if trial["status"] == "failed":
+        return f"failed: {trial['error']}"
+    reached = trial["status"] != "finished" and trial["result"]
+    return f"{trial['status']} at {unit} {trial['result'][unit]:,}" if reached else trial["status"]

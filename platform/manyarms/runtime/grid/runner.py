@@ -1,0 +1,167 @@
+"""The runner that drives a grid's trials through Tune."""
+
+import io
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import replace
+from threading import Event
+from typing import Any
+
+import ray
+from ray import tune
+
+from manyarms.experiment.errors import RunError
+from manyarms.experiment.job import Result
+from manyarms.experiment.search import without_tune
+from manyarms.experiment.yaml_files import dump_yaml
+from manyarms.runs.checkpoint import Checkpoint
+from manyarms.runs.files import write_atomically, write_json
+from manyarms.runs.folder import RunFolder
+from manyarms.runtime.connection import connected, environment
+from manyarms.runtime.grid import leaderboard
+from manyarms.runtime.grid.keeper import start_keeper
+from manyarms.runtime.grid.outcomes import ERROR_FILE, STOPPED_FILE, status_of, trial_folder
+from manyarms.runtime.grid.plan import GridPlan, TrialPlan, shipment_for
+from manyarms.runtime.grid.report import report_grid
+from manyarms.runtime.grid.schedulers import scheduler_for
+from manyarms.runtime.grid.sitting import trial_bundles
+from manyarms.runtime.grid.trial import GridContext, GridTrial
+from manyarms.runtime.interrupts import deferred_interrupts
+from manyarms.runtime.progress import showing_progress
+from manyarms.runtime.run import checked_checkpoint
+
+_MOST_ACTOR_LOSSES = 3
+
+
+def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress: bool) -> Result:
+    """Run the trials that have not ended. One that failed in an earlier sitting is tried again."""
+    began, saved = time.monotonic(), _checked_folders(plan, folder)
+    most_cpus = max(trial.resources.workers * trial.resources.cpus_each for trial in plan.trials)
+    with ExitStack() as stack:
+        interrupted = stack.enter_context(deferred_interrupts())
+        show = stack.enter_context(showing_progress("grid", "trial", len(plan.trials), enabled=progress))
+        stack.enter_context(connected(address, most_cpus))
+        bundles = [trial_bundles(trial.resources, trial.settings.workers > 0) for trial in plan.trials]
+        for trial in plan.trials:
+            _prepare_folder(trial, trial_folder(folder.path, trial))
+        _fit(plan, folder, bundles, _Watcher(plan, folder, interrupted, show))
+    saved = replace(saved, seconds=saved.seconds + time.monotonic() - began)
+    saved.write(folder.checkpoint)
+    if interrupted.is_set():
+        raise KeyboardInterrupt
+
+    outcomes = leaderboard.read_outcomes(folder)
+    result = leaderboard.grid_result(plan.trials[0].settings.job, plan.tune, outcomes)
+    result["timing"] |= {"seconds": round(saved.seconds, 3), "folder": str(folder.path)}
+    write_atomically(folder.path / "leaderboard.csv", leaderboard.as_csv(result).encode("utf-8-sig"))
+    report_grid(plan.job_type, folder, result, outcomes)
+    if all(outcome.status != "finished" for outcome in outcomes):
+        error = next((outcome.error for outcome in outcomes if outcome.error), "None reported an error.")
+        raise RunError(f"No trial finished. The first error:\n{error}")
+    write_json(folder.result, result)
+    return folder.read_result() or result
+
+
+def _checked_folders(plan: GridPlan, folder: RunFolder) -> Checkpoint:
+    """The grid's checkpoint lists its trials. Their own checkpoints are checked before any of them starts."""
+    settings = {f"tune.{key}": value for key, value in plan.tune.model_dump(exclude={"concurrency"}).items()}
+    settings["the number of trials"] = len(plan.trials)
+    for trial in plan.trials:
+        settings |= {f"trial {trial.name}'s {key}": v for key, v in trial.settings.defining_values().items()}
+    listed = [
+        {"name": trial.name, "config": without_tune(trial.point.source).values, "varied": trial.point.varied}
+        for trial in plan.trials
+    ]
+    fingerprint = " ".join(dict.fromkeys(trial.fingerprint for trial in plan.trials))
+    saved = checked_checkpoint(folder, Checkpoint(settings, fingerprint, {"trials": listed}))
+    for trial in plan.trials:
+        if (own := trial_folder(folder.path, trial)).metrics.exists():
+            checked_checkpoint(own, Checkpoint(trial.settings.defining_values(), trial.fingerprint))
+    return saved
+
+
+def _prepare_folder(trial: TrialPlan, folder: RunFolder) -> None:
+    folder.checkpoint.parent.mkdir(parents=True, exist_ok=True)
+    (folder.path / ERROR_FILE).unlink(missing_ok=True)
+    write_atomically(folder.experiment, dump_yaml(trial.settings.resolved()).encode())
+    if not folder.checkpoint.exists():
+        Checkpoint(trial.settings.defining_values(), trial.fingerprint).write(folder.checkpoint)
+
+
+def _fit(
+    plan: GridPlan, folder: RunFolder, bundles: list[list[dict[str, float]]], watcher: "_Watcher"
+) -> None:
+    # A scheduler must hear from every trial again, though those that have ended only repeat their scores.
+    indices = [i for i in range(len(plan.trials)) if plan.tune.scheduler != "none" or i not in watcher.ended]
+    if not indices:
+        return
+    keeper = start_keeper()
+    context = GridContext(plan, shipment_for(plan.source), keeper, folder.path)
+    trainable = tune.with_resources(
+        tune.with_parameters(GridTrial, context=context),
+        lambda config: tune.PlacementGroupFactory(bundles[config["index"]], strategy="SPREAD"),
+    )
+    quiet = {"TUNE_DISABLE_SIGINT_HANDLER": "1", "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
+    try:
+        # Tune's own files are pickles that nothing here reads again.
+        with tempfile.TemporaryDirectory() as storage, environment(quiet), redirect_stdout(io.StringIO()):
+            tune.Tuner(
+                trainable,
+                param_space={"index": tune.grid_search(indices)},
+                tune_config=tune.TuneConfig(
+                    scheduler=scheduler_for(plan.tune, len(indices)),
+                    max_concurrent_trials=plan.tune.concurrency,
+                    reuse_actors=True,
+                ),
+                run_config=tune.RunConfig(
+                    storage_path=storage,
+                    verbose=0,
+                    callbacks=[watcher],
+                    stop=_UntilInterrupted(watcher),
+                    failure_config=tune.FailureConfig(max_failures=_MOST_ACTOR_LOSSES),
+                    checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                ),
+            ).fit()
+    finally:
+        ray.kill(keeper)
+
+
+class _Watcher(tune.Callback):
+    """Notes, on the driver, what only Tune knows: that a trial was stopped, or lost for good."""
+
+    def __init__(
+        self, plan: GridPlan, folder: RunFolder, interrupted: Event, show: Callable[[int], None]
+    ) -> None:
+        self.interrupted, self._show = interrupted, show
+        self._folders = [trial_folder(folder.path, trial) for trial in plan.trials]
+        self.ended = {i for i, own in enumerate(self._folders) if status_of(own) in ("finished", "stopped")}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tune.Callback, ()  # Tune pickles its configuration
+
+    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        if not self.interrupted.is_set():
+            self._end(trial, STOPPED_FILE, "")
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self._end(trial, ERROR_FILE, f"The trial's process died again and again.\n{trial.get_error() or ''}")
+
+    def _end(self, trial: Any, file: str, text: str) -> None:
+        index = trial.config["index"]
+        if status_of(self._folders[index]) == "unfinished":
+            write_atomically(self._folders[index].path / file, text.encode())
+        self.ended.add(index)
+        self._show(len(self.ended))
+
+
+class _UntilInterrupted(tune.Stopper):
+    def __init__(self, watcher: _Watcher) -> None:
+        self._watcher = watcher
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self._watcher.interrupted.is_set()

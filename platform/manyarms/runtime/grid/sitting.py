@@ -1,0 +1,67 @@
+"""A run inside a Tune actor, in a scratch folder whose files come from and go to somewhere else."""
+
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from manyarms.experiment.job import Job, Metrics, Resources, Result
+from manyarms.runs.folder import RunFolder
+from manyarms.runs.transfer import read_files, write_files
+from manyarms.runtime.placement import require_room, worker_bundle
+from manyarms.runtime.run import Run
+from manyarms.runtime.threads import limited_threads
+
+
+def trial_bundles(resources: Resources, has_workers: bool) -> list[dict[str, float]]:
+    """What Tune must reserve: first for the trial's own actor, which needs nothing if workers do the work."""
+    require_room(resources)
+    bundle = worker_bundle(resources)
+    return [{}, *[bundle] * resources.workers] if has_workers else [bundle]
+
+
+def leave_trial_directory() -> None:
+    """Tune changes directory, and the user's code should see the same files as when it runs alone."""
+    os.chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", Path.cwd()))
+
+
+class Sitting:
+    def __init__(
+        self,
+        job: Job[Any],
+        files: Mapping[str, bytes],
+        scratch: str,
+        on_checkpoint: Callable[[], None] | None = None,
+    ) -> None:
+        self.job = job
+        with ExitStack() as stack:
+            self.folder = RunFolder(Path(tempfile.mkdtemp(prefix="run-", dir=scratch)))
+            stack.callback(shutil.rmtree, self.folder.path, ignore_errors=True)
+            self.folder.checkpoint.parent.mkdir()
+            write_files(self.folder.path, files)
+            stack.enter_context(limited_threads(job.settings.cpus_per_worker))
+            self.run = stack.enter_context(closing(Run(job, self.folder, on_checkpoint)))
+            self.run.start()
+            self._open = stack.pop_all()
+
+    def advance(self) -> Metrics:
+        return self.run.advance()
+
+    def finish(self, home: Path | None = None) -> Result:
+        """`home` is where the folder will be kept."""
+        timing: dict[str, Any] = {"folder": home and str(home)}
+        if not self.job.settings.workers:
+            timing["hosts"] = [socket.gethostname()]
+        result = self.run.finish(**timing)
+        self.run.close()
+        return result
+
+    def files(self) -> dict[str, bytes]:
+        return read_files(self.folder.path)
+
+    def close(self) -> None:
+        self._open.close()

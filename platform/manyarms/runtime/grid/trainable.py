@@ -1,0 +1,87 @@
+"""An experiment as a trainable for the user's own `tune.Tuner`."""
+
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+
+from manyarms.experiment.job import Job
+from manyarms.experiment.source import Source
+from manyarms.experiment.yaml_files import dump_yaml
+from manyarms.runs.transfer import read_files, write_files
+from manyarms.runtime.actors import install
+from manyarms.runtime.grid.plan import Prepare, shipment_for
+from manyarms.runtime.grid.sitting import Sitting, leave_trial_directory, trial_bundles
+
+
+def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
+    prepare(source)
+    shipment = shipment_for(source)
+    # In the class itself, the files would be copied to Ray's control store, which takes only small things.
+    shipped = ray.put(shipment) if ray.is_initialized() else shipment
+
+    def job_for(config: dict[str, Any]) -> Job[Any]:
+        return prepare(source.overridden(_dotted(config)))
+
+    class ManyarmsTrainable(tune.Trainable):
+        """An iteration is one metrics row. The last also holds the result. A checkpoint is a run folder."""
+
+        _sitting: Sitting | None = None
+
+        @classmethod
+        def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+            job = job_for(config)
+            workers = job.settings.workers
+            bundles = trial_bundles(job.worker_resources(max(1, workers)), workers > 0)
+            return tune.PlacementGroupFactory(bundles, strategy="SPREAD")
+
+        def setup(self, config: dict[str, Any]) -> None:
+            install(ray.get(shipped) if isinstance(shipped, ray.ObjectRef) else shipped)
+            self.reset_config(config)
+
+        def reset_config(self, new_config: dict[str, Any]) -> bool:
+            self.cleanup()
+            leave_trial_directory()
+            self._job = job_for(new_config)
+            self._files = {"experiment.yaml": dump_yaml(self._job.settings.resolved()).encode()}
+            return True
+
+        def step(self) -> dict[str, Any]:
+            sitting = self._open()
+            row = {} if self._job.finished else sitting.advance()
+            return row | sitting.finish() | {"done": True} if self._job.finished else row
+
+        def save_checkpoint(self, checkpoint_dir: str) -> None:
+            sitting = self._open()
+            if not self._job.finished:
+                sitting.run.checkpoint()
+            write_files(Path(checkpoint_dir), sitting.files())
+
+        def load_checkpoint(self, checkpoint: Any) -> None:
+            self.cleanup()
+            self._files = read_files(Path(checkpoint))
+
+        def cleanup(self) -> None:
+            if self._sitting is not None:
+                self._sitting.close()
+                self._sitting = None
+
+        def _open(self) -> Sitting:
+            if self._sitting is None:
+                self._sitting = Sitting(self._job, self._files, self.logdir)
+            return self._sitting
+
+    return ManyarmsTrainable
+
+
+def _dotted(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested keys as dotted ones, so that `{"policy": {"alpha": 1}}` leaves the rest of `policy` alone."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= (
+            _dotted(value, f"{prefix}{key}.")
+            if isinstance(value, dict) and value
+            else {f"{prefix}{key}": value}
+        )
+    return flat

@@ -1,0 +1,130 @@
+"""The Tune trainable behind a grid."""
+
+import json
+import sys
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+from ray.train._internal.session import _TrainingResult
+
+from manyarms.experiment.errors import InputError, RunError
+from manyarms.experiment.job import Metrics
+from manyarms.experiment.shipping import Shipment
+from manyarms.runs.files import to_json
+from manyarms.runtime.actors import install
+from manyarms.runtime.grid.outcomes import ERROR_FILE, STOPPED_FILE, row_at, trial_folder
+from manyarms.runtime.grid.plan import GridPlan
+from manyarms.runtime.grid.sitting import Sitting, leave_trial_directory
+
+_SECONDS_BETWEEN_REPORTS = 1.0
+_WORST = -sys.float_info.max / 4
+
+
+@dataclass(frozen=True)
+class GridContext:
+    """What all trials share. It crosses the network once for each actor."""
+
+    plan: GridPlan
+    shipment: Shipment
+    keeper: Any
+    folder: Path
+
+
+class GridTrial(tune.Trainable):
+    """Reports `budget`, the last rung reached, and `score`, the metric there with higher as better.
+
+    A trial's state is its run folder, not a Tune checkpoint. After a pause, a lost node or a resume, it
+    reports the rungs that its folder's metrics already cover, and only then goes back to work. So the
+    scheduler's view is rebuilt without any stored pickle, and without storage that the nodes share.
+    """
+
+    def setup(self, config: dict[str, Any], context: GridContext) -> None:
+        self._context = context
+        self._sitting: Sitting | None = None
+        install(context.shipment)
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        leave_trial_directory()
+        context = self._context
+        self._trial = context.plan.trials[new_config["index"]]
+        self._home = trial_folder(context.folder, self._trial).path
+        self._files = ray.get(context.keeper.read.remote(self._home))
+        self._rows = [json.loads(line) for line in self._files.get("metrics.jsonl", b"").split(b"\n")[:-1]]
+        self._finished, self._failed = "result.json" in self._files, ERROR_FILE in self._files
+        self._report = {"budget": 0, "score": _WORST}
+        return True
+
+    def step(self) -> dict[str, Any]:
+        budgets = self._context.plan.tune.budgets
+        budget = next(budget for budget in budgets if budget > self._report["budget"])
+        last = budget == budgets[-1]
+        if STOPPED_FILE in self._files and not self._reached(budget):
+            return self._report | {"done": True}
+        try:
+            self._work_towards(budget)
+        except Exception as error:
+            # Tune is told of a worst score, since a scheduler may wait for ever on a trial that raised.
+            self._fail(error)
+        if arrived := self._reached(budget):
+            self._report = {"budget": budget, "score": self._score(budget)}
+        return self._report | {"done": arrived and last}
+
+    def save(self, checkpoint_dir: str | None = None) -> _TrainingResult:
+        return _TrainingResult(checkpoint=None, metrics=self._last_result)
+
+    def cleanup(self) -> None:
+        if self._sitting is not None:
+            sitting, self._sitting = self._sitting, None
+            sitting.close()
+
+    def _work_towards(self, budget: int) -> None:
+        if self._reached(budget):
+            return
+        if self._sitting is None:
+            job = self._context.plan.prepare(self._trial.point.source)
+            self._sitting = Sitting(job, self._files, self.logdir, self._send_home)
+            del self._rows[sum(row[job.unit] <= job.done for row in self._rows) :]
+        sitting, deadline = self._sitting, time.monotonic() + _SECONDS_BETWEEN_REPORTS
+        while not self._reached(budget) and time.monotonic() < deadline:
+            if not sitting.job.finished:
+                self._rows.append(json.loads(to_json(sitting.advance())))
+            if sitting.job.finished:
+                sitting.finish(self._home)
+                self._finished = True
+        if self._finished:
+            self._send_home()
+            self.cleanup()
+        elif self._reached(budget):
+            sitting.run.checkpoint()  # the scheduler may stop or pause it here
+
+    def _reached(self, budget: int) -> bool:
+        last = budget == self._context.plan.tune.budgets[-1]
+        return self._finished or self._failed or (not last and self._row(budget) is not None)
+
+    def _row(self, budget: int) -> Metrics | None:
+        plan = self._context.plan
+        return row_at(self._rows, plan.job_type.unit, self._trial.total * budget / plan.tune.budgets[-1])
+
+    def _score(self, budget: int) -> float:
+        settings = self._context.plan.tune
+        value = (self._row(budget) or {}).get(settings.metric or "")
+        return _WORST if value is None else value if settings.mode == "max" else -value
+
+    def _send_home(self) -> None:
+        assert self._sitting is not None
+        ray.get(self._context.keeper.write.remote(self._home, self._sitting.files()))
+
+    def _fail(self, error: Exception) -> None:
+        text = str(error) if isinstance(error, InputError | RunError) else traceback.format_exc()
+        self._failed = True
+        ray.get(self._context.keeper.write.remote(self._home, {ERROR_FILE: text.encode(errors="replace")}))
+        with suppress(Exception):
+            self.cleanup()
