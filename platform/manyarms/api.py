@@ -54,12 +54,13 @@ def run(
     """
     source = Source.of(experiment).overridden(overrides or {})
     work = _plan(source)
+    was_there = out is not None and Path(out).exists()
     folder = RunFolder.create(None if out is None else Path(out), source.name, _resolved(work))
     try:
         with folder.locked(), source.placing_errors(), _resumable(folder):
             return _drive(work, folder, address, progress)
     except InputError:
-        folder.abandon()
+        folder.abandon(was_there=was_there)
         raise
 
 

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +56,25 @@ def split_cells(text: str, path: Path) -> tuple[pd.DataFrame, str]:
     cells = cells[(cells.index > header_row) & (cells != "").any(axis=1)]
     if len(cells) and cells.iloc[-1].str.contains("\n").any() and text.count('"') % 2:
         raise InputError(f"{path}, row {cells.index[-1]}: a quote opens here and is never closed.")
+    if '"' in text:
+        _refuse_swallowed_rows(cells, delimiter, path)
     for row_number in cells.index[(cells == header).all(axis=1)][:1]:
         raise InputError(f"{path}, row {row_number}: the header is repeated here. Remove the row.")
     cells.columns = header
     return cells, delimiter
+
+
+def _refuse_swallowed_rows(cells: pd.DataFrame, delimiter: str, path: Path) -> None:
+    """Between two stray quotes in one column, whole rows pass for the lines of a single cell."""
+    width = cells.shape[1]
+    for position, (_, column) in enumerate(cells.items()):
+        for row, cell in column[column.str.contains("\n", regex=False)].items():
+            counts = [line.count(delimiter) for line in cell.split("\n")]
+            if counts == [width - 1 - position, *[width - 1] * (len(counts) - 2), position]:
+                raise InputError(
+                    f"{path}, row {row}: a quote opens here and takes in the next {len(counts) - 1} row(s). "
+                    "Remove it, or double it inside a quoted cell."
+                )
 
 
 def _layout(text: str, path: Path) -> tuple[str, int, list[str]]:
@@ -94,6 +109,12 @@ def _header_index(rows: list[list[str]], width: int) -> int:
     return next(
         index
         for index, row in enumerate(rows)
-        if filled[index] >= min(most, max(2, most // 2 + 1))
+        if (filled[index] >= min(most, max(2, most // 2 + 1)) or _has_unnamed_index(row, width))
         and (len(row) == width or (filled[index + 1] and not row[0].startswith("#")))
     )
+
+
+def _has_unnamed_index(row: list[str], width: int) -> bool:
+    """Such a header starts empty and then names every column to the last, which a title does not."""
+    names = list(dropwhile(lambda cell: not cell, row))
+    return len(row) == width and len(names) >= 2 and all(names)

@@ -21,6 +21,15 @@ class Encoded:
     """For each column in order, its `mean` and `scale`, or its `categories`."""
     missing: int
 
+    @property
+    def remarks(self) -> str:
+        """What a user should know of the encoding, to follow a description."""
+        texts = [step["column"] for step in self.recipe if "categories" in step]
+        named = ", ".join(texts[:5]) + (f" and {len(texts) - 5:,} more" if len(texts) > 5 else "")
+        return (f", {self.missing:,} missing values" if self.missing else "") + (
+            f"; one-hot: {named}" if texts else ""
+        )
+
 
 def encode(
     table: Table,

@@ -23,6 +23,9 @@ _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|infinity)"
 _DECIMAL_COMMA = r"[-+]?\d*,\d+(?:e[-+]?\d+)?"
 _GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 _DRESSED_NUMBER = "[-+(−]?[$€£¥]? ?-?\\d[\\d.,' \u00a0\u202f]*[$€£¥%)]?"
+_WITH_UNIT = r"[-+]?\d[\d.,]* ?[a-zµ°][a-z/²³]{0,3}"
+_PLACEHOLDERS = ("none", "nil", "missing", "unknown", "-", "--", "–", "—", ".")
+_FEWEST_MEASUREMENTS = 20  # fewer different values, such as 2wd and 4wd, may well be names
 _LARGEST = 1e30  # fits float32, which the neural models use
 
 
@@ -69,8 +72,9 @@ class Table:
             self.refuse(column, values == "", "every row needs one. Fill it in or remove the row.")
             values = values.astype(np.int64)
         else:
-            self.refuse(column, text == "", "every row needs one. Fill it in or remove the row.")
-            values = text  # among words, NA may well be a name
+            absent = (values == "") & (text != "NA")  # among words, NA may well be a name
+            self.refuse(column, absent, "every row needs one. Fill it in or remove the row.")
+            values = text
         indices, names = pd.factorize(values, sort=True)
         return indices, names.tolist()
 
@@ -84,7 +88,13 @@ class Table:
             )
 
     def _as_text(self, column: str) -> pd.Series:
-        return self.cells[column].astype("string[pyarrow]").fillna("").str.strip()
+        cells = self.cells[column]
+        if cells.dtype == object and cells.map(lambda c: isinstance(c, bytes | dict | np.ndarray)).any():
+            raise InputError(
+                f"{self.name}: {column} holds lists, records or bytes. Give each value a column of its own, "
+                "or name it in data.drop."
+            )
+        return cells.astype("string[pyarrow]").fillna("").str.strip()
 
     def _parse(self, column: str) -> np.ndarray | None:
         text = self.texts(column).str.lower()
@@ -98,7 +108,10 @@ class Table:
         plain = text.str.fullmatch(_NUMBER)
         if (plain | ~present).all():
             return pa.array(text.mask(~present, "nan")).cast(pa.float64()).to_numpy(zero_copy_only=False)
-        if 2 * (plain | text.str.fullmatch(_DRESSED_NUMBER)).sum() > present.sum():
+        numeric = plain | text.str.fullmatch(_DRESSED_NUMBER)
+        if text[with_unit := text.str.fullmatch(_WITH_UNIT)].nunique() >= _FEWEST_MEASUREMENTS:
+            numeric |= with_unit
+        if 2 * numeric.sum() > (present & ~text.isin(_PLACEHOLDERS)).sum():
             advice = (
                 "the column is mostly numbers, but this is not a plain one. "
                 "Correct it, or name the column in data.categorical or data.drop."

@@ -21,8 +21,9 @@ def _also_from_config(init: _F) -> _F:
     @functools.wraps(init)
     def wrapper(self: BanditEnv, *args: Any, **options: Any) -> None:
         if len(args) == 1 and isinstance(args[0], Mapping):
-            args, options = (), {**args[0], **options}
-        init(self, *args, **options)
+            init(self, **{**args[0], **options})
+        else:
+            init(self, *args, **options)
 
     return cast(_F, wrapper)
 
@@ -96,6 +97,8 @@ class WheelBanditEnv(BanditEnv):
         noise: float = 0.01,
         bias: bool = True,
     ) -> None:
+        if bias not in (True, False):
+            raise ValueError(f"bias is {bias!r}; it must be true or false.")
         self._width = 3 if bias else 2
         super().__init__(_unit_box(self._width), 5, checks.number("noise", noise, at_least=0))
         self._delta = checks.number("delta", delta, at_least=0, at_most=1)

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from manyarms.experiment.errors import SettingError, suggestion
-from manyarms.experiment.shipping import local
+from manyarms.experiment.shipping import carried, local
 
 _loaded_from: dict[str, Path] = {}
 
@@ -39,6 +39,9 @@ class Reference:
     folder: Path
 
     def load(self) -> Callable[..., Any]:
+        return carried(self.text, self._find) if self.text.startswith("__main__:") else self._find()
+
+    def _find(self) -> Callable[..., Any]:
         module, name = self.import_module(), self.text.partition(":")[2]
         found = getattr(module, name, None)
         if not callable(found):
@@ -64,7 +67,7 @@ class Reference:
 
     def _prefer_folder(self, package: str) -> None:
         folder = local(self.folder)
-        if not ((folder / f"{package}.py").is_file() or (folder / package).is_dir()):
+        if package == "__main__" or not ((folder / f"{package}.py").is_file() or (folder / package).is_dir()):
             return
         # Two experiments in one process may each have a module of this name.
         if _loaded_from.setdefault(package, self.folder) != self.folder:

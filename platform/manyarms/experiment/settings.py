@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic_core import to_jsonable_python
 
 from manyarms.experiment.errors import SettingError
 from manyarms.experiment.shipping import local
@@ -72,11 +73,12 @@ class JobSettings(Block):
     def defining_values(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted key. Paths do not: their content does."""
         flat: dict[str, Any] = {}
-        pending = list(self.model_dump(exclude={"checkpoint_seconds", "gpus_per_worker"}).items())
+        pending = [item for item in self if item[0] not in ("checkpoint_seconds", "gpus_per_worker")]
         while pending:
             key, value = pending.pop(0)
-            if isinstance(value, dict):
-                pending += [(f"{key}.{name}", inner) for name, inner in value.items()]
+            # A free-form mapping stays whole, so that a key added to it counts as a change.
+            if isinstance(value, Block):
+                pending += [(f"{key}.{name}", inner) for name, inner in value]
             elif not isinstance(value, Path):
-                flat[key] = value
+                flat[key] = to_jsonable_python(value)
         return flat

@@ -1,11 +1,16 @@
-"""Carrying the user's files to a machine that does not have them."""
+"""Carrying the user's files and objects to a process that does not have them."""
 
+import pickle
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _stand_ins: dict[Path, Path] = {}
+_found: dict[str, Any] = {}
+_received: dict[str, bytes] = {}
 
 
 def local(path: Path) -> Path:
@@ -13,16 +18,32 @@ def local(path: Path) -> Path:
     return _stand_ins.get(path, path)
 
 
+def carried(name: str, find: Callable[[], Any]) -> Any:
+    """What only the driver can `find`, such as a function in its script or notebook. Workers get a copy."""
+    if name in _received:
+        return pickle.loads(_received[name])
+    _found[name] = find()
+    return _found[name]
+
+
 @dataclass(frozen=True)
 class Shipment:
     files: dict[Path, bytes]
+    objects: dict[str, bytes]
 
     @classmethod
     def of(cls, paths: Iterable[Path]) -> "Shipment":
-        return cls({path: local(path).read_bytes() for path in paths})
+        from ray import cloudpickle
+
+        objects = dict(_received)
+        for name, found in _found.items():
+            with suppress(Exception):  # it may be left from another run; a worker that needs it says so
+                objects[name] = cloudpickle.dumps(found)
+        return cls({path: local(path).read_bytes() for path in paths}, objects)
 
     def install(self, scratch: Path) -> None:
         """Unless this machine has the same files already, put copies under `scratch` for `local` to find."""
+        _received.update(self.objects)
         if all(
             local(path).is_file() and local(path).read_bytes() == data for path, data in self.files.items()
         ):

@@ -59,8 +59,7 @@ class Source:
         values, places = copy.deepcopy(self.values), dict(self.places)
         for key, value in overrides.items():
             block, path, rest = values, KeyPath(), key
-            # A key may itself hold dots, as the names in a FedEx space do.
-            while rest not in block and "." in rest:
+            while rest not in block and "." in rest and not _takes_dotted_name(block, rest):
                 head, _, rest = rest.partition(".")
                 path += (head,)
                 if block.get(head) is None:
@@ -125,6 +124,11 @@ def parse_overrides(assignments: list[str]) -> dict[str, Any]:
             raise InputError(f"--set {assignment}: write KEY=VALUE, such as policy.alpha=0.5.")
         overrides[key.strip()] = parse_yaml(value, f"--set {key}").value
     return overrides
+
+
+def _takes_dotted_name(block: dict[str, Any], key: str) -> bool:
+    """Beside names that hold dots, as those in a FedEx space may, a new one is a name and not a path."""
+    return key.partition(".")[0] not in block and any("." in str(name) for name in block)
 
 
 def _plain(value: Any) -> Any:

@@ -90,23 +90,24 @@ class RunFolder:
             for partial in folder.glob(f".*{PARTIAL}"):
                 partial.unlink()
 
-    def abandon(self) -> None:
+    def abandon(self, *, was_there: bool) -> None:
         """Undo `create` for a run that never took a step, so that the same command can be given again."""
         if not self.metrics.exists() and not (self.path / "trials").exists():
             self.experiment.unlink()
             shutil.rmtree(self.checkpoint.parent)
-            if not any(self.path.iterdir()):
+            if not was_there and not any(self.path.iterdir()):
                 self.path.rmdir()
 
     def read_result(self) -> Result | None:
         if not self.result.exists():
             return None
         try:
-            return json.loads(self.result.read_bytes())
+            result = json.loads(self.result.read_bytes())
         except ValueError:
-            raise InputError(
-                f"{self.result}: the file is damaged. Delete it, and resume writes it again."
-            ) from None
+            result = None
+        if not (isinstance(result, dict) and "job" in result and isinstance(result.get("timing"), dict)):
+            raise InputError(f"{self.result}: the file is damaged. Delete it, and resume writes it again.")
+        return result
 
     def write_product(self, name: str, product: Any) -> None:
         from manyarms.runs.saved import save  # it imports every learner

@@ -173,7 +173,7 @@ def _keeping_traceback(function: Callable[..., _R], /, *args: Any, **kwargs: Any
     """Send an error home as text, since the driver may be unable to unpickle the user's exception."""
     try:
         return function(*args, **kwargs)
-    except InputError:
+    except (InputError, RunError):
         raise
     except Exception:
         raise RunError(f"A worker failed.\n{traceback.format_exc().rstrip()}") from None

@@ -1,5 +1,6 @@
 """The runner that drives one job from this process."""
 
+import warnings
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -22,6 +23,8 @@ def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progres
         if resources := job.resources():
             stack.enter_context(connected(address, resources.workers * resources.cpus_each))
             require_room(resources)
+        elif address is not None:
+            warnings.warn(f"With workers: 0 the job runs in this process, not on {address}.", stacklevel=1)
         stack.enter_context(limited_threads(job.settings.cpus_per_worker))
         stack.enter_context(closing(run))
         run.start()

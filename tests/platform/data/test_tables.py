@@ -60,6 +60,11 @@ def test_numbers_are_standardised_and_missing_values_filled_and_counted():
     assert encoded.missing == 3
 
 
+def test_names_that_look_like_numbers_or_gaps_stay_names():
+    encoded, _, names = load(",,drive,label\n0,0,2wd,NA\n0,1,4wd,EU\n")
+    assert (names, encoded.remarks) == (["EU", "NA"], "; one-hot: drive")
+
+
 def test_columns_can_be_dropped_or_declared_categorical():
     encoded, _, _ = load("id,zip,label\n1,10,p\n2,20,q\n3,10,p\n", drop="ID", categorical=["zip"])
     assert_equal(encoded.features, [[1, 0], [0, 1], [1, 0]])
@@ -77,6 +82,15 @@ def test_columns_can_be_dropped_or_declared_categorical():
         ("x,y,label\n1,2,a\n3,b\n4,5,b\n", "row 3: it has 2 cell"),
         ("x,label\n1,a\n2,b\nx,label\n3,a\n", "row 4: the header is repeated"),
         ('x,label\n1,a\n2,"b\n3,a\n4,b\n', "row 3: a quote opens"),
+        ('x,note,label\n1,"a,p\n2,b,q\n3,c",p\n4,d,q\n', "row 2: a quote opens here and takes in the next 2"),
+        ("x,label\n1,a\n2,?\n3,b\n", "row 3: label is '\\?'"),
+        ("x,label\nNone,a\n-,b\nNone,a\n2.5,b\n", "row 2: x is 'None'; the column is mostly numbers"),
+        ("x,label\n" + "".join(f"{n % 30} kg,{n % 2}\n" for n in range(200)), "row 2: x is '0 kg'"),
+        (pd.DataFrame({"x": [[1], [2]], "label": [0, 1]}).to_parquet(), "x holds lists"),
+        (
+            pd.DataFrame({"x": [b"\xff", b"a"], "label": [0, 1]}).to_parquet(),
+            "x holds lists, records or bytes",
+        ),
         ("x,x,label\n1,2,a\n", "two columns are named x"),
         ("x,lable\n1,a\n", "no column label. Did you mean lable"),
         ("x,label\n1,a\n2,a\n", "1 different value"),
@@ -97,7 +111,8 @@ def test_what_could_be_misread_is_refused(content, message):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     rows=st.lists(
-        st.tuples(st.floats(-1e20, 1e20), st.text('xy,;"\n\t', min_size=1).map("<{}>".format)), min_size=1
+        st.tuples(st.floats(-1e20, 1e20), st.text('xy,;"\n\t', min_size=1).map("<,;\t,;\t{}>".format)),
+        min_size=1,
     ),
     delimiter=st.sampled_from(",;\t"),
 )

@@ -1,7 +1,6 @@
 """Where a worker's decisions are played and counted, whichever engine makes them."""
 
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,9 +48,9 @@ class Arena:
     """Beside each decision, a random policy plays a second copy of the environment with the same seed."""
 
     def __init__(self, plan: ArenaPlan, worker: int, state: State | None) -> None:
-        make = partial(plan.problem.make, plan.seed, worker, plan.workers)
-        self._played = Episodes(make, state and state["played"])
-        self._random = Episodes(make, state and state["random"]) if plan.baseline else None
+        maker = plan.problem.maker(plan.seed, worker, plan.workers)
+        self._played = Episodes(maker, state and state["played"])
+        self._random = Episodes(maker, state and state["random"]) if plan.baseline else None
         self._rng = np.random.default_rng(stream(plan.seed, worker, 1))
         if state:
             self._rng.bit_generator.state = state["rng"]

@@ -1,16 +1,42 @@
 """Any environment as an endless stream of decisions that can be put down and picked up."""
 
 import copy
+import hashlib
+import inspect
 import warnings
 from array import array
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
 
+import gymnasium
 import numpy as np
 
-from manyarms.experiment.errors import InputError
-from manyarms.jobs.bandit.problem import Env
+from manyarms.experiment.errors import InputError, RunError, SettingError
 from manyarms_models.state import State
+
+Env = gymnasium.Env[Any, Any]
+_R = TypeVar("_R")
+
+
+@dataclass(frozen=True)
+class EnvMaker:
+    build: Callable[[], Env]
+    build_seed: int
+    """The same on every worker, so that all play one problem."""
+    reset_seed: int
+
+
+def first_observation(env: Env, seed: int) -> Any:
+    try:
+        inspect.signature(env.unwrapped.reset).bind(seed=seed)
+    except TypeError:
+        raise SettingError("data.env", "its reset must take Gymnasium's seed=None, options=None.") from None
+    answer = env.reset(seed=seed)
+    if not (isinstance(answer, tuple) and len(answer) == 2):
+        raise SettingError("data.env", "its reset must return (observation, info), as Gymnasium's does.")
+    return answer[0]
 
 
 class Episodes:
@@ -18,61 +44,85 @@ class Episodes:
 
     An environment with `get_state` and `set_state` is stored by them. Any other is stored as the actions it
     was given, and restored by giving them again to a new copy, which needs nothing of it but that it repeats.
+    While it runs, the functions of `np.random` draw from a seeded stream that is its own.
     """
 
-    env: Any
-    observation: Any
-
-    def __init__(self, make: Callable[[], tuple[Env, int]], state: State | None) -> None:
-        self._make = make
-        self._begin()
+    def __init__(self, maker: EnvMaker, state: State | None) -> None:
+        self._stream = np.random.PCG64(maker.build_seed)
+        self.env: Any = self._on_own_stream(maker.build)
+        self._stream = np.random.PCG64([maker.reset_seed, 1])
+        self.env.observation_space.seed(maker.reset_seed)
+        self.observation = self._on_own_stream(first_observation, self.env, maker.reset_seed)
+        stores_itself = hasattr(self.env, "get_state") and hasattr(self.env, "set_state")
+        self._actions = None if stores_itself else array("B" if self.env.action_space.n <= 256 else "I")
+        self._total, self._code = 0.0, _digest_of_source(self.env)
         if state is None:
             return
         if "actions" in state:
-            self._replay(state["actions"], state["total"])
+            self._replay(state)
         else:
             self.env.set_state(copy.deepcopy(state["env"]))
-            self.observation = state["observation"]
+            self.observation, self._stream.state = state["observation"], state["stream"]
 
     def act(self, arm: int) -> tuple[float, float | None]:
         """Play an arm. Gives the reward, and the regret if the environment tells it."""
-        observation, reward, terminated, truncated, info = self.env.step(arm)
-        self.observation = self.env.reset()[0] if terminated or truncated else observation
+        reward, regret = self._on_own_stream(self._step, arm)
         if self._actions is not None:
             self._actions.append(arm)
-            self._total += float(reward)
-        regret = info.get("regret")
-        return float(reward), None if regret is None else float(regret)
+            self._total += reward
+        return reward, regret
 
     def get_state(self) -> State:
         if self._actions is not None:
-            return {"actions": np.array(self._actions), "total": self._total}
-        return copy.deepcopy({"env": self.env.get_state(), "observation": self.observation})
+            return {"actions": np.array(self._actions), "total": self._total, "code": self._code}
+        state = {"env": self.env.get_state(), "observation": self.observation, "stream": self._stream.state}
+        return copy.deepcopy(state)
 
-    def _begin(self) -> None:
-        self.env, seed = self._make()
-        self.env.observation_space.seed(seed)
-        self.observation = self.env.reset(seed=seed)[0]
-        stores_itself = hasattr(self.env, "get_state") and hasattr(self.env, "set_state")
-        self._actions = None if stores_itself else array("B" if self.env.action_space.n <= 256 else "I")
-        self._total = 0.0
+    def _step(self, arm: int) -> tuple[float, float | None]:
+        answer = self.env.step(arm)
+        try:
+            observation, reward, terminated, truncated, info = answer
+            regret = info.get("regret")
+            outcome = _number(reward), None if regret is None else _number(regret)
+        except (AttributeError, TypeError, ValueError):
+            raise RunError(
+                "The environment's step must return (observation, reward, terminated, truncated, info), "
+                f"with one number as the reward and a dict as the info. It returned {answer!r:.300}"
+            ) from None
+        self.observation = self.env.reset()[0] if terminated or truncated else observation
+        return outcome
 
-    def _replay(self, actions: np.ndarray, total: float) -> None:
-        def play_all() -> float:
-            return sum((self.act(arm)[0] for arm in actions.tolist()), 0.0)
+    def _on_own_stream(self, function: Callable[..., _R], *args: Any) -> _R:
+        callers = np.random.get_bit_generator()
+        np.random.set_bit_generator(self._stream)
+        try:
+            return function(*args)
+        finally:
+            np.random.set_bit_generator(callers)
 
-        first = play_all()
-        if np.isclose(first, total, rtol=1e-9, atol=0):
+    def _replay(self, state: State) -> None:
+        for arm in state["actions"].tolist():
+            self.act(arm)
+        if np.isclose(self._total, state["total"], rtol=1e-9, atol=0):
             return
-        self.env.close()
-        self._begin()
-        if play_all() == first:
+        if self._code != state["code"]:
             raise InputError(
                 "The environment has changed since the run began: the same actions earn other rewards. "
                 "Put it back, or start a new run."
             )
         warnings.warn(
-            "The environment does not repeat itself from reset(seed=...), so the run goes on, "
-            "but not exactly as an unbroken one would.",
+            "The environment does not repeat itself from reset(seed=...), or its data has changed. "
+            "The run goes on, but not exactly as an unbroken one would.",
             stacklevel=2,
         )
+
+
+def _number(value: Any) -> float:
+    return float(value.item() if hasattr(value, "item") else value)
+
+
+def _digest_of_source(env: Env) -> str | None:
+    try:
+        return hashlib.sha256(Path(inspect.getfile(type(env.unwrapped))).read_bytes()).hexdigest()
+    except (OSError, TypeError):  # a class from a notebook has no file
+        return None

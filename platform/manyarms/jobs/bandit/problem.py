@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,16 @@ from manyarms.data.labelled import Labelled, digest
 from manyarms.envs import TableBanditEnv
 from manyarms.experiment.errors import SettingError, blaming
 from manyarms.experiment.imports import Reference
+from manyarms.experiment.shipping import carried
+from manyarms.jobs.bandit.episodes import Env, EnvMaker, first_observation
 from manyarms.jobs.bandit.settings import BanditData, BanditSettings
 from manyarms_models.linear import Arm, BanditShape, check_size
-
-Env = gymnasium.Env[Any, Any]
 
 
 @dataclass(frozen=True)
 class Problem:
-    make: Callable[[int, int, int], tuple[Env, int]]
-    """(run's seed, worker, workers) → that worker's environment, and the seed to reset it with."""
+    maker: Callable[[int, int, int], EnvMaker]
+    """(run's seed, worker, workers) → how to make that worker's environment."""
     shape: BanditShape
     arms: list[Arm]
     fingerprint: str
@@ -53,15 +54,15 @@ def _table(data: BanditData) -> Problem:
     if data.bias is not False:
         contexts, recipe = np.column_stack([contexts, np.ones(len(labels))]), [*recipe, {"constant": 1}]
 
-    def make(seed: int, worker: int, workers: int) -> tuple[Env, int]:
-        return TableBanditEnv(contexts, labels, shard=(worker, workers)), stream(seed)
+    def make(seed: int, worker: int, workers: int) -> EnvMaker:
+        build = partial(TableBanditEnv, contexts, labels, shard=(worker, workers))
+        return EnvMaker(build, build_seed=stream(seed), reset_seed=stream(seed))
 
     rows, features = contexts.shape
     description = (
         f"{Path(labelled.table.name).name}: {rows:,} rows, {features:,} features, {len(arms):,} arms"
     )
-    if encoded.missing:
-        description += f", {encoded.missing:,} missing values"
+    description += encoded.remarks
     fingerprint = digest(contexts, labels, np.array(arms))
     return Problem(
         make, BanditShape(len(arms), features, False), arms, fingerprint, description, rows, recipe
@@ -71,11 +72,14 @@ def _table(data: BanditData) -> Problem:
 def _environment(name: str, options: dict[str, Any], folder: Path) -> Problem:
     reference = Reference("data.env", name, folder)
 
-    def make(seed: int, worker: int, workers: int) -> tuple[Env, int]:
-        return _instantiate(reference, options), stream(seed, worker)
+    def make(seed: int, worker: int, workers: int) -> EnvMaker:
+        build = partial(_instantiate, reference, options)
+        return EnvMaker(build, build_seed=stream(seed), reset_seed=stream(seed, worker))
 
-    with closing(_instantiate(reference, options)) as env, blaming("data.env"):
-        shape = BanditShape.of(env.observation_space, env.action_space)
+    with closing(_instantiate(reference, options)) as env:
+        with blaming("data.env"):
+            shape = BanditShape.of(env.observation_space, env.action_space)
+        first_observation(env, seed=0)
     arms = "candidates" if shape.parametric else "arms"
     description = f"{name}: {shape.features:,} features, {shape.arms:,} {arms}"
     return Problem(make, shape, list(range(shape.arms)), repr(shape), description)
@@ -89,8 +93,9 @@ def _instantiate(reference: Reference, options: dict[str, Any]) -> Env:
         try:
             if colon:  # Gymnasium's module:ID, where importing the module registers the ID
                 reference.import_module()
+            spec = carried(f"the environment {name}", lambda: gymnasium.registry.get(name, name))
             with blaming("data.options"):
-                env = gymnasium.make(name, disable_env_checker=True, **options)
+                env = gymnasium.make(spec, disable_env_checker=True, **options)
         except gymnasium.error.Error as error:
             raise SettingError("data.env", f"{error} Give a registered ID, or module:Class.") from None
         except TypeError as error:
@@ -112,4 +117,5 @@ def _call(creator: Callable[..., Any], options: dict[str, Any]) -> Any:
         signature.bind(**options)
     except TypeError as error:
         raise SettingError("data.options", f"the environment takes {signature}, so: {error}.") from None
-    return creator(**options)
+    with blaming("data.options") if options else nullcontext():
+        return creator(**options)

@@ -28,7 +28,23 @@ class Counting(gymnasium.Env):
     def step(self, arm):
         self.steps += 1
         reward = np.nan if self.fault == "reward" else GAIN * self.x[arm] + 1e-3 * (self.steps % 7)
-        return self.x, reward, True, False, {}
+        return (self.x, reward, True, {}) if self.fault == "old" else (self.x, reward, True, False, {})
+
+class Global(Counting):
+    def __init__(self):
+        super().__init__()
+        self.rng, self.gain = np.random, np.random.rand()
+
+    def step(self, arm):
+        return self.x, self.gain * self.x[arm : arm + 1], True, False, {}
+
+class OldReset(Counting):
+    def reset(self):
+        return self.x
+
+class NoInfo(Counting):
+    def reset(self, **options):
+        return self.x
 
 class ForRLlib(Counting):
     def __init__(self, config):
@@ -109,8 +125,25 @@ def test_your_own_environment_learns_in_batches_and_resumes_exactly(run):
     assert reproducible(manyarms.resume(crash(experiment, "out"))) == reproducible(result)
 
 
+def test_an_environment_on_numpys_global_generator_repeats_and_leaves_it_alone(run):
+    experiment, before = own_env("Global"), np.random.get_bit_generator()
+    result = run(experiment)
+    assert reproducible(manyarms.resume(crash(experiment, "out"))) == reproducible(result)
+    assert run(experiment, {"seed": 1})["mean_reward"] != result["mean_reward"]
+    assert np.random.get_bit_generator() is before
+
+
+def test_a_key_added_to_the_options_is_a_change():
+    folder = crash(own_env(), "out")
+    file = folder / "experiment.yaml"
+    file.write_text(file.read_text().replace("options: {}", "options: {fault: none}"))
+    with pytest.raises(InputError, match="data.options is .*but the run began with"):
+        manyarms.resume(folder)
+
+
 def test_an_environment_that_has_changed_is_refused(monkeypatch):
     folder = crash(own_env(), "out")
+    own_env(gain=2)
     monkeypatch.setattr("mine.GAIN", 2)
     with pytest.raises(InputError, match="environment has changed"):
         manyarms.resume(folder)
@@ -123,7 +156,8 @@ def test_an_environment_that_never_repeats_still_resumes():
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("nan", "is nan"), ("shape", "its shape"), ("reward", "reward nan")]
+    ("fault", "message"),
+    [("nan", "is nan"), ("shape", "its shape"), ("reward", "reward nan"), ("old", "step must return")],
 )
 def test_an_environment_that_gives_nonsense_stops_the_run(run, fault, message):
     with pytest.raises(RunError, match=message):
@@ -138,6 +172,9 @@ def test_an_environment_that_gives_nonsense_stops_the_run(run, fault, message):
         ({"data": {"env": "manyarms/Wheeel-v0"}}, "Wheel"),
         ({"data": {"env": "absent:Env"}}, "no module absent"),
         ({"data": {"env": "mine:Countng"}}, "Did you mean Counting"),
+        ({"data": {"env": "mine:OldReset"}}, "reset must take"),
+        ({"data": {"env": "mine:NoInfo"}}, "reset must return"),
+        ({"data": {"env": "manyarms.envs:WheelBanditEnv", "options": {"bias": "no"}}}, "bias is 'no'"),
         ({"data.options": {"falut": 1}}, "falut"),
         ({"data": {"env": "manyarms/Wheel-v0", "options": {"delta": 2}}}, "delta is 2"),
         ({"data": {"env": "manyarms/Wheel-v0", "options": {"detla": 1}}}, "detla"),
