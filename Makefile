@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-cluster lint bench
 
 setup: .venv/.installed
 
@@ -17,6 +17,18 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+# Needs root, sshd and rsync, and says so. docs/cluster.md describes it.
+test-cluster: .venv-cluster/.installed
+	.venv-cluster/bin/python -m pytest tests/cluster/launch.py
+
+# A layer over .venv, so that `make test` keeps the Ray that a plain install gives.
+.venv-cluster/.installed: cluster/requirements.txt .venv/.installed
+	$(BIN)/python -m venv --clear --without-pip .venv-cluster
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo .venv-cluster/lib/python*/site-packages)/base.pth"
+	.venv-cluster/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
+	touch $@
 
 lint: setup
 	$(BIN)/ruff check .

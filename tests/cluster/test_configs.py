@@ -1,0 +1,150 @@
+"""The files under cluster/, checked with no cluster and no network."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path, PurePosixPath
+
+import jsonschema
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+import manyarms
+from cluster import submit
+from manyarms.experiment.errors import InputError
+from manyarms.experiment.source import parse_overrides
+from tests.support import ROOT
+
+CLUSTER = ROOT / "cluster"
+LAUNCHERS = ["local.yaml", "aws.yaml", "gcp.yaml"]
+(RAY_VERSION,) = re.findall(r"^ray==(\S+)$", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+
+
+def text_of(name):
+    return (CLUSTER / name).read_text()
+
+
+def require_installable(sources):
+    """The files and folders given must exist, and hold all that building and installing manyarms reads."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]["only-include"]
+    for source in sources:
+        assert (ROOT / source).exists(), f"{source} does not exist"
+    for path in ("pyproject.toml", "constraints.txt", "cluster", project["project"]["readme"], *wheel):
+        assert any(Path(path).is_relative_to(source) for source in sources), f"{path} is not sent"
+
+
+def check_launcher(text):
+    config = prepare_config(yaml.safe_load(text))
+    validate_config(config)
+    assert config["auth_mode"] == "token"
+    mounts = config["file_mounts"]
+    require_installable(mounts.values())
+    for target, source in mounts.items():
+        assert target == f"~/manyarms-source/{source}", f"{source} is out of place"
+    for role in ("head", "worker"):
+        setup = " ".join(config[f"{role}_setup_commands"])
+        assert "bash ~/manyarms-source/cluster/install.sh" in setup, f"a {role} installs nothing"
+        # The provider's defaults, which fill any key left out, install Ray's nightly build.
+        assert not re.search(r"pip install.*\bray\b", setup), f"a {role} installs another Ray"
+    (port,) = re.findall(r"ray start --head --port=(\d+)", config["head_start_ray_commands"][-1])
+    assert f"$RAY_HEAD_IP:{port}" in config["worker_start_ray_commands"][-1], "workers call another port"
+    return config
+
+
+def check_rayjob(text, dockerfile):
+    claim, job = yaml.safe_load_all(text)
+    assert (job["apiVersion"], job["kind"]) == ("ray.io/v1", "RayJob")
+    spec = job["spec"]["rayClusterSpec"]
+    assert spec["authOptions"] == {"mode": "token"}
+    assert spec["rayVersion"] == RAY_VERSION, "rayVersion is not the pinned one"
+    assert f"FROM rayproject/ray:{RAY_VERSION}-py311\n" in dockerfile, "the image has another Ray"
+    copies = re.findall(r"^COPY --chown=ray (.+) \S+$", dockerfile, re.MULTILINE)
+    require_installable(" ".join(copies).split())
+
+    pods = [group["template"]["spec"] for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])]
+    assert {container["image"] for pod in pods for container in pod["containers"]} == {"YOUR_IMAGE"}
+    (volume,), (mount,) = pods[0]["volumes"], pods[0]["containers"][0]["volumeMounts"]
+    assert volume["name"] == mount["name"]
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+
+    source = re.findall(r"^WORKDIR (\S+)$", dockerfile, re.MULTILINE)[0]
+    python, script, *words = shlex.split(job["spec"]["entrypoint"])
+    assert (python, script) == ("python", f"{source}/cluster/submit.py"), "the image has no such script"
+    options = submit.parse(words)
+    assert PurePosixPath(options.out).is_relative_to(mount["mountPath"]), "results are not on the volume"
+    checked = manyarms.check(ROOT / options.file.relative_to(source), overrides=parse_overrides(options.set))
+    cpus = sum(
+        group["replicas"] * int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["cpu"])
+        for group in spec["workerGroupSpecs"]
+    )
+    assert checked.settings["workers"] * checked.settings["cpus_per_worker"] <= cpus, "too few CPUs"
+
+
+def broken(name, old, new):
+    assert old in text_of(name)
+    return text_of(name).replace(old, new)
+
+
+def test_every_file_is_checked():
+    assert {file.name for file in CLUSTER.glob("*.yaml")} == {*LAUNCHERS, "rayjob.yaml"}
+
+
+@pytest.mark.parametrize("name", LAUNCHERS)
+def test_a_launcher_config_meets_rays_schema_and_installs_manyarms(name):
+    assert check_launcher(text_of(name))["provider"]["type"] == Path(name).stem
+
+
+@pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml"])
+def test_a_cloud_has_cpu_and_gpu_workers_that_start_on_demand(name):
+    config = check_launcher(text_of(name))
+    groups = config["available_node_types"]
+    del groups[config["head_node_type"]]
+    assert sorted(group["resources"].get("GPU", 0) for group in groups.values()) == [0, 1]
+    assert all(group["min_workers"] == 0 < group["max_workers"] for group in groups.values())
+    # manyarms counts on every group's maximum when it decides whether a run can ever fit.
+    assert sum(group["max_workers"] for group in groups.values()) <= config["max_workers"]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "complaint"),
+    [
+        ("local.yaml", "setup_commands:", "setup_command:", "'setup_command' was unexpected"),
+        ("aws.yaml", "max_workers: 8", "max_workers: many", "'many' is not of type 'integer'"),
+        ("gcp.yaml", "head_node_type: head", "head_node_type: boss", "head_node_type"),
+        ("local.yaml", "models: models", "models: model", "model does not exist"),
+        ("local.yaml", "  ~/manyarms-source/platform: platform\n", "", "platform/manyarms is not sent"),
+        ("local.yaml", "source/models:", "source/lib:", "models is out of place"),
+        ("aws.yaml", "install.sh", "setup.sh", "installs nothing"),
+        ("aws.yaml", "--quiet boto3", "boto3 ray==2.9", "another Ray"),
+        ("gcp.yaml", "--port=6379", "--port=6380", "another port"),
+    ],
+)
+def test_a_broken_launcher_config_is_caught(name, old, new, complaint):
+    text = broken(name, old, new)
+    with pytest.raises((AssertionError, ValueError, jsonschema.ValidationError), match=complaint):
+        check_launcher(text)
+
+
+def test_the_rayjob_agrees_with_its_image_and_the_entry_script():
+    check_rayjob(text_of("rayjob.yaml"), text_of("Dockerfile"))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "complaint"),
+    [
+        ("rayjob.yaml", RAY_VERSION, "2.9.0", "rayVersion"),
+        ("rayjob.yaml", "cluster/submit.py", "submit.py", "no such script"),
+        ("rayjob.yaml", "experiments/fedex.yaml", "experiments/absent.yaml", "absent.yaml"),
+        ("rayjob.yaml", "workers=4", "wrokers=4", "Did you mean workers"),
+        ("rayjob.yaml", "workers=4", "workers=5", "too few CPUs"),
+        ("rayjob.yaml", "--out /data", "--out /tmp", "not on the volume"),
+        ("Dockerfile", RAY_VERSION, "2.9.0", "another Ray"),
+        ("Dockerfile", "COPY --chown=ray models models\n", "", "manyarms_models is not sent"),
+    ],
+)
+def test_a_broken_rayjob_is_caught(name, old, new, complaint):
+    files = {each: text_of(each) for each in ("rayjob.yaml", "Dockerfile")} | {name: broken(name, old, new)}
+    with pytest.raises((AssertionError, InputError), match=complaint):
+        check_rayjob(*files.values())
