@@ -11,4 +11,4 @@ space:
 fedex:
   sched: {choice: [aggressive, adaptive, auto]}
   gamma: {uniform: [0, 1]}
-tune: {metric: global_loss, samples: 9, scheduler: sha}   # a validation loss; the test set stays unseen
+tune: {metric: validation_loss, samples: 9, scheduler: sha}

@@ -139,8 +139,13 @@ def copy_examples(folder: StrPath) -> list[Path]:
 
 def _plan(source: Source) -> Job[Any] | GridPlan:
     with source.placing_errors():
-        tune = tune_settings(source, job_type(source.values.get("job")).objectives)
-        return GridPlan.of(source, tune, _prepare) if has_ranges(source) else _prepare(without_tune(source))
+        kind = job_type(source.values.get("job"))
+        tune = tune_settings(source, kind.objectives)
+        return (
+            GridPlan.of(source, tune, kind, _prepare)
+            if has_ranges(source)
+            else _prepare(without_tune(source))
+        )
 
 
 def _drive(work: Job[Any] | GridPlan, folder: RunFolder, address: str | None, progress: bool) -> Result:

@@ -3,6 +3,7 @@
 import json
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -95,6 +96,7 @@ def examples(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where t
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     app(prog_name="manyarms")
 
 

@@ -18,6 +18,8 @@ class Feedback:
     after: np.ndarray
     counts: np.ndarray
     probabilities: np.ndarray | None  # (clients, factors)
+    clients: np.ndarray
+    """Whose each report is; all 0 where that does not matter."""
 
     @classmethod
     def checked(
@@ -27,8 +29,10 @@ class Feedback:
         before: ArrayLike,
         after: ArrayLike,
         counts: ArrayLike,
-        probabilities: ArrayLike | None,
+        probabilities: ArrayLike | None = None,
+        senders: tuple[ArrayLike, int] | None = None,
     ) -> "Feedback":
+        """`senders` is each report's client, and how many clients there are."""
         counts = _numbers("counts", counts)
         if counts.ndim != 1 or not (np.isfinite(counts) & (counts >= 0)).all():
             raise ValueError("counts must hold one finite number, 0 or more, for each client.")
@@ -46,7 +50,13 @@ class Feedback:
             if not ((probabilities > 0) & (probabilities <= 1)).all():
                 raise ValueError("probabilities must all be above 0 and at most 1.")
             probabilities = probabilities[kept]
-        return cls(arms[kept].astype(np.int64), before[kept], after[kept], counts[kept], probabilities)
+        clients = np.zeros(len(counts))
+        if senders is not None:
+            clients = _numbers("clients", senders[0], shape[:1])
+            if not ((clients >= 0) & (clients < senders[1]) & (clients == clients.round())).all():
+                raise ValueError(f"clients must all be whole numbers from 0 to {senders[1] - 1}.")
+        arms, clients = arms.astype(np.int64), clients.astype(np.int64)
+        return cls(arms[kept], before[kept], after[kept], counts[kept], probabilities, clients[kept])
 
     @property
     def healthy(self) -> np.ndarray:

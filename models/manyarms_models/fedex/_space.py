@@ -45,7 +45,7 @@ class SearchSpace:
         config: dict[str, Any] = {}
         for factor, arm in zip(self.factors, arms, strict=True):
             config |= factor.choices[arm]
-        return copy.deepcopy(config)
+        return {name: copy.deepcopy(v) if isinstance(v, list | dict) else v for name, v in config.items()}
 
 
 def _plain(value: Any) -> Any:

@@ -1,8 +1,9 @@
 """Finding the user's own code from a `module:name` reference."""
 
 import importlib
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -40,6 +41,29 @@ class Reference:
 
     def load(self) -> Callable[..., Any]:
         return carried(self.text, self._find) if self.text.startswith("__main__:") else self._find()
+
+    def call(self, options: Mapping[str, Any], options_key: str, **offered: Any) -> Any:
+        """Call it with the user's `options`, and with those of the `offered` values that it asks for.
+
+        It asks by name. Or it has just as many other parameters with no default, which get them in order.
+        """
+        function = self.load()
+        signature = inspect.signature(function)
+        free = [p for name, p in signature.parameters.items() if name not in options]
+        given = {p.name: offered.pop(p.name) for p in free if p.name in offered}
+        variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        unnamed = [
+            p.name for p in free if p.default is p.empty and p.kind not in variadic and p.name not in given
+        ]
+        if len(unnamed) == len(offered) > 1:
+            given |= dict(zip(unnamed, offered.values(), strict=True))
+        try:
+            signature.bind(**given, **options)
+        except TypeError as error:
+            raise SettingError(
+                self.key, f"it takes {signature}, and is called with {options_key}, so: {error}."
+            ) from None
+        return function(**given, **options)
 
     def _find(self) -> Callable[..., Any]:
         module, name = self.import_module(), self.text.partition(":")[2]

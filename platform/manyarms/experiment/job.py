@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
 
 from manyarms.experiment.figures import Figure
+from manyarms.experiment.search import Point, TuneSettings
 from manyarms.experiment.settings import JobSettings
 from manyarms_models.state import State
 
@@ -40,7 +41,8 @@ class Job(ABC, Generic[_S]):
     """What `done` and `total` count. Every metrics row holds `done` under this name."""
 
     objectives: ClassVar[dict[str, Literal["max", "min"]]]
-    """What a grid may rank by, the default first. Each is in every metrics row and in the result."""
+    """What a grid may rank by, the default first. Each is in the result, and in the metrics rows
+    that measure it."""
 
     settings: _S
     """With the defaults that depend on the data filled in."""
@@ -65,6 +67,14 @@ class Job(ABC, Generic[_S]):
     def worker_resources(self, workers: int) -> Resources:
         settings = self.settings
         return Resources(workers, settings.cpus_per_worker, settings.gpus_per_worker, settings.device)
+
+    def check_objective(self, metric: str) -> None:
+        """Raise `SettingError` if these settings never measure that objective."""
+
+    @staticmethod
+    def complete_trial(point: Point, tune: TuneSettings) -> Point:
+        """Derive any of a trial's settings that follow from the ranges it was drawn from."""
+        return point
 
     @abstractmethod
     def start(self, state: State | None) -> None:

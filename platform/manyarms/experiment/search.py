@@ -23,16 +23,18 @@ _MOST_TRIALS = 10_000
 class TuneSettings(Block):
     metric: str | None = None
     mode: Mode | None = None
-    samples: Count = 1
+    samples: Count | None = None
+    budget: Count | None = None
     scheduler: Literal["none", "asha", "sha"] | None = None
     reduction: int = Field(3, ge=2, le=100)
     rungs: int = Field(2, ge=1, le=10)
+    discount: float = Field(0.0, ge=0, le=1)
     concurrency: Count | None = None
     seed: int | None = Field(None, ge=0)
 
     @property
-    def budgets(self) -> list[int]:
-        """How far a trial has come at each comparison, and at its end, in units of the first."""
+    def levels(self) -> list[int]:
+        """The names under which Tune's schedulers know each comparison, and a trial's end."""
         return [self.reduction**rung for rung in range(self.rungs + 1)] if self.scheduler != "none" else [1]
 
 
@@ -47,6 +49,9 @@ class Point:
     source: Source
     varied: dict[str, Any]
     """The values that ranges gave, by dotted key."""
+    ranges: dict[str, tuple[str, list[Any]]]
+    """The kind of each of those ranges, and its bounds or options."""
+    sample: int
 
 
 def tune_settings(source: Source, objectives: Mapping[str, Mode]) -> TuneSettings:
@@ -57,8 +62,14 @@ def tune_settings(source: Source, objectives: Mapping[str, Mode]) -> TuneSetting
         raise SettingError(
             "tune.metric", f"this job has no metric {metric}. {suggestion(metric, objectives)}"
         )
+    if given.budget and (given.samples or given.scheduler == "asha"):
+        raise SettingError("tune.budget", "it sets the samples itself, and its scheduler is none or sha.")
     seed = source.values.get("seed")
-    defaults = {"mode": objectives[metric], "scheduler": "none", "seed": seed if isinstance(seed, int) else 0}
+    defaults = {
+        "mode": objectives[metric],
+        "scheduler": "none",
+        "seed": seed if isinstance(seed, int) and seed > 0 else 0,
+    }
     return TuneSettings(**defaults | {"metric": metric} | given.model_dump(exclude_none=True))
 
 
@@ -70,31 +81,34 @@ def has_ranges(source: Source) -> bool:
     return any(True for _ in _ranges(without_tune(source).values, ()))
 
 
-def points(source: Source, tune: TuneSettings) -> list[Point]:
+def points(source: Source, tune: TuneSettings, samples: int) -> list[Point]:
     """Every grid point for each random sample, from Tune's own variant generator. Repeats are dropped."""
     from ray.tune.search.variant_generator import generate_variants
 
     source = without_tune(source)
     space = _as_tune_space(source.values, ())
     kinds = {kind for _, kind in _ranges(source.values, ())}
-    if tune.samples > 1 and kinds == {"grid_search"}:
+    if tune.budget and "grid_search" in kinds:
+        raise SettingError("tune.budget", "it decides how many trials there are, so no range may be a grid.")
+    if samples > 1 and kinds == {"grid_search"}:
         raise SettingError(
             "tune.samples",
             "every range is a grid, so more samples would repeat it. For repeats, put a grid on seed.",
         )
-    if (count := tune.samples * _grid_size(source.values)) > _MOST_TRIALS:
+    if (count := samples * _grid_size(source.values)) > _MOST_TRIALS:
         raise SettingError("tune", f"the ranges give {count:,} trials, and the limit is {_MOST_TRIALS:,}.")
 
-    rng = np.random.default_rng(abs(tune.seed or 0))
+    rng = np.random.default_rng(tune.seed)
     found: dict[str, Point] = {}
-    for _ in range(tune.samples):
+    for sample in range(samples):
         # One draw serves a whole grid, so that trials which differ only in seed stay comparable.
         for chosen, values in generate_variants(space, constant_grid_search=True, random_state=rng):
             trial = replace(source, values=Source.of(values).values)
             paths = sorted(tuple(map(str, path)) for path in chosen)
             outermost = [path for path in paths if not any(path[:n] in paths for n in range(len(path)))]
             varied = {".".join(path): _at(trial.values, path) for path in outermost}
-            found.setdefault(json.dumps(varied, default=str), Point(trial, varied))
+            ranges = {".".join(path): next(iter(_at(source.values, path).items())) for path in outermost}
+            found.setdefault(json.dumps(varied, default=str), Point(trial, varied, ranges, sample))
     return list(found.values())
 
 
@@ -104,13 +118,9 @@ def _kind(value: Any) -> str | None:
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:
-    return (
-        list(value.items())
-        if isinstance(value, dict)
-        else list(enumerate(value))
-        if isinstance(value, list)
-        else []
-    )
+    if isinstance(value, dict):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list) else []
 
 
 def _ranges(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
@@ -141,13 +151,9 @@ def _as_tune_space(value: Any, path: KeyPath) -> Any:
         if isinstance(value, dict) and list(value) == ["eval"]:  # Tune would run it as Python
             raise SettingError(key, "a mapping whose only key is eval cannot stand in a search.")
         converted = {name: _as_tune_space(inner, (*path, str(name))) for name, inner in _children(value)}
-        return (
-            converted
-            if isinstance(value, dict)
-            else list(converted.values())
-            if isinstance(value, list)
-            else value
-        )
+        if isinstance(value, dict):
+            return converted
+        return list(converted.values()) if isinstance(value, list) else value
     given = value[kind]
     if path in ((), ("folder",)):
         raise SettingError(key, "this cannot be a range.")

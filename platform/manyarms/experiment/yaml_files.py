@@ -24,7 +24,7 @@ _PLAIN_SCALARS = {
 _RESOLVERS = [(f"tag:yaml.org,2002:{tag}", re.compile(rf"(?:{p})\Z")) for tag, p in _PLAIN_SCALARS.items()]
 
 
-class _Loader(yaml.SafeLoader):
+class PlainLoader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar = {None: _RESOLVERS}  # type: ignore[misc]
 
 
@@ -52,9 +52,9 @@ def read_yaml(path: Path) -> Document:
     return parse_yaml(decode(read_bytes(path), path), str(path))
 
 
-def parse_yaml(text: str, origin: str) -> Document:
+def parse_yaml(text: str, origin: str, loader_type: type[PlainLoader] = PlainLoader) -> Document:
     try:
-        loader = _Loader(text)
+        loader = loader_type(text)
         root = loader.get_single_node()
         if root is None:
             return Document(None, {})

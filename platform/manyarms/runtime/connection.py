@@ -161,10 +161,13 @@ def _quiet() -> Iterator[None]:
 
     for handler in handlers:
         handler.addFilter(fatal_only)
+    silent = logging.NullHandler()  # a logger with no handler at all would print to standard error
+    logging.getLogger("ray").addHandler(silent)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"ray\b")
             yield
     finally:
+        logging.getLogger("ray").removeHandler(silent)
         for handler in handlers:
             handler.removeFilter(fatal_only)

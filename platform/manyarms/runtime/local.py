@@ -24,7 +24,7 @@ def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progres
             stack.enter_context(connected(address, resources.workers * resources.cpus_each))
             require_room(resources)
         elif address is not None:
-            warnings.warn(f"With workers: 0 the job runs in this process, not on {address}.", stacklevel=1)
+            warnings.warn("With workers: 0 the job runs in this process, not on the cluster.", stacklevel=1)
         stack.enter_context(limited_threads(job.settings.cpus_per_worker))
         stack.enter_context(closing(run))
         run.start()

@@ -1,7 +1,7 @@
 """How a client trains, and the names under which a space may vary it."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -14,6 +14,7 @@ _FEDERATEDSCOPE_NAMES = {
     "train.optimizer.momentum": "momentum",
     "train.optimizer.weight_decay": "weight_decay",
     "train.local_update_steps": "steps",
+    "train.batch_or_epoch": "batch_or_epoch",
     "dataloader.batch_size": "batch_size",
     "model.dropout": "dropout",
     "fedprox.mu": "mu",
@@ -27,6 +28,8 @@ class Hyperparameters(Block):
     weight_decay: float = Field(0.0, ge=0, le=1e30)
     epochs: Count | None = None
     steps: Count | None = None
+    batch_or_epoch: Literal["batch", "epoch"] = "batch"
+    """What `steps` counts."""
     batch_size: Count = 16
     dropout: float | None = Field(None, ge=0, lt=1)
     mu: float = Field(0.0, ge=0, le=1e30)
@@ -36,6 +39,20 @@ class Hyperparameters(Block):
         if self.epochs is not None and self.steps is not None:
             raise ValueError("give epochs or steps, not both.")
         return self
+
+    def length(self, rows: int) -> int:
+        """The gradient steps of a client with so many training rows."""
+        if self.steps is not None and self.batch_or_epoch == "batch":
+            return self.steps
+        return (self.steps or self.epochs or 1) * -(-rows // self.batch_size)
+
+    def require_effect(self, space: SearchSpace) -> None:
+        """Refuse a value that the space would replace for every client."""
+        for factor in space.factors:
+            always = set.intersection(*({_slot(name) for name in choice} for choice in factor.choices))
+            for name in self.model_dump(exclude_defaults=True):
+                if _slot(name) in always:
+                    raise SettingError(f"train.{name}", "the space always sets this; remove one of the two.")
 
     def varied(self, config: Mapping[str, Any]) -> "Hyperparameters":
         """With a policy's choices in place of these values."""
@@ -70,7 +87,7 @@ def _check(key: str, name: str, value: Any) -> None:
         options = [*Hyperparameters.model_fields, *(_FEDERATEDSCOPE_NAMES if "." in name else ())]
         raise SettingError(key, f"clients have no such hyperparameter. {suggestion(name, options)}")
     try:
-        Hyperparameters(**{known: value})
+        Hyperparameters.model_validate({known: value}, strict=isinstance(value, str))
     except ValidationError as invalid:
         advice = invalid.errors()[0]["msg"].replace("Input should", "it must").removeprefix("Value error, ")
         raise SettingError(key, f"{value!r} cannot be used; {advice.rstrip('.')}.") from None

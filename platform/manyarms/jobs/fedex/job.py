@@ -4,31 +4,42 @@ import math
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
+from manyarms.data.labelled import digest
 from manyarms.experiment.errors import SettingError, blaming
 from manyarms.experiment.job import Job, Metrics, Result
+from manyarms.experiment.text import read_bytes
 from manyarms.jobs.fedex import report
+from manyarms.jobs.fedex.availability import Availability
 from manyarms.jobs.fedex.clients import ClientPool
-from manyarms.jobs.fedex.federation import Federation
+from manyarms.jobs.fedex.data import load_federation
+from manyarms.jobs.fedex.evaluation import Evaluations, as_metrics
+from manyarms.jobs.fedex.first_policy import first_policy
 from manyarms.jobs.fedex.guard import within_norm
 from manyarms.jobs.fedex.hyperparameters import varied_names
-from manyarms.jobs.fedex.models import seeded_torch
-from manyarms.jobs.fedex.policy_actor import PolicyActor
+from manyarms.jobs.fedex.perturbation import with_neighbours
+from manyarms.jobs.fedex.policy_actor import PolicyActor, restore
+from manyarms.jobs.fedex.seeding import CPU
+from manyarms.jobs.fedex.server import Server
 from manyarms.jobs.fedex.settings import FedExSettings
-from manyarms.jobs.fedex.trainer import Trainer
+from manyarms.jobs.fedex.training.looped import LoopedTrainer
 from manyarms_models.devices import resolve_device
-from manyarms_models.fedex import FedExPolicy, SearchSpace
+from manyarms_models.fedex import PFedExPolicy, SearchSpace
 from manyarms_models.state import State
 
 _DEFAULT_CLIENTS_PER_ROUND = 10
-_CPU = torch.device("cpu")
+_CLIENTS_EVALUATED_FOR_EACH_TRAINED = 10
+_COUNTS = ("updates", "diverged", "dropped", "drop_outs", "stragglers")
 
 
 class FedExJob(Job[FedExSettings]):
     settings_type = FedExSettings
     unit = "round"
     objectives: ClassVar = {
+        "validation_loss": "min",
+        "validation_accuracy": "max",
+        "finetuned_validation_loss": "min",
+        "finetuned_validation_accuracy": "max",
         "global_loss": "min",
         "refine_loss": "min",
         "test_loss": "min",
@@ -38,61 +49,84 @@ class FedExJob(Job[FedExSettings]):
     }
     summary = staticmethod(report.summary)
     figures = staticmethod(report.figures)
+    complete_trial = staticmethod(with_neighbours)
 
     def __init__(self, settings: FedExSettings) -> None:
         if not settings.workers:
             with blaming("device"):
                 resolve_device(settings.device)
-        self._federation = Federation.load(settings.data, settings.seed)
-        self._server = Trainer(settings, self._federation, _CPU)
-        self._cohort = settings.clients_per_round or min(_DEFAULT_CLIENTS_PER_ROUND, self._federation.clients)
-        super().__init__(settings.model_copy(update={"clients_per_round": self._cohort}))
+        federation = self._federation = load_federation(settings.data, settings.seed, settings.folder)
+        seen = len(federation.split.seen)
+        self._cohort = settings.clients_per_round or min(_DEFAULT_CLIENTS_PER_ROUND, seen)
+        self._every = settings.evaluation.every or math.ceil(
+            seen / self._cohort / _CLIENTS_EVALUATED_FOR_EACH_TRAINED
+        )
+        evaluation = settings.evaluation.model_copy(update={"every": self._every})
+        super().__init__(
+            settings.model_copy(update={"clients_per_round": self._cohort, "evaluation": evaluation})
+        )
+        self._own = LoopedTrainer(settings, federation, CPU)
         self._check_fit()
-        self._initial_weights = self._server.weights.read()
-        layout = [(name, tuple(tensor.shape)) for name, tensor in self._server.model.state_dict().items()]
-        self.fingerprint = f"{self._federation.fingerprint} {layout}"
-        self.total, self.description = settings.rounds, self._federation.description
+        self._first_state: State = {
+            "round": 0,
+            "server": {"weights": self._own.weights.read()},
+            "policy": first_policy(settings, federation.split.clients),
+            "evaluations": None,
+            "latest": {},
+            "counts": dict.fromkeys(_COUNTS, 0),
+        }
+        layout = [(name, tuple(tensor.shape)) for name, tensor in self._own.model.state_dict().items()]
+        self.fingerprint = f"{federation.fingerprint} {layout}"
+        if settings.fedex.start_from is not None:
+            self.fingerprint += digest(np.frombuffer(read_bytes(settings.fedex.start_from), np.uint8))
+        self.total, self.description = settings.rounds, federation.description
+        self._availability = Availability(settings.availability, federation.split, settings.seed)
+        self._evaluations = Evaluations(evaluation, None)
         self._parties: list[PolicyActor | ClientPool] = []
 
+    @property
+    def finished(self) -> bool:
+        return super().finished or self._evaluations.out_of_patience
+
+    def check_objective(self, metric: str) -> None:
+        if metric.startswith("finetuned") and not self.settings.evaluation.finetune:
+            raise SettingError("tune.metric", f"{metric} needs evaluation.finetune: true.")
+        if metric.endswith("accuracy") and not self._federation.classifies:
+            raise SettingError("tune.metric", "a regression has no accuracy; rank by a loss.")
+
     def start(self, state: State | None) -> None:
-        settings = self.settings
-        state = state or {
-            "round": 0,
-            "weights": self._initial_weights,
-            "policy": FedExPolicy(
-                settings.space, seed=settings.seed, **settings.fedex.model_dump()
-            ).get_state(),
-            "latest": {},
-            "counts": {"diverged": 0, "dropped": 0},
-        }
-        self.done, self._weights, self._latest = state["round"], state["weights"], state["latest"]
-        self._counts = dict(state["counts"])
+        settings, state = self.settings, state or self._first_state
+        self.done, self._latest, self._counts = state["round"], state["latest"], state["counts"]
+        self._server = Server(settings.server, settings.seed, self._own.weights.trainable, state["server"])
+        self._evaluations = Evaluations(settings.evaluation, state["evaluations"])
         self._pool = ClientPool(settings, self._federation, self.resources())
-        self._policy = PolicyActor(state["policy"], remote=settings.workers > 0)
+        self._policy = PolicyActor(state["policy"], settings.train, remote=settings.workers > 0)
         self._parties = [self._pool, self._policy]
 
     def step(self) -> Metrics:
         """Run one round: assign, train, learn from the reports, average."""
-        assignments = self._policy.assign(self.done, self._sample_clients())
-        reports = self._pool.train(self._weights, assignments)
-        exploration = self._policy.learn(self.done, reports)
+        assignments = self._policy.assign(self._availability.cohort(self._cohort, self.done))
+        answering, absences = self._availability.answering(assignments, self.done)
+        reports = self._pool.train(self._server.broadcast(self.done), answering, self.done)
+        exploration = self._policy.learn(reports)
         accepted = within_norm(reports, self.settings.norm_guard)
-        self._weights = self._weights + self._pool.average(accepted)
+        self._server.step(self._pool.average(accepted), self.done)
         self.done += 1
 
         diverged = sum(report.diverged for report in reports)
-        counts = {"diverged": diverged, "dropped": len(reports) - diverged - len(accepted)}
-        self._counts = {name: self._counts[name] + count for name, count in counts.items()}
-        self._latest = self._test() | {
-            "global_loss": exploration.global_loss,
-            "refine_loss": exploration.refine_loss,
-            "entropy": exploration.entropy,
-            "mle": exploration.mle,
+        counts = {
+            "updates": len(reports),
+            "diverged": diverged,
+            "dropped": len(reports) - diverged - len(accepted),
         }
+        self._counts = {name: self._counts[name] + count for name, count in (counts | absences).items()}
+        self._latest = {name: value for name, value in vars(exploration).items() if name != "probabilities"}
         return {
             "round": self.done,
             **self._latest,
+            **(self._evaluate() if self.done % self._every == 0 or self.done == self.total else {}),
             **counts,
+            **absences,
             "unvalidated": sum(not report.validation_rows for report in reports),
             "probabilities": exploration.probabilities,
         }
@@ -100,67 +134,91 @@ class FedExJob(Job[FedExSettings]):
     def get_state(self) -> State:
         return {
             "round": self.done,
-            "weights": self._weights,
-            "policy": self._policy.get_state(),
+            "server": self._server.get_state(),
+            "policy": self._policy.state,
+            "evaluations": self._evaluations.get_state(),
             "latest": self._latest,
             "counts": self._counts,
         }
 
     def result(self) -> Result:
-        policy = FedExPolicy.from_state(self._policy.get_state())
-        return {
+        policy, federation, split = restore(self._policy.state), self._federation, self._federation.split
+        result = {
             "data": self.description,
             "rounds": self.done,
+            "stopped_early": self.done < self.total,
+            "test_accuracy": None,
+            **self._evaluations.latest,
             **self._latest,
+            "best_model": self._evaluations.best,
             "best_config": policy.best_config,
             "usual_config": policy.usual_config,
-            "clients": self._federation.clients,
-            "clients_without_validation": self._federation.clients_without_validation,
-            "updates": self.done * self._cohort,
-            "diverged_updates": self._counts["diverged"],
-            "dropped_updates": self._counts["dropped"],
-            "timing": {"hosts": self._pool.hosts()},
+            "clients": split.clients,
+            "clients_without_validation": split.without_validation,
+            "unseen_clients": [federation.names[client] for client in split.unseen],
+            **{name: self._counts[name] for name in ("updates", "drop_outs", "stragglers")},
+            **{f"{name}_updates": self._counts[name] for name in ("diverged", "dropped")},
         }
+        if isinstance(policy, PFedExPolicy):
+            configs = policy.client_configs
+            result["client_configs"] = {federation.names[client]: configs[client] for client in split.seen}
+        if "finetuned_test_rmse" in result:
+            result["client_mean_rmse"] = federation.client_mean_rmse()
+        return result | {"timing": {"hosts": self._pool.hosts()}}
 
     def products(self) -> dict[str, Any]:
-        self._server.weights.write(self._weights)
-        return {
-            "model.safetensors": {
-                name: t.numpy().copy() for name, t in self._server.model.state_dict().items()
-            },
-            "policy.safetensors": FedExPolicy.from_state(self._policy.get_state()),
-            "encoding.json": self._federation.encoding,
+        models = {"model": self._server.weights, "best_model": self._evaluations.best_weights}
+        products: dict[str, Any] = {
+            f"{name}.safetensors": self._state_dict(weights)
+            for name, weights in models.items()
+            if weights is not None
         }
+        encoding = {"encoding.json": self._federation.encoding} if self._federation.encoding else {}
+        return products | encoding | {"policy.safetensors": restore(self._policy.state)}
 
     def close(self) -> None:
         while self._parties:
             self._parties.pop().close()
 
-    def _sample_clients(self) -> list[int]:
-        rng = np.random.default_rng(np.random.SeedSequence(self.settings.seed, spawn_key=(1, self.done)))
-        return sorted(rng.choice(self._federation.clients, self._cohort, replace=False).tolist())
+    def _evaluate(self) -> Metrics:
+        settings, federation, weights = self.settings, self._federation, self._server.weights
+        scores = {"": self._pool.score(weights)}
+        if settings.evaluation.finetune:
+            everyone = self._policy.likeliest(
+                federation.split.seen.tolist(), federation.split.unseen.tolist()
+            )
+            scores["finetuned_"] = self._pool.fine_tune(weights, everyone, self.done)
+        unit, squared = (
+            settings.loss_unit(federation.target_scale),
+            not (federation.classifies or settings.model.loss),
+        )
+        metrics: Metrics = {}
+        for prefix, measured in scores.items():
+            metrics |= as_metrics(measured, prefix, unit, squared_error=squared)
+        self._evaluations.record(self.done, metrics, weights)
+        return metrics
 
-    def _test(self) -> Metrics:
-        self._server.weights.write(self._weights)
-        with seeded_torch(0, _CPU):  # a model may draw even when it only predicts
-            test = self._server.evaluate(self._federation.test)
-        metrics = {"test_loss": test.loss, "test_accuracy": test.accuracy}
-        return metrics | ({"test_rmse": math.sqrt(test.loss)} if test.accuracy is None else {})
+    def _state_dict(self, weights: np.ndarray) -> dict[str, np.ndarray]:
+        self._own.receive(weights)
+        return {name: tensor.numpy().copy() for name, tensor in self._own.model.state_dict().items()}
 
     def _check_fit(self) -> None:
-        settings, federation = self.settings, self._federation
-        if self._cohort > federation.clients:
+        settings, split = self.settings, self._federation.split
+        if self._cohort > len(split.seen):
             raise SettingError(
-                "clients_per_round", f"it is {self._cohort}, but there are {federation.clients} clients."
+                "clients_per_round",
+                f"it is {self._cohort}, but there are {len(split.seen)} clients that train.",
             )
-        if federation.clients_without_validation == federation.clients:
+        if split.without_validation == len(split.seen):
             raise SettingError(
                 "data",
                 "no client has enough rows to validate on, so the policy could learn nothing. "
                 "Use fewer clients, or a larger validation_fraction.",
             )
+        if not len(split.pooled.test):
+            raise SettingError("data", "no client that trains has a test row. Use a larger test_fraction.")
         varied = "dropout" in varied_names(SearchSpace(settings.space))
-        if (varied or settings.train.dropout) and not self._server.dropouts:
+        if (varied or settings.train.dropout) and not self._own.dropouts:
             raise SettingError(
                 "space" if varied else "train.dropout",
                 "dropout would do nothing, as the model has no nn.Dropout.",

@@ -2,20 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from manyarms_models.fedex import Draw
+from manyarms.jobs.fedex.hyperparameters import Hyperparameters
+
+Arms = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Assignment:
-    round: int
+class Assignment(NamedTuple):
     client: int
-    draw: Draw
+    arms: Arms
+    hyperparameters: Hyperparameters
 
 
-@dataclass(frozen=True)
-class Report:
-    assignment: Assignment
+class Report(NamedTuple):
+    client: int
+    arms: Arms
     before: float
     """The validation loss of the model that the client received. NaN without validation rows."""
     after: float
@@ -31,6 +33,22 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Score:
+    """Sums over some rows."""
+
+    rows: int = 0
+    loss: float = 0.0
+    correct: float = 0.0
+    """NaN where there are no classes to get right."""
+
+    def __add__(self, other: "Score") -> "Score":
+        return Score(self.rows + other.rows, self.loss + other.loss, self.correct + other.correct)
+
+    def mean_loss(self, unit: float) -> float:
+        return self.loss / self.rows * unit if self.rows else math.nan
+
+
+@dataclass(frozen=True)
 class Exploration:
     """The policy after a round."""
 
@@ -39,4 +57,4 @@ class Exploration:
     entropy: float
     mle: float
     probabilities: dict[str, dict[str, float]]
-    """By factor, then by choice."""
+    """By factor, then by choice. A personalised policy's are means over the clients."""

@@ -1,25 +1,64 @@
 """The summary and the figures of a FedEx run."""
 
+from collections import Counter
+
 from manyarms.experiment.figures import Figure, Lines, Series, Shares
 from manyarms.experiment.job import Metrics, Result
 
+_MEASURED = {
+    "test": "Test",
+    "finetuned_test": "Fine-tuned",
+    "unseen": "Unseen clients",
+    "finetuned_unseen": "Unseen, fine-tuned",
+}
+_COMMONEST = 3
+
 
 def summary(result: Result) -> dict[str, str]:
-    lines = {"Data": result["data"], "Rounds": f"{result['rounds']:,}"}
-    if result["test_loss"] is None:
-        lines["Test loss"] = "not finite: the model diverged. Lower the largest lr, or use the norm guard."
-    elif result["test_accuracy"] is None:
-        lines["Test RMSE"] = f"{result['test_rmse']:.4g} (squared error {result['test_loss']:.4g})"
-    else:
-        lines["Test accuracy"] = f"{result['test_accuracy']:.3f} (loss {result['test_loss']:.4g})"
-    lines["Likeliest config"] = _listed(result["best_config"])
-    lines["Its probability"] = f"{result['mle']:.0%} (entropy {result['entropy']:.3f} nats)"
+    stopped = ", stopped early: the validation loss had stopped falling" if result["stopped_early"] else ""
+    lines = {"Data": result["data"], "Rounds": f"{result['rounds']:,}{stopped}"}
+    lines |= {label: _quality(result, name) for name, label in _MEASURED.items() if f"{name}_loss" in result}
+    if "client_mean_rmse" in result:
+        lines["Each client's own mean"] = f"RMSE {result['client_mean_rmse']:.4g}, with no model"
+    if (best := result["best_model"]) and best["round"] != result["rounds"]:
+        lines["Best by validation"] = f"round {best['round']:,}, test {_quality(best, 'test')}"
+    return lines | _policy(result) | _clients(result)
+
+
+def _quality(metrics: Metrics, name: str) -> str:
+    if (loss := metrics[f"{name}_loss"]) is None or not loss < float("inf"):
+        return "not finite: the model diverged. Lower the largest lr, or use the norm guard."
+    if (accuracy := metrics.get(f"{name}_accuracy")) is not None:
+        return f"accuracy {accuracy:.3f} (loss {loss:.4g})"
+    return f"RMSE {metrics[f'{name}_rmse']:.4g}" if f"{name}_rmse" in metrics else f"loss {loss:.4g}"
+
+
+def _policy(result: Result) -> dict[str, str]:
+    if not result["best_config"]:
+        return {"Policy": "none: with no space, this is plain federated averaging"}
+    certainty = f"{result['mle']:.0%} (entropy {result['entropy']:.3f} nats)"
+    if "client_configs" in result:
+        counts = Counter(map(_listed, result["client_configs"].values()))
+        common = "; ".join(f"{count:,} × {config}" for config, count in counts.most_common(_COMMONEST))
+        more = f"; {len(counts) - _COMMONEST:,} more in result.json" if len(counts) > _COMMONEST else ""
+        return {"Clients' likeliest": common + more, "Their probability": certainty}
+    lines = {"Likeliest config": _listed(result["best_config"]), "Its probability": certainty}
     if result["usual_config"] != result["best_config"]:
         lines["Likeliest on average"] = _listed(result["usual_config"])
-    lines["Client updates"] = (
-        f"{result['updates']:,}, of which {result['dropped_updates']:,} dropped by the norm guard "
-        f"and {result['diverged_updates']:,} not finite"
-    )
+    return lines
+
+
+def _clients(result: Result) -> dict[str, str]:
+    left_out = result["dropped_updates"] + result["diverged_updates"]
+    lines = {
+        "Client updates": f"{result['updates']:,}, of which {result['dropped_updates']:,} dropped by the "
+        f"norm guard and {result['diverged_updates']:,} not finite"
+        + (". None was averaged, so the model is untrained." if left_out == result["updates"] else "")
+    }
+    if result["drop_outs"] or result["stragglers"]:
+        lines["No answer"] = (
+            f"{result['drop_outs']:,} dropped out, {result['stragglers']:,} missed the deadline"
+        )
     if small := result["clients_without_validation"]:
         lines["Too small to validate"] = (
             f"{small:,} of {result['clients']:,} clients; they train but give no feedback"
@@ -28,34 +67,53 @@ def summary(result: Result) -> dict[str, str]:
 
 
 def _listed(config: dict[str, object]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in config.items())
+    return ", ".join(f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in config.items())
 
 
 def figures(rows: list[Metrics]) -> list[Figure]:
     rounds = [row["round"] for row in rows]
 
-    def column(key: str) -> Series:
-        return [row[key] for row in rows]
+    def columns(labels: dict[str, str]) -> dict[str, Series]:
+        return {label: [row[key] for row in rows] for key, label in labels.items()}
 
-    losses = {
-        "validation, before training": column("global_loss"),
-        "validation, after training": column("refine_loss"),
-        "test, averaged model": column("test_loss"),
-    }
+    losses = columns({"global_loss": "before training", "refine_loss": "after training"})
     caption = "The round's clients before and after their local training. One that diverges makes a spike."
-    charts: list[Figure] = [Lines("Losses", caption, "round", "loss", rounds, losses, log_scale=True)]
-    caption = "The averaged model on held-out rows, which nothing learns from."
-    key, name = ("test_rmse", "RMSE") if "test_rmse" in rows[-1] else ("test_accuracy", "accuracy")
-    charts.append(Lines(f"Test {name}", caption, "round", name, rounds, {name: column(key)}))
-    caption = "How undecided the policy is. At 0 it has settled on one configuration."
-    charts.append(Lines("Entropy", caption, "round", "nats", rounds, {"entropy": column("entropy")}))
-    for factor, choices in rows[-1]["probabilities"].items():
-        if len(choices) > 1:
-            series = {label: [row["probabilities"][factor][label] for row in rows] for label in choices}
-            caption = "The chance that a client is assigned each choice."
-            charts.append(Shares(f"Probabilities: {factor}", caption, "round", "probability", rounds, series))
-    left_out = {"over the norm guard": column("dropped"), "not finite": column("diverged")}
-    if any(any(counts) for counts in left_out.values()):
-        caption = "These clients still report to the policy."
-        charts.append(Lines("Updates left out of the average", caption, "round", "clients", rounds, left_out))
+    charts: list[Figure] = [
+        Lines("Validation losses", caption, "round", "loss", rounds, losses, log_scale=True)
+    ]
+    charts += _evaluations([row for row in rows if "test_loss" in row])
+    choices = {factor: labels for factor, labels in rows[-1]["probabilities"].items() if len(labels) > 1}
+    if choices:
+        caption = "How undecided the policy is. At 0 it has settled on one configuration."
+        charts.append(Lines("Entropy", caption, "round", "nats", rounds, columns({"entropy": "entropy"})))
+    for factor, labels in choices.items():
+        series = {label: [row["probabilities"][factor][label] for row in rows] for label in labels}
+        caption = "The chance that a client is assigned each choice."
+        charts.append(Shares(f"Probabilities: {factor}", caption, "round", "probability", rounds, series))
+    causes = {"dropped": "over the norm guard", "diverged": "not finite"}
+    left_out = columns(causes | {"drop_outs": "dropped out", "stragglers": "missed the deadline"})
+    if left_out := {label: counts for label, counts in left_out.items() if any(counts)}:
+        caption = "Clients that answer report to the policy, even if their update is not used."
+        charts.append(Lines("Clients left out of the average", caption, "round", "clients", rounds, left_out))
+    return charts
+
+
+def _evaluations(rows: list[Metrics]) -> list[Figure]:
+    charts: list[Figure] = []
+    names = {"validation": "validation"} | {name: label.lower() for name, label in _MEASURED.items()}
+    for measure, title in (("loss", "loss"), ("accuracy", "accuracy"), ("rmse", "RMSE")):
+        keys = {
+            f"{name}_{measure}": label
+            for name, label in names.items()
+            if rows and f"{name}_{measure}" in rows[0]
+        }
+        if keys:
+            series = {label: [row[key] for row in rows] for key, label in keys.items()}
+            caption = (
+                "On all clients' held-out rows. Nothing learns from the test rows or the unseen clients."
+            )
+            x, log_scale = [row["round"] for row in rows], measure == "loss"
+            charts.append(
+                Lines(f"The global model's {title}", caption, "round", title, x, series, log_scale=log_scale)
+            )
     return charts

@@ -6,39 +6,24 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from manyarms.data.labelled import LabelledSettings
 from manyarms.experiment.errors import InputError, SettingError
-from manyarms.experiment.settings import Block, Count, JobSettings, locate
+from manyarms.experiment.settings import Block, Count, FilePath, JobSettings, locate
 from manyarms.experiment.yaml_files import read_yaml
+from manyarms.jobs.fedex.data.settings import FederationData
 from manyarms.jobs.fedex.hyperparameters import Hyperparameters, varied_names
 from manyarms_models.fedex import FirstBaseline, Schedule, SearchSpace
 
-
-class FederationData(LabelledSettings):
-    target: str | None = None
-    client: str | None = None
-    clients: Count | None = None
-    dirichlet: float | None = Field(None, gt=0)
-    test_fraction: float = Field(0.2, gt=0, lt=1)
-    validation_fraction: float = Field(0.2, gt=0, lt=1)
-
-    @model_validator(mode="after")
-    def _one_source_and_split(self) -> Self:
-        self.require_one_of("builtin", "table")
-        if self.builtin is not None:
-            self.forbid("label", "target", "client", because="built-in data has no columns to choose from")
-        else:
-            self.require_one_of("label", "target")
-        if self.client is not None:
-            self.forbid("clients", "dirichlet", because="the client column already splits the rows")
-        return self
+NO_RANGES = (
+    "it moves values within their ranges; give some under train, such as lr: {loguniform: [0.001, 1]}."
+)
 
 
 class ModelSettings(Block):
-    kind: Literal["linear", "mlp"] | None = None
+    kind: Literal["linear", "mlp", "lstm"] | None = None
     hidden: list[Count] | None = None
     factory: str | None = None
     options: dict[str, Any] = Field(default_factory=dict)
+    loss: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -46,11 +31,8 @@ class ModelSettings(Block):
         if not isinstance(given, dict) or given.get("factory") is not None:
             return given
         kind = given.get("kind") or "mlp"
-        return (
-            given
-            | {"kind": kind}
-            | ({"hidden": [64]} if kind == "mlp" and given.get("hidden") is None else {})
-        )
+        hidden = {"hidden": [64]} if kind != "linear" and given.get("hidden") is None else {}
+        return given | {"kind": kind} | hidden
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:
@@ -70,6 +52,41 @@ class PolicySettings(Block):
     diff: bool = False
     cutoff: float = Field(0.0, ge=0)
     first_baseline: FirstBaseline = "round"
+    psn: bool = False
+    pi_lr: float = Field(0.01, ge=0, le=1e3)
+    start_from: FilePath | None = None
+
+
+class ServerSettings(Block):
+    lr: float = Field(1.0, ge=0, le=1e30)
+    momentum: float = Field(0.0, ge=0, le=1)
+    decay: float = Field(1.0, gt=0, le=1)
+    decay_every: Count = 1
+    noise: float = Field(0.0, ge=0, le=1e30)
+
+
+class EvaluationSettings(Block):
+    every: Count | None = None
+    finetune: bool = False
+    patience: Count | None = None
+    select_by: Literal["validation_loss", "finetuned_validation_loss"] = "validation_loss"
+
+    @model_validator(mode="after")
+    def _measures_what_it_selects_by(self) -> Self:
+        if self.select_by.startswith("finetuned") and not self.finetune:
+            raise SettingError("select_by", f"{self.select_by} needs finetune: true.")
+        return self
+
+
+class AvailabilitySettings(Block):
+    drop_out: float = Field(0.0, ge=0, lt=1)
+    deadline: float | None = Field(None, gt=0)
+    spread: float = Field(0.5, ge=0, le=10)
+
+
+class Perturbation(Block):
+    arms: int = Field(27, ge=1, le=10_000)
+    eps: float = Field(0.1, ge=0, le=1)
 
 
 class FedExSettings(JobSettings):
@@ -78,10 +95,41 @@ class FedExSettings(JobSettings):
     rounds: Count = 60
     clients_per_round: Count | None = None
     model: ModelSettings = ModelSettings()
-    space: dict[str, Any]
+    space: dict[str, Any] = Field(default_factory=lambda: {"arm0": {}})
+    perturb: Perturbation | None = None
+    """A search turns this into each trial's `space`."""
     train: Hyperparameters = Hyperparameters()
     fedex: PolicySettings = PolicySettings()
+    server: ServerSettings = ServerSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    availability: AvailabilitySettings = AvailabilitySettings()
     norm_guard: float | bool = 5.0
+
+    def loss_unit(self, target_scale: float) -> float:
+        """Squared errors are reported in the target's own units. The user's loss is reported as it is."""
+        return 1.0 if self.model.loss else target_scale**2
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_play_takes_an_lstm(cls, given: Any) -> Any:
+        data, model = given.get("data"), given.get("model", {})
+        if (
+            isinstance(data, dict)
+            and data.get("play")
+            and isinstance(model, dict)
+            and not model.get("factory")
+        ):
+            return given | {"model": {"kind": "lstm"} | model}
+        return given
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.perturb is not None:
+            raise SettingError("perturb", NO_RANGES)
+        if self.model.kind is not None and (self.model.kind == "lstm") != (self.data.play is not None):
+            raise SettingError("model.kind", "lstm goes with a play, and linear and mlp with other data.")
+        self.train.require_effect(SearchSpace(self.space))
+        return self
 
     @field_validator("space", mode="before")
     @classmethod

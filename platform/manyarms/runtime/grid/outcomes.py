@@ -1,5 +1,6 @@
 """What became of each trial, as its folder tells it."""
 
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -24,6 +25,23 @@ def row_at(rows: list[Metrics], unit: str, amount: float) -> Metrics | None:
     return next((row for row in rows if row[unit] >= amount - 1e-9), None)
 
 
+def stage_value(
+    rows: list[Metrics], unit: str, metric: str, stage: tuple[float, float], discount: float = 0.0
+) -> float | None:
+    """The metric's mean over a stage, with each row worth `discount` times the next: at 0, its latest value.
+
+    A stage in which it was never measured has the value from before. `None` if it is unknown or not finite.
+    """
+    last = row_at(rows, unit, stage[1])
+    measured = [row for row in rows if metric in row and (last is None or row[unit] <= last[unit])]
+    within = [row for row in measured if row[unit] > stage[0]] if discount else []
+    values = [row[metric] for row in reversed(within or measured[-1:])]
+    if not values or None in values:
+        return None
+    weights = [discount**age for age in range(len(values))]
+    return statistics.fmean(values, weights)
+
+
 def status_of(folder: RunFolder) -> Status:
     if folder.result.exists():
         return "finished"
@@ -39,7 +57,7 @@ class Outcome:
     varied: dict[str, Any]
     status: Status
     result: Result | None
-    """Without its timing. For a trial that did not finish, the numbers in its last metrics row."""
+    """Without its timing. For a trial that did not finish, the latest numbers in its metrics."""
     timing: dict[str, Any]
     error: str | None
     rows: list[Metrics]
@@ -50,6 +68,6 @@ class Outcome:
         status, rows, result = status_of(folder), read_rows(folder.metrics), folder.read_result()
         timing = result.pop("timing") if result else {}
         if result is None and rows and status != "failed":
-            result = {key: value for key, value in rows[-1].items() if not isinstance(value, dict)}
+            result = {key: value for row in rows for key, value in row.items() if not isinstance(value, dict)}
         error = (folder.path / ERROR_FILE).read_text(encoding="utf-8").strip() if status == "failed" else None
         return cls(name, config, varied, status, result, timing, error, rows)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from manyarms.experiment.errors import InputError
+from manyarms.experiment.budgets import samples_within_budget
+from manyarms.experiment.errors import InputError, SettingError
 from manyarms.experiment.imports import user_modules
 from manyarms.experiment.job import Job, Resources
 from manyarms.experiment.search import Point, TuneSettings, points
@@ -41,16 +42,25 @@ class GridPlan:
     description: str
 
     @classmethod
-    def of(cls, source: Source, tune: TuneSettings, prepare: Prepare) -> "GridPlan":
-        trials = []
-        for number, point in enumerate(points(source, tune), 1):
+    def of(cls, source: Source, tune: TuneSettings, kind: type[Job[Any]], prepare: Prepare) -> "GridPlan":
+        def prepared(point: Point) -> tuple[Point, Job[Any]]:
+            point = kind.complete_trial(point, tune)
             try:
-                job = prepare(point.source)
+                return point, prepare(point.source)
             except InputError as error:
                 raise InputError(f"{error}\nThat is in the trial with {described(point.varied)}.") from None
+
+        samples, length, trials = tune.samples or 1, None, []
+        if tune.budget:
+            length = prepared(points(source, tune, 1)[0])[1].total
+            samples = samples_within_budget(tune, length, kind.unit)
+        for number, (point, job) in enumerate(map(prepared, points(source, tune, samples)), 1):
+            job.check_objective(str(tune.metric))
+            if length not in (None, job.total):
+                raise SettingError("tune.budget", f"it needs the same number of {kind.unit}s in every trial.")
             resources = job.worker_resources(max(1, job.settings.workers))
             trials.append(TrialPlan(number, point, job.settings, job.total, job.fingerprint, resources))
-        return cls(source, tune, type(job), prepare, trials, f"{len(trials):,} trial(s); {job.description}")
+        return cls(source, tune, kind, prepare, trials, f"{len(trials):,} trial(s); {job.description}")
 
     @property
     def experiment(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from manyarms.experiment.job import Job, Result
 from manyarms.runs.folder import RunFolder
 from manyarms.runs.report import write_report
 from manyarms.runtime.grid.leaderboard import ranked, value_of
-from manyarms.runtime.grid.outcomes import Outcome, row_at
+from manyarms.runtime.grid.outcomes import Outcome, stage_value
 from manyarms.runtime.grid.plan import described, shown
 
 _LEADERS = 10
@@ -66,7 +66,7 @@ def _curves(unit: str, metric: str, groups: list[dict[str, Any]], outcomes: list
     x = [row[unit] for row in longest[:: max(1, len(longest) // 100)]]
 
     def mean_at(group: dict[str, Any], amount: float) -> float | None:
-        values = [(row_at(rows_of[name], unit, amount) or {}).get(metric) for name in group["trials"]]
+        values = [stage_value(rows_of[name], unit, metric, (0, amount)) for name in group["trials"]]
         return None if None in values else statistics.fmean(value for value in values if value is not None)
 
     series = {f"{n}. {_values(g)}": [mean_at(g, amount) for amount in x] for n, g in enumerate(groups, 1)}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, TrialScheduler
 from ray.tune.schedulers.hyperband import _Bracket
 
@@ -10,25 +11,37 @@ from manyarms.experiment.search import TuneSettings
 
 def scheduler_for(settings: TuneSettings, trials: int) -> TrialScheduler | None:
     options = {
-        "time_attr": "budget",
+        "time_attr": "level",
         "metric": "score",
         "mode": "max",
-        "max_t": settings.budgets[-1],
+        "max_t": settings.levels[-1],
         "reduction_factor": settings.reduction,
     }
     if settings.scheduler == "asha":
         return ASHAScheduler(grace_period=1, **options)
     if settings.scheduler == "sha":
-        return _SuccessiveHalving(trials, settings.rungs, **options)
+        return _SuccessiveHalving(trials, settings.rungs, settings.concurrency or trials, **options)
     return None
 
 
 class _SuccessiveHalving(HyperBandScheduler):
     """HyperBand with a single bracket that holds every trial, which is synchronous successive halving."""
 
-    def __init__(self, trials: int, rungs: int, **options: Any) -> None:
+    def __init__(self, trials: int, rungs: int, concurrency: int, **options: Any) -> None:
         super().__init__(**options)
-        self._trials, self._rungs = trials, rungs
+        self._trials, self._rungs, self._concurrency = trials, rungs, concurrency
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
+        action = super().on_trial_result(tune_controller, trial, result)
+        if action == TrialScheduler.PAUSE:
+            # Tune counts a paused trial against its limit, and would never start those that it waits for.
+            tune_controller.search_alg.on_trial_complete(trial.trial_id)
+        return action
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        trial = super().choose_trial_to_run(tune_controller)
+        busy = sum(other.status in (Trial.PENDING, Trial.RUNNING) for other in tune_controller.get_trials())
+        return None if trial and trial.status == Trial.PAUSED and busy >= self._concurrency else trial
 
     def _create_bracket(self, s: int) -> _Bracket:
         return _Bracket(self._time_attr, self._trials, 1, self._max_t_attr, self._eta, self._rungs)

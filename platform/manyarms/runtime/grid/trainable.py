@@ -1,5 +1,6 @@
 """An experiment as a trainable for the user's own `tune.Tuner`."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from ray import tune
 from manyarms.experiment.job import Job
 from manyarms.experiment.source import Source
 from manyarms.experiment.yaml_files import dump_yaml
+from manyarms.runs.metrics import read_rows
 from manyarms.runs.transfer import read_files, write_files
 from manyarms.runtime.actors import install
 from manyarms.runtime.grid.plan import Prepare, shipment_for
@@ -49,8 +51,11 @@ def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
 
         def step(self) -> dict[str, Any]:
             sitting = self._open()
-            row = {} if self._job.finished else sitting.advance()
-            return row | sitting.finish() | {"done": True} if self._job.finished else row
+            if not self._job.finished:
+                self._latest |= (
+                    sitting.advance()
+                )  # Tune wants its metric in every report, measured anew or not
+            return self._latest | (sitting.finish() | {"done": True} if self._job.finished else {})
 
         def save_checkpoint(self, checkpoint_dir: str) -> None:
             sitting = self._open()
@@ -70,6 +75,10 @@ def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
         def _open(self) -> Sitting:
             if self._sitting is None:
                 self._sitting = Sitting(self._job, self._files, self.logdir)
+                rows = read_rows(self._sitting.folder.metrics)
+                self._latest = dict.fromkeys(self._job.objectives, math.nan) | {
+                    k: v for r in rows for k, v in r.items()
+                }
             return self._sitting
 
     return ManyarmsTrainable

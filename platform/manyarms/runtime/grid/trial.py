@@ -13,12 +13,12 @@ import ray
 from ray import tune
 from ray.train._internal.session import _TrainingResult
 
+from manyarms.experiment.budgets import milestones
 from manyarms.experiment.errors import InputError, RunError
-from manyarms.experiment.job import Metrics
 from manyarms.experiment.shipping import Shipment
 from manyarms.runs.files import to_json
 from manyarms.runtime.actors import install
-from manyarms.runtime.grid.outcomes import ERROR_FILE, STOPPED_FILE, row_at, trial_folder
+from manyarms.runtime.grid.outcomes import ERROR_FILE, STOPPED_FILE, row_at, stage_value, trial_folder
 from manyarms.runtime.grid.plan import GridPlan
 from manyarms.runtime.grid.sitting import Sitting, leave_trial_directory
 
@@ -37,7 +37,7 @@ class GridContext:
 
 
 class GridTrial(tune.Trainable):
-    """Reports `budget`, the last rung reached, and `score`, the metric there with higher as better.
+    """Reports `level`, the last rung reached, and `score`, the metric there with higher as better.
 
     A trial's state is its run folder, not a Tune checkpoint. After a pause, a lost node or a resume, it
     reports the rungs that its folder's metrics already cover, and only then goes back to work. So the
@@ -55,26 +55,30 @@ class GridTrial(tune.Trainable):
         leave_trial_directory()
         context = self._context
         self._trial = context.plan.trials[new_config["index"]]
+        tune_settings = context.plan.tune
+        self._milestones = dict(
+            zip(tune_settings.levels, milestones(tune_settings, self._trial.total), strict=True)
+        )
         self._home = trial_folder(context.folder, self._trial).path
         self._files = ray.get(context.keeper.read.remote(self._home))
         self._rows = [json.loads(line) for line in self._files.get("metrics.jsonl", b"").split(b"\n")[:-1]]
         self._finished, self._failed = "result.json" in self._files, ERROR_FILE in self._files
-        self._report = {"budget": 0, "score": _WORST}
+        self._report = {"level": 0, "score": _WORST}
         return True
 
     def step(self) -> dict[str, Any]:
-        budgets = self._context.plan.tune.budgets
-        budget = next(budget for budget in budgets if budget > self._report["budget"])
-        last = budget == budgets[-1]
-        if STOPPED_FILE in self._files and not self._reached(budget):
+        levels = self._context.plan.tune.levels
+        level = next(level for level in levels if level > self._report["level"])
+        last = level == levels[-1]
+        if STOPPED_FILE in self._files and not self._reached(level):
             return self._report | {"done": True}
         try:
-            self._work_towards(budget)
+            self._work_towards(level)
         except Exception as error:
             # Tune is told of a worst score, since a scheduler may wait for ever on a trial that raised.
             self._fail(error)
-        if arrived := self._reached(budget):
-            self._report = {"budget": budget, "score": self._score(budget)}
+        if arrived := self._reached(level):
+            self._report = {"level": level, "score": self._score(level)}
         return self._report | {"done": arrived and last}
 
     def save(self, checkpoint_dir: str | None = None) -> _TrainingResult:
@@ -85,15 +89,15 @@ class GridTrial(tune.Trainable):
             sitting, self._sitting = self._sitting, None
             sitting.close()
 
-    def _work_towards(self, budget: int) -> None:
-        if self._reached(budget):
+    def _work_towards(self, level: int) -> None:
+        if self._reached(level):
             return
         if self._sitting is None:
             job = self._context.plan.prepare(self._trial.point.source)
             self._sitting = Sitting(job, self._files, self.logdir, self._send_home)
             del self._rows[sum(row[job.unit] <= job.done for row in self._rows) :]
         sitting, deadline = self._sitting, time.monotonic() + _SECONDS_BETWEEN_REPORTS
-        while not self._reached(budget) and time.monotonic() < deadline:
+        while not self._reached(level) and time.monotonic() < deadline:
             if not sitting.job.finished:
                 self._rows.append(json.loads(to_json(sitting.advance())))
             if sitting.job.finished:
@@ -102,21 +106,23 @@ class GridTrial(tune.Trainable):
         if self._finished:
             self._send_home()
             self.cleanup()
-        elif self._reached(budget):
+        elif self._reached(level):
             sitting.run.checkpoint()  # the scheduler may stop or pause it here
 
-    def _reached(self, budget: int) -> bool:
-        last = budget == self._context.plan.tune.budgets[-1]
-        return self._finished or self._failed or (not last and self._row(budget) is not None)
-
-    def _row(self, budget: int) -> Metrics | None:
+    def _reached(self, level: int) -> bool:
         plan = self._context.plan
-        return row_at(self._rows, plan.job_type.unit, self._trial.total * budget / plan.tune.budgets[-1])
+        if self._finished or self._failed or level == plan.tune.levels[-1]:
+            return self._finished or self._failed
+        return row_at(self._rows, plan.job_type.unit, self._milestones[level]) is not None
 
-    def _score(self, budget: int) -> float:
-        settings = self._context.plan.tune
-        value = (self._row(budget) or {}).get(settings.metric or "")
-        return _WORST if value is None else value if settings.mode == "max" else -value
+    def _score(self, level: int) -> float:
+        plan = self._context.plan
+        start = max((amount for earlier, amount in self._milestones.items() if earlier < level), default=0)
+        stage = start, self._milestones[level]
+        if self._failed and row_at(self._rows, plan.job_type.unit, stage[1]) is None:
+            return _WORST
+        value = stage_value(self._rows, plan.job_type.unit, str(plan.tune.metric), stage, plan.tune.discount)
+        return _WORST if value is None else value if plan.tune.mode == "max" else -value
 
     def _send_home(self) -> None:
         assert self._sitting is not None

@@ -2,18 +2,18 @@ import statistics
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-import safetensors.torch
 import torch
 
 import manyarms
 from manyarms import InputError
 from manyarms.experiment.source import Source
-from manyarms.jobs.fedex.federation import Federation
+from manyarms.jobs.fedex.data import load_federation
 from manyarms.jobs.fedex.job import FedExJob
 from manyarms.jobs.fedex.settings import FederationData, FedExSettings
 from manyarms.runtime.threads import limited_threads
-from tests.support import FEDEX, FIXTURES, ROOT, needs_cuda, outside_data, reproducible, rows_of
+from tests.support import FEDEX, FIXTURES, ROOT, needs_cuda, outside_data, rows_of
 
 MODELS = """
 from torch import nn
@@ -24,6 +24,21 @@ def normalised(features, outputs, width=8):
 
 def no_arguments():
     return nn.LazyLinear(10)
+
+def with_defaults(width=5, depth=1, *, outputs):
+    assert (width, depth) == (5, 1)
+    return nn.Linear(64, outputs)
+
+def other_names(inputs, classes):
+    return nn.Linear(inputs, classes)
+
+def masked(features, outputs):
+    model = nn.Linear(features, outputs)
+    model.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(3))
+    return model
+
+def wrong_width():
+    return nn.Linear(3, 10)
 
 def too_narrow(features, outputs):
     return nn.Linear(features, 3)
@@ -73,6 +88,17 @@ def test_the_guard_saves_the_average_and_can_be_turned_off(run):
     assert guarded["test_accuracy"] > 0.7 > 0.4 > unguarded["test_accuracy"]
 
 
+def test_the_guard_lets_a_large_honest_client_through(run):
+    rng, sites = np.random.default_rng(0), [0] * 3000 + list(range(1, 10)) * 20
+    x = rng.normal(size=(len(sites), 20))
+    table = (
+        pd.DataFrame(x).add_prefix("x").assign(site=sites, y=(x @ rng.normal(size=(20, 5))).argmax(axis=1))
+    )
+    table.to_csv("t.csv", index=False)
+    lopsided = {"data": {"table": "t.csv", "label": "y", "client": "site"}, "clients_per_round": 10}
+    assert run(FEDEX | lopsided | {"space": {"lr": [0.03]}})["test_accuracy"] > 0.85
+
+
 def test_clients_that_overflow_are_counted_and_left_out_even_without_the_guard(run):
     result = run(FEDEX, {"space": {"lr": [0.1, 1e30]}, "norm_guard": False, "rounds": 10})
     assert result["diverged_updates"] == sum(row["diverged"] for row in rows_of(result)) > 0
@@ -97,8 +123,10 @@ def test_the_parkinsons_patients(run):
     data = {"table": table, "target": "total_UPDRS", "client": "subject#", "drop": ["motor_UPDRS"]}
     result = run(FEDEX, {"data": data, "space": {"lr": [0.003, 0.01]}, "clients_per_round": 21, "rounds": 20})
     assert result["clients"] == 42
-    split = Federation.load(FederationData(**data), seed=0)
-    assert result["test_rmse"] < split.y[split.test].std() * split.target_scale  # the best constant's
+    rows = load_federation(FederationData(**data), 0, Path())
+    assert (
+        result["test_rmse"] < rows.y[rows.split.pooled.test].std() * rows.target_scale
+    )  # the best constant's
 
 
 def test_your_own_model_trains_and_loads_in_plain_torch(run):
@@ -108,14 +136,18 @@ def test_your_own_model_trains_and_loads_in_plain_torch(run):
     assert torch.equal(torch.get_rng_state(), before)
     assert result["test_accuracy"] > 0.3
     net = __import__("nets").normalised(64, 10, width=24)
-    net.load_state_dict(safetensors.torch.load_file("run-0/model.safetensors"))
+    net.load_state_dict(torch.load("run-0/model.safetensors"))
     assert net[1].running_mean.abs().sum() > 0
     assert manyarms.load("run-0/policy.safetensors").best_config == result["best_config"]
 
 
-def test_a_factory_may_take_no_arguments(run):
-    experiment = FEDEX | {"model": {"factory": "nets:no_arguments"}, "space": {"lr": [0.3]}}
-    assert reproducible(run(experiment)) == reproducible(run(experiment))
+@pytest.mark.parametrize("name", ["no_arguments", "with_defaults", "other_names", "masked"])
+def test_any_factory_of_a_linear_model_trains_as_the_built_in_one(run, name):
+    own, built_in = (
+        run(FEDEX | {"model": model, "space": {"lr": [0.3]}})
+        for model in ({"factory": f"nets:{name}"}, {"kind": "linear"})
+    )
+    assert own["test_loss"] == pytest.approx(built_in["test_loss"], rel=1e-5)
 
 
 @pytest.mark.parametrize(("name", "factors"), [("space_flat.yaml", 1), ("space_factored.yaml", 3)])
@@ -151,7 +183,18 @@ def test_a_space_file_is_read_safely_and_checked():
         ({"data.clients": 900, "data.dirichlet": None}, "no client has enough rows"),
         ({"model": {"kind": "linear"}}, "dropout would do nothing"),
         ({"model": {"factory": "nets:too_narrow"}}, r"must give a tensor of shape \(2, 10\)"),
-        ({"model": {"factory": "nets:normalised", "options": {"depth": 1}}}, "called with"),
+        (
+            {"model": {"factory": "nets:normalised", "options": {"depth": 1}}},
+            "unexpected keyword argument 'depth'",
+        ),
+        ({"model": {"factory": "nets:wrong_width"}}, r"fails on torch.float32 inputs of shape \(2, 64\)"),
+        ({"model.kind": "lstm"}, "lstm goes with a play"),
+        ({"space.lr": ["0.1"]}, "'0.1' cannot be used"),
+        ({"train.lr": 0.5}, "train.lr: the space always sets this"),
+        ({"data.unseen_clients": 12}, "there are 12 clients"),
+        ({"data.unseen_clients": 9}, "there are 3 clients that train"),
+        ({"evaluation.select_by": "finetuned_validation_loss"}, "needs finetune"),
+        ({"perturb": {"arms": 3}}, "give some under train"),
         ({"norm_guard": 0.5}, "1 or more"),
     ],
 )

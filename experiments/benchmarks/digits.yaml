@@ -1,0 +1,20 @@
+# The outer search on handwritten digits, for benchmarks/fedex_search.py.
+job: fedex
+workers: 0
+data: {builtin: digits, clients: 30, dirichlet: 0.5}
+rounds: 50
+evaluation: {every: 50, finetune: true}
+train:
+  lr: {loguniform: [1e-4, 1]}
+  momentum: {uniform: [0, 1]}
+  weight_decay: {loguniform: [1e-5, 0.1]}
+  epochs: {randint: [1, 6]}
+  batch_size: {choice: [8, 16, 32, 64, 128]}
+  dropout: {uniform: [0, 0.5]}
+server:
+  lr: {loguniform: [0.1, 10]}
+  momentum: {choice: [0, 0.9]}
+  decay: {choice: [0.99, 0.997, 0.999, 0.9997, 0.9999]}
+fedex: {gamma: {uniform: [0, 1]}}
+perturb: {arms: 27, eps: 0.1}
+tune: {budget: 450, scheduler: sha, rungs: 3, metric: refine_loss}

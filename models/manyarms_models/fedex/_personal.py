@@ -1,0 +1,106 @@
+"""pFedEx: a FedEx policy with a distribution for each client."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from manyarms_models import checks
+from manyarms_models.fedex._base import Draw, FirstBaseline, Policy
+from manyarms_models.fedex._feedback import Feedback
+from manyarms_models.fedex._hypernetwork import CODE_WIDTH, Adam, Hypernetwork
+from manyarms_models.state import State
+
+_SMALLEST_PROBABILITY = 1e-8
+
+
+class PFedExPolicy(Policy):
+    """A hypernetwork maps each client's fixed random code to its own probabilities θ(c) (FederatedScope).
+
+    A round is one Adam step that lowers Σ w (s − λ) ln θ(c)[a] over the clients c and their choices a, with
+    s, w and λ as in `FedExPolicy`. A code says nothing of a client's data, so nothing carries over to
+    new clients.
+
+    Args:
+        space: A factored or a flat space; see `SearchSpace`.
+        clients: How many there are. They are numbered from 0.
+        lr: Adam's step.
+        gamma, diff, cutoff, first_baseline, seed: As in `FedExPolicy`. The entropy is the clients' mean.
+    """
+
+    def __init__(
+        self,
+        space: Mapping[str, Any],
+        clients: int,
+        *,
+        lr: float = 0.01,
+        gamma: float = 0.0,
+        diff: bool = False,
+        cutoff: float = 0.0,
+        first_baseline: FirstBaseline = "round",
+        seed: int | None = 0,
+    ) -> None:
+        super().__init__(space, gamma, diff, cutoff, first_baseline, seed)
+        self.clients = checks.whole_number("clients", clients, at_least=1)
+        self.lr = checks.number("lr", lr, at_least=0, at_most=1e3)
+        rng = np.random.default_rng(self.seed)
+        self._network, self._adam = Hypernetwork.random(self.space.sizes, rng), Adam({}, {})
+        self._codes = rng.normal(0, math.sqrt(1 / CODE_WIDTH), (self.clients, CODE_WIDTH))
+        self._logits = self._network.logits(self._codes)
+        self._record_certainty()
+
+    @property
+    def client_configs(self) -> list[dict[str, Any]]:
+        """Each client's likeliest configuration."""
+        arms = np.column_stack([logits.argmax(axis=1) for logits in self._logits])
+        return [self.space.config(row) for row in arms.tolist()]
+
+    def sample(self, client: int) -> Draw:
+        """Draw that client's configuration. It depends only on the seed, the round and the client."""
+        if checks.whole_number("client", client, at_least=0) >= self.clients:
+            raise ValueError(f"client is {client}; the clients are 0 to {self.clients - 1}.")
+        return self._draw([logits[client] for logits in self._logits], (1, int(client)))
+
+    def update(
+        self, arms: ArrayLike, before: ArrayLike, after: ArrayLike, counts: ArrayLike, *, clients: ArrayLike
+    ) -> None:
+        """Learn from one round, as `FedExPolicy.update` does. `clients` says whose each report is."""
+        self._learn(
+            Feedback.checked(self.space.sizes, arms, before, after, counts, senders=(clients, self.clients))
+        )
+
+    def get_state(self) -> State:
+        state = super().get_state()
+        own = {"codes": self._codes, "network": vars(self._network), "adam": vars(self._adam)}
+        return state | {"options": state["options"] | {"lr": self.lr}} | copy.deepcopy(own)
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        state = copy.deepcopy(state)
+        policy = cls(state["space"], len(state["codes"]), **state["options"])
+        policy._network, policy._adam = Hypernetwork(**state["network"]), Adam(**state["adam"])
+        policy._codes = state["codes"]
+        policy._logits = policy._network.logits(policy._codes)
+        sizes = tuple(logits.shape[1] for logits in policy._logits)
+        if sizes != policy.space.sizes:
+            raise ValueError(
+                f"The stored policy has {sizes} choices, but its space has {policy.space.sizes}."
+            )
+        policy._restore(state)
+        if not policy._traces["entropy"]:  # weights that come with no history
+            policy._record_certainty()
+        return policy
+
+    def _descend(self, feedback: Feedback, advantages: np.ndarray, baseline: float) -> None:
+        clients, arms = feedback.clients, feedback.arms
+        chances = np.column_stack([logits[clients, arms[:, j]] for j, logits in enumerate(self._logits)])
+        weighted = feedback.counts / feedback.counts.sum() * advantages
+        # Probabilities are clipped from below, and there the loss is flat.
+        factors = weighted[:, None] * (chances >= math.log(_SMALLEST_PROBABILITY))
+        gradients = self._network.gradients(self._codes[clients], arms, factors)
+        self._adam.step(self._network.weights, gradients, self.lr)
+        self._network.power_iteration()
+        self._logits = self._network.logits(self._codes)

@@ -1,0 +1,45 @@
+"""A federation from a play: each speaker is a client who predicts their own next character."""
+
+import numpy as np
+
+from manyarms.data.plays import read_play
+from manyarms.experiment.errors import SettingError
+from manyarms.jobs.fedex.data.federation import Federation, Shard, Split
+from manyarms.jobs.fedex.data.settings import FederationData
+
+_DEFAULT_WINDOW = 40
+_DEFAULT_MIN_CHARACTERS = 2000
+
+
+def from_play(data: FederationData, seed: int) -> Federation:
+    """A row is a window of text, and its target the same window one character on.
+
+    Windows do not overlap and are split by position, so no held-out character is ever a training target.
+    """
+    assert data.play is not None
+    play, window = read_play(data.play), data.window or _DEFAULT_WINDOW
+    fewest = max(data.min_characters or _DEFAULT_MIN_CHARACTERS, window + 1)
+    texts = {speaker: text for speaker, text in play.speeches.items() if len(text) >= fewest}
+    if not texts:
+        most = max(map(len, play.speeches.values()))
+        raise SettingError(
+            "data.min_characters", f"no speaker says {fewest:,} characters; the most is {most:,}. Lower it."
+        )
+    alphabet = "".join(sorted(set().union(*texts.values())))
+    inputs, targets, shards, start = [], [], [], 0
+    for text in texts.values():
+        codes, rows = _points(alphabet).searchsorted(_points(text)), (len(text) - 1) // window
+        inputs.append(codes[: rows * window].reshape(rows, window))
+        targets.append(codes[1 : rows * window + 1].reshape(rows, window))
+        shards.append(Shard.by_position(np.arange(start, start + rows), data))
+        start += rows
+    description = (
+        f"{data.play.name}: {len(texts):,} speakers with {fewest:,} characters or more (of "
+        f"{len(play.speeches):,}), {start:,} windows of {window:,}, {len(alphabet):,} different characters"
+    ) + (f"; {play.unattributed:,} paragraph(s) without a speaker left out" if play.unattributed else "")
+    x, y, split = np.concatenate(inputs), np.concatenate(targets), Split.of(shards, data, seed)
+    return Federation(x, y, len(alphabet), split, list(texts), {"alphabet": alphabet}, description)
+
+
+def _points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), np.uint32)

@@ -1,0 +1,35 @@
+"""The outer search's arms: each trial's space is a few neighbours of the configuration that it drew."""
+
+from dataclasses import replace
+
+from manyarms.experiment.errors import SettingError
+from manyarms.experiment.search import Point, TuneSettings
+from manyarms.experiment.settings import Block
+from manyarms.jobs.fedex.settings import NO_RANGES, Perturbation
+from manyarms.jobs.fedex.streams import Stream
+from manyarms_models.fedex import neighbours
+
+
+class _WithPerturbation(Block):
+    perturb: Perturbation
+
+
+def with_neighbours(point: Point, tune: TuneSettings) -> Point:
+    """The trial with a flat `space` in place of `perturb`, so that its settings run alone like any others."""
+    values = dict(point.source.values)
+    if (given := values.pop("perturb", None)) is None:
+        return point
+    perturb = replace(point.source, values={"perturb": given}).validated(_WithPerturbation).perturb
+    ranges = {
+        key.removeprefix("train."): each for key, each in point.ranges.items() if key.startswith("train.")
+    }
+    if not ranges:
+        raise SettingError("perturb", NO_RANGES)
+    if "space" in values:
+        raise SettingError("space", "perturb makes each trial's space; remove one of the two.")
+    if "test" in str(tune.metric):
+        raise SettingError("tune.metric", "this search must not select on the test set. Use validation_loss.")
+    rng = Stream.NEIGHBOURS.rng(tune.seed or 0, point.sample)
+    values["space"] = neighbours(values["train"], ranges, perturb.arms, perturb.eps, rng)
+    values["train"] = {name: value for name, value in values["train"].items() if name not in ranges}
+    return replace(point, source=replace(point.source, values=values))

@@ -1,0 +1,21 @@
+"""Random streams. Each depends only on the seed and on what it is for, so any process can repeat it."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    # Stored runs resume on these numbers.
+    SPLIT = 0
+    COHORT = 1
+    TRAINING = 2
+    UNSEEN = 3
+    NOISE = 4
+    SPEED = 5
+    ABSENCE = 6
+    FINE_TUNING = 7
+    NEIGHBOURS = 8
+
+    def rng(self, seed: int, *key: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(self), *key)))

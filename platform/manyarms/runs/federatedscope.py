@@ -1,0 +1,178 @@
+"""FederatedScope's policy checkpoints: `*_fedex.yaml`, and `*_pfedex.pt` for personalised policies."""
+
+import base64
+import io
+import math
+import pickle
+import re
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from scipy.special import log_softmax
+
+from manyarms.experiment.errors import InputError
+from manyarms.experiment.text import decode, read_bytes
+from manyarms.experiment.yaml_files import PlainLoader, parse_yaml, read_yaml
+from manyarms.runs.files import write_atomically
+from manyarms_models.fedex import FedExPolicy, PFedExPolicy
+
+_TRACES = ("entropy", "mle", "global", "refine")
+_TRUNK = {"trunk.0": "EncNet.fc_layer.0", "trunk.1": "EncNet.fc_layer.2"}
+
+
+def import_federatedscope(
+    path: str | PathLike[str], space: Mapping[str, Any] | str | PathLike[str], **options: Any
+) -> FedExPolicy | PFedExPolicy:
+    """The policy in a `*_fedex.yaml` or `*_pfedex.pt` file. Nothing that the file names is run.
+
+    Neither file holds the space or the options, so give the `space`, or its file, and the policy's `options`.
+    A `*_fedex.yaml` gets FederatedScope's default `sched`, `auto`, unless you give another.
+    """
+    path = Path(path)
+    definition = space if isinstance(space, Mapping) else read_yaml(Path(space)).value
+    if path.suffix == ".pt":
+        return _personalised(path, definition, options)
+    return _shared(path, FedExPolicy(definition, **{"sched": "auto"} | options))
+
+
+def export_federatedscope(policy: FedExPolicy, path: str | PathLike[str]) -> None:
+    """Write a `*_fedex.yaml` file, in plain YAML, that FederatedScope can restore from."""
+    if not isinstance(policy, FedExPolicy):
+        raise ValueError(f"Only a FedExPolicy can be exported, not a {type(policy).__name__}.")
+    state = policy.get_state()
+    stored = {
+        "z": [logits.tolist() for logits in state["logits"]],
+        "store": list(map(float, state["accumulators"])),
+    }
+    write_atomically(Path(path), yaml.safe_dump(stored | {"stop": policy.stopped} | policy.traces).encode())
+
+
+class _Loader(PlainLoader):
+    """Reads the tags under which numpy's numbers get dumped as bare data, and calls nothing."""
+
+    def numpy_scalar(self, node: yaml.Node) -> float:
+        try:
+            dtype, content = node.value
+            fields = {key.value: value.value for key, value in dtype.value}
+            code, order = fields["args"][0].value, fields["state"][1].value
+            if not re.fullmatch(r"[<>|=][fiub][1248]", order + code):
+                raise ValueError
+            return np.frombuffer(base64.b64decode(content.value), order + code).item()
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise yaml.MarkedYAMLError(
+                problem="this is no numpy number", problem_mark=node.start_mark
+            ) from None
+
+
+for _module in ("numpy.core", "numpy._core"):
+    _Loader.add_constructor(
+        f"tag:yaml.org,2002:python/object/apply:{_module}.multiarray.scalar", _Loader.numpy_scalar
+    )
+
+
+def _shared(path: Path, policy: FedExPolicy) -> FedExPolicy:
+    stored = parse_yaml(decode(read_bytes(path), path), str(path), _Loader).value
+    if isinstance(stored, dict) and "z" not in stored and "refine" in stored:
+        raise InputError(
+            f"{path}: it has no z, so its policy is personalised. Give the *_pfedex.pt beside it."
+        )
+    keys = ("z", "store", "stop", *_TRACES)
+    if not isinstance(stored, dict) or any(key not in stored for key in keys):
+        raise InputError(f"{path}: this is no FedEx checkpoint, which has the keys {', '.join(keys)}.")
+    logits = [
+        _numbers(path, "each entry of z", z)
+        for z in (stored["z"] if isinstance(stored["z"], list) else [None])
+    ]
+    store, traces = (
+        _numbers(path, "store", stored["store"]),
+        {name: _numbers(path, name, stored[name]) for name in _TRACES},
+    )
+    _require_sizes(path, tuple(map(len, logits)), policy.space.sizes)
+    if not all(np.isfinite(values).all() for values in (*logits, store)) or (store < 0).any():
+        raise InputError(
+            f"{path}: z or store is not finite, as happens once a client has diverged. Start afresh."
+        )
+    rounds = len(traces["refine"])
+    lengths = [len(store), *map(len, traces.values())]
+    if lengths != [len(logits), rounds + 1, rounds + 1, rounds, rounds] or not isinstance(
+        stored["stop"], bool
+    ):
+        raise InputError(f"{path}: stop, store and the traces do not fit together; the file is damaged.")
+
+    total = weight = 0.0
+    for score in (traces["refine"] - traces["global"] if policy.diff else traces["refine"]).tolist():
+        if math.isfinite(score):
+            total, weight = policy.gamma * total + score, policy.gamma * weight + 1
+    logits = [log_softmax(z) for z in logits]
+    learnt = {"logits": logits, "accumulators": store.tolist(), "theta_sums": list(map(np.exp, logits))}
+    history = {"baseline": [total, weight], "stopped": stored["stop"], "traces": traces}
+    return FedExPolicy.from_state(policy.get_state() | learnt | history)
+
+
+def _personalised(path: Path, space: Mapping[str, Any], options: dict[str, Any]) -> PFedExPolicy:
+    codes, tensors = _read_tensors(path)
+    state = PFedExPolicy(space, len(codes), **options).get_state()
+    network, sizes = state["network"], tuple(map(len, state["theta_sums"]))
+    heads = sum(bool(re.fullmatch(r"out\.\d+\.0\.weight", name)) for name in tensors)
+    _require_sizes(path, tuple(len(tensors.get(f"out.{j}.0.weight", ())) for j in range(heads)), sizes)
+    places = {}
+    for ours, theirs in _TRUNK.items():
+        places |= {
+            f"{theirs}.weight_{end}": (part, ours)
+            for end, part in (("orig", "weights"), ("u", "left"), ("v", "right"))
+        }
+    for j, size in enumerate(sizes):
+        places |= {f"out.{j}.0.weight": ("weights", f"head.{j}"), f"out.{j}.0.bias": ("weights", f"bias.{j}")}
+        tensors.setdefault(f"out.{j}.0.bias", np.zeros(size))  # early versions had none
+    for name, (part, ours) in places.items():
+        network[part][ours] = _like(path, name, tensors.pop(name, None), network[part][ours])
+    if tensors:
+        raise InputError(f"{path}: policy_net has {', '.join(tensors)}, which pFedEx's network does not.")
+    state["codes"] = _like(path, "client_encodings", codes, state["codes"])
+    return PFedExPolicy.from_state(state | {"traces": {name: np.zeros(0) for name in _TRACES}})
+
+
+def _read_tensors(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    import torch
+
+    content = io.BytesIO(read_bytes(path))
+    try:
+        stored = torch.load(content, map_location="cpu", weights_only=True)
+        tensors = {name: tensor.detach().double().numpy() for name, tensor in stored["policy_net"].items()}
+        return np.atleast_2d(stored["client_encodings"].detach().double().numpy()), tensors
+    except (
+        pickle.UnpicklingError,
+        AttributeError,
+        EOFError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ):
+        raise InputError(
+            f"{path}: this is no pFedEx checkpoint, with client_encodings and policy_net as plain tensors."
+        ) from None
+
+
+def _like(path: Path, name: str, found: np.ndarray | None, wanted: np.ndarray) -> np.ndarray:
+    if found is None or found.shape != wanted.shape or not np.isfinite(found).all():
+        raise InputError(f"{path}: {name} must be there, finite and of shape {wanted.shape}.")
+    return found
+
+
+def _numbers(path: Path, key: str, values: Any) -> np.ndarray:
+    if not isinstance(values, list) or not all(type(value) in (int, float) for value in values):
+        raise InputError(f"{path}: {key} must be a list of numbers.")
+    return np.array(values, np.float64)
+
+
+def _require_sizes(path: Path, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if found != wanted:
+        raise InputError(
+            f"{path}: its factors have {list(found)} choices, but the space's have {list(wanted)}. "
+            "Give the space that it was trained on."
+        )

@@ -1,0 +1,159 @@
+import csv
+import json
+import os
+import signal
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from ray import tune
+
+import manyarms
+from manyarms import InputError, RunError
+from manyarms.runtime.grid import runner
+from tests.support import DIGITS, FEDEX, contents, reproducible
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+ENV = """
+import os, pathlib, gymnasium, numpy as np
+
+class Paying(gymnasium.Env):
+    '''It pays `pay` whatever is played, and notes each process that plays it.'''
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
+
+    def __init__(self, pay, folder):
+        self.pay, self.folder = pay, pathlib.Path(folder)
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1), {}
+
+    def step(self, arm):
+        if self.pay < 0 and not (self.folder / "mended").exists():
+            raise KeyError("<b>my own bug")
+        (self.folder / f"{self.pay}-{os.getpid()}.played").touch()
+        return np.ones(1), self.pay, True, False, {}
+"""
+
+
+def paying(pays, **tune_block):
+    Path("paying.py").write_text(ENV)
+    options = {"pay": {"grid_search": list(pays)}, "folder": str(Path.cwd())}
+    data = {"env": "paying:Paying", "options": options}
+    return {"job": "bandit", "data": data, "steps": 18, "tune": tune_block}
+
+
+def steps_by_pay(result):
+    return {
+        t["varied"]["data.options.pay"]: (t["result"] or {}).get("step") or t["status"]
+        for t in result["trials"]
+    }
+
+
+def test_each_trial_gives_the_result_of_its_settings_alone_and_actors_are_reused(run):
+    grid = {"seed": {"grid_search": [0, 1]}, "policy.alpha": {"grid_search": [0.25, 30]}}
+    result = run(DIGITS | {"policy": {"kind": "thompson"}}, grid)
+    for trial in result["trials"]:
+        stored = json.loads(Path("run-0/trials", trial["name"], "result.json").read_text())
+        assert reproducible(stored) == reproducible(run(trial["config"]))
+        assert trial["result"] == reproducible(stored)[0]
+    assert [group["varied"] for group in result["groups"]] == [{"policy.alpha": 0.25}, {"policy.alpha": 30}]
+    with Path("run-0/leaderboard.csv").open(encoding="utf-8-sig") as file:
+        first = next(csv.DictReader(file))
+    assert float(first["mean_reward"]) == max(trial["result"]["mean_reward"] for trial in result["trials"])
+    assert first["trial"] == f"trials/{result['best']['name']}"
+    assert manyarms.load(Path("run-0", first["trial"], "policy.safetensors")).features == 65
+
+
+def test_a_failed_trial_is_recorded_and_the_rest_go_on_in_the_same_actors(run):
+    result = run(paying([1, -1, 2, 3, 4, 5], concurrency=1))
+    assert [trial["status"] for trial in result["trials"]].count("finished") == 5
+    assert result["trials"][1]["error"] == "KeyError: '<b>my own bug'"
+    assert 'paying.py", line' in Path("run-0/trials/0002/error.txt").read_text()
+    assert len({path.stem.partition("-")[2] for path in Path().glob("*.played")}) == 1
+    page = manyarms.report("run-0").read_text()
+    assert "&lt;b&gt;my own bug" in page
+
+
+def test_a_grid_with_no_survivor_fails_and_resumes_once_mended(run):
+    with pytest.raises(RunError, match="(?s)No trial finished.*my own bug"):
+        run(paying([-1]))
+    Path("mended").touch()
+    assert manyarms.resume("run-0", progress=False)["best"]["result"]["mean_reward"] == -1
+
+
+def interrupted(experiment, after):
+    """Run into `out`, with Ctrl-C once so many trials have ended."""
+    end = runner._Watcher._end
+
+    def ending(watcher, *args):
+        end(watcher, *args)
+        if len(watcher.ended) >= after and not watcher.interrupted.is_set():
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with mock.patch.object(runner._Watcher, "_end", ending), pytest.raises(KeyboardInterrupt):
+        manyarms.run(experiment, out="out", progress=False)
+
+
+def test_resume_repeats_no_finished_trial_and_refuses_another_grid():
+    interrupted(paying([1, 2, 3, 4, 5], concurrency=1), after=2)
+    before = contents("out/trials/0001")
+    assert not Path("out/trials/0005/result.json").exists()
+    assert "unfinished" in manyarms.report("out").read_text()
+    for played in Path().glob("*.played"):
+        played.unlink()
+
+    file = Path("out/experiment.yaml")
+    original = file.read_text()
+    file.write_text(original.replace("4, 5]", "4, 6]"))
+    with pytest.raises(InputError, match="trial 0005's data.options"):
+        manyarms.resume("out", progress=False)
+    file.write_text(original)
+
+    result = manyarms.resume("out", progress=False)
+    assert [trial["result"]["mean_reward"] for trial in result["trials"]] == [1, 2, 3, 4, 5]
+    assert contents("out/trials/0001") == before
+    assert not list(Path().glob("[12]-*.played"))
+
+
+def test_successive_halving_keeps_the_best_third_even_over_a_resume():
+    interrupted(paying([5, 1, 9, -1, 7, 2, 8, 3, 4], scheduler="sha", concurrency=1), after=4)
+    reached = steps_by_pay(manyarms.resume("out", progress=False))
+    assert reached == {9: "finished", 8: 6, 7: 6, -1: "failed"} | dict.fromkeys([1, 2, 3, 4, 5], 2)
+
+
+def test_asha_stops_those_that_fall_behind(run):
+    result = run(paying([1, 9, 2, 3], scheduler="asha", concurrency=1))
+    assert steps_by_pay(result) == {1: "finished", 9: "finished", 2: 2, 3: 2}
+
+
+def test_a_fedex_grid_reserves_its_actors_on_two_cores(run):
+    result = run(FEDEX | {"workers": 2, "rounds": 2}, {"seed": {"grid_search": [0, 1]}})
+    trial = result["trials"][1]
+    assert trial["result"] == reproducible(run(trial["config"]))[0]
+
+
+def test_a_grid_that_can_never_fit_fails_at_once(run):
+    with pytest.raises(InputError, match="9999 worker.* do not fit"):
+        run(FEDEX, {"workers": {"grid_search": [1, 9999]}})
+    assert not Path("run-0").exists()
+
+
+def test_the_trainable_runs_and_checkpoints_under_a_plain_tuner(run, tmp_path):
+    experiment = DIGITS | {"log_every": 100, "policy": {"kind": "thompson"}}
+    results = tune.Tuner(
+        manyarms.trainable(experiment),
+        param_space={"policy": {"alpha": tune.grid_search([0.25, 30])}},
+        tune_config=tune.TuneConfig(
+            metric="mean_reward", mode="max", reuse_actors=True, max_concurrent_trials=1
+        ),
+        run_config=tune.RunConfig(
+            storage_path=str(tmp_path / "tune"),
+            verbose=0,
+            checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
+        ),
+    ).fit()
+    best, alone = results.get_best_result(), run(experiment)
+    assert (best.metrics["mean_reward"], best.metrics["pulls"]) == (alone["mean_reward"], alone["pulls"])
+    first = Path(best.path, "checkpoint_000000")
+    assert reproducible(manyarms.resume(first, progress=False)) == reproducible(alone)

@@ -1,0 +1,43 @@
+import csv
+import io
+
+import pytest
+from scipy import stats
+
+from manyarms.experiment.search import TuneSettings
+from manyarms.runtime.grid.leaderboard import as_csv, grid_result
+from manyarms.runtime.grid.outcomes import Outcome
+
+
+def board(*trials, mode="max"):
+    outcomes = [
+        Outcome(f"{n:04d}", {}, varied, status, {"score": score}, {}, None, [])
+        for n, (varied, score, status) in enumerate(trials, 1)
+    ]
+    return grid_result("bandit", TuneSettings(metric="score", mode=mode), outcomes)
+
+
+def test_seeds_are_grouped_with_a_student_interval():
+    scores = [0.2, 0.5, 0.9]
+    seeds = [({"a": 1, "seed": seed}, score, "finished") for seed, score in enumerate(scores)]
+    result = board(*seeds, ({"a": 2, "seed": 0}, 0.6, "finished"))
+    alone, grouped = result["groups"]
+    assert (alone["varied"], alone["low"], grouped["varied"]) == ({"a": 2}, None, {"a": 1})
+    assert (grouped["low"], grouped["high"]) == pytest.approx(
+        stats.ttest_1samp(scores, 0).confidence_interval()
+    )
+
+
+def test_neither_a_stopped_trial_nor_a_diverged_one_wins():
+    result = board(
+        ({"a": 1}, 0.1, "stopped"), ({"a": 2}, None, "finished"), ({"a": 3}, 7, "finished"), mode="min"
+    )
+    assert result["best"]["varied"] == result["groups"][0]["varied"] == {"a": 3}
+
+
+def test_cells_stay_text_in_a_spreadsheet():
+    texts = ["=1+1", " @SUM(A1)", "+x", "-x", "plain"]
+    result = board(*(({"a": text}, -1.5, "finished") for text in texts))
+    rows = list(csv.DictReader(io.StringIO(as_csv(result))))
+    assert [row["a"] for row in rows] == [f"'{text}" for text in texts[:-1]] + ["plain"]
+    assert rows[0]["score"] == "-1.5"
