@@ -36,11 +36,20 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-bench: setup .venv/.peers
+bench: setup .venv/.peers .venv-flower/.installed
 	$(BIN)/python -m benchmarks.bandit_speed
 	$(BIN)/python -m benchmarks.bandit_memory
 	$(BIN)/python -m benchmarks.bandit_quality
 	$(BIN)/python -m benchmarks.fedex_quality
+	$(BIN)/python -m benchmarks.fedex_speed --flower .venv-flower/bin/python
+	$(BIN)/python -m benchmarks.fedex_scale
+	$(BIN)/python -m benchmarks.scaling
+
+# Flower pins another Ray.
+.venv-flower/.installed: benchmarks/flower-requirements.txt
+	$(PYTHON) -m venv .venv-flower
+	.venv-flower/bin/pip install --quiet --requirement $<
+	touch $@
 
 .venv/.peers: benchmarks/requirements.txt .venv/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --requirement $<

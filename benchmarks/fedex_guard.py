@@ -1,0 +1,44 @@
+"""Does the norm guard harm honest clients? With and without it, at tame learning rates and at wild ones."""
+
+import argparse
+import statistics
+from pathlib import Path
+
+from benchmarks.fedex_search import TASKS, data_of
+from benchmarks.output import print_table
+from benchmarks.runs import EXPERIMENTS, result_of
+from manyarms.experiment.yaml_files import read_yaml
+
+SEEDS = range(5)
+RATES = {
+    "digits": {"tame": [0.03, 0.1, 0.3], "wild": [0.03, 0.1, 0.3, 1, 10]},
+    "parkinsons": {"tame": [0.003, 0.01, 0.03], "wild": [0.003, 0.01, 0.03, 0.1, 1]},
+    "shakespeare": {"tame": [0.3, 1, 2], "wild": [0.3, 1, 2, 10, 100]},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds the table and the play")
+    folder, rows = parser.parse_args().data, []
+    for task, measure in TASKS.items():
+        search = read_yaml(EXPERIMENTS / "benchmarks" / f"{task}.yaml").value
+        single = {key: search[key] for key in search.keys() - {"train", "server", "fedex", "perturb", "tune"}}
+        for name, rates in RATES[task].items():
+            common = data_of(task, folder) | {"space": {"lr": rates}, "evaluation.finetune": False}
+            on, off = (
+                [result_of(single, common | {"seed": s, "norm_guard": guard}) for s in SEEDS]
+                for guard in (True, False)
+            )
+            dropped = sum(run["dropped_updates"] for run in on) / sum(run["updates"] for run in on)
+            means = (
+                statistics.fmean(run[f"test_{measure}"] or float("nan") for run in runs) for runs in (on, off)
+            )
+            rows.append([f"{task}, {measure}", name, *(f"{mean:.4g}" for mean in means), f"{dropped:.1%}"])
+    print_table(
+        f"Test figures over {len(SEEDS)} seeds", ["task", "rates", "guard", "no guard", "dropped"], rows
+    )
+
+
+if __name__ == "__main__":
+    main()
