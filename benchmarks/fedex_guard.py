@@ -25,7 +25,11 @@ def main() -> None:
         search = read_yaml(EXPERIMENTS / "benchmarks" / f"{task}.yaml").value
         single = {key: search[key] for key in search.keys() - {"train", "server", "fedex", "perturb", "tune"}}
         for name, rates in RATES[task].items():
-            common = data_of(task, folder) | {"space": {"lr": rates}, "evaluation.finetune": False}
+            common = data_of(task, folder) | {
+                "space": {"lr": rates},
+                "rounds": 50,
+                "evaluation": {"every": 50},
+            }
             on, off = (
                 [result_of(single, common | {"seed": s, "norm_guard": guard}) for s in SEEDS]
                 for guard in (True, False)

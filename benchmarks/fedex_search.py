@@ -2,14 +2,22 @@
 
 import argparse
 import statistics
+import sys
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from scipy import stats
 
 from benchmarks.output import print_table
-from benchmarks.runs import EXPERIMENTS, result_of
-from manyarms.runtime.connection import connected
+from benchmarks.runs import EXPERIMENTS
+from manyarms.experiment.budgets import milestones
+from manyarms.experiment.job import Metrics, Result
+from manyarms.experiment.search import tune_settings
+from manyarms.experiment.source import Source
+from manyarms.jobs.fedex.job import FedExJob
+from manyarms.jobs.fedex.settings import FedExSettings
+from manyarms.runtime.grid.plan import GridPlan
+from manyarms.runtime.threads import limited_threads
 
 TASKS = {"digits": "accuracy", "parkinsons": "rmse", "shakespeare": "accuracy"}
 SEARCHES = {"random search": "none", "successive halving": "sha"}
@@ -26,31 +34,55 @@ def with_interval(values: list[float], sign: str = "") -> str:
     return f"{statistics.fmean(values):{sign}.3f} ± {half:.3f}"
 
 
-def winner(task: str, overrides: dict[str, Any]) -> dict[str, Any]:
-    """The result of the trial that validation picked."""
-    return result_of(EXPERIMENTS / "benchmarks" / f"{task}.yaml", overrides)["best"]["result"]
+def winner(source: Source) -> Result:
+    """The result of the trial that the search picks.
+
+    It runs the trials that `manyarms run` would, to the same rungs, but in this process and with no run
+    folders, which takes a third of the time. A test holds the two to the same winner.
+    """
+    tune = tune_settings(source, FedExJob.objectives)
+    plan = GridPlan.of(source.overridden({"evaluation.finetune": False}), tune, FedExJob, prepared)
+    alive = [(trial, prepared(trial.point.source)) for trial in plan.trials]
+    for _, job in alive:
+        job.start(None)
+    for rounds in milestones(tune, plan.trials[0].total):
+        losses = {trial.number: advanced(job, rounds)[str(tune.metric)] for trial, job in alive}
+        alive.sort(key=lambda pair: np.nan_to_num(losses[pair[0].number], nan=np.inf))
+        del alive[max(1, len(alive) // tune.reduction) :]
+    # Only the winner is fine-tuned, since that plays no part in the choice.
+    job = prepared(alive[0][0].point.source.overridden({"evaluation.finetune": True}))
+    job.start(None)
+    advanced(job, job.total)
+    return job.result()
+
+
+def prepared(source: Source) -> FedExJob:
+    return FedExJob(source.settings(FedExSettings))
+
+
+def advanced(job: FedExJob, rounds: float) -> Metrics:
+    return [job.step() for _ in range(int(rounds) - job.done)][-1]
 
 
 def compare(task: str, folder: Path, seeds: int) -> None:
     rows = []
     for search, scheduler in SEARCHES.items():
-        common = data_of(task, folder) | {"tune.scheduler": scheduler}
+        source = Source.of(EXPERIMENTS / "benchmarks" / f"{task}.yaml")
+        source = source.overridden(data_of(task, folder) | {"tune.scheduler": scheduler})
         plain, fedex = (
-            [winner(task, common | {"seed": seed, "perturb.arms": arms}) for seed in range(seeds)]
+            [winner(source.overridden({"seed": seed, "perturb.arms": arms})) for seed in range(seeds)]
             for arms in ARMS
         )
         for model, key in (
             ("global", f"test_{TASKS[task]}"),
             ("fine-tuned", f"finetuned_test_{TASKS[task]}"),
         ):
-            # A winner whose model is not finite has no RMSE; it must spoil the mean, not drop out of it.
-            without, with_it = (
-                [r[key] if r[key] is not None else float("nan") for r in runs] for runs in (plain, fedex)
-            )
+            without, with_it = ([result[key] for result in results] for results in (plain, fedex))
             gains = [a - b for a, b in zip(with_it, without, strict=True)]
             rows.append(
                 [search, model, with_interval(without), with_interval(with_it), with_interval(gains, "+")]
             )
+            print(task, search, model, without, with_it, file=sys.stderr)
     header = ["search", "model", "without FedEx", "with", "difference"]
     print_table(f"{task}: test {TASKS[task]} over {seeds} seeds, with 95% intervals", header, rows)
     if means := [result["client_mean_rmse"] for result in plain if "client_mean_rmse" in result]:
@@ -63,7 +95,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
     arguments = parser.parse_args()
-    with connected("local", cpus=2):
+    with limited_threads(1):
         for task in arguments.tasks:
             compare(task, arguments.data, arguments.seeds)
 

@@ -29,6 +29,13 @@ FEDEX = {
     "model": {"kind": "mlp", "hidden": [16]},
     "space": {"lr": [0.01, 0.1, 0.3], "dropout": [0.0, 0.3], "momentum": [0, 0.5]},
 }
+FEDEX_SEARCH = {key: value for key, value in FEDEX.items() if key != "space"} | {
+    "rounds": 8,
+    "train": {"lr": {"loguniform": [0.001, 1]}, "epochs": {"randint": [1, 3]}, "batch_size": 32},
+    "server": {"momentum": {"choice": [0, 0.5]}},
+    "perturb": {"arms": 5, "eps": 0.1},
+    "tune": {"budget": 19, "scheduler": "sha", "reduction": 2},
+}
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 lacks_cuda = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -4,14 +4,14 @@ job: fedex
 workers: 0
 data: {play: tinyshakespeare.txt}
 model: {kind: lstm, hidden: [32]}
-rounds: 50
+rounds: 25
 clients_per_round: 5
-evaluation: {every: 50, finetune: true}
+evaluation: {every: 25, finetune: true}
 train:
-  lr: {loguniform: [1e-4, 1]}
+  lr: {loguniform: [0.01, 10]}
   momentum: {uniform: [0, 1]}
   weight_decay: {loguniform: [1e-5, 0.1]}
-  batch_size: {choice: [8, 16, 32, 64, 128]}
+  batch_size: {choice: [8, 16, 32]}
   dropout: {uniform: [0, 0.5]}
 server:
   lr: {loguniform: [0.1, 10]}
@@ -19,4 +19,4 @@ server:
   decay: {choice: [0.99, 0.997, 0.999, 0.9997, 0.9999]}
 fedex: {gamma: {uniform: [0, 1]}}
 perturb: {arms: 27, eps: 0.1}
-tune: {budget: 450, scheduler: sha, rungs: 3, metric: refine_loss}
+tune: {budget: 150, scheduler: sha, rungs: 2, metric: refine_loss}

@@ -2,11 +2,13 @@
 
 import functools
 import hashlib
+import importlib.metadata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from pydantic import Field, field_validator
 
 from manyarms.data.encoding import Encoded, encode
@@ -91,7 +93,10 @@ def digest(*arrays: np.ndarray) -> str:
 
 @functools.cache
 def _digits() -> Table:
-    from sklearn.datasets import load_digits  # a second to import, so only where it is used
-
-    digits = load_digits(as_frame=True)
-    return Table("digits", (digits.data / 16).assign(target=digits.target))
+    """The file behind `sklearn.datasets.load_digits`, whose import would cost every worker a second."""
+    file = importlib.metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(file), delimiter=",")
+    names = [f"pixel_{row}_{column}" for row in range(8) for column in range(8)]
+    return Table(
+        "digits", pd.DataFrame(rows[:, :-1] / 16, columns=names).assign(target=rows[:, -1].astype(int))
+    )

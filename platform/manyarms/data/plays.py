@@ -1,5 +1,6 @@
 """Reading a play as what each speaker says."""
 
+import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,12 @@ class Play:
 
 def read_play(path: Path) -> Play:
     """Empty lines separate speeches. A speech's first line is its speaker: `Name:`, or a name in capitals."""
-    text = "\n".join(line.strip() for line in decode(read_bytes(path), path).splitlines())
+    return _parse(read_bytes(path), path)
+
+
+@functools.lru_cache(maxsize=1)  # every trial of a grid reads the same play
+def _parse(content: bytes, path: Path) -> Play:
+    text = "\n".join(line.strip() for line in decode(content, path).splitlines())
     spoken: dict[str, list[str]] = {}
     unattributed = 0
     for paragraph in filter(None, re.split(r"\n{2,}", text.strip())):

@@ -130,6 +130,8 @@ def _init(**options: Any) -> None:
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(log_to_driver=False, configure_logging=False, **options)
+        # Ray has just dropped its handlers, and a logger with none at all prints to standard error.
+        logging.getLogger("ray").addHandler(logging.NullHandler())
     finally:
         if on_terminate is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray puts in its own
@@ -161,13 +163,10 @@ def _quiet() -> Iterator[None]:
 
     for handler in handlers:
         handler.addFilter(fatal_only)
-    silent = logging.NullHandler()  # a logger with no handler at all would print to standard error
-    logging.getLogger("ray").addHandler(silent)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"ray\b")
             yield
     finally:
-        logging.getLogger("ray").removeHandler(silent)
         for handler in handlers:
             handler.removeFilter(fatal_only)

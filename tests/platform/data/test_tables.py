@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_equal
+from sklearn.datasets import load_digits
 
 from manyarms import InputError
 from manyarms.data.labelled import Labelled, LabelledSettings
@@ -63,6 +64,13 @@ def test_numbers_are_standardised_and_missing_values_filled_and_counted():
 def test_names_that_look_like_numbers_or_gaps_stay_names():
     encoded, _, names = load(",,drive,label\n0,0,2wd,NA\n0,1,4wd,EU\n")
     assert (names, encoded.remarks) == (["EU", "NA"], "; one-hot: drive")
+
+
+def test_the_built_in_digits_are_scikit_learns():
+    labelled, theirs = Labelled.load(LabelledSettings(builtin="digits"), {}), load_digits()
+    assert_equal(labelled.encode().features, theirs.data / 16)
+    assert_equal(labelled.labels()[0], theirs.target)
+    assert labelled.inputs == theirs.feature_names
 
 
 def test_columns_can_be_dropped_or_declared_categorical():

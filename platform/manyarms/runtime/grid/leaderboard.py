@@ -25,6 +25,7 @@ def grid_result(job: str, tune: TuneSettings, outcomes: list[Outcome]) -> Result
     """`trials` in their own order, `groups` with the best first, and the `best` trial that finished."""
     trials = [
         {"name": o.name, "status": o.status, "varied": o.varied, "config": o.config, "result": o.result}
+        | ({"comparisons_passed": o.comparisons_passed} if o.status == "stopped" else {})
         | ({"error": o.error.splitlines()[-1]} if o.error else {})
         for o in outcomes
     ]
@@ -43,11 +44,13 @@ def value_of(trial: dict[str, Any], result: Result) -> float | None:
 
 
 def ranked(result: Result) -> list[dict[str, Any]]:
-    """A trial that was stopped early never ranks above one that ran to its end."""
-    return sorted(
-        result["trials"],
-        key=lambda t: (_STATUS_ORDER.index(t["status"]), _badness(value_of(t, result), result)),
-    )
+    """A trial that was stopped never ranks above one that went further."""
+
+    def order(trial: dict[str, Any]) -> tuple[float, ...]:
+        status = _STATUS_ORDER.index(trial["status"])
+        return status, -trial.get("comparisons_passed", 0), _badness(value_of(trial, result), result)
+
+    return sorted(result["trials"], key=order)
 
 
 def as_csv(result: Result) -> str:

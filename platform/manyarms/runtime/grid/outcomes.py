@@ -12,6 +12,7 @@ from manyarms.runtime.grid.plan import TrialPlan
 
 ERROR_FILE = "error.txt"
 STOPPED_FILE = "stopped"
+"""It holds how many of the scheduler's comparisons the trial had passed."""
 
 Status = Literal["finished", "stopped", "failed", "unfinished"]
 
@@ -61,6 +62,7 @@ class Outcome:
     timing: dict[str, Any]
     error: str | None
     rows: list[Metrics]
+    comparisons_passed: int = 0
 
     @classmethod
     def read(cls, grid: Path, name: str, config: dict[str, Any], varied: dict[str, Any]) -> "Outcome":
@@ -70,4 +72,5 @@ class Outcome:
         if result is None and rows and status != "failed":
             result = {key: value for row in rows for key, value in row.items() if not isinstance(value, dict)}
         error = (folder.path / ERROR_FILE).read_text(encoding="utf-8").strip() if status == "failed" else None
-        return cls(name, config, varied, status, result, timing, error, rows)
+        passed = int((folder.path / STOPPED_FILE).read_text()) if status == "stopped" else 0
+        return cls(name, config, varied, status, result, timing, error, rows, passed)

@@ -14,23 +14,30 @@ from manyarms.runtime.grid.plan import described, shown
 
 _LEADERS = 10
 _CURVES = 8
+_KEYS_IN_A_LABEL = 3
 
 
 def grid_summary(result: Result) -> dict[str, str]:
     lines = _overview(result)
-    for rank, group in enumerate(result["groups"][:_LEADERS], 1):
-        lines[f"{rank}."] = f"{_score(group)}  {described(group['varied'])}"
-    return lines
+    rows = [f"{_score(group)}  {described(group['varied'])}" for group in result["groups"][:_LEADERS]]
+    stopped = [trial for trial in ranked(result) if trial["status"] == "stopped"]
+    for trial in stopped[: max(0, _LEADERS // 2 - len(rows))]:
+        rows.append(f"{_number(value_of(trial, result))} when stopped  {described(trial['varied'])}")
+    return lines | {f"{rank}.": row for rank, row in enumerate(rows, 1)}
 
 
 def report_grid(job_type: type[Job[Any]], folder: RunFolder, result: Result, outcomes: list[Outcome]) -> None:
     metric, groups = result["metric"], result["groups"]
     figures: list[Figure] = []
-    if leaders := [group for group in groups if group["mean"] is not None][: 2 * _LEADERS]:
-        points = {f"{n}. {_values(g)}": (g["low"], g["mean"], g["high"]) for n, g in enumerate(leaders, 1)}
+    leaders = [group for group in groups if group["mean"] is not None][: 2 * _LEADERS]
+    if len(leaders) > 1:
+        points = {f"{n}. {_name(g)}": (g["low"], g["mean"], g["high"]) for n, g in enumerate(leaders, 1)}
         caption = "Trials that differ only in seed are one point, with a 95% interval."
-        figures.append(Intervals("Ranking", caption, metric, ", ".join(leaders[0]["varied"]), points))
-        figures.append(_curves(job_type.unit, metric, leaders[:_CURVES], outcomes))
+        keys = ", ".join(leaders[0]["varied"]) if len(leaders[0]["varied"]) <= _KEYS_IN_A_LABEL else ""
+        figures.append(Intervals("Ranking", caption, metric, keys, points))
+    stopped = [t for t in ranked(result) if t["status"] in ("stopped", "unfinished") and t["result"]]
+    if curves := [*leaders, *({"varied": t["varied"], "trials": [t["name"]]} for t in stopped)][:_CURVES]:
+        figures.append(_curves(job_type.unit, metric, curves, outcomes))
     if any(len(group["trials"]) > 1 for group in groups):
         rows = [[str(n), described(g["varied"]), _score(g)] for n, g in enumerate(groups, 1)]
         figures.append(Listing("Leaderboard", "Means over seeds.", ["rank", "settings", metric], rows))
@@ -63,16 +70,18 @@ def _overview(result: Result) -> dict[str, str]:
 def _curves(unit: str, metric: str, groups: list[dict[str, Any]], outcomes: list[Outcome]) -> Lines:
     rows_of = {outcome.name: outcome.rows for outcome in outcomes}
     longest = max((rows_of[group["trials"][0]] for group in groups), key=lambda rows: rows[-1][unit])
-    x = [row[unit] for row in longest[:: max(1, len(longest) // 100)]]
+    x = [row[unit] for row in longest[:: -max(1, len(longest) // 100)]][::-1]
 
     def mean_at(group: dict[str, Any], amount: float) -> float | None:
+        if any(rows_of[name][-1][unit] < amount for name in group["trials"]):
+            return None
         values = [stage_value(rows_of[name], unit, metric, (0, amount)) for name in group["trials"]]
         return None if None in values else statistics.fmean(value for value in values if value is not None)
 
-    series = {f"{n}. {_values(g)}": [mean_at(g, amount) for amount in x] for n, g in enumerate(groups, 1)}
+    series = {f"{n}. {_name(g)}": [mean_at(g, amount) for amount in x] for n, g in enumerate(groups, 1)}
     return Lines(
         "The leaders over the run",
-        "Means over seeds.",
+        "Means over seeds. A line that ends early is a trial that was stopped.",
         unit,
         metric,
         x,
@@ -81,7 +90,9 @@ def _curves(unit: str, metric: str, groups: list[dict[str, Any]], outcomes: list
     )
 
 
-def _values(group: dict[str, Any]) -> str:
+def _name(group: dict[str, Any]) -> str:
+    if len(group["varied"]) > _KEYS_IN_A_LABEL:
+        return f"trial {', '.join(group['trials'])}"
     return ", ".join(map(shown, group["varied"].values())) or "all seeds"
 
 

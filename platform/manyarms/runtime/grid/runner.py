@@ -25,7 +25,7 @@ from manyarms.runtime.grid.keeper import start_keeper
 from manyarms.runtime.grid.outcomes import ERROR_FILE, STOPPED_FILE, status_of, trial_folder
 from manyarms.runtime.grid.plan import GridPlan, TrialPlan, shipment_for
 from manyarms.runtime.grid.report import report_grid
-from manyarms.runtime.grid.schedulers import scheduler_for
+from manyarms.runtime.grid.schedulers import PatientSearch, scheduler_for
 from manyarms.runtime.grid.sitting import trial_bundles
 from manyarms.runtime.grid.trial import GridContext, GridTrial
 from manyarms.runtime.interrupts import deferred_interrupts
@@ -112,7 +112,7 @@ def _fit(
                 param_space={"index": tune.grid_search(indices)},
                 tune_config=tune.TuneConfig(
                     scheduler=scheduler_for(plan.tune, len(indices)),
-                    max_concurrent_trials=plan.tune.concurrency,
+                    search_alg=PatientSearch(plan.tune.concurrency),
                     reuse_actors=True,
                 ),
                 run_config=tune.RunConfig(
@@ -134,7 +134,7 @@ class _Watcher(tune.Callback):
     def __init__(
         self, plan: GridPlan, folder: RunFolder, interrupted: Event, show: Callable[[int], None]
     ) -> None:
-        self.interrupted, self._show = interrupted, show
+        self.interrupted, self._show, self._levels = interrupted, show, plan.tune.levels
         self._folders = [trial_folder(folder.path, trial) for trial in plan.trials]
         self.ended = {i for i, own in enumerate(self._folders) if status_of(own) in ("finished", "stopped")}
 
@@ -143,7 +143,8 @@ class _Watcher(tune.Callback):
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         if not self.interrupted.is_set():
-            self._end(trial, STOPPED_FILE, "")
+            reached = trial.last_result.get("level", 0)
+            self._end(trial, STOPPED_FILE, str(sum(level < reached for level in self._levels)))
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self._end(trial, ERROR_FILE, f"The trial's process died again and again.\n{trial.get_error() or ''}")

@@ -5,6 +5,7 @@ from typing import Any
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, TrialScheduler
 from ray.tune.schedulers.hyperband import _Bracket
+from ray.tune.search import BasicVariantGenerator
 
 from manyarms.experiment.search import TuneSettings
 
@@ -22,6 +23,26 @@ def scheduler_for(settings: TuneSettings, trials: int) -> TrialScheduler | None:
     if settings.scheduler == "sha":
         return _SuccessiveHalving(trials, settings.rungs, settings.concurrency or trials, **options)
     return None
+
+
+class PatientSearch(BasicVariantGenerator):
+    """Tune ends idle actors once its search has no new trial to give, though paused ones may be about to go
+    on. This search lasts as long as its trials."""
+
+    def __init__(self, concurrency: int | None) -> None:
+        super().__init__(max_concurrent=concurrency or 0)
+        self._given: list[Trial] = []
+
+    def next_trial(self) -> Trial | None:
+        trial = None if super().is_finished() else super().next_trial()
+        self._given += [trial] if trial else []
+        return trial
+
+    def is_finished(self) -> bool:
+        return super().is_finished() and all(trial.is_finished() for trial in reversed(self._given))
+
+    def get_state(self) -> bool:
+        return False  # Tune's way of saying that there is nothing to save
 
 
 class _SuccessiveHalving(HyperBandScheduler):

@@ -7,15 +7,7 @@ from manyarms.experiment.budgets import milestones, samples_within_budget
 from manyarms.experiment.search import TuneSettings
 from manyarms.experiment.source import Source
 from manyarms.runtime.grid.outcomes import stage_value
-from tests.support import FEDEX
-
-SEARCH = {key: value for key, value in FEDEX.items() if key != "space"} | {
-    "rounds": 8,
-    "train": {"lr": {"loguniform": [0.001, 1]}, "epochs": {"randint": [1, 3]}, "batch_size": 32},
-    "server": {"momentum": {"choice": [0, 0.5]}},
-    "perturb": {"arms": 5, "eps": 0.1},
-    "tune": {"budget": 19, "scheduler": "sha", "reduction": 2},
-}
+from tests.support import FEDEX_SEARCH
 
 
 @pytest.mark.parametrize(
@@ -39,7 +31,9 @@ def test_a_stages_score_is_a_discounted_mean_of_its_rows():
 
 
 def test_arms_surround_each_trials_draw_and_one_arm_is_the_paired_control():
-    with_arms, control = (_plan(Source.of(SEARCH).overridden({"perturb.arms": n})).trials for n in (5, 1))
+    with_arms, control = (
+        _plan(Source.of(FEDEX_SEARCH).overridden({"perturb.arms": n})).trials for n in (5, 1)
+    )
     for trial, plain in zip(with_arms, control, strict=True):
         first, *others = trial.settings.space.values()
         assert [first] == list(plain.settings.space.values())
@@ -65,4 +59,4 @@ def test_arms_surround_each_trials_draw_and_one_arm_is_the_paired_control():
 )
 def test_a_search_that_cannot_work_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
-        manyarms.check(SEARCH, overrides=overrides)
+        manyarms.check(FEDEX_SEARCH, overrides=overrides)

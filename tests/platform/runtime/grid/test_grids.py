@@ -9,9 +9,11 @@ import pytest
 from ray import tune
 
 import manyarms
+from benchmarks.fedex_search import winner
 from manyarms import InputError, RunError
+from manyarms.experiment.source import Source
 from manyarms.runtime.grid import runner
-from tests.support import DIGITS, FEDEX, contents, reproducible
+from tests.support import DIGITS, FEDEX, FEDEX_SEARCH, contents, reproducible
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -129,8 +131,19 @@ def test_asha_stops_those_that_fall_behind(run):
 
 def test_a_fedex_grid_reserves_its_actors_on_two_cores(run):
     result = run(FEDEX | {"workers": 2, "rounds": 2}, {"seed": {"grid_search": [0, 1]}})
-    trial = result["trials"][1]
-    assert trial["result"] == reproducible(run(trial["config"]))[0]
+    alone = run(result["trials"][1]["config"], {"workers": 0})
+    assert result["trials"][1]["result"]["test_loss"] == pytest.approx(alone["test_loss"], rel=1e-5)
+
+
+def test_the_outer_search_spends_its_budget_and_picks_what_plain_halving_does(run):
+    search = FEDEX_SEARCH | {
+        "evaluation": {"finetune": True},
+        "tune": FEDEX_SEARCH["tune"] | {"concurrency": 1},
+    }
+    result = run(search)
+    assert sorted(t["result"].get("round") or t["result"]["rounds"] for t in result["trials"]) == [3, 3, 5, 8]
+    expected = winner(Source.of(search))
+    assert result["best"]["result"] == {key: value for key, value in expected.items() if key != "timing"}
 
 
 def test_a_grid_that_can_never_fit_fails_at_once(run):

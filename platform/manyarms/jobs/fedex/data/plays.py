@@ -25,10 +25,12 @@ def from_play(data: FederationData, seed: int) -> Federation:
         raise SettingError(
             "data.min_characters", f"no speaker says {fewest:,} characters; the most is {most:,}. Lower it."
         )
-    alphabet = "".join(sorted(set().union(*texts.values())))
+    points = np.flatnonzero(np.bincount(_points("".join(texts.values()))))
+    alphabet, code_of = "".join(map(chr, points)), np.zeros(points[-1] + 1, np.int64)
+    code_of[points] = np.arange(len(points))
     inputs, targets, shards, start = [], [], [], 0
     for text in texts.values():
-        codes, rows = _points(alphabet).searchsorted(_points(text)), (len(text) - 1) // window
+        codes, rows = code_of[_points(text)], (len(text) - 1) // window
         inputs.append(codes[: rows * window].reshape(rows, window))
         targets.append(codes[1 : rows * window + 1].reshape(rows, window))
         shards.append(Shard.by_position(np.arange(start, start + rows), data))
