@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from manyarms.data.tables import Table
 from manyarms.experiment.errors import InputError
@@ -75,10 +74,10 @@ def encode(
 
 
 def _categories(table: Table, column: str, declared: bool) -> tuple[np.ndarray, list[str]]:
-    indices, names = pd.factorize(table.texts(column), sort=True)
+    indices, names = table.distinct(column, table.texts(column))
     if not declared and len(names) > min(_MOST_CATEGORIES, max(50, len(indices) // 2)):
         raise InputError(
             f"{table.name}: {column} has {len(names):,} different texts in {len(indices):,} rows, like an id "
             "or a date. Name it in data.drop, or in data.categorical to get a feature for each text."
         )
-    return indices, names.tolist()
+    return indices, names

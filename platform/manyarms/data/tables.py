@@ -4,9 +4,12 @@ import functools
 import gzip
 import io
 import re
+import unicodedata
+import warnings
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,6 +29,7 @@ _DRESSED_NUMBER = "[-+(−]?[$€£¥]? ?-?\\d[\\d.,' \u00a0\u202f]*[$€£¥%)]
 _WITH_UNIT = r"[-+]?\d[\d.,]* ?[a-zµ°][a-z/²³]{0,3}"
 _PLACEHOLDERS = ("none", "nil", "missing", "unknown", "-", "--", "–", "—", ".")
 _FEWEST_MEASUREMENTS = 20  # fewer different values, such as 2wd and 4wd, may well be names
+_MOST_COMPARED = 1000
 _LARGEST = 1e30  # fits float32, which the neural models use
 
 
@@ -75,7 +79,17 @@ class Table:
             absent = (values == "") & (text != "NA")  # among words, NA may well be a name
             self.refuse(column, absent, "every row needs one. Fill it in or remove the row.")
             values = text
+        return self.distinct(column, values)
+
+    def distinct(self, column: str, values: pd.Series) -> tuple[np.ndarray, list[Any]]:
+        """Each value's index into the sorted distinct ones, and those. Near twins stay apart, with a warning."""
         indices, names = pd.factorize(values, sort=True)
+        firsts: dict[str, str] = {}
+        for name in map(str, names[:_MOST_COMPARED]):
+            if len(name) > 1 and (twin := firsts.setdefault(_loose(name).rstrip("."), name)) != name:
+                message = f"{self.name}: {column} has both {twin!r} and {name!r}, which count as different."
+                warnings.warn(message, stacklevel=1)
+                break
         return indices, names.tolist()
 
     def refuse(self, column: str, faulty: np.ndarray | pd.Series, advice: str) -> None:
@@ -137,7 +151,7 @@ def _parse(content: bytes, path: Path) -> Table:
     if content.startswith(b"PAR1"):
         cells, decimal_comma = _parquet_cells(content, path), False
     else:
-        cells, delimiter = split_cells(decode(content, path), path)
+        cells, delimiter = split_cells(unicodedata.normalize("NFC", decode(content, path)), path)
         cells = _named_columns(cells, path)
         decimal_comma = _has_decimal_commas(cells, delimiter)
     if cells.empty:
@@ -180,4 +194,4 @@ def _has_decimal_commas(cells: pd.DataFrame, delimiter: str) -> bool:
 
 
 def _loose(name: str) -> str:
-    return re.sub(r"[\s_]+", "_", name.strip()).casefold()
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip()).casefold()

@@ -66,6 +66,12 @@ def parse_yaml(text: str, origin: str, loader_type: type[PlainLoader] = PlainLoa
         problem = str(error.problem)
         if r"'\t'" in problem:
             problem = "YAML does not allow a tab here; use spaces"
+        elif ":\u00a0" in text:
+            line = text[: text.index(":\u00a0")].count("\n") + 1
+            where, problem = (
+                f"{origin}, line {line}",
+                "a non-breaking space follows the colon; use a plain one",
+            )
         elif "constructor for the tag" in problem:
             problem = f"the tag {problem.rpartition(' ')[2]} is not allowed; write plain values"
         raise InputError(f"{where}: {problem}.") from None

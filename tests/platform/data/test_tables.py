@@ -73,6 +73,12 @@ def test_the_built_in_digits_are_scikit_learns():
     assert labelled.inputs == theirs.feature_names
 
 
+def test_values_that_differ_only_in_case_get_a_warning_and_accents_one_form():
+    with pytest.warns(UserWarning, match="label has both 'Yes' and 'yes'"):
+        encoded, _, names = load("x,label\n\u00e9,yes\ne\u0301,Yes\n\u00e9,no\n")
+    assert (encoded.features.shape[1], len(names)) == (1, 3)
+
+
 def test_columns_can_be_dropped_or_declared_categorical():
     encoded, _, _ = load("id,zip,label\n1,10,p\n2,20,q\n3,10,p\n", drop="ID", categorical=["zip"])
     assert_equal(encoded.features, [[1, 0], [0, 1], [1, 0]])
