@@ -82,7 +82,7 @@ class Table:
         return self.distinct(column, values)
 
     def distinct(self, column: str, values: pd.Series) -> tuple[np.ndarray, list[Any]]:
-        """Each value's index into the sorted distinct ones, and those. Near twins stay apart, with a warning."""
+        """Each value's index into the sorted distinct ones, and those. Near twins get a warning."""
         indices, names = pd.factorize(values, sort=True)
         firsts: dict[str, str] = {}
         for name in map(str, names[:_MOST_COMPARED]):
