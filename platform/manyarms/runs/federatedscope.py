@@ -36,7 +36,8 @@ def import_federatedscope(
     definition = space if isinstance(space, Mapping) else read_yaml(Path(space)).value
     if path.suffix == ".pt":
         return _personalised(path, definition, options)
-    return _shared(path, FedExPolicy(definition, **{"sched": "auto"} | options))
+    options.setdefault("sched", "auto")
+    return _shared(path, FedExPolicy(definition, **options))
 
 
 def export_federatedscope(policy: FedExPolicy, path: str | PathLike[str]) -> None:
@@ -119,7 +120,7 @@ def _personalised(path: Path, space: Mapping[str, Any], options: dict[str, Any])
     network, sizes = state["network"], tuple(map(len, state["theta_sums"]))
     heads = sum(bool(re.fullmatch(r"out\.\d+\.0\.weight", name)) for name in tensors)
     _require_sizes(path, tuple(len(tensors.get(f"out.{j}.0.weight", ())) for j in range(heads)), sizes)
-    places = {}
+    places: dict[str, tuple[str, str]] = {}
     for ours, theirs in _TRUNK.items():
         places |= {
             f"{theirs}.weight_{end}": (part, ours)

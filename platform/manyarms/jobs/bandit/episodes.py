@@ -8,10 +8,11 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import gymnasium
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from manyarms.experiment.errors import InputError, RunError, SettingError
 from manyarms_models.state import State
@@ -49,7 +50,7 @@ class Episodes:
 
     def __init__(self, maker: EnvMaker, state: State | None) -> None:
         self._stream = np.random.PCG64(maker.build_seed)
-        self.env: Any = self._on_own_stream(maker.build)
+        self.env = cast(Any, self._on_own_stream(maker.build))
         self._stream = np.random.PCG64([maker.reset_seed, 1])
         self.env.observation_space.seed(maker.reset_seed)
         self.observation = self._on_own_stream(first_observation, self.env, maker.reset_seed)
@@ -93,12 +94,12 @@ class Episodes:
         return outcome
 
     def _on_own_stream(self, function: Callable[..., _R], *args: Any) -> _R:
-        callers = np.random.get_bit_generator()
-        np.random.set_bit_generator(self._stream)
+        callers = get_bit_generator()
+        set_bit_generator(self._stream)
         try:
             return function(*args)
         finally:
-            np.random.set_bit_generator(callers)
+            set_bit_generator(callers)
 
     def _replay(self, state: State) -> None:
         for arm in state["actions"].tolist():

@@ -35,7 +35,7 @@ class ClientPool:
             shares[self._worker_of[report.client]][report.client] = report.training_rows / rows
         self._worker_of = {}
         total = sum(self._pool.scatter(ClientWorker.add_up, shares), np.zeros(1))
-        return total if reports else None
+        return np.asarray(total) if reports else None
 
     def score(self, weights: np.ndarray) -> dict[str, Score]:
         parts = [(worker, self._pool.size) for worker in range(self._pool.size)]

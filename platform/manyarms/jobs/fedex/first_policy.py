@@ -40,6 +40,6 @@ def first_policy(settings: FedExSettings, clients: int) -> State:
         )
     if stored.space.factors != new.space.factors:
         raise SettingError(_KEY, f"its policy has another space: {stored.space.definition}.")
-    if given.psn and stored.clients != clients:
+    if isinstance(stored, PFedExPolicy) and stored.clients != clients:
         raise SettingError(_KEY, f"its policy has {stored.clients:,} clients, but the data has {clients:,}.")
     return stored.get_state() | {"options": new.get_state()["options"]}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 CPU = torch.device("cpu")
 
@@ -27,12 +28,12 @@ def seed_torch(seed: int, device: torch.device) -> None:
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
     """Python's, numpy's and torch's."""
-    pythons, numpys = random.getstate(), np.random.get_bit_generator()
+    pythons, numpys = random.getstate(), get_bit_generator()
     random.seed(seed)
-    np.random.set_bit_generator(np.random.MT19937(seed))
+    set_bit_generator(np.random.MT19937(seed))
     try:
         with seeded_torch(seed):
             yield
     finally:
         random.setstate(pythons)
-        np.random.set_bit_generator(numpys)
+        set_bit_generator(numpys)
