@@ -2,6 +2,7 @@
 
 from manyarms_models.linear._bandit import KINDS, Kind, best_of_each
 from manyarms_models.linear._discrete import Arm, DiscreteBandit
+from manyarms_models.linear._encoding import Encoding, FieldSurvey, as_text
 from manyarms_models.linear._inputs import as_floats, cross_features
 from manyarms_models.linear._kernels import LARGEST
 from manyarms_models.linear._parametric import ParametricBandit
@@ -14,10 +15,13 @@ __all__ = [
     "Arm",
     "BanditShape",
     "DiscreteBandit",
+    "Encoding",
+    "FieldSurvey",
     "Kind",
     "OnlineLinearRegression",
     "ParametricBandit",
     "as_floats",
+    "as_text",
     "best_of_each",
     "check_size",
     "cross_features",

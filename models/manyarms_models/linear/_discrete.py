@@ -1,17 +1,17 @@
-"""The bandit with a fixed set of arms."""
+"""The bandit whose arms have names."""
 
 import reprlib
 from collections.abc import Iterable
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from manyarms_models.linear._bandit import Kind, LinearBandit, best_of, best_of_each
-from manyarms_models.linear._inputs import as_features, as_labels, as_reward, as_rewards
-from manyarms_models.linear._regression import OnlineLinearRegression
+from manyarms_models.linear._bandit import Kind, LinearBandit, best_of, best_of_each, only
+from manyarms_models.linear._chances import normal_chances
+from manyarms_models.linear._inputs import as_features, as_labels, as_mask, as_reward
 from manyarms_models.state import State
 
 Arm: TypeAlias = int | str
@@ -23,55 +23,121 @@ class DiscreteBandit(LinearBandit):
     `ucb` scores an arm xᵀθ + α σ(x) (Li et al. 2010), `thompson` draws the score from N(xᵀθ, α²σ(x)²)
     (Agrawal and Goyal 2013), `greedy` takes xᵀθ, and `random` learns but ignores what it knows.
 
+    `x` is one context or a batch of them. `allowed` lists the arms that one call may choose from.
+
     Args:
         arms: The arms' names, or their number, which names them 0, 1, 2 and so on.
-        features: The length of a context. It is used as given: add a constant 1 for an intercept.
+        features: The length of a context, which is used as given: add a constant 1 for an intercept. Or
+            example contexts, as a DataFrame, a list of dicts, or a dict of lists. Contexts are then dicts
+            or DataFrames: numbers are standardised as in the examples, and text is one-hot.
         kind: The exploration rule.
         alpha: The width of exploration, in units of reward.
         ridge: The strength of the prior that every weight is 0.
-        seed: Seeds Thompson's draws and the breaking of ties.
+        forgetting: With each reward learnt, every earlier one's weight is multiplied by this.
+        epsilon: The exploration floor: this share of decisions is uniform over the allowed arms.
+        seed: Seeds Thompson's draws, the floor and the breaking of ties.
         device: `cpu`, `cuda` or `auto`.
     """
 
     def __init__(
         self,
         arms: int | Iterable[Arm],
-        features: int,
+        features: Any,
         *,
         kind: Kind = "ucb",
         alpha: float = 0.25,
         ridge: float = 1.0,
+        forgetting: float = 1.0,
+        epsilon: float = 0.0,
         seed: int | None = None,
         device: str | torch.device = "cpu",
     ) -> None:
         names = _checked_names(arms) if isinstance(arms, Iterable) else None
         count: Any = arms if names is None else len(names)
         super().__init__(
-            kind, OnlineLinearRegression(features, alpha, ridge, arms=count, seed=seed, device=device)
+            features,
+            kind,
+            forgetting,
+            epsilon,
+            alpha=alpha,
+            lambda_=ridge,
+            arms=count,
+            seed=seed,
+            device=device,
         )
-        self.arms: tuple[Arm, ...] = names or tuple(range(count))
-        self._indices = {name: index for index, name in enumerate(self.arms)}
-        self._names = np.array(self.arms, dtype=None if names is None else object)
+        self._name_arms(names or tuple(range(count)), numbered=names is None)
 
-    def choose(self, x: ArrayLike) -> Any:
-        """The arm to play for a context, or an array of arms for a 2-D batch of them."""
+    def choose(self, x: Any, allowed: Any = None) -> Any:
+        """The arm to play for a context, or an array of arms for a batch."""
         regression = self.regression
-        x = as_features("x", x, regression.feature_dim, (1, 2))
+        x = as_features("x", self.encoding.encode(x) if self.encoding else x, regression.feature_dim, (1, 2))
+        if allowed is not None or self.epsilon:
+            best = self._choices(*self._decisions(x, allowed))
+            return self._names[best] if x.ndim == 2 else self.arms[best[0]]
         if x.ndim == 2:
             return self._names[self._choose_each(x)]
-        if self.kind == "ucb" and (best := regression.posterior.sole_best_bound(x, regression.alpha)) >= 0:
-            return self.arms[best]
+        if self.kind == "ucb" and (sole := regression.posterior.sole_best_bound(x, regression.alpha)) >= 0:
+            return self.arms[sole]
         return self.arms[best_of(self._scores(x[None])[0], regression.rng)]
 
-    def learn(self, x: ArrayLike, arm: Arm | ArrayLike, reward: ArrayLike) -> None:
-        """Learn the reward that an arm earned in a context. A 2-D `x` takes an arm and a reward a row."""
+    def rank(self, x: Any, k: int | None = None, allowed: Any = None) -> Any:
+        """The best `k` arms, or all, as a list or a row for each context. The first is as `choose` picks."""
+        x = self._contexts(x)
+        batch, mask = self._decisions(x, allowed)
+        names = self._names[self._rankings(batch, len(self.arms), k, mask)]
+        return names if x.ndim == 2 else names[0].tolist()
+
+    def probabilities(self, x: Any, allowed: Any = None) -> np.ndarray:
+        """Each arm's chance of being chosen, in the order of `arms`. It draws no random number."""
+        x = self._contexts(x)
+        batch, mask = self._decisions(x, allowed)
+        chances = self._chances(batch, len(self.arms), mask)
+        return chances if x.ndim == 2 else chances[0]
+
+    def learn(self, x: Any, arm: Arm | ArrayLike, reward: ArrayLike, weight: ArrayLike | None = None) -> None:
+        """Learn the reward that an arm earned in a context, as if `weight` times. A batch has one a row."""
         regression = self.regression
-        x = as_features("x", x, regression.feature_dim, (1, 2))
-        if x.ndim == 1:
+        x = as_features("x", self.encoding.encode(x) if self.encoding else x, regression.feature_dim, (1, 2))
+        if x.ndim == 2:
+            self._learn(x, self._all_indices(as_labels(arm, len(x))), reward, weight)
+        elif weight is None and self.forgetting == 1:
             regression.posterior.learn_row(x, as_reward(reward), self._index(arm))
         else:
-            indices = self._all_indices(as_labels(arm, len(x)))
-            regression.posterior.learn_rows(x, as_rewards(reward, len(x)), indices)
+            self._learn(x[None], np.array([self._index(arm)]), reward, weight)
+
+    def add_arm(self, arm: Arm) -> None:
+        """Add an arm that knows nothing, after the others."""
+        names = _checked_names([*self.arms, arm])
+        self.regression.restack(range(len(self.arms)), 1)
+        self._name_arms(names)
+
+    def remove_arm(self, arm: Arm) -> None:
+        """Remove an arm and all that it has learnt."""
+        gone = self._index(arm)
+        if len(self.arms) == 1:
+            raise ValueError(f"{arm!r} is the only arm. Add another before removing it.")
+        self.regression.restack([index for index in range(len(self.arms)) if index != gone], 0)
+        self._name_arms(self.arms[:gone] + self.arms[gone + 1 :])
+
+    def merge(self, other: Self) -> None:
+        """Learn all that another bandit has learnt. Arms are matched by name, and its others are added."""
+        self._require_mergeable(other)
+        if added := [arm for arm in other.arms if arm not in self._indices]:
+            self.regression.restack(range(len(self.arms)), len(added))
+            self._name_arms((*self.arms, *added))
+        self.regression.add_sums(other.regression, [self._indices[arm] for arm in other.arms])
+
+    def _name_arms(self, names: tuple[Arm, ...], *, numbered: bool = False) -> None:
+        self.arms = names
+        self._indices = {name: index for index, name in enumerate(names)}
+        self._names = np.array(names, dtype=None if numbered else object)
+
+    def _contexts(self, x: Any) -> np.ndarray:
+        return as_features("x", self.encoding.encode(x) if self.encoding else x, self.features, (1, 2))
+
+    def _decisions(self, x: np.ndarray, allowed: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        batch = x if x.ndim == 2 else x[None]
+        return batch, as_mask(allowed, (len(batch), len(self.arms)), self._index)
 
     def _choose_each(self, x: np.ndarray) -> np.ndarray:
         regression = self.regression
@@ -84,13 +150,15 @@ class DiscreteBandit(LinearBandit):
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
         regression = self.regression
-        if self.kind == "ucb":
-            return regression.posterior.scores(x, regression.alpha)
         if self.kind == "thompson":
             return regression.draw_scores(x)
         if self.kind == "greedy":
             return regression.posterior.means(x)
-        return regression.rng.random((len(x), len(self.arms)))
+        return self._bounds(x) if self.kind == "ucb" else regression.rng.random((len(x), len(self.arms)))
+
+    def _thompson_chances(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        posterior = self.regression.posterior
+        return normal_chances(only(allowed, posterior.means(x)), self.alpha * posterior.deviations(x))
 
     def _index(self, arm: Any) -> int:
         try:

@@ -1,5 +1,6 @@
 """Checking callers' arrays and bringing them to the one form that the kernels take."""
 
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,10 @@ def _convert(name: str, values: Any) -> np.ndarray:
             return np.asarray(array, dtype=np.float64, order="C")
     except (TypeError, ValueError, OverflowError):
         pass
+    if isinstance(values, Mapping) or hasattr(values, "columns"):
+        raise ValueError(
+            f"{name} has named fields, which need a bandit built with features=EXAMPLE_CONTEXTS."
+        )
     raise ValueError(f"{name} must hold real numbers only, in rows of equal length.")
 
 
@@ -58,6 +63,35 @@ def as_rewards(rewards: Any, rows: int) -> np.ndarray:
     if array.size != rows or array.shape not in ((), (rows,), (rows, 1)):
         raise ValueError(f"reward has shape {array.shape}; give one for each of the {rows} row(s) of x.")
     return array.reshape(rows)
+
+
+def as_weights(weights: Any, rows: int) -> np.ndarray:
+    array = as_floats("weight", weights)
+    if array.shape not in ((), (rows,), (rows, 1)):
+        raise ValueError(f"weight has shape {array.shape}; give one, or one for each of the {rows} row(s).")
+    if (array < 0).any():
+        raise ValueError(f"A weight is {array.min()}; it must be 0 or more.")
+    return np.broadcast_to(array.reshape(-1), rows)
+
+
+def as_mask(allowed: Any, shape: tuple[int, ...], index: Callable[[Any], int]) -> np.ndarray | None:
+    """`allowed` as booleans (decisions, options). It lists options, or is such a mask, or one row of it."""
+    if allowed is None:
+        return None
+    allowed = allowed.numpy(force=True) if isinstance(allowed, torch.Tensor) else allowed
+    if isinstance(allowed, str) or not isinstance(allowed, Iterable):
+        raise ValueError(f"allowed is {allowed!r}; give a list, such as [{allowed!r}].")
+    listed = allowed if isinstance(allowed, np.ndarray) else np.array(list(allowed), dtype=object)
+    if listed.dtype == bool or (listed.size and all(isinstance(one, bool | np.bool_) for one in listed.flat)):
+        mask = listed.astype(bool)
+        if mask.shape not in (shape, shape[1:]):
+            raise ValueError(f"allowed is a mask of shape {mask.shape}; it must be {shape[1:]} or {shape}.")
+    else:
+        mask = np.zeros(shape[1], bool)
+        mask[[index(option) for option in np.atleast_1d(listed).tolist()]] = True
+    if not mask.any(axis=-1).all():
+        raise ValueError("allowed leaves nothing to choose from.")
+    return np.broadcast_to(mask, shape)
 
 
 def as_labels(arms: Any, rows: int) -> list[Any]:

@@ -6,15 +6,13 @@ a bandit with many arms and makes xᵀMx one dot product with the packed x xᵀ.
 these diagonals are all equally long, so loops over them vectorise well.
 
 Inner loops count with unsigned integers, which spares numba's test for negative indices and lets
-them vectorise. The loops share one file because numba's cache does not notice a change in another.
+them vectorise.
 """
 
-from collections.abc import Callable
-from typing import TypeVar, cast
-
-import numba
 import numpy as np
 from numpy import uint64
+
+from manyarms_models.linear._compiling import compiled, inlined
 
 LARGEST = 1e50
 """Inputs beyond this are refused, so that their products stay finite."""
@@ -23,23 +21,8 @@ LARGEST = 1e50
 _LARGEST_STABLE_VARIANCE = 1e6
 _UPDATES_BETWEEN_SOLVES = 8192
 
-_F = TypeVar("_F", bound=Callable[..., object])
 
-
-def _compiled(function: _F, inline: str = "never") -> _F:
-    # Sums may be reordered, but NaN and infinity keep their meaning.
-    options = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "inline": inline}
-    try:
-        return cast(_F, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # no folder that numba's cache can be written to
-        return cast(_F, numba.njit(**options)(function))
-
-
-def _inlined(function: _F) -> _F:
-    return _compiled(function, inline="always")
-
-
-@_compiled
+@compiled
 def all_usable(values: np.ndarray) -> bool:
     usable = True
     for value in values.flat:
@@ -53,7 +36,7 @@ def packed_indices(size: int) -> tuple[np.ndarray, np.ndarray]:
     return rows, (rows + diagonals) % size
 
 
-@_inlined
+@inlined
 def _dot(left: np.ndarray, right: np.ndarray) -> float:
     total = 0.0
     for i in range(uint64(len(left))):
@@ -61,13 +44,13 @@ def _dot(left: np.ndarray, right: np.ndarray) -> float:
     return total
 
 
-@_inlined
-def _is_own_mirror(diagonal: int, size: int) -> bool:
+@inlined
+def _is_own_mirror(diagonal: int, size: uint64) -> bool:
     """Any other packed diagonal also stands for its mirror image, which is not stored."""
     return diagonal == 0 or 2 * diagonal == size
 
 
-@_inlined
+@inlined
 def _write_twice(x: np.ndarray, twice: np.ndarray) -> None:
     """With x written twice over, x[(i + k) mod d] is `twice[i + k]`."""
     size = uint64(len(x))
@@ -75,7 +58,7 @@ def _write_twice(x: np.ndarray, twice: np.ndarray) -> None:
         twice[i] = twice[size + i] = x[i]
 
 
-@_inlined
+@inlined
 def _pack_square(x: np.ndarray, twice: np.ndarray, packed: np.ndarray) -> None:
     """Write x xᵀ, doubled wherever an entry stands for two. `twice` is scratch space."""
     _write_twice(x, twice)
@@ -86,7 +69,7 @@ def _pack_square(x: np.ndarray, twice: np.ndarray, packed: np.ndarray) -> None:
             packed[start + i] = weight * twice[i] * twice[i + k]
 
 
-@_inlined
+@inlined
 def _add_square(packed: np.ndarray, twice: np.ndarray, sign: float) -> None:
     """M ± x xᵀ, in place."""
     size = uint64(len(twice) // 2)
@@ -96,7 +79,7 @@ def _add_square(packed: np.ndarray, twice: np.ndarray, sign: float) -> None:
             packed[start + i] += sign * twice[i] * twice[i + k]
 
 
-@_inlined
+@inlined
 def _multiply(packed: np.ndarray, twice: np.ndarray, product: np.ndarray) -> None:
     """Write Mx to the start of `product`, which holds 3d zeros. The rest is scratch space."""
     size = uint64(len(twice) // 2)
@@ -111,7 +94,7 @@ def _multiply(packed: np.ndarray, twice: np.ndarray, product: np.ndarray) -> Non
         product[i] += product[size + i] + product[size + size + i]
 
 
-@_compiled
+@compiled
 def unpack(packed: np.ndarray, size: int) -> np.ndarray:
     matrix = np.empty((size, size))
     side = uint64(size)
@@ -122,7 +105,7 @@ def unpack(packed: np.ndarray, size: int) -> np.ndarray:
     return matrix
 
 
-@_compiled
+@compiled
 def _quadratic_forms(x: np.ndarray, packed: np.ndarray, result: np.ndarray) -> None:
     """Write xᵀMx for every row and matrix, in the precision of `packed`."""
     (matrices, width), twice = packed.shape, np.empty(2 * x.shape[1], packed.dtype)
@@ -136,13 +119,13 @@ def _quadratic_forms(x: np.ndarray, packed: np.ndarray, result: np.ndarray) -> N
         np.dot(squares[:count], packed.T, result[first : first + count])
 
 
-@_inlined
+@inlined
 def _deviation(variance: float) -> float:
     # Rounding can push a tiny variance below zero.
     return np.sqrt(max(variance, 0.0))
 
 
-@_compiled
+@compiled
 def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
     """√(xᵀA⁻¹x), shaped (rows, arms)."""
     rows, features = x.shape
@@ -165,7 +148,7 @@ def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
     return result
 
 
-@_compiled
+@compiled
 def means(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
     """xᵀθ, shaped (rows, arms)."""
     if len(x) > 1 and len(theta) > 1:
@@ -177,7 +160,7 @@ def means(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
     return mean
 
 
-@_compiled
+@compiled
 def scores(
     x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float, noise: np.ndarray | None
 ) -> np.ndarray:
@@ -190,7 +173,7 @@ def scores(
     return score
 
 
-@_compiled
+@compiled
 def correlate(noise: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     """Each row of `noise` times the Cholesky factor of a packed covariance.
 
@@ -208,7 +191,7 @@ def correlate(noise: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     return noise @ root.T
 
 
-@_compiled
+@compiled
 def sole_best(values: np.ndarray) -> int:
     """The index of the largest value, or -1 if several share it."""
     best, tied = 0, False
@@ -220,7 +203,7 @@ def sole_best(values: np.ndarray) -> int:
     return -1 if tied else best
 
 
-@_compiled
+@compiled
 def sole_best_bound(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
     """`sole_best` of one row's `scores`. Handing those to Python would take longer than computing them."""
     size, (arms, width) = len(x), inverse.shape
@@ -232,7 +215,7 @@ def sole_best_bound(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha
     return sole_best(bounds)
 
 
-@_compiled
+@compiled
 def clear_best_bounds(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> np.ndarray:
     """Each row's best arm by `scores`, or -1 where that takes float64 to tell.
 
@@ -258,7 +241,7 @@ def clear_best_bounds(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alp
     return best
 
 
-@_compiled
+@compiled
 def _normalise(rows: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Write each row at unit length, and give the lengths."""
     norms = np.empty(len(rows))
@@ -270,7 +253,7 @@ def _normalise(rows: np.ndarray, units: np.ndarray) -> np.ndarray:
     return norms
 
 
-@_compiled
+@compiled
 def sole_best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
     """`sole_best` of the `scores` of many rows under a single arm."""
     rows, size = uint64(len(items)), uint64(items.shape[1])
@@ -284,7 +267,7 @@ def sole_best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarra
     return sole_best(bounds)
 
 
-@_compiled
+@compiled
 def sole_bests(values: np.ndarray) -> np.ndarray:
     best = np.empty(len(values), np.int64)
     for row in range(len(values)):
@@ -292,7 +275,7 @@ def sole_bests(values: np.ndarray) -> np.ndarray:
     return best
 
 
-@_compiled
+@compiled
 def update(
     x: np.ndarray,
     reward: float,
@@ -324,7 +307,7 @@ def update(
     return False
 
 
-@_compiled
+@compiled
 def update_rows(
     x: np.ndarray,
     rewards: np.ndarray,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyarms_models.linear import _kernels
+from manyarms_models.linear import _kernels, _solver
 
 _FEWEST_ROWS_TO_SCREEN = 32  # fewer do not repay a float32 copy of every matrix
 
@@ -84,6 +84,18 @@ class TorchPosterior:
             self._buffers.counts[arm] += len(rows)
             self.solve(arm)
 
+    def learn_forgetting(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray, factor: float) -> None:
+        """Multiply every arm's sums by `factor` before each row. The ridge stays, so A⁻¹ has no shortcut."""
+        roots = np.sqrt(factor) ** np.arange(len(x) - 1, -1, -1)
+        self._buffers.gram.mul_(factor ** len(x))
+        self._buffers.moment.mul_(factor ** len(x))
+        self.learn_rows(x * roots[:, None], rewards * roots, arms)
+        self.solve_all()
+
+    def solve_all(self) -> None:
+        for arm in range(len(self._buffers.counts)):
+            self.solve(arm)
+
     def solve(self, arm: int) -> None:
         """Compute an arm's A⁻¹ and θ afresh from its sums."""
         identity = torch.eye(self._features, dtype=torch.float64, device=self._device)
@@ -158,3 +170,9 @@ class CpuPosterior(TorchPosterior):
         while (place := _kernels.update_rows(x, rewards, arms, order, *self._arrays)) >= 0:
             self.solve(int(arms[order[place]]))
             order = order[place + 1 :]
+
+    def solve_all(self) -> None:
+        gram, moment, inverse, weights, _ = self._arrays
+        places = self._rows.numpy(), self._columns.numpy()
+        for arm in _solver.solve_all(gram, moment, inverse, weights, self._ridge, *places).tolist():
+            self.solve(arm)

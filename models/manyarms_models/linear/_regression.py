@@ -159,6 +159,27 @@ class OnlineLinearRegression(nn.Module):
         for arm in np.flatnonzero(merged["counts"] != descendants[0]["counts"]).tolist():
             self.posterior.solve(arm)
 
+    def add_sums(self, other: "OnlineLinearRegression", arms: Sequence[int]) -> None:
+        """Learn all that `other` has learnt. Its first arm is `arms[0]` here, and so on."""
+        for name in ("gram", "moment", "counts"):
+            getattr(self, name)[list(arms)] += getattr(other, name).to(self.weights.device)
+        for arm, count in zip(arms, other.counts.tolist(), strict=True):
+            if count:
+                self.posterior.solve(arm)
+
+    def restack(self, kept: Sequence[int], added: int) -> None:
+        """Keep these arms of the stack, and put some after them that know nothing."""
+        check_size(len(kept) + added, self.feature_dim)
+        fresh = Buffers.prior(added, self.feature_dim, self.lambda_)._asdict()
+        device = self.weights.device
+        stacks = {
+            name: torch.cat([getattr(self, name)[list(kept)], fresh[name].to(device)]) for name in fresh
+        }
+        for name, stack in stacks.items():
+            setattr(self, name, stack)
+        self.arms = len(kept) + added
+        self._bind()
+
     def _draw_weights(self, arm: int, count: int) -> np.ndarray:
         return self.posterior.draw_weights(arm, self.rng.normal(0.0, self.alpha, (count, self.feature_dim)))
 

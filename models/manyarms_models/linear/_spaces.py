@@ -30,7 +30,7 @@ class BanditShape:
             return cls(arms, observations.shape[0], parametric=False)
         parts = dict(observations.spaces) if isinstance(observations, spaces.Dict) else {}
         item, user = parts.pop("item", None), parts.pop("user", None)
-        parts.pop("item_id", None)
+        parts.pop("item_id", None)  # RLlib's recommender environments carry it; it is no feature
         if parts or not isinstance(item, spaces.Box) or not isinstance(user, spaces.Box | None):
             raise ValueError(
                 f"The observation space is {observations}; a bandit needs a 1-D Box of features, or a Dict "

@@ -1,0 +1,104 @@
+"""How likely each option is to have the highest score. A score of -inf marks one that is not allowed."""
+
+import functools
+import math
+
+import numpy as np
+
+from manyarms_models.linear._compiling import compiled, inlined
+
+_REACH = 7.5  # deviations; a normal has 3e-14 of its mass beyond
+_PANEL = 1.5  # deviations
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
+_DRAWS = 2**13
+
+
+@compiled
+def shares_of_best(scores: np.ndarray) -> np.ndarray:
+    """For (rows, options) of known scores: those that tie for the best share the row equally."""
+    shares = np.zeros(scores.shape)
+    for row in range(len(scores)):
+        best, tied = -np.inf, 0
+        for score in scores[row]:
+            tied = 1 if score > best else tied + (score == best)
+            best = max(best, score)
+        for option in range(scores.shape[1]):
+            shares[row, option] = (scores[row, option] == best) / tied
+    return shares
+
+
+@compiled
+def normal_chances(means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+    """For (rows, options) of independent normal scores: ∫ φₖ(t) Πⱼ≠ₖ Φⱼ(t) dt, to about 1e-8."""
+    options = means.shape[1]
+    chances, mean, deviation = np.zeros(means.shape), np.empty(options), np.empty(options)
+    for row in range(len(means)):
+        highest = means[row].max()
+        for k in range(options):
+            mean[k] = means[row, k] - highest
+            # A deviation that is lost in rounding the mean leaves a fixed score.
+            deviation[k] = deviations[row, k] if deviations[row, k] > 1e-15 * abs(means[row, k]) else 0.0
+        _add_fixed(mean, deviation, chances[row])
+        _add_varying(mean, deviation, chances[row])
+        total = chances[row].sum()
+        for k in range(options):
+            chances[row, k] /= total
+    return chances
+
+
+@inlined
+def _normal_cdf(z: float) -> float:
+    return 0.5 * math.erfc(-z / math.sqrt(2.0))
+
+
+@compiled
+def _add_fixed(mean: np.ndarray, deviation: np.ndarray, chances: np.ndarray) -> None:
+    """The best fixed scores share the chance that every other falls below them."""
+    best, tied, below = -np.inf, 0, 1.0
+    for k in range(len(mean)):
+        if deviation[k] == 0.0 and mean[k] >= best:
+            best, tied = mean[k], 1 if mean[k] > best else tied + 1
+    if best == -np.inf:
+        return
+    for k in range(len(mean)):
+        if deviation[k]:
+            below *= _normal_cdf((best - mean[k]) / deviation[k])
+    for k in range(len(mean)):
+        if deviation[k] == 0.0 and mean[k] == best:
+            chances[k] = below / tied
+
+
+@compiled
+def _add_varying(mean: np.ndarray, deviation: np.ndarray, chances: np.ndarray) -> None:
+    """Gauss-Legendre panels, each as fine as the narrowest score that still reaches it."""
+    start, reaching, hazards = -np.inf, np.empty(len(mean), np.int64), np.empty(len(mean))
+    for k in range(len(mean)):
+        start = max(start, mean[k] - _REACH * deviation[k])
+    while True:
+        count, half = 0, np.inf
+        for k in range(len(mean)):
+            if mean[k] + _REACH * deviation[k] > start:
+                reaching[count], count, half = k, count + 1, min(half, 0.5 * _PANEL * deviation[k])
+        if not count:
+            return
+        for node in range(len(_NODES)):
+            score, mass = (
+                start + half * (1.0 + _NODES[node]),
+                half * _WEIGHTS[node] / math.sqrt(2.0 * math.pi),
+            )
+            for k in reaching[:count]:
+                z = (score - mean[k]) / deviation[k]
+                below = _normal_cdf(z)
+                hazards[k] = math.exp(-0.5 * z * z) / (deviation[k] * below)
+                mass *= below
+            for k in reaching[:count]:
+                chances[k] += mass * hazards[k]
+        start += max(2.0 * half, 1e-15 * abs(start))
+
+
+@functools.lru_cache(maxsize=4)
+def even_normals(features: int) -> np.ndarray:
+    """Fixed standard normal points that fill the space more evenly than random ones, (draws, features)."""
+    from scipy.stats import qmc  # slow to import
+
+    return np.ascontiguousarray(qmc.MultivariateNormalQMC(np.zeros(features), seed=0).random(_DRAWS))

@@ -1,0 +1,24 @@
+"""The decorators that compile CPU loops.
+
+Loops that call one another must share a file, because numba's cache does not notice a change in another.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import numba
+
+_F = TypeVar("_F", bound=Callable[..., object])
+
+
+def compiled(function: _F, inline: str = "never") -> _F:
+    # Sums may be reordered, but NaN and infinity keep their meaning.
+    options = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "inline": inline}
+    try:
+        return cast(_F, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # no folder that numba's cache can be written to
+        return cast(_F, numba.njit(**options)(function))
+
+
+def inlined(function: _F) -> _F:
+    return compiled(function, inline="always")
