@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from manyarms.api import check, report, resume, run, trainable
     from manyarms.experiment.errors import InputError, RunError
+    from manyarms.live.bandit import LiveBandit
     from manyarms.runs.saved import load, save
     from manyarms_models.fedex import FedExPolicy
     from manyarms_models.linear import DiscreteBandit, OnlineLinearRegression, ParametricBandit
@@ -14,6 +15,7 @@ __all__ = [
     "DiscreteBandit",
     "FedExPolicy",
     "InputError",
+    "LiveBandit",
     "OnlineLinearRegression",
     "ParametricBandit",
     "RunError",
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
     "manyarms.api": ("check", "report", "resume", "run", "trainable"),
     "manyarms.experiment.errors": ("InputError", "RunError"),
+    "manyarms.live.bandit": ("LiveBandit",),
     "manyarms.runs.saved": ("load", "save"),
     "manyarms_models.fedex": ("FedExPolicy",),
     "manyarms_models.linear": ("DiscreteBandit", "OnlineLinearRegression", "ParametricBandit"),
@@ -37,6 +40,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("manyarms")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(module), name)

@@ -179,6 +179,12 @@ class DiscreteBandit(LinearBandit):
         return {"arms": len(self.arms) if numbered else list(self.arms)} | super()._arguments()
 
 
+def allowed_mask(bandit: DiscreteBandit, allowed: Any) -> np.ndarray | None:
+    """One decision's `allowed`, as a boolean for each arm."""
+    mask = as_mask(allowed, (1, len(bandit.arms)), bandit._index)
+    return None if mask is None else mask[0]
+
+
 def _checked_names(arms: Iterable[Any]) -> tuple[Arm, ...]:
     if isinstance(arms, str | set | frozenset):
         raise ValueError(f"arms is {arms!r}; give their number, or a list of their names.")

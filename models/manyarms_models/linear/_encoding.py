@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from numbers import Number, Real
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -152,28 +152,35 @@ class FieldSurvey:
         return Encoding([*recipe, {"constant": 1}])
 
 
-def as_text(name: str, value: Any) -> str:
-    """A value as a category. 7, 7.0 and "7" are one, since a missing value turns whole numbers to floats."""
+def plain_value(name: str, value: Any) -> str | float | None:
+    """A field's value as Python's own text, bool or number, or `None` if it is missing."""
+    if type(value) in (str, int, bool):
+        return value
     if isinstance(value, str):
         return str.__str__(value)
-    if _is_missing(value):
+    if isinstance(value, np.bool_):
+        return bool(value)
+    if isinstance(value, np.integer):
+        return int(value)
+    if isinstance(value, float | Real | Decimal):
+        return None if math.isnan(value) else float(value)
+    if value is None or value is pd.NA or value is pd.NaT:
+        return None
+    raise ValueError(f"{name} is {value!r}; it must be text, a number or None.")
+
+
+def as_text(name: str, value: Any) -> str:
+    """A value as a category. 7, 7.0 and "7" are one, since a missing value turns whole numbers to floats."""
+    if (value := plain_value(name, value)) is None:
         return ""
-    if not isinstance(value, Number | np.bool_):
-        raise ValueError(f"{name} is {value!r}; it must be text, a number or None.")
-    return str(int(value) if isinstance(value, float | np.floating) and value.is_integer() else value)
-
-
-def _is_missing(value: Any) -> bool:
-    return value is None or pd.isna(value) is True
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _number(name: str, value: Any) -> float:
-    if type(value) not in (float, int):
-        if _is_missing(value):
-            return math.nan
-        if not isinstance(value, Real | Decimal | np.bool_):
-            raise ValueError(f"{name} is {value!r}; it must be a number or None, as in the examples.")
-        value = float(value)
+    if (value := plain_value(name, value)) is None:
+        return math.nan
+    if isinstance(value, str):
+        raise ValueError(f"{name} is {value!r}; it must be a number or None, as in the examples.")
     if abs(value) > LARGEST:
         raise ValueError(f"{name} is {value!r}; it must be finite and within ±{LARGEST:g}.")
     return float(value)
@@ -200,7 +207,7 @@ def _typed(name: str, values: Iterable[Any]) -> pd.Series:
         raise ValueError(f"features[{name!r}] is {values!r}; give a list of values that the field takes.")
     if isinstance(values, pd.Series) and values.dtype != object and len(values):
         return values
-    present = [value for value in values if not _is_missing(value)]
+    present = [value for value in values if plain_value(name, value) is not None]
     are_text = {isinstance(value, str) for value in present}
     if len(are_text) != 1:
         found = "mix text with other values" if present else "hold no value"

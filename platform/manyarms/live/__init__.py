@@ -1,0 +1,1 @@
+"""A bandit in an application, with a durable log of its decisions."""

@@ -1,0 +1,48 @@
+"""A context as the store keeps it: a vector as little-endian float64 bytes, and fields as a JSON object."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from manyarms_models.linear import as_floats, plain_value
+
+Context: TypeAlias = np.ndarray | dict[str, Any]
+
+_VECTOR = np.dtype("<f8")
+
+
+def checked(context: Any) -> Context:
+    """One context, in the form that `unpacked(packed(...))` gives back unchanged."""
+    if type(context) is not np.ndarray:
+        if isinstance(context, pd.Series) and context.index.inferred_type == "string":
+            context = context.to_dict()
+        if isinstance(context, Mapping):
+            return {name: _field(name, value) for name, value in context.items()}
+    if isinstance(context, pd.DataFrame) or (vector := as_floats("x", context)).ndim != 1:
+        raise ValueError("decide takes one context: a dict, a row of a DataFrame, or a 1-D array.")
+    return vector
+
+
+def packed(context: Context) -> bytes | str:
+    if isinstance(context, dict):
+        return json.dumps(context, separators=(",", ":"))
+    return context.astype(_VECTOR, copy=False).tobytes()
+
+
+def unpacked(stored: bytes | str) -> Context:
+    return (
+        json.loads(stored) if isinstance(stored, str) else np.frombuffer(stored, _VECTOR).astype(np.float64)
+    )
+
+
+def _field(name: Any, value: Any) -> str | float | None:
+    if not isinstance(name, str):
+        raise ValueError(f"The field {name!r} needs a name that is text.")
+    value = plain_value(name, value)
+    if isinstance(value, float) and math.isinf(value):
+        raise ValueError(f"{name} is {value}; it must be finite.")
+    return value
