@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from manyarms_models import checks
-from manyarms_models.linear._chances import shares_of_best
+from manyarms_models.linear._chances import mix_with_uniform, shares_of_best
 from manyarms_models.linear._encoding import Encoding
 from manyarms_models.linear._inputs import as_rewards, as_weights
 from manyarms_models.linear._kernels import sole_best, sole_bests
@@ -122,13 +122,12 @@ class LinearBandit(ABC):
         else:
             chances = shares_of_best(only(allowed, self._bounds(x)))
         if self.epsilon:
-            uniform = 1 / options if allowed is None else allowed / allowed.sum(axis=1, keepdims=True)
-            chances += self.epsilon * (uniform - chances)
+            mix_with_uniform(chances, self.epsilon, allowed)
         return chances
 
     def _bounds(self, x: np.ndarray) -> np.ndarray:
         """The scores of `ucb`, or for any other kind the expected rewards, shaped (decisions, options)."""
-        posterior, rows = self.regression.posterior, x.reshape(-1, self.features)
+        posterior, rows = self.regression.posterior, x if x.ndim == 2 else x.reshape(-1, self.features)
         bounds = posterior.scores(rows, self.alpha) if self.kind == "ucb" else posterior.means(rows)
         return bounds.reshape(x.shape[:2]) if x.ndim == 3 else bounds
 

@@ -28,6 +28,17 @@ def shares_of_best(scores: np.ndarray) -> np.ndarray:
 
 
 @compiled
+def mix_with_uniform(chances: np.ndarray, share: float, allowed: np.ndarray | None) -> None:
+    """Spread this share of each row evenly over its allowed options, in place."""
+    rows, options = chances.shape
+    for row in range(rows):
+        floor = share / (options if allowed is None else allowed[row].sum())
+        for option in range(options):
+            if allowed is None or allowed[row, option]:
+                chances[row, option] = min(1.0, (1.0 - share) * chances[row, option] + floor)
+
+
+@compiled
 def normal_chances(means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
     """For (rows, options) of independent normal scores: ∫ φₖ(t) Πⱼ≠ₖ Φⱼ(t) dt, to about 1e-8."""
     options = means.shape[1]

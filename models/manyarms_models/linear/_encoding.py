@@ -34,9 +34,9 @@ class Encoding:
         blank: list[float] = []
         for entry in recipe:
             if "categories" in entry:
-                places = {text: len(blank) + index for index, text in enumerate(entry["categories"])}
-                self.texts[entry["column"]] = places
-                blank += [0.0] * len(places)
+                name, texts = entry["column"], entry["categories"]
+                self.texts[name] = {as_text(name, text): len(blank) + at for at, text in enumerate(texts)}
+                blank += [0.0] * len(texts)
             elif "column" in entry:
                 self._numbers[entry["column"]] = (len(blank), entry["mean"], entry["scale"])
                 blank.append((entry["missing"] - entry["mean"]) / entry["scale"])
@@ -156,24 +156,27 @@ def plain_value(name: str, value: Any) -> str | float | None:
     """A field's value as Python's own text, bool or number, or `None` if it is missing."""
     if type(value) in (str, int, bool):
         return value
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(value)
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, np.bool_):
         return bool(value)
     if isinstance(value, np.integer):
         return int(value)
-    if isinstance(value, float | Real | Decimal):
-        return None if math.isnan(value) else float(value)
+    if isinstance(value, Real | Decimal):
+        return plain_value(name, float(value))
     if value is None or value is pd.NA or value is pd.NaT:
         return None
     raise ValueError(f"{name} is {value!r}; it must be text, a number or None.")
 
 
 def as_text(name: str, value: Any) -> str:
-    """A value as a category. 7, 7.0 and "7" are one, since a missing value turns whole numbers to floats."""
+    """A value as a category. 7 and 7.0 are one, as text too, since a gap turns whole numbers to floats."""
     if (value := plain_value(name, value)) is None:
         return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    text = str(value)
+    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdigit() else text
 
 
 def _number(name: str, value: Any) -> float:

@@ -91,7 +91,7 @@ def as_mask(allowed: Any, shape: tuple[int, ...], index: Callable[[Any], int]) -
         mask[[index(option) for option in np.atleast_1d(listed).tolist()]] = True
     if not mask.any(axis=-1).all():
         raise ValueError("allowed leaves nothing to choose from.")
-    return np.broadcast_to(mask, shape)
+    return np.full(shape, mask)
 
 
 def as_labels(arms: Any, rows: int) -> list[Any]:

@@ -5,9 +5,11 @@ import math
 import os
 import threading
 import time
+from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -101,12 +103,12 @@ class LiveBandit:
         with self._lock:
             now, bandit = self._catch_up(), self._bandit
             mask = allowed_mask(bandit, allowed)
-            chances = bandit.probabilities(context, mask)
+            chances = bandit.probabilities(context, mask).tolist()
             id = self._new_id()
             # Drawing from the probabilities themselves makes the logged propensity exact.
-            bounds = chances.cumsum()
-            index = bounds.searchsorted(self._uniform(id) * bounds[-1], side="right")
-            decision = Decision(id, bandit.arms[index], min(1.0, float(chances[index])))
+            bounds = list(accumulate(chances))
+            index = bisect_right(bounds, self._uniform(id) * bounds[-1])
+            decision = Decision(id, bandit.arms[index], chances[index])
             bits = None if mask is None else np.packbits(mask).tobytes()
             played = Played(decision.arm, contexts.packed(context))
             self._store.add_decision(id, now, self._policy, played, decision.propensity, bits)

@@ -13,6 +13,7 @@ from manyarms_models.linear import as_floats, plain_value
 Context: TypeAlias = np.ndarray | dict[str, Any]
 
 _VECTOR = np.dtype("<f8")
+_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 def checked(context: Any) -> Context:
@@ -29,7 +30,7 @@ def checked(context: Any) -> Context:
 
 def packed(context: Context) -> bytes | str:
     if isinstance(context, dict):
-        return json.dumps(context, separators=(",", ":"))
+        return _JSON.encode(context)
     return context.astype(_VECTOR, copy=False).tobytes()
 
 

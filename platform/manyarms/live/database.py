@@ -1,5 +1,6 @@
 """The SQLite file behind a `LiveBandit`: its schema, and telling it from other files."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -55,7 +56,7 @@ def connect(path: Path, mode: str) -> sqlite3.Connection:
 
 def is_database(path: Path) -> bool:
     """SQLite is asked, because closing a plain handle on the file would drop this process's locks on it."""
-    if not path.is_file() or not path.stat().st_size:
+    if not os.access(path, os.R_OK) or not path.is_file():
         return False
     try:
         with closing(connect(path, "ro")) as connection:

@@ -20,7 +20,8 @@ from manyarms.runs.files import PARTIAL
 from manyarms_models.linear import Arm, DiscreteBandit
 
 _LOCK_SECONDS = 2  # a process that was just killed may hold the lock a moment longer
-_PAGES_BETWEEN_CHECKPOINTS = 4000
+_PAGE_BYTES = 1024  # every call writes a page or two whole, so small pages are faster
+_PAGES_BETWEEN_CHECKPOINTS = 8000
 
 
 class Played(NamedTuple):
@@ -44,6 +45,7 @@ class Store:
                 ) from None
             self._db = stack.enter_context(closing(connect(path, "rwc")))
             self.is_new = not holds_store(self._db, path)
+            self._db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute(f"PRAGMA wal_autocheckpoint = {_PAGES_BETWEEN_CHECKPOINTS}")
             self._db.execute(f"PRAGMA synchronous = {self._synchronous}")
@@ -53,6 +55,7 @@ class Store:
         with self._held, suppress(sqlite3.OperationalError):
             # Unless it is being read, leave one plain file that can be copied, or read on a read-only disk.
             self._db.execute("PRAGMA busy_timeout = 0")
+            self._db.execute("PRAGMA wal_checkpoint")
             self._db.execute("PRAGMA journal_mode = DELETE")
 
     def create(self, bandit: DiscreteBandit, settings: Mapping[str, Any]) -> None:

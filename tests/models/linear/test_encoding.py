@@ -41,7 +41,9 @@ def test_every_form_of_examples_and_of_contexts_gives_the_same_features(examples
 
 def test_codes_are_one_category_as_text_whole_numbers_or_floats():
     encoding = Encoding.of(pd.DataFrame({"zone": pd.Categorical([7, 12])}))
-    assert_equal(encoding.encode([{"zone": "7"}, {"zone": 7}, {"zone": 7.0}]), [[0, 1, 1]] * 3)
+    assert_equal(
+        encoding.encode([{"zone": "7"}, {"zone": 7}, {"zone": 7.0}, {"zone": "7.0"}]), [[0, 1, 1]] * 4
+    )
     assert_equal(encoding.encode(pd.DataFrame({"zone": [7, None]})), [[0, 1, 1], [0, 0, 1]])
 
 
