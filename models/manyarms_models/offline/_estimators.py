@@ -1,0 +1,136 @@
+"""What a target policy would have earned on another policy's log.
+
+With weight w = π(a|x) / p and a reward model q (Dudík, Langford and Li 2011):
+
+    IPS = mean(w r)        DM = mean(Σₖ π(k|x) q(x, k))
+    SNIPS = Σ w r / Σ w    DR = DM + mean(w (r - q(x, a)))
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.special import stdtrit
+
+ESTIMATORS = ("ips", "snips", "dm", "dr")
+
+_TERMS = ("ips", "dm", "dr", "gain", "reward", "weight", "raw_weight", "clipped", "paid", "weight_paid")
+
+
+class Estimate(NamedTuple):
+    """A value between the ends of its confidence interval. What the rows cannot give is NaN."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The means and the second and third co-moments of the rows' terms. Adding two joins their rows."""
+
+    rows: int = 0
+    means: np.ndarray = field(default_factory=lambda: np.zeros(len(_TERMS)))
+    scatter: np.ndarray = field(default_factory=lambda: np.zeros((len(_TERMS),) * 2))
+    cubes: np.ndarray = field(default_factory=lambda: np.zeros((len(_TERMS),) * 3))
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        weights: np.ndarray,
+        rewards: np.ndarray,
+        modelled_target: np.ndarray,
+        modelled_logged: np.ndarray,
+        clip: float | None = None,
+    ) -> Self:
+        """From each row's w, r, Σₖ π(k|x) q(x, k) and q(x, a). Weights above `clip` count as `clip`."""
+        used = weights if clip is None else np.minimum(weights, clip)
+        robust = modelled_target + used * (rewards - modelled_logged)
+        named = {
+            "ips": used * rewards,
+            "dm": modelled_target,
+            "dr": robust,
+            "gain": robust - rewards,
+            "reward": rewards,
+            "weight": used,
+            "raw_weight": weights,
+            "clipped": used < weights,
+            "paid": rewards != 0,
+            "weight_paid": used * (rewards != 0),
+        }
+        terms = np.array([named[name] for name in _TERMS])
+        means = terms.mean(axis=1)
+        terms -= means[:, None]
+        return cls(len(rewards), means, terms @ terms.T, np.array([terms * term @ terms.T for term in terms]))
+
+    def __add__(self, other: "Evidence") -> "Evidence":
+        if not (self.rows and other.rows):
+            return self if self.rows else other
+        rows = self.rows + other.rows
+        means = self.means + (other.means - self.means) * (other.rows / rows)
+        (scatter, cubes), (more_scatter, more_cubes) = self._about(means), other._about(means)
+        return Evidence(rows, means, scatter + more_scatter, cubes + more_cubes)
+
+    def mean(self, term: str) -> float:
+        return float(self.means[_TERMS.index(term)]) if self.rows else math.nan
+
+    @property
+    def effective_sample_size(self) -> float:
+        """(Σ w)² / Σ w²: how many rows of the target's own would tell as much."""
+        if not (mean := self.mean("weight")) > 0:
+            return 0.0
+        return self.rows * mean**2 / (self._sums(weight=1)[0] / self.rows + mean**2)
+
+    @property
+    def effective_rewards(self) -> float:
+        """How many of those rows earn anything but 0, at the higher of the two policies' rates."""
+        size = self.effective_sample_size
+        return size and size * max(self.mean("paid"), self.mean("weight_paid") / self.mean("weight"))
+
+    def estimate(self, name: str, confidence: float) -> Estimate:
+        """One of `ESTIMATORS`; the logging policy's `reward`; `gain`, which is DR less that; or `raw_weight`.
+
+        When few rows carry the weight, a normal interval covers too little. This one is Student's with the
+        effective sample's degrees of freedom, and reaches further on the side to which the terms are skewed.
+        """
+        if name != "snips":
+            value, (squares, cubes) = self.mean(name), self._sums(**{name: 1})
+        elif (weight := self.mean("weight")) > 0:
+            value = self.mean("ips") / weight
+            squares, cubes = self._sums(ips=1 / weight, weight=-value / weight)  # the delta method
+        else:
+            value = squares = cubes = math.nan
+        sample = self.rows if name in ("dm", "reward", "raw_weight") else self.effective_sample_size
+        if sample < 1.5:
+            return Estimate(value, math.nan, math.nan)
+        error = math.sqrt(squares / (self.rows * (self.rows - 1)))
+        quantile = float(stdtrit(sample - 1, (1 + confidence) / 2))
+        # No sample is more skewed than 1, but rounding can make a constant seem so.
+        skew = min(1.0, abs(cubes) / squares / math.sqrt(squares)) if squares else 0.0
+        far = max(quantile, _stretched(quantile, skew))
+        below, above = (quantile, far) if cubes > 0 else (far, quantile)
+        return Estimate(value, value - below * error, value + above * error)
+
+    def _sums(self, **factors: float) -> tuple[float, float]:
+        """The sums of the squared and the cubed deviations of a linear combination of terms."""
+        mix = np.array([factors.get(name, 0.0) for name in _TERMS])
+        return max(0.0, float(self.scatter @ mix @ mix)), float(self.cubes @ mix @ mix @ mix)
+
+    def _about(self, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`scatter` and `cubes`, taken about another point than the means."""
+        shift = self.means - centre
+        square, mixed = self.rows * np.outer(shift, shift), np.multiply.outer(self.scatter, shift)
+        cubes = mixed + mixed.transpose(0, 2, 1) + mixed.transpose(2, 0, 1) + np.multiply.outer(square, shift)
+        return self.scatter + square, self.cubes + cubes
+
+
+def _stretched(quantile: float, skew: float) -> float:
+    """How many standard errors an interval must reach into the long tail of a mean with this skewness.
+
+    It inverts Hall's transformation of the t statistic, t + γt²/3 + γ²t³/27 + γ/6, which is nearly normal.
+    """
+    reach = quantile + skew / 6
+    root = math.cbrt(1 - skew * reach)
+    return 3 * reach / (1 + root + root**2)
