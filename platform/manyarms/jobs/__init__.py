@@ -8,6 +8,7 @@ from manyarms.experiment.job import Job
 
 KINDS = {
     "bandit": "manyarms.jobs.bandit.job:BanditJob",
+    "evaluate": "manyarms.jobs.evaluate.job:EvaluateJob",
     "fedex": "manyarms.jobs.fedex.job:FedExJob",
 }
 

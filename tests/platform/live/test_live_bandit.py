@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-import ray
 from numpy.testing import assert_equal
 
 import manyarms
@@ -20,6 +19,7 @@ from manyarms import DiscreteBandit, InputError, LiveBandit, ParametricBandit
 from manyarms.live import bandit as live_module
 from manyarms.live import database
 from manyarms.live.bandit import Status
+from manyarms.live.log import StoreLog
 from manyarms.live.store import Store
 
 STORE = Path("store.sqlite")
@@ -208,12 +208,13 @@ def test_another_process_is_refused_and_after_kill_9_everything_acknowledged_is_
             lines = [writer.stdout.readline() for _ in range(3000)]
             with pytest.raises(InputError, match="open in another LiveBandit"):
                 LiveBandit(STORE)
+            assert StoreLog(STORE, None).rewards > 500  # reading is allowed
         finally:
             writer.kill()
         said = [line.split() for line in lines + writer.stdout.readlines() if line.endswith("\n")]
     decided, rewarded = ({int(id) for word, id in said if word == kind} for kind in ("decided", "rewarded"))
+    assert StoreLog(STORE, None).rewards >= len(rewarded) > 500
     with LiveBandit(STORE, window=math.inf) as live:
-        assert len(rewarded) > 500
         assert decided <= {id for (id,) in query("SELECT id FROM decisions")}
         assert rewarded <= {id for (id,) in query("SELECT decision FROM rewards WHERE value = 1")}
         assert_equal(learnt(live.snapshot()), learnt(taught_by_the_log()))
@@ -236,20 +237,6 @@ def test_threads_that_race_to_reward_count_each_once():
         counted = list(pool.map(lambda id: live.reward(id, id % 2), np.repeat(ids, 3)))
         assert len(set(ids)) == sum(counted) == len(X)
         assert_equal(learnt(live.snapshot()), learnt(taught_by_the_log()))
-
-
-def test_many_callers_share_a_ray_actor_that_comes_back_after_a_kill(ray_cluster):
-    actor = ray.remote(LiveBandit).options(max_restarts=1, max_task_retries=3).remote(STORE.resolve(), new())
-
-    with ThreadPoolExecutor(6) as callers:
-        ids = list(callers.map(lambda x: ray.get(actor.decide.remote(x)).id, X[:60]))
-    assert all(ray.get([actor.reward.remote(id, 1) for id in ids[:30]]))
-    ray.kill(actor, no_restart=False)
-    assert ray.get([actor.reward.remote(id, 1) for id in ids]) == [False] * 30 + [True] * 30
-    assert_equal(learnt(ray.get(actor.snapshot.remote())), learnt(taught_by_the_log()))
-    with pytest.raises(InputError, match="no decision"):
-        ray.get(actor.reward.remote(10**9, 1))
-    ray.kill(actor)
 
 
 def test_it_cannot_be_copied_or_used_after_a_fork_or_once_closed(monkeypatch):

@@ -1,0 +1,79 @@
+"""How often the 95% intervals hold the truth, on scikit-learn's digits turned into logs."""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.datasets import load_digits
+
+import manyarms
+from benchmarks.output import print_table, verdict
+from manyarms.experiment.source import Source
+from manyarms.jobs.evaluate.job import EvaluateJob
+from manyarms.runtime.threads import limited_threads
+from manyarms_models.offline import ESTIMATORS
+
+REPEATS = 200
+ROWS = 2000
+TARGET = 0.9
+
+
+def taught(images: pd.DataFrame, labels: np.ndarray, epsilon: float) -> manyarms.DiscreteBandit:
+    bandit = manyarms.DiscreteBandit(10, images, kind="greedy", ridge=10, epsilon=epsilon)
+    for arm in range(10):
+        bandit.learn(images, [arm] * len(images), labels == arm)
+    return bandit
+
+
+def estimates(log: Path, target: dict[str, Any], context: list[str]) -> dict[str, Any]:
+    """The job without a run folder, whose report would take most of the time."""
+    experiment = {"job": "evaluate", "data": {"log": log, "context": context}, "target": target}
+    with closing(EvaluateJob(Source.of(experiment).settings(EvaluateJob.settings_type))) as job:
+        job.start(None)
+        while not job.finished:
+            job.step()
+        return job.result()["estimates"]
+
+
+def main() -> None:
+    digits = load_digits(as_frame=True)
+    images, labels = digits.data.iloc[:, 18:46:2], digits.target.to_numpy()
+    logging = taught(images[:40], labels[:40], epsilon=0.3).probabilities(images)
+    candidate = taught(images, labels, epsilon=0.05)
+    with tempfile.TemporaryDirectory() as folder, limited_threads(1):
+        log, saved = Path(folder, "log.parquet"), Path(folder, "candidate")
+        manyarms.save(candidate, saved)
+        targets: dict[str, tuple[dict[str, Any], float]] = {
+            "a better classifier": (
+                {"saved": saved},
+                candidate.probabilities(images)[np.arange(len(labels)), labels].mean(),
+            ),
+            "uniform": ({"kind": "uniform"}, 0.1),
+            "always 8": ({"kind": "constant", "arm": 8}, np.mean(labels == 8)),
+        }
+        covered = np.zeros((len(targets), len(ESTIMATORS)))
+        for seed in range(REPEATS):
+            rng = np.random.default_rng(seed)
+            rows = rng.integers(len(labels), size=ROWS)
+            arms = rng.multinomial(1, logging[rows]).argmax(axis=1)
+            images.iloc[rows].assign(
+                arm=arms, reward=arms == labels[rows], propensity=logging[rows, arms]
+            ).to_parquet(log)
+            for count, (target, truth) in zip(covered, targets.values(), strict=True):
+                found = estimates(log, target, list(images))
+                count += [found[name]["low"] <= truth <= found[name]["high"] for name in ESTIMATORS]
+    table = []
+    for (name, (_, truth)), counts in zip(targets.items(), covered, strict=True):
+        shares = dict(zip(ESTIMATORS, counts / REPEATS, strict=True))
+        met = verdict(f"{TARGET:.0%}", min(shares["ips"], shares["dr"]) >= TARGET)
+        table.append([name, f"{truth:.3f}", *(f"{share:.1%}" for share in shares.values()), met])
+    print_table(
+        f"{REPEATS} logs of {ROWS:,} rows", ["target", "truth", *ESTIMATORS, "target for ips and dr"], table
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,188 @@
+"""The evaluation job."""
+
+import itertools
+import math
+from collections.abc import Generator
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+import numpy as np
+
+from manyarms.data.logs.files import digest
+from manyarms.experiment.errors import SettingError, blaming
+from manyarms.experiment.job import Job, Metrics, Result
+from manyarms.jobs.evaluate import report
+from manyarms.jobs.evaluate.settings import BANDIT_DEFAULTS, EvaluateSettings, TargetSettings
+from manyarms.jobs.evaluate.source import fields_for, open_log
+from manyarms.jobs.evaluate.stretches import Stretch, stretches
+from manyarms.jobs.evaluate.survey import survey_of
+from manyarms.jobs.evaluate.targets import FittedTarget, FixedTarget, SavedTarget, Target, saved_bandit
+from manyarms.jobs.evaluate.verdict import Support, findings, listed
+from manyarms_models.offline import Evidence, RewardModel, RewardSums
+from manyarms_models.state import State
+
+_STEPS = 40
+_MOST_ROWS_A_STEP = 2**16
+_MOST_CELLS_A_STEP = 2**21
+_UPDATES = 1000
+_IN_EVERY_ROW = ("rows", "estimates", "logging_policy", "gain", "effective_sample_size")
+_FOLDS = 0  # the purpose of a stretch's random stream
+
+
+class EvaluateJob(Job[EvaluateSettings]):
+    """Three passes over the log: one to check it, one to fit the reward model, and the steps, which score.
+
+    The log has two parts. A grid ranks by the first, `selection`, so the last, `held_out`, stays honest.
+    """
+
+    settings_type = EvaluateSettings
+    unit = "row"
+    objectives: ClassVar = {"selection_reward": "max"}
+    summary = staticmethod(report.summary)
+    figures = staticmethod(report.figures)
+
+    def __init__(self, settings: EvaluateSettings) -> None:
+        self._log, data = open_log(settings.data)
+        saved = saved_bandit(settings.target.saved) if settings.target.saved else None
+        self._fields = fields_for(settings, self._log, saved)
+        self.fingerprint = self._log.fingerprint()
+        self._survey = survey = survey_of(self._log, self._fields, data.arms, f"{self.fingerprint} {data!r}")
+        for name in set(survey.empty_fields) & set(data.context or ()):
+            raise SettingError(
+                "data.context", f"{name} has no value in any row of the log. Correct or remove it."
+            )
+        self.total = survey.rows
+        target = _with_defaults(settings.target, self.total)
+        super().__init__(settings.model_copy(update={"data": data, "target": target, "workers": 0}))
+
+        self._target: Target
+        if saved and target.saved:
+            self._target = SavedTarget(saved, target.saved, survey, self._log)
+            self.fingerprint += f" {digest(target.saved)}"
+        elif target.is_fitted:
+            self._target = FittedTarget(target, survey, self._log, settings.seed)
+        else:
+            self._target = FixedTarget(target, survey)
+        self._model_shape = (settings.folds, len(self._target.arms), survey.encoding.width)
+        with blaming("data.context"):
+            RewardSums.check_size(*self._model_shape)
+        self._selection_rows = self.total - math.ceil(round(settings.holdout * self.total, 6))
+        self._never_shown = np.array([arm not in survey.shown for arm in self._target.arms])
+        fields = survey.encoding.fields
+        context = f"{len(fields):,} context field(s)" if fields else "no context"
+        self.description = f"{data.log.name}: {self.total:,} rows, {len(survey.arms):,} arms, {context}"
+        self._stretches: Generator[Stretch, None, None] | None = None
+
+    def start(self, state: State | None) -> None:
+        self._parts = [Evidence(**part) for part in state["parts"]] if state else [Evidence(), Evidence()]
+        self._unseen = list(state["unseen"]) if state else [0.0, 0.0]
+        self._target.start(state and state["target"])
+        self.done = sum(part.rows for part in self._parts)
+        if not self.finished:
+            self._models = self._fit_reward_models()
+            self._stretches = (stretch for stretch in self._read() if stretch.start >= self.done)
+
+    def step(self) -> Metrics:
+        assert self._stretches is not None
+        stretch = next(self._stretches)
+        part = int(stretch.start >= self._selection_rows)
+        chances, (x, folds) = self._target.probabilities(stretch), self._model_inputs(stretch)
+        by_row = np.broadcast_to(chances, (len(stretch), chances.shape[-1]))
+        self._parts[part] += Evidence.of(
+            weights=by_row[np.arange(len(stretch)), stretch.arms] / stretch.propensities,
+            rewards=stretch.rewards,
+            modelled_target=self._models[part].expect(x, folds, chances),
+            modelled_logged=self._models[part].predict(x, folds, stretch.arms),
+            clip=self.settings.clip,
+        )
+        self._unseen[part] += float(by_row[:, self._never_shown].sum())
+        self.done += len(stretch)
+        so_far = self._findings(*([part] if self.settings.target.is_fitted else [0, 1]))
+        return {"row": self.done, **self._scores(), **{key: so_far[key] for key in _IN_EVERY_ROW}}
+
+    def get_state(self) -> State:
+        parts = [asdict(part) for part in self._parts]
+        return {"parts": parts, "unseen": list(self._unseen), "target": self._target.get_state()}
+
+    def result(self) -> Result:
+        settings, held_out = self.settings, self._findings(1)
+        main = held_out if settings.target.is_fitted else self._findings(0, 1)
+        return {
+            "data": self.description,
+            "target": self._target.description,
+            "confidence": settings.confidence,
+            "scored_on": "held_out" if settings.target.is_fitted else "all",
+            **main,
+            "warnings": main["warnings"] + self._remarks(),
+            **self._scores(),
+            "held_out": held_out,
+        }
+
+    def products(self) -> dict[str, Any]:
+        return {"policy.safetensors": self._target.policy()} if isinstance(self._target, FittedTarget) else {}
+
+    def close(self) -> None:
+        if self._stretches is not None:
+            self._stretches.close()
+
+    def _read(self) -> Generator[Stretch, None, None]:
+        _, arms, features = self._model_shape
+        size = min(
+            math.ceil(self.total / _STEPS), _MOST_ROWS_A_STEP, _MOST_CELLS_A_STEP // max(arms, features)
+        )
+        if batch := self.settings.target.batch:
+            size = batch * max(1, size // batch)
+        bounds = (0, self._selection_rows, self.total)
+        ends = [
+            min(at + size, end) for start, end in itertools.pairwise(bounds) for at in range(start, end, size)
+        ]
+        yield from stretches(self._log.batches(self._fields), self._target.arms, ends)
+
+    def _model_inputs(self, stretch: Stretch) -> tuple[np.ndarray, np.ndarray]:
+        folds = stretch.random(self.settings.seed, _FOLDS).integers(self.settings.folds, size=len(stretch))
+        return self._survey.encoding.encode(stretch.context), folds
+
+    def _fit_reward_models(self) -> list[RewardModel]:
+        """One for each part. The first learns no held-out reward, so that none can sway a grid's choice."""
+        sums, models = RewardSums(*self._model_shape), []
+        for stretch in self._read():
+            if stretch.start == self._selection_rows:
+                models.append(sums.fit())
+            sums.add(*self._model_inputs(stretch), stretch.arms, stretch.rewards)
+        return [*models, sums.fit()]
+
+    def _scores(self) -> dict[str, float]:
+        return {"selection_reward": self._parts[0].mean("dr"), "held_out_reward": self._parts[1].mean("dr")}
+
+    def _findings(self, *parts: int) -> dict[str, Any]:
+        evidence = sum((self._parts[part] for part in parts), Evidence())
+        support = Support(
+            forced=self._survey.forced / self.total if len(self._target.arms) > 1 else 0.0,
+            never_shown=[arm for arm in self._target.wanted if arm not in self._survey.shown],
+            unseen=sum(self._unseen[part] for part in parts) / evidence.rows,
+            learnt=self._target.knows_the_log,
+        )
+        return findings(evidence, support, self.settings.confidence)
+
+    def _remarks(self) -> list[str]:
+        remarks = []
+        if self._log.waiting:
+            remarks.append(
+                f"{self._log.waiting:,} decision(s) still wait for a reward, and were left out. If good news "
+                "comes sooner than the default does, the latest rows look better than they are."
+            )
+        if empty := self._survey.empty_fields:
+            remarks.append(f"The target's field(s) {listed(empty)} have no value in any row of the log.")
+        if alike := self._survey.lookalike_arms:
+            remarks.append(f"These count as different arms, though they look alike: {listed(alike)}.")
+        if self._log.ignores_action_features and self.settings.target.is_fitted:
+            known_by = self.settings.data.arm or "their place alone, since data.arm names no feature"
+            remarks.append(f"The fitted policy uses no features of the actions. It knows them by {known_by}.")
+        return remarks
+
+
+def _with_defaults(target: TargetSettings, rows: int) -> TargetSettings:
+    if not target.is_fitted:
+        return target
+    defaults = BANDIT_DEFAULTS | {"batch": min(math.ceil(rows / _UPDATES), _UPDATES), "replay": False}
+    return target.model_copy(update=defaults | target.model_dump(exclude_none=True))

@@ -1,0 +1,70 @@
+"""The keys of an evaluation."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from manyarms.experiment.errors import SettingError
+from manyarms.experiment.settings import Block, Count, FilePath, JobSettings
+from manyarms_models.linear import KINDS
+
+BANDIT_DEFAULTS = {"alpha": 0.25, "ridge": 1.0, "forgetting": 1.0, "epsilon": 0.0}
+_FITTING_KEYS = (*BANDIT_DEFAULTS, "batch", "replay")
+
+
+class LogSettings(Block):
+    log: FilePath
+    format: Literal["table", "store", "cb", "cb_adf"] | None = None
+    arm: str | None = None
+    reward: str | None = None
+    propensity: str | None = None
+    context: list[str] | None = None
+    categorical: list[str] = Field(default_factory=list)
+    arms: Annotated[int, Field(ge=1, le=10_000)] | list[str] | None = None
+    rewards: Count | None = None
+
+    @field_validator("context", "categorical", mode="before")
+    @classmethod
+    def _one_or_many(cls, fields: Any) -> Any:
+        return [fields] if isinstance(fields, str) else fields
+
+
+class TargetSettings(Block):
+    kind: Literal["uniform", "constant", "fixed", "ucb", "thompson", "greedy", "random"] | None = None
+    saved: FilePath | None = None
+    arm: str | None = None
+    probabilities: dict[str, Annotated[float, Field(ge=0, le=1)]] | None = None
+    alpha: float | None = Field(None, ge=0)
+    ridge: float | None = Field(None, gt=0)
+    forgetting: float | None = Field(None, gt=0, le=1)
+    epsilon: float | None = Field(None, ge=0, le=1)
+    batch: Count | None = None
+    replay: bool | None = None
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.kind in KINDS
+
+    @model_validator(mode="after")
+    def _keys_suit_the_kind(self) -> Self:
+        self.require_one_of("kind", "saved")
+        if not self.is_fitted:
+            self.forbid(*_FITTING_KEYS, because="only a policy that is fitted from the log takes this")
+        for kind, key in (("constant", "arm"), ("fixed", "probabilities")):
+            if self.kind != kind:
+                self.forbid(key, because=f"only kind: {kind} takes this")
+            elif getattr(self, key) is None:
+                raise SettingError(key, f"it is missing, and kind: {kind} needs it.")
+        if self.kind == "fixed" and abs((total := math.fsum((self.probabilities or {}).values())) - 1) > 1e-3:
+            raise SettingError("probabilities", f"they add up to {total:.6g}; make that 1.")
+        return self
+
+
+class EvaluateSettings(JobSettings):
+    data: LogSettings
+    target: TargetSettings
+    holdout: float = Field(0.3, gt=0, lt=1)
+    folds: int = Field(5, ge=2, le=20)
+    clip: float | None = Field(None, ge=1)
+    confidence: float = Field(0.95, ge=0.5, lt=1)

@@ -1,0 +1,70 @@
+"""Opening the log that `data` names, and choosing what to read of its contexts."""
+
+from manyarms.data.logs.files import is_parquet
+from manyarms.data.logs.log import Fields, Log
+from manyarms.data.logs.tabular import TableLog
+from manyarms.data.logs.vowpal import VowpalLog, dialect_of
+from manyarms.experiment.errors import SettingError
+from manyarms.jobs.evaluate.settings import EvaluateSettings, LogSettings
+from manyarms.live.database import is_database
+from manyarms.live.log import StoreLog
+from manyarms_models.linear import DiscreteBandit
+
+_ROLES = ("arm", "reward", "propensity")
+_KEYS = {"table": _ROLES, "store": ("rewards",), "cb": (), "cb_adf": ("arm",)}
+
+
+def open_log(data: LogSettings) -> tuple[Log, LogSettings]:
+    """The log, and the settings that read the same rows of it again."""
+    format = data.format or _format_of(data)
+    for key in (*_ROLES, "rewards"):
+        if key not in _KEYS[format] and getattr(data, key) is not None:
+            raise SettingError(f"data.{key}", f"a log of the format {format} does not take this; remove it.")
+    data = data.model_copy(update={"format": format})
+    if format == "store":
+        store = StoreLog(data.log, data.rewards)
+        return store, data.model_copy(update={"rewards": store.rewards})
+    if format == "table":
+        roles = {role: getattr(data, role) or role for role in _ROLES}
+        return TableLog(data.log, roles), data.model_copy(update=roles)
+    return VowpalLog(data.log, "cb" if format == "cb" else "cb_adf", data.arm), data
+
+
+def fields_for(settings: EvaluateSettings, log: Log, saved: DiscreteBandit | None) -> Fields:
+    """`data.context`, or else what the target needs."""
+    names, texts = settings.data.context, frozenset(settings.data.categorical)
+    numbers: frozenset[str] = frozenset()
+    if saved is not None and saved.encoding is not None:
+        needed = saved.encoding.fields
+        names = needed if names is None else names
+        for name in set(needed) - set(names):
+            raise SettingError("data.context", f"the saved bandit needs {name}. Add it, or remove the list.")
+        numbers = frozenset(needed) - set(saved.encoding.texts)
+        texts = (texts | set(saved.encoding.texts)) - numbers
+    elif saved is not None and not (names is None and log.vectors):
+        if len(names or ()) != saved.features:
+            raise SettingError(
+                "data.context",
+                f"the saved bandit takes plain vectors. Name its {saved.features} features here, in order.",
+            )
+        numbers, texts = frozenset(names or ()), frozenset()
+    elif names is None and not (log.has_own_fields and (saved or settings.target.is_fitted)):
+        names = []
+    if names is not None:
+        for name in set(settings.data.categorical) - set(names):
+            raise SettingError("data.categorical", f"{name} is not in data.context. Add it there too.")
+        if len(set(names)) < len(names):
+            raise SettingError("data.context", "a field is named twice.")
+    if texts and (log.sparse or log.vectors):
+        raise SettingError(
+            "data", f"{min(texts)} is wanted as text, but this log's contexts are all numbers."
+        )
+    return Fields(None if names is None else tuple(names), texts, numbers)
+
+
+def _format_of(data: LogSettings) -> str:
+    if is_database(data.log):
+        return "store"
+    if is_parquet(data.log) or data.reward or data.propensity:
+        return "table"
+    return dialect_of(data.log) or "table"

@@ -1,0 +1,74 @@
+"""The log in stretches of a set length, with its arms numbered alike throughout."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from manyarms.data.logs.log import Batch
+from manyarms.experiment.errors import RunError
+
+_CHANGED = "The log changed while it was being read. Evaluate a copy of it."
+
+
+@dataclass(frozen=True)
+class Stretch:
+    start: int
+    """How many rows came before."""
+    arms: np.ndarray
+    rewards: np.ndarray
+    propensities: np.ndarray
+    context: pd.DataFrame
+    offered: np.ndarray | None
+    """Booleans (rows, arms), or `None` if every row could choose any arm."""
+
+    def __len__(self) -> int:
+        return len(self.arms)
+
+    def random(self, seed: int, purpose: int) -> np.random.Generator:
+        return np.random.default_rng([seed, purpose, self.start])
+
+
+def stretches(batches: Iterable[Batch], arms: Sequence[str], ends: Sequence[int]) -> Iterator[Stretch]:
+    """A stretch up to each of `ends`. So no result depends on how a format happens to batch its rows."""
+    places, batches = {arm: place for place, arm in enumerate(arms)}, iter(batches)
+    batch, used, start = None, 0, 0
+    for end in ends:
+        parts, lacking = [], end - start
+        while lacking:
+            if batch is None or used == len(batch.arms):
+                batch, used = next(batches, None), 0
+                if batch is None or any(str(name) not in places for name in batch.names):
+                    raise RunError(_CHANGED)
+            parts.append(_part(batch, slice(used, used + lacking), places))
+            used, lacking = used + len(parts[-1]), lacking - len(parts[-1])
+        yield _joined(start, parts, len(arms))
+        start = end
+
+
+def _part(batch: Batch, rows: slice, places: dict[str, int]) -> Stretch:
+    indices, offered = np.array([places[str(name)] for name in batch.names]), None
+    if batch.offered is not None:
+        offered = np.zeros((len(batch.arms[rows]), len(places)), bool)
+        offered[:, indices] = batch.offered[rows]
+        offered[~offered.any(axis=1)] = True
+    context = batch.context.iloc[rows]
+    return Stretch(
+        0, indices[batch.arms[rows]], batch.rewards[rows], batch.propensities[rows], context, offered
+    )
+
+
+def _joined(start: int, parts: list[Stretch], arms: int) -> Stretch:
+    offered = None
+    if any(part.offered is not None and not part.offered.all() for part in parts):
+        masks = [np.ones((len(p), arms), bool) if p.offered is None else p.offered for p in parts]
+        offered = np.concatenate(masks)
+    return Stretch(
+        start,
+        np.concatenate([part.arms for part in parts]),
+        np.concatenate([part.rewards for part in parts]),
+        np.concatenate([part.propensities for part in parts]),
+        pd.concat([part.context for part in parts]),
+        offered,
+    )

@@ -1,0 +1,112 @@
+"""The first pass over a log: it checks every row, and finds the arms and the fields."""
+
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from manyarms.data.logs.log import Batch, Fields, Log
+from manyarms.experiment.errors import InputError, SettingError, blaming
+from manyarms_models.linear import Arm, Encoding, FieldSurvey
+
+_MOST_ARMS = 10_000
+
+
+@dataclass(frozen=True)
+class Survey:
+    rows: int
+    arms: dict[str, Arm]
+    """Every arm that was shown, offered or declared, by the text that settings call it."""
+    shown: Counter[str]
+    """The rows of each arm that has any."""
+    encoding: Encoding
+    empty_fields: list[str]
+    """Those with no value in any row."""
+    incomplete_row: int | None
+    """The first that lacks a number."""
+    forced: int
+    """Rows with a propensity of 1, although they had a choice."""
+
+    @property
+    def lookalike_arms(self) -> list[str]:
+        """Those that differ from another only in letter case, spacing, or how a letter is composed."""
+        looks = {arm: "".join(unicodedata.normalize("NFKC", arm).casefold().split()) for arm in self.arms}
+        counts = Counter(looks.values())
+        return [arm for arm, look in looks.items() if counts[look] > 1]
+
+
+_latest: dict[tuple[object, ...], Survey] = {}
+
+
+def survey_of(log: Log, fields: Fields, declared: int | list[str] | None, reading: str) -> Survey:
+    """`reading` stands for the log's content and how it is read, since a grid's trials all ask the same."""
+    if (key := (reading, fields)) not in _latest:
+        if isinstance(declared, int):
+            declared = [str(log.first_arm + index) for index in range(declared)]
+        survey = _survey(log, fields, None if declared is None else set(declared))
+        _latest.clear()
+        _latest[key] = survey
+    return _latest[key]
+
+
+def _survey(log: Log, fields: Fields, declared: set[str] | None) -> Survey:
+    named: dict[Arm, None] = {}
+    shown = Counter[str]()
+    values, filled, rows, forced, incomplete = FieldSurvey(), Counter[str](), 0, 0, None
+    for batch in log.batches(fields):
+        named |= dict.fromkeys(batch.names)
+        if len(named) > _MOST_ARMS:
+            raise SettingError("data", f"{log.path} has over {_MOST_ARMS:,} arms. Is data.arm the right one?")
+        if declared is not None:
+            _require_declared(log, batch, declared)
+        for index, count in zip(*np.unique(batch.arms, return_counts=True), strict=True):
+            shown[str(batch.names[index])] += int(count)
+        had_choice = True if batch.offered is None else batch.offered.sum(axis=1) != 1
+        forced += int(((batch.propensities == 1) & had_choice).sum())
+        rows += len(batch.arms)
+        for name, column in batch.context.items():
+            with blaming("data.context"):
+                values.add(name, column)
+            filled[name] += int((column.notna() & (column != (0 if log.sparse else ""))).sum())
+        if incomplete is None and (lacking := batch.context.isna().any(axis=1)).any():
+            incomplete = int(lacking.idxmax())
+    if not rows:
+        raise InputError(f"{log.path}: the log has no rows.")
+    encoding = _as_given(sorted(filled)) if log.sparse else values.encoding()
+    empty = [name for name, count in filled.items() if not count]
+    return Survey(rows, _arms(log, list(named), declared), shown, encoding, empty, incomplete, forced)
+
+
+def _require_declared(log: Log, batch: Batch, declared: set[str]) -> None:
+    undeclared = np.array([str(name) not in declared for name in batch.names])[batch.arms]
+    for row in np.flatnonzero(undeclared)[:1]:
+        arm = batch.names[batch.arms[row]]
+        raise InputError(f"{log.place(batch.context.index[row])}: the arm {arm} is not in data.arms. Add it.")
+
+
+def _arms(log: Log, named: list[Arm], declared: set[str] | None) -> dict[str, Arm]:
+    texts = {*map(str, named), *(declared or ())}
+    if log.first_arm and declared is None:  # --cb numbers its actions without gaps
+        if (highest := max(map(int, texts))) > _MOST_ARMS:
+            raise SettingError(
+                "data", f"{log.path} has the action {highest:,}. List its actions in data.arms."
+            )
+        texts = set(map(str, range(log.first_arm, highest + 1)))
+    numbered = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", text) for text in texts)
+    arms: dict[str, Arm] = {t: int(t) if numbered else t for t in sorted(texts, key=int if numbered else str)}
+    if log.current_arms is None:
+        return arms
+    exact = dict.fromkeys([*named, *log.current_arms])
+    for text, count in Counter(map(str, exact)).items():
+        if count > 1:
+            raise InputError(
+                f"{log.path}: it has both {text} and {text!r} as arms, which look the same here."
+            )
+    return arms | {str(arm): arm for arm in exact if str(arm) in arms}
+
+
+def _as_given(names: list[str]) -> Encoding:
+    as_it_is = {"missing": 0.0, "mean": 0.0, "scale": 1.0, "sparse": True}
+    return Encoding([*({"column": name} | as_it_is for name in names), {"constant": 1}])

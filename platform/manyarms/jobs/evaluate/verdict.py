@@ -1,0 +1,94 @@
+"""Whether the target beats the logging policy, and whether the log can say."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from manyarms_models.offline import ESTIMATORS, Evidence
+
+_FEWEST_EFFECTIVE_ROWS = 50
+_FEWEST_EFFECTIVE_REWARDS = 10
+_MOST_FORCED = 0.5
+_MOST_UNSEEN = 0.01
+_MOST_WEIGHT_ASTRAY = 0.05
+_SURELY = 0.999
+
+
+@dataclass(frozen=True)
+class Support:
+    """How far the log covers what the target would do."""
+
+    forced: float
+    """The share of rows with a propensity of 1."""
+    never_shown: list[str]
+    """Arms that the target may choose, but the log does not hold."""
+    unseen: float
+    """The share of the target's choices that go to those."""
+    learnt: bool
+    """Whether the target has learnt these very rows."""
+
+
+def findings(evidence: Evidence, support: Support, confidence: float) -> dict[str, Any]:
+    """The estimates from some rows, and the `verdict`: `better`, `worse` or `undecided`."""
+    gain, doubts = evidence.estimate("gain", confidence), _doubts(evidence, support)
+    rounding = 1e-12 * abs(evidence.mean("reward"))
+    verdict = "better" if gain.low > rounding else "worse" if gain.high < -rounding else "undecided"
+    warnings = list(doubts)
+    if support.never_shown and support.unseen <= _MOST_UNSEEN:
+        warnings.append(_never_shown(support))
+    return {
+        "rows": evidence.rows,
+        "estimates": {name: evidence.estimate(name, confidence)._asdict() for name in ESTIMATORS},
+        "logging_policy": evidence.estimate("reward", confidence)._asdict(),
+        "gain": gain._asdict(),
+        "effective_sample_size": evidence.effective_sample_size,
+        "mean_weight": evidence.mean("raw_weight"),
+        "clipped": evidence.mean("clipped"),
+        "supported": not doubts,
+        "verdict": "undecided" if doubts else verdict,
+        "warnings": warnings,
+    }
+
+
+def _doubts(evidence: Evidence, support: Support) -> list[str]:
+    """Reasons not to believe the intervals."""
+    doubts, size = [], evidence.effective_sample_size
+    if support.learnt:
+        doubts.append(
+            "The saved bandit seems to have learnt these very rows, which flatters it. "
+            "Use a later log, or fit the policy here with target.kind."
+        )
+    if support.forced > _MOST_FORCED:
+        doubts.append(
+            f"The logging policy was deterministic: {support.forced:.0%} of rows have a propensity of 1, and "
+            "say nothing of other arms. Log with an exploration floor, such as epsilon=0.1."
+        )
+    if support.unseen > _MOST_UNSEEN:
+        doubts.append(_never_shown(support))
+    if size < _FEWEST_EFFECTIVE_ROWS:
+        doubts.append(
+            f"The effective sample is tiny: {size:,.1f} of {evidence.rows:,} rows. "
+            "Log more rows, or explore more where the target differs."
+        )
+    elif (rewards := evidence.effective_rewards) < _FEWEST_EFFECTIVE_REWARDS:
+        doubts.append(
+            f"Rewards are too rare: an effective sample of {size:,.0f} rows holds about {rewards:.1f} that "
+            "are not 0. Log more rows."
+        )
+    weight = evidence.estimate("raw_weight", _SURELY)
+    if abs(weight.value - 1) > _MOST_WEIGHT_ASTRAY and (weight.high < 1 or weight.low > 1):
+        cause = "the log seldom or never does what the target would, or " if weight.value < 1 else ""
+        doubts.append(f"The mean weight is {weight.value:.3g}, not 1: {cause}the propensities are wrong.")
+    return doubts
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+
+
+def _never_shown(support: Support) -> str:
+    effect = (
+        f"They get {support.unseen:.1%} of the target's choices, and the log cannot say what those earn."
+        if support.unseen
+        else "The target could not, or did not, choose them in these rows."
+    )
+    return f"Arms never shown in the log: {listed(support.never_shown)}. {effect}"
