@@ -16,7 +16,7 @@ demo: setup
 	$(BIN)/manyarms run experiments/fedex.yaml
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Needs root, sshd and rsync, and says so. docs/cluster.md describes it.
 test-cluster: .venv-cluster/.installed
@@ -44,6 +44,9 @@ bench: setup .venv/.peers .venv-flower/.installed
 	$(BIN)/python -m benchmarks.fedex_speed --flower .venv-flower/bin/python
 	$(BIN)/python -m benchmarks.fedex_scale
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.live_speed
+	$(BIN)/python -m benchmarks.evaluate_coverage
+	$(BIN)/python -m benchmarks.evaluate_scale
 
 # Flower pins another Ray.
 .venv-flower/.installed: benchmarks/flower-requirements.txt

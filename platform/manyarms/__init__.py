@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from manyarms.api import check, report, resume, run, trainable
     from manyarms.experiment.errors import InputError, RunError
     from manyarms.live.bandit import LiveBandit
+    from manyarms.runs.federatedscope import export_federatedscope, import_federatedscope
     from manyarms.runs.saved import load, save
-    from manyarms_models.fedex import FedExPolicy
+    from manyarms_models.fedex import FedExPolicy, PFedExPolicy
     from manyarms_models.linear import DiscreteBandit, OnlineLinearRegression, ParametricBandit
 
 __all__ = [
@@ -17,9 +18,12 @@ __all__ = [
     "InputError",
     "LiveBandit",
     "OnlineLinearRegression",
+    "PFedExPolicy",
     "ParametricBandit",
     "RunError",
     "check",
+    "export_federatedscope",
+    "import_federatedscope",
     "load",
     "report",
     "resume",
@@ -33,8 +37,9 @@ _HOMES = {
     "manyarms.api": ("check", "report", "resume", "run", "trainable"),
     "manyarms.experiment.errors": ("InputError", "RunError"),
     "manyarms.live.bandit": ("LiveBandit",),
+    "manyarms.runs.federatedscope": ("export_federatedscope", "import_federatedscope"),
     "manyarms.runs.saved": ("load", "save"),
-    "manyarms_models.fedex": ("FedExPolicy",),
+    "manyarms_models.fedex": ("FedExPolicy", "PFedExPolicy"),
     "manyarms_models.linear": ("DiscreteBandit", "OnlineLinearRegression", "ParametricBandit"),
 }
 

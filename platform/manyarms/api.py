@@ -113,8 +113,8 @@ def trainable(experiment: Experiment, *, overrides: Mapping[str, Any] | None = N
 
 def summary(result: Result) -> dict[str, str]:
     """A few labelled lines on a result."""
-    is_grid = "groups" in result
-    return grid_summary(result) if is_grid else job_type(result["job"]).summary(result)
+    kind = job_type(result["job"])
+    return grid_summary(kind, result) if "groups" in result else kind.summary(result)
 
 
 def copy_examples(folder: StrPath) -> list[Path]:

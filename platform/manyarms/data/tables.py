@@ -152,8 +152,8 @@ def _parse(content: bytes, path: Path) -> Table:
         cells, decimal_comma = _parquet_cells(content, path), False
     else:
         cells, delimiter = split_cells(unicodedata.normalize("NFC", decode(content, path)), path)
-        cells = _named_columns(cells, path)
-        decimal_comma = _has_decimal_commas(cells, delimiter)
+        cells = named_columns(cells, path)
+        decimal_comma = has_decimal_commas(cells, delimiter)
     if cells.empty:
         raise InputError(f"{path}: the table has no rows.")
     return Table(str(path), cells, decimal_comma)
@@ -169,7 +169,7 @@ def _parquet_cells(content: bytes, path: Path) -> pd.DataFrame:
     return cells
 
 
-def _named_columns(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
+def named_columns(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
     kept = []
     for position, name in enumerate(cells.columns):
         if name and not re.fullmatch(r"Unnamed: 0(\.\d+)?", name):
@@ -182,7 +182,7 @@ def _named_columns(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
     return cells
 
 
-def _has_decimal_commas(cells: pd.DataFrame, delimiter: str) -> bool:
+def has_decimal_commas(cells: pd.DataFrame, delimiter: str) -> bool:
     """Between semicolons a comma is decimal. Elsewhere 1,234 proves nothing, but 1,5 does."""
     for _, column in cells.items():
         with_comma = column[column.str.lower().str.fullmatch(_DECIMAL_COMMA)]

@@ -101,6 +101,11 @@ class Job(ABC, Generic[_S]):
         """End whatever `start` began. Safe at any time, and more than once."""
 
     @staticmethod
+    def verdict_on_winner(result: Result) -> dict[str, str]:
+        """Lines on a grid's best trial, from data that played no part in choosing it."""
+        return {}
+
+    @staticmethod
     @abstractmethod
     def summary(result: Result) -> dict[str, str]:
         """A few labelled lines, for the terminal and the top of the report."""

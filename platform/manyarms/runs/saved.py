@@ -6,7 +6,7 @@ from typing import Any
 
 from manyarms.experiment.errors import InputError
 from manyarms.runs.store import read_state, write_state
-from manyarms_models.fedex import FedExPolicy
+from manyarms_models.fedex import FedExPolicy, PFedExPolicy
 from manyarms_models.linear import DiscreteBandit, ParametricBandit
 
 # The keys are written into files, so they never change.
@@ -14,10 +14,11 @@ _LEARNERS: dict[str, Any] = {
     "DiscreteBandit": DiscreteBandit,
     "ParametricBandit": ParametricBandit,
     "FedExPolicy": FedExPolicy,
+    "PFedExPolicy": PFedExPolicy,
 }
 
 
-def save(learner: DiscreteBandit | ParametricBandit | FedExPolicy, path: str | PathLike[str]) -> None:
+def save(learner: object, path: str | PathLike[str]) -> None:
     """Write a learner to one file, replacing any that is there atomically."""
     for kind, learner_type in _LEARNERS.items():
         if isinstance(learner, learner_type):

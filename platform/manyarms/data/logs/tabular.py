@@ -17,7 +17,7 @@ import pyarrow.parquet
 from manyarms.data.delimited import split_cells
 from manyarms.data.logs.files import digest, is_parquet, text_chunks
 from manyarms.data.logs.log import PROPENSITY_RULE, SMALLEST_PROPENSITY, Batch, Fields, Log
-from manyarms.data.tables import Table, _has_decimal_commas, _named_columns
+from manyarms.data.tables import Table, has_decimal_commas, named_columns
 from manyarms.experiment.errors import InputError, SettingError
 from manyarms_models.linear import Arm
 
@@ -93,10 +93,10 @@ class TableLog(Log):
                 raise InputError(f"{self.path}, row {cells.index[0] - 1}: it does not fit the header.")
             heading = _heading(list(cells.columns), delimiter)
             shift = cells.index[-1] + blank_lines - 1 - _HEADING_ROWS
-            table = Table(str(self.path), _named_columns(cells, self.path))
+            table = Table(str(self.path), named_columns(cells, self.path))
             if decimal_comma is None:
                 roles, columns = self._columns(table, fields)
-                decimal_comma = _has_decimal_commas(table.cells[[*roles, *columns.values()]], delimiter)
+                decimal_comma = has_decimal_commas(table.cells[[*roles, *columns.values()]], delimiter)
             yield replace(table, decimal_comma=decimal_comma)
 
 

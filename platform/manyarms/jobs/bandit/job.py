@@ -13,7 +13,7 @@ from manyarms.jobs.bandit.native import NativeEngine
 from manyarms.jobs.bandit.problem import Problem
 from manyarms.jobs.bandit.settings import BanditSettings
 from manyarms_models.devices import resolve_device
-from manyarms_models.linear import OnlineLinearRegression
+from manyarms_models.linear import Encoding, OnlineLinearRegression
 from manyarms_models.state import State
 
 _DEFAULT_ENV_STEPS = 10_000
@@ -100,9 +100,10 @@ class BanditJob(Job[BanditSettings]):
         problem = self._plan.problem
         bandit = new_bandit(self.settings, self._plan, arms=problem.arms)
         bandit.regression.set_arrays(self._state["posterior"])
-        return {"policy.safetensors": bandit} | (
-            {"encoding.json": problem.encoding} if problem.encoding else {}
-        )
+        if not problem.encoding:
+            return {"policy.safetensors": bandit}
+        bandit.encoding = Encoding(problem.encoding)
+        return {"policy.safetensors": bandit, "encoding.json": problem.encoding}
 
     def close(self) -> None:
         engine, self._engine = self._engine, None

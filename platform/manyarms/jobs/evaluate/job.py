@@ -39,6 +39,7 @@ class EvaluateJob(Job[EvaluateSettings]):
     unit = "row"
     objectives: ClassVar = {"selection_reward": "max"}
     summary = staticmethod(report.summary)
+    verdict_on_winner = staticmethod(report.verdict_on_winner)
     figures = staticmethod(report.figures)
 
     def __init__(self, settings: EvaluateSettings) -> None:

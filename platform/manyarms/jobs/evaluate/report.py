@@ -41,6 +41,11 @@ def summary(result: Result) -> dict[str, str]:
     return lines
 
 
+def verdict_on_winner(result: Result) -> dict[str, str]:
+    lines = summary(result | result["held_out"])
+    return {"On held-out rows": f"{lines['Verdict']} Gain a decision: {lines['Gain a decision']}."}
+
+
 def figures(rows: list[Metrics]) -> list[Figure]:
     last = rows[-1]
     estimates = {label: last["estimates"][name] for name, label in _NAMES.items()}

@@ -43,9 +43,11 @@ class ClientPool:
 
     def fine_tune(
         self, weights: np.ndarray, assignments: list[Assignment], round_index: int
-    ) -> dict[str, Score]:
-        shares = self._share_out(assignments)
-        return self._totals(self._pool.scatter(ClientWorker.fine_tune, shares, weights, round_index))
+    ) -> tuple[dict[str, Score], int]:
+        answers = self._pool.scatter(
+            ClientWorker.fine_tune, self._share_out(assignments), weights, round_index
+        )
+        return self._totals([scores for scores, _ in answers]), sum(diverged for _, diverged in answers)
 
     def hosts(self) -> list[str]:
         return self._pool.hosts()

@@ -49,6 +49,7 @@ class FedExJob(Job[FedExSettings]):
     }
     summary = staticmethod(report.summary)
     figures = staticmethod(report.figures)
+    verdict_on_winner = staticmethod(report.verdict_on_winner)
     complete_trial = staticmethod(with_neighbours)
 
     def __init__(self, settings: FedExSettings) -> None:
@@ -182,17 +183,18 @@ class FedExJob(Job[FedExSettings]):
 
     def _evaluate(self) -> Metrics:
         settings, federation, weights = self.settings, self._federation, self._server.weights
-        scores = {"": self._pool.score(weights)}
+        scores, metrics = {"": self._pool.score(weights)}, Metrics()
         if settings.evaluation.finetune:
             everyone = self._policy.likeliest(
                 federation.split.seen.tolist(), federation.split.unseen.tolist()
             )
-            scores["finetuned_"] = self._pool.fine_tune(weights, everyone, self.done)
+            scores["finetuned_"], metrics["finetuned_diverged"] = self._pool.fine_tune(
+                weights, everyone, self.done
+            )
         unit, squared = (
             settings.loss_unit(federation.target_scale),
             not (federation.classifies or settings.model.loss),
         )
-        metrics: Metrics = {}
         for prefix, measured in scores.items():
             metrics |= as_metrics(measured, prefix, unit, squared_error=squared)
         self._evaluations.record(self.done, metrics, weights)

@@ -18,11 +18,17 @@ def summary(result: Result) -> dict[str, str]:
     stopped = ", stopped early: the validation loss had stopped falling" if result["stopped_early"] else ""
     lines = {"Data": result["data"], "Rounds": f"{result['rounds']:,}{stopped}"}
     lines |= {label: _quality(result, name) for name, label in _MEASURED.items() if f"{name}_loss" in result}
+    if diverged := result.get("finetuned_diverged"):
+        lines["Fine-tuned"] += f"; {diverged:,} client(s) diverged and kept the global model"
     if "client_mean_rmse" in result:
         lines["Each client's own mean"] = f"RMSE {result['client_mean_rmse']:.4g}, with no model"
     if (best := result["best_model"]) and best["round"] != result["rounds"]:
         lines["Best by validation"] = f"round {best['round']:,}, test {_quality(best, 'test')}"
     return lines | _policy(result) | _clients(result)
+
+
+def verdict_on_winner(result: Result) -> dict[str, str]:
+    return {"Its test": _quality(result, "test")}
 
 
 def _quality(metrics: Metrics, name: str) -> str:

@@ -64,18 +64,28 @@ class ClientWorker:
 
     def fine_tune(
         self, assignments: list[Assignment], weights: np.ndarray, round_index: int
-    ) -> dict[str, Score]:
-        """The sums of the clients' scores once each has trained its own copy, which is then thrown away."""
+    ) -> tuple[dict[str, Score], int]:
+        """The sums of the clients' scores once each has trained a copy of its own, and how many diverged.
+
+        Such a client keeps the global model, as a real one would, and so cannot spoil everyone's mean.
+        """
         self._trainer.receive(weights)
         totals: dict[str, Score] = defaultdict(Score)
         unseen, at_once = set(self._split.unseen.tolist()), self._settings.clients_per_round or 1
+        diverged = 0
         for start in range(0, len(assignments), at_once):
             some = assignments[start : start + at_once]
             tasks = [self._task(assignment, Stream.FINE_TUNING, round_index) for assignment in some]
-            for assignment, trained in zip(some, self._trainer.train(tasks), strict=True):
-                totals["validation"] += trained.after[0]
-                totals["unseen" if assignment.client in unseen else "test"] += trained.after[1]
-        return dict(totals)
+            for assignment, task, trained in zip(some, tasks, self._trainer.train(tasks), strict=True):
+                validation, test = trained.after
+                if not math.isfinite(trained.norm + validation.loss) or validation.loss > 2 * abs(
+                    trained.before.loss
+                ):
+                    validation, test = trained.before, self._trainer.score(task.probes[1])
+                    diverged += 1
+                totals["validation"] += validation
+                totals["unseen" if assignment.client in unseen else "test"] += test
+        return dict(totals), diverged
 
     def _task(self, assignment: Assignment, stream: Stream, round_index: int) -> Task:
         shard = self._split.shard(assignment.client)

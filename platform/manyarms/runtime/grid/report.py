@@ -17,8 +17,8 @@ _CURVES = 8
 _KEYS_IN_A_LABEL = 3
 
 
-def grid_summary(result: Result) -> dict[str, str]:
-    lines = _overview(result)
+def grid_summary(job_type: type[Job[Any]], result: Result) -> dict[str, str]:
+    lines = _overview(job_type, result)
     rows = [f"{_score(group)}  {described(group['varied'])}" for group in result["groups"][:_LEADERS]]
     stopped = [trial for trial in ranked(result) if trial["status"] == "stopped"]
     for trial in stopped[: max(0, _LEADERS // 2 - len(rows))]:
@@ -47,10 +47,10 @@ def report_grid(job_type: type[Job[Any]], folder: RunFolder, result: Result, out
     ]
     caption = "Each has a run folder of its own, under trials/."
     figures.append(Listing("Trials", caption, ["trial", "settings", metric, "status"], rows))
-    write_report(folder, f"manyarms: {result['job']} grid", _overview(result), figures)
+    write_report(folder, f"manyarms: {result['job']} grid", _overview(job_type, result), figures)
 
 
-def _overview(result: Result) -> dict[str, str]:
+def _overview(job_type: type[Job[Any]], result: Result) -> dict[str, str]:
     counts = Counter(trial["status"] for trial in result["trials"])
     lines = {
         "Trials": ", ".join(f"{count:,} {status}" for status, count in sorted(counts.items())),
@@ -60,6 +60,7 @@ def _overview(result: Result) -> dict[str, str]:
         lines["Best trial"] = (
             f"{best['name']}: {_number(value_of(best, result))} with {described(best['varied'])}"
         )
+        lines |= job_type.verdict_on_winner(best["result"])
     else:
         lines["Best trial"] = f"none: no trial has finished with a value for {result['metric']}"
     if failed := next((trial for trial in result["trials"] if "error" in trial), None):

@@ -112,7 +112,9 @@ def test_logging_and_the_baseline_change_no_decision(run):
 def test_the_trained_bandit_takes_the_tables_names(run):
     Path("t.csv").write_text("x,y\n" + "".join(f"{x},{'high' if x > 50 else 'low'}\n" for x in range(101)))
     run(DIGITS, {"data": {"table": "t.csv", "label": "y"}})
-    assert manyarms.load("run-0/policy.safetensors").choose([[1.5, 1], [-1.5, 1]]).tolist() == ["high", "low"]
+    bandit = manyarms.load("run-0/policy.safetensors")
+    assert bandit.choose([[1.5, 1], [-1.5, 1]]).tolist() == ["high", "low"]
+    assert (bandit.choose({"x": 95}), bandit.choose({"x": 5})) == ("high", "low")
 
 
 def test_your_own_environment_learns_in_batches_and_resumes_exactly(run):

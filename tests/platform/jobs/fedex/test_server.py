@@ -79,6 +79,14 @@ def test_fine_tuning_helps_skewed_clients_and_changes_no_training(run):
     assert all(tuned[f"finetuned_{name}_loss"] < 0.7 * tuned[f"{name}_loss"] for name in ("test", "unseen"))
 
 
+def test_a_client_whose_fine_tuning_diverges_keeps_the_global_model(run):
+    result = run(
+        FEDEX, {"space": {"lr": [1e30]}, "train.epochs": 3, "rounds": 1, "evaluation.finetune": True}
+    )
+    assert result["finetuned_diverged"] == 12
+    assert result["finetuned_test_loss"] == pytest.approx(result["test_loss"])
+
+
 def test_unseen_clients_have_no_effect_on_training(run):
     def with_targets(spoilt):
         lines = [f"{n % 5},{n},{1e6 if str(n % 5) in spoilt else n}\n" for n in range(200)]
