@@ -1,6 +1,7 @@
 """What a user can do with an experiment. The command line is a thin layer over this."""
 
 import shutil
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -141,6 +142,8 @@ def _plan(source: Source) -> Job[Any] | GridPlan:
     with source.placing_errors():
         kind = job_type(source.values.get("job"))
         tune = tune_settings(source, kind.objectives)
+        if source.values.get("tune") and not has_ranges(source):
+            warnings.warn("The tune block has no effect, since no value is a range.", stacklevel=1)
         return (
             GridPlan.of(source, tune, kind, _prepare)
             if has_ranges(source)

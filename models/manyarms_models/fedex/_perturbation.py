@@ -28,7 +28,7 @@ def _near(value: Any, kind: str, given: Sequence[Any], eps: float, rng: np.rando
         low, high = given
         step = rng.uniform(-eps, eps)
         moved = value + step * (high - low) if kind == "uniform" else value * (high / low) ** step
-        return float(min(max(moved, low), high))
+        return float(min(max(moved, low), math.nextafter(high, low)))  # a range leaves out its top
     if all(type(option) in (int, float) for option in given):
         ordered = sorted(given)
         return ordered[_near_whole(ordered.index(value), 0, len(ordered) - 1, eps, rng)]

@@ -1,9 +1,10 @@
 """Finding the user's own code from a `module:name` reference."""
 
-import importlib
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +14,7 @@ from manyarms.experiment.errors import SettingError, suggestion
 from manyarms.experiment.shipping import carried, local
 
 _loaded_from: dict[str, Path] = {}
+_versions: dict[str, int] = {}
 
 
 def user_modules() -> list[Path]:
@@ -93,8 +95,18 @@ class Reference:
         folder = local(self.folder)
         if package == "__main__" or not ((folder / f"{package}.py").is_file() or (folder / package).is_dir()):
             return
-        # Two experiments in one process may each have a module of this name.
-        if _loaded_from.setdefault(package, self.folder) != self.folder:
+        # Two experiments in one process may each have a module of this name, and a user may edit one
+        # between two runs. Workers always start from the files.
+        files = sorted([*folder.glob(f"{package}.py"), *(folder / package).rglob("*.py")])
+        version = hash(tuple(file.read_bytes() for file in files))
+        if (_loaded_from.setdefault(package, self.folder), _versions.setdefault(package, version)) != (
+            self.folder,
+            version,
+        ):
+            _versions[package] = version
+            for file in files:  # Python misses an edit that keeps the size, within the same second
+                with suppress(OSError):
+                    Path(importlib.util.cache_from_source(str(file))).unlink()
             for name in [name for name in sys.modules if name.partition(".")[0] == package]:
                 del sys.modules[name]
             _loaded_from[package] = self.folder

@@ -68,8 +68,8 @@ class Job(ABC, Generic[_S]):
         settings = self.settings
         return Resources(workers, settings.cpus_per_worker, settings.gpus_per_worker, settings.device)
 
-    def check_objective(self, metric: str) -> None:
-        """Raise `SettingError` if these settings never measure that objective."""
+    def check_objective(self, metric: str, by: float) -> None:
+        """Raise `SettingError` if these settings do not measure that objective within `by` units of work."""
 
     @staticmethod
     def complete_trial(point: Point, tune: TuneSettings) -> Point:

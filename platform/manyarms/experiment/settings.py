@@ -1,6 +1,7 @@
 """The settings that every job takes, and the pieces from which a job builds its own."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -34,6 +35,10 @@ class Block(BaseModel):
         for key in keys:
             if getattr(self, key) not in (None, [], {}):
                 raise SettingError(key, f"{because}; remove it.")
+
+    def warn_if_changed(self, *keys: str, because: str) -> None:
+        for key in self.model_dump(include=set(keys), exclude_defaults=True):
+            warnings.warn(f"{key} has no effect, since {because}.", stacklevel=1)
 
 
 def locate(path: Path | str, info: ValidationInfo) -> Path:

@@ -1,6 +1,7 @@
 """FederatedScope's policy checkpoints: `*_fedex.yaml`, and `*_pfedex.pt` for personalised policies."""
 
 import base64
+import inspect
 import io
 import math
 import pickle
@@ -14,7 +15,7 @@ import numpy as np
 import yaml
 from scipy.special import log_softmax
 
-from manyarms.experiment.errors import InputError
+from manyarms.experiment.errors import InputError, suggestion
 from manyarms.experiment.text import decode, read_bytes
 from manyarms.experiment.yaml_files import PlainLoader, parse_yaml, read_yaml
 from manyarms.runs.files import write_atomically
@@ -34,6 +35,10 @@ def import_federatedscope(
     """
     path = Path(path)
     definition = space if isinstance(space, Mapping) else read_yaml(Path(space)).value
+    known = inspect.signature(PFedExPolicy if path.suffix == ".pt" else FedExPolicy).parameters.values()
+    names = [parameter.name for parameter in known if parameter.kind == parameter.KEYWORD_ONLY]
+    for name in options.keys() - set(names):
+        raise ValueError(f"This policy has no option {name}. {suggestion(name, names)}")
     if path.suffix == ".pt":
         return _personalised(path, definition, options)
     options.setdefault("sched", "auto")

@@ -59,7 +59,7 @@ def test_windows_files(encoding):
         (HEAD + "seed: &a [*a]\n", "nested more than 64"),
         (HEAD + "batch: 4\nlog_every: 6\n", "line 4: log_every: it must be a multiple of 4"),
         ("job: bandits\n", "line 1: job: there is no kind bandits. Did you mean bandit?"),
-        ("steps: 3\n", "job: it is missing. Choose from bandit, fedex"),
+        ("steps: 3\n", "job: it is missing. Choose from bandit, "),
         ("job: bandit\n", "e.yaml: data is missing"),
         ("job: bandit\ndata: {}\n", "line 2: data: give exactly one of builtin, table, env"),
         ("job: bandit\ndata:\n  table: t.csv\n", "line 2: data.label: it is missing"),

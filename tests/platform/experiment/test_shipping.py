@@ -36,6 +36,12 @@ def test_a_machine_without_the_files_gets_copies(elsewhere, tmp_path):
     assert reference.load()() == 42
 
 
+def test_an_edited_module_is_loaded_again(elsewhere):
+    for answer in (1, 2):
+        Path("edited.py").write_text(f"build = lambda: {answer}")
+        assert Reference("model.factory", "edited:build", Path.cwd()).load()() == answer
+
+
 def test_a_function_in_the_drivers_script_travels(elsewhere, monkeypatch, tmp_path):
     reference = Reference("model.factory", "__main__:from_a_notebook", Path.cwd())
     with monkeypatch.context() as patch:

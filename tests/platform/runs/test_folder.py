@@ -32,7 +32,7 @@ def test_a_run_folder_holds_what_the_manual_says(run):
 def test_the_fedex_report_shows_losses_entropy_and_every_hyperparameter(run):
     page = (folder_of(run(FEDEX)) / "report.html").read_text()
     titles = set(re.findall("<h2>(.*?)</h2>", page))
-    assert {"Losses", "Entropy", *(f"Probabilities: {name}" for name in FEDEX["space"])} <= titles
+    assert {"Validation losses", "Entropy", *(f"Probabilities: {name}" for name in FEDEX["space"])} <= titles
 
 
 @pytest.mark.parametrize("others", [0, 40], ids=["bands", "heat map"])

@@ -26,23 +26,28 @@ class Evaluations:
 
     def __init__(self, settings: EvaluationSettings, state: State | None) -> None:
         self._settings = settings
-        state = state or {"latest": {}, "best": None, "best_weights": None, "since_best": 0}
+        state = state or {"latest": {}, "best": None, "best_weights": None, "since_best": 0, "updates": 0}
         self.latest: Metrics = state["latest"]
         self.best: Metrics | None = state["best"]
         self.best_weights: np.ndarray | None = state["best_weights"]
         self._since_best: int = state["since_best"]
+        self._updates: int = state["updates"]
 
     @property
     def out_of_patience(self) -> bool:
         return self._settings.patience is not None and self._since_best >= self._settings.patience
 
-    def record(self, rounds: int, metrics: Metrics, weights: np.ndarray) -> None:
-        self.latest, key = metrics, self._settings.select_by
+    def record(self, rounds: int, updates: int, metrics: Metrics, weights: np.ndarray) -> Metrics:
+        """`updates` counts the clients' answers so far. Rounds without any cost no patience."""
+        key = self._settings.select_by
         if metrics[key] < (self.best[key] if self.best else math.inf):
             self.best, self.best_weights, self._since_best = {"round": rounds} | metrics, weights, 0
-        else:
+        elif updates > self._updates:
             self._since_best += 1
+        self._updates = updates
+        self.latest = metrics | {"best_validation_loss": self.best[key] if self.best else math.nan}
+        return self.latest
 
     def get_state(self) -> State:
         best = {"best": self.best, "best_weights": self.best_weights}
-        return {"latest": self.latest, "since_best": self._since_best} | best
+        return {"latest": self.latest, "since_best": self._since_best, "updates": self._updates} | best

@@ -17,8 +17,8 @@ from manyarms.jobs.fedex.evaluation import Evaluations, as_metrics
 from manyarms.jobs.fedex.first_policy import first_policy
 from manyarms.jobs.fedex.guard import within_norm
 from manyarms.jobs.fedex.hyperparameters import varied_names
-from manyarms.jobs.fedex.perturbation import with_neighbours
 from manyarms.jobs.fedex.policy_actor import PolicyActor, restore
+from manyarms.jobs.fedex.search import EVERY_ROUND, complete_trial
 from manyarms.jobs.fedex.seeding import CPU
 from manyarms.jobs.fedex.server import Server
 from manyarms.jobs.fedex.settings import FedExSettings
@@ -36,6 +36,7 @@ class FedExJob(Job[FedExSettings]):
     settings_type = FedExSettings
     unit = "round"
     objectives: ClassVar = {
+        "best_validation_loss": "min",
         "validation_loss": "min",
         "validation_accuracy": "max",
         "finetuned_validation_loss": "min",
@@ -50,7 +51,7 @@ class FedExJob(Job[FedExSettings]):
     summary = staticmethod(report.summary)
     figures = staticmethod(report.figures)
     verdict_on_winner = staticmethod(report.verdict_on_winner)
-    complete_trial = staticmethod(with_neighbours)
+    complete_trial = staticmethod(complete_trial)
 
     def __init__(self, settings: FedExSettings) -> None:
         if not settings.workers:
@@ -73,10 +74,10 @@ class FedExJob(Job[FedExSettings]):
             "server": {"weights": self._own.weights.read()},
             "policy": first_policy(settings, federation.split.clients),
             "evaluations": None,
-            "latest": {},
+            "latest": dict.fromkeys(EVERY_ROUND),
             "counts": dict.fromkeys(_COUNTS, 0),
         }
-        layout = [(name, tuple(tensor.shape)) for name, tensor in self._own.model.state_dict().items()]
+        layout = [(name, tuple(tensor.shape)) for name, tensor in self._own.weights.by_name().items()]
         self.fingerprint = f"{federation.fingerprint} {layout}"
         if settings.fedex.start_from is not None:
             self.fingerprint += digest(np.frombuffer(read_bytes(settings.fedex.start_from), np.uint8))
@@ -89,7 +90,12 @@ class FedExJob(Job[FedExSettings]):
     def finished(self) -> bool:
         return super().finished or self._evaluations.out_of_patience
 
-    def check_objective(self, metric: str) -> None:
+    def check_objective(self, metric: str, by: float) -> None:
+        if metric not in EVERY_ROUND and min(self._every, self.total) > math.ceil(by):
+            raise SettingError(
+                "evaluation.every",
+                f"trials are compared after {math.ceil(by)} round(s), before {metric} is known. Lower it.",
+            )
         if metric.startswith("finetuned") and not self.settings.evaluation.finetune:
             raise SettingError("tune.metric", f"{metric} needs evaluation.finetune: true.")
         if metric.endswith("accuracy") and not self._federation.classifies:
@@ -121,10 +127,13 @@ class FedExJob(Job[FedExSettings]):
             "dropped": len(reports) - diverged - len(accepted),
         }
         self._counts = {name: self._counts[name] + count for name, count in (counts | absences).items()}
-        self._latest = {name: value for name, value in vars(exploration).items() if name != "probabilities"}
+        measured = {"entropy": exploration.entropy, "mle": exploration.mle}
+        if any(report.validation_rows for report in reports):
+            measured |= {"global_loss": exploration.global_loss, "refine_loss": exploration.refine_loss}
+        self._latest = self._latest | measured
         return {
             "round": self.done,
-            **self._latest,
+            **measured,
             **(self._evaluate() if self.done % self._every == 0 or self.done == self.total else {}),
             **counts,
             **absences,
@@ -197,12 +206,11 @@ class FedExJob(Job[FedExSettings]):
         )
         for prefix, measured in scores.items():
             metrics |= as_metrics(measured, prefix, unit, squared_error=squared)
-        self._evaluations.record(self.done, metrics, weights)
-        return metrics
+        return self._evaluations.record(self.done, self._counts["updates"], metrics, weights)
 
     def _state_dict(self, weights: np.ndarray) -> dict[str, np.ndarray]:
         self._own.receive(weights)
-        return {name: tensor.numpy().copy() for name, tensor in self._own.model.state_dict().items()}
+        return {name: tensor.numpy().copy() for name, tensor in self._own.weights.by_name().items()}
 
     def _check_fit(self) -> None:
         settings, split = self.settings, self._federation.split

@@ -28,12 +28,14 @@ def summary(result: Result) -> dict[str, str]:
 
 
 def verdict_on_winner(result: Result) -> dict[str, str]:
-    return {"Its test": _quality(result, "test")}
+    best = result["best_model"]
+    kept = {"Its best model": f"round {best['round']:,}, test {_quality(best, 'test')}"} if best else {}
+    return {"Its last model": f"test {_quality(result, 'test')}"} | kept
 
 
 def _quality(metrics: Metrics, name: str) -> str:
     if (loss := metrics[f"{name}_loss"]) is None or not loss < float("inf"):
-        return "not finite: the model diverged. Lower the largest lr, or use the norm guard."
+        return "not finite: the model diverged. Lower lr or server.lr, and keep the norm guard on."
     if (accuracy := metrics.get(f"{name}_accuracy")) is not None:
         return f"accuracy {accuracy:.3f} (loss {loss:.4g})"
     return f"RMSE {metrics[f'{name}_rmse']:.4g}" if f"{name}_rmse" in metrics else f"loss {loss:.4g}"
@@ -80,7 +82,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
     rounds = [row["round"] for row in rows]
 
     def columns(labels: dict[str, str]) -> dict[str, Series]:
-        return {label: [row[key] for row in rows] for key, label in labels.items()}
+        return {label: [row.get(key) for row in rows] for key, label in labels.items()}
 
     losses = columns({"global_loss": "before training", "refine_loss": "after training"})
     caption = "The round's clients before and after their local training. One that diverges makes a spike."

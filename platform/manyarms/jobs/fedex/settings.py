@@ -56,6 +56,13 @@ class PolicySettings(Block):
     pi_lr: float = Field(0.01, ge=0, le=1e3)
     start_from: FilePath | None = None
 
+    @model_validator(mode="after")
+    def _options_of_this_policy(self) -> Self:
+        self.warn_if_changed(
+            *(("sched", "eta0") if self.psn else ("pi_lr",)), because=f"psn is {str(self.psn).lower()}"
+        )
+        return self
+
 
 class ServerSettings(Block):
     lr: float = Field(1.0, ge=0, le=1e30)
@@ -82,6 +89,12 @@ class AvailabilitySettings(Block):
     drop_out: float = Field(0.0, ge=0, lt=1)
     deadline: float | None = Field(None, gt=0)
     spread: float = Field(0.5, ge=0, le=10)
+
+    @model_validator(mode="after")
+    def _speeds_matter(self) -> Self:
+        if self.deadline is None:
+            self.warn_if_changed("spread", because="there is no deadline")
+        return self
 
 
 class Perturbation(Block):

@@ -22,7 +22,7 @@ def read_outcomes(folder: RunFolder) -> list[Outcome]:
 
 
 def grid_result(job: str, tune: TuneSettings, outcomes: list[Outcome]) -> Result:
-    """`trials` in their own order, `groups` with the best first, and the `best` trial that finished."""
+    """`trials` in their own order, `groups` with the best first, and the `best` trial."""
     trials = [
         {"name": o.name, "status": o.status, "varied": o.varied, "config": o.config, "result": o.result}
         | ({"comparisons_passed": o.comparisons_passed} if o.status == "stopped" else {})
@@ -31,9 +31,10 @@ def grid_result(job: str, tune: TuneSettings, outcomes: list[Outcome]) -> Result
     ]
     result: Result = {"job": job, "metric": tune.metric, "mode": tune.mode, "trials": trials}
     leader = ranked(result)[0]
+    ended = leader["status"] in ("finished", "stopped")  # a stopped one leads if every survivor failed
     hosts = sorted({host for outcome in outcomes for host in outcome.timing.get("hosts", ())})
     return result | {
-        "best": leader if leader["status"] == "finished" and value_of(leader, result) is not None else None,
+        "best": leader if ended and value_of(leader, result) is not None else None,
         "groups": _groups(result),
         "timing": {"hosts": hosts, "trials": {o.name: o.timing for o in outcomes if o.timing}},
     }
@@ -55,8 +56,13 @@ def ranked(result: Result) -> list[dict[str, Any]]:
 
 def as_csv(result: Result) -> str:
     keys = list(dict.fromkeys(key for trial in result["trials"] for key in trial["varied"]))
+    # A trial that did not finish has a metrics row for a result, whose other names mean other things.
+    figures = {
+        t["name"]: t["result"] if t["status"] == "finished" else {result["metric"]: value_of(t, result)}
+        for t in result["trials"]
+    }
     numbers = (
-        k for t in result["trials"] for k, v in (t["result"] or {}).items() if isinstance(v, int | float)
+        key for own in figures.values() for key, value in own.items() if isinstance(value, int | float)
     )
     metrics = list(dict.fromkeys([result["metric"], *numbers]))
     group_of = {name: group for group in result["groups"] for name in group["trials"]}
@@ -69,7 +75,7 @@ def as_csv(result: Result) -> str:
                 f"trials/{trial['name']}",
                 trial["status"],
                 *map(trial["varied"].get, keys),
-                *map((trial["result"] or {}).get, metrics),
+                *map(figures[trial["name"]].get, metrics),
                 *map(group.get, ("mean", "low", "high")),
                 trial.get("error"),
             ]
@@ -85,11 +91,12 @@ def _groups(result: Result) -> list[dict[str, Any]]:
 
     members: dict[str, list[dict[str, Any]]] = {}
     for trial in result["trials"]:
-        if trial["status"] == "finished":
-            varied = {key: value for key, value in trial["varied"].items() if key != "seed"}
-            members.setdefault(json.dumps(varied), []).append(trial)
+        varied = {key: value for key, value in trial["varied"].items() if key != "seed"}
+        members.setdefault(json.dumps(varied), []).append(trial)
     groups = []
-    for varied_text, trials in members.items():
+    for varied_text, planned in members.items():
+        if not (trials := [trial for trial in planned if trial["status"] == "finished"]):
+            continue
         values = [value for trial in trials if (value := value_of(trial, result)) is not None]
         # A seed whose metric is not finite must not make its group look better by dropping out.
         mean = statistics.fmean(values) if len(values) == len(trials) else None
@@ -99,9 +106,19 @@ def _groups(result: Result) -> list[dict[str, Any]]:
             low, high = mean - half, mean + half
         names = [trial["name"] for trial in trials]
         groups.append(
-            {"varied": json.loads(varied_text), "trials": names, "mean": mean, "low": low, "high": high}
+            {
+                "varied": json.loads(varied_text),
+                "trials": names,
+                "seeds": len(planned),
+                "mean": mean,
+                "low": low,
+                "high": high,
+            }
         )
-    return sorted(groups, key=lambda group: _badness(group["mean"], result))
+    # The seeds that a scheduler let through are the lucky ones, so a group that lost some ranks lower.
+    return sorted(
+        groups, key=lambda g: (g["mean"] is None, -len(g["trials"]) / g["seeds"], _badness(g["mean"], result))
+    )
 
 
 def _badness(value: float | None, result: Result) -> float:

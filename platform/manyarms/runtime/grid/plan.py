@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from manyarms.experiment.budgets import samples_within_budget
+from manyarms.experiment.budgets import milestones, samples_within_budget
 from manyarms.experiment.errors import InputError, SettingError
 from manyarms.experiment.imports import user_modules
 from manyarms.experiment.job import Job, Resources
@@ -55,7 +55,7 @@ class GridPlan:
             length = prepared(points(source, tune, 1)[0])[1].total
             samples = samples_within_budget(tune, length, kind.unit)
         for number, (point, job) in enumerate(map(prepared, points(source, tune, samples)), 1):
-            job.check_objective(str(tune.metric))
+            job.check_objective(str(tune.metric), by=milestones(tune, job.total)[0])
             if length not in (None, job.total):
                 raise SettingError("tune.budget", f"it needs the same number of {kind.unit}s in every trial.")
             resources = job.worker_resources(max(1, job.settings.workers))

@@ -60,7 +60,10 @@ def _overview(job_type: type[Job[Any]], result: Result) -> dict[str, str]:
         lines["Best trial"] = (
             f"{best['name']}: {_number(value_of(best, result))} with {described(best['varied'])}"
         )
-        lines |= job_type.verdict_on_winner(best["result"])
+        if best["status"] == "finished":
+            lines |= job_type.verdict_on_winner(best["result"])
+        else:
+            lines["Best trial"] += "; it was stopped, but no trial that went further finished"
     else:
         lines["Best trial"] = f"none: no trial has finished with a value for {result['metric']}"
     if failed := next((trial for trial in result["trials"] if "error" in trial), None):
@@ -102,9 +105,11 @@ def _number(value: float | None) -> str:
 
 
 def _score(group: dict[str, Any]) -> str:
-    if group["low"] is None:
-        return _number(group["mean"])
-    return f"{group['mean']:.4g} ± {group['high'] - group['mean']:.2g} ({len(group['trials'])} seeds)"
+    interval = "" if group["low"] is None else f" ± {group['high'] - group['mean']:.2g}"
+    some = f"{len(group['trials'])} of " if len(group["trials"]) < group["seeds"] else ""
+    return (
+        _number(group["mean"]) + interval + (f" ({some}{group['seeds']} seeds)" if group["seeds"] > 1 else "")
+    )
 
 
 def _status(trial: dict[str, Any], unit: str) -> str:

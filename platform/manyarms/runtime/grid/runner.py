@@ -57,7 +57,7 @@ def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress
     result["timing"] |= {"seconds": round(saved.seconds, 3), "folder": str(folder.path)}
     write_atomically(folder.path / "leaderboard.csv", leaderboard.as_csv(result).encode("utf-8-sig"))
     report_grid(plan.job_type, folder, result, outcomes)
-    if all(outcome.status != "finished" for outcome in outcomes):
+    if all(outcome.status not in ("finished", "stopped") for outcome in outcomes):
         error = next((outcome.error for outcome in outcomes if outcome.error), "None reported an error.")
         raise RunError(f"No trial finished. The first error:\n{error}")
     write_json(folder.result, result)
@@ -147,7 +147,7 @@ class _Watcher(tune.Callback):
             self._end(trial, STOPPED_FILE, str(sum(level < reached for level in self._levels)))
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._end(trial, ERROR_FILE, f"The trial's process died again and again.\n{trial.get_error() or ''}")
+        self._end(trial, ERROR_FILE, f"{trial.get_error() or ''}\nThe trial's process died again and again.")
 
     def _end(self, trial: Any, file: str, text: str) -> None:
         index = trial.config["index"]

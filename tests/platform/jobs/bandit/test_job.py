@@ -143,10 +143,9 @@ def test_a_key_added_to_the_options_is_a_change():
         manyarms.resume(folder)
 
 
-def test_an_environment_that_has_changed_is_refused(monkeypatch):
+def test_an_environment_that_has_changed_is_refused():
     folder = crash(own_env(), "out")
     own_env(gain=2)
-    monkeypatch.setattr("mine.GAIN", 2)
     with pytest.raises(InputError, match="environment has changed"):
         manyarms.resume(folder)
 

@@ -15,7 +15,7 @@ from manyarms.jobs.fedex.data.tables import _deal, _shards
 from tests.support import ROOT, outside_data, reproducible
 
 OWN = """
-import numpy as np, torch
+import random, numpy as np, torch
 from torch import nn
 
 def arrays(n=40):
@@ -50,6 +50,34 @@ def two_stages(features):
 
 def staged_loss(model, x, y):
     return (model["head"](model["body"](x))[:, 0] - y).square().mean()
+
+class Awkward(nn.Linear):
+    def __init__(self, features, outputs):
+        super().__init__(features, outputs)
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) + 1e-3 * (self.calls + random.random() + np.random.rand())
+
+    def get_extra_state(self):
+        return {"version": 1}
+
+def loaders():
+    sets = [torch.utils.data.TensorDataset(*map(torch.tensor, arrays())) for _ in range(2)]
+    return [torch.utils.data.DataLoader(each, batch_size=8) for each in sets]
+
+def padded():
+    x = np.random.randint(3, size=(40, 4))
+    return [(x, np.where(np.arange(4) < 2, x, -100))] * 2
+
+def embedding():
+    return nn.Embedding(3, 3)
+
+def penalised(model, x, y):
+    output = model(x.requires_grad_())[:, 0]
+    (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+    return (output - y).square().mean() + 1e-4 * slope.square().mean()
 
 def unreduced(output, y):
     return output - y
@@ -138,6 +166,7 @@ def test_a_faulty_dataset_is_named(fault, message):
     [
         {"kind": "linear", "loss": "torch.nn:SmoothL1Loss"},
         {"kind": "linear", "loss": "torch.nn.functional:mse_loss"},
+        {"kind": "linear", "loss": "own:penalised"},
         {"factory": "own:two_members"},
         {"factory": "own:two_stages", "loss": "own:staged_loss"},
     ],
@@ -145,6 +174,20 @@ def test_a_faulty_dataset_is_named(fault, message):
 )
 def test_own_losses_and_several_models(run, model):
     assert run(MIXED, {"model": model})["test_loss"] < 0.01
+
+
+def test_no_random_draw_or_scratch_buffer_passes_from_one_client_to_the_next(run):
+    awkward = MIXED | {"model": {"factory": "own:Awkward"}, "rounds": 3}
+    assert run(awkward)["test_loss"] == run(awkward, {"evaluation.finetune": True})["test_loss"]
+
+
+def test_a_loader_gives_its_rows_not_its_batches():
+    assert load(factory="own:loaders").x.shape == (80, 3)
+
+
+def test_padding_counts_in_neither_loss_nor_accuracy(run):
+    experiment = MIXED | {"data": {"factory": "own:padded"}, "model": {"factory": "own:embedding"}}
+    assert run(experiment, {"train.lr": 1})["test_accuracy"] == 1
 
 
 def test_a_loss_must_be_one_number():

@@ -30,6 +30,12 @@ def test_a_stages_score_is_a_discounted_mean_of_its_rows():
     assert stage_value(rows, "round", "loss", (3, 4), discount=0.5) == 1
 
 
+def test_a_large_federation_is_evaluated_in_time_for_the_first_rung():
+    large = Source.of(FEDEX_SEARCH).overridden({"data.clients": 200, "data.dirichlet": None})
+    assert _plan(large).trials[0].settings.evaluation.every == 1
+    assert _plan(large.overridden({"tune.scheduler": "none"})).trials[0].settings.evaluation.every == 5
+
+
 def test_arms_surround_each_trials_draw_and_one_arm_is_the_paired_control():
     with_arms, control = (
         _plan(Source.of(FEDEX_SEARCH).overridden({"perturb.arms": n})).trials for n in (5, 1)
@@ -47,6 +53,7 @@ def test_arms_surround_each_trials_draw_and_one_arm_is_the_paired_control():
     [
         ({"tune.metric": "test_accuracy"}, "must not select on the test set"),
         ({"tune.metric": "finetuned_validation_loss"}, "needs evaluation.finetune"),
+        ({"evaluation.every": 4}, "compared after 3 round"),
         ({"tune.budget": 11}, "needs 12 rounds or more"),
         ({"tune.budget": 100}, "cannot use so much; give about 22"),
         ({"tune.samples": 3}, "sets the samples itself"),

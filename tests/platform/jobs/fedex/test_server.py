@@ -111,6 +111,12 @@ def test_the_round_goes_on_with_those_who_answer(run):
     assert result["test_loss"] < rows[0]["test_loss"]
 
 
+def test_silent_rounds_cost_no_patience_and_blank_no_figure(run):
+    result = run(FEDEX, {"rounds": 12, "availability.drop_out": 0.9, "evaluation.patience": 3})
+    assert sum("refine_loss" not in row for row in rows_of(result)) > 5
+    assert (result["rounds"], result["refine_loss"] > 0) == (12, True)
+
+
 def test_pfedex_beats_the_shared_policy_on_unlike_clients(run):
     Path("scaled.py").write_text(SCALED)
     experiment = FEDEX | {

@@ -35,6 +35,16 @@ def test_neither_a_stopped_trial_nor_a_diverged_one_wins():
     assert result["best"]["varied"] == result["groups"][0]["varied"] == {"a": 3}
 
 
+def test_a_group_that_lost_seeds_ranks_below_a_whole_one():
+    lucky = [({"a": 1, "seed": 0}, 9, "finished"), ({"a": 1, "seed": 1}, 0, "stopped")]
+    result = board(*lucky, *(({"a": 2, "seed": seed}, 5, "finished") for seed in (0, 1)))
+    assert [group["varied"] for group in result["groups"]] == [{"a": 2}, {"a": 1}]
+
+
+def test_a_stopped_trial_leads_if_the_survivor_failed():
+    assert board(({"a": 1}, None, "failed"), ({"a": 2}, 3, "stopped"))["best"]["varied"] == {"a": 2}
+
+
 def test_cells_stay_text_in_a_spreadsheet():
     texts = ["=1+1", " @SUM(A1)", "+x", "-x", "plain"]
     result = board(*(({"a": text}, -1.5, "finished") for text in texts))

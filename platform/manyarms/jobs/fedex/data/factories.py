@@ -9,7 +9,7 @@ import torch
 
 from manyarms.experiment.errors import SettingError, suggestion
 from manyarms.experiment.imports import Reference
-from manyarms.jobs.fedex.data.federation import Federation, Shard, Split, numbered, validation_rows
+from manyarms.jobs.fedex.data.federation import IGNORED, Federation, Shard, Split, numbered, validation_rows
 from manyarms.jobs.fedex.data.settings import FederationData
 from manyarms.jobs.fedex.seeding import seeded_globals
 from manyarms.jobs.fedex.streams import Stream
@@ -36,7 +36,9 @@ def from_factory(data: FederationData, seed: int, folder: Path) -> Federation:
     x, y = np.concatenate(rows.inputs), np.concatenate(rows.targets)
     if y.dtype.kind == "f":
         outputs, task = y[0].size, "regression"
-    elif y.min() >= 0 and (outputs := max(2, int(y.max()) + 1)) <= _MOST_CLASSES:
+    elif ((y >= 0) | (y == IGNORED) & (y.ndim > 1)).all() and (
+        outputs := max(2, int(y.max()) + 1)
+    ) <= _MOST_CLASSES:
         task = f"{outputs:,} classes"
     else:
         raise SettingError(
@@ -85,6 +87,11 @@ def _shard(name: str, dataset: Any, rows: _Rows, data: FederationData, rng: np.r
 
 def _arrays(whose: str, dataset: Any) -> tuple[np.ndarray, np.ndarray]:
     try:
+        if isinstance(dataset, torch.utils.data.DataLoader):
+            if isinstance(dataset.sampler, torch.utils.data.SubsetRandomSampler):
+                dataset = torch.utils.data.Subset(dataset.dataset, dataset.sampler.indices)
+            else:
+                dataset = dataset.dataset  # its batch size is the policy's business
         if isinstance(dataset, torch.utils.data.TensorDataset):
             dataset = dataset.tensors
         if isinstance(dataset, tuple):

@@ -12,6 +12,9 @@ from manyarms.experiment.errors import SettingError
 from manyarms.jobs.fedex.data.settings import FederationData
 from manyarms.jobs.fedex.streams import Stream
 
+IGNORED = -100
+"""The target of a padded position, as in torch."""
+
 
 class Shard(NamedTuple):
     """Row numbers."""

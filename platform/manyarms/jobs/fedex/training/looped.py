@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from manyarms.experiment.errors import InputError, SettingError
 from manyarms.jobs.fedex.data.federation import Federation
 from manyarms.jobs.fedex.messages import Score
-from manyarms.jobs.fedex.seeding import seed_torch, seeded_globals, seeded_torch
+from manyarms.jobs.fedex.seeding import seed_globals, seeded_globals
 from manyarms.jobs.fedex.settings import FedExSettings
-from manyarms.jobs.fedex.training.losses import build_loss
+from manyarms.jobs.fedex.training.losses import accuracy, build_loss
 from manyarms.jobs.fedex.training.models import build_model
 from manyarms.jobs.fedex.training.tasks import PADDING, Task, Trained
 from manyarms.jobs.fedex.training.weights import FlatWeights
@@ -23,11 +23,12 @@ _ROWS_A_PASS = 512
 class LoopedTrainer:
     def __init__(self, settings: FedExSettings, federation: Federation, device: torch.device) -> None:
         self._federation, self._device = federation, device
+        self._own_loss = settings.model.loss is not None
         with seeded_globals(settings.seed):
             model = build_model(settings.model, settings.folder, federation.features, federation.outputs)
             self.model = model.to(device)
             self._loss = build_loss(settings.model.loss, settings.folder, device)
-            self._check_model(own_loss=settings.model.loss is not None)
+            self._check_model()
         self.weights = FlatWeights(self.model)
         modules = list(self.model.modules())
         self.dropouts = {m: m.p for m in modules if isinstance(m, nn.modules.dropout._DropoutNd)}
@@ -37,15 +38,15 @@ class LoopedTrainer:
         self.weights.write(weights)
 
     def score(self, rows: np.ndarray) -> Score:
-        with seeded_torch(0, self._device):  # a model may draw even when it only predicts
+        with seeded_globals(0, self._device):  # a model may draw even when it only predicts
             return self._score(rows)
 
     def train(self, tasks: Sequence[Task]) -> list[Trained]:
-        with seeded_torch(0, self._device):
+        with seeded_globals(0, self._device):
             return [self._train(task) for task in tasks]
 
     def _train(self, task: Task) -> Trained:
-        seed_torch(task.seed, self._device)
+        seed_globals(task.seed, self._device)
         before = self._score(task.probes[0])
         self._descend(task)
         after = tuple(map(self._score, task.probes))
@@ -89,29 +90,25 @@ class LoopedTrainer:
             else:
                 yield batch
 
-    @torch.no_grad()
     def _score(self, rows: np.ndarray) -> Score:
         total = Score()
         for start in range(0, len(rows), _ROWS_A_PASS):
             x, y = self._tensors(rows[start : start + _ROWS_A_PASS])
-            loss, output = self._loss(self.model, x, y)
-            correct = math.nan
-            if self._federation.classifies and isinstance(output, Tensor) and output.shape[:-1] == y.shape:
-                correct = (output.argmax(dim=-1) == y).sum().item() * len(y) / y.numel()
-            total += Score(len(y), loss.item() * len(y), correct)
+            with torch.set_grad_enabled(self._own_loss):  # it may hold a gradient penalty
+                loss, output = self._loss(self.model, x, y)
+            total += Score(len(y), loss.item() * len(y), accuracy(output, y) * len(y))
         return total
 
     def _tensors(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         x, y = self._federation.x[rows], self._federation.y[rows]
         return torch.from_numpy(x).to(self._device), torch.from_numpy(y).to(self._device)
 
-    @torch.no_grad()
-    def _check_model(self, *, own_loss: bool) -> None:
+    def _check_model(self) -> None:
         """One pass shows that the model and the loss fit the data, and gives lazy modules their weights."""
         x, y = self._tensors(np.arange(2) % len(self._federation.y))
         self.model.eval()
         try:
-            if not own_loss:
+            if not self._own_loss:
                 self._check_outputs(x, y)
             loss = self._loss(self.model, x, y)[0]
         except InputError:
@@ -125,6 +122,8 @@ class LoopedTrainer:
             raise SettingError("model.loss", "it must give the batch's mean loss, as a tensor of one number.")
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
             raise SettingError("model", "it has no parameters to train.")
+        if not loss.requires_grad:
+            raise SettingError("model.loss", "it is detached from the model, so nothing could be learnt.")
 
     def _check_outputs(self, x: Tensor, y: Tensor) -> None:
         wanted = (*y.shape, self._federation.outputs) if self._federation.classifies else tuple(y.shape)

@@ -1,6 +1,7 @@
 """What clients minimise: the task's usual loss, or the user's own."""
 
 import inspect
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch.nn import functional
 
 from manyarms.experiment.errors import SettingError
 from manyarms.experiment.imports import Reference
+from manyarms.jobs.fedex.data.federation import IGNORED
 
 Loss = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor | None]]
 """(model, x, y) → the batch's mean loss, and the predictions if they are known."""
@@ -24,12 +26,28 @@ def build_loss(name: str | None, folder: Path, device: torch.device) -> Loss:
         own = own()
     if isinstance(own, nn.Module):
         own = own.to(device)
+        if any(parameter.requires_grad for parameter in own.parameters()):
+            raise SettingError(
+                "model.loss", "its parameters would never be trained. Move them into the model."
+            )
     match _required_arguments(own):
         case 2:
             return _of_outputs(own)
         case 3:
             return lambda model, x, y: _with_predictions(own(model, x, y))
     raise SettingError("model.loss", "it must take (output, y) or (model, x, y), or give such a function.")
+
+
+def accuracy(output: Any, y: Tensor) -> float:
+    """Of logits with the classes last, or of a single logit. NaN for anything else."""
+    if (
+        y.is_floating_point()
+        or not isinstance(output, Tensor)
+        or y.shape not in (output.shape, output.shape[:-1])
+    ):
+        return math.nan
+    predicted = output.reshape(y.shape) > 0 if output.numel() == y.numel() else output.argmax(dim=-1)
+    return (predicted == y).sum().item() / max(1, (y != IGNORED).sum().item())
 
 
 def _usual_loss(output: Tensor, y: Tensor) -> Tensor:
@@ -65,4 +83,6 @@ def _required_arguments(function: Any) -> int | None:
     parameters = inspect.signature(
         function.forward if isinstance(function, nn.Module) else function
     ).parameters
+    if any(p.kind == p.VAR_POSITIONAL for p in parameters.values()):  # a wrapper is taken for (output, y)
+        return 2
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters.values())

@@ -10,7 +10,15 @@ class FlatWeights:
 
     def __init__(self, model: nn.Module) -> None:
         # Tied weights appear under several names, and must be counted once.
-        names = {id(tensor): name for name, tensor in model.state_dict(keep_vars=True).items()}
+        self._model = model
+        names = {id(tensor): name for name, tensor in self.by_name(keep_vars=True).items()}
+        # Buffers outside the state dict belong to no one's model, so every client finds them as they began.
+        self._scratch = [
+            (module, name, buffer.clone())
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if id(buffer) not in names
+        ]
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         trained = set(map(id, self.parameters))
         # Looked up each time, since a module may replace a buffer where it could have changed it in place.
@@ -18,6 +26,10 @@ class FlatWeights:
         self._others = [(model.get_submodule(owner), name) for owner, _, name in places]
         self.trainable = sum(parameter.numel() for parameter in self.parameters)
         self.received = [tensor.detach().clone() for tensor in self._tensors()]
+
+    def by_name(self, *, keep_vars: bool = False) -> dict[str, Tensor]:
+        stored = self._model.state_dict(keep_vars=keep_vars)
+        return {name: value for name, value in stored.items() if not name.endswith("_extra_state")}
 
     def read(self) -> np.ndarray:
         return torch.cat([tensor.detach().reshape(-1).double() for tensor in self._tensors()]).cpu().numpy()
@@ -33,6 +45,8 @@ class FlatWeights:
         """Go back to what was last written."""
         for tensor, received in zip(self._tensors(), self.received, strict=True):
             tensor.copy_(received)
+        for module, name, first in self._scratch:
+            setattr(module, name, first.clone())
 
     @torch.no_grad()
     def change(self) -> Tensor:

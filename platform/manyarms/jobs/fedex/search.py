@@ -1,4 +1,4 @@
-"""The outer search's arms: each trial's space is a few neighbours of the configuration that it drew."""
+"""What FedEx adds to a search's trial: arms near the configuration that it drew, and timely evaluations."""
 
 from dataclasses import replace
 
@@ -9,12 +9,23 @@ from manyarms.jobs.fedex.settings import NO_RANGES, Perturbation
 from manyarms.jobs.fedex.streams import Stream
 from manyarms_models.fedex import neighbours
 
+EVERY_ROUND = ("global_loss", "refine_loss", "entropy", "mle")
+"""The objectives that need no evaluation."""
+
 
 class _WithPerturbation(Block):
     perturb: Perturbation
 
 
-def with_neighbours(point: Point, tune: TuneSettings) -> Point:
+def complete_trial(point: Point, tune: TuneSettings) -> Point:
+    evaluation = point.source.values.get("evaluation") or {}
+    compares_evaluations = tune.scheduler != "none" and tune.metric not in EVERY_ROUND
+    if compares_evaluations and isinstance(evaluation, dict) and evaluation.get("every") is None:
+        point = replace(point, source=point.source.overridden({"evaluation.every": 1}))
+    return _with_neighbours(point, tune)
+
+
+def _with_neighbours(point: Point, tune: TuneSettings) -> Point:
     """The trial with a flat `space` in place of `perturb`, so that its settings run alone like any others."""
     values = dict(point.source.values)
     if (given := values.pop("perturb", None)) is None:
