@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
@@ -81,17 +82,27 @@ def as_mask(allowed: Any, shape: tuple[int, ...], index: Callable[[Any], int]) -
     allowed = allowed.numpy(force=True) if isinstance(allowed, torch.Tensor) else allowed
     if isinstance(allowed, str) or not isinstance(allowed, Iterable):
         raise ValueError(f"allowed is {allowed!r}; give a list, such as [{allowed!r}].")
+    if isinstance(allowed, pd.Series) and allowed.index.inferred_type == "string" and _are_flags(allowed):
+        allowed = allowed.to_dict()
+    if isinstance(allowed, Mapping) and _are_flags(allowed.values()):
+        allowed = [option for option, flag in allowed.items() if flag]
     listed = allowed if isinstance(allowed, np.ndarray) else np.array(list(allowed), dtype=object)
-    if listed.dtype == bool or (listed.size and all(isinstance(one, bool | np.bool_) for one in listed.flat)):
+    if listed.dtype == bool or (listed.size and _are_flags(listed.flat)):
         mask = listed.astype(bool)
         if mask.shape not in (shape, shape[1:]):
             raise ValueError(f"allowed is a mask of shape {mask.shape}; it must be {shape[1:]} or {shape}.")
     else:
-        mask = np.zeros(shape[1], bool)
-        mask[[index(option) for option in np.atleast_1d(listed).tolist()]] = True
+        options, mask = np.atleast_1d(listed).tolist(), np.zeros(shape[1], bool)
+        if len(options) == shape[1] > 2 and all(isinstance(o, int | float) and o in (0, 1) for o in options):
+            raise ValueError("allowed looks like a mask of 0s and 1s. Give it as booleans: astype(bool).")
+        mask[[index(option) for option in options]] = True
     if not mask.any(axis=-1).all():
         raise ValueError("allowed leaves nothing to choose from.")
     return np.full(shape, mask)
+
+
+def _are_flags(values: Iterable[Any]) -> bool:
+    return all(isinstance(value, bool | np.bool_) for value in values)
 
 
 def as_labels(arms: Any, rows: int) -> list[Any]:

@@ -137,15 +137,17 @@ class CpuPosterior(TorchPosterior):
         self._arrays = tuple(buffer.numpy() for buffer in buffers)
         self._inverse = buffers.inverse.numpy()
         self._weights = buffers.weights.numpy()
+        self._counts = buffers.counts.numpy()
 
     def means(self, x: np.ndarray) -> np.ndarray:
         return _kernels.means(x, self._weights)
 
     def deviations(self, x: np.ndarray) -> np.ndarray:
-        return _kernels.deviations(x, self._inverse)
+        return self._level_new_arms(_kernels.deviations(x, self._inverse))
 
     def scores(self, x: np.ndarray, alpha: float, noise: np.ndarray | None = None) -> np.ndarray:
-        return _kernels.scores(x, self._weights, self._inverse, alpha, noise)
+        scores = _kernels.scores(x, self._weights, self._inverse, alpha, noise)
+        return self._level_new_arms(scores) if noise is None else scores
 
     def sole_best_bound(self, x: np.ndarray, alpha: float) -> int:
         return _kernels.sole_best_bound(x, self._weights, self._inverse, alpha)
@@ -176,3 +178,10 @@ class CpuPosterior(TorchPosterior):
         places = self._rows.numpy(), self._columns.numpy()
         for arm in _solver.solve_all(gram, moment, inverse, weights, self._ridge, *places).tolist():
             self.solve(arm)
+
+    def _level_new_arms(self, values: np.ndarray) -> np.ndarray:
+        """Arms that have learnt nothing tie, but BLAS rounds some columns of a batch differently."""
+        if len(values) > 1 and len(self._counts) - np.count_nonzero(self._counts) > 1:
+            new = np.flatnonzero(self._counts == 0)
+            values[:, new] = values[:, new[:1]]
+        return values

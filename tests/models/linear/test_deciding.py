@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium import spaces
 from hypothesis import given
@@ -257,3 +258,17 @@ def test_item_id_is_the_only_other_key_that_an_observation_may_carry():
     assert_equal(shape.features_of({"item": np.ones((4, 2)), "item_id": np.arange(4)}), np.ones((4, 2)))
     with pytest.raises(ValueError, match="observation space"):
         BanditShape.of(spaces.Dict(parts | {"price": spaces.Box(0, 1, (4,))}), spaces.Discrete(4))
+
+
+@pytest.mark.parametrize(("arms", "features"), [(10, 33), (34, 20)])
+def test_new_arms_tie_in_a_batch_too(arms, features):
+    x = np.random.default_rng(0).normal(size=(101, features))
+    assert (DiscreteBandit(arms, features).probabilities(x) == 1 / arms).all()
+
+
+def test_flags_by_name_are_followed_and_a_mask_of_numbers_is_refused():
+    bandit, flags = DiscreteBandit([*"abc"], 1), {"c": True, "b": False, "a": False}
+    for allowed in (flags, pd.Series(flags)):
+        assert bandit.probabilities([1], allowed).tolist() == [0, 0, 1]
+    with pytest.raises(ValueError, match="mask of 0s and 1s"):
+        DiscreteBandit(4, 1).choose([1], np.array([0, 0, 1, 1]))
