@@ -99,9 +99,9 @@ class LiveBandit:
 
     def decide(self, x: Any, allowed: Any = None) -> Decision:
         """Choose an arm for one context, among `allowed` if that is given."""
-        context = contexts.checked(x)
         with self._lock:
             now, bandit = self._catch_up(), self._bandit
+            context = contexts.checked(x, named=bandit.encoding is not None)
             mask = allowed_mask(bandit, allowed)
             chances = bandit.probabilities(context, mask).tolist()
             id = self._new_id()

@@ -16,16 +16,20 @@ _VECTOR = np.dtype("<f8")
 _JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
-def checked(context: Any) -> Context:
-    """One context, in the form that `unpacked(packed(...))` gives back unchanged."""
-    if type(context) is not np.ndarray:
-        if isinstance(context, pd.Series) and context.index.inferred_type == "string":
-            context = context.to_dict()
-        if isinstance(context, Mapping):
-            return {name: _field(name, value) for name, value in context.items()}
-    if isinstance(context, pd.DataFrame) or (vector := as_floats("x", context)).ndim != 1:
-        raise ValueError("decide takes one context: a dict, a row of a DataFrame, or a 1-D array.")
-    return vector
+def checked(context: Any, *, named: bool) -> Context:
+    """One context, in the form that `unpacked(packed(...))` gives back unchanged.
+
+    `named` is whether the bandit takes fields. A log that mixed them with vectors could not be evaluated.
+    """
+    if isinstance(context, pd.DataFrame) and len(context) == 1:
+        context = context.astype(object).iloc[0]
+    if not named:
+        if (vector := as_floats("x", context)).ndim != 1:
+            raise ValueError("decide takes one context: a 1-D array, or a row of a DataFrame.")
+        return vector
+    if not isinstance(context, Mapping | pd.Series):
+        raise ValueError("decide takes one context with named fields: a dict, or a row of a DataFrame.")
+    return {name: _field(name, value) for name, value in context.items()}
 
 
 def packed(context: Context) -> bytes | str:

@@ -134,6 +134,20 @@ def test_fields_are_logged_whole_and_learnt_through_the_encoding():
     assert query("SELECT context ->> 'land', context ->> 'new' FROM decisions") == [("é", 1), (None, None)]
 
 
+def test_a_row_of_a_dataframe_serves_as_fields_or_a_vector_and_the_log_keeps_one_form():
+    frame = pd.DataFrame({"age": [20, 40], "score": [0.5, 1.5]})
+    with LiveBandit("fields", DiscreteBandit(ARMS, frame)) as named, LiveBandit(STORE, new()) as plain:
+        for row in (frame.iloc[1], frame.iloc[[1]]):
+            named.decide(row)
+            plain.decide(row)
+        with pytest.raises(ValueError, match="named fields"):
+            named.decide([40, 1.5, 1])
+        with pytest.raises(ValueError, match="text, a number or None"):
+            named.decide({"age": 1, "score": 1, "when": object()})
+    assert query("SELECT context ->> 'age', context ->> 'score' FROM decisions", "fields") == [(40, 1.5)] * 2
+    assert query("SELECT context FROM decisions") == [(np.array([40, 1.5]).tobytes(),)] * 2
+
+
 def test_arms_change_durably_and_a_removed_arms_reward_is_only_logged():
     with LiveBandit(STORE, new()) as live:
         gone = live.decide(X[0], allowed=["a"])
@@ -262,7 +276,7 @@ def test_it_cannot_be_copied_or_used_after_a_fork_or_once_closed(monkeypatch):
         (lambda live: live.reward(1, math.nan), "reward is nan"),
         (lambda live: live.decide([1, 2, 3]), "2 features"),
         (lambda live: live.decide(np.eye(2)), "one context"),
-        (lambda live: live.decide({"when": object()}), "text, a number or None"),
+        (lambda live: live.decide({"age": 3}), "has named fields"),
         (lambda live: live.decide([1, 2], allowed=["z"]), "Unknown arm"),
         (lambda live: live.add_arm("a"), "twice"),
         (lambda live: live.switch(ParametricBandit(2)), "takes a DiscreteBandit"),
