@@ -85,9 +85,17 @@ class Evidence:
 
     @property
     def effective_rewards(self) -> float:
-        """How many of those rows earn anything but 0, at the higher of the two policies' rates."""
-        size = self.effective_sample_size
-        return size and size * max(self.mean("paid"), self.mean("weight_paid") / self.mean("weight"))
+        """How many of those rows earn anything but 0, at the higher of the two policies' rates.
+
+        Where there is only one other reward, as with a cost for no click, 0 may be the rare one instead.
+        """
+        if not (size := self.effective_sample_size):
+            return 0.0
+        rates = np.array([self.mean("paid"), self.mean("weight_paid") / self.mean("weight")])
+        mean_square = self._sums(reward=1)[0] / self.rows + self.mean("reward") ** 2
+        if math.isclose(mean_square * rates[0], self.mean("reward") ** 2):  # equality in Cauchy-Schwarz
+            rates = np.minimum(rates, 1 - rates)
+        return size * max(0.0, float(rates.max()))
 
     def estimate(self, name: str, confidence: float) -> Estimate:
         """One of `ESTIMATORS`; the logging policy's `reward`; `gain`, which is DR less that; or `raw_weight`.

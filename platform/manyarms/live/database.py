@@ -65,6 +65,11 @@ def is_database(path: Path) -> bool:
         return error.sqlite_errorcode != sqlite3.SQLITE_NOTADB
 
 
+def has_journal(path: Path) -> bool:
+    """Whether part of the database is in another file, as it is while open and after a crash."""
+    return Path(f"{path.resolve()}-wal").exists()
+
+
 def holds_store(connection: sqlite3.Connection, path: Path) -> bool:
     """False for an empty database. Anything else that is no store of ours is an error."""
     if not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:

@@ -58,7 +58,13 @@ class StoreLog(Log):
             ).fetchone()
             (self._identity,) = db.execute("SELECT value FROM settings WHERE name = 'identity'").fetchone()
             bandit = read_snapshot(db, path)
-        self.waiting = max(0, decided - self.rewards)
+            self.waiting = max(0, decided - self.rewards)
+            if self.waiting:
+                (self.rows_before_waiting,) = db.execute(
+                    "SELECT count(*) FROM decisions WHERE id < (SELECT id FROM decisions LEFT JOIN rewards "
+                    "ON decision = id AND +sequence <= ? WHERE sequence IS NULL ORDER BY id LIMIT 1)",
+                    (self.rewards,),
+                ).fetchone()
         self.current_arms, self.vectors = bandit.arms, bandit.encoding is None
         self._own_fields = (
             bandit.encoding.fields if bandit.encoding else list(map(str, range(bandit.features)))

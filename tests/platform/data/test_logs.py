@@ -78,6 +78,11 @@ def test_every_form_of_a_table_gives_the_same_rows(chunk, form):
         assert_equal(rows[column].tolist(), FRAME[column].tolist())
 
 
+@pytest.mark.parametrize("arms", [["1.0"] * 20 + ["2.5", "1.0"], ["2.5"] + ["1.0"] * 20])
+def test_an_arm_has_one_name_in_every_piece(chunk, arms):
+    assert table(HEADER + "".join(f"{arm},1,0.5,30,x\n" for arm in arms)).arm.astype(str).nunique() == 2
+
+
 def test_true_and_false_are_rewards():
     assert table(HEADER + "a,True,1,1,x\na,FALSE,1,1,x\n").reward.tolist() == [1, 0]
 

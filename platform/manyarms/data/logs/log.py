@@ -22,6 +22,8 @@ class Fields:
     """`None` is the log's own choice, `Log.has_own_fields`."""
     texts: frozenset[str] = frozenset()
     numbers: frozenset[str] = frozenset()
+    categories: frozenset[tuple[str, str]] = frozenset()
+    """Pairs of a field and a text that is a name there, even if it looks like a gap, as NA does."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Log(ABC):
     """The arms that are still on offer, where the log knows that some have gone."""
     waiting = 0
     """Decisions that were left out because they have no reward yet."""
+    rows_before_waiting = 0
+    """The rows that come before the first of those."""
     ignores_action_features = False
 
     def __init__(self, path: Path) -> None:

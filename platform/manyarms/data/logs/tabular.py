@@ -24,6 +24,8 @@ from manyarms_models.linear import Arm
 _PARQUET_ROWS = 2**16
 _MOST_LINES_A_ROW = 1000
 _HEADING_ROWS = 2
+_WHOLE = r"^(-?\d+)[.,]0+$"
+_PLAIN_WHOLE = r"0|-?[1-9]\d{0,17}"
 _IF_TEXT = "it must be a number. If the column holds names, list it in data.categorical."
 
 
@@ -38,10 +40,12 @@ class TableLog(Log):
 
     def batches(self, fields: Fields) -> Iterator[Batch]:
         are_text = dict.fromkeys(fields.numbers, False) | dict.fromkeys(fields.texts, True)
-        tables = self._parquet_tables if is_parquet(self.path) else self._text_tables
-        for table in tables(fields):
+        parquet, numbered = is_parquet(self.path), None
+        for table in self._parquet_tables(fields) if parquet else self._text_tables(fields):
             (arm, reward, propensity), columns = self._columns(table, fields)
-            arms, names = _arms(table, arm)
+            arms, names = _arms(table, arm, numbered)
+            if numbered is None:
+                numbered = all(isinstance(name, int) for name in names)
             rewards, propensities = _numbers(table, reward), _numbers(table, propensity)
             table.refuse(reward, np.isnan(rewards), "every row needs one. Give 0 where nothing was earned.")
             possible = (propensities >= SMALLEST_PROPENSITY) & (propensities <= 1)
@@ -49,8 +53,12 @@ class TableLog(Log):
             context = {}
             for name, column in columns.items():
                 if name not in are_text:  # the first rows decide
-                    are_text[name] = table.numbers(column) is None
-                context[name] = table.texts(column) if are_text[name] else _numbers(table, column, _IF_TEXT)
+                    are_text[name] = table.numbers(column) is None and not _holds_truths(table, column)
+                if are_text[name]:
+                    known = [text for field, text in fields.categories if field == name]
+                    context[name] = _texts(table, column, None if parquet else known)
+                else:
+                    context[name] = _numbers(table, column, _IF_TEXT)
             yield Batch(names, arms, rewards, propensities, pd.DataFrame(context, index=table.cells.index))
 
     def _columns(self, table: Table, fields: Fields) -> tuple[list[str], dict[str, str]]:
@@ -135,8 +143,11 @@ def _rows_shifted(shift: int) -> Iterator[None]:
         raise InputError(re.sub(r"the header in row \d+", "the header", message)) from None
 
 
-def _arms(table: Table, column: str) -> tuple[np.ndarray, list[Arm]]:
-    """Only each arm's first row is judged, which is far less work."""
+def _arms(table: Table, column: str, numbered: bool | None) -> tuple[np.ndarray, list[Arm]]:
+    """Only each arm's first row is judged, which is far less work.
+
+    `numbered` is whether the first piece's arms were all whole numbers. Only then is 1.0 the arm 1 here.
+    """
     try:
         codes, distinct = table.cells[column].factorize(use_na_sentinel=False)
     except TypeError:
@@ -144,8 +155,28 @@ def _arms(table: Table, column: str) -> tuple[np.ndarray, list[Arm]]:
     if isinstance(distinct.dtype, np.dtype) and distinct.dtype.kind == "i":
         return codes, distinct.tolist()
     firsts = np.unique(codes, return_index=True)[1]
-    indices, names = replace(table, cells=table.cells[[column]].iloc[firsts]).classes(column)
+    table = replace(table, cells=table.cells[[column]].iloc[firsts])
+    indices, names = table.classes(column)
+    if numbered is not None:
+        texts = _as_written(table, column).str.strip()
+        indices, renamed = (texts.str.replace(_WHOLE, r"\1", regex=True) if numbered else texts).factorize()
+        names = [int(name) if numbered and re.fullmatch(_PLAIN_WHOLE, name) else name for name in renamed]
     return indices[codes], names
+
+
+def _as_written(table: Table, column: str) -> pd.Series:
+    return table.cells[column].astype("string[pyarrow]").fillna("")
+
+
+def _texts(table: Table, column: str, known: list[str] | None) -> pd.Series:
+    """Cells that are `known` names stay as they are. With `None` all do, for a format that has nulls."""
+    texts, written = table.texts(column), _as_written(table, column)
+    return written if known is None else texts.mask(written.isin(known), written)
+
+
+def _holds_truths(table: Table, column: str) -> bool:
+    """These count as numbers, so that a fitted policy takes an application's booleans."""
+    return bool(table.texts(column).str.lower().isin(["true", "false", ""]).all())
 
 
 def _numbers(table: Table, column: str, advice: str = "it must be a plain number.") -> np.ndarray:

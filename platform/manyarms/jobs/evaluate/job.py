@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Generator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from manyarms.data.logs.files import digest
 from manyarms.experiment.errors import SettingError, blaming
 from manyarms.experiment.job import Job, Metrics, Result
+from manyarms.experiment.search import Point, TuneSettings
 from manyarms.jobs.evaluate import report
 from manyarms.jobs.evaluate.settings import BANDIT_DEFAULTS, EvaluateSettings, TargetSettings
 from manyarms.jobs.evaluate.source import fields_for, open_log
@@ -18,6 +20,7 @@ from manyarms.jobs.evaluate.stretches import Stretch, stretches
 from manyarms.jobs.evaluate.survey import survey_of
 from manyarms.jobs.evaluate.targets import FittedTarget, FixedTarget, SavedTarget, Target, saved_bandit
 from manyarms.jobs.evaluate.verdict import Support, findings, listed
+from manyarms.live.database import has_journal
 from manyarms_models.offline import Evidence, RewardModel, RewardSums
 from manyarms_models.state import State
 
@@ -33,6 +36,7 @@ class EvaluateJob(Job[EvaluateSettings]):
     """Three passes over the log: one to check it, one to fit the reward model, and the steps, which score.
 
     The log has two parts. A grid ranks by the first, `selection`, so the last, `held_out`, stays honest.
+    Rows after the first decision that still waits are in neither: they hold only the rewards that come soon.
     """
 
     settings_type = EvaluateSettings
@@ -52,7 +56,11 @@ class EvaluateJob(Job[EvaluateSettings]):
             raise SettingError(
                 "data.context", f"{name} has no value in any row of the log. Correct or remove it."
             )
-        self.total = survey.rows
+        for name in set(data.categorical) - set(survey.encoding.fields):
+            raise SettingError("data.categorical", f"{name} is not in data.context. Add it there too.")
+        settled = self._log.rows_before_waiting
+        self.total = settled if 2 * settled >= survey.rows else survey.rows
+        self._waiting = 0 if self.total == settled else self._log.waiting  # among the rows that are scored
         target = _with_defaults(settings.target, self.total)
         super().__init__(settings.model_copy(update={"data": data, "target": target, "workers": 0}))
 
@@ -73,6 +81,19 @@ class EvaluateJob(Job[EvaluateSettings]):
         context = f"{len(fields):,} context field(s)" if fields else "no context"
         self.description = f"{data.log.name}: {self.total:,} rows, {len(survey.arms):,} arms, {context}"
         self._stretches: Generator[Stretch, None, None] | None = None
+
+    @staticmethod
+    def complete_trial(point: Point, tune: TuneSettings) -> Point:
+        """A grid sends its trials the log's bytes, which for an open store are neither whole nor steady."""
+        data = point.source.values.get("data")
+        log = Path(str(data.get("log") if isinstance(data, dict) else "")).expanduser()
+        with point.source.placing_errors():
+            if has_journal(point.source.folder / log):
+                raise SettingError(
+                    "data.log",
+                    f"{log} is open, or was never closed. Run the grid on a LiveBandit.backup of it.",
+                )
+        return point
 
     def start(self, state: State | None) -> None:
         self._parts = [Evidence(**part) for part in state["parts"]] if state else [Evidence(), Evidence()]
@@ -98,6 +119,9 @@ class EvaluateJob(Job[EvaluateSettings]):
         )
         self._unseen[part] += float(by_row[:, self._never_shown].sum())
         self.done += len(stretch)
+        if self.done == self.total and isinstance(self._target, FittedTarget):
+            for unscored in self._stretches:
+                self._target.learn(unscored)
         so_far = self._findings(*([part] if self.settings.target.is_fitted else [0, 1]))
         return {"row": self.done, **self._scores(), **{key: so_far[key] for key in _IN_EVERY_ROW}}
 
@@ -116,7 +140,7 @@ class EvaluateJob(Job[EvaluateSettings]):
             **main,
             "warnings": main["warnings"] + self._remarks(),
             **self._scores(),
-            "held_out": held_out,
+            "held_out": held_out | {"warnings": held_out["warnings"] + self._remarks()},
         }
 
     def products(self) -> dict[str, Any]:
@@ -133,7 +157,7 @@ class EvaluateJob(Job[EvaluateSettings]):
         )
         if batch := self.settings.target.batch:
             size = batch * max(1, size // batch)
-        bounds = (0, self._selection_rows, self.total)
+        bounds = (0, self._selection_rows, self.total, self._survey.rows)
         ends = [
             min(at + size, end) for start, end in itertools.pairwise(bounds) for at in range(start, end, size)
         ]
@@ -147,6 +171,8 @@ class EvaluateJob(Job[EvaluateSettings]):
         """One for each part. The first learns no held-out reward, so that none can sway a grid's choice."""
         sums, models = RewardSums(*self._model_shape), []
         for stretch in self._read():
+            if stretch.start == self.total:
+                break
             if stretch.start == self._selection_rows:
                 models.append(sums.fit())
             sums.add(*self._model_inputs(stretch), stretch.arms, stretch.rewards)
@@ -158,20 +184,21 @@ class EvaluateJob(Job[EvaluateSettings]):
     def _findings(self, *parts: int) -> dict[str, Any]:
         evidence = sum((self._parts[part] for part in parts), Evidence())
         support = Support(
-            forced=self._survey.forced / self.total if len(self._target.arms) > 1 else 0.0,
+            forced=self._survey.forced / self._survey.rows if len(self._target.arms) > 1 else 0.0,
             never_shown=[arm for arm in self._target.wanted if arm not in self._survey.shown],
             unseen=sum(self._unseen[part] for part in parts) / evidence.rows,
             learnt=self._target.knows_the_log,
+            waiting=self._waiting / (self._waiting + self.total),
         )
         return findings(evidence, support, self.settings.confidence)
 
     def _remarks(self) -> list[str]:
         remarks = []
         if self._log.waiting:
-            remarks.append(
-                f"{self._log.waiting:,} decision(s) still wait for a reward, and were left out. If good news "
-                "comes sooner than the default does, the latest rows look better than they are."
-            )
+            remark = f"{self._log.waiting:,} decision(s) still wait for a reward, and were left out."
+            if later := self._survey.rows - self.total:
+                remark += f" The {later:,} row(s) since the first of them may be lucky, and are not scored."
+            remarks.append(remark)
         if empty := self._survey.empty_fields:
             remarks.append(f"The target's field(s) {listed(empty)} have no value in any row of the log.")
         if alike := self._survey.lookalike_arms:

@@ -43,7 +43,8 @@ def summary(result: Result) -> dict[str, str]:
 
 def verdict_on_winner(result: Result) -> dict[str, str]:
     lines = summary(result | result["held_out"])
-    return {"On held-out rows": f"{lines['Verdict']} Gain a decision: {lines['Gain a decision']}."}
+    warnings = {label: text for label, text in lines.items() if label.startswith("Warning")}
+    return {"On held-out rows": f"{lines['Verdict']} Gain a decision: {lines['Gain a decision']}."} | warnings
 
 
 def figures(rows: list[Metrics]) -> list[Figure]:

@@ -34,6 +34,7 @@ def fields_for(settings: EvaluateSettings, log: Log, saved: DiscreteBandit | Non
     """`data.context`, or else what the target needs."""
     names, texts = settings.data.context, frozenset(settings.data.categorical)
     numbers: frozenset[str] = frozenset()
+    categories: frozenset[tuple[str, str]] = frozenset()
     if saved is not None and saved.encoding is not None:
         needed = saved.encoding.fields
         names = needed if names is None else names
@@ -41,6 +42,7 @@ def fields_for(settings: EvaluateSettings, log: Log, saved: DiscreteBandit | Non
             raise SettingError("data.context", f"the saved bandit needs {name}. Add it, or remove the list.")
         numbers = frozenset(needed) - set(saved.encoding.texts)
         texts = (texts | set(saved.encoding.texts)) - numbers
+        categories = frozenset((name, text) for name, known in saved.encoding.texts.items() for text in known)
     elif saved is not None and not (names is None and log.vectors):
         if len(names or ()) != saved.features:
             raise SettingError(
@@ -50,16 +52,13 @@ def fields_for(settings: EvaluateSettings, log: Log, saved: DiscreteBandit | Non
         numbers, texts = frozenset(names or ()), frozenset()
     elif names is None and not (log.has_own_fields and (saved or settings.target.is_fitted)):
         names = []
-    if names is not None:
-        for name in set(settings.data.categorical) - set(names):
-            raise SettingError("data.categorical", f"{name} is not in data.context. Add it there too.")
-        if len(set(names)) < len(names):
-            raise SettingError("data.context", "a field is named twice.")
+    if names is not None and len(set(names)) < len(names):
+        raise SettingError("data.context", "a field is named twice.")
     if texts and (log.sparse or log.vectors):
         raise SettingError(
             "data", f"{min(texts)} is wanted as text, but this log's contexts are all numbers."
         )
-    return Fields(None if names is None else tuple(names), texts, numbers)
+    return Fields(None if names is None else tuple(names), texts, numbers, categories)
 
 
 def _format_of(data: LogSettings) -> str:

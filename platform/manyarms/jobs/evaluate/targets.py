@@ -137,6 +137,10 @@ class FittedTarget(Target):
             self._whole.learn(x, names, stretch.rewards)
         return chances
 
+    def learn(self, stretch: Stretch) -> None:
+        """Teach the saved policy rows that are not scored."""
+        self._whole.learn(_features(self._whole, stretch), self._names[stretch.arms], stretch.rewards)
+
     def policy(self) -> DiscreteBandit:
         """The bandit that has learnt every row, with the arms that are on offer now."""
         bandit = DiscreteBandit.from_state(self._whole.get_state())

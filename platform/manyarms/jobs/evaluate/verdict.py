@@ -9,6 +9,8 @@ _FEWEST_EFFECTIVE_ROWS = 50
 _FEWEST_EFFECTIVE_REWARDS = 10
 _MOST_FORCED = 0.5
 _MOST_UNSEEN = 0.01
+_MOST_WAITING = 0.01
+_MOST_WEIGHT_CLIPPED = 0.05
 _MOST_WEIGHT_ASTRAY = 0.05
 _SURELY = 0.999
 
@@ -25,6 +27,8 @@ class Support:
     """The share of the target's choices that go to those."""
     learnt: bool
     """Whether the target has learnt these very rows."""
+    waiting: float
+    """The share of the decisions that are missing from the rows, because they have no reward yet."""
 
 
 def findings(evidence: Evidence, support: Support, confidence: float) -> dict[str, Any]:
@@ -57,6 +61,11 @@ def _doubts(evidence: Evidence, support: Support) -> list[str]:
             "The saved bandit seems to have learnt these very rows, which flatters it. "
             "Use a later log, or fit the policy here with target.kind."
         )
+    if support.waiting > _MOST_WAITING:
+        doubts.append(
+            f"{support.waiting:.0%} of the decisions have no reward yet, and those that have one may be the "
+            "lucky ones. Report every reward, or evaluate once the LiveBandit has run for two windows."
+        )
     if support.forced > _MOST_FORCED:
         doubts.append(
             f"The logging policy was deterministic: {support.forced:.0%} of rows have a propensity of 1, and "
@@ -72,7 +81,12 @@ def _doubts(evidence: Evidence, support: Support) -> list[str]:
     elif (rewards := evidence.effective_rewards) < _FEWEST_EFFECTIVE_REWARDS:
         doubts.append(
             f"Rewards are too rare: an effective sample of {size:,.0f} rows holds about {rewards:.1f} that "
-            "are not 0. Log more rows."
+            "differ from the usual one. Log more rows."
+        )
+    if (lost := evidence.mean("raw_weight") - evidence.mean("weight")) > _MOST_WEIGHT_CLIPPED:
+        doubts.append(
+            f"Clipping takes away {lost / evidence.mean('raw_weight'):.0%} of the weight, and the intervals "
+            "leave out that bias. Raise clip, or remove it."
         )
     weight = evidence.estimate("raw_weight", _SURELY)
     if abs(weight.value - 1) > _MOST_WEIGHT_ASTRAY and (weight.high < 1 or weight.low > 1):

@@ -1,5 +1,4 @@
 import re
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -10,54 +9,11 @@ from sklearn.datasets import load_digits
 
 import manyarms
 from manyarms import DiscreteBandit, InputError, LiveBandit, ParametricBandit, api
-from manyarms.experiment.source import Source
 from manyarms.jobs.evaluate.job import EvaluateJob
+from tests.platform.jobs.evaluate.support import UNIFORM, clicks, evaluate, experiment, finished, value
 from tests.support import ROOT, crash, folder_of, outside_data, reproducible
 
-UNIFORM = {"kind": "uniform"}
 CONTEXT = ["age", "device"]
-
-
-@pytest.fixture(autouse=True)
-def _few_steps(monkeypatch):
-    monkeypatch.setattr("manyarms.jobs.evaluate.job._STEPS", 5)
-    monkeypatch.setattr("manyarms.jobs.evaluate.job._UPDATES", 100)
-
-
-def experiment(target=UNIFORM, log="log.csv", settings=None, **data):
-    return {"job": "evaluate", "data": {"log": log, **data}, "target": target} | (settings or {})
-
-
-def finished(*arguments, **data):
-    """The job at its end, without a run folder and its report."""
-    job = EvaluateJob(Source.of(experiment(*arguments, **data)).settings(EvaluateJob.settings_type))
-    with closing(job):
-        job.start(None)
-        while not job.finished:
-            job.step()
-    return job
-
-
-def evaluate(*arguments, **data):
-    return finished(*arguments, **data).result()
-
-
-def value(result, estimator="ips"):
-    return result["estimates"][estimator]["value"]
-
-
-def clicks(rows=1500, chances=(0.5, 0.3, 0.2)):
-    """Arm a suits the old, b suits phones, and c nobody."""
-    rng = np.random.default_rng(0)
-    age, phone = rng.integers(20, 60, rows), rng.random(rows) < 0.5
-    appeal, shown = np.array([age / 100, 0.1 + 0.8 * phone, 0.05 + 0 * age]), rng.choice(3, rows, p=chances)
-    log = pd.DataFrame(
-        {"age": age, "device": np.where(phone, "phone", "desk"), "arm": np.array([*"abc"])[shown]}
-    )
-    log["reward"] = 1.0 * (rng.random(rows) < appeal[shown, np.arange(rows)])
-    log["propensity"] = np.array(chances)[shown]
-    log.to_csv("log.csv", index=False)
-    return log
 
 
 @pytest.mark.parametrize(
@@ -103,6 +59,9 @@ def test_fixed_targets_follow_the_formulas_and_get_a_verdict_in_words(target, ch
     )
     assert result["effective_sample_size"] == pytest.approx(w.sum() ** 2 / (w @ w))
     assert result["held_out"]["estimates"]["ips"]["value"] == pytest.approx((w * log.reward)[-450:].mean())
+    if clip and target["kind"] == "constant":
+        verdict = "undecided"
+        assert result["warnings"].pop().startswith("Clipping takes away 40%")
     assert (result["verdict"], result["warnings"]) == (verdict, [])
     assert verdict.replace("undecided", "cannot be told apart") in EvaluateJob.summary(result)["Verdict"]
 
