@@ -4,28 +4,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from manyarms.api import check, report, resume, run, trainable
+    from manyarms.api import check, report, restore, resume, run, trainable
     from manyarms.experiment.errors import InputError, RunError
+    from manyarms.jobs.knobs.atune.pipe import atune_optimizer
     from manyarms.live.bandit import LiveBandit
     from manyarms.runs.federatedscope import export_federatedscope, import_federatedscope
     from manyarms.runs.saved import load, save
+    from manyarms.runtime.searcher import KnobSearcher
     from manyarms_models.fedex import FedExPolicy, PFedExPolicy
+    from manyarms_models.knobs import KnobEnv, KnobTuner, Options, Range, SpaceExhausted
     from manyarms_models.linear import DiscreteBandit, OnlineLinearRegression, ParametricBandit
 
 __all__ = [
     "DiscreteBandit",
     "FedExPolicy",
     "InputError",
+    "KnobEnv",
+    "KnobSearcher",
+    "KnobTuner",
     "LiveBandit",
     "OnlineLinearRegression",
+    "Options",
     "PFedExPolicy",
     "ParametricBandit",
+    "Range",
     "RunError",
+    "SpaceExhausted",
+    "atune_optimizer",
     "check",
     "export_federatedscope",
     "import_federatedscope",
     "load",
     "report",
+    "restore",
     "resume",
     "run",
     "save",
@@ -34,12 +45,15 @@ __all__ = [
 
 # Names load on first use, so that the command line starts without torch or Ray.
 _HOMES = {
-    "manyarms.api": ("check", "report", "resume", "run", "trainable"),
+    "manyarms.api": ("check", "report", "restore", "resume", "run", "trainable"),
     "manyarms.experiment.errors": ("InputError", "RunError"),
+    "manyarms.jobs.knobs.atune.pipe": ("atune_optimizer",),
     "manyarms.live.bandit": ("LiveBandit",),
     "manyarms.runs.federatedscope": ("export_federatedscope", "import_federatedscope"),
     "manyarms.runs.saved": ("load", "save"),
+    "manyarms.runtime.searcher": ("KnobSearcher",),
     "manyarms_models.fedex": ("FedExPolicy", "PFedExPolicy"),
+    "manyarms_models.knobs": ("KnobEnv", "KnobTuner", "Options", "Range", "SpaceExhausted"),
     "manyarms_models.linear": ("DiscreteBandit", "OnlineLinearRegression", "ParametricBandit"),
 }
 

@@ -98,6 +98,13 @@ def report(folder: StrPath) -> Path:
     return run_folder.report
 
 
+def restore(folder: StrPath) -> dict[str, str]:
+    """Put back the original values of the knobs that a run changed, and return them by name."""
+    run_folder = RunFolder.open(Path(folder))
+    with run_folder.locked():
+        return job_type(Source.of(run_folder.experiment).values.get("job")).undo(run_folder.path)
+
+
 def trainable(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None) -> type[Any]:
     """The experiment as a `ray.tune.Trainable`, for your own `tune.Tuner`.
 

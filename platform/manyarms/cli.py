@@ -86,6 +86,16 @@ def report(folder: Folder) -> None:
 
 
 @app.command()
+def restore(folder: Folder) -> None:
+    """Put back the original values of the knobs that a run changed."""
+    with _outcome():
+        from manyarms import api
+
+        values = api.restore(folder)
+    print(*(f"{name} = {value}" for name, value in values.items()), sep="\n")
+
+
+@app.command()
 def examples(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put them.")]) -> None:
     """Copy the shipped experiments into a folder."""
     with _outcome():

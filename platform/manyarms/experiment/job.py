@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
 
+from manyarms.experiment.errors import InputError
 from manyarms.experiment.figures import Figure
 from manyarms.experiment.search import Point, TuneSettings
 from manyarms.experiment.settings import JobSettings
@@ -52,6 +54,8 @@ class Job(ABC, Generic[_S]):
     """A digest of the data, by which `resume` knows that it has not changed."""
     description: str
     """One line on the data, as it was understood."""
+    folder: Path
+    """The run folder, set before `start`, for what must reach the disk in the middle of a step."""
 
     def __init__(self, settings: _S) -> None:
         self.settings = settings
@@ -99,6 +103,11 @@ class Job(ABC, Generic[_S]):
     @abstractmethod
     def close(self) -> None:
         """End whatever `start` began. Safe at any time, and more than once."""
+
+    @staticmethod
+    def undo(folder: Path) -> dict[str, str]:
+        """Put back whatever the run in that folder changed outside it, and say what now stands."""
+        raise InputError(f"{folder} is not a knobs run, so it changed nothing that could be put back.")
 
     @staticmethod
     def verdict_on_winner(result: Result) -> dict[str, str]:

@@ -25,6 +25,7 @@ class TuneSettings(Block):
     mode: Mode | None = None
     samples: Count | None = None
     budget: Count | None = None
+    search: Literal["random", "bandit"] = "random"
     scheduler: Literal["none", "asha", "sha"] | None = None
     reduction: int = Field(3, ge=2, le=100)
     rungs: int = Field(2, ge=1, le=10)
@@ -90,6 +91,14 @@ def points(source: Source, tune: TuneSettings, samples: int) -> list[Point]:
     kinds = {kind for _, kind in _ranges(source.values, ())}
     if tune.budget and "grid_search" in kinds:
         raise SettingError("tune.budget", "it decides how many trials there are, so no range may be a grid.")
+    paths = [path for path, _ in _ranges(source.values, ())]
+    nested = any(path[:n] in paths for path in paths for n in range(len(path)))
+    if tune.search == "bandit" and (nested or "grid_search" in kinds or tune.scheduler == "sha"):
+        raise SettingError(
+            "tune.search",
+            "bandit picks each trial after seeing the last. Use choice for grid_search, asha for sha, and no "
+            "range inside another.",
+        )
     if samples > 1 and kinds == {"grid_search"}:
         raise SettingError(
             "tune.samples",
@@ -104,12 +113,26 @@ def points(source: Source, tune: TuneSettings, samples: int) -> list[Point]:
         # One draw serves a whole grid, so that trials which differ only in seed stay comparable.
         for chosen, values in generate_variants(space, constant_grid_search=True, random_state=rng):
             trial = replace(source, values=Source.of(values).values)
-            paths = sorted(tuple(map(str, path)) for path in chosen)
-            outermost = [path for path in paths if not any(path[:n] in paths for n in range(len(path)))]
+            drawn = sorted(tuple(map(str, path)) for path in chosen)
+            outermost = [path for path in drawn if not any(path[:n] in drawn for n in range(len(path)))]
             varied = {".".join(path): _at(trial.values, path) for path in outermost}
             ranges = {".".join(path): next(iter(_at(source.values, path).items())) for path in outermost}
             found.setdefault(json.dumps(varied, default=str), Point(trial, varied, ranges, sample))
     return list(found.values())
+
+
+def with_values(source: Source, varied: Mapping[str, Any]) -> Source:
+    """The experiment with these values, by dotted key, in place of its ranges."""
+
+    def filled(value: Any, path: KeyPath) -> Any:
+        if _kind(value):
+            return varied[".".join(path)]
+        inner = {name: filled(item, (*path, str(name))) for name, item in _children(value)}
+        return (
+            inner if isinstance(value, dict) else list(inner.values()) if isinstance(value, list) else value
+        )
+
+    return replace(source, values=filled(without_tune(source).values, ()))
 
 
 def _kind(value: Any) -> str | None:

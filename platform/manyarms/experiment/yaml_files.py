@@ -1,6 +1,8 @@
 """Safe YAML that means what it looks like: `1e-3` is a number, and `no` and `010` stay as typed."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -53,13 +55,19 @@ def read_yaml(path: Path) -> Document:
 
 
 def parse_yaml(text: str, origin: str, loader_type: type[PlainLoader] = PlainLoader) -> Document:
-    try:
+    with explaining_yaml_errors(text, origin):
         loader = loader_type(text)
         root = loader.get_single_node()
         if root is None:
             return Document(None, {})
         lines = _key_lines(root)
         return Document(loader.construct_document(root), lines)
+
+
+@contextmanager
+def explaining_yaml_errors(text: str, origin: str) -> Iterator[None]:
+    try:
+        yield
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         where = f"{origin}, line {mark.line + 1}" if mark else origin

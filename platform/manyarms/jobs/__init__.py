@@ -10,6 +10,7 @@ KINDS = {
     "bandit": "manyarms.jobs.bandit.job:BanditJob",
     "evaluate": "manyarms.jobs.evaluate.job:EvaluateJob",
     "fedex": "manyarms.jobs.fedex.job:FedExJob",
+    "knobs": "manyarms.jobs.knobs.job:KnobsJob",
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from manyarms.experiment.errors import InputError
 from manyarms.runs.store import read_state, write_state
 from manyarms_models.fedex import FedExPolicy, PFedExPolicy
+from manyarms_models.knobs import KnobTuner
 from manyarms_models.linear import DiscreteBandit, ParametricBandit
 
 # The keys are written into files, so they never change.
@@ -15,6 +16,7 @@ _LEARNERS: dict[str, Any] = {
     "ParametricBandit": ParametricBandit,
     "FedExPolicy": FedExPolicy,
     "PFedExPolicy": PFedExPolicy,
+    "KnobTuner": KnobTuner,
 }
 
 

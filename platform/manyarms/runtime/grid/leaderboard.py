@@ -30,7 +30,7 @@ def grid_result(job: str, tune: TuneSettings, outcomes: list[Outcome]) -> Result
         for o in outcomes
     ]
     result: Result = {"job": job, "metric": tune.metric, "mode": tune.mode, "trials": trials}
-    leader = ranked(result)[0]
+    leader = next(iter(ranked(result)), {"status": "unfinished"})
     ended = leader["status"] in ("finished", "stopped")  # a stopped one leads if every survivor failed
     hosts = sorted({host for outcome in outcomes for host in outcome.timing.get("hosts", ())})
     return result | {

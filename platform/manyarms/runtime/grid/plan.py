@@ -9,7 +9,7 @@ from manyarms.experiment.budgets import milestones, samples_within_budget
 from manyarms.experiment.errors import InputError, SettingError
 from manyarms.experiment.imports import user_modules
 from manyarms.experiment.job import Job, Resources
-from manyarms.experiment.search import Point, TuneSettings, points
+from manyarms.experiment.search import Point, TuneSettings, points, with_values
 from manyarms.experiment.settings import JobSettings
 from manyarms.experiment.shipping import Shipment
 from manyarms.experiment.source import Source
@@ -24,12 +24,18 @@ class TrialPlan:
     settings: JobSettings
     total: int
     fingerprint: str
+    description: str
     resources: Resources
     """Its workers'. A job without any is itself the one worker."""
 
     @property
     def name(self) -> str:
         return f"{self.number:04d}"
+
+    @property
+    def listing(self) -> dict[str, Any]:
+        """What the grid's checkpoint keeps of it."""
+        return {"name": self.name, "config": self.point.source.values, "varied": self.point.varied}
 
 
 @dataclass(frozen=True)
@@ -39,28 +45,38 @@ class GridPlan:
     job_type: type[Job[Any]]
     prepare: Prepare
     trials: list[TrialPlan]
-    description: str
+    """Under `search: bandit`, random ones that only stand in for those it will choose."""
 
     @classmethod
     def of(cls, source: Source, tune: TuneSettings, kind: type[Job[Any]], prepare: Prepare) -> "GridPlan":
-        def prepared(point: Point) -> tuple[Point, Job[Any]]:
-            point = kind.complete_trial(point, tune)
-            try:
-                return point, prepare(point.source)
-            except InputError as error:
-                raise InputError(f"{error}\nThat is in the trial with {described(point.varied)}.") from None
-
-        samples, length, trials = tune.samples or 1, None, []
+        plan, samples = cls(source, tune, kind, prepare, []), tune.samples or 1
         if tune.budget:
-            length = prepared(points(source, tune, 1)[0])[1].total
-            samples = samples_within_budget(tune, length, kind.unit)
-        for number, (point, job) in enumerate(map(prepared, points(source, tune, samples)), 1):
-            job.check_objective(str(tune.metric), by=milestones(tune, job.total)[0])
-            if length not in (None, job.total):
-                raise SettingError("tune.budget", f"it needs the same number of {kind.unit}s in every trial.")
-            resources = job.worker_resources(max(1, job.settings.workers))
-            trials.append(TrialPlan(number, point, job.settings, job.total, job.fingerprint, resources))
-        return cls(source, tune, kind, prepare, trials, f"{len(trials):,} trial(s); {job.description}")
+            samples = samples_within_budget(tune, plan._trial(1, points(source, tune, 1)[0]).total, kind.unit)
+        plan.trials.extend(plan._trial(n, point) for n, point in enumerate(points(source, tune, samples), 1))
+        if tune.budget and len({trial.total for trial in plan.trials}) > 1:
+            raise SettingError("tune.budget", f"it needs the same number of {kind.unit}s in every trial.")
+        if tune.search == "bandit" and len({trial.resources for trial in plan.trials}) > 1:
+            raise SettingError("tune.search", "bandit needs the same workers and devices in every trial.")
+        return plan
+
+    def trial_with(self, number: int, varied: dict[str, Any]) -> TrialPlan:
+        """A trial with values that a search has chosen."""
+        source, ranges = with_values(self.source, varied), self.trials[0].point.ranges
+        return self._trial(number, Point(source, varied, ranges, number - 1))
+
+    def _trial(self, number: int, point: Point) -> TrialPlan:
+        point = self.job_type.complete_trial(point, self.tune)
+        try:
+            job = self.prepare(point.source)
+        except InputError as error:
+            raise InputError(f"{error}\nThat is in the trial with {described(point.varied)}.") from None
+        job.check_objective(str(self.tune.metric), by=milestones(self.tune, job.total)[0])
+        resources = job.worker_resources(max(1, job.settings.workers))
+        return TrialPlan(number, point, job.settings, job.total, job.fingerprint, job.description, resources)
+
+    @property
+    def description(self) -> str:
+        return f"{len(self.trials):,} trial(s); {self.trials[0].description}"
 
     @property
     def experiment(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The runner that drives a grid's trials through Tune."""
 
 import io
+import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,13 +15,13 @@ from ray import tune
 
 from manyarms.experiment.errors import RunError
 from manyarms.experiment.job import Result
-from manyarms.experiment.search import without_tune
 from manyarms.experiment.yaml_files import dump_yaml
 from manyarms.runs.checkpoint import Checkpoint
 from manyarms.runs.files import write_atomically, write_json
 from manyarms.runs.folder import RunFolder
 from manyarms.runtime.connection import connected, environment
 from manyarms.runtime.grid import leaderboard
+from manyarms.runtime.grid.adaptive import AdaptiveTrials
 from manyarms.runtime.grid.keeper import start_keeper
 from manyarms.runtime.grid.outcomes import ERROR_FILE, STOPPED_FILE, status_of, trial_folder
 from manyarms.runtime.grid.plan import GridPlan, TrialPlan, shipment_for
@@ -37,17 +38,22 @@ _MOST_ACTOR_LOSSES = 3
 
 def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress: bool) -> Result:
     """Run the trials that have not ended. One that failed in an earlier sitting is tried again."""
-    began, saved = time.monotonic(), _checked_folders(plan, folder)
+    began, saved = time.monotonic(), _checked_listing(plan, folder)
+    adaptive = AdaptiveTrials(plan, folder, saved) if plan.tune.search == "bandit" else None
+    known = adaptive.trials if adaptive else plan.trials
+    for trial in known:
+        if (own := trial_folder(folder.path, trial)).metrics.exists():
+            checked_checkpoint(own, Checkpoint(trial.settings.defining_values(), trial.fingerprint))
     most_cpus = max(trial.resources.workers * trial.resources.cpus_each for trial in plan.trials)
     with ExitStack() as stack:
         interrupted = stack.enter_context(deferred_interrupts())
         show = stack.enter_context(showing_progress("grid", "trial", len(plan.trials), enabled=progress))
         stack.enter_context(connected(address, most_cpus))
         bundles = [trial_bundles(trial.resources, trial.settings.workers > 0) for trial in plan.trials]
-        for trial in plan.trials:
+        for trial in known:
             _prepare_folder(trial, trial_folder(folder.path, trial))
-        _fit(plan, folder, bundles, _Watcher(plan, folder, interrupted, show))
-    saved = replace(saved, seconds=saved.seconds + time.monotonic() - began)
+        _fit(plan, folder, bundles, _Watcher(plan, folder, interrupted, show), adaptive)
+    saved = replace(adaptive.saved if adaptive else saved, seconds=saved.seconds + time.monotonic() - began)
     saved.write(folder.checkpoint)
     if interrupted.is_set():
         raise KeyboardInterrupt
@@ -64,22 +70,15 @@ def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress
     return folder.read_result() or result
 
 
-def _checked_folders(plan: GridPlan, folder: RunFolder) -> Checkpoint:
-    """The grid's checkpoint lists its trials. Their own checkpoints are checked before any of them starts."""
+def _checked_listing(plan: GridPlan, folder: RunFolder) -> Checkpoint:
+    """The grid's checkpoint, which lists its trials."""
     settings = {f"tune.{key}": value for key, value in plan.tune.model_dump(exclude={"concurrency"}).items()}
     settings["the number of trials"] = len(plan.trials)
     for trial in plan.trials:
         settings |= {f"trial {trial.name}'s {key}": v for key, v in trial.settings.defining_values().items()}
-    listed = [
-        {"name": trial.name, "config": without_tune(trial.point.source).values, "varied": trial.point.varied}
-        for trial in plan.trials
-    ]
+    listed = [] if plan.tune.search == "bandit" else [trial.listing for trial in plan.trials]
     fingerprint = " ".join(dict.fromkeys(trial.fingerprint for trial in plan.trials))
-    saved = checked_checkpoint(folder, Checkpoint(settings, fingerprint, {"trials": listed}))
-    for trial in plan.trials:
-        if (own := trial_folder(folder.path, trial)).metrics.exists():
-            checked_checkpoint(own, Checkpoint(trial.settings.defining_values(), trial.fingerprint))
-    return saved
+    return checked_checkpoint(folder, Checkpoint(settings, fingerprint, {"trials": listed}))
 
 
 def _prepare_folder(trial: TrialPlan, folder: RunFolder) -> None:
@@ -91,12 +90,23 @@ def _prepare_folder(trial: TrialPlan, folder: RunFolder) -> None:
 
 
 def _fit(
-    plan: GridPlan, folder: RunFolder, bundles: list[list[dict[str, float]]], watcher: "_Watcher"
+    plan: GridPlan,
+    folder: RunFolder,
+    bundles: list[list[dict[str, float]]],
+    watcher: "_Watcher",
+    adaptive: AdaptiveTrials | None,
 ) -> None:
     # A scheduler must hear from every trial again, though those that have ended only repeat their scores.
     indices = [i for i in range(len(plan.trials)) if plan.tune.scheduler != "none" or i not in watcher.ended]
     if not indices:
         return
+
+    def complete(config: dict[str, Any]) -> bool:
+        if adaptive and (trial := adaptive.trial(config["index"])):
+            _prepare_folder(trial, trial_folder(folder.path, trial))
+            config["varied"] = json.dumps(trial.point.varied)
+        return not adaptive or "varied" in config
+
     keeper = start_keeper()
     context = GridContext(plan, shipment_for(plan.source), keeper, folder.path)
     trainable = tune.with_resources(
@@ -104,15 +114,17 @@ def _fit(
         lambda config: tune.PlacementGroupFactory(bundles[config["index"]], strategy="SPREAD"),
     )
     quiet = {"TUNE_DISABLE_SIGINT_HANDLER": "1", "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
+    # Tune queues trials far ahead, and those would be chosen knowing nothing.
+    variables = quiet | ({"TUNE_MAX_PENDING_TRIALS_PG": "1"} if adaptive else {})
     try:
         # Tune's own files are pickles that nothing here reads again.
-        with tempfile.TemporaryDirectory() as storage, environment(quiet), redirect_stdout(io.StringIO()):
+        with tempfile.TemporaryDirectory() as storage, environment(variables), redirect_stdout(io.StringIO()):
             tune.Tuner(
                 trainable,
                 param_space={"index": tune.grid_search(indices)},
                 tune_config=tune.TuneConfig(
                     scheduler=scheduler_for(plan.tune, len(indices)),
-                    search_alg=PatientSearch(plan.tune.concurrency),
+                    search_alg=PatientSearch(plan.tune.concurrency, complete),
                     reuse_actors=True,
                 ),
                 run_config=tune.RunConfig(

@@ -1,5 +1,6 @@
 """Tune's schedulers, set to the rungs that trials report."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ray.tune.experiment import Trial
@@ -29,12 +30,17 @@ class PatientSearch(BasicVariantGenerator):
     """Tune ends idle actors once its search has no new trial to give, though paused ones may be about to go
     on. This search lasts as long as its trials."""
 
-    def __init__(self, concurrency: int | None) -> None:
+    def __init__(self, concurrency: int | None, complete: Callable[[dict[str, Any]], bool]) -> None:
+        """`complete` may add to a trial's config before it is queued, or give false to end the search."""
         super().__init__(max_concurrent=concurrency or 0)
+        self._complete = complete
         self._given: list[Trial] = []
 
     def next_trial(self) -> Trial | None:
         trial = None if super().is_finished() else super().next_trial()
+        if trial and not self._complete(trial.config):
+            self.set_finished()
+            return None
         self._given += [trial] if trial else []
         return trial
 

@@ -55,6 +55,8 @@ class GridTrial(tune.Trainable):
         leave_trial_directory()
         context = self._context
         self._trial = context.plan.trials[new_config["index"]]
+        if "varied" in new_config:
+            self._trial = context.plan.trial_with(self._trial.number, json.loads(new_config["varied"]))
         tune_settings = context.plan.tune
         self._milestones = dict(
             zip(tune_settings.levels, milestones(tune_settings, self._trial.total), strict=True)

@@ -13,7 +13,7 @@ from benchmarks.fedex_search import winner
 from manyarms import InputError, RunError
 from manyarms.experiment.source import Source
 from manyarms.runtime.grid import runner
-from tests.support import DIGITS, FEDEX, FEDEX_SEARCH, contents, reproducible
+from tests.support import DIGITS, FEDEX, FEDEX_SEARCH, contents, reproducible, rows_of
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -170,3 +170,54 @@ def test_the_trainable_runs_and_checkpoints_under_a_plain_tuner(run, tmp_path):
     assert (best.metrics["mean_reward"], best.metrics["pulls"]) == (alone["mean_reward"], alone["pulls"])
     first = Path(best.path, "checkpoint_000000")
     assert reproducible(manyarms.resume(first, progress=False)) == reproducible(alone)
+
+
+def test_the_bandit_engine_chooses_trials_from_earlier_results_even_over_a_resume():
+    experiment = paying([], search="bandit", samples=12, concurrency=1)
+    experiment["data"]["options"]["pay"] = {"randint": [0, 100]}
+    interrupted(experiment, after=5)
+    first = contents("out/trials/0001")
+    pays = [trial["result"]["mean_reward"] for trial in manyarms.resume("out", progress=False)["trials"]]
+    assert len(set(pays)) == 12
+    assert sum(pay >= 85 for pay in pays[4:]) >= 5
+    assert contents("out/trials/0001") == first
+
+
+def test_the_searcher_under_a_plain_tuner(tmp_path):
+    space = {"inner": {"x": tune.randint(0, 3)}, "codec": tune.choice(["a", "b"]), "fixed": 7}
+    results = tune.Tuner(
+        lambda config: {"cost": config["inner"]["x"] + config["fixed"]},
+        param_space=space,
+        tune_config=tune.TuneConfig(
+            metric="cost",
+            mode="min",
+            num_samples=10,
+            search_alg=manyarms.KnobSearcher(constraints=["inner.x != 1"]),
+            max_concurrent_trials=1,
+            reuse_actors=True,
+        ),
+        run_config=tune.RunConfig(storage_path=str(tmp_path / "tune"), verbose=0),
+    ).fit()
+    assert sorted((r.metrics["cost"], r.config["codec"]) for r in results) == [
+        (7, "a"),
+        (7, "b"),
+        (9, "a"),
+        (9, "b"),
+    ]
+
+
+def test_independent_knob_trials_run_as_ray_tasks(run):
+    Path("costs.py").write_text(
+        "import os\ncost = lambda c: os._exit(1) if c['x'] == 2 else {'x': -c['x'], 'pid': os.getpid()}"
+    )
+    metrics = {"x": {}, "pid": {"weight": 0}}
+    experiment = {
+        "job": "knobs",
+        "knobs": {"x": {"range": [1, 5]}},
+        "objective": "costs:cost",
+        "metrics": metrics,
+    }
+    result = run(experiment, {"independent": True, "trials": 9})
+    assert (result["best_config"], result["failed_trials"]) == ({"x": 5}, 1)
+    assert result["best_readings"]["pid"] != os.getpid()
+    assert [len(row["trials"]) for row in rows_of(result)] == [1, 2, 2, 2, 2]

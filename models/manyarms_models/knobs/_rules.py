@@ -1,0 +1,109 @@
+"""Conditions on knobs, such as `workers * buffer <= 4096`. They are parsed and walked, never run."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from manyarms_models.knobs._knobs import magnitude
+
+Value = Callable[[Mapping[str, Any]], Any]
+
+_NUMERIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_LONGEST = 1000
+
+
+class Rule:
+    """Comparisons and arithmetic, joined by `and`, `or` and `not`. An odd name goes in `backticks`."""
+
+    def __init__(self, text: str, names: Collection[str]) -> None:
+        if not isinstance(text, str) or len(text) > _LONGEST:
+            raise ValueError(f"A condition is text, such as 'a <= b', of {_LONGEST:,} characters at most.")
+        self.text, self._known = text, names
+        self.names: set[str] = set()
+        self._quoted = re.findall(r"`([^`]*)`", text)
+        source = re.sub(r"`([^`]*)`", lambda match: f"_quoted{self._quoted.index(match[1])}", text)
+        try:
+            root = ast.parse(source.strip(), mode="eval").body
+            self._holds = self._compile(root)
+        except (SyntaxError, RecursionError):
+            raise ValueError(
+                f"Cannot read the condition {text!r}. Write it like a * b <= 64 or c == 'x'."
+            ) from None
+        if not isinstance(root, ast.Compare | ast.BoolOp | ast.UnaryOp):
+            raise ValueError(f"The condition {text!r} compares nothing.")
+
+    def holds(self, config: Mapping[str, Any]) -> bool:
+        """A division by zero does not hold."""
+        try:
+            return bool(self._holds(config))
+        except ZeroDivisionError:
+            return False
+
+    def _compile(self, node: ast.expr) -> Value:
+        match node:
+            case ast.Constant(constant):
+                return lambda _: constant
+            case ast.List(items) | ast.Tuple(items):
+                parts = list(map(self._compile, items))
+                return lambda config: [part(config) for part in parts]
+            case ast.Name() | ast.Attribute():
+                return self._named(ast.unparse(node))
+            case ast.UnaryOp(ast.Not(), operand):
+                inner = self._compile(operand)
+                return lambda config: not inner(config)
+            case ast.UnaryOp(ast.USub(), operand):
+                return self._binary(ast.Constant(0), ast.Sub(), operand)
+            case ast.BinOp(left, op, right):
+                return self._binary(left, op, right)
+            case ast.Compare(first, ops, others):
+                parts = list(map(self._binary, [first, *others], ops, others))
+                return lambda config: all(part(config) for part in parts)
+            case ast.BoolOp(op, values):
+                parts, join = list(map(self._compile, values)), all if isinstance(op, ast.And) else any
+                return lambda config: join(part(config) for part in parts)
+        raise SyntaxError
+
+    def _named(self, name: str) -> Value:
+        name = self._quoted[int(name[7:])] if re.fullmatch(r"_quoted\d+", name) and self._quoted else name
+        if name in ("true", "false") and name not in self._known:
+            return lambda _: name == "true"
+        if name not in self._known:
+            raise ValueError(
+                f"The condition {self.text!r} names {name}, which is no knob. Put text in quotes."
+            )
+        self.names.add(name)
+        return operator.itemgetter(name)
+
+    def _binary(self, left: ast.expr, op: ast.AST, right: ast.expr) -> Value:
+        first, second = self._compile(left), self._compile(right)
+        if isinstance(op, ast.Eq | ast.NotEq):
+            return lambda config: _same(first(config), second(config)) == isinstance(op, ast.Eq)
+        if isinstance(op, ast.In | ast.NotIn) and isinstance(right, ast.List | ast.Tuple):
+            return lambda config: (
+                any(_same(first(config), x) for x in second(config)) == isinstance(op, ast.In)
+            )
+        if type(op) not in _NUMERIC:
+            raise SyntaxError
+        return lambda config: _NUMERIC[type(op)](self._number(first(config)), self._number(second(config)))
+
+    def _number(self, value: Any) -> float:
+        if (number := value if isinstance(value, int) else magnitude(value)) is None:
+            raise ValueError(f"The condition {self.text!r} takes {value!r} for a number.")
+        return number
+
+
+def _same(one: Any, other: Any) -> bool:
+    return one == other or (magnitude(one) is not None and magnitude(one) == magnitude(other))

@@ -1,0 +1,1 @@
+"""Tuning a real system's knobs."""

@@ -1,0 +1,1 @@
+"""A-Tune's files and its optimisers' pipe."""

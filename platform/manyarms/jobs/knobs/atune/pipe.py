@@ -1,0 +1,67 @@
+"""Standing in for one of A-Tune's optimisers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from multiprocessing.connection import Connection
+from typing import Any
+
+from manyarms.jobs.knobs.atune.domains import Domain
+from manyarms_models.knobs import Config, Knob, KnobTuner, SpaceExhausted
+
+
+def atune_optimizer(
+    knobs: Sequence[Mapping[str, Any]], connection: Connection, max_eval: int, **options: Any
+) -> Config | None:
+    """Speak A-Tune's optimiser protocol on one end of a pipe, and return the best configuration.
+
+    Each `{"param": ...}` gets comma-separated scores back, whose sum is minimised; any other reply is a
+    failed trial. The last message is `{"finished": True, "param": ...}`. Or it is an exception, and then this
+    returns `None`.
+
+    Args:
+        knobs: As A-Tune passes them: dicts of name, type, dtype, range, step, items, options and ref.
+        max_eval: The most trials.
+        options: For `KnobTuner`, such as `engine` and `seed`.
+    """
+    try:
+        tuner = KnobTuner({knob["name"]: _knob(knob) for knob in knobs}, **options)
+        for _ in range(max_eval):
+            try:
+                config = tuner.ask()
+            except SpaceExhausted:
+                break
+            connection.send({"param": config})
+            tuner.tell(config, _score(connection.recv()))
+        if tuner.best_config is None:
+            raise RuntimeError("No trial succeeded.")
+    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        connection.send(error)
+        return None
+    connection.send({"finished": True, "param": tuner.best_config})
+    return tuner.best_config
+
+
+def _knob(given: Mapping[str, Any]) -> Knob:
+    scope, items = ([Decimal(str(number)) for number in given.get(key) or ()] for key in ("range", "items"))
+    # A step arrives as a float32, so 0.1 is 0.10000000149.
+    step = Decimal(f"{given['step']:.7g}") if given.get("step") else None
+    options = list(map(str, given.get("options") or ()))
+    domain = Domain(
+        given.get("type") or "discrete",
+        given.get("dtype") or "",
+        scope,
+        step,
+        items,
+        options,
+        str(given.get("ref") or ""),
+    )
+    return domain.knob(lambda _key, _message: None)
+
+
+def _score(reply: object) -> float | None:
+    try:
+        total = sum(map(float, str(reply).split(",")))
+    except ValueError:
+        return None
+    return total if math.isfinite(total) else None

@@ -1,0 +1,62 @@
+"""One figure from several metrics, and whether a finalist's figure really beats the baseline's."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from scipy.special import stdtrit
+
+from manyarms.jobs.knobs.settings import MetricSettings
+from manyarms_models.knobs import Goal
+
+_ERROR_RATE = 0.05
+
+
+class Scoring:
+    """One metric with a weight is its own figure. Several give the weighted mean of their gains in %."""
+
+    def __init__(self, metrics: Mapping[str, MetricSettings]) -> None:
+        self._weighted = {name: metric for name, metric in metrics.items() if metric.weight}
+        self.combined = len(self._weighted) > 1
+        self.name = "gain, %" if self.combined else next(iter(self._weighted))
+        self.goal: Goal = "maximize" if self.combined else self._weighted[self.name].goal
+        self.sign = 1 if self.goal == "maximize" else -1
+
+    def value(self, readings: Mapping[str, float], baseline: Mapping[str, float]) -> float:
+        if not self.combined:
+            return readings[self.name]
+        gains = [
+            _gain(readings[name], baseline[name], metric.goal) for name, metric in self._weighted.items()
+        ]
+        return statistics.fmean(gains, [metric.weight for metric in self._weighted.values()])
+
+
+def _gain(reading: float, baseline: float, goal: Goal) -> float:
+    """Halving a time and doubling a throughput are both +100."""
+    smaller, larger = sorted((abs(reading), abs(baseline)))
+    return 100 * (reading - baseline) * (1 if goal == "maximize" else -1) / (smaller or larger or 1.0)
+
+
+@dataclass(frozen=True)
+class Gain:
+    """How much better than the baseline, in the figure's own units."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    @classmethod
+    def of(cls, values: Sequence[float], baseline: Sequence[float], sign: int, finalists: int) -> "Gain":
+        """Welch's interval, widened so that it holds for all the finalists at once, and so for the best."""
+        gain = sign * (statistics.fmean(values) - statistics.fmean(baseline))
+        if min(len(values), len(baseline)) < 2:
+            return cls(gain)
+        parts = [
+            (statistics.variance(sample) / len(sample), len(sample) - 1) for sample in (values, baseline)
+        ]
+        if not (variance := sum(part for part, _ in parts)):
+            return cls(gain, gain, gain)
+        freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
+        half = float(stdtrit(freedom, 1 - _ERROR_RATE / 2 / finalists)) * math.sqrt(variance)
+        return cls(gain, gain - half, gain + half)

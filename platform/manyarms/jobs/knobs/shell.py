@@ -1,0 +1,121 @@
+"""Running the user's commands, and putting data into them."""
+
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_RUNS_ITS_ARGUMENT = re.compile(
+    r"\beval\b|\b(?:ba|da|z|k)?sh\s+-\w*c|\$\(\(|\|\s*(?:ba|da|z|k)?sh\b|(?:^|[;|&(`])\s*[\"']?\$out"
+)
+
+
+class TrialFailed(Exception):
+    """A command or a measurement went wrong."""
+
+    def __init__(self, reason: str, output: str = "") -> None:
+        super().__init__(reason, output)
+        self.reason, self.output = reason, output
+
+
+@dataclass(frozen=True)
+class Shell:
+    folder: Path
+    timeout: float
+
+    def run(self, what: str, command: str, variables: Mapping[str, str], *, may_linger: bool = True) -> str:
+        """Standard output and error together. On a time-out its whole process group ends.
+
+        `may_linger` lets what it started in the background live on, as a server must.
+        """
+        # A file, since a server that inherited a pipe would hold it open.
+        with tempfile.TemporaryFile("a+b") as file:
+            process = subprocess.Popen(
+                ["sh", "-c", command],
+                cwd=self.folder,
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,  # Ctrl-C is ours to handle
+            )
+            status = None
+            try:
+                with ending_with_us(process.pid), suppress(subprocess.TimeoutExpired):
+                    status = process.wait(self.timeout)
+            finally:
+                if status is None or not may_linger:
+                    end_group(process.pid)
+                process.wait()
+            file.seek(0)
+            output = file.read().decode(errors="replace")
+        if status is None:
+            raise TrialFailed(f"{what} took over {self.timeout:g} s", output)
+        if status:
+            raise TrialFailed(
+                f"{what} ended with {f'status {status}' if status > 0 else f'signal {-status}'}", output
+            )
+        return output
+
+    def run_on(self, what: str, command: str, output: str, variables: Mapping[str, str]) -> str:
+        """Run a command in which `$out` is that output. It comes from a file, so it may be of any size."""
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+            file.write(output.replace("\0", ""))
+            file.flush()
+            script = f'out=$(cat "$MANYARMS_OUTPUT")\n{as_variable(command, "$out", "out")}'
+            return self.run(what, script, {**variables, "MANYARMS_OUTPUT": file.name}, may_linger=False)
+
+
+def end_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+@contextmanager
+def ending_with_us(leader: int) -> Iterator[None]:
+    """If this process is killed meanwhile, its pipe closes and a watcher ends that process group."""
+    script = f"read line || kill -9 -{leader}"
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        ["sh", "-c", script], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()
+
+
+def could_run_output(command: str) -> bool:
+    """Whether `$out` is the command itself, or is in one that hands text to a second shell."""
+    return bool(re.search(r"\$\{?out\b", command) and _RUNS_ITS_ARGUMENT.search(command))
+
+
+def as_variable(command: str, placeholder: str, variable: str) -> str:
+    """The command with each placeholder expanding to that shell variable, as one word, inside any quotes."""
+    pieces, enclosing, index = [], ["("], 0
+    while index < len(command):
+        context, piece = enclosing[-1], command[index]
+        if command.startswith(placeholder, index) and (
+            variable != "out" or not re.match(r"\w", command[index + 4 : index + 5])
+        ):
+            reference = f"${{{variable}}}"
+            pieces.append({"'": f"'\"{reference}\"'", '"': reference}.get(context, f'"{reference}"'))
+            index += len(placeholder)
+            continue
+        if piece == {"(": ")"}.get(context, context):
+            enclosing = enclosing[:-1] or ["("]
+        elif context == "'":
+            pass
+        elif piece == "\\" or command.startswith("$(", index):
+            piece = command[index : index + 2]
+            enclosing += ["("] * (piece == "$(")
+        elif piece == "`" or (context != '"' and piece in "'\"("):
+            enclosing.append(piece)
+        pieces.append(piece)
+        index += len(piece)
+    return "".join(pieces)

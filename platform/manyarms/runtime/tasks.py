@@ -1,0 +1,34 @@
+"""Independent calls as Ray tasks."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from manyarms.experiment.job import Resources
+from manyarms.runtime.actors import translating_ray_errors
+from manyarms.runtime.placement import worker_bundle
+
+_R = TypeVar("_R")
+
+
+def side_by_side(calls: Sequence[Callable[[], _R]], resources: Resources) -> list[_R | None]:
+    """Each call's answer, or `None` if its process died. A call is never tried again: it may have effects."""
+    import ray
+
+    bundle = worker_bundle(resources)
+    task = ray.remote(_call).options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0)
+    answers: list[_R | None] = []
+    for pending in [task.remote(call) for call in calls]:
+        with translating_ray_errors():
+            try:
+                answers.append(ray.get(pending))
+            except (
+                ray.exceptions.WorkerCrashedError,
+                ray.exceptions.NodeDiedError,
+                ray.exceptions.OutOfMemoryError,
+            ):
+                answers.append(None)
+    return answers
+
+
+def _call(call: Callable[[], _R]) -> _R:
+    return call()

@@ -1,0 +1,202 @@
+import itertools
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_equal
+
+import manyarms
+from manyarms import KnobEnv, KnobTuner, Options, Range, SpaceExhausted
+from manyarms_models.knobs import Chain, KnobSpace, Surrogate
+
+ENGINES = ["bandit", "ppo", "ppo_direct", "random"]
+KNOBS = {
+    "threads": [1, 2, 4, 8, 16, 32],
+    "buffer": Range(1, 10**6),
+    "codec": list("abcd"),
+    "inert": [False, True],
+}
+
+
+def seconds(config):
+    return (
+        1
+        + math.log2(config["threads"] / 8) ** 2
+        + math.log10(config["buffer"] / 300) ** 2
+        + 3 * (config["codec"] != "c")
+    )
+
+
+def search(tuner, objective, trials):
+    for _ in range(trials):
+        config = tuner.ask()
+        tuner.tell(config, objective(config))
+    return tuner
+
+
+def everything(tuner):
+    configs = []
+    with pytest.raises(SpaceExhausted):  # noqa: PT012
+        while True:
+            configs.append(tuner.ask())
+            if len(configs) % 3:  # the rest stay pending
+                tuner.tell(configs[-1], None if len(configs) % 2 else len(configs))
+    return configs
+
+
+@pytest.mark.parametrize(("engine", "seeds"), [("bandit", 8), ("ppo", 1)])
+def test_an_engine_is_far_better_than_random_search(engine, seeds):
+    def regret(engine, seeds):
+        return np.mean(
+            [
+                search(KnobTuner(KNOBS, engine=engine, seed=s), seconds, 30).best_value - 1
+                for s in range(seeds)
+            ]
+        )
+
+    assert regret(engine, seeds) < 0.25 * regret("random", 30)
+
+
+def test_it_maximises_and_learns_which_knobs_matter():
+    tuner = search(KnobTuner(KNOBS, goal="maximize"), lambda config: -seconds(config), 40)
+    assert (tuner.best_config["threads"], tuner.best_config["codec"]) == (8, "c")
+    importance = tuner.importance()
+    assert importance["inert"] < 0.05 < min(importance["threads"], importance["buffer"])
+
+
+def test_failures_teach_it_to_stay_away():
+    tuner = search(KnobTuner(KNOBS), lambda config: None if config["codec"] in "ab" else seconds(config), 50)
+    assert sum(value is None for _, value in tuner.trials[10:]) < 8  # random search would fail 20 times
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_allowed_configuration_comes_exactly_once(engine):
+    knobs = {"a": Range(1, 6), "b": [1, 2, 3], "only": ["x"]}
+    configs = everything(KnobTuner(knobs, engine=engine, constraints=["a % b == 0"], random_starts=3))
+    expected = [(a, b, "x") for a, b in itertools.product(range(1, 7), (1, 2, 3)) if a % b == 0]
+    assert sorted(tuple(config.values()) for config in configs) == expected
+
+
+def test_a_knob_that_is_not_active_is_left_out_and_causes_no_repeat():
+    configs = everything(KnobTuner({"on": [True, False], "size": [1, 2]}, only_if={"size": "on == true"}))
+    assert sorted(configs, key=str) == [{"on": False}, {"on": True, "size": 1}, {"on": True, "size": 2}]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_saved_tuner_goes_on_with_the_same_suggestions(engine):
+    tuner = search(KnobTuner(KNOBS | {"rate": Range(0.0, 1.0)}, engine=engine), seconds, 12)
+    tuner.ask()
+    manyarms.save(tuner, "t.safetensors")
+    assert search(manyarms.load("t.safetensors"), seconds, 4).trials == search(tuner, seconds, 4).trials
+
+
+@pytest.mark.parametrize(
+    ("rule", "holds"),
+    [
+        ("vm.ratio * 2 <= `read-ahead` < 9", True),
+        ("size > '64k' and size == 131072", True),
+        ("codec != 'xz' or vm.ratio % 2 == 0", False),
+        ("not codec in ['gz', 'zip']", True),
+        ("1 / (vm.ratio - 3) > -1", False),
+    ],
+)
+def test_constraints(rule, holds):
+    config = {"vm.ratio": 3, "read-ahead": 8, "size": "128k", "codec": "xz"}
+    assert KnobSpace({name: [value] for name, value in config.items()}, [rule]).allows(config) is holds
+
+
+@pytest.mark.parametrize(
+    "rule", ["__import__('os').mkdir('ran') == 1", "a ** a > 1", "b > 1", "a", "a.real > 0", "a <"]
+)
+def test_a_constraint_that_is_code_is_refused(rule):
+    with pytest.raises(ValueError, match="condition"):
+        KnobTuner({"a": [1]}, constraints=[rule])
+    assert not Path("ran").exists()
+
+
+def test_ranges_are_exact_lazy_and_logarithmic_where_wide():
+    assert [Range(0.1, 0.75, 0.2).value(code) for code in range(4)] == [0.1, 0.3, 0.5, 0.7]
+    assert (Range(0.1, 0.75, 0.2).size, Range(0, 2**45).code(2**45)) == (4, 2**45)
+    drawn = Range(1, 10**6).codes(np.random.default_rng(0).random(6000)) + 1
+    assert_allclose(np.histogram(np.log10(drawn), range(7))[0], 1000, rtol=0.12)
+    assert Options(["1M", "4k", "128k"]).values == ["4k", "128k", "1M"]
+    assert not Options(["gzip", "xz"]).ordered
+
+
+@given(
+    st.integers(-(2**40), 2**40), st.integers(0, 2**40), st.integers(1, 1000), st.booleans(), st.floats(0, 1)
+)
+def test_any_position_gives_a_value_of_the_range_that_maps_back(low, span, step, log, position):
+    stepped = Range(low, low + span, step, log=log)
+    for knob in (stepped, Chain([Range(low - 7, low - 7), stepped])):
+        codes = knob.codes(np.array([position]))
+        assert low - 7 <= knob.value(codes[0]) <= low + span
+        assert knob.code(knob.value(codes[0])) == codes[0] == knob.codes(knob.positions(codes))[0]
+
+
+def test_the_surrogates_gradient_is_that_of_its_log_posterior():
+    from manyarms_models.knobs._surrogate import _SPREAD, _distances, _kernel
+
+    space, rng = KnobSpace(KNOBS), np.random.default_rng(0)
+    surrogate, scores = Surrogate(space), rng.normal(size=15)
+    features = surrogate._encode(space.random(15, rng))
+
+    def log_posterior(parameters):
+        surrogate.parameters = parameters
+        scaled = features * surrogate._scales()
+        inverse = surrogate._inverted(_kernel(_distances(scaled, scaled)))
+        prior = np.square((parameters - surrogate._prior) / _SPREAD).sum()
+        return (np.linalg.slogdet(inverse)[1] - scores @ inverse @ scores - prior) / 2
+
+    at = surrogate.parameters + rng.normal(size=5)
+    numeric = [(log_posterior(at + step) - log_posterior(at - step)) / 2e-5 for step in 1e-5 * np.eye(5)]
+    surrogate.parameters = at
+    assert_allclose(surrogate._gradient(features, scores), numeric, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "value"),
+    [({"a": 3}, 1), ({}, 1), ({"a": 1, "b": 1}, 1), ({"a": 1}, math.nan), ({"a": 1}, "1")],
+)
+def test_a_bad_report_changes_nothing(config, value):
+    tuner = KnobTuner({"a": [1, 2]})
+    before = tuner.get_state()
+    with pytest.raises(ValueError, match="a|value"):
+        tuner.tell(config, value)
+    assert_equal(tuner.get_state(), before)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Range(2, 1),
+        lambda: Range(0.0, 1, log=True),
+        lambda: Range(1, 2, 0),
+        lambda: Options([1, 1.0]),
+        lambda: KnobTuner({"a": "xyz"}),
+        lambda: KnobTuner({"a": []}),
+    ],
+)
+def test_a_bad_knob_is_refused(make):
+    with pytest.raises(ValueError, match="must|twice|a list"):
+        make()
+
+
+def test_the_environment_has_none_of_a_tunes_faults():
+    knobs = {"one": ["x"], "wide": Range(1, 10**6), "rate": Range(0.25, 0.75), "huge": Range(2**33, 2**40)}
+    env = KnobEnv(knobs, lambda config: config["wide"] + 5.0 if config["wide"] != 1 else None)
+    check_env(env, skip_render_check=True)
+    env = KnobEnv(knobs, lambda config: config["wide"] + 5.0 if config["wide"] != 1 else None)
+    steps = [env.step(np.minimum(level, env.action_space.nvec - 1)) for level in range(31, -1, -1)]
+    assert all(env.observation_space.contains(observation) for observation, *_ in steps)
+    first, last = steps[0][4]["config"], steps[-1][4]["config"]
+    assert (first, last["rate"]) == ({"one": "x", "wide": 10**6, "rate": 0.75, "huge": 2**40}, 0.25)
+    assert sum(info["config"]["wide"] < 1000 for *_, info in steps) >= 14
+    rewards = [reward for _, reward, *_ in steps]
+    assert rewards[:-1] == sorted(rewards[:-1])
+    assert rewards[-1] == min(rewards)
+    assert (env.best_config["wide"], env.best_value) == (2, 7)
