@@ -5,7 +5,6 @@ import math
 import numpy as np
 from scipy.linalg import lapack
 from scipy.special import ndtri
-from scipy.stats import rankdata
 
 from manyarms_models.knobs._knobs import Knob
 from manyarms_models.knobs._space import KnobSpace
@@ -23,7 +22,9 @@ def gaussian_ranks(costs: np.ndarray) -> np.ndarray:
 
     Only the order is kept, so that a few very slow trials cannot hide the differences among the good ones.
     """
-    scores = -ndtri((rankdata(np.nan_to_num(costs, nan=np.inf)) - 0.5) / len(costs))
+    ordered = np.sort(costs)
+    ranks = (ordered.searchsorted(costs, "left") + ordered.searchsorted(costs, "right")) / 2  # ties share one
+    scores = -ndtri(ranks / len(costs))
     return (scores - scores.mean()) / (scores.std() or 1.0)
 
 

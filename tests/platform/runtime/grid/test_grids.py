@@ -13,6 +13,7 @@ from benchmarks.fedex_search import winner
 from manyarms import InputError, RunError
 from manyarms.experiment.source import Source
 from manyarms.runtime.grid import runner
+from manyarms.runtime.threads import limited_threads
 from tests.support import DIGITS, FEDEX, FEDEX_SEARCH, contents, reproducible, rows_of
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -142,8 +143,11 @@ def test_the_outer_search_spends_its_budget_and_picks_what_plain_halving_does(ru
     }
     result = run(search)
     assert sorted(t["result"].get("round") or t["result"]["rounds"] for t in result["trials"]) == [3, 3, 5, 8]
-    expected = winner(Source.of(search))
-    assert result["best"]["result"] == {key: value for key, value in expected.items() if key != "timing"}
+    with limited_threads(1):
+        expected = winner(Source.of(search))
+    assert result["best"]["result"] == {"job": "fedex"} | {
+        key: value for key, value in expected.items() if key != "timing"
+    }
 
 
 def test_a_grid_that_can_never_fit_fails_at_once(run):
