@@ -20,7 +20,7 @@ test: setup
 
 # Needs root, sshd and rsync, and says so. docs/cluster.md describes it.
 test-cluster: .venv-cluster/.installed
-	.venv-cluster/bin/python -m pytest tests/cluster/launch.py
+	.venv-cluster/bin/python -m pytest tests/cluster/faults.py tests/cluster/launch.py
 
 # A layer over .venv, so that `make test` keeps the Ray that a plain install gives.
 .venv-cluster/.installed: cluster/requirements.txt .venv/.installed

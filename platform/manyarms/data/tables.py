@@ -106,7 +106,7 @@ class Table:
         if cells.dtype == object and cells.map(lambda c: isinstance(c, bytes | dict | np.ndarray)).any():
             raise InputError(
                 f"{self.name}: {column} holds lists, records or bytes. Give each value a column of its own, "
-                "or name it in data.drop."
+                "or leave it out."
             )
         return cells.astype("string[pyarrow]").fillna("").str.strip()
 
@@ -128,7 +128,7 @@ class Table:
         if 2 * numeric.sum() > (present & ~text.isin(_PLACEHOLDERS)).sum():
             advice = (
                 "the column is mostly numbers, but this is not a plain one. "
-                "Correct it, or name the column in data.categorical or data.drop."
+                "Correct it, name the column in data.categorical, or leave it out."
             )
             self.refuse(column, present & ~plain, advice)
         return None

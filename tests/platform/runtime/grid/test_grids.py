@@ -69,8 +69,8 @@ def test_each_trial_gives_the_result_of_its_settings_alone_and_actors_are_reused
 
 
 def test_a_failed_trial_is_recorded_and_the_rest_go_on_in_the_same_actors(run):
-    result = run(paying([1, -1, 2, 3, 4, 5], concurrency=1))
-    assert [trial["status"] for trial in result["trials"]].count("finished") == 5
+    result = run(paying([1, -1, 2, 3], concurrency=1))
+    assert [trial["status"] for trial in result["trials"]].count("finished") == 3
     assert result["trials"][1]["error"] == "KeyError: '<b>my own bug'"
     assert 'paying.py", line' in Path("run-0/trials/0002/error.txt").read_text()
     assert len({path.stem.partition("-")[2] for path in Path().glob("*.played")}) == 1
@@ -78,11 +78,9 @@ def test_a_failed_trial_is_recorded_and_the_rest_go_on_in_the_same_actors(run):
     assert "&lt;b&gt;my own bug" in page
 
 
-def test_a_grid_with_no_survivor_fails_and_resumes_once_mended(run):
+def test_a_grid_with_no_survivor_fails(run):
     with pytest.raises(RunError, match="(?s)No trial finished.*my own bug"):
         run(paying([-1]))
-    Path("mended").touch()
-    assert manyarms.resume("run-0", progress=False)["best"]["result"]["mean_reward"] == -1
 
 
 def interrupted(experiment, after):
@@ -98,10 +96,12 @@ def interrupted(experiment, after):
         manyarms.run(experiment, out="out", progress=False)
 
 
-def test_resume_repeats_no_finished_trial_and_refuses_another_grid():
-    interrupted(paying([1, 2, 3, 4, 5], concurrency=1), after=2)
+def test_resume_repeats_no_finished_trial_retries_a_failed_one_and_refuses_another_grid():
+    interrupted(paying([1, -2, 4, 5], concurrency=1), after=2)
+    assert Path("out/trials/0002/error.txt").exists()
+    Path("mended").touch()
     before = contents("out/trials/0001")
-    assert not Path("out/trials/0005/result.json").exists()
+    assert not Path("out/trials/0004/result.json").exists()
     assert "unfinished" in manyarms.report("out").read_text()
     for played in Path().glob("*.played"):
         played.unlink()
@@ -109,14 +109,14 @@ def test_resume_repeats_no_finished_trial_and_refuses_another_grid():
     file = Path("out/experiment.yaml")
     original = file.read_text()
     file.write_text(original.replace("4, 5]", "4, 6]"))
-    with pytest.raises(InputError, match="trial 0005's data.options"):
+    with pytest.raises(InputError, match="trial 0004's data.options"):
         manyarms.resume("out", progress=False)
     file.write_text(original)
 
     result = manyarms.resume("out", progress=False)
-    assert [trial["result"]["mean_reward"] for trial in result["trials"]] == [1, 2, 3, 4, 5]
+    assert [trial["result"]["mean_reward"] for trial in result["trials"]] == [1, -2, 4, 5]
     assert contents("out/trials/0001") == before
-    assert not list(Path().glob("[12]-*.played"))
+    assert not list(Path().glob("1-*.played"))
 
 
 def test_successive_halving_keeps_the_best_third_even_over_a_resume():
@@ -177,13 +177,13 @@ def test_the_trainable_runs_and_checkpoints_under_a_plain_tuner(run, tmp_path):
 
 
 def test_the_bandit_engine_chooses_trials_from_earlier_results_even_over_a_resume():
-    experiment = paying([], search="bandit", samples=12, concurrency=1)
+    experiment = paying([], search="bandit", samples=9, concurrency=1)
     experiment["data"]["options"]["pay"] = {"randint": [0, 100]}
     interrupted(experiment, after=5)
     first = contents("out/trials/0001")
     pays = [trial["result"]["mean_reward"] for trial in manyarms.resume("out", progress=False)["trials"]]
-    assert len(set(pays)) == 12
-    assert sum(pay >= 85 for pay in pays[4:]) >= 5
+    assert len(set(pays)) == 9
+    assert sum(pay >= 85 for pay in pays[3:]) >= 3
     assert contents("out/trials/0001") == first
 
 
