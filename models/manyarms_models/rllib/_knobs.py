@@ -26,9 +26,15 @@ _IMAGINED_STEPS = 128
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed % 2**63)
-        yield
+    """Also on one thread: the network is tiny, and on a busy machine more would only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed % 2**63)
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _Learner:

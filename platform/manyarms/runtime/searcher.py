@@ -71,7 +71,7 @@ class KnobSearcher(Searcher):
         return vars(self).copy()
 
     def set_state(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def save(self, checkpoint_path: str) -> None:
         """Tune pickles whatever else it keeps, and options may be any objects, so this is a pickle too."""
