@@ -25,6 +25,10 @@ _NUMERIC: dict[type, Callable[[Any, Any], Any]] = {
 _LONGEST = 1000
 
 
+class _NoNumber(ArithmeticError):
+    """An option such as `auto`, where a number is needed."""
+
+
 class Rule:
     """Comparisons and arithmetic, joined by `and`, `or` and `not`. An odd name goes in `backticks`."""
 
@@ -33,6 +37,8 @@ class Rule:
             raise ValueError(f"A condition is text, such as 'a <= b', of {_LONGEST:,} characters at most.")
         self.text, self._known = text, names
         self.names: set[str] = set()
+        self._numeric: set[str] = set()
+        """The knobs that it takes for numbers."""
         self._quoted = re.findall(r"`([^`]*)`", text)
         source = re.sub(r"`([^`]*)`", lambda match: f"_quoted{self._quoted.index(match[1])}", text)
         try:
@@ -46,11 +52,15 @@ class Rule:
             raise ValueError(f"The condition {text!r} compares nothing.")
 
     def holds(self, config: Mapping[str, Any]) -> bool:
-        """A division by zero does not hold."""
+        """It does not where it divides by zero, or takes an option such as `auto` for a number."""
         try:
             return bool(self._holds(config))
-        except ZeroDivisionError:
+        except ArithmeticError:
             return False
+
+    def require_numbers(self, name: str, values: Collection[Any]) -> None:
+        if name in self._numeric and not any(map(_is_number, values)):
+            raise ValueError(f"The condition {self.text!r} takes {name} for a number, which it never is.")
 
     def _compile(self, node: ast.expr) -> Value:
         match node:
@@ -60,7 +70,7 @@ class Rule:
                 parts = list(map(self._compile, items))
                 return lambda config: [part(config) for part in parts]
             case ast.Name() | ast.Attribute():
-                return self._named(ast.unparse(node))
+                return self._named(self._unquoted(ast.unparse(node)))
             case ast.UnaryOp(ast.Not(), operand):
                 inner = self._compile(operand)
                 return lambda config: not inner(config)
@@ -76,8 +86,10 @@ class Rule:
                 return lambda config: join(part(config) for part in parts)
         raise SyntaxError
 
+    def _unquoted(self, name: str) -> str:
+        return self._quoted[int(name[7:])] if re.fullmatch(r"_quoted\d+", name) and self._quoted else name
+
     def _named(self, name: str) -> Value:
-        name = self._quoted[int(name[7:])] if re.fullmatch(r"_quoted\d+", name) and self._quoted else name
         if name in ("true", "false") and name not in self._known:
             return lambda _: name == "true"
         if name not in self._known:
@@ -97,12 +109,22 @@ class Rule:
             )
         if type(op) not in _NUMERIC:
             raise SyntaxError
-        return lambda config: _NUMERIC[type(op)](self._number(first(config)), self._number(second(config)))
+        for side in (left, right):
+            if isinstance(side, ast.Name | ast.Attribute):
+                self._numeric |= {self._unquoted(ast.unparse(side))} & self.names
+            elif isinstance(side, ast.Constant) and not _is_number(side.value):
+                raise ValueError(f"The condition {self.text!r} takes {side.value!r} for a number.")
+        return lambda config: _NUMERIC[type(op)](_number(first(config)), _number(second(config)))
 
-    def _number(self, value: Any) -> float:
-        if (number := value if isinstance(value, int) else magnitude(value)) is None:
-            raise ValueError(f"The condition {self.text!r} takes {value!r} for a number.")
-        return number
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int) or magnitude(value) is not None
+
+
+def _number(value: Any) -> float:
+    if (number := value if isinstance(value, int) else magnitude(value)) is None:
+        raise _NoNumber
+    return number
 
 
 def _same(one: Any, other: Any) -> bool:

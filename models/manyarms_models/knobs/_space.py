@@ -40,6 +40,10 @@ class KnobSpace:
                 raise ValueError(
                     f"only_if: {name} must be a knob, and depend on knobs that are always active."
                 )
+        for name, knob in zip(self.names, self.knobs, strict=True):
+            if isinstance(knob, Options):
+                for rule in (*self.constraints, *self.only_if.values()):
+                    rule.require_numbers(name, knob.values)
         self.size = math.prod(float(knob.size) for knob in self.knobs)
         self._resting = tuple(float(knob.codes(np.zeros(1))[0]) for knob in self.knobs)
 

@@ -200,3 +200,20 @@ def test_the_environment_has_none_of_a_tunes_faults():
     assert rewards[:-1] == sorted(rewards[:-1])
     assert rewards[-1] == min(rewards)
     assert (env.best_config["wide"], env.best_value) == (2, 7)
+
+
+def test_a_condition_does_not_hold_for_an_option_that_is_no_number():
+    tuner = KnobTuner({"threads": ["auto", 2, 8]}, constraints=["threads <= 4"])
+    assert tuner.ask() == {"threads": 2}
+    with pytest.raises(SpaceExhausted):
+        tuner.ask()
+
+
+def test_ppo_learns_on_one_thread_and_gives_the_rest_back(monkeypatch):
+    module = pytest.importorskip("manyarms_models.rllib._knobs")
+    threads, seen = module.torch.get_num_threads, []
+    monkeypatch.setattr(module._Learner, "learn", lambda *_, **__: seen.append(threads()))
+    before, tuner = threads(), KnobTuner({"x": [1, 2, 3]}, engine="ppo", random_starts=0)
+    for value in range(3):
+        tuner.tell(tuner.ask(), value)
+    assert (set(seen), threads()) == ({1}, before)

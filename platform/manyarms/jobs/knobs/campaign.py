@@ -91,6 +91,11 @@ class Campaign:
             self.tuner.tell(trial.config, value)
         return self.trials[-1]
 
+    def depends_on(self, trial: Trial) -> bool:
+        """Whether its failure would leave the baseline in doubt, or with too few measurements."""
+        lost = sum(t.is_baseline and t.error is not None for t in self.trials)
+        return trial.is_baseline and (trial.phase != "final" or self._repeats - lost <= 2)
+
     def leaders(self) -> list[Trial]:
         """The search's successes, the best first."""
         found = [trial for trial in self.trials if trial.phase == "search" and trial.value is not None]
@@ -109,19 +114,18 @@ class Campaign:
             [t for t in runs if t.value is not None] or [first]
             for first, runs in zip(entrants, again, strict=True)
         ]
-        values = [[trial.value or 0.0 for trial in sample] for sample in samples]
-        standings = [
+        readings = [_mean_readings(sample) for sample in samples]
+        # Gains are taken afresh too, since the baseline's first run may have been a cold one.
+        values = [[self._scoring.value(t.readings or {}, readings[0]) for t in sample] for sample in samples]
+        standings: list[dict[str, Any]] = [
             {
                 "trial": first.number,
                 "config": first.config,
                 "value": statistics.fmean(own),
-                "readings": {
-                    name: statistics.fmean((t.readings or {})[name] for t in sample)
-                    for name in first.readings or {}
-                },
+                "readings": means,
                 "gain": asdict(Gain.of(own, values[0], self._scoring.sign, max(1, len(entrants) - 1))),
             }
-            for first, runs, sample, own in zip(entrants, again, samples, values, strict=True)
+            for first, runs, means, own in zip(entrants, again, readings, values, strict=True)
             if first.is_baseline or not any(trial.error for trial in runs)
         ]
         return [standings[0], *sorted(standings[1:], key=lambda standing: -standing["gain"]["value"])]
@@ -153,3 +157,8 @@ class Campaign:
         except ValueError:
             return False
         return True
+
+
+def _mean_readings(trials: list[Trial]) -> dict[str, float]:
+    readings = [trial.readings or {} for trial in trials]
+    return {name: statistics.fmean(each[name] for each in readings) for name in readings[0]}

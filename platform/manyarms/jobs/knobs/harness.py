@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from manyarms.experiment.errors import SettingError
+from manyarms.experiment.errors import SettingError, blaming
 from manyarms.experiment.imports import Reference
-from manyarms.jobs.knobs.measuring import variable_name
+from manyarms.jobs.knobs.control import Control, Setting, as_text
 from manyarms.jobs.knobs.settings import KnobsSettings, MetricSettings
-from manyarms.jobs.knobs.shell import could_run_output
-from manyarms.jobs.knobs.system import Control, Setting, as_text
-from manyarms_models.knobs import Config, EngineName, Knob
+from manyarms.jobs.knobs.shell import could_run_output, variable_name
+from manyarms_models.knobs import Config, EngineName, Knob, KnobSpace
 
 
 def plain_settings(config: Config) -> dict[str, Setting]:
@@ -54,23 +53,31 @@ class Harness:
         knobs = settings.knobs
         defaults: dict[str, Any] = {}
         variables: dict[str, str] = {}
+        domains = {name: knob.domain() for name, knob in knobs.items()}
+        conditions: dict[str, str] = {}
         for name, knob in knobs.items():
+            if knob.only_if:
+                conditions[name] = knob.only_if
+                with blaming(f"knobs.{name}.only_if"):
+                    KnobSpace(domains, only_if=conditions)
             if settings.benchmark and (twin := variables.setdefault(variable_name(name), name)) != name:
                 raise SettingError(
                     "knobs", f"{twin} and {name} would both be {variable_name(name)}. Rename one."
                 )
             if knob.get is None:
                 defaults[name] = (
-                    (knob.options or knob.range or [None])[0] if knob.default is None else knob.default
+                    (knob.options or knob.range or [0])[0] if knob.default is None else knob.default
                 )
         return cls(
-            knobs={name: knob.domain() for name, knob in knobs.items()},
+            knobs=domains,
             controls={
-                name: Control(knob.get, knob.set, knob.restart) for name, knob in knobs.items() if knob.set
+                name: Control(knob.get, knob.set or "", knob.restart)
+                for name, knob in knobs.items()
+                if knob.set or knob.restart
             },
             metrics=settings.metrics or {"value": MetricSettings()},
             defaults=defaults,
-            only_if={name: knob.only_if for name, knob in knobs.items() if knob.only_if},
+            only_if=conditions,
             benchmark=settings.benchmark,
             objective=objective,
             stop=settings.stop,

@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,12 +13,13 @@ from manyarms.experiment.shipping import local
 from manyarms.jobs.knobs import report
 from manyarms.jobs.knobs.atune.harness import from_atune
 from manyarms.jobs.knobs.campaign import Campaign, Trial, final_sizes
+from manyarms.jobs.knobs.control import Control, Setting, as_text
 from manyarms.jobs.knobs.harness import Harness
 from manyarms.jobs.knobs.measuring import Meter, Readings, variables_for
-from manyarms.jobs.knobs.scoring import Scoring
+from manyarms.jobs.knobs.scoring import Gain, Scoring
 from manyarms.jobs.knobs.settings import KnobsSettings
 from manyarms.jobs.knobs.shell import Shell, TrialFailed
-from manyarms.jobs.knobs.system import System, as_text
+from manyarms.jobs.knobs.system import System
 from manyarms.runs.files import write_atomically
 from manyarms.runtime.actors import user_code
 from manyarms.runtime.tasks import side_by_side
@@ -97,14 +99,19 @@ class KnobsJob(Job[KnobsSettings]):
         self._baseline = dict(harness.defaults)
         if harness.controls:
             options = {"stop": harness.stop, "start": harness.start, "read_back": settings.read_back}
+            blank = [name for name, knob in harness.knobs.items() if knob.code("") is not None]
             self._system = (
                 System.recorded(self.folder)
                 if state
-                else System.record(self.folder, harness.controls, harness.defaults, self._shell, options)
+                else System.record(
+                    self.folder, harness.controls, harness.defaults, self._shell, options, blank
+                )
             )
-            self._baseline |= {
-                n: _typed(harness.knobs[n], s.value) for n, s in self._system.originals.items()
-            }
+            for name, original in self._system.originals.items():
+                value = _typed(harness.knobs[name], harness.controls[name], original.value)
+                self._baseline[name] = original.value if value is None else value
+                if value is None and magnitude(original.value) is None:
+                    self._system.rehearse(name)
         self._baseline = {name: self._baseline[name] for name in harness.knobs}
 
     def step(self) -> Metrics:
@@ -117,7 +124,7 @@ class KnobsJob(Job[KnobsSettings]):
         self.done = len(self._campaign.trials)
         leader = next(iter(self._campaign.leaders()), self._campaign.trials[0])
         gain = self._scoring.sign * ((leader.value or 0.0) - (self._campaign.trials[0].value or 0.0))
-        row = {
+        row: Metrics = {
             "trial": self.done,
             "improvement": self._relative(max(0.0, gain), self._campaign.trials[0].value or 0.0),
         }
@@ -125,7 +132,7 @@ class KnobsJob(Job[KnobsSettings]):
         return row | (self._conclusion() if self.finished else {})
 
     def get_state(self) -> State | None:
-        return self._campaign and self._campaign.get_state()
+        return None if self._campaign is None else self._campaign.get_state()
 
     def result(self) -> Result:
         """It also leaves the system as it is to stay, so that a result vouches for that."""
@@ -134,7 +141,8 @@ class KnobsJob(Job[KnobsSettings]):
         applies = self.settings.apply and conclusion["improved"] and self._system is not None
         if self._system is not None and applies:
             try:
-                self._system.apply(self._harness.settings_for(conclusion["best_config"]), {})
+                best = conclusion["best_config"]
+                self._system.apply(self._harness.settings_for(best), variables_for(best, len(trials) + 1))
             except TrialFailed as failure:
                 raise RunError(
                     f"The winner could not be applied: {failure.reason}.\n{failure.output}"
@@ -188,6 +196,8 @@ class KnobsJob(Job[KnobsSettings]):
                 self._system.apply(settings, variables_for(trial.config, trial.number))
             return self._meter.measure(trial.config, trial.number)
         except TrialFailed as failure:
+            if self._system is not None and trial.phase != "baseline":
+                self._system.may_be_down()
             return failure
 
     def _measure_on_ray(self, trials: list[Trial]) -> list[Readings | TrialFailed]:
@@ -210,7 +220,7 @@ class KnobsJob(Job[KnobsSettings]):
             log, f"{trial.config}\n{outcome.reason}\n\n{outcome.output}".encode(errors="replace")
         )
         self._failures_in_a_row += 1
-        if trial.phase in ("baseline", "probe") or self._failures_in_a_row >= self.settings.max_failures:
+        if self._campaign.depends_on(trial) or self._failures_in_a_row >= self.settings.max_failures:
             what = (
                 "the baseline fails"
                 if trial.is_baseline
@@ -226,7 +236,7 @@ class KnobsJob(Job[KnobsSettings]):
     def _conclusion(self) -> Metrics:
         assert self._campaign is not None
         baseline, *finalists = self._campaign.standings()
-        gain = finalists[0]["gain"] if finalists else {"value": 0.0, "low": None, "high": None}
+        gain = finalists[0]["gain"] if finalists else asdict(Gain(0.0))
         improved = (gain["value"] if gain["low"] is None else gain["low"]) > 0
         best = finalists[0] if improved else baseline
         low, high = (self._relative(gain[end], baseline["value"]) for end in ("low", "high"))
@@ -250,13 +260,11 @@ class KnobsJob(Job[KnobsSettings]):
         return gain / unit if unit and gain is not None else None
 
 
-def _typed(knob: Knob, text: str) -> Any:
-    """What `get` printed as one of the knob's values, or else as it is."""
-    number = magnitude(text)
+def _typed(knob: Knob, control: Control, reading: str) -> Any:
+    """The knob's value that `get` printed, or `None` if it has no such value."""
     if isinstance(knob, Options):
-        return next(
-            (v for v in knob.values if as_text(v) == text or (number is not None and magnitude(v) == number)),
-            text,
-        )
-    code = knob.code(number)
-    return text if code is None else knob.value(code)
+        same = (value for value in knob.values if as_text(value) == reading)
+        alike = (value for value in knob.values if control.shows(reading, Setting(as_text(value))))
+        return next(chain(same, alike), None)
+    code = knob.code(magnitude(reading.removesuffix(control.unit)))
+    return None if code is None else knob.value(code)

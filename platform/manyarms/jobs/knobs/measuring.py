@@ -12,17 +12,13 @@ from typing import Any
 
 from manyarms.experiment.imports import Reference
 from manyarms.experiment.shipping import Shipment
+from manyarms.jobs.knobs.control import as_text
 from manyarms.jobs.knobs.settings import MetricSettings
-from manyarms.jobs.knobs.shell import Shell, TrialFailed, end_group, ending_with_us
-from manyarms.jobs.knobs.system import as_text
+from manyarms.jobs.knobs.shell import Shell, TrialFailed, end_group, ending_with_us, variable_name
 from manyarms.runtime.actors import install
 from manyarms_models.knobs import Config
 
 Readings = dict[str, float]
-
-
-def variable_name(knob: str) -> str:
-    return "KNOB_" + re.sub(r"\W", "_", knob, flags=re.ASCII).upper()
 
 
 def variables_for(config: Config, number: int) -> dict[str, str]:
@@ -41,6 +37,7 @@ class Meter:
 
     def measure(self, config: Config, number: int) -> Readings:
         """Raises `TrialFailed`."""
+        found: Mapping[str, Any]
         if self.objective is None:
             variables = variables_for(config, number)
             output = self.shell.run("the benchmark", self.benchmark or "", variables, may_linger=False)
@@ -62,9 +59,7 @@ class Meter:
         if metric.pattern is not None:
             return next(reversed(re.findall(metric.pattern, output, re.MULTILINE)), None)
         try:
-            return self.shell.run_on(
-                f"the command of {name}", metric.command or "", output, variables
-            ).strip()
+            return self.shell.run_on(f"the command of {name}", metric.command or "", output, variables)
         except TrialFailed as failure:
             raise TrialFailed(failure.reason, output + failure.output) from None
 

@@ -1,10 +1,13 @@
 """The summary and the figures of a knobs run."""
 
 from itertools import accumulate
+from statistics import fmean
 from typing import Any
 
 from manyarms.experiment.figures import Figure, Intervals, Lines, Listing
 from manyarms.experiment.job import Metrics, Result
+from manyarms.jobs.knobs.campaign import BASELINE
+from manyarms.jobs.knobs.scoring import COMBINED
 
 _MOST_KNOBS_SHOWN = 15
 _SYSTEM = {
@@ -43,6 +46,8 @@ def _verdict(result: Result) -> str:
     interval = (
         "one measurement each, so it may be noise" if low is None else f"95%: {low:+{form}} to {high:+{form}}"
     )
+    if result["improved"] and result["figure"] == COMBINED:
+        return f"a weighted gain of {value:{form}} ({interval}); a single metric may be worse"
     if result["improved"]:
         return f"{value:{form}} better than the baseline ({interval})"
     return f"no improvement that stands out from the noise (the best finalist, {interval})"
@@ -72,7 +77,8 @@ def figures(rows: list[Metrics]) -> list[Figure]:
         "each trial": values,
         "best so far": list(accumulate(values, max if last["goal"] == "maximize" else min)),
     }
-    series["baseline"] = [last.get("baseline_value", values[0])] * len(values)
+    again = [t["value"] for t in trials if t["repeats"] == BASELINE and t["value"] is not None]
+    series["baseline"] = [fmean(again or values[:1])] * len(values)
     caption = "Single measurements, so the best so far is flattered by noise. Failed trials are left out."
     x = [trial["number"] for trial in measured]
     charts: list[Figure] = [

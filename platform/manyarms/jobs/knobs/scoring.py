@@ -10,6 +10,9 @@ from scipy.special import stdtrit
 from manyarms.jobs.knobs.settings import MetricSettings
 from manyarms_models.knobs import Goal
 
+COMBINED = "gain, %"
+"""The name of the figure that several metrics give."""
+
 _ERROR_RATE = 0.05
 
 
@@ -19,7 +22,7 @@ class Scoring:
     def __init__(self, metrics: Mapping[str, MetricSettings]) -> None:
         self._weighted = {name: metric for name, metric in metrics.items() if metric.weight}
         self.combined = len(self._weighted) > 1
-        self.name = "gain, %" if self.combined else next(iter(self._weighted))
+        self.name = COMBINED if self.combined else next(iter(self._weighted))
         self.goal: Goal = "maximize" if self.combined else self._weighted[self.name].goal
         self.sign = 1 if self.goal == "maximize" else -1
 

@@ -115,7 +115,7 @@ class KnobsSettings(JobSettings):
             self.forbid("knobs", "metrics", "stop", "start", because="A-Tune's files give it")
         elif not self.knobs:
             raise SettingError("knobs", "it is missing; name one or more, such as level: {range: [1, 9]}.")
-        sets = self.atune is not None or any(knob.set for knob in self.knobs.values())
+        sets = self.atune is not None or any(knob.set or knob.restart for knob in self.knobs.values())
         if self.independent and sets:
             raise SettingError(
                 "independent", "trials that set knobs on one system would disturb each other. Remove it."

@@ -9,9 +9,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
+_COMMAND_START = r"""(?:^|[;|&(`{\n!]|\b(?:then|do|else|if|exec|command|env|sudo|xargs)\s)\s*["']?"""
+_SHELL = r"\b(?:ba|da|z|k)?sh\b"
 _RUNS_ITS_ARGUMENT = re.compile(
-    r"\beval\b|\b(?:ba|da|z|k)?sh\s+-\w*c|\$\(\(|\|\s*(?:ba|da|z|k)?sh\b|(?:^|[;|&(`])\s*[\"']?\$out"
+    rf"{_COMMAND_START}(?:eval\b|ssh\b|source\b|\.\s|\$\{{?out\b)"
+    rf"|(?<![.\w]){_SHELL}(?:\s+-\w+)*?\s+-\w*c"
+    rf"|{_COMMAND_START}(?:[\w/]*/)?{_SHELL}(?![.-])(?![ \t]+(?!/dev/)[\w./])"  # a shell with no script
+    r"|\$\(\("
 )
 
 
@@ -35,32 +41,20 @@ class Shell:
         """
         # A file, since a server that inherited a pipe would hold it open.
         with tempfile.TemporaryFile("a+b") as file:
-            process = subprocess.Popen(
-                ["sh", "-c", command],
-                cwd=self.folder,
-                env=os.environ | variables,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                start_new_session=True,  # Ctrl-C is ours to handle
-            )
-            status = None
-            try:
-                with ending_with_us(process.pid), suppress(subprocess.TimeoutExpired):
-                    status = process.wait(self.timeout)
-            finally:
-                if status is None or not may_linger:
-                    end_group(process.pid)
-                process.wait()
-            file.seek(0)
-            output = file.read().decode(errors="replace")
-        if status is None:
-            raise TrialFailed(f"{what} took over {self.timeout:g} s", output)
-        if status:
-            raise TrialFailed(
-                f"{what} ended with {f'status {status}' if status > 0 else f'signal {-status}'}", output
-            )
-        return output
+            if fault := self._fault_of(command, variables, file, file, may_linger):
+                raise TrialFailed(f"{what} {fault}", _text(file))
+            return _text(file)
+
+    def answer(
+        self, what: str, command: str, variables: Mapping[str, str], *, may_linger: bool = True
+    ) -> str:
+        """Standard output alone, trimmed, so that a warning is never taken for a value."""
+        with tempfile.TemporaryFile("a+b") as out, tempfile.TemporaryFile("a+b") as errors:
+            fault = self._fault_of(command, variables, out, errors, may_linger)
+            answer, complaint = _text(out).strip(), _text(errors)
+        if fault or (complaint.strip() and not answer):  # a pipeline hides all statuses but its last
+            raise TrialFailed(f"{what} {fault or 'printed only an error'}", f"{answer}\n{complaint}".lstrip())
+        return answer
 
     def run_on(self, what: str, command: str, output: str, variables: Mapping[str, str]) -> str:
         """Run a command in which `$out` is that output. It comes from a file, so it may be of any size."""
@@ -68,7 +62,43 @@ class Shell:
             file.write(output.replace("\0", ""))
             file.flush()
             script = f'out=$(cat "$MANYARMS_OUTPUT")\n{as_variable(command, "$out", "out")}'
-            return self.run(what, script, {**variables, "MANYARMS_OUTPUT": file.name}, may_linger=False)
+            return self.answer(what, script, {**variables, "MANYARMS_OUTPUT": file.name}, may_linger=False)
+
+    def _fault_of(
+        self, command: str, variables: Mapping[str, str], out: IO[bytes], errors: IO[bytes], may_linger: bool
+    ) -> str | None:
+        try:
+            process = subprocess.Popen(
+                ["sh", "-c", command],
+                cwd=self.folder,
+                env={**os.environ, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=errors,
+                start_new_session=True,  # Ctrl-C is ours to handle
+            )
+        except (OSError, ValueError) as error:
+            return f"could not start: {error}"
+        status = None
+        try:
+            with ending_with_us(process.pid), suppress(subprocess.TimeoutExpired):
+                status = process.wait(self.timeout)
+        finally:
+            if status is None or not may_linger:
+                end_group(process.pid)
+            process.wait()
+        if status is None:
+            return f"took over {self.timeout:g} s"
+        return f"ended with {f'status {status}' if status > 0 else f'signal {-status}'}" if status else None
+
+
+def _text(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")
+
+
+def variable_name(knob: str) -> str:
+    return "KNOB_" + re.sub(r"\W", "_", knob, flags=re.ASCII).upper()
 
 
 def end_group(leader: int) -> None:

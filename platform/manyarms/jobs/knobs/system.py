@@ -1,59 +1,21 @@
 """The live system: reading its knobs, changing them, and putting them back."""
 
 import json
-import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from manyarms.experiment.errors import InputError, RunError
-from manyarms.jobs.knobs.shell import Shell, TrialFailed, as_variable
+from manyarms.jobs.knobs.control import Control, Setting, as_text
+from manyarms.jobs.knobs.shell import Shell, TrialFailed, variable_name
 from manyarms.runs.files import write_json
 from manyarms.runtime.interrupts import uninterrupted
-from manyarms_models.knobs import magnitude
 
 ORIGINALS = "originals.json"
 _FORMAT = 1
-_HARMLESS = re.compile(r"[\w.,:+=@%/-]+")
-
-
-def as_text(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-class Setting(NamedTuple):
-    value: str
-    name: str = ""
-    """What A-Tune's `$name` stands for."""
-
-
-@dataclass(frozen=True)
-class Control:
-    get: str | None
-    set: str
-    restart: bool
-    pasted: bool = False
-    """A-Tune's way: whatever a value holds, it is pasted into the command."""
-
-    @property
-    def unit(self) -> str:
-        """The M of `$valueM`."""
-        return next(iter(re.findall(r"\$value([A-Za-z]*)", self.set)), "")
-
-    def command(self, setting: Setting) -> str:
-        value, command = setting.value, self.set.replace("$name", setting.name) if self.pasted else self.set
-        if self.pasted:
-            return command.replace("$value", f'"{value}"' if len(value.split()) > 1 else value)
-        if _HARMLESS.fullmatch(value):
-            return command.replace("$value", value)
-        return as_variable(command, "$value", "MANYARMS_VALUE")
-
-    def shows(self, reading: str, value: str) -> bool:
-        """Whether what `get` printed means that value."""
-        spellings = {" ".join(text.lower().split()) for text in (value, value + self.unit)}
-        sizes = {magnitude(spelling) for spelling in spellings} - {None}
-        return " ".join(reading.lower().split()) in spellings or magnitude(reading) in sizes
+_RESTART = ""
+"""Among failures by knob, the key of the restart's."""
 
 
 class System:
@@ -62,12 +24,16 @@ class System:
     def __init__(self, stored: dict[str, Any], run_folder: Path, *, fresh: bool) -> None:
         self._shell = Shell(Path(stored["folder"]), stored["timeout"])
         self._controls = {name: Control(**knob["control"]) for name, knob in stored["knobs"].items()}
-        self.originals = {name: Setting(knob["original"]) for name, knob in stored["knobs"].items()}
+        self.originals = {
+            name: control.original(stored["knobs"][name]["original"])
+            for name, control in self._controls.items()
+        }
+        self._variables: dict[str, str] = stored.get("variables", {})
         self._stop, self._start, self._read_back = stored["stop"], stored["start"], stored["read_back"]
         self._run_folder = run_folder
         # A knob that is missing here may hold anything, as after a kill or a failed command.
         self._current = dict(self.originals) if fresh else {}
-        self._needs_restart = False
+        self._needs_restart, self._touched = False, not fresh
 
     @classmethod
     def record(
@@ -77,6 +43,7 @@ class System:
         defaults: Mapping[str, Any],
         shell: Shell,
         options: dict[str, Any],
+        may_be_empty: Collection[str],
     ) -> Self:
         """Read the originals and store them, unless an earlier sitting did.
 
@@ -88,16 +55,20 @@ class System:
         for name, control in controls.items():
             try:
                 original = as_text(defaults[name]) if control.get is None else _read(shell, name, control)
+                if control.get and not original and name not in may_be_empty:
+                    raise TrialFailed(f"reading {name} gave nothing. If that is right, add '' to its options")
             except TrialFailed as failure:
                 raise RunError(
                     f"The harness is broken: {failure.reason}. Nothing was changed.\n{failure.output}"
                 ) from None
             knobs[name] = {"original": original, "control": asdict(control)}
+        baseline = {**defaults, **{name: knob["original"] for name, knob in knobs.items()}}
         stored = {
             "format": _FORMAT,
             "folder": str(shell.folder),
             "timeout": shell.timeout,
             "knobs": knobs,
+            "variables": {variable_name(name): as_text(value) for name, value in baseline.items()},
         } | options
         write_json(run_folder / ORIGINALS, stored)
         return cls(stored, run_folder, fresh=True)
@@ -119,38 +90,44 @@ class System:
             f"{path}: it has format {stored['format']}, and this manyarms reads {_FORMAT}. Upgrade it."
         )
 
+    def rehearse(self, name: str) -> None:
+        """Set a knob to its original value, to learn before any trial whether that can be done."""
+        if self._touched:
+            return
+        original = self.originals[name]
+        try:
+            self._set(name, original, self._variables)
+            self._confirm(name, original)
+        except TrialFailed as failure:
+            raise RunError(
+                f"The harness is broken: {name} reads as {original.value!r} and could not be put back, since "
+                f"{failure.reason}. Its get must print what its set takes. No trial ran.\n{failure.output}"
+            ) from None
+        finally:
+            self._current[name], self._needs_restart, self._touched = original, False, False
+
     def apply(self, settings: Mapping[str, Setting], variables: Mapping[str, str]) -> None:
-        """Set what differs, restart if one of those needs it, and read them back. Raises `TrialFailed`."""
-        changed = {n: s for n, s in settings.items() if n in self._controls and self._current.get(n) != s}
-        for name, setting in changed.items():
-            self._set(name, setting, variables)
-        self._restart_if_needed(variables)
-        for name, setting in changed.items():
-            self._confirm(name, setting)
+        """Knobs that are left out get their original values. Raises `TrialFailed`."""
+        # Those go first, while the condition under which they were changed still holds.
+        wanted = {name: original for name, original in self.originals.items() if name not in settings}
+        wanted |= {name: setting for name, setting in settings.items() if name in self._controls}
+        for failure in self._move_to(wanted, variables).values():
+            raise failure
+
+    def may_be_down(self) -> None:
+        """After a failed trial, restart before the next one, if knobs may restart the system at all."""
+        self._needs_restart |= any(control.restart for control in self._controls.values())
 
     def restore(self) -> dict[str, str]:
         """Put back every original that can be, and give their values. Raises `RunError` if one cannot."""
         with uninterrupted():
-            changed = {name: s for name, s in self.originals.items() if self._current.get(name) != s}
-            failures: dict[str, TrialFailed] = {}
-            # Knobs may depend on each other, so one that is refused gets a second chance after the rest.
-            for name in [*changed, *changed]:
-                if name in failures or name not in self._current or self._current[name] != changed[name]:
-                    try:
-                        self._set(name, changed[name], {})
-                        self._current[name] = changed[name]
-                        failures.pop(name, None)
-                    except TrialFailed as failure:
-                        failures[name] = failure
-            try:
-                self._restart_if_needed({})
-            except TrialFailed as failure:
-                failures["the restart"] = failure
-            for name in changed.keys() - failures.keys():
-                try:
-                    self._confirm(name, changed[name])
-                except TrialFailed as failure:
-                    failures[name] = failure
+            failures = self._move_to(self.originals, self._variables)
+            if self._touched and _RESTART not in failures:
+                # Setting one knob may have moved another.
+                moved = self._confirm_each(self.originals, self._current.copy())
+                if moved or failures:
+                    failures = self._move_to(self.originals, self._variables)
+                    failures |= self._confirm_each(self.originals, self._current.copy())
         if failures:
             lines = "\n".join(
                 f"  {failure.reason}. {failure.output.strip()[-300:]}" for failure in failures.values()
@@ -161,28 +138,70 @@ class System:
             )
         return {name: setting.value for name, setting in self.originals.items()}
 
+    def _move_to(self, wanted: Mapping[str, Setting], variables: Mapping[str, str]) -> dict[str, TrialFailed]:
+        """Set what differs, restart if that is needed, and read back what was set. Gives what went wrong."""
+        failures = self._set_each({n: s for n, s in wanted.items() if self._current.get(n) != s}, variables)
+        while self._needs_restart:
+            try:
+                self._restart(variables)
+            except TrialFailed as failure:
+                return {_RESTART: failure} | failures
+            # A restart forgets what was set on the running system, and one that was down refused its knobs.
+            again = {n: s for n, s in wanted.items() if n in failures or not self._controls[n].restart}
+            if failures := self._set_each(again, variables):
+                break
+        unconfirmed = [name for name in wanted if name not in self._current and name not in failures]
+        return failures | self._confirm_each(wanted, unconfirmed)
+
+    def _set_each(self, due: Mapping[str, Setting], variables: Mapping[str, str]) -> dict[str, TrialFailed]:
+        """Knobs may bound each other, so those refused are tried again for as long as others get through."""
+        failures = {}
+        for name, setting in due.items():
+            try:
+                self._set(name, setting, variables)
+            except TrialFailed as failure:
+                failures[name] = failure
+        if 0 < len(failures) < len(due):
+            return self._set_each({name: due[name] for name in failures}, variables)
+        return failures
+
+    def _confirm_each(self, wanted: Mapping[str, Setting], names: Collection[str]) -> dict[str, TrialFailed]:
+        failures = {}
+        for name in names:
+            try:
+                self._confirm(name, wanted[name])
+            except TrialFailed as failure:
+                failures[name] = failure
+        return failures
+
     def _set(self, name: str, setting: Setting, variables: Mapping[str, str]) -> None:
-        control = self._controls[name]
+        control, what = self._controls[name], f"setting {name} to {setting.value}"
+        variables = {**variables, "MANYARMS_VALUE": setting.value}
         self._current.pop(name, None)
         self._needs_restart |= control.restart
-        self._shell.run(
-            f"setting {name} to {setting.value}",
-            control.command(setting),
-            {**variables, "MANYARMS_VALUE": setting.value},
-        )
+        self._touched = True
+        self._shell.run(what, control.command(setting), variables)
+        if setting.verbatim and control.unit and self._gained_a_unit(name, setting):
+            self._shell.run(what, control.command(setting, without_unit=True), variables)
+
+    def _gained_a_unit(self, name: str, setting: Setting) -> bool:
+        """A bare number may have had no unit, or one that `get` cuts off. Only setting it tells which."""
+        control = self._controls[name]
+        try:
+            return _read(self._shell, name, control) == setting.value + control.unit
+        except TrialFailed:
+            return False
 
     def _confirm(self, name: str, setting: Setting) -> None:
         control = self._controls[name]
         self._current.pop(name, None)
         if self._read_back and control.get is not None and not setting.name:
             reading = _read(self._shell, name, control)
-            if not control.shows(reading, setting.value):
+            if not control.shows(reading, setting):
                 raise TrialFailed(f"{name} was set to {setting.value!r}, but reads back as {reading!r}")
         self._current[name] = setting
 
-    def _restart_if_needed(self, variables: Mapping[str, str]) -> None:
-        if not self._needs_restart:
-            return
+    def _restart(self, variables: Mapping[str, str]) -> None:
         stopping = None
         try:
             self._shell.run("stop", self._stop or "", variables)
@@ -198,6 +217,7 @@ class System:
 
 
 def _read(shell: Shell, name: str, control: Control) -> str:
-    reading = shell.run(f"reading {name}", control.get or "", {}).strip()
-    number = reading.removesuffix(control.unit)
-    return number if magnitude(number) is not None else reading
+    reading = shell.answer(f"reading {name}", control.get or "", {})
+    if "\n" in reading:
+        raise TrialFailed(f"reading {name} gave several lines, not one value", reading)
+    return reading

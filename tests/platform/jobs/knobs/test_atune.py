@@ -70,6 +70,27 @@ def test_a_unit_after_the_value_is_not_doubled_on_the_way_back(run):
     assert Path("a").read_text() == "2M\n"
 
 
+@pytest.mark.parametrize(
+    ("original", "value"), [("1G", "$valueM"), ("4096", "$valueM"), ("a $b", "$value"), ("3", "${value}")]
+)
+def test_an_original_goes_back_as_it_was(run, original, value):
+    write([knob("a", now=f"{original}\n", set=f"sed -i 's/.*/{value}/' a")], "echo x 1", iterations=2)
+    assert (run(EXPERIMENT)["failed_trials"], Path("a").read_text()) == (0, f"{original}\n")
+
+
+def test_a_set_without_a_value_is_not_run(run):
+    write([knob("a", set="echo 2 > a")])
+    with pytest.raises(InputError, match="a could not be put back"):
+        run(EXPERIMENT)
+
+
+def test_the_pipe_takes_float32_numbers_for_their_decimals():
+    ours, theirs = multiprocessing.Pipe()
+    theirs.send("1")
+    tenth = {"name": "f", "dtype": "float", "range": [0.10000000149011612, 0.20000000298023224]}
+    assert manyarms.atune_optimizer([tenth], ours, 1) == {"f": 0.1}
+
+
 def test_relationships(run):
     named = {"get": "echo 1", "set": "echo $name:$value > d", "scope": [1, 1]}
     write(

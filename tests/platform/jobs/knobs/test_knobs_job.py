@@ -151,9 +151,9 @@ def test_failure_upon_failure_stops_the_run_and_restores(run, condition, message
 
 
 def test_a_restore_that_fails_says_so_and_puts_back_the_rest(run):
-    Path("codec").write_text("odd")
-    with pytest.raises(RunError, match="(?s)NOT back as it was.*setting codec to odd.*manyarms restore"):
-        run(SYSTEM, {"knobs.codec.set": "[ $value != odd ] && echo $value > codec"})
+    Path("codec").write_text("0")
+    with pytest.raises(RunError, match="(?s)NOT back as it was.*setting codec to 0.*manyarms restore"):
+        run(SYSTEM, {"knobs.codec.set": "[ $value != 0 ] && echo $value > codec"})
     assert system()[0] == "2"
 
 
@@ -254,7 +254,11 @@ def test_output_is_data_inside_any_quotes(pieces):
 
 def test_a_command_that_would_run_the_output_is_known():
     assert all(map(could_run_output, ["eval echo $out", "bash -c 'echo $out'", "$out", "echo '$out' | sh"]))
-    assert not could_run_output("echo '$out' | grep -c shards | sha1sum")
+    assert all(
+        map(could_run_output, ["echo $out | /bin/sh -e", "sh -e -c $out", ":\n$out", "ssh h echo $out"])
+    )
+    filters = ["grep -c shards | sha1sum", "grep 'eval time'", "sh parse.sh", "./parse.sh -c"]
+    assert not any(could_run_output(f"echo '$out' | {command}") for command in filters)
 
 
 @pytest.mark.parametrize(
@@ -266,6 +270,7 @@ def test_a_command_that_would_run_the_output_is_known():
         ({"knobs.level.restart": True}, "needs the commands stop and start"),
         ({"constraints": ["level > 9"]}, "no configuration was found"),
         ({"constraints": ["codec < 3"]}, "for a number"),
+        ({"knobs.level.only_if": "kodec == 'xz'"}, "knobs.level.only_if: .* no knob"),
         ({"metrics.seconds.pattern": "seconds"}, "one group"),
         ({"workers": 2}, "one at a time"),
         ({"independent": True}, "disturb each other"),

@@ -47,7 +47,7 @@ class Domain:
             return _noted(Range(*map(number, self.scope)), warn)
         return self._stepped(number, warn)
 
-    def _stepped(self, number: type, warn: Warn) -> Knob:
+    def _stepped(self, number: Callable[[Decimal], float], warn: Warn) -> Knob:
         step = self.step or Decimal(0)
         if step < (1 if number is int else Decimal("1e-300")):
             step = Decimal(1 if number is int else "0.1")

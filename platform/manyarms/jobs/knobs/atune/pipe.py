@@ -43,9 +43,8 @@ def atune_optimizer(
 
 
 def _knob(given: Mapping[str, Any]) -> Knob:
-    scope, items = ([Decimal(str(number)) for number in given.get(key) or ()] for key in ("range", "items"))
-    # A step arrives as a float32, so 0.1 is 0.10000000149.
-    step = Decimal(f"{given['step']:.7g}") if given.get("step") else None
+    scope, items = (list(map(_decimal, given.get(key) or ())) for key in ("range", "items"))
+    step = _decimal(given["step"]) if given.get("step") else None
     options = list(map(str, given.get("options") or ()))
     domain = Domain(
         given.get("type") or "discrete",
@@ -57,6 +56,12 @@ def _knob(given: Mapping[str, Any]) -> Knob:
         str(given.get("ref") or ""),
     )
     return domain.knob(lambda _key, _message: None)
+
+
+def _decimal(number: float | str) -> Decimal:
+    """Numbers arrive as float32, so 0.1 is 0.10000000149."""
+    exact = Decimal(str(number))
+    return exact if exact == exact.to_integral_value() else Decimal(f"{float(number):.7g}")
 
 
 def _score(reply: object) -> float | None:

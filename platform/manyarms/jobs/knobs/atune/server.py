@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from manyarms.jobs.knobs.atune.document import Entry
 from manyarms.jobs.knobs.atune.domains import Domain
+from manyarms.jobs.knobs.control import Control, Setting, as_text
 from manyarms.jobs.knobs.settings import ATuneSettings
-from manyarms.jobs.knobs.system import Control, Setting, as_text
 from manyarms_models.knobs import Config, Knob, magnitude
 
 _INFO_KEYS = (
@@ -27,6 +27,8 @@ _INFO_KEYS = (
     "except",
 )
 _RELATIONS = ("less", "greater", "rely_on", "depend_on", "multiple")
+_SETS_ITS_OWN = re.compile(r"(?:^|[;&|(\n])\s*value=")
+"""In such a command, `${value}` is the shell's variable."""
 
 
 @dataclass
@@ -85,6 +87,10 @@ class Server:
             raise info.error("type", f"{name}: {error}") from None
         for key, message in _irregularities(info, command):
             info.warn(key, f"{name}: {message}")
+        if not _SETS_ITS_OWN.search(command):
+            command = command.replace("${value}", "$value")
+        if "$value" not in command:
+            self.lacks.append(f"{info.place('set')}: {name} could not be put back, as its set has no $value.")
         variants = {name: (get, command)}
         for mark, known in devices.items():
             if mark in get + command and not known:
@@ -123,6 +129,7 @@ class Server:
                 filter(None, (self.only_if.get(name), f"`{target}` == {value!r}"))
             )
         elif kind == "depend_on":
+            relation.warn("type", f"{name}: what is set under $name cannot be read, so it is NOT put back.")
             self._sources.append((name, target, value, relation.text("src_name")))
         else:
             self._multiples[name] = target
@@ -133,10 +140,8 @@ def _irregularities(info: Entry, command: str) -> Iterator[tuple[str, str]]:
         yield "items", "items is empty."
     if not info.text("needrestart"):
         yield "needrestart", "there is no needrestart, so it causes no restart."
-    if "${value}" in command:
-        yield "set", "${value} is not replaced, here or in A-Tune, so it is empty. Write $value."
-    elif "$value" not in command:
-        yield "set", "set has no $value."
+    if "${value}" in command and not _SETS_ITS_OWN.search(command):
+        yield "set", "${value} is not replaced in A-Tune, which loses the value. Here it is read as $value."
     if unit := re.search(r"\$value(\w+)", command):
         yield "set", f"{unit[0]} is the value followed by {unit[1]}."
     if info.text("except"):
