@@ -130,6 +130,15 @@ class Campaign:
         ]
         return [standings[0], *sorted(standings[1:], key=lambda standing: -standing["gain"]["value"])]
 
+    def shares(self, standing: dict[str, Any]) -> tuple[float, float] | None:
+        """A finalist's interval as a share of the baseline, if the figure is a single metric."""
+        own, baseline = (
+            [t.value for t in self.trials if t.phase == "final" and t.repeats == n and t.value is not None]
+            for n in (standing["trial"], BASELINE)
+        )
+        gain = Gain(**standing["gain"])
+        return None if self._scoring.combined else gain.shares(own, baseline, self._scoring.sign)
+
     def get_state(self) -> State:
         finals = None if self._finals is None else list(self._finals)
         return {"tuner": self.tuner.get_state(), "trials": list(map(asdict, self.trials)), "finals": finals}

@@ -239,7 +239,8 @@ class KnobsJob(Job[KnobsSettings]):
         gain = finalists[0]["gain"] if finalists else asdict(Gain(0.0))
         improved = (gain["value"] if gain["low"] is None else gain["low"]) > 0
         best = finalists[0] if improved else baseline
-        low, high = (self._relative(gain[end], baseline["value"]) for end in ("low", "high"))
+        shares = self._campaign.shares(finalists[0]) if finalists else None
+        low, high = shares or (self._relative(gain[end], baseline["value"]) for end in ("low", "high"))
         return {
             "improved": improved,
             "improvement": self._relative(gain["value"], baseline["value"]) if improved else 0.0,

@@ -94,7 +94,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
             Intervals(
                 "The finalists",
                 caption,
-                f"gain in {last['figure']}",
+                COMBINED if last["figure"] == COMBINED else f"gain in {last['figure']}",
                 "",
                 gains | {"baseline": (None, 0.0, None)},
             )

@@ -63,3 +63,21 @@ class Gain:
         freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
         half = float(stdtrit(freedom, 1 - _ERROR_RATE / 2 / finalists)) * math.sqrt(variance)
         return cls(gain, gain - half, gain + half)
+
+    def shares(
+        self, values: Sequence[float], baseline: Sequence[float], sign: int
+    ) -> tuple[float, float] | None:
+        """Fieller's interval for the gain as a share of the baseline, whose own mean is uncertain.
+
+        It holds the shares s with (gain - s |b|)^2 <= t^2 (var f + (1 +- s)^2 var b), for means f and b.
+        `None` where there is no width to divide, or the baseline cannot be told from 0.
+        """
+        if self.high is None or not (half := self.high - self.value):
+            return None
+        own, theirs = (statistics.variance(sample) / len(sample) for sample in (values, baseline))
+        mean, doubt = statistics.fmean(baseline), half**2 * theirs / (own + theirs)
+        if (room := mean**2 - doubt) <= 0:
+            return None
+        middle = (self.value * abs(mean) + math.copysign(doubt, sign * mean)) / room
+        reach = math.sqrt(max(0.0, middle**2 - (self.value**2 - half**2) / room))
+        return middle - reach, middle + reach

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import pytest
+from scipy import stats
 
 from manyarms import RunError
 from manyarms.jobs.knobs.control import Control, Setting
 from manyarms.jobs.knobs.job import KnobsJob
+from manyarms.jobs.knobs.scoring import Gain
 from manyarms.jobs.knobs.settings import KnobsSettings
 
 
@@ -116,3 +118,16 @@ def test_a_cold_first_run_does_not_inflate_a_combined_gain():
     result, _ = tune({"x": {"options": [100, 110], "default": 110}}, benchmark, metrics=metrics, repeats=2)
     assert result["improvement"] == pytest.approx(0.1)
     assert "a weighted gain of 10.0%" in KnobsJob.summary(result)["Verdict"]
+
+
+def test_a_noisy_baseline_does_not_let_the_interval_save_over_all_of_the_time():
+    baseline = [30, 35, 40, 45]
+    benchmark = "[ $KNOB_X = 2 ] && echo 2 || { echo >> runs; echo $((20 + 5 * $(wc -l < runs))); }"
+    result, _ = tune({"x": {"options": [1, 2]}}, benchmark, repeats=4)
+    least, most = stats.ttest_1samp(baseline, 0).confidence_interval()
+    assert (result["improvement_low"], result["improvement_high"]) == pytest.approx(
+        (1 - 2 / least, 1 - 2 / most)
+    )
+    assert Gain.of([80] * 4, baseline, 1, 1).shares([80] * 4, baseline, 1) == pytest.approx(
+        (80 / most - 1, 80 / least - 1)
+    )
