@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from manyarms_models.knobs._space import KnobSpace
-from manyarms_models.knobs._surrogate import MOST_LEVELS, Surrogate, gaussian_ranks
+from manyarms_models.knobs._surrogate import MOST_LEVELS, Surrogate, capped_scores, gaussian_ranks
 from manyarms_models.state import State
 
 _LEADERS = 5
@@ -28,6 +28,10 @@ class Engine:
     def __init__(self, space: KnobSpace, seed: int) -> None:
         self.space, self.seed = space, seed
 
+    def openings(self, count: int) -> np.ndarray:
+        """The points to try before anything is known, if it has a plan for them."""
+        return np.zeros((0, len(self.space.knobs)))
+
     def candidates(self, history: History, rng: np.random.Generator) -> Iterable[Iterable[float]]:
         return ()
 
@@ -48,7 +52,15 @@ class SurrogateEngine(Engine):
     def __init__(self, space: KnobSpace, seed: int) -> None:
         super().__init__(space, seed)
         self._surrogate, self._width = Surrogate(space), _WIDE
-        self._refines = any(knob.ordered and knob.size > MOST_LEVELS for knob in space.knobs)
+        long = [knob.ordered and knob.size > MOST_LEVELS for knob in space.knobs]
+        self._refines = any(long)
+        self._scores = capped_scores if 2 * sum(long) > len(long) else gaussian_ranks
+
+    def openings(self, count: int) -> np.ndarray:
+        """A Latin hypercube, so that no knob's values are left out by bad luck."""
+        rng, knobs = np.random.default_rng(self.seed), len(self.space.knobs)
+        strata = rng.permuted(np.tile(np.arange(count)[:, None], knobs), axis=0)
+        return self.space.at((strata + rng.random(strata.shape)) / count)
 
     def get_state(self) -> State:
         return {"parameters": self._surrogate.parameters}
@@ -58,7 +70,7 @@ class SurrogateEngine(Engine):
 
     def _fit(self, history: History) -> np.ndarray:
         """Gives the trials' points, the best first."""
-        scores = gaussian_ranks(history.costs)
+        scores = self._scores(history.costs)
         self._width = _NARROW if self._refines and (len(scores) + len(history.pending)) % 2 else _WIDE
         self._surrogate.fit(history.points, scores, history.pending)
         return history.points[np.argsort(-scores, kind="stable")]

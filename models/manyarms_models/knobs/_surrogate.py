@@ -28,6 +28,19 @@ def gaussian_ranks(costs: np.ndarray) -> np.ndarray:
     return (scores - scores.mean()) / (scores.std() or 1.0)
 
 
+def capped_scores(costs: np.ndarray) -> np.ndarray:
+    """Costs as standard scores, the best highest, with the worst quarter and the failures all alike.
+
+    Unlike ranks, these stay smooth around an optimum, so the surrogate can tell where between trials it lies.
+    """
+    known = costs[~np.isnan(costs)]
+    if len(known) < 4:
+        return gaussian_ranks(costs)
+    capped = np.fmin(costs, np.quantile(known, 0.75))
+    capped = capped / (np.abs(capped).max() or 1.0)
+    return (capped.mean() - capped) / spread if (spread := capped.std()) > 1e-12 else gaussian_ranks(costs)
+
+
 class Surrogate:
     """Ridge regression in the feature space of a Matérn 3/2 kernel, which is a Gaussian process.
 

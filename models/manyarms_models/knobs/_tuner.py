@@ -76,7 +76,8 @@ class KnobTuner:
         rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(self._asked,)))
         taken, history = {*self._told, *self._pending}, self._history()
         informed = len(self._told) >= max(2, self.random_starts)
-        ranked = self._engine.candidates(history, rng) if informed else ()
+        engine = self._engine
+        ranked = engine.candidates(history, rng) if informed else engine.openings(self.random_starts)
         for candidate in itertools.chain(ranked, self.space.anything(rng)):
             if tuple(candidate) in taken:
                 continue

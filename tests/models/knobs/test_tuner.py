@@ -68,6 +68,13 @@ def test_it_maximises_and_learns_which_knobs_matter():
     assert importance["inert"] < 0.05 < min(importance["threads"], importance["buffer"])
 
 
+def test_the_first_trials_cover_every_option_and_a_smooth_optimum_is_found_closely():
+    tuner = KnobTuner({"a": list("abcde"), "b": list("vwxyz")}, random_starts=5)
+    assert sorted("".join(value for _ in range(5) for value in tuner.ask().values())) == list("abcdevwxyz")
+    bowl = KnobTuner({"x": Range(0.0, 1.0), "y": Range(0.0, 1.0)})
+    assert search(bowl, lambda c: (c["x"] - 0.3) ** 2 + (c["y"] - 0.8) ** 2, 40).best_value < 2e-4
+
+
 def test_failures_teach_it_to_stay_away():
     tuner = search(KnobTuner(KNOBS), lambda config: None if config["codec"] in "ab" else seconds(config), 50)
     assert sum(value is None for _, value in tuner.trials[10:]) < 8  # random search would fail 20 times
