@@ -6,6 +6,7 @@ import time
 import zlib
 from pathlib import Path
 
+UPLOAD_BYTES_A_SECOND = 500_000
 CODECS = {
     "zlib": zlib.compress,
     "bz2": bz2.compress,
@@ -17,4 +18,5 @@ if __name__ == "__main__":
     text = b"".join(file.read_bytes() for file in sorted(Path(bz2.__file__).parent.glob("[a-f]*.py")))
     began = time.perf_counter()
     packed = CODECS[settings["codec"]](text, int(settings["level"]))
-    print(f"seconds {time.perf_counter() - began:.4f}\nratio {len(text) / len(packed):.4f}")
+    seconds = time.perf_counter() - began + len(packed) / UPLOAD_BYTES_A_SECOND
+    print(f"seconds {seconds:.4f}\nratio {len(text) / len(packed):.4f}")

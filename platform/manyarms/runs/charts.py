@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from manyarms.experiment.figures import Chart, Intervals, Lines, Shares
 
@@ -78,6 +78,7 @@ def _lines(axes: Axes, chart: Lines, values: np.ndarray) -> None:
     if chart.log_scale and len(shown) and 0 < 10 * shown.min() < shown.max():
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
     elif all(isinstance(y, int) for series in chart.series.values() for y in series):
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.25)
