@@ -105,7 +105,7 @@ def test_relationships(run):
             ),
             knob("e", scope=[3, 3], relationships=[{"type": "multiple", "target": "b"}]),
         ],
-        benchmark="echo $(cat a b d e) >> seen; echo x 1",
+        benchmark="echo $(cat a) $(cat b) $(cat d) $(cat e) >> seen; echo x 1",
     )
     trials = [t for row in rows_of(run(EXPERIMENT, {"repeats": 0})) for t in row["trials"]][1:]
     assert all(("c" in trial["config"]) == (trial["config"]["a"] == 2) for trial in trials)
