@@ -13,6 +13,7 @@ import typer
 
 from manyarms.experiment.errors import InputError, RunError
 from manyarms.runtime.streams import diverted
+from manyarms_models.extras import MissingExtra
 
 app = typer.Typer(
     help="Try something, measure it, and learn what to try next.",
@@ -116,7 +117,7 @@ def _outcome() -> Iterator[None]:
     try:
         with diverted(1, 2), redirect_stdout(sys.stderr):  # the user's code may print
             yield
-    except InputError as error:
+    except (InputError, MissingExtra) as error:
         _stop(2, str(error), error)
     except KeyboardInterrupt as error:
         _stop(130, "Interrupted.", error)

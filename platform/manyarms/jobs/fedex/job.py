@@ -19,12 +19,12 @@ from manyarms.jobs.fedex.guard import within_norm
 from manyarms.jobs.fedex.hyperparameters import varied_names
 from manyarms.jobs.fedex.policy_actor import PolicyActor, restore
 from manyarms.jobs.fedex.search import EVERY_ROUND, complete_trial
-from manyarms.jobs.fedex.seeding import CPU
 from manyarms.jobs.fedex.server import Server
 from manyarms.jobs.fedex.settings import FedExSettings
 from manyarms.jobs.fedex.training.looped import LoopedTrainer
 from manyarms_models.devices import resolve_device
 from manyarms_models.fedex import PFedExPolicy, SearchSpace
+from manyarms_models.seeding import CPU
 from manyarms_models.state import State
 
 _DEFAULT_CLIENTS_PER_ROUND = 10

@@ -12,12 +12,12 @@ from manyarms.jobs.fedex.data import load_federation
 from manyarms.jobs.fedex.guard import within_norm
 from manyarms.jobs.fedex.hyperparameters import Hyperparameters
 from manyarms.jobs.fedex.messages import Assignment, Report
-from manyarms.jobs.fedex.seeding import CPU
 from manyarms.jobs.fedex.settings import FedExSettings
 from manyarms.jobs.fedex.training import stacked
 from manyarms.jobs.fedex.training.looped import LoopedTrainer
 from manyarms.jobs.fedex.training.stacked import StackedTrainer
 from manyarms.jobs.fedex.training.tasks import Task
+from manyarms_models.seeding import CPU
 from tests.support import FEDEX, needs_cuda
 
 SETTINGS = FedExSettings(**FEDEX)

@@ -11,8 +11,8 @@ from manyarms.experiment.errors import SettingError, suggestion
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.fedex.data.federation import IGNORED, Federation, Shard, Split, numbered, validation_rows
 from manyarms.jobs.fedex.data.settings import FederationData
-from manyarms.jobs.fedex.seeding import seeded_globals
 from manyarms.jobs.fedex.streams import Stream
+from manyarms_models.seeding import seeded_globals
 
 _KEY = "data.factory"
 _PARTS = ("train", "validation", "test")

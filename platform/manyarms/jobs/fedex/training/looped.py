@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from manyarms.experiment.errors import InputError, SettingError
 from manyarms.jobs.fedex.data.federation import Federation
 from manyarms.jobs.fedex.messages import Score
-from manyarms.jobs.fedex.seeding import seed_globals, seeded_globals
 from manyarms.jobs.fedex.settings import FedExSettings
 from manyarms.jobs.fedex.training.losses import accuracy, build_loss
 from manyarms.jobs.fedex.training.models import build_model
 from manyarms.jobs.fedex.training.tasks import PADDING, Task, Trained
 from manyarms.jobs.fedex.training.weights import FlatWeights
+from manyarms_models.seeding import seed_globals, seeded_globals
 
 _ROWS_A_PASS = 512
 

@@ -1,0 +1,22 @@
+"""Importing the libraries that only an extra installs."""
+
+import importlib
+from types import ModuleType
+
+_EXTRAS = {"faiss": "faiss", "h5py": "hdf5", "openpyxl": "xlsx"}
+
+
+class MissingExtra(ValueError):
+    """What was asked for needs a library that is not installed. The message gives the command."""
+
+
+def optional(module: str, purpose: str) -> ModuleType:
+    """The module, which `purpose`, such as "Reading rows.xlsx", needs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        raise MissingExtra(
+            f"{purpose} needs {module}. Install it with: pip install 'manyarms[{_EXTRAS[module]}]'"
+        ) from None
