@@ -1,7 +1,7 @@
 """What a job wants shown in its report. Drawing it is the report's business."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 Series: TypeAlias = Sequence[float | None]
@@ -23,6 +23,8 @@ class Lines(Chart):
 
     references: tuple[str, ...] = ()
     log_scale: bool = False
+    marks: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """Points to single out, such as the best, as (x, y) by name."""
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,9 @@ def _lines(axes: Axes, chart: Lines, values: np.ndarray) -> None:
         )
         marker = "o" if known.sum() < 10 else ""
         handles += axes.plot(np.array(chart.x)[known], y[known], color=colour, linestyle=style, marker=marker)
+    for index, point in enumerate(chart.marks.values()):
+        colour = _COLOURS[(len(values) + index) % len(_COLOURS)]
+        handles += axes.plot(*point, "*", color=colour, markersize=15, markeredgecolor="white")
     shown = values[np.isfinite(values)]
     if chart.log_scale and len(shown) and 0 < 10 * shown.min() < shown.max():
         axes.set_yscale("log")
@@ -83,7 +86,7 @@ def _lines(axes: Axes, chart: Lines, values: np.ndarray) -> None:
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.25)
     if len(handles) > 1:
-        axes.legend(handles, [_shortened(name) for name in chart.series], fontsize=9)
+        axes.legend(handles, [_shortened(name) for name in (*chart.series, *chart.marks)], fontsize=9)
 
 
 def _bands(axes: Axes, chart: Shares, values: np.ndarray) -> None:

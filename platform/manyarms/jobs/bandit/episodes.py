@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import gymnasium
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from manyarms.experiment.errors import InputError, RunError, SettingError
+from manyarms.envs.making import Env, first_observation
+from manyarms.experiment.errors import InputError, RunError
 from manyarms_models.state import State
 
-Env = gymnasium.Env[Any, Any]
 _R = TypeVar("_R")
 
 
@@ -27,17 +26,6 @@ class EnvMaker:
     build_seed: int
     """The same on every worker, so that all play one problem."""
     reset_seed: int
-
-
-def first_observation(env: Env, seed: int) -> Any:
-    try:
-        inspect.signature(env.unwrapped.reset).bind(seed=seed)
-    except TypeError:
-        raise SettingError("data.env", "its reset must take Gymnasium's seed=None, options=None.") from None
-    answer = env.reset(seed=seed)
-    if not (isinstance(answer, tuple) and len(answer) == 2):
-        raise SettingError("data.env", "its reset must return (observation, info), as Gymnasium's does.")
-    return answer[0]
 
 
 class Episodes:
@@ -53,7 +41,7 @@ class Episodes:
         self.env = cast(Any, self._on_own_stream(maker.build))
         self._stream = np.random.PCG64([maker.reset_seed, 1])
         self.env.observation_space.seed(maker.reset_seed)
-        self.observation = self._on_own_stream(first_observation, self.env, maker.reset_seed)
+        self.observation = self._on_own_stream(first_observation, self.env, maker.reset_seed, "data.env")
         stores_itself = hasattr(self.env, "get_state") and hasattr(self.env, "set_state")
         self._actions = None if stores_itself else array("B" if self.env.action_space.n <= 256 else "I")
         self._total, self._code = 0.0, _digest_of_source(self.env)

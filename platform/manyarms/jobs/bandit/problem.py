@@ -1,22 +1,20 @@
 """What the bandit plays: the `data` block, as environments."""
 
-import inspect
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from manyarms.data.labelled import Labelled, digest
 from manyarms.envs import TableBanditEnv
-from manyarms.experiment.errors import SettingError, blaming
+from manyarms.envs.making import first_observation, make_env
+from manyarms.experiment.errors import blaming
 from manyarms.experiment.imports import Reference
-from manyarms.experiment.shipping import carried
-from manyarms.jobs.bandit.episodes import Env, EnvMaker, first_observation
+from manyarms.jobs.bandit.episodes import EnvMaker
 from manyarms.jobs.bandit.settings import BanditData, BanditSettings
 from manyarms_models.linear import Arm, BanditShape, check_size
 
@@ -73,49 +71,13 @@ def _environment(name: str, options: dict[str, Any], folder: Path) -> Problem:
     reference = Reference("data.env", name, folder)
 
     def make(seed: int, worker: int, workers: int) -> EnvMaker:
-        build = partial(_instantiate, reference, options)
+        build = partial(make_env, reference, options, "data.options")
         return EnvMaker(build, build_seed=stream(seed), reset_seed=stream(seed, worker))
 
-    with closing(_instantiate(reference, options)) as env:
+    with closing(make_env(reference, options, "data.options")) as env:
         with blaming("data.env"):
             shape = BanditShape.of(env.observation_space, env.action_space)
-        first_observation(env, seed=0)
+        first_observation(env, 0, "data.env")
     arms = "candidates" if shape.parametric else "arms"
     description = f"{name}: {shape.features:,} features, {shape.arms:,} {arms}"
     return Problem(make, shape, list(range(shape.arms)), repr(shape), description)
-
-
-def _instantiate(reference: Reference, options: dict[str, Any]) -> Env:
-    _, colon, name = reference.text.rpartition(":")
-    if colon and name.isidentifier():
-        env = _call(reference.load(), options)
-    else:
-        try:
-            if colon:  # Gymnasium's module:ID, where importing the module registers the ID
-                reference.import_module()
-            spec = carried(f"the environment {name}", lambda: gymnasium.registry.get(name, name))
-            with blaming("data.options"):
-                env = gymnasium.make(spec, disable_env_checker=True, **options)
-        except gymnasium.error.Error as error:
-            raise SettingError("data.env", f"{error} Give a registered ID, or module:Class.") from None
-        except TypeError as error:
-            raise SettingError("data.options", f"{str(error).partition(' was raised from')[0]}.") from None
-    if not isinstance(env, gymnasium.Env) or not (
-        hasattr(env, "observation_space") and hasattr(env, "action_space")
-    ):
-        raise SettingError(
-            "data.env", f"{name} must be a gymnasium.Env that sets its observation and action spaces."
-        )
-    return env
-
-
-def _call(creator: Callable[..., Any], options: dict[str, Any]) -> Any:
-    signature = inspect.signature(creator)
-    if list(signature.parameters) in (["config"], ["env_config"]):  # RLlib's convention
-        return creator(dict(options))
-    try:
-        signature.bind(**options)
-    except TypeError as error:
-        raise SettingError("data.options", f"the environment takes {signature}, so: {error}.") from None
-    with blaming("data.options") if options else nullcontext():
-        return creator(**options)

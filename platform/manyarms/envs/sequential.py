@@ -1,0 +1,135 @@
+"""Environments with episodes, vector observations and discrete actions, and playing a policy in them."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
+
+from manyarms.envs.making import Env, first_observation, make_env
+from manyarms.experiment.errors import RunError, SettingError
+from manyarms.experiment.imports import Reference
+from manyarms_models.seeding import seeded_globals
+
+Act = Callable[[np.ndarray], Any]
+"""Observations (episodes, features), as float32 → an action for each."""
+
+ENDLESS_STEPS = 10_000
+"""Where an episode is cut off in an environment that has no step limit."""
+_MOST_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class SequentialEnv:
+    """A checked recipe for an environment. It is small, and can be sent to an actor."""
+
+    name: str
+    build: Callable[[], Env]
+    observation_space: spaces.Box
+    actions: int
+    step_limit: int | None
+
+    @classmethod
+    def load(
+        cls, name: str, folder: Path, options: dict[str, Any] | None = None, step_limit: int | None = None
+    ) -> Self:
+        """From the settings `env`, `env_options` and `max_episode_steps`, which replaces an ID's limit."""
+        reference, options = Reference("env", name, folder), dict(options or {})
+        _, colon, last = name.rpartition(":")
+        if step_limit is not None and not (colon and last.isidentifier()):
+            options["max_episode_steps"] = step_limit
+        return cls.of(name, lambda: make_env(reference, options, "env_options"), step_limit)
+
+    @classmethod
+    def of(cls, name: str, build: Callable[[], Env], step_limit: int | None = None) -> Self:
+        with seeded_globals(0), closing(build()) as env:
+            observations, actions = env.observation_space, env.action_space
+            if not isinstance(actions, spaces.Discrete) or actions.start:
+                kind = "continuous actions" if isinstance(actions, spaces.Box) else "actions"
+                raise SettingError(
+                    "env",
+                    f"{name} has the {kind} {actions}. Only discrete actions, counted from 0, are supported.",
+                )
+            if not isinstance(observations, spaces.Box) or len(observations.shape) != 1:
+                raise SettingError(
+                    "env",
+                    f"{name} has the observations {observations}, and they must be vectors. "
+                    "Name a function that wraps it in gymnasium.wrappers.FlattenObservation.",
+                )
+            if (shape := np.shape(first_observation(env, 0, "env"))) != observations.shape:
+                raise SettingError(
+                    "env", f"its reset gives the shape {shape}, but its space has {observations.shape}."
+                )
+            if len(env.step(0)) != 5:
+                raise SettingError(
+                    "env", "its step must return (observation, reward, terminated, truncated, info)."
+                )
+            return cls(name, build, observations, int(actions.n), step_limit or _own_limit(env))
+
+    @property
+    def features(self) -> int:
+        return self.observation_space.shape[0]
+
+    def make(self) -> Env:
+        """A new copy, whose episodes always end. Copies of one that is built at random are all alike."""
+        with seeded_globals(0):
+            return TimeLimit(self.build(), self.step_limit or ENDLESS_STEPS)
+
+    def play(self, act: Act, seeds: Sequence[int]) -> np.ndarray:
+        """The return of one episode for each seed, shaped (episodes,), or (episodes, agents).
+
+        Episodes run side by side in new copies, so the answer depends on nothing that was played before.
+        """
+        groups = [seeds[start : start + _MOST_AT_ONCE] for start in range(0, len(seeds), _MOST_AT_ONCE)]
+        return np.array([total for group in groups for total in self._play_together(act, group)], dtype=float)
+
+    def _play_together(self, act: Act, seeds: Sequence[int]) -> list[Any]:
+        totals: list[Any] = [0.0] * len(seeds)
+        with ExitStack() as stack, seeded_globals(int(seeds[0])):
+            envs = [stack.enter_context(closing(self.make())) for _ in seeds]
+            going = {index: envs[index].reset(seed=int(seed))[0] for index, seed in enumerate(seeds)}
+            steps = 0
+            while going:
+                actions = self._checked(act, np.array(list(going.values()), dtype=np.float32))
+                for index, action in zip(list(going), actions, strict=True):
+                    going[index], reward, terminated, truncated, _ = envs[index].step(action)
+                    totals[index] += np.asarray(reward, dtype=float)
+                    if terminated or truncated:
+                        del going[index]
+                steps += 1
+        if self.step_limit is None and steps == ENDLESS_STEPS:
+            warnings.warn(
+                f"{self.name} has no step limit, so an episode was cut off after {steps:,} steps. "
+                "Set max_episode_steps.",
+                stacklevel=1,
+            )
+        return totals
+
+    def _checked(self, act: Act, observations: np.ndarray) -> list[int]:
+        if not np.isfinite(observations).all():
+            raise RunError(f"{self.name} gave an observation that is NaN or infinite.")
+        chosen = np.asarray(act(observations))
+        whole = chosen.shape == (len(observations),) and chosen.dtype.kind in "iub"
+        if not whole or chosen.min() < 0 or chosen.max() >= self.actions:
+            raise RunError(
+                f"For {len(observations)} observations act gave {chosen!r}. "
+                f"It must give a whole number from 0 to {self.actions - 1} for each."
+            )
+        return chosen.astype(int).tolist()
+
+
+def episode_seeds(seed: int, stream: int, episodes: int) -> list[int]:
+    """Seeds for `play`. Each stream of a run's seed has its own, and a longer list starts with a shorter."""
+    return np.random.SeedSequence(seed, spawn_key=(1, stream)).generate_state(episodes).tolist()
+
+
+def _own_limit(env: Any) -> int | None:
+    try:
+        return int(env.get_wrapper_attr("_max_episode_steps"))
+    except (AttributeError, TypeError):
+        return None
