@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from manyarms_models.linear._compiling import compiled, inlined
+from manyarms_models.compiling import compiled, inlined
 
 _REACH = 7.5  # deviations; a normal has 3e-14 of its mass beyond
 _PANEL = 1.5  # deviations

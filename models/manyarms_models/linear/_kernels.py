@@ -12,7 +12,7 @@ them vectorise.
 import numpy as np
 from numpy import uint64
 
-from manyarms_models.linear._compiling import compiled, inlined
+from manyarms_models.compiling import compiled, inlined
 
 LARGEST = 1e50
 """Inputs beyond this are refused, so that their products stay finite."""

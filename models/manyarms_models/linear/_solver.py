@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import uint64
 
-from manyarms_models.linear._compiling import compiled, inlined
+from manyarms_models.compiling import compiled, inlined
 
 
 @inlined

@@ -1,11 +1,13 @@
 """Saving learners and loading them back."""
 
+import re
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from manyarms.experiment.errors import InputError
 from manyarms.runs.store import read_state, write_state
+from manyarms_models.episodic import NeuralDictionary, NeuralDictionarySet
 from manyarms_models.fedex import FedExPolicy, PFedExPolicy
 from manyarms_models.knobs import KnobTuner
 from manyarms_models.linear import DiscreteBandit, ParametricBandit
@@ -17,6 +19,8 @@ _LEARNERS: dict[str, Any] = {
     "FedExPolicy": FedExPolicy,
     "PFedExPolicy": PFedExPolicy,
     "KnobTuner": KnobTuner,
+    "NeuralDictionary": NeuralDictionary,
+    "NeuralDictionarySet": NeuralDictionarySet,
 }
 
 
@@ -29,8 +33,21 @@ def save(learner: object, path: str | PathLike[str]) -> None:
 
 
 def load(path: str | PathLike[str]) -> Any:
-    """The learner that `save` or a run wrote, on the CPU. It goes on exactly as the saved one would."""
-    kind, state = read_state(Path(path))
+    """The learner that `save` or a run wrote, on the CPU. It goes on exactly as the saved one would.
+
+    In a folder, that is the `.safetensors` file with the highest number at the end of its name.
+    """
+    path = _latest(Path(path)) if Path(path).is_dir() else Path(path)
+    kind, state = read_state(path)
     if kind not in _LEARNERS:
         raise InputError(f"{path}: it holds a {kind}, not one of {', '.join(_LEARNERS)}.")
     return _LEARNERS[kind].from_state(state)
+
+
+def _latest(folder: Path) -> Path:
+    matches = {file: re.search(r"[0-9]+$", file.stem) for file in sorted(folder.glob("*.safetensors"))}
+    numbers = {file: int(match[0]) for file, match in matches.items() if match}
+    if not numbers:
+        fix = f"Name a file, such as {next(iter(matches))}." if matches else "Name a file."
+        raise InputError(f"{folder}: it holds no numbered file, like memory-12.safetensors. {fix}")
+    return max(numbers, key=numbers.__getitem__)

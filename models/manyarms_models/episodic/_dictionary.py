@@ -1,0 +1,297 @@
+"""The differentiable neural dictionary."""
+
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from manyarms_models import checks
+from manyarms_models.devices import resolve_device
+from manyarms_models.episodic._exact import Nearest, nearest, nearest_on_device
+from manyarms_models.episodic._inputs import LARGEST, as_extras, as_indices, as_rows, as_values, check_size
+from manyarms_models.episodic._ivf import InvertedLists
+from manyarms_models.episodic._neighbours import DELTA, Neighbours, kernel_mean
+from manyarms_models.episodic._slots import Placed, Slots
+from manyarms_models.episodic._table import Table, stored_extras
+from manyarms_models.state import State
+
+Index = Literal["exact", "faiss"]
+Step = tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""(slots, their new keys), (slots, their new values)"""
+
+_MERGING_BLOCK = 256  # a block's rows are all compared with each other
+
+
+class NeuralDictionary:
+    """A fixed number of keys with values, searched by distance and read with gradients (Pritzel et al. 2017).
+
+    Keys are one vector or a batch, as arrays, tensors or lists. A batch does what its rows would do one by
+    one. Once the dictionary is full, a new key takes the slot of the least recently used.
+
+    Args:
+        capacity: The most entries that it holds.
+        key_width: The length of a key.
+        merge: A key within `merge_threshold` of a stored one makes no entry, but moves that one's value
+            towards its own by `merge_rate`.
+        index: `exact`, or `faiss` for approximate search of a large store on the CPU.
+        dtype: `float32` or `float64`, by name or as torch's or numpy's.
+        seed: Seeds `sample`.
+        device: `cpu`, `cuda` or `auto`.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        key_width: int,
+        *,
+        merge: bool = False,
+        merge_threshold: float = 0.01,
+        merge_rate: float = 0.1,
+        index: Index = "exact",
+        dtype: Any = "float32",
+        seed: int | None = None,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        self.capacity = checks.whole_number("capacity", capacity, at_least=1)
+        self.key_width = checks.whole_number("key_width", key_width, at_least=1)
+        if not isinstance(merge, bool):
+            raise ValueError(
+                f"merge is {merge!r}; it must be True or False. The distance is merge_threshold."
+            )
+        self.merge = merge
+        self.merge_threshold = checks.number("merge_threshold", merge_threshold, at_least=0, at_most=LARGEST)
+        self.merge_rate = checks.number("merge_rate", merge_rate, at_least=0, at_most=1)
+        self.index = checks.one_of("index", index, get_args(Index))
+        name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+        self.dtype = checks.one_of("dtype", name, ("float32", "float64"))
+        self.device = resolve_device("cpu" if index == "faiss" and device == "auto" else device)
+        if index == "faiss" and (self.device.type, self.dtype) != ("cpu", "float32"):
+            raise ValueError("The faiss index works in float32 on the CPU. For anything else, use exact.")
+        check_size(self.capacity, self.key_width, np.dtype(self.dtype).itemsize)
+        self._rng = np.random.default_rng(checks.seed_or_entropy(seed))
+        self._lists = InvertedLists() if index == "faiss" else None
+        self._slots = Slots(self.capacity)
+        self._table = Table(self.capacity, self.key_width, np.dtype(self.dtype), self.device)
+        self._keys_version = self.keys._version
+
+    @property
+    def keys(self) -> nn.Parameter:
+        """(capacity, key_width), by slot. The first `len(self)` rows are in use."""
+        return self._table.keys
+
+    @property
+    def values(self) -> nn.Parameter:
+        """(capacity,), by slot."""
+        return self._table.values
+
+    def __len__(self) -> int:
+        return self._slots.taken
+
+    def ready(self, k: int = 50) -> bool:
+        """Whether there are enough entries to find `k` neighbours."""
+        return len(self) >= checks.whole_number("k", k, at_least=1)
+
+    def add(self, keys: Any, values: Any, extras: Any = None) -> Any:
+        """Store keys, each with a number and optionally with JSON values. Gives the slot of each."""
+        rows, batch = self._rows(keys)
+        numbers = as_values("values", values, len(rows), self._table.dtype)
+        slots = self._add(rows, numbers, as_extras(extras, len(rows), batch=batch))
+        return slots if batch else int(slots[0])
+
+    def query(self, keys: Any, k: int = 50, *, touch: bool = True) -> Neighbours:
+        """The `k` nearest entries of each key. That counts as their use, unless `touch` is false."""
+        rows, batch = self._rows(keys)
+        slots, squared = self._find(rows, k, touch)
+        if not batch:
+            slots, squared = slots[0], squared[0]
+        table = self._table
+        found: list[Any] = [table.values_at(slots), np.sqrt(squared), slots, table.keys_at(slots)]
+        if isinstance(keys, Tensor):
+            found = [torch.as_tensor(array, device=self.device) for array in found]
+        values, distances, indices, near_keys = found
+        return Neighbours(
+            values, distances, indices, near_keys, None if table.extras is None else table.extras[slots]
+        )
+
+    def read(
+        self, keys: Any, k: int = 50, *, delta: float = DELTA, touch: bool = True, sparse: bool = False
+    ) -> Tensor:
+        """The mean of each key's `k` nearest values, weighted by 1 / (distance² + `delta`).
+
+        Gradients reach the keys given, `self.keys` and `self.values`. With `sparse` the last two are sparse,
+        as an `nn.Embedding`'s may be, so that their cost does not grow with the capacity.
+        """
+        rows, batch = self._rows(keys)
+        delta = checks.number("delta", delta, at_least=1 / LARGEST, at_most=LARGEST)
+        near_keys, near_values = self._table.gather(self._find(rows, k, touch)[0], sparse=sparse)
+        queries = (keys if isinstance(keys, Tensor) else torch.tensor(rows)).to(near_keys)
+        squared = (near_keys - queries.reshape(-1, 1, self.key_width)).square().sum(-1)
+        means = kernel_mean(squared, near_values, delta)
+        return means if batch else means[0]
+
+    def step(self, rate: float) -> None:
+        """Move the keys and the values against their gradients, by `rate` times those, and clear them."""
+        self._take(self._planned_step(rate))
+
+    def zero_grad(self) -> None:
+        self.keys.grad = self.values.grad = None
+
+    def parameters(self) -> list[nn.Parameter]:
+        """For a torch optimiser, in place of `step`."""
+        return [self.keys, self.values]
+
+    def update(self, indices: Any, keys: Any = None, values: Any = None) -> None:
+        """Replace the keys, the values or both in some slots. It is no use of them."""
+        slots = as_indices("slot", indices, len(self))
+        if len(np.unique(slots)) < len(slots):
+            raise ValueError("indices names a slot twice; give each once.")
+        rows = None if keys is None else self._rows(keys)[0]
+        if rows is not None and len(rows) != len(slots):
+            raise ValueError(f"{len(rows)} key(s) were given; give one for each of the {len(slots)} slot(s).")
+        if values is not None:
+            self._table.set_values(slots, as_values("values", values, len(slots), self._table.dtype))
+        if rows is not None:
+            self._set_keys(slots, rows)
+
+    def sample(self, count: int) -> np.ndarray:
+        """The keys of `count` different entries, drawn uniformly. It is no use of them."""
+        self._require(checks.whole_number("count", count, at_least=0), "count")
+        return self._table.keys_at(self._rng.choice(len(self), count, replace=False))
+
+    def clear(self) -> None:
+        """Drop every entry. The options stay, and so do the parameters that an optimiser may hold."""
+        used = np.arange(len(self))
+        self.zero_grad()
+        self._table.vacate(used)
+        self.keys.data[: len(used)] = self.values.data[: len(used)] = 0
+        self._slots = Slots(self.capacity)
+        self._lists = self._lists and InvertedLists()
+
+    def get_state(self) -> State:
+        """Everything that `from_state` needs to go on identically, but for gradients."""
+        self._notice_outside_changes()
+        return {
+            "arguments": self._arguments(),
+            **self._table.get_state(len(self)),
+            "order": self._slots.order(),
+            "lists": self._lists and self._lists.get_state(),
+            "rng": self._rng.bit_generator.state,
+        }
+
+    @classmethod
+    def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
+        memory = cls(**state["arguments"], device=device)
+        memory._restore(state)
+        return memory
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items())
+        return f"<NeuralDictionary({arguments}) with {len(self):,} entries>"
+
+    def _arguments(self) -> State:
+        names = ("capacity", "key_width", "merge", "merge_threshold", "merge_rate", "index", "dtype")
+        return {name: getattr(self, name) for name in names}
+
+    def _restore(self, state: State) -> None:
+        keys, table = self._rows(state["keys"])[0], self._table
+        if len(keys) > self.capacity:
+            raise ValueError(f"{len(keys):,} stored keys do not fit the stored capacity, {self.capacity:,}.")
+        slots = np.arange(len(keys))
+        self._slots.restore(state["order"], len(keys))
+        table.set_keys(slots, keys)
+        table.set_values(slots, as_values("values", state["values"], len(keys), table.dtype))
+        if texts := stored_extras(state):
+            table.set_extras(slots, texts)
+        if self._lists:
+            self._lists.restore(keys, state["lists"])
+        self._rng.bit_generator.state = state["rng"]
+
+    def _rows(self, keys: Any) -> tuple[np.ndarray, bool]:
+        return as_rows("keys", keys, self.key_width, self._table.dtype)
+
+    def _require(self, entries: int, name: str) -> None:
+        if entries > len(self):
+            raise ValueError(
+                f"{name} is {entries:,}, but the dictionary holds only {len(self):,} of its "
+                f"{self.capacity:,} entries. Add more or ask for fewer; ready({entries}) tells when."
+            )
+
+    def _add(self, keys: np.ndarray, values: np.ndarray, extras: list[str] | None) -> np.ndarray:
+        # Within a block no larger than the capacity, no row can evict an earlier one.
+        block = min(self.capacity, _MERGING_BLOCK) if self.merge else self.capacity
+        slots, done = np.empty(len(keys), np.int64), 0
+        while done < len(keys):
+            placed = self._place(keys[done : done + block], values[done : done + block])
+            rows = slice(done, done + len(placed.slots))
+            self._store(placed, keys[rows], extras and extras[rows])
+            slots[rows], done = placed.slots, rows.stop
+        return slots
+
+    def _place(self, keys: np.ndarray, values: np.ndarray) -> Placed:
+        if self.merge and len(self):
+            slots, squared = (column[:, 0] for column in self._nearest(keys, 1))
+            return self._slots.claim_or_merge(
+                keys,
+                values,
+                slots,
+                squared,
+                self._table.values_at(slots),
+                self.merge_threshold,
+                self.merge_rate,
+            )
+        count = 1 if self.merge else len(keys)  # the very first key has nothing to merge with
+        return Placed(self._slots.claim(count), values[:count], np.ones(count, bool))
+
+    def _store(self, placed: Placed, keys: np.ndarray, extras: list[str] | None) -> None:
+        slots, values, new = placed
+        self._table.vacate(slots[new])
+        self._set_keys(slots[new], keys if new.all() else keys[new])
+        if not new.all():  # of the rows that share a slot, the last one stands
+            last = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
+            slots, values, extras = slots[last], values[last], extras and [extras[row] for row in last]
+        self._table.set_values(slots, values)
+        if extras:
+            self._table.set_extras(slots, extras)
+
+    def _set_keys(self, slots: np.ndarray, keys: np.ndarray) -> None:
+        self._table.set_keys(slots, keys)
+        if self._lists and len(slots):
+            self._lists.written(self._held_keys(), slots)
+
+    def _planned_step(self, rate: float) -> Step:
+        rate = checks.number("rate", rate, at_least=0)
+        return self._table.descended("keys", rate), self._table.descended("values", rate)
+
+    def _take(self, step: Step) -> None:
+        keys, values = step
+        self._set_keys(*keys)
+        self._table.set_values(*values)
+        self.zero_grad()
+
+    def _find(self, keys: np.ndarray, k: int, touch: bool) -> Nearest:
+        k = checks.whole_number("k", k, at_least=1)
+        self._require(k, "k")
+        slots, squared = self._nearest(keys, k)
+        if touch:
+            self._slots.use(slots[:, ::-1])
+        return slots, squared
+
+    def _nearest(self, keys: np.ndarray, k: int) -> Nearest:
+        self._notice_outside_changes()
+        if self._lists:
+            return self._lists.nearest(self._held_keys(), keys, k)
+        if self.keys.is_cpu:
+            return nearest(self._held_keys(), keys, k)
+        return nearest_on_device(self.keys.data[: len(self)], torch.tensor(keys, device=self.device), k)
+
+    def _held_keys(self) -> np.ndarray:
+        return self._table.keys_at(slice(len(self)))
+
+    def _notice_outside_changes(self) -> None:
+        """An optimiser, or anything else that changes `keys` in place, advances torch's version counter."""
+        if self.keys._version != self._keys_version:
+            keys = as_rows("The dictionary's keys", self._held_keys(), self.key_width, self._table.dtype)[0]
+            if self._lists:
+                self._lists.train(keys)
+            self._keys_version = self.keys._version

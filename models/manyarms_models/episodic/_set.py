@@ -1,0 +1,139 @@
+"""A dictionary for each action."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from manyarms_models import checks
+from manyarms_models.episodic._dictionary import NeuralDictionary
+from manyarms_models.episodic._inputs import as_extras, as_indices, as_values, check_size
+from manyarms_models.episodic._neighbours import Neighbours
+from manyarms_models.state import State
+
+_MOST_ACTIONS = 10_000
+
+
+class NeuralDictionarySet:
+    """A `NeuralDictionary` for each of the actions 0, 1, 2 and so on. `memories[action]` is that one.
+
+    `capacity` is each one's, and `options` are a dictionary's. A call that fails changes none of them.
+    """
+
+    def __init__(
+        self, actions: int, capacity: int, key_width: int, *, seed: int | None = None, **options: Any
+    ) -> None:
+        self.actions = checks.whole_number("actions", actions, at_least=1)
+        if self.actions > _MOST_ACTIONS:
+            raise ValueError(f"There are {self.actions:,} actions; there may be at most {_MOST_ACTIONS:,}.")
+        self._rng = np.random.default_rng(checks.seed_or_entropy(seed))
+        seeds = self._rng.integers(2**63, size=self.actions).tolist()
+        first = NeuralDictionary(capacity, key_width, seed=seeds[0], **options)
+        check_size(self.actions * first.capacity, first.key_width, np.dtype(first.dtype).itemsize)
+        others = [NeuralDictionary(capacity, key_width, seed=seed, **options) for seed in seeds[1:]]
+        self._memories = [first, *others]
+
+    def __getitem__(self, action: int) -> NeuralDictionary:
+        return self._memories[as_indices("action", action, self.actions, rows=1)[0]]
+
+    def __iter__(self) -> Iterator[NeuralDictionary]:
+        return iter(self._memories)
+
+    def __len__(self) -> int:
+        return self.actions
+
+    def ready(self, k: int = 50) -> bool:
+        """Whether every action has enough entries to find `k` neighbours."""
+        return all(memory.ready(k) for memory in self)
+
+    def add(self, keys: Any, actions: Any, values: Any, extras: Any = None) -> Any:
+        """Store each key under its action, or all under one. Gives the slot of each in that dictionary."""
+        rows, batch = self._memories[0]._rows(keys)
+        groups = self._groups(actions, len(rows))
+        numbers = as_values("values", values, len(rows), rows.dtype)
+        texts = as_extras(extras, len(rows), batch=batch)
+        slots = np.empty(len(rows), np.int64)
+        for action, own in groups.items():
+            slots[own] = self._memories[action]._add(
+                rows[own], numbers[own], texts and [texts[row] for row in own]
+            )
+        return slots if batch else int(slots[0])
+
+    def query(self, keys: Any, action: int, k: int = 50, *, touch: bool = True) -> Neighbours:
+        """The `k` nearest entries of each key among one action's."""
+        return self[action].query(keys, k, touch=touch)
+
+    def read(self, keys: Any, actions: Any = None, k: int = 50, **options: Any) -> Tensor:
+        """`NeuralDictionary.read` of each key under its action. Without `actions`, under every one."""
+        rows, batch = self._memories[0]._rows(keys)
+        k = checks.whole_number("k", k, at_least=1)
+        if actions is None:
+            self._require(dict.fromkeys(range(self.actions), k))
+            return torch.stack([memory.read(keys, k, **options) for memory in self], dim=-1)
+        groups = self._groups(actions, len(rows))
+        self._require(dict.fromkeys(groups, k))
+        queries = keys.reshape(rows.shape) if isinstance(keys, Tensor) else rows
+        means = self._memories[0].values.new_zeros(len(rows))
+        for action, own in groups.items():
+            means[own] = self._memories[action].read(queries[own], k, **options)
+        return means if batch else means[0]
+
+    def step(self, rate: float) -> None:
+        """Move all keys and values against their gradients, by `rate` times those, and clear them."""
+        steps = [memory._planned_step(rate) for memory in self]
+        for memory, step in zip(self, steps, strict=True):
+            memory._take(step)
+
+    def zero_grad(self) -> None:
+        for memory in self:
+            memory.zero_grad()
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for memory in self for parameter in memory.parameters()]
+
+    def sample(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The keys of `count` different entries, and their actions, whose shares differ by one at most."""
+        each, spare = divmod(checks.whole_number("count", count, at_least=0), self.actions)
+        self._require(dict.fromkeys(range(self.actions), each))
+        with_more = [action for action, memory in enumerate(self) if len(memory) > each]
+        if len(with_more) < spare:
+            raise ValueError(
+                f"count is {count:,}, but an even sample has at most {count - spare + len(with_more):,}."
+            )
+        counts = np.full(self.actions, each)
+        counts[self._rng.permutation(np.array(with_more, np.int64))[:spare]] += 1
+        keys = [memory.sample(share) for memory, share in zip(self, counts, strict=True)]
+        return np.concatenate(keys), np.repeat(np.arange(self.actions), counts)
+
+    def clear(self) -> None:
+        for memory in self:
+            memory.clear()
+
+    def get_state(self) -> State:
+        return {"memories": [memory.get_state() for memory in self], "rng": self._rng.bit_generator.state}
+
+    @classmethod
+    def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
+        memories = cls(len(state["memories"]), **state["memories"][0]["arguments"], device=device)
+        for memory, stored in zip(memories, state["memories"], strict=True):
+            memory._restore(stored)
+        memories._rng.bit_generator.state = state["rng"]
+        return memories
+
+    def __repr__(self) -> str:
+        return f"<NeuralDictionarySet of {self.actions} actions with {sum(map(len, self)):,} entries>"
+
+    def _groups(self, actions: Any, rows: int) -> dict[int, np.ndarray]:
+        """The rows of each action that has any."""
+        chosen = as_indices("action", actions, self.actions, rows)
+        return {action: np.flatnonzero(chosen == action) for action in np.unique(chosen).tolist()}
+
+    def _require(self, entries: dict[int, int]) -> None:
+        for action, wanted in entries.items():
+            if (held := len(self._memories[action])) < wanted:
+                raise ValueError(
+                    f"Action {action} holds only {held:,} entries, and {wanted:,} are needed. "
+                    f"Add more or ask for fewer; ready({wanted}) tells when."
+                )

@@ -1,0 +1,101 @@
+import sys
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal, assert_equal
+
+import manyarms
+from manyarms import NeuralDictionary
+from manyarms.runtime.threads import limited_threads
+from manyarms_models.episodic._exact import nearest
+
+pytest.importorskip("faiss")
+
+CAPACITY, WIDTH = 5000, 16
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    with limited_threads(1):
+        yield
+
+
+class Drifting:
+    """Clusters whose centres wander with every draw."""
+
+    def __init__(self, spread=0.3, offset=0):
+        self.rng, self.spread = np.random.default_rng(0), spread
+        self.centres = offset + self.rng.normal(size=(30, WIDTH))
+
+    def draw(self, count):
+        self.centres += 0.1 * self.rng.normal(size=self.centres.shape)
+        noise = self.spread * self.rng.normal(size=(count, WIDTH))
+        return (self.rng.choice(self.centres, count) + noise).astype(np.float32)
+
+
+def filled(source):
+    memory = NeuralDictionary(CAPACITY, WIDTH, index="faiss")
+    memory.add(source.draw(CAPACITY), np.arange(CAPACITY))
+    return memory
+
+
+@pytest.mark.parametrize(
+    ("spread", "offset", "most_lists"),
+    [(0.3, 0, 20), (0.3, 5000, 20), (30, 0, 70)],
+    ids=["clusters", "far", "none"],
+)
+def test_recall_holds_through_heavy_eviction_and_drift(spread, offset, most_lists):
+    source = Drifting(spread, offset)
+    memory = filled(source)
+    for _ in range(28):
+        memory.add(source.draw(500), np.zeros(500))
+        queries = source.draw(40)
+        found, truth = memory.query(queries).indices, nearest(memory.keys.numpy(force=True), queries, 50)[0]
+        assert (found[:, :, None] == truth[:, None]).any(axis=2).mean() >= 0.95
+    assert memory.get_state()["lists"]["probes"] <= most_lists
+
+
+def test_a_key_that_was_added_or_moved_is_found_by_the_next_query():
+    source = Drifting()
+    memory, elsewhere = filled(source), -3 * source.draw(16).reshape(2, 8, WIDTH)
+
+    def found(slots):
+        return memory.query(memory.keys[slots], k=1).indices.ravel().tolist() == list(slots)
+
+    assert found(memory.add(elsewhere[0], np.zeros(8)))
+    memory.update(range(100, 108), elsewhere[1])
+    assert found(range(100, 108))
+    for step in (lambda: memory.step(10), torch.optim.SGD(memory.parameters(), lr=10).step):
+        before = memory.keys.detach().clone()
+        memory.read(source.draw(8), sparse=True).sum().backward()
+        step()
+        assert len(moved := ((memory.keys - before).norm(dim=1) > 10).nonzero().ravel().tolist()) > 50
+        assert found(moved)
+
+
+def test_more_neighbours_than_the_scanned_lists_hold():
+    source = Drifting()
+    assert sorted(filled(source).query(source.draw(1)[0], k=CAPACITY).indices) == list(range(CAPACITY))
+
+
+def test_a_growing_store_with_tied_keys_goes_on_identically_after_loading():
+    source, memory = Drifting(), NeuralDictionary(CAPACITY, WIDTH, index="faiss")
+    batches = [source.draw(700).round() for _ in range(14)]
+    for keys in batches[:8]:
+        memory.add(keys, np.zeros(700))
+    manyarms.save(memory, "memory.safetensors")
+    loaded = manyarms.load("memory.safetensors")
+    for keys in batches[8:]:
+        assert_array_equal(loaded.query(keys[:30]).indices, memory.query(keys[:30]).indices)
+        assert_array_equal(loaded.add(keys, np.ones(700)), memory.add(keys, np.ones(700)))
+    assert_equal(loaded.get_state(), memory.get_state())
+    memory.clear()
+    memory.add(batches[0][0], 7)
+    assert memory.query(batches[-1][0], k=1).values == 7
+
+
+def test_without_faiss_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "faiss", None)
+    with pytest.raises(ValueError, match=r"pip install 'manyarms\[faiss\]'"):
+        NeuralDictionary(10, 2, index="faiss")
