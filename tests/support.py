@@ -1,5 +1,6 @@
 """Helpers that several test modules share."""
 
+import io
 import json
 import subprocess
 import sys
@@ -8,9 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import openpyxl
 import psutil
 import pytest
 import torch
+from hypothesis import strategies as st
 
 import manyarms
 from manyarms.runtime.run import Run
@@ -122,3 +125,29 @@ def alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def workbook(**sheets):
+    """An xlsx file's bytes, from each sheet's rows."""
+    book, content = openpyxl.Workbook(write_only=True), io.BytesIO()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(content)
+    return content.getvalue()
+
+
+def damaged(text, alphabet):
+    """A strategy: the text with a few stretches cut out or replaced by pieces of `alphabet`."""
+
+    def edited(edits):
+        result = text
+        for share, length, pieces in edits:
+            at = int(share * len(result))
+            result = result[:at] + "".join(pieces) + result[at + length :]
+        return result
+
+    share = st.integers(0, 9999).map(lambda n: n * 0.618034 % 1)  # spread evenly, whatever hypothesis favours
+    edit = st.tuples(share, st.integers(0, 6), st.lists(st.sampled_from(alphabet), max_size=3))
+    return st.lists(edit, min_size=1, max_size=3).map(edited)

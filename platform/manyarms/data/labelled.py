@@ -5,16 +5,16 @@ import hashlib
 import importlib.metadata
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import Field, field_validator
+from pydantic import Field, model_validator
 
 from manyarms.data.encoding import Encoded, encode
 from manyarms.data.tables import Table, read_table
 from manyarms.experiment.errors import InputError, SettingError
-from manyarms.experiment.settings import Block, FilePath
+from manyarms.experiment.settings import Block, FilePath, OneOrMany
 
 _MOST_CLASSES = 1000
 
@@ -22,15 +22,17 @@ _MOST_CLASSES = 1000
 class LabelledSettings(Block):
     builtin: Literal["digits"] | None = None
     table: FilePath | None = None
+    sheet: str | None = None
     label: str | None = None
-    drop: list[str] = Field(default_factory=list)
-    categorical: list[str] = Field(default_factory=list)
+    drop: OneOrMany[str] = Field(default_factory=list)
+    categorical: OneOrMany[str] = Field(default_factory=list)
     standardize: bool | None = None
 
-    @field_validator("drop", "categorical", mode="before")
-    @classmethod
-    def _one_or_many(cls, columns: Any) -> Any:
-        return [columns] if isinstance(columns, str) else columns
+    @model_validator(mode="after")
+    def _a_sheet_is_of_a_table(self) -> Self:
+        if self.table is None:
+            self.forbid("sheet", because="only a table takes it")
+        return self
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Labelled:
         if settings.table is None:
             table, roles = _digits(), {"label": "target"}
         else:
-            table = read_table(settings.table)
+            table = read_table(settings.table, settings.sheet)
         columns = {key: table.column(f"data.{key}", name) for key, name in roles.items() if name is not None}
         if len(set(columns.values())) < len(columns):
             raise SettingError("data", f"{' and '.join(columns)} must be different columns.")

@@ -5,8 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from manyarms.data.files import whole_content
 from manyarms.experiment.errors import InputError
-from manyarms.experiment.text import decode, read_bytes
+from manyarms.experiment.text import decode
 
 _LONGEST_NAME = 60
 
@@ -21,7 +22,7 @@ class Play:
 
 def read_play(path: Path) -> Play:
     """Empty lines separate speeches. A speech's first line is its speaker: `Name:`, or a name in capitals."""
-    return _parse(read_bytes(path), path)
+    return _parse(whole_content(path), path)
 
 
 @functools.lru_cache(maxsize=1)  # every trial of a grid reads the same play

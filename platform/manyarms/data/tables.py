@@ -1,12 +1,10 @@
-"""The one reader of tables: delimited text, gzipped or not, and Parquet."""
+"""The one reader of tables: delimited text, gzipped or not, Parquet and xlsx."""
 
 import functools
-import gzip
 import io
 import re
 import unicodedata
 import warnings
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,23 +12,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet
 
 from manyarms.data.delimited import split_cells
+from manyarms.data.files import container_of, require_fit, whole_content
+from manyarms.data.workbooks import require_sheets, sheet_text
 from manyarms.experiment.errors import InputError, SettingError, suggestion
-from manyarms.experiment.text import decode, read_bytes
+from manyarms.experiment.text import decode
 
 MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "null")
 """The cells, in any letter case, that stand for no value."""
+LARGEST = 1e30
+"""The largest number in any data file. It fits float32, which the neural models use."""
+WHOLE_NUMBER = r"0|-?[1-9][0-9]{0,17}"
+"""A name that is taken for an integer: it fits int64, and is written back as it was."""
+NEEDLESS_DECIMALS = r"^(-?\d+)[.,]0+$"
 
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|infinity)"
-_DECIMAL_COMMA = r"[-+]?\d*,\d+(?:e[-+]?\d+)?"
+_NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity)"
+_DECIMAL_COMMA = r"[-+]?[0-9]*,[0-9]+(?:e[-+]?[0-9]+)?"
 _GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 _DRESSED_NUMBER = "[-+(−]?[$€£¥]? ?-?\\d[\\d.,' \u00a0\u202f]*[$€£¥%)]?"
 _WITH_UNIT = r"[-+]?\d[\d.,]* ?[a-zµ°][a-z/²³]{0,3}"
 _PLACEHOLDERS = ("none", "nil", "missing", "unknown", "-", "--", "–", "—", ".")
 _FEWEST_MEASUREMENTS = 20  # fewer different values, such as 2wd and 4wd, may well be names
 _MOST_COMPARED = 1000
-_LARGEST = 1e30  # fits float32, which the neural models use
 
 
 @dataclass(frozen=True)
@@ -65,14 +70,14 @@ class Table:
             return None
         else:
             values = parsed
-        self.refuse(column, np.abs(values) > _LARGEST, f"it must be finite and within ±{_LARGEST:g}.")
+        self.refuse(column, np.abs(values) > LARGEST, f"it must be finite and within ±{LARGEST:g}.")
         return values
 
     def classes(self, column: str) -> tuple[np.ndarray, list[int | str]]:
         """Each row's index into the column's sorted distinct values, and those values."""
         text = self._as_text(column)
-        values = self.texts(column).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
-        if (values.str.fullmatch(r"0|-?[1-9]\d{0,17}") | (values == "")).all():
+        values = self.texts(column).str.replace(NEEDLESS_DECIMALS, r"\1", regex=True)
+        if (values.str.fullmatch(WHOLE_NUMBER) | (values == "")).all():
             self.refuse(column, values == "", "every row needs one. Fill it in or remove the row.")
             values = values.astype(np.int64)
         else:
@@ -134,24 +139,19 @@ class Table:
         return None
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, sheet: str | None = None) -> Table:
     """Read a table, telling its format from its content. An unnamed first column is an index, left out."""
-    return _parse(read_bytes(path), path)
+    return _parse(whole_content(path), path, sheet)
 
 
 @functools.lru_cache(maxsize=1)  # every trial of a grid reads the same table
-def _parse(content: bytes, path: Path) -> Table:
-    if content.startswith(b"\x1f\x8b"):
-        try:
-            content = gzip.decompress(content)
-        except (OSError, EOFError, zlib.error) as error:
-            raise InputError(f"{path}: the gzip file is damaged ({error}).") from None
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path}: this is a workbook or a zip archive. Save the table as CSV or Parquet.")
-    if content.startswith(b"PAR1"):
+def _parse(content: bytes, path: Path, sheet: str | None) -> Table:
+    require_sheets(container := container_of(content), path, sheet)
+    if container == "parquet":
         cells, decimal_comma = _parquet_cells(content, path), False
     else:
-        cells, delimiter = split_cells(unicodedata.normalize("NFC", decode(content, path)), path)
+        text = sheet_text(content, path, sheet) if container == "workbook" else decode(content, path)
+        cells, delimiter = split_cells(unicodedata.normalize("NFC", text), path)
         cells = named_columns(cells, path)
         decimal_comma = has_decimal_commas(cells, delimiter)
     if cells.empty:
@@ -161,7 +161,11 @@ def _parse(content: bytes, path: Path) -> Table:
 
 def _parquet_cells(content: bytes, path: Path) -> pd.DataFrame:
     try:
+        layout = pyarrow.parquet.read_metadata(io.BytesIO(content))
+        require_fit(8 * layout.num_rows * layout.num_columns, path)
         cells = pd.read_parquet(io.BytesIO(content))
+    except InputError:
+        raise
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path}: the Parquet file is damaged ({error}).") from None
     cells = cells.reset_index(drop=not any(cells.index.names)).rename(columns=lambda name: str(name).strip())

@@ -3,13 +3,23 @@
 import os
 import warnings
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_core import to_jsonable_python
 
 from manyarms.experiment.errors import SettingError
 from manyarms.experiment.shipping import local
+
+_T = TypeVar("_T")
 
 
 class Block(BaseModel):
@@ -52,6 +62,7 @@ def locate(path: Path | str, info: ValidationInfo) -> Path:
 
 FilePath = Annotated[Path, AfterValidator(locate)]
 Count = Annotated[int, Field(ge=1)]
+OneOrMany = Annotated[list[_T], BeforeValidator(lambda given: given if isinstance(given, list) else [given])]
 
 
 class JobSettings(Block):

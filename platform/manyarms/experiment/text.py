@@ -6,8 +6,12 @@ from pathlib import Path
 from manyarms.experiment.errors import InputError
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, most: int | None = None) -> bytes:
+    """A file that is larger than `most` is refused unread."""
     try:
+        if most is not None and path.stat().st_size > most:
+            limit = f"{most // 2**30} GiB" if most >= 2**30 else f"{most // 2**20} MiB"
+            raise InputError(f"{path}: it is larger than {limit}, the limit for this kind of file.")
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None

@@ -8,10 +8,11 @@ import pytest
 from numpy.testing import assert_equal
 
 from manyarms import InputError
-from manyarms.data.logs import files
+from manyarms.data import files
 from manyarms.data.logs.log import Fields
 from manyarms.data.logs.tabular import TableLog
 from manyarms.data.logs.vowpal import VowpalLog, dialect_of
+from tests.support import workbook
 
 FILE = Path("log")
 ROLES = {"arm": "arm", "reward": "reward", "propensity": "p"}
@@ -68,6 +69,7 @@ FORMS = {
         + FRAME.astype({"arm": float}).to_csv(index=False, header=False)
     ),
     "Parquet": lambda: FRAME.astype({"note": "category"}).set_index("arm").to_parquet(),
+    "xlsx": lambda: workbook(log=[list(FRAME), *FRAME.replace({np.nan: None}).to_numpy().tolist()]),
 }
 
 

@@ -1,19 +1,26 @@
 import gzip
+import io
+import re
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_equal
 from sklearn.datasets import load_digits
 
 from manyarms import InputError
+from manyarms.data import files
 from manyarms.data.labelled import Labelled, LabelledSettings
 from manyarms.data.tables import read_table
+from tests.support import workbook
 
 CLEAN = "size,colour,label\n1.5,red,1\n2.5,grün,2\n-4,red,10\n"
+ROWS = [["size", "colour", "label"], [1.5, "red", 1], [2.5, "grün", 2], [-4, "red", 10]]
 
 
 def load(content, **options):
@@ -46,6 +53,9 @@ def load(content, **options):
         pd.DataFrame(
             {"size": [1.5, 2.5, -4], "colour": ["red", "grün", "red"], "label": [1, 2, 10]}
         ).to_parquet(),
+        pytest.param(workbook(rows=ROWS), id="xlsx"),
+        pytest.param(workbook(notes=[["Read me"]], rows=[["Sales"], [], *ROWS, [], [None]]), id="titled"),
+        pytest.param(workbook(rows=[[None, *map(str, row)] for row in ROWS]), id="as text, from column B"),
     ],
     ids=lambda content: repr(content[:24]),
 )
@@ -89,6 +99,7 @@ def test_columns_can_be_dropped_or_declared_categorical():
     [
         ("x,label\n1,a\n\n2,b\noops,a\n", "row 5: x is 'oops'; the column is mostly numbers"),
         ('x,label\n"1,234",a\n"2,345",b\n', "row 2: x is '1,234'"),
+        ("x,label\n2١.5,a\n3,b\n", "row 2: x is '2١.5'"),
         ("x,label\n$5,a\n$6,b\n", "row 2: x is '\\$5'"),
         ("x;y;label\n1,5;1.234;a\n2,5;3;b\n", "row 2: y is '1.234'"),
         ("x,label\n1,a\ninf,b\n", "row 3: x is 'inf'; it must be finite"),
@@ -112,6 +123,8 @@ def test_columns_can_be_dropped_or_declared_categorical():
         ("", "found no table"),
         (b"\x1f\x8bnot gzip", "damaged"),
         (b"PAR1 not parquet", "damaged"),
+        (b"PK\x03\x04 cut short", "a zip archive, or a workbook that is damaged"),
+        (b"\xd0\xcf\x11\xe0 xls", "is no xlsx"),
         (b"\x00\x01\x02", "not a text file"),
         ("id,label\n" + "".join(f"u{n},{n % 2}\n" for n in range(200)), "like an id"),
     ],
@@ -122,7 +135,68 @@ def test_what_could_be_misread_is_refused(content, message):
         load(content)
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+def test_a_workbook_with_several_tables_needs_its_sheet_named():
+    content = workbook(Old=ROWS[:3], New=ROWS)
+    with pytest.raises(InputError, match="data.sheet: .* tables in the sheets Old, New"):
+        load(content)
+    with pytest.raises(InputError, match="no sheet Newer. Did you mean New"):
+        load(content, sheet="Newer")
+    assert load(content, sheet="new")[2] == [1, 2, 10]
+    with pytest.raises(InputError, match="is no workbook"):
+        load(CLEAN, sheet="New")
+
+
+def edited_sheet(content, old, new):
+    edited = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as source, zipfile.ZipFile(edited, "w") as copy:
+        for name in source.namelist():
+            part, count = re.subn(old, new, source.read(name)) if "sheet1" in name else (source.read(name), 1)
+            assert count
+            copy.writestr(name, part)
+    return edited.getvalue()
+
+
+def test_formulas_give_their_results_and_never_pass_for_missing_values():
+    content = workbook(rows=[["x", "label"], ["=1+2", "a"], [5, "b"]])
+    with pytest.raises(InputError, match="row 2: the formulas have no results"):
+        load(content)
+    saved = edited_sheet(content, rb"</f><v ?(/>|></v>)", b"</f><v>3</v>")
+    assert_equal(load(saved, standardize=False)[0].features, [[3], [5]])
+
+
+def test_a_sheet_is_read_whole_whatever_size_it_states_and_errors_count_its_rows():
+    content = edited_sheet(workbook(rows=ROWS), b"<sheetViews>", b'<dimension ref="A1:B2"/><sheetViews>')
+    assert load(content)[2] == [1, 2, 10]
+    with pytest.raises(InputError, match="row 6: size is '#DIV/0!'"):
+        load(workbook(rows=[*ROWS, [], ["#DIV/0!", "red", 1]]))
+    with pytest.raises(InputError, match="the workbook is damaged"):
+        load(edited_sheet(content, b"</sheetData>", b"<"))
+
+
+def test_a_missing_extra_names_its_command(monkeypatch):
+    content = workbook(rows=ROWS[:3])
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(ValueError, match=re.escape("pip install 'manyarms[xlsx]'")):
+        load(content)
+
+
+def test_what_unpacks_beyond_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(files, "MOST_BYTES", 20_000)
+    rows = [["x", "label"], *[[1, "a"], [2, "b"]] * 4000]
+    frame = pd.DataFrame(rows[1:], columns=rows[0])
+    text = frame.to_csv(index=False).encode()
+    for content in (gzip.compress(text), frame.to_parquet(), workbook(rows=rows[:1000])):
+        with pytest.raises(InputError, match="it unpacks to over"):
+            load(content)
+    with pytest.raises(InputError, match="it is larger than"):
+        load(text)
+
+
+def test_a_far_corner_of_a_sheet_is_refused_before_it_is_filled_in():
+    with pytest.raises(InputError, match="the sheet spans over"):
+        load(workbook(rows=[*ROWS, [None] * 16_000 + ["stray"], *[[]] * 9000, ["stray"]]))
+
+
 @given(
     rows=st.lists(
         st.tuples(st.floats(-1e20, 1e20), st.text('xy,;"\n\t', min_size=1).map("<,;\t,;\t{}>".format)),

@@ -1,4 +1,4 @@
-"""A log that is a table, in CSV or Parquet. Cells are understood as in any other table."""
+"""A log that is a table, in CSV, Parquet or xlsx. Cells are understood as in any other table."""
 
 import csv
 import io
@@ -15,32 +15,32 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from manyarms.data.delimited import split_cells
-from manyarms.data.logs.files import digest, is_parquet, text_chunks
+from manyarms.data.files import container_at, digest, text_chunks, whole_content
 from manyarms.data.logs.log import PROPENSITY_RULE, SMALLEST_PROPENSITY, Batch, Fields, Log
-from manyarms.data.tables import Table, has_decimal_commas, named_columns
+from manyarms.data.tables import NEEDLESS_DECIMALS, WHOLE_NUMBER, Table, has_decimal_commas, named_columns
+from manyarms.data.workbooks import require_sheets, sheet_text
 from manyarms.experiment.errors import InputError, SettingError
 from manyarms_models.linear import Arm
 
 _PARQUET_ROWS = 2**16
 _MOST_LINES_A_ROW = 1000
 _HEADING_ROWS = 2
-_WHOLE = r"^(-?\d+)[.,]0+$"
-_PLAIN_WHOLE = r"0|-?[1-9]\d{0,17}"
 _IF_TEXT = "it must be a number. If the column holds names, list it in data.categorical."
 
 
 class TableLog(Log):
-    def __init__(self, path: Path, roles: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, roles: Mapping[str, str], sheet: str | None = None) -> None:
         """`roles` names the columns of the `arm`, the `reward` and the `propensity`."""
         super().__init__(path)
-        self._roles = roles
+        self._roles, self._sheet, self._container = roles, sheet, container_at(path)
+        require_sheets(self._container, path, sheet)
 
     def fingerprint(self) -> str:
         return digest(self.path)
 
     def batches(self, fields: Fields) -> Iterator[Batch]:
         are_text = dict.fromkeys(fields.numbers, False) | dict.fromkeys(fields.texts, True)
-        parquet, numbered = is_parquet(self.path), None
+        parquet, numbered = self._container == "parquet", None
         for table in self._parquet_tables(fields) if parquet else self._text_tables(fields):
             (arm, reward, propensity), columns = self._columns(table, fields)
             arms, names = _arms(table, arm, numbered)
@@ -85,10 +85,16 @@ class TableLog(Log):
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{self.path}: the Parquet file is damaged ({error}).") from None
 
+    def _texts(self) -> Iterator[str]:
+        if self._container == "workbook":
+            yield sheet_text(whole_content(self.path), self.path, self._sheet)
+        else:
+            yield from _whole_rows(text_chunks(self.path))
+
     def _text_tables(self, fields: Fields) -> Iterator[Table]:
         """Each piece of text after the first is split under a copy of the header, and then renumbered."""
         heading, shift, decimal_comma = "", 0, None
-        for text in _whole_rows(text_chunks(self.path)):
+        for text in self._texts():
             with _rows_shifted(shift):
                 cells, delimiter = split_cells(heading + text, self.path)
             blank_lines = text[len(text.rstrip(f" \t\n{delimiter}")) :].count("\n")
@@ -159,8 +165,10 @@ def _arms(table: Table, column: str, numbered: bool | None) -> tuple[np.ndarray,
     indices, names = table.classes(column)
     if numbered is not None:
         texts = _as_written(table, column).str.strip()
-        indices, renamed = (texts.str.replace(_WHOLE, r"\1", regex=True) if numbered else texts).factorize()
-        names = [int(name) if numbered and re.fullmatch(_PLAIN_WHOLE, name) else name for name in renamed]
+        indices, renamed = (
+            texts.str.replace(NEEDLESS_DECIMALS, r"\1", regex=True) if numbered else texts
+        ).factorize()
+        names = [int(name) if numbered and re.fullmatch(WHOLE_NUMBER, name) else name for name in renamed]
     return indices[codes], names
 
 

@@ -11,8 +11,9 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from manyarms.data.logs.files import digest, text_chunks
+from manyarms.data.files import digest, text_chunks
 from manyarms.data.logs.log import PROPENSITY_RULE, SMALLEST_PROPENSITY, Batch, Fields, Log
+from manyarms.data.tables import LARGEST
 from manyarms.experiment.errors import InputError
 from manyarms_models.linear import Arm
 
@@ -20,7 +21,6 @@ Dialect = Literal["cb", "cb_adf"]
 
 _BATCH = 4096
 _MOST_FEATURES = 1000
-_LARGEST = 1e30
 _LABELLED = re.compile(r"^[^|\n]*?\d:[^|\n]*\|", re.MULTILINE)
 _SHARED = re.compile(r"^[ \t]*shared\b", re.MULTILINE)
 _BARE = re.compile(r"^[^|:\n]*\|", re.MULTILINE)
@@ -208,11 +208,11 @@ class VowpalLog(Log):
 
     def _number(self, line: _Line, what: str, text: str) -> float:
         try:
-            if abs(value := float(text)) <= _LARGEST and "_" not in text:
+            if abs(value := float(text)) <= LARGEST and "_" not in text:
                 return value
         except ValueError:
             pass
-        raise self._fault(line.number, f"{what} is {text!r}; it must be a number within ±{_LARGEST:g}.")
+        raise self._fault(line.number, f"{what} is {text!r}; it must be a number within ±{LARGEST:g}.")
 
     def _fault(self, number: int, problem: str) -> InputError:
         return InputError(f"{self.place(number)}: {problem}")

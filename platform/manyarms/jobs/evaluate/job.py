@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from manyarms.data.logs.files import digest
+from manyarms.data.files import digest
 from manyarms.experiment.errors import SettingError, blaming
 from manyarms.experiment.job import Job, Metrics, Result
 from manyarms.experiment.search import Point, TuneSettings
@@ -79,6 +79,7 @@ class EvaluateJob(Job[EvaluateSettings]):
         self._never_shown = np.array([arm not in survey.shown for arm in self._target.arms])
         fields = survey.encoding.fields
         context = f"{len(fields):,} context field(s)" if fields else "no context"
+        context += f", {survey.missing:,} missing values" if survey.missing else ""
         self.description = f"{data.log.name}: {self.total:,} rows, {len(survey.arms):,} arms, {context}"
         self._stretches: Generator[Stretch, None, None] | None = None
 

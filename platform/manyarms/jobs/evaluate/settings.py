@@ -1,12 +1,12 @@
 """The keys of an evaluation."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from manyarms.experiment.errors import SettingError
-from manyarms.experiment.settings import Block, Count, FilePath, JobSettings
+from manyarms.experiment.settings import Block, Count, FilePath, JobSettings, OneOrMany
 from manyarms_models.linear import KINDS
 
 BANDIT_DEFAULTS = {"alpha": 0.25, "ridge": 1.0, "forgetting": 1.0, "epsilon": 0.0}
@@ -16,18 +16,14 @@ _FITTING_KEYS = (*BANDIT_DEFAULTS, "batch", "replay")
 class LogSettings(Block):
     log: FilePath
     format: Literal["table", "store", "cb", "cb_adf"] | None = None
+    sheet: str | None = None
     arm: str | None = None
     reward: str | None = None
     propensity: str | None = None
-    context: list[str] | None = None
-    categorical: list[str] = Field(default_factory=list)
+    context: OneOrMany[str] | None = None
+    categorical: OneOrMany[str] = Field(default_factory=list)
     arms: Annotated[int, Field(ge=1, le=10_000)] | list[str] | None = None
     rewards: Count | None = None
-
-    @field_validator("context", "categorical", mode="before")
-    @classmethod
-    def _one_or_many(cls, fields: Any) -> Any:
-        return [fields] if isinstance(fields, str) else fields
 
 
 class TargetSettings(Block):

@@ -1,6 +1,6 @@
 """Opening the log that `data` names, and choosing what to read of its contexts."""
 
-from manyarms.data.logs.files import is_parquet
+from manyarms.data.files import container_at
 from manyarms.data.logs.log import Fields, Log
 from manyarms.data.logs.tabular import TableLog
 from manyarms.data.logs.vowpal import VowpalLog, dialect_of
@@ -11,13 +11,13 @@ from manyarms.live.log import StoreLog
 from manyarms_models.linear import DiscreteBandit
 
 _ROLES = ("arm", "reward", "propensity")
-_KEYS = {"table": _ROLES, "store": ("rewards",), "cb": (), "cb_adf": ("arm",)}
+_KEYS = {"table": (*_ROLES, "sheet"), "store": ("rewards",), "cb": (), "cb_adf": ("arm",)}
 
 
 def open_log(data: LogSettings) -> tuple[Log, LogSettings]:
     """The log, and the settings that read the same rows of it again."""
     format = data.format or _format_of(data)
-    for key in (*_ROLES, "rewards"):
+    for key in (*_ROLES, "sheet", "rewards"):
         if key not in _KEYS[format] and getattr(data, key) is not None:
             raise SettingError(f"data.{key}", f"a log of the format {format} does not take this; remove it.")
     data = data.model_copy(update={"format": format})
@@ -26,7 +26,7 @@ def open_log(data: LogSettings) -> tuple[Log, LogSettings]:
         return store, data.model_copy(update={"rewards": store.rewards})
     if format == "table":
         roles = {role: getattr(data, role) or role for role in _ROLES}
-        return TableLog(data.log, roles), data.model_copy(update=roles)
+        return TableLog(data.log, roles, data.sheet), data.model_copy(update=roles)
     return VowpalLog(data.log, "cb" if format == "cb" else "cb_adf", data.arm), data
 
 
@@ -64,6 +64,6 @@ def fields_for(settings: EvaluateSettings, log: Log, saved: DiscreteBandit | Non
 def _format_of(data: LogSettings) -> str:
     if is_database(data.log):
         return "store"
-    if is_parquet(data.log) or data.reward or data.propensity:
+    if container_at(data.log) != "text" or data.reward or data.propensity:
         return "table"
     return dialect_of(data.log) or "table"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyarms.data.logs.log import Batch, Fields, Log
+from manyarms.data.tables import WHOLE_NUMBER
 from manyarms.experiment.errors import InputError, SettingError, blaming
 from manyarms_models.linear import Arm, Encoding, FieldSurvey
 
@@ -24,6 +25,8 @@ class Survey:
     encoding: Encoding
     empty_fields: list[str]
     """Those with no value in any row."""
+    missing: int
+    """The empty values among the contexts."""
     incomplete_row: int | None
     """The first that lacks a number."""
     forced: int
@@ -76,7 +79,9 @@ def _survey(log: Log, fields: Fields, declared: set[str] | None) -> Survey:
         raise InputError(f"{log.path}: the log has no rows.")
     encoding = _as_given(sorted(filled)) if log.sparse else values.encoding()
     empty = [name for name, count in filled.items() if not count]
-    return Survey(rows, _arms(log, list(named), declared), shown, encoding, empty, incomplete, forced)
+    missing = 0 if log.sparse else rows * len(filled) - filled.total()
+    arms = _arms(log, list(named), declared)
+    return Survey(rows, arms, shown, encoding, empty, missing, incomplete, forced)
 
 
 def _require_declared(log: Log, batch: Batch, declared: set[str]) -> None:
@@ -94,7 +99,7 @@ def _arms(log: Log, named: list[Arm], declared: set[str] | None) -> dict[str, Ar
                 "data", f"{log.path} has the action {highest:,}. List its actions in data.arms."
             )
         texts = set(map(str, range(log.first_arm, highest + 1)))
-    numbered = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", text) for text in texts)
+    numbered = all(re.fullmatch(WHOLE_NUMBER, text) for text in texts)
     arms: dict[str, Arm] = {t: int(t) if numbered else t for t in sorted(texts, key=int if numbered else str)}
     if log.current_arms is None:
         return arms

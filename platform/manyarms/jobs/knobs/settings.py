@@ -1,12 +1,12 @@
 """The keys of a knobs experiment."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from manyarms.experiment.errors import SettingError
-from manyarms.experiment.settings import Block, Count, FilePath, JobSettings
+from manyarms.experiment.settings import Block, Count, FilePath, JobSettings, OneOrMany
 from manyarms_models.knobs import EngineName, Goal, Knob, Options, Range
 
 
@@ -67,16 +67,11 @@ class MetricSettings(Block):
 
 
 class ATuneSettings(Block):
-    server: list[FilePath] = Field(default_factory=list)
+    server: OneOrMany[FilePath] = Field(default_factory=list)
     client: FilePath | None = None
     catalogue: FilePath | None = None
-    disk: list[str] = Field(default_factory=list)
-    network: list[str] = Field(default_factory=list)
-
-    @field_validator("server", "disk", "network", mode="before")
-    @classmethod
-    def _one_or_many(cls, given: Any) -> Any:
-        return given if isinstance(given, list) else [given]
+    disk: OneOrMany[str] = Field(default_factory=list)
+    network: OneOrMany[str] = Field(default_factory=list)
 
 
 class KnobsSettings(JobSettings):
