@@ -39,8 +39,9 @@ class Rule:
         self.names: set[str] = set()
         self._numeric: set[str] = set()
         """The knobs that it takes for numbers."""
-        self._quoted = re.findall(r"`([^`]*)`", text)
-        source = re.sub(r"`([^`]*)`", lambda match: f"_quoted{self._quoted.index(match[1])}", text)
+        aliases = {name: f"_quoted{index}" for index, name in enumerate(re.findall(r"`([^`]*)`", text))}
+        self._quoted = {alias: name for name, alias in aliases.items()}
+        source = re.sub(r"`([^`]*)`", lambda match: aliases[match[1]], text)
         try:
             root = ast.parse(source.strip(), mode="eval").body
             self._holds = self._compile(root)
@@ -87,7 +88,7 @@ class Rule:
         raise SyntaxError
 
     def _unquoted(self, name: str) -> str:
-        return self._quoted[int(name[7:])] if re.fullmatch(r"_quoted\d+", name) and self._quoted else name
+        return self._quoted.get(name, name)
 
     def _named(self, name: str) -> Value:
         if name in ("true", "false") and name not in self._known:

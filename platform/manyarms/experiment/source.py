@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 
 from manyarms.experiment.errors import InputError, SettingError, suggestion
 from manyarms.experiment.settings import JobSettings
-from manyarms.experiment.yaml_files import parse_yaml, read_yaml
+from manyarms.experiment.yaml_files import DEEPEST, parse_yaml, read_yaml
 
 _S = TypeVar("_S", bound=JobSettings)
 _B = TypeVar("_B", bound=BaseModel)
@@ -131,12 +131,14 @@ def _takes_dotted_name(block: dict[str, Any], key: str) -> bool:
     return key.partition(".")[0] not in block and any("." in str(name) for name in block)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int = 0) -> Any:
     """A copy that shares nothing, so that changing one place cannot change its alias."""
+    if depth > DEEPEST:
+        raise InputError(f"experiment: values are nested more than {DEEPEST} deep, or hold themselves.")
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, depth + 1) for item in value]
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return str(value) if isinstance(value, Path) else value

@@ -1,6 +1,7 @@
 """Safe YAML that means what it looks like: `1e-3` is a number, and `no` and `010` stay as typed."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ import yaml
 from manyarms.experiment.errors import InputError
 from manyarms.experiment.text import decode, read_bytes
 
+_MOST_BYTES = 2**22
 _MOST_VALUES = 1_000_000
-_DEEPEST = 64
+DEEPEST = 64
 
 _DIGITS = r"(?:0|[1-9][0-9_]*)"
 _PLAIN_SCALARS = {
@@ -50,12 +52,16 @@ class Document:
     """The line of each key, by its path."""
 
 
-def read_yaml(path: Path) -> Document:
-    return parse_yaml(decode(read_bytes(path), path), str(path))
+def yaml_text(path: Path) -> str:
+    return decode(read_bytes(path, _MOST_BYTES), path)
+
+
+def read_yaml(path: Path, loader_type: type[PlainLoader] = PlainLoader) -> Document:
+    return parse_yaml(yaml_text(path), str(path), loader_type)
 
 
 def parse_yaml(text: str, origin: str, loader_type: type[PlainLoader] = PlainLoader) -> Document:
-    with explaining_yaml_errors(text, origin):
+    with _explaining_errors(text, origin):
         loader = loader_type(text)
         root = loader.get_single_node()
         if root is None:
@@ -64,8 +70,22 @@ def parse_yaml(text: str, origin: str, loader_type: type[PlainLoader] = PlainLoa
         return Document(loader.construct_document(root), lines)
 
 
+def compose_leniently(text: str, origin: str) -> yaml.Node | None:
+    """The nodes of another program's file, as libyaml reads them. Keys may repeat; the limits still hold."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    with _explaining_errors(text, origin):
+        depth = 0
+        for event in yaml.parse(text, loader):  # composing recurses in C, where too deep is a crash
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > DEEPEST:
+                raise RecursionError
+        if (root := yaml.compose(text, loader)) is not None:
+            deque(_keys(root), maxlen=0)
+        return root
+
+
 @contextmanager
-def explaining_yaml_errors(text: str, origin: str) -> Iterator[None]:
+def _explaining_errors(text: str, origin: str) -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
@@ -84,33 +104,48 @@ def explaining_yaml_errors(text: str, origin: str) -> Iterator[None]:
             problem = f"the tag {problem.rpartition(' ')[2]} is not allowed; write plain values"
         raise InputError(f"{where}: {problem}.") from None
     except RecursionError:
-        raise InputError(f"{origin}: values are nested more than {_DEEPEST} deep.") from None
+        raise InputError(f"{origin}: values are nested more than {DEEPEST} deep.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{origin}: not valid YAML: {error}") from None
 
 
 def dump_yaml(value: Any) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+    text = yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+    if len(text.encode(errors="replace")) > _MOST_BYTES:  # it could not be read again
+        raise InputError(f"The settings take more than {_MOST_BYTES // 2**20} MiB as YAML, the limit.")
+    return text
 
 
 def _key_lines(root: yaml.Node) -> dict[tuple[str, ...], int]:
-    """Walk the document with aliases expanded, refusing repeated keys and runaway size."""
     lines: dict[tuple[str, ...], int] = {}
+    for path, key in _keys(root):
+        if path in lines:
+            problem = f"{'.'.join(path)} is already set on line {lines[path]}; keep one"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        lines[path] = key.start_mark.line + 1
+    return lines
+
+
+def _keys(root: yaml.Node) -> Iterator[tuple[tuple[str, ...], yaml.Node]]:
+    """Every key with its path, aliases expanded. A document of runaway size or depth is refused."""
     pending: list[tuple[tuple[str, ...], yaml.Node]] = [((), root)]
-    for _ in range(_MOST_VALUES):
-        if not pending:
-            return lines
+    values = characters = 0
+    while pending:
         path, node = pending.pop()
-        if len(path) > _DEEPEST:
+        if len(path) > DEEPEST:
             raise RecursionError
+        if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+        else:
+            values += len(node.value)
+        if values > _MOST_VALUES or characters > _MOST_BYTES:
+            limit = f"{_MOST_VALUES:,} values" if values > _MOST_VALUES else f"{_MOST_BYTES // 2**20} MiB"
+            raise yaml.MarkedYAMLError(problem=f"it holds more than {limit}, aliases expanded")
         if isinstance(node, yaml.SequenceNode):
             pending += [((*path, str(index)), item) for index, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
             for key, item in node.value:
                 inner = (*path, key.value if isinstance(key, yaml.ScalarNode) else "?")
-                if inner in lines:
-                    problem = f"{'.'.join(inner)} is already set on line {lines[inner]}; keep one"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                lines[inner] = key.start_mark.line + 1
+                characters += len(inner[-1])
+                yield inner, key
                 pending.append((inner, item))
-    raise yaml.MarkedYAMLError(problem=f"it holds more than {_MOST_VALUES:,} values, aliases expanded")

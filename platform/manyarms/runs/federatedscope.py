@@ -16,8 +16,8 @@ import yaml
 from scipy.special import log_softmax
 
 from manyarms.experiment.errors import InputError, suggestion
-from manyarms.experiment.text import decode, read_bytes
-from manyarms.experiment.yaml_files import PlainLoader, parse_yaml, read_yaml
+from manyarms.experiment.text import read_bytes
+from manyarms.experiment.yaml_files import PlainLoader, read_yaml
 from manyarms.runs.files import write_atomically
 from manyarms_models.fedex import FedExPolicy, PFedExPolicy
 
@@ -81,7 +81,7 @@ for _module in ("numpy.core", "numpy._core"):
 
 
 def _shared(path: Path, policy: FedExPolicy) -> FedExPolicy:
-    stored = parse_yaml(decode(read_bytes(path), path), str(path), _Loader).value
+    stored = read_yaml(path, _Loader).value
     if isinstance(stored, dict) and "z" not in stored and "refine" in stored:
         raise InputError(
             f"{path}: it has no z, so its policy is personalised. Give the *_pfedex.pt beside it."

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import manyarms
 from manyarms import InputError
 from manyarms.experiment.source import parse_overrides
-from manyarms.experiment.yaml_files import dump_yaml, parse_yaml
+from manyarms.experiment.yaml_files import compose_leniently, dump_yaml, parse_yaml
 from tests.support import DIGITS, FEDEX
 
 HEAD = "job: bandit\ndata: {builtin: digits}\n"
@@ -74,6 +74,25 @@ def test_mistakes_are_named_with_their_line(text, message):
 def test_an_alias_bomb_is_refused():
     levels = "".join(f"k{n + 1}: &k{n + 1} [{', '.join([f'*k{n}'] * 10)}]\n" for n in range(9))
     assert "aliases expanded" in refusal(f"k0: &k0 [1]\n{levels}")
+
+
+def test_size_is_limited_before_and_after_aliases_are_expanded():
+    assert "larger than 4 MiB" in refusal(HEAD + "#" * 2**22)
+    assert "more than 4 MiB, aliases expanded" in refusal(f"a: &a {'x' * 5000}\nb: [{'*a, ' * 1000}]\n")
+    assert "nested more than 64" in refusal(f"a: {'[' * 70}{']' * 70}")
+
+
+@pytest.mark.parametrize("text", ["[" * 100_000 + "]" * 100_000, "a: &a [*a]"], ids=["deep", "endless"])
+def test_the_limits_hold_for_a_tunes_files_too(text):
+    with pytest.raises(InputError, match="nested more than 64|nesting depth"):
+        compose_leniently(text, "server.yaml")
+
+
+def test_a_dict_that_holds_itself_is_refused():
+    experiment = dict(DIGITS)
+    experiment["policy"] = experiment
+    with pytest.raises(InputError, match="hold themselves"):
+        manyarms.check(experiment)
 
 
 def test_overrides_take_dotted_keys_and_yaml_values():

@@ -10,8 +10,7 @@ from typing import Self
 import yaml
 
 from manyarms.experiment.errors import InputError, suggestion
-from manyarms.experiment.text import decode, read_bytes
-from manyarms.experiment.yaml_files import explaining_yaml_errors
+from manyarms.experiment.yaml_files import compose_leniently, yaml_text
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,8 @@ class Entry:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        text = decode(read_bytes(path), path)
-        with explaining_yaml_errors(text, str(path)):
-            root = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        entry = cls.of(path, root, "the file")
+        text = yaml_text(path)
+        entry = cls.of(path, compose_leniently(text, str(path)), "the file")
         if "\r\n" in text:
             entry.warn(None, "lines end in CRLF, and are read as if they did not.")
         return entry
