@@ -3,13 +3,13 @@
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from manyarms.experiment.errors import InputError
+from manyarms.experiment.errors import InputError, WriteError
 from manyarms.experiment.job import Job, Result
 from manyarms.experiment.search import has_ranges, tune_settings, without_tune
 from manyarms.experiment.source import Source
@@ -101,7 +101,9 @@ def report(folder: StrPath) -> Path:
 def restore(folder: StrPath) -> dict[str, str]:
     """Put back the original values of the knobs that a run changed, and return them by name."""
     run_folder = RunFolder.open(Path(folder))
-    with run_folder.locked():
+    with ExitStack() as stack:
+        with suppress(WriteError):  # the system must be put back even from a read-only disk
+            stack.enter_context(run_folder.locked())
         return job_type(Source.of(run_folder.experiment).values.get("job")).undo(run_folder.path)
 
 

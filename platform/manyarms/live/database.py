@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from manyarms.experiment.errors import InputError
+from manyarms.experiment.errors import InputError, newer_format
 
 FORMAT = 1
 _APPLICATION_ID = int.from_bytes(b"MArm")
@@ -77,7 +77,7 @@ def holds_store(connection: sqlite3.Connection, path: Path) -> bool:
     if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise InputError(f"{path}: this database is not a LiveBandit's store.")
     if (found := connection.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-        raise InputError(f"{path}: it has format {found}, and this manyarms reads {FORMAT}. Upgrade it.")
+        raise newer_format(path, found, FORMAT)
     return True
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import secrets
 import sqlite3
 import time
@@ -16,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from manyarms.experiment.errors import InputError
 from manyarms.live.database import SCHEMA, connect, holds_store
-from manyarms.runs.files import PARTIAL
+from manyarms.runs.files import replacing
 from manyarms_models.linear import Arm, DiscreteBandit
 
 _LOCK_SECONDS = 2  # a process that was just killed may hold the lock a moment longer
@@ -135,16 +134,11 @@ class Store:
         """Like `counts`, it reads through a connection of its own, so writing can go on meanwhile."""
         if path.exists():
             raise InputError(f"{path} already exists. Choose a new name for the backup.")
-        partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
         try:
-            with partial.open("xb") as file, closing(connect(self.path, "ro")) as reader:
-                reader.execute("VACUUM INTO ?", (str(partial.resolve()),))
-                os.fsync(file.fileno())
-            partial.replace(path)
+            with replacing(path.absolute()) as file, closing(connect(self.path, "ro")) as reader:
+                reader.execute("VACUUM INTO ?", (file.name,))
         except (OSError, sqlite3.OperationalError) as error:
             raise InputError(f"{path}: cannot be written: {getattr(error, 'strerror', error)}.") from None
-        finally:
-            partial.unlink(missing_ok=True)
 
     def _write_settings(self, settings: Mapping[str, Any]) -> None:
         self._db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", settings.items())

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from manyarms.experiment.errors import InputError
 from manyarms.experiment.job import Result
 from manyarms.experiment.yaml_files import dump_yaml
-from manyarms.runs.files import PARTIAL, write_atomically, write_json
+from manyarms.runs.files import PARTIAL, write_atomically, write_json, writing
 from manyarms.runs.store import write_state
 
 
@@ -46,13 +46,18 @@ class RunFolder:
     @classmethod
     def create(cls, out: Path | None, name: str, experiment: Mapping[str, Any]) -> "RunFolder":
         """Claim `out`, which must be new or empty, or else a new folder under `runs/`."""
+        text = dump_yaml(dict(experiment))
         try:
             folder = cls((out or _new_folder(name)).resolve())
             folder.path.mkdir(parents=True, exist_ok=True)
             if any(folder.path.iterdir()):
                 raise FileExistsError
             folder.checkpoint.parent.mkdir()  # of two runs that race for the folder, one fails here
-            write_atomically(folder.experiment, dump_yaml(dict(experiment)).encode())
+            try:
+                write_atomically(folder.experiment, text.encode())
+            except OSError:
+                folder.checkpoint.parent.rmdir()  # so that the same command can be given again
+                raise
         except FileExistsError:
             raise InputError(
                 f"{out} already holds something. Choose a new folder, or continue a run there with "
@@ -74,12 +79,13 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes out. The lock ends with its process, however that ends."""
-        self.checkpoint.parent.mkdir(exist_ok=True)
         lock = FileLock(self.checkpoint.parent / "lock", timeout=2, thread_local=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"{self.path} is in use by a run that is still going.") from None
+        with writing(self.path):
+            self.checkpoint.parent.mkdir(exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise InputError(f"{self.path} is in use by a run that is still going.") from None
         try:
             yield
         finally:

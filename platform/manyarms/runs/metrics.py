@@ -3,13 +3,18 @@
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from manyarms.experiment.errors import InputError
 from manyarms.experiment.job import Metrics
-from manyarms.runs.files import to_json
+from manyarms.runs.files import to_json, writing
+
+EVENTS = "events.out.tfevents."
+"""How the name of a TensorBoard file starts."""
 
 
 @dataclass(frozen=True)
@@ -43,42 +48,50 @@ class MetricsLog:
     """Appends rows after `mark`. Later rows are dropped, since the run is about to repeat them."""
 
     def __init__(self, path: Path, unit: str, mark: Mark) -> None:
-        from tensorboardX import SummaryWriter
+        # SummaryWriter's thread would die on a full disk, and leave the run waiting for it.
+        from tensorboardX.event_file_writer import EventsWriter
 
         self._hash = hashlib.sha256(read_up_to(path, mark))
-        self._size, self._unit = mark.size, unit
-        self._file = path.open("ab")
-        self._file.truncate(mark.size)
-        for stale in path.parent.glob("events.out.tfevents.*"):
-            stale.unlink()
-        self._events = SummaryWriter(str(path.parent), flush_secs=10)
-        for row in read_rows(path):
-            self._mirror(row)
+        self._path, self._size, self._unit = path, mark.size, unit
+        with writing(path), ExitStack() as stack:
+            self._file = stack.enter_context(path.open("ab"))
+            self._file.truncate(mark.size)
+            for stale in path.parent.glob(f"{EVENTS}*"):
+                stale.unlink()
+            self._events = stack.enter_context(closing(EventsWriter(str(path.parent / "events"))))
+            for row in read_rows(path):
+                self._mirror(row)
+            self._open = stack.pop_all()
 
     def append(self, row: Metrics) -> None:
         line = f"{to_json(row)}\n".encode()
-        self._file.write(line)
-        self._file.flush()
+        with writing(self._path):
+            self._file.write(line)
+            self._file.flush()
+            self._mirror(json.loads(line))
+            self._events.flush()
         self._hash.update(line)
         self._size += len(line)
-        self._mirror(json.loads(line))
 
     def mark(self) -> Mark:
         """Where the log stands, once all of it is on the disk."""
-        os.fsync(self._file.fileno())
+        with writing(self._path):
+            os.fsync(self._file.fileno())
         return Mark(self._size, self._hash.hexdigest())
 
     def close(self) -> None:
-        self._events.close()
-        self._file.close()
+        with suppress(OSError):  # only what `append` has failed to write can be left
+            self._open.close()
 
     def _mirror(self, row: Metrics) -> None:
+        from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.proto.summary_pb2 import Summary
 
         values = [
             Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(row) if tag != self._unit
         ]
-        self._events.file_writer.add_summary(Summary(value=values), row[self._unit])
+        summary = Summary(value=values)
+        self._events.write_event(Event(wall_time=time.time(), step=row[self._unit], summary=summary))
 
 
 def _scalars(row: Metrics, prefix: str = "") -> Iterator[tuple[str, float]]:

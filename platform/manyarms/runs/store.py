@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from manyarms.experiment.errors import InputError
+from manyarms.experiment.errors import InputError, newer_format
 from manyarms.runs.files import write_atomically
 from manyarms_models.state import State
 
@@ -64,9 +64,7 @@ def read_state(path: Path) -> tuple[str, State]:
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError):
         raise damaged from None
     if newer:
-        raise InputError(
-            f"{path}: it has format {header['format']}, and this manyarms reads {FORMAT}. Upgrade it."
-        )
+        raise newer_format(path, header["format"], FORMAT)
     if not intact:
         raise damaged
 

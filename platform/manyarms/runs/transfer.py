@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from manyarms.runs.files import PARTIAL, write_atomically
+from manyarms.runs.files import PARTIAL, write_atomically, writing
+from manyarms.runs.metrics import EVENTS
 
 # A checkpoint refers to metrics rows, and a result vouches for everything else.
 _ORDER = {"metrics.jsonl": -1, "result.json": 1}
-_EVENTS = "events.out.tfevents."
 
 
 def read_files(folder: Path) -> dict[str, bytes]:
@@ -21,9 +21,10 @@ def read_files(folder: Path) -> dict[str, bytes]:
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     """In an order that leaves the folder fit to resume, wherever it is cut short."""
-    if any(name.startswith(_EVENTS) for name in files):
-        for stale in folder.glob(f"{_EVENTS}*"):
+    if any(name.startswith(EVENTS) for name in files):
+        for stale in folder.glob(f"{EVENTS}*"):
             stale.unlink()
     for name in sorted(files, key=lambda name: _ORDER.get(name, 0)):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with writing(folder):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / name, files[name])

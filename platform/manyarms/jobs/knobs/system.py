@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
-from manyarms.experiment.errors import InputError, RunError
+from manyarms.experiment.errors import InputError, RunError, newer_format
 from manyarms.jobs.knobs.control import Control, Setting, as_text
 from manyarms.jobs.knobs.shell import Shell, TrialFailed, variable_name
 from manyarms.runs.files import write_json
@@ -86,9 +86,7 @@ class System:
             raise InputError(
                 f"{path}: the file is damaged. Correct it by hand; nothing was changed."
             ) from None
-        raise InputError(
-            f"{path}: it has format {stored['format']}, and this manyarms reads {_FORMAT}. Upgrade it."
-        )
+        raise newer_format(path, stored["format"], _FORMAT)
 
     def rehearse(self, name: str) -> None:
         """Set a knob to its original value, to learn before any trial whether that can be done."""

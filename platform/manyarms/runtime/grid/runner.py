@@ -13,11 +13,11 @@ from typing import Any
 import ray
 from ray import tune
 
-from manyarms.experiment.errors import RunError
+from manyarms.experiment.errors import RunError, WriteError
 from manyarms.experiment.job import Result
 from manyarms.experiment.yaml_files import dump_yaml
 from manyarms.runs.checkpoint import Checkpoint
-from manyarms.runs.files import write_atomically, write_json
+from manyarms.runs.files import write_atomically, write_json, writing
 from manyarms.runs.folder import RunFolder
 from manyarms.runtime.connection import connected, environment
 from manyarms.runtime.grid import leaderboard
@@ -52,7 +52,9 @@ def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress
         bundles = [trial_bundles(trial.resources, trial.settings.workers > 0) for trial in plan.trials]
         for trial in known:
             _prepare_folder(trial, trial_folder(folder.path, trial))
-        _fit(plan, folder, bundles, _Watcher(plan, folder, interrupted, show), adaptive)
+        _fit(plan, folder, bundles, watcher := _Watcher(plan, folder, interrupted, show), adaptive)
+    if watcher.unwritable:
+        raise watcher.unwritable
     saved = replace(adaptive.saved if adaptive else saved, seconds=saved.seconds + time.monotonic() - began)
     saved.write(folder.checkpoint)
     if interrupted.is_set():
@@ -82,8 +84,9 @@ def _checked_listing(plan: GridPlan, folder: RunFolder) -> Checkpoint:
 
 
 def _prepare_folder(trial: TrialPlan, folder: RunFolder) -> None:
-    folder.checkpoint.parent.mkdir(parents=True, exist_ok=True)
-    (folder.path / ERROR_FILE).unlink(missing_ok=True)
+    with writing(folder.path):
+        folder.checkpoint.parent.mkdir(parents=True, exist_ok=True)
+        (folder.path / ERROR_FILE).unlink(missing_ok=True)
     write_atomically(folder.experiment, dump_yaml(trial.settings.resolved()).encode())
     if not folder.checkpoint.exists():
         Checkpoint(trial.settings.defining_values(), trial.fingerprint).write(folder.checkpoint)
@@ -149,11 +152,14 @@ class _Watcher(tune.Callback):
         self.interrupted, self._show, self._levels = interrupted, show, plan.tune.levels
         self._folders = [trial_folder(folder.path, trial) for trial in plan.trials]
         self.ended = {i for i, own in enumerate(self._folders) if status_of(own) in ("finished", "stopped")}
+        self.unwritable: WriteError | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tune.Callback, ()  # Tune pickles its configuration
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        if unwritable := trial.last_result.get("unwritable"):
+            self._give_up(WriteError(*unwritable))
         if not self.interrupted.is_set():
             reached = trial.last_result.get("level", 0)
             self._end(trial, STOPPED_FILE, str(sum(level < reached for level in self._levels)))
@@ -164,9 +170,16 @@ class _Watcher(tune.Callback):
     def _end(self, trial: Any, file: str, text: str) -> None:
         index = trial.config["index"]
         if status_of(self._folders[index]) == "unfinished":
-            write_atomically(self._folders[index].path / file, text.encode())
+            try:
+                write_atomically(self._folders[index].path / file, text.encode())
+            except WriteError as error:
+                self._give_up(error)
         self.ended.add(index)
         self._show(len(self.ended))
+
+    def _give_up(self, error: WriteError) -> None:
+        self.unwritable = error
+        self.interrupted.set()
 
 
 class _UntilInterrupted(tune.Stopper):

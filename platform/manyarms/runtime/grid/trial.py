@@ -14,7 +14,7 @@ from ray import tune
 from ray.train._internal.session import _TrainingResult
 
 from manyarms.experiment.budgets import milestones
-from manyarms.experiment.errors import InputError, RunError
+from manyarms.experiment.errors import InputError, RunError, WriteError
 from manyarms.experiment.shipping import Shipment
 from manyarms.runs.files import to_json
 from manyarms.runtime.actors import install
@@ -66,9 +66,20 @@ class GridTrial(tune.Trainable):
         self._rows = [json.loads(line) for line in self._files.get("metrics.jsonl", b"").split(b"\n")[:-1]]
         self._finished, self._failed = "result.json" in self._files, ERROR_FILE in self._files
         self._report = {"level": 0, "score": _WORST}
+        self._unwritable: tuple[Any, ...] | None = None
         return True
 
     def step(self) -> dict[str, Any]:
+        """A disk that is full is no fault of the trial's. The driver is told, and stops the grid."""
+        if self._unwritable is None:
+            try:
+                return self._step()
+            except WriteError as error:
+                cause = getattr(error, "cause", error)  # Ray wraps the keeper's
+                self._unwritable = (cause.errno, cause.strerror, cause.filename)
+        return self._report | {"unwritable": self._unwritable, "done": True}
+
+    def _step(self) -> dict[str, Any]:
         levels = self._context.plan.tune.levels
         level = next(level for level in levels if level > self._report["level"])
         last = level == levels[-1]
@@ -76,6 +87,8 @@ class GridTrial(tune.Trainable):
             return self._report | {"done": True}
         try:
             self._work_towards(level)
+        except WriteError:
+            raise
         except Exception as error:
             # Tune is told of a worst score, since a scheduler may wait for ever on a trial that raised.
             self._fail(error)

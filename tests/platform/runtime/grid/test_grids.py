@@ -225,3 +225,18 @@ def test_independent_knob_trials_run_as_ray_tasks(run):
     assert (result["best_config"], result["failed_trials"]) == ({"x": 5}, 1)
     assert result["best_readings"]["pid"] != os.getpid()
     assert [len(row["trials"]) for row in rows_of(result)] == [1, 2, 2, 2, 2]
+
+
+def test_a_folder_that_cannot_be_written_stops_the_grid_and_fails_no_trial():
+    def prepare_and_block(trial, folder, prepare=runner._prepare_folder):
+        prepare(trial, folder)
+        (folder.path / "metrics.jsonl").mkdir()
+
+    with (
+        mock.patch.object(runner, "_prepare_folder", prepare_and_block),
+        pytest.raises(RunError, match="metrics.jsonl: cannot be written"),
+    ):
+        manyarms.run(paying([1]), out="out", progress=False)
+    next(Path("out").glob("trials/*/metrics.jsonl")).rmdir()
+    assert not list(Path("out").rglob("error*"))
+    assert steps_by_pay(manyarms.resume("out", progress=False)) == {1: "finished"}
