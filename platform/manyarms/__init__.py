@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from manyarms.api import check, report, restore, resume, run, trainable
+    from manyarms.data.transitions.reading import read_transitions
     from manyarms.experiment.errors import InputError, RunError
     from manyarms.jobs.knobs.atune.pipe import atune_optimizer
+    from manyarms.jobs.offline.trainer import offline_trainer
     from manyarms.live.bandit import LiveBandit
     from manyarms.runs.federatedscope import export_federatedscope, import_federatedscope
     from manyarms.runs.saved import load, save
@@ -15,9 +17,20 @@ if TYPE_CHECKING:
     from manyarms_models.fedex import FedExPolicy, PFedExPolicy
     from manyarms_models.knobs import KnobEnv, KnobTuner, Options, Range, SpaceExhausted
     from manyarms_models.linear import DiscreteBandit, OnlineLinearRegression, ParametricBandit
+    from manyarms_models.offline import (
+        BehaviourCloning,
+        DiscreteBCQ,
+        DiscreteCQL,
+        OfflinePolicy,
+        OfflineSummary,
+        Transitions,
+    )
 
 __all__ = [
+    "BehaviourCloning",
+    "DiscreteBCQ",
     "DiscreteBandit",
+    "DiscreteCQL",
     "FedExPolicy",
     "InputError",
     "KnobEnv",
@@ -26,6 +39,8 @@ __all__ = [
     "LiveBandit",
     "NeuralDictionary",
     "NeuralDictionarySet",
+    "OfflinePolicy",
+    "OfflineSummary",
     "OnlineLinearRegression",
     "Options",
     "PFedExPolicy",
@@ -33,11 +48,14 @@ __all__ = [
     "Range",
     "RunError",
     "SpaceExhausted",
+    "Transitions",
     "atune_optimizer",
     "check",
     "export_federatedscope",
     "import_federatedscope",
     "load",
+    "offline_trainer",
+    "read_transitions",
     "report",
     "restore",
     "resume",
@@ -49,8 +67,10 @@ __all__ = [
 # Names load on first use, so that the command line starts without torch or Ray.
 _HOMES = {
     "manyarms.api": ("check", "report", "restore", "resume", "run", "trainable"),
+    "manyarms.data.transitions.reading": ("read_transitions",),
     "manyarms.experiment.errors": ("InputError", "RunError"),
     "manyarms.jobs.knobs.atune.pipe": ("atune_optimizer",),
+    "manyarms.jobs.offline.trainer": ("offline_trainer",),
     "manyarms.live.bandit": ("LiveBandit",),
     "manyarms.runs.federatedscope": ("export_federatedscope", "import_federatedscope"),
     "manyarms.runs.saved": ("load", "save"),
@@ -59,6 +79,14 @@ _HOMES = {
     "manyarms_models.fedex": ("FedExPolicy", "PFedExPolicy"),
     "manyarms_models.knobs": ("KnobEnv", "KnobTuner", "Options", "Range", "SpaceExhausted"),
     "manyarms_models.linear": ("DiscreteBandit", "OnlineLinearRegression", "ParametricBandit"),
+    "manyarms_models.offline": (
+        "BehaviourCloning",
+        "DiscreteBCQ",
+        "DiscreteCQL",
+        "OfflinePolicy",
+        "OfflineSummary",
+        "Transitions",
+    ),
 }
 
 

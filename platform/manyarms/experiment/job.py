@@ -54,6 +54,8 @@ class Job(ABC, Generic[_S]):
     """A digest of the data, by which `resume` knows that it has not changed."""
     description: str
     """One line on the data, as it was understood."""
+    status: str = ""
+    """A few words on how it is going, for the progress bar."""
     folder: Path
     """The run folder, set before `start`, for what must reach the disk in the middle of a step."""
 

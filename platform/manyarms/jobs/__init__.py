@@ -11,6 +11,7 @@ KINDS = {
     "evaluate": "manyarms.jobs.evaluate.job:EvaluateJob",
     "fedex": "manyarms.jobs.fedex.job:FedExJob",
     "knobs": "manyarms.jobs.knobs.job:KnobsJob",
+    "offline": "manyarms.jobs.offline.job:OfflineJob",
 }
 
 

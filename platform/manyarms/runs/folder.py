@@ -48,7 +48,7 @@ class RunFolder:
         """Claim `out`, which must be new or empty, or else a new folder under `runs/`."""
         text = dump_yaml(dict(experiment))
         try:
-            folder = cls((out or _new_folder(name)).resolve())
+            folder = cls((out or new_folder(name)).resolve())
             folder.path.mkdir(parents=True, exist_ok=True)
             if any(folder.path.iterdir()):
                 raise FileExistsError
@@ -127,7 +127,7 @@ class RunFolder:
             save(product, path)
 
 
-def _new_folder(name: str) -> Path:
+def new_folder(name: str) -> Path:
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     path, attempts = Path("runs", stem), itertools.count(2)
     path.parent.mkdir(exist_ok=True)

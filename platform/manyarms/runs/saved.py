@@ -11,6 +11,7 @@ from manyarms_models.episodic import NeuralDictionary, NeuralDictionarySet
 from manyarms_models.fedex import FedExPolicy, PFedExPolicy
 from manyarms_models.knobs import KnobTuner
 from manyarms_models.linear import DiscreteBandit, ParametricBandit
+from manyarms_models.offline import LearnerState, OfflinePolicy
 
 # The keys are written into files, so they never change.
 _LEARNERS: dict[str, Any] = {
@@ -19,6 +20,8 @@ _LEARNERS: dict[str, Any] = {
     "FedExPolicy": FedExPolicy,
     "PFedExPolicy": PFedExPolicy,
     "KnobTuner": KnobTuner,
+    "OfflinePolicy": OfflinePolicy,
+    "LearnerState": LearnerState,
     "NeuralDictionary": NeuralDictionary,
     "NeuralDictionarySet": NeuralDictionarySet,
 }

@@ -33,5 +33,5 @@ def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progres
                 run.checkpoint()
                 raise KeyboardInterrupt
             run.advance()
-            show(job.done)
+            show(job.done, job.status)
         return run.finish()

@@ -18,21 +18,21 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def showing_progress(name: str, unit: str, total: int, *, enabled: bool) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the amount done. A terminal gets a bar, a log a line now and then."""
+def showing_progress(name: str, unit: str, total: int, *, enabled: bool) -> Iterator[Callable[..., None]]:
+    """Gives a function to call with the amount done and a status. A terminal gets a bar, a log lines."""
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter
     columns = (TextColumn(name, markup=False), BarColumn(), MofNCompleteColumn(), TextColumn(f"{unit}s"))
-    bar = Progress(
-        *columns, TimeElapsedColumn(), TimeRemainingColumn(), console=console, disable=not (enabled and live)
-    )
-    task, printed = bar.add_task(name, total=total), time.monotonic()
+    after = (TimeElapsedColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False))
+    bar = Progress(*columns, *after, console=console, disable=not (enabled and live))
+    task, printed = bar.add_task("", total=total), time.monotonic()
 
-    def update(done: int) -> None:
+    def update(done: int, status: str = "") -> None:
         nonlocal printed
-        bar.update(task, completed=done)
+        bar.update(task, completed=done, description=status)
         if enabled and not live and (done >= total or time.monotonic() - printed >= _SECONDS_BETWEEN_LINES):
-            console.out(f"{name}: {done:,}/{total:,} {unit}s ({done / total:.0%})", highlight=False)
+            line = f"{name}: {done:,}/{total:,} {unit}s ({done / total:.0%}) {status}"
+            console.out(line.rstrip(), highlight=False)
             printed = time.monotonic()
 
     if bar.disable:

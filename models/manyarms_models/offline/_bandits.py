@@ -1,0 +1,83 @@
+"""The linear bandits as offline learners."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from manyarms_models.linear import DiscreteBandit, ParametricBandit
+from manyarms_models.offline._policy import OfflinePolicy
+from manyarms_models.offline._transitions import Transitions
+
+Bandit = DiscreteBandit | ParametricBandit
+
+
+def require_one_step(log: Transitions) -> None:
+    for row in np.flatnonzero(~(log.terminals | log.timeouts))[:1]:
+        raise ValueError(
+            f"a bandit learns from one-step logs, but the episode of transition {row} goes on. "
+            "Make every row terminal, or use CQL."
+        )
+
+
+class BanditLearner:
+    """Teaches a bandit the first `rows` rows that it is given, which are one pass over the log.
+
+    A row that it learnt twice would count as two, and leave the bandit surer than the log allows.
+
+    An action is an index into a `DiscreteBandit`'s arms. For a `ParametricBandit` an observation is every
+    candidate's features, end to end, and an action is the candidate.
+    """
+
+    def __init__(self, bandit: Bandit, log: Transitions, rows: int) -> None:
+        require_one_step(log)
+        if bandit.encoding is not None:
+            raise ValueError("the bandit was built from example contexts. Give it their length as features.")
+        self.bandit, self._rows_left = bandit, rows
+        if isinstance(bandit, DiscreteBandit):
+            self.actions, self.features = len(bandit.arms), bandit.features
+        else:
+            self.actions = max(1, log.observations.shape[1] // bandit.features)
+            self.features = self.actions * bandit.features
+            if self.features != log.observations.shape[1] or log.actions.max() >= self.actions:
+                raise ValueError(
+                    f"observations has {log.observations.shape[1]} values, and actions go up to "
+                    f"{log.actions.max()}. Each candidate needs the bandit's {bandit.features} features."
+                )
+
+    def update(self, batch: Transitions) -> dict[str, float]:
+        """The loss is the squared error of the rewards that it expected beforehand."""
+        bandit, x, rows = self.bandit, batch.observations, np.arange(len(batch))
+        new = slice(self._rows_left)
+        if isinstance(bandit, DiscreteBandit):
+            expected = (self._weights()[batch.actions] * x).sum(axis=1)
+            if self._rows_left:
+                bandit.learn(x[new], [bandit.arms[arm] for arm in batch.actions[new]], batch.rewards[new])
+        else:
+            played = x.reshape(len(batch), self.actions, -1)[rows, batch.actions]
+            expected = played @ self._weights()[0]
+            if self._rows_left:
+                bandit.learn(played[new], batch.rewards[new])
+        self._rows_left = max(0, self._rows_left - len(batch))
+        return {"loss": float(np.square(expected - batch.rewards).mean())}
+
+    def act(self, observations: ArrayLike) -> Any:
+        return self.policy().act(observations)
+
+    def policy(self) -> OfflinePolicy:
+        """The arm with the highest expected reward, with no exploration."""
+        weights = self._weights()
+        if isinstance(self.bandit, ParametricBandit):
+            weights = np.kron(np.eye(self.actions), weights)
+        layer = [weights.copy(), np.zeros(self.actions)]
+        return OfflinePolicy([layer], np.zeros(self.features), np.ones(self.features))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"posterior": self.bandit.regression.get_arrays(), "rows_left": self._rows_left}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.bandit.regression.set_arrays(state["posterior"])
+        self._rows_left = state["rows_left"]
+
+    def _weights(self) -> np.ndarray:
+        return self.bandit.regression.theta.numpy(force=True).reshape(-1, self.bandit.features)

@@ -1,0 +1,107 @@
+"""What every format's reader gives: arrays by role, not yet read or checked."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+
+from manyarms.experiment.errors import InputError, suggestion
+
+Role = Literal[
+    "observations",
+    "actions",
+    "rewards",
+    "next_observations",
+    "terminals",
+    "timeouts",
+    "dones",
+    "episode",
+    "step",
+]
+Naming: TypeAlias = Mapping[Role, str | Sequence[str]]
+"""The user's own names for some roles. A table's observations may be a list of columns."""
+
+VECTORS: tuple[Role, ...] = ("observations", "next_observations")
+FLAGS: tuple[Role, ...] = ("terminals", "timeouts", "dones")
+_REQUIRED: tuple[Role, ...] = ("observations", "actions", "rewards")
+
+NAMES: dict[Role, tuple[str, ...]] = {
+    "observations": ("observations", "observation", "obs", "states", "state"),
+    "actions": ("actions", "action", "act"),
+    "rewards": ("rewards", "reward", "rew"),
+    "next_observations": (
+        *("next_observations", "next_observation", "next_obs", "new_obs", "obs_next"),
+        *("next_states", "next_state"),
+    ),
+    "terminals": ("terminals", "terminal", "terminateds", "terminated", "terminations"),
+    "timeouts": ("timeouts", "timeout", "truncateds", "truncated", "truncations"),
+    "dones": ("dones", "done"),
+    "episode": ("episode", "episode_id", "eps_id"),
+    "step": ("step", "timestep", "t"),
+}
+
+PICKLE_ADVICE = (
+    "RLlib's compressed columns are pickles, and loading one can run any code. "
+    "Write the log again with output_compress_columns=[]."
+)
+
+
+class Rows(Protocol):
+    """An array that may still be on the disk. It is read once, in slices, from first to last."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive steps of a log."""
+
+    where: str
+    arrays: Mapping[Role, Rows]
+    names: Mapping[Role, str]
+    """What the file calls each."""
+    label: Callable[[int], str] = "row {}".format
+    """What the user would call one of its rows."""
+
+    def place(self, row: int) -> str:
+        return f"{self.where}, {self.label(row)}"
+
+
+def loose(name: object) -> str:
+    return "_".join(str(name).casefold().replace("-", " ").split())
+
+
+def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Role, str]:
+    """Which of the names in a file plays each role."""
+    spelled = {loose(name): name for name in present}
+    found: dict[Role, str] = {}
+    for role, wanted in naming.items():
+        if not isinstance(wanted, str):
+            raise InputError(
+                f"{where}: only a table's observations can be a list of columns. Give one {role}."
+            )
+        if wanted not in present and loose(wanted) not in spelled:
+            raise InputError(f"{where}: it has no {wanted}. {suggestion(wanted, map(str, present))}")
+        found[role] = wanted if wanted in present else spelled[loose(wanted)]
+    for role, usual in NAMES.items():
+        if free := [
+            spelled[name] for name in usual if name in spelled and spelled[name] not in found.values()
+        ]:
+            found.setdefault(role, free[0])
+    if "episode" not in found:
+        found.pop("step", None)  # it only orders the rows of an episode
+    for role in _REQUIRED:
+        if role not in found:
+            has = ", ".join(map(str, list(present)[:20])) or "nothing"
+            raise InputError(
+                f"{where}: it has no {role}, only {has}. Call them {' or '.join(NAMES[role][:3])}, "
+                f"or give their name in columns.{role}."
+            )
+    return found

@@ -1,0 +1,1 @@
+"""Training a policy from logged transitions: `job: offline`, and `offline_trainer` for Python."""

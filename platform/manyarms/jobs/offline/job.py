@@ -1,0 +1,161 @@
+"""The offline job."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from manyarms.data.transitions.checking import Fit
+from manyarms.data.transitions.reading import read_log
+from manyarms.envs.sequential import SequentialEnv
+from manyarms.experiment.errors import SettingError, blaming
+from manyarms.experiment.imports import Reference
+from manyarms.experiment.job import Job, Metrics, Resources, Result
+from manyarms.jobs.offline import report
+from manyarms.jobs.offline.judge import EnvJudge
+from manyarms.jobs.offline.learners import build_learner, check_learner, factory_of
+from manyarms.jobs.offline.plan import POLICY_FILE, Plan
+from manyarms.jobs.offline.recording import record
+from manyarms.jobs.offline.settings import OfflineSettings
+from manyarms.runs.saved import save
+from manyarms_models.devices import resolve_device
+from manyarms_models.offline import Bandit, Hooks, Schedule, Transitions, described, digest
+from manyarms_models.state import State
+
+
+class OfflineJob(Job[OfflineSettings]):
+    settings_type = OfflineSettings
+    unit = "update"
+    objectives: ClassVar = {"best_reward": "max"}
+    summary = staticmethod(report.summary)
+    verdict_on_winner = staticmethod(report.verdict_on_winner)
+    figures = staticmethod(report.figures)
+
+    def __init__(self, settings: OfflineSettings) -> None:
+        super().__init__(settings)
+        with blaming("device"):
+            resolve_device(settings.device)
+        self._env = None
+        if settings.env is not None:
+            self._env = SequentialEnv.load(
+                settings.env, settings.folder, settings.env_options, settings.max_episode_steps
+            )
+        log, actions = self._read()
+        schedule = Schedule(
+            settings.epochs,
+            settings.updates_per_epoch,
+            settings.batch_size,
+            settings.log_every,
+            settings.seed,
+        )
+        with blaming("batch_size"):
+            schedule.require_room(log.observations.shape[1])
+        with blaming("data"):
+            evaluation = settings.evaluation
+            self._plan = Plan.of(log, actions, schedule, self._env, evaluation.holdout, evaluation.gamma)
+        check_learner(settings, log, actions)
+        self._reward_metric = self._function("evaluation.reward_metric", evaluation.reward_metric)
+        self.total, self.fingerprint = schedule.updates, digest(log)
+        self.description = f"{described(log)}; {actions:,} actions"
+        self._judge: EnvJudge | None = None
+        self._ended = False
+
+    @property
+    def finished(self) -> bool:
+        return self._ended
+
+    def resources(self) -> Resources | None:
+        return super().resources() if self._env else None
+
+    def worker_resources(self, workers: int) -> Resources:
+        # A grid's trial without workers asks for its own place this way. Actors only play, on the CPU.
+        resources = super().worker_resources(workers)
+        return replace(resources, device="cpu") if self.settings.workers else resources
+
+    def start(self, state: State | None) -> None:
+        settings, plan = self.settings, self._plan
+        self._learner = build_learner(settings, plan.log, plan.actions)
+        with blaming("algorithm"):
+            self._trainee = plan.trainee(self._learner)
+        if self._env is not None:
+            factory, evaluation = factory_of(settings), settings.evaluation
+            self._judge = EnvJudge(
+                self._env,
+                settings.seed,
+                evaluation.episodes,
+                evaluation.confirm_episodes,
+                self.resources(),
+                on_each_actor=factory.load if factory else int,
+            )
+        hooks = Hooks(
+            save_fn=lambda policy: save(self._trainee.product(policy), self.folder / POLICY_FILE),
+            stop_fn=lambda best: settings.stop_reward is not None and best >= settings.stop_reward,
+            reward_metric=self._reward_metric,
+        )
+        self._training = plan.training(self._trainee, self._judge, hooks)
+        if state is not None:
+            self._training.set_state(state)
+        self._logged_reward = plan.logged_reward()
+        self._catch_up()
+
+    def step(self) -> Metrics:
+        row = self._training.step()
+        self._catch_up()
+        return row | {"logged_reward": self._logged_reward} if "epoch" in row else row
+
+    def get_state(self) -> State | None:
+        return self._training.get_state()
+
+    def result(self) -> Result:
+        outcome, algorithm = self._training.summary(), self.settings.algorithm
+        return {
+            "data": self.description,
+            "algorithm": algorithm.kind or algorithm.factory,
+            "best_reward": outcome.best_reward,
+            "best_reward_std": outcome.best_reward_std,
+            "best_epoch": outcome.best_epoch,
+            "confirmed_reward": outcome.confirmed_reward,
+            "confirmed_reward_std": outcome.confirmed_reward_std,
+            "logged_reward": self._logged_reward,
+            "evaluated_by": outcome.evaluated_by,
+            "epochs": outcome.evaluations[-1].epoch,
+            "updates": outcome.updates,
+            "ended_by": "stop_reward" if outcome.ended_by == "stop_fn" else outcome.ended_by,
+            "losses": outcome.losses,
+            "timing": {
+                "train_seconds": round(outcome.train_seconds, 3),
+                "evaluation_seconds": round(outcome.evaluation_seconds, 3),
+                "updates_per_second": round(outcome.updates_per_second, 1),
+                "hosts": self._judge.hosts() if self._judge else [],
+            },
+        }
+
+    def products(self) -> dict[str, Any]:
+        bandit = {"bandit.safetensors": self._learner} if isinstance(self._learner, Bandit) else {}
+        return {POLICY_FILE: self._trainee.product(self._training.best_policy)} | bandit
+
+    def close(self) -> None:
+        if self._judge is not None:
+            self._judge.close()
+
+    def _catch_up(self) -> None:
+        training = self._training
+        self.done, self.status, self._ended = training.updates, training.status, bool(training.ended_by)
+
+    def _read(self) -> tuple[Transitions, int]:
+        """The log, and the number of actions."""
+        settings, data, env = self.settings, self.settings.data, self._env
+        if env and data.actions not in (None, env.actions):
+            raise SettingError("data.actions", f"{env.name} has {env.actions}; remove it.")
+        if data.record is not None:
+            assert env is not None
+            act = self._function("data.record.policy", data.record.policy)
+            return record(env, data.record.steps, act, data.record.epsilon, data.record.seed), env.actions
+        assert data.transitions is not None
+        fit = Fit(env.name, env.features, env.actions) if env else Fit("data.actions", None, data.actions)
+        naming: Any = data.columns.model_dump(exclude_none=True) if data.columns else {}
+        step_limit = data.max_episode_steps or (env.step_limit if env else settings.max_episode_steps)
+        log = read_log(data.transitions, naming, step_limit, fit, one_step=settings.algorithm.is_bandit)
+        return log, fit.actions or int(log.actions.max()) + 1
+
+    def _function(self, key: str, text: str | None) -> Callable[..., Any] | None:
+        return None if text is None else Reference(key, text, self.settings.folder).load()

@@ -1,0 +1,73 @@
+"""Building the learner that an experiment names."""
+
+from typing import Any, cast
+
+from manyarms.experiment.errors import SettingError, blaming
+from manyarms.experiment.imports import Reference
+from manyarms.jobs.offline.settings import OfflineSettings
+from manyarms_models.devices import resolve_device
+from manyarms_models.linear import DiscreteBandit, Kind, check_size
+from manyarms_models.offline import (
+    Bandit,
+    BehaviourCloning,
+    DiscreteBCQ,
+    DiscreteCQL,
+    Trainee,
+    Transitions,
+    checked_widths,
+    require_one_step,
+)
+from manyarms_models.seeding import seeded_globals
+
+_NEURAL: dict[Any, Any] = {"bc": BehaviourCloning, "cql": DiscreteCQL, "bcq": DiscreteBCQ}
+
+
+def factory_of(settings: OfflineSettings) -> Reference | None:
+    text = settings.algorithm.factory
+    return None if text is None else Reference("algorithm.factory", text, settings.folder)
+
+
+def check_learner(settings: OfflineSettings, log: Transitions, actions: int) -> None:
+    """Raise what `build_learner` would. Ours are not built for this, since that would claim the GPU."""
+    algorithm, features = settings.algorithm, log.observations.shape[1]
+    if algorithm.factory is not None:
+        build_learner(settings.model_copy(update={"device": "cpu"}), log, actions)
+    elif algorithm.is_bandit:
+        with blaming("algorithm.kind"):
+            require_one_step(log)
+            check_size(actions, features)
+    else:
+        with blaming("algorithm.hidden"):
+            checked_widths(features, algorithm.hidden, actions)
+
+
+def build_learner(settings: OfflineSettings, log: Transitions, actions: int) -> Any:
+    algorithm, features, seed = settings.algorithm, log.observations.shape[1], settings.seed
+    with blaming("device"):
+        device = resolve_device(settings.device)
+    if (factory := factory_of(settings)) is not None:
+        with seeded_globals(seed, device):
+            offered = {"actions": actions, "features": features, "transitions": log, "seed": seed}
+            return _checked(factory.call(algorithm.options, "algorithm.options", **offered, device=device))
+    arguments: dict[str, Any] = algorithm.arguments() | {"seed": seed, "device": device}
+    with blaming("algorithm"):
+        if algorithm.is_bandit:
+            return DiscreteBandit(actions, features, kind=cast(Kind, algorithm.kind), **arguments)
+        return _NEURAL[algorithm.kind](
+            actions, log.observations if algorithm.standardize else features, **arguments
+        )
+
+
+def _checked(learner: Any) -> Any:
+    if isinstance(learner, Bandit):
+        return learner
+    with blaming("algorithm.factory"):
+        trainee = Trainee.of(learner)
+        if not trainee.storable:
+            raise SettingError(
+                "algorithm.factory",
+                "the learner needs state_dict() and load_state_dict(state), so that it can be stored.",
+            )
+        trainee.get_state()
+        trainee.policy()
+    return learner

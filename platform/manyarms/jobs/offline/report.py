@@ -1,0 +1,80 @@
+"""The summary and the figures of an offline run."""
+
+from manyarms.experiment.figures import Figure, Lines, Listing
+from manyarms.experiment.job import Metrics, Result
+
+_LOGGED = "the log's own episodes"
+_MOST_EPOCHS_LISTED = 50
+
+
+def summary(result: Result) -> dict[str, str]:
+    played = result["evaluated_by"] == "env"
+    epoch = f"epoch {result['best_epoch']} of {result['epochs']}"
+    fresh = "fresh episodes" if played else "other held-out episodes"
+    lines = {
+        "Data": result["data"],
+        "Training": f"{result['algorithm']}, {result['updates']:,} updates",
+        "Best reward": f"{_spread(result, 'best_reward')}, at {epoch}",
+        "Confirmed": f"{_spread(result, 'confirmed_reward')}, on {fresh}",
+        "In the log": _number(result["logged_reward"]),
+    }
+    if not played:
+        lines["Note"] = "With no env, rewards are discounted estimates, by fitted Q evaluation."
+    if result["ended_by"] == "stop_reward":
+        lines["Stopped"] = "It reached stop_reward."
+    elif result["ended_by"] == "nan_loss":
+        lines["Warning"] = f"A loss was NaN or infinite at update {result['updates']:,}, so training stopped."
+    return lines
+
+
+def verdict_on_winner(result: Result) -> dict[str, str]:
+    return {label: text for label, text in summary(result).items() if label in ("Confirmed", "Warning")}
+
+
+def figures(rows: list[Metrics]) -> list[Figure]:
+    evaluations, trained = [row for row in rows if "epoch" in row], [row for row in rows if row.get("losses")]
+    best_epoch, best_reward = rows[-1]["best_epoch"], rows[-1]["best_reward"]
+    shown: list[Figure] = [
+        Lines(
+            "Evaluation reward",
+            "The greedy policy's mean return. Epoch 0 is before any training. The star is the policy kept.",
+            "epoch",
+            "mean return",
+            [row["epoch"] for row in evaluations],
+            {
+                "policy": [row["reward"] for row in evaluations],
+                _LOGGED: [row["logged_reward"] for row in evaluations],
+            },
+            (_LOGGED,),
+            marks={} if best_reward is None else {f"best: epoch {best_epoch}": (best_epoch, best_reward)},
+        )
+    ]
+    if trained:
+        losses = {name: [row["losses"].get(name) for row in trained] for name in trained[-1]["losses"]}
+        caption = (
+            "Each is the mean of the last 100 updates. A Q-learner's loss often rises as its values grow."
+        )
+        shown.append(Lines("Losses", caption, "update", "loss", [row["update"] for row in trained], losses))
+    if len(evaluations) <= _MOST_EPOCHS_LISTED:
+        cells = [
+            (
+                str(row["epoch"]),
+                f"{row['update']:,}",
+                _spread(row, "reward"),
+                "best" * (row["epoch"] == best_epoch),
+            )
+            for row in evaluations
+        ]
+        caption = "The deviation is that of single episodes."
+        shown.append(Listing("Evaluations", caption, ("epoch", "updates", "mean return", "kept"), cells))
+    return shown
+
+
+def _spread(values: Metrics, key: str) -> str:
+    return f"{_number(values[key])} ± {_number(values[f'{key}_std'], 3)}"
+
+
+def _number(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return "nan"
+    return f"{value:,.0f}" if abs(value) >= 10**digits else f"{value:.{digits}g}"

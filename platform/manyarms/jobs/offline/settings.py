@@ -1,0 +1,145 @@
+"""The keys of an offline experiment."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+
+from manyarms.data.transitions.checking import MOST_ACTIONS
+from manyarms.data.transitions.reading import files_in
+from manyarms.experiment.errors import SettingError
+from manyarms.experiment.settings import Block, Count, JobSettings, locate
+from manyarms.jobs.offline.judge import MOST_EPISODES
+
+Kind = Literal["bc", "cql", "bcq", "ucb", "thompson", "greedy"]
+Episodes = Annotated[int, Field(ge=1, le=MOST_EPISODES)]
+
+_NETWORK = ("hidden", "lr", "standardize")
+_Q_LEARNING = (*_NETWORK, "gamma", "target_sync", "reward_scale")
+_KEYS_BY_KIND: dict[Kind | None, tuple[str, ...]] = {
+    "bc": _NETWORK,
+    "cql": (*_Q_LEARNING, "alpha"),
+    "bcq": (*_Q_LEARNING, "threshold"),
+    "ucb": ("alpha", "ridge"),
+    "thompson": ("alpha", "ridge"),
+    "greedy": ("ridge",),
+    None: (),
+}
+
+
+def _locate_log(path: Path, info: ValidationInfo) -> Path:
+    """A worker that lacks a folder is sent the files in it."""
+    located, files = locate(path, info), (info.context or {}).get("files", set())
+    if located.is_dir():
+        files.discard(located)
+        files.update(files_in(located))
+    return located
+
+
+class Recording(Block):
+    steps: Count = 20_000
+    policy: str | None = None
+    epsilon: float = Field(0.0, ge=0, le=1)
+    seed: int = Field(0, ge=0)
+
+
+class Columns(Block):
+    observations: str | list[str] | None = None
+    actions: str | None = None
+    rewards: str | None = None
+    next_observations: str | list[str] | None = None
+    terminals: str | None = None
+    timeouts: str | None = None
+    dones: str | None = None
+    episode: str | None = None
+    step: str | None = None
+
+
+class OfflineData(Block):
+    transitions: Annotated[Path, AfterValidator(_locate_log)] | None = None
+    record: Recording | None = None
+    columns: Columns | None = None
+    actions: int | None = Field(None, ge=1, le=MOST_ACTIONS)
+    max_episode_steps: Count | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        self.require_one_of("transitions", "record")
+        if self.record is not None:
+            self.forbid(
+                "columns", "max_episode_steps", because="it describes a file, and this log is recorded"
+            )
+        return self
+
+
+class Algorithm(Block):
+    kind: Kind | None = None
+    factory: str | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+    hidden: list[Count] = Field(default_factory=lambda: [64, 64])
+    lr: float = Field(1e-3, gt=0)
+    standardize: bool = True
+    gamma: float = Field(0.99, ge=0, le=1)
+    target_sync: Count = 100
+    reward_scale: float = Field(1.0, gt=0)
+    alpha: float | None = Field(None, ge=0)
+    threshold: float = Field(0.3, ge=0, le=1)
+    ridge: float = Field(1.0, gt=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _cql_by_default(cls, given: Any) -> Any:
+        unnamed = isinstance(given, dict) and given.get("kind") is None and given.get("factory") is None
+        return given | {"kind": "cql"} if unnamed else given
+
+    @model_validator(mode="after")
+    def _one_learner(self) -> Self:
+        self.require_one_of("kind", "factory")
+        if self.kind is not None:
+            self.forbid("options", because="only a factory takes options")
+        unused = {key for keys in _KEYS_BY_KIND.values() for key in keys} - set(_KEYS_BY_KIND[self.kind])
+        because = f"{self.kind} does not use it" if self.kind else "a factory is given only its options"
+        self.warn_if_changed(*unused, because=because)
+        return self
+
+    @property
+    def is_bandit(self) -> bool:
+        return self.kind in ("ucb", "thompson", "greedy")
+
+    def arguments(self) -> dict[str, Any]:
+        """The keywords for this kind's constructor."""
+        return self.model_dump(include=set(_KEYS_BY_KIND[self.kind]) - {"standardize"}, exclude_none=True)
+
+
+class EvaluationSettings(Block):
+    episodes: Episodes = 10
+    confirm_episodes: Episodes = 30
+    holdout: float = Field(0.3, gt=0, lt=1)
+    gamma: float = Field(0.99, ge=0, le=0.9999)
+    reward_metric: str | None = None
+
+
+class OfflineSettings(JobSettings):
+    data: OfflineData
+    env: str | None = None
+    env_options: dict[str, Any] = Field(default_factory=dict)
+    max_episode_steps: Count | None = None
+    algorithm: Algorithm = Algorithm()
+    epochs: Count = 5
+    updates_per_epoch: Count = 1000
+    batch_size: Count = 64
+    log_every: Count = 100
+    evaluation: EvaluationSettings = EvaluationSettings()
+    stop_reward: float | None = None
+
+    @model_validator(mode="after")
+    def _env_where_needed(self) -> Self:
+        if self.env is not None:
+            self.evaluation.warn_if_changed("holdout", "gamma", because="policies are played in the env")
+            return self
+        if self.data.record is not None:
+            raise SettingError("data.record", "it plays the environment, so name one in env.")
+        self.forbid("env_options", because="there is no env")
+        self.evaluation.warn_if_changed("episodes", "confirm_episodes", because="there is no env to play")
+        self.warn_if_changed("workers", because="actors only play episodes, and there is no env")
+        return self

@@ -1,0 +1,183 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import huber, log_softmax
+
+import manyarms
+from manyarms import BehaviourCloning, DiscreteBCQ, DiscreteCQL, OfflinePolicy, Transitions
+from manyarms_models.offline import FittedQ, HeldOutJudge, Trainee
+from manyarms_models.offline._trainee import restored, stored
+from manyarms_models.offline._transitions import Batches
+from tests.offline import CELLS, LENGTH, Always, corridor_log
+from tests.support import needs_cuda
+
+LEARNERS = [BehaviourCloning, DiscreteCQL, DiscreteBCQ]
+SMALL = {"hidden": [16], "lr": 0.02, "seed": 0}
+
+
+def trained(learner, log, updates):
+    batches = Batches(log, np.arange(len(log)), 128, seed=0)
+    for number in range(updates):
+        learner.update(batches[number])
+    return learner
+
+
+def random_batch(rows=50):
+    rng = np.random.default_rng(1)
+    seen, following = rng.normal(size=(2, rows, 3)).astype(np.float32)
+    ending = rng.integers(3, size=rows)
+    rewards = rng.normal(size=rows).astype(np.float32)
+    return Transitions(seen, rng.integers(4, size=rows), rewards, following, ending == 1, ending == 2)
+
+
+def linear(state, prefix, x):
+    return x @ state[f"{prefix}0.weight"].numpy().T + state[f"{prefix}0.bias"].numpy()
+
+
+@pytest.mark.parametrize("kind", [DiscreteCQL, DiscreteBCQ])
+def test_the_losses_are_those_of_the_papers(kind):
+    batch, rows = random_batch(), np.arange(50)
+    own = {"alpha": 0.7} if kind is DiscreteCQL else {"threshold": 0.6}
+    learner = trained(kind(4, 3, hidden=[], lr=0.1, gamma=0.9, reward_scale=2, seed=0, **own), batch, 3)
+    networks, target = learner.state_dict()["networks"], learner.state_dict()["target"]
+    q, next_q = (linear(networks, "q.", x) for x in (batch.observations, batch.next_observations))
+    if kind is DiscreteCQL:
+        extra = 0.7 * -log_softmax(q, axis=1)[rows, batch.actions].mean()
+    else:
+        logits = linear(networks, "behaviour.", batch.observations)
+        extra = -log_softmax(logits, axis=1)[rows, batch.actions].mean() + 0.01 * np.mean(logits**2)
+        chances = np.exp(linear(networks, "behaviour.", batch.next_observations))
+        next_q[chances / chances.max(axis=1, keepdims=True) < 0.6] = -np.inf
+    assert learner.act(batch.next_observations).tolist() == next_q.argmax(axis=1).tolist()
+    future = linear(target, "", batch.next_observations)[rows, next_q.argmax(axis=1)]
+    # A time-out bootstraps, and a terminal does not.
+    td = huber(
+        1, q[rows, batch.actions] - 2 * batch.rewards - 0.9 * np.where(batch.terminals, 0, future)
+    ).mean()
+
+    losses = learner.update(batch)
+    assert (losses["td"], losses["loss"]) == pytest.approx((td, td + extra), rel=1e-5)
+
+
+def test_q_learners_improve_on_a_log_that_mostly_gives_up_while_cloning_copies_it():
+    log = corridor_log(onward=0.45, episodes=600)
+    q_learners = [
+        DiscreteCQL(2, 4, alpha=0.1, target_sync=10, **SMALL),
+        DiscreteBCQ(2, 4, target_sync=10, **SMALL),
+    ]
+    for learner in q_learners:
+        assert trained(learner, log, 150).act(CELLS).tolist() == [1] * LENGTH
+    assert trained(BehaviourCloning(2, 4, **SMALL), corridor_log(onward=0.3), 50).act(CELLS[0]) == 0
+
+
+def test_standardised_observations_may_have_any_units():
+    log = corridor_log(50)
+    moved = replace(
+        log, observations=log.observations * 1e4 + 5e4, next_observations=log.next_observations * 1e4 + 5e4
+    )
+    losses = [
+        trained(DiscreteCQL(2, each.observations, **SMALL), each, 5).update(each) for each in (log, moved)
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", LEARNERS)
+def test_a_stored_learner_goes_on_exactly_and_a_saved_policy_acts_the_same(kind):
+    batch, sync = random_batch(), {} if kind is BehaviourCloning else {"target_sync": 4}
+    first, second = trained(kind(4, batch.observations, seed=1, **sync), batch, 6), kind(4, 3, seed=2, **sync)
+    Trainee.of(second).set_state(Trainee.of(first).get_state())
+    policy = first.policy()
+    before = policy.act(batch.observations).tolist()
+    manyarms.save(policy, "policy")
+    assert [first.update(batch) for _ in range(20)] == [second.update(batch) for _ in range(20)]
+    assert policy.act(batch.observations).tolist() == before != first.act(batch.observations).tolist()
+    loaded = manyarms.load("policy")
+    assert isinstance(loaded, OfflinePolicy)
+    assert [loaded.act(row.tolist()) for row in batch.observations] == before
+
+
+@needs_cuda
+@pytest.mark.parametrize("kind", LEARNERS)
+def test_a_gpu_gives_the_losses_of_the_cpu(kind):
+    batch = random_batch()
+    here, there = (trained(kind(4, 3, seed=0, device=device), batch, 5) for device in ("cpu", "cuda"))
+    assert there.update(batch) == pytest.approx(here.update(batch), rel=1e-3)
+    Trainee.of(here).set_state(Trainee.of(there).get_state())
+    assert here.act(batch.observations).tolist() == there.act(batch.observations).tolist()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"actions": 0}, "actions is 0"),
+        ({"features": [[1.0, np.nan]]}, "finite observations"),
+        ({"hidden": 64}, "list of widths"),
+        ({"hidden": [10**6, 10**6]}, "weights, over"),
+        ({"lr": 0}, "lr is 0"),
+        ({"gamma": 1.5}, "gamma is 1.5"),
+        ({"alpha": -1}, "alpha is -1"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        DiscreteCQL(**{"actions": 2, "features": 3} | arguments)
+
+
+@pytest.mark.parametrize("observation", [[1, 2], [1, 2, np.nan], ["a", "b", "c"], np.zeros((2, 2, 3))])
+def test_a_policy_refuses_what_is_no_observation(observation):
+    with pytest.raises(ValueError, match="observations"):
+        BehaviourCloning(2, 3).policy().act(observation)
+
+
+def test_a_state_dict_keeps_its_types_and_refuses_objects():
+    state = {0: (torch.ones(2, dtype=torch.bfloat16), torch.tensor(3)), "list": [np.arange(2), None, "x"]}
+    assert repr(restored(stored(state))) == repr(state)
+    with pytest.raises(ValueError, match="holds a Generator. Nothing is pickled"):
+        stored({"rng": np.random.default_rng()})
+
+
+def test_batches_are_whole_shuffled_passes_whatever_was_drawn_before():
+    log = replace(random_batch(10), actions=np.arange(10))
+    batches = Batches(log, np.arange(3, 10), 4, seed=5)
+    passes = np.concatenate([batches[number].actions for number in range(7)]).reshape(4, 7)
+    assert (np.sort(passes) == np.arange(3, 10)).all()
+    assert len({tuple(order) for order in passes}) == 4
+    assert Batches(log, np.arange(3, 10), 4, seed=5)[5].actions.tolist() == passes.ravel()[20:24].tolist()
+
+
+def fitted(log, gamma=0.9, actions=2):
+    return FittedQ(log, actions, gamma, np.random.default_rng(0))
+
+
+def test_fitted_q_evaluation_finds_the_values_of_policies_that_did_not_make_the_log():
+    estimator = fitted(corridor_log(2000), actions=3)
+    assert estimator.values(Always(1)) == pytest.approx(0.9 ** (LENGTH - 1), abs=0.01)
+    assert estimator.values(Always(0)) == pytest.approx(0.1, abs=0.01)
+    assert (estimator.values(Always(2)) == 0).all()  # never logged, so it has the lowest value
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        estimator.values(Always(3))
+
+
+def test_fitted_q_evaluation_looks_past_a_time_out_but_not_a_terminal():
+    ends, ones = np.arange(100) % 2 == 1, np.ones((100, 1), np.float32)
+    log = Transitions(ones, np.zeros(100, int), -ones[:, 0], ones, np.zeros(100, bool), ends)
+    assert fitted(log).values(Always(0)) == pytest.approx(-10, rel=0.01)
+    # Half of the steps end the episode.
+    ending = replace(log, terminals=ends, timeouts=log.terminals)
+    assert fitted(ending).values(Always(0)) == pytest.approx(-1 / (1 - 0.45), rel=0.01)
+
+
+def test_whole_episodes_are_held_out_and_the_confirming_ones_choose_nothing():
+    log = corridor_log(100)
+    judge = HeldOutJudge(log, 2, holdout=0.4, gamma=0.9, seed=0)
+    parts = [judge.training_rows, judge._selecting, judge._confirming]
+    assert sorted(np.concatenate(parts)) == list(range(len(log)))
+    episodes = np.cumsum(log.terminals) - log.terminals
+    assert [len(set(episodes[rows])) for rows in parts] == [60, 20, 20]
+    log.rewards[judge._confirming] += 5
+    assert judge.returns(Always(0), fresh=False) == pytest.approx(0.1, abs=0.05)
+    assert judge.returns(Always(0), fresh=True) == pytest.approx(5.1, abs=0.05)
+    with pytest.raises(ValueError, match="it takes three"):
+        HeldOutJudge(corridor_log(2), 2, 0.3, 0.9, 0)

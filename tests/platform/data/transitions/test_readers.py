@@ -1,0 +1,362 @@
+import gzip
+import io
+import json
+import os
+import pickle
+import re
+import tracemalloc
+import zipfile
+from base64 import b64encode
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+import h5py
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_equal
+
+from manyarms import InputError, read_transitions
+from manyarms.data.transitions import checking, json_lines, parquet
+from tests.support import outside_data
+
+RLLIB = {
+    "observations": "obs",
+    "next_observations": "new_obs",
+    "terminals": "terminateds",
+    "timeouts": "truncateds",
+}
+EPISODES = st.lists(st.tuples(st.integers(1, 5), st.booleans()), min_size=1, max_size=4)
+
+
+def make_log(episodes=((3, True), (2, False), (4, True)), features=2):
+    """From each episode's length, and whether it reaches a terminal state."""
+    rng = np.random.default_rng(len(episodes))
+    seen = [rng.normal(size=(length + 1, features)).astype(np.float32) for length, _ in episodes]
+    last = np.concatenate([np.arange(length) == length - 1 for length, _ in episodes])
+    terminal = np.concatenate([[ending] * length for length, ending in episodes])
+    return {
+        "observations": np.concatenate([states[:-1] for states in seen]),
+        "actions": rng.integers(3, size=len(last)),
+        "rewards": rng.normal(size=len(last)).astype(np.float32),
+        "next_observations": np.concatenate([states[1:] for states in seen]),
+        "terminals": last & terminal,
+        "timeouts": last & ~terminal,
+    }
+
+
+def as_lists(log):
+    return {RLLIB.get(name, name): array.tolist() for name, array in log.items()}
+
+
+def as_frame(log):
+    columns = {}
+    for name, array in log.items():
+        wide = {f"{RLLIB[name]}_{i}": column for i, column in enumerate(array.T)} if array.ndim == 2 else {}
+        columns |= wide or {name: array}
+    return pd.DataFrame(columns)
+
+
+def write_npz(path, log, convert=np.asarray):
+    with path.open("wb") as file:
+        np.savez_compressed(file, **{name: convert(array) for name, array in log.items()})
+
+
+def write_hdf5(path, log):
+    with h5py.File(path, "w") as file:
+        file.update(log)
+
+
+def write_minari(path, log):
+    starts = np.flatnonzero(log["terminals"] | log["timeouts"])[:-1] + 1
+    with h5py.File(path, "w") as file:
+        for number, rows in enumerate(
+            np.split(np.arange(len(log["actions"])), starts), 8
+        ):  # 10 sorts before 8
+            file.create_group(f"episode_{number}").update(
+                observations=np.vstack([log["observations"][rows], log["next_observations"][rows[-1]]]),
+                actions=log["actions"][rows],
+                rewards=log["rewards"][rows],
+                terminations=log["terminals"][rows],
+                truncations=log["timeouts"][rows],
+            )
+
+
+def batches_of(log):
+    return [as_lists({k: v[at : at + 4] for k, v in log.items()}) for at in range(0, len(log["actions"]), 4)]
+
+
+def write_lines(path, records):
+    path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+
+
+WRITERS = {
+    "npz": write_npz,
+    "npz of doubles, by column": lambda path, log: write_npz(
+        path, log, lambda a: np.asfortranarray(a, float)
+    ),
+    "hdf5": write_hdf5,
+    "minari": write_minari,
+    "json batches": lambda path, log: write_lines(path, batches_of(log)),
+    "json policies": lambda path, log: write_lines(
+        path, ({"policy_batches": {"p": b}} for b in batches_of(log))
+    ),
+    "json steps": lambda path, log: write_lines(path, pa.table(as_lists(log)).to_pylist()),
+    "parquet lists": lambda path, log: pq.write_table(pa.table(as_lists(log)), path),
+    "parquet batches": lambda path, log: pq.write_table(pa.Table.from_pylist(batches_of(log)), path),
+    "parquet columns": lambda path, log: as_frame(log).iloc[:, ::-1].to_parquet(path),
+    "csv": lambda path, log: as_frame(log).iloc[:, ::-1].to_csv(path, sep=";", decimal=","),
+    "csv lists": lambda path, log: pd.DataFrame(as_lists(log)).to_csv(path),
+}
+each_format = pytest.mark.parametrize("form", WRITERS)
+
+
+def written(form, log):
+    WRITERS[form](path := Path("log"), log)
+    return path
+
+
+def refused(source, message, **options):
+    with pytest.raises(InputError, match=re.escape(message)):
+        read_transitions(source, **options)
+
+
+@each_format
+@settings(max_examples=6)
+@given(episodes=EPISODES, features=st.sampled_from([1, 3, 11]))
+def test_every_format_reads_back_wherever_its_blocks_are_cut(form, episodes, features):
+    log = make_log(episodes, features if form[:3] != "csv" else min(features, 3))
+    with (
+        mock.patch.object(checking, "_BLOCK_BYTES", 50),
+        mock.patch.object(parquet, "_VALUES_AT_ONCE", 30),
+        mock.patch.object(json_lines, "_SINGLE_STEPS_AT_ONCE", 3),
+    ):
+        read = vars(read_transitions(written(form, log)))
+    assert_equal(read, log)
+    assert [array.dtype for array in read.values()] == [array.dtype for array in log.values()]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("form", ["npz", "json batches", "json steps", "parquet lists", "csv lists"])
+def test_damage_is_read_or_refused(form):
+    content, rng = written(form, make_log()).read_bytes(), np.random.default_rng(0)
+    for _ in range(25):
+        at, length = rng.integers(len(content)), rng.integers(4)
+        patch = bytes(rng.choice(list(b'\0\xff[]{},"-e9.\n'), length).tolist())
+        Path("log").write_bytes(content[:at] + patch + content[at + length :] if length else content[:at])
+        with suppress(InputError):
+            log = read_transitions("log")
+            assert np.isfinite(log.observations).all()
+            assert {len(array) for array in vars(log).values()} == {len(log)}
+
+
+@pytest.mark.parametrize(
+    ("form", "place"),
+    [
+        ("npz", "row 5: observations[1] is nan"),
+        ("hdf5", "row 5: observations[1] is nan"),
+        ("minari", "episode_10, row 0: observations[1] is nan"),
+        ("json batches", "line 2, row 1: obs[1] is nan"),
+        ("json steps", "line 6: obs[1] is nan"),
+        ("parquet lists", "row 6: obs[1] is nan"),
+        ("parquet batches", "row 2: obs[1] is nan"),
+        ("csv", "row 7: obs_1 is empty"),
+        ("csv lists", "row 7: obs[1] is 'nan'"),
+    ],
+)
+def test_a_nan_is_named_as_the_format_counts(form, place):
+    log = make_log()
+    log["observations"][5, 1] = np.nan
+    refused(written(form, log), f"log, {place}")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rewards": np.ones(8)}, "row 8: rewards has 8 rows, but observations has 9"),
+        ({"rewards": np.r_[np.ones(8), 1e39]}, "row 8: rewards is 1e+39"),
+        ({"rewards": np.ones((9, 2))}, "rewards has the shape (2,)"),
+        ({"rewards": 1.0}, "rewards is one value"),
+        ({"rewards": [1] * 8 + ["x"]}, "row 8: rewards is 'x'; it must be a number"),
+        ({"observations": [[1, 2]] * 8 + [[1]]}, "row 8: observations is [1]; it must be of the shape (2,)"),
+        ({"observations": np.ones((9, 2, 2))}, "Flatten it"),
+        (
+            {"next_observations": np.ones((9, 3))},
+            "next_observations has the shape (3,), but the observations",
+        ),
+        ({"actions": np.arange(9) / 2}, "row 1: actions is 0.5. Only discrete actions"),
+        ({"actions": np.ones((9, 6))}, "continuous actions are not"),
+        ({"actions": 3 - np.arange(9)}, "row 4: actions is -1"),
+        ({"actions": np.full(9, 2**63, np.uint64)}, "Actions are numbered within 0 to 99,999"),
+        ({"terminals": np.arange(9)}, "row 2: terminals is 2"),
+        ({"episode": [1] * 8 + [None]}, "row 8: episode is None"),
+        ({"episode": np.ones(9), "t": np.arange(9) / 2}, "row 1: t is 0.5"),
+        ({"actions": None}, "it has no actions, only observations, rewards"),
+        ({"terminals": None, "timeouts": None}, "nothing says where its episodes end"),
+    ],
+)
+def test_faulty_arrays_are_named(changes, message):
+    refused({name: array for name, array in (make_log() | changes).items() if array is not None}, message)
+
+
+def without(log, *names):
+    return {name: array for name, array in log.items() if name not in names}
+
+
+def endings(source, **options):
+    log = read_transitions(source, **options)
+    return np.flatnonzero(log.terminals).tolist(), np.flatnonzero(log.timeouts).tolist()
+
+
+def test_how_episodes_end():
+    log = make_log([(4, False), (2, True), (4, False), (3, False)])
+    log["timeouts"][-1] = False  # the log simply stops
+    expected, dones = ([5], [3, 9, 12]), log["terminals"] | log["timeouts"]
+    assert endings(log) == expected
+    assert endings(log | {"timeouts": dones}) == expected  # with both flags, termination wins
+    assert endings(without(log, "terminals") | {"dones": dones}) == expected
+    assert endings(without(log, "timeouts") | {"dones": dones}) == expected
+    assert endings(without(log, "timeouts")) == expected  # the observations jump
+    assert endings(without(log, "timeouts", "next_observations"), max_episode_steps=4) == expected
+    only_dones = without(log, "terminals", "timeouts") | {"dones": dones}
+    assert endings(only_dones, max_episode_steps=4) == expected
+    assert endings(only_dones, max_episode_steps=5) == ([3, 5, 9], [12])
+    refused(only_dones, "ends in transition 3 has 4 steps, over the limit of 3", max_episode_steps=3)
+
+
+def test_without_next_observations_no_step_is_lost_or_joined_to_another_episode():
+    log = make_log()
+    read, last = read_transitions(without(log, "next_observations")), log["terminals"] | log["timeouts"]
+    assert_equal(
+        read.next_observations, np.where(last[:, None], log["observations"], log["next_observations"])
+    )
+    assert_equal(without(vars(read), "next_observations"), without(log, "next_observations"))
+
+
+@settings(max_examples=15)
+@given(EPISODES, st.randoms(use_true_random=False))
+def test_shuffled_rows_are_put_back_by_episode_and_step(episodes, random):
+    log = make_log(episodes)
+    steps = [(f"e{number}", step) for number, (length, _) in enumerate(episodes) for step in range(length)]
+    firsts = [row for row, (_, step) in enumerate(steps) if step == episodes[int(steps[row][0][1:])][0] - 1]
+    others = sorted(set(range(len(steps))) - set(firsts))
+    order = firsts + random.sample(others, len(others))
+    tagged = without(log, "timeouts") | dict(
+        zip(["eps_id", "t"], map(np.array, zip(*steps, strict=True)), strict=True)
+    )
+    assert_equal(vars(read_transitions({name: array[order] for name, array in tagged.items()})), log)
+
+
+def test_a_folder_is_read_in_order_though_its_files_reuse_episode_numbers():
+    log = make_log([(3, False)])
+    Path("logs/inner").mkdir(parents=True)
+    records = batches_of(without(log, "timeouts") | {"eps_id": np.zeros(3, int), "t": np.arange(3)})
+    write_lines(Path("logs/a.json"), records)
+    Path("logs/inner/b.json.gz").write_bytes(gzip.compress(Path("logs/a.json").read_bytes()))
+    Path("logs/LICENSE").write_text("no log")
+    assert_equal(vars(read_transitions("logs")), {name: np.concatenate([a, a]) for name, a in log.items()})
+    write_lines(Path("logs/c.json"), [without(records[0], "new_obs")])
+    refused("logs", "c.json, line 1, row 0: new_obs is missing")
+
+
+def test_a_table_s_own_names_find_their_next_columns():
+    Path("log").write_text("Next Speed,speed,next_gap,gap,pedal,gain,Done\n3,1,4,2,1,0.5,yes\n")
+    columns = {"observations": ["speed", "gap"], "actions": "pedal", "rewards": "gain"}
+    log = read_transitions("log", columns=columns)
+    assert (log.observations.tolist(), log.next_observations.tolist()) == ([[1, 2]], [[3, 4]])
+    refused("log", "it has no pedals. Did you mean pedal?", columns=columns | {"actions": "pedals"})
+    refused("log", "gain has no next_gain", columns=columns | {"observations": ["speed", "gain"]})
+    refused("log", "no role action. Did you mean actions?", columns={"action": "pedal"})
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+def test_nothing_is_unpickled():
+    log, trap = make_log(), pickle.dumps(Trap())
+    refused(written("npz", log | {"observations": np.array([Trap()] * 9)}), "numpy stores as a pickle")
+    write_lines(Path("log"), [as_lists(log) | {"obs": b64encode(trap).decode()}])
+    refused("log", "obs is compressed. RLlib's compressed columns are pickles")
+    pq.write_table(pa.table(as_lists(log) | {"obs": [trap] * 9}), "log")
+    refused("log", "RLlib's compressed columns are pickles")
+    Path("log").write_bytes(trap)
+    refused("log", "this is a pickle")
+    assert not Path("unpickled").exists()
+    assert len(read_transitions(written("npz", log | {"infos": np.array([Trap()])}))) == 9
+
+
+def test_parquet_tensors_are_read_as_their_lists():
+    log = make_log()
+    tensors = {"obs": pa.FixedShapeTensorArray.from_numpy_ndarray(log["observations"])}
+    pq.write_table(pa.table(as_lists(log) | tensors), "log")
+    assert_equal(vars(read_transitions("log")), log)
+    pq.write_table(pa.table(as_lists(log) | {"obs": [[1, 2]] * 8 + [[1]]}), "log")
+    refused("log", "row 9: obs has 1 values, but row 1 has 2")
+
+
+def test_a_small_file_that_declares_a_huge_shape_is_refused():
+    with h5py.File("log", "w") as file:
+        for name in ("observations", "actions", "rewards", "terminals"):
+            file.create_dataset(name, (10**13,), "f4", chunks=(100,))
+    refused("log", "GB of memory")
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (10**13,)})
+    with zipfile.ZipFile("log", "w") as archive:
+        for name in ("observations", "actions", "rewards"):
+            archive.writestr(f"{name}.npy", header.getvalue())
+    refused("log", "does not hold the shape")
+
+
+def test_hdf5_never_leads_to_another_file():
+    write_hdf5(Path("other"), log := make_log())
+    refused(written("hdf5", log | {"rewards": h5py.ExternalLink("other", "rewards")}), "rewards is a link")
+    with h5py.File(written("hdf5", without(log, "rewards")), "a") as file:
+        file.create_dataset("rewards", (9,), "u1", external="other")
+    refused("log", "kept in other files")
+
+
+def test_minari_s_spaces_are_checked():
+    Path("set/data").mkdir(parents=True)
+    write_minari(Path("set/data/main_data.hdf5"), make_log())
+    spaces = {"observation_space": '{"type": "Box"}', "action_space": '{"type": "Box"}'}
+    Path("set/data/metadata.json").write_text(json.dumps(spaces))
+    refused("set", "continuous actions are not")
+
+
+@pytest.mark.parametrize("form", ["npz", "hdf5"])
+def test_reading_holds_little_beside_the_arrays(form):
+    log = {
+        name: np.zeros((50_000, *array.shape[1:]), array.dtype)
+        for name, array in make_log(features=32).items()
+    }
+    path = written(form, log | {"observations": log["observations"].astype(float)})
+    tracemalloc.start()
+    read_transitions(path)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.5 * sum(array.nbytes for array in log.values())
+
+
+def test_the_logs_that_other_tools_wrote():
+    folder = outside_data("transitions")
+    mixed = read_transitions(folder / "cartpole_mixed.npz")
+    assert_equal(vars(mixed), dict(np.load(folder / "cartpole_mixed.npz")))
+
+    minari = read_transitions(folder / "minari/cartpole/mixed-v0")
+    assert (len(minari), minari.terminals.sum() + minari.timeouts.sum()) == (1156, 10)
+    steps = {row.tobytes(): index for index, row in enumerate(mixed.observations)}
+    assert_equal(vars(minari), vars(mixed[np.array([steps[row.tobytes()] for row in minari.observations])]))
+
+    large = folder / "rllib/cartpole_large.json"
+    rllib = read_transitions(large, max_episode_steps=200)
+    assert (len(rllib), rllib.terminals.sum(), rllib.timeouts.sum()) == (4137, 1, 20)
+    with pytest.warns(UserWarning, match="20 episodes end after exactly 200 steps"):
+        read_transitions(large, max_episode_steps=500)
+    assert endings(folder / "rllib/cartpole_small.json") == ([55, 81, 101], [])
