@@ -36,7 +36,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-bench: setup .venv/.peers .venv-flower/.installed
+bench: setup .venv/.peers .venv-flower/.installed .venv-d3rlpy/.installed
 	$(BIN)/python -m benchmarks.bandit_speed
 	$(BIN)/python -m benchmarks.bandit_memory
 	$(BIN)/python -m benchmarks.bandit_quality
@@ -47,11 +47,15 @@ bench: setup .venv/.peers .venv-flower/.installed
 	$(BIN)/python -m benchmarks.live_speed
 	$(BIN)/python -m benchmarks.evaluate_coverage
 	$(BIN)/python -m benchmarks.evaluate_scale
+	$(BIN)/python -m benchmarks.offline_quality
+	$(BIN)/python -m benchmarks.offline_ranking
+	$(BIN)/python -m benchmarks.offline_speed --d3rlpy .venv-d3rlpy/bin/python
+	$(BIN)/python -m benchmarks.offline_load
 
-# Flower pins another Ray.
-.venv-flower/.installed: benchmarks/flower-requirements.txt
-	$(PYTHON) -m venv .venv-flower
-	.venv-flower/bin/pip install --quiet --requirement $<
+# Flower pins another Ray, and d3rlpy another Gymnasium.
+.venv-flower/.installed .venv-d3rlpy/.installed: .venv-%/.installed: benchmarks/%-requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 
 .venv/.peers: benchmarks/requirements.txt .venv/.installed
