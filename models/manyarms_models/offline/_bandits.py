@@ -13,9 +13,9 @@ Bandit = DiscreteBandit | ParametricBandit
 
 
 def require_one_step(log: Transitions) -> None:
-    for row in np.flatnonzero(~(log.terminals | log.timeouts))[:1]:
+    for row in np.flatnonzero(~log.terminals)[:1]:
         raise ValueError(
-            f"a bandit learns from one-step logs, but the episode of transition {row} goes on. "
+            f"a bandit learns from one-step logs, but transition {row} is not terminal. "
             "Make every row terminal, or use CQL."
         )
 

@@ -13,6 +13,7 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
+from rich.table import Column
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -23,7 +24,8 @@ def showing_progress(name: str, unit: str, total: int, *, enabled: bool) -> Iter
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter
     columns = (TextColumn(name, markup=False), BarColumn(), MofNCompleteColumn(), TextColumn(f"{unit}s"))
-    after = (TimeElapsedColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False))
+    wrapping = TextColumn("{task.description}", markup=False, table_column=Column())
+    after = (TimeElapsedColumn(), TimeRemainingColumn(), wrapping)
     bar = Progress(*columns, *after, console=console, disable=not (enabled and live))
     task, printed = bar.add_task("", total=total), time.monotonic()
 

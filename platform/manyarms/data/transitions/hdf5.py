@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from manyarms.data.transitions.checking import DISCRETE_ONLY
-from manyarms.data.transitions.pieces import Naming, Piece, Role, Rows, find_roles
+from manyarms.data.transitions.pieces import Naming, Piece, Role, Rows, find_roles, reporting_damage
 from manyarms.experiment.errors import InputError
 from manyarms.experiment.text import read_bytes
 from manyarms_models.extras import optional
@@ -22,7 +21,7 @@ MINARI_METADATA = "metadata.json"
 
 def hdf5_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
     h5py = optional("h5py", f"Reading {path}")
-    with _reading(path), h5py.File(path, "r", locking=False) as file:
+    with reporting_damage(path, "HDF5"), h5py.File(path, "r", locking=False) as file:
         episodes = [name for name in file if re.fullmatch(r"episode_\d+", name)]
         if not episodes:
             names = find_roles(list(file), naming, str(path))
@@ -31,8 +30,8 @@ def hdf5_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
             )
             return
         _check_minari_spaces(path.with_name(MINARI_METADATA))
-        for name in sorted(episodes, key=lambda name: (len(name), name)):
-            yield _episode(h5py, _member(h5py, file, name, path), naming, path)
+        for number, name in enumerate(sorted(episodes, key=lambda name: (len(name), name))):
+            yield _episode(h5py, _member(h5py, file, name, path), number, naming, path)
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,11 @@ class _Stretch:
     first: int = 0
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        with _reading(self.path):
+        with reporting_damage(self.path, "HDF5"):
             return self.dataset[self.first + rows.start : self.first + min(rows.stop, self.shape[0])]
 
 
-def _episode(h5py: Any, group: Any, naming: Naming, path: Path) -> Piece:
+def _episode(h5py: Any, group: Any, number: int, naming: Naming, path: Path) -> Piece:
     where = f"{path}, {group.name[1:]}"
     names = find_roles(list(group) if isinstance(group, h5py.Group) else [], naming, where)
     found = {role: _array(h5py, group, name, path) for role, name in names.items()}
@@ -65,7 +64,7 @@ def _episode(h5py: Any, group: Any, naming: Naming, path: Path) -> Piece:
         **found,
         "observations": _Stretch(seen.dataset, path, shape, seen.dtype),
         "next_observations": _Stretch(seen.dataset, path, shape, seen.dtype, first=1),
-        "episode": np.broadcast_to(np.array(group.name), (steps,)),
+        "episode": np.broadcast_to(np.int64(number), (steps,)),
     }
     return Piece(
         where, arrays, names | {"next_observations": "the next of observations", "episode": "episode"}
@@ -106,13 +105,3 @@ def _check_minari_spaces(path: Path) -> None:
         raise InputError(
             f"{path}: the observations are a {seen} space, and they must be vectors. Flatten them."
         )
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"{path}: the HDF5 file is damaged ({error}).") from None

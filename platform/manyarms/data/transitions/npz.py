@@ -5,22 +5,22 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
-from manyarms.data.transitions.pieces import Naming, Piece, find_roles
+from manyarms.data.transitions.pieces import Naming, Piece, find_roles, reporting_damage
 from manyarms.experiment.errors import InputError
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, tokenize.TokenError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, SyntaxError, tokenize.TokenError)
 
 
 def npz_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
     with ExitStack() as stack:
-        with _reading(path):
+        with reporting_damage(path, "npz", *_DAMAGE):
             archive = stack.enter_context(zipfile.ZipFile(path))
             members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
             if not members:
@@ -63,16 +63,6 @@ class _Member:
         return whole[rows]
 
     def _read(self, shape: tuple[int, ...]) -> np.ndarray:
-        with _reading(self._path):
+        with reporting_damage(self._path, "npz", *_DAMAGE):
             content = self._stream.read(math.prod(shape) * self.dtype.itemsize)
             return np.frombuffer(content, self.dtype).reshape(shape)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except _DAMAGE as error:
-        raise InputError(f"{path}: the npz file is damaged ({error}).") from None

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from manyarms.data.transitions.checking import require_memory
-from manyarms.data.transitions.pieces import PICKLE_ADVICE, VECTORS, Naming, Piece, Role
+from manyarms.data.transitions.pieces import PICKLE_ADVICE, VECTORS, Naming, Piece, Role, reporting_damage
 from manyarms.data.transitions.tabular import column_roles
 from manyarms.experiment.errors import InputError
 
@@ -18,26 +18,24 @@ _VALUES_AT_ONCE = 2**17
 
 
 def parquet_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
-    try:
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            present = file.schema_arrow.names
-            if present in (["item"], ["bytes"]):
-                raise InputError(
-                    f"{path}: it holds RLlib's packed episodes. Write the log again with "
-                    "output_write_episodes=False and output_compress_columns=[]."
-                )
-            require_memory(str(path), file.metadata.num_rows, max(1, _values_a_row(file.metadata) // 2))
-            columns, first = column_roles(present, naming, str(path)), 1
-            wanted = list(dict.fromkeys(name for names in columns.values() for name in names))
-            for batch in file.iter_batches(
-                max(1, _VALUES_AT_ONCE // _values_a_row(file.metadata)), columns=wanted, use_threads=False
-            ):
-                yield _piece(batch, columns, str(path), first)
-                first += batch.num_rows
-    except InputError:
-        raise
-    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-        raise InputError(f"{path}: the Parquet file cannot be read ({error}).") from None
+    with (
+        reporting_damage(path, "Parquet", pa.ArrowException),
+        pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file,
+    ):
+        present = file.schema_arrow.names
+        if present in (["item"], ["bytes"]):
+            raise InputError(
+                f"{path}: it holds RLlib's packed episodes. Write the log again with "
+                "output_write_episodes=False and output_compress_columns=[]."
+            )
+        require_memory(str(path), file.metadata.num_rows, max(1, _values_a_row(file.metadata) // 2))
+        columns, first = column_roles(present, naming, str(path)), 1
+        wanted = list(dict.fromkeys(name for names in columns.values() for name in names))
+        for batch in file.iter_batches(
+            max(1, _VALUES_AT_ONCE // _values_a_row(file.metadata)), columns=wanted, use_threads=False
+        ):
+            yield _piece(batch, columns, str(path), first)
+            first += batch.num_rows
 
 
 def _values_a_row(metadata: Any) -> int:

@@ -1,7 +1,9 @@
 """What every format's reader gives: arrays by role, not yet read or checked."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -105,3 +107,14 @@ def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Rol
                 f"or give their name in columns.{role}."
             )
     return found
+
+
+@contextmanager
+def reporting_damage(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
+    """A library meets a damaged file with any of the usual errors, or with those of its own."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError, *errors) as error:
+        raise InputError(f"{path}: the {kind} file is damaged ({error}).") from None

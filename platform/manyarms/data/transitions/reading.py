@@ -24,7 +24,8 @@ from manyarms_models.offline import Transitions
 
 LogSource: TypeAlias = str | PathLike[str] | Mapping[str, Any] | Transitions
 
-_SUFFIXES = (".npz", ".hdf5", ".h5", ".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_SUFFIXES = (".npz", ".hdf5", ".h5", *_JSON_SUFFIXES, ".parquet", ".csv", ".tsv")
 _BINARY = {b"PK\x03\x04": npz_pieces, b"\x89HDF": hdf5_pieces, b"PAR1": parquet_pieces}
 _IN_MEMORY = "the transitions"
 
@@ -110,7 +111,8 @@ def _reader(path: Path) -> Callable[[Path, Naming], Iterator[Piece]]:
             "together with numpy.savez."
         )
     text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    return json_pieces if text.startswith((b"{", b"[")) else csv_pieces
+    is_json = text.startswith((b"{", b"[")) or path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES)
+    return json_pieces if is_json else csv_pieces
 
 
 def _in_memory(columns: Mapping[str, Any], naming: Naming) -> Piece:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,18 +13,19 @@ from manyarms.data.tables import NEEDLESS_DECIMALS, Table, read_table
 from manyarms.data.transitions.pieces import FLAGS, NAMES, VECTORS, Naming, Piece, Role, find_roles, loose
 from manyarms.experiment.errors import InputError, suggestion
 
-_TRUTHS = {"true": 1, "t": 1, "yes": 1, "y": 1, "1": 1, "false": 0, "f": 0, "no": 0, "n": 0, "0": 0}
+_TRUE = ("true", "t", "yes", "y", "1")
+_FALSE = ("false", "f", "no", "n", "0")
 
 
 def column_roles(present: Sequence[str], naming: Naming, where: str) -> dict[Role, list[str]]:
     """The columns of each role. Observations are one column, or several such as obs_0 and obs_1."""
     singles = {role: name for role, name in naming.items() if isinstance(name, str) or role not in VECTORS}
     groups = {role: _listed(names, present, where) for role, names in naming.items() if role not in singles}
-    families = _families([name for name in present if name not in naming.values()])
-    if "observations" not in naming and families["observations"]:
-        groups["observations"] = list(families["observations"].values())
+    free = [name for name in present if loose(name) not in map(loose, singles.values())]
+    if "observations" not in naming and (family := _family("observations", free)):
+        groups["observations"] = list(family.values())
     if "next_observations" not in naming and "observations" in groups:
-        following = _counterparts(groups["observations"], families, present, where)
+        following = _counterparts(groups["observations"], free, where)
         groups |= {"next_observations": following} if following else {}
     taken = {name for names in groups.values() for name in names[1:]}
     heads = {role: names[0] for role, names in groups.items()}
@@ -39,35 +41,32 @@ def _listed(names: Sequence[str], present: Sequence[str], where: str) -> list[st
     return [name if name in present else spelled[loose(name)] for name in names]
 
 
-def _families(present: Sequence[str]) -> dict[Role, dict[str, str]]:
-    """The columns with each kind of observation's prefix, by what follows it. Numbered ones are in order."""
-    families: dict[Role, dict[str, str]] = {role: {} for role in VECTORS}
-    whole = {role for role in VECTORS for name in present if loose(name) in NAMES[role]}
-    for name in present:
-        for role in reversed(VECTORS):  # obs_next_0 is not one of the observations
-            if match := re.fullmatch(rf"(?:{'|'.join(NAMES[role])})(?:[_.\[]+(.+?)|(\d+))\]?", loose(name)):
-                if role not in whole and loose(name) not in NAMES["next_observations"]:
-                    families[role][match[1] or match[2]] = name
-                break
-    for role, family in families.items():
-        if all(suffix.isdecimal() for suffix in family):
-            families[role] = dict(sorted(family.items(), key=lambda item: int(item[0])))
-    return families
+def _family(role: Role, present: Sequence[str]) -> dict[str, str]:
+    """The columns that start with the first of the role's usual names to occur, by what follows that."""
+    for prefix in NAMES[role]:
+        if prefix in map(loose, present):
+            return {}  # one column holds the whole vector
+        pattern = rf"{prefix}(?:[_.\[]+(?!next(?![a-z]))(.+?)|([0-9]+))\]?"  # obs_next_0 is no observation
+        matches = {name: re.fullmatch(pattern, loose(name)) for name in present}
+        if family := {match[1] or match[2]: name for name, match in matches.items() if match}:
+            numbered = all(re.fullmatch("[0-9]{1,9}", suffix) for suffix in family)
+            return dict(sorted(family.items(), key=lambda item: int(item[0]))) if numbered else family
+    return {}
 
 
-def _counterparts(
-    seen: list[str], families: dict[Role, dict[str, str]], present: Sequence[str], where: str
-) -> list[str]:
+def _counterparts(seen: list[str], present: Sequence[str], where: str) -> list[str]:
     """The next observation's column for each of these: next_obs_0 for obs_0, and next_speed for speed."""
-    spelled = {loose(name): name for name in present}
-    suffixes = {name: suffix for suffix, name in families["observations"].items()}
+    spelled, following = {loose(name): name for name in present}, _family("next_observations", present)
+    suffixes = {name: suffix for suffix, name in _family("observations", present).items()}
     found = {
-        name: families["next_observations"].get(suffixes.get(name, "")) or spelled.get(f"next_{loose(name)}")
-        for name in seen
+        name: following.get(suffixes.get(name, "")) or spelled.get(f"next_{loose(name)}") for name in seen
     }
-    if any(found.values()):
+    if following or any(found.values()):
         for name in (name for name in seen if not found[name]):
-            raise InputError(f"{where}: other features have a next value, but {name} has no next_{name}.")
+            raise InputError(
+                f"{where}: it has next observations, but {name} has no next_{name}. "
+                "Add it, or list them in columns.next_observations."
+            )
     return [name for name in found.values() if name]
 
 
@@ -86,8 +85,8 @@ def _values(table: Table, role: Role, names: list[str]) -> np.ndarray:
         return pd.factorize(episodes)[0]
     if role in FLAGS:
         text = table.texts(names[0]).str.lower().str.replace(NEEDLESS_DECIMALS, r"\1", regex=True)
-        table.refuse(names[0], ~text.isin(_TRUTHS), "it must be true or false, or 1 or 0.")
-        return text.isin([word for word, truth in _TRUTHS.items() if truth]).to_numpy(bool)
+        table.refuse(names[0], ~text.isin(_TRUE + _FALSE), "it must be true or false, or 1 or 0.")
+        return text.isin(_TRUE).to_numpy(bool)
     if len(names) == 1 and str(table.cells[names[0]].iloc[0]).lstrip().startswith("["):
         return _vectors(table, names[0])
     values = np.empty((len(table.cells), len(names)), np.float32 if role in VECTORS else np.float64)
@@ -97,11 +96,17 @@ def _values(table: Table, role: Role, names: list[str]) -> np.ndarray:
 
 
 def _numbers(table: Table, name: str) -> np.ndarray:
-    numbers = table.numbers(name)
+    numbers = None
+    with suppress(InputError):  # whose advice, to treat the column as categories, does not hold here
+        numbers = table.numbers(name)
     if numbers is None:
-        plain = pd.to_numeric(table.texts(name), errors="coerce").notna().to_numpy()
-        table.refuse(name, ~plain, "it must be a number. Number the categories, from 0, or one-hot them.")
-    assert numbers is not None
+        text = table.texts(name)
+        digits = text.str.replace(",", ".") if table.decimal_comma else text
+        advice = "it must be a plain number. Categories must be numbered from 0, or one-hot."
+        table.refuse(name, pd.to_numeric(digits, errors="coerce").isna(), advice)
+        numbers = table.numbers(name)
+    if numbers is None:
+        raise InputError(f"{table.name}: {name} must hold plain numbers.")
     table.refuse(name, np.isnan(numbers), "every step needs a number here.")
     return numbers
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from manyarms.data.transitions.checking import Fit
 from manyarms.data.transitions.reading import read_log
 from manyarms.envs.sequential import SequentialEnv
@@ -89,7 +91,7 @@ class OfflineJob(Job[OfflineSettings]):
         hooks = Hooks(
             save_fn=lambda policy: save(self._trainee.product(policy), self.folder / POLICY_FILE),
             stop_fn=lambda best: settings.stop_reward is not None and best >= settings.stop_reward,
-            reward_metric=self._reward_metric,
+            reward_metric=self._reward_metric or _sole_agent,
         )
         self._training = plan.training(self._trainee, self._judge, hooks)
         if state is not None:
@@ -159,3 +161,13 @@ class OfflineJob(Job[OfflineSettings]):
 
     def _function(self, key: str, text: str | None) -> Callable[..., Any] | None:
         return None if text is None else Reference(key, text, self.settings.folder).load()
+
+
+def _sole_agent(returns: np.ndarray) -> np.ndarray:
+    if returns.shape[1] > 1:
+        raise SettingError(
+            "evaluation.reward_metric",
+            f"the env rewards {returns.shape[1]} agents. Name a module:function that reduces an array "
+            "(episodes, agents) to one number an episode.",
+        )
+    return returns

@@ -14,6 +14,7 @@ from manyarms.jobs.offline.judge import MOST_EPISODES
 Kind = Literal["bc", "cql", "bcq", "ucb", "thompson", "greedy"]
 Episodes = Annotated[int, Field(ge=1, le=MOST_EPISODES)]
 
+_ALPHAS = {"cql": 1.0, "ucb": 0.25, "thompson": 0.25}
 _NETWORK = ("hidden", "lr", "standardize")
 _Q_LEARNING = (*_NETWORK, "gamma", "target_sync", "reward_scale")
 _KEYS_BY_KIND: dict[Kind | None, tuple[str, ...]] = {
@@ -88,9 +89,11 @@ class Algorithm(Block):
 
     @model_validator(mode="before")
     @classmethod
-    def _cql_by_default(cls, given: Any) -> Any:
-        unnamed = isinstance(given, dict) and given.get("kind") is None and given.get("factory") is None
-        return given | {"kind": "cql"} if unnamed else given
+    def _defaults_by_kind(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("factory") is not None:
+            return given
+        kind = "cql" if given.get("kind") is None else given["kind"]
+        return {"alpha": _ALPHAS.get(str(kind))} | given | {"kind": kind}
 
     @model_validator(mode="after")
     def _one_learner(self) -> Self:

@@ -24,6 +24,7 @@ from manyarms.runs.saved import save
 from manyarms.runtime.connection import connected
 from manyarms.runtime.placement import require_room
 from manyarms.runtime.progress import showing_progress
+from manyarms.runtime.threads import limited_threads
 from manyarms_models import checks
 from manyarms_models.offline import Bandit, Hooks, Learner, OfflineSummary, Schedule, Trainee, digest
 
@@ -50,6 +51,7 @@ def offline_trainer(
     resume: bool = False,
     log_every: int = 100,
     workers: int = 0,
+    threads: int = 1,
     seed: int = 0,
     progress: bool = True,
 ) -> OfflineSummary:
@@ -77,6 +79,7 @@ def offline_trainer(
         resume: If `out` holds a checkpoint, go on from it.
         log_every: Updates between two rows of metrics.
         workers: Ray actors that share each evaluation's episodes.
+        threads: For torch and BLAS in this process. More help only a large network.
         seed: Seeds the batches, the episodes, and the global generators while the learner runs.
         progress: Show progress on standard error.
 
@@ -87,6 +90,7 @@ def offline_trainer(
     for name, count in (("episodes", episodes), ("confirm_episodes", confirm_episodes)):
         checks.number(name, checks.whole_number(name, count, at_least=1), at_most=MOST_EPISODES)
     checks.whole_number("workers", workers, at_least=0)
+    checks.whole_number("threads", threads, at_least=1)
     recipe = _recipe(env)
     fit = fit_of(recipe, learner)
     log = read_log(
@@ -115,6 +119,7 @@ def offline_trainer(
             stack.callback(judge.close)
         elif workers:
             warnings.warn("workers has no effect, since there is no env to play.", stacklevel=2)
+        stack.enter_context(limited_threads(threads))
         journal = stack.enter_context(closing(Journal(None if out is None else Path(out), defining, resume)))
 
         def keep(policy: Any) -> None:

@@ -3,7 +3,6 @@ import io
 import json
 import os
 import pickle
-import re
 import tracemalloc
 import zipfile
 from base64 import b64encode
@@ -23,6 +22,7 @@ from numpy.testing import assert_equal
 
 from manyarms import InputError, read_transitions
 from manyarms.data.transitions import checking, json_lines, parquet
+from tests.platform.data.transitions.support import EPISODES, endings, make_log, refused, without
 from tests.support import outside_data
 
 RLLIB = {
@@ -31,23 +31,6 @@ RLLIB = {
     "terminals": "terminateds",
     "timeouts": "truncateds",
 }
-EPISODES = st.lists(st.tuples(st.integers(1, 5), st.booleans()), min_size=1, max_size=4)
-
-
-def make_log(episodes=((3, True), (2, False), (4, True)), features=2):
-    """From each episode's length, and whether it reaches a terminal state."""
-    rng = np.random.default_rng(len(episodes))
-    seen = [rng.normal(size=(length + 1, features)).astype(np.float32) for length, _ in episodes]
-    last = np.concatenate([np.arange(length) == length - 1 for length, _ in episodes])
-    terminal = np.concatenate([[ending] * length for length, ending in episodes])
-    return {
-        "observations": np.concatenate([states[:-1] for states in seen]),
-        "actions": rng.integers(3, size=len(last)),
-        "rewards": rng.normal(size=len(last)).astype(np.float32),
-        "next_observations": np.concatenate([states[1:] for states in seen]),
-        "terminals": last & terminal,
-        "timeouts": last & ~terminal,
-    }
 
 
 def as_lists(log):
@@ -121,11 +104,6 @@ def written(form, log):
     return path
 
 
-def refused(source, message, **options):
-    with pytest.raises(InputError, match=re.escape(message)):
-        read_transitions(source, **options)
-
-
 @each_format
 @settings(max_examples=6)
 @given(episodes=EPISODES, features=st.sampled_from([1, 3, 11]))
@@ -175,83 +153,6 @@ def test_a_nan_is_named_as_the_format_counts(form, place):
     refused(written(form, log), f"log, {place}")
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"rewards": np.ones(8)}, "row 8: rewards has 8 rows, but observations has 9"),
-        ({"rewards": np.r_[np.ones(8), 1e39]}, "row 8: rewards is 1e+39"),
-        ({"rewards": np.ones((9, 2))}, "rewards has the shape (2,)"),
-        ({"rewards": 1.0}, "rewards is one value"),
-        ({"rewards": [1] * 8 + ["x"]}, "row 8: rewards is 'x'; it must be a number"),
-        ({"observations": [[1, 2]] * 8 + [[1]]}, "row 8: observations is [1]; it must be of the shape (2,)"),
-        ({"observations": np.ones((9, 2, 2))}, "Flatten it"),
-        (
-            {"next_observations": np.ones((9, 3))},
-            "next_observations has the shape (3,), but the observations",
-        ),
-        ({"actions": np.arange(9) / 2}, "row 1: actions is 0.5. Only discrete actions"),
-        ({"actions": np.ones((9, 6))}, "continuous actions are not"),
-        ({"actions": 3 - np.arange(9)}, "row 4: actions is -1"),
-        ({"actions": np.full(9, 2**63, np.uint64)}, "Actions are numbered within 0 to 99,999"),
-        ({"terminals": np.arange(9)}, "row 2: terminals is 2"),
-        ({"episode": [1] * 8 + [None]}, "row 8: episode is None"),
-        ({"episode": np.ones(9), "t": np.arange(9) / 2}, "row 1: t is 0.5"),
-        ({"actions": None}, "it has no actions, only observations, rewards"),
-        ({"terminals": None, "timeouts": None}, "nothing says where its episodes end"),
-    ],
-)
-def test_faulty_arrays_are_named(changes, message):
-    refused({name: array for name, array in (make_log() | changes).items() if array is not None}, message)
-
-
-def without(log, *names):
-    return {name: array for name, array in log.items() if name not in names}
-
-
-def endings(source, **options):
-    log = read_transitions(source, **options)
-    return np.flatnonzero(log.terminals).tolist(), np.flatnonzero(log.timeouts).tolist()
-
-
-def test_how_episodes_end():
-    log = make_log([(4, False), (2, True), (4, False), (3, False)])
-    log["timeouts"][-1] = False  # the log simply stops
-    expected, dones = ([5], [3, 9, 12]), log["terminals"] | log["timeouts"]
-    assert endings(log) == expected
-    assert endings(log | {"timeouts": dones}) == expected  # with both flags, termination wins
-    assert endings(without(log, "terminals") | {"dones": dones}) == expected
-    assert endings(without(log, "timeouts") | {"dones": dones}) == expected
-    assert endings(without(log, "timeouts")) == expected  # the observations jump
-    assert endings(without(log, "timeouts", "next_observations"), max_episode_steps=4) == expected
-    only_dones = without(log, "terminals", "timeouts") | {"dones": dones}
-    assert endings(only_dones, max_episode_steps=4) == expected
-    assert endings(only_dones, max_episode_steps=5) == ([3, 5, 9], [12])
-    refused(only_dones, "ends in transition 3 has 4 steps, over the limit of 3", max_episode_steps=3)
-
-
-def test_without_next_observations_no_step_is_lost_or_joined_to_another_episode():
-    log = make_log()
-    read, last = read_transitions(without(log, "next_observations")), log["terminals"] | log["timeouts"]
-    assert_equal(
-        read.next_observations, np.where(last[:, None], log["observations"], log["next_observations"])
-    )
-    assert_equal(without(vars(read), "next_observations"), without(log, "next_observations"))
-
-
-@settings(max_examples=15)
-@given(EPISODES, st.randoms(use_true_random=False))
-def test_shuffled_rows_are_put_back_by_episode_and_step(episodes, random):
-    log = make_log(episodes)
-    steps = [(f"e{number}", step) for number, (length, _) in enumerate(episodes) for step in range(length)]
-    firsts = [row for row, (_, step) in enumerate(steps) if step == episodes[int(steps[row][0][1:])][0] - 1]
-    others = sorted(set(range(len(steps))) - set(firsts))
-    order = firsts + random.sample(others, len(others))
-    tagged = without(log, "timeouts") | dict(
-        zip(["eps_id", "t"], map(np.array, zip(*steps, strict=True)), strict=True)
-    )
-    assert_equal(vars(read_transitions({name: array[order] for name, array in tagged.items()})), log)
-
-
 def test_a_folder_is_read_in_order_though_its_files_reuse_episode_numbers():
     log = make_log([(3, False)])
     Path("logs/inner").mkdir(parents=True)
@@ -272,6 +173,33 @@ def test_a_table_s_own_names_find_their_next_columns():
     refused("log", "it has no pedals. Did you mean pedal?", columns=columns | {"actions": "pedals"})
     refused("log", "gain has no next_gain", columns=columns | {"observations": ["speed", "gain"]})
     refused("log", "no role action. Did you mean actions?", columns={"action": "pedal"})
+
+
+def test_only_one_family_of_columns_is_the_observation():
+    Path("log").write_text("obs_next_0,state_0,obs_0,state,action,reward,terminal\n2,9,1,TX,0,0,1.0\n")
+    log = read_transitions("log")
+    assert (log.observations.tolist(), log.next_observations.tolist()) == ([[1]], [[2]])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("obs,action,reward,done\n1,left,0,1\n", "row 2: action is 'left'; it must be a plain number"),
+        (
+            "obs,action,reward,done\n1,0,0,1\n2,0,0,1\n3 kg,0,0,1\n",
+            "row 4: obs is '3 kg'; it must be a plain",
+        ),
+        ("obs,action,reward,done\n1,0,0,maybe\n", "row 2: done is 'maybe'"),
+        ("obs,action,reward,done\n[1 2],0,0,0\n[1],0,0,1\n", "row 3: obs is '[1]'; it must have 2 values"),
+        ('{"policy_batches": {"a": {}, "b": {}}}', "line 1: it has batches of 2 policies"),
+        ('\n{"agent_index": [0, 1]}', "line 2: agent_index shows several agents"),
+        ("[" * 10**5, "line 1: this is not JSON"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_faulty_text_is_named(content, message):
+    Path("log").write_text(content)
+    refused("log", message)
 
 
 class Trap:

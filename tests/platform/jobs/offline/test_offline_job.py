@@ -57,7 +57,7 @@ def test_the_job_is_the_trainer_s_loop_and_its_report_marks_the_best_epoch():
     same = manyarms.offline_trainer(
         learner, log, Corridor, epochs=3, updates_per_epoch=40, seed=3, progress=False
     )
-    assert (same.losses, same.best_epoch) == (pytest.approx(result["losses"], rel=1e-4), result["best_epoch"])
+    assert (same.losses, same.best_epoch) == (result["losses"], result["best_epoch"])
 
     rewards, losses, _ = figures(rows_of(result))
     assert list(rewards.marks.values()) == [(result["best_epoch"], 1)]
@@ -164,6 +164,18 @@ def test_check_names_the_mistake(changes, message):
     Path("own.py").write_text("class Learner:\n    def __init__(self): ...\n    update = act = print\n")
     with pytest.raises(InputError, match=re.escape(message)):
         manyarms.check(SMALL, overrides=changes)
+
+
+def test_several_agents_need_a_reward_metric(run):
+    Path("team.py").write_text(
+        "from tests.offline import CELLS, Corridor\n"
+        "class Team(Corridor):\n"
+        "    def step(self, action): return CELLS[0], [2, 5], True, False, {}\n"
+        "def total(returns): return returns.sum(axis=1)\n"
+    )
+    with pytest.raises(InputError, match="evaluation.reward_metric: the env rewards 2 agents"):
+        run(SMALL, {"env": "team:Team"})
+    assert run(SMALL, {"env": "team:Team", "evaluation.reward_metric": "team:total"})["best_reward"] == 7
 
 
 def test_a_setting_that_does_nothing_is_pointed_out():

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_equal
+
+from manyarms import read_transitions
+from tests.platform.data.transitions.support import EPISODES, endings, make_log, refused, without
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rewards": np.ones(8)}, "row 8: rewards has 8 rows, but observations has 9"),
+        ({"rewards": np.r_[np.ones(8), 1e39]}, "row 8: rewards is 1e+39"),
+        ({"rewards": np.ones((9, 2))}, "rewards has the shape (2,)"),
+        ({"rewards": 1.0}, "rewards is one value"),
+        ({"rewards": [1] * 8 + ["x"]}, "row 8: rewards is 'x'; it must be a number"),
+        ({"observations": [[1, 2]] * 8 + [[1]]}, "row 8: observations is [1]; it must be of the shape (2,)"),
+        ({"observations": np.ones((9, 2, 2))}, "Flatten it"),
+        (
+            {"next_observations": np.ones((9, 3))},
+            "next_observations has the shape (3,), but the observations",
+        ),
+        ({"actions": np.arange(9) / 2}, "row 1: actions is 0.5. Only discrete actions"),
+        ({"actions": np.ones((9, 6))}, "continuous actions are not"),
+        ({"actions": 3 - np.arange(9)}, "row 4: actions is -1"),
+        ({"actions": np.full(9, 2**63, np.uint64)}, "Actions are numbered within 0 to 99,999"),
+        ({"terminals": np.arange(9)}, "row 2: terminals is 2"),
+        ({"episode": [1] * 8 + [None]}, "row 8: episode is None"),
+        ({"episode": np.ones(9), "t": np.arange(9) / 2}, "row 1: t is 0.5"),
+        ({"actions": None}, "it has no actions, only observations, rewards"),
+        ({"terminals": None, "timeouts": None}, "nothing says where its episodes end"),
+    ],
+)
+def test_faulty_arrays_are_named(changes, message):
+    refused({name: array for name, array in (make_log() | changes).items() if array is not None}, message)
+
+
+def test_how_episodes_end():
+    log = make_log([(4, False), (2, True), (4, False), (3, False)])
+    log["timeouts"][-1] = False  # the log simply stops
+    expected, dones = ([5], [3, 9, 12]), log["terminals"] | log["timeouts"]
+    assert endings(log) == expected
+    assert endings(log | {"timeouts": dones}) == expected  # with both flags, termination wins
+    assert endings(without(log, "terminals") | {"dones": dones}) == expected
+    assert endings(without(log, "timeouts") | {"dones": dones}) == expected
+    assert endings(without(log, "timeouts")) == expected  # the observations jump
+    assert endings(without(log, "timeouts", "next_observations"), max_episode_steps=4) == expected
+    only_dones = without(log, "terminals", "timeouts") | {"dones": dones}
+    assert endings(only_dones, max_episode_steps=4) == expected
+    assert endings(only_dones, max_episode_steps=5) == ([3, 5, 9], [12])
+    refused(only_dones, "ends in transition 3 has 4 steps, over the limit of 3", max_episode_steps=3)
+
+
+def test_without_next_observations_no_step_is_lost_or_joined_to_another_episode():
+    log = make_log()
+    read, last = read_transitions(without(log, "next_observations")), log["terminals"] | log["timeouts"]
+    assert_equal(
+        read.next_observations, np.where(last[:, None], log["observations"], log["next_observations"])
+    )
+    assert_equal(without(vars(read), "next_observations"), without(log, "next_observations"))
+
+
+@settings(max_examples=15)
+@given(EPISODES, st.randoms(use_true_random=False))
+def test_shuffled_rows_are_put_back_by_episode_and_step(episodes, random):
+    log = make_log(episodes)
+    steps = [(f"e{number}", step) for number, (length, _) in enumerate(episodes) for step in range(length)]
+    firsts = [row for row, (_, step) in enumerate(steps) if step == episodes[int(steps[row][0][1:])][0] - 1]
+    others = sorted(set(range(len(steps))) - set(firsts))
+    order = firsts + random.sample(others, len(others))
+    tagged = without(log, "timeouts") | dict(
+        zip(["eps_id", "t"], map(np.array, zip(*steps, strict=True)), strict=True)
+    )
+    assert_equal(vars(read_transitions({name: array[order] for name, array in tagged.items()})), log)
