@@ -43,8 +43,10 @@ class FittedQ:
     def values(self, policy: Policy) -> np.ndarray:
         """The policy's discounted return from the first observation of each episode."""
         log, chosen = self._log, self._choices(policy)
-        asking = {action: np.flatnonzero(chosen == action) for action in self._rows}
-        bases = {action: self._asked_basis[rows] for action, rows in asking.items() if len(rows)}
+        asking = {
+            action: np.flatnonzero(chosen == action) for action in self._rows.keys() & set(chosen.tolist())
+        }
+        bases = {action: self._asked_basis[rows] for action, rows in asking.items()}
         discounts = np.float32(self._gamma) * ~log.terminals
         horizon = 1 / (1 - float(discounts.max()))
         low, high = float(log.rewards.min()), float(log.rewards.max())

@@ -38,20 +38,23 @@ class Fit:
 def joined(pieces: Iterable[Piece], fit: Fit, where: str) -> Arrays:
     """The checked arrays of all the pieces, end to end."""
     buffers: dict[Role, bytearray] = {}  # which grow in place, unlike arrays
-    first, features = None, 0
+    first, features, total = None, 0, 0
     for piece in pieces:
         if not (rows := _checked_shapes(piece, fit)):
             continue
         if first is None:
             first, features = piece, _width(piece, "observations")
         _require_alike(piece, first)
-        require_memory(piece.where, rows, features)
+        total += rows
+        require_memory(where, total, features, held=sum(map(len, buffers.values())))
         for role in piece.arrays:
             buffer = buffers.setdefault(role, bytearray())
             for block in _blocks(piece, role, fit):
                 buffer += block.data.cast("B")
     if first is None:
         raise InputError(f"{where}: it holds no transitions.")
+    if len(buffers.get("step", b"")) < 8 * total:  # some pieces number no steps, so the rows keep their order
+        buffers.pop("step", None)
     flat = {role: np.frombuffer(buffer, _TYPES[role]) for role, buffer in buffers.items()}
     return {role: array.reshape(-1, features) if role in VECTORS else array for role, array in flat.items()}
 
@@ -104,7 +107,7 @@ def _checked_shapes(piece: Piece, fit: Fit) -> int:
 
 
 def _require_alike(piece: Piece, first: Piece) -> None:
-    for role in sorted(piece.arrays.keys() ^ first.arrays.keys()):
+    for role in sorted((piece.arrays.keys() ^ first.arrays.keys()) - {"step"}):
         has, lacks = (piece, first) if role in piece.arrays else (first, piece)
         raise InputError(f"{lacks.place(0)}: {has.names[role]} is missing, though {has.place(0)} has it.")
     if (width := _width(piece, "observations")) != (wanted := _width(first, "observations")):
@@ -114,10 +117,10 @@ def _require_alike(piece: Piece, first: Piece) -> None:
         )
 
 
-def require_memory(where: str, rows: int, features: int) -> None:
-    """A few bytes of a file can declare any shape."""
+def require_memory(where: str, rows: int, features: int, held: int = 0) -> None:
+    """A few bytes of a file can declare any shape. `held` is what the rows read so far take."""
     needed = rows * (8 * features + 32)
-    if needed > 64 * _BLOCK_BYTES and needed > (free := psutil.virtual_memory().available):
+    if needed > 64 * _BLOCK_BYTES and needed > (free := psutil.virtual_memory().available + held):
         raise InputError(
             f"{where}: {rows:,} transitions need {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB "
             "is free. Use fewer."

@@ -28,12 +28,11 @@ def parquet_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
                 f"{path}: it holds RLlib's packed episodes. Write the log again with "
                 "output_write_episodes=False and output_compress_columns=[]."
             )
-        require_memory(str(path), file.metadata.num_rows, max(1, _values_a_row(file.metadata) // 2))
+        values = _values_a_row(file.metadata)
+        require_memory(str(path), 1, values)
         columns, first = column_roles(present, naming, str(path)), 1
         wanted = list(dict.fromkeys(name for names in columns.values() for name in names))
-        for batch in file.iter_batches(
-            max(1, _VALUES_AT_ONCE // _values_a_row(file.metadata)), columns=wanted, use_threads=False
-        ):
+        for batch in file.iter_batches(max(1, _VALUES_AT_ONCE // values), columns=wanted, use_threads=False):
             yield _piece(batch, columns, str(path), first)
             first += batch.num_rows
 

@@ -1,5 +1,6 @@
 """The offline job."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -72,6 +73,14 @@ class OfflineJob(Job[OfflineSettings]):
         # A grid's trial without workers asks for its own place this way. Actors only play, on the CPU.
         resources = super().worker_resources(workers)
         return replace(resources, device="cpu") if self.settings.workers else resources
+
+    def check_objective(self, metric: str, by: float) -> None:
+        if self.settings.updates_per_epoch > math.ceil(by):
+            raise SettingError(
+                "updates_per_epoch",
+                f"trials are compared after {math.ceil(by):,} updates, before any trained policy is "
+                "evaluated. Lower it, and raise epochs.",
+            )
 
     def start(self, state: State | None) -> None:
         settings, plan = self.settings, self._plan

@@ -161,6 +161,8 @@ def test_a_folder_is_read_in_order_though_its_files_reuse_episode_numbers():
     Path("logs/inner/b.json.gz").write_bytes(gzip.compress(Path("logs/a.json").read_bytes()))
     Path("logs/LICENSE").write_text("no log")
     assert_equal(vars(read_transitions("logs")), {name: np.concatenate([a, a]) for name, a in log.items()})
+    write_lines(Path("logs/c.json"), [without(records[0], "t")])
+    assert len(read_transitions("logs")) == 9
     write_lines(Path("logs/c.json"), [without(records[0], "new_obs")])
     refused("logs", "c.json, line 1, row 0: new_obs is missing")
 
@@ -240,6 +242,15 @@ def test_a_small_file_that_declares_a_huge_shape_is_refused():
         for name in ("observations", "actions", "rewards"):
             archive.writestr(f"{name}.npy", header.getvalue())
     refused("log", "does not hold the shape")
+
+
+def test_many_small_pieces_are_refused_before_they_fill_the_memory():
+    path = written("json batches", make_log([(400, True)]))
+    with (
+        mock.patch.object(checking, "_BLOCK_BYTES", 16),
+        mock.patch("psutil.virtual_memory", return_value=mock.Mock(available=1000)),
+    ):
+        refused(path, "transitions need")
 
 
 def test_hdf5_never_leads_to_another_file():

@@ -156,6 +156,10 @@ def test_dones_are_told_apart_by_the_setting_or_else_the_env_s_limit():
         ({"algorithm": {"kind": "ucb"}}, "algorithm.kind: a bandit learns from one-step logs"),
         ({"algorithm": {"factory": "own:Learner"}}, "algorithm.factory: the learner needs state_dict()"),
         ({"algorithm": {"factory": "own:Learner", "options": {"x": 1}}}, "algorithm.factory: it takes"),
+        (
+            {"seed": {"grid_search": [1, 2]}, "tune.scheduler": "asha"},
+            "updates_per_epoch: trials are compared after 3 updates",
+        ),
         ({"batch_size": 10**10}, "batch_size: batch_size is"),
         pytest.param({"device": "cuda"}, "no such GPU", marks=lacks_cuda),
     ],
