@@ -1,5 +1,6 @@
 # How conservative should CQL be on this log? The winner is confirmed on episodes that no choice has seen.
 job: offline
+seed: 0
 env: CartPole-v1
 data:
   record: {steps: 20000}

@@ -7,6 +7,7 @@ from scipy.special import huber, log_softmax
 
 import manyarms
 from manyarms import BehaviourCloning, DiscreteBCQ, DiscreteCQL, OfflinePolicy, Transitions
+from manyarms.runtime.threads import limited_threads
 from manyarms_models.offline import FittedQ, HeldOutJudge, Trainee
 from manyarms_models.offline._trainee import restored, stored
 from manyarms_models.offline._transitions import Batches
@@ -15,6 +16,13 @@ from tests.support import needs_cuda
 
 LEARNERS = [BehaviourCloning, DiscreteCQL, DiscreteBCQ]
 SMALL = {"hidden": [16], "lr": 0.02, "seed": 0}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_thread():
+    """On a busy machine, threads that wait for each other cost far more than these networks."""
+    with limited_threads(1):
+        yield
 
 
 def trained(learner, log, updates):

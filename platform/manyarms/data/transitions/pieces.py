@@ -112,9 +112,18 @@ def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Rol
 @contextmanager
 def reporting_damage(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
     """A library meets a damaged file with any of the usual errors, or with those of its own."""
+    expected: tuple[type[Exception], ...] = (
+        EOFError,
+        KeyError,
+        OSError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+        *errors,
+    )
     try:
         yield
     except InputError:
         raise
-    except (EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError, *errors) as error:
+    except expected as error:
         raise InputError(f"{path}: the {kind} file is damaged ({error}).") from None
