@@ -39,6 +39,15 @@ FEDEX_SEARCH = {key: value for key, value in FEDEX.items() if key != "space"} | 
     "perturb": {"arms": 5, "eps": 0.1},
     "tune": {"budget": 19, "scheduler": "sha", "reduction": 2},
 }
+EPISODIC = {
+    "job": "episodic",
+    "env": "CartPole-v1",
+    "steps": 250,
+    "memory": {"capacity": 25, "neighbours": 5},
+    "train": {"horizon": 8, "every": 8, "replay": 70, "memory_lr": 0.001},
+    "exploration": {"warmup": 40, "decay_steps": 50},
+    "evaluation": {"every": 50, "episodes": 2, "confirm_episodes": 3},
+}
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 lacks_cuda = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from manyarms.runs.federatedscope import export_federatedscope, import_federatedscope
     from manyarms.runs.saved import load, save
     from manyarms.runtime.searcher import KnobSearcher
-    from manyarms_models.episodic import NeuralDictionary, NeuralDictionarySet
+    from manyarms_models.episodic import EpisodicBandit, NeuralDictionary, NeuralDictionarySet
     from manyarms_models.fedex import FedExPolicy, PFedExPolicy
     from manyarms_models.knobs import KnobEnv, KnobTuner, Options, Range, SpaceExhausted
     from manyarms_models.linear import DiscreteBandit, OnlineLinearRegression, ParametricBandit
@@ -31,6 +31,7 @@ __all__ = [
     "DiscreteBCQ",
     "DiscreteBandit",
     "DiscreteCQL",
+    "EpisodicBandit",
     "FedExPolicy",
     "InputError",
     "KnobEnv",
@@ -75,7 +76,7 @@ _HOMES = {
     "manyarms.runs.federatedscope": ("export_federatedscope", "import_federatedscope"),
     "manyarms.runs.saved": ("load", "save"),
     "manyarms.runtime.searcher": ("KnobSearcher",),
-    "manyarms_models.episodic": ("NeuralDictionary", "NeuralDictionarySet"),
+    "manyarms_models.episodic": ("EpisodicBandit", "NeuralDictionary", "NeuralDictionarySet"),
     "manyarms_models.fedex": ("FedExPolicy", "PFedExPolicy"),
     "manyarms_models.knobs": ("KnobEnv", "KnobTuner", "Options", "Range", "SpaceExhausted"),
     "manyarms_models.linear": ("DiscreteBandit", "OnlineLinearRegression", "ParametricBandit"),

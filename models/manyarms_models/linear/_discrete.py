@@ -52,7 +52,7 @@ class DiscreteBandit(LinearBandit):
         seed: int | None = None,
         device: str | torch.device = "cpu",
     ) -> None:
-        names = _checked_names(arms) if isinstance(arms, Iterable) else None
+        names = checked_names(arms) if isinstance(arms, Iterable) else None
         count: Any = arms if names is None else len(names)
         super().__init__(
             features,
@@ -107,7 +107,7 @@ class DiscreteBandit(LinearBandit):
 
     def add_arm(self, arm: Arm) -> None:
         """Add an arm that knows nothing, after the others."""
-        names = _checked_names([*self.arms, arm])
+        names = checked_names([*self.arms, arm])
         self.regression.restack(range(len(self.arms)), 1)
         self._name_arms(names)
 
@@ -185,7 +185,7 @@ def allowed_mask(bandit: DiscreteBandit, allowed: Any) -> np.ndarray | None:
     return None if mask is None else mask[0]
 
 
-def _checked_names(arms: Iterable[Any]) -> tuple[Arm, ...]:
+def checked_names(arms: Iterable[Any]) -> tuple[Arm, ...]:
     if isinstance(arms, str | set | frozenset):
         raise ValueError(f"arms is {arms!r}; give their number, or a list of their names.")
     names: dict[Arm, None] = {}

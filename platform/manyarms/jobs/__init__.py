@@ -8,6 +8,7 @@ from manyarms.experiment.job import Job
 
 KINDS = {
     "bandit": "manyarms.jobs.bandit.job:BanditJob",
+    "episodic": "manyarms.jobs.episodic.job:EpisodicJob",
     "evaluate": "manyarms.jobs.evaluate.job:EvaluateJob",
     "fedex": "manyarms.jobs.fedex.job:FedExJob",
     "knobs": "manyarms.jobs.knobs.job:KnobsJob",

@@ -7,7 +7,7 @@ from typing import Any
 
 from manyarms.experiment.errors import InputError
 from manyarms.runs.store import read_state, write_state
-from manyarms_models.episodic import NeuralDictionary, NeuralDictionarySet
+from manyarms_models.episodic import EpisodicBandit, EpisodicPolicy, NeuralDictionary, NeuralDictionarySet
 from manyarms_models.fedex import FedExPolicy, PFedExPolicy
 from manyarms_models.knobs import KnobTuner
 from manyarms_models.linear import DiscreteBandit, ParametricBandit
@@ -24,6 +24,8 @@ _LEARNERS: dict[str, Any] = {
     "LearnerState": LearnerState,
     "NeuralDictionary": NeuralDictionary,
     "NeuralDictionarySet": NeuralDictionarySet,
+    "EpisodicBandit": EpisodicBandit,
+    "EpisodicPolicy": EpisodicPolicy,
 }
 
 

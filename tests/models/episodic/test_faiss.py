@@ -7,18 +7,11 @@ from numpy.testing import assert_array_equal, assert_equal
 
 import manyarms
 from manyarms import NeuralDictionary
-from manyarms.runtime.threads import limited_threads
 from manyarms_models.episodic._exact import nearest
 
 pytest.importorskip("faiss")
 
 CAPACITY, WIDTH = 5000, 16
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    with limited_threads(1):
-        yield
 
 
 class Drifting:

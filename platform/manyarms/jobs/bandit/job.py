@@ -8,12 +8,13 @@ from manyarms.experiment.errors import SettingError, blaming
 from manyarms.experiment.job import Job, Metrics, Resources, Result
 from manyarms.jobs.bandit import report
 from manyarms.jobs.bandit.arena import ArenaPlan, Tally
-from manyarms.jobs.bandit.engine import Engine, new_bandit
+from manyarms.jobs.bandit.engine import Engine
+from manyarms.jobs.bandit.learners import new_learner
 from manyarms.jobs.bandit.native import NativeEngine
 from manyarms.jobs.bandit.problem import Problem
 from manyarms.jobs.bandit.settings import BanditSettings
 from manyarms_models.devices import resolve_device
-from manyarms_models.linear import Encoding, OnlineLinearRegression
+from manyarms_models.linear import BanditShape, Encoding, OnlineLinearRegression, check_size
 from manyarms_models.state import State
 
 _DEFAULT_ENV_STEPS = 10_000
@@ -29,12 +30,11 @@ class BanditJob(Job[BanditSettings]):
     figures = staticmethod(report.figures)
 
     def __init__(self, settings: BanditSettings) -> None:
-        with blaming("policy"):
-            OnlineLinearRegression(1, settings.policy.alpha, settings.policy.ridge)
         if not settings.workers:
             with blaming("device"):
                 resolve_device(settings.device)
         problem = Problem.load(settings)
+        _check_policy(settings, problem.shape)
         self.total = settings.steps or problem.rows or _DEFAULT_ENV_STEPS
         self._steps_a_row = _steps_a_row(settings, self.total)
         super().__init__(settings.model_copy(update={"steps": self.total, "log_every": self._steps_a_row}))
@@ -98,8 +98,9 @@ class BanditJob(Job[BanditSettings]):
     def products(self) -> dict[str, Any]:
         assert self._state is not None
         problem = self._plan.problem
-        bandit = new_bandit(self.settings, self._plan, arms=problem.arms)
-        bandit.regression.set_arrays(self._state["posterior"])
+        learner = new_learner(self.settings, problem.shape, arms=problem.arms)
+        learner.adopt(self._state["posterior"])
+        bandit = learner.bandit
         if not problem.encoding:
             return {"policy.safetensors": bandit}
         bandit.encoding = Encoding(problem.encoding)
@@ -121,6 +122,20 @@ class BanditJob(Job[BanditSettings]):
 
     def _by_arm(self, tally: Tally) -> dict[str, int]:
         return dict(zip(map(str, self._plan.problem.arms), tally.pulls.tolist(), strict=True))
+
+
+def _check_policy(settings: BanditSettings, shape: BanditShape) -> None:
+    policy = settings.policy
+    if policy.kind != "episodic":
+        with blaming("data"):
+            check_size(1 if shape.parametric else shape.arms, shape.features)
+        with blaming("policy"):
+            OnlineLinearRegression(1, policy.alpha, policy.ridge)
+    elif shape.parametric:
+        raise SettingError("policy.kind", "episodic needs fixed arms, and these are candidates. Use ucb.")
+    else:
+        with blaming("policy"):
+            new_learner(settings, shape)
 
 
 def _steps_a_row(settings: BanditSettings, total: int) -> int:

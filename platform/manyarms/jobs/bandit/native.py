@@ -6,13 +6,11 @@ import numpy as np
 
 from manyarms.experiment.job import Resources
 from manyarms.jobs.bandit.arena import Arena, ArenaPlan, Tally
-from manyarms.jobs.bandit.engine import Stretch, new_bandit, shares
+from manyarms.jobs.bandit.engine import Stretch, shares
+from manyarms.jobs.bandit.learners import new_learner
 from manyarms.jobs.bandit.settings import BanditSettings
 from manyarms.runtime.actors import Pool
-from manyarms_models.linear import DiscreteBandit, runner_stream
 from manyarms_models.state import State
-
-Posterior = dict[str, np.ndarray]
 
 
 class Player:
@@ -21,38 +19,31 @@ class Player:
     def __init__(
         self, settings: BanditSettings, plan: ArenaPlan, states: list[State] | None, worker: int
     ) -> None:
-        self._bandit = new_bandit(settings, plan, device="cuda" if settings.device == "cuda" else "cpu")
-        self._bandit.regression.rng = runner_stream(settings.seed, worker + 1 if settings.workers else 0)
+        self._learner = new_learner(settings, plan.problem.shape, worker=worker)
         if states:
-            self._bandit.regression.rng.bit_generator.state = states[worker]["rng"]
+            self._learner.rng.bit_generator.state = states[worker]["rng"]
         self._arena = Arena(plan, worker, states[worker]["arena"] if states else None)
         self._features_of = plan.problem.shape.features_of
         self._batch = settings.batch
 
-    def play(self, steps: int, posterior: Posterior) -> Stretch:
+    def play(self, steps: int, posterior: State) -> Stretch:
         """Start from `posterior`, and decide and learn for some steps."""
-        regression = self._bandit.regression
-        regression.set_arrays(posterior)
+        learner = self._learner
+        learner.adopt(posterior)
         for done in range(0, steps, self._batch):
-            self._learn([self._decide() for _ in range(min(self._batch, steps - done))])
+            for decision in [self._decide() for _ in range(min(self._batch, steps - done))]:
+                learner.learn(*decision)
         tally = self._arena.take_tally()
-        state = {"arena": self._arena.get_state(), "rng": regression.rng.bit_generator.state}
-        return Stretch(tally, regression.get_arrays(), [state])
+        state = {"arena": self._arena.get_state(), "rng": learner.rng.bit_generator.state}
+        return Stretch(tally, learner.lesson(), [state])
 
     def close(self) -> None:
         self._arena.close()
 
     def _decide(self) -> tuple[np.ndarray, int, float]:
         features = np.array(self._features_of(self._arena.observation))  # the environment may reuse its array
-        arm = self._bandit.choose(features)
+        arm = self._learner.bandit.choose(features)
         return features, arm, self._arena.act(arm)
-
-    def _learn(self, decisions: list[tuple[np.ndarray, int, float]]) -> None:
-        for features, arm, reward in decisions:
-            if isinstance(self._bandit, DiscreteBandit):
-                self._bandit.learn(features, arm, reward)
-            else:
-                self._bandit.learn(features[arm], reward)
 
 
 class NativeEngine:
@@ -61,9 +52,9 @@ class NativeEngine:
     def __init__(
         self, settings: BanditSettings, plan: ArenaPlan, resources: Resources | None, state: State | None
     ) -> None:
-        self._merged = new_bandit(settings, plan).regression
+        self._merged = new_learner(settings, plan.problem.shape)
         if state:
-            self._merged.set_arrays(state["posterior"])
+            self._merged.adopt(state["posterior"])
         self._arms = plan.problem.shape.arms
         self._steps_a_sync = settings.steps_between_syncs
         build = partial(Player, settings, plan, state["workers"] if state else None)
@@ -75,10 +66,10 @@ class NativeEngine:
         stride = self._steps_a_sync if workers > 1 else steps
         for done in range(0, steps, stride):
             counts = shares(min(stride, steps - done), workers)
-            stretches = self._pool.scatter(Player.play, counts, self._merged.get_arrays())
-            self._merged.merge_descendants([stretch.posterior for stretch in stretches])
+            stretches = self._pool.scatter(Player.play, counts, self._merged.posterior())
+            self._merged.merge([stretch.posterior for stretch in stretches])
             tally = sum((stretch.tally for stretch in stretches), tally)
-        return Stretch(tally, self._merged.get_arrays(), [stretch.workers[0] for stretch in stretches])
+        return Stretch(tally, self._merged.posterior(), [stretch.workers[0] for stretch in stretches])
 
     def hosts(self) -> list[str]:
         return self._pool.hosts()

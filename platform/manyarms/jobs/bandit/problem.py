@@ -16,7 +16,7 @@ from manyarms.experiment.errors import blaming
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.bandit.episodes import EnvMaker
 from manyarms.jobs.bandit.settings import BanditData, BanditSettings
-from manyarms_models.linear import Arm, BanditShape, check_size
+from manyarms_models.linear import Arm, BanditShape
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,7 @@ class Problem:
     @classmethod
     def load(cls, settings: BanditSettings) -> "Problem":
         data = settings.data
-        problem = _table(data) if data.env is None else _environment(data.env, data.options, settings.folder)
-        with blaming("data"):
-            check_size(1 if problem.shape.parametric else problem.shape.arms, problem.shape.features)
-        return problem
+        return _table(data) if data.env is None else _environment(data.env, data.options, settings.folder)
 
 
 def stream(seed: int, *key: int) -> int:

@@ -32,9 +32,34 @@ class BanditData(LabelledSettings):
 
 
 class PolicySettings(Block):
-    kind: Kind = "ucb"
+    kind: Literal[Kind, "episodic"] = "ucb"
     alpha: float = Field(0.25, ge=0)
     ridge: float = Field(1.0, gt=0)
+    epsilon: float = Field(0.0, ge=0, le=1)
+    forgetting: float = Field(1.0, gt=0, le=1)
+    neighbours: Count = 50
+    capacity: Count = 50_000
+
+    @model_validator(mode="before")
+    @classmethod
+    def _episodic_has_a_weaker_prior(cls, given: Any) -> Any:
+        return (
+            {"ridge": 0.1} | given if isinstance(given, dict) and given.get("kind") == "episodic" else given
+        )
+
+    @model_validator(mode="after")
+    def _keys_suit_the_kind(self) -> Self:
+        # A grid may cross the kinds with these keys, so they are no error.
+        self.warn_if_changed(*self._foreign_keys, because=f"policy.kind is {self.kind}")
+        return self
+
+    def options(self) -> dict[str, Any]:
+        """The bandit's keyword arguments."""
+        return self.model_dump(exclude={*self._foreign_keys, *(["kind"] if self.kind == "episodic" else [])})
+
+    @property
+    def _foreign_keys(self) -> tuple[str, ...]:
+        return ("forgetting",) if self.kind == "episodic" else ("neighbours", "capacity")
 
 
 class BanditSettings(JobSettings):
@@ -49,8 +74,15 @@ class BanditSettings(JobSettings):
 
     @model_validator(mode="after")
     def _engine_can_play(self) -> Self:
-        if self.engine == "rllib" and self.policy.kind == "random":
-            raise SettingError("policy.kind", "RLlib has no random bandit; use engine: native.")
+        policy = self.policy
+        forgets = policy.options().get("forgetting", 1) < 1
+        if self.engine == "rllib" and policy.kind in ("random", "episodic"):
+            raise SettingError("policy.kind", f"RLlib has no {policy.kind} bandit; use engine: native.")
+        if self.engine == "rllib" and (policy.epsilon or forgets):
+            key = "policy.forgetting" if forgets else "policy.epsilon"
+            raise SettingError(key, "RLlib's bandits do not have it; use engine: native.")
+        if self.workers > 1 and forgets:
+            raise SettingError("policy.forgetting", "workers that forget cannot be merged; use at most one.")
         return self
 
     @property

@@ -1,0 +1,113 @@
+"""The part of Neural Episodic Control that acts."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from manyarms_models.devices import resolve_device
+from manyarms_models.episodic._inputs import as_rows
+from manyarms_models.episodic._neighbours import kernel_mean
+from manyarms_models.episodic._set import NeuralDictionarySet
+from manyarms_models.state import State
+
+_MOST_WEIGHTS = 2**26
+
+
+class Encoder(nn.Module):
+    """A perceptron from observations to keys, after a fixed shift and scale. `sizes` has both ends.
+
+    It starts as a rotation, so that the first keys lie as far apart as their observations. For that, hidden
+    units come in opposite pairs, since relu(x) - relu(-x) = x, and the hidden widths must be even.
+    """
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, sizes: Sequence[int], seed: int = 0) -> None:
+        super().__init__()
+        if (count := sum(inputs * outputs for inputs, outputs in pairwise(sizes))) > _MOST_WEIGHTS:
+            raise ValueError(f"The encoder would have {count:,} weights; it may have {_MOST_WEIGHTS:,}.")
+        self.sizes = list(sizes)
+        self.register_buffer("centre", torch.zeros(sizes[0]))
+        self.register_buffer("scale", torch.ones(sizes[0]))
+        generator = torch.Generator().manual_seed(seed)
+        self._layers = []
+        for number, (inputs, outputs) in enumerate(pairwise(sizes)):
+            signs = torch.outer(_signs(hidden=number + 2 < len(sizes)), _signs(hidden=number > 0))
+            block = torch.empty(outputs // signs.shape[0], inputs // signs.shape[1])
+            weight = nn.Parameter(torch.kron(signs, nn.init.orthogonal_(block, generator=generator)))
+            bias = nn.Parameter(torch.zeros(outputs))
+            self.register_parameter(f"weight{number}", weight)
+            self.register_parameter(f"bias{number}", bias)
+            self._layers.append((weight, bias))
+
+    def forward(self, observations: np.ndarray) -> Tensor:
+        hidden = (torch.tensor(observations, device=self.centre.device) - self.centre) / self.scale
+        for weight, bias in self._layers[:-1]:
+            hidden = nn.functional.linear(hidden, weight, bias).relu()
+        return nn.functional.linear(hidden, *self._layers[-1])
+
+
+class EpisodicPolicy:
+    """An encoder, and for each action a memory of the returns that followed it."""
+
+    def __init__(
+        self, encoder: Encoder, memories: NeuralDictionarySet, neighbours: int, delta: float
+    ) -> None:
+        self.encoder, self.memories = encoder, memories
+        self.neighbours, self.delta = neighbours, delta
+
+    def act(self, observations: Any) -> Any:
+        """The best action for an observation, or an array of them for a batch. It changes nothing."""
+        best = self.q_values(observations).argmax(axis=-1)
+        return best if best.ndim else int(best)
+
+    def q_values(self, observations: Any) -> np.ndarray:
+        """Each action's expected return, on the last axis. An action that was never taken has -inf."""
+        rows, batch = as_rows("observations", observations, self.encoder.sizes[0], np.dtype(np.float32))
+        values = self.values_of(self.keys_of(rows), touch=False)
+        return values if batch else values[0]
+
+    @torch.no_grad()
+    def keys_of(self, observations: np.ndarray) -> np.ndarray:
+        return self.encoder(observations).numpy(force=True)
+
+    def values_of(self, keys: np.ndarray, *, touch: bool) -> np.ndarray:
+        values = np.full((len(keys), self.memories.actions), -np.inf)
+        for action, memory in enumerate(self.memories):
+            if len(memory):
+                found = memory.query(keys, min(self.neighbours, len(memory)), touch=touch)
+                values[:, action] = kernel_mean(np.square(found.distances), found.values, self.delta)
+        return values
+
+    def get_state(self) -> State:
+        return {
+            "sizes": self.encoder.sizes,
+            "encoder": {name: as_array(tensor) for name, tensor in self.encoder.state_dict().items()},
+            "memories": self.memories.get_state(),
+            "neighbours": self.neighbours,
+            "delta": self.delta,
+        }
+
+    @classmethod
+    def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
+        encoder = Encoder(state["sizes"]).to(resolve_device(device))
+        encoder.load_state_dict({name: torch.tensor(array) for name, array in state["encoder"].items()})
+        memories = NeuralDictionarySet.from_state(state["memories"], device=device)
+        return cls(encoder, memories, state["neighbours"], state["delta"])
+
+    def __repr__(self) -> str:
+        return f"<EpisodicPolicy with the encoder {self.encoder.sizes} and {self.memories!r}>"
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """A copy on the host."""
+    return tensor.numpy(force=True).copy()
+
+
+def _signs(*, hidden: bool) -> Tensor:
+    return torch.tensor([1.0, -1.0] if hidden else [1.0])

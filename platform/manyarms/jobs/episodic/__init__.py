@@ -1,0 +1,1 @@
+"""`job: episodic`: Neural Episodic Control in a Gymnasium environment."""

@@ -1,0 +1,85 @@
+"""The training episode that is under way, which can be put down and picked up at any step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from manyarms.envs.making import Env
+from manyarms.envs.sequential import SequentialEnv
+from manyarms.experiment.errors import RunError
+from manyarms_models.episodic import LARGEST, Transition
+from manyarms_models.seeding import seeded_globals
+from manyarms_models.state import State
+
+
+class Episode:
+    """An environment cannot be stored. So each episode has a new copy and a seed of its own, and is stored
+    as its actions, which bring another copy to the same point.
+
+    The global generators, which an environment may draw from, are seeded anew for each `sitting`.
+    """
+
+    def __init__(self, recipe: SequentialEnv, run_seed: int, number: int) -> None:
+        self.number, self.total, self.over = number, 0.0, False
+        self._name, self._shape, self._run_seed = recipe.name, recipe.observation_space.shape, run_seed
+        self._sittings: list[list[int]] = []
+        """The actions of each."""
+        self._env: Env = recipe.make()
+        with seeded_globals(self._seed(0)):
+            self.observation = self._checked(self._env.reset(seed=self._seed(1))[0])
+
+    @contextmanager
+    def sitting(self) -> Iterator[None]:
+        """Every `step` is taken within one."""
+        self._sittings.append([])
+        with seeded_globals(self._seed(1 + len(self._sittings))):
+            yield
+
+    def step(self, action: int) -> Transition:
+        before = self.observation
+        observation, reward, terminated, truncated, _ = self._env.step(action)
+        if np.size(reward) != 1 or not abs(earned := float(np.asarray(reward, float).item())) <= LARGEST:
+            raise RunError(
+                f"{self._name} gave the reward {reward}; it must be one finite number within ±{LARGEST:g}."
+            )
+        self.observation, self.over = self._checked(observation), bool(terminated or truncated)
+        self.total += earned
+        self._sittings[-1].append(action)
+        return Transition(before, action, earned, self.observation, bool(terminated), bool(truncated))
+
+    def get_state(self) -> State:
+        sittings = [np.array(actions, np.int32) for actions in self._sittings]
+        return {
+            "number": self.number,
+            "sittings": sittings,
+            "observation": self.observation,
+            "total": self.total,
+        }
+
+    def replay(self, state: State) -> bool:
+        """Take the stored actions again, and tell whether they led where they did before."""
+        for actions in state["sittings"]:
+            with self.sitting():
+                for action in actions.tolist():
+                    self.step(action)
+                    if self.over:
+                        return False
+        return np.array_equal(self.observation, state["observation"]) and self.total == state["total"]
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _seed(self, purpose: int) -> int:
+        stream = np.random.SeedSequence(self._run_seed, spawn_key=(0, self.number, purpose))
+        return int(stream.generate_state(1)[0])
+
+    def _checked(self, observation: Any) -> np.ndarray:
+        array = np.asarray(observation, float)
+        if array.shape != self._shape or not (np.abs(array) <= LARGEST).all():
+            raise RunError(
+                f"{self._name} gave the observation {array}; it must have the shape {self._shape}, "
+                f"and be finite and within ±{LARGEST:g}."
+            )
+        return array.astype(np.float32)

@@ -1,0 +1,144 @@
+"""The episodic-control job."""
+
+import math
+import statistics
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from manyarms.envs.sequential import SequentialEnv, episode_seeds
+from manyarms.experiment.errors import RunError, SettingError, blaming
+from manyarms.experiment.job import Job, Metrics, Resources, Result
+from manyarms.jobs.episodic import report
+from manyarms.jobs.episodic.settings import EpisodicSettings
+from manyarms.jobs.episodic.worker import Worker, new_learner
+from manyarms.runtime.actors import Pool
+from manyarms_models.devices import resolve_device
+from manyarms_models.episodic import EpisodicPolicy
+from manyarms_models.state import State
+
+_FEWEST_STEPS_A_ROW, _MOST_STEPS_A_ROW, _ROWS = 500, 20_000, 50
+_MOST_READ = 2**28
+_CONFIRMING = 0
+"""The stream of the confirming episodes. An evaluation's is its step."""
+
+
+class EpisodicJob(Job[EpisodicSettings]):
+    settings_type = EpisodicSettings
+    unit = "step"
+    objectives: ClassVar = {"best_reward": "max", "reward": "max"}
+    summary = staticmethod(report.summary)
+    figures = staticmethod(report.figures)
+    verdict_on_winner = staticmethod(report.confirmation)
+
+    def __init__(self, settings: EpisodicSettings) -> None:
+        _check(settings)
+        self.total = settings.steps
+        self._every = settings.evaluation.every or min(
+            max(_FEWEST_STEPS_A_ROW, self.total // _ROWS), _MOST_STEPS_A_ROW
+        )
+        evaluation = settings.evaluation.model_copy(update={"every": self._every})
+        super().__init__(settings.model_copy(update={"evaluation": evaluation}))
+        env = SequentialEnv.load(
+            settings.env, settings.folder, settings.env_options, settings.max_episode_steps
+        )
+        new_learner(settings, env)  # refuses what is too large, or needs a missing extra
+        self.description = f"{env.name}: {env.features:,} features, {env.actions:,} actions"
+        self.fingerprint = repr((env.features, env.actions, env.step_limit))
+        self._env = env
+        self._pool: Pool[Worker] | None = None
+
+    def worker_resources(self, workers: int) -> Resources:
+        resources = super().worker_resources(workers)
+        return replace(resources, device="cpu") if resources.device == "auto" else resources
+
+    def start(self, state: State | None) -> None:
+        self._state = state
+        self.done = state["latest"]["step"] if state else 0
+        build = partial(Worker, self.settings, self._env, state and state["training"])
+        self._pool = Pool.of_workers(build, self.resources(), "EpisodicWorker")
+
+    def step(self) -> Metrics:
+        """Train for a stretch, evaluate the greedy policy, and keep it if it is the best."""
+        assert self._pool is not None
+        steps = min(self._every, self.total - self.done)
+        stretch = self._pool.broadcast(Worker.train, steps)[0]
+        assert stretch is not None
+        self.done += steps
+        policy = stretch.state["learner"]["policy"]
+        reward, deviation = self._evaluate(policy, self.done, self.settings.evaluation.episodes)
+        best = self._state and self._state["best"]
+        if not best or reward >= best["reward"]:  # at a tie the later policy has seen more
+            best = {"reward": reward, "reward_std": deviation, "step": self.done, "policy": policy}
+        row = {
+            "step": self.done,
+            "episodes": stretch.episodes,
+            "reward": reward,
+            "reward_std": deviation,
+            "best_reward": best["reward"],
+            "train_reward": stretch.train_reward,
+            "loss": stretch.loss,
+            "epsilon": stretch.epsilon,
+            "entries": {str(action): count for action, count in enumerate(stretch.entries)},
+        }
+        self._state = {"training": stretch.state, "best": best, "latest": row}
+        return row
+
+    def get_state(self) -> State | None:
+        return self._state
+
+    def result(self) -> Result:
+        assert self._state is not None
+        assert self._pool is not None
+        best, latest = self._state["best"], self._state["latest"]
+        episodes = self.settings.evaluation.confirm_episodes
+        confirmed, deviation = self._evaluate(best["policy"], _CONFIRMING, episodes)
+        return {
+            "data": self.description,
+            "steps": self.done,
+            **{key: latest[key] for key in ("episodes", "reward", "entries")},
+            **{f"best_{key}": best[key] for key in ("reward", "reward_std", "step")},
+            "confirmed_reward": confirmed,
+            "confirmed_reward_std": deviation,
+            "confirmed_episodes": episodes,
+            "timing": {"hosts": self._pool.hosts()},
+        }
+
+    def products(self) -> dict[str, Any]:
+        assert self._state is not None
+        return {"policy.safetensors": EpisodicPolicy.from_state(self._state["best"]["policy"])}
+
+    def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            if not self.settings.workers:
+                pool.broadcast(Worker.close)
+            pool.close()
+
+    def _evaluate(self, policy: State, stream: int, episodes: int) -> tuple[float, float]:
+        """The mean and the deviation of the returns. The workers share the episodes."""
+        assert self._pool is not None
+        shares = np.array_split(episode_seeds(self.settings.seed, stream, episodes), self._pool.size)
+        answers = self._pool.scatter(Worker.evaluate, [share.tolist() for share in shares], policy)
+        returns = [total for answer in answers for total in answer]
+        if not all(map(math.isfinite, returns)):
+            raise RunError(f"{self._env.name} gave a reward that is NaN or infinite in an evaluation.")
+        return statistics.fmean(returns), statistics.pstdev(returns)
+
+
+def _check(settings: EpisodicSettings) -> None:
+    if settings.steps < (warmup := settings.exploration.warmup):
+        raise SettingError(
+            "steps", f"nothing is learnt before step {warmup:,}. Raise it, or lower exploration.warmup."
+        )
+    if settings.train.batch_size * settings.memory.neighbours * settings.memory.key_width > _MOST_READ:
+        raise SettingError(
+            "train.batch_size", "a batch's neighbours take over 1 GiB. Lower it, or memory.neighbours."
+        )
+    if settings.device == "cuda" and settings.memory.index == "faiss":
+        raise SettingError("memory.index", "faiss works on the CPU. Use exact, or device: cpu.")
+    if not settings.workers:
+        with blaming("device"):
+            resolve_device(settings.device)

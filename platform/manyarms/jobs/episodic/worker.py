@@ -1,0 +1,148 @@
+"""Where the learner and its environment live: in this process, or in an actor."""
+
+import statistics
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from manyarms.envs.sequential import SequentialEnv
+from manyarms.experiment.errors import RunError, blaming
+from manyarms.jobs.episodic.episode import Episode
+from manyarms.jobs.episodic.settings import EpisodicSettings
+from manyarms_models.devices import resolve_device
+from manyarms_models.episodic import (
+    Diverged,
+    Encoder,
+    EpisodicPolicy,
+    NeuralDictionarySet,
+    NeuralEpisodicControl,
+    Training,
+)
+from manyarms_models.state import State
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """What came of some steps of training, and where they left the worker."""
+
+    episodes: int
+    """All that have ended since the run began."""
+    train_reward: float | None
+    loss: float | None
+    epsilon: float
+    entries: list[int]
+    state: State
+
+
+class Worker:
+    """Every worker can evaluate a policy. Worker 0 also trains it."""
+
+    def __init__(
+        self, settings: EpisodicSettings, env: SequentialEnv, state: State | None, index: int
+    ) -> None:
+        self._env = env
+        # One step is far too little work for a GPU, so `auto` leaves it alone.
+        self._device = "cuda" if settings.device == "cuda" else "cpu"
+        self._trainer = None if index else _Trainer(settings, env, state, self._device)
+
+    def train(self, steps: int) -> Stretch | None:
+        return self._trainer and self._trainer.train(steps)
+
+    def evaluate(self, seeds: list[int], policy: State) -> list[float]:
+        """The greedy return of an episode for each seed. It plays a copy, so training is untouched."""
+        return (
+            self._env.play(EpisodicPolicy.from_state(policy, device=self._device).act, seeds).ravel().tolist()
+        )
+
+    def close(self) -> None:
+        if self._trainer:
+            self._trainer.episode.close()
+
+
+class _Trainer:
+    def __init__(
+        self, settings: EpisodicSettings, env: SequentialEnv, state: State | None, device: str
+    ) -> None:
+        self._env, self._seed = env, settings.seed
+        self._learner = new_learner(settings, env, state and state["learner"], device)
+        self.episode = Episode(env, settings.seed, state["episode"]["number"] if state else 0)
+        if state and not self.episode.replay(state["episode"]):
+            warnings.warn(
+                f"{env.name} does not repeat itself from reset(seed=...), or it has changed. "
+                "The run goes on with a new episode, not exactly as an unbroken one would.",
+                stacklevel=1,
+            )
+            self._learner.cut_episode()
+            self._next_episode()
+
+    def train(self, steps: int) -> Stretch:
+        learner, returns, losses = self._learner, [], []
+        end = learner.steps + steps
+        while learner.steps < end:
+            with self.episode.sitting():
+                while learner.steps < end and not self.episode.over:
+                    losses.append(self._step())
+            if self.episode.over:
+                returns.append(self.episode.total)
+                self._next_episode()
+        return Stretch(
+            episodes=self.episode.number,
+            train_reward=_mean(returns),
+            loss=_mean([loss for loss in losses if loss is not None]),
+            epsilon=learner.epsilon,
+            entries=[len(memory) for memory in learner.policy.memories],
+            state={"learner": learner.get_state(), "episode": self.episode.get_state()},
+        )
+
+    def _step(self) -> float | None:
+        try:
+            return self._learner.observe(self.episode.step(self._learner.explore(self.episode.observation)))
+        except Diverged as error:
+            raise RunError(
+                f"Training diverged at step {self._learner.steps:,}: {error} "
+                "Lower train.lr and train.memory_lr, or scale the rewards down."
+            ) from None
+
+    def _next_episode(self) -> None:
+        self.episode.close()
+        self.episode = Episode(self._env, self._seed, self.episode.number + 1)
+
+
+def new_learner(
+    settings: EpisodicSettings, env: SequentialEnv, state: State | None = None, device: str = "cpu"
+) -> NeuralEpisodicControl:
+    train, exploration = settings.train, settings.exploration
+    training = Training(
+        **train.model_dump(exclude={"every", "replay"}),
+        train_every=train.every,
+        replay_capacity=train.replay,
+        warmup=exploration.warmup,
+        epsilon=exploration.epsilon,
+        epsilon_steps=exploration.decay_steps,
+    )
+    policy_seed, learner_seed = np.random.SeedSequence(settings.seed).generate_state(2).tolist()
+    if state:
+        policy = EpisodicPolicy.from_state(state["policy"], device=device)
+    else:
+        policy = _new_policy(settings, env, policy_seed, device)
+    with blaming("train.replay"):
+        bounds = env.observation_space.low, env.observation_space.high
+        learner = NeuralEpisodicControl(policy, bounds, training, learner_seed)
+    if state:
+        learner.restore(state)
+    return learner
+
+
+def _new_policy(settings: EpisodicSettings, env: SequentialEnv, seed: int, device: str) -> EpisodicPolicy:
+    memory = settings.memory
+    with blaming("memory"):
+        options = memory.model_dump(exclude={"neighbours", "delta"})
+        memories = NeuralDictionarySet(env.actions, **options, seed=seed, device=device)
+    with blaming("encoder.hidden"):
+        encoder = Encoder([env.features, *settings.encoder.hidden, memory.key_width], seed)
+    return EpisodicPolicy(encoder.to(resolve_device(device)), memories, memory.neighbours, memory.delta)
+
+
+def _mean(numbers: list[float]) -> float | None:
+    return statistics.fmean(numbers) if numbers else None
