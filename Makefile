@@ -51,6 +51,9 @@ bench: setup .venv/.peers .venv-flower/.installed .venv-d3rlpy/.installed
 	$(BIN)/python -m benchmarks.offline_ranking
 	$(BIN)/python -m benchmarks.offline_speed --d3rlpy .venv-d3rlpy/bin/python
 	$(BIN)/python -m benchmarks.offline_load
+	$(BIN)/python -m benchmarks.episodic_speed
+	$(BIN)/python -m benchmarks.episodic_control
+	$(BIN)/python -m benchmarks.episodic_bandit
 
 # Flower pins another Ray, and d3rlpy another Gymnasium.
 .venv-flower/.installed .venv-d3rlpy/.installed: .venv-%/.installed: benchmarks/%-requirements.txt

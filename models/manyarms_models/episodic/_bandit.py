@@ -77,6 +77,9 @@ class EpisodicBandit:
         self._memory = NeuralDictionary(self.capacity, self.features, seed=0, device=device)
         self._totals = np.zeros((self.capacity, 2, count))
         """For each slot of the memory, every arm's pulls and the sum of its rewards."""
+        self._slots: dict[bytes, int] = {}
+        self._identities: dict[int, bytes] = {}
+        """The slot of each remembered context by its bytes, and the reverse."""
         self._seen, self._mean, self._scatter = 0, np.zeros(self.features), 0.0
 
     def choose(self, x: Any) -> Any:
@@ -113,6 +116,8 @@ class EpisodicBandit:
     def set_knowledge(self, knowledge: State) -> None:
         self._memory = NeuralDictionary.from_state(knowledge["memory"], device=self._memory.device)
         self._totals[: len(self._memory)] = knowledge["totals"]
+        self._identities = dict(enumerate(map(np.ndarray.tobytes, knowledge["memory"]["keys"])))
+        self._slots = {known: slot for slot, known in self._identities.items()}
         spread = knowledge["spread"]
         self._seen, self._mean, self._scatter = spread["seen"], spread["mean"].copy(), spread["scatter"]
 
@@ -150,11 +155,14 @@ class EpisodicBandit:
 
     def _slot_of(self, context: np.ndarray) -> int:
         """A context that comes again keeps its entry. Copies would crowd out all later evidence."""
-        memory = self._memory
-        if len(memory) and memory.query(context, 1, touch=False).distances[0] == 0:
-            return int(memory.query(context, 1).indices[0])
-        slot = memory.add(context, 0.0)
-        self._totals[slot] = 0
+        known = context.tobytes()
+        if (slot := self._slots.get(known)) is not None:
+            self._memory._slots.use(np.array([slot]))
+            return slot
+        slot = self._memory.add(context, 0.0)
+        if slot in self._identities:
+            del self._slots[self._identities[slot]]
+        self._slots[known], self._identities[slot], self._totals[slot] = slot, known, 0
         return slot
 
     def _contexts(self, x: Any) -> tuple[np.ndarray, bool]:

@@ -40,7 +40,8 @@ class Episode:
     def step(self, action: int) -> Transition:
         before = self.observation
         observation, reward, terminated, truncated, _ = self._env.step(action)
-        if np.size(reward) != 1 or not abs(earned := float(np.asarray(reward, float).item())) <= LARGEST:
+        rewards = np.asarray(reward, float)
+        if rewards.size != 1 or not abs(earned := rewards.item()) <= LARGEST:
             raise RunError(
                 f"{self._name} gave the reward {reward}; it must be one finite number within ±{LARGEST:g}."
             )

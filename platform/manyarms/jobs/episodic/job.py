@@ -83,6 +83,7 @@ class EpisodicJob(Job[EpisodicSettings]):
             "epsilon": stretch.epsilon,
             "entries": {str(action): count for action, count in enumerate(stretch.entries)},
         }
+        self.status = f"reward {reward:.4g}, best {best['reward']:.4g}"
         self._state = {"training": stretch.state, "best": best, "latest": row}
         return row
 

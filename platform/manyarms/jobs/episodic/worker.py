@@ -47,7 +47,7 @@ class Worker:
         self._trainer = None if index else _Trainer(settings, env, state, self._device)
 
     def train(self, steps: int) -> Stretch | None:
-        return self._trainer and self._trainer.train(steps)
+        return self._trainer.train(steps) if self._trainer else None
 
     def evaluate(self, seeds: list[int], policy: State) -> list[float]:
         """The greedy return of an episode for each seed. It plays a copy, so training is untouched."""
