@@ -12,6 +12,7 @@ from manyarms.envs.sequential import SequentialEnv, episode_seeds
 from manyarms.jobs.episodic.job import EpisodicJob
 from manyarms.jobs.episodic.settings import EpisodicSettings
 from manyarms.runs.store import read_state, write_state
+from manyarms.runtime.actors import Pool
 from manyarms.runtime.threads import limited_threads
 from tests.support import EPISODIC, crash, folder_of, lacks_cuda, needs_cuda, reproducible, rows_of
 
@@ -81,6 +82,12 @@ def test_a_state_from_the_middle_of_an_episode_goes_on_bit_for_bit(rows):
 def test_evaluation_changes_nothing_in_training():
     seldom = EPISODIC | {"evaluation": {"every": 250, "episodes": 1}}
     assert_equal(*(final_state(experiment)["training"]["learner"] for experiment in (EPISODIC, seldom)))
+
+
+def test_workers_share_the_evaluations_and_change_nothing(monkeypatch):
+    alone = final_state(EPISODIC, rows=2)
+    monkeypatch.setattr(Pool, "of_workers", lambda build, needs, name: Pool(build, needs.workers, None, name))
+    assert_equal(final_state(EPISODIC | {"workers": 3}, rows=2), alone)
 
 
 def test_an_environment_that_never_repeats_still_resumes():
