@@ -14,6 +14,7 @@ from manyarms_models.state import State
 class Table:
     """Keys and values are torch parameters. On the CPU numpy reads and writes them, which is far quicker."""
 
+    @torch.inference_mode(False)  # a tensor made in inference mode would have no version counter
     def __init__(self, capacity: int, key_width: int, dtype: np.dtype, device: torch.device) -> None:
         self.dtype = dtype
         # numpy's zeros take no memory until they are written.

@@ -143,6 +143,11 @@ def test_it_loads_at_any_width_and_samples_on_identically(width, dtype):
     assert_array_equal(loaded.sample(5), memory.sample(5))
 
 
+def test_it_serves_in_inference_mode():
+    with torch.inference_mode():
+        assert filled().read(torch.tensor(normal(12, 3)), k=1).tolist() == pytest.approx(normal(12))
+
+
 def test_a_copy_is_independent():
     memory = filled()
     before, other = memory.get_state(), copy.deepcopy(memory)

@@ -60,7 +60,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
         ),
         Lines(
             "Loss",
-            "How far the values read from memory are from the returns in the replay.",
+            "The error of the values read from memory. It can grow as the returns do.",
             "step",
             "mean squared error",
             steps,
