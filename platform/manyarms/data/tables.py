@@ -5,6 +5,7 @@ import io
 import re
 import unicodedata
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,8 +71,19 @@ class Table:
             return None
         else:
             values = parsed
-        self.refuse(column, np.abs(values) > LARGEST, f"it must be finite and within ±{LARGEST:g}.")
-        return values
+        return self._bounded(column, values)
+
+    def only_numbers(self, column: str, advice: str = "it must be a plain number.") -> np.ndarray:
+        """The same for a column that may hold no text. True is 1, false is 0, and all else gets `advice`."""
+        cells = self.cells[column]
+        if pd.api.types.is_numeric_dtype(cells):
+            return self._bounded(column, cells.to_numpy(dtype=np.float64, na_value=np.nan))
+        if not self.decimal_comma and isinstance(cells.dtype, pd.StringDtype):
+            with suppress(pa.ArrowInvalid):  # nearly always, every cell is a plain number
+                return self._bounded(column, _floats(cells))
+        text = self._with_points(column).replace({"true": "1", "false": "0"})
+        self.refuse(column, (text != "") & ~text.str.fullmatch(_NUMBER), advice)
+        return self._bounded(column, _floats(text.mask(text == "", "nan")))
 
     def classes(self, column: str) -> tuple[np.ndarray, list[int | str]]:
         """Each row's index into the column's sorted distinct values, and those values."""
@@ -115,18 +127,25 @@ class Table:
             )
         return cells.astype("string[pyarrow]").fillna("").str.strip()
 
-    def _parse(self, column: str) -> np.ndarray | None:
+    def _bounded(self, column: str, values: np.ndarray) -> np.ndarray:
+        self.refuse(column, np.abs(values) > LARGEST, f"it must be finite and within ±{LARGEST:g}.")
+        return values
+
+    def _with_points(self, column: str) -> pd.Series:
+        """Its text in lower case, with a point for each decimal comma."""
         text = self.texts(column).str.lower()
+        if not self.decimal_comma:
+            return text
+        unclear = text.str.fullmatch(_GROUPED) & text.str.contains(".", regex=False)
+        self.refuse(column, unclear, "beside decimal commas its point is unclear. Remove thousands marks.")
+        return text.mask(text.str.fullmatch(_DECIMAL_COMMA), text.str.replace(",", "."))
+
+    def _parse(self, column: str) -> np.ndarray | None:
+        text = self._with_points(column)
         present = text != ""
-        if self.decimal_comma:
-            unclear = text.str.fullmatch(_GROUPED) & text.str.contains(".", regex=False)
-            self.refuse(
-                column, unclear, "beside decimal commas its point is unclear. Remove thousands marks."
-            )
-            text = text.mask(text.str.fullmatch(_DECIMAL_COMMA), text.str.replace(",", "."))
         plain = text.str.fullmatch(_NUMBER)
         if (plain | ~present).all():
-            return pa.array(text.mask(~present, "nan")).cast(pa.float64()).to_numpy(zero_copy_only=False)
+            return _floats(text.mask(~present, "nan"))
         numeric = plain | text.str.fullmatch(_DRESSED_NUMBER)
         if text[with_unit := text.str.fullmatch(_WITH_UNIT)].nunique() >= _FEWEST_MEASUREMENTS:
             numeric |= with_unit
@@ -195,6 +214,10 @@ def has_decimal_commas(cells: pd.DataFrame, delimiter: str) -> bool:
             if 2 * numeric > (~column.str.lower().isin(MISSING)).sum():
                 return True
     return False
+
+
+def _floats(text: pd.Series) -> np.ndarray:
+    return pa.array(text).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def _loose(name: str) -> str:

@@ -55,12 +55,22 @@ def require_sheets(container: Container, path: Path, sheet: str | None) -> None:
         raise SettingError("data.sheet", f"{path} is no workbook, so it has no sheets; remove it.")
 
 
-def _require_xlsx(content: bytes, path: Path) -> None:
+def is_workbook(path: Path) -> bool:
+    """Whether it is xlsx, and not some other zip archive."""
+    return bool(_parts(path))
+
+
+def _parts(file: Path | io.BytesIO) -> list[zipfile.ZipInfo]:
+    """A workbook's parts. Any other file has none."""
     try:
-        parts = zipfile.ZipFile(io.BytesIO(content)).infolist()
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
-        parts = []
-    if not any(part.filename == "xl/workbook.xml" for part in parts):
+        with zipfile.ZipFile(file) as archive:
+            return archive.infolist() if "xl/workbook.xml" in archive.namelist() else []
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+        return []
+
+
+def _require_xlsx(content: bytes, path: Path) -> None:
+    if not (parts := _parts(io.BytesIO(content))):
         raise InputError(
             f"{path}: this is a zip archive, or a workbook that is damaged, has a password or is no xlsx. "
             "Save the table as xlsx, CSV or Parquet."

@@ -1,11 +1,7 @@
 """A log that is a table, in CSV, Parquet or xlsx. Cells are understood as in any other table."""
 
-import csv
-import io
-import itertools
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,17 +10,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
-from manyarms.data.delimited import split_cells
-from manyarms.data.files import container_at, digest, text_chunks, whole_content
+from manyarms.data.files import container_at, digest
 from manyarms.data.logs.log import PROPENSITY_RULE, SMALLEST_PROPENSITY, Batch, Fields, Log
-from manyarms.data.tables import NEEDLESS_DECIMALS, WHOLE_NUMBER, Table, has_decimal_commas, named_columns
-from manyarms.data.workbooks import require_sheets, sheet_text
+from manyarms.data.table_pieces import table_pieces
+from manyarms.data.tables import NEEDLESS_DECIMALS, WHOLE_NUMBER, Table
+from manyarms.data.workbooks import require_sheets
 from manyarms.experiment.errors import InputError, SettingError
 from manyarms_models.linear import Arm
 
 _PARQUET_ROWS = 2**16
-_MOST_LINES_A_ROW = 1000
-_HEADING_ROWS = 2
 _IF_TEXT = "it must be a number. If the column holds names, list it in data.categorical."
 
 
@@ -46,7 +40,7 @@ class TableLog(Log):
             arms, names = _arms(table, arm, numbered)
             if numbered is None:
                 numbered = all(isinstance(name, int) for name in names)
-            rewards, propensities = _numbers(table, reward), _numbers(table, propensity)
+            rewards, propensities = table.only_numbers(reward), table.only_numbers(propensity)
             table.refuse(reward, np.isnan(rewards), "every row needs one. Give 0 where nothing was earned.")
             possible = (propensities >= SMALLEST_PROPENSITY) & (propensities <= 1)
             table.refuse(propensity, ~possible, PROPENSITY_RULE)
@@ -58,7 +52,7 @@ class TableLog(Log):
                     known = [text for field, text in fields.categories if field == name]
                     context[name] = _texts(table, column, None if parquet else known)
                 else:
-                    context[name] = _numbers(table, column, _IF_TEXT)
+                    context[name] = table.only_numbers(column, _IF_TEXT)
             yield Batch(names, arms, rewards, propensities, pd.DataFrame(context, index=table.cells.index))
 
     def _columns(self, table: Table, fields: Fields) -> tuple[list[str], dict[str, str]]:
@@ -71,12 +65,15 @@ class TableLog(Log):
             raise SettingError("data.context", f"{column} was not known before the decision. Leave it out.")
         return roles, columns
 
+    def _used(self, table: Table, fields: Fields) -> list[str]:
+        roles, columns = self._columns(table, fields)
+        return list(dict.fromkeys([*roles, *columns.values()]))
+
     def _parquet_tables(self, fields: Fields) -> Iterator[Table]:
         try:
             with pyarrow.parquet.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
                 header = Table(str(self.path), pd.DataFrame(columns=file.schema_arrow.names))
-                roles, columns = self._columns(header, fields)
-                wanted, done = list(dict.fromkeys([*roles, *columns.values()])), 0
+                wanted, done = self._used(header, fields), 0
                 for batch in file.iter_batches(_PARQUET_ROWS, columns=wanted, use_threads=False):
                     cells = batch.to_pandas(ignore_metadata=True)
                     cells.index += done + 1
@@ -85,68 +82,8 @@ class TableLog(Log):
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{self.path}: the Parquet file is damaged ({error}).") from None
 
-    def _texts(self) -> Iterator[str]:
-        if self._container == "workbook":
-            yield sheet_text(whole_content(self.path), self.path, self._sheet)
-        else:
-            yield from _whole_rows(text_chunks(self.path))
-
     def _text_tables(self, fields: Fields) -> Iterator[Table]:
-        """Each piece of text after the first is split under a copy of the header, and then renumbered."""
-        heading, shift, decimal_comma = "", 0, None
-        for text in self._texts():
-            with _rows_shifted(shift):
-                cells, delimiter = split_cells(heading + text, self.path)
-            blank_lines = text[len(text.rstrip(f" \t\n{delimiter}")) :].count("\n")
-            if cells.empty:
-                shift += blank_lines
-                heading = heading or _heading(list(cells.columns), delimiter)
-                continue
-            cells.index += shift
-            if heading and heading != _heading(list(cells.columns), delimiter):
-                raise InputError(f"{self.path}, row {cells.index[0] - 1}: it does not fit the header.")
-            heading = _heading(list(cells.columns), delimiter)
-            shift = cells.index[-1] + blank_lines - 1 - _HEADING_ROWS
-            table = Table(str(self.path), named_columns(cells, self.path))
-            if decimal_comma is None:
-                roles, columns = self._columns(table, fields)
-                decimal_comma = has_decimal_commas(table.cells[[*roles, *columns.values()]], delimiter)
-            yield replace(table, decimal_comma=decimal_comma)
-
-
-def _heading(header: list[str], delimiter: str) -> str:
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerow(header)
-    return f"sep={delimiter}\n{text.getvalue()}"
-
-
-def _whole_rows(chunks: Iterator[str]) -> Iterator[str]:
-    """A chunk that ends inside a quoted cell hands the start of that row on to the next."""
-    rest = ""
-    for chunk, following in itertools.pairwise(itertools.chain(chunks, [""])):
-        text = rest + chunk
-        end, quotes = len(text), text.count('"') if following else 0
-        for _ in range(_MOST_LINES_A_ROW):
-            if quotes % 2 == 0:
-                break
-            start = text.rfind("\n", 0, end - 1) + 1
-            end, quotes = start, quotes - text.count('"', start, end)
-        else:
-            end = len(text)  # the odd quote is a stray one, as in 5" disk
-        if end:
-            yield text[:end]
-        rest = text[end:]
-
-
-@contextmanager
-def _rows_shifted(shift: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        if not shift:
-            raise
-        message = re.sub(r", row (\d+):", lambda row: f", row {int(row[1]) + shift}:", str(error))
-        raise InputError(re.sub(r"the header in row \d+", "the header", message)) from None
+        return table_pieces(self.path, self._sheet, lambda table: self._used(table, fields))
 
 
 def _arms(table: Table, column: str, numbered: bool | None) -> tuple[np.ndarray, list[Arm]]:
@@ -185,20 +122,3 @@ def _texts(table: Table, column: str, known: list[str] | None) -> pd.Series:
 def _holds_truths(table: Table, column: str) -> bool:
     """These count as numbers, so that a fitted policy takes an application's booleans."""
     return bool(table.texts(column).str.lower().isin(["true", "false", ""]).all())
-
-
-def _numbers(table: Table, column: str, advice: str = "it must be a plain number.") -> np.ndarray:
-    cells = table.cells[column]
-    if not table.decimal_comma and isinstance(cells.dtype, pd.StringDtype):
-        with suppress(pa.ArrowInvalid):  # nearly always, every cell is a plain number
-            plain = pa.array(cells).cast(pa.float64()).to_numpy(zero_copy_only=False)
-            table = replace(table, cells=pd.DataFrame({column: plain}, index=cells.index))
-    with suppress(InputError):
-        if (values := table.numbers(column)) is not None:
-            return values
-    truths = table.texts(column).str.lower().replace({"true": "1", "false": "0"})
-    digits = truths.str.replace(",", ".") if table.decimal_comma else truths
-    table.refuse(column, pd.to_numeric(digits, errors="coerce").isna() & (truths != ""), advice)
-    values = replace(table, cells=truths.to_frame()).numbers(column)
-    assert values is not None
-    return values

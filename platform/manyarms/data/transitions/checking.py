@@ -10,7 +10,7 @@ import pandas as pd
 import psutil
 
 from manyarms.data.tables import LARGEST
-from manyarms.data.transitions.pieces import FLAGS, VECTORS, Piece, Role
+from manyarms.data.transitions.pieces import FLAGS, VECTORS, Piece, Role, loose
 from manyarms.experiment.errors import InputError
 
 Arrays: TypeAlias = dict[Role, np.ndarray]
@@ -115,6 +115,13 @@ def _require_alike(piece: Piece, first: Piece) -> None:
             f"{piece.place(0)}: {piece.names['observations']} has {width} values, but {first.place(0)} "
             f"has {wanted}."
         )
+    named = (each.columns.get("observations", ()) for each in (piece, first))
+    for here, there in zip(*named, strict=False):
+        if loose(here) != loose(there):
+            raise InputError(
+                f"{piece.where}: it has {here} where {first.where} has {there}. "
+                "List the columns in columns.observations, which then gives their order."
+            )
 
 
 def require_memory(where: str, rows: int, features: int, held: int = 0) -> None:
@@ -137,6 +144,7 @@ def _blocks(piece: Piece, role: Role, fit: Fit) -> Iterator[np.ndarray]:
             if faulty.any():
                 row, column = np.argwhere(faulty)[0]
                 name = piece.names[role] + (f"[{column}]" if block.shape[1] > 1 else "")
+                name = piece.columns[role][column] if role in piece.columns else name
                 raise InputError(f"{piece.place(start + int(row))}: {name} is {block[row, column]}. {advice}")
         yield _episode_codes(block[:, 0]) if role == "episode" else np.ascontiguousarray(block, _TYPES[role])
 
@@ -152,7 +160,10 @@ def _rules(role: Role, block: np.ndarray, fit: Fit) -> Iterator[tuple[np.ndarray
     if role in FLAGS and block.dtype != bool:
         yield (block != 0) & (block != 1), "It must be true or false, or 1 or 0."
     elif role == "step":
-        yield (block != np.trunc(block)) | (np.abs(block) > 2.0**62), "A step's number must be a whole one."
+        yield (
+            (block != np.trunc(block)) | (np.abs(block) > 2.0**62),
+            "A step's number must be a whole one. If this is something else, rename it.",
+        )
     elif role == "actions":
         if floats:
             yield block != np.trunc(block), DISCRETE_ONLY

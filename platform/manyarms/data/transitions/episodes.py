@@ -10,25 +10,25 @@ from manyarms.data.transitions.pieces import FLAGS
 from manyarms.experiment.errors import InputError
 from manyarms_models.offline import Transitions, bounds_of
 
-_ROWS_AT_ONCE = 2**14
+_VALUES_AT_ONCE = 2**17
 _FEWEST_SUSPICIOUS_ENDINGS = 3
 
 
 def as_transitions(arrays: Arrays, where: str, step_limit: int | None, one_step: bool) -> Transitions:
     """Every row becomes a transition. With `one_step`, a log that marks no endings ends at every row."""
-    rows = len(arrays["actions"])
+    rows, one_step = len(arrays["actions"]), one_step or step_limit == 1
     if "episode" in arrays:
-        cut = _gather_episodes(arrays)
-    elif any(flag in arrays for flag in FLAGS):
+        cut = _gather_episodes(arrays, where)
+    elif any(flag in arrays for flag in FLAGS) or one_step:
         cut = np.zeros(rows, bool)
-    elif one_step:
-        cut = arrays["terminals"] = np.ones(rows, bool)
     else:
         raise InputError(
             f"{where}: nothing says where its episodes end. Add terminals and timeouts, or dones, or "
-            "episode. If every decision stands alone, terminals is true in every row."
+            "episode. If every decision stands alone, set max_episode_steps to 1."
         )
-    terminals, ends = _endings(arrays, cut, where, step_limit)
+    if one_step and not any(flag in arrays for flag in FLAGS):
+        arrays["terminals"] = np.ones(rows, bool)
+    terminals, ends = _endings(arrays, cut | (step_limit == 1), where, None if one_step else step_limit)
     following = arrays.get("next_observations")
     return Transitions(
         observations=arrays["observations"],
@@ -40,9 +40,9 @@ def as_transitions(arrays: Arrays, where: str, step_limit: int | None, one_step:
     )
 
 
-def _gather_episodes(arrays: Arrays) -> np.ndarray:
-    """Bring each episode's rows together and in order, and give the rows after which another begins."""
-    episodes, steps = pd.factorize(arrays.pop("episode"))[0], arrays.pop("step", None)
+def _gather_episodes(arrays: Arrays, where: str) -> np.ndarray:
+    """Bring each episode's rows together and in order, and give the rows that the next does not follow."""
+    episodes, steps = pd.factorize(arrays.pop("episode"))[0], arrays.get("step")
     order = None if (np.diff(episodes) >= 0).all() else np.argsort(episodes, kind="stable")
     if steps is not None and (order is not None or ((np.diff(steps) <= 0) & (np.diff(episodes) == 0)).any()):
         by_step = np.lexsort((steps, episodes))
@@ -50,11 +50,28 @@ def _gather_episodes(arrays: Arrays) -> np.ndarray:
         if not ((np.diff(steps[by_step]) == 0) & (np.diff(episodes[by_step]) == 0)).any():
             order = by_step
     if order is not None:
-        episodes, steps = episodes[order], None if steps is None else steps[order]
+        episodes = episodes[order]
         for role in arrays:
             arrays[role] = arrays[role][order]
-    restarts = False if steps is None else np.diff(steps) <= 0
-    return np.append((np.diff(episodes) != 0) | restarts, True)
+    cut = np.diff(episodes) != 0
+    if steps is not None:
+        cut |= _broken_counts(arrays["step"], ~cut, where, joined="next_observations" not in arrays)
+    return np.append(cut, True)
+
+
+def _broken_counts(steps: np.ndarray, within: np.ndarray, where: str, *, joined: bool) -> np.ndarray:
+    """Where the count starts again or, if each row is `joined` to the next, leaves steps out."""
+    strides = np.diff(steps)
+    restarts = within & (strides <= 0)
+    if not joined:
+        return restarts
+    for row in np.flatnonzero(restarts & (steps[1:] > steps.min()))[:1]:
+        raise InputError(
+            f"{where}: an episode has some step twice, and goes from step {steps[row]} to {steps[row + 1]}. "
+            "Remove repeated rows, and give each episode a name of its own."
+        )
+    counted = 2 * (strides[within] == 1).sum() > within.sum()  # or else they are times
+    return restarts | (counted & (strides > 1))
 
 
 def _endings(
@@ -63,9 +80,13 @@ def _endings(
     """The terminal rows, and all the rows that end an episode."""
     ends = np.logical_or.reduce([cut, *(arrays[flag] for flag in FLAGS if flag in arrays)])
     ends[-1] = True
+    if "next_observations" in arrays:
+        jumps = _jumps(arrays, ends, where)
+        if "timeouts" not in arrays and not cut.any():
+            ends |= jumps
+    elif step_limit and "timeouts" not in arrays and "dones" not in arrays and not cut.any():
+        ends |= _at_the_limit(ends, step_limit)
     if "terminals" in arrays:
-        if "timeouts" not in arrays and "dones" not in arrays and not cut.any():
-            ends |= _unmarked_ends(arrays, ends, step_limit)
         return arrays["terminals"], ends
     if "dones" not in arrays:
         warnings.warn(
@@ -74,28 +95,44 @@ def _endings(
         return np.zeros_like(ends), ends
     if "timeouts" in arrays:
         return arrays["dones"] & ~arrays["timeouts"], ends
-    return _terminals_among(arrays["dones"], ends, where, step_limit), ends
+    return _terminals_among(arrays["dones"], arrays.get("step"), ends, where, step_limit), ends
 
 
-def _unmarked_ends(arrays: Arrays, ends: np.ndarray, step_limit: int | None) -> np.ndarray:
-    """The time-outs of a log that marks only terminals: where its observations jump, or else at the limit."""
+def _jumps(arrays: Arrays, ends: np.ndarray, where: str) -> np.ndarray:
+    """The rows that end no episode, though their next observation is not the next row's."""
     found = np.zeros_like(ends)
-    if "next_observations" in arrays:
-        expected, actual = arrays["next_observations"][:-1], arrays["observations"][1:]
-        for start in range(0, len(actual), _ROWS_AT_ONCE):
-            block = slice(start, start + _ROWS_AT_ONCE)
+    expected, actual = arrays["next_observations"][:-1], arrays["observations"][1:]
+    size = max(1, _VALUES_AT_ONCE // actual.shape[1])
+    for start in range(0, len(actual), size):
+        block = slice(start, start + size)
+        if not np.array_equal(expected[block], actual[block]):
             found[:-1][block] = ~np.isclose(expected[block], actual[block], rtol=1e-4, atol=1e-6).all(axis=1)
-    elif step_limit:
-        bounds = bounds_of(ends)
-        for long in np.flatnonzero(np.diff(bounds) > step_limit):
-            found[bounds[long] + step_limit - 1 : bounds[long + 1] : step_limit] = True
+    found &= ~ends
+    if 2 * found.sum() > (~ends).sum():
+        warnings.warn(
+            f"{where}: most rows do not lead to the next, so they are shuffled or interleaved. Training "
+            "needs no order, but the log's own return, evaluation with no env, and telling dones apart do. "
+            "Add episode and step.",
+            stacklevel=1,
+        )
     return found
 
 
-def _terminals_among(dones: np.ndarray, ends: np.ndarray, where: str, step_limit: int | None) -> np.ndarray:
+def _at_the_limit(ends: np.ndarray, step_limit: int) -> np.ndarray:
+    found, bounds = np.zeros_like(ends), bounds_of(ends)
+    for long in np.flatnonzero(np.diff(bounds) > step_limit):
+        found[bounds[long] + step_limit - 1 : bounds[long + 1] : step_limit] = True
+    return found
+
+
+def _terminals_among(
+    dones: np.ndarray, steps: np.ndarray | None, ends: np.ndarray, where: str, step_limit: int | None
+) -> np.ndarray:
     """An episode that is done at the step limit has timed out."""
     bounds = bounds_of(ends)
     lengths, lasts = np.diff(bounds), bounds[1:] - 1
+    if steps is not None and np.ptp(steps) + 1 == step_limit:  # they count what a cut episode lacks, too
+        lengths = steps[lasts] - steps.min() + 1
     longest = int(lengths.max())
     if step_limit and longest > step_limit:
         raise InputError(

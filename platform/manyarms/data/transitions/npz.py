@@ -25,7 +25,7 @@ def npz_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
             members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
             if not members:
                 raise InputError(
-                    f"{path}: this archive holds no arrays. Save the log as npz, CSV or Parquet."
+                    f"{path}: this archive holds no arrays. Save the log as npz, CSV, xlsx or Parquet."
                 )
             names = find_roles(members, naming, str(path))
             arrays = {

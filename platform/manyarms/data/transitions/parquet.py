@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from manyarms.data.transitions.checking import require_memory
 from manyarms.data.transitions.pieces import PICKLE_ADVICE, VECTORS, Naming, Piece, Role, reporting_damage
-from manyarms.data.transitions.tabular import column_roles
+from manyarms.data.transitions.tabular import column_roles, table_piece
 from manyarms.experiment.errors import InputError
 
 _VALUES_AT_ONCE = 2**17
@@ -48,8 +48,7 @@ def _piece(batch: Any, columns: dict[Role, list[str]], where: str, first: int) -
     rewards = _storage(batch[columns["rewards"][0]])
     owners = pc.list_parent_indices(rewards).to_numpy() if _is_list(rewards) else None
     arrays: dict[Role, np.ndarray] = {}
-    names = {role: parts[0] if len(parts) == 1 else role for role, parts in columns.items()}
-    piece = Piece(where, arrays, names, lambda row: f"row {first + _owner(owners, row)}")
+    piece = table_piece(where, columns, arrays, lambda row: f"row {first + _owner(owners, row)}")
     for role, parts in columns.items():
         values = [_values(batch[name], name, role, piece, owners is not None) for name in parts]
         arrays[role] = values[0] if len(values) == 1 else np.column_stack(values)

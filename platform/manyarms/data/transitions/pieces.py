@@ -1,8 +1,9 @@
 """What every format's reader gives: arrays by role, not yet read or checked."""
 
+import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -71,13 +72,15 @@ class Piece:
     """What the file calls each."""
     label: Callable[[int], str] = "row {}".format
     """What the user would call one of its rows."""
+    columns: Mapping[Role, Sequence[str]] = field(default_factory=dict)
+    """What a table calls each value of a vector."""
 
     def place(self, row: int) -> str:
         return f"{self.where}, {self.label(row)}"
 
 
 def loose(name: object) -> str:
-    return "_".join(str(name).casefold().replace("-", " ").split())
+    return "_".join(unicodedata.normalize("NFC", str(name)).casefold().replace("-", " ").split())
 
 
 def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Role, str]:

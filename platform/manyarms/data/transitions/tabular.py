@@ -1,20 +1,22 @@
-"""Tables with a row for each step: which columns play which role, and reading CSV."""
+"""Tables with a row for each step: which columns play which role, and reading CSV and xlsx."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from manyarms.data.tables import NEEDLESS_DECIMALS, Table, read_table
+from manyarms.data.table_pieces import table_pieces
+from manyarms.data.tables import NEEDLESS_DECIMALS, Table
 from manyarms.data.transitions.pieces import FLAGS, NAMES, VECTORS, Naming, Piece, Role, find_roles, loose
 from manyarms.experiment.errors import InputError, suggestion
 
 _TRUE = ("true", "t", "yes", "y", "1")
 _FALSE = ("false", "f", "no", "n", "0")
+_LATER = "(?<![a-z])next(?![a-z])"  # obs_next_0 and obs_0_next are no observations
+_IF_TEXT = "it must be a plain number. Categories must be numbered from 0, or one-hot."
 
 
 def column_roles(present: Sequence[str], naming: Naming, where: str) -> dict[Role, list[str]]:
@@ -24,6 +26,12 @@ def column_roles(present: Sequence[str], naming: Naming, where: str) -> dict[Rol
     free = [name for name in present if loose(name) not in map(loose, singles.values())]
     if "observations" not in naming and (family := _family("observations", free)):
         groups["observations"] = list(family.values())
+        if len({suffix.isdigit() for suffix in family}) > 1:
+            odd = next(name for suffix, name in family.items() if not suffix.isdigit())
+            raise InputError(
+                f"{where}: {odd} is named like the numbered observations, and may be one or not. "
+                "Rename it, or list them in columns.observations."
+            )
     if "next_observations" not in naming and "observations" in groups:
         following = _counterparts(groups["observations"], free, where)
         groups |= {"next_observations": following} if following else {}
@@ -46,20 +54,24 @@ def _family(role: Role, present: Sequence[str]) -> dict[str, str]:
     for prefix in NAMES[role]:
         if prefix in map(loose, present):
             return {}  # one column holds the whole vector
-        pattern = rf"{prefix}(?:[_.\[]+(?!next(?![a-z]))(.+?)|([0-9]+))\]?"  # obs_next_0 is no observation
+        pattern = rf"{prefix}(?:[_.\[]+(.+?)|([0-9]+))\]?"
         matches = {name: re.fullmatch(pattern, loose(name)) for name in present}
-        if family := {match[1] or match[2]: name for name, match in matches.items() if match}:
+        family = {match[1] or match[2]: name for name, match in matches.items() if match}
+        if family := {suffix: name for suffix, name in family.items() if not re.search(_LATER, suffix)}:
             numbered = all(re.fullmatch("[0-9]{1,9}", suffix) for suffix in family)
             return dict(sorted(family.items(), key=lambda item: int(item[0]))) if numbered else family
     return {}
 
 
 def _counterparts(seen: list[str], present: Sequence[str], where: str) -> list[str]:
-    """The next observation's column for each of these: next_obs_0 for obs_0, and next_speed for speed."""
+    """The next observation's column for each of these: next_obs_0, next_speed or speed_next."""
     spelled, following = {loose(name): name for name in present}, _family("next_observations", present)
     suffixes = {name: suffix for suffix, name in _family("observations", present).items()}
     found = {
-        name: following.get(suffixes.get(name, "")) or spelled.get(f"next_{loose(name)}") for name in seen
+        name: following.get(suffixes.get(name, ""))
+        or spelled.get(f"next_{loose(name)}")
+        or spelled.get(f"{loose(name)}_next")
+        for name in seen
     }
     if following or any(found.values()):
         for name in (name for name in seen if not found[name]):
@@ -70,19 +82,39 @@ def _counterparts(seen: list[str], present: Sequence[str], where: str) -> list[s
     return [name for name in found.values() if name]
 
 
-def csv_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
-    table = read_table(path)
-    columns = column_roles(list(table.cells.columns), naming, table.name)
-    arrays = {role: _values(table, role, names) for role, names in columns.items()}
-    names = {role: names[0] if len(names) == 1 else role for role, names in columns.items()}
-    yield Piece(table.name, arrays, names, lambda row: f"row {table.cells.index[row]}")
+def table_piece(
+    where: str,
+    columns: Mapping[Role, list[str]],
+    arrays: Mapping[Role, np.ndarray],
+    label: Callable[[int], str],
+) -> Piece:
+    names = {role: parts[0] if len(parts) == 1 else role for role, parts in columns.items()}
+    return Piece(
+        where, arrays, names, label, {role: parts for role, parts in columns.items() if len(parts) > 1}
+    )
+
+
+def text_pieces(path: Path, naming: Naming, sheet: str | None = None) -> Iterator[Piece]:
+    columns: dict[Role, list[str]] = {}
+
+    def used(first: Table) -> list[str]:
+        columns.update(column_roles(list(first.cells.columns), naming, first.name))
+        return list(dict.fromkeys(chain(*columns.values())))
+
+    for table in table_pieces(path, sheet, used):
+        yield _piece(table, columns)
+
+
+def _piece(table: Table, columns: dict[Role, list[str]]) -> Piece:
+    arrays, rows = {role: _values(table, role, names) for role, names in columns.items()}, table.cells.index
+    return table_piece(table.name, columns, arrays, lambda row: f"row {rows[row]}")
 
 
 def _values(table: Table, role: Role, names: list[str]) -> np.ndarray:
     if role == "episode":
         episodes = table.texts(names[0])
         table.refuse(names[0], episodes == "", "every step needs its episode.")
-        return pd.factorize(episodes)[0]
+        return episodes.to_numpy(object)
     if role in FLAGS:
         text = table.texts(names[0]).str.lower().str.replace(NEEDLESS_DECIMALS, r"\1", regex=True)
         table.refuse(names[0], ~text.isin(_TRUE + _FALSE), "it must be true or false, or 1 or 0.")
@@ -96,17 +128,7 @@ def _values(table: Table, role: Role, names: list[str]) -> np.ndarray:
 
 
 def _numbers(table: Table, name: str) -> np.ndarray:
-    numbers = None
-    with suppress(InputError):  # whose advice, to treat the column as categories, does not hold here
-        numbers = table.numbers(name)
-    if numbers is None:
-        text = table.texts(name)
-        digits = text.str.replace(",", ".") if table.decimal_comma else text
-        advice = "it must be a plain number. Categories must be numbered from 0, or one-hot."
-        table.refuse(name, pd.to_numeric(digits, errors="coerce").isna(), advice)
-        numbers = table.numbers(name)
-    if numbers is None:
-        raise InputError(f"{table.name}: {name} must hold plain numbers.")
+    numbers = table.only_numbers(name, _IF_TEXT)
     table.refuse(name, np.isnan(numbers), "every step needs a number here.")
     return numbers
 

@@ -165,7 +165,9 @@ class OfflineJob(Job[OfflineSettings]):
         fit = Fit(env.name, env.features, env.actions) if env else Fit("data.actions", None, data.actions)
         naming: Any = data.columns.model_dump(exclude_none=True) if data.columns else {}
         step_limit = data.max_episode_steps or (env.step_limit if env else settings.max_episode_steps)
-        log = read_log(data.transitions, naming, step_limit, fit, one_step=settings.algorithm.is_bandit)
+        log = read_log(
+            data.transitions, naming, step_limit, fit, sheet=data.sheet, one_step=settings.algorithm.is_bandit
+        )
         return log, fit.actions or int(log.actions.max()) + 1
 
     def _function(self, key: str, text: str | None) -> Callable[..., Any] | None:

@@ -60,6 +60,7 @@ class OfflineData(Block):
     transitions: Annotated[Path, AfterValidator(_locate_log)] | None = None
     record: Recording | None = None
     columns: Columns | None = None
+    sheet: str | None = None
     actions: int | None = Field(None, ge=1, le=MOST_ACTIONS)
     max_episode_steps: Count | None = None
 
@@ -68,7 +69,10 @@ class OfflineData(Block):
         self.require_one_of("transitions", "record")
         if self.record is not None:
             self.forbid(
-                "columns", "max_episode_steps", because="it describes a file, and this log is recorded"
+                "columns",
+                "sheet",
+                "max_episode_steps",
+                because="it describes a file, and this log is recorded",
             )
         return self
 

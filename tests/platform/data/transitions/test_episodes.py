@@ -74,3 +74,35 @@ def test_shuffled_rows_are_put_back_by_episode_and_step(episodes, random):
         zip(["eps_id", "t"], map(np.array, zip(*steps, strict=True)), strict=True)
     )
     assert_equal(vars(read_transitions({name: array[order] for name, array in tagged.items()})), log)
+
+
+def test_an_episode_that_lacks_its_start_still_times_out_at_the_limit():
+    log = without(make_log([(2, False), (3, True), (4, False)]), "terminals", "timeouts")
+    episode, step = np.repeat([0, 1, 2], [2, 3, 4]), np.array([3, 4, 1, 2, 3, 1, 2, 3, 4])
+    log |= {"episode": episode, "step": step, "dones": np.isin(np.arange(9), [1, 4, 8])}
+    assert endings(log, max_episode_steps=4) == ([4], [1, 8])
+
+
+def test_dones_that_leave_out_the_time_outs_do_not_join_episodes():
+    log = make_log([(3, False), (1, True), (3, False), (2, True)])
+    only_dones = without(log, "terminals", "timeouts") | {"dones": log["terminals"]}
+    assert endings(only_dones, max_episode_steps=4) == ([3, 8], [2, 6])
+
+
+def test_a_step_is_never_joined_to_one_that_did_not_follow_it():
+    log = without(make_log([(6, True)]), "next_observations") | {"episode": np.zeros(6)}
+    assert endings(log | {"t": [0, 1, 2, 7, 8, 9]}) == ([5], [2])
+    assert endings(log | {"t": [0, 10, 11, 25, 31, 40]}) == ([5], [])  # these are times
+    refused(log | {"t": [0, 1, 2, 2, 3, 4]}, "has some step twice, and goes from step 2 to 2")
+
+
+def test_rows_out_of_order_are_pointed_out():
+    log = make_log([(9, True), (9, False)])
+    with pytest.warns(UserWarning, match="shuffled or interleaved"):
+        read_transitions({name: array[::-1] for name, array in log.items()})
+
+
+@pytest.mark.parametrize("flags", [{}, {"dones": np.ones(9)}])
+def test_a_step_limit_of_one_makes_every_row_a_decision_of_its_own(flags):
+    log = without(make_log(), "terminals", "timeouts") | flags
+    assert endings(log, max_episode_steps=1) == (list(range(9)), [])

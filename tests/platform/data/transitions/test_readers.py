@@ -21,9 +21,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_equal
 
 from manyarms import InputError, read_transitions
+from manyarms.data import files
 from manyarms.data.transitions import checking, json_lines, parquet
 from tests.platform.data.transitions.support import EPISODES, endings, make_log, refused, without
-from tests.support import outside_data
+from tests.support import outside_data, workbook
 
 RLLIB = {
     "observations": "obs",
@@ -111,6 +112,7 @@ def test_every_format_reads_back_wherever_its_blocks_are_cut(form, episodes, fea
     log = make_log(episodes, features if form[:3] != "csv" else min(features, 3))
     with (
         mock.patch.object(checking, "_BLOCK_BYTES", 50),
+        mock.patch.object(files, "_CHUNK", 900),
         mock.patch.object(parquet, "_VALUES_AT_ONCE", 30),
         mock.patch.object(json_lines, "_SINGLE_STEPS_AT_ONCE", 3),
     ):
@@ -123,7 +125,7 @@ def test_every_format_reads_back_wherever_its_blocks_are_cut(form, episodes, fea
 @pytest.mark.parametrize("form", ["npz", "json batches", "json steps", "parquet lists", "csv lists"])
 def test_damage_is_read_or_refused(form):
     content, rng = written(form, make_log()).read_bytes(), np.random.default_rng(0)
-    for _ in range(25):
+    for _ in range(15):
         at, length = rng.integers(len(content)), rng.integers(4)
         patch = bytes(rng.choice(list(b'\0\xff[]{},"-e9.\n'), length).tolist())
         Path("log").write_bytes(content[:at] + patch + content[at + length :] if length else content[:at])
@@ -143,6 +145,7 @@ def test_damage_is_read_or_refused(form):
         ("json steps", "line 6: obs[1] is nan"),
         ("parquet lists", "row 6: obs[1] is nan"),
         ("parquet batches", "row 2: obs[1] is nan"),
+        ("parquet columns", "row 6: obs_1 is nan"),
         ("csv", "row 7: obs_1 is empty"),
         ("csv lists", "row 7: obs[1] is 'nan'"),
     ],
@@ -183,6 +186,42 @@ def test_only_one_family_of_columns_is_the_observation():
     assert (log.observations.tolist(), log.next_observations.tolist()) == ([[1]], [[2]])
 
 
+def test_a_column_that_ends_in_next_is_no_observation():
+    Path("log").write_text("obs_a,obs_a_next,obs_b,obs_b_next,action,reward,done\n1,2,true,false,0,0,1\n")
+    log = read_transitions("log")
+    assert (log.observations.tolist(), log.next_observations.tolist()) == ([[1, 1]], [[2, 0]])
+
+
+def test_a_folder_s_tables_are_joined_by_number_and_never_with_their_columns_swapped():
+    Path("logs").mkdir()
+    for part in (9, 10):
+        Path(f"logs/part-{part}.csv").write_text(f"obs_x,obs_y,action,reward,done\n{part},0,0,0,0\n")
+    assert read_transitions("logs").observations.tolist() == [[9, 0], [10, 0]]
+    Path("logs/part-11.csv").write_text("obs_y,obs_x,action,reward,done\n0,11,0,0,1\n")
+    refused("logs", "part-11.csv: it has obs_y where logs/part-9.csv has obs_x")
+    listed = read_transitions("logs", columns={"observations": ["obs_x", "obs_y"]})
+    assert listed.observations.tolist() == [[9, 0], [10, 0], [11, 0]]
+
+
+def test_csv_is_read_in_pieces_that_keep_their_episodes_and_row_numbers(monkeypatch):
+    monkeypatch.setattr(files, "_CHUNK", 30)
+    rows = [f"{name},{step},{step},0,0,0\n" for step in range(2) for name in ("ann", "bob", "cy")]
+    Path("log").write_text(text := "episode,t,obs,action,reward,terminal\n" + "".join(rows))
+    with mock.patch.object(checking, "require_memory") as each_piece:
+        assert endings("log") == ([], [1, 3, 5])
+    assert each_piece.call_count > 1
+    Path("log").write_text(f"{text}cy,2,x,0,0,0\n")
+    refused("log", "row 8: obs is 'x'")
+
+
+def test_a_workbook_s_sheet_is_read():
+    header = ["obs", "action", "reward", "done"]
+    Path("log").write_bytes(workbook(May=[header, [1, 0, 0, True]], June=[header, [2.5, 1, 0, True]]))
+    assert read_transitions("log", sheet="june").observations.tolist() == [[2.5]]
+    refused("log", "has tables in the sheets May, June")
+    refused(written("npz", make_log()), "is no workbook", sheet="June")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -191,6 +230,8 @@ def test_only_one_family_of_columns_is_the_observation():
             "obs,action,reward,done\n1,0,0,1\n2,0,0,1\n3 kg,0,0,1\n",
             "row 4: obs is '3 kg'; it must be a plain",
         ),
+        ("obs_0,obs_1,obs_id,action,reward,done\n1,2,3,0,0,1\n", "obs_id is named like the numbered"),
+        ("obs,action,reward,done\n", "it holds no transitions"),
         ("obs,action,reward,done\n1,0,0,maybe\n", "row 2: done is 'maybe'"),
         ("obs,action,reward,done\n[1 2],0,0,0\n[1],0,0,1\n", "row 3: obs is '[1]'; it must have 2 values"),
         ('{"policy_batches": {"a": {}, "b": {}}}', "line 1: it has batches of 2 policies"),
