@@ -127,6 +127,11 @@ def summary(result: Result) -> dict[str, str]:
     return grid_summary(kind, result) if "groups" in result else kind.summary(result)
 
 
+def failure(result: Result) -> str | None:
+    """Why a run with this result failed, if it did. A grid outlives the failures of its trials."""
+    return None if "groups" in result else job_type(result["job"]).failure(result)
+
+
 def copy_examples(folder: StrPath) -> list[Path]:
     """Copy the shipped experiments into a folder. A file that differs from its example is never replaced."""
     package = Path(__file__).parent

@@ -138,7 +138,16 @@ def _show(result: dict[str, Any], as_json: bool) -> None:
 
     if as_json:
         print(json.dumps(result, indent=2))
-        return
+    else:
+        _print_summary(result)
+    if failure := api.failure(result):
+        print(f"The run failed. {failure}", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _print_summary(result: dict[str, Any]) -> None:
+    from manyarms import api
+
     timing = result["timing"]
     lines = api.summary(result) | {
         "Time": f"{timing['seconds']:.1f} s",

@@ -5,7 +5,7 @@ from manyarms_models.offline._bcq import DiscreteBCQ
 from manyarms_models.offline._cloning import BehaviourCloning
 from manyarms_models.offline._cql import DiscreteCQL
 from manyarms_models.offline._estimators import ESTIMATORS, Estimate, Evidence
-from manyarms_models.offline._fqe import FittedQ, HeldOutJudge
+from manyarms_models.offline._fqe import HeldOutJudge
 from manyarms_models.offline._loop import Hooks, Judge, OfflineSummary, Schedule, Training
 from manyarms_models.offline._neural import NeuralLearner, checked_widths
 from manyarms_models.offline._policy import OfflinePolicy
@@ -28,7 +28,6 @@ __all__ = [
     "DiscreteCQL",
     "Estimate",
     "Evidence",
-    "FittedQ",
     "HeldOutJudge",
     "Hooks",
     "Judge",

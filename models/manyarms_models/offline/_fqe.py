@@ -112,7 +112,7 @@ class HeldOutJudge:
         self.episodes = each
 
     def returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
-        return (self._fitted(self._confirming) if fresh else self._selector).values(policy)
+        return (self._fitted(self._confirming, 2) if fresh else self._selector).values(policy)
 
     def logged_reward(self) -> float:
         """What the logging policy earned, on the scale of `returns`."""
@@ -120,10 +120,11 @@ class HeldOutJudge:
 
     @cached_property
     def _selector(self) -> FittedQ:
-        return self._fitted(self._selecting)
+        return self._fitted(self._selecting, 1)
 
-    def _fitted(self, rows: np.ndarray) -> FittedQ:
-        return FittedQ(self._log[rows], self._actions, self.gamma, self._rng(1))
+    def _fitted(self, rows: np.ndarray, stream: int) -> FittedQ:
+        """Each part has its own random features, or a policy that their errors flatter would gain twice."""
+        return FittedQ(self._log[rows], self._actions, self.gamma, self._rng(stream))
 
     def _rng(self, stream: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(4, stream)))

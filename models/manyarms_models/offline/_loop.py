@@ -6,7 +6,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -61,6 +61,11 @@ class Hooks:
     save_fn: Callable[[Any], object] | None = None
     stop_fn: Callable[[float], object] | None = None
     reward_metric: Callable[[np.ndarray], Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name, hook in vars(self).items():
+            if hook is not None and not callable(hook):
+                raise ValueError(f"{name} is {hook!r}; it must be a function.")
 
 
 @dataclass(frozen=True)
@@ -206,22 +211,25 @@ class Training:
         self._seconds = dict(state["seconds"])
 
     def _train(self, until: int) -> None:
-        # A learner's dropout, say, draws from the global generators, and must draw the same after a resume.
-        key = np.random.SeedSequence(self._schedule.seed, spawn_key=(3, self.updates))
-        with self._timing("train"), seeded_globals(int(key.generate_state(1)[0]), self._device):
+        with self._timing("train"), self._seeded(3, self.updates):
             while self.updates < until:
-                losses = self._trainee.update(self._batches[self.updates])
+                losses = self._trainee.update(batch := self._batches[self.updates])
                 self.updates += 1
                 if broken := [name for name, loss in losses.items() if not math.isfinite(loss)]:
-                    self.ended_by = "nan_loss"
-                    warnings.warn(
-                        f"At update {self.updates:,}, {broken[0]} is {losses[broken[0]]}, so training "
-                        f"stopped. The best policy, of epoch {self.best.epoch}, is kept. Try a lower lr.",
-                        stacklevel=1,
-                    )
+                    self._give_up(f"{broken[0]} is {losses[broken[0]]}")
                     return
                 for name, loss in losses.items():
                     self._recent.setdefault(name, deque(maxlen=_UPDATES_AVERAGED)).append(loss)
+            if until % self._schedule.updates_per_epoch == 0 and self._trainee.has_diverged(batch):
+                self._give_up("the learner's values became NaN or infinite")
+
+    def _give_up(self, fault: str) -> None:
+        self.ended_by = "nan_loss"
+        warnings.warn(
+            f"At update {self.updates:,}, {fault}, so training stopped. "
+            f"The best policy, of epoch {self.best.epoch}, is kept. Try a lower lr.",
+            stacklevel=1,
+        )
 
     def _evaluate(self) -> Evaluation:
         epoch = len(self._evaluations)
@@ -237,7 +245,7 @@ class Training:
         return evaluation
 
     def _measure(self, policy: Policy, *, fresh: bool) -> tuple[float, float]:
-        with self._timing("evaluation"):
+        with self._timing("evaluation"), self._seeded(6, int(fresh)):
             returns = self._judge.returns(policy, fresh=fresh)
         episodes, metric = len(returns), self._hooks.reward_metric
         if metric is None and returns.size != episodes:
@@ -252,6 +260,11 @@ class Training:
             warnings.warn("An evaluation's return is NaN or infinite, so it ranks last.", stacklevel=1)
             return math.nan, math.nan
         return float(reduced.mean()), float(reduced.std())
+
+    def _seeded(self, *stream: int) -> AbstractContextManager[None]:
+        """A learner's dropout, say, draws from the global generators, and must do the same after a resume."""
+        key = np.random.SeedSequence(self._schedule.seed, spawn_key=stream)
+        return seeded_globals(int(key.generate_state(1)[0]), self._device)
 
     @contextmanager
     def _timing(self, name: str) -> Iterator[None]:

@@ -65,13 +65,22 @@ class OfflinePolicy:
     def __repr__(self) -> str:
         return f"<OfflinePolicy: {self.features:,} features, {self.actions:,} actions>"
 
+    def _scaled(self, x: np.ndarray) -> np.ndarray:
+        return (x.astype(self._centre.dtype) - self._centre) / self._scale
+
     def _best(self, x: np.ndarray) -> np.ndarray:
-        x = (x.astype(self._centre.dtype) - self._centre) / self._scale
+        x = self._scaled(x)
         scores = _forward(self._scores, x)
         if self._behaviour is not None and self._threshold:
             logits = _forward(self._behaviour, x)
             scores[logits - logits.max(axis=1, keepdims=True) < math.log(self._threshold)] = -np.inf
         return scores.argmax(axis=1)
+
+
+def scores_are_finite(policy: OfflinePolicy, observations: np.ndarray) -> bool:
+    x, networks = policy._scaled(observations), filter(None, (policy._scores, policy._behaviour))
+    with np.errstate(all="ignore"):
+        return all(np.isfinite(_forward(layers, x)).all() for layers in networks)
 
 
 def _forward(layers: Layers, x: np.ndarray) -> np.ndarray:

@@ -6,10 +6,11 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from manyarms_models.offline._bandits import BanditLearner
 from manyarms_models.offline._neural import NeuralLearner
-from manyarms_models.offline._policy import OfflinePolicy
+from manyarms_models.offline._policy import OfflinePolicy, scores_are_finite
 from manyarms_models.offline._transitions import Transitions
 from manyarms_models.state import State
 
@@ -69,13 +70,18 @@ class Trainee:
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(f"update gave {answer!r}. It must give a loss, or a dict of losses.") from None
 
+    def has_diverged(self, batch: Transitions) -> bool:
+        """An update may ruin the weights, though the loss that it gave, from before its step, was finite."""
+        weights = self.learner.parameters() if isinstance(self.learner, torch.nn.Module) else ()
+        return any(not is_lazy(weight) and weight.isnan().any() for weight in weights)
+
     def policy(self) -> Any:
         try:
             twin = copy.deepcopy(self.learner)
         except (TypeError, RuntimeError) as error:
             raise ValueError(
                 f"the learner cannot be copied, as keeping its best policy requires: {error} "
-                "Keep that object outside it, or define __deepcopy__."
+                "Keep that object outside it, detach any tensor that it keeps, or define __deepcopy__."
             ) from error
         return twin.eval() if isinstance(twin, torch.nn.Module) else twin
 
@@ -104,6 +110,9 @@ class Trainee:
 
 
 class _BuiltIn(Trainee):
+    def has_diverged(self, batch: Transitions) -> bool:
+        return not scores_are_finite(self.policy(), batch.observations)
+
     def policy(self) -> OfflinePolicy:
         return self.learner.policy()
 

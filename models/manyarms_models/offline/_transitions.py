@@ -30,6 +30,8 @@ class Transitions:
         return len(self.actions)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
+        if isinstance(rows, int | np.integer):
+            raise TypeError(f"Transitions take a slice or an array of rows, such as [{rows}:{rows + 1}].")
         return type(self)(*(array[rows] for array in vars(self).values()))
 
     def __repr__(self) -> str:

@@ -29,15 +29,15 @@ def table_pieces(path: Path, sheet: str | None, used: Callable[[Table], list[str
         # Each piece of text after the first is split under a copy of the header, and then renumbered.
         with _rows_shifted(shift):
             cells, delimiter = split_cells(heading + text, path)
-        blank_lines = text[len(text.rstrip(f" \t\n{delimiter}")) :].count("\n")
         if cells.empty:
-            shift += blank_lines
+            shift += text.count("\n") - (0 if heading else _HEADING_ROWS)
             heading = heading or _heading(list(cells.columns), delimiter)
             continue
         cells.index += shift
         if heading and heading != _heading(list(cells.columns), delimiter):
             raise InputError(f"{path}, row {cells.index[0] - 1}: it does not fit the header.")
         heading = _heading(list(cells.columns), delimiter)
+        blank_lines = text[len(text.rstrip(f" \t\n{delimiter}")) :].count("\n")
         shift = cells.index[-1] + blank_lines - 1 - _HEADING_ROWS
         table = Table(str(path), named_columns(cells, path))
         if decimal_comma is None:

@@ -93,6 +93,11 @@ class SequentialEnv:
         with ExitStack() as stack, seeded_globals(int(seeds[0])):
             envs = [stack.enter_context(closing(self.make())) for _ in seeds]
             going = {index: envs[index].reset(seed=int(seed))[0] for index, seed in enumerate(seeds)}
+            if len({id(env.unwrapped) for env in envs}) < len(envs):
+                raise SettingError(
+                    "env",
+                    "it gives the same object every time, and episodes run side by side. Make a new one.",
+                )
             steps = 0
             while going:
                 actions = self._checked(act, np.array(list(going.values()), dtype=np.float32))

@@ -112,6 +112,11 @@ class Job(ABC, Generic[_S]):
         raise InputError(f"{folder} is not a knobs run, so it changed nothing that could be put back.")
 
     @staticmethod
+    def failure(result: Result) -> str | None:
+        """Why the run failed, if it did so and still has this result. The command then exits with 1."""
+        return None
+
+    @staticmethod
     def verdict_on_winner(result: Result) -> dict[str, str]:
         """Lines on a grid's best trial, from data that played no part in choosing it."""
         return {}

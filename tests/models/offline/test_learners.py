@@ -8,7 +8,8 @@ from scipy.special import huber, log_softmax
 import manyarms
 from manyarms import BehaviourCloning, DiscreteBCQ, DiscreteCQL, OfflinePolicy, Transitions
 from manyarms.runtime.threads import limited_threads
-from manyarms_models.offline import FittedQ, HeldOutJudge, Trainee
+from manyarms_models.offline import HeldOutJudge, Trainee
+from manyarms_models.offline._fqe import FittedQ
 from manyarms_models.offline._trainee import restored, stored
 from manyarms_models.offline._transitions import Batches
 from tests.offline import CELLS, LENGTH, Always, corridor_log
@@ -189,3 +190,9 @@ def test_whole_episodes_are_held_out_and_the_confirming_ones_choose_nothing():
     assert judge.returns(Always(0), fresh=True) == pytest.approx(5.1, abs=0.05)
     with pytest.raises(ValueError, match="it takes three"):
         HeldOutJudge(corridor_log(2), 2, 0.3, 0.9, 0)
+
+
+def test_confirming_shares_no_random_features_with_choosing():
+    judge = HeldOutJudge(corridor_log(30), 2, holdout=0.4, gamma=0.5, seed=0)
+    judge._confirming = judge._selecting
+    assert judge.returns(Always(1), fresh=True)[0] != judge.returns(Always(1), fresh=False)[0]

@@ -56,7 +56,20 @@ def _gather_episodes(arrays: Arrays, where: str) -> np.ndarray:
     cut = np.diff(episodes) != 0
     if steps is not None:
         cut |= _broken_counts(arrays["step"], ~cut, where, joined="next_observations" not in arrays)
+    elif "next_observations" not in arrays and (flags := [arrays[flag] for flag in FLAGS if flag in arrays]):
+        _warn_if_shuffled(episodes, np.logical_or.reduce(flags), cut, where)
     return np.append(cut, True)
+
+
+def _warn_if_shuffled(episodes: np.ndarray, flagged: np.ndarray, cut: np.ndarray, where: str) -> None:
+    """An episode in order ends at its one flag. A name that serves many episodes has many flags."""
+    once = np.bincount(episodes[flagged], minlength=episodes[-1] + 1) == 1
+    if 2 * (once & ~flagged[np.append(cut, True)]).sum() > len(once):
+        warnings.warn(
+            f"{where}: most episodes go on after the row that ends them. If the rows are out of order, each "
+            "gets a wrong next observation. Add step, or next_observations.",
+            stacklevel=1,
+        )
 
 
 def _broken_counts(steps: np.ndarray, within: np.ndarray, where: str, *, joined: bool) -> np.ndarray:

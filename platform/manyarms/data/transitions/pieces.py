@@ -1,6 +1,7 @@
 """What every format's reader gives: arrays by role, not yet read or checked."""
 
 import unicodedata
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -95,11 +96,18 @@ def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Rol
         if wanted not in present and loose(wanted) not in spelled:
             raise InputError(f"{where}: it has no {wanted}. {suggestion(wanted, map(str, present))}")
         found[role] = wanted if wanted in present else spelled[loose(wanted)]
+    if len(named := [found[role] for role in _REQUIRED if role in found]) > len(set(named)):
+        raise InputError(f"{where}: observations, actions and rewards must be different columns.")
     for role, usual in NAMES.items():
-        if free := [
-            spelled[name] for name in usual if name in spelled and spelled[name] not in found.values()
-        ]:
-            found.setdefault(role, free[0])
+        free = [name for name in present if loose(name) in usual and name not in found.values()]
+        if free and role not in found:
+            found[role], *others = sorted(free, key=lambda name: usual.index(loose(name)))
+            if others:
+                warnings.warn(
+                    f"{where} has both {found[role]} and {others[0]}, and the first is taken. "
+                    f"Name one in columns.{role}.",
+                    stacklevel=1,
+                )
     if "episode" not in found:
         found.pop("step", None)  # it only orders the rows of an episode
     for role in _REQUIRED:

@@ -57,6 +57,9 @@ def read_transitions(
         checks.whole_number("max_episode_steps", max_episode_steps, at_least=1)
     for role in set(columns or {}) - set(get_args(Role)):
         raise InputError(f"columns: there is no role {role}. {suggestion(str(role), get_args(Role))}")
+    for role, names in (columns or {}).items():
+        if not isinstance(names, str | list | tuple):
+            raise InputError(f"columns: {role} is {names!r}; give a name, or a list of names.")
     return read_log(source, columns or {}, max_episode_steps, Fit(), sheet=sheet)
 
 
@@ -113,7 +116,7 @@ def _counting_order(file: Path) -> list[Any]:
 
 
 def _reader(path: Path, sheet: str | None) -> Callable[[Path, Naming], Iterator[Piece]]:
-    if is_workbook(path):
+    if is_workbook(path) or path.suffix.lower() == ".xlsx":  # a damaged one has only its name to go by
         return partial(text_pieces, sheet=sheet)
     require_sheets("text", path, sheet)
     try:

@@ -35,7 +35,7 @@ def column_roles(present: Sequence[str], naming: Naming, where: str) -> dict[Rol
     if "next_observations" not in naming and "observations" in groups:
         following = _counterparts(groups["observations"], free, where)
         groups |= {"next_observations": following} if following else {}
-    taken = {name for names in groups.values() for name in names[1:]}
+    taken = {name for names in groups.values() for name in names[1:] if name in free}
     heads = {role: names[0] for role, names in groups.items()}
     found = find_roles([name for name in present if name not in taken], singles | heads, where)
     return {role: groups.get(role, [name]) for role, name in found.items()}

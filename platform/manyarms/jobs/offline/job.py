@@ -16,7 +16,7 @@ from manyarms.experiment.job import Job, Metrics, Resources, Result
 from manyarms.jobs.offline import report
 from manyarms.jobs.offline.judge import EnvJudge
 from manyarms.jobs.offline.learners import build_learner, check_learner, factory_of
-from manyarms.jobs.offline.plan import POLICY_FILE, Plan
+from manyarms.jobs.offline.plan import POLICY_FILE, Plan, warn_of_unlogged_actions
 from manyarms.jobs.offline.recording import record
 from manyarms.jobs.offline.settings import OfflineSettings
 from manyarms.runs.saved import save
@@ -31,6 +31,7 @@ class OfflineJob(Job[OfflineSettings]):
     objectives: ClassVar = {"best_reward": "max"}
     summary = staticmethod(report.summary)
     verdict_on_winner = staticmethod(report.verdict_on_winner)
+    failure = staticmethod(report.failure)
     figures = staticmethod(report.figures)
 
     def __init__(self, settings: OfflineSettings) -> None:
@@ -55,7 +56,8 @@ class OfflineJob(Job[OfflineSettings]):
         with blaming("data"):
             evaluation = settings.evaluation
             self._plan = Plan.of(log, actions, schedule, self._env, evaluation.holdout, evaluation.gamma)
-        check_learner(settings, log, actions)
+        check_learner(settings, self._plan)
+        warn_of_unlogged_actions(log, actions)
         self._reward_metric = self._function("evaluation.reward_metric", evaluation.reward_metric)
         self.total, self.fingerprint = schedule.updates, digest(log)
         self.description = f"{described(log)}; {actions:,} actions"
@@ -84,7 +86,7 @@ class OfflineJob(Job[OfflineSettings]):
 
     def start(self, state: State | None) -> None:
         settings, plan = self.settings, self._plan
-        self._learner = build_learner(settings, plan.log, plan.actions)
+        self._learner = build_learner(settings, plan)
         with blaming("algorithm"):
             self._trainee = plan.trainee(self._learner)
         if self._env is not None:

@@ -20,6 +20,8 @@ class Journal:
         """`defining` is whatever must be the same for a checkpoint to be of this training."""
         self._run = RunFolder((out or new_folder("offline")).resolve())
         self.folder, self._defining = self._run.path, defining
+        if self.folder.is_file():
+            raise InputError(f"{out} is a file. Choose a new folder.")
         self.folder.mkdir(parents=True, exist_ok=True)
         fresh = not any(self.folder.iterdir())
         if not fresh and not (resume and self._run.checkpoint.exists()):

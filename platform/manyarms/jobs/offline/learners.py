@@ -4,6 +4,7 @@ from typing import Any, cast
 
 from manyarms.experiment.errors import SettingError, blaming
 from manyarms.experiment.imports import Reference
+from manyarms.jobs.offline.plan import Plan
 from manyarms.jobs.offline.settings import OfflineSettings
 from manyarms_models.devices import resolve_device
 from manyarms_models.linear import DiscreteBandit, Kind, check_size
@@ -13,7 +14,6 @@ from manyarms_models.offline import (
     DiscreteBCQ,
     DiscreteCQL,
     Trainee,
-    Transitions,
     checked_widths,
     require_one_step,
 )
@@ -27,21 +27,23 @@ def factory_of(settings: OfflineSettings) -> Reference | None:
     return None if text is None else Reference("algorithm.factory", text, settings.folder)
 
 
-def check_learner(settings: OfflineSettings, log: Transitions, actions: int) -> None:
+def check_learner(settings: OfflineSettings, plan: Plan) -> None:
     """Raise what `build_learner` would. Ours are not built for this, since that would claim the GPU."""
-    algorithm, features = settings.algorithm, log.observations.shape[1]
+    algorithm, actions, features = settings.algorithm, plan.actions, plan.log.observations.shape[1]
     if algorithm.factory is not None:
-        build_learner(settings.model_copy(update={"device": "cpu"}), log, actions)
+        build_learner(settings.model_copy(update={"device": "cpu"}), plan)
     elif algorithm.is_bandit:
         with blaming("algorithm.kind"):
-            require_one_step(log)
+            require_one_step(plan.log)
             check_size(actions, features)
     else:
         with blaming("algorithm.hidden"):
             checked_widths(features, algorithm.hidden, actions)
 
 
-def build_learner(settings: OfflineSettings, log: Transitions, actions: int) -> Any:
+def build_learner(settings: OfflineSettings, plan: Plan) -> Any:
+    """It sees no held-out episode, not even to standardise by."""
+    log, actions = plan.training_log(), plan.actions
     algorithm, features, seed = settings.algorithm, log.observations.shape[1], settings.seed
     with blaming("device"):
         device = resolve_device(settings.device)

@@ -52,6 +52,9 @@ class Plan:
     def training_rows(self) -> np.ndarray:
         return self.held_out.training_rows if self.held_out else np.arange(len(self.log))
 
+    def training_log(self) -> Transitions:
+        return self.log[self.training_rows] if self.held_out else self.log
+
     def logged_reward(self) -> float:
         return self.held_out.logged_reward() if self.held_out else float(episode_returns(self.log).mean())
 
@@ -68,6 +71,16 @@ class Plan:
         judge = self.held_out or played
         assert judge is not None
         return Training(trainee, self.log, self.training_rows, judge, self.schedule, hooks)
+
+
+def warn_of_unlogged_actions(log: Transitions, actions: int) -> None:
+    """Usually they are counted from 1. Nothing is learnt of action 0 then, and a policy may still take it."""
+    if len(absent := np.flatnonzero(np.bincount(log.actions, minlength=actions) == 0)):
+        warnings.warn(
+            f"The log never shows {len(absent):,} of the {actions:,} actions, such as {absent[0]}, and a "
+            "policy may still take them. Actions are counted from 0.",
+            stacklevel=1,
+        )
 
 
 def fit_of(env: SequentialEnv | None, learner: Any) -> Fit:

@@ -22,9 +22,15 @@ def summary(result: Result) -> dict[str, str]:
         lines["Note"] = "With no env, rewards are discounted estimates, by fitted Q evaluation."
     if result["ended_by"] == "stop_reward":
         lines["Stopped"] = "It reached stop_reward."
-    elif result["ended_by"] == "nan_loss":
-        lines["Warning"] = f"A loss was NaN or infinite at update {result['updates']:,}, so training stopped."
+    elif problem := failure(result):
+        lines["Warning"] = f"{problem} Training stopped there."
     return lines
+
+
+def failure(result: Result) -> str | None:
+    if result["ended_by"] != "nan_loss":
+        return None
+    return f"A loss or the learner's values were NaN or infinite at update {result['updates']:,}."
 
 
 def verdict_on_winner(result: Result) -> dict[str, str]:

@@ -19,7 +19,7 @@ from manyarms.envs.sequential import SequentialEnv
 from manyarms.experiment.job import Resources
 from manyarms.jobs.offline.journal import Journal
 from manyarms.jobs.offline.judge import MOST_EPISODES, EnvJudge
-from manyarms.jobs.offline.plan import POLICY_FILE, Plan, fit_of
+from manyarms.jobs.offline.plan import POLICY_FILE, Plan, fit_of, warn_of_unlogged_actions
 from manyarms.runs.saved import save
 from manyarms.runtime.connection import connected
 from manyarms.runtime.placement import require_room
@@ -86,6 +86,7 @@ def offline_trainer(
     Raises:
         ValueError: An argument or the log is wrong.
     """
+    hooks = Hooks(test_fn, save_fn, stop_fn, reward_metric)
     schedule = Schedule(epochs, updates_per_epoch, batch_size, log_every, seed)
     for name, count in (("episodes", episodes), ("confirm_episodes", confirm_episodes)):
         checks.number(name, checks.whole_number(name, count, at_least=1), at_most=MOST_EPISODES)
@@ -102,6 +103,8 @@ def offline_trainer(
     _check_storage(trainee, resume=resume, saved_otherwise=save_fn is not None)
     if resume and out is None:
         raise ValueError("resume needs out, the folder of the training to go on with.")
+    if fit.actions:
+        warn_of_unlogged_actions(log, fit.actions)
     defining = asdict(schedule) | {
         "learner": type(learner).__name__,
         "transitions": digest(log),
@@ -128,9 +131,11 @@ def offline_trainer(
             if save_fn:
                 save_fn(policy)
 
-        training = plan.training(trainee, judge, Hooks(test_fn, keep, stop_fn, reward_metric))
+        training = plan.training(trainee, judge, replace(hooks, save_fn=keep))
         if journal.state is not None:
             training.set_state(journal.state)
+            # The file may be of an evaluation after the checkpoint, which an env need not repeat.
+            save(trainee.product(training.best_policy), journal.folder / POLICY_FILE)
         show = stack.enter_context(showing_progress("offline", "update", schedule.updates, enabled=progress))
         while training.ended_by is None:
             row = training.step()

@@ -100,6 +100,22 @@ def test_rows_out_of_order_are_pointed_out():
     log = make_log([(9, True), (9, False)])
     with pytest.warns(UserWarning, match="shuffled or interleaved"):
         read_transitions({name: array[::-1] for name, array in log.items()})
+    log = without(log, "next_observations") | {"episode": np.arange(18) // 9}
+    with pytest.warns(UserWarning, match="go on after the row that ends them"):
+        read_transitions({name: array[::-1] for name, array in log.items()})
+
+
+def test_two_arrays_that_could_play_one_role_are_pointed_out():
+    log = make_log() | {"Rewards": np.zeros(9)}
+    with pytest.warns(UserWarning, match="both rewards and Rewards, and the first is taken"):
+        assert_equal(read_transitions(log).rewards, log["rewards"])
+    refused(log, "must be different columns", columns={"actions": "actions", "rewards": "actions"})
+    refused(log, "observations is 3; give a name", columns={"observations": 3})
+
+
+def test_a_single_row_is_asked_for_as_a_slice():
+    with pytest.raises(TypeError, match=r"such as \[2:3\]"):
+        read_transitions(make_log())[2]
 
 
 @pytest.mark.parametrize("flags", [{}, {"dones": np.ones(9)}])

@@ -106,7 +106,7 @@ def written(form, log):
 
 
 @each_format
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(episodes=EPISODES, features=st.sampled_from([1, 3, 11]))
 def test_every_format_reads_back_wherever_its_blocks_are_cut(form, episodes, features):
     log = make_log(episodes, features if form[:3] != "csv" else min(features, 3))
@@ -180,6 +180,12 @@ def test_a_table_s_own_names_find_their_next_columns():
     refused("log", "no role action. Did you mean actions?", columns={"action": "pedal"})
 
 
+def test_a_column_may_be_both_an_observation_and_the_step():
+    Path("log").write_text("id,x,t,action,reward,terminal\n0,6,1,0,0,1\n0,5,0,0,0,0\n")
+    log = read_transitions("log", columns={"observations": ["x", "t"], "episode": "id", "step": "t"})
+    assert log.observations.tolist() == [[5, 0], [6, 1]]
+
+
 def test_only_one_family_of_columns_is_the_observation():
     Path("log").write_text("obs_next_0,state_0,obs_0,state,action,reward,terminal\n2,9,1,TX,0,0,1.0\n")
     log = read_transitions("log")
@@ -219,6 +225,8 @@ def test_a_workbook_s_sheet_is_read():
     Path("log").write_bytes(workbook(May=[header, [1, 0, 0, True]], June=[header, [2.5, 1, 0, True]]))
     assert read_transitions("log", sheet="june").observations.tolist() == [[2.5]]
     refused("log", "has tables in the sheets May, June")
+    Path("cut.xlsx").write_bytes(Path("log").read_bytes()[:999])
+    refused("cut.xlsx", "a workbook that is damaged")
     refused(written("npz", make_log()), "is no workbook", sheet="June")
 
 

@@ -1,3 +1,5 @@
+import itertools
+import json
 import math
 import re
 from pathlib import Path
@@ -6,15 +8,33 @@ from unittest import mock
 import numpy as np
 import pytest
 from numpy.testing import assert_equal
+from typer.testing import CliRunner
 
 import manyarms
 from manyarms import DiscreteCQL, InputError
+from manyarms.cli import app
 from manyarms.envs.sequential import SequentialEnv
+from manyarms.experiment.errors import WorkerLost
+from manyarms.experiment.source import Source
+from manyarms.jobs.offline.job import OfflineJob
+from manyarms.jobs.offline.learners import build_learner
 from manyarms.jobs.offline.recording import record
 from manyarms.jobs.offline.report import figures, summary
+from manyarms.jobs.offline.settings import OfflineSettings
 from manyarms.runtime import run as runner
+from manyarms.runtime.actors import Pool
+from manyarms.runtime.grid.plan import shipment_for
 from tests.offline import CELLS, Corridor, corridor_log
-from tests.support import crash, folder_of, lacks_cuda, needs_cuda, outside_data, reproducible, rows_of
+from tests.support import (
+    before_each_step,
+    crash,
+    folder_of,
+    lacks_cuda,
+    needs_cuda,
+    outside_data,
+    reproducible,
+    rows_of,
+)
 
 SMALL = {
     "job": "offline",
@@ -101,6 +121,50 @@ def test_a_diverging_run_ends_with_a_result_and_its_best_policy(run):
     )
 
 
+def test_a_diverging_run_prints_its_result_and_exits_with_1(run):
+    Path("run.yaml").write_text(json.dumps(SMALL | {"algorithm": {"lr": 10**30}}))
+    with pytest.warns(UserWarning, match="training stopped"):
+        first = CliRunner().invoke(app, ["run", "run.yaml", "--out", "out", "--json"])
+    for ended in (first, CliRunner().invoke(app, ["resume", "out", "--json"])):
+        assert (ended.exit_code, json.loads(ended.stdout)["ended_by"]) == (1, "nan_loss")
+        assert "The run failed. A loss or the learner's values were NaN" in ended.stderr
+
+
+def test_a_learner_is_built_without_the_held_out_episodes(run):
+    job = OfflineJob(Source.of(SMALL | {"env": None}).settings(OfflineSettings))
+    log, rows = job._plan.log, job._plan.training_rows
+    centre = build_learner(job.settings, job._plan).policy().get_state()["centre"]
+    assert centre == pytest.approx(log.observations[rows].mean(axis=0))
+    Path("peek.py").write_text("def make(transitions): raise KeyError(len(transitions))")
+    with pytest.raises(KeyError, match=f"^{len(rows)}$"):
+        run(SMALL, {"env": None, "algorithm": {"factory": "peek:make"}})
+
+
+def test_a_lost_actor_changes_nothing(run):
+    def scatter(pool, *arguments):
+        if next(calls) == 2:
+            raise WorkerLost("it died")
+        return real(pool, *arguments)
+
+    calls, real, changes = itertools.count(), Pool.scatter, {"env_options": {"noise": 0.3}}
+    with (
+        mock.patch.object(Pool, "of_workers", lambda build, _, name: Pool(build, 2, None, name)),
+        mock.patch.object(Pool, "scatter", scatter),
+        before_each_step(lambda going, _: setattr(going, "_has_workers", True)),
+    ):
+        shared = run(SMALL, changes)
+    assert shared["timing"]["recoveries"] == 1
+    assert reproducible(shared) == reproducible(run(SMALL, changes))
+
+
+def test_a_grid_carries_a_folder_of_logs():
+    Path("logs").mkdir()
+    Path("log.npz").rename("logs/part.npz")
+    source = Source.of(SMALL | {"data": {"transitions": "logs"}})
+    source.settings(OfflineSettings)
+    assert "part.npz" in {path.name for path in shipment_for(source).files}
+
+
 def test_stop_reward_can_end_a_run_before_its_first_update(run):
     result = run(SMALL, {"stop_reward": 0})
     assert (result["ended_by"], result["updates"], len(figures(rows_of(result)))) == ("stop_reward", 0, 2)
@@ -133,7 +197,7 @@ def test_recording_follows_the_policy_and_keeps_time_outs_apart():
 
 def test_dones_are_told_apart_by_the_setting_or_else_the_env_s_limit():
     ends = np.arange(1000) % 500 == 499
-    np.savez("log.npz", obs=np.zeros((1000, 4)), actions=np.ones(1000), rewards=np.ones(1000), dones=ends)
+    np.savez("log.npz", obs=np.zeros((1000, 4)), actions=ends, rewards=np.ones(1000), dones=ends)
     assert "2 timed out" in manyarms.check(SMALL, overrides={"env": "CartPole-v1"}).data
     longer = {"env": "CartPole-v1", "data.max_episode_steps": 600}
     assert "0 timed out" in manyarms.check(SMALL, overrides=longer).data
@@ -148,6 +212,7 @@ def test_dones_are_told_apart_by_the_setting_or_else_the_env_s_limit():
         ({"data.actions": 3}, "data.actions: tests.offline:Corridor has 2"),
         ({"env": None, "data": {"record": {}}}, "data.record: it plays the environment"),
         ({"data": {"record": {"steps": 10**13}}}, "GB of memory"),
+        ({"data.sheet": "June"}, "log.npz is no workbook"),
         ({"data.record": {}}, "exactly one of transitions, record"),
         ({"data.columns.action": "a"}, "Did you mean actions?"),
         ({"data.transitions": "gone.npz"}, "gone.npz: cannot be read"),

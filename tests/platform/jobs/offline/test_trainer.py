@@ -17,7 +17,8 @@ from manyarms.runtime.actors import Pool
 from tests.offline import CELLS, Corridor, corridor_log
 from tests.support import Crash, contents
 
-LOG = corridor_log()
+LOG, SHARED = corridor_log(), Corridor()
+pytestmark = pytest.mark.filterwarnings("ignore:The log never shows")
 train = partial(manyarms.offline_trainer, updates_per_epoch=2, batch_size=8, progress=False)
 
 
@@ -124,6 +125,16 @@ def test_a_nan_loss_stops_at_once_with_the_best_kept():
     assert (summary.confirmed_reward, on_disk(summary.folder)) == (2, {"updates": 2})
 
 
+@pytest.mark.parametrize("own", [False, True])
+def test_weights_that_an_epoch_s_last_update_ruins_are_never_evaluated_or_kept(own):
+    learner = Dropper() if own else DiscreteCQL(2, 4, lr=1e38, seed=0)
+    if own:
+        learner.net[1].bias.register_hook(lambda gradient: gradient * math.nan)
+    with pytest.warns(UserWarning, match="At update 1, the learner's values became NaN"):
+        summary = train(learner, LOG, Menu([1, 0]), updates_per_epoch=1)
+    assert (summary.ended_by, len(summary.evaluations)) == ("nan_loss", 1)
+
+
 def test_the_winner_is_measured_again_on_episodes_that_chose_nothing():
     class Lottery(Menu):
         def step(self, action):  # each action has its own luck, and all are worth 0
@@ -208,6 +219,31 @@ def test_a_module_resumes_exactly_and_its_file_loads_into_a_new_one():
     assert contents("parts") == before
 
 
+def test_after_a_resume_the_file_is_the_winner_though_the_env_has_changed_its_mind():
+    def crash(best):
+        if best == 2:
+            raise Crash
+
+    with pytest.raises(Crash):
+        train(StoredCounter(), LOG, Menu([1, 2]), epochs=1, out="out", stop_fn=crash)
+    summary = train(StoredCounter(), LOG, Menu([1, 0]), epochs=1, out="out", resume=True)
+    assert (summary.best_epoch, on_disk("out")) == (0, {"updates": 0})
+
+
+def test_a_policy_that_draws_its_actions_is_seeded_with_no_env_too():
+    class Dice(StoredCounter):
+        def act(self, observations):
+            return torch.randint(2, (len(observations),))
+
+    first, second = (train(Dice(), LOG, epochs=1, gamma=0.5) for _ in range(2))
+    assert (first.evaluations, first.confirmed_reward) == (second.evaluations, second.confirmed_reward)
+
+
+def test_actions_counted_from_one_are_pointed_out():
+    with pytest.warns(UserWarning, match="never shows 1 of the 3 actions, such as 0"):
+        train(StoredCounter(), vars(LOG) | {"actions": LOG.actions + 1}, Menu([0, 0, 0]), epochs=1)
+
+
 @pytest.mark.parametrize("parametric", [False, True])
 def test_a_bandit_ends_at_the_ridge_solution_however_many_passes_it_gets(parametric):
     rng = np.random.default_rng(0)
@@ -264,6 +300,9 @@ def silent():
         (StoredCounter, {"batch_size": 10**12}, "the most is"),
         (StoredCounter, {"episodes": 10**12}, "at most"),
         (StoredCounter, {"holdout": 1}, "holdout is 1"),
+        (StoredCounter, {"stop_fn": 475}, "stop_fn is 475; it must be a function"),
+        (StoredCounter, {"env": lambda: SHARED}, "the same object every time"),
+        (StoredCounter, {"out": __file__}, "is a file"),
         (StoredCounter, {"env": 3}, "env is 3"),
         (StoredCounter, {"env": "Pendulum-v1"}, "continuous actions .* Only discrete actions"),
         (StoredCounter, {"env": Menu([0])}, "row 1: actions is 1. Menu has the actions 0 to 0"),
