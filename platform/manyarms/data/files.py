@@ -54,15 +54,16 @@ def require_fit(unpacked_bytes: int, path: Path) -> None:
         raise InputError(f"{path}: it unpacks to over {MOST_BYTES // 2**30} GiB, the limit. Use fewer rows.")
 
 
-def text_chunks(path: Path) -> Generator[str, None, None]:
+def text_chunks(path: Path, size: int | None = None) -> Generator[str, None, None]:
     """The text, gzipped or not, in pieces that end where a line does. Every line ends in one newline."""
+    size = min(size or _CHUNK, _CHUNK)
     with _reading(path), path.open("rb") as file:
         stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
         utf16 = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         # Latin-1 keeps the bytes as they are, for `decode` to judge.
         with io.TextIOWrapper(stream, "utf-16" if utf16 else "latin-1") as lines:
-            while chunk := lines.read(_CHUNK) + lines.readline(_LONGEST_LINE):
-                if len(chunk) == _CHUNK + _LONGEST_LINE:
+            while chunk := lines.read(size) + lines.readline(_LONGEST_LINE):
+                if len(chunk) == size + _LONGEST_LINE:
                     raise InputError(f"{path}: a line is over {_LONGEST_LINE // 2**20} MiB long, the limit.")
                 yield chunk if utf16 else decode(chunk.encode("latin-1"), path)
 

@@ -19,13 +19,16 @@ _MOST_LINES_A_ROW = 1000
 _HEADING_ROWS = 2
 
 
-def table_pieces(path: Path, sheet: str | None, used: Callable[[Table], list[str]]) -> Iterator[Table]:
+def table_pieces(
+    path: Path, sheet: str | None, used: Callable[[Table], list[str]], size: int | None = None
+) -> Iterator[Table]:
     """Consecutive rows, none empty, numbered as in the whole file.
 
-    `used` names the columns of the first piece that decide whether commas are decimal.
+    `used` names the columns of the first piece that decide whether commas are decimal. `size` makes the
+    pieces smaller than usual, in characters.
     """
     heading, shift, decimal_comma = "", 0, None
-    for text in _texts(path, sheet):
+    for text in _texts(path, sheet, size):
         # Each piece of text after the first is split under a copy of the header, and then renumbered.
         with _rows_shifted(shift):
             cells, delimiter = split_cells(heading + text, path)
@@ -45,11 +48,11 @@ def table_pieces(path: Path, sheet: str | None, used: Callable[[Table], list[str
         yield replace(table, decimal_comma=decimal_comma)
 
 
-def _texts(path: Path, sheet: str | None) -> Iterator[str]:
+def _texts(path: Path, sheet: str | None, size: int | None) -> Iterator[str]:
     if container_at(path) == "workbook":
         yield sheet_text(whole_content(path), path, sheet)
     else:
-        yield from _whole_rows(text_chunks(path))
+        yield from _whole_rows(text_chunks(path, size))
 
 
 def _heading(header: list[str], delimiter: str) -> str:

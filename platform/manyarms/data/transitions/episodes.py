@@ -42,29 +42,43 @@ def as_transitions(arrays: Arrays, where: str, step_limit: int | None, one_step:
 
 def _gather_episodes(arrays: Arrays, where: str) -> np.ndarray:
     """Bring each episode's rows together and in order, and give the rows that the next does not follow."""
-    episodes, steps = pd.factorize(arrays.pop("episode"))[0], arrays.get("step")
-    order = None if (np.diff(episodes) >= 0).all() else np.argsort(episodes, kind="stable")
-    if steps is not None and (order is not None or ((np.diff(steps) <= 0) & (np.diff(episodes) == 0)).any()):
-        by_step = np.lexsort((steps, episodes))
-        # Steps that repeat mean that a name was used again, as by two files that both count from 0.
-        if not ((np.diff(steps[by_step]) == 0) & (np.diff(episodes[by_step]) == 0)).any():
-            order = by_step
-    if order is not None:
-        episodes = episodes[order]
+    if not _in_order(arrays["episode"], arrays.get("step")):
+        order = _order(pd.factorize(arrays["episode"])[0], arrays.get("step"))
         for role in arrays:
             arrays[role] = arrays[role][order]
-    cut = np.diff(episodes) != 0
+    cut, joined = _changes(arrays.pop("episode")), "next_observations" not in arrays
+    if "step" in arrays:
+        cut[:-1] |= _broken_counts(arrays["step"], ~cut[:-1], where, joined=joined)
+    elif joined and (flags := [arrays[flag] for flag in FLAGS if flag in arrays]):
+        _warn_if_shuffled(np.logical_or.reduce(flags), cut, where)
+    return cut
+
+
+def _changes(names: np.ndarray) -> np.ndarray:
+    """The last row of each run of one name."""
+    return np.append(names[1:] != names[:-1], True)
+
+
+def _in_order(names: np.ndarray, steps: np.ndarray | None) -> bool:
+    """Most logs are, and this needs far less memory than sorting."""
+    lasts = _changes(names)
+    rising = steps is None or bool(((steps[1:] > steps[:-1]) | lasts[:-1]).all())
+    return rising and len(pd.unique(names[lasts])) == lasts.sum()
+
+
+def _order(episodes: np.ndarray, steps: np.ndarray | None) -> np.ndarray:
     if steps is not None:
-        cut |= _broken_counts(arrays["step"], ~cut, where, joined="next_observations" not in arrays)
-    elif "next_observations" not in arrays and (flags := [arrays[flag] for flag in FLAGS if flag in arrays]):
-        _warn_if_shuffled(episodes, np.logical_or.reduce(flags), cut, where)
-    return np.append(cut, True)
+        by_step = np.lexsort((steps, episodes))
+        # Steps that repeat mean that a name was used again, as by two files that both count from 0.
+        if (_changes(steps[by_step]) | _changes(episodes[by_step])).all():
+            return by_step
+    return np.argsort(episodes, kind="stable")
 
 
-def _warn_if_shuffled(episodes: np.ndarray, flagged: np.ndarray, cut: np.ndarray, where: str) -> None:
+def _warn_if_shuffled(flagged: np.ndarray, cut: np.ndarray, where: str) -> None:
     """An episode in order ends at its one flag. A name that serves many episodes has many flags."""
-    once = np.bincount(episodes[flagged], minlength=episodes[-1] + 1) == 1
-    if 2 * (once & ~flagged[np.append(cut, True)]).sum() > len(once):
+    once = np.diff(np.searchsorted(np.flatnonzero(flagged), bounds_of(cut))) == 1
+    if 2 * (once & ~flagged[cut]).sum() > len(once):
         warnings.warn(
             f"{where}: most episodes go on after the row that ends them. If the rows are out of order, each "
             "gets a wrong next observation. Add step, or next_observations.",
@@ -74,8 +88,7 @@ def _warn_if_shuffled(episodes: np.ndarray, flagged: np.ndarray, cut: np.ndarray
 
 def _broken_counts(steps: np.ndarray, within: np.ndarray, where: str, *, joined: bool) -> np.ndarray:
     """Where the count starts again or, if each row is `joined` to the next, leaves steps out."""
-    strides = np.diff(steps)
-    restarts = within & (strides <= 0)
+    restarts = within & (steps[1:] <= steps[:-1])
     if not joined:
         return restarts
     for row in np.flatnonzero(restarts & (steps[1:] > steps.min()))[:1]:
@@ -83,7 +96,8 @@ def _broken_counts(steps: np.ndarray, within: np.ndarray, where: str, *, joined:
             f"{where}: an episode has some step twice, and goes from step {steps[row]} to {steps[row + 1]}. "
             "Remove repeated rows, and give each episode a name of its own."
         )
-    counted = 2 * (strides[within] == 1).sum() > within.sum()  # or else they are times
+    strides = np.diff(steps)
+    counted = 2 * (within & (strides == 1)).sum() > within.sum()  # or else they are times
     return restarts | (counted & (strides > 1))
 
 

@@ -13,6 +13,8 @@ from manyarms.data.tables import NEEDLESS_DECIMALS, Table
 from manyarms.data.transitions.pieces import FLAGS, NAMES, VECTORS, Naming, Piece, Role, find_roles, loose
 from manyarms.experiment.errors import InputError, suggestion
 
+_PIECES = 150
+_SMALLEST_PIECE = 2**19
 _TRUE = ("true", "t", "yes", "y", "1")
 _FALSE = ("false", "f", "no", "n", "0")
 _LATER = "(?<![a-z])next(?![a-z])"  # obs_next_0 and obs_0_next are no observations
@@ -101,7 +103,9 @@ def text_pieces(path: Path, naming: Naming, sheet: str | None = None) -> Iterato
         columns.update(column_roles(list(first.cells.columns), naming, first.name))
         return list(dict.fromkeys(chain(*columns.values())))
 
-    for table in table_pieces(path, sheet, used):
+    # Splitting a piece takes some 30 times its size in memory, and a fixed time besides.
+    size = max(_SMALLEST_PIECE, path.stat().st_size // _PIECES)
+    for table in table_pieces(path, sheet, used, size):
         yield _piece(table, columns)
 
 

@@ -19,7 +19,9 @@ def summary(result: Result) -> dict[str, str]:
         "In the log": _number(result["logged_reward"]),
     }
     if not played:
-        lines["Note"] = "With no env, rewards are discounted estimates, by fitted Q evaluation."
+        lines["Note"] = (
+            "With no env, these are discounted estimates by fitted Q evaluation; ± is no error bar."
+        )
     if result["ended_by"] == "stop_reward":
         lines["Stopped"] = "It reached stop_reward."
     elif problem := failure(result):

@@ -22,7 +22,7 @@ from numpy.testing import assert_equal
 
 from manyarms import InputError, read_transitions
 from manyarms.data import files
-from manyarms.data.transitions import checking, json_lines, parquet
+from manyarms.data.transitions import checking, json_lines, parquet, tabular
 from tests.platform.data.transitions.support import EPISODES, endings, make_log, refused, without
 from tests.support import outside_data, workbook
 
@@ -220,6 +220,13 @@ def test_csv_is_read_in_pieces_that_keep_their_episodes_and_row_numbers(monkeypa
     refused("log", "row 8: obs is 'x'")
 
 
+def test_the_pieces_of_a_csv_are_small_beside_the_file(monkeypatch):
+    monkeypatch.setattr(tabular, "_SMALLEST_PIECE", 1)
+    monkeypatch.setattr(tabular, "_PIECES", 4)
+    Path("log").write_text("obs,action,reward,done\n" + "1,0,0,1\n" * 100)
+    assert max(len(piece.arrays["actions"]) for piece in tabular.text_pieces(Path("log"), {})) < 30
+
+
 def test_a_workbook_s_sheet_is_read():
     header = ["obs", "action", "reward", "done"]
     Path("log").write_bytes(workbook(May=[header, [1, 0, 0, True]], June=[header, [2.5, 1, 0, True]]))
@@ -330,6 +337,17 @@ def test_reading_holds_little_beside_the_arrays(form):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1.5 * sum(array.nbytes for array in log.values())
+
+
+def test_episodes_that_are_in_order_are_not_sorted():
+    rows = np.arange(200_000)
+    log = {"obs": np.zeros((len(rows), 1), np.float32), "action": rows * 0, "reward": np.float32(rows)}
+    log |= {"next_obs": log["obs"], "terminal": rows < 0, "episode": rows // 100, "step": rows % 100}
+    tracemalloc.start()
+    read_transitions(log)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 20 * len(rows)
 
 
 def test_the_logs_that_other_tools_wrote():
