@@ -30,7 +30,7 @@ def wheel(delta: float, *horizons: int) -> Task:
 
 TASKS = {
     "wheel, δ 0.5": wheel(0.5, 10_000),
-    "wheel, δ 0.95": wheel(0.95, 10_000, 40_000),
+    "wheel, δ 0.95": wheel(0.95, 10_000, 20_000),
     "digits": Task({"builtin": "digits"}, (1797,), {"episodic": 0.125, "ucb": 0.125}),
     "`manyarms/Linear-v0`": Task({"env": "manyarms/Linear-v0"}, (3000,), {"episodic": 0.25, "ucb": 1}),
 }
