@@ -31,6 +31,9 @@ class Lines(Chart):
 class Shares(Chart):
     """Series that add up to 1 at every x."""
 
+    series_label: str = "arm"
+    """What a series stands for. It labels the axis where there are too many for a legend."""
+
 
 @dataclass(frozen=True)
 class Intervals:

@@ -106,7 +106,7 @@ def _heat_map(axes: Axes, chart: Shares, values: np.ndarray) -> None:
     image = axes.imshow(values, cmap="Blues", aspect="auto", interpolation="nearest", extent=extent, vmin=0)
     ticks = range(0, len(names), -(-len(names) // 16))
     axes.set_yticks(ticks, [_shortened(names[tick]) for tick in ticks], fontsize=8)
-    axes.set_ylabel("")
+    axes.set_ylabel(_shortened(chart.series_label, 48))
     axes.figure.colorbar(image, label=chart.y_label, format=PercentFormatter(1))
 
 

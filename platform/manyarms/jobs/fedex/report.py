@@ -97,7 +97,8 @@ def figures(rows: list[Metrics]) -> list[Figure]:
     for factor, labels in choices.items():
         series = {label: [row["probabilities"][factor][label] for row in rows] for label in labels}
         caption = "The chance that a client is assigned each choice."
-        charts.append(Shares(f"Probabilities: {factor}", caption, "round", "probability", rounds, series))
+        title = f"Probabilities: {factor}"
+        charts.append(Shares(title, caption, "round", "probability", rounds, series, factor))
     causes = {"dropped": "over the norm guard", "diverged": "not finite"}
     left_out = columns(causes | {"drop_outs": "dropped out", "stragglers": "missed the deadline"})
     if left_out := {label: counts for label, counts in left_out.items() if any(counts)}:
