@@ -13,7 +13,7 @@ from manyarms.runs.files import write_json
 from manyarms.runtime.interrupts import uninterrupted
 
 ORIGINALS = "originals.json"
-_FORMAT = 1
+ORIGINALS_FORMAT = 1
 _RESTART = ""
 """Among failures by knob, the key of the restart's."""
 
@@ -64,7 +64,7 @@ class System:
             knobs[name] = {"original": original, "control": asdict(control)}
         baseline = {**defaults, **{name: knob["original"] for name, knob in knobs.items()}}
         stored = {
-            "format": _FORMAT,
+            "format": ORIGINALS_FORMAT,
             "folder": str(shell.folder),
             "timeout": shell.timeout,
             "knobs": knobs,
@@ -80,13 +80,13 @@ class System:
             raise InputError(f"{run_folder} has no {ORIGINALS}, so its run changed no knob.")
         try:
             stored = json.loads(path.read_bytes())
-            if stored["format"] <= _FORMAT:
+            if stored["format"] <= ORIGINALS_FORMAT:
                 return cls(stored, run_folder, fresh=False)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(
                 f"{path}: the file is damaged. Correct it by hand; nothing was changed."
             ) from None
-        raise newer_format(path, stored["format"], _FORMAT)
+        raise newer_format(path, stored["format"], ORIGINALS_FORMAT)
 
     def rehearse(self, name: str) -> None:
         """Set a knob to its original value, to learn before any trial whether that can be done."""

@@ -1,0 +1,56 @@
+job: fedex
+seed: 0
+workers: 0
+device: auto
+cpus_per_worker: 1.0
+checkpoint_seconds: 1000000.0
+folder: ../
+data:
+  table: ./rows.csv
+  label: arm
+  drop: []
+  categorical: []
+  clients: 4
+  options: {}
+  test_fraction: 0.2
+  validation_fraction: 0.2
+  unseen_clients: 0
+rounds: 6
+clients_per_round: 4
+model:
+  kind: mlp
+  hidden: [3]
+  options: {}
+space:
+  lr: [0.01, 0.1, 0.3]
+  dropout: [0.0, 0.3]
+  momentum: [0, 0.5]
+train:
+  lr: 0.1
+  momentum: 0.0
+  weight_decay: 0.0
+  batch_or_epoch: batch
+  batch_size: 16
+  mu: 0.0
+fedex:
+  sched: aggressive
+  gamma: 0.0
+  diff: false
+  cutoff: 0.0
+  first_baseline: round
+  psn: false
+  pi_lr: 0.01
+server:
+  lr: 1.0
+  momentum: 0.0
+  decay: 1.0
+  decay_every: 1
+  noise: 0.0
+evaluation:
+  every: 1
+  finetune: false
+  select_by: validation_loss
+availability:
+  drop_out: 0.0
+  spread: 0.5
+norm_guard: 5.0
