@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FROM ?= wheel
+export INSTALLED ?= $(or $(TMPDIR),/tmp)/manyarms-installed-$(shell id -u)
 
-.PHONY: setup demo test test-cluster lint bench
+.PHONY: setup demo test test-manual install-clean test-install test-cluster lint bench
 
 setup: .venv/.installed
 
@@ -17,6 +19,15 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-manual: setup
+	$(BIN)/pytest --numprocesses 2 tests/manual/snippets.py
+
+install-clean:
+	PYTHON=$(PYTHON) tests/installed/install.sh $(FROM) "$(INSTALLED)"
+
+test-install: setup install-clean
+	$(BIN)/pytest --numprocesses 2 tests/installed/examples.py
 
 # Needs root, sshd and rsync, and says so. docs/cluster.md describes it.
 test-cluster: .venv-cluster/.installed
@@ -44,6 +55,7 @@ bench: setup .venv/.peers .venv-flower/.installed .venv-d3rlpy/.installed
 	$(BIN)/python -m benchmarks.fedex_speed --flower .venv-flower/bin/python
 	$(BIN)/python -m benchmarks.fedex_scale
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.live_speed
 	$(BIN)/python -m benchmarks.evaluate_coverage
 	$(BIN)/python -m benchmarks.evaluate_scale

@@ -1,0 +1,74 @@
+"""Every example, run by a manyarms that `install.sh` put into a clean environment: `make test-install`."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, workbook
+
+BIN = Path(os.environ["INSTALLED"], "bin")
+EXAMPLES = sorted(path.stem for path in (ROOT / "experiments").glob("*.yaml"))
+REDUCED = {
+    "bandit": "steps=200",
+    "bandit_grid": "steps=50 seed=0",
+    "episodic": "steps=600",
+    "episodic_bandit": "steps=200",
+    "episodic_grid": "steps=600 seed=0",
+    "evaluate": "",
+    "evaluate_grid": "target.ridge=1",
+    "fedex": "rounds=3",
+    "fedex_cnn": "rounds=2",
+    "fedex_grid": "rounds=9 tune.samples=3",
+    "fedex_personalised": "rounds=3",
+    "fedex_search": "rounds=6 tune.budget=12 tune.rungs=1",
+    "knobs": "trials=5",
+    "knobs_atune": "trials=4",
+    "offline": "data.record.steps=500 epochs=1 updates_per_epoch=50",
+    "offline_grid": "data.record.steps=500 epochs=1 updates_per_epoch=50",
+    "ranking": "steps=200",
+}
+
+
+def installed(program, *arguments):
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return subprocess.run(
+        [BIN / program, *arguments], capture_output=True, text=True, env=variables, timeout=500
+    )
+
+
+@pytest.fixture(autouse=True)
+def _examples():
+    assert installed("manyarms", "examples", "mine").returncode == 0
+
+
+def test_it_is_not_the_checkout_that_runs():
+    found = installed(
+        "python", "-c", "import manyarms, manyarms_models as m; print(*manyarms.__path__, *m.__path__)"
+    )
+    assert [Path(path).is_relative_to(BIN.parent) for path in found.stdout.split()] == [True, True]
+    assert not BIN.is_relative_to(ROOT)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs(name):
+    overrides = [f"--set={assignment}" for assignment in REDUCED[name].split()]
+    done = installed("manyarms", "run", f"mine/{name}.yaml", *overrides, "--out", "out", "--json")
+    assert done.returncode == 0, done.stderr
+    trials = json.loads(done.stdout).get("groups") and json.loads(done.stdout)["trials"]
+    assert all(trial["status"] != "failed" for trial in trials or ())
+    assert "<img" in Path("out/report.html").read_text()
+
+
+def test_the_example_script_runs():
+    done = installed("python", "mine/fedex_own_loop.py")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_missing_extra_names_its_command():
+    Path("mine/t.xlsx").write_bytes(workbook(rows=[["x", "y"], [1, "a"], [2, "b"]]))
+    done = installed("manyarms", "check", "mine/bandit.yaml", "--set", "data={table: t.xlsx, label: y}")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "pip install 'manyarms[xlsx]'" in done.stderr

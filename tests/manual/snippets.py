@@ -1,0 +1,56 @@
+"""Runs the manual's code and commands as a reader would. `make test-manual` runs this file.
+
+A page's blocks run in order, in a folder that holds the examples.
+`tests/cluster/launch.py` runs those of the cluster's page.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from manyarms.api import copy_examples
+from tests.manual.pages import blocks, pages_with
+from tests.support import ROOT
+
+
+@pytest.fixture(autouse=True)
+def _among_the_examples(monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    copy_examples(".")
+
+
+def succeeds(*command):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def save_named_files(page):
+    for block in blocks(page, "yaml") + blocks(page, "python"):
+        if named := re.match(r"# (\w+\.(?:yaml|py))\b", block):
+            Path(named[1]).write_text(block)
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_the_code(page):
+    save_named_files(page)
+    Path("page.py").write_text("\n".join(blocks(page, "python")))
+    succeeds(sys.executable, "page.py")
+
+
+@pytest.mark.parametrize("page", [page for page in pages_with("sh") if page != "cluster"])
+def test_the_commands(page):
+    save_named_files(page)
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if not line.startswith("make "):  # CI runs `make test`, and the next test the demo
+            succeeds("sh", "-c", line)
+
+
+def test_the_demo():
+    Path("experiments").symlink_to(ROOT / "experiments")
+    Path(".venv").symlink_to(Path(sys.executable).parents[1])
+    succeeds("make", "--file", ROOT / "Makefile", "--assume-old", "setup", "demo")
+    assert len(list(Path("runs").glob("*/report.html"))) == 3
