@@ -3,7 +3,7 @@ BIN := .venv/bin
 FROM ?= wheel
 export INSTALLED ?= $(or $(TMPDIR),/tmp)/manyarms-installed-$(shell id -u)
 
-.PHONY: setup demo test test-manual install-clean test-install test-cluster lint bench
+.PHONY: setup demo test test-slow install-clean test-install test-cluster lint bench
 
 setup: .venv/.installed
 
@@ -18,10 +18,10 @@ demo: setup
 	$(BIN)/manyarms run experiments/fedex.yaml
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
-test-manual: setup
-	$(BIN)/pytest --numprocesses 2 tests/manual/snippets.py
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 install-clean:
 	PYTHON=$(PYTHON) tests/installed/install.sh $(FROM) "$(INSTALLED)"

@@ -1,4 +1,4 @@
-"""What can be held against the manual without running anything. `snippets.py` runs its code."""
+"""What can be held against the manual without running anything. `test_snippets.py` runs its code."""
 
 import re
 

@@ -41,6 +41,7 @@ def family_after(process, rows):
     return psutil.Process(process.pid).children(recursive=True)
 
 
+@pytest.mark.slow
 def test_fedex_survives_kill_9_and_ctrl_c_and_leaves_no_process(monkeypatch, run):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:3128")
     Path("slow.py").write_text(MODEL)

@@ -78,6 +78,7 @@ def test_a_failed_trial_is_recorded_and_the_rest_go_on_in_the_same_actors(run):
     assert "&lt;b&gt;my own bug" in page
 
 
+@pytest.mark.slow
 def test_a_grid_with_no_survivor_fails(run):
     with pytest.raises(RunError, match="(?s)No trial finished.*my own bug"):
         run(paying([-1]))
@@ -119,23 +120,27 @@ def test_resume_repeats_no_finished_trial_retries_a_failed_one_and_refuses_anoth
     assert not list(Path().glob("1-*.played"))
 
 
+@pytest.mark.slow
 def test_successive_halving_keeps_the_best_third_even_over_a_resume():
     interrupted(paying([5, 1, 9, -1, 7, 2, 8, 3, 4], scheduler="sha", concurrency=1), after=4)
     reached = steps_by_pay(manyarms.resume("out", progress=False))
     assert reached == {9: "finished", 8: 6, 7: 6, -1: "failed"} | dict.fromkeys([1, 2, 3, 4, 5], 2)
 
 
+@pytest.mark.slow
 def test_asha_stops_those_that_fall_behind(run):
     result = run(paying([1, 9, 2, 3], scheduler="asha", concurrency=1))
     assert steps_by_pay(result) == {1: "finished", 9: "finished", 2: 2, 3: 2}
 
 
+@pytest.mark.slow
 def test_a_fedex_grid_reserves_its_actors_on_two_cores(run):
     result = run(FEDEX | {"workers": 2, "rounds": 2}, {"seed": {"grid_search": [0, 1]}})
     alone = run(result["trials"][1]["config"], {"workers": 0})
     assert result["trials"][1]["result"]["test_loss"] == pytest.approx(alone["test_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_outer_search_spends_its_budget_and_picks_what_plain_halving_does(run):
     search = FEDEX_SEARCH | {
         "evaluation": {"finetune": True},
@@ -176,6 +181,7 @@ def test_the_trainable_runs_and_checkpoints_under_a_plain_tuner(run, tmp_path):
     assert reproducible(manyarms.resume(first, progress=False)) == reproducible(alone)
 
 
+@pytest.mark.slow
 def test_the_bandit_engine_chooses_trials_from_earlier_results_even_over_a_resume():
     experiment = paying([], search="bandit", samples=9, concurrency=1)
     experiment["data"]["options"]["pay"] = {"randint": [0, 100]}
@@ -187,6 +193,7 @@ def test_the_bandit_engine_chooses_trials_from_earlier_results_even_over_a_resum
     assert contents("out/trials/0001") == first
 
 
+@pytest.mark.slow
 def test_the_searcher_under_a_plain_tuner(tmp_path):
     space = {"inner": {"x": tune.randint(0, 3)}, "codec": tune.choice(["a", "b"]), "fixed": 7}
     results = tune.Tuner(
@@ -227,6 +234,7 @@ def test_independent_knob_trials_run_as_ray_tasks(run):
     assert [len(row["trials"]) for row in rows_of(result)] == [1, 2, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_written_stops_the_grid_and_fails_no_trial():
     def prepare_and_block(trial, folder, prepare=runner._prepare_folder):
         prepare(trial, folder)

@@ -1,4 +1,4 @@
-"""Runs the manual's code and commands as a reader would. `make test-manual` runs this file.
+"""Runs the manual's code and commands as a reader would.
 
 A page's blocks run in order, in a folder that holds the examples.
 `tests/cluster/launch.py` runs those of the cluster's page.
@@ -15,6 +15,8 @@ import pytest
 from manyarms.api import copy_examples
 from tests.manual.pages import blocks, pages_with
 from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
