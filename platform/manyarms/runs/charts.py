@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from manyarms.experiment.figures import Chart, Intervals, Lines, Shares
 
@@ -80,6 +80,8 @@ def _lines(axes: Axes, chart: Lines, values: np.ndarray) -> None:
     shown = values[np.isfinite(values)]
     if chart.log_scale and len(shown) and 0 < 10 * shown.min() < shown.max():
         axes.set_yscale("log")
+        if shown.max() < 1000 * shown.min():  # powers of ten alone could leave a single label
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
     elif all(isinstance(y, int) for series in chart.series.values() for y in series):

@@ -95,7 +95,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
                 "The finalists",
                 caption,
                 COMBINED if last["figure"] == COMBINED else f"gain in {last['figure']}",
-                "",
+                "configuration",
                 gains | {"baseline": (None, 0.0, None)},
             )
         )
@@ -107,7 +107,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
                 "Which knobs mattered",
                 caption,
                 "share",
-                "",
+                "knob",
                 {name: (0.0, share, share) for name, share in ranked},
             )
         )

@@ -34,7 +34,7 @@ def report_grid(job_type: type[Job[Any]], folder: RunFolder, result: Result, out
         points = {f"{n}. {_name(g)}": (g["low"], g["mean"], g["high"]) for n, g in enumerate(leaders, 1)}
         caption = "Trials that differ only in seed are one point, with a 95% interval."
         keys = ", ".join(leaders[0]["varied"]) if len(leaders[0]["varied"]) <= _KEYS_IN_A_LABEL else ""
-        figures.append(Intervals("Ranking", caption, metric, keys, points))
+        figures.append(Intervals("Ranking", caption, metric, keys or "settings", points))
     stopped = [t for t in ranked(result) if t["status"] in ("stopped", "unfinished") and t["result"]]
     if curves := [*leaders, *({"varied": t["varied"], "trials": [t["name"]]} for t in stopped)][:_CURVES]:
         figures.append(_curves(job_type.unit, metric, curves, outcomes))
