@@ -28,7 +28,7 @@ from tests.support import FIXTURES, ROOT, damaged, workbook
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-FILE = Path("file")
+FILE = Path("given")  # no word that a message might hold anyway
 NUMBERS = st.floats(-1e9, 1e9, allow_subnormal=False)
 WORDS = st.text('xyü,;" \n', min_size=1, max_size=6).map("<{}>".format)
 DECISIONS = st.lists(
@@ -204,4 +204,4 @@ def test_a_damaged_file_is_read_or_refused_by_name(name):
     FILE.write_text(text)
     read(FILE)
     attempt()
-    assert all(FILE.name in refusal or "experiment" in refusal for refusal in refusals)
+    assert [text for text in refusals if FILE.name not in text and not text.startswith("experiment: ")] == []

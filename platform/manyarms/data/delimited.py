@@ -16,6 +16,8 @@ from manyarms.experiment.errors import InputError
 
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, since it may be a decimal mark
 _SAMPLE_ROWS = 200
+_MOST_HEADINGS = 10
+_NUMERAL = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def split_cells(text: str, path: Path) -> tuple[pd.DataFrame, str]:
@@ -79,6 +81,8 @@ def _refuse_swallowed_rows(cells: pd.DataFrame, delimiter: str, path: Path) -> N
 
 def _layout(text: str, path: Path) -> tuple[str, int, list[str]]:
     """The delimiter, and the header's row number and cells."""
+    if re.match(r'\s*(\[\s*)?\{\s*"', text):
+        raise InputError(f"{path}: this is JSON. Save the table as CSV, Parquet or xlsx.")
     declared = re.match(r"sep=(.)\r?\n", text)
     best: tuple[int, str, int, list[str]] | None = None
     for delimiter in declared[1] if declared else _DELIMITERS:
@@ -91,7 +95,7 @@ def _layout(text: str, path: Path) -> tuple[str, int, list[str]]:
         if not widths:
             continue
         width, agreeing = widths.most_common(1)[0]
-        index = _header_index(rows, width)
+        index = _below_headings(rows, _header_index(rows, width), width)
         if best is None or agreeing > best[0]:
             best = (agreeing, delimiter, index + 1, rows[index])
     if best is None:
@@ -112,6 +116,20 @@ def _header_index(rows: list[list[str]], width: int) -> int:
         if (filled[index] >= min(most, max(2, most // 2 + 1)) or _has_unnamed_index(row, width))
         and (len(row) == width or (filled[index + 1] and not row[0].startswith("#")))
     )
+
+
+def _below_headings(rows: list[list[str]], index: int, width: int) -> int:
+    """A row with gaps is no header if the first full row after it is all words, and has numbers under it.
+
+    It holds details such as `From, 2020, To, 2021`, or headings over groups of columns.
+    """
+    filled = [sum(map(bool, row)) if len(row) == width else 0 for row in rows]
+    fullest = filled.index(max(filled))
+    if fullest <= index or len(rows[index]) != width or _has_unnamed_index(rows[index], width):
+        return index
+    above, below = rows[fullest : fullest + 1], rows[fullest + 1 :]
+    numeric = [any(_NUMERAL.fullmatch(cell) for row in part for cell in row) for part in (above, below)]
+    return fullest if fullest - index <= _MOST_HEADINGS and numeric == [False, True] else index
 
 
 def _has_unnamed_index(row: list[str], width: int) -> bool:

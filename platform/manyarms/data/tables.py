@@ -34,7 +34,10 @@ _DECIMAL_COMMA = r"[-+]?[0-9]*,[0-9]+(?:e[-+]?[0-9]+)?"
 _GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 _DRESSED_NUMBER = "[-+(−]?[$€£¥]? ?-?\\d[\\d.,' \u00a0\u202f]*[$€£¥%)]?"
 _WITH_UNIT = r"[-+]?\d[\d.,]* ?[a-zµ°][a-z/²³]{0,3}"
-_PLACEHOLDERS = ("none", "nil", "missing", "unknown", "-", "--", "–", "—", ".")
+_PLACEHOLDER = r"none|nil|missing|unknown|--?|[–—.]|<na>|\\n|#[a-z/0]+[!?]"
+_TRUTHS = {"true": "1", "false": "0"}
+_TOTAL = r"(grand |sub)?totals?:?|sum:?|summe|gesamt|average:?|mean:?"
+_FEWEST_SUMMED = 5
 _FEWEST_MEASUREMENTS = 20  # fewer different values, such as 2wd and 4wd, may well be names
 _MOST_COMPARED = 1000
 
@@ -63,6 +66,7 @@ class Table:
     def numbers(self, column: str) -> np.ndarray | None:
         """A column as floats, with NaN wherever a value is missing, or `None` if it holds text.
 
+        A column of true and false is one of 1 and 0, as it is in Parquet.
         A column that is mostly numbers is never taken for text: the first other cell is an error.
         """
         if pd.api.types.is_numeric_dtype(self.cells[column]):
@@ -81,7 +85,7 @@ class Table:
         if not self.decimal_comma and isinstance(cells.dtype, pd.StringDtype):
             with suppress(pa.ArrowInvalid):  # nearly always, every cell is a plain number
                 return self._bounded(column, _floats(cells))
-        text = self._with_points(column).replace({"true": "1", "false": "0"})
+        text = self._with_points(column).replace(_TRUTHS)
         self.refuse(column, (text != "") & ~text.str.fullmatch(_NUMBER), advice)
         return self._bounded(column, _floats(text.mask(text == "", "nan")))
 
@@ -143,13 +147,18 @@ class Table:
     def _parse(self, column: str) -> np.ndarray | None:
         text = self._with_points(column)
         present = text != ""
+        if (text.isin(_TRUTHS) | ~present).all():
+            text = text.replace(_TRUTHS)
         plain = text.str.fullmatch(_NUMBER)
         if (plain | ~present).all():
             return _floats(text.mask(~present, "nan"))
         numeric = plain | text.str.fullmatch(_DRESSED_NUMBER)
         if text[with_unit := text.str.fullmatch(_WITH_UNIT)].nunique() >= _FEWEST_MEASUREMENTS:
             numeric |= with_unit
-        if 2 * numeric.sum() > (present & ~text.isin(_PLACEHOLDERS)).sum():
+        words = present & ~numeric & ~text.str.fullmatch(_PLACEHOLDER)
+        # A word such as "not asked" may well outnumber the measurements that it stands among.
+        varied = text[numeric].nunique() >= max(_FEWEST_MEASUREMENTS, 4 * text[words].nunique())
+        if varied or numeric.sum() > words.sum():
             advice = (
                 "the column is mostly numbers, but this is not a plain one. "
                 "Correct it, name the column in data.categorical, or leave it out."
@@ -167,15 +176,39 @@ def read_table(path: Path, sheet: str | None = None) -> Table:
 def _parse(content: bytes, path: Path, sheet: str | None) -> Table:
     require_sheets(container := container_of(content), path, sheet)
     if container == "parquet":
-        cells, decimal_comma = _parquet_cells(content, path), False
+        cells, decimal_comma = named_columns(_parquet_cells(content, path), path), False
     else:
         text = sheet_text(content, path, sheet) if container == "workbook" else decode(content, path)
-        cells, delimiter = split_cells(unicodedata.normalize("NFC", text), path)
-        cells = named_columns(cells, path)
+        with_index, delimiter = split_cells(unicodedata.normalize("NFC", text), path)
+        cells = named_columns(with_index, path)
         decimal_comma = has_decimal_commas(cells, delimiter)
+        _refuse_totals(with_index.set_axis(range(with_index.shape[1]), axis=1), decimal_comma, path)
     if cells.empty:
         raise InputError(f"{path}: the table has no rows.")
     return Table(str(path), cells, decimal_comma)
+
+
+def _refuse_totals(cells: pd.DataFrame, decimal_comma: bool, path: Path) -> None:
+    """The last row is one of totals if it shows two of three signs: the word, a gap, and a column's sum."""
+    if len(cells) <= _FEWEST_SUMMED:
+        return
+    last, above = cells.iloc[-1], cells.iloc[:-1]
+    worded = any(
+        not (above[name] == last[name]).any() for name in last.index[last.str.lower().str.fullmatch(_TOTAL)]
+    )
+    gapped = any((above[name] != "").all() for name in last.index[last == ""])
+
+    def is_sum(name: int) -> bool:
+        text = cells[name].str.lower().str.replace(",", ".") if decimal_comma else cells[name].str.lower()
+        numbers = _floats(text.where(text.str.fullmatch(_NUMBER), "0"))
+        parts, total = numbers[:-1], numbers[-1]
+        if np.count_nonzero(parts) < _FEWEST_SUMMED or np.abs(numbers).max() > LARGEST:
+            return False
+        # Numbers of both signs may add up to one of them by chance, but hardly to one beyond them all.
+        return bool((worded or abs(total) > np.abs(parts).max()) and np.isclose(parts.sum(), total, 1e-4, 0))
+
+    if (worded and gapped) or ((worded or gapped) and any(map(is_sum, cells.columns))):
+        raise InputError(f"{path}, row {cells.index[-1]}: this is a row of totals, not of data. Remove it.")
 
 
 def _parquet_cells(content: bytes, path: Path) -> pd.DataFrame:

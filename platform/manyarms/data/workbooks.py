@@ -3,6 +3,7 @@
 import csv
 import functools
 import io
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from manyarms_models.extras import optional
 
 _MOST_CELLS = 2**27
 _SAMPLE_ROWS = 200
+_MERGED_DOWN = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):\1(\d+)"')
 
 
 @functools.lru_cache(maxsize=1)  # a log is read three times, and a workbook slowly
@@ -35,6 +37,7 @@ def sheet_text(content: bytes, path: Path, sheet: str | None) -> str:
             if formulas := list(_formulas(rows)):
                 with opened(computed=True) as results:
                     rows = _values(results[name], path)
+            _fill_merged(rows, book[name])
     except InputError:
         raise
     except Exception as error:  # openpyxl lets through whatever a damaged part causes
@@ -85,14 +88,18 @@ def _chosen(book: Any, path: Path, wanted: str | None) -> str:
             if name.strip().casefold() == wanted.strip().casefold():
                 return name
         raise SettingError("data.sheet", f"{path} has no sheet {wanted}. {suggestion(wanted, names)}")
+    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     tables = [
         sheet.title
-        for sheet in book.worksheets
-        if sheet.sheet_state == "visible"
-        and sum(sum(value is not None for value in row) > 1 for row in islice(_rows(sheet), _SAMPLE_ROWS)) > 1
+        for sheet in visible
+        if sum(sum(value is not None for value in row) > 1 for row in islice(_rows(sheet), _SAMPLE_ROWS)) > 1
     ]
     if len(tables) > 1:
         raise SettingError("data.sheet", f"{path} has tables in the sheets {', '.join(tables)}. Name one.")
+    if not tables and len(names) > len(visible):
+        raise SettingError(
+            "data.sheet", f"no visible sheet of {path} has a table. Name one of {', '.join(names)}."
+        )
     return (tables or names)[0]
 
 
@@ -116,6 +123,22 @@ def _values(sheet: Any, path: Path) -> list[list[Any]]:
                 "Clear any stray cell far from the table."
             )
     return rows
+
+
+def _fill_merged(rows: list[list[Any]], sheet: Any) -> None:
+    """A cell that is merged down a column holds for each of its rows, though only the first stores it."""
+    from openpyxl.utils import column_index_from_string
+
+    with sheet._get_source() as source:  # openpyxl tells of merged cells only if it holds every cell's style
+        merged = _MERGED_DOWN.findall(source.read())
+    for letters, first, last in merged:
+        top, column = int(first) - 1, column_index_from_string(letters.decode()) - 1
+        if top < len(rows) and _is_filled(rows, top, column):
+            for row in filter(
+                None, rows[top + 1 : int(last)]
+            ):  # an empty row only makes the first one taller
+                row += [None] * (column + 1 - len(row))
+                row[column] = rows[top][column]
 
 
 def _formulas(rows: list[list[Any]]) -> Iterator[tuple[int, int]]:

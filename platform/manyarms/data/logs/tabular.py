@@ -47,7 +47,7 @@ class TableLog(Log):
             context = {}
             for name, column in columns.items():
                 if name not in are_text:  # the first rows decide
-                    are_text[name] = table.numbers(column) is None and not _holds_truths(table, column)
+                    are_text[name] = table.numbers(column) is None
                 if are_text[name]:
                     known = [text for field, text in fields.categories if field == name]
                     context[name] = _texts(table, column, None if parquet else known)
@@ -117,8 +117,3 @@ def _texts(table: Table, column: str, known: list[str] | None) -> pd.Series:
     """Cells that are `known` names stay as they are. With `None` all do, for a format that has nulls."""
     texts, written = table.texts(column), _as_written(table, column)
     return written if known is None else texts.mask(written.isin(known), written)
-
-
-def _holds_truths(table: Table, column: str) -> bool:
-    """These count as numbers, so that a fitted policy takes an application's booleans."""
-    return bool(table.texts(column).str.lower().isin(["true", "false", ""]).all())
