@@ -1,5 +1,6 @@
 """What a user can do with an experiment. The command line is a thin layer over this."""
 
+import os
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
@@ -55,7 +56,7 @@ def run(
     """
     source = Source.of(experiment).overridden(overrides or {})
     work = _plan(source)
-    was_there = out is not None and Path(out).exists()
+    was_there = out is not None and os.path.lexists(out)
     folder = RunFolder.create(None if out is None else Path(out), source.name, _resolved(work))
     try:
         with folder.locked(), source.placing_errors(), _resumable(folder):
@@ -140,7 +141,7 @@ def copy_examples(folder: StrPath) -> list[Path]:
     )
     copies = {Path(folder, file.name): file for file in sorted(shipped.iterdir()) if file.is_file()}
     for copy, file in copies.items():
-        if copy.exists() and (not copy.is_file() or copy.read_bytes() != file.read_bytes()):
+        if os.path.lexists(copy) and (not copy.is_file() or copy.read_bytes() != file.read_bytes()):
             raise InputError(f"{copy} already exists and differs from the example. Choose another folder.")
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)

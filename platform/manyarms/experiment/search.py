@@ -189,4 +189,6 @@ def _as_tune_space(value: Any, path: KeyPath) -> Any:
     if not pair or not (0 if kind == "loguniform" else -math.inf) < given[0] < given[1] < math.inf:
         extra = {"randint": ", both whole; high is left out", "loguniform": ", both above 0"}.get(kind, "")
         raise SettingError(key, f"{kind} takes [low, high] with low under high{extra}.")
+    if max(map(abs, given)) > (largest := 10**18 if kind == "randint" else 1e300):
+        raise SettingError(key, f"the bounds of {kind} must be within ±{largest:g}.")
     return getattr(tune, kind)(*given)

@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 from pydantic_core import to_jsonable_python
 
@@ -21,11 +22,26 @@ from manyarms.experiment.shipping import local
 
 _T = TypeVar("_T")
 
+MOST_WORKERS = 10_000
+
 
 class Block(BaseModel):
     """A mapping in an experiment file."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_empty_block_is_left_out(cls, given: Any) -> Any:
+        """It is what remains when every line under a key is commented out."""
+        if not isinstance(given, dict):
+            return given
+        optional = {
+            name
+            for name, field in cls.model_fields.items()
+            if isinstance(field.default, Block) or field.default_factory in (list, dict)
+        }
+        return {key: value for key, value in given.items() if value is not None or key not in optional}
 
     @field_validator("*", mode="before")
     @classmethod
@@ -51,26 +67,34 @@ class Block(BaseModel):
             warnings.warn(f"{key} has no effect, since {because}.", stacklevel=1)
 
 
+def from_home(path: Path | str) -> Path:
+    """With `~` expanded. Where no such user exists, as with Excel's ~$book.xlsx, it is part of a name."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        return Path(path)
+
+
 def locate(path: Path | str, info: ValidationInfo) -> Path:
     """A path of the experiment, which is relative to its folder, as an absolute one."""
     context = info.context or {}
     # Links stay unresolved, since a machine that was sent the file knows it only by this name.
-    located = Path(os.path.normpath(context.get("folder", Path.cwd()) / Path(path).expanduser()))
+    located = Path(os.path.normpath(context.get("folder", Path.cwd()) / from_home(path)))
     context.get("files", set()).add(located)
     return local(located)
 
 
 FilePath = Annotated[Path, AfterValidator(locate)]
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=1, le=10**15)]
 OneOrMany = Annotated[list[_T], BeforeValidator(lambda given: given if isinstance(given, list) else [given])]
 
 
 class JobSettings(Block):
     job: str
     seed: int = Field(0, ge=0)
-    workers: int = Field(0, ge=0)
+    workers: int = Field(0, ge=0, le=MOST_WORKERS)
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    cpus_per_worker: float = Field(1, ge=0.01)
+    cpus_per_worker: float = Field(1, ge=0.01, le=4096)
     gpus_per_worker: float | None = Field(None, ge=0)
     checkpoint_seconds: float = Field(10, ge=0)
     folder: Path = Field(default_factory=Path.cwd)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,12 +15,15 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from manyarms.experiment.errors import InputError, SettingError, suggestion
-from manyarms.experiment.settings import JobSettings
+from manyarms.experiment.settings import JobSettings, from_home
 from manyarms.experiment.yaml_files import DEEPEST, parse_yaml, read_yaml
 
 _S = TypeVar("_S", bound=JobSettings)
 _B = TypeVar("_B", bound=BaseModel)
 KeyPath = tuple[str, ...]
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 200
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Source:
     @property
     def folder(self) -> Path:
         """Where relative paths start, and where the user's modules are looked for first."""
-        return Path(os.path.normpath(self.beside / Path(str(self.values.get("folder") or ".")).expanduser()))
+        return Path(os.path.normpath(self.beside / from_home(str(self.values.get("folder") or "."))))
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Source":
         """With the values at these dotted keys replaced."""
@@ -100,9 +104,19 @@ class Source:
     def _explain(self, error: ErrorDetails, schema: type[BaseModel]) -> str:
         path = tuple(map(str, error["loc"]))
         key, place = ".".join(path), self.place(path)
+        given = "empty" if error["input"] is None else _SHORT.repr(error["input"])
         match error["type"]:
-            case "extra_forbidden":
-                return f"{place}: unknown key {key}. {suggestion(path[-1], _keys_at(schema, path[:-1]))}"
+            case "extra_forbidden" | "invalid_key":
+                return f"{place}: unknown key {key}. {_key_advice(path[-1], _keys_at(schema, path[:-1]))}"
+            case "path_type":
+                return f"{place}: {key} is {given}; it must be a file's path. Put a number in quotes."
+            case "int_parsing" | "float_parsing":
+                return f"{place}: {key} is {given}; it must be a plain number, such as 10000 or 1e4."
+            case "int_type" | "float_type" if isinstance(error["input"], list | dict):
+                return (
+                    f"{place}: {key} is {given}; it must be one number, or a range such as "
+                    "{grid_search: [1, 2]}."
+                )
             case "missing":
                 return f"{place}: {key} is missing; add it."
             case "value_error":
@@ -111,8 +125,8 @@ class Source:
                     path, cause = path + tuple(cause.key.split(".")), cause.problem
                 return ": ".join(filter(None, (self.place(path), ".".join(path), str(cause))))
             case "model_type" | "dict_type":
-                return f"{place}: {key} is {error['input']!r}; it must be a mapping, {{key: value, ...}}."
-        return f"{place}: {key} is {error['input']!r}; {error['msg'].replace('Input should', 'it must')}."
+                return f"{place}: {key} is {given}; it must be a mapping, {{key: value, ...}}."
+        return f"{place}: {key} is {given}; {error['msg'].replace('Input should', 'it must')}."
 
 
 def parse_overrides(assignments: list[str]) -> dict[str, Any]:
@@ -142,6 +156,19 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return str(value) if isinstance(value, Path) else value
+
+
+def _key_advice(name: str, known: list[str]) -> str:
+    head, dot, rest = name.partition(".")
+    if name.isdigit():
+        return "If it ends a number, write that with a decimal point and no commas."
+    if "\u00a0" in name:
+        return "It holds non-breaking spaces; use plain ones."
+    if name.partition(":")[0] in known:
+        return "Put a space after the colon."
+    if dot and head in known:
+        return f"Write it as {head}: {{{rest}: ...}}."
+    return suggestion(name, known)
 
 
 def _keys_at(schema: type[BaseModel], path: KeyPath) -> list[str]:

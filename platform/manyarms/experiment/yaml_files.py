@@ -102,6 +102,12 @@ def _explaining_errors(text: str, origin: str) -> Iterator[None]:
             )
         elif "constructor for the tag" in problem:
             problem = f"the tag {problem.rpartition(' ')[2]} is not allowed; write plain values"
+        elif "another document" in problem:
+            problem = "--- starts a second document here, and a file holds one; remove it"
+        elif "escape" in problem:
+            problem = "in double quotes a backslash is an escape; use single quotes"
+        elif "mapping values are not allowed" in problem:
+            problem += "; check the indentation, and put quotes around a value that holds a colon"
         raise InputError(f"{where}: {problem}.") from None
     except RecursionError:
         raise InputError(f"{origin}: values are nested more than {DEEPEST} deep.") from None

@@ -72,7 +72,11 @@ class RunFolder:
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
         folder = cls(path.resolve())
-        if not folder.experiment.is_file():
+        try:
+            found = folder.experiment.is_file()
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+        if not found:
             raise InputError(f"{path} is not a run folder: it has no {folder.experiment.name}.")
         return folder
 

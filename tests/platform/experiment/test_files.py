@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import manyarms
 from manyarms import InputError
+from manyarms.api import copy_examples
 from manyarms.experiment.source import parse_overrides
 from manyarms.experiment.yaml_files import compose_leniently, dump_yaml, parse_yaml
 from tests.support import DIGITS, FEDEX
@@ -64,11 +65,59 @@ def test_windows_files(encoding):
         ("job: bandit\ndata: {}\n", "line 2: data: give exactly one of builtin, table, env"),
         ("job: bandit\ndata:\n  table: t.csv\n", "line 2: data.label: it is missing"),
         ("job: bandit\ndata: {table: t.csv, label: y}\n", "t.csv: cannot be read"),
+        (HEAD + "policy: {alpha: 0,5}\n", "line 3: unknown key policy.5. If it ends a number"),
+        (HEAD + "policy: {alpha:0.5}\n", "Put a space after the colon"),
+        (HEAD + "policy.alpha: 0.5\n", "Write it as policy: {alpha: ...}"),
+        (HEAD + "policy:\n\u00a0\u00a0alpha: 1\n", "non-breaking spaces"),
+        (HEAD + f"seed: {list(range(999))}\n", "4, 5, ...]; it must be one number, or a range"),
+        (HEAD + "steps: 10,000\n", "steps is '10,000'; it must be a plain number"),
+        (HEAD + "seed:\n", "line 3: seed is empty"),
+        (HEAD + "---\n", "line 3: --- starts a second document"),
+        (HEAD + 'folder: "C:\\data"\n', "line 3: in double quotes a backslash"),
+        (HEAD + "policy:\n  kind: ucb\n   alpha: 1\n", "check the indentation"),
+        ("job: bandit\ndata: {table: 2024, label: y}\n", "data.table is 2024; it must be a file's path"),
+        ("job: bandit\nfolder: ~no-one\ndata: {table: ~no-one/t, label: y}\n", "~no-one/t: cannot be read"),
         ("", "an experiment file holds settings"),
     ],
 )
 def test_mistakes_are_named_with_their_line(text, message):
     assert message in refusal(text)
+
+
+def test_a_block_whose_lines_are_commented_out_takes_its_defaults():
+    Path("e.yaml").write_text("job: bandit\ndata:\n  builtin: digits\n  drop:\npolicy:\n  # alpha: 1\n")
+    assert manyarms.check("e.yaml") == manyarms.check({"job": "bandit", "data": {"builtin": "digits"}})
+
+
+KNOBS = {"job": "knobs", "objective": "builtins:len", "knobs": {"level": {"range": [1, 9]}}}
+
+
+@pytest.mark.parametrize(
+    ("experiment", "key", "value"),
+    [
+        (DIGITS, "steps", 10**30),
+        (DIGITS, "workers", 10**9),
+        (DIGITS, "cpus_per_worker", 10**9),
+        (DIGITS, "seed", {"randint": [0, 10**30]}),
+        (DIGITS, "policy.alpha", {"uniform": [0, 10**400]}),
+        (FEDEX, "workers", 10**9),
+        (FEDEX, "train.steps", 10**12),
+        (FEDEX, "space.epochs", [1, 10**12]),
+        (KNOBS, "trials", 10**12),
+        (KNOBS, "random_starts", 10**10),
+    ],
+)
+def test_an_absurd_size_is_refused_before_the_run(experiment, key, value):
+    with pytest.raises(InputError, match=f"--set {key}: .*(less than|limit|within)"):
+        manyarms.check(experiment, overrides={key: value})
+
+
+@pytest.mark.parametrize(
+    "command", [lambda out: manyarms.run(DIGITS, out=out), manyarms.resume, copy_examples]
+)
+def test_a_folder_that_cannot_be_looked_at_is_named(command):
+    with pytest.raises(InputError, match="aaa: cannot be (read|written): File name too long"):
+        command("a" * 300)
 
 
 def test_an_alias_bomb_is_refused():

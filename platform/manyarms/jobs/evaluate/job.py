@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Generator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from manyarms.data.files import digest
 from manyarms.experiment.errors import SettingError, blaming
 from manyarms.experiment.job import Job, Metrics, Result
 from manyarms.experiment.search import Point, TuneSettings
+from manyarms.experiment.settings import from_home
 from manyarms.jobs.evaluate import report
 from manyarms.jobs.evaluate.settings import BANDIT_DEFAULTS, EvaluateSettings, TargetSettings
 from manyarms.jobs.evaluate.source import fields_for, open_log
@@ -87,7 +87,7 @@ class EvaluateJob(Job[EvaluateSettings]):
     def complete_trial(point: Point, tune: TuneSettings) -> Point:
         """A grid sends its trials the log's bytes, which for an open store are neither whole nor steady."""
         data = point.source.values.get("data")
-        log = Path(str(data.get("log") if isinstance(data, dict) else "")).expanduser()
+        log = from_home(str(data.get("log") if isinstance(data, dict) else ""))
         with point.source.placing_errors():
             if has_journal(point.source.folder / log):
                 raise SettingError(

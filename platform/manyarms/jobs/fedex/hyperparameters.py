@@ -20,14 +20,15 @@ _FEDERATEDSCOPE_NAMES = {
     "fedprox.mu": "mu",
 }
 _LENGTHS = ("epochs", "steps")
+_LONGEST = 100_000
 
 
 class Hyperparameters(Block):
     lr: float = Field(0.1, ge=0, le=1e30)
     momentum: float = Field(0.0, ge=0, le=1)
     weight_decay: float = Field(0.0, ge=0, le=1e30)
-    epochs: Count | None = None
-    steps: Count | None = None
+    epochs: int | None = Field(None, ge=1, le=_LONGEST)
+    steps: int | None = Field(None, ge=1, le=_LONGEST)
     batch_or_epoch: Literal["batch", "epoch"] = "batch"
     """What `steps` counts."""
     batch_size: Count = 16

@@ -9,6 +9,8 @@ from manyarms.experiment.errors import SettingError
 from manyarms.experiment.settings import Block, Count, FilePath, JobSettings, OneOrMany
 from manyarms_models.knobs import EngineName, Goal, Knob, Options, Range
 
+MOST_TRIALS = 100_000
+
 
 class KnobSettings(Block):
     range: tuple[int | float, int | float] | None = None
@@ -79,7 +81,7 @@ class KnobsSettings(JobSettings):
     device: Literal["auto", "cpu", "cuda"] = "cpu"
     trials: Count | None = None
     engine: EngineName | None = None
-    random_starts: int | None = Field(None, ge=0)
+    random_starts: int | None = Field(None, ge=0, le=MOST_TRIALS)
     knobs: dict[str, KnobSettings] = Field(default_factory=dict)
     constraints: list[str] = Field(default_factory=list)
     benchmark: str | None = None
