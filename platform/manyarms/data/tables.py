@@ -33,6 +33,7 @@ _NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity)"
 _DECIMAL_COMMA = r"[-+]?[0-9]*,[0-9]+(?:e[-+]?[0-9]+)?"
 _GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 _DRESSED_NUMBER = "[-+(−]?[$€£¥]? ?-?\\d[\\d.,' \u00a0\u202f]*[$€£¥%)]?"
+_DATE_OR_VERSION = r"\d+\.\d{1,2}\.\d+"
 _WITH_UNIT = r"[-+]?\d[\d.,]* ?[a-zµ°][a-z/²³]{0,3}"
 _PLACEHOLDER = r"none|nil|missing|unknown|--?|[–—.]|<na>|\\n|#[a-z/0]+[!?]"
 _TRUTHS = {"true": "1", "false": "0"}
@@ -152,7 +153,7 @@ class Table:
         plain = text.str.fullmatch(_NUMBER)
         if (plain | ~present).all():
             return _floats(text.mask(~present, "nan"))
-        numeric = plain | text.str.fullmatch(_DRESSED_NUMBER)
+        numeric = plain | (text.str.fullmatch(_DRESSED_NUMBER) & ~text.str.fullmatch(_DATE_OR_VERSION))
         if text[with_unit := text.str.fullmatch(_WITH_UNIT)].nunique() >= _FEWEST_MEASUREMENTS:
             numeric |= with_unit
         words = present & ~numeric & ~text.str.fullmatch(_PLACEHOLDER)

@@ -6,7 +6,7 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -37,7 +37,7 @@ def sheet_text(content: bytes, path: Path, sheet: str | None) -> str:
             if formulas := list(_formulas(rows)):
                 with opened(computed=True) as results:
                     rows = _values(results[name], path)
-            _fill_merged(rows, book[name])
+            _fill_merged(rows, book[name], openpyxl.utils.column_index_from_string)
     except InputError:
         raise
     except Exception as error:  # openpyxl lets through whatever a damaged part causes
@@ -125,14 +125,12 @@ def _values(sheet: Any, path: Path) -> list[list[Any]]:
     return rows
 
 
-def _fill_merged(rows: list[list[Any]], sheet: Any) -> None:
+def _fill_merged(rows: list[list[Any]], sheet: Any, column_number: Callable[[str], int]) -> None:
     """A cell that is merged down a column holds for each of its rows, though only the first stores it."""
-    from openpyxl.utils import column_index_from_string
-
     with sheet._get_source() as source:  # openpyxl tells of merged cells only if it holds every cell's style
         merged = _MERGED_DOWN.findall(source.read())
     for letters, first, last in merged:
-        top, column = int(first) - 1, column_index_from_string(letters.decode()) - 1
+        top, column = int(first) - 1, column_number(letters.decode()) - 1
         if top < len(rows) and _is_filled(rows, top, column):
             for row in filter(
                 None, rows[top + 1 : int(last)]

@@ -88,6 +88,11 @@ def test_totals_are_known_by_a_word_in_the_index(features):
         features(frame.to_csv(sep=";", decimal=","))
 
 
+@pytest.mark.parametrize("form", ["2024-01-0{}", "0{}.01.2024", "1/{}/2024"])
+def test_dates_are_text_however_they_are_written(features, form):
+    assert_equal(features(f"day,y\n{form.format(1)},5\n{form.format(2)},6\n"), [[1, 0, 5], [0, 1, 6]])
+
+
 def test_a_hidden_sheet_is_read_only_by_name(features):
     def hide(book):
         book.active = book.create_sheet("Cover")
