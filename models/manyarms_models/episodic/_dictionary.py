@@ -9,7 +9,16 @@ from torch import Tensor, nn
 from manyarms_models import checks
 from manyarms_models.devices import resolve_device
 from manyarms_models.episodic._exact import Nearest, nearest, nearest_on_device
-from manyarms_models.episodic._inputs import LARGEST, as_extras, as_indices, as_rows, as_values, check_size
+from manyarms_models.episodic._inputs import (
+    LARGEST,
+    Texts,
+    as_extras,
+    as_indices,
+    as_numbers,
+    as_rows,
+    as_values,
+    check_size,
+)
 from manyarms_models.episodic._ivf import InvertedLists
 from manyarms_models.episodic._neighbours import DELTA, Neighbours, kernel_mean
 from manyarms_models.episodic._slots import Placed, Slots
@@ -73,17 +82,16 @@ class NeuralDictionary:
         self._lists = InvertedLists() if index == "faiss" else None
         self._slots = Slots(self.capacity)
         self._table = Table(self.capacity, self.key_width, np.dtype(self.dtype), self.device)
-        self._keys_version = self.keys._version
 
     @property
     def keys(self) -> nn.Parameter:
         """(capacity, key_width), by slot. The first `len(self)` rows are in use."""
-        return self._table.keys
+        return self._table.keys.parameter
 
     @property
     def values(self) -> nn.Parameter:
         """(capacity,), by slot."""
-        return self._table.values
+        return self._table.values.parameter
 
     def __len__(self) -> int:
         return self._slots.taken
@@ -106,7 +114,7 @@ class NeuralDictionary:
         if not batch:
             slots, squared = slots[0], squared[0]
         table = self._table
-        found: list[Any] = [table.values_at(slots), np.sqrt(squared), slots, table.keys_at(slots)]
+        found: list[Any] = [table.values.read(slots), np.sqrt(squared), slots, table.keys.read(slots)]
         if isinstance(keys, Tensor):
             found = [torch.as_tensor(array, device=self.device) for array in found]
         values, distances, indices, near_keys = found
@@ -150,14 +158,14 @@ class NeuralDictionary:
         if rows is not None and len(rows) != len(slots):
             raise ValueError(f"{len(rows)} key(s) were given; give one for each of the {len(slots)} slot(s).")
         if values is not None:
-            self._table.set_values(slots, as_values("values", values, len(slots), self._table.dtype))
+            self._table.values.write(slots, as_values("values", values, len(slots), self._table.dtype))
         if rows is not None:
             self._set_keys(slots, rows)
 
     def sample(self, count: int) -> np.ndarray:
         """The keys of `count` different entries, drawn uniformly. It is no use of them."""
         self._require(checks.whole_number("count", count, at_least=0), "count")
-        return self._table.keys_at(self._rng.choice(len(self), count, replace=False))
+        return self._table.keys.read(self._rng.choice(len(self), count, replace=False))
 
     def clear(self) -> None:
         """Drop every entry. The options stay, and so do the parameters that an optimiser may hold."""
@@ -199,8 +207,8 @@ class NeuralDictionary:
             raise ValueError(f"{len(keys):,} stored keys do not fit the stored capacity, {self.capacity:,}.")
         slots = np.arange(len(keys))
         self._slots.restore(state["order"], len(keys))
-        table.set_keys(slots, keys)
-        table.set_values(slots, as_values("values", state["values"], len(keys), table.dtype))
+        table.keys.write(slots, keys)
+        table.values.write(slots, as_values("values", state["values"], len(keys), table.dtype))
         if texts := stored_extras(state):
             table.set_extras(slots, texts)
         if self._lists:
@@ -217,7 +225,7 @@ class NeuralDictionary:
                 f"{self.capacity:,} entries. Add more or ask for fewer; ready({entries}) tells when."
             )
 
-    def _add(self, keys: np.ndarray, values: np.ndarray, extras: list[str] | None) -> np.ndarray:
+    def _add(self, keys: np.ndarray, values: np.ndarray, extras: Texts | None) -> np.ndarray:
         # Within a block no larger than the capacity, no row can evict an earlier one.
         block = min(self.capacity, _MERGING_BLOCK) if self.merge else self.capacity
         slots, done = np.empty(len(keys), np.int64), 0
@@ -236,27 +244,28 @@ class NeuralDictionary:
                 values,
                 slots,
                 squared,
-                self._table.values_at(slots),
+                self._table.values.read(slots),
                 self.merge_threshold,
                 self.merge_rate,
             )
         count = 1 if self.merge else len(keys)  # the very first key has nothing to merge with
         return Placed(self._slots.claim(count), values[:count], np.ones(count, bool))
 
-    def _store(self, placed: Placed, keys: np.ndarray, extras: list[str] | None) -> None:
+    def _store(self, placed: Placed, keys: np.ndarray, extras: Texts | None) -> None:
         slots, values, new = placed
         self._table.vacate(slots[new])
         self._set_keys(slots[new], keys if new.all() else keys[new])
+        if extras and (texts := {slot: text for slot, text in zip(slots, extras, strict=True) if text}):
+            self._table.set_extras(np.array(list(texts)), list(texts.values()))
         if not new.all():  # of the rows that share a slot, the last one stands
             last = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
-            slots, values, extras = slots[last], values[last], extras and [extras[row] for row in last]
-        self._table.set_values(slots, values)
-        if extras:
-            self._table.set_extras(slots, extras)
+            slots, values = slots[last], values[last]
+        self._table.values.write(slots, values)
 
     def _set_keys(self, slots: np.ndarray, keys: np.ndarray) -> None:
-        self._table.set_keys(slots, keys)
-        if self._lists and len(slots):
+        self._table.keys.write(slots, keys)
+        # After a change by others the index is built anew anyway, once the keys have been checked.
+        if self._lists and len(slots) and not self._table.keys.changed_by_others():
             self._lists.written(self._held_keys(), slots)
 
     def _planned_step(self, rate: float) -> Step:
@@ -266,7 +275,7 @@ class NeuralDictionary:
     def _take(self, step: Step) -> None:
         keys, values = step
         self._set_keys(*keys)
-        self._table.set_values(*values)
+        self._table.values.write(*values)
         self.zero_grad()
 
     def _find(self, keys: np.ndarray, k: int, touch: bool) -> Nearest:
@@ -286,12 +295,19 @@ class NeuralDictionary:
         return nearest_on_device(self.keys.data[: len(self)], torch.tensor(keys, device=self.device), k)
 
     def _held_keys(self) -> np.ndarray:
-        return self._table.keys_at(slice(len(self)))
+        return self._table.keys.read(slice(len(self)))
 
     def _notice_outside_changes(self) -> None:
-        """An optimiser, or anything else that changes `keys` in place, advances torch's version counter."""
-        if self.keys._version != self._keys_version:
-            keys = as_rows("The dictionary's keys", self._held_keys(), self.key_width, self._table.dtype)[0]
-            if self._lists:
-                self._lists.train(keys)
-            self._keys_version = self.keys._version
+        """Check what an optimiser has written, and bring the index up to date with it."""
+        table = self._table
+        for name, column in (("keys", table.keys), ("values", table.values)):
+            if column.changed_by_others():
+                try:
+                    held = as_numbers(name, column.read(slice(len(self))), table.dtype)
+                except ValueError as error:
+                    raise ValueError(
+                        f"The dictionary's {error} Check the loss, and update() or clear() the entries."
+                    ) from None
+                if self._lists and column is table.keys:
+                    self._lists.train(held)
+                column.accept_changes()

@@ -1,7 +1,7 @@
 """Checking callers' arrays, and bringing them to the one form that the kernels take."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ LARGEST = 1e15
 MOST_WIDTH = 2**16
 _MOST_BYTES = 2**34
 _BOOKKEEPING_BYTES = 12
+
+Texts = list[str | None]
 
 
 def check_size(entries: int, key_width: int, number_bytes: int = 4) -> None:
@@ -70,17 +72,17 @@ def as_indices(name: str, given: Any, count: int, rows: int | None = None) -> np
     return np.full(array.size if rows is None else rows, array, np.int64)
 
 
-def as_extras(given: Any, rows: int, *, batch: bool) -> list[str] | None:
+def as_extras(given: Any, rows: int, *, batch: bool) -> Texts | None:
     """Each row's extra data as JSON text, which no later change to the caller's objects can reach."""
     if given is None:
         return None
     items = _plain(given) if batch else [given]
-    if isinstance(items, str | Mapping) or not hasattr(items, "__len__") or len(items) != rows:
+    if isinstance(items, str | bytes) or not isinstance(items, Sequence) or len(items) != rows:
         raise ValueError(f"extras must be a list with one item for each of the {rows} key(s).")
-    texts = []
+    texts: Texts = []
     for row, item in enumerate(items):
         try:
-            texts.append(json.dumps(item, default=_for_json))
+            texts.append(None if item is None else json.dumps(item, default=_for_json))
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(
                 f"extras[{row}] cannot be stored: {error}. Give JSON values or arrays."

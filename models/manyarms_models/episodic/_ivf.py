@@ -29,7 +29,8 @@ class InvertedLists:
         _faiss()
         self._index: Any = None
         self._origin = np.zeros(0, np.float32)
-        """The keys' mean. It is subtracted, since faiss ranks centroids by a formula that cancels."""
+        """The keys' median. It is subtracted, since faiss ranks centroids by a formula that cancels.
+        A mean would follow a few huge keys, and all others would lose their digits to it."""
         self._until_training = self._until_check = 0
 
     def nearest(self, keys: np.ndarray, queries: np.ndarray, k: int) -> Nearest:
@@ -59,10 +60,9 @@ class InvertedLists:
         if len(keys) < _FEWEST_KEYS:
             return
         lists = math.isqrt(len(keys))
-        sample = keys[
-            np.random.default_rng(0).choice(len(keys), lists * _TRAINING_KEYS_A_LIST, replace=False)
-        ]
-        self._origin = sample.mean(axis=0, dtype=np.float64).astype(np.float32)
+        rng = np.random.default_rng(0)
+        sample = keys[rng.choice(len(keys), lists * _TRAINING_KEYS_A_LIST, replace=False)]
+        self._origin = np.median(sample, axis=0)
         self._index = _empty_index(keys.shape[1], lists)
         self._index.train(sample - self._origin)
         self._index.make_direct_map()
@@ -120,13 +120,11 @@ class InvertedLists:
 
     def _lists_needed(self, keys: np.ndarray, queries: np.ndarray) -> int:
         quantizer = self._index.quantizer
-        neighbours = nearest(keys, queries, _CHECKED_NEIGHBOURS + 1)[0][
-            :, 1:
-        ]  # the first is the query itself
+        # The first neighbour is the query itself.
+        neighbours = nearest(keys, queries, _CHECKED_NEIGHBOURS + 1)[0][:, 1:]
         homes = quantizer.assign(keys[neighbours.ravel()] - self._origin, 1).reshape(neighbours.shape)
-        turns = quantizer.assign(queries - self._origin, self._index.nlist).argsort(
-            axis=1
-        )  # (queries, lists)
+        # (queries, lists): when each list would be scanned.
+        turns = quantizer.assign(queries - self._origin, self._index.nlist).argsort(axis=1)
         return 1 + math.ceil(np.quantile(np.take_along_axis(turns, homes, axis=1), _WANTED_RECALL))
 
 

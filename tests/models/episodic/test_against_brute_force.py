@@ -49,7 +49,8 @@ def test_random_calls(capacity, width, merge):
         keys = rng.integers(-4, 5, (rng.integers(12), width)).astype(float)
         values = rng.normal(size=len(keys))
         if call == "add":
-            extras = [{"turn": turn, "row": row} for row in range(len(keys))] if turn % 3 == 0 else None
+            extras = [{"turn": turn, "row": row} if row % 3 else None for row in range(len(keys))]
+            extras = extras if turn % 2 else None
             expected = list(map(model.add, keys, values, extras or [None] * len(keys)))
             assert memory.add(keys, values, extras).tolist() == expected
         elif call == "query" and model.entries:

@@ -4,6 +4,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
@@ -190,6 +191,8 @@ GOOD, NAN = np.ones((2, 3)), np.array([[1, 1, 1], [1, np.nan, 1]])
         (lambda m: m.add(GOOD, [0], [1, 1]), "one for each of the 2"),
         (lambda m: m.add(GOOD, [0, 1], [1, 1], ["a", {1}]), r"extras\[1\] cannot be stored: it holds a set"),
         (lambda m: m[0].add(GOOD, [1, 1], "ab"), "extras must be a list"),
+        (lambda m: m[0].add(GOOD, [1, 1], pd.DataFrame({"a": [1, 2], "b": [3, 4]})), "extras must be a list"),
+        (lambda m: m[0].add(GOOD, [1, 1], {"a", "b"}), "extras must be a list"),
         (lambda m: m[0].add(GOOD, [1]), "one number for each of the 2"),
         (lambda m: m[0].add([[1, 2, 3], [1]], [1, 1]), "rows of equal length"),
         (lambda m: m.query(NAN, 0, k=2), "is nan"),
@@ -227,6 +230,19 @@ def test_a_gradient_that_is_not_finite_moves_nothing():
     torch.optim.SGD(memories.parameters(), lr=0.1).step()
     with pytest.raises(ValueError, match=r"dictionary's keys\[.*is nan"):
         memories.query(GOOD, 2, k=1)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("name", ["keys", "values"])
+def test_what_an_optimiser_made_nan_is_neither_served_nor_saved_until_it_is_mended(name, fused):
+    memory = filled()
+    (memory.read(GOOD, k=2) * torch.nan).sum().backward()
+    torch.optim.SGD([getattr(memory, name)], lr=0.1, fused=fused).step()
+    for call in (lambda: memory.query(GOOD, k=1), lambda: manyarms.save(memory, "memory.safetensors")):
+        with pytest.raises(ValueError, match=rf"dictionary's {name}\[.*is nan"):
+            call()
+    memory.update(range(12), normal(12, 3), np.ones(12))
+    assert memory.read(GOOD[0], k=1) == 1
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from numpy.testing import assert_array_equal, assert_equal
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import manyarms
 from manyarms import NeuralDictionary
@@ -59,12 +59,47 @@ def test_a_key_that_was_added_or_moved_is_found_by_the_next_query():
     assert found(memory.add(elsewhere[0], np.zeros(8)))
     memory.update(range(100, 108), elsewhere[1])
     assert found(range(100, 108))
-    for step in (lambda: memory.step(10), torch.optim.SGD(memory.parameters(), lr=10).step):
-        before = memory.keys.detach().clone()
-        memory.read(source.draw(8), sparse=True).sum().backward()
-        step()
-        assert len(moved := ((memory.keys - before).norm(dim=1) > 10).nonzero().ravel().tolist()) > 50
-        assert found(moved)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda memory: memory.step(10),
+        lambda memory: torch.optim.SGD(memory.parameters(), lr=10).step(),
+        lambda memory: torch.optim.Adam(memory.parameters(), lr=10, fused=True).step(),
+        lambda memory: memory.keys.data.sub_(10 * memory.keys.grad),
+    ],
+    ids=["step", "optimiser", "fused", "data"],
+)
+def test_a_key_that_a_gradient_moved_is_found_by_the_next_query(step):
+    source = Drifting()
+    memory = filled(source)
+    before = memory.keys.detach().clone()
+    memory.read(source.draw(8)).sum().backward()
+    step(memory)
+    memory.add(source.draw(3), np.zeros(3))  # its own writes hide nothing
+    assert len(moved := ((memory.keys - before).norm(dim=1) > 10).nonzero().ravel()) > 50
+    assert torch.equal(memory.query(memory.keys[moved], k=1).indices.ravel(), moved)
+
+
+def test_its_own_writes_build_no_new_index():
+    source = Drifting()
+    memory = filled(source)
+    before = memory.get_state()["lists"]["centroids"]
+    memory.read(source.draw(4), sparse=True).sum().backward()
+    memory.step(1)
+    memory.add(source.draw(3), np.zeros(3))
+    assert_array_equal(memory.get_state()["lists"]["centroids"], before)
+
+
+def test_a_few_huge_keys_leave_the_others_their_precision():
+    source, memory = Drifting(), NeuralDictionary(CAPACITY, WIDTH, index="faiss")
+    keys, queries = source.draw(CAPACITY), source.draw(20)
+    keys[::500] = 1e10
+    memory.add(keys, np.zeros(CAPACITY))
+    found = memory.query(queries)
+    assert_allclose(found.distances, np.linalg.norm(found.keys - queries[:, None], axis=2), rtol=1e-4)
+    assert (found.indices[:, :, None] == nearest(keys, queries, 50)[0][:, None]).any(axis=2).mean() >= 0.95
 
 
 def test_more_neighbours_than_the_scanned_lists_hold():
