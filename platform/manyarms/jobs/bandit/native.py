@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from manyarms.experiment.errors import RunError
 from manyarms.experiment.job import Resources
 from manyarms.jobs.bandit.arena import Arena, ArenaPlan, Tally
 from manyarms.jobs.bandit.engine import Stretch, shares
@@ -32,7 +33,10 @@ class Player:
         learner.adopt(posterior)
         for done in range(0, steps, self._batch):
             for decision in [self._decide() for _ in range(min(self._batch, steps - done))]:
-                learner.learn(*decision)
+                try:
+                    learner.learn(*decision)
+                except ValueError as error:
+                    raise RunError(f"The bandit cannot learn from a step: {error}") from None
         tally = self._arena.take_tally()
         state = {"arena": self._arena.get_state(), "rng": learner.rng.bit_generator.state}
         return Stretch(tally, learner.lesson(), [state])
@@ -42,7 +46,10 @@ class Player:
 
     def _decide(self) -> tuple[np.ndarray, int, float]:
         features = np.array(self._features_of(self._arena.observation))  # the environment may reuse its array
-        arm = self._learner.bandit.choose(features)
+        try:
+            arm = self._learner.bandit.choose(features)
+        except ValueError as error:
+            raise RunError(f"The bandit cannot use a context: {error}") from None
         return features, arm, self._arena.act(arm)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import manyarms
-from manyarms import InputError
+from manyarms import InputError, RunError
 from manyarms.jobs.bandit.learners import new_learner
 from manyarms.jobs.bandit.settings import BanditSettings
 from manyarms_models.linear import BanditShape
@@ -40,6 +40,23 @@ def test_episodic_workers_merge_into_the_bandit_that_learnt_every_row_once():
                 alone.learn(*row)
         driver.merge([worker.lesson() for worker in workers])
     np.testing.assert_equal(driver.posterior(), alone.posterior())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"x": 1e20, "reward": 1}, "a context: x"), ({"x": 1, "reward": 1e20}, "reward is")],
+)
+def test_a_number_that_only_the_episodic_bandit_cannot_take_stops_the_run(run, options, message):
+    Path("huge.py").write_text(
+        "from gymnasium import Env, spaces\n"
+        "class Huge(Env):\n"
+        "    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)\n"
+        "    def __init__(self, x, reward): self.x, self.reward = [x], reward\n"
+        "    def reset(self, *, seed=None, options=None): return self.x, {}\n"
+        "    def step(self, arm): return self.x, self.reward, False, False, {}\n"
+    )
+    with pytest.raises(RunError, match=message):
+        run({"job": "bandit", "data": {"env": "huge:Huge", "options": options}} | EPISODIC)
 
 
 def test_the_floor_and_forgetting_reach_the_bandit(run):
