@@ -13,6 +13,7 @@ from manyarms_models.episodic._replay import Experience, Replay
 from manyarms_models.state import State
 
 _WIDEST_BOUND = 100  # in deviations
+_ROUNDING = 2 * np.finfo(np.float32).eps
 
 
 class Diverged(ArithmeticError):
@@ -66,6 +67,8 @@ class NeuralEpisodicControl:
         self._bounds, self._training = bounds, training
         self._rng = np.random.default_rng(seed)
         self._optimiser = torch.optim.Adam(policy.encoder.parameters(), lr=training.lr, fused=True)
+        for parameter in policy.memories.parameters():
+            parameter.requires_grad_(training.memory_lr > 0)
         self._replay = Replay(training.replay_capacity, len(bounds[0]))
         self._unwritten: list[Transition] = []
 
@@ -158,9 +161,7 @@ class NeuralEpisodicControl:
     def _train(self) -> float:
         policy, training = self.policy, self._training
         observations, actions, returns = self._replay.sample(training.batch_size, self._rng)
-        k = min(policy.neighbours, *filter(None, map(len, policy.memories)))
-        keys = policy.encoder(observations)
-        values = policy.memories.read(keys, actions, k, delta=policy.delta, touch=False, sparse=True)
+        values = policy.read(observations, actions)
         loss = torch.nn.functional.mse_loss(values, torch.as_tensor(returns, device=values.device))
         self._optimiser.zero_grad()
         loss.backward()
@@ -191,8 +192,10 @@ def _noticing_divergence() -> Iterator[None]:
 
 def _fix_scale(encoder: Encoder, seen: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
     """Random play seldom nears the bounds that matter later, so a declared range wins over what it saw."""
-    deviation = seen.std(axis=0)
-    declared = (high.astype(float) - low) / 8
+    mean, deviation = seen.mean(axis=0), seen.std(axis=0)
+    declared = high.astype(float) / 8 - low.astype(float) / 8
     scale = np.where((declared > 0) & (declared <= _WIDEST_BOUND * deviation), declared, deviation)
-    encoder.centre.copy_(torch.tensor(seen.mean(axis=0)))
+    # A constant that varies by rounding, such as sin² + cos², must not be blown up into noise.
+    scale = np.where((scale > 0) & (scale <= _ROUNDING * np.abs(mean)), np.abs(mean), scale)
+    encoder.centre.copy_(torch.tensor(mean))
     encoder.scale.copy_(torch.tensor(np.where(scale > 1e-12, scale, 1.0)))

@@ -84,6 +84,16 @@ class EpisodicPolicy:
                 values[:, action] = kernel_mean(np.square(found.distances), found.values, self.delta)
         return values
 
+    def read(self, observations: np.ndarray, actions: np.ndarray) -> Tensor:
+        """The `q_values` of the actions taken, with gradients."""
+        keys = self.encoder(observations)
+        values = keys.new_zeros(len(keys))
+        for action in np.unique(actions).tolist():
+            memory, own = self.memories[action], np.flatnonzero(actions == action)
+            k = min(self.neighbours, len(memory))
+            values[own] = memory.read(keys[own], k, delta=self.delta, touch=False, sparse=True)
+        return values
+
     def get_state(self) -> State:
         return {
             "sizes": self.encoder.sizes,

@@ -73,6 +73,32 @@ def test_the_warmup_writes_nothing_and_fixes_the_scale_from_believable_bounds():
     assert_allclose(nec.policy.encoder.scale, [1, 3])
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_constant_is_not_scaled_up_by_its_rounding():
+    nec = learner(bounds=(np.full(2, np.finfo(float).min), np.full(2, np.finfo(float).max)), warmup=2)
+    for place in ([3, 7], [np.nextafter(np.float32(3), 4), 7]):
+        nec.observe(step(place, 1, terminated=True))
+    assert_allclose(nec.policy.encoder.scale, [3, 1], rtol=1e-6)
+
+
+def test_a_seldom_taken_action_does_not_stop_the_encoder_from_learning():
+    nec = learner(actions=2, neighbours=5, warmup=20, lr=0.01, capacity=10)
+    for number, place in enumerate(np.random.default_rng(0).normal(size=(20, 2))):
+        nec.observe(step(place, place[0], action=int(number == 0), terminated=True))
+    nec._train()
+    assert nec.policy.encoder.weight0.grad.abs().max() > 1e-3
+
+
+def test_memories_that_do_not_learn_are_not_written_by_a_gradient_step(monkeypatch):
+    nec = learner(neighbours=2, lr=0.01)
+    for place in range(3):
+        nec.observe(step(place, place, terminated=True))
+    written = []
+    monkeypatch.setattr(nec.policy.memories[0], "_set_keys", lambda slots, keys: written.extend(slots))
+    nec._train()
+    assert not written  # faiss would count them as turnover, and train again
+
+
 @pytest.mark.parametrize("rate", [{"lr": 0.01}, {"memory_lr": 0.3}])
 def test_gradients_lower_the_error_on_the_replay(rate):
     places = np.random.default_rng(0).normal(size=(100, 2))

@@ -1,7 +1,8 @@
 """The training episode that is under way, which can be put down and picked up at any step."""
 
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from manyarms_models.episodic import LARGEST, Transition
 from manyarms_models.seeding import seeded_globals
 from manyarms_models.state import State
 
+_STARTS_COMPARED = 6
+
 
 class Episode:
     """An environment cannot be stored. So each episode has a new copy and a seed of its own, and is stored
@@ -23,12 +26,12 @@ class Episode:
 
     def __init__(self, recipe: SequentialEnv, run_seed: int, number: int) -> None:
         self.number, self.total, self.over = number, 0.0, False
-        self._name, self._shape, self._run_seed = recipe.name, recipe.observation_space.shape, run_seed
+        self._recipe, self._run_seed = recipe, run_seed
         self._sittings: list[list[int]] = []
         """The actions of each."""
         self._env: Env = recipe.make()
         with seeded_globals(self._seed(0)):
-            self.observation = self._checked(self._env.reset(seed=self._seed(1))[0])
+            self.observation = checked_observation(recipe, self._env.reset(seed=self._seed(1))[0])
 
     @contextmanager
     def sitting(self) -> Iterator[None]:
@@ -43,9 +46,11 @@ class Episode:
         rewards = np.asarray(reward, float)
         if rewards.size != 1 or not abs(earned := rewards.item()) <= LARGEST:
             raise RunError(
-                f"{self._name} gave the reward {reward}; it must be one finite number within ±{LARGEST:g}."
+                f"{self._recipe.name} gave the reward {reward}; "
+                f"it must be one finite number within ±{LARGEST:g}."
             )
-        self.observation, self.over = self._checked(observation), bool(terminated or truncated)
+        self.observation = checked_observation(self._recipe, observation)
+        self.over = bool(terminated or truncated)
         self.total += earned
         self._sittings[-1].append(action)
         return Transition(before, action, earned, self.observation, bool(terminated), bool(truncated))
@@ -76,11 +81,34 @@ class Episode:
         stream = np.random.SeedSequence(self._run_seed, spawn_key=(0, self.number, purpose))
         return int(stream.generate_state(1)[0])
 
-    def _checked(self, observation: Any) -> np.ndarray:
-        array = np.asarray(observation, float)
-        if array.shape != self._shape or not (np.abs(array) <= LARGEST).all():
-            raise RunError(
-                f"{self._name} gave the observation {array}; it must have the shape {self._shape}, "
-                f"and be finite and within ±{LARGEST:g}."
-            )
-        return array.astype(np.float32)
+
+def checked_observation(recipe: SequentialEnv, observation: Any) -> np.ndarray:
+    array, shape = np.asarray(observation, float), recipe.observation_space.shape
+    if array.shape != shape or not (np.abs(array) <= LARGEST).all():
+        raise RunError(
+            f"{recipe.name} gave the observation {array}; it must have the shape {shape}, "
+            f"and be finite and within ±{LARGEST:g}."
+        )
+    return array.astype(np.float32)
+
+
+def warn_if_episodes_start_alike(recipe: SequentialEnv) -> None:
+    """An environment may vary its starts by a generator or a counter of its own, which each copy restarts."""
+
+    def start(env: Env, seed: int) -> bytes:
+        with seeded_globals(seed):
+            return np.asarray(env.reset(seed=seed)[0]).tobytes()
+
+    with closing(recipe.make()) as env:
+        starts = [start(env, 0) for _ in range(_STARTS_COMPARED)]
+    if len(set(starts)) == 1:
+        return
+    for seed in range(1, _STARTS_COMPARED):
+        with closing(recipe.make()) as env:
+            if start(env, seed) != starts[0]:
+                return
+    warnings.warn(
+        f"{recipe.name} ignores the seed of its reset, and each episode is played in a new copy, so all "
+        "will start alike. Call super().reset(seed=seed) there, and draw from self.np_random.",
+        stacklevel=1,
+    )

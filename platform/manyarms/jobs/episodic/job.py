@@ -12,6 +12,7 @@ from manyarms.envs.sequential import SequentialEnv, episode_seeds
 from manyarms.experiment.errors import RunError, SettingError, blaming
 from manyarms.experiment.job import Job, Metrics, Resources, Result
 from manyarms.jobs.episodic import report
+from manyarms.jobs.episodic.episode import warn_if_episodes_start_alike
 from manyarms.jobs.episodic.settings import EpisodicSettings
 from manyarms.jobs.episodic.worker import Worker, new_learner
 from manyarms.runtime.actors import Pool
@@ -44,6 +45,7 @@ class EpisodicJob(Job[EpisodicSettings]):
         env = SequentialEnv.load(
             settings.env, settings.folder, settings.env_options, settings.max_episode_steps
         )
+        warn_if_episodes_start_alike(env)
         new_learner(settings, env)  # refuses what is too large, or needs a missing extra
         self.description = f"{env.name}: {env.features:,} features, {env.actions:,} actions"
         self.fingerprint = repr((env.features, env.actions, env.step_limit))

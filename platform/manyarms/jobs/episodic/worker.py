@@ -3,12 +3,13 @@
 import statistics
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from manyarms.envs.sequential import SequentialEnv
 from manyarms.experiment.errors import RunError, blaming
-from manyarms.jobs.episodic.episode import Episode
+from manyarms.jobs.episodic.episode import Episode, checked_observation
 from manyarms.jobs.episodic.settings import EpisodicSettings
 from manyarms_models.devices import resolve_device
 from manyarms_models.episodic import (
@@ -20,6 +21,8 @@ from manyarms_models.episodic import (
     Training,
 )
 from manyarms_models.state import State
+
+_AGAINST_DIVERGENCE = "Lower train.lr and train.memory_lr, or scale the rewards down."
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,22 @@ class Worker:
 
     def evaluate(self, seeds: list[int], policy: State) -> list[float]:
         """The greedy return of an episode for each seed. It plays a copy, so training is untouched."""
-        return (
-            self._env.play(EpisodicPolicy.from_state(policy, device=self._device).act, seeds).ravel().tolist()
-        )
+        act = partial(self._act, EpisodicPolicy.from_state(policy, device=self._device))
+        return self._env.play(act, seeds).ravel().tolist()
 
     def close(self) -> None:
         if self._trainer:
             self._trainer.episode.close()
+
+    def _act(self, policy: EpisodicPolicy, observations: np.ndarray) -> np.ndarray:
+        try:
+            return policy.act(observations)
+        except ValueError:
+            for observation in observations:  # it may be the environment's fault
+                checked_observation(self._env, observation)
+            raise RunError(
+                f"Training diverged: in an evaluation a key became NaN or huge. {_AGAINST_DIVERGENCE}"
+            ) from None
 
 
 class _Trainer:
@@ -100,8 +112,7 @@ class _Trainer:
             return self._learner.observe(self.episode.step(self._learner.explore(self.episode.observation)))
         except Diverged as error:
             raise RunError(
-                f"Training diverged at step {self._learner.steps:,}: {error} "
-                "Lower train.lr and train.memory_lr, or scale the rewards down."
+                f"Training diverged at step {self._learner.steps:,}: {error} {_AGAINST_DIVERGENCE}"
             ) from None
 
     def _next_episode(self) -> None:

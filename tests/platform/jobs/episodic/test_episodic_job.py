@@ -26,7 +26,9 @@ class Walk(gymnasium.Env):
 
     def __init__(self, fault=None):
         self.fault, self.x, self.steps = fault, np.zeros(2), 0
-        self.rng = np.random.default_rng() if fault == "unseeded" else np.random
+        self.rng = {"unseeded": np.random.default_rng(), "own seed": np.random.default_rng(0)}.get(
+            fault, np.random
+        )
 
     def reset(self, *, seed=None, options=None):
         self.x[:] = self.rng.normal(size=2)
@@ -36,6 +38,8 @@ class Walk(gymnasium.Env):
         self.steps += 1
         self.x += [0.3 * (action - 1), 0.1 * self.rng.normal() + 0.01 * self.steps]
         reward = {"reward": np.nan, "rewards": [1, 2]}.get(self.fault, -abs(self.x[0]))
+        if self.fault == "late" and self.steps > 60:
+            self.x[:] = 1e20
         return self.x * (np.nan if self.fault == "observation" else 1), reward, False, False, {}
 """
 
@@ -90,6 +94,17 @@ def test_workers_share_the_evaluations_and_change_nothing(monkeypatch):
     assert_equal(final_state(EPISODIC | {"workers": 3}, rows=2), alone)
 
 
+def test_the_seed_reaches_the_learner():
+    first, second = (final_state(EPISODIC | {"seed": seed}, rows=1)["latest"] for seed in (1, 2))
+    assert first["loss"] != second["loss"]
+
+
+@pytest.mark.parametrize("fault", [None, "unseeded", "own seed"])
+def test_an_environment_whose_copies_all_start_alike_is_warned_of(fault, recwarn):
+    EpisodicJob(EpisodicSettings(**walk(fault=fault)))
+    assert any("all will start alike" in str(warning.message) for warning in recwarn) == (fault == "own seed")
+
+
 def test_an_environment_that_never_repeats_still_resumes():
     experiment = walk(fault="unseeded")
     state = final_state(experiment, rows=2)
@@ -103,7 +118,9 @@ def test_an_environment_that_never_repeats_still_resumes():
         ({"env_options.fault": "reward"}, "gave the reward nan"),
         ({"env_options.fault": "rewards"}, "one finite number"),
         ({"env_options.fault": "observation"}, r"gave the observation \[nan nan\]"),
+        ({"env_options.fault": "late"}, r"gave the observation \[1.0*\d*e\+20"),
         ({"train.lr": 1e30}, "diverged at step .* Lower train.lr"),
+        ({"train.lr": 1e30, "steps": 40}, "diverged: in an evaluation .* Lower train.lr"),
         ({"train.memory_lr": 1e30}, "diverged at step"),
     ],
 )
