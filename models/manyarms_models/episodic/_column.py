@@ -19,7 +19,8 @@ class Column:
         # numpy's zeros take no memory until they are written.
         self.parameter = nn.Parameter(torch.from_numpy(np.zeros(shape, dtype)).to(device))
         self._watched = np.empty(0, np.int64)
-        self.accept_changes()
+        self._changed, self._copy = False, b""
+        self._version: int = self.parameter._version
 
     def read(self, slots: np.ndarray | slice) -> np.ndarray:
         data = self.parameter.data
@@ -48,9 +49,9 @@ class Column:
         )
 
     def accept_changes(self) -> None:
-        self._changed: bool = False
-        self._version: int = self.parameter._version
-        self._copy: bytes = self._watched_bytes()
+        self._changed = False
+        self._version = self.parameter._version
+        self._copy = self._watched_bytes()
 
     def _watched_bytes(self) -> bytes:
         return self.read(self._watched).tobytes() if len(self._watched) else b""

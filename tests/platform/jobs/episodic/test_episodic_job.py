@@ -59,13 +59,14 @@ def final_state(experiment, state=None, rows=np.inf):
 
 
 def test_it_learns_cartpole_and_saves_the_policy_that_it_confirmed(run):
-    result = run({"job": "episodic", "env": "CartPole-v1", "steps": 2000}, {"evaluation.confirm_episodes": 4})
+    evaluation = {"every": 1000, "episodes": 2, "confirm_episodes": 4}
+    result = run({"job": "episodic", "env": "CartPole-v1", "steps": 2000, "evaluation": evaluation})
     rows, policy = rows_of(result), manyarms.load(folder_of(result) / "policy.safetensors")
     assert result["confirmed_reward"] > 120  # random play earns 22
     assert result["best_reward"] == max(row["reward"] for row in rows)
     env = SequentialEnv.load("CartPole-v1", Path())
     assert env.play(policy.act, episode_seeds(0, 0, 4)).mean() == result["confirmed_reward"]
-    assert env.play(policy.act, episode_seeds(0, result["best_step"], 5)).mean() == result["best_reward"]
+    assert env.play(policy.act, episode_seeds(0, result["best_step"], 2)).mean() == result["best_reward"]
 
 
 def test_a_killed_run_resumes_to_the_same_result_and_policy(run):

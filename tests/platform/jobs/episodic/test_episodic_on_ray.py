@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import EPISODIC, reproducible
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
 
 def test_a_trial_of_a_grid_is_the_run_of_its_settings(run):
