@@ -155,6 +155,7 @@ class EpisodicBandit:
 
     def _slot_of(self, context: np.ndarray) -> int:
         """A context that comes again keeps its entry. Copies would crowd out all later evidence."""
+        context = context + 0  # which turns -0.0 into 0.0
         known = context.tobytes()
         if (slot := self._slots.get(known)) is not None:
             self._memory._slots.use(np.array([slot]))

@@ -3,7 +3,7 @@
 import os
 import warnings
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -17,8 +17,11 @@ from pydantic import (
 )
 from pydantic_core import to_jsonable_python
 
-from manyarms.experiment.errors import SettingError
+from manyarms.experiment.errors import SettingError, blaming
 from manyarms.experiment.shipping import local
+
+if TYPE_CHECKING:
+    import torch
 
 _T = TypeVar("_T")
 
@@ -105,6 +108,13 @@ class JobSettings(Block):
         if amount is not None and amount > 1 and amount % 1:
             raise ValueError(f"{amount} is neither a fraction of one nor a whole number, as Ray requires.")
         return amount
+
+    def device_here(self) -> "torch.device":
+        """What `device` means on this machine. A GPU that is not there is a `SettingError`."""
+        from manyarms_models.devices import resolve_device  # knob tuning starts without torch
+
+        with blaming("device"):
+            return resolve_device(self.device)
 
     def resolved(self) -> dict[str, Any]:
         """As an experiment file that repeats the run from any folder."""

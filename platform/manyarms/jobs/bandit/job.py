@@ -13,7 +13,6 @@ from manyarms.jobs.bandit.learners import new_learner
 from manyarms.jobs.bandit.native import NativeEngine
 from manyarms.jobs.bandit.problem import Problem
 from manyarms.jobs.bandit.settings import BanditSettings
-from manyarms_models.devices import resolve_device
 from manyarms_models.linear import BanditShape, Encoding, OnlineLinearRegression, check_size
 from manyarms_models.state import State
 
@@ -31,8 +30,7 @@ class BanditJob(Job[BanditSettings]):
 
     def __init__(self, settings: BanditSettings) -> None:
         if not settings.workers:
-            with blaming("device"):
-                resolve_device(settings.device)
+            settings.device_here()
         problem = Problem.load(settings)
         _check_policy(settings, problem.shape)
         self.total = settings.steps or problem.rows or _DEFAULT_ENV_STEPS

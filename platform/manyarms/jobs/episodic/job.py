@@ -9,14 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from manyarms.envs.sequential import SequentialEnv, episode_seeds
-from manyarms.experiment.errors import RunError, SettingError, blaming
+from manyarms.experiment.errors import RunError, SettingError
 from manyarms.experiment.job import Job, Metrics, Resources, Result
 from manyarms.jobs.episodic import report
 from manyarms.jobs.episodic.episode import warn_if_episodes_start_alike
 from manyarms.jobs.episodic.settings import EpisodicSettings
 from manyarms.jobs.episodic.worker import Worker, new_learner
 from manyarms.runtime.actors import Pool
-from manyarms_models.devices import resolve_device
 from manyarms_models.episodic import EpisodicPolicy
 from manyarms_models.state import State
 
@@ -143,5 +142,4 @@ def _check(settings: EpisodicSettings) -> None:
     if settings.device == "cuda" and settings.memory.index == "faiss":
         raise SettingError("memory.index", "faiss works on the CPU. Use exact, or device: cpu.")
     if not settings.workers:
-        with blaming("device"):
-            resolve_device(settings.device)
+        settings.device_here()

@@ -155,7 +155,7 @@ class FittedTarget(Target):
 
 def saved_bandit(path: Path) -> DiscreteBandit:
     if not isinstance(bandit := load(path), DiscreteBandit):
-        raise SettingError("target.saved", f"{path} holds a {type(bandit).__name__}, not a DiscreteBandit.")
+        raise SettingError("target.saved", f"{path} holds no DiscreteBandit, but {type(bandit).__name__}.")
     return bandit
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from manyarms.data.labelled import digest
-from manyarms.experiment.errors import SettingError, blaming
+from manyarms.experiment.errors import SettingError
 from manyarms.experiment.job import Job, Metrics, Result
 from manyarms.experiment.text import read_bytes
 from manyarms.jobs.fedex import report
@@ -22,7 +22,6 @@ from manyarms.jobs.fedex.search import EVERY_ROUND, complete_trial
 from manyarms.jobs.fedex.server import Server
 from manyarms.jobs.fedex.settings import FedExSettings
 from manyarms.jobs.fedex.training.looped import LoopedTrainer
-from manyarms_models.devices import resolve_device
 from manyarms_models.fedex import PFedExPolicy, SearchSpace
 from manyarms_models.seeding import CPU
 from manyarms_models.state import State
@@ -55,8 +54,7 @@ class FedExJob(Job[FedExSettings]):
 
     def __init__(self, settings: FedExSettings) -> None:
         if not settings.workers:
-            with blaming("device"):
-                resolve_device(settings.device)
+            settings.device_here()
         federation = self._federation = load_federation(settings.data, settings.seed, settings.folder)
         seen = len(federation.split.seen)
         self._cohort = settings.clients_per_round or min(_DEFAULT_CLIENTS_PER_ROUND, seen)

@@ -20,7 +20,6 @@ from manyarms.jobs.offline.plan import POLICY_FILE, Plan, warn_of_unlogged_actio
 from manyarms.jobs.offline.recording import record
 from manyarms.jobs.offline.settings import OfflineSettings
 from manyarms.runs.saved import save
-from manyarms_models.devices import resolve_device
 from manyarms_models.offline import Bandit, Hooks, Schedule, Transitions, described, digest
 from manyarms_models.state import State
 
@@ -36,8 +35,7 @@ class OfflineJob(Job[OfflineSettings]):
 
     def __init__(self, settings: OfflineSettings) -> None:
         super().__init__(settings)
-        with blaming("device"):
-            resolve_device(settings.device)
+        settings.device_here()
         self._env = None
         if settings.env is not None:
             self._env = SequentialEnv.load(

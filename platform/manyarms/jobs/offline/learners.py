@@ -6,7 +6,6 @@ from manyarms.experiment.errors import SettingError, blaming
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.offline.plan import Plan
 from manyarms.jobs.offline.settings import OfflineSettings
-from manyarms_models.devices import resolve_device
 from manyarms_models.linear import DiscreteBandit, Kind, check_size
 from manyarms_models.offline import (
     Bandit,
@@ -45,8 +44,7 @@ def build_learner(settings: OfflineSettings, plan: Plan) -> Any:
     """It sees no held-out episode, not even to standardise by."""
     log, actions = plan.training_log(), plan.actions
     algorithm, features, seed = settings.algorithm, log.observations.shape[1], settings.seed
-    with blaming("device"):
-        device = resolve_device(settings.device)
+    device = settings.device_here()
     if (factory := factory_of(settings)) is not None:
         with seeded_globals(seed, device):
             offered = {"actions": actions, "features": features, "transitions": log, "seed": seed}
