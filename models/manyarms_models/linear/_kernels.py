@@ -255,16 +255,26 @@ def _normalise(rows: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 @compiled
 def sole_best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
-    """`sole_best` of the `scores` of many rows under a single arm."""
-    rows, size = uint64(len(items)), uint64(items.shape[1])
-    projected, bounds = items @ unpack(inverse[0], items.shape[1]), np.empty(len(items))
-    for row in range(rows):
-        mean = variance = 0.0
-        for i in range(size):
+    """`sole_best` of the `scores` of many rows under a single arm.
+
+    σ(x)² is at most ‖A⁻¹‖ |x|², which rules out most rows from their means and lengths alone.
+    """
+    rows, size = items.shape
+    reach = 1.000001 * alpha * (2 * _dot(inverse[0], inverse[0])) ** 0.25  # over α √‖A⁻¹‖, by Frobenius' norm
+    means, bounds = np.empty(rows), np.empty(rows)
+    for row in range(uint64(rows)):
+        mean = length = 0.0
+        for i in range(uint64(size)):
             mean += items[row, i] * theta[0, i]
-            variance += items[row, i] * projected[row, i]
-        bounds[row] = mean + alpha * _deviation(variance)
-    return sole_best(bounds)
+            length += items[row, i] * items[row, i]
+        means[row], bounds[row] = mean, mean + reach * np.sqrt(length)
+    leader = np.argmax(means)
+    least = means[leader] + 0.999999 * alpha * deviations(items[leader : leader + 1], inverse)[0, 0]
+    rivals = np.flatnonzero(~(bounds < least))
+    if len(rivals) == 1:
+        return rivals[0]
+    best = sole_best(means[rivals] + alpha * deviations(items[rivals], inverse)[:, 0])
+    return rivals[best] if best >= 0 else -1
 
 
 @compiled

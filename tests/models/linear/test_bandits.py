@@ -198,3 +198,20 @@ from manyarms_models.linear import DiscreteBandit
 print(DiscreteBandit(["only"], 2).choose([1.0, 2.0]), FedExPolicy({"lr": [0.1]}).sample().config)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "only {'lr': 0.1}\n"
+
+
+@pytest.mark.parametrize("alpha", [0.0, 0.25, 30.0])
+@pytest.mark.parametrize("features", [1, 2, 7, 16])
+def test_the_chosen_candidate_has_the_highest_bound_of_all(features, alpha):
+    rng, bandit = np.random.default_rng(features), ParametricBandit(features, alpha=alpha, ridge=0.1, seed=0)
+    scales, hidden = 10 ** rng.uniform(-1, 1, features), rng.normal(size=features)
+    gram, moment = 0.1 * np.eye(features), np.zeros(features)
+    for _ in range(200):
+        items = rng.normal(size=(30, features)) * scales
+        inverse = np.linalg.inv(gram)
+        bounds = items @ inverse @ moment + alpha * np.sqrt(((items @ inverse) * items).sum(axis=1))
+        x = items[row := bandit.choose(items)]
+        assert bounds[row] == pytest.approx(bounds.max(), rel=1e-8)
+        bandit.learn(x, reward := x @ hidden + rng.normal())
+        gram, moment = gram + np.outer(x, x), moment + reward * x
+    assert {bandit.choose(items[[row, row]]) for _ in range(40)} == {0, 1}
