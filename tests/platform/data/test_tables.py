@@ -33,7 +33,7 @@ def load(content, **options):
     "content",
     [
         CLEAN,
-        gzip.compress(CLEAN.encode()),
+        pytest.param(gzip.compress(CLEAN.encode()), id="gzip"),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("cp1252"),
