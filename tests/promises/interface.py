@@ -18,6 +18,7 @@ from tests.schema import keys_of
 
 PINNED = Path(__file__).with_suffix(".txt")
 MODULES = ("manyarms", "manyarms.envs", "manyarms_models.rllib")
+_NOT_THE_CALLERS = ("self", "cls", "_ray_trace_ctx")  # Ray adds the last to any class that becomes an actor
 
 
 def _is_ours(thing):
@@ -29,7 +30,7 @@ def _signature(name, function):
     signature = inspect.signature(function)
     required = []
     for place, parameter in enumerate(
-        p for p in signature.parameters.values() if p.name not in ("self", "cls")
+        p for p in signature.parameters.values() if p.name not in _NOT_THE_CALLERS
     ):
         by_place = f"{place}: " if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else ""
         if parameter.default is not parameter.empty:
