@@ -34,3 +34,14 @@ def seed_or_entropy(seed: object) -> int:
     if seed is None:
         return int(np.random.default_rng().integers(2**63))
     return whole_number("seed", seed, at_least=0)
+
+
+def actions(chosen: np.ndarray, observations: int, count: int) -> np.ndarray:
+    """What a policy's `act` gave for so many observations, where there are `count` actions."""
+    whole = chosen.shape == (observations,) and chosen.dtype.kind in "iub"
+    if not whole or chosen.min() < 0 or chosen.max() >= count:
+        raise ValueError(
+            f"For {observations} observations act gave {chosen!r}. "
+            f"It must give a whole number from 0 to {count - 1} for each."
+        )
+    return chosen

@@ -42,7 +42,8 @@ class FittedQ:
 
     def values(self, policy: Policy) -> np.ndarray:
         """The policy's discounted return from the first observation of each episode."""
-        log, chosen = self._log, self._choices(policy)
+        log = self._log
+        chosen = checks.actions(actions_of(policy, self._asked.copy()), len(self._asked), self._actions)
         asking = {
             action: np.flatnonzero(chosen == action) for action in self._rows.keys() & set(chosen.tolist())
         }
@@ -60,16 +61,6 @@ class FittedQ:
                 values[asking[action]] = basis @ (self._solvers[action] @ td_target[self._rows[action]])
             values.clip(low, high, out=values)
         return values[len(log) :].astype(float)
-
-    def _choices(self, policy: Policy) -> np.ndarray:
-        chosen = actions_of(policy, self._asked.copy())
-        whole = chosen.shape == (len(self._asked),) and chosen.dtype.kind in "iub"
-        if not whole or chosen.min() < 0 or chosen.max() >= self._actions:
-            raise ValueError(
-                f"For {len(self._asked)} observations act gave {chosen!r}. "
-                f"It must give a whole number from 0 to {self._actions - 1} for each."
-            )
-        return chosen
 
     def _basis(self, observations: np.ndarray) -> np.ndarray:
         x = (observations - self._centre) / self._scale
@@ -109,7 +100,6 @@ class HeldOutJudge:
         self._selecting, self._confirming, self.training_rows = (
             np.flatnonzero(np.repeat(parts == part, lengths)) for part in range(3)
         )
-        self.episodes = each
 
     def returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
         return (self._fitted(self._confirming, 2) if fresh else self._selector).values(policy)

@@ -14,6 +14,7 @@ from gymnasium.wrappers import TimeLimit
 from manyarms.envs.making import Env, first_observation, make_env
 from manyarms.experiment.errors import RunError, SettingError
 from manyarms.experiment.imports import Reference
+from manyarms_models import checks
 from manyarms_models.seeding import seeded_globals
 
 Act = Callable[[np.ndarray], Any]
@@ -119,13 +120,10 @@ class SequentialEnv:
         if not np.isfinite(observations).all():
             raise RunError(f"{self.name} gave an observation that is NaN or infinite.")
         chosen = np.asarray(act(observations))
-        whole = chosen.shape == (len(observations),) and chosen.dtype.kind in "iub"
-        if not whole or chosen.min() < 0 or chosen.max() >= self.actions:
-            raise RunError(
-                f"For {len(observations)} observations act gave {chosen!r}. "
-                f"It must give a whole number from 0 to {self.actions - 1} for each."
-            )
-        return chosen.astype(int).tolist()
+        try:
+            return checks.actions(chosen, len(observations), self.actions).astype(int).tolist()
+        except ValueError as error:
+            raise RunError(str(error)) from None
 
 
 def episode_seeds(seed: int, stream: int, episodes: int) -> list[int]:
