@@ -6,7 +6,7 @@ import hashlib
 import io
 import zlib
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,9 +39,13 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def whole_content(path: Path) -> bytes:
-    """The bytes of a file, unzipped if it is gzipped."""
-    if not (content := read_bytes(path, MOST_BYTES)).startswith(_GZIP):
+def whole_file(path: Path) -> bytes:
+    return read_bytes(path, MOST_BYTES)
+
+
+def unzipped(content: bytes, path: Path) -> bytes:
+    """A file's bytes as they are, unless they are gzipped."""
+    if not content.startswith(_GZIP):
         return content
     with _reading(path), gzip.GzipFile(fileobj=io.BytesIO(content)) as stream:
         require_fit(stream.seek(MOST_BYTES + 1), path)  # seeking measures it and keeps nothing
@@ -66,6 +70,12 @@ def text_chunks(path: Path, size: int | None = None) -> Generator[str, None, Non
                 if len(chunk) == size + _LONGEST_LINE:
                     raise InputError(f"{path}: a line is over {_LONGEST_LINE // 2**20} MiB long, the limit.")
                 yield chunk if utf16 else decode(chunk.encode("latin-1"), path)
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines of `text_chunks`, without their newlines, counted from 1."""
+    with closing(text_chunks(path)) as chunks:
+        yield from enumerate((line for chunk in chunks for line in chunk.removesuffix("\n").split("\n")), 1)
 
 
 @contextmanager

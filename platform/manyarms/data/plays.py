@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from manyarms.data.files import whole_content
+from manyarms.data.files import unzipped, whole_file
 from manyarms.experiment.errors import InputError
 from manyarms.experiment.text import decode
 
@@ -22,12 +22,12 @@ class Play:
 
 def read_play(path: Path) -> Play:
     """Empty lines separate speeches. A speech's first line is its speaker: `Name:`, or a name in capitals."""
-    return _parse(whole_content(path), path)
+    return _parse(whole_file(path), path)
 
 
 @functools.lru_cache(maxsize=1)  # every trial of a grid reads the same play
 def _parse(content: bytes, path: Path) -> Play:
-    text = "\n".join(line.strip() for line in decode(content, path).splitlines())
+    text = "\n".join(line.strip() for line in decode(unzipped(content, path), path).splitlines())
     spoken: dict[str, list[str]] = {}
     unattributed = 0
     for paragraph in filter(None, re.split(r"\n{2,}", text.strip())):

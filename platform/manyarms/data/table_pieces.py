@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from manyarms.data.delimited import split_cells
-from manyarms.data.files import container_at, text_chunks, whole_content
+from manyarms.data.files import container_at, text_chunks, whole_file
 from manyarms.data.tables import Table, has_decimal_commas, named_columns
 from manyarms.data.workbooks import sheet_text
 from manyarms.experiment.errors import InputError
@@ -50,7 +50,7 @@ def table_pieces(
 
 def _texts(path: Path, sheet: str | None, size: int | None) -> Iterator[str]:
     if container_at(path) == "workbook":
-        yield sheet_text(whole_content(path), path, sheet)
+        yield sheet_text(whole_file(path), path, sheet)
     else:
         yield from _whole_rows(text_chunks(path, size))
 

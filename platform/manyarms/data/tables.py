@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from manyarms.data.delimited import split_cells
-from manyarms.data.files import container_of, require_fit, whole_content
+from manyarms.data.files import container_of, require_fit, unzipped, whole_file
 from manyarms.data.workbooks import require_sheets, sheet_text
 from manyarms.experiment.errors import InputError, SettingError, suggestion
 from manyarms.experiment.text import decode
@@ -170,11 +170,12 @@ class Table:
 
 def read_table(path: Path, sheet: str | None = None) -> Table:
     """Read a table, telling its format from its content. An unnamed first column is an index, left out."""
-    return _parse(whole_content(path), path, sheet)
+    return _parse(whole_file(path), path, sheet)
 
 
 @functools.lru_cache(maxsize=1)  # every trial of a grid reads the same table
 def _parse(content: bytes, path: Path, sheet: str | None) -> Table:
+    content = unzipped(content, path)
     require_sheets(container := container_of(content), path, sheet)
     if container == "parquet":
         cells, decimal_comma = named_columns(_parquet_cells(content, path), path), False

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from manyarms.data.files import digest, text_chunks
+from manyarms.data.files import digest, numbered_lines, text_chunks
 from manyarms.data.logs.log import PROPENSITY_RULE, SMALLEST_PROPENSITY, Batch, Fields, Log
 from manyarms.data.tables import LARGEST
 from manyarms.experiment.errors import InputError
@@ -113,8 +113,7 @@ class VowpalLog(Log):
 
     def _lines(self) -> Iterator[_Line | None]:
         """`None` stands for an empty line."""
-        texts = (text for chunk in text_chunks(self.path) for text in chunk.removesuffix("\n").split("\n"))
-        for number, text in enumerate(texts, 1):
+        for number, text in numbered_lines(self.path):
             label, bar, features = text.partition("|")
             words = label.split()
             if not bar and not words:

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from manyarms.data.files import text_chunks
+from manyarms.data.files import numbered_lines
 from manyarms.data.transitions.pieces import PICKLE_ADVICE, VECTORS, Naming, Piece, Role, find_roles
 from manyarms.experiment.errors import InputError
 
@@ -38,11 +37,9 @@ def json_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    with closing(text_chunks(path)) as chunks:
-        lines = (line for chunk in chunks for line in chunk.removesuffix("\n").split("\n"))
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                yield number, _record(line, f"{path}, line {number}")
+    for number, line in numbered_lines(path):
+        if line.strip():
+            yield number, _record(line, f"{path}, line {number}")
 
 
 def _record(line: str, where: str) -> dict[str, Any]:
