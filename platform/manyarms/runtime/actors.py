@@ -1,9 +1,7 @@
 """Plain objects kept in Ray actors, or in this process when a job has no workers."""
 
 import socket
-import time
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +11,7 @@ from manyarms.experiment.errors import InputError, RunError, WorkerLost
 from manyarms.experiment.imports import user_modules
 from manyarms.experiment.job import Resources
 from manyarms.experiment.shipping import Shipment
-from manyarms.runtime.placement import worker_bundle
-
-_SECONDS_BEFORE_WARNING = 60
+from manyarms.runtime.placement import WaitNotice, worker_bundle
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -97,7 +93,7 @@ class Pool(Generic[_T]):
     def _await_start(self) -> None:
         import ray
 
-        began, warned = time.monotonic(), False
+        notice = WaitNotice("the workers")
         while self._starting:
             started, self._starting = ray.wait(self._starting, timeout=2)
             ray.get(started)
@@ -105,11 +101,7 @@ class Pool(Generic[_T]):
                 continue
             if not self._still_fits():
                 raise WorkerLost("A node was lost while the workers were starting.")
-            if not warned and time.monotonic() - began > _SECONDS_BEFORE_WARNING:
-                warned = True
-                warnings.warn(
-                    "Waiting for Ray to place the workers; `ray status` shows what is in use.", stacklevel=1
-                )
+            notice.give_if_due()
 
 
 def user_code() -> Shipment:

@@ -1,6 +1,8 @@
 """Fitting a job's workers onto the cluster that there is."""
 
 import math
+import time
+import warnings
 
 from manyarms.experiment.errors import SettingError
 from manyarms.experiment.job import Resources
@@ -8,6 +10,23 @@ from manyarms.experiment.job import Resources
 Bundle = dict[str, float]
 
 _MOST_NODES_A_GROUP = 10_000
+_SECONDS_BEFORE_NOTICE = 60
+
+
+class WaitNotice:
+    """One warning for a long wait. It is no error: others may hold the cluster, or nodes may be starting."""
+
+    def __init__(self, awaited: str) -> None:
+        self._text = f"Waiting for Ray to place {awaited}; `ray status` shows what is in use."
+        self.restart()
+
+    def restart(self) -> None:
+        self._due = time.monotonic() + _SECONDS_BEFORE_NOTICE
+
+    def give_if_due(self) -> None:
+        if time.monotonic() > self._due:
+            self._due = math.inf
+            warnings.warn(self._text, stacklevel=1)
 
 
 def require_room(resources: Resources) -> None:

@@ -26,10 +26,12 @@ from manyarms.runtime.grid.keeper import start_keeper
 from manyarms.runtime.grid.outcomes import ERROR_FILE, STOPPED_FILE, status_of, trial_folder
 from manyarms.runtime.grid.plan import GridPlan, TrialPlan, shipment_for
 from manyarms.runtime.grid.report import report_grid
+from manyarms.runtime.grid.reservations import careful_removal
 from manyarms.runtime.grid.schedulers import PatientSearch, scheduler_for
 from manyarms.runtime.grid.sitting import trial_bundles
 from manyarms.runtime.grid.trial import GridContext, GridTrial
 from manyarms.runtime.interrupts import deferred_interrupts
+from manyarms.runtime.placement import WaitNotice
 from manyarms.runtime.progress import showing_progress
 from manyarms.runtime.run import checked_checkpoint
 
@@ -121,7 +123,12 @@ def _fit(
     variables = quiet | ({"TUNE_MAX_PENDING_TRIALS_PG": "1"} if adaptive else {})
     try:
         # Tune's own files are pickles that nothing here reads again.
-        with tempfile.TemporaryDirectory() as storage, environment(variables), redirect_stdout(io.StringIO()):
+        with (
+            tempfile.TemporaryDirectory() as storage,
+            environment(variables),
+            redirect_stdout(io.StringIO()),
+            careful_removal(),
+        ):
             tune.Tuner(
                 trainable,
                 param_space={"index": tune.grid_search(indices)},
@@ -153,9 +160,15 @@ class _Watcher(tune.Callback):
         self._folders = [trial_folder(folder.path, trial) for trial in plan.trials]
         self.ended = {i for i, own in enumerate(self._folders) if status_of(own) in ("finished", "stopped")}
         self.unwritable: WriteError | None = None
+        self._notice = WaitNotice("a trial")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tune.Callback, ()  # Tune pickles its configuration
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if any(trial.status == trial.RUNNING for trial in trials):
+            self._notice.restart()
+        self._notice.give_if_due()
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         if unwritable := trial.last_result.get("unwritable"):

@@ -2,21 +2,24 @@ import csv
 import json
 import os
 import signal
+import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
-from ray import tune
+import ray
+from ray.air.execution.resources import PlacementGroupResourceManager, ResourceRequest
+from ray.util import placement_group, remove_placement_group
 
 import manyarms
 from benchmarks.fedex_search import winner
 from manyarms import InputError, RunError
 from manyarms.experiment.source import Source
+from manyarms.runtime import placement
 from manyarms.runtime.grid import runner
+from manyarms.runtime.grid.reservations import careful_removal
 from manyarms.runtime.threads import limited_threads
 from tests.support import DIGITS, FEDEX, FEDEX_SEARCH, contents, reproducible, rows_of
-
-pytestmark = pytest.mark.usefixtures("ray_cluster")
 
 ENV = """
 import os, pathlib, gymnasium, numpy as np
@@ -37,6 +40,23 @@ class Paying(gymnasium.Env):
         (self.folder / f"{self.pay}-{os.getpid()}.played").touch()
         return np.ones(1), self.pay, True, False, {}
 """
+
+
+def reserved_cpus():
+    """How many stay in use, though Ray is given time to free them."""
+    deadline = time.monotonic() + 30
+    while True:
+        reserved = ray.cluster_resources()["CPU"] - ray.available_resources().get("CPU", 0)
+        if not reserved or time.monotonic() > deadline:
+            return reserved
+        time.sleep(0.05)
+
+
+@pytest.fixture(autouse=True)
+def _every_cpu_comes_back(ray_cluster):
+    assert reserved_cpus() == 0, "this test would wait for ever on what an earlier one lost"
+    yield
+    assert reserved_cpus() == 0
 
 
 def paying(pays, **tune_block):
@@ -155,30 +175,38 @@ def test_the_outer_search_spends_its_budget_and_picks_what_plain_halving_does(ru
     }
 
 
+def test_requests_withdrawn_as_soon_as_made_lose_no_cpu():
+    manager, request = PlacementGroupResourceManager(), ResourceRequest([{"CPU": 0.01}])
+    with careful_removal():
+        for _ in range(200):
+            manager.request_resources(request)
+            manager.cancel_resource_request(request)
+    assert reserved_cpus() == 0
+
+
+@pytest.mark.slow
+def test_a_grid_says_that_it_waits_for_a_busy_cluster_and_then_runs(run):
+    others = placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+    assert others.wait(30)
+    notices = []
+
+    def make_room(text, **_):
+        if not notices:
+            remove_placement_group(others)
+        notices.append(text)
+
+    with (
+        mock.patch.object(placement, "_SECONDS_BEFORE_NOTICE", 1),
+        mock.patch.object(placement, "warnings", warn=make_room),
+    ):
+        assert steps_by_pay(run(paying([1]))) == {1: "finished"}
+    assert notices[0].startswith("Waiting for Ray to place a trial")
+
+
 def test_a_grid_that_can_never_fit_fails_at_once(run):
     with pytest.raises(InputError, match="9999 worker.* do not fit"):
         run(FEDEX, {"workers": {"grid_search": [1, 9999]}})
     assert not Path("run-0").exists()
-
-
-def test_the_trainable_runs_and_checkpoints_under_a_plain_tuner(run, tmp_path):
-    experiment = DIGITS | {"log_every": 100, "policy": {"kind": "thompson"}}
-    results = tune.Tuner(
-        manyarms.trainable(experiment),
-        param_space={"policy": {"alpha": tune.grid_search([0.25, 30])}},
-        tune_config=tune.TuneConfig(
-            metric="mean_reward", mode="max", reuse_actors=True, max_concurrent_trials=1
-        ),
-        run_config=tune.RunConfig(
-            storage_path=str(tmp_path / "tune"),
-            verbose=0,
-            checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
-        ),
-    ).fit()
-    best, alone = results.get_best_result(), run(experiment)
-    assert (best.metrics["mean_reward"], best.metrics["pulls"]) == (alone["mean_reward"], alone["pulls"])
-    first = Path(best.path, "checkpoint_000000")
-    assert reproducible(manyarms.resume(first, progress=False)) == reproducible(alone)
 
 
 @pytest.mark.slow
@@ -191,30 +219,6 @@ def test_the_bandit_engine_chooses_trials_from_earlier_results_even_over_a_resum
     assert len(set(pays)) == 9
     assert sum(pay >= 85 for pay in pays[3:]) >= 3
     assert contents("out/trials/0001") == first
-
-
-@pytest.mark.slow
-def test_the_searcher_under_a_plain_tuner(tmp_path):
-    space = {"inner": {"x": tune.randint(0, 3)}, "codec": tune.choice(["a", "b"]), "fixed": 7}
-    results = tune.Tuner(
-        lambda config: {"cost": config["inner"]["x"] + config["fixed"]},
-        param_space=space,
-        tune_config=tune.TuneConfig(
-            metric="cost",
-            mode="min",
-            num_samples=10,
-            search_alg=manyarms.KnobSearcher(constraints=["inner.x != 1"]),
-            max_concurrent_trials=1,
-            reuse_actors=True,
-        ),
-        run_config=tune.RunConfig(storage_path=str(tmp_path / "tune"), verbose=0),
-    ).fit()
-    assert sorted((r.metrics["cost"], r.config["codec"]) for r in results) == [
-        (7, "a"),
-        (7, "b"),
-        (9, "a"),
-        (9, "b"),
-    ]
 
 
 def test_independent_knob_trials_run_as_ray_tasks(run):

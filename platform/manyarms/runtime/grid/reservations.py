@@ -1,0 +1,52 @@
+"""Giving back Tune's placement groups without losing their CPUs.
+
+If a group is removed while Ray is placing it, the node keeps its resources reserved for good
+(https://github.com/ray-project/ray/issues/64693). Tune does that when a trial that it has just queued takes
+over another's actor, and a later trial may then wait for ever.
+"""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from ray.util import placement_group_table, remove_placement_group
+from ray.util.placement_group import PlacementGroup
+
+_RETRY_SECONDS = 1.5
+"""Ray tries a waiting group again at least once a second."""
+_MOST_SECONDS = 10.0
+"""Placing never ends if the node dies meanwhile."""
+
+
+@contextmanager
+def careful_removal() -> Iterator[None]:
+    """Within the block, Tune removes a group only once Ray has placed it or found no room for it."""
+    remove = _Remover()
+    with (
+        patch("ray.util.remove_placement_group", remove),
+        patch("ray.air.execution.resources.placement_group.remove_placement_group", remove),
+    ):
+        yield
+
+
+class _Remover:
+    def __init__(self) -> None:
+        self._freed_at = -math.inf
+
+    def __call__(self, group: PlacementGroup) -> None:
+        deadline = time.monotonic() + _MOST_SECONDS
+        while self._may_be_placing(entry := placement_group_table(group)) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        remove_placement_group(group)
+        if entry["state"] == "CREATED":
+            self._freed_at = time.monotonic()
+
+    def _may_be_placing(self, entry: dict[str, Any]) -> bool:
+        if entry["state"] in ("CREATED", "REMOVED"):
+            return False
+        refused = entry["stats"]["scheduling_state"] in ("NO_RESOURCES", "INFEASIBLE")
+        # A group still reads as refused during its next try, which may succeed on what was just freed.
+        return not refused or time.monotonic() - self._freed_at < _RETRY_SECONDS
