@@ -1,9 +1,13 @@
 """Reading users' text files in the encodings that editors and spreadsheets save."""
 
 import codecs
+import re
 from pathlib import Path
 
 from manyarms.experiment.errors import InputError
+
+# An accented letter in UTF-8, within a word. In Windows-1252 the same bytes are Ã and a sign.
+_UTF8_ACCENT = re.compile(rb"\xc3[\x80-\xbf](?:(?<=[a-z]..)|(?=[A-Za-z]))")
 
 
 def read_bytes(path: Path, most: int | None = None) -> bytes:
@@ -25,6 +29,13 @@ def decode(content: bytes, path: Path) -> str:
             text = content.decode(encoding)
         except UnicodeDecodeError:
             continue
-        if "\0" not in text:
-            return text
+        if "\0" in text:
+            continue
+        if encoding == "cp1252" and (accent := _UTF8_ACCENT.search(content)):
+            near = " ".join(text[max(0, accent.start() - 15) : accent.end() + 15].split())
+            raise InputError(
+                f"{path}: it mixes encodings. Some of it is UTF-8, as in {near!r}, and some is not. "
+                "Save each of its parts as UTF-8, and join them again."
+            )
+        return text
     raise InputError(f"{path}: this is not a text file. Save it as UTF-8.")

@@ -65,6 +65,17 @@ def test_files_as_people_save_them(content):
     assert (labels.tolist(), names) == ([0, 1, 2], [1, 2, 10])
 
 
+@pytest.mark.parametrize("word", ["grün", "café", "Öl"])
+def test_two_exports_in_different_encodings_are_not_read_as_different_categories(word):
+    with pytest.raises(InputError, match="mixes encodings"):
+        load(f"colour,label\n{word},1\n".encode() + f"{word},2\n".encode("cp1252"))
+
+
+@pytest.mark.parametrize("word", ["„Gruß“", "«IRMÃ»", "SÃO"])
+def test_windows_text_that_resembles_utf8_is_read_as_it_is(word):
+    assert load(f"size,label\n1,{word}\n2,a\n".encode("cp1252"))[2] == sorted([word, "a"])
+
+
 def test_numbers_are_standardised_and_missing_values_filled_and_counted():
     encoded, _, _ = load("a,same,b,label\n1,0.1,x,p\nNA,0.1,?,q\n5,0.1,,p\n")
     assert_allclose(encoded.features, [[-1, 0, 0, 1], [0, 0, 1, 0], [1, 0, 1, 0]], atol=1e-12)
