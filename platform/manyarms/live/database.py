@@ -1,16 +1,22 @@
 """The SQLite file behind a `LiveBandit`: its schema, and telling it from other files."""
 
+import errno
 import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from manyarms.experiment.errors import InputError, newer_format
+from manyarms.experiment.errors import InputError, WriteError, newer_format
 
 FORMAT = 1
 _APPLICATION_ID = int.from_bytes(b"MArm")
 _BUSY_SECONDS = 30
+_DISK_FAULTS = {
+    sqlite3.SQLITE_FULL: errno.ENOSPC,
+    sqlite3.SQLITE_READONLY: errno.EROFS,
+    sqlite3.SQLITE_IOERR: errno.EIO,
+}
 
 SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
@@ -81,9 +87,16 @@ def holds_store(connection: sqlite3.Connection, path: Path) -> bool:
     return True
 
 
+def raise_if_unwritable(error: sqlite3.Error, path: Path) -> None:
+    if number := _DISK_FAULTS.get(error.sqlite_errorcode & 0xFF):  # the higher bits only add detail
+        raise WriteError(number, os.strerror(number), str(path)) from error
+
+
 @contextmanager
 def blaming_store(path: Path) -> Iterator[None]:
     try:
         yield
+    except WriteError:
+        raise
     except (sqlite3.DatabaseError, OSError) as error:
         raise InputError(f"{path}: cannot be opened as a LiveBandit's store: {error}.") from None

@@ -14,7 +14,7 @@ import safetensors.numpy
 from filelock import FileLock, Timeout
 
 from manyarms.experiment.errors import InputError
-from manyarms.live.database import SCHEMA, connect, holds_store
+from manyarms.live.database import SCHEMA, connect, holds_store, raise_if_unwritable
 from manyarms.runs.files import replacing
 from manyarms_models.linear import Arm, DiscreteBandit
 
@@ -100,7 +100,7 @@ class Store:
         self, id: int, now: float, policy: int, played: Played, propensity: float, allowed: bytes | None
     ) -> None:
         row = (id, now, policy, played.arm, propensity, allowed, played.context)
-        self._db.execute("INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        self._insert("INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def played(self, id: int) -> Played | None:
         row = self._db.execute("SELECT arm, context FROM decisions WHERE id = ?", (id,)).fetchone()
@@ -109,7 +109,7 @@ class Store:
     def add_reward(self, id: int, now: float, value: float) -> bool:
         """False if the decision has one already."""
         insert = "INSERT INTO rewards VALUES (NULL, ?, ?, ?, 0) ON CONFLICT (decision) DO NOTHING"
-        return self._db.execute(insert, (id, now, value)).rowcount == 1
+        return self._insert(insert, (id, now, value)) == 1
 
     def add_defaults(self, ids: Sequence[int], now: float, value: float) -> None:
         with self._transaction():
@@ -140,6 +140,13 @@ class Store:
         except (OSError, sqlite3.OperationalError) as error:
             raise InputError(f"{path}: cannot be written: {getattr(error, 'strerror', error)}.") from None
 
+    def _insert(self, statement: str, row: tuple[Any, ...]) -> int:
+        try:
+            return self._db.execute(statement, row).rowcount
+        except sqlite3.OperationalError as error:
+            raise_if_unwritable(error, self.path)
+            raise
+
     def _write_settings(self, settings: Mapping[str, Any]) -> None:
         self._db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", settings.items())
 
@@ -157,9 +164,13 @@ class Store:
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
-        with self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            yield
+        try:
+            with self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                yield
+        except sqlite3.OperationalError as error:
+            raise_if_unwritable(error, self.path)
+            raise
 
     @contextmanager
     def _flushed(self) -> Iterator[None]:

@@ -193,8 +193,11 @@ def test_a_full_disk_refuses_the_call_and_keeps_log_and_bandit_together():
     with LiveBandit(STORE, new()) as live:
         ids = [live.decide(x).id for x in X]
         live._store._db.execute("PRAGMA max_page_count = 1")
-        with pytest.raises(sqlite3.OperationalError, match="full"):
+        full = "store.sqlite: cannot be written: No space left on device. Make room"
+        with pytest.raises(OSError, match=full):
             [live.reward(id, 1) for id in ids]
+        with pytest.raises(OSError, match=full):
+            live.add_arm("long" * 1000)
         live._store._db.execute("PRAGMA max_page_count = 100000")
         assert 0 < sum(live.reward(id, 1) for id in ids) < len(ids)
         assert live.snapshot().regression.counts.sum() == len(ids)
