@@ -7,6 +7,7 @@ from typing import Any
 
 from manyarms.experiment.errors import InputError
 from manyarms.experiment.job import Metrics
+from manyarms.runs.files import writing
 from manyarms.runs.folder import RunFolder, new_folder
 from manyarms.runs.metrics import Mark, MetricsLog
 from manyarms.runs.store import read_state, write_state
@@ -18,11 +19,12 @@ _KIND = "offline_trainer checkpoint"
 class Journal:
     def __init__(self, out: Path | None, defining: dict[str, Any], resume: bool) -> None:
         """`defining` is whatever must be the same for a checkpoint to be of this training."""
-        self._run = RunFolder((out or new_folder("offline")).resolve())
-        self.folder, self._defining = self._run.path, defining
-        if self.folder.is_file():
+        if out and out.is_file():
             raise InputError(f"{out} is a file. Choose a new folder.")
-        self.folder.mkdir(parents=True, exist_ok=True)
+        with writing(out or Path("runs")):
+            self._run = RunFolder((out or new_folder("offline")).resolve())
+            self._run.path.mkdir(parents=True, exist_ok=True)
+        self.folder, self._defining = self._run.path, defining
         fresh = not any(self.folder.iterdir())
         if not fresh and not (resume and self._run.checkpoint.exists()):
             remedy = (

@@ -219,6 +219,12 @@ def test_a_module_resumes_exactly_and_its_file_loads_into_a_new_one():
     assert contents("parts") == before
 
 
+def test_a_folder_that_cannot_be_made_is_named():
+    Path("file").touch()
+    with pytest.raises(OSError, match="file/out: cannot be written"):
+        train(Dropper(), LOG, out="file/out")
+
+
 def test_after_a_resume_the_file_is_the_winner_though_the_env_has_changed_its_mind():
     def crash(best):
         if best == 2:
