@@ -17,7 +17,7 @@ class WaitNotice:
     """One warning for a long wait. It is no error: others may hold the cluster, or nodes may be starting."""
 
     def __init__(self, awaited: str) -> None:
-        self._text = f"Waiting for Ray to place {awaited}; `ray status` shows what is in use."
+        self._text = f"Waiting for Ray to start {awaited}; `ray status` shows what is in use."
         self.restart()
 
     def restart(self) -> None:

@@ -1,8 +1,7 @@
 """Giving back Tune's placement groups without losing their CPUs.
 
-If a group is removed while Ray is placing it, the node keeps its resources reserved for good
-(https://github.com/ray-project/ray/issues/64693). Tune does that when a trial that it has just queued takes
-over another's actor, and a later trial may then wait for ever.
+If a group is removed while Ray is placing it, the node may keep its resources reserved for good. Tune does
+that when a trial that it has just queued takes over another's actor, and a later trial then waits for ever.
 """
 
 import math
@@ -15,6 +14,7 @@ from unittest.mock import patch
 from ray.util import placement_group_table, remove_placement_group
 from ray.util.placement_group import PlacementGroup
 
+_REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")  # the last follows a lost node
 _RETRY_SECONDS = 1.5
 """Ray tries a waiting group again at least once a second."""
 _MOST_SECONDS = 10.0
@@ -23,7 +23,7 @@ _MOST_SECONDS = 10.0
 
 @contextmanager
 def careful_removal() -> Iterator[None]:
-    """Within the block, Tune removes a group only once Ray has placed it or found no room for it."""
+    """Within the block, Tune waits for Ray to place a group, or find no room, before it removes it."""
     remove = _Remover()
     with (
         patch("ray.util.remove_placement_group", remove),
@@ -38,15 +38,17 @@ class _Remover:
 
     def __call__(self, group: PlacementGroup) -> None:
         deadline = time.monotonic() + _MOST_SECONDS
-        while self._may_be_placing(entry := placement_group_table(group)) and time.monotonic() < deadline:
-            time.sleep(0.005)
-        remove_placement_group(group)
-        if entry["state"] == "CREATED":
+        try:
+            while self._may_be_placing(entry := placement_group_table(group)) and time.monotonic() < deadline:
+                time.sleep(0.005)
+        finally:  # Tune has already forgotten the group
+            remove_placement_group(group)
+        if any(entry["bundles_to_node_id"].values()):
             self._freed_at = time.monotonic()
 
     def _may_be_placing(self, entry: dict[str, Any]) -> bool:
         if entry["state"] in ("CREATED", "REMOVED"):
             return False
-        refused = entry["stats"]["scheduling_state"] in ("NO_RESOURCES", "INFEASIBLE")
+        refused = entry["stats"]["scheduling_state"] in _REFUSED
         # A group still reads as refused during its next try, which may succeed on what was just freed.
         return not refused or time.monotonic() - self._freed_at < _RETRY_SECONDS

@@ -2,7 +2,9 @@ import csv
 import json
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -16,8 +18,7 @@ from benchmarks.fedex_search import winner
 from manyarms import InputError, RunError
 from manyarms.experiment.source import Source
 from manyarms.runtime import placement
-from manyarms.runtime.grid import runner
-from manyarms.runtime.grid.reservations import careful_removal
+from manyarms.runtime.grid import reservations, runner
 from manyarms.runtime.threads import limited_threads
 from tests.support import DIGITS, FEDEX, FEDEX_SEARCH, contents, reproducible, rows_of
 
@@ -89,7 +90,9 @@ def test_each_trial_gives_the_result_of_its_settings_alone_and_actors_are_reused
 
 
 def test_a_failed_trial_is_recorded_and_the_rest_go_on_in_the_same_actors(run):
-    result = run(paying([1, -1, 2, 3], concurrency=1))
+    with mock.patch.object(reservations, "remove_placement_group", wraps=remove_placement_group) as guarded:
+        result = run(paying([1, -1, 2, 3], concurrency=1))
+    assert guarded.called
     assert [trial["status"] for trial in result["trials"]].count("finished") == 3
     assert result["trials"][1]["error"] == "KeyError: '<b>my own bug'"
     assert 'paying.py", line' in Path("run-0/trials/0002/error.txt").read_text()
@@ -177,7 +180,7 @@ def test_the_outer_search_spends_its_budget_and_picks_what_plain_halving_does(ru
 
 def test_requests_withdrawn_as_soon_as_made_lose_no_cpu():
     manager, request = PlacementGroupResourceManager(), ResourceRequest([{"CPU": 0.01}])
-    with careful_removal():
+    with reservations.careful_removal():
         for _ in range(200):
             manager.request_resources(request)
             manager.cancel_resource_request(request)
@@ -188,19 +191,16 @@ def test_requests_withdrawn_as_soon_as_made_lose_no_cpu():
 def test_a_grid_says_that_it_waits_for_a_busy_cluster_and_then_runs(run):
     others = placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
     assert others.wait(30)
-    notices = []
-
-    def make_room(text, **_):
-        if not notices:
-            remove_placement_group(others)
-        notices.append(text)
-
     with (
         mock.patch.object(placement, "_SECONDS_BEFORE_NOTICE", 1),
-        mock.patch.object(placement, "warnings", warn=make_room),
+        mock.patch.object(placement, "warnings") as warnings,
+        ThreadPoolExecutor() as beside,
     ):
+        warned = threading.Event()
+        warnings.warn.side_effect = lambda *_, **__: warned.set()
+        beside.submit(lambda: (warned.wait(60), remove_placement_group(others)))
         assert steps_by_pay(run(paying([1]))) == {1: "finished"}
-    assert notices[0].startswith("Waiting for Ray to place a trial")
+    assert warnings.warn.call_args.args[0].startswith("Waiting for Ray to start a trial")
 
 
 def test_a_grid_that_can_never_fit_fails_at_once(run):
