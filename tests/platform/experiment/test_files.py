@@ -147,11 +147,8 @@ def test_a_dict_that_holds_itself_is_refused():
 def test_overrides_take_dotted_keys_and_yaml_values():
     overrides = parse_overrides(["policy.alpha=1e-1", "policy.kind=thompson", "steps = 7"])
     settings = manyarms.check(DIGITS, overrides=overrides).settings
-    assert (settings["policy"]["kind"], settings["policy"]["alpha"], settings["steps"]) == (
-        "thompson",
-        0.1,
-        7,
-    )
+    policy = manyarms.check(DIGITS).settings["policy"] | {"kind": "thompson", "alpha": 0.1, "ridge": 1.0}
+    assert (settings["policy"], settings["steps"]) == (policy, 7)
     assert "policy" not in DIGITS
 
 
