@@ -74,7 +74,8 @@ def measure(work: Work) -> dict[str, list[float]]:
         for _ in range(1 + TURNS):
             for name, play in plays.items():
                 chunk = len(problem.x) if name == "Vowpal Wabbit" else BATCH if "batched" in work.name else 64
-                first, began = done[name], time.process_time()
+                first = done[name]
+                began = time.process_time()
                 while (seconds := time.process_time() - began) < SECONDS_A_TURN:
                     play(range(done[name], done[name] + chunk))
                     done[name] += chunk
@@ -89,7 +90,8 @@ def main() -> None:
     ):  # on one core, Vowpal Wabbit's two threads waste no time on each other
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     names = list(works()[0].contenders)
-    speeds, ratios = [], []
+    speeds = []
+    ratios = []
     for work in works():
         rates = measure(work)
         speeds.append(

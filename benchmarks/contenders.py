@@ -58,7 +58,8 @@ def manyarms_ranking(problem: Problem, kind: Kind = "ucb") -> Play:
 def river(problem: Problem) -> Play:
     from river.bandit import LinUCBDisjoint
 
-    policy, arms = LinUCBDisjoint(seed=0), list(range(problem.arms))
+    policy = LinUCBDisjoint(seed=0)
+    arms = list(range(problem.arms))
     contexts = [dict(enumerate(row)) for row in problem.x.tolist()]
     return _online(
         contexts, problem, lambda x: policy.pull(arms, context=x), lambda x, a, r: policy.update(a, x, r)

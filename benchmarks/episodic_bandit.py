@@ -63,10 +63,12 @@ def at_best_alpha(task: Task, kind: str) -> dict[int, tuple[float, list[float]]]
 
     best = {}
     for steps in task.horizons:
-        alpha, previous = task.first_alphas[kind], None
+        alpha = task.first_alphas[kind]
+        previous = None
         while alpha != previous:
             totals = {near: sum(of_seeds(near, steps)) for near in (alpha, alpha / 2, alpha * 2)}
-            previous, alpha = alpha, min(totals, key=totals.__getitem__)
+            previous = alpha
+            alpha = min(totals, key=totals.__getitem__)
         best[steps] = alpha, of_seeds(alpha, steps)
     return best
 
@@ -74,12 +76,14 @@ def at_best_alpha(task: Task, kind: str) -> dict[int, tuple[float, list[float]]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the tasks whose name holds this")
-    only, rows = parser.parse_args().only, []
+    only = parser.parse_args().only
+    rows = []
     for name, task in TASKS.items():
         if only not in name:
             continue
         with limited_threads(1):
-            episodic, linear = at_best_alpha(task, "episodic"), at_best_alpha(task, "ucb")
+            episodic = at_best_alpha(task, "episodic")
+            linear = at_best_alpha(task, "ucb")
         for steps in task.horizons:
             cells = [
                 f"{statistics.mean(runs):,.0f} ± {statistics.stdev(runs):,.0f} (α {alpha:g})"

@@ -21,7 +21,8 @@ def main() -> None:
         results = [result_of(experiment, {"seed": seed}) for seed in arguments.seeds]
         for key in ("best_reward", "confirmed_reward", "reward"):
             returns = [result[key] for result in results]
-            median, target = statistics.median(returns), TARGETS.get(env)
+            median = statistics.median(returns)
+            target = TARGETS.get(env)
             judged = verdict(str(target), median >= target) if target and key == "best_reward" else ""
             rows.append(
                 [env, f"`{key}`", ", ".join(f"{one:.0f}" for one in returns), f"{median:.0f}", judged]

@@ -16,8 +16,12 @@ from manyarms.runtime.threads import limited_threads
 from manyarms_models.episodic._exact import nearest
 from manyarms_models.extras import optional
 
-WIDTH, K, BATCH = 64, 50, 32
-CLUSTERS, SPREAD, DRIFT = 100, 0.3, 1.0
+WIDTH = 64
+K = 50
+BATCH = 32
+CLUSTERS = 100
+SPREAD = 0.3
+DRIFT = 1.0
 TURNS = 3
 REBUILD_SHARE = 0.02
 TARGETS = {10_000: "exact", 100_000: "faiss"}
@@ -28,7 +32,8 @@ class Keys:
     """Clusters, whose centres wander about `DRIFT` along each axis while the store turns over once."""
 
     def __init__(self, capacity: int) -> None:
-        self._rng, self._capacity = np.random.default_rng(capacity), capacity
+        self._rng = np.random.default_rng(capacity)
+        self._capacity = capacity
         self._centres = self._rng.normal(size=(CLUSTERS, WIDTH))
 
     def draw(self, count: int) -> np.ndarray:
@@ -67,10 +72,13 @@ class RebuiltAnnoy:
     """New keys wait until the next rebuild, which evicts for all of them at once."""
 
     def __init__(self, keys: np.ndarray, trees: int) -> None:
-        self._keys, self._values = keys.copy(), np.zeros(len(keys), np.float32)
-        self._used, self._clock = np.zeros(len(keys), np.int64), 0
+        self._keys = keys.copy()
+        self._values = np.zeros(len(keys), np.float32)
+        self._used = np.zeros(len(keys), np.int64)
+        self._clock = 0
         self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
-        self._index, self._trees = AnnoyIndex(WIDTH, "euclidean"), trees
+        self._index = AnnoyIndex(WIDTH, "euclidean")
+        self._trees = trees
         self.period = BATCH * int(np.ceil(REBUILD_SHARE * len(keys) / BATCH))
         self._build(np.arange(len(keys)))
 
@@ -80,7 +88,8 @@ class RebuiltAnnoy:
         if BATCH * len(self._waiting) == self.period:
             slots = np.argpartition(self._used, self.period)[: self.period]
             self._keys[slots], self._values[slots] = map(np.concatenate, zip(*self._waiting, strict=True))
-            self._used[slots], self._waiting = self._clock, []
+            self._used[slots] = self._clock
+            self._waiting = []
             self._index.unbuild()
             self._build(slots)
         found = np.array([self._index.get_nns_by_vector(query, K) for query in queries.tolist()])
@@ -111,10 +120,12 @@ class Contender:
         return cls(build(source.draw(capacity)), source)
 
     def take_turn(self) -> None:
-        batches, values = -(-self.store.period // BATCH), np.zeros(BATCH, np.float32)
+        batches = -(-self.store.period // BATCH)
+        values = np.zeros(BATCH, np.float32)
         for batch in range(batches):
             self.source.wander(BATCH)
-            keys, queries = self.source.draw(BATCH), self.source.draw(BATCH)
+            keys = self.source.draw(BATCH)
+            queries = self.source.draw(BATCH)
             began = time.process_time()
             found = self.store.step(keys, values, queries)
             self.seconds += time.process_time() - began

@@ -40,11 +40,13 @@ def estimates(log: Path, target: dict[str, Any], context: list[str]) -> dict[str
 
 def main() -> None:
     digits = load_digits(as_frame=True)
-    images, labels = digits.data.iloc[:, 18:46:2], digits.target.to_numpy()
+    images = digits.data.iloc[:, 18:46:2]
+    labels = digits.target.to_numpy()
     logging = taught(images[:40], labels[:40], epsilon=0.3).probabilities(images)
     candidate = taught(images, labels, epsilon=0.05)
     with tempfile.TemporaryDirectory() as folder, limited_threads(1):
-        log, saved = Path(folder, "log.parquet"), Path(folder, "candidate")
+        log = Path(folder, "log.parquet")
+        saved = Path(folder, "candidate")
         manyarms.save(candidate, saved)
         targets: dict[str, tuple[dict[str, Any], float]] = {
             "a better classifier": (

@@ -70,10 +70,8 @@ def measure(log: Path, context: list[str]) -> tuple[float, float, dict[str, floa
     }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "evaluate.yaml").write_text(json.dumps(experiment))
-        command, began = (
-            [sys.executable, "-m", "manyarms", "run", "evaluate.yaml", "--out", "out"],
-            time.monotonic(),
-        )
+        command = [sys.executable, "-m", "manyarms", "run", "evaluate.yaml", "--out", "out"]
+        began = time.monotonic()
         run = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(run.pid, 0)
         if status:
@@ -86,7 +84,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    arguments, rows = parser.parse_args(), []
+    arguments = parser.parse_args()
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         for case in arguments.only:
             name, context = CASES[case]

@@ -12,7 +12,8 @@ CHANCES = np.array([0.5, 0.3, 0.2])
 
 def main() -> None:
     rng = np.random.default_rng(0)
-    age, phone = rng.integers(18, 70, ROWS), rng.random(ROWS) < 0.6
+    age = rng.integers(18, 70, ROWS)
+    phone = rng.random(ROWS) < 0.6
     in_season = np.arange(ROWS) < 0.4 * ROWS  # after which sport on the phone falls out of favour
     appeal = np.column_stack([(age - 10) / 150, 0.1 + 0.5 * phone * in_season, (75 - age) / 110])
     shown = rng.choice(len(STORIES), ROWS, p=CHANCES)

@@ -20,7 +20,8 @@ RATES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds the table and the play")
-    folder, rows = parser.parse_args().data, []
+    folder = parser.parse_args().data
+    rows = []
     for task, measure in TASKS.items():
         search = read_yaml(EXPERIMENTS / "benchmarks" / f"{task}.yaml").value
         single = {key: search[key] for key in search.keys() - {"train", "server", "fedex", "perturb", "tune"}}

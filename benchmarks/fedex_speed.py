@@ -65,7 +65,8 @@ def flowers(python: str, features: int, hidden: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--flower", required=True, help="the Python of an environment with Flower")
-    python, rows = parser.parse_args().flower, []
+    python = parser.parse_args().flower
+    rows = []
     peers = {shape: flowers(python, *shape) for shape in TARGETS}
     with connected("local", cpus=2):
         for shape, peer in peers.items():

@@ -32,7 +32,8 @@ def cached(clients: int, features: int, hidden: int) -> tuple[torch.nn.Module, l
 def train(message: Message, context: Context) -> Message:
     model, shards = cached(*message.content["config"]["shape"])
     shard = shards[int(context.node_config["partition-id"])]
-    (x, y), (validation_x, validation_y) = shard["train"], shard["validation"]
+    (x, y) = shard["train"]
+    (validation_x, validation_y) = shard["validation"]
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     with torch.no_grad():
         before = cross_entropy(model(validation_x), validation_y).item()
@@ -50,7 +51,8 @@ def train(message: Message, context: Context) -> Message:
 
 
 def main(clients: int, features: int, hidden: int, rounds: int) -> None:
-    server_app, ends = ServerApp(), []
+    server_app = ServerApp()
+    ends = []
 
     @server_app.main()
     def serve(grid: Grid, _context: Context) -> None:

@@ -52,7 +52,8 @@ class Problem:
 
 def table(path: Path) -> Problem:
     rows = pd.read_csv(path)
-    names, sign = list(rows.columns[:-1]), -1 if path.stem in MAXIMISED else 1
+    names = list(rows.columns[:-1])
+    sign = -1 if path.stem in MAXIMISED else 1
     costs = (sign * rows.groupby(names)[rows.columns[-1]].mean()).to_dict()
 
     def cost(config: Config) -> float | None:

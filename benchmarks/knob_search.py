@@ -20,10 +20,8 @@ class Tpe:
     """With its defaults. Numbers are given by their rank, so that it knows their order as ours does."""
 
     def __init__(self, problem: Problem, seed: int) -> None:
-        self._knobs, self._study = (
-            problem.knobs,
-            optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed)),
-        )
+        self._knobs = problem.knobs
+        self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
 
     def ask(self) -> Config:
         self._trial = self._study.ask()
@@ -47,7 +45,9 @@ def search(
 ) -> tuple[list[float], float]:
     """The true regret of what looked best at each stop, and the CPU ms a suggestion up to the first."""
     tuner = Tpe(problem, seed) if engine == "tpe" else KnobTuner(problem.knobs, engine=engine, seed=seed)
-    rng, seen, seconds = np.random.default_rng([seed, 1]), [], []
+    rng = np.random.default_rng([seed, 1])
+    seen = []
+    seconds = []
     for _ in range(max(stops)):
         began = time.process_time()
         config = tuner.ask()

@@ -15,7 +15,8 @@ import psutil
 from benchmarks.output import print_table, verdict
 from manyarms import DiscreteBandit, LiveBandit
 
-ARMS, FEATURES = 10, 32
+ARMS = 10
+FEATURES = 32
 LATE_BY = 100  # decisions
 PAIRS_A_TURN = 1000
 TURNS = 25
@@ -58,7 +59,8 @@ def speed(folder: Path) -> None:
         "UCB with `forgetting`": (vectors(), {"forgetting": 0.9999}, False),
         "UCB with `fsync=True`": (vectors(), {}, True),
     }
-    players, seconds = {}, dict.fromkeys(cases, 0.0)
+    players = {}
+    seconds = dict.fromkeys(cases, 0.0)
     with ExitStack() as stack:
         for index, (name, (contexts, options, fsync)) in enumerate(cases.items()):
             features = contexts if isinstance(contexts[0], dict) else FEATURES
@@ -77,14 +79,18 @@ def speed(folder: Path) -> None:
 
 
 def growth(folder: Path) -> None:
-    path, rows, memory, done = folder / "growing", [], [], 0
+    path = folder / "growing"
+    rows = []
+    memory = []
+    done = 0
     with LiveBandit(path, DiscreteBandit(ARMS, FEATURES, epsilon=0.05, seed=0)) as live:
         playing = turns(live, vectors())
         for size in LOG_SIZES:
             began = time.perf_counter()
             for _ in range((size - done) // PAIRS_A_TURN):
                 next(playing)
-            rate, done = (size - done) / (time.perf_counter() - began), size
+            rate = (size - done) / (time.perf_counter() - began)
+            done = size
             memory.append(psutil.Process().memory_info().rss / 2**20)
             rows.append(
                 [f"{size:,}", f"{path.stat().st_size / 2**20:.0f}", f"{memory[-1]:.0f}", f"{rate:,.0f}"]

@@ -16,7 +16,9 @@ import pyarrow.parquet
 from benchmarks.output import print_table, verdict
 from manyarms import read_transitions
 
-ROWS, FEATURES, EPISODE = 10**6, 8, 1000
+ROWS = 10**6
+FEATURES = 8
+EPISODE = 1000
 Log = dict[str, np.ndarray]
 
 
@@ -94,15 +96,18 @@ def measure(small: Path, large: Path) -> tuple[float, float]:
     """CPU seconds, and the growth of resident memory at its peak as a multiple of the arrays."""
     read_transitions(small)  # which loads the libraries
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-    before, began = resident("VmRSS"), time.process_time()
+    before = resident("VmRSS")
+    began = time.process_time()
     log = read_transitions(large)
-    seconds, grown = time.process_time() - began, resident("VmHWM") - before
+    seconds = time.process_time() - began
+    grown = resident("VmHWM") - before
     assert len(log) == ROWS
     return seconds, grown / sum(array.nbytes for array in vars(log).values())
 
 
 def main() -> None:
-    logs, rows = [make_log(EPISODE), make_log(ROWS)], []
+    logs = [make_log(EPISODE), make_log(ROWS)]
+    rows = []
     processes = multiprocessing.get_context("forkserver")
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, "small"), Path(folder, "large")]

@@ -9,7 +9,8 @@ from manyarms import Transitions, read_transitions
 from manyarms.envs.sequential import SequentialEnv
 from manyarms.jobs.offline.recording import record
 
-CARTPOLE, ACROBOT = "CartPole-v1", "Acrobot-v1"
+CARTPOLE = "CartPole-v1"
+ACROBOT = "Acrobot-v1"
 
 
 def environment(name: str) -> SequentialEnv:

@@ -17,7 +17,8 @@ SEEDS = (0, 1, 2)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logs", type=Path, help="a folder with cartpole_mixed.npz and cartpole_random.npz")
-    rows, medians = [], {}
+    rows = []
+    medians = {}
     with tempfile.TemporaryDirectory() as folder:
         for name, log in cartpole_logs(parser.parse_args().logs).items():
             np.savez(file := Path(folder, f"{name}.npz"), **vars(log))

@@ -20,7 +20,8 @@ LEARNERS = (manyarms.DiscreteCQL, manyarms.DiscreteBCQ, manyarms.BehaviourClonin
 
 def estimates_and_truths(kind: type, log: manyarms.Transitions, env: SequentialEnv, seed: int) -> np.ndarray:
     """For each epoch's policy. The trainer is not given the environment."""
-    learner, truths = kind(env.actions, log.observations, seed=seed), []
+    learner = kind(env.actions, log.observations, seed=seed)
+    truths = []
 
     def play(_epoch: int, _update: int) -> None:
         truths.append(env.play(learner.policy().act, episode_seeds(seed, 0, 10)).mean())

@@ -51,9 +51,12 @@ def theirs(kind: str, peer: "subprocess.Popen[str]") -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--d3rlpy", required=True, help="a Python that has d3rlpy")
-    python, script = parser.parse_args().d3rlpy, Path(__file__).with_name("d3rlpy_peer.py")
+    python = parser.parse_args().d3rlpy
+    script = Path(__file__).with_name("d3rlpy_peer.py")
     torch.set_num_threads(1)
-    log, rows, ratios = cartpole_logs(None)["random"], [], []
+    log = cartpole_logs(None)["random"]
+    rows = []
+    ratios = []
     with tempfile.TemporaryDirectory() as folder:
         np.savez(file := Path(folder, "log.npz"), **vars(log))
         command = [python, "-I", script, file, str(UPDATES)]

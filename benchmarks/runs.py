@@ -20,7 +20,8 @@ def result_of(experiment: Path | Mapping[str, Any], overrides: Mapping[str, Any]
 
 def step_seconds(experiment: Mapping[str, Any], between: Callable[[], object] = int) -> list[float]:
     """The time of each step of a whole run, with its metrics and checkpoints. `between` is not timed."""
-    seconds, advance = [], Run.advance
+    seconds = []
+    advance = Run.advance
 
     def timed(run: Run) -> Any:
         began = time.perf_counter()

@@ -42,12 +42,14 @@ def main() -> None:
     rows = []
     with connected("local", cpus=2):
         for name, job in JOBS.items():
-            one, two = rate(*job, workers=1), rate(*job, workers=2)
+            one = rate(*job, workers=1)
+            two = rate(*job, workers=2)
             rows.append(
                 [name, f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}×", verdict("1.6×", two >= 1.6 * one)]
             )
     print_table("Work a second", ["job", "one worker", "two", "ratio", "target"], rows)
-    one, many = command_seconds(1), command_seconds(24)
+    one = command_seconds(1)
+    many = command_seconds(24)
     row = [f"{one:.1f}", f"{many:.1f}", f"{many / one:.2f}×", verdict("under 3×", many < 3 * one)]
     print_table("Seconds for a grid of digits bandits", ["1 trial", "24 trials", "ratio", "target"], [row])
 

@@ -71,7 +71,8 @@ def wait_for_nodes(count: int, seconds: float = _SECONDS_FOR_NODES) -> None:
     from manyarms.experiment.errors import InputError
     from manyarms.runtime.connection import connected
 
-    deadline, shown = time.monotonic() + seconds, 0
+    deadline = time.monotonic() + seconds
+    shown = 0
     try:
         with connected(_address(), cpus=0):
             while (joined := sum(node["Alive"] for node in ray.nodes())) < count:

@@ -9,7 +9,8 @@ from torch.utils.data import TensorDataset
 def writers(count: int) -> dict[str, TensorDataset]:
     """The digits, dealt to writers who press their pens unequally hard. torch comes seeded."""
     digits = load_digits()
-    images, labels = torch.tensor(digits.images / 16).unsqueeze(1), torch.tensor(digits.target)
+    images = torch.tensor(digits.images / 16).unsqueeze(1)
+    labels = torch.tensor(digits.target)
     shards = torch.randperm(len(labels)).tensor_split(count)
     return {
         f"writer {number}": TensorDataset(images[rows] * (0.5 + torch.rand(())), labels[rows])

@@ -20,13 +20,17 @@ def train(weights: np.ndarray, x: np.ndarray, y: np.ndarray, lr: float, steps: i
 
 def main() -> None:
     rng = np.random.default_rng(0)
-    truth, weights = rng.normal(size=10), np.zeros(10)
+    truth = rng.normal(size=10)
+    weights = np.zeros(10)
     inputs = rng.normal(size=(20, 100, 10))
     clients = [(x, x @ (truth + 0.3 * rng.normal(size=10))) for x in inputs]
 
     policy = FedExPolicy({"lr": [0.001, 0.01, 0.1], "steps": [1, 5]}, seed=0)  # <-
     for _ in range(30):
-        arms, before, after, models = [], [], [], []
+        arms = []
+        before = []
+        after = []
+        models = []
         for number, (x, y) in enumerate(clients):
             draw = policy.sample(number)  # <-
             models.append(train(weights, x[:80], y[:80], **draw.config))

@@ -32,9 +32,12 @@ class Corridor(gymnasium.Env):
 
 
 def corridor_log(episodes=300, onward=0.6, seed=0):
-    rng, env, steps = np.random.default_rng(seed), Corridor(), []
+    rng = np.random.default_rng(seed)
+    env = Corridor()
+    steps = []
     for _ in range(episodes):
-        seen, ended = env.reset()[0], False
+        seen = env.reset()[0]
+        ended = False
         while not ended:
             action = int(rng.random() < onward)
             following, reward, ended, *_ = env.step(action)

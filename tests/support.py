@@ -82,7 +82,8 @@ def contents(folder):
 @contextmanager
 def before_each_step(action):
     """Call `action(run, steps so far)` before every step of the runs inside."""
-    advance, taken = Run.advance, []
+    advance = Run.advance
+    taken = []
 
     def hooked(run):
         action(run, len(taken))
@@ -138,7 +139,8 @@ def alive(process):
 
 def workbook(**sheets):
     """An xlsx file's bytes, from each sheet's rows."""
-    book, content = openpyxl.Workbook(write_only=True), io.BytesIO()
+    book = openpyxl.Workbook(write_only=True)
+    content = io.BytesIO()
     for name, rows in sheets.items():
         sheet = book.create_sheet(name)
         for row in rows:

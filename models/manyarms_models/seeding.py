@@ -22,7 +22,8 @@ def seed_globals(seed: int, device: torch.device) -> None:
 
 @contextmanager
 def seeded_globals(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    pythons, numpys = random.getstate(), get_bit_generator()
+    pythons = random.getstate()
+    numpys = get_bit_generator()
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             seed_globals(seed, device)

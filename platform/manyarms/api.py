@@ -89,7 +89,8 @@ def report(folder: StrPath) -> Path:
     source = Source.of(run_folder.experiment)
     with source.placing_errors():
         name = source.values.get("job")
-        kind, result = job_type(name), run_folder.read_result()
+        kind = job_type(name)
+        result = run_folder.read_result()
         if has_ranges(source):
             outcomes = read_outcomes(run_folder)
             result = grid_result(str(name), tune_settings(source, kind.objectives), outcomes)

@@ -174,7 +174,8 @@ def test_the_head_refuses_a_job_without_its_token(cluster, client, answer):
 
 @pytest.mark.usefixtures("tunnel")
 def test_a_killed_job_resumes_to_the_result_of_an_unbroken_run(cluster, fedex):
-    folder, log = cluster.head.home / "manyarms-runs" / "job", cluster.laptop.tmp / "job.log"
+    folder = cluster.head.home / "manyarms-runs" / "job"
+    log = cluster.laptop.tmp / "job.log"
     run = f"manyarms-submit run fedex.yaml --out job {RATES} --set checkpoint_seconds=0"
     job = cluster.start(f"{JOB} {run}", log)
     wait_until(lambda: rows_written(folder) >= 2 or job.poll() is not None, "two rounds", PATIENCE)

@@ -69,8 +69,10 @@ def missing(search_path=_SYSTEM_PATH):
 
 class Machine:
     def __init__(self, name, folder, pid):
-        self.name, self.pid = name, pid
-        self.home, self.tmp = folder / "home", folder / "tmp"
+        self.name = name
+        self.pid = pid
+        self.home = folder / "home"
+        self.tmp = folder / "tmp"
 
     def run(self, command, *, check=True):
         """Run a shell command in the home folder. `stdout` has both of its streams."""

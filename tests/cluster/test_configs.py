@@ -65,7 +65,8 @@ def check_rayjob(text, dockerfile):
 
     pods = [group["template"]["spec"] for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])]
     assert {container["image"] for pod in pods for container in pod["containers"]} == {"YOUR_IMAGE"}
-    (volume,), (mount,) = pods[0]["volumes"], pods[0]["containers"][0]["volumeMounts"]
+    (volume,) = pods[0]["volumes"]
+    (mount,) = pods[0]["containers"][0]["volumeMounts"]
     assert volume["name"] == mount["name"]
     assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
 

@@ -44,7 +44,8 @@ def test_it_joins_the_cluster_that_it_runs_on(monkeypatch, variable, address):
 
 def test_a_run_is_named_after_its_file_and_never_overwritten(runs, capsys):
     assert submit.main(["run", "digits.yaml", "--set", "steps=50", "--json"]) == 0
-    printed, first = capsys.readouterr(), (runs / "digits" / "result.json").read_text()
+    printed = capsys.readouterr()
+    first = (runs / "digits" / "result.json").read_text()
     assert json.loads(printed.out) == json.loads(first)
     assert json.loads(first)["steps"] == 50
     assert printed.err.endswith("manyarms exit status: 0 (done)\n")

@@ -25,7 +25,8 @@ def documented_keys(page):
     for block, rows in tables:
         for row in rows.splitlines():
             names, defaults = (cell.strip() for cell in row.split("|")[1:3])
-            keys, values = re.findall(r"`([\w.]+)`", names), defaults.split(", ")
+            keys = re.findall(r"`([\w.]+)`", names)
+            values = defaults.split(", ")
             plain = len(keys) == len(values) and all(
                 re.fullmatch(r"`[^`]+`|true|false|[\d.,e-]+", v) for v in values
             )

@@ -28,7 +28,8 @@ def reference(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_reference_has_every_setting_and_no_other(kind):
-    schema, documented = set(keys_of(kind)), {key for key, _ in reference(kind)}
+    schema = set(keys_of(kind))
+    documented = {key for key, _ in reference(kind)}
     blocks_of_keys = {key.rsplit(".", depth)[0] for key in schema for depth in (1, 2)}
     assert not schema - documented
     assert not documented - schema - blocks_of_keys

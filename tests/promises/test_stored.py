@@ -45,7 +45,8 @@ def test_everything_that_can_be_stored_has_a_sample():
 
 @samples("saved-*")
 def test_a_saved_object_knows_what_it_knew(name):
-    expected, learner = unpacked(name), manyarms.load("saved.safetensors")
+    expected = unpacked(name)
+    learner = manyarms.load("saved.safetensors")
     if not isinstance(learner, dict):  # as the state of a user's own learner is
         assert_holds(learner.get_state(), read_state(Path("saved.safetensors"))[1])
     assert_allclose(SAVED[name.split("-")[1]][1](learner), expected, rtol=1e-4, atol=1e-6)
@@ -54,8 +55,10 @@ def test_a_saved_object_knows_what_it_knew(name):
 @samples("run-*")
 def test_a_killed_run_goes_on_from_its_checkpoint(name):
     """The later steps are not compared, since another kind of processor may round them differently."""
-    expected, saved = unpacked(name), Checkpoint.read(Path("run/checkpoint/state.safetensors"))
-    kept, taken_up = Path("run/metrics.jsonl").read_bytes()[: saved.metrics.size], []
+    expected = unpacked(name)
+    saved = Checkpoint.read(Path("run/checkpoint/state.safetensors"))
+    kept = Path("run/metrics.jsonl").read_bytes()[: saved.metrics.size]
+    taken_up = []
     with before_each_step(lambda run, taken: taken or taken_up.append(run.job.get_state())):
         result = manyarms.resume("run", progress=False)
     assert_holds(taken_up[0], saved.state)

@@ -17,7 +17,8 @@ from manyarms_models.state import State
 _SHARPNESS = 8.0
 _MOST_CELLS = 2**28
 _ROWS_AT_ONCE = 256
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_FLOAT32 = np.dtype(np.float32)
+_FLOAT64 = np.dtype(np.float64)
 
 
 class EpisodicBandit:
@@ -80,7 +81,9 @@ class EpisodicBandit:
         self._slots: dict[bytes, int] = {}
         self._identities: dict[int, bytes] = {}
         """The slot of each remembered context by its bytes, and the reverse."""
-        self._seen, self._mean, self._scatter = 0, np.zeros(self.features), 0.0
+        self._seen = 0
+        self._mean = np.zeros(self.features)
+        self._scatter = 0.0
 
     def choose(self, x: Any) -> Any:
         """The arm to play for a context, or an array of arms for a batch."""
@@ -119,7 +122,9 @@ class EpisodicBandit:
         self._identities = dict(enumerate(map(np.ndarray.tobytes, knowledge["memory"]["keys"])))
         self._slots = {known: slot for slot, known in self._identities.items()}
         spread = knowledge["spread"]
-        self._seen, self._mean, self._scatter = spread["seen"], spread["mean"].copy(), spread["scatter"]
+        self._seen = spread["seen"]
+        self._mean = spread["mean"].copy()
+        self._scatter = spread["scatter"]
 
     def get_state(self) -> State:
         """Everything that `from_state` needs to go on with identical choices."""
@@ -163,7 +168,9 @@ class EpisodicBandit:
         slot = self._memory.add(context, 0.0)
         if slot in self._identities:
             del self._slots[self._identities[slot]]
-        self._slots[known], self._identities[slot], self._totals[slot] = slot, known, 0
+        self._slots[known] = slot
+        self._identities[slot] = known
+        self._totals[slot] = 0
         return slot
 
     def _contexts(self, x: Any) -> tuple[np.ndarray, bool]:

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
-_WATCHED_OF_A_READ, _MOST_WATCHED = 64, 256
+_WATCHED_OF_A_READ = 64
+_MOST_WATCHED = 256
 
 
 class Column:
@@ -19,7 +20,8 @@ class Column:
         # numpy's zeros take no memory until they are written.
         self.parameter = nn.Parameter(torch.from_numpy(np.zeros(shape, dtype)).to(device))
         self._watched = np.empty(0, np.int64)
-        self._changed, self._copy = False, b""
+        self._changed = False
+        self._copy = b""
         self._version: int = self.parameter._version
 
     def read(self, slots: np.ndarray | slice) -> np.ndarray:

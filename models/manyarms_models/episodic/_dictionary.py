@@ -112,7 +112,8 @@ class NeuralDictionary:
         rows, batch = self._rows(keys)
         slots, squared = self._find(rows, k, touch)
         if not batch:
-            slots, squared = slots[0], squared[0]
+            slots = slots[0]
+            squared = squared[0]
         table = self._table
         found: list[Any] = [table.values.read(slots), np.sqrt(squared), slots, table.keys.read(slots)]
         if isinstance(keys, Tensor):
@@ -202,7 +203,8 @@ class NeuralDictionary:
         return {name: getattr(self, name) for name in names}
 
     def _restore(self, state: State) -> None:
-        keys, table = self._rows(state["keys"])[0], self._table
+        keys = self._rows(state["keys"])[0]
+        table = self._table
         if len(keys) > self.capacity:
             raise ValueError(f"{len(keys):,} stored keys do not fit the stored capacity, {self.capacity:,}.")
         slots = np.arange(len(keys))
@@ -228,12 +230,14 @@ class NeuralDictionary:
     def _add(self, keys: np.ndarray, values: np.ndarray, extras: Texts | None) -> np.ndarray:
         # Within a block no larger than the capacity, no row can evict an earlier one.
         block = min(self.capacity, _MERGING_BLOCK) if self.merge else self.capacity
-        slots, done = np.empty(len(keys), np.int64), 0
+        slots = np.empty(len(keys), np.int64)
+        done = 0
         while done < len(keys):
             placed = self._place(keys[done : done + block], values[done : done + block])
             rows = slice(done, done + len(placed.slots))
             self._store(placed, keys[rows], extras and extras[rows])
-            slots[rows], done = placed.slots, rows.stop
+            slots[rows] = placed.slots
+            done = rows.stop
         return slots
 
     def _place(self, keys: np.ndarray, values: np.ndarray) -> Placed:
@@ -259,7 +263,8 @@ class NeuralDictionary:
             self._table.set_extras(np.array(list(texts)), list(texts.values()))
         if not new.all():  # of the rows that share a slot, the last one stands
             last = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
-            slots, values = slots[last], values[last]
+            slots = slots[last]
+            values = values[last]
         self._table.values.write(slots, values)
 
     def _set_keys(self, slots: np.ndarray, keys: np.ndarray) -> None:

@@ -11,8 +11,10 @@ from manyarms_models.compiling import compiled, inlined
 Nearest = tuple[np.ndarray, np.ndarray]
 
 _FEWEST_FOR_A_PRODUCT = 3
-_QUERY_BLOCK, _KEY_BLOCK = 64, 1024  # their products stay in the cache
-_DEVICE_QUERY_BLOCK, _DEVICE_KEY_BLOCK = 512, 16_384
+_QUERY_BLOCK = 64
+_KEY_BLOCK = 1024  # their products stay in the cache
+_DEVICE_QUERY_BLOCK = 512
+_DEVICE_KEY_BLOCK = 16_384
 
 
 def nearest(keys: np.ndarray, queries: np.ndarray, k: int) -> Nearest:
@@ -35,7 +37,8 @@ def nearest(keys: np.ndarray, queries: np.ndarray, k: int) -> Nearest:
 
 def nearest_on_device(keys: torch.Tensor, queries: torch.Tensor, k: int) -> Nearest:
     """With torch, wherever the tensors are. float64 keeps close keys apart that lie far from the origin."""
-    all_slots, all_squared = [], []
+    all_slots = []
+    all_squared = []
     for rows in queries.double().split(_DEVICE_QUERY_BLOCK):
         distances = rows.new_empty((len(rows), 0))
         slots = distances.long()
@@ -43,7 +46,8 @@ def nearest_on_device(keys: torch.Tensor, queries: torch.Tensor, k: int) -> Near
             block = torch.cdist(rows, keys[first : first + _DEVICE_KEY_BLOCK].double())
             block, places = block.topk(min(k, block.shape[1]), largest=False)
             distances, order = torch.cat([distances, block], 1).sort(stable=True)
-            distances, slots = distances[:, :k], torch.cat([slots, places + first], 1).gather(1, order[:, :k])
+            distances = distances[:, :k]
+            slots = torch.cat([slots, places + first], 1).gather(1, order[:, :k])
         squared, order = (keys[slots] - rows[:, None]).square().sum(-1).sort(stable=True)
         all_slots.append(slots.gather(1, order))
         all_squared.append(squared.to(keys.dtype))
@@ -88,8 +92,10 @@ def _screen(
 def _sort_heaps(slots: np.ndarray, squared: np.ndarray) -> None:
     for row in range(len(slots)):
         for last in range(slots.shape[1] - 1, 0, -1):
-            slot, distance = slots[row, last], squared[row, last]
-            slots[row, last], squared[row, last] = slots[row, 0], squared[row, 0]
+            slot = slots[row, last]
+            distance = squared[row, last]
+            slots[row, last] = slots[row, 0]
+            squared[row, last] = squared[row, 0]
             _replace_farthest(slots, squared, row, last, slot, distance)
 
 
@@ -98,7 +104,8 @@ def _replace_farthest(
     slots: np.ndarray, squared: np.ndarray, row: int, size: int, slot: int, distance: float
 ) -> None:
     """A row's first `size` entries are a heap with the farthest on top."""
-    place, child = 0, 1
+    place = 0
+    child = 1
     while child < size:
         if child + 1 < size:
             child += _farther(
@@ -106,9 +113,12 @@ def _replace_farthest(
             )
         if not _farther(squared[row, child], slots[row, child], distance, slot):
             break
-        slots[row, place], squared[row, place] = slots[row, child], squared[row, child]
-        place, child = child, 2 * child + 1
-    slots[row, place], squared[row, place] = slot, distance
+        slots[row, place] = slots[row, child]
+        squared[row, place] = squared[row, child]
+        place = child
+        child = 2 * child + 1
+    slots[row, place] = slot
+    squared[row, place] = distance
 
 
 @inlined

@@ -13,7 +13,9 @@ from manyarms_models.state import State
 _FEWEST_KEYS = 4096  # below this, exact search is as quick
 _TRAINING_KEYS_A_LIST = 40
 _CHECKS_A_TRAINING = 8
-_CHECKED_QUERIES, _CHECKED_NEIGHBOURS, _WANTED_RECALL = 64, 50, 0.985
+_CHECKED_QUERIES = 64
+_CHECKED_NEIGHBOURS = 50
+_WANTED_RECALL = 0.985
 _KEYS_A_CALL = 8192
 
 
@@ -93,19 +95,25 @@ class InvertedLists:
     def restore(self, keys: np.ndarray, state: State | None) -> None:
         if state is None:
             return
-        faiss, centroids, members = _faiss(), state["centroids"], state["members"].astype(np.int64)
+        faiss = _faiss()
+        centroids = state["centroids"]
+        members = state["members"].astype(np.int64)
         fits = centroids.shape == (len(state["sizes"]), keys.shape[1]) and state["probes"] >= 1
         if not fits or not np.array_equal(np.sort(members), np.arange(len(keys))):
             raise ValueError("The stored index does not fit the stored keys.")
-        index, self._origin = _empty_index(keys.shape[1], len(centroids)), state["origin"].astype(np.float32)
+        index = _empty_index(keys.shape[1], len(centroids))
+        self._origin = state["origin"].astype(np.float32)
         index.quantizer.add(centroids)
         for number, slots in enumerate(np.split(members, np.cumsum(state["sizes"].clip(0))[:-1])):
             codes = (keys[slots] - self._origin).view(np.uint8)
             index.invlists.add_entries(number, len(slots), faiss.swig_ptr(slots), faiss.swig_ptr(codes))
-        index.is_trained, index.ntotal, index.nprobe = True, len(keys), state["probes"]
+        index.is_trained = True
+        index.ntotal = len(keys)
+        index.nprobe = state["probes"]
         index.make_direct_map()
         self._index = index
-        self._until_training, self._until_check = state["until_training"], state["until_check"]
+        self._until_training = state["until_training"]
+        self._until_check = state["until_check"]
 
     def _append(self, keys: np.ndarray) -> None:
         for first in range(self._index.ntotal, len(keys), _KEYS_A_CALL):

@@ -63,8 +63,10 @@ class NeuralEpisodicControl:
     def __init__(
         self, policy: EpisodicPolicy, bounds: tuple[np.ndarray, np.ndarray], training: Training, seed: int
     ) -> None:
-        self.policy, self.steps = policy, 0
-        self._bounds, self._training = bounds, training
+        self.policy = policy
+        self.steps = 0
+        self._bounds = bounds
+        self._training = training
         self._rng = np.random.default_rng(seed)
         self._optimiser = torch.optim.Adam(policy.encoder.parameters(), lr=training.lr, fused=True)
         for parameter in policy.memories.parameters():
@@ -134,7 +136,8 @@ class NeuralEpisodicControl:
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": dict(enumerate(moments))})
         self._replay.set_state(state["replay"])
         self._unwritten = [Transition(*row) for row in zip(*state["unwritten"], strict=True)]
-        self.steps, self._rng.bit_generator.state = state["steps"], state["rng"]
+        self.steps = state["steps"]
+        self._rng.bit_generator.state = state["rng"]
 
     def _write_ended_episodes(self) -> None:
         ends = [place + 1 for place, step in enumerate(self._unwritten) if step.ends]
@@ -143,7 +146,8 @@ class NeuralEpisodicControl:
 
     def _write(self, steps: list[Transition], count: int) -> None:
         """Write the returns of the first `count` of `steps`, the oldest unwritten ones of one episode."""
-        policy, training = self.policy, self._training
+        policy = self.policy
+        training = self._training
         observations = np.array([step.observation for step in steps] + [steps[-1].next_observation])
         keys = policy.keys_of(observations)
         first = min(training.horizon, len(steps))  # no return bootstraps from an earlier state
@@ -159,7 +163,8 @@ class NeuralEpisodicControl:
         del self._unwritten[:count]
 
     def _train(self) -> float:
-        policy, training = self.policy, self._training
+        policy = self.policy
+        training = self._training
         observations, actions, returns = self._replay.sample(training.batch_size, self._rng)
         values = policy.read(observations, actions)
         loss = torch.nn.functional.mse_loss(values, torch.as_tensor(returns, device=values.device))
@@ -192,7 +197,8 @@ def _noticing_divergence() -> Iterator[None]:
 
 def _fix_scale(encoder: Encoder, seen: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
     """Random play seldom nears the bounds that matter later, so a declared range wins over what it saw."""
-    mean, deviation = seen.mean(axis=0), seen.std(axis=0)
+    mean = seen.mean(axis=0)
+    deviation = seen.std(axis=0)
     declared = high.astype(float) / 8 - low.astype(float) / 8
     scale = np.where((declared > 0) & (declared <= _WIDEST_BOUND * deviation), declared, deviation)
     # A constant that varies by rounding, such as sin² + cos², must not be blown up into noise.

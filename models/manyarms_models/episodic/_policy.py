@@ -58,8 +58,10 @@ class EpisodicPolicy:
     def __init__(
         self, encoder: Encoder, memories: NeuralDictionarySet, neighbours: int, delta: float
     ) -> None:
-        self.encoder, self.memories = encoder, memories
-        self.neighbours, self.delta = neighbours, delta
+        self.encoder = encoder
+        self.memories = memories
+        self.neighbours = neighbours
+        self.delta = delta
 
     def act(self, observations: Any) -> Any:
         """The best action for an observation, or an array of them for a batch. It changes nothing."""
@@ -89,7 +91,8 @@ class EpisodicPolicy:
         keys = self.encoder(observations)
         values = keys.new_zeros(len(keys))
         for action in np.unique(actions).tolist():
-            memory, own = self.memories[action], np.flatnonzero(actions == action)
+            memory = self.memories[action]
+            own = np.flatnonzero(actions == action)
             k = min(self.neighbours, len(memory))
             values[own] = memory.read(keys[own], k, delta=self.delta, touch=False, sparse=True)
         return values

@@ -24,7 +24,8 @@ class Replay:
                 f"A replay of {capacity:,} steps with {features:,} features needs more than "
                 f"{_MOST_BYTES // 2**30} GiB. Lower its capacity."
             )
-        self._capacity, self._added = capacity, 0
+        self._capacity = capacity
+        self._added = 0
         self._rows = Experience(
             np.zeros((capacity, features), np.float32),
             np.zeros(capacity, np.int64),

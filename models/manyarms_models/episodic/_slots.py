@@ -6,7 +6,8 @@ import numpy as np
 
 from manyarms_models.compiling import compiled, inlined
 
-_OLDER, _NEWER = 0, 1
+_OLDER = 0
+_NEWER = 1
 
 
 class Placed(NamedTuple):
@@ -98,7 +99,8 @@ def _claim_or_merge(
     new: np.ndarray,
 ) -> tuple[int, int]:
     for row in range(len(keys)):
-        slot, least = slots[row], squared[row]
+        slot = slots[row]
+        least = squared[row]
         for earlier in range(row):
             if new[earlier]:
                 if slots[earlier] == slots[row] and squared[row] <= limit:
@@ -107,7 +109,8 @@ def _claim_or_merge(
                 for axis in range(keys.shape[1]):
                     distance += (keys[row, axis] - keys[earlier, axis]) ** 2
                 if distance < least or (distance == least and slots[earlier] < slot):
-                    slot, least = slots[earlier], distance
+                    slot = slots[earlier]
+                    least = distance
         if least <= limit:
             for earlier in range(row):
                 if slots[earlier] == slot:
@@ -118,7 +121,8 @@ def _claim_or_merge(
             _link_as_newest(links, slot)
         else:
             slots[row], taken = _claim(links, taken)
-            results[row], new[row] = values[row], True
+            results[row] = values[row]
+            new[row] = True
     return taken, len(keys)
 
 
@@ -133,7 +137,8 @@ def _walk(links: np.ndarray, order: np.ndarray) -> None:
 def _claim(links: np.ndarray, taken: int) -> tuple[int, int]:
     head = len(links) - 1
     if taken < head:
-        slot, taken = taken, taken + 1
+        slot = taken
+        taken = taken + 1
     else:
         slot = links[head, _NEWER]
         _unlink(links, slot)
@@ -143,13 +148,16 @@ def _claim(links: np.ndarray, taken: int) -> tuple[int, int]:
 
 @inlined
 def _unlink(links: np.ndarray, slot: int) -> None:
-    older, newer = links[slot, _OLDER], links[slot, _NEWER]
-    links[older, _NEWER], links[newer, _OLDER] = newer, older
+    older = links[slot, _OLDER]
+    newer = links[slot, _NEWER]
+    links[older, _NEWER] = newer
+    links[newer, _OLDER] = older
 
 
 @inlined
 def _link_as_newest(links: np.ndarray, slot: int) -> None:
     head = len(links) - 1
     newest = links[head, _OLDER]
-    links[slot, _OLDER], links[slot, _NEWER] = newest, head
+    links[slot, _OLDER] = newest
+    links[slot, _NEWER] = head
     links[newest, _NEWER] = links[head, _OLDER] = slot

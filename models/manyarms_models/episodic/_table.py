@@ -43,7 +43,8 @@ class Table:
 
     def gather(self, slots: np.ndarray, *, sparse: bool) -> tuple[Tensor, Tensor]:
         """The keys and the values in these slots, through which gradients reach the parameters."""
-        all_keys, all_values = self.keys.parameter, self.values.parameter
+        all_keys = self.keys.parameter
+        all_values = self.values.parameter
         index = torch.as_tensor(slots, device=all_keys.device)
         keys = nn.functional.embedding(index, all_keys, sparse=sparse)
         values = all_values.gather(0, index.reshape(-1), sparse_grad=sparse).view(index.shape)

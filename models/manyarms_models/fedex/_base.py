@@ -116,7 +116,8 @@ class Policy(ABC):
     def _restore(self, state: State) -> None:
         self._theta_sums = [np.array(total) for total in state["theta_sums"]]
         self._baseline_sum, self._baseline_weight = state["baseline"]
-        self.stopped, self.diverged = state["stopped"], state["diverged"]
+        self.stopped = state["stopped"]
+        self.diverged = state["diverged"]
         self._traces = {name: trace.tolist() for name, trace in state["traces"].items()}
 
     @abstractmethod
@@ -134,7 +135,8 @@ class Policy(ABC):
         return Draw(arms, self.space.config(arms), probabilities)
 
     def _learn(self, feedback: Feedback) -> None:
-        global_loss, refine_loss = feedback.mean(feedback.before), feedback.mean(feedback.after)
+        global_loss = feedback.mean(feedback.before)
+        refine_loss = feedback.mean(feedback.after)
         mean_score = refine_loss - global_loss if self.diff else refine_loss
         if not self.stopped and len(feedback.counts):
             baseline = self._baseline(mean_score)

@@ -43,7 +43,8 @@ class Feedback:
                 f"arms[{client}][{factor}] is {arms[client, factor]:g}; "
                 f"it must be a whole number from 0 to {sizes[factor] - 1}."
             )
-        before, after = _numbers("before", before, shape[:1]), _numbers("after", after, shape[:1])
+        before = _numbers("before", before, shape[:1])
+        after = _numbers("after", after, shape[:1])
         kept = counts > 0
         if probabilities is not None:
             probabilities = _numbers("probabilities", probabilities, shape)
@@ -55,7 +56,8 @@ class Feedback:
             clients = _numbers("clients", senders[0], shape[:1])
             if not ((clients >= 0) & (clients < senders[1]) & (clients == clients.round())).all():
                 raise ValueError(f"clients must all be whole numbers from 0 to {senders[1] - 1}.")
-        arms, clients = arms.astype(np.int64), clients.astype(np.int64)
+        arms = arms.astype(np.int64)
+        clients = clients.astype(np.int64)
         return cls(arms[kept], before[kept], after[kept], counts[kept], probabilities, clients[kept])
 
     @property

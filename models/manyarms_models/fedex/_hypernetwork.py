@@ -55,17 +55,22 @@ class Hypernetwork:
 
     def gradients(self, codes: np.ndarray, arms: np.ndarray, factors: np.ndarray) -> Arrays:
         """Of Σ factors[c, j] ln θⱼ(c)[arms[c, j]], over clients c and heads j."""
-        layers, gradients = self._trunk(codes), {}
+        layers = self._trunk(codes)
+        gradients = {}
         upstream = np.zeros_like(layers[-1])
         for head, logits in enumerate(self._heads(layers[-1])):
             error = (np.eye(logits.shape[1])[arms[:, head]] - np.exp(logits)) * factors[:, head, None]
-            gradients[f"head.{head}"], gradients[f"bias.{head}"] = error.T @ layers[-1], error.sum(axis=0)
+            gradients[f"head.{head}"] = error.T @ layers[-1]
+            gradients[f"bias.{head}"] = error.sum(axis=0)
             upstream += error @ self.weights[f"head.{head}"]
         for depth, name in reversed(list(enumerate(_TRUNK))):
-            error, norm = upstream * (layers[depth + 1] > 0), self._norm(name)
-            normalised, gradient = self.weights[name] / norm, error.T @ layers[depth]
+            error = upstream * (layers[depth + 1] > 0)
+            norm = self._norm(name)
+            normalised = self.weights[name] / norm
+            gradient = error.T @ layers[depth]
             through_norm = (gradient * normalised).sum() * np.outer(self.left[name], self.right[name])
-            gradients[name], upstream = (gradient - through_norm) / norm, error @ normalised
+            gradients[name] = (gradient - through_norm) / norm
+            upstream = error @ normalised
         return gradients
 
     def _norm(self, name: str) -> float:

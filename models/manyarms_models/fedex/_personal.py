@@ -47,7 +47,8 @@ class PFedExPolicy(Policy):
         self.clients = checks.whole_number("clients", clients, at_least=1)
         self.lr = checks.number("lr", lr, at_least=0, at_most=1e3)
         rng = np.random.default_rng(self.seed)
-        self._network, self._adam = Hypernetwork.random(self.space.sizes, rng), Adam({}, {})
+        self._network = Hypernetwork.random(self.space.sizes, rng)
+        self._adam = Adam({}, {})
         self._codes = rng.normal(0, math.sqrt(1 / CODE_WIDTH), (self.clients, CODE_WIDTH))
         self._logits = self._network.logits(self._codes)
         self._record_certainty()
@@ -81,7 +82,8 @@ class PFedExPolicy(Policy):
     def from_state(cls, state: State) -> Self:
         state = copy.deepcopy(state)
         policy = cls(state["space"], len(state["codes"]), **state["options"])
-        policy._network, policy._adam = Hypernetwork(**state["network"]), Adam(**state["adam"])
+        policy._network = Hypernetwork(**state["network"])
+        policy._adam = Adam(**state["adam"])
         policy._codes = state["codes"]
         policy._logits = policy._network.logits(policy._codes)
         sizes = tuple(logits.shape[1] for logits in policy._logits)
@@ -95,7 +97,8 @@ class PFedExPolicy(Policy):
         return policy
 
     def _descend(self, feedback: Feedback, advantages: np.ndarray, baseline: float) -> None:
-        clients, arms = feedback.clients, feedback.arms
+        clients = feedback.clients
+        arms = feedback.arms
         chances = np.column_stack([logits[clients, arms[:, j]] for j, logits in enumerate(self._logits)])
         weighted = feedback.counts / feedback.counts.sum() * advantages
         # Probabilities are clipped from below, and there the loss is flat.

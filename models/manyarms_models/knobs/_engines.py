@@ -12,7 +12,8 @@ from manyarms_models.state import State
 _LEADERS = 5
 _MUTANTS = 300
 _STRANGERS = 100
-_WIDE, _NARROW = 2.5, 0.5
+_WIDE = 2.5
+_NARROW = 0.5
 
 
 class History(NamedTuple):
@@ -26,7 +27,8 @@ class Engine:
     """Random search: with no candidates of its own, the tuner draws some."""
 
     def __init__(self, space: KnobSpace, seed: int) -> None:
-        self.space, self.seed = space, seed
+        self.space = space
+        self.seed = seed
 
     def openings(self, count: int) -> np.ndarray:
         """The points to try before anything is known, if it has a plan for them."""
@@ -51,14 +53,16 @@ class SurrogateEngine(Engine):
 
     def __init__(self, space: KnobSpace, seed: int) -> None:
         super().__init__(space, seed)
-        self._surrogate, self._width = Surrogate(space), _WIDE
+        self._surrogate = Surrogate(space)
+        self._width = _WIDE
         long = [knob.ordered and knob.size > MOST_LEVELS for knob in space.knobs]
         self._refines = any(long)
         self._scores = capped_scores if 2 * sum(long) > len(long) else gaussian_ranks
 
     def openings(self, count: int) -> np.ndarray:
         """A Latin hypercube, so that no knob's values are left out by bad luck."""
-        rng, knobs = np.random.default_rng(self.seed), len(self.space.knobs)
+        rng = np.random.default_rng(self.seed)
+        knobs = len(self.space.knobs)
         strata = rng.permuted(np.tile(np.arange(count)[:, None], knobs), axis=0)
         return self.space.at((strata + rng.random(strata.shape)) / count)
 

@@ -60,9 +60,11 @@ class KnobEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         constraints: Sequence[str] = (),
     ) -> None:
         self._sign = 1 if checks.one_of("goal", goal, ("minimize", "maximize")) == "maximize" else -1
-        self._space, self._objective = KnobSpace(knobs, constraints), objective
+        self._space = KnobSpace(knobs, constraints)
+        self._objective = objective
         self._levels = Levels(self._space)
-        self.action_space, self.observation_space = self._levels.action_space, self._levels.observation_space
+        self.action_space = self._levels.action_space
+        self.observation_space = self._levels.observation_space
         self._last = np.zeros(len(self._space.names), np.int64)
         self._lowest: float | None = None
         self.best_config: Config | None = None
@@ -84,10 +86,12 @@ class KnobEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         value = self._objective(config) if self._space.allows(config) else None
         if value is None or not math.isfinite(value):
             # Before any success the scale is unknown, so the reward is one that no value could undercut.
-            value, reward = None, -math.asinh(1e300) if self._lowest is None else self._lowest - 1
+            value = None
+            reward = -math.asinh(1e300) if self._lowest is None else self._lowest - 1
         else:
             reward = math.asinh(self._sign * value)
             self._lowest = reward if self._lowest is None else min(self._lowest, reward)
             if self.best_value is None or self._sign * value > self._sign * self.best_value:
-                self.best_config, self.best_value = config, value
+                self.best_config = config
+                self.best_value = value
         return self._levels.observations(self._last), reward, True, False, {"config": config, "value": value}

@@ -73,7 +73,8 @@ class Options(Knob):
         if all(magnitude(value) is not None for value in self.values) and ordered is None:
             self.values.sort(key=lambda value: magnitude(value) or 0.0)
             ordered = True
-        self.size, self.ordered = len(self.values), bool(ordered)
+        self.size = len(self.values)
+        self.ordered = bool(ordered)
         self._codes: dict[Any, int] = {}
         for code, value in enumerate(self.values):
             if self._codes.setdefault(_key(value), code) != code:
@@ -113,7 +114,9 @@ class Range(Knob):
         if step is not None and checks.number("step", step) <= 0:
             raise ValueError(f"step is {step!r}; it must be above 0.")
         number = int if self._whole else float
-        self.low, self.high, self.step = number(low), number(high), step and number(step)
+        self.low = number(low)
+        self.high = number(high)
+        self.step = step and number(step)
         self.size = math.inf if step is None else (_exact(high) - _exact(low)) // _exact(step) + 1
         if _MOST_VALUES < self.size < math.inf:
             raise ValueError(f"The range has {self.size:.3g} values; give a step that leaves 2^53 or fewer.")
@@ -168,7 +171,8 @@ class Chain(Knob):
         self.parts = sorted(parts, key=lambda part: part.low)
         self._starts = np.cumsum([0, *(part.size for part in self.parts)])
         shares = np.cumsum([0, *(min(part.size, 8) for part in self.parts)])
-        self._edges, self.size = shares / shares[-1], int(self._starts[-1])
+        self._edges = shares / shares[-1]
+        self.size = int(self._starts[-1])
 
     def value(self, code: float) -> float:
         part = self._starts.searchsorted(code, side="right") - 1

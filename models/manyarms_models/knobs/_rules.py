@@ -35,7 +35,8 @@ class Rule:
     def __init__(self, text: str, names: Collection[str]) -> None:
         if not isinstance(text, str) or len(text) > _LONGEST:
             raise ValueError(f"A condition is text, such as 'a <= b', of {_LONGEST:,} characters at most.")
-        self.text, self._known = text, names
+        self.text = text
+        self._known = names
         self.names: set[str] = set()
         self._numeric: set[str] = set()
         """The knobs that it takes for numbers."""
@@ -83,7 +84,8 @@ class Rule:
                 parts = list(map(self._binary, [first, *others], ops, others))
                 return lambda config: all(part(config) for part in parts)
             case ast.BoolOp(op, values):
-                parts, join = list(map(self._compile, values)), all if isinstance(op, ast.And) else any
+                parts = list(map(self._compile, values))
+                join = all if isinstance(op, ast.And) else any
                 return lambda config: join(part(config) for part in parts)
         raise SyntaxError
 
@@ -101,7 +103,8 @@ class Rule:
         return operator.itemgetter(name)
 
     def _binary(self, left: ast.expr, op: ast.AST, right: ast.expr) -> Value:
-        first, second = self._compile(left), self._compile(right)
+        first = self._compile(left)
+        second = self._compile(right)
         if isinstance(op, ast.Eq | ast.NotEq):
             return lambda config: _same(first(config), second(config)) == isinstance(op, ast.Eq)
         if isinstance(op, ast.In | ast.NotIn) and isinstance(right, ast.List | ast.Tuple):

@@ -31,7 +31,8 @@ class KnobSpace:
     ) -> None:
         if not isinstance(knobs, Mapping) or not knobs or not all(isinstance(name, str) for name in knobs):
             raise ValueError("knobs must map one name or more to a list of values or a Range.")
-        self.names, self.knobs = list(knobs), [_knob(name, given) for name, given in knobs.items()]
+        self.names = list(knobs)
+        self.knobs = [_knob(name, given) for name, given in knobs.items()]
         constraints = [constraints] if isinstance(constraints, str) else constraints
         self.constraints = [Rule(text, self.names) for text in constraints]
         self.only_if = {name: Rule(text, self.names) for name, text in (only_if or {}).items()}

@@ -64,12 +64,14 @@ class Surrogate:
         if len(kept) > _MOST_FITTED:  # the best half of the limit, and an even spread of the rest
             half = _MOST_FITTED // 2
             kept = np.concatenate([kept[:half], kept[np.linspace(half, len(kept) - 1, half).astype(int)]])
-        features, scores = self._encode(points[kept]), scores[kept]
+        features = self._encode(points[kept])
+        scores = scores[kept]
         for step in range(steps):
             gradient = self._gradient(features, scores)
             self.parameters = self.parameters + np.clip(gradient * 0.5 / (1 + step / 3), -0.5, 0.5)
         if len(pending):
-            features, scores = np.vstack([features, self._encode(pending)]), np.pad(scores, (0, len(pending)))
+            features = np.vstack([features, self._encode(pending)])
+            scores = np.pad(scores, (0, len(pending)))
         self._known = features * self._scales()
         self._inverse = self._inverted(_kernel(_distances(self._known, self._known)))
         self._coefficients = self._inverse @ scores
@@ -82,8 +84,10 @@ class Surrogate:
 
     def importance(self, rng: np.random.Generator) -> np.ndarray:
         """Each knob's share of how much the prediction moves when it alone is drawn again."""
-        points, others = self._space.random(256, rng), self._space.random(256, rng)
-        mean, knobs = self.predict(points)[0], np.arange(points.shape[1])
+        points = self._space.random(256, rng)
+        others = self._space.random(256, rng)
+        mean = self.predict(points)[0]
+        knobs = np.arange(points.shape[1])
         moved = np.array(
             [np.square(self.predict(np.where(knobs == k, others, points))[0] - mean).mean() for k in knobs]
         )

@@ -74,7 +74,8 @@ class KnobTuner:
     def ask(self) -> Config:
         """The next configuration to try. Several may be pending. At the end, raises `SpaceExhausted`."""
         rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(self._asked,)))
-        taken, history = {*self._told, *self._pending}, self._history()
+        taken = {*self._told, *self._pending}
+        history = self._history()
         informed = len(self._told) >= max(2, self.random_starts)
         engine = self._engine
         ranked = engine.candidates(history, rng) if informed else engine.openings(self.random_starts)
@@ -99,7 +100,8 @@ class KnobTuner:
 
     def importance(self) -> dict[str, float]:
         """Each knob's share of the variation in the trials' ranks, as a model of them estimates it."""
-        history, surrogate = self._history(), Surrogate(self.space)
+        history = self._history()
+        surrogate = Surrogate(self.space)
         if len(history.costs) < 2:
             return dict.fromkeys(self.space.names, 0.0)
         surrogate.fit(history.points, gaussian_ranks(history.costs), history.pending[:0], steps=60)
@@ -120,14 +122,13 @@ class KnobTuner:
     @classmethod
     def from_state(cls, state: State) -> Self:
         knobs = {name: described(description) for name, description in state["space"]["knobs"].items()}
-        tuner, history = (
-            cls(**state["space"] | {"knobs": knobs}, **state["options"]),
-            History(**state["history"]),
-        )
+        tuner = cls(**state["space"] | {"knobs": knobs}, **state["options"])
+        history = History(**state["history"])
         tuner._told, tuner._pending = (
             list(map(tuple, rows.tolist())) for rows in (history.points, history.pending)
         )
-        tuner._costs, tuner._asked = history.costs.tolist(), state["asked"]
+        tuner._costs = history.costs.tolist()
+        tuner._asked = state["asked"]
         tuner._engine.set_state(state["learnt"])
         return tuner
 

@@ -99,7 +99,8 @@ class LinearBandit(ABC):
     def _thompson_chances(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray: ...
 
     def _floored_scores(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        scores, rng = self._scores(x), self.regression.rng
+        scores = self._scores(x)
+        rng = self.regression.rng
         if self.epsilon:
             at_random = rng.random(len(scores)) < self.epsilon
             scores[at_random] = rng.random((int(at_random.sum()), scores.shape[1]))
@@ -127,7 +128,8 @@ class LinearBandit(ABC):
 
     def _bounds(self, x: np.ndarray) -> np.ndarray:
         """The scores of `ucb`, or for any other kind the expected rewards, shaped (decisions, options)."""
-        posterior, rows = self.regression.posterior, x if x.ndim == 2 else x.reshape(-1, self.features)
+        posterior = self.regression.posterior
+        rows = x if x.ndim == 2 else x.reshape(-1, self.features)
         bounds = posterior.scores(rows, self.alpha) if self.kind == "ucb" else posterior.means(rows)
         return bounds.reshape(x.shape[:2]) if x.ndim == 3 else bounds
 
@@ -135,7 +137,8 @@ class LinearBandit(ABC):
         rewards = as_rewards(reward, len(x))
         if weight is not None:
             roots = np.sqrt(as_weights(weight, len(x)))
-            x, rewards = x * roots[:, None], rewards * roots
+            x = x * roots[:, None]
+            rewards = rewards * roots
         if self.forgetting == 1:
             self.regression.posterior.learn_rows(x, rewards, arms)
         elif len(x):

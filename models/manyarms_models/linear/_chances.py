@@ -18,7 +18,8 @@ def shares_of_best(scores: np.ndarray) -> np.ndarray:
     """For (rows, options) of known scores: those that tie for the best share the row equally."""
     shares = np.zeros(scores.shape)
     for row in range(len(scores)):
-        best, tied = -np.inf, 0
+        best = -np.inf
+        tied = 0
         for score in scores[row]:
             tied = 1 if score > best else tied + (score == best)
             best = max(best, score)
@@ -42,7 +43,9 @@ def mix_with_uniform(chances: np.ndarray, share: float, allowed: np.ndarray | No
 def normal_chances(means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
     """For (rows, options) of independent normal scores: ∫ φₖ(t) Πⱼ≠ₖ Φⱼ(t) dt, to about 1e-8."""
     options = means.shape[1]
-    chances, mean, deviation = np.zeros(means.shape), np.empty(options), np.empty(options)
+    chances = np.zeros(means.shape)
+    mean = np.empty(options)
+    deviation = np.empty(options)
     for row in range(len(means)):
         highest = means[row].max()
         for k in range(options):
@@ -65,10 +68,13 @@ def _normal_cdf(z: float) -> float:
 @compiled
 def _add_fixed(mean: np.ndarray, deviation: np.ndarray, chances: np.ndarray) -> None:
     """The best fixed scores share the chance that every other falls below them."""
-    best, tied, below = -np.inf, 0, 1.0
+    best = -np.inf
+    tied = 0
+    below = 1.0
     for k in range(len(mean)):
         if deviation[k] == 0.0 and mean[k] >= best:
-            best, tied = mean[k], 1 if mean[k] > best else tied + 1
+            tied = 1 if mean[k] > best else tied + 1
+            best = mean[k]
     if best == -np.inf:
         return
     for k in range(len(mean)):
@@ -82,21 +88,24 @@ def _add_fixed(mean: np.ndarray, deviation: np.ndarray, chances: np.ndarray) -> 
 @compiled
 def _add_varying(mean: np.ndarray, deviation: np.ndarray, chances: np.ndarray) -> None:
     """Gauss-Legendre panels, each as fine as the narrowest score that still reaches it."""
-    start, reaching, hazards = -np.inf, np.empty(len(mean), np.int64), np.empty(len(mean))
+    start = -np.inf
+    reaching = np.empty(len(mean), np.int64)
+    hazards = np.empty(len(mean))
     for k in range(len(mean)):
         start = max(start, mean[k] - _REACH * deviation[k])
     while True:
-        count, half = 0, np.inf
+        count = 0
+        half = np.inf
         for k in range(len(mean)):
             if mean[k] + _REACH * deviation[k] > start:
-                reaching[count], count, half = k, count + 1, min(half, 0.5 * _PANEL * deviation[k])
+                reaching[count] = k
+                count = count + 1
+                half = min(half, 0.5 * _PANEL * deviation[k])
         if not count:
             return
         for node in range(len(_NODES)):
-            score, mass = (
-                start + half * (1.0 + _NODES[node]),
-                half * _WEIGHTS[node] / math.sqrt(2.0 * math.pi),
-            )
+            score = start + half * (1.0 + _NODES[node])
+            mass = half * _WEIGHTS[node] / math.sqrt(2.0 * math.pi)
             for k in reaching[:count]:
                 z = (score - mean[k]) / deviation[k]
                 below = _normal_cdf(z)

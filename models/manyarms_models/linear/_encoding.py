@@ -34,7 +34,8 @@ class Encoding:
         blank: list[float] = []
         for entry in recipe:
             if "categories" in entry:
-                name, texts = entry["column"], entry["categories"]
+                name = entry["column"]
+                texts = entry["categories"]
                 self.texts[name] = {as_text(name, text): len(blank) + at for at, text in enumerate(texts)}
                 blank += [0.0] * len(texts)
             elif "column" in entry:
@@ -91,7 +92,8 @@ class Encoding:
         if not frame.columns.is_unique:
             raise ValueError(f"Two columns are named {frame.columns[frame.columns.duplicated()][0]!r}.")
         self._check_names(set(frame.columns))
-        frame, matrix = frame.reindex(columns=self.fields), np.tile(self._blank, (len(frame), 1))
+        frame = frame.reindex(columns=self.fields)
+        matrix = np.tile(self._blank, (len(frame), 1))
         for name, (place, mean, scale) in self._numbers.items():
             values = _numbers(name, frame[name])
             np.copyto(matrix[:, place], (values - mean) / scale, where=~np.isnan(values))
@@ -134,7 +136,8 @@ class FieldSurvey:
                     f"{name} has over {_MOST_CATEGORIES:,} texts, like an id or a date. Leave it out."
                 )
         elif len(values := _numbers(name, column.dropna())):
-            shift, count = float(values.mean()) - seen.mean, seen.count + len(values)
+            shift = float(values.mean()) - seen.mean
+            count = seen.count + len(values)
             seen.squares += len(values) * (float(values.var()) + shift**2 * seen.count / count)
             seen.mean += shift * len(values) / count
             seen.count = count

@@ -92,7 +92,8 @@ def as_mask(allowed: Any, shape: tuple[int, ...], index: Callable[[Any], int]) -
         if mask.shape not in (shape, shape[1:]):
             raise ValueError(f"allowed is a mask of shape {mask.shape}; it must be {shape[1:]} or {shape}.")
     else:
-        options, mask = np.atleast_1d(listed).tolist(), np.zeros(shape[1], bool)
+        options = np.atleast_1d(listed).tolist()
+        mask = np.zeros(shape[1], bool)
         if len(options) == shape[1] > 2 and all(isinstance(o, int | float) and o in (0, 1) for o in options):
             raise ValueError("allowed looks like a mask of 0s and 1s. Give it as booleans: astype(bool).")
         mask[[index(option) for option in options]] = True
@@ -121,7 +122,8 @@ def cross_features(item: ArrayLike, user: ArrayLike) -> np.ndarray:
     They are the item's, the user's, and every product of the two. Only the products let the user change
     the ranking, because the user's own features add the same amount to every candidate's score.
     """
-    items, users = as_floats("item", item), as_floats("user", user)
+    items = as_floats("item", item)
+    users = as_floats("user", user)
     if items.ndim < 2 or users.ndim != items.ndim - 1 or users.shape[:-1] != items.shape[:-2]:
         raise ValueError(
             f"item has shape {items.shape} and user {users.shape}; "

@@ -64,7 +64,8 @@ def _pack_square(x: np.ndarray, twice: np.ndarray, packed: np.ndarray) -> None:
     _write_twice(x, twice)
     size = uint64(len(x))
     for k in range(size // uint64(2) + uint64(1)):
-        weight, start = np.float32(1 if _is_own_mirror(k, size) else 2), k * size
+        weight = np.float32(1 if _is_own_mirror(k, size) else 2)
+        start = k * size
         for i in range(size):
             packed[start + i] = weight * twice[i] * twice[i + k]
 
@@ -84,7 +85,8 @@ def _multiply(packed: np.ndarray, twice: np.ndarray, product: np.ndarray) -> Non
     """Write Mx to the start of `product`, which holds 3d zeros. The rest is scratch space."""
     size = uint64(len(twice) // 2)
     for k in range(size // uint64(2) + uint64(1)):
-        start, mirrored = k * size, size + k
+        start = k * size
+        mirrored = size + k
         for i in range(size):
             product[i] += packed[start + i] * twice[i + k]
         if not _is_own_mirror(k, size):
@@ -108,7 +110,8 @@ def unpack(packed: np.ndarray, size: int) -> np.ndarray:
 @compiled
 def _quadratic_forms(x: np.ndarray, packed: np.ndarray, result: np.ndarray) -> None:
     """Write xᵀMx for every row and matrix, in the precision of `packed`."""
-    (matrices, width), twice = packed.shape, np.empty(2 * x.shape[1], packed.dtype)
+    (matrices, width) = packed.shape
+    twice = np.empty(2 * x.shape[1], packed.dtype)
     # Small blocks of squares stay in cache, but each block reads every matrix again.
     block = max(2**19 // packed.itemsize // width, min(matrices, 48))
     squares = np.empty((min(block, len(x)), width), packed.dtype)
@@ -130,7 +133,8 @@ def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
     """√(xᵀA⁻¹x), shaped (rows, arms)."""
     rows, features = x.shape
     arms, width = inverse.shape
-    result, twice = np.empty((rows, arms)), np.empty(2 * features)
+    result = np.empty((rows, arms))
+    twice = np.empty(2 * features)
     if rows == 1:
         square = np.empty(width)
         _pack_square(x[0], twice, square)
@@ -165,7 +169,8 @@ def scores(
     x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float, noise: np.ndarray | None
 ) -> np.ndarray:
     """xᵀθ + α σ(x), shaped (rows, arms). `noise`, of that shape, multiplies the second term."""
-    score, deviation = means(x, theta), deviations(x, inverse)
+    score = means(x, theta)
+    deviation = deviations(x, inverse)
     for row in range(score.shape[0]):
         for arm in range(score.shape[1]):
             width = alpha if noise is None else alpha * noise[row, arm]
@@ -194,10 +199,12 @@ def correlate(noise: np.ndarray, covariance: np.ndarray) -> np.ndarray:
 @compiled
 def sole_best(values: np.ndarray) -> int:
     """The index of the largest value, or -1 if several share it."""
-    best, tied = 0, False
+    best = 0
+    tied = False
     for i in range(1, len(values)):
         if values[i] > values[best]:
-            best, tied = i, False
+            best = i
+            tied = False
         elif values[i] == values[best]:
             tied = True
     return -1 if tied else best
@@ -206,9 +213,11 @@ def sole_best(values: np.ndarray) -> int:
 @compiled
 def sole_best_bound(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
     """`sole_best` of one row's `scores`. Handing those to Python would take longer than computing them."""
-    size, (arms, width) = len(x), inverse.shape
+    size = len(x)
+    (arms, width) = inverse.shape
     scratch = np.empty(width + 2 * size + arms)
-    square, bounds = scratch[:width], scratch[-arms:]
+    square = scratch[:width]
+    bounds = scratch[-arms:]
     _pack_square(x, scratch[width:], square)
     for arm in range(arms):
         bounds[arm] = _dot(x, theta[arm]) + alpha * _deviation(_dot(inverse[arm], square))
@@ -223,14 +232,18 @@ def clear_best_bounds(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alp
     moves a sum of n terms by at most about n · 2⁻²⁴, so an arm that leads by more is the float64 winner too.
     """
     arms, width = inverse.shape
-    unit_x, unit_inverse = np.empty(x.shape, np.float32), np.empty(inverse.shape, np.float32)
-    x_norms, inverse_norms = _normalise(x, unit_x), _normalise(inverse, unit_inverse)
+    unit_x = np.empty(x.shape, np.float32)
+    unit_inverse = np.empty(inverse.shape, np.float32)
+    x_norms = _normalise(x, unit_x)
+    inverse_norms = _normalise(inverse, unit_inverse)
     rough = np.empty((len(x), arms), np.float32)
     _quadratic_forms(unit_x, unit_inverse, rough)
     slack = 2 * (width + 8) * 2.0**-24
 
-    mean, widths = means(x, theta), alpha * np.sqrt(inverse_norms)
-    best, highs = np.empty(len(x), np.int64), np.empty(arms)
+    mean = means(x, theta)
+    widths = alpha * np.sqrt(inverse_norms)
+    best = np.empty(len(x), np.int64)
+    highs = np.empty(arms)
     for row in range(len(x)):
         for arm in range(arms):
             highs[arm] = mean[row, arm] + x_norms[row] * widths[arm] * _deviation(rough[row, arm] + slack)
@@ -261,13 +274,15 @@ def sole_best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarra
     """
     rows, size = items.shape
     reach = 1.000001 * alpha * (2 * _dot(inverse[0], inverse[0])) ** 0.25  # over α √‖A⁻¹‖, by Frobenius' norm
-    means, bounds = np.empty(rows), np.empty(rows)
+    means = np.empty(rows)
+    bounds = np.empty(rows)
     for row in range(uint64(rows)):
         mean = length = 0.0
         for i in range(uint64(size)):
             mean += items[row, i] * theta[0, i]
             length += items[row, i] * items[row, i]
-        means[row], bounds[row] = mean, mean + reach * np.sqrt(length)
+        means[row] = mean
+        bounds[row] = mean + reach * np.sqrt(length)
     leader = np.argmax(means)
     least = means[leader] + 0.999999 * alpha * deviations(items[leader : leader + 1], inverse)[0, 0]
     rivals = np.flatnonzero(~(bounds < least))
@@ -298,7 +313,8 @@ def update(
 ) -> bool:
     """Learn one row by Sherman-Morrison. True means the arm must be solved afresh from its sums."""
     size = len(x)
-    twice, gain = np.empty(2 * size), np.zeros(3 * size)
+    twice = np.empty(2 * size)
+    gain = np.zeros(3 * size)
     _write_twice(x, twice)
     _add_square(gram[arm], twice, 1.0)
     for i in range(size):
@@ -309,7 +325,8 @@ def update(
     variance = _dot(x, gain)
     if not 0.0 <= variance <= _LARGEST_STABLE_VARIANCE or count[arm] % _UPDATES_BETWEEN_SOLVES == 0:
         return True
-    step, shrink = (reward - _dot(x, theta[arm])) / (1.0 + variance), 1.0 / np.sqrt(1.0 + variance)
+    step = (reward - _dot(x, theta[arm])) / (1.0 + variance)
+    shrink = 1.0 / np.sqrt(1.0 + variance)
     for i in range(size):
         theta[arm, i] += step * gain[i]
         twice[i] = twice[size + i] = shrink * gain[i]

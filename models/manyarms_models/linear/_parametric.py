@@ -41,7 +41,8 @@ class ParametricBandit(LinearBandit):
 
     def choose(self, items: Any, allowed: Any = None) -> Any:
         """The row to play, or an array of rows for a batch of decisions."""
-        regression, items = self.regression, self._items(items)
+        regression = self.regression
+        items = self._items(items)
         if items.ndim == 3 or allowed is not None or self.epsilon:
             rows = self._choices(*self._decisions(items, allowed))
             return rows if items.ndim == 3 else int(rows[0])

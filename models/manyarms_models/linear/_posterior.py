@@ -70,7 +70,8 @@ class TorchPosterior:
 
     def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
         """Turn rows of N(0, s²I) noise into draws from N(θ, s²A⁻¹)."""
-        covariance, theta = self._buffers.inverse[arm].cpu().numpy(), self._buffers.weights[arm].cpu().numpy()
+        covariance = self._buffers.inverse[arm].cpu().numpy()
+        theta = self._buffers.weights[arm].cpu().numpy()
         return theta + _kernels.correlate(noise, covariance)
 
     def learn_row(self, x: np.ndarray, reward: float, arm: int) -> None:

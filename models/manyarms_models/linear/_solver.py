@@ -45,11 +45,14 @@ def solve_all(
 ) -> np.ndarray:
     """`TorchPosterior.solve` with its least jitter, for every arm. Gives the arms that need more."""
     arms, size = moment.shape
-    matrix, root, failed = np.empty((size, size)), np.empty((size, size)), np.zeros(arms, np.bool_)
+    matrix = np.empty((size, size))
+    root = np.empty((size, size))
+    failed = np.zeros(arms, np.bool_)
     for arm in range(arms):
         scale = 1.0 / np.sqrt(gram[arm, :size] + ridge)
         for entry in range(size, len(rows)):
-            i, j = max(rows[entry], columns[entry]), min(rows[entry], columns[entry])
+            i = max(rows[entry], columns[entry])
+            j = min(rows[entry], columns[entry])
             matrix[i, j] = gram[arm, entry] * scale[i] * scale[j]
         np.fill_diagonal(matrix, 1.0 + size * 1e-15)
         if not _invert_factor(matrix, root):

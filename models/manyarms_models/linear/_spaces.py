@@ -29,7 +29,8 @@ class BanditShape:
         if isinstance(observations, spaces.Box) and len(observations.shape) == 1:
             return cls(arms, observations.shape[0], parametric=False)
         parts = dict(observations.spaces) if isinstance(observations, spaces.Dict) else {}
-        item, user = parts.pop("item", None), parts.pop("user", None)
+        item = parts.pop("item", None)
+        user = parts.pop("user", None)
         parts.pop("item_id", None)  # RLlib's recommender environments carry it; it is no feature
         if parts or not isinstance(item, spaces.Box) or not isinstance(user, spaces.Box | None):
             raise ValueError(

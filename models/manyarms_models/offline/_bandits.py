@@ -33,9 +33,11 @@ class BanditLearner:
         require_one_step(log)
         if bandit.encoding is not None:
             raise ValueError("the bandit was built from example contexts. Give it their length as features.")
-        self.bandit, self._rows_left = bandit, rows
+        self.bandit = bandit
+        self._rows_left = rows
         if isinstance(bandit, DiscreteBandit):
-            self.actions, self.features = len(bandit.arms), bandit.features
+            self.actions = len(bandit.arms)
+            self.features = bandit.features
         else:
             self.actions = max(1, log.observations.shape[1] // bandit.features)
             self.features = self.actions * bandit.features
@@ -47,7 +49,9 @@ class BanditLearner:
 
     def update(self, batch: Transitions) -> dict[str, float]:
         """The loss is the squared error of the rewards that it expected beforehand."""
-        bandit, x, rows = self.bandit, batch.observations, np.arange(len(batch))
+        bandit = self.bandit
+        x = batch.observations
+        rows = np.arange(len(batch))
         new = slice(self._rows_left)
         if isinstance(bandit, DiscreteBandit):
             expected = (self._weights()[batch.actions] * x).sum(axis=1)

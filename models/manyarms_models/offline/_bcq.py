@@ -56,6 +56,7 @@ class DiscreteBCQ(QLearner):
         return {"loss": loss, "td": td, "imitation": imitation}
 
     def _greedy(self, inputs: Tensor) -> Tensor:
-        q, logits = self._networks["q"](inputs), self._networks["behaviour"](inputs)
+        q = self._networks["q"](inputs)
+        logits = self._networks["behaviour"](inputs)
         least = math.log(self.threshold) if self.threshold else -math.inf
         return q.masked_fill(logits - logits.amax(dim=1, keepdim=True) < least, -math.inf).argmax(dim=1)

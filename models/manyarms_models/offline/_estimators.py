@@ -70,7 +70,8 @@ class Evidence:
             return self if self.rows else other
         rows = self.rows + other.rows
         means = self.means + (other.means - self.means) * (other.rows / rows)
-        (scatter, cubes), (more_scatter, more_cubes) = self._about(means), other._about(means)
+        (scatter, cubes) = self._about(means)
+        (more_scatter, more_cubes) = other._about(means)
         return Evidence(rows, means, scatter + more_scatter, cubes + more_cubes)
 
     def mean(self, term: str) -> float:
@@ -104,7 +105,8 @@ class Evidence:
         effective sample's degrees of freedom, and reaches further on the side to which the terms are skewed.
         """
         if name != "snips":
-            value, (squares, cubes) = self.mean(name), self._sums(**{name: 1})
+            value = self.mean(name)
+            (squares, cubes) = self._sums(**{name: 1})
         elif (weight := self.mean("weight")) > 0:
             value = self.mean("ips") / weight
             squares, cubes = self._sums(ips=1 / weight, weight=-value / weight)  # the delta method
@@ -129,7 +131,8 @@ class Evidence:
     def _about(self, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`scatter` and `cubes`, taken about another point than the means."""
         shift = self.means - centre
-        square, mixed = self.rows * np.outer(shift, shift), np.multiply.outer(self.scatter, shift)
+        square = self.rows * np.outer(shift, shift)
+        mixed = np.multiply.outer(self.scatter, shift)
         cubes = mixed + mixed.transpose(0, 2, 1) + mixed.transpose(2, 0, 1) + np.multiply.outer(square, shift)
         return self.scatter + square, self.cubes + cubes
 

@@ -30,7 +30,9 @@ class FittedQ:
     """
 
     def __init__(self, log: Transitions, actions: int, gamma: float, rng: np.random.Generator) -> None:
-        self._log, self._actions, self._gamma = log, actions, gamma
+        self._log = log
+        self._actions = actions
+        self._gamma = gamma
         self._asked = np.concatenate([log.next_observations, log.observations[episode_bounds(log)[:-1]]])
         width = log.observations.shape[1]
         self._centre, self._scale = moments(log.observations)
@@ -50,8 +52,10 @@ class FittedQ:
         bases = {action: self._asked_basis[rows] for action, rows in asking.items()}
         discounts = np.float32(self._gamma) * ~log.terminals
         horizon = 1 / (1 - float(discounts.max()))
-        low, high = float(log.rewards.min()), float(log.rewards.max())
-        low, high = min(low, low * horizon), max(high, high * horizon)
+        low = float(log.rewards.min())
+        high = float(log.rewards.max())
+        low = min(low, low * horizon)
+        high = max(high, high * horizon)
 
         values = np.zeros(len(chosen), np.float32)  # of the next observations, and then of the first ones
         for _ in range(math.ceil(math.log(_TOLERANCE, self._gamma)) if horizon > 1 else 1):
@@ -93,7 +97,9 @@ class HeldOutJudge:
                 f"the log has {len(lengths)} episode(s), and with no env it takes three: to train on, "
                 "to choose by and to confirm. Give an env, or mark where the episodes end."
             )
-        self._log, self._actions, self._seed = log, actions, seed
+        self._log = log
+        self._actions = actions
+        self._seed = seed
         wanted = min(holdout * len(lengths), 2 * _MOST_ROWS_A_PART / lengths.mean())
         each = min(max(1, round(wanted / 2)), (len(lengths) - 1) // 2)
         parts = np.minimum(self._rng(0).permutation(len(lengths)) // each, 2)

@@ -119,7 +119,10 @@ class Training:
         schedule: Schedule,
         hooks: Hooks,
     ) -> None:
-        self._trainee, self._judge, self._schedule, self._hooks = trainee, judge, schedule, hooks
+        self._trainee = trainee
+        self._judge = judge
+        self._schedule = schedule
+        self._hooks = hooks
         self._batches = Batches(log, rows, schedule.batch_size, schedule.seed)
         self._device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
         self.updates = 0
@@ -146,7 +149,8 @@ class Training:
 
     def step(self) -> dict[str, Any]:
         """Work up to the next multiple of `log_every` or the epoch's end, and give a row of metrics."""
-        schedule, row = self._schedule, {}
+        schedule = self._schedule
+        row = {}
         epoch_end = len(self._evaluations) * schedule.updates_per_epoch
         if self.updates < epoch_end:
             self._train(min(epoch_end, (self.updates // schedule.log_every + 1) * schedule.log_every))
@@ -201,11 +205,9 @@ class Training:
     def set_state(self, state: State) -> None:
         self._trainee.set_state(state["learner"])
         self.best_policy = self._trainee.policy_from(state["best_policy"])
-        self._best_epoch, self.updates, self.ended_by = (
-            state["best_epoch"],
-            state["updates"],
-            state["ended_by"],
-        )
+        self._best_epoch = state["best_epoch"]
+        self.updates = state["updates"]
+        self.ended_by = state["ended_by"]
         self._evaluations = [Evaluation(**evaluation) for evaluation in state["evaluations"]]
         self._recent = {name: deque(recent, _UPDATES_AVERAGED) for name, recent in state["recent"].items()}
         self._seconds = dict(state["seconds"])
@@ -239,7 +241,8 @@ class Training:
         evaluation = Evaluation(epoch, self.updates, *self._measure(policy, fresh=False))
         self._evaluations.append(evaluation)
         if epoch == 0 or _rank(evaluation.reward) > _rank(self.best.reward):
-            self._best_epoch, self.best_policy = epoch, policy
+            self._best_epoch = epoch
+            self.best_policy = policy
             if self._hooks.save_fn:
                 self._hooks.save_fn(policy)
         return evaluation
@@ -247,7 +250,8 @@ class Training:
     def _measure(self, policy: Policy, *, fresh: bool) -> tuple[float, float]:
         with self._timing("evaluation"), self._seeded(6, int(fresh)):
             returns = self._judge.returns(policy, fresh=fresh)
-        episodes, metric = len(returns), self._hooks.reward_metric
+        episodes = len(returns)
+        metric = self._hooks.reward_metric
         if metric is None and returns.size != episodes:
             raise ValueError(
                 f"Each episode has {returns.size // episodes} agents' rewards. Give a reward_metric that "

@@ -82,7 +82,8 @@ class NeuralLearner(ABC):
         """`loss`, which is minimised, and any parts of it that are worth watching."""
 
     def _set_scaling(self, centre: np.ndarray, scale: np.ndarray) -> None:
-        self._centre, self._scale = centre.astype(np.float32), scale.astype(np.float32)
+        self._centre = centre.astype(np.float32)
+        self._scale = scale.astype(np.float32)
 
     def _inputs(self, observations: np.ndarray) -> Tensor:
         return self._tensor((observations - self._centre) / self._scale)

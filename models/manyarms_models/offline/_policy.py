@@ -29,8 +29,11 @@ class OfflinePolicy:
         behaviour: Layers | None = None,
         threshold: float = 0.0,
     ) -> None:
-        self._scores, self._centre, self._scale = scores, centre, scale
-        self._behaviour, self._threshold = behaviour, threshold
+        self._scores = scores
+        self._centre = centre
+        self._scale = scale
+        self._behaviour = behaviour
+        self._threshold = threshold
 
     @property
     def features(self) -> int:
@@ -78,7 +81,8 @@ class OfflinePolicy:
 
 
 def scores_are_finite(policy: OfflinePolicy, observations: np.ndarray) -> bool:
-    x, networks = policy._scaled(observations), filter(None, (policy._scores, policy._behaviour))
+    x = policy._scaled(observations)
+    networks = filter(None, (policy._scores, policy._behaviour))
     with np.errstate(all="ignore"):
         return all(np.isfinite(_forward(layers, x)).all() for layers in networks)
 

@@ -46,16 +46,19 @@ class RewardSums:
         cells = np.ravel_multi_index((folds, arms), self._moment.shape[:2])
         order = cells.argsort(kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(cells[order])) + 1):
-            cell, own = (folds[rows[0]], arms[rows[0]]), x[rows]
+            cell = (folds[rows[0]], arms[rows[0]])
+            own = x[rows]
             self._gram[cell] += own.T @ own
             self._moment[cell] += rewards[rows] @ own
 
     def fit(self) -> RewardModel:
         """Arms are shrunk towards the mean reward, which is also what an arm without rows predicts."""
-        thetas, diagonal = np.empty_like(self._moment), np.arange(self._moment.shape[-1])
+        thetas = np.empty_like(self._moment)
+        diagonal = np.arange(self._moment.shape[-1])
         for fold in range(len(thetas)):
             others = [other for other in range(len(thetas)) if other != fold]
-            gram, moment = self._gram[others].sum(axis=0), self._moment[others].sum(axis=0)
+            gram = self._gram[others].sum(axis=0)
+            moment = self._moment[others].sum(axis=0)
             mean = moment[:, -1].sum() / max(1.0, gram[:, -1, -1].sum())
             centred = moment - mean * gram[:, -1]
             # The relative part keeps large collinear features from rounding the ridge away.

@@ -54,7 +54,8 @@ def episode_returns(log: Transitions, gamma: float = 1.0) -> np.ndarray:
 
 
 def described(log: Transitions) -> str:
-    terminals, timeouts = int(log.terminals.sum()), int(log.timeouts.sum())
+    terminals = int(log.terminals.sum())
+    timeouts = int(log.timeouts.sum())
     return (
         f"{len(log):,} transitions of {log.observations.shape[1]:,} features in {terminals + timeouts:,} "
         f"episodes, of which {timeouts:,} timed out"
@@ -72,11 +73,17 @@ class Batches:
     """Shuffled passes over some rows of a log, end to end. The seed and its number decide a batch."""
 
     def __init__(self, log: Transitions, rows: np.ndarray, size: int, seed: int) -> None:
-        self._log, self._rows, self._size, self._seed = log, rows, size, seed
-        self._pass, self._order = -1, rows
+        self._log = log
+        self._rows = rows
+        self._size = size
+        self._seed = seed
+        self._pass = -1
+        self._order = rows
 
     def __getitem__(self, number: int) -> Transitions:
-        position, end, parts = number * self._size, (number + 1) * self._size, []
+        position = number * self._size
+        end = (number + 1) * self._size
+        parts = []
         while position < end:
             this_pass, start = divmod(position, len(self._rows))
             parts.append(self._shuffled(this_pass)[start : start + end - position])
@@ -86,5 +93,6 @@ class Batches:
     def _shuffled(self, this_pass: int) -> np.ndarray:
         if this_pass != self._pass:
             rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(2, this_pass)))
-            self._pass, self._order = this_pass, rng.permutation(self._rows)
+            self._pass = this_pass
+            self._order = rng.permutation(self._rows)
         return self._order

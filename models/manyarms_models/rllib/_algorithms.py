@@ -89,7 +89,8 @@ class LinearBandit(Algorithm):
         runners = max(1, self.config.num_env_runners)
 
         def sample_share(runner: Any) -> list[Any]:
-            batches, left = [], len(range(max(0, runner.worker_index - 1), decisions, runners))
+            batches = []
+            left = len(range(max(0, runner.worker_index - 1), decisions, runners))
             while left > 0:
                 batches.append(runner.sample())
                 left -= batches[-1].env_steps()

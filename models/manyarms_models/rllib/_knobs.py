@@ -91,9 +91,11 @@ class SurrogatePPO(SurrogateEngine):
             self._learner = _Learner(self._levels, lr=0.05, clip=0.5)
 
     def candidates(self, history: History, rng: np.random.Generator) -> np.ndarray:
-        levels, learner = self._levels, self._learner
+        levels = self._levels
+        learner = self._learner
         observation = levels.observations(levels.actions(self._fit(history)[:1]))
-        points, bounds = [], []
+        points = []
+        bounds = []
         learner.forget()
         with _seeded(int(rng.integers(2**63))):
             for _ in range(_IMAGINED_ROLLOUTS):
@@ -109,7 +111,8 @@ class DirectPPO(Engine):
 
     def __init__(self, space: KnobSpace, seed: int) -> None:
         super().__init__(space, seed)
-        self._levels, self._learnt = Levels(space), 0
+        self._levels = Levels(space)
+        self._learnt = 0
         with _seeded(seed):
             self._learner = _Learner(self._levels, lr=5e-4, clip=0.3)
 
@@ -119,7 +122,8 @@ class DirectPPO(Engine):
         with _seeded(int(rng.integers(2**63))):
             # The policy follows from the history, so a restored engine catches up here.
             while (end := self._learnt + _ROLLOUT) <= len(actions):
-                rollout, self._learnt = slice(self._learnt, end), end
+                rollout = slice(self._learnt, end)
+                self._learnt = end
                 rewards = gaussian_ranks(history.costs[:end])[rollout]
                 self._learner.learn(observations[rollout], actions[rollout], rewards, _EPOCHS)
             return self._levels.points(self._learner.act(observations[-1], 64))

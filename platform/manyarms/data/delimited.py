@@ -127,7 +127,8 @@ def _below_headings(rows: list[list[str]], index: int, width: int) -> int:
     fullest = filled.index(max(filled))
     if fullest <= index or len(rows[index]) != width or _has_unnamed_index(rows[index], width):
         return index
-    above, below = rows[fullest : fullest + 1], rows[fullest + 1 :]
+    above = rows[fullest : fullest + 1]
+    below = rows[fullest + 1 :]
     numeric = [any(_NUMERAL.fullmatch(cell) for row in part for cell in row) for part in (above, below)]
     return fullest if fullest - index <= _MOST_HEADINGS and numeric == [False, True] else index
 

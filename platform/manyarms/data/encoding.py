@@ -44,14 +44,17 @@ def encode(
     """
     parsed = {name: None if name in categorical else table.numbers(name) for name in columns}
     texts = {name: _categories(table, name, name in categorical) for name in columns if parsed[name] is None}
-    rows, width = len(table.cells), len(columns) + sum(len(names) - 1 for _, names in texts.values())
+    rows = len(table.cells)
+    width = len(columns) + sum(len(names) - 1 for _, names in texts.values())
     if rows * width > _MOST_CELLS:
         raise InputError(
             f"{table.name}: {rows:,} rows of {width:,} features need {rows * width / 2**27:,.1f} GiB, and "
             f"the limit is {_MOST_CELLS // 2**27} GiB. Use fewer rows, or name columns in data.drop."
         )
 
-    features, start, missing = np.zeros((rows, width)), 0, 0
+    features = np.zeros((rows, width))
+    start = 0
+    missing = 0
     recipe: list[dict[str, Any]] = []
     for name, values in parsed.items():
         if values is None:

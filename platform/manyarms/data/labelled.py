@@ -49,7 +49,8 @@ class Labelled:
     @classmethod
     def load(cls, settings: LabelledSettings, roles: Mapping[str, str | None]) -> "Labelled":
         if settings.table is None:
-            table, roles = _digits(), {"label": "target"}
+            table = _digits()
+            roles = {"label": "target"}
         else:
             table = read_table(settings.table, settings.sheet)
         columns = {key: table.column(f"data.{key}", name) for key, name in roles.items() if name is not None}

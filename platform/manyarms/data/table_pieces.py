@@ -27,7 +27,9 @@ def table_pieces(
     `used` names the columns of the first piece that decide whether commas are decimal. `size` makes the
     pieces smaller than usual, in characters.
     """
-    heading, shift, decimal_comma = "", 0, None
+    heading = ""
+    shift = 0
+    decimal_comma = None
     for text in _texts(path, sheet, size):
         # Each piece of text after the first is split under a copy of the header, and then renumbered.
         with _rows_shifted(shift):
@@ -66,12 +68,14 @@ def _whole_rows(chunks: Iterator[str]) -> Iterator[str]:
     rest = ""
     for chunk, following in itertools.pairwise(itertools.chain(chunks, [""])):
         text = rest + chunk
-        end, quotes = len(text), text.count('"') if following else 0
+        end = len(text)
+        quotes = text.count('"') if following else 0
         for _ in range(_MOST_LINES_A_ROW):
             if quotes % 2 == 0:
                 break
             start = text.rfind("\n", 0, end - 1) + 1
-            end, quotes = start, quotes - text.count('"', start, end)
+            quotes -= text.count('"', start, end)
+            end = start
         else:
             end = len(text)  # the odd quote is a stray one, as in 5" disk
         if end:

@@ -178,7 +178,8 @@ def _parse(content: bytes, path: Path, sheet: str | None) -> Table:
     content = unzipped(content, path)
     require_sheets(container := container_of(content), path, sheet)
     if container == "parquet":
-        cells, decimal_comma = named_columns(_parquet_cells(content, path), path), False
+        cells = named_columns(_parquet_cells(content, path), path)
+        decimal_comma = False
     else:
         text = sheet_text(content, path, sheet) if container == "workbook" else decode(content, path)
         with_index, delimiter = split_cells(unicodedata.normalize("NFC", text), path)
@@ -194,7 +195,8 @@ def _refuse_totals(cells: pd.DataFrame, decimal_comma: bool, path: Path) -> None
     """The last row is one of totals if it shows two of three signs: the word, a gap, and a column's sum."""
     if len(cells) <= _FEWEST_SUMMED:
         return
-    last, above = cells.iloc[-1], cells.iloc[:-1]
+    last = cells.iloc[-1]
+    above = cells.iloc[:-1]
     worded = any(
         not (above[name] == last[name]).any() for name in last.index[last.str.lower().str.fullmatch(_TOTAL)]
     )
@@ -203,7 +205,8 @@ def _refuse_totals(cells: pd.DataFrame, decimal_comma: bool, path: Path) -> None
     def is_sum(name: int) -> bool:
         text = cells[name].str.lower().str.replace(",", ".") if decimal_comma else cells[name].str.lower()
         numbers = _floats(text.where(text.str.fullmatch(_NUMBER), "0"))
-        parts, total = numbers[:-1], numbers[-1]
+        parts = numbers[:-1]
+        total = numbers[-1]
         if np.count_nonzero(parts) < _FEWEST_SUMMED or np.abs(numbers).max() > LARGEST:
             return False
         # Numbers of both signs may add up to one of them by chance, but hardly to one beyond them all.

@@ -47,7 +47,8 @@ def sheet_text(content: bytes, path: Path, sheet: str | None) -> str:
             f"{path}, row {formulas[0][0] + 1}: the formulas have no results. Open the workbook and save it."
         )
 
-    text, width = io.StringIO(), max(map(len, rows), default=0)
+    text = io.StringIO()
+    width = max(map(len, rows), default=0)
     padded = ([*row, *[None] * (width - len(row))] for row in rows)
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(padded)
     return text.getvalue()
@@ -114,7 +115,8 @@ def _rows(sheet: Any) -> Iterator[list[Any]]:
 
 
 def _values(sheet: Any, path: Path) -> list[list[Any]]:
-    rows, width = [], 1
+    rows = []
+    width = 1
     for row in _rows(sheet):
         rows.append(row)
         if len(rows) * (width := max(width, len(row))) > _MOST_CELLS:
@@ -130,7 +132,8 @@ def _fill_merged(rows: list[list[Any]], sheet: Any, column_number: Callable[[str
     with sheet._get_source() as source:  # openpyxl tells of merged cells only if it holds every cell's style
         merged = _MERGED_DOWN.findall(source.read())
     for letters, first, last in merged:
-        top, column = int(first) - 1, column_number(letters.decode()) - 1
+        top = int(first) - 1
+        column = column_number(letters.decode()) - 1
         if top < len(rows) and _is_filled(rows, top, column):
             for row in filter(
                 None, rows[top + 1 : int(last)]

@@ -48,4 +48,5 @@ class BanditEnv(gymnasium.Env[Any, Any], ABC):
 
     def set_state(self, state: State) -> None:
         self.np_random.bit_generator.state = state["rng"]
-        self._observation, self._expected = state["observation"], state["expected"]
+        self._observation = state["observation"]
+        self._expected = state["expected"]

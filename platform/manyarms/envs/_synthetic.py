@@ -107,7 +107,8 @@ class WheelBanditEnv(BanditEnv):
 
     def draw(self) -> tuple[np.ndarray, np.ndarray]:
         area, turn = self.np_random.random(2)
-        radius, angle = math.sqrt(area), 2 * math.pi * turn
+        radius = math.sqrt(area)
+        angle = 2 * math.pi * turn
         expected = self._inside.copy()
         if radius > self._delta:
             expected[1 + int(4 * turn)] = self._high

@@ -20,7 +20,8 @@ class TableBanditEnv(BanditEnv):
     """
 
     def __init__(self, contexts: ArrayLike, labels: ArrayLike, *, shard: tuple[int, int] = (0, 1)) -> None:
-        self._contexts, self._labels = np.asarray(contexts, dtype=np.float64), np.asarray(labels)
+        self._contexts = np.asarray(contexts, dtype=np.float64)
+        self._labels = np.asarray(labels)
         if self._contexts.ndim != 2 or not self._contexts.size or not np.isfinite(self._contexts).all():
             raise ValueError("contexts must be a 2-D array of finite numbers.")
         whole = self._labels.dtype.kind in "iu" and self._labels.shape == (len(self._contexts),)
@@ -38,7 +39,9 @@ class TableBanditEnv(BanditEnv):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
-            self._shuffle_seed, self._position, self._order_of_pass = None, self._first, None
+            self._shuffle_seed = None
+            self._position = self._first
+            self._order_of_pass = None
         return super().reset(seed=seed, options=options)
 
     def draw(self) -> tuple[np.ndarray, np.ndarray]:
@@ -59,8 +62,6 @@ class TableBanditEnv(BanditEnv):
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
-        self._shuffle_seed, self._position, self._order_of_pass = (
-            state["shuffle_seed"],
-            state["position"],
-            None,
-        )
+        self._shuffle_seed = state["shuffle_seed"]
+        self._position = state["position"]
+        self._order_of_pass = None

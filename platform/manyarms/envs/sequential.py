@@ -40,7 +40,8 @@ class SequentialEnv:
         cls, name: str, folder: Path, options: dict[str, Any] | None = None, step_limit: int | None = None
     ) -> Self:
         """From the settings `env`, `env_options` and `max_episode_steps`, which replaces an ID's limit."""
-        reference, options = Reference("env", name, folder), dict(options or {})
+        reference = Reference("env", name, folder)
+        options = dict(options or {})
         _, colon, last = name.rpartition(":")
         if step_limit is not None and not (colon and last.isidentifier()):
             options["max_episode_steps"] = step_limit
@@ -49,7 +50,8 @@ class SequentialEnv:
     @classmethod
     def of(cls, name: str, build: Callable[[], Env], step_limit: int | None = None) -> Self:
         with seeded_globals(0), closing(build()) as env:
-            observations, actions = env.observation_space, env.action_space
+            observations = env.observation_space
+            actions = env.action_space
             if not isinstance(actions, spaces.Discrete) or actions.start:
                 kind = "continuous actions" if isinstance(actions, spaces.Box) else "actions"
                 raise SettingError(

@@ -10,14 +10,14 @@ def samples_within_budget(tune: TuneSettings, total: int, unit: str) -> int:
     """`total` is the length of a trial that runs to its end."""
     assert tune.budget is not None
     if tune.scheduler == "none":
-        least, most, samples = total, None, tune.budget // total
+        least = total
+        most = None
+        samples = tune.budget // total
     else:
         costs = _costs(tune)
-        least, most, samples = (
-            total + sum(costs),
-            total + sum(costs) * (total - 1) // tune.rungs,
-            costs[0] + 1,
-        )
+        least = total + sum(costs)
+        most = total + sum(costs) * (total - 1) // tune.rungs
+        samples = costs[0] + 1
     if tune.budget < least:
         raise SettingError("tune.budget", f"this search needs {least:,} {unit}s or more.")
     if most is not None and milestones(tune, total)[-2] >= total:

@@ -68,7 +68,8 @@ class Reference:
         return function(**given, **options)
 
     def _find(self) -> Callable[..., Any]:
-        module, name = self.import_module(), self.text.partition(":")[2]
+        module = self.import_module()
+        name = self.text.partition(":")[2]
         found = getattr(module, name, None)
         if not callable(found):
             names = [n for n, value in vars(module).items() if callable(value) and not n.startswith("_")]

@@ -169,7 +169,8 @@ def _at(value: Any, path: KeyPath) -> Any:
 def _as_tune_space(value: Any, path: KeyPath) -> Any:
     from ray import tune
 
-    kind, key = _kind(value), ".".join(path)
+    kind = _kind(value)
+    key = ".".join(path)
     if kind is None:
         if isinstance(value, dict) and list(value) == ["eval"]:  # Tune would run it as Python
             raise SettingError(key, "a mapping whose only key is eval cannot stand in a search.")

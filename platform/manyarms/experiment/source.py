@@ -60,14 +60,18 @@ class Source:
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Source":
         """With the values at these dotted keys replaced."""
-        values, places = copy.deepcopy(self.values), dict(self.places)
+        values = copy.deepcopy(self.values)
+        places = dict(self.places)
         for key, value in overrides.items():
-            block, path, rest = values, KeyPath(), key
+            block = values
+            path = KeyPath()
+            rest = key
             while rest not in block and "." in rest and not _takes_dotted_name(block, rest):
                 head, _, rest = rest.partition(".")
                 path += (head,)
                 if block.get(head) is None:
-                    block[head], places[path] = {}, f"--set {key}"
+                    block[head] = {}
+                    places[path] = f"--set {key}"
                 block = block[head]
                 if not isinstance(block, dict):
                     raise InputError(f"--set {key}: {'.'.join(path)} is one value and has no keys.")
@@ -103,7 +107,8 @@ class Source:
 
     def _explain(self, error: ErrorDetails, schema: type[BaseModel]) -> str:
         path = tuple(map(str, error["loc"]))
-        key, place = ".".join(path), self.place(path)
+        key = ".".join(path)
+        place = self.place(path)
         given = "empty" if error["input"] is None else _SHORT.repr(error["input"])
         match error["type"]:
             case "extra_forbidden" | "invalid_key":
@@ -122,7 +127,8 @@ class Source:
             case "value_error":
                 cause = error["ctx"]["error"]
                 if isinstance(cause, SettingError):
-                    path, cause = path + tuple(cause.key.split(".")), cause.problem
+                    path = path + tuple(cause.key.split("."))
+                    cause = cause.problem
                 return ": ".join(filter(None, (self.place(path), ".".join(path), str(cause))))
             case "model_type" | "dict_type":
                 return f"{place}: {key} is {given}; it must be a mapping, {{key: value, ...}}."

@@ -96,10 +96,8 @@ def _explaining_errors(text: str, origin: str) -> Iterator[None]:
             problem = "YAML does not allow a tab here; use spaces"
         elif ":\u00a0" in text:
             line = text[: text.index(":\u00a0")].count("\n") + 1
-            where, problem = (
-                f"{origin}, line {line}",
-                "a non-breaking space follows the colon; use a plain one",
-            )
+            where = f"{origin}, line {line}"
+            problem = "a non-breaking space follows the colon; use a plain one"
         elif "constructor for the tag" in problem:
             problem = f"the tag {problem.rpartition(' ')[2]} is not allowed; write plain values"
         elif "another document" in problem:

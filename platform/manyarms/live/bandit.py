@@ -73,12 +73,15 @@ class LiveBandit:
         default_reward: float | None = None,
         fsync: bool = False,
     ) -> None:
-        path, given = Path(path), _checked_settings(window, default_reward)
+        path = Path(path)
+        given = _checked_settings(window, default_reward)
         first = None if initial is None else _copy(initial)
         no_store = InputError(f"{path}: there is no store yet. Give the bandit that it starts with.")
         if first is None and not path.exists():
             raise no_store
-        self._lock, self._process, self._closed = threading.Lock(), os.getpid(), False
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+        self._closed = False
         with blaming_store(path):
             self._store = Store(path, fsync=fsync)
             try:
@@ -92,7 +95,8 @@ class LiveBandit:
                 self._store.close()
                 raise
         settings = self._store.settings()
-        self._window, self._default_reward = settings["window"], settings["default_reward"]
+        self._window = settings["window"]
+        self._default_reward = settings["default_reward"]
         self._next_id = self._reserved = settings["next_id"]
         self._settled = settings["settled"]  # every decision up to this id has its reward
         self._due = -math.inf  # no decision's window ends before this
@@ -100,7 +104,8 @@ class LiveBandit:
     def decide(self, x: Any, allowed: Any = None) -> Decision:
         """Choose an arm for one context, among `allowed` if that is given."""
         with self._lock:
-            now, bandit = self._catch_up(), self._bandit
+            now = self._catch_up()
+            bandit = self._bandit
             context = contexts.checked(x, named=bandit.encoding is not None)
             mask = allowed_mask(bandit, allowed)
             chances = bandit.probabilities(context, mask).tolist()
@@ -206,7 +211,8 @@ class LiveBandit:
 
     def _load(self) -> None:
         """Rebuild the bandit from the store: on opening, and if an exception came between log and memory."""
-        self._bandit, self._policy = self._store.snapshot(), self._store.latest("policies")
+        self._bandit = self._store.snapshot()
+        self._policy = self._store.latest("policies")
         self._key = hashlib.sha256(repr(self._bandit.regression.rng.bit_generator.state).encode()).digest()
         self._unsaved = 0
         for played, value in self._store.rewards_since_snapshot():
@@ -222,7 +228,8 @@ class LiveBandit:
     def _give_defaults(self, now: float) -> None:
         """Settle some of the decisions whose window has ended, oldest first."""
         unanswered: list[int] = []
-        settled, due = self._settled, now + self._window
+        settled = self._settled
+        due = now + self._window
         with self._store.decisions_after(settled) as decisions:
             for id, made, answered in decisions:
                 if made + self._window > now or len(unanswered) == _DEFAULTS_AT_ONCE:
@@ -237,7 +244,8 @@ class LiveBandit:
             for played in filter(None, map(self._store.played, unanswered)):
                 self._learn(played, self._default_reward)
             self._in_step = True
-        self._settled, self._due = settled, due
+        self._settled = settled
+        self._due = due
 
     def _new_id(self) -> int:
         """Ids are reserved on disk ahead of use, so that none is given twice even after a power cut."""

@@ -65,7 +65,8 @@ class StoreLog(Log):
                     "ON decision = id AND +sequence <= ? WHERE sequence IS NULL ORDER BY id LIMIT 1)",
                     (self.rewards,),
                 ).fetchone()
-        self.current_arms, self.vectors = bandit.arms, bandit.encoding is None
+        self.current_arms = bandit.arms
+        self.vectors = bandit.encoding is None
         self._own_fields = (
             bandit.encoding.fields if bandit.encoding else list(map(str, range(bandit.features)))
         )
@@ -153,9 +154,11 @@ def _arms_of(db: sqlite3.Connection, policy: int) -> list[Arm]:
 
 
 def _offered(rows: list[_Row], policies: dict[int, list[Arm]], places: dict[Arm, int]) -> np.ndarray:
-    offered, owners = np.zeros((len(rows), len(places)), bool), np.array([row.policy for row in rows])
+    offered = np.zeros((len(rows), len(places)), bool)
+    owners = np.array([row.policy for row in rows])
     for policy, arms in policies.items():
-        own, everything = np.flatnonzero(owners == policy), b"\xff" * -(-len(arms) // 8)
+        own = np.flatnonzero(owners == policy)
+        everything = b"\xff" * -(-len(arms) // 8)
         packed = np.frombuffer(b"".join(rows[index].allowed or everything for index in own), np.uint8)
         bits = np.unpackbits(packed.reshape(len(own), -1), axis=1, count=len(arms))
         offered[own[:, None], [places[arm] for arm in arms]] = bits

@@ -94,7 +94,8 @@ def _lines(axes: Axes, chart: Lines, values: np.ndarray) -> None:
 def _bands(axes: Axes, chart: Shares, values: np.ndarray) -> None:
     x = list(chart.x)
     if len(x) == 1:
-        x, values = [0, *x], values.repeat(2, axis=1)
+        x = [0, *x]
+        values = values.repeat(2, axis=1)
     handles = axes.stackplot(x, values, colors=_COLOURS, linewidth=0)
     axes.set(xlim=(x[0], x[-1]), ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

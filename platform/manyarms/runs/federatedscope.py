@@ -64,7 +64,8 @@ class _Loader(PlainLoader):
         try:
             dtype, content = node.value
             fields = {key.value: value.value for key, value in dtype.value}
-            code, order = fields["args"][0].value, fields["state"][1].value
+            code = fields["args"][0].value
+            order = fields["state"][1].value
             if not re.fullmatch(r"[<>|=][fiub][1248]", order + code):
                 raise ValueError
             return np.frombuffer(base64.b64decode(content.value), order + code).item()
@@ -93,10 +94,8 @@ def _shared(path: Path, policy: FedExPolicy) -> FedExPolicy:
         _numbers(path, "each entry of z", z)
         for z in (stored["z"] if isinstance(stored["z"], list) else [None])
     ]
-    store, traces = (
-        _numbers(path, "store", stored["store"]),
-        {name: _numbers(path, name, stored[name]) for name in _TRACES},
-    )
+    store = _numbers(path, "store", stored["store"])
+    traces = {name: _numbers(path, name, stored[name]) for name in _TRACES}
     _require_sizes(path, tuple(map(len, logits)), policy.space.sizes)
     if not all(np.isfinite(values).all() for values in (*logits, store)) or (store < 0).any():
         raise InputError(
@@ -112,7 +111,8 @@ def _shared(path: Path, policy: FedExPolicy) -> FedExPolicy:
     total = weight = 0.0
     for score in (traces["refine"] - traces["global"] if policy.diff else traces["refine"]).tolist():
         if math.isfinite(score):
-            total, weight = policy.gamma * total + score, policy.gamma * weight + 1
+            total = policy.gamma * total + score
+            weight = policy.gamma * weight + 1
     logits = [log_softmax(z) for z in logits]
     learnt = {"logits": logits, "accumulators": store.tolist(), "theta_sums": list(map(np.exp, logits))}
     history = {"baseline": [total, weight], "stopped": stored["stop"], "traces": traces}
@@ -122,7 +122,8 @@ def _shared(path: Path, policy: FedExPolicy) -> FedExPolicy:
 def _personalised(path: Path, space: Mapping[str, Any], options: dict[str, Any]) -> PFedExPolicy:
     codes, tensors = _read_tensors(path)
     state = PFedExPolicy(space, len(codes), **options).get_state()
-    network, sizes = state["network"], tuple(map(len, state["theta_sums"]))
+    network = state["network"]
+    sizes = tuple(map(len, state["theta_sums"]))
     heads = sum(bool(re.fullmatch(r"out\.\d+\.0\.weight", name)) for name in tensors)
     _require_sizes(path, tuple(len(tensors.get(f"out.{j}.0.weight", ())) for j in range(heads)), sizes)
     places: dict[str, tuple[str, str]] = {}

@@ -133,7 +133,8 @@ class RunFolder:
 
 def new_folder(name: str) -> Path:
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    path, attempts = Path("runs", stem), itertools.count(2)
+    path = Path("runs", stem)
+    attempts = itertools.count(2)
     path.parent.mkdir(exist_ok=True)
     while True:
         try:

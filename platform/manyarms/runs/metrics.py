@@ -52,7 +52,9 @@ class MetricsLog:
         from tensorboardX.event_file_writer import EventsWriter
 
         self._hash = hashlib.sha256(read_up_to(path, mark))
-        self._path, self._size, self._unit = path, mark.size, unit
+        self._path = path
+        self._size = mark.size
+        self._unit = unit
         with writing(path), ExitStack() as stack:
             self._file = stack.enter_context(path.open("ab"))
             self._file.truncate(mark.size)

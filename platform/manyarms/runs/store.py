@@ -33,7 +33,8 @@ def write_state(path: Path, kind: str, state: State) -> None:
             name = ".".join(map(str, place))
             while name in arrays:
                 name += "_"
-            arrays[name], places[name] = np.asarray(value, order="C"), place
+            arrays[name] = np.asarray(value, order="C")
+            places[name] = place
             return None
         if isinstance(value, dict) and all(isinstance(key, str) for key in value):
             return {key: without_arrays(item, [*place, key]) for key, item in value.items()}

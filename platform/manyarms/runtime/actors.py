@@ -39,7 +39,8 @@ class Pool(Generic[_T]):
             # The subclass gives the actors their name in Ray's dashboard and in `ps`.
             host = ray.remote(type(name, (_Host,), {})).options(**options)
             self._actors = [host.remote() for _ in range(size)]
-            shared, code = ray.put(build), ray.put(user_code())
+            shared = ray.put(build)
+            code = ray.put(user_code())
             self._starting = [
                 actor.build.remote(shared, index, code) for index, actor in enumerate(self._actors)
             ]
@@ -81,7 +82,8 @@ class Pool(Generic[_T]):
 
             for actor in self._actors:
                 ray.kill(actor)
-        self._actors, self._local = [], []
+        self._actors = []
+        self._local = []
 
     def _gather(self, calls: list[Any]) -> list[Any]:
         import ray

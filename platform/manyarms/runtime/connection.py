@@ -73,7 +73,8 @@ def _start(cpus: float) -> None:
 
     own_proxy = {name: os.environ.get(name, os.environ.get(name.swapcase(), "")) for name in _PROXY}
     # The variable reaches Ray's other processes; this one read it when it imported Ray.
-    clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    clustered = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER = False
     try:
         with environment(_PROXY | _LOOPBACK_ONLY):
             _init(

@@ -32,7 +32,9 @@ class WaitNotice:
 def require_room(resources: Resources) -> None:
     """Refuse a request that the cluster can never meet, and say what is missing."""
     nodes = possible_nodes()
-    bundle, cpus, gpus = _wanted(resources, nodes), _total(nodes, "CPU"), _total(nodes, "GPU")
+    bundle = _wanted(resources, nodes)
+    cpus = _total(nodes, "CPU")
+    gpus = _total(nodes, "GPU")
     if resources.workers and resources.device == "cuda" and not (gpus and "GPU" in bundle):
         cause = "gpus_per_worker is 0" if gpus else "Ray has no GPU"
         raise SettingError("device", f"it is cuda, but {cause}. Use cpu or auto.")
@@ -80,7 +82,8 @@ def _wanted(resources: Resources, nodes: list[Bundle]) -> Bundle:
     gpus_each = resources.gpus_each
     if gpus_each is None:
         # Only CPUs beside a GPU can serve a worker that has one.
-        gpus, with_gpu = _total(nodes, "GPU"), [node for node in nodes if node.get("GPU")]
+        gpus = _total(nodes, "GPU")
+        with_gpu = [node for node in nodes if node.get("GPU")]
         fits = _room({"CPU": resources.cpus_each}, with_gpu) >= resources.workers
         uses = (
             gpus

@@ -27,7 +27,8 @@ def showing_progress(name: str, unit: str, total: int, *, enabled: bool) -> Iter
     wrapping = TextColumn("{task.description}", markup=False, table_column=Column())
     after = (TimeElapsedColumn(), TimeRemainingColumn(), wrapping)
     bar = Progress(*columns, *after, console=console, disable=not (enabled and live))
-    task, printed = bar.add_task("", total=total), time.monotonic()
+    task = bar.add_task("", total=total)
+    printed = time.monotonic()
 
     def update(done: int, status: str = "") -> None:
         nonlocal printed

@@ -24,7 +24,8 @@ class Run:
         self, job: Job[Any], folder: RunFolder, on_checkpoint: Callable[[], None] | None = None
     ) -> None:
         self.job = job
-        self.folder, job.folder = folder, folder.path
+        self.folder = folder
+        job.folder = folder.path
         self._on_checkpoint = on_checkpoint
         self._saved = checked_checkpoint(folder, Checkpoint(job.settings.defining_values(), job.fingerprint))
         self._state = self._saved.state

@@ -30,7 +30,8 @@ class KnobSearcher(Searcher):
     def set_search_properties(
         self, metric: str | None, mode: str | None, config: dict[str, Any], **_: Any
     ) -> bool:
-        self._metric, self._mode = metric or self.metric, mode or self.mode
+        self._metric = metric or self.metric
+        self._mode = mode or self.mode
         _, domains, grids = parse_spec_vars(config)
         if grids or self.metric is None or self.mode not in ("min", "max"):
             raise ValueError("KnobSearcher needs a metric and a mode, and choice in place of grid_search.")
@@ -82,9 +83,11 @@ class KnobSearcher(Searcher):
 
 
 def _knob(name: str, domain: sample.Domain) -> Knob:
-    sampler, step = domain.get_sampler(), None
+    sampler = domain.get_sampler()
+    step = None
     if isinstance(sampler, sample.Quantized):
-        sampler, step = sampler.get_sampler(), sampler.q
+        step = sampler.q
+        sampler = sampler.get_sampler()
     log = isinstance(sampler, sample.LogUniform)
     if isinstance(domain, sample.Categorical):
         return Options(domain.categories)

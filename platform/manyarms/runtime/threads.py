@@ -10,7 +10,8 @@ def limited_threads(cpus: float) -> Iterator[None]:
     import torch
     from threadpoolctl import threadpool_limits
 
-    threads, before = math.ceil(cpus), torch.get_num_threads()
+    threads = math.ceil(cpus)
+    before = torch.get_num_threads()
     try:
         with threadpool_limits(threads):
             torch.set_num_threads(threads)

@@ -10,12 +10,14 @@ from manyarms import NeuralDictionary
 from manyarms_models.episodic._exact import nearest, nearest_on_device
 from tests.support import needs_cuda
 
-THRESHOLD, RATE = 1.5, 0.25
+THRESHOLD = 1.5
+RATE = 0.25
 
 
 class Model:
     def __init__(self, capacity, merge):
-        self.capacity, self.merge = capacity, merge
+        self.capacity = capacity
+        self.merge = merge
         self.entries = {}  # slot → [key, value, extra], the least recently used first
 
     def nearest(self, key, k):
@@ -54,7 +56,8 @@ def test_random_calls(capacity, width, merge):
             expected = list(map(model.add, keys, values, extras or [None] * len(keys)))
             assert memory.add(keys, values, extras).tolist() == expected
         elif call == "query" and model.entries:
-            k, touch = rng.integers(1, len(model.entries) + 1), rng.random() < 0.7
+            k = rng.integers(1, len(model.entries) + 1)
+            touch = rng.random() < 0.7
             found = memory.query(keys, k, touch=touch)
             for row, key in enumerate(keys):
                 distances, slots = zip(*model.nearest(key, k), strict=True)
@@ -95,7 +98,8 @@ def on_device(device):
 @pytest.mark.parametrize(("queries", "offset"), [(1, 0), (70, 0), (5, 3000)])
 def test_search_is_exact_across_blocks_and_far_from_the_origin(search, queries, offset):
     points = (offset + np.random.default_rng(0).normal(size=(17_000 + queries, 8))).astype(np.float32)
-    keys, asked = points[queries:], points[:queries]
+    keys = points[queries:]
+    asked = points[:queries]
     slots, squared = search(keys, asked, 20)
     for query, found, told in zip(asked, slots, squared, strict=True):
         truth = np.square(keys.astype(float) - query).sum(axis=1)

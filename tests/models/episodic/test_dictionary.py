@@ -34,7 +34,8 @@ def filled_set(sizes=(8, 5, 6), **options):
 def test_a_read_is_the_kernel_weighted_mean():
     memory = NeuralDictionary(5, 1)
     memory.add([[0], [2], [9]], [10, 20, 30])
-    near, far = 1 / (0.5**2 + 0.001), 1 / (1.5**2 + 0.001)
+    near = 1 / (0.5**2 + 0.001)
+    far = 1 / (1.5**2 + 0.001)
     assert memory.read([0.5], k=2).item() == pytest.approx((10 * near + 20 * far) / (near + far))
     assert memory.read([[0.5]], k=3, delta=1e9).tolist() == pytest.approx([20])
 
@@ -42,7 +43,8 @@ def test_a_read_is_the_kernel_weighted_mean():
 def test_results_take_the_form_of_the_query():
     memory = filled()
     slot = memory.add(np.ones(3), 7, {"seen": np.arange(2)})
-    one, batch = memory.query([1, 1, 1], 2), memory.query(torch.ones(4, 3, requires_grad=True), 2)
+    one = memory.query([1, 1, 1], 2)
+    batch = memory.query(torch.ones(4, 3, requires_grad=True), 2)
     assert (one.indices[0], one.values[0], one.extras) == (slot, 7, [{"seen": [0, 1]}, None])
     assert (type(one.keys), one.keys.shape) == (np.ndarray, (2, 3))
     assert (type(batch.keys), batch.keys.shape, batch.extras) == (torch.Tensor, (4, 2, 3), [one.extras] * 4)
@@ -60,7 +62,8 @@ def test_gradcheck_of_the_query_the_keys_and_the_values(device):
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_a_step_is_sgd_and_moved_keys_are_found_at_once(sparse, device):
-    ours, torchs = filled(device=device), filled(device=device)
+    ours = filled(device=device)
+    torchs = filled(device=device)
     for queries in normal(2, 2, 3, seed=1):
         ours.read(queries, k=3, sparse=sparse).sum().backward()
         torchs.read(queries, k=3).sum().backward()
@@ -105,7 +108,8 @@ def test_a_batch_evicts_a_different_entry_for_each_key():
 
 
 def test_a_lookup_without_touch_leaves_the_order_of_eviction():
-    memory, oldest = filled(), normal(12, 3)[:2]
+    memory = filled()
+    oldest = normal(12, 3)[:2]
     memory.query(oldest[0], k=1, touch=False)
     memory.read(oldest[0], k=1, touch=False)
     memory.read(oldest[1], k=1)
@@ -113,7 +117,8 @@ def test_a_lookup_without_touch_leaves_the_order_of_eviction():
 
 
 def test_neither_evicting_nor_searching_allocates_by_the_size_of_the_store():
-    memory, keys = filled(100_000, 2), normal(32, 2)
+    memory = filled(100_000, 2)
+    keys = normal(32, 2)
     memory.query(keys, k=5)
     tracemalloc.start()
     memory.add(keys, np.zeros(32))
@@ -151,7 +156,8 @@ def test_it_serves_in_inference_mode():
 
 def test_a_copy_is_independent():
     memory = filled()
-    before, other = memory.get_state(), copy.deepcopy(memory)
+    before = memory.get_state()
+    other = copy.deepcopy(memory)
     other.add(np.ones(3), 9)
     assert other.read(np.ones(3), k=1) == 9
     assert_equal(memory.get_state(), before)
@@ -175,7 +181,8 @@ def test_a_state_whose_order_points_outside_the_store_is_refused():
         NeuralDictionary.from_state(state)
 
 
-GOOD, NAN = np.ones((2, 3)), np.array([[1, 1, 1], [1, np.nan, 1]])
+GOOD = np.ones((2, 3))
+NAN = np.array([[1, 1, 1], [1, np.nan, 1]])
 
 
 @pytest.mark.parametrize(

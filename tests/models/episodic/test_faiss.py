@@ -11,14 +11,16 @@ from manyarms_models.episodic._exact import nearest
 
 pytest.importorskip("faiss")
 
-CAPACITY, WIDTH = 5000, 16
+CAPACITY = 5000
+WIDTH = 16
 
 
 class Drifting:
     """Clusters whose centres wander with every draw."""
 
     def __init__(self, spread=0.3, offset=0):
-        self.rng, self.spread = np.random.default_rng(0), spread
+        self.rng = np.random.default_rng(0)
+        self.spread = spread
         self.centres = offset + self.rng.normal(size=(30, WIDTH))
 
     def draw(self, count):
@@ -44,14 +46,16 @@ def test_recall_holds_through_heavy_eviction_and_drift(spread, offset, most_list
     for _ in range(28):
         memory.add(source.draw(500), np.zeros(500))
         queries = source.draw(40)
-        found, truth = memory.query(queries).indices, nearest(memory.keys.numpy(force=True), queries, 50)[0]
+        found = memory.query(queries).indices
+        truth = nearest(memory.keys.numpy(force=True), queries, 50)[0]
         assert (found[:, :, None] == truth[:, None]).any(axis=2).mean() >= 0.95
     assert memory.get_state()["lists"]["probes"] <= most_lists
 
 
 def test_a_key_that_was_added_or_moved_is_found_by_the_next_query():
     source = Drifting()
-    memory, elsewhere = filled(source), -3 * source.draw(16).reshape(2, 8, WIDTH)
+    memory = filled(source)
+    elsewhere = -3 * source.draw(16).reshape(2, 8, WIDTH)
 
     def found(slots):
         return memory.query(memory.keys[slots], k=1).indices.ravel().tolist() == list(slots)
@@ -93,8 +97,10 @@ def test_its_own_writes_build_no_new_index():
 
 
 def test_a_few_huge_keys_leave_the_others_their_precision():
-    source, memory = Drifting(), NeuralDictionary(CAPACITY, WIDTH, index="faiss")
-    keys, queries = source.draw(CAPACITY), source.draw(20)
+    source = Drifting()
+    memory = NeuralDictionary(CAPACITY, WIDTH, index="faiss")
+    keys = source.draw(CAPACITY)
+    queries = source.draw(20)
     keys[::500] = 1e10
     memory.add(keys, np.zeros(CAPACITY))
     found = memory.query(queries)
@@ -108,7 +114,8 @@ def test_more_neighbours_than_the_scanned_lists_hold():
 
 
 def test_a_growing_store_with_tied_keys_goes_on_identically_after_loading():
-    source, memory = Drifting(), NeuralDictionary(CAPACITY, WIDTH, index="faiss")
+    source = Drifting()
+    memory = NeuralDictionary(CAPACITY, WIDTH, index="faiss")
     batches = [source.draw(700).round() for _ in range(14)]
     for keys in batches[:8]:
         memory.add(keys, np.zeros(700))

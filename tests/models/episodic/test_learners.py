@@ -102,7 +102,8 @@ def test_memories_that_do_not_learn_are_not_written_by_a_gradient_step(monkeypat
 @pytest.mark.parametrize("rate", [{"lr": 0.01}, {"memory_lr": 0.3}])
 def test_gradients_lower_the_error_on_the_replay(rate):
     places = np.random.default_rng(0).normal(size=(100, 2))
-    nec, errors = learner(capacity=12, neighbours=5, warmup=100, **rate), []
+    nec = learner(capacity=12, neighbours=5, warmup=100, **rate)
+    errors = []
     for place in places:
         nec.observe(step(place, place[0], terminated=True))
     for updates in (0, 40):
@@ -123,7 +124,8 @@ def test_acting_leaves_the_order_of_eviction_and_exploring_uses_it():
     nec = learner(actions=3)
     for place, action in enumerate([0, 0, 1, 1]):
         nec.observe(step(place, -action - 1, action=action, terminated=True))
-    before, generator = nec.policy.get_state(), torch.get_rng_state()
+    before = nec.policy.get_state()
+    generator = torch.get_rng_state()
     assert (nec.policy.act([0, 0]), nec.policy.q_values([0, 0]).tolist()) == (0, [-1, -2, -np.inf])
     assert_equal(EpisodicPolicy.from_state(before).get_state(), nec.policy.get_state())
     assert nec.explore(np.zeros(2, np.float32)) == 0
@@ -133,21 +135,26 @@ def test_acting_leaves_the_order_of_eviction_and_exploring_uses_it():
 
 def test_the_bandits_choices_follow_its_formula():
     rng = np.random.default_rng(0)
-    x, arms, rewards = rng.normal(size=(80, 2)), rng.integers(3, size=80), rng.random(80)
+    x = rng.normal(size=(80, 2))
+    arms = rng.integers(3, size=80)
+    rewards = rng.random(80)
     bandit = EpisodicBandit(3, 2, alpha=0.7, ridge=0.3, neighbours=9)
     bandit.learn(x, arms, rewards)
-    asked, expected = rng.normal(size=(300, 2)), []
+    asked = rng.normal(size=(300, 2))
+    expected = []
     for context in asked:
         squared = np.square(x - context).sum(axis=1)
         reach = np.sort(squared)[8]
         weights = np.exp(-8 * squared / reach) * (squared <= reach)
-        pulls, sums = np.bincount(arms, weights) + 0.3, np.bincount(arms, weights * rewards)
+        pulls = np.bincount(arms, weights) + 0.3
+        sums = np.bincount(arms, weights * rewards)
         expected.append(np.argmax(sums / pulls + 0.7 * reach / x.var(axis=0).sum() / np.sqrt(pulls)))
     assert_array_equal(bandit.choose(asked), expected)
 
 
 def test_a_context_that_always_repeats_gathers_all_its_evidence():
-    rng, bandit = np.random.default_rng(0), EpisodicBandit(["a", "b", "c"], {}, alpha=2, neighbours=2, seed=0)
+    rng = np.random.default_rng(0)
+    bandit = EpisodicBandit(["a", "b", "c"], {}, alpha=2, neighbours=2, seed=0)
     chosen = []
     for _ in range(500):
         chosen.append(bandit.choose({}))

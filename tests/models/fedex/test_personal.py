@@ -22,9 +22,12 @@ def play(policy, loss_of, rounds, clients=8):
 
 
 def test_it_follows_torchs_spectral_norm_and_adam():
-    policy, rng = PFedExPolicy(SPACE, 5, lr=0.05, first_baseline="zero"), np.random.default_rng(0)
+    policy = PFedExPolicy(SPACE, 5, lr=0.05, first_baseline="zero")
+    rng = np.random.default_rng(0)
     state = policy.get_state()
-    network, codes, baseline = reference_network(state).eval(), torch.tensor(state["codes"]), 0.0
+    network = reference_network(state).eval()
+    codes = torch.tensor(state["codes"])
+    baseline = 0.0
     adam = torch.optim.Adam(network.parameters(), lr=0.05, weight_decay=1e-5)
     for _ in range(15):
         thetas = network(codes)
@@ -34,7 +37,9 @@ def test_it_follows_torchs_spectral_norm_and_adam():
         entropy = sum(torch.special.entr(theta).sum(dim=1) for theta in thetas).mean()
         assert policy.entropy == pytest.approx(entropy.item())
 
-        clients, after, counts = [4, 0, 2], rng.random(3), rng.integers(1, 9, 3)
+        clients = [4, 0, 2]
+        after = rng.random(3)
+        counts = rng.integers(1, 9, 3)
         arms = np.array([policy.sample(client).arms for client in clients])
         policy.update(arms, [1.0] * 3, after, counts, clients=clients)
         factor = torch.tensor(counts / counts.sum() * (after - baseline))

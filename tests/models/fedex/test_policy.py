@@ -13,7 +13,8 @@ from tests.support import FIXTURES
 VECTORS = json.loads((FIXTURES / "fedex" / "vectors.json").read_text())
 SPACE = {"lr": [0.01, 0.1, 1.0], "epochs": [1, 2]}
 THREE = {"lr": [1, 2, 3]}
-NAN, INF = float("nan"), float("inf")
+NAN = float("nan")
+INF = float("inf")
 
 
 @pytest.mark.parametrize("case", VECTORS["cases"], ids=lambda case: case["name"])
@@ -109,7 +110,8 @@ def test_a_round_that_says_nothing_takes_no_step(sched, feedback):
 
 
 def test_the_first_round_does_not_punish_what_it_tried():
-    by_round, by_zero = FedExPolicy(THREE), FedExPolicy(THREE, first_baseline="zero")
+    by_round = FedExPolicy(THREE)
+    by_zero = FedExPolicy(THREE, first_baseline="zero")
     for policy in (by_round, by_zero):
         policy.update([[0], [1]], [2, 2], [1.0, 1.5], [1, 1])
     assert (by_round.best_config, by_zero.best_config) == ({"lr": 1}, {"lr": 3})
@@ -126,7 +128,8 @@ def test_draws_follow_theta_and_carry_their_probability():
 
 def test_draws_are_keyed_by_seed_round_and_client():
     space = {"x": list(range(1000))}
-    policy, twin = FedExPolicy(space, seed=1), FedExPolicy(space, seed=1)
+    policy = FedExPolicy(space, seed=1)
+    twin = FedExPolicy(space, seed=1)
     forwards = [policy.sample(client) for client in range(5)]
     twin.sample()
     assert [twin.sample(client) for client in reversed(range(5))][::-1] == forwards

@@ -148,8 +148,10 @@ def test_any_position_gives_a_value_of_the_range_that_maps_back(low, span, step,
 def test_the_surrogates_gradient_is_that_of_its_log_posterior():
     from manyarms_models.knobs._surrogate import _SPREAD, _distances, _kernel
 
-    space, rng = KnobSpace(KNOBS), np.random.default_rng(0)
-    surrogate, scores = Surrogate(space), rng.normal(size=15)
+    space = KnobSpace(KNOBS)
+    rng = np.random.default_rng(0)
+    surrogate = Surrogate(space)
+    scores = rng.normal(size=15)
     features = surrogate._encode(space.random(15, rng))
 
     def log_posterior(parameters):
@@ -200,7 +202,8 @@ def test_the_environment_has_none_of_a_tunes_faults():
     env = KnobEnv(knobs, lambda config: config["wide"] + 5.0 if config["wide"] != 1 else None)
     steps = [env.step(np.minimum(level, env.action_space.nvec - 1)) for level in range(31, -1, -1)]
     assert all(env.observation_space.contains(observation) for observation, *_ in steps)
-    first, last = steps[0][4]["config"], steps[-1][4]["config"]
+    first = steps[0][4]["config"]
+    last = steps[-1][4]["config"]
     assert (first, last["rate"]) == ({"one": "x", "wide": 10**6, "rate": 0.75, "huge": 2**40}, 0.25)
     assert sum(info["config"]["wide"] < 1000 for *_, info in steps) >= 14
     rewards = [reward for _, reward, *_ in steps]
@@ -218,9 +221,11 @@ def test_a_condition_does_not_hold_for_an_option_that_is_no_number():
 
 def test_ppo_learns_on_one_thread_and_gives_the_rest_back(monkeypatch):
     module = pytest.importorskip("manyarms_models.rllib._knobs")
-    threads, seen = module.torch.get_num_threads, []
+    threads = module.torch.get_num_threads
+    seen = []
     monkeypatch.setattr(module._Learner, "learn", lambda *_, **__: seen.append(threads()))
-    before, tuner = threads(), KnobTuner({"x": [1, 2, 3]}, engine="ppo", random_starts=0)
+    before = threads()
+    tuner = KnobTuner({"x": [1, 2, 3]}, engine="ppo", random_starts=0)
     for value in range(3):
         tuner.tell(tuner.ask(), value)
     assert (set(seen), threads()) == ({1}, before)

@@ -12,7 +12,8 @@ from manyarms import DiscreteBandit, ParametricBandit
 from manyarms_models.linear import KINDS, cross_features
 from tests.support import needs_cuda
 
-NAN, INF = float("nan"), float("inf")
+NAN = float("nan")
+INF = float("inf")
 
 
 def upper_bounds(x, precision, moment, alpha):
@@ -25,10 +26,12 @@ def upper_bounds(x, precision, moment, alpha):
 def test_discrete_choices_are_the_textbook_ones(kind, alpha, device):
     rng = np.random.default_rng(0)
     bandit = DiscreteBandit(4, 5, kind=kind, alpha=0.7, ridge=2.0, seed=0, device=device)
-    precisions, moments = np.stack([2 * np.eye(5)] * 4), np.zeros((4, 5))
+    precisions = np.stack([2 * np.eye(5)] * 4)
+    moments = np.zeros((4, 5))
     for x in rng.normal(size=(200, 5)):
         scores = np.array([upper_bounds(x, *arm, alpha) for arm in zip(precisions, moments, strict=True)])
-        arm, reward = bandit.choose(x), rng.normal()
+        arm = bandit.choose(x)
+        reward = rng.normal()
         assert scores[[arm, *bandit.choose(x[None].repeat(2, 0))]] == pytest.approx(scores.max())
         bandit.learn(x, arm, reward)
         precisions[arm] += np.outer(x, x)
@@ -39,9 +42,11 @@ def test_discrete_choices_are_the_textbook_ones(kind, alpha, device):
 def test_parametric_ucb_has_a_bonus_of_exactly_alpha_sigma(device):
     rng = np.random.default_rng(0)
     bandit = ParametricBandit(4, alpha=2.0, device=device)
-    precision, moment = np.eye(4), np.zeros(4)
+    precision = np.eye(4)
+    moment = np.zeros(4)
     for items in rng.normal(size=(150, 9, 4)):
-        row, reward = bandit.choose(items), rng.normal()
+        row = bandit.choose(items)
+        reward = rng.normal()
         assert row == upper_bounds(items, precision, moment, 2.0).argmax() == bandit.choose(items[None])[0]
         bandit.learn(items[row], reward)
         precision += np.outer(items[row], items[row])
@@ -52,10 +57,8 @@ def test_parametric_ucb_has_a_bonus_of_exactly_alpha_sigma(device):
 @pytest.mark.parametrize("gap", [1e-10, 1e-6, 1.0])
 def test_a_large_batch_gets_the_float64_winner_however_narrow_its_lead(scale, gap):
     rng = np.random.default_rng(0)
-    bandit, x = (
-        DiscreteBandit(6, 9, ridge=min(1e50, max(1e-50, scale**2 / 100))),
-        scale * rng.normal(size=(40, 9)),
-    )
+    bandit = DiscreteBandit(6, 9, ridge=min(1e50, max(1e-50, scale**2 / 100)))
+    x = scale * rng.normal(size=(40, 9))
     for arm in range(6):
         bandit.learn(x * (1 + gap * rng.normal(size=x.shape)), [arm] * 40, np.zeros(40))
     probes = scale * rng.normal(size=(300, 9))
@@ -85,7 +88,8 @@ def test_a_new_bandit_favours_no_arm(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_all_but_random_learn_in_batches(kind):
     rng = np.random.default_rng(0)
-    theta, bandit = rng.normal(size=(6, 5)), DiscreteBandit(5, 6, kind=kind, seed=0)
+    theta = rng.normal(size=(6, 5))
+    bandit = DiscreteBandit(5, 6, kind=kind, seed=0)
     for x in rng.normal(size=(20, 100, 6)):
         arms = bandit.choose(x)
         bandit.learn(x, arms, (x @ theta)[np.arange(100), arms])
@@ -203,9 +207,12 @@ print(DiscreteBandit(["only"], 2).choose([1.0, 2.0]), FedExPolicy({"lr": [0.1]})
 @pytest.mark.parametrize("alpha", [0.0, 0.25, 30.0])
 @pytest.mark.parametrize("features", [1, 2, 7, 16])
 def test_the_chosen_candidate_has_the_highest_bound_of_all(features, alpha):
-    rng, bandit = np.random.default_rng(features), ParametricBandit(features, alpha=alpha, ridge=0.1, seed=0)
-    scales, hidden = 10 ** rng.uniform(-1, 1, features), rng.normal(size=features)
-    gram, moment = 0.1 * np.eye(features), np.zeros(features)
+    rng = np.random.default_rng(features)
+    bandit = ParametricBandit(features, alpha=alpha, ridge=0.1, seed=0)
+    scales = 10 ** rng.uniform(-1, 1, features)
+    hidden = rng.normal(size=features)
+    gram = 0.1 * np.eye(features)
+    moment = np.zeros(features)
     for _ in range(200):
         items = rng.normal(size=(30, features)) * scales
         inverse = np.linalg.inv(gram)
@@ -213,5 +220,6 @@ def test_the_chosen_candidate_has_the_highest_bound_of_all(features, alpha):
         x = items[row := bandit.choose(items)]
         assert bounds[row] == pytest.approx(bounds.max(), rel=1e-8)
         bandit.learn(x, reward := x @ hidden + rng.normal())
-        gram, moment = gram + np.outer(x, x), moment + reward * x
+        gram = gram + np.outer(x, x)
+        moment = moment + reward * x
     assert {bandit.choose(items[[row, row]]) for _ in range(40)} == {0, 1}

@@ -43,7 +43,8 @@ def assert_frequencies(chosen, options, chances, slack=0.0):
 @pytest.mark.parametrize("epsilon", [0, 0.3])
 @pytest.mark.parametrize("kind", KINDS)
 def test_probabilities_are_the_frequencies_of_choices_and_of_first_ranks(kind, epsilon, allowed):
-    bandit, x = trained(kind=kind, epsilon=epsilon), np.array([0.5, -1.0, 0.25])
+    bandit = trained(kind=kind, epsilon=epsilon)
+    x = np.array([0.5, -1.0, 0.25])
     before = bandit.get_state()
     chances = bandit.probabilities(x, allowed)
     assert_equal(bandit.get_state(), before)
@@ -68,7 +69,8 @@ def test_parametric_probabilities_are_the_frequencies_of_choices(kind, allowed):
 
 @given(st.lists(st.tuples(st.floats(-2, 2), st.floats(-6, 1)), min_size=2, max_size=2))
 def test_two_thompson_arms_match_the_closed_form_however_unequal_their_deviations(arms):
-    means, deviations = np.array(arms).T[0].copy(), 10 ** np.array(arms).T[1]
+    means = np.array(arms).T[0].copy()
+    deviations = 10 ** np.array(arms).T[1]
     expected = norm.cdf((means[0] - means[1]) / np.hypot(*deviations))
     assert normal_chances(means[None], deviations[None])[0, 0] == pytest.approx(expected, abs=1e-9)
 
@@ -76,7 +78,8 @@ def test_two_thompson_arms_match_the_closed_form_however_unequal_their_deviation
 @pytest.mark.parametrize("arms", [5, 200])
 def test_many_thompson_arms_match_adaptive_quadrature(arms):
     rng = np.random.default_rng(0)
-    means, deviations = rng.normal(0, 0.2, arms), rng.uniform(0.2, 1, arms)
+    means = rng.normal(0, 0.2, arms)
+    deviations = rng.uniform(0.2, 1, arms)
     best = deviations.argmax()
 
     def density(z):
@@ -98,7 +101,8 @@ def test_thompson_scores_that_do_not_vary():
 
 
 def test_a_ranking_follows_the_upper_bounds():
-    bandit, x = DiscreteBandit(ARMS, 3, alpha=0.5), rows(30, seed=1)[0]
+    bandit = DiscreteBandit(ARMS, 3, alpha=0.5)
+    x = rows(30, seed=1)[0]
     bandit.learn(*rows(60))
     expected = np.array(ARMS)[(bandit.regression(x) + bandit.regression.get_ucbs(x)).argsort(descending=True)]
     assert_equal(bandit.rank(x, 3), expected[:, :3])
@@ -115,7 +119,8 @@ def test_a_mask_allows_other_arms_in_each_row():
 @pytest.mark.parametrize("forgetting", [1.0, 0.9])
 @pytest.mark.parametrize("features", [1, 4, 7])
 def test_weights_and_forgetting_give_weighted_least_squares(features, forgetting, on_torch):
-    (x, arms, rewards), weights = rows(40, features=features), np.arange(40) % 4 * 0.75
+    (x, arms, rewards) = rows(40, features=features)
+    weights = np.arange(40) % 4 * 0.75
     bandit = DiscreteBandit(ARMS, features, ridge=2.0, forgetting=forgetting)
     regression = bandit.regression
     if on_torch:
@@ -131,7 +136,8 @@ def test_weights_and_forgetting_give_weighted_least_squares(features, forgetting
 
 
 def test_a_parametric_weight_of_two_is_the_row_twice():
-    weighted, repeated = ParametricBandit(2), ParametricBandit(2)
+    weighted = ParametricBandit(2)
+    repeated = ParametricBandit(2)
     weighted.learn([1, 2], 0.5, weight=2)
     repeated.learn([[1, 2], [1, 2]], [0.5, 0.5])
     assert_allclose(weighted.regression.theta, repeated.regression.theta)
@@ -139,7 +145,8 @@ def test_a_parametric_weight_of_two_is_the_row_twice():
 
 def test_forgetting_survives_large_collinear_features():
     base = np.random.default_rng(0).uniform(1, 2, 100)
-    x, bandit = 1e9 * np.outer(base, np.arange(1, 9)), ParametricBandit(8, forgetting=0.95)
+    x = 1e9 * np.outer(base, np.arange(1, 9))
+    bandit = ParametricBandit(8, forgetting=0.95)
     for row, reward in zip(x, base, strict=True):
         bandit.learn(row, reward)
     assert_allclose(bandit.regression(x), base, rtol=1e-3)
@@ -147,7 +154,8 @@ def test_forgetting_survives_large_collinear_features():
 
 def test_forgetting_follows_a_drift_that_defeats_the_plain_learner():
     def reward_after_the_change(forgetting):
-        rng, earned = np.random.default_rng(0), []
+        rng = np.random.default_rng(0)
+        earned = []
         bandit = DiscreteBandit(2, 2, alpha=1.0, forgetting=forgetting, seed=0)
         for step in range(4000):
             taste = rng.choice([-1.0, 1.0])
@@ -194,7 +202,8 @@ def test_a_state_from_before_these_options_loads():
 
 
 def test_merged_bandits_are_one_that_saw_everything():
-    first, second = DiscreteBandit(["a", "b"], 3, ridge=2), DiscreteBandit(["c", "a"], 3, ridge=5)
+    first = DiscreteBandit(["a", "b"], 3, ridge=2)
+    second = DiscreteBandit(["c", "a"], 3, ridge=5)
     whole = DiscreteBandit(["a", "b", "c"], 3, ridge=2)
     for seed, part in enumerate((first, second)):
         for bandit in (part, whole):
@@ -208,7 +217,9 @@ def test_merged_bandits_are_one_that_saw_everything():
 
 
 def test_parametric_bandits_merge():
-    (x, _, rewards), first, second = rows(30), ParametricBandit(3), ParametricBandit(3)
+    (x, _, rewards) = rows(30)
+    first = ParametricBandit(3)
+    second = ParametricBandit(3)
     first.learn(x[:10], rewards[:10])
     second.learn(x[10:], rewards[10:])
     first.merge(second)
@@ -267,7 +278,8 @@ def test_new_arms_tie_in_a_batch_too(arms, features):
 
 
 def test_flags_by_name_are_followed_and_a_mask_of_numbers_is_refused():
-    bandit, flags = DiscreteBandit([*"abc"], 1), {"c": True, "b": False, "a": False}
+    bandit = DiscreteBandit([*"abc"], 1)
+    flags = {"c": True, "b": False, "a": False}
     for allowed in (flags, pd.Series(flags)):
         assert bandit.probabilities([1], allowed).tolist() == [0, 0, 1]
     with pytest.raises(ValueError, match="mask of 0s and 1s"):

@@ -31,7 +31,8 @@ CONTEXTS = [
     ],
 )
 def test_every_form_of_examples_and_of_contexts_gives_the_same_features(examples):
-    encoding, (contexts, expected) = Encoding.of(examples), zip(*CONTEXTS, strict=True)
+    encoding = Encoding.of(examples)
+    (contexts, expected) = zip(*CONTEXTS, strict=True)
     assert_equal([encoding.encode(context) for context in contexts], np.array(expected))
     assert_equal(encoding.encode(list(contexts)), expected)
     frame = pd.DataFrame(list(contexts), index=[5] * len(contexts))
@@ -48,7 +49,8 @@ def test_codes_are_one_category_as_text_whole_numbers_or_floats():
 
 
 def test_a_survey_in_pieces_finds_the_mean_and_deviation_of_the_whole():
-    values, survey = 1e9 + np.arange(100.0) ** 2, FieldSurvey()
+    values = 1e9 + np.arange(100.0) ** 2
+    survey = FieldSurvey()
     for piece in np.split(values, [1, 1, 30]):
         survey.add("x", pd.Series(piece))
         survey.add("constant", pd.Series(np.full(len(piece), 0.1)))

@@ -33,7 +33,9 @@ BACKENDS = [
 )
 def test_it_is_the_closed_form_ridge_solution(backend, features, arms, rows, ridge):
     rng = np.random.default_rng(rows)
-    x, y, played = rng.normal(size=(rows, features)), rng.normal(size=rows), rng.integers(arms, size=rows)
+    x = rng.normal(size=(rows, features))
+    y = rng.normal(size=rows)
+    played = rng.integers(arms, size=rows)
     regression = backend(OnlineLinearRegression(features, 0.3, ridge, arms=arms))
     regression.posterior.learn_row(x[0], y[0], played[0])
     regression.partial_fit(x[1:], y[1:], played[1:])
@@ -64,8 +66,11 @@ def test_a_large_batch_scores_as_its_rows_do():
 
 def test_grouping_rows_into_batches_changes_no_bit():
     rng = np.random.default_rng(0)
-    x, y, arms = 1e3 * rng.normal(size=(90, 5)), rng.normal(size=90), rng.integers(3, size=90)
-    batched, single = OnlineLinearRegression(5, arms=3), OnlineLinearRegression(5, arms=3)
+    x = 1e3 * rng.normal(size=(90, 5))
+    y = rng.normal(size=90)
+    arms = rng.integers(3, size=90)
+    batched = OnlineLinearRegression(5, arms=3)
+    single = OnlineLinearRegression(5, arms=3)
     batched.partial_fit(x, y, arms)
     for row in zip(x, y, arms, strict=True):
         single.partial_fit(*row)
@@ -126,7 +131,9 @@ def test_each_row_gets_its_own_draw_and_its_candidates_share_it():
 
 def test_copies_that_learn_apart_merge_into_one_learner():
     rng = np.random.default_rng(0)
-    x, y, arms = rng.normal(size=(120, 4)), rng.normal(size=120), rng.integers(3, size=120)
+    x = rng.normal(size=(120, 4))
+    y = rng.normal(size=120)
+    arms = rng.integers(3, size=120)
     merged, alone = (OnlineLinearRegression(4, lambda_=2.0, arms=3) for _ in range(2))
     merged.partial_fit(x[:30], y[:30], arms[:30])
     copies = [copy.deepcopy(merged) for _ in range(3)]

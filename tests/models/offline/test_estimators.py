@@ -28,7 +28,9 @@ def test_pieces_add_up_to_the_textbook_formulas_and_intervals(cuts, clip):
     total = sum((evidence(*piece, clip) for piece in np.split(columns, sorted(cuts), axis=1)), Evidence())
     raw, r, target, logged = columns
     w = np.minimum(raw, clip or np.inf)
-    size, snips, robust = w.sum() ** 2 / (w**2).sum(), w @ r / w.sum(), target + w * (r - logged)
+    size = w.sum() ** 2 / (w**2).sum()
+    snips = w @ r / w.sum()
+    robust = target + w * (r - logged)
     expected = {
         "ips": (w * r, size),
         "snips": (snips + w * (r - snips) / w.mean(), size),
@@ -39,7 +41,8 @@ def test_pieces_add_up_to_the_textbook_formulas_and_intervals(cuts, clip):
     assert total.effective_sample_size == pytest.approx(size)
     assert total.mean("clipped") == pytest.approx((raw > w).mean())
     for name, (terms, sample) in expected.items():
-        quantile, skew = stats.t.ppf(0.95, sample - 1), stats.skew(terms) / 10
+        quantile = stats.t.ppf(0.95, sample - 1)
+        skew = stats.skew(terms) / 10
         hall = np.polynomial.Polynomial([skew / 6, 1, skew / 3, skew**2 / 27])
         skewed = [optimize.brentq(hall - end, -50, 50) for end in (quantile, -quantile)]
         reaches = np.array([0, max(quantile, skewed[0]), min(-quantile, skewed[1])])
@@ -47,9 +50,12 @@ def test_pieces_add_up_to_the_textbook_formulas_and_intervals(cuts, clip):
 
 
 def test_intervals_hold_when_a_few_rows_carry_the_reward():
-    rng, ours, normal = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    ours = []
+    normal = []
     for _ in range(1000):
-        weights, rewards = 10.0 * (rng.random(1000) < 0.1), 1.0 * (rng.random(1000) < 0.04)
+        weights = 10.0 * (rng.random(1000) < 0.1)
+        rewards = 1.0 * (rng.random(1000) < 0.04)
         value, low, high = evidence(weights, rewards, *np.zeros((2, 1000))).estimate("ips", 0.95)
         ours.append(low <= 0.04 <= high)
         normal.append(abs(value - 0.04) <= 1.96 * np.std(weights * rewards) / np.sqrt(1000))
@@ -57,7 +63,8 @@ def test_intervals_hold_when_a_few_rows_carry_the_reward():
 
 
 def test_what_the_rows_cannot_give_is_nan():
-    unmatched, single = evidence(np.zeros(5), *np.ones((3, 5))), evidence(*np.ones((4, 1)))
+    unmatched = evidence(np.zeros(5), *np.ones((3, 5)))
+    single = evidence(*np.ones((4, 1)))
     assert unmatched.effective_sample_size == unmatched.effective_rewards == 0
     assert math.isnan(unmatched.estimate("snips", 0.95).value)
     assert_allclose(unmatched.estimate("ips", 0.95), [0, np.nan, np.nan])
@@ -68,7 +75,9 @@ def test_what_the_rows_cannot_give_is_nan():
 def test_each_fold_is_predicted_by_a_ridge_regression_on_the_others():
     rng = np.random.default_rng(0)
     x = np.column_stack([rng.normal(size=(90, 2)), np.ones(90)])
-    folds, arms, rewards = rng.integers(3, size=90), rng.integers(2, size=90), 5 + rng.normal(size=90)
+    folds = rng.integers(3, size=90)
+    arms = rng.integers(2, size=90)
+    rewards = 5 + rng.normal(size=90)
     sums = RewardSums(3, 3, 3)  # the last arm has no rows
     for rows in np.split(np.arange(90), [40]):
         sums.add(x[rows], folds[rows], arms[rows], rewards[rows])
@@ -79,7 +88,8 @@ def test_each_fold_is_predicted_by_a_ridge_regression_on_the_others():
             rows = (folds != fold) & (arms == arm)
             ridge = Ridge(fit_intercept=False).fit(x[rows], rewards[rows] - mean)
             expected[folds == fold, arm] += ridge.predict(x[folds == fold])
-    model, chances = sums.fit(), rng.dirichlet(np.ones(3), 90)
+    model = sums.fit()
+    chances = rng.dirichlet(np.ones(3), 90)
     assert_allclose(model.predict(x, folds, arms), expected[np.arange(90), arms])
     assert_allclose(model.expect(x, folds, chances), (chances * expected).sum(axis=1))
     assert_allclose(model.expect(x, folds, chances[0]), expected @ chances[0])

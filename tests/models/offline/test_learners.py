@@ -47,10 +47,12 @@ def linear(state, prefix, x):
 
 @pytest.mark.parametrize("kind", [DiscreteCQL, DiscreteBCQ])
 def test_the_losses_are_those_of_the_papers(kind):
-    batch, rows = random_batch(), np.arange(50)
+    batch = random_batch()
+    rows = np.arange(50)
     own = {"alpha": 0.7} if kind is DiscreteCQL else {"threshold": 0.6}
     learner = trained(kind(4, 3, hidden=[], lr=0.1, gamma=0.9, reward_scale=2, seed=0, **own), batch, 3)
-    networks, target = learner.state_dict()["networks"], learner.state_dict()["target"]
+    networks = learner.state_dict()["networks"]
+    target = learner.state_dict()["target"]
     q, next_q = (linear(networks, "q.", x) for x in (batch.observations, batch.next_observations))
     if kind is DiscreteCQL:
         extra = 0.7 * -log_softmax(q, axis=1)[rows, batch.actions].mean()
@@ -94,8 +96,10 @@ def test_standardised_observations_may_have_any_units():
 
 @pytest.mark.parametrize("kind", LEARNERS)
 def test_a_stored_learner_goes_on_exactly_and_a_saved_policy_acts_the_same(kind):
-    batch, sync = random_batch(), {} if kind is BehaviourCloning else {"target_sync": 4}
-    first, second = trained(kind(4, batch.observations, seed=1, **sync), batch, 6), kind(4, 3, seed=2, **sync)
+    batch = random_batch()
+    sync = {} if kind is BehaviourCloning else {"target_sync": 4}
+    first = trained(kind(4, batch.observations, seed=1, **sync), batch, 6)
+    second = kind(4, 3, seed=2, **sync)
     Trainee.of(second).set_state(Trainee.of(first).get_state())
     policy = first.policy()
     before = policy.act(batch.observations).tolist()
@@ -170,7 +174,8 @@ def test_fitted_q_evaluation_finds_the_values_of_policies_that_did_not_make_the_
 
 
 def test_fitted_q_evaluation_looks_past_a_time_out_but_not_a_terminal():
-    ends, ones = np.arange(100) % 2 == 1, np.ones((100, 1), np.float32)
+    ends = np.arange(100) % 2 == 1
+    ones = np.ones((100, 1), np.float32)
     log = Transitions(ones, np.zeros(100, int), -ones[:, 0], ones, np.zeros(100, bool), ends)
     assert fitted(log).values(Always(0)) == pytest.approx(-10, rel=0.01)
     # Half of the steps end the episode.

@@ -16,7 +16,8 @@ def _logs_in_scratch(tmp_path, monkeypatch):
 
 
 def regret(algorithm, env):
-    observation, total = env.reset(seed=9)[0], 0.0
+    observation = env.reset(seed=9)[0]
+    total = 0.0
     for _ in range(200):
         total += env.step(algorithm.get_policy().compute_single_action(observation)[0])[4]["regret"]
         observation = env.reset()[0]
@@ -47,7 +48,8 @@ def test_remote_runners_learn_share_weights_not_draws_and_restore_exactly(tmp_pa
         )
         assert regret(algorithm, ParametricBanditEnv(**options)) < 0.1 * untrained
 
-        weights, streams = algorithm.get_policy().get_weights(), on_runners(algorithm, stream)
+        weights = algorithm.get_policy().get_weights()
+        streams = on_runners(algorithm, stream)
         assert_equal(on_runners(algorithm, lambda policy: policy.get_weights()), [weights] * 3)
         checkpoint = algorithm.save(str(tmp_path / "checkpoint"))
         algorithm.train()

@@ -34,7 +34,8 @@ def observe(name, rows):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_batch_gets_scores_and_values_and_is_left_unchanged(name):
-    model, observations = build(name), observe(name, 7)
+    model = build(name)
+    observations = observe(name, 7)
     assert isinstance(model, TorchModelV2)
     model.partial_fit(observations, torch.arange(7.0), torch.arange(7) % 3)
     scores, state = model({"obs": observations})
@@ -46,7 +47,8 @@ def test_a_batch_gets_scores_and_values_and_is_left_unchanged(name):
 
 @pytest.mark.parametrize("name", ["DiscreteLinearModelUCB", "ParametricLinearModelUCB"])
 def test_the_bonus_is_alpha_sigma(name):
-    model, observations = build(name, alpha=4.0, lambda_=9.0), observe(name, 5)
+    model = build(name, alpha=4.0, lambda_=9.0)
+    observations = observe(name, 5)
     length = torch.as_tensor(model.shape.features_of(observations)).double().norm(dim=-1)
     assert_allclose(model({"obs": observations})[0], (4 * length / 3).reshape(5, -1).expand(5, 3))
 
@@ -55,7 +57,8 @@ def test_the_bonus_is_alpha_sigma(name):
     "name", ["DiscreteLinearModelThompsonSampling", "ParametricLinearModelThompsonSampling"]
 )
 def test_thompson_draws_for_each_row_and_narrows_as_it_learns(name):
-    model, one = build(name), observe(name, 1)
+    model = build(name)
+    one = observe(name, 1)
     same = (
         one.expand(2000, 4)
         if torch.is_tensor(one)
@@ -77,8 +80,11 @@ def test_the_user_changes_the_ranking():
 
 def test_it_learns_the_native_posterior_bit_for_bit():
     rng = np.random.default_rng(0)
-    x, arms, rewards = rng.normal(size=(50, 4)), rng.integers(3, size=50), rng.normal(size=50)
-    model, native = build("DiscreteLinearModelUCB"), DiscreteBandit(3, 4)
+    x = rng.normal(size=(50, 4))
+    arms = rng.integers(3, size=50)
+    rewards = rng.normal(size=50)
+    model = build("DiscreteLinearModelUCB")
+    native = DiscreteBandit(3, 4)
     model.partial_fit(torch.tensor(x), torch.tensor(rewards), torch.tensor(arms))
     native.learn(x, arms, rewards)
     assert_equal(model.regression.get_arrays(), native.regression.get_arrays())

@@ -88,7 +88,8 @@ def test_names_that_look_like_numbers_or_gaps_stay_names():
 
 
 def test_the_built_in_digits_are_scikit_learns():
-    labelled, theirs = Labelled.load(LabelledSettings(builtin="digits"), {}), load_digits()
+    labelled = Labelled.load(LabelledSettings(builtin="digits"), {})
+    theirs = load_digits()
     assert_equal(labelled.encode().features, theirs.data / 16)
     assert_equal(labelled.labels()[0], theirs.target)
     assert labelled.inputs == theirs.feature_names

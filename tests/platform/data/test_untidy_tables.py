@@ -15,7 +15,8 @@ from tests.support import workbook
 HEADER = ["city", "age", "income", "member"]
 ROWS = [[["Oslo", "Rome"][n // 15], 20 + n, 1000.5 + n * n, n % 3 == 0] for n in range(30)]
 FRAME = pd.DataFrame(ROWS, columns=HEADER)
-AGES, INCOMES = FRAME.age.sum(), FRAME.income.sum()
+AGES = FRAME.age.sum()
+INCOMES = FRAME.income.sum()
 
 
 @pytest.fixture
@@ -29,7 +30,8 @@ def features(tmp_path):
 
 
 def edited(rows, edit):
-    book, content = openpyxl.load_workbook(io.BytesIO(workbook(rows=rows))), io.BytesIO()
+    book = openpyxl.load_workbook(io.BytesIO(workbook(rows=rows)))
+    content = io.BytesIO()
     edit(book)
     book.save(content)
     return content.getvalue()

@@ -54,7 +54,8 @@ def test_shards_share_out_each_pass():
 
 
 def test_the_wheel_pays_outside_its_radius_by_quadrant():
-    env, rich = WheelBanditEnv(delta=0.7, noise=0), 0
+    env = WheelBanditEnv(delta=0.7, noise=0)
+    rich = 0
     for seed in range(1000):
         x, y, _ = env.reset(seed=seed)[0]
         arm = {(True, True): 1, (False, True): 2, (False, False): 3, (True, False): 4}[x > 0, y > 0]

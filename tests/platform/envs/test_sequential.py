@@ -20,10 +20,13 @@ def lean(observations):
 
 
 def test_episodes_side_by_side_earn_what_they_do_alone():
-    seeds, alone = episode_seeds(3, 0, 70), []
+    seeds = episode_seeds(3, 0, 70)
+    alone = []
     env = gymnasium.make("CartPole-v1")
     for seed in seeds:
-        (observation, _), steps, ended = env.reset(seed=seed), 0, False
+        (observation, _) = env.reset(seed=seed)
+        steps = 0
+        ended = False
         while not ended:
             observation, _, ended, _, _ = env.step(lean(observation[None])[0])
             steps += 1

@@ -30,7 +30,8 @@ def test_both_kinds_of_checkpoint_import_and_export(name):
 
 
 def test_an_imported_policy_goes_on_with_its_baseline_and_step_sizes():
-    options, rng = {"sched": "adaptive", "diff": True, "gamma": 0.7}, np.random.default_rng(0)
+    options = {"sched": "adaptive", "diff": True, "gamma": 0.7}
+    rng = np.random.default_rng(0)
     policy = FedExPolicy({"lr": [1, 2, 3]}, **options)
     rounds = [(rng.integers(3, size=4), rng.random(4), rng.random(4), [5] * 4) for _ in range(6)]
     for feedback in rounds[:5]:
@@ -63,7 +64,8 @@ def test_a_bad_checkpoint_is_refused_and_nothing_in_it_runs(text, message):
 
 
 def save_personalised(clients):
-    network, codes = Network([2, 3, 4]), torch.randn(clients, 8)
+    network = Network([2, 3, 4])
+    codes = torch.randn(clients, 8)
     network(codes)
     torch.save({"client_encodings": codes, "policy_net": network.state_dict()}, "p_pfedex.pt")
     return network.eval()(codes)

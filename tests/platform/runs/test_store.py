@@ -23,7 +23,8 @@ def test_state_comes_back_whole():
 
 def test_no_flipped_bit_or_cut_gives_a_wrong_state():
     store.write_state(FILE, "thing", STATE)
-    content, refused = FILE.read_bytes(), 0
+    content = FILE.read_bytes()
+    refused = 0
     for position in range(len(content)):
         flipped = content[:position] + bytes([content[position] ^ 1]) + content[position + 1 :]
         for damaged in (flipped, content[:position]):

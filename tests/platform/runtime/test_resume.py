@@ -30,7 +30,8 @@ def test_a_resumed_run_is_an_unbroken_one(run, name):
     with (folder / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"half a ro')
     (folder / "checkpoint" / ".state.safetensors.1234.partial").write_text("half a checkpoint")
-    resumed, unbroken = resume(folder), run(EXPERIMENTS[name])
+    resumed = resume(folder)
+    unbroken = run(EXPERIMENTS[name])
     assert reproducible(resumed) == reproducible(unbroken)
     assert (folder / "policy.safetensors").read_bytes() == Path("run-0/policy.safetensors").read_bytes()
     assert not list(folder.rglob("*.partial"))

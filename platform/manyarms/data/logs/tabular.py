@@ -26,7 +26,9 @@ class TableLog(Log):
     def __init__(self, path: Path, roles: Mapping[str, str], sheet: str | None = None) -> None:
         """`roles` names the columns of the `arm`, the `reward` and the `propensity`."""
         super().__init__(path)
-        self._roles, self._sheet, self._container = roles, sheet, container_at(path)
+        self._roles = roles
+        self._sheet = sheet
+        self._container = container_at(path)
         require_sheets(self._container, path, sheet)
 
     def fingerprint(self) -> str:
@@ -34,13 +36,15 @@ class TableLog(Log):
 
     def batches(self, fields: Fields) -> Iterator[Batch]:
         are_text = dict.fromkeys(fields.numbers, False) | dict.fromkeys(fields.texts, True)
-        parquet, numbered = self._container == "parquet", None
+        parquet = self._container == "parquet"
+        numbered = None
         for table in self._parquet_tables(fields) if parquet else self._text_tables(fields):
             (arm, reward, propensity), columns = self._columns(table, fields)
             arms, names = _arms(table, arm, numbered)
             if numbered is None:
                 numbered = all(isinstance(name, int) for name in names)
-            rewards, propensities = table.only_numbers(reward), table.only_numbers(propensity)
+            rewards = table.only_numbers(reward)
+            propensities = table.only_numbers(propensity)
             table.refuse(reward, np.isnan(rewards), "every row needs one. Give 0 where nothing was earned.")
             possible = (propensities >= SMALLEST_PROPENSITY) & (propensities <= 1)
             table.refuse(propensity, ~possible, PROPENSITY_RULE)
@@ -73,7 +77,8 @@ class TableLog(Log):
         try:
             with pyarrow.parquet.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
                 header = Table(str(self.path), pd.DataFrame(columns=file.schema_arrow.names))
-                wanted, done = self._used(header, fields), 0
+                wanted = self._used(header, fields)
+                done = 0
                 for batch in file.iter_batches(_PARQUET_ROWS, columns=wanted, use_threads=False):
                     cells = batch.to_pandas(ignore_metadata=True)
                     cells.index += done + 1
@@ -115,5 +120,6 @@ def _as_written(table: Table, column: str) -> pd.Series:
 
 def _texts(table: Table, column: str, known: list[str] | None) -> pd.Series:
     """Cells that are `known` names stay as they are. With `None` all do, for a format that has nulls."""
-    texts, written = table.texts(column), _as_written(table, column)
+    texts = table.texts(column)
+    written = _as_written(table, column)
     return written if known is None else texts.mask(written.isin(known), written)

@@ -70,7 +70,8 @@ class VowpalLog(Log):
 
     def __init__(self, path: Path, dialect: Dialect, arm: str | None) -> None:
         super().__init__(path)
-        self._dialect, self._arm = dialect, arm
+        self._dialect = dialect
+        self._arm = arm
         self.first_arm = 1 if dialect == "cb" else 0
         self.ignores_action_features = dialect == "cb_adf"
 
@@ -86,7 +87,10 @@ class VowpalLog(Log):
     def _batch(self, decisions: Iterable[_Decision], fields: Fields, seen: set[str]) -> Batch:
         """Only numbers are kept of a decision, since piles of objects keep Python's collector busy."""
         places: dict[Arm, int] = {}
-        lines, arms, rewards, propensities = [], [], [], []
+        lines = []
+        arms = []
+        rewards = []
+        propensities = []
         offers: list[int] = []  # row, place, row, place, ...
         columns = {name: np.zeros(_BATCH) for name in fields.names or ()}
         for row, decision in enumerate(decisions):
@@ -127,9 +131,11 @@ class VowpalLog(Log):
 
     def _singles(self) -> Iterator[_Decision]:
         for line in filter(None, self._lines()):
-            labels, offered = line.words, []
+            labels = line.words
+            offered = []
             if len(labels) > 1:  # the others are the actions that it could have chosen
-                labels, offered = [w for w in labels if ":" in w], [self._action(line, w) for w in labels]
+                offered = [self._action(line, w) for w in labels]
+                labels = [w for w in labels if ":" in w]
             if len(labels) != 1:
                 raise self._fault(line.number, "it needs one label ACTION:COST:PROBABILITY.")
             reward, propensity = self._outcome(line, labels[0])

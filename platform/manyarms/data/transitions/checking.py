@@ -38,12 +38,15 @@ class Fit:
 def joined(pieces: Iterable[Piece], fit: Fit, where: str) -> Arrays:
     """The checked arrays of all the pieces, end to end."""
     buffers: dict[Role, bytearray] = {}  # which grow in place, unlike arrays
-    first, features, total = None, 0, 0
+    first = None
+    features = 0
+    total = 0
     for piece in pieces:
         if not (rows := _checked_shapes(piece, fit)):
             continue
         if first is None:
-            first, features = piece, _width(piece, "observations")
+            first = piece
+            features = _width(piece, "observations")
         _require_alike(piece, first)
         total += rows
         require_memory(where, total, features, held=sum(map(len, buffers.values())))
@@ -80,9 +83,11 @@ def _checked_shapes(piece: Piece, fit: Fit) -> int:
     for role, array in piece.arrays.items():
         if not array.shape:
             raise InputError(f"{piece.where}: {piece.names[role]} is one value. It needs one for each step.")
-    rows, features = piece.arrays["observations"].shape[0], _width(piece, "observations")
+    rows = piece.arrays["observations"].shape[0]
+    features = _width(piece, "observations")
     for role, array in piece.arrays.items():
-        name, width = piece.names[role], _width(piece, role)
+        name = piece.names[role]
+        width = _width(piece, role)
         if (length := array.shape[0]) != rows:
             raise InputError(
                 f"{piece.place(min(rows, length))}: {name} has {length:,} rows, but "

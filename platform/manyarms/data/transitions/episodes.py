@@ -16,7 +16,8 @@ _FEWEST_SUSPICIOUS_ENDINGS = 3
 
 def as_transitions(arrays: Arrays, where: str, step_limit: int | None, one_step: bool) -> Transitions:
     """Every row becomes a transition. With `one_step`, a log that marks no endings ends at every row."""
-    rows, one_step = len(arrays["actions"]), one_step or step_limit == 1
+    rows = len(arrays["actions"])
+    one_step = one_step or step_limit == 1
     if "episode" in arrays:
         cut = _gather_episodes(arrays, where)
     elif any(flag in arrays for flag in FLAGS) or one_step:
@@ -46,7 +47,8 @@ def _gather_episodes(arrays: Arrays, where: str) -> np.ndarray:
         order = _order(pd.factorize(arrays["episode"])[0], arrays.get("step"))
         for role in arrays:
             arrays[role] = arrays[role][order]
-    cut, joined = _changes(arrays.pop("episode")), "next_observations" not in arrays
+    cut = _changes(arrays.pop("episode"))
+    joined = "next_observations" not in arrays
     if "step" in arrays:
         cut[:-1] |= _broken_counts(arrays["step"], ~cut[:-1], where, joined=joined)
     elif joined and (flags := [arrays[flag] for flag in FLAGS if flag in arrays]):
@@ -128,7 +130,8 @@ def _endings(
 def _jumps(arrays: Arrays, ends: np.ndarray, where: str) -> np.ndarray:
     """The rows that end no episode, though their next observation is not the next row's."""
     found = np.zeros_like(ends)
-    expected, actual = arrays["next_observations"][:-1], arrays["observations"][1:]
+    expected = arrays["next_observations"][:-1]
+    actual = arrays["observations"][1:]
     size = max(1, _VALUES_AT_ONCE // actual.shape[1])
     for start in range(0, len(actual), size):
         block = slice(start, start + size)
@@ -146,7 +149,8 @@ def _jumps(arrays: Arrays, ends: np.ndarray, where: str) -> np.ndarray:
 
 
 def _at_the_limit(ends: np.ndarray, step_limit: int) -> np.ndarray:
-    found, bounds = np.zeros_like(ends), bounds_of(ends)
+    found = np.zeros_like(ends)
+    bounds = bounds_of(ends)
     for long in np.flatnonzero(np.diff(bounds) > step_limit):
         found[bounds[long] + step_limit - 1 : bounds[long + 1] : step_limit] = True
     return found
@@ -157,7 +161,8 @@ def _terminals_among(
 ) -> np.ndarray:
     """An episode that is done at the step limit has timed out."""
     bounds = bounds_of(ends)
-    lengths, lasts = np.diff(bounds), bounds[1:] - 1
+    lengths = np.diff(bounds)
+    lasts = bounds[1:] - 1
     if steps is not None and np.ptp(steps) + 1 == step_limit:  # they count what a cut episode lacks, too
         lengths = steps[lasts] - steps.min() + 1
     longest = int(lengths.max())

@@ -53,7 +53,8 @@ def _episode(h5py: Any, group: Any, number: int, naming: Naming, path: Path) -> 
     where = f"{path}, {group.name[1:]}"
     names = find_roles(list(group) if isinstance(group, h5py.Group) else [], naming, where)
     found = {role: _array(h5py, group, name, path) for role, name in names.items()}
-    seen, steps = found["observations"], (found["actions"].shape or (0,))[0]
+    seen = found["observations"]
+    steps = (found["actions"].shape or (0,))[0]
     if seen.shape[:1] != (steps + 1,):
         raise InputError(
             f"{where}: observations has the shape {seen.shape}, beside {steps:,} actions. "

@@ -27,7 +27,8 @@ def json_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
             yield _single_steps(singles, names, path)
             singles = {}
         if not same_keys:
-            keys, names = list(record), find_roles(record, naming, where)
+            keys = list(record)
+            names = find_roles(record, naming, where)
         if isinstance(record[names["rewards"]], list):
             yield _piece(where, {role: record[name] for role, name in names.items()}, names, "row {}".format)
         else:

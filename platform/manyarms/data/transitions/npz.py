@@ -39,7 +39,8 @@ def npz_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
 
 class _Member:
     def __init__(self, stream: IO[bytes], size: int, path: Path, name: str) -> None:
-        self._stream, self._path = stream, path
+        self._stream = stream
+        self._path = path
         read_header = (
             npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         )

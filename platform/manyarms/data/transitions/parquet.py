@@ -30,7 +30,8 @@ def parquet_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
             )
         values = _values_a_row(file.metadata)
         require_memory(str(path), 1, values)
-        columns, first = column_roles(present, naming, str(path)), 1
+        columns = column_roles(present, naming, str(path))
+        first = 1
         wanted = list(dict.fromkeys(name for names in columns.values() for name in names))
         for batch in file.iter_batches(max(1, _VALUES_AT_ONCE // values), columns=wanted, use_threads=False):
             yield _piece(batch, columns, str(path), first)
@@ -75,7 +76,8 @@ def _values(column: Any, name: str, role: Role, piece: Piece, batched: bool) -> 
         column = _storage(column.flatten())
     kind = column.type
     if pa.types.is_dictionary(kind):
-        column, kind = column.dictionary_decode(), kind.value_type
+        column = column.dictionary_decode()
+        kind = kind.value_type
     if role == "episode" and not pa.types.is_nested(kind):
         return column.to_numpy(zero_copy_only=False).reshape(shape)
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):

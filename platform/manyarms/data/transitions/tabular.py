@@ -67,7 +67,8 @@ def _family(role: Role, present: Sequence[str]) -> dict[str, str]:
 
 def _counterparts(seen: list[str], present: Sequence[str], where: str) -> list[str]:
     """The next observation's column for each of these: next_obs_0, next_speed or speed_next."""
-    spelled, following = {loose(name): name for name in present}, _family("next_observations", present)
+    spelled = {loose(name): name for name in present}
+    following = _family("next_observations", present)
     suffixes = {name: suffix for suffix, name in _family("observations", present).items()}
     found = {
         name: following.get(suffixes.get(name, ""))
@@ -110,7 +111,8 @@ def text_pieces(path: Path, naming: Naming, sheet: str | None = None) -> Iterato
 
 
 def _piece(table: Table, columns: dict[Role, list[str]]) -> Piece:
-    arrays, rows = {role: _values(table, role, names) for role, names in columns.items()}, table.cells.index
+    arrays = {role: _values(table, role, names) for role, names in columns.items()}
+    rows = table.cells.index
     return table_piece(table.name, columns, arrays, lambda row: f"row {rows[row]}")
 
 

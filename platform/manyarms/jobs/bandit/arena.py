@@ -80,7 +80,8 @@ class Arena:
 
     def take_tally(self) -> Tally:
         """The sums since the last call. The random policy catches up here."""
-        tally, self._tally = self._tally, Tally.empty(self._arms)
+        tally = self._tally
+        self._tally = Tally.empty(self._arms)
         if self._random is None:
             tally.random_reward = tally.random_regret = np.nan
             return tally

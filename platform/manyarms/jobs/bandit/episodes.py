@@ -44,14 +44,16 @@ class Episodes:
         self.observation = self._on_own_stream(first_observation, self.env, maker.reset_seed, "data.env")
         stores_itself = hasattr(self.env, "get_state") and hasattr(self.env, "set_state")
         self._actions = None if stores_itself else array("B" if self.env.action_space.n <= 256 else "I")
-        self._total, self._code = 0.0, _digest_of_source(self.env)
+        self._total = 0.0
+        self._code = _digest_of_source(self.env)
         if state is None:
             return
         if "actions" in state:
             self._replay(state)
         else:
             self.env.set_state(copy.deepcopy(state["env"]))
-            self.observation, self._stream.state = state["observation"], state["stream"]
+            self.observation = state["observation"]
+            self._stream.state = state["stream"]
 
     def act(self, arm: int) -> tuple[float, float | None]:
         """Play an arm. Gives the reward, and the regret if the environment tells it."""

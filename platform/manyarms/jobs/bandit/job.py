@@ -36,7 +36,8 @@ class BanditJob(Job[BanditSettings]):
         self.total = settings.steps or problem.rows or _DEFAULT_ENV_STEPS
         self._steps_a_row = _steps_a_row(settings, self.total)
         super().__init__(settings.model_copy(update={"steps": self.total, "log_every": self._steps_a_row}))
-        self.fingerprint, self.description = problem.fingerprint, problem.description
+        self.fingerprint = problem.fingerprint
+        self.description = problem.description
         self._plan = ArenaPlan(problem, settings.seed, max(1, settings.workers), settings.baseline)
         self._engine: Engine | None = None
 
@@ -105,7 +106,8 @@ class BanditJob(Job[BanditSettings]):
         return {"policy.safetensors": bandit, "encoding.json": problem.encoding}
 
     def close(self) -> None:
-        engine, self._engine = self._engine, None
+        engine = self._engine
+        self._engine = None
         if engine is not None:
             engine.close()
 

@@ -69,7 +69,8 @@ class NativeEngine:
         self._in_process = resources is None
 
     def play(self, steps: int) -> Stretch:
-        tally, workers = Tally.empty(self._arms), self._pool.size
+        tally = Tally.empty(self._arms)
+        workers = self._pool.size
         stride = self._steps_a_sync if workers > 1 else steps
         for done in range(0, steps, stride):
             counts = shares(min(stride, steps - done), workers)

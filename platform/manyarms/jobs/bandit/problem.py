@@ -45,9 +45,11 @@ def _table(data: BanditData) -> Problem:
     labelled = Labelled.load(data, {"label": data.label})
     labels, arms = labelled.labels()
     encoded = labelled.encode()
-    contexts, recipe = encoded.features, encoded.recipe
+    contexts = encoded.features
+    recipe = encoded.recipe
     if data.bias is not False:
-        contexts, recipe = np.column_stack([contexts, np.ones(len(labels))]), [*recipe, {"constant": 1}]
+        contexts = np.column_stack([contexts, np.ones(len(labels))])
+        recipe = [*recipe, {"constant": 1}]
 
     def make(seed: int, worker: int, workers: int) -> EnvMaker:
         build = partial(TableBanditEnv, contexts, labels, shard=(worker, workers))

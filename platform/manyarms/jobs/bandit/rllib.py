@@ -25,7 +25,8 @@ class _ArenaEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, context: Any) -> None:
         install(context["code"])
-        worker, states = max(0, context.worker_index - 1), context["states"]
+        worker = max(0, context.worker_index - 1)
+        states = context["states"]
         self.state = states[worker] if states else None
         self.arena = Arena(context["plan"], worker, self.state and self.state["arena"])
         self.observation_space, self.action_space = self.arena.spaces

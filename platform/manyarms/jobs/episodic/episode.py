@@ -25,8 +25,11 @@ class Episode:
     """
 
     def __init__(self, recipe: SequentialEnv, run_seed: int, number: int) -> None:
-        self.number, self.total, self.over = number, 0.0, False
-        self._recipe, self._run_seed = recipe, run_seed
+        self.number = number
+        self.total = 0.0
+        self.over = False
+        self._recipe = recipe
+        self._run_seed = run_seed
         self._sittings: list[list[int]] = []
         """The actions of each."""
         self._env: Env = recipe.make()
@@ -83,7 +86,8 @@ class Episode:
 
 
 def checked_observation(recipe: SequentialEnv, observation: Any) -> np.ndarray:
-    array, shape = np.asarray(observation, float), recipe.observation_space.shape
+    array = np.asarray(observation, float)
+    shape = recipe.observation_space.shape
     if array.shape != shape or not (np.abs(array) <= LARGEST).all():
         raise RunError(
             f"{recipe.name} gave the observation {array}; it must have the shape {shape}, "

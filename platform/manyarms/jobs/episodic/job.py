@@ -19,7 +19,9 @@ from manyarms.runtime.actors import Pool
 from manyarms_models.episodic import EpisodicPolicy
 from manyarms_models.state import State
 
-_FEWEST_STEPS_A_ROW, _MOST_STEPS_A_ROW, _ROWS = 500, 20_000, 50
+_FEWEST_STEPS_A_ROW = 500
+_MOST_STEPS_A_ROW = 20_000
+_ROWS = 50
 _MOST_READ = 2**28
 _CONFIRMING = 0
 """The stream of the confirming episodes. An evaluation's is its step."""
@@ -94,7 +96,8 @@ class EpisodicJob(Job[EpisodicSettings]):
     def result(self) -> Result:
         assert self._state is not None
         assert self._pool is not None
-        best, latest = self._state["best"], self._state["latest"]
+        best = self._state["best"]
+        latest = self._state["latest"]
         episodes = self.settings.evaluation.confirm_episodes
         confirmed, deviation = self._evaluate(best["policy"], _CONFIRMING, episodes)
         return {
@@ -113,7 +116,8 @@ class EpisodicJob(Job[EpisodicSettings]):
         return {"policy.safetensors": EpisodicPolicy.from_state(self._state["best"]["policy"])}
 
     def close(self) -> None:
-        pool, self._pool = self._pool, None
+        pool = self._pool
+        self._pool = None
         if pool is not None:
             if not self.settings.workers:
                 pool.broadcast(Worker.close)

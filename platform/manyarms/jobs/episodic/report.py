@@ -22,7 +22,8 @@ def summary(result: Result) -> dict[str, str]:
 def confirmation(result: Result) -> dict[str, str]:
     if "confirmed_reward" not in result:  # a trial that a scheduler stopped
         return {}
-    mean, deviation = result["confirmed_reward"], result["confirmed_reward_std"]
+    mean = result["confirmed_reward"]
+    deviation = result["confirmed_reward_std"]
     return {
         "Confirmed reward": f"{mean:.4g} ± {deviation:.3g} on {result['confirmed_episodes']:,} fresh episodes"
     }

@@ -76,7 +76,8 @@ class _Trainer:
     def __init__(
         self, settings: EpisodicSettings, env: SequentialEnv, state: State | None, device: str
     ) -> None:
-        self._env, self._seed = env, settings.seed
+        self._env = env
+        self._seed = settings.seed
         self._learner = new_learner(settings, env, state and state["learner"], device)
         self.episode = Episode(env, settings.seed, state["episode"]["number"] if state else 0)
         if state and not self.episode.replay(state["episode"]):
@@ -89,7 +90,9 @@ class _Trainer:
             self._next_episode()
 
     def train(self, steps: int) -> Stretch:
-        learner, returns, losses = self._learner, [], []
+        learner = self._learner
+        returns = []
+        losses = []
         end = learner.steps + steps
         while learner.steps < end:
             with self.episode.sitting():
@@ -123,7 +126,8 @@ class _Trainer:
 def new_learner(
     settings: EpisodicSettings, env: SequentialEnv, state: State | None = None, device: str = "cpu"
 ) -> NeuralEpisodicControl:
-    train, exploration = settings.train, settings.exploration
+    train = settings.train
+    exploration = settings.exploration
     training = Training(
         **train.model_dump(exclude={"every", "replay"}),
         train_every=train.every,

@@ -109,7 +109,8 @@ class EvaluateJob(Job[EvaluateSettings]):
         assert self._stretches is not None
         stretch = next(self._stretches)
         part = int(stretch.start >= self._selection_rows)
-        chances, (x, folds) = self._target.probabilities(stretch), self._model_inputs(stretch)
+        chances = self._target.probabilities(stretch)
+        (x, folds) = self._model_inputs(stretch)
         by_row = np.broadcast_to(chances, (len(stretch), chances.shape[-1]))
         self._parts[part] += Evidence.of(
             weights=by_row[np.arange(len(stretch)), stretch.arms] / stretch.propensities,
@@ -131,7 +132,8 @@ class EvaluateJob(Job[EvaluateSettings]):
         return {"parts": parts, "unseen": list(self._unseen), "target": self._target.get_state()}
 
     def result(self) -> Result:
-        settings, held_out = self.settings, self._findings(1)
+        settings = self.settings
+        held_out = self._findings(1)
         main = held_out if settings.target.is_fitted else self._findings(0, 1)
         return {
             "data": self.description,
@@ -170,7 +172,8 @@ class EvaluateJob(Job[EvaluateSettings]):
 
     def _fit_reward_models(self) -> list[RewardModel]:
         """One for each part. The first learns no held-out reward, so that none can sway a grid's choice."""
-        sums, models = RewardSums(*self._model_shape), []
+        sums = RewardSums(*self._model_shape)
+        models = []
         for stretch in self._read():
             if stretch.start == self.total:
                 break

@@ -32,7 +32,8 @@ def open_log(data: LogSettings) -> tuple[Log, LogSettings]:
 
 def fields_for(settings: EvaluateSettings, log: Log, saved: DiscreteBandit | None) -> Fields:
     """`data.context`, or else what the target needs."""
-    names, texts = settings.data.context, frozenset(settings.data.categorical)
+    names = settings.data.context
+    texts = frozenset(settings.data.categorical)
     numbers: frozenset[str] = frozenset()
     categories: frozenset[tuple[str, str]] = frozenset()
     if saved is not None and saved.encoding is not None:
@@ -49,7 +50,8 @@ def fields_for(settings: EvaluateSettings, log: Log, saved: DiscreteBandit | Non
                 "data.context",
                 f"the saved bandit takes plain vectors. Name its {saved.features} features here, in order.",
             )
-        numbers, texts = frozenset(names or ()), frozenset()
+        numbers = frozenset(names or ())
+        texts = frozenset()
     elif names is None and not (log.has_own_fields and (saved or settings.target.is_fitted)):
         names = []
     if names is not None and len(set(names)) < len(names):

@@ -32,23 +32,30 @@ class Stretch:
 
 def stretches(batches: Iterable[Batch], arms: Sequence[str], ends: Sequence[int]) -> Iterator[Stretch]:
     """A stretch up to each of `ends`. So no result depends on how a format happens to batch its rows."""
-    places, batches = {arm: place for place, arm in enumerate(arms)}, iter(batches)
-    batch, used, start = None, 0, 0
+    places = {arm: place for place, arm in enumerate(arms)}
+    batches = iter(batches)
+    batch = None
+    used = 0
+    start = 0
     for end in ends:
-        parts, lacking = [], end - start
+        parts = []
+        lacking = end - start
         while lacking:
             if batch is None or used == len(batch.arms):
-                batch, used = next(batches, None), 0
+                batch = next(batches, None)
+                used = 0
                 if batch is None or any(str(name) not in places for name in batch.names):
                     raise RunError(_CHANGED)
             parts.append(_part(batch, slice(used, used + lacking), places))
-            used, lacking = used + len(parts[-1]), lacking - len(parts[-1])
+            used = used + len(parts[-1])
+            lacking = lacking - len(parts[-1])
         yield _joined(start, parts, len(arms))
         start = end
 
 
 def _part(batch: Batch, rows: slice, places: dict[str, int]) -> Stretch:
-    indices, offered = np.array([places[str(name)] for name in batch.names]), None
+    indices = np.array([places[str(name)] for name in batch.names])
+    offered = None
     if batch.offered is not None:
         offered = np.zeros((len(batch.arms[rows]), len(places)), bool)
         offered[:, indices] = batch.offered[rows]

@@ -57,7 +57,11 @@ def survey_of(log: Log, fields: Fields, declared: int | list[str] | None, readin
 def _survey(log: Log, fields: Fields, declared: set[str] | None) -> Survey:
     named: dict[Arm, None] = {}
     shown = Counter[str]()
-    values, filled, rows, forced, incomplete = FieldSurvey(), Counter[str](), 0, 0, None
+    values = FieldSurvey()
+    filled = Counter[str]()
+    rows = 0
+    forced = 0
+    incomplete = None
     for batch in log.batches(fields):
         named |= dict.fromkeys(batch.names)
         if len(named) > _MOST_ARMS:

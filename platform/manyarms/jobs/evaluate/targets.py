@@ -43,11 +43,14 @@ class FixedTarget(Target):
 
     def __init__(self, settings: TargetSettings, survey: Survey) -> None:
         if settings.kind == "uniform":
-            shares, self.description = dict.fromkeys(survey.arms, 1.0), "uniform"
+            shares = dict.fromkeys(survey.arms, 1.0)
+            self.description = "uniform"
         elif settings.arm is not None:
-            shares, self.description = {settings.arm: 1.0}, f"always arm {settings.arm}"
+            shares = {settings.arm: 1.0}
+            self.description = f"always arm {settings.arm}"
         else:
-            shares, self.description = settings.probabilities or {}, "fixed probabilities"
+            shares = settings.probabilities or {}
+            self.description = "fixed probabilities"
         self.arms = list(dict.fromkeys([*survey.arms, *shares]))
         self.wanted = [arm for arm, share in shares.items() if share]
         self._shares = np.array([shares.get(arm, 0.0) for arm in self.arms])
@@ -80,10 +83,12 @@ class SavedTarget(Target):
         self.description = f"the {bandit.kind} bandit in {path.name}"
         counts = bandit.regression.counts.tolist()
         self.knows_the_log = any(counts) and counts == [survey.shown[arm] for arm in self.wanted]
-        self._bandit, self._places = bandit, [self.arms.index(arm) for arm in self.wanted]
+        self._bandit = bandit
+        self._places = [self.arms.index(arm) for arm in self.wanted]
 
     def probabilities(self, stretch: Stretch) -> np.ndarray:
-        x, chances = _features(self._bandit, stretch), np.zeros((len(stretch), len(self.arms)))
+        x = _features(self._bandit, stretch)
+        chances = np.zeros((len(stretch), len(self.arms)))
         if stretch.offered is None:
             chances[:, self._places] = self._bandit.probabilities(x)
             return chances
@@ -104,8 +109,11 @@ class FittedTarget(Target):
         features = len(survey.encoding.fields) if log.vectors and survey.encoding.fields else survey.encoding
         with blaming("target"):
             self._new = DiscreteBandit(survey.arms.values(), features, seed=seed, **options).get_state()
-        self._batch, self._replay, self._seed = settings.batch or 1, settings.replay, seed
-        self._names, self._current = np.array(list(survey.arms.values()), dtype=object), log.current_arms
+        self._batch = settings.batch or 1
+        self._replay = settings.replay
+        self._seed = seed
+        self._names = np.array(list(survey.arms.values()), dtype=object)
+        self._current = log.current_arms
         shown = ", ".join(f"{name} {options[name]:g}" for name in BANDIT_DEFAULTS)
         self.description = (
             f"{settings.kind} ({shown}), {'replayed on' if self._replay else 'fitted from'} the log"
@@ -123,7 +131,8 @@ class FittedTarget(Target):
         )
 
     def probabilities(self, stretch: Stretch) -> np.ndarray:
-        x, names = _features(self._whole, stretch), self._names[stretch.arms]
+        x = _features(self._whole, stretch)
+        names = self._names[stretch.arms]
         chances = np.empty((len(stretch), len(self.arms)))
         draws = stretch.random(self._seed, _REPLAY).random(len(stretch))
         for first in range(0, len(stretch), self._batch):

@@ -33,7 +33,8 @@ class Support:
 
 def findings(evidence: Evidence, support: Support, confidence: float) -> dict[str, Any]:
     """The estimates from some rows, and the `verdict`: `better`, `worse` or `undecided`."""
-    gain, doubts = evidence.estimate("gain", confidence), _doubts(evidence, support)
+    gain = evidence.estimate("gain", confidence)
+    doubts = _doubts(evidence, support)
     rounding = 1e-12 * abs(evidence.mean("reward"))
     verdict = "better" if gain.low > rounding else "worse" if gain.high < -rounding else "undecided"
     warnings = list(doubts)
@@ -55,7 +56,8 @@ def findings(evidence: Evidence, support: Support, confidence: float) -> dict[st
 
 def _doubts(evidence: Evidence, support: Support) -> list[str]:
     """Reasons not to believe the intervals."""
-    doubts, size = [], evidence.effective_sample_size
+    doubts = []
+    size = evidence.effective_sample_size
     if support.learnt:
         doubts.append(
             "The saved bandit seems to have learnt these very rows, which flatters it. "

@@ -12,7 +12,9 @@ class Availability:
     """A client's time is the rows that it trains on, times its device's slowness, times that round's luck."""
 
     def __init__(self, settings: AvailabilitySettings, split: Split, seed: int) -> None:
-        self._settings, self._split, self._seed = settings, split, seed
+        self._settings = settings
+        self._split = split
+        self._seed = seed
         self._slowness = Stream.SPEED.rng(seed).lognormal(0, settings.spread, split.clients)
 
     def cohort(self, size: int, round_index: int) -> list[int]:
@@ -24,7 +26,8 @@ class Availability:
         self, assignments: list[Assignment], round_index: int
     ) -> tuple[list[Assignment], dict[str, int]]:
         """Those who answer, and how many did not, by cause."""
-        settings, rng = self._settings, Stream.ABSENCE.rng(self._seed, round_index)
+        settings = self._settings
+        rng = Stream.ABSENCE.rng(self._seed, round_index)
         gone = rng.random(len(assignments)) < settings.drop_out
         late = np.zeros(len(assignments), bool)
         if settings.deadline is not None:
@@ -35,5 +38,6 @@ class Availability:
         return present, {"drop_outs": int(gone.sum()), "stragglers": int(late.sum())}
 
     def _usual_time(self, assignment: Assignment) -> float:
-        rows, chosen = len(self._split.shard(assignment.client).training), assignment.hyperparameters
+        rows = len(self._split.shard(assignment.client).training)
+        chosen = assignment.hyperparameters
         return chosen.length(rows) * min(rows, chosen.batch_size) * self._slowness[assignment.client]

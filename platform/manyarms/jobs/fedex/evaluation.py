@@ -41,7 +41,9 @@ class Evaluations:
         """`updates` counts the clients' answers so far. Rounds without any cost no patience."""
         key = self._settings.select_by
         if metrics[key] < (self.best[key] if self.best else math.inf):
-            self.best, self.best_weights, self._since_best = {"round": rounds} | metrics, weights, 0
+            self.best = {"round": rounds} | metrics
+            self.best_weights = weights
+            self._since_best = 0
         elif updates > self._updates:
             self._since_best += 1
         self._updates = updates

@@ -79,7 +79,8 @@ class FedExJob(Job[FedExSettings]):
         self.fingerprint = f"{federation.fingerprint} {layout}"
         if settings.fedex.start_from is not None:
             self.fingerprint += digest(np.frombuffer(read_bytes(settings.fedex.start_from), np.uint8))
-        self.total, self.description = settings.rounds, federation.description
+        self.total = settings.rounds
+        self.description = federation.description
         self._availability = Availability(settings.availability, federation.split, settings.seed)
         self._evaluations = Evaluations(evaluation, None)
         self._parties: list[PolicyActor | ClientPool] = []
@@ -100,8 +101,11 @@ class FedExJob(Job[FedExSettings]):
             raise SettingError("tune.metric", "a regression has no accuracy; rank by a loss.")
 
     def start(self, state: State | None) -> None:
-        settings, state = self.settings, state or self._first_state
-        self.done, self._latest, self._counts = state["round"], state["latest"], state["counts"]
+        settings = self.settings
+        state = state or self._first_state
+        self.done = state["round"]
+        self._latest = state["latest"]
+        self._counts = state["counts"]
         self._server = Server(settings.server, settings.seed, self._own.weights.trainable, state["server"])
         self._evaluations = Evaluations(settings.evaluation, state["evaluations"])
         self._pool = ClientPool(settings, self._federation, self.resources())
@@ -150,7 +154,9 @@ class FedExJob(Job[FedExSettings]):
         }
 
     def result(self) -> Result:
-        policy, federation, split = restore(self._policy.state), self._federation, self._federation.split
+        policy = restore(self._policy.state)
+        federation = self._federation
+        split = self._federation.split
         result = {
             "data": self.description,
             "rounds": self.done,
@@ -189,8 +195,11 @@ class FedExJob(Job[FedExSettings]):
             self._parties.pop().close()
 
     def _evaluate(self) -> Metrics:
-        settings, federation, weights = self.settings, self._federation, self._server.weights
-        scores, metrics = {"": self._pool.score(weights)}, Metrics()
+        settings = self.settings
+        federation = self._federation
+        weights = self._server.weights
+        scores = {"": self._pool.score(weights)}
+        metrics = Metrics()
         if settings.evaluation.finetune:
             everyone = self._policy.likeliest(
                 federation.split.seen.tolist(), federation.split.unseen.tolist()
@@ -198,10 +207,8 @@ class FedExJob(Job[FedExSettings]):
             scores["finetuned_"], metrics["finetuned_diverged"] = self._pool.fine_tune(
                 weights, everyone, self.done
             )
-        unit, squared = (
-            settings.loss_unit(federation.target_scale),
-            not (federation.classifies or settings.model.loss),
-        )
+        unit = settings.loss_unit(federation.target_scale)
+        squared = not (federation.classifies or settings.model.loss)
         for prefix, measured in scores.items():
             metrics |= as_metrics(measured, prefix, unit, squared_error=squared)
         return self._evaluations.record(self.done, self._counts["updates"], metrics, weights)
@@ -211,7 +218,8 @@ class FedExJob(Job[FedExSettings]):
         return {name: tensor.numpy().copy() for name, tensor in self._own.weights.by_name().items()}
 
     def _check_fit(self) -> None:
-        settings, split = self.settings, self._federation.split
+        settings = self.settings
+        split = self._federation.split
         if self._cohort > len(split.seen):
             raise SettingError(
                 "clients_per_round",

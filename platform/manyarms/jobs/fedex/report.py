@@ -121,7 +121,8 @@ def _evaluations(rows: list[Metrics]) -> list[Figure]:
             caption = (
                 "On all clients' held-out rows. Nothing learns from the test rows or the unseen clients."
             )
-            x, log_scale = [row["round"] for row in rows], measure == "loss"
+            x = [row["round"] for row in rows]
+            log_scale = measure == "loss"
             charts.append(
                 Lines(f"The global model's {title}", caption, "round", title, x, series, log_scale=log_scale)
             )

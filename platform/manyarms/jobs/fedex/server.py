@@ -14,7 +14,9 @@ class Server:
     """
 
     def __init__(self, settings: ServerSettings, seed: int, trainable: int, state: State) -> None:
-        self._settings, self._seed, self._trainable = settings, seed, trainable
+        self._settings = settings
+        self._seed = seed
+        self._trainable = trainable
         self.weights: np.ndarray = state["weights"]
         self._velocity: np.ndarray | float = state.get("velocity", 0.0)
         self._noise: np.ndarray | float = 0.0
@@ -32,7 +34,8 @@ class Server:
         """`update` is the clients' mean change to what they received. With none, the model stays as it is."""
         if update is None:
             return
-        settings, trainable = self._settings, self._trainable
+        settings = self._settings
+        trainable = self._trainable
         velocity = settings.momentum * self._velocity - (update[:trainable] + self._noise)
         rate = settings.lr * settings.decay ** (round_index // settings.decay_every)
         self.weights = self.weights + np.concatenate([-rate * velocity, update[trainable:]])

@@ -125,7 +125,8 @@ class FedExSettings(JobSettings):
     @model_validator(mode="before")
     @classmethod
     def _a_play_takes_an_lstm(cls, given: Any) -> Any:
-        data, model = given.get("data"), {} if given.get("model") is None else given["model"]
+        data = given.get("data")
+        model = {} if given.get("model") is None else given["model"]
         if (
             isinstance(data, dict)
             and data.get("play")

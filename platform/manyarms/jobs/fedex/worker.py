@@ -22,7 +22,8 @@ class ClientWorker:
     """Plays any client. What one does depends only on the seed, the round and its number."""
 
     def __init__(self, settings: FedExSettings, federation: Federation, _index: int) -> None:
-        self._settings, self._split = settings, federation.split
+        self._settings = settings
+        self._split = federation.split
         self._loss_unit = settings.loss_unit(federation.target_scale)
         with blaming("device"):
             device = resolve_device("cpu" if settings.gpus_per_worker == 0 else settings.device)
@@ -35,7 +36,8 @@ class ClientWorker:
 
     def train(self, assignments: list[Assignment], weights: np.ndarray, round_index: int) -> list[Report]:
         """Train each client from `weights`. Their updates stay here until `add_up`."""
-        self._updates, reports = {}, []
+        self._updates = {}
+        reports = []
         self._trainer.receive(weights)
         tasks = [self._task(assignment, Stream.TRAINING, round_index) for assignment in assignments]
         for (client, arms, _), trained in zip(assignments, self._trainer.train(tasks), strict=True):
@@ -48,7 +50,8 @@ class ClientWorker:
 
     def add_up(self, shares: dict[int, float]) -> np.ndarray | float:
         """The sum of these clients' updates, each times its share."""
-        updates, self._updates = self._updates, {}
+        updates = self._updates
+        self._updates = {}
         if not shares:
             return 0.0
         total = torch.zeros_like(updates[next(iter(shares))])
@@ -71,7 +74,8 @@ class ClientWorker:
         """
         self._trainer.receive(weights)
         totals: dict[str, Score] = defaultdict(Score)
-        unseen, at_once = set(self._split.unseen.tolist()), self._settings.clients_per_round or 1
+        unseen = set(self._split.unseen.tolist())
+        at_once = self._settings.clients_per_round or 1
         diverged = 0
         for start in range(0, len(assignments), at_once):
             some = assignments[start : start + at_once]
@@ -81,7 +85,8 @@ class ClientWorker:
                 if not math.isfinite(trained.norm + validation.loss) or validation.loss > 2 * abs(
                     trained.before.loss
                 ):
-                    validation, test = trained.before, self._trainer.score(task.probes[1])
+                    validation = trained.before
+                    test = self._trainer.score(task.probes[1])
                     diverged += 1
                 totals["validation"] += validation
                 totals["unseen" if assignment.client in unseen else "test"] += test

@@ -60,7 +60,9 @@ class Campaign:
         self._finals: list[int] | None = (
             list(state["finals"]) if state and state["finals"] is not None else None
         )
-        self._scoring, self._budget, (self._finalists, self._repeats) = scoring, budget, sizes
+        self._scoring = scoring
+        self._budget = budget
+        (self._finalists, self._repeats) = sizes
 
     @property
     def finished(self) -> bool:
@@ -79,7 +81,8 @@ class Campaign:
                 return [Trial(number + n, "search", None, config) for n, config in enumerate(configs)]
         if self._finals is None:
             self._finals = self._interleaved()
-        due, self._finals = self._finals[:most], self._finals[most:]
+        due = self._finals[:most]
+        self._finals = self._finals[most:]
         return [
             Trial(number + n, "final", first, self.trials[first - 1].config) for n, first in enumerate(due)
         ]

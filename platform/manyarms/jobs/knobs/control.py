@@ -42,7 +42,8 @@ class Control:
         return Setting(reading, verbatim=at_risk and self.get is not None)
 
     def command(self, setting: Setting, *, without_unit: bool = False) -> str:
-        value, command = setting.value, self.set.replace("$name", setting.name) if self.pasted else self.set
+        value = setting.value
+        command = self.set.replace("$name", setting.name) if self.pasted else self.set
         if without_unit or (setting.verbatim and not _NUMBER.fullmatch(value)):
             command = command.replace(f"$value{self.unit}", "$value")
         if _HARMLESS.fullmatch(value):

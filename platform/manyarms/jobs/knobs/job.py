@@ -89,13 +89,16 @@ class KnobsJob(Job[KnobsSettings]):
             )
 
     def start(self, state: State | None) -> None:
-        harness, settings = self._harness, self.settings
+        harness = self._harness
+        settings = self.settings
         if harness.lacks:
             raise InputError("\n".join(harness.lacks))
         self._campaign = Campaign(
             self._new_tuner(str(settings.engine)), self._scoring, self.total, self._sizes, state
         )
-        self.done, self._failures_in_a_row, self._probed = len(self._campaign.trials), 0, False
+        self.done = len(self._campaign.trials)
+        self._failures_in_a_row = 0
+        self._probed = False
         self._baseline = dict(harness.defaults)
         if harness.controls:
             options = {"stop": harness.stop, "start": harness.start, "read_back": settings.read_back}
@@ -137,7 +140,8 @@ class KnobsJob(Job[KnobsSettings]):
     def result(self) -> Result:
         """It also leaves the system as it is to stay, so that a result vouches for that."""
         assert self._campaign is not None
-        conclusion, trials = self._conclusion(), self._campaign.trials
+        conclusion = self._conclusion()
+        trials = self._campaign.trials
         applies = self.settings.apply and conclusion["improved"] and self._system is not None
         if self._system is not None and applies:
             try:
@@ -164,7 +168,8 @@ class KnobsJob(Job[KnobsSettings]):
         return {"tuner.safetensors": self._campaign.tuner}
 
     def close(self) -> None:
-        system, self._system = self._system, None
+        system = self._system
+        self._system = None
         if system is not None:
             system.restore()
 
@@ -173,7 +178,8 @@ class KnobsJob(Job[KnobsSettings]):
         return System.recorded(folder).restore()
 
     def _new_tuner(self, engine: Any) -> KnobTuner:
-        harness, settings = self._harness, self.settings
+        harness = self._harness
+        settings = self.settings
         rules: dict[str, Any] = {
             "constraints": harness.constraints + settings.constraints,
             "only_if": harness.only_if,

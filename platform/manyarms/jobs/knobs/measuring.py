@@ -43,7 +43,8 @@ class Meter:
             output = self.shell.run("the benchmark", self.benchmark or "", variables, may_linger=False)
             found = {name: self._extract(name, output, variables) for name in self.metrics}
         else:
-            found, output = self._call(self.objective.load(), config), ""
+            found = self._call(self.objective.load(), config)
+            output = ""
         return {name: self._valid(name, found.get(name), output) for name in self.metrics}
 
     def measure_elsewhere(self, code: Shipment, config: Config, number: int) -> Readings | TrialFailed:

@@ -42,7 +42,10 @@ def _verdict(result: Result) -> str:
     value, low, high = (result[f"improvement{end}"] for end in ("", "_low", "_high"))
     form = ".1%"
     if value is None or (low is None and gain["low"] is not None):  # the baseline's figure is 0
-        value, low, high, form = gain["value"], gain["low"], gain["high"], ".4g"
+        value = gain["value"]
+        low = gain["low"]
+        high = gain["high"]
+        form = ".4g"
     interval = (
         "one measurement each, so it may be noise" if low is None else f"95%: {low:+{form}} to {high:+{form}}"
     )
@@ -70,7 +73,8 @@ def _shown(value: Any) -> str:
 
 
 def figures(rows: list[Metrics]) -> list[Figure]:
-    trials, last = [trial for row in rows for trial in row["trials"]], rows[-1]
+    trials = [trial for row in rows for trial in row["trials"]]
+    last = rows[-1]
     measured = [trial for trial in trials if trial["value"] is not None and trial["phase"] != "final"]
     values = [trial["value"] for trial in measured]
     series = {

@@ -75,7 +75,8 @@ class Gain:
         if self.high is None or not (half := self.high - self.value):
             return None
         own, theirs = (statistics.variance(sample) / len(sample) for sample in (values, baseline))
-        mean, doubt = statistics.fmean(baseline), half**2 * theirs / (own + theirs)
+        mean = statistics.fmean(baseline)
+        doubt = half**2 * theirs / (own + theirs)
         if (room := mean**2 - doubt) <= 0:
             return None
         middle = (self.value * abs(mean) + math.copysign(doubt, sign * mean)) / room

@@ -26,7 +26,8 @@ class TrialFailed(Exception):
 
     def __init__(self, reason: str, output: str = "") -> None:
         super().__init__(reason, output)
-        self.reason, self.output = reason, output
+        self.reason = reason
+        self.output = output
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Shell:
         """Standard output alone, trimmed, so that a warning is never taken for a value."""
         with tempfile.TemporaryFile("a+b") as out, tempfile.TemporaryFile("a+b") as errors:
             fault = self._fault_of(command, variables, out, errors, may_linger)
-            answer, complaint = _text(out).strip(), _text(errors)
+            answer = _text(out).strip()
+            complaint = _text(errors)
         if fault or (complaint.strip() and not answer):  # a pipeline hides all statuses but its last
             raise TrialFailed(f"{what} {fault or 'printed only an error'}", f"{answer}\n{complaint}".lstrip())
         return answer
@@ -127,9 +129,12 @@ def could_run_output(command: str) -> bool:
 
 def as_variable(command: str, placeholder: str, variable: str) -> str:
     """The command with each placeholder expanding to that shell variable, as one word, inside any quotes."""
-    pieces, enclosing, index = [], ["("], 0
+    pieces = []
+    enclosing = ["("]
+    index = 0
     while index < len(command):
-        context, piece = enclosing[-1], command[index]
+        context = enclosing[-1]
+        piece = command[index]
         if command.startswith(placeholder, index) and (
             variable != "out" or not re.match(r"\w", command[index + 4 : index + 5])
         ):

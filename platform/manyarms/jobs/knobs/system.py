@@ -29,11 +29,14 @@ class System:
             for name, control in self._controls.items()
         }
         self._variables: dict[str, str] = stored.get("variables", {})
-        self._stop, self._start, self._read_back = stored["stop"], stored["start"], stored["read_back"]
+        self._stop = stored["stop"]
+        self._start = stored["start"]
+        self._read_back = stored["read_back"]
         self._run_folder = run_folder
         # A knob that is missing here may hold anything, as after a kill or a failed command.
         self._current = dict(self.originals) if fresh else {}
-        self._needs_restart, self._touched = False, not fresh
+        self._needs_restart = False
+        self._touched = not fresh
 
     @classmethod
     def record(
@@ -102,7 +105,9 @@ class System:
                 f"{failure.reason}. Its get must print what its set takes. No trial ran.\n{failure.output}"
             ) from None
         finally:
-            self._current[name], self._needs_restart, self._touched = original, False, False
+            self._current[name] = original
+            self._needs_restart = False
+            self._touched = False
 
     def apply(self, settings: Mapping[str, Setting], variables: Mapping[str, str]) -> None:
         """Knobs that are left out get their original values. Raises `TrialFailed`."""
@@ -173,7 +178,8 @@ class System:
         return failures
 
     def _set(self, name: str, setting: Setting, variables: Mapping[str, str]) -> None:
-        control, what = self._controls[name], f"setting {name} to {setting.value}"
+        control = self._controls[name]
+        what = f"setting {name} to {setting.value}"
         variables = {**variables, "MANYARMS_VALUE": setting.value}
         self._current.pop(name, None)
         self._needs_restart |= control.restart

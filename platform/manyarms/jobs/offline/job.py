@@ -57,7 +57,8 @@ class OfflineJob(Job[OfflineSettings]):
         check_learner(settings, self._plan)
         warn_of_unlogged_actions(log, actions)
         self._reward_metric = self._function("evaluation.reward_metric", evaluation.reward_metric)
-        self.total, self.fingerprint = schedule.updates, digest(log)
+        self.total = schedule.updates
+        self.fingerprint = digest(log)
         self.description = f"{described(log)}; {actions:,} actions"
         self._judge: EnvJudge | None = None
         self._ended = False
@@ -83,12 +84,14 @@ class OfflineJob(Job[OfflineSettings]):
             )
 
     def start(self, state: State | None) -> None:
-        settings, plan = self.settings, self._plan
+        settings = self.settings
+        plan = self._plan
         self._learner = build_learner(settings, plan)
         with blaming("algorithm"):
             self._trainee = plan.trainee(self._learner)
         if self._env is not None:
-            factory, evaluation = factory_of(settings), settings.evaluation
+            factory = factory_of(settings)
+            evaluation = settings.evaluation
             self._judge = EnvJudge(
                 self._env,
                 settings.seed,
@@ -117,7 +120,8 @@ class OfflineJob(Job[OfflineSettings]):
         return self._training.get_state()
 
     def result(self) -> Result:
-        outcome, algorithm = self._training.summary(), self.settings.algorithm
+        outcome = self._training.summary()
+        algorithm = self.settings.algorithm
         return {
             "data": self.description,
             "algorithm": algorithm.kind or algorithm.factory,
@@ -150,11 +154,15 @@ class OfflineJob(Job[OfflineSettings]):
 
     def _catch_up(self) -> None:
         training = self._training
-        self.done, self.status, self._ended = training.updates, training.status, bool(training.ended_by)
+        self.done = training.updates
+        self.status = training.status
+        self._ended = bool(training.ended_by)
 
     def _read(self) -> tuple[Transitions, int]:
         """The log, and the number of actions."""
-        settings, data, env = self.settings, self.settings.data, self._env
+        settings = self.settings
+        data = self.settings.data
+        env = self._env
         if env and data.actions not in (None, env.actions):
             raise SettingError("data.actions", f"{env.name} has {env.actions}; remove it.")
         if data.record is not None:

@@ -24,7 +24,8 @@ class Journal:
         with writing(out or Path("runs")):
             self._run = RunFolder((out or new_folder("offline")).resolve())
             self._run.path.mkdir(parents=True, exist_ok=True)
-        self.folder, self._defining = self._run.path, defining
+        self.folder = self._run.path
+        self._defining = defining
         fresh = not any(self.folder.iterdir())
         if not fresh and not (resume and self._run.checkpoint.exists()):
             remedy = (

@@ -34,7 +34,8 @@ class EnvJudge:
         """`retries` is how often to replace lost actors. `on_each_actor` imports the code of the policies."""
         self._seeds = episode_seeds(seed, 0, episodes)
         self._fresh_seeds = episode_seeds(seed, 1, confirm_episodes)
-        self._resources, self._retries = resources, retries
+        self._resources = resources
+        self._retries = retries
         self._build = partial(_evaluator, env, on_each_actor)
         self._pool: Pool[SequentialEnv] | None = None
 
@@ -51,7 +52,8 @@ class EnvJudge:
         return self._pool.hosts() if self._pool else []
 
     def close(self) -> None:
-        pool, self._pool = self._pool, None
+        pool = self._pool
+        self._pool = None
         if pool is not None:
             pool.close()
 

@@ -28,7 +28,9 @@ def factory_of(settings: OfflineSettings) -> Reference | None:
 
 def check_learner(settings: OfflineSettings, plan: Plan) -> None:
     """Raise what `build_learner` would. Ours are not built for this, since that would claim the GPU."""
-    algorithm, actions, features = settings.algorithm, plan.actions, plan.log.observations.shape[1]
+    algorithm = settings.algorithm
+    actions = plan.actions
+    features = plan.log.observations.shape[1]
     if algorithm.factory is not None:
         build_learner(settings.model_copy(update={"device": "cpu"}), plan)
     elif algorithm.is_bandit:
@@ -42,8 +44,11 @@ def check_learner(settings: OfflineSettings, plan: Plan) -> None:
 
 def build_learner(settings: OfflineSettings, plan: Plan) -> Any:
     """It sees no held-out episode, not even to standardise by."""
-    log, actions = plan.training_log(), plan.actions
-    algorithm, features, seed = settings.algorithm, log.observations.shape[1], settings.seed
+    log = plan.training_log()
+    actions = plan.actions
+    algorithm = settings.algorithm
+    features = log.observations.shape[1]
+    seed = settings.seed
     device = settings.device_here()
     if (factory := factory_of(settings)) is not None:
         with seeded_globals(seed, device):

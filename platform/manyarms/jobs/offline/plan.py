@@ -60,7 +60,8 @@ class Plan:
 
     def trainee(self, learner: Any) -> Trainee:
         if isinstance(learner, Bandit):
-            rows, drawn = len(self.training_rows), self.schedule.updates * self.schedule.batch_size
+            rows = len(self.training_rows)
+            drawn = self.schedule.updates * self.schedule.batch_size
             learner = BanditLearner(learner, self.log, rows)
             if drawn < rows:
                 message = f"The bandit will see {drawn:,} of its {rows:,} rows. Raise epochs or batch_size."

@@ -21,7 +21,9 @@ def record(env: SequentialEnv, steps: int, act: Act | None, epsilon: float, seed
     actions = rng.integers(env.actions, size=steps)
     at_random = rng.random(steps) < (epsilon if act else 1)
     observations, following = (np.empty((steps, env.features), np.float32) for _ in range(2))
-    rewards, terminals, timeouts = np.empty(steps, np.float32), np.empty(steps, bool), np.empty(steps, bool)
+    rewards = np.empty(steps, np.float32)
+    terminals = np.empty(steps, bool)
+    timeouts = np.empty(steps, bool)
     with closing(env.make()) as playing, seeded_globals(seed):
         observation, _ = playing.reset(seed=episode_seeds(seed, _STREAM, 1)[0])
         for step in range(steps):
@@ -33,7 +35,8 @@ def record(env: SequentialEnv, steps: int, act: Act | None, epsilon: float, seed
                 raise SettingError(
                     "data.record", f"{env.name} gives several rewards a step, and a log has one."
                 )
-            following[step], rewards[step] = observation, np.asarray(reward).item()
+            following[step] = observation
+            rewards[step] = np.asarray(reward).item()
             if terminals[step] or timeouts[step]:
                 observation, _ = playing.reset()
     try:

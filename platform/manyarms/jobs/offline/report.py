@@ -40,8 +40,10 @@ def verdict_on_winner(result: Result) -> dict[str, str]:
 
 
 def figures(rows: list[Metrics]) -> list[Figure]:
-    evaluations, trained = [row for row in rows if "epoch" in row], [row for row in rows if row.get("losses")]
-    best_epoch, best_reward = rows[-1]["best_epoch"], rows[-1]["best_reward"]
+    evaluations = [row for row in rows if "epoch" in row]
+    trained = [row for row in rows if row.get("losses")]
+    best_epoch = rows[-1]["best_epoch"]
+    best_reward = rows[-1]["best_reward"]
     shown: list[Figure] = [
         Lines(
             "Evaluation reward",

@@ -30,7 +30,8 @@ _KEYS_BY_KIND: dict[Kind | None, tuple[str, ...]] = {
 
 def _locate_log(path: Path, info: ValidationInfo) -> Path:
     """A worker that lacks a folder is sent the files in it."""
-    located, files = locate(path, info), (info.context or {}).get("files", set())
+    located = locate(path, info)
+    files = (info.context or {}).get("files", set())
     if located.is_dir():
         files.discard(located)
         files.update(files_in(located))

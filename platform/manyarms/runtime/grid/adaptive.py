@@ -17,7 +17,9 @@ class AdaptiveTrials:
     """Each choice is stored before its trial starts, so a resumed search has the same trials."""
 
     def __init__(self, plan: GridPlan, folder: RunFolder, saved: Checkpoint) -> None:
-        self._plan, self._folder, self.saved = plan, folder, saved
+        self._plan = plan
+        self._folder = folder
+        self.saved = saved
         state = saved.state or {}
         self._told: list[int] = list(state.get("told", []))
         self.trials = [plan.trial_with(n, trial["varied"]) for n, trial in enumerate(state["trials"], 1)]

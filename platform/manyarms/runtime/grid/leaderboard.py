@@ -103,7 +103,8 @@ def _groups(result: Result) -> list[dict[str, Any]]:
         low = high = None
         if mean is not None and len(values) > 1:
             half = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))
-            low, high = mean - half, mean + half
+            low = mean - half
+            high = mean + half
         names = [trial["name"] for trial in trials]
         groups.append(
             {

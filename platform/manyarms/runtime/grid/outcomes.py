@@ -67,7 +67,9 @@ class Outcome:
     @classmethod
     def read(cls, grid: Path, name: str, config: dict[str, Any], varied: dict[str, Any]) -> "Outcome":
         folder = trial_folder(grid, name)
-        status, rows, result = status_of(folder), read_rows(folder.metrics), folder.read_result()
+        status = status_of(folder)
+        rows = read_rows(folder.metrics)
+        result = folder.read_result()
         timing = result.pop("timing") if result else {}
         if result is None and rows and status != "failed":
             result = {key: value for row in rows for key, value in row.items() if not isinstance(value, dict)}

@@ -49,7 +49,8 @@ class GridPlan:
 
     @classmethod
     def of(cls, source: Source, tune: TuneSettings, kind: type[Job[Any]], prepare: Prepare) -> "GridPlan":
-        plan, samples = cls(source, tune, kind, prepare, []), tune.samples or 1
+        plan = cls(source, tune, kind, prepare, [])
+        samples = tune.samples or 1
         if tune.budget:
             samples = samples_within_budget(tune, plan._trial(1, points(source, tune, 1)[0]).total, kind.unit)
         plan.trials.extend(plan._trial(n, point) for n, point in enumerate(points(source, tune, samples), 1))
@@ -61,7 +62,8 @@ class GridPlan:
 
     def trial_with(self, number: int, varied: dict[str, Any]) -> TrialPlan:
         """A trial with values that a search has chosen."""
-        source, ranges = with_values(self.source, varied), self.trials[0].point.ranges
+        source = with_values(self.source, varied)
+        ranges = self.trials[0].point.ranges
         return self._trial(number, Point(source, varied, ranges, number - 1))
 
     def _trial(self, number: int, point: Point) -> TrialPlan:

@@ -27,7 +27,8 @@ def grid_summary(job_type: type[Job[Any]], result: Result) -> dict[str, str]:
 
 
 def report_grid(job_type: type[Job[Any]], folder: RunFolder, result: Result, outcomes: list[Outcome]) -> None:
-    metric, groups = result["metric"], result["groups"]
+    metric = result["metric"]
+    groups = result["groups"]
     figures: list[Figure] = []
     leaders = [group for group in groups if group["mean"] is not None][: 2 * _LEADERS]
     if len(leaders) > 1:

@@ -40,7 +40,8 @@ _MOST_ACTOR_LOSSES = 3
 
 def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress: bool) -> Result:
     """Run the trials that have not ended. One that failed in an earlier sitting is tried again."""
-    began, saved = time.monotonic(), _checked_listing(plan, folder)
+    began = time.monotonic()
+    saved = _checked_listing(plan, folder)
     adaptive = AdaptiveTrials(plan, folder, saved) if plan.tune.search == "bandit" else None
     known = adaptive.trials if adaptive else plan.trials
     for trial in known:
@@ -156,7 +157,9 @@ class _Watcher(tune.Callback):
     def __init__(
         self, plan: GridPlan, folder: RunFolder, interrupted: Event, show: Callable[[int], None]
     ) -> None:
-        self.interrupted, self._show, self._levels = interrupted, show, plan.tune.levels
+        self.interrupted = interrupted
+        self._show = show
+        self._levels = plan.tune.levels
         self._folders = [trial_folder(folder.path, trial) for trial in plan.trials]
         self.ended = {i for i, own in enumerate(self._folders) if status_of(own) in ("finished", "stopped")}
         self.unwritable: WriteError | None = None

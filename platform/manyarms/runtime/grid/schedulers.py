@@ -56,7 +56,9 @@ class _SuccessiveHalving(HyperBandScheduler):
 
     def __init__(self, trials: int, rungs: int, concurrency: int, **options: Any) -> None:
         super().__init__(**options)
-        self._trials, self._rungs, self._concurrency = trials, rungs, concurrency
+        self._trials = trials
+        self._rungs = rungs
+        self._concurrency = concurrency
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
         action = super().on_trial_result(tune_controller, trial, result)

@@ -64,7 +64,8 @@ class GridTrial(tune.Trainable):
         self._home = trial_folder(context.folder, self._trial).path
         self._files = ray.get(context.keeper.read.remote(self._home))
         self._rows = [json.loads(line) for line in self._files.get("metrics.jsonl", b"").split(b"\n")[:-1]]
-        self._finished, self._failed = "result.json" in self._files, ERROR_FILE in self._files
+        self._finished = "result.json" in self._files
+        self._failed = ERROR_FILE in self._files
         self._report = {"level": 0, "score": _WORST}
         self._unwritable: tuple[Any, ...] | None = None
         return True
@@ -101,7 +102,8 @@ class GridTrial(tune.Trainable):
 
     def cleanup(self) -> None:
         if self._sitting is not None:
-            sitting, self._sitting = self._sitting, None
+            sitting = self._sitting
+            self._sitting = None
             sitting.close()
 
     def _work_towards(self, level: int) -> None:
@@ -111,7 +113,8 @@ class GridTrial(tune.Trainable):
             job = self._context.plan.prepare(self._trial.point.source)
             self._sitting = Sitting(job, self._files, self.logdir, self._send_home)
             del self._rows[sum(row[job.unit] <= job.done for row in self._rows) :]
-        sitting, deadline = self._sitting, time.monotonic() + _SECONDS_BETWEEN_REPORTS
+        sitting = self._sitting
+        deadline = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         while not self._reached(level) and time.monotonic() < deadline:
             if not sitting.job.finished:
                 self._rows.append(json.loads(to_json(sitting.advance())))

@@ -40,7 +40,8 @@ def test_faulty_arrays_are_named(changes, message):
 def test_how_episodes_end():
     log = make_log([(4, False), (2, True), (4, False), (3, False)])
     log["timeouts"][-1] = False  # the log simply stops
-    expected, dones = ([5], [3, 9, 12]), log["terminals"] | log["timeouts"]
+    expected = ([5], [3, 9, 12])
+    dones = log["terminals"] | log["timeouts"]
     assert endings(log) == expected
     assert endings(log | {"timeouts": dones}) == expected  # with both flags, termination wins
     assert endings(without(log, "terminals") | {"dones": dones}) == expected
@@ -55,7 +56,8 @@ def test_how_episodes_end():
 
 def test_without_next_observations_no_step_is_lost_or_joined_to_another_episode():
     log = make_log()
-    read, last = read_transitions(without(log, "next_observations")), log["terminals"] | log["timeouts"]
+    read = read_transitions(without(log, "next_observations"))
+    last = log["terminals"] | log["timeouts"]
     assert_equal(
         read.next_observations, np.where(last[:, None], log["observations"], log["next_observations"])
     )
@@ -78,7 +80,8 @@ def test_shuffled_rows_are_put_back_by_episode_and_step(episodes, random):
 
 def test_an_episode_that_lacks_its_start_still_times_out_at_the_limit():
     log = without(make_log([(2, False), (3, True), (4, False)]), "terminals", "timeouts")
-    episode, step = np.repeat([0, 1, 2], [2, 3, 4]), np.array([3, 4, 1, 2, 3, 1, 2, 3, 4])
+    episode = np.repeat([0, 1, 2], [2, 3, 4])
+    step = np.array([3, 4, 1, 2, 3, 1, 2, 3, 4])
     log |= {"episode": episode, "step": step, "dones": np.isin(np.arange(9), [1, 4, 8])}
     assert endings(log, max_episode_steps=4) == ([4], [1, 8])
 

@@ -124,9 +124,11 @@ def test_every_format_reads_back_wherever_its_blocks_are_cut(form, episodes, fea
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("form", ["npz", "json batches", "json steps", "parquet lists", "csv lists"])
 def test_damage_is_read_or_refused(form):
-    content, rng = written(form, make_log()).read_bytes(), np.random.default_rng(0)
+    content = written(form, make_log()).read_bytes()
+    rng = np.random.default_rng(0)
     for _ in range(15):
-        at, length = rng.integers(len(content)), rng.integers(4)
+        at = rng.integers(len(content))
+        length = rng.integers(4)
         patch = bytes(rng.choice(list(b'\0\xff[]{},"-e9.\n'), length).tolist())
         Path("log").write_bytes(content[:at] + patch + content[at + length :] if length else content[:at])
         with suppress(InputError):
@@ -199,7 +201,8 @@ class Trap:
 
 
 def test_nothing_is_unpickled():
-    log, trap = make_log(), pickle.dumps(Trap())
+    log = make_log()
+    trap = pickle.dumps(Trap())
     refused(written("npz", log | {"observations": np.array([Trap()] * 9)}), "numpy stores as a pickle")
     write_lines(Path("log"), [as_lists(log) | {"obs": b64encode(trap).decode()}])
     refused("log", "obs is compressed. RLlib's compressed columns are pickles")

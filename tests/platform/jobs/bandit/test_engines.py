@@ -33,7 +33,8 @@ RANKING = {"env": "manyarms/Parametric-v0", "options": {"user_features": 2}}
     ids=["ucb", "thompson in batches", "parametric"],
 )
 def test_rllib_makes_the_same_choices_and_learns_the_same_posterior(run, settings):
-    native, rllib = run(DIGITS | settings), run(DIGITS | settings | {"engine": "rllib"})
+    native = run(DIGITS | settings)
+    rllib = run(DIGITS | settings | {"engine": "rllib"})
     assert reproducible(rllib) == reproducible(native)
     saved = [(folder_of(result) / "policy.safetensors").read_bytes() for result in (native, rllib)]
     assert saved[0] == saved[1]
@@ -57,7 +58,8 @@ def test_two_workers_learn_every_row_exactly_once_and_resume(run, engine, tmp_pa
     logs = [np.loadtxt(log) for log in tmp_path.glob("*.log")]
     assert sorted(map(len, logs)) == [101, 102]
     assert not np.array_equal(logs[0][0], logs[1][0])
-    rows, alone = np.concatenate(logs), manyarms.DiscreteBandit(3, 4)
+    rows = np.concatenate(logs)
+    alone = manyarms.DiscreteBandit(3, 4)
     alone.learn(rows[:, 2:], rows[:, 0].astype(int), rows[:, 1])
     for name, learnt in manyarms.load("run-0/policy.safetensors").regression.get_arrays().items():
         assert_allclose(learnt, alone.regression.get_arrays()[name], atol=1e-11)

@@ -100,7 +100,8 @@ def test_a_batch_is_decided_before_any_of_it_is_learnt(run):
 
 
 def test_logging_and_the_baseline_change_no_decision(run):
-    plain, other = run(DIGITS), run(DIGITS, {"log_every": 170, "baseline": False})
+    plain = run(DIGITS)
+    other = run(DIGITS, {"log_every": 170, "baseline": False})
     assert (plain["pulls"], plain["regret"], other["random_regret"]) == (
         other["pulls"],
         other["regret"],
@@ -128,7 +129,8 @@ def test_your_own_environment_learns_in_batches_and_resumes_exactly(run):
 
 
 def test_an_environment_on_numpys_global_generator_repeats_and_leaves_it_alone(run):
-    experiment, before = own_env("Global"), np.random.get_bit_generator()
+    experiment = own_env("Global")
+    before = np.random.get_bit_generator()
     result = run(experiment)
     assert reproducible(manyarms.resume(crash(experiment, "out"))) == reproducible(result)
     assert run(experiment, {"seed": 1})["mean_reward"] != result["mean_reward"]

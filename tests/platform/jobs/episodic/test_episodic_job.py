@@ -61,7 +61,8 @@ def final_state(experiment, state=None, rows=np.inf):
 def test_it_learns_cartpole_and_saves_the_policy_that_it_confirmed(run):
     evaluation = {"every": 1000, "episodes": 2, "confirm_episodes": 4}
     result = run({"job": "episodic", "env": "CartPole-v1", "steps": 2000, "evaluation": evaluation})
-    rows, policy = rows_of(result), manyarms.load(folder_of(result) / "policy.safetensors")
+    rows = rows_of(result)
+    policy = manyarms.load(folder_of(result) / "policy.safetensors")
     assert result["confirmed_reward"] > 120  # random play earns 22
     assert result["best_reward"] == max(row["reward"] for row in rows)
     env = SequentialEnv.load("CartPole-v1", Path())

@@ -34,8 +34,10 @@ def value(result, estimator="ips"):
 def clicks(rows=1500, chances=(0.5, 0.3, 0.2)):
     """Arm a suits the old, b suits phones, and c nobody."""
     rng = np.random.default_rng(0)
-    age, phone = rng.integers(20, 60, rows), rng.random(rows) < 0.5
-    appeal, shown = np.array([age / 100, 0.1 + 0.8 * phone, 0.05 + 0 * age]), rng.choice(3, rows, p=chances)
+    age = rng.integers(20, 60, rows)
+    phone = rng.random(rows) < 0.5
+    appeal = np.array([age / 100, 0.1 + 0.8 * phone, 0.05 + 0 * age])
+    shown = rng.choice(3, rows, p=chances)
     log = pd.DataFrame(
         {"age": age, "device": np.where(phone, "phone", "desk"), "arm": np.array([*"abc"])[shown]}
     )

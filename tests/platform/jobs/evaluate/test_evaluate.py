@@ -52,7 +52,8 @@ def test_it_matches_open_bandit_pipeline(log, target, ips, snips, size):
     ],
 )
 def test_fixed_targets_follow_the_formulas_and_get_a_verdict_in_words(target, chances, verdict, clip):
-    log, result = clicks(), evaluate(target, settings={"clip": clip})
+    log = clicks()
+    result = evaluate(target, settings={"clip": clip})
     w = (log.arm.map(chances).fillna(0) / log.propensity).clip(upper=clip)
     assert [value(result), value(result, "snips")] == pytest.approx(
         [(w * log.reward).mean(), w @ log.reward / w.sum()]
@@ -132,7 +133,8 @@ def test_a_fitted_policy_is_scored_on_each_row_before_it_learns_it_and_saved_wit
     job = finished(
         {"kind": "ucb", "ridge": 2, "forgetting": 0.99, "epsilon": 0.1, "batch": 1}, context=CONTEXT
     )
-    bandit, terms = DiscreteBandit([*"abc"], log[CONTEXT], ridge=2, forgetting=0.99, epsilon=0.1), []
+    bandit = DiscreteBandit([*"abc"], log[CONTEXT], ridge=2, forgetting=0.99, epsilon=0.1)
+    terms = []
     for row in log.to_dict("records"):
         terms.append(bandit.probabilities(row)["abc".index(row["arm"])] * row["reward"] / row["propensity"])
         bandit.learn(row, row["arm"], row["reward"])
@@ -155,7 +157,8 @@ def test_a_policy_that_only_memorised_noise_gains_nothing():
 
 
 def test_no_held_out_reward_reaches_the_score_that_a_grid_ranks_by():
-    log, before = clicks(), evaluate({"kind": "thompson"}, context=CONTEXT)
+    log = clicks()
+    before = evaluate({"kind": "thompson"}, context=CONTEXT)
     log.loc[1050:, "reward"] = 1 - log.reward
     log.to_csv("log.csv", index=False)
     after = evaluate({"kind": "thompson"}, context=CONTEXT)

@@ -82,7 +82,8 @@ def regions():
 
 @pytest.mark.parametrize("file", ["log.csv", "parquet"])
 def test_a_saved_bandits_category_is_not_taken_for_a_gap(file):
-    taught, bandit = regions()[:40], DiscreteBandit(2, {"region": ["NA", "EU"]}, kind="greedy")
+    taught = regions()[:40]
+    bandit = DiscreteBandit(2, {"region": ["NA", "EU"]}, kind="greedy")
     bandit.learn(taught, taught.arm, taught.reward - 2 * (taught.arm == 1) * (taught.region == "EU"))
     manyarms.save(bandit, "saved")
     assert value(evaluate({"saved": "saved"}, file), "snips") == pytest.approx(1)

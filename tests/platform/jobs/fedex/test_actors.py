@@ -23,7 +23,8 @@ class Failing(nn.Linear):
 
 
 def test_actors_do_what_one_process_does_and_leave_the_callers_ray_running(run):
-    here, remote = run(FEDEX), run(FEDEX, {"workers": 2})
+    here = run(FEDEX)
+    remote = run(FEDEX, {"workers": 2})
     for mine, theirs in zip(rows_of(here), rows_of(remote), strict=True):
         assert theirs["probabilities"]["lr"] == pytest.approx(mine["probabilities"]["lr"], rel=1e-3)
         assert theirs["test_loss"] == pytest.approx(mine["test_loss"], rel=1e-5)

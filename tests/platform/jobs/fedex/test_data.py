@@ -102,10 +102,8 @@ def load(**data):
 
 @given(rows=st.integers(41, 300), clients=st.integers(1, 40), dirichlet=st.none() | st.floats(0.001, 100))
 def test_every_row_goes_to_one_place_and_every_client_trains(rows, clients, dirichlet):
-    data, rng = (
-        FederationData(builtin="digits", clients=clients, dirichlet=dirichlet),
-        np.random.default_rng(0),
-    )
+    data = FederationData(builtin="digits", clients=clients, dirichlet=dirichlet)
+    rng = np.random.default_rng(0)
     owners = _deal(np.arange(rows) % 3, True, data, rng)
     shards = _shards(owners, data, rng)
     assert sorted(np.concatenate([part for shard in shards for part in shard])) == list(range(rows))

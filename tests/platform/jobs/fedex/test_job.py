@@ -83,13 +83,15 @@ def test_the_guard_saves_the_average_and_can_be_turned_off(run):
         "clients_per_round": 10,
         "model.hidden": [32],
     }
-    guarded, unguarded = run(FEDEX, wild), run(FEDEX, wild | {"norm_guard": False})
+    guarded = run(FEDEX, wild)
+    unguarded = run(FEDEX, wild | {"norm_guard": False})
     assert guarded["dropped_updates"] > 0 == unguarded["dropped_updates"]
     assert guarded["test_accuracy"] > 0.7 > 0.4 > unguarded["test_accuracy"]
 
 
 def test_the_guard_lets_a_large_honest_client_through(run):
-    rng, sites = np.random.default_rng(0), [0] * 3000 + list(range(1, 10)) * 20
+    rng = np.random.default_rng(0)
+    sites = [0] * 3000 + list(range(1, 10)) * 20
     x = rng.normal(size=(len(sites), 20))
     table = (
         pd.DataFrame(x).add_prefix("x").assign(site=sites, y=(x @ rng.normal(size=(20, 5))).argmax(axis=1))

@@ -30,10 +30,13 @@ def clients():
 
 
 def test_the_server_is_torchs_sgd_on_the_mean_change_and_averages_buffers():
-    settings, rng = ServerSettings(lr=2, momentum=0.9, decay=0.5, decay_every=2), np.random.default_rng(0)
-    server, weights = Server(settings, 0, 3, {"weights": np.zeros(4)}), torch.zeros(3, dtype=torch.float64)
+    settings = ServerSettings(lr=2, momentum=0.9, decay=0.5, decay_every=2)
+    rng = np.random.default_rng(0)
+    server = Server(settings, 0, 3, {"weights": np.zeros(4)})
+    weights = torch.zeros(3, dtype=torch.float64)
     optimiser = torch.optim.SGD([weights], lr=2, momentum=0.9)
-    schedule, updates = torch.optim.lr_scheduler.StepLR(optimiser, 2, 0.5), rng.normal(size=(5, 4))
+    schedule = torch.optim.lr_scheduler.StepLR(optimiser, 2, 0.5)
+    updates = rng.normal(size=(5, 4))
     for round_index, update in enumerate(updates):
         server.step(update, round_index)
         weights.grad = torch.tensor(-update[:3])
@@ -44,7 +47,8 @@ def test_the_server_is_torchs_sgd_on_the_mean_change_and_averages_buffers():
 
 def test_noise_reaches_the_trainable_weights_that_clients_receive():
     server = Server(ServerSettings(noise=0.5), 0, 10_000, {"weights": np.ones(10_001)})
-    other, sent = server.broadcast(1), server.broadcast(0)
+    other = server.broadcast(1)
+    sent = server.broadcast(0)
     assert (sent[:-1].std(), sent[-1], server.weights.std()) == (pytest.approx(0.5, rel=0.03), 1, 0)
     assert abs(np.corrcoef(sent, other)[0, 1]) < 0.05
     server.step(np.zeros(10_001), 0)
@@ -74,7 +78,8 @@ def test_patience_stops_the_run_and_plain_torch_loads_the_best_model(run):
 
 def test_fine_tuning_helps_skewed_clients_and_changes_no_training(run):
     skewed = FEDEX | {"data": EVERYTHING["data"] | {"dirichlet": 0.1}, "space": {"lr": [0.3, 0.2]}}
-    plain, tuned = run(skewed), run(skewed, {"evaluation": {"finetune": True, "every": 4}})
+    plain = run(skewed)
+    tuned = run(skewed, {"evaluation": {"finetune": True, "every": 4}})
     assert (tuned["test_loss"], tuned["unseen_loss"]) == (plain["test_loss"], plain["unseen_loss"])
     assert all(tuned[f"finetuned_{name}_loss"] < 0.7 * tuned[f"{name}_loss"] for name in ("test", "unseen"))
 
@@ -129,7 +134,8 @@ def test_pfedex_beats_the_shared_policy_on_unlike_clients(run):
         "clients_per_round": 8,
         "evaluation": {"every": 150, "finetune": True},
     }
-    shared, personal = run(experiment), run(experiment, {"fedex": {"psn": True}})
+    shared = run(experiment)
+    personal = run(experiment, {"fedex": {"psn": True}})
     assert personal["finetuned_test_loss"] < 0.6 * shared["finetuned_test_loss"]
     assert (
         sum(personal["client_configs"][f"client_{n + 1}"] == {"lr": [0.5, 0.2][n % 2]} for n in range(8)) >= 6

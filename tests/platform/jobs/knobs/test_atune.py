@@ -158,7 +158,8 @@ def test_domains(dtype, scope, step, items, values):
 
 
 def test_check_reads_every_published_file_and_names_what_is_doubtful(monkeypatch):
-    folder, said = outside_data("atune"), []
+    folder = outside_data("atune")
+    said = []
     for file in sorted(folder.rglob("*.yaml")):
         files = {"client" if "client" in file.name else "server": file}
         if file.parent.name == "name-only":

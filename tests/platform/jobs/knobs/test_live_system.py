@@ -21,7 +21,8 @@ def tune(knobs, benchmark="echo 1", **more):
     """The result and the trials, without the cost of a run folder and a report."""
     given = {"engine": "random", "repeats": 0, "metrics": {"m": {"pattern": r"^(\d+)$"}}} | more
     job = KnobsJob(KnobsSettings(job="knobs", knobs=knobs, benchmark=benchmark, **given))
-    job.folder, trials = Path.cwd(), []
+    job.folder = Path.cwd()
+    trials = []
     try:
         job.start(None)
         while not job.finished:

@@ -132,7 +132,8 @@ def test_a_diverging_run_prints_its_result_and_exits_with_1(run):
 
 def test_a_learner_is_built_without_the_held_out_episodes(run):
     job = OfflineJob(Source.of(SMALL | {"env": None}).settings(OfflineSettings))
-    log, rows = job._plan.log, job._plan.training_rows
+    log = job._plan.log
+    rows = job._plan.training_rows
     centre = build_learner(job.settings, job._plan).policy().get_state()["centre"]
     assert centre == pytest.approx(log.observations[rows].mean(axis=0))
     Path("peek.py").write_text("def make(transitions): raise KeyError(len(transitions))")
@@ -146,7 +147,9 @@ def test_a_lost_actor_changes_nothing(run):
             raise WorkerLost("it died")
         return real(pool, *arguments)
 
-    calls, real, changes = itertools.count(), Pool.scatter, {"env_options": {"noise": 0.3}}
+    calls = itertools.count()
+    real = Pool.scatter
+    changes = {"env_options": {"noise": 0.3}}
     with (
         mock.patch.object(Pool, "of_workers", lambda build, _, name: Pool(build, 2, None, name)),
         mock.patch.object(Pool, "scatter", scatter),
@@ -172,7 +175,8 @@ def test_stop_reward_can_end_a_run_before_its_first_update(run):
 
 def test_a_bandit_learns_from_a_table_with_its_own_names(run):
     rng = np.random.default_rng(0)
-    age, offer = rng.normal(size=600), rng.integers(3, size=600)
+    age = rng.normal(size=600)
+    offer = rng.integers(3, size=600)
     rows = np.column_stack([age, np.ones(600), offer, (offer - 1) * age])
     np.savetxt("offers.csv", rows, delimiter=",", header="Age,one,offer,sales", comments="")
     columns = {"observations": ["age", "one"], "actions": "offer", "rewards": "sales"}

@@ -52,7 +52,8 @@ def _files():
 
 def test_an_actor_plays_a_user_s_learner(run):
     with mock.patch.object(runner, "write_report"):
-        alone, shared = run(EXPERIMENT), run(EXPERIMENT, {"workers": 1})
+        alone = run(EXPERIMENT)
+        shared = run(EXPERIMENT, {"workers": 1})
     assert reproducible(shared) == reproducible(alone)
     counts = manyarms.load(folder_of(shared) / "policy.safetensors")["counts"]
     assert (shared["best_reward"], counts.sum()) == (1, 2 * 64)

@@ -17,7 +17,8 @@ from manyarms.runtime.actors import Pool
 from tests.offline import CELLS, Corridor, corridor_log
 from tests.support import Crash, contents
 
-LOG, SHARED = corridor_log(), Corridor()
+LOG = corridor_log()
+SHARED = Corridor()
 pytestmark = pytest.mark.filterwarnings("ignore:The log never shows")
 train = partial(manyarms.offline_trainer, updates_per_epoch=2, batch_size=8, progress=False)
 
@@ -26,7 +27,9 @@ class Menu(Corridor):
     """One step, which pays what the menu lists for the action."""
 
     def __init__(self, menu, noise=0.0):
-        self.menu, self.noise, self.action_space = menu, noise, gymnasium.spaces.Discrete(len(menu))
+        self.menu = menu
+        self.noise = noise
+        self.action_space = gymnasium.spaces.Discrete(len(menu))
 
     def step(self, action):
         return CELLS[0], self.menu[action] + self.noise * self.np_random.normal(), True, False, {}
@@ -36,7 +39,8 @@ class Counter:
     """After epoch n it plays action n. Its loss is its number of updates."""
 
     def __init__(self, nan_at=None):
-        self.updates, self.nan_at = 0, nan_at
+        self.updates = 0
+        self.nan_at = nan_at
 
     def update(self, batch):
         self.updates += 1
@@ -181,7 +185,8 @@ def test_with_no_env_held_out_episodes_choose_and_are_never_trained_on():
             drawn.update(batch.observations[:, -1].tolist())
             return super().update(batch)
 
-    drawn, log = set(), vars(corridor_log(1000, onward=0.8))
+    drawn = set()
+    log = vars(corridor_log(1000, onward=0.8))
     episode = np.cumsum(log["terminals"]) - log["terminals"]
     tagged = {name: np.column_stack([log[name], episode]) for name in ("observations", "next_observations")}
     summary = train(Watcher(), log | tagged, epochs=1, batch_size=2000, gamma=0.9, holdout=0.6)
@@ -253,7 +258,8 @@ def test_actions_counted_from_one_are_pointed_out():
 @pytest.mark.parametrize("parametric", [False, True])
 def test_a_bandit_ends_at_the_ridge_solution_however_many_passes_it_gets(parametric):
     rng = np.random.default_rng(0)
-    x, actions = rng.normal(size=(100, 4)).astype(np.float32), rng.integers(2, size=100)
+    x = rng.normal(size=(100, 4)).astype(np.float32)
+    actions = rng.integers(2, size=100)
     rewards = np.where(actions, x[:, 2], x[:, 0])
     bandit = ParametricBandit(2, ridge=30) if parametric else DiscreteBandit(["a", "b"], 4, ridge=30)
     log = {"obs": x, "action": actions, "reward": rewards}

@@ -179,7 +179,8 @@ def test_the_outer_search_spends_its_budget_and_picks_what_plain_halving_does(ru
 
 
 def test_requests_withdrawn_as_soon_as_made_lose_no_cpu():
-    manager, request = PlacementGroupResourceManager(), ResourceRequest([{"CPU": 0.01}])
+    manager = PlacementGroupResourceManager()
+    request = ResourceRequest([{"CPU": 0.01}])
     with reservations.careful_removal():
         for _ in range(200):
             manager.request_resources(request)

@@ -25,7 +25,8 @@ def test_the_trainable_runs_and_checkpoints_under_a_plain_tuner(run, tmp_path):
             checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
         ),
     ).fit()
-    best, alone = results.get_best_result(), run(experiment)
+    best = results.get_best_result()
+    alone = run(experiment)
     assert (best.metrics["mean_reward"], best.metrics["pulls"]) == (alone["mean_reward"], alone["pulls"])
     first = Path(best.path, "checkpoint_000000")
     assert reproducible(manyarms.resume(first, progress=False)) == reproducible(alone)

@@ -14,7 +14,8 @@ def entry(state, scheduling, *nodes):
     }
 
 
-PLACED, PLACING = entry("CREATED", "FINISHED", "node"), entry("PENDING", "QUEUED")
+PLACED = entry("CREATED", "FINISHED", "node")
+PLACING = entry("PENDING", "QUEUED")
 REFUSED = entry("PENDING", "NO_RESOURCES")
 LOST = entry("RESCHEDULING", "FAILED_TO_COMMIT_RESOURCES")
 HALF_LOST = entry("RESCHEDULING", "FAILED_TO_COMMIT_RESOURCES", "node", "")
@@ -24,7 +25,8 @@ HALF_LOST = entry("RESCHEDULING", "FAILED_TO_COMMIT_RESOURCES", "node", "")
 def fake(monkeypatch):
     """A Ray and a clock. A group is a function from the time to its entry in Ray's table."""
     fake = SimpleNamespace(now=0, removals=[])
-    fake.monotonic, fake.sleep = lambda: fake.now, lambda seconds: setattr(fake, "now", fake.now + seconds)
+    fake.monotonic = lambda: fake.now
+    fake.sleep = lambda seconds: setattr(fake, "now", fake.now + seconds)
     monkeypatch.setattr(reservations, "time", fake)
     monkeypatch.setattr(reservations, "placement_group_table", lambda group: group(fake.now))
     monkeypatch.setattr(reservations, "remove_placement_group", lambda _: fake.removals.append(fake.now))

@@ -22,7 +22,8 @@ _MOST_CLASSES = 2**20
 def from_factory(data: FederationData, seed: int, folder: Path) -> Federation:
     """Every dataset is read once, whole. Targets of an integer type are classes."""
     assert data.factory is not None
-    rng, rows = Stream.SPLIT.rng(seed), _Rows()
+    rng = Stream.SPLIT.rng(seed)
+    rows = _Rows()
     with seeded_globals(seed):
         clients = Reference(_KEY, data.factory, folder).call(data.options, "data.options", seed=seed)
         if isinstance(clients, str) or not isinstance(clients, Iterable):
@@ -33,9 +34,11 @@ def from_factory(data: FederationData, seed: int, folder: Path) -> Federation:
         shards = [_shard(str(name), dataset, rows, data, rng) for name, dataset in clients.items()]
     if not shards:
         raise SettingError(_KEY, "it gave no client.")
-    x, y = np.concatenate(rows.inputs), np.concatenate(rows.targets)
+    x = np.concatenate(rows.inputs)
+    y = np.concatenate(rows.targets)
     if y.dtype.kind == "f":
-        outputs, task = y[0].size, "regression"
+        outputs = y[0].size
+        task = "regression"
     elif ((y >= 0) | (y == IGNORED) & (y.ndim > 1)).all() and (
         outputs := max(2, int(y.max()) + 1)
     ) <= _MOST_CLASSES:
@@ -78,10 +81,12 @@ def _shard(name: str, dataset: Any, rows: _Rows, data: FederationData, rng: np.r
         raise SettingError(_KEY, f"{name} has no rows to train on. Leave that client out.")
     if "test" not in parts:
         kept = len(training) - len(Shard.by_position(training, data).test)
-        training, parts["test"] = training[:kept], training[kept:]
+        parts["test"] = training[kept:]
+        training = training[:kept]
     if "validation" not in parts:
         kept = len(training) - validation_rows(len(training), data)
-        training, parts["validation"] = training[:kept], training[kept:]
+        parts["validation"] = training[kept:]
+        training = training[:kept]
     return Shard(training, parts["validation"], parts["test"])
 
 

@@ -17,7 +17,8 @@ def from_play(data: FederationData, seed: int) -> Federation:
     Windows do not overlap and are split by position, so no held-out character is ever a training target.
     """
     assert data.play is not None
-    play, window = read_play(data.play), data.window or _DEFAULT_WINDOW
+    play = read_play(data.play)
+    window = data.window or _DEFAULT_WINDOW
     fewest = max(data.min_characters or _DEFAULT_MIN_CHARACTERS, window + 1)
     texts = {speaker: text for speaker, text in play.speeches.items() if len(text) >= fewest}
     if not texts:
@@ -26,11 +27,16 @@ def from_play(data: FederationData, seed: int) -> Federation:
             "data.min_characters", f"no speaker says {fewest:,} characters; the most is {most:,}. Lower it."
         )
     points = np.flatnonzero(np.bincount(_points("".join(texts.values()))))
-    alphabet, code_of = "".join(map(chr, points)), np.zeros(points[-1] + 1, np.int64)
+    alphabet = "".join(map(chr, points))
+    code_of = np.zeros(points[-1] + 1, np.int64)
     code_of[points] = np.arange(len(points))
-    inputs, targets, shards, start = [], [], [], 0
+    inputs = []
+    targets = []
+    shards = []
+    start = 0
     for text in texts.values():
-        codes, rows = code_of[_points(text)], (len(text) - 1) // window
+        codes = code_of[_points(text)]
+        rows = (len(text) - 1) // window
         inputs.append(codes[: rows * window].reshape(rows, window))
         targets.append(codes[1 : rows * window + 1].reshape(rows, window))
         shards.append(Shard.by_position(np.arange(start, start + rows), data))
@@ -39,7 +45,9 @@ def from_play(data: FederationData, seed: int) -> Federation:
         f"{data.play.name}: {len(texts):,} speakers with {fewest:,} characters or more (of "
         f"{len(play.speeches):,}), {start:,} windows of {window:,}, {len(alphabet):,} different characters"
     ) + (f"; {play.unattributed:,} paragraph(s) without a speaker left out" if play.unattributed else "")
-    x, y, split = np.concatenate(inputs), np.concatenate(targets), Split.of(shards, data, seed)
+    x = np.concatenate(inputs)
+    y = np.concatenate(targets)
+    split = Split.of(shards, data, seed)
     return Federation(x, y, len(alphabet), split, list(texts), {"alphabet": alphabet}, description)
 
 

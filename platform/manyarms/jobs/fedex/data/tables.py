@@ -32,7 +32,8 @@ def from_table(data: FederationData, seed: int) -> Federation:
     encoding: dict[str, Any] = {"features": encoded.recipe, "classes": classes}
     scale = 1.0
     if classes is None:
-        mean, scale = float(y[training].mean()), float(y[training].std()) or 1.0
+        mean = float(y[training].mean())
+        scale = float(y[training].std()) or 1.0
         y = ((y - mean) / scale).astype(np.float32)
         encoding = {"features": encoded.recipe, "target": {"mean": mean, "scale": scale}}
     task = "regression" if classes is None else f"{len(classes):,} classes"
@@ -40,7 +41,8 @@ def from_table(data: FederationData, seed: int) -> Federation:
         f"{Path(labelled.table.name).name}: {len(y):,} rows ({len(split.pooled.test):,} held out), "
         f"{encoded.features.shape[1]:,} features, {task}, {split.clients:,} clients{encoded.remarks}"
     )
-    x, outputs = encoded.features.astype(np.float32), 1 if classes is None else len(classes)
+    x = encoded.features.astype(np.float32)
+    outputs = 1 if classes is None else len(classes)
     return Federation(x, y, outputs, split, names, encoding, description, scale)
 
 

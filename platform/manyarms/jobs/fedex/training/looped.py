@@ -22,7 +22,8 @@ _ROWS_A_PASS = 512
 
 class LoopedTrainer:
     def __init__(self, settings: FedExSettings, federation: Federation, device: torch.device) -> None:
-        self._federation, self._device = federation, device
+        self._federation = federation
+        self._device = device
         self._own_loss = settings.model.loss is not None
         with seeded_globals(settings.seed):
             model = build_model(settings.model, settings.folder, federation.features, federation.outputs)
@@ -50,13 +51,15 @@ class LoopedTrainer:
         before = self._score(task.probes[0])
         self._descend(task)
         after = tuple(map(self._score, task.probes))
-        update, trainable = self.weights.change(), self.weights.trainable
+        update = self.weights.change()
+        trainable = self.weights.trainable
         self.weights.undo()
         intact = trainable == len(update) or update[trainable:].isfinite().all()
         return Trained(before, after, update, update[:trainable].norm().item() if intact else math.nan)
 
     def _descend(self, task: Task) -> None:
-        chosen, parameters = task.hyperparameters, self.weights.parameters
+        chosen = task.hyperparameters
+        parameters = self.weights.parameters
         self.model.train()
         for module, own_rate in self.dropouts.items():
             module.p = own_rate if chosen.dropout is None else chosen.dropout
@@ -84,7 +87,8 @@ class LoopedTrainer:
         waiting = None
         for padded in task.batches:
             batch = padded[padded != PADDING] if padded[-1] == PADDING else padded
-            batch, waiting = batch if waiting is None else np.concatenate([waiting, batch]), None
+            batch = batch if waiting is None else np.concatenate([waiting, batch])
+            waiting = None
             if len(batch) == 1 and self._normalises_batches:
                 waiting = batch  # batch norm cannot train on a single row, so it joins the next batch
             else:
@@ -100,7 +104,8 @@ class LoopedTrainer:
         return total
 
     def _tensors(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        x, y = self._federation.x[rows], self._federation.y[rows]
+        x = self._federation.x[rows]
+        y = self._federation.y[rows]
         return torch.from_numpy(x).to(self._device), torch.from_numpy(y).to(self._device)
 
     def _check_model(self) -> None:

@@ -26,8 +26,10 @@ class StackedTrainer:
     """
 
     def __init__(self, hidden: Sequence[int], federation: Federation, device: torch.device) -> None:
-        self._x, self._y = federation.x.reshape(len(federation.x), -1), federation.y
-        self._classifies, self._device = federation.classifies, device
+        self._x = federation.x.reshape(len(federation.x), -1)
+        self._y = federation.y
+        self._classifies = federation.classifies
+        self._device = device
         widths = [federation.features, *hidden, federation.outputs]
         self._shapes = [shape for a, b in pairwise(widths) for shape in ((b, a), (1, b))]
         self._sizes = [math.prod(shape) for shape in self._shapes]
@@ -55,7 +57,8 @@ class StackedTrainer:
         members: list[int] = []
         for index in sorted(range(len(tasks)), key=lambda index: (band(index), -len(tasks[index].batches))):
             if members:
-                steps, size = len(tasks[members[0]].batches), 2 ** band(index)
+                steps = len(tasks[members[0]].batches)
+                size = 2 ** band(index)
                 each = max(sum(self._sizes), size * steps, size * self._widest)
                 if (
                     band(index) != band(members[0])
@@ -88,12 +91,14 @@ class StackedTrainer:
         # Scaled by each client's lr here, every gradient below is already that client's step.
         rates = np.array([task.hyperparameters.lr for task in tasks]) / np.maximum(counts, 1)
         scales = self._tensor((batches != PADDING) * rates[:, :, None]).float().unsqueeze(3)
-        optimiser, dropout = _Optimiser(stack, self._received, tasks), _Dropout(tasks)
+        optimiser = _Optimiser(stack, self._received, tasks)
+        dropout = _Dropout(tasks)
 
         for step, active in enumerate((counts > 0).sum(axis=1).tolist()):
             weights = [tensor[:active] for tensor in stack]
             x, y = self._rows(batches[step, :active])
-            inputs, masks = [x], []
+            inputs = [x]
+            masks = []
             for weight, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
                 hidden = torch.baddbmm(bias, inputs[-1], weight.mT).relu_()
                 masks.append(dropout.mask(hidden, counts[step, :active]))
@@ -152,7 +157,8 @@ class _Optimiser:
             return torch.tensor(values, device=stack[0].device).view(-1, 1, 1) if any(values) else None
 
         chosen = [task.hyperparameters for task in tasks]
-        self._stack, self._received = stack, received
+        self._stack = stack
+        self._received = received
         self._momentum = column([each.momentum for each in chosen])
         self._decay = column([each.lr * each.weight_decay for each in chosen])
         self._pull = column([each.lr * each.mu for each in chosen])
@@ -164,9 +170,11 @@ class _Optimiser:
         for index in (2 * layer, 2 * layer + 1):
             weights = self._stack[index][:active]
             # Without momentum the step goes straight into the weights, which saves two passes over them.
-            target, sign = weights, -1
+            target = weights
+            sign = -1
             if self._momentum is not None:
-                target, sign = self._velocities[index][:active].mul_(self._momentum[:active]), 1
+                target = self._velocities[index][:active].mul_(self._momentum[:active])
+                sign = 1
             drift = None if self._pull is None else weights - self._received[index]
             if self._decay is not None:
                 target.addcmul_(weights, self._decay[:active], value=sign)

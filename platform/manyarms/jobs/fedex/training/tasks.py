@@ -31,11 +31,9 @@ class Task:
         rng: np.random.Generator,
     ) -> Self:
         """Each epoch goes through the rows in a new order."""
-        seed, size, steps = (
-            int(rng.integers(2**63)),
-            min(chosen.batch_size, len(rows)),
-            chosen.length(len(rows)),
-        )
+        seed = int(rng.integers(2**63))
+        size = min(chosen.batch_size, len(rows))
+        steps = chosen.length(len(rows))
         steps_an_epoch = -(-len(rows) // size)
         epochs = np.full((-(-steps // steps_an_epoch), steps_an_epoch * size), PADDING)
         for epoch in epochs:

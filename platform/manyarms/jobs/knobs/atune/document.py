@@ -37,8 +37,10 @@ class Entry:
             raise InputError(f"{path}, line {line}: {what} must be a mapping of keys to values.")
         entry = cls(path, line, {}, {})
         for key, value in node.value:
-            name, earlier = str(key.value), entry.lines.get(str(key.value))
-            entry.fields[name], entry.lines[name] = value, key.start_mark.line + 1
+            name = str(key.value)
+            earlier = entry.lines.get(str(key.value))
+            entry.fields[name] = value
+            entry.lines[name] = key.start_mark.line + 1
             if earlier:
                 entry.warn(name, f"{name} is also on line {earlier}; this one wins. Is a dash missing?")
         return entry

@@ -62,7 +62,8 @@ def _with_client(harness: Harness, client: Entry, servers: list[Entry]) -> Harne
     if engine not in get_args(EngineName):
         client.warn("engine", f"there is no engine {engine} here, so bandit is used.")
         engine = "bandit"
-    iterations, starts = int(client.number("iterations") or 0), client.number("random_starts")
+    iterations = int(client.number("iterations") or 0)
+    starts = client.number("random_starts")
     if iterations < 1:
         raise client.error("iterations", "iterations must be there, and 1 or more.")
     if servers and 0 < (most := int(servers[0].number("maxiterations") or 0)) < iterations:
@@ -79,13 +80,16 @@ def _with_client(harness: Harness, client: Entry, servers: list[Entry]) -> Harne
 
 
 def _metrics(client: Entry) -> dict[str, MetricSettings]:
-    metrics, evaluations = {}, client.entries("evaluations")
+    metrics = {}
+    evaluations = client.entries("evaluations")
     for evaluation in evaluations:
-        name, info = evaluation.text("name", required=True), evaluation.entry("info")
+        name = evaluation.text("name", required=True)
+        info = evaluation.entry("info")
         if info is None or name in metrics:
             raise evaluation.error("name", f"{name} must be there once, with its info.")
         info.warn_of_unknown(("get", "type", "weight", "threshold"))
-        command, weight = info.text("get", required=True), float(info.number("weight") or 0)
+        command = info.text("get", required=True)
+        weight = float(info.number("weight") or 0)
         if info.text("type") not in _GOALS or weight < 0:
             raise info.error(
                 "type", "type is positive (smaller is better) or negative, and weight is 0 or more."

@@ -44,7 +44,8 @@ class Server:
 
     @classmethod
     def of(cls, files: list[Entry], settings: ATuneSettings) -> "Server":
-        server, relations = cls(), []
+        server = cls()
+        relations = []
         catalogue: dict[str, Entry] = {}
         for entry in Entry.read(settings.catalogue).entries("object") if settings.catalogue else ():
             catalogue.setdefault(entry.text("name", required=True), entry)
@@ -76,7 +77,8 @@ class Server:
 
     def _add(self, name: str, info: Entry, devices: Mapping[str, list[str]]) -> None:
         info.warn_of_unknown(_INFO_KEYS)
-        get, command = info.text("get", required=True), info.text("set", required=True)
+        get = info.text("get", required=True)
+        command = info.text("set", required=True)
         numbers = info.numbers("scope"), info.number("step"), info.numbers("items")
         domain = Domain(
             info.text("type"), info.text("dtype"), *numbers, info.texts("options"), info.text("ref")
@@ -111,11 +113,9 @@ class Server:
             self.controls[own] = Control(*commands, restart=info.text("needrestart") == "true", pasted=True)
 
     def _relate(self, name: str, relation: Entry) -> None:
-        kind, target, value = (
-            relation.text("type"),
-            relation.text("target", required=True),
-            relation.text("value"),
-        )
+        kind = relation.text("type")
+        target = relation.text("target", required=True)
+        value = relation.text("value")
         if kind not in _RELATIONS:
             raise relation.error("type", f"a relationship's type is one of {', '.join(_RELATIONS)}.")
         if target not in self.knobs or name not in self.knobs:
