@@ -14,7 +14,7 @@ from benchmarks.output import print_table, verdict
 from manyarms.experiment.source import Source
 from manyarms.jobs.evaluate.job import EvaluateJob
 from manyarms.runtime.threads import limited_threads
-from manyarms_models.offline import ESTIMATORS
+from manyarms_models.ope import ESTIMATORS
 
 REPEATS = 200
 ROWS = 2000

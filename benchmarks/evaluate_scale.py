@@ -20,7 +20,7 @@ from benchmarks.output import print_table, verdict
 
 ARMS = 34
 ROWS_AT_ONCE = 500_000
-MOST_BYTES = 1e9
+MAX_BYTES = 1e9
 APPEAL = np.linspace(0.02, 0.1, ARMS)
 CHANCES = np.linspace(1, 5, ARMS) / (3 * ARMS)
 CASES = {  # the file, and the context that is read
@@ -94,7 +94,7 @@ def main() -> None:
             seconds, peak, estimate = measure(log, context)
             interval = f"{estimate['low']:.5f} to {estimate['high']:.5f}"
             rows.append(
-                [case, f"{seconds:.0f}", f"{peak / 1e6:.0f}", interval, verdict("1 GB", peak < MOST_BYTES)]
+                [case, f"{seconds:.0f}", f"{peak / 1e6:.0f}", interval, verdict("1 GB", peak < MAX_BYTES)]
             )
     title = f"{arguments.rows:,} rows, {ARMS} arms; the uniform target truly earns {APPEAL.mean():.5f}"
     print_table(title, ["log", "seconds", "peak MB", "doubly robust", "target"], rows)

@@ -10,13 +10,13 @@ from scipy import stats
 
 from benchmarks.output import print_table
 from benchmarks.runs import EXPERIMENTS
-from manyarms.experiment.budgets import milestones
 from manyarms.experiment.job import Metrics, Result
 from manyarms.experiment.search import tune_settings
 from manyarms.experiment.source import Source
+from manyarms.grids.budgets import milestones
+from manyarms.grids.plan import GridPlan
 from manyarms.jobs.fedex.job import FedExJob
 from manyarms.jobs.fedex.settings import FedExSettings
-from manyarms.runtime.grid.plan import GridPlan
 from manyarms.runtime.threads import limited_threads
 
 TASKS = {"digits": "accuracy", "parkinsons": "rmse", "shakespeare": "accuracy"}

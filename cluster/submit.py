@@ -68,7 +68,7 @@ def wait_for_nodes(count: int, seconds: float = _SECONDS_FOR_NODES) -> None:
     """`ray up` returns once the head runs, while the workers are still being set up."""
     import ray
 
-    from manyarms.experiment.errors import InputError
+    from manyarms.errors import InputError
     from manyarms.runtime.connection import connected
 
     deadline = time.monotonic() + seconds

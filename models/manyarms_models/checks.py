@@ -6,6 +6,9 @@ from numbers import Integral, Real
 
 import numpy as np
 
+LARGEST = 1e50
+"""Inputs beyond this are refused, so that their products stay finite."""
+
 
 def whole_number(name: str, value: object, *, at_least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from manyarms.api import check, report, restore, resume, run, trainable
     from manyarms.data.transitions.reading import read_transitions
-    from manyarms.experiment.errors import InputError, RunError
+    from manyarms.errors import InputError, RunError
+    from manyarms.grids.searcher import KnobSearcher
+    from manyarms.interop.federatedscope import export_federatedscope, import_federatedscope
     from manyarms.jobs.knobs.atune.pipe import atune_optimizer
     from manyarms.jobs.offline.trainer import offline_trainer
     from manyarms.live.bandit import LiveBandit
-    from manyarms.runs.federatedscope import export_federatedscope, import_federatedscope
     from manyarms.runs.saved import load, save
-    from manyarms.runtime.searcher import KnobSearcher
     from manyarms_models.episodic import EpisodicBandit, NeuralDictionary, NeuralDictionarySet
     from manyarms_models.fedex import FedExPolicy, PFedExPolicy
     from manyarms_models.knobs import KnobEnv, KnobTuner, Options, Range, SpaceExhausted
@@ -69,13 +69,13 @@ __all__ = [
 _HOMES = {
     "manyarms.api": ("check", "report", "restore", "resume", "run", "trainable"),
     "manyarms.data.transitions.reading": ("read_transitions",),
-    "manyarms.experiment.errors": ("InputError", "RunError"),
+    "manyarms.errors": ("InputError", "RunError"),
     "manyarms.jobs.knobs.atune.pipe": ("atune_optimizer",),
     "manyarms.jobs.offline.trainer": ("offline_trainer",),
     "manyarms.live.bandit": ("LiveBandit",),
-    "manyarms.runs.federatedscope": ("export_federatedscope", "import_federatedscope"),
+    "manyarms.interop.federatedscope": ("export_federatedscope", "import_federatedscope"),
     "manyarms.runs.saved": ("load", "save"),
-    "manyarms.runtime.searcher": ("KnobSearcher",),
+    "manyarms.grids.searcher": ("KnobSearcher",),
     "manyarms_models.episodic": ("EpisodicBandit", "NeuralDictionary", "NeuralDictionarySet"),
     "manyarms_models.fedex": ("FedExPolicy", "PFedExPolicy"),
     "manyarms_models.knobs": ("KnobEnv", "KnobTuner", "Options", "Range", "SpaceExhausted"),

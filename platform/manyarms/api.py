@@ -10,15 +10,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from manyarms.experiment.errors import InputError, WriteError
-from manyarms.experiment.job import Job, Result
+from manyarms.errors import InputError, SettingError, WriteError
+from manyarms.experiment.job import Job, Result, Reversible, Tunable
 from manyarms.experiment.search import has_ranges, tune_settings, without_tune
 from manyarms.experiment.source import Source
+from manyarms.grids.leaderboard import grid_result, read_outcomes
+from manyarms.grids.plan import GridPlan
+from manyarms.grids.report import grid_summary, report_grid
 from manyarms.jobs import job_type
 from manyarms.runs.folder import RunFolder
-from manyarms.runtime.grid.leaderboard import grid_result, read_outcomes
-from manyarms.runtime.grid.plan import GridPlan
-from manyarms.runtime.grid.report import grid_summary, report_grid
 from manyarms.runtime.local import run_to_end
 from manyarms.runtime.run import report_run
 
@@ -59,7 +59,7 @@ def run(
     was_there = out is not None and os.path.lexists(out)
     folder = RunFolder.create(None if out is None else Path(out), source.name, _resolved(work))
     try:
-        with folder.locked(), source.placing_errors(), _resumable(folder):
+        with folder.locked(), source.locating_errors(), _resumable(folder):
             return _drive(work, folder, address, progress)
     except InputError:
         folder.abandon(was_there=was_there)
@@ -71,7 +71,7 @@ def resume(folder: StrPath, *, address: str | None = None, progress: bool = True
     run_folder = RunFolder.open(Path(folder))
     if (result := run_folder.read_result()) is None:
         source = Source.of(run_folder.experiment)
-        with run_folder.locked(), source.placing_errors(), _resumable(run_folder):
+        with run_folder.locked(), source.locating_errors(), _resumable(run_folder):
             return _drive(_plan(source), run_folder, address, progress)
     result["timing"]["folder"] = str(run_folder.path)
     return result
@@ -87,13 +87,13 @@ def report(folder: StrPath) -> Path:
     """Write a run's `report.html` again, whether or not it has finished, and return its path."""
     run_folder = RunFolder.open(Path(folder))
     source = Source.of(run_folder.experiment)
-    with source.placing_errors():
+    with source.locating_errors():
         name = source.values.get("job")
         kind = job_type(name)
         result = run_folder.read_result()
         if has_ranges(source):
             outcomes = read_outcomes(run_folder)
-            result = grid_result(str(name), tune_settings(source, kind.objectives), outcomes)
+            result = grid_result(str(name), tune_settings(source, _tunable(kind).objectives), outcomes)
             report_grid(kind, run_folder, result, outcomes)
         else:
             report_run(kind, str(name), run_folder, result)
@@ -103,10 +103,15 @@ def report(folder: StrPath) -> Path:
 def restore(folder: StrPath) -> dict[str, str]:
     """Put back the original values of the knobs that a run changed, and return them by name."""
     run_folder = RunFolder.open(Path(folder))
+    kind = job_type(Source.of(run_folder.experiment).values.get("job"))
+    if not issubclass(kind, Reversible):
+        raise InputError(
+            f"{run_folder.path} is not a knobs run, so it changed nothing that could be put back."
+        )
     with ExitStack() as stack:
         with suppress(WriteError):  # the system must be put back even from a read-only disk
             stack.enter_context(run_folder.locked())
-        return job_type(Source.of(run_folder.experiment).values.get("job")).undo(run_folder.path)
+        return kind.undo(run_folder.path)
 
 
 def trainable(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None) -> type[Any]:
@@ -115,23 +120,25 @@ def trainable(experiment: Experiment, *, overrides: Mapping[str, Any] | None = N
     A trial's config, with dotted or nested keys, overrides the experiment. Each iteration reports a metrics
     row, and the last one the result too. A checkpoint is a run folder.
     """
-    from manyarms.runtime.grid.trainable import make_trainable
+    from manyarms.grids.trainable import make_trainable
 
     source = Source.of(experiment).overridden(overrides or {})
     if has_ranges(source):
         raise InputError(f"{source.place(())}: it has search ranges. Move them to the Tuner's param_space.")
+    with source.locating_errors():
+        _tunable(job_type(source.values.get("job")))
     return make_trainable(without_tune(source), _prepare)
 
 
 def summary(result: Result) -> dict[str, str]:
     """A few labelled lines on a result."""
     kind = job_type(result["job"])
-    return grid_summary(kind, result) if "groups" in result else kind.summary(result)
+    return grid_summary(kind, result) if "groups" in result else kind.reporter.summary(result)
 
 
 def failure(result: Result) -> str | None:
     """Why a run with this result failed, if it did. A grid outlives the failures of its trials."""
-    return None if "groups" in result else job_type(result["job"]).failure(result)
+    return None if "groups" in result else job_type(result["job"]).reporter.failure(result)
 
 
 def copy_examples(folder: StrPath) -> list[Path]:
@@ -155,28 +162,34 @@ def copy_examples(folder: StrPath) -> list[Path]:
 
 
 def _plan(source: Source) -> Job[Any] | GridPlan:
-    with source.placing_errors():
+    with source.locating_errors():
         kind = job_type(source.values.get("job"))
-        tune = tune_settings(source, kind.objectives)
-        if source.values.get("tune") and not has_ranges(source):
+        if has_ranges(source):
+            tunable = _tunable(kind)
+            return GridPlan.of(source, tune_settings(source, tunable.objectives), tunable, _prepare)
+        if source.values.get("tune"):
+            tune_settings(source, _tunable(kind).objectives)
             warnings.warn("The tune block has no effect, since no value is a range.", stacklevel=1)
-        return (
-            GridPlan.of(source, tune, kind, _prepare)
-            if has_ranges(source)
-            else _prepare(without_tune(source))
-        )
+        return _prepare(without_tune(source))
+
+
+def _tunable(kind: type[Job[Any]]) -> type[Tunable[Any]]:
+    if not issubclass(kind, Tunable):
+        raise SettingError("job", "this kind has no metric that a search could rank by. Give single values.")
+    return kind
 
 
 def _drive(work: Job[Any] | GridPlan, folder: RunFolder, address: str | None, progress: bool) -> Result:
     if isinstance(work, Job):
         return run_to_end(work, folder, address=address, progress=progress)
-    from manyarms.runtime.grid.runner import run_grid  # it imports Tune
+    from manyarms.grids.runner import run_grid  # it imports Tune
 
     return run_grid(work, folder, address=address, progress=progress)
 
 
-def _prepare(source: Source) -> Job[Any]:
-    with source.placing_errors():
+def _prepare(source: Source) -> Any:
+    """The job of an experiment without ranges, with its data read and checked."""
+    with source.locating_errors():
         kind = job_type(source.values.get("job"))
         return kind(source.settings(kind.settings_type))
 

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from manyarms.experiment.errors import InputError, RunError
-from manyarms.runtime.streams import diverted
+from manyarms.errors import InputError, RunError
+from manyarms.runtime.streams import redirect_fd
 from manyarms_models.extras import MissingExtra
 
 app = typer.Typer(
@@ -115,7 +115,7 @@ def main() -> None:
 def _outcome() -> Iterator[None]:
     """Turn errors into a message and an exit status, and keep standard output for the answer."""
     try:
-        with diverted(1, 2), redirect_stdout(sys.stderr):  # the user's code may print
+        with redirect_fd(1, 2), redirect_stdout(sys.stderr):  # the user's code may print
             yield
     except (InputError, MissingExtra) as error:
         _stop(2, str(error), error)

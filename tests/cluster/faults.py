@@ -10,8 +10,8 @@ import ray
 from ray.cluster_utils import Cluster
 
 from manyarms import InputError, RunError
-from manyarms.experiment.job import Resources
-from manyarms.runtime.actors import Pool
+from manyarms.experiment.settings import Resources
+from manyarms.runtime.actors import ActorPool
 from tests.support import DIGITS, FEDEX, alive, before_each_step, reproducible, wait_until
 
 NODE = {"num_cpus": 2, "num_gpus": 1, "object_store_memory": 2**27}
@@ -55,7 +55,7 @@ def lose_node(cluster, name):
 
 
 def places(resources):
-    pool = Pool.of_workers(int, resources, "Probe")
+    pool = ActorPool.of_workers(int, resources, "Probe")
     try:
         context = ray.get_runtime_context
         return pool.broadcast(lambda _: (context().get_node_id(), context().get_assigned_resources()))
@@ -97,7 +97,7 @@ def test_a_worker_that_always_dies_ends_the_run(cluster, run):
         "class Dying(LinearBanditEnv):\n    def step(self, arm):\n        os._exit(1)\n"
     )
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError, match="died 2 times"):  # noqa: PT012
-        patch.setattr("manyarms.runtime.run._MOST_LOSSES_IN_A_ROW", 2)
+        patch.setattr("manyarms.runtime.run.MAX_ATTEMPTS_PER_STEP", 2)
         run(DIGITS, {"data": {"env": "dying:Dying"}, "workers": 1})
 
 

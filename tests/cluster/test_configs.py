@@ -12,7 +12,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 
 import manyarms
 from cluster import submit
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms.experiment.source import parse_overrides
 from tests.support import ROOT
 

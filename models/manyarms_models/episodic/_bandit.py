@@ -15,7 +15,7 @@ from manyarms_models.linear import Arm, Encoding, as_labels, best_of_each, check
 from manyarms_models.state import State
 
 _SHARPNESS = 8.0
-_MOST_CELLS = 2**28
+_MAX_CELLS = 2**28
 _ROWS_AT_ONCE = 256
 _FLOAT32 = np.dtype(np.float32)
 _FLOAT64 = np.dtype(np.float64)
@@ -69,8 +69,8 @@ class EpisodicBandit:
         self.neighbours = checks.whole_number("neighbours", neighbours, at_least=1)
         self.capacity = checks.whole_number("capacity", capacity, at_least=self.neighbours)
         self.epsilon = checks.number("epsilon", epsilon, at_least=0, at_most=1)
-        if count * self.capacity > _MOST_CELLS:
-            raise ValueError(f"arms × capacity may be at most {_MOST_CELLS:,}. Lower the capacity.")
+        if count * self.capacity > _MAX_CELLS:
+            raise ValueError(f"arms × capacity may be at most {_MAX_CELLS:,}. Lower the capacity.")
         self.arms: tuple[Arm, ...] = names or tuple(range(count))
         self.rng = np.random.default_rng(checks.seed_or_entropy(seed))
         self._names = np.array(self.arms, dtype=None if names is None else object)

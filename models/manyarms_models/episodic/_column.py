@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 _WATCHED_OF_A_READ = 64
-_MOST_WATCHED = 256
+_MAX_WATCHED = 256
 
 
 class Column:
@@ -41,7 +41,7 @@ class Column:
         """A gradient has reached these slots, so an optimiser may be about to move them."""
         self._changed = self.changed_by_others()
         spread = np.linspace(0, slots.size - 1, min(slots.size, _WATCHED_OF_A_READ), dtype=np.int64)
-        self._watched = np.concatenate([self._watched, slots.ravel()[spread]])[-_MOST_WATCHED:]
+        self._watched = np.concatenate([self._watched, slots.ravel()[spread]])[-_MAX_WATCHED:]
         self._copy = self._watched_bytes()
 
     def changed_by_others(self) -> bool:

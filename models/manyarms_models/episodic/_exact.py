@@ -10,7 +10,7 @@ from manyarms_models.compiling import compiled, inlined
 
 Nearest = tuple[np.ndarray, np.ndarray]
 
-_FEWEST_FOR_A_PRODUCT = 3
+_MIN_QUERIES_FOR_MATMUL = 3
 _QUERY_BLOCK = 64
 _KEY_BLOCK = 1024  # their products stay in the cache
 _DEVICE_QUERY_BLOCK = 512
@@ -21,7 +21,7 @@ def nearest(keys: np.ndarray, queries: np.ndarray, k: int) -> Nearest:
     """On the CPU. Of keys at the same distance, the one in the lower slot is nearer."""
     slots = np.zeros((len(queries), k), np.int64)
     squared = np.full((len(queries), k), np.inf, keys.dtype)
-    if len(queries) < _FEWEST_FOR_A_PRODUCT:
+    if len(queries) < _MIN_QUERIES_FOR_MATMUL:
         _scan(keys, queries, slots, squared)
     else:
         rounding = (2 * keys.shape[1] + 16) * np.finfo(keys.dtype).eps

@@ -10,9 +10,9 @@ import torch
 from manyarms_models.compiling import compiled
 
 LARGEST = 1e15
-"""The squares of `MOST_WIDTH` such numbers still add up in float32."""
-MOST_WIDTH = 2**16
-_MOST_BYTES = 2**34
+"""The squares of `MAX_WIDTH` such numbers still add up in float32."""
+MAX_WIDTH = 2**16
+_MAX_BYTES = 2**34
 _BOOKKEEPING_BYTES = 12
 
 Texts = list[str | None]
@@ -20,12 +20,12 @@ Texts = list[str | None]
 
 def check_size(entries: int, key_width: int, number_bytes: int = 4) -> None:
     """Refuse a store of more than 16 GiB, before any of it is allocated."""
-    if key_width > MOST_WIDTH:
-        raise ValueError(f"The keys are {key_width:,} wide; they may be at most {MOST_WIDTH:,}.")
-    if (size := entries * ((key_width + 1) * number_bytes + _BOOKKEEPING_BYTES)) > _MOST_BYTES:
+    if key_width > MAX_WIDTH:
+        raise ValueError(f"The keys are {key_width:,} wide; they may be at most {MAX_WIDTH:,}.")
+    if (size := entries * ((key_width + 1) * number_bytes + _BOOKKEEPING_BYTES)) > _MAX_BYTES:
         raise ValueError(
             f"{entries:,} keys of width {key_width:,} need {size // 2**30:,} GiB, "
-            f"and the limit is {_MOST_BYTES // 2**30}. Lower the capacity or the width."
+            f"and the limit is {_MAX_BYTES // 2**30}. Lower the capacity or the width."
         )
 
 

@@ -10,7 +10,7 @@ from manyarms_models.episodic._exact import Nearest, nearest
 from manyarms_models.extras import optional
 from manyarms_models.state import State
 
-_FEWEST_KEYS = 4096  # below this, exact search is as quick
+_MIN_KEYS = 4096  # below this, exact search is as quick
 _TRAINING_KEYS_A_LIST = 40
 _CHECKS_A_TRAINING = 8
 _CHECKED_QUERIES = 64
@@ -59,7 +59,7 @@ class InvertedLists:
     def train(self, keys: np.ndarray) -> None:
         """Build the index anew."""
         self._index = None
-        if len(keys) < _FEWEST_KEYS:
+        if len(keys) < _MIN_KEYS:
             return
         lists = math.isqrt(len(keys))
         rng = np.random.default_rng(0)

@@ -14,7 +14,7 @@ from manyarms_models.episodic._neighbours import kernel_mean
 from manyarms_models.episodic._set import NeuralDictionarySet
 from manyarms_models.state import State
 
-_MOST_WEIGHTS = 2**26
+_MAX_WEIGHTS = 2**26
 
 
 class Encoder(nn.Module):
@@ -29,8 +29,8 @@ class Encoder(nn.Module):
 
     def __init__(self, sizes: Sequence[int], seed: int = 0) -> None:
         super().__init__()
-        if (count := sum(inputs * outputs for inputs, outputs in pairwise(sizes))) > _MOST_WEIGHTS:
-            raise ValueError(f"The encoder would have {count:,} weights; it may have {_MOST_WEIGHTS:,}.")
+        if (count := sum(inputs * outputs for inputs, outputs in pairwise(sizes))) > _MAX_WEIGHTS:
+            raise ValueError(f"The encoder would have {count:,} weights; it may have {_MAX_WEIGHTS:,}.")
         self.sizes = list(sizes)
         self.register_buffer("centre", torch.zeros(sizes[0]))
         self.register_buffer("scale", torch.ones(sizes[0]))

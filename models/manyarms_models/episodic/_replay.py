@@ -6,7 +6,7 @@ import numpy as np
 
 from manyarms_models.state import State
 
-_MOST_BYTES = 2**34
+_MAX_BYTES = 2**34
 
 
 class Experience(NamedTuple):
@@ -19,10 +19,10 @@ class Replay:
     """The latest `capacity` steps, in a ring."""
 
     def __init__(self, capacity: int, features: int) -> None:
-        if capacity * (4 * features + 12) > _MOST_BYTES:
+        if capacity * (4 * features + 12) > _MAX_BYTES:
             raise ValueError(
                 f"A replay of {capacity:,} steps with {features:,} features needs more than "
-                f"{_MOST_BYTES // 2**30} GiB. Lower its capacity."
+                f"{_MAX_BYTES // 2**30} GiB. Lower its capacity."
             )
         self._capacity = capacity
         self._added = 0

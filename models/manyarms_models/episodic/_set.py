@@ -13,7 +13,7 @@ from manyarms_models.episodic._inputs import as_extras, as_indices, as_values, c
 from manyarms_models.episodic._neighbours import Neighbours
 from manyarms_models.state import State
 
-_MOST_ACTIONS = 10_000
+_MAX_ACTIONS = 10_000
 
 
 class NeuralDictionarySet:
@@ -26,8 +26,8 @@ class NeuralDictionarySet:
         self, actions: int, capacity: int, key_width: int, *, seed: int | None = None, **options: Any
     ) -> None:
         self.actions = checks.whole_number("actions", actions, at_least=1)
-        if self.actions > _MOST_ACTIONS:
-            raise ValueError(f"There are {self.actions:,} actions; there may be at most {_MOST_ACTIONS:,}.")
+        if self.actions > _MAX_ACTIONS:
+            raise ValueError(f"There are {self.actions:,} actions; there may be at most {_MAX_ACTIONS:,}.")
         self._rng = np.random.default_rng(checks.seed_or_entropy(seed))
         seeds = self._rng.integers(2**63, size=self.actions).tolist()
         first = NeuralDictionary(capacity, key_width, seed=seeds[0], **options)

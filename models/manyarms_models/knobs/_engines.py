@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from manyarms_models.knobs._space import KnobSpace
-from manyarms_models.knobs._surrogate import MOST_LEVELS, Surrogate, capped_scores, gaussian_ranks
+from manyarms_models.knobs._surrogate import MAX_LEVELS, Surrogate, capped_scores, gaussian_ranks
 from manyarms_models.state import State
 
 _LEADERS = 5
@@ -55,7 +55,7 @@ class SurrogateEngine(Engine):
         super().__init__(space, seed)
         self._surrogate = Surrogate(space)
         self._width = _WIDE
-        long = [knob.ordered and knob.size > MOST_LEVELS for knob in space.knobs]
+        long = [knob.ordered and knob.size > MAX_LEVELS for knob in space.knobs]
         self._refines = any(long)
         self._scores = capped_scores if 2 * sum(long) > len(long) else gaussian_ranks
 

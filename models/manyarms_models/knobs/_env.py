@@ -11,7 +11,7 @@ from manyarms_models import checks
 from manyarms_models.knobs._knobs import Knob
 from manyarms_models.knobs._space import Config, KnobSpace
 
-_MOST_LEVELS = 32
+_MAX_LEVELS = 32
 
 
 class Levels:
@@ -19,8 +19,8 @@ class Levels:
 
     def __init__(self, space: KnobSpace) -> None:
         self._codes = [
-            np.unique(knob.codes(np.linspace(0, 1, _MOST_LEVELS)))
-            if knob.ordered and knob.size > _MOST_LEVELS
+            np.unique(knob.codes(np.linspace(0, 1, _MAX_LEVELS)))
+            if knob.ordered and knob.size > _MAX_LEVELS
             else np.arange(float(knob.size))
             for knob in space.knobs
         ]

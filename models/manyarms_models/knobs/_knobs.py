@@ -17,7 +17,7 @@ import numpy as np
 from manyarms_models import checks
 
 _WIDE = 1000
-_MOST_VALUES = 2**53  # codes are floats
+_MAX_VALUES = 2**53  # codes are floats
 _SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?(?:([kmgt])i?b?|b)?", re.IGNORECASE)
 _TIME = re.compile(r"(\d+\.?\d*) ?(ns|us|ms|s|min|h)")
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600}
@@ -118,7 +118,7 @@ class Range(Knob):
         self.high = number(high)
         self.step = step and number(step)
         self.size = math.inf if step is None else (_exact(high) - _exact(low)) // _exact(step) + 1
-        if _MOST_VALUES < self.size < math.inf:
+        if _MAX_VALUES < self.size < math.inf:
             raise ValueError(f"The range has {self.size:.3g} values; give a step that leaves 2^53 or fewer.")
         # On a log scale, a stepped range that starts at 0 or below is shifted to start at one step.
         self._first = low if low > 0 else step

@@ -14,8 +14,8 @@ Config: TypeAlias = dict[str, Any]
 Point: TypeAlias = tuple[float, ...]
 """A code for each knob."""
 
-_MOST_DRAWS = 20_000
-_MOST_LISTED = 1_000_000
+_MAX_DRAWS = 20_000
+_MAX_LISTED = 1_000_000
 
 
 class SpaceExhausted(Exception):
@@ -98,9 +98,9 @@ class KnobSpace:
 
     def anything(self, rng: np.random.Generator) -> Iterator[Iterable[float]]:
         """Random points and then, in a space small enough, all of them."""
-        for _ in range(int(min(_MOST_DRAWS, 4 * self.size)) // 16 + 1):
+        for _ in range(int(min(_MAX_DRAWS, 4 * self.size)) // 16 + 1):
             yield from self.random(16, rng)
-        if self.size <= _MOST_LISTED:
+        if self.size <= _MAX_LISTED:
             yield from itertools.product(*(rng.permutation(int(knob.size)) for knob in self.knobs))
 
     def describe(self) -> dict[str, Any]:

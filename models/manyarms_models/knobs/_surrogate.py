@@ -9,9 +9,9 @@ from scipy.special import ndtri
 from manyarms_models.knobs._knobs import Knob
 from manyarms_models.knobs._space import KnobSpace
 
-MOST_LEVELS = 16
+MAX_LEVELS = 16
 _STRETCH = 4.0
-_MOST_FITTED = 300
+_MAX_FITTED = 300
 _STEPS = 6
 _NOISE = math.log(0.02)
 _SPREAD = 2.0
@@ -61,8 +61,8 @@ class Surrogate:
     def fit(self, points: np.ndarray, scores: np.ndarray, pending: np.ndarray, steps: int = _STEPS) -> None:
         """Pending points count as average, which steers the next suggestion away from them."""
         kept = np.argsort(-scores, kind="stable")
-        if len(kept) > _MOST_FITTED:  # the best half of the limit, and an even spread of the rest
-            half = _MOST_FITTED // 2
+        if len(kept) > _MAX_FITTED:  # the best half of the limit, and an even spread of the rest
+            half = _MAX_FITTED // 2
             kept = np.concatenate([kept[:half], kept[np.linspace(half, len(kept) - 1, half).astype(int)]])
         features = self._encode(points[kept])
         scores = scores[kept]
@@ -125,7 +125,7 @@ def _features(knob: Knob, codes: np.ndarray) -> np.ndarray:
     """The farthest of a few options are about 1 apart. A long range has room for several hills, so more."""
     if not knob.ordered:
         return (codes[:, None] == np.arange(knob.size)) * math.sqrt(0.5)
-    if not 2 <= knob.size <= MOST_LEVELS:
+    if not 2 <= knob.size <= MAX_LEVELS:
         return knob.positions(codes)[:, None] * _STRETCH
     # A thermometer lets one level differ sharply from the next.
     last = knob.size - 1

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from manyarms_models import checks
+from manyarms_models.features import Encoding
 from manyarms_models.linear._chances import mix_with_uniform, shares_of_best
-from manyarms_models.linear._encoding import Encoding
 from manyarms_models.linear._inputs import as_rewards, as_weights
 from manyarms_models.linear._kernels import sole_best, sole_bests
 from manyarms_models.linear._regression import OnlineLinearRegression

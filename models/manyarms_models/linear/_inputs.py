@@ -8,7 +8,8 @@ import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
-from manyarms_models.linear._kernels import LARGEST, all_usable
+from manyarms_models.checks import LARGEST
+from manyarms_models.linear._kernels import all_usable
 
 _FLOAT64 = np.dtype(np.float64)
 _PLAIN_NUMBERS = (float, int)

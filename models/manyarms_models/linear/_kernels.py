@@ -12,10 +12,8 @@ them vectorise.
 import numpy as np
 from numpy import uint64
 
+from manyarms_models.checks import LARGEST
 from manyarms_models.compiling import compiled, inlined
-
-LARGEST = 1e50
-"""Inputs beyond this are refused, so that their products stay finite."""
 
 # A Sherman-Morrison step loses about log10(xᵀA⁻¹x) digits, and rounding builds up over many steps.
 _LARGEST_STABLE_VARIANCE = 1e6

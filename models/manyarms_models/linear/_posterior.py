@@ -8,7 +8,7 @@ from torch import Tensor
 
 from manyarms_models.linear import _kernels, _solver
 
-_FEWEST_ROWS_TO_SCREEN = 32  # fewer do not repay a float32 copy of every matrix
+_MIN_ROWS_TO_SCREEN = 32  # fewer do not repay a float32 copy of every matrix
 
 
 class Buffers(NamedTuple):
@@ -154,7 +154,7 @@ class CpuPosterior(TorchPosterior):
         return _kernels.sole_best_bound(x, self._weights, self._inverse, alpha)
 
     def clear_best_bounds(self, x: np.ndarray, alpha: float) -> np.ndarray:
-        if len(x) < _FEWEST_ROWS_TO_SCREEN:
+        if len(x) < _MIN_ROWS_TO_SCREEN:
             return super().clear_best_bounds(x, alpha)
         return _kernels.clear_best_bounds(x, self._weights, self._inverse, alpha)
 

@@ -9,20 +9,20 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from manyarms_models import checks
+from manyarms_models.checks import LARGEST
 from manyarms_models.devices import resolve_device
 from manyarms_models.linear._inputs import as_features, as_labels, as_rewards
-from manyarms_models.linear._kernels import LARGEST
 from manyarms_models.linear._posterior import Buffers, CpuPosterior, TorchPosterior
 
-_MOST_ENTRIES = 2**29
+_MAX_ENTRIES = 2**29
 
 
 def check_size(arms: int, features: int) -> None:
     """Refuse a regression that would take more than 4 GiB, before any of it is allocated."""
-    if arms * features**2 > _MOST_ENTRIES:
+    if arms * features**2 > _MAX_ENTRIES:
         raise ValueError(
             f"{arms:,} arm(s) with {features:,} features need {arms * features**2 / 2**27:,.1f} GiB; "
-            f"arms × features² may be at most {_MOST_ENTRIES:,}. Use fewer arms or features."
+            f"arms × features² may be at most {_MAX_ENTRIES:,}. Use fewer arms or features."
         )
 
 

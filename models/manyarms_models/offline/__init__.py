@@ -4,12 +4,10 @@ from manyarms_models.offline._bandits import Bandit, BanditLearner, require_one_
 from manyarms_models.offline._bcq import DiscreteBCQ
 from manyarms_models.offline._cloning import BehaviourCloning
 from manyarms_models.offline._cql import DiscreteCQL
-from manyarms_models.offline._estimators import ESTIMATORS, Estimate, Evidence
 from manyarms_models.offline._fqe import HeldOutJudge
 from manyarms_models.offline._loop import Hooks, Judge, OfflineSummary, Schedule, Training
 from manyarms_models.offline._neural import NeuralLearner, checked_widths
 from manyarms_models.offline._policy import OfflinePolicy
-from manyarms_models.offline._reward_model import RewardModel, RewardSums
 from manyarms_models.offline._trainee import Learner, LearnerState, Policy, Trainee, actions_of
 from manyarms_models.offline._transitions import (
     Transitions,
@@ -18,6 +16,7 @@ from manyarms_models.offline._transitions import (
     digest,
     episode_returns,
 )
+from manyarms_models.ope import ESTIMATORS, Estimate, Evidence, RewardModel, RewardSums
 
 __all__ = [
     "ESTIMATORS",

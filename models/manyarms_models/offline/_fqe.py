@@ -13,11 +13,11 @@ from manyarms_models.offline._trainee import Policy, actions_of
 from manyarms_models.offline._transitions import Transitions, episode_bounds, episode_returns
 
 _WAVES = 128
-_MOST_LINEAR_FEATURES = 512
+_MAX_LINEAR_FEATURES = 512
 _RIDGE = 1.0
 _INTERCEPT = 100.0  # so large that the ridge leaves its weight alone
 _TOLERANCE = 0.002
-_MOST_ROWS_A_PART = 50_000
+_MAX_ROWS_PER_PART = 50_000
 
 
 class FittedQ:
@@ -69,7 +69,7 @@ class FittedQ:
     def _basis(self, observations: np.ndarray) -> np.ndarray:
         x = (observations - self._centre) / self._scale
         waves = np.cos(x @ self._frequencies + self._phases) * math.sqrt(2 / _WAVES)
-        linear = [x] if x.shape[1] <= _MOST_LINEAR_FEATURES else []
+        linear = [x] if x.shape[1] <= _MAX_LINEAR_FEATURES else []
         return np.column_stack([np.full(len(x), _INTERCEPT), *linear, waves])
 
     def _solver(self, rows: np.ndarray) -> np.ndarray:
@@ -100,7 +100,7 @@ class HeldOutJudge:
         self._log = log
         self._actions = actions
         self._seed = seed
-        wanted = min(holdout * len(lengths), 2 * _MOST_ROWS_A_PART / lengths.mean())
+        wanted = min(holdout * len(lengths), 2 * _MAX_ROWS_PER_PART / lengths.mean())
         each = min(max(1, round(wanted / 2)), (len(lengths) - 1) // 2)
         parts = np.minimum(self._rng(0).permutation(len(lengths)) // each, 2)
         self._selecting, self._confirming, self.training_rows = (

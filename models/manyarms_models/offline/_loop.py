@@ -23,7 +23,7 @@ from manyarms_models.state import State
 Ending = Literal["epochs", "stop_fn", "nan_loss"]
 
 _UPDATES_AVERAGED = 100
-_MOST_BATCH_VALUES = 10**8
+_MAX_BATCH_VALUES = 10**8
 
 
 class Judge(Protocol):
@@ -51,7 +51,7 @@ class Schedule:
         return self.epochs * self.updates_per_epoch
 
     def require_room(self, features: int) -> None:
-        if self.batch_size > (most := _MOST_BATCH_VALUES // features):
+        if self.batch_size > (most := _MAX_BATCH_VALUES // features):
             raise ValueError(f"batch_size is {self.batch_size:,}; with these features the most is {most:,}.")
 
 

@@ -19,7 +19,7 @@ from manyarms_models.offline._policy import Layers, OfflinePolicy
 from manyarms_models.offline._transitions import Transitions
 from manyarms_models.seeding import seeded_globals
 
-_MOST_WEIGHTS = 10**8
+_MAX_WEIGHTS = 10**8
 _ROWS_AT_ONCE = 2**16
 
 
@@ -139,8 +139,8 @@ def checked_widths(features: int, hidden: Sequence[int], actions: int) -> list[i
     if not isinstance(hidden, list | tuple):
         raise ValueError(f"hidden is {hidden!r}; it must be a list of widths, such as [64, 64].")
     widths = [features, *(checks.whole_number("a hidden width", w, at_least=1) for w in hidden), actions]
-    if (weights := sum(inputs * outputs for inputs, outputs in pairwise(widths))) > _MOST_WEIGHTS:
-        raise ValueError(f"the network would have {weights:,} weights, over {_MOST_WEIGHTS:,}. Narrow it.")
+    if (weights := sum(inputs * outputs for inputs, outputs in pairwise(widths))) > _MAX_WEIGHTS:
+        raise ValueError(f"the network would have {weights:,} weights, over {_MAX_WEIGHTS:,}. Narrow it.")
     return widths
 
 

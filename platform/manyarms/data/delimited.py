@@ -12,11 +12,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, since it may be a decimal mark
 _SAMPLE_ROWS = 200
-_MOST_HEADINGS = 10
+_MAX_HEADINGS = 10
 _NUMERAL = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -130,7 +130,7 @@ def _below_headings(rows: list[list[str]], index: int, width: int) -> int:
     above = rows[fullest : fullest + 1]
     below = rows[fullest + 1 :]
     numeric = [any(_NUMERAL.fullmatch(cell) for row in part for cell in row) for part in (above, below)]
-    return fullest if fullest - index <= _MOST_HEADINGS and numeric == [False, True] else index
+    return fullest if fullest - index <= _MAX_HEADINGS and numeric == [False, True] else index
 
 
 def _has_unnamed_index(row: list[str], width: int) -> bool:

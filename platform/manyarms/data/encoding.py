@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from manyarms.data.tables import Table
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 
-_MOST_CATEGORIES = 1000
-_MOST_CELLS = 2**29
+_MAX_CATEGORIES = 1000
+_MAX_CELLS = 2**29
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ def encode(
     texts = {name: _categories(table, name, name in categorical) for name in columns if parsed[name] is None}
     rows = len(table.cells)
     width = len(columns) + sum(len(names) - 1 for _, names in texts.values())
-    if rows * width > _MOST_CELLS:
+    if rows * width > _MAX_CELLS:
         raise InputError(
             f"{table.name}: {rows:,} rows of {width:,} features need {rows * width / 2**27:,.1f} GiB, and "
-            f"the limit is {_MOST_CELLS // 2**27} GiB. Use fewer rows, or name columns in data.drop."
+            f"the limit is {_MAX_CELLS // 2**27} GiB. Use fewer rows, or name columns in data.drop."
         )
 
     features = np.zeros((rows, width))
@@ -78,7 +78,7 @@ def encode(
 
 def _categories(table: Table, column: str, declared: bool) -> tuple[np.ndarray, list[str]]:
     indices, names = table.distinct(column, table.texts(column))
-    if not declared and len(names) > min(_MOST_CATEGORIES, max(50, len(indices) // 2)):
+    if not declared and len(names) > min(_MAX_CATEGORIES, max(50, len(indices) // 2)):
         raise InputError(
             f"{table.name}: {column} has {len(names):,} different texts in {len(indices):,} rows, like an id "
             "or a date. Name it in data.drop, or in data.categorical to get a feature for each text."

@@ -10,10 +10,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms.experiment.text import decode, read_bytes
 
-MOST_BYTES = 2**32
+MAX_BYTES = 2**32
 """For a file that is read whole, once it is unpacked."""
 _CHUNK = 2**21
 _LONGEST_LINE = 2**26
@@ -40,7 +40,7 @@ def digest(path: Path) -> str:
 
 
 def whole_file(path: Path) -> bytes:
-    return read_bytes(path, MOST_BYTES)
+    return read_bytes(path, MAX_BYTES)
 
 
 def unzipped(content: bytes, path: Path) -> bytes:
@@ -48,14 +48,14 @@ def unzipped(content: bytes, path: Path) -> bytes:
     if not content.startswith(_GZIP):
         return content
     with _reading(path), gzip.GzipFile(fileobj=io.BytesIO(content)) as stream:
-        require_fit(stream.seek(MOST_BYTES + 1), path)  # seeking measures it and keeps nothing
+        require_fit(stream.seek(MAX_BYTES + 1), path)  # seeking measures it and keeps nothing
         stream.seek(0)
         return stream.read()
 
 
 def require_fit(unpacked_bytes: int, path: Path) -> None:
-    if unpacked_bytes > MOST_BYTES:
-        raise InputError(f"{path}: it unpacks to over {MOST_BYTES // 2**30} GiB, the limit. Use fewer rows.")
+    if unpacked_bytes > MAX_BYTES:
+        raise InputError(f"{path}: it unpacks to over {MAX_BYTES // 2**30} GiB, the limit. Use fewer rows.")
 
 
 def text_chunks(path: Path, size: int | None = None) -> Generator[str, None, None]:

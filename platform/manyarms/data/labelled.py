@@ -13,10 +13,10 @@ from pydantic import Field, model_validator
 
 from manyarms.data.encoding import Encoded, encode
 from manyarms.data.tables import Table, read_table
-from manyarms.experiment.errors import InputError, SettingError
+from manyarms.errors import InputError, SettingError
 from manyarms.experiment.settings import Block, FilePath, OneOrMany
 
-_MOST_CLASSES = 1000
+_MAX_CLASSES = 1000
 
 
 class LabelledSettings(Block):
@@ -68,11 +68,11 @@ class Labelled:
         """Each row's class, and the classes' names."""
         column = self.roles["label"]
         indices, names = self.table.classes(column)
-        if not 2 <= len(names) <= min(_MOST_CLASSES, max(50, len(indices) // 2)):
+        if not 2 <= len(names) <= min(_MAX_CLASSES, max(50, len(indices) // 2)):
             raise SettingError(
                 "data.label",
                 f"{column} has {len(names):,} different value(s) in {len(indices):,} rows. "
-                f"A label names one of 2 to {_MOST_CLASSES:,} classes that recur.",
+                f"A label names one of 2 to {_MAX_CLASSES:,} classes that recur.",
             )
         return indices, names
 

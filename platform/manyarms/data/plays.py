@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manyarms.data.files import unzipped, whole_file
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms.experiment.text import decode
 
 _LONGEST_NAME = 60

@@ -13,9 +13,9 @@ from manyarms.data.delimited import split_cells
 from manyarms.data.files import container_at, text_chunks, whole_file
 from manyarms.data.tables import Table, has_decimal_commas, named_columns
 from manyarms.data.workbooks import sheet_text
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 
-_MOST_LINES_A_ROW = 1000
+_MAX_LINES_PER_ROW = 1000
 _HEADING_ROWS = 2
 
 
@@ -70,7 +70,7 @@ def _whole_rows(chunks: Iterator[str]) -> Iterator[str]:
         text = rest + chunk
         end = len(text)
         quotes = text.count('"') if following else 0
-        for _ in range(_MOST_LINES_A_ROW):
+        for _ in range(_MAX_LINES_PER_ROW):
             if quotes % 2 == 0:
                 break
             start = text.rfind("\n", 0, end - 1) + 1

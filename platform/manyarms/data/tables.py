@@ -18,7 +18,7 @@ import pyarrow.parquet
 from manyarms.data.delimited import split_cells
 from manyarms.data.files import container_of, require_fit, unzipped, whole_file
 from manyarms.data.workbooks import require_sheets, sheet_text
-from manyarms.experiment.errors import InputError, SettingError, suggestion
+from manyarms.errors import InputError, SettingError, did_you_mean
 from manyarms.experiment.text import decode
 
 MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "null")
@@ -38,9 +38,9 @@ _WITH_UNIT = r"[-+]?\d[\d.,]* ?[a-zµ°][a-z/²³]{0,3}"
 _PLACEHOLDER = r"none|nil|missing|unknown|--?|[–—.]|<na>|\\n|#[a-z/0]+[!?]"
 _TRUTHS = {"true": "1", "false": "0"}
 _TOTAL = r"(grand |sub)?totals?:?|sum:?|summe|gesamt|average:?|mean:?"
-_FEWEST_SUMMED = 5
-_FEWEST_MEASUREMENTS = 20  # fewer different values, such as 2wd and 4wd, may well be names
-_MOST_COMPARED = 1000
+_MIN_SUMMED = 5
+_MIN_MEASUREMENTS = 20  # fewer different values, such as 2wd and 4wd, may well be names
+_MAX_COMPARED = 1000
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Table:
         names = list(self.cells.columns)
         matches = [wanted] if wanted in names else [name for name in names if _loose(name) == _loose(wanted)]
         if len(matches) != 1:
-            raise SettingError(key, f"{self.name} has no column {wanted}. {suggestion(wanted, names)}")
+            raise SettingError(key, f"{self.name} has no column {wanted}. {did_you_mean(wanted, names)}")
         return matches[0]
 
     def texts(self, column: str) -> pd.Series:
@@ -107,7 +107,7 @@ class Table:
         """Each value's index into the sorted distinct ones, and those. Near twins get a warning."""
         indices, names = pd.factorize(values, sort=True)
         firsts: dict[str, str] = {}
-        for name in map(str, names[:_MOST_COMPARED]):
+        for name in map(str, names[:_MAX_COMPARED]):
             if len(name) > 1 and (twin := firsts.setdefault(_loose(name).rstrip("."), name)) != name:
                 message = f"{self.name}: {column} has both {twin!r} and {name!r}, which count as different."
                 warnings.warn(message, stacklevel=1)
@@ -154,11 +154,11 @@ class Table:
         if (plain | ~present).all():
             return _floats(text.mask(~present, "nan"))
         numeric = plain | (text.str.fullmatch(_DRESSED_NUMBER) & ~text.str.fullmatch(_DATE_OR_VERSION))
-        if text[with_unit := text.str.fullmatch(_WITH_UNIT)].nunique() >= _FEWEST_MEASUREMENTS:
+        if text[with_unit := text.str.fullmatch(_WITH_UNIT)].nunique() >= _MIN_MEASUREMENTS:
             numeric |= with_unit
         words = present & ~numeric & ~text.str.fullmatch(_PLACEHOLDER)
         # A word such as "not asked" may well outnumber the measurements that it stands among.
-        varied = text[numeric].nunique() >= max(_FEWEST_MEASUREMENTS, 4 * text[words].nunique())
+        varied = text[numeric].nunique() >= max(_MIN_MEASUREMENTS, 4 * text[words].nunique())
         if varied or numeric.sum() > words.sum():
             advice = (
                 "the column is mostly numbers, but this is not a plain one. "
@@ -193,7 +193,7 @@ def _parse(content: bytes, path: Path, sheet: str | None) -> Table:
 
 def _refuse_totals(cells: pd.DataFrame, decimal_comma: bool, path: Path) -> None:
     """The last row is one of totals if it shows two of three signs: the word, a gap, and a column's sum."""
-    if len(cells) <= _FEWEST_SUMMED:
+    if len(cells) <= _MIN_SUMMED:
         return
     last = cells.iloc[-1]
     above = cells.iloc[:-1]
@@ -207,7 +207,7 @@ def _refuse_totals(cells: pd.DataFrame, decimal_comma: bool, path: Path) -> None
         numbers = _floats(text.where(text.str.fullmatch(_NUMBER), "0"))
         parts = numbers[:-1]
         total = numbers[-1]
-        if np.count_nonzero(parts) < _FEWEST_SUMMED or np.abs(numbers).max() > LARGEST:
+        if np.count_nonzero(parts) < _MIN_SUMMED or np.abs(numbers).max() > LARGEST:
             return False
         # Numbers of both signs may add up to one of them by chance, but hardly to one beyond them all.
         return bool((worded or abs(total) > np.abs(parts).max()) and np.isclose(parts.sum(), total, 1e-4, 0))

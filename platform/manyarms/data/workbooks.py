@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from manyarms.data.files import Container, require_fit
-from manyarms.experiment.errors import InputError, SettingError, suggestion
+from manyarms.errors import InputError, SettingError, did_you_mean
 from manyarms_models.extras import optional
 
-_MOST_CELLS = 2**27
+_MAX_CELLS = 2**27
 _SAMPLE_ROWS = 200
 _MERGED_DOWN = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):\1(\d+)"')
 
@@ -88,7 +88,7 @@ def _chosen(book: Any, path: Path, wanted: str | None) -> str:
         for name in names:
             if name.strip().casefold() == wanted.strip().casefold():
                 return name
-        raise SettingError("data.sheet", f"{path} has no sheet {wanted}. {suggestion(wanted, names)}")
+        raise SettingError("data.sheet", f"{path} has no sheet {wanted}. {did_you_mean(wanted, names)}")
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     tables = [
         sheet.title
@@ -119,9 +119,9 @@ def _values(sheet: Any, path: Path) -> list[list[Any]]:
     width = 1
     for row in _rows(sheet):
         rows.append(row)
-        if len(rows) * (width := max(width, len(row))) > _MOST_CELLS:
+        if len(rows) * (width := max(width, len(row))) > _MAX_CELLS:
             raise InputError(
-                f"{path}, row {len(rows)}: by here the sheet spans over {_MOST_CELLS:,} cells, the limit. "
+                f"{path}, row {len(rows)}: by here the sheet spans over {_MAX_CELLS:,} cells, the limit. "
                 "Clear any stray cell far from the table."
             )
     return rows

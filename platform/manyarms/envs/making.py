@@ -7,9 +7,9 @@ from typing import Any
 
 import gymnasium
 
-from manyarms.experiment.errors import SettingError, blaming
+from manyarms.errors import SettingError, as_setting_error
+from manyarms.experiment.bundle import driver_object
 from manyarms.experiment.imports import Reference
-from manyarms.experiment.shipping import carried
 
 Env = gymnasium.Env[Any, Any]
 
@@ -23,8 +23,8 @@ def make_env(reference: Reference, options: dict[str, Any], options_key: str) ->
         try:
             if colon:  # Gymnasium's module:ID, where importing the module registers the ID
                 reference.import_module()
-            spec = carried(f"the environment {name}", lambda: gymnasium.registry.get(name, name))
-            with blaming(options_key):
+            spec = driver_object(f"the environment {name}", lambda: gymnasium.registry.get(name, name))
+            with as_setting_error(options_key):
                 env = gymnasium.make(spec, disable_env_checker=True, **options)
         except gymnasium.error.Error as error:
             raise SettingError(reference.key, f"{error} Give a registered ID, or module:Class.") from None
@@ -59,5 +59,5 @@ def _call(creator: Callable[..., Any], options: dict[str, Any], options_key: str
         signature.bind(**options)
     except TypeError as error:
         raise SettingError(options_key, f"the environment takes {signature}, so: {error}.") from None
-    with blaming(options_key) if options else nullcontext():
+    with as_setting_error(options_key) if options else nullcontext():
         return creator(**options)

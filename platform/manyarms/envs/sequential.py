@@ -12,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
 from manyarms.envs.making import Env, first_observation, make_env
-from manyarms.experiment.errors import RunError, SettingError
+from manyarms.errors import RunError, SettingError
 from manyarms.experiment.imports import Reference
 from manyarms_models import checks
 from manyarms_models.seeding import seeded_globals
@@ -22,7 +22,7 @@ Act = Callable[[np.ndarray], Any]
 
 ENDLESS_STEPS = 10_000
 """Where an episode is cut off in an environment that has no step limit."""
-_MOST_AT_ONCE = 64
+_MAX_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class SequentialEnv:
 
         Episodes run side by side in new copies, so the answer depends on nothing that was played before.
         """
-        groups = [seeds[start : start + _MOST_AT_ONCE] for start in range(0, len(seeds), _MOST_AT_ONCE)]
+        groups = [seeds[start : start + _MAX_AT_ONCE] for start in range(0, len(seeds), _MAX_AT_ONCE)]
         return np.array([total for group in groups for total in self._play_together(act, group)], dtype=float)
 
     def _play_together(self, act: Act, seeds: Sequence[int]) -> list[Any]:

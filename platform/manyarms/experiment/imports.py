@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from manyarms.experiment.errors import SettingError, suggestion
-from manyarms.experiment.shipping import carried, local
+from manyarms.errors import SettingError, did_you_mean
+from manyarms.experiment.bundle import driver_object, local_path
 
 _loaded_from: dict[str, Path] = {}
 _versions: dict[str, int] = {}
@@ -21,7 +21,7 @@ def user_modules() -> list[Path]:
     """The source files beside those that references have loaded, and in the packages imported from there."""
     files = set()
     for original in set(_loaded_from.values()):
-        folder = local(original)
+        folder = local_path(original)
         files |= {original / file.name for file in folder.glob("*.py")}
         for name, module in list(sys.modules.items()):
             if (
@@ -30,7 +30,7 @@ def user_modules() -> list[Path]:
                 and str(folder / name) in getattr(module, "__path__", ())
             ):
                 files |= {original / file.relative_to(folder) for file in (folder / name).rglob("*.py")}
-    return sorted(file for file in files if local(file).is_file())
+    return sorted(file for file in files if local_path(file).is_file())
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Reference:
     folder: Path
 
     def load(self) -> Callable[..., Any]:
-        return carried(self.text, self._find) if self.text.startswith("__main__:") else self._find()
+        return driver_object(self.text, self._find) if self.text.startswith("__main__:") else self._find()
 
     def call(self, options: Mapping[str, Any], options_key: str, **offered: Any) -> Any:
         """Call it with the user's `options`, and with those of the `offered` values that it asks for.
@@ -74,7 +74,7 @@ class Reference:
         if not callable(found):
             names = [n for n, value in vars(module).items() if callable(value) and not n.startswith("_")]
             raise SettingError(
-                self.key, f"{module.__name__} has no class or function {name}. {suggestion(name, names)}"
+                self.key, f"{module.__name__} has no class or function {name}. {did_you_mean(name, names)}"
             )
         return found
 
@@ -93,7 +93,7 @@ class Reference:
             raise SettingError(self.key, f"no module {module} is in {self.folder} or installed.") from None
 
     def _prefer_folder(self, package: str) -> None:
-        folder = local(self.folder)
+        folder = local_path(self.folder)
         if package == "__main__" or not ((folder / f"{package}.py").is_file() or (folder / package).is_dir()):
             return
         # Two experiments in one process may each have a module of this name, and a user may edit one

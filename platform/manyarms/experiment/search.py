@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from manyarms.experiment.errors import SettingError, suggestion
+from manyarms.errors import SettingError, did_you_mean
 from manyarms.experiment.settings import Block, Count
 from manyarms.experiment.source import KeyPath, Source
 
@@ -17,7 +17,7 @@ Mode = Literal["max", "min"]
 
 _LISTS = ("grid_search", "choice")
 _INTERVALS = ("uniform", "loguniform", "randint")
-_MOST_TRIALS = 10_000
+_MAX_TRIALS = 10_000
 
 
 class TuneSettings(Block):
@@ -61,7 +61,7 @@ def tune_settings(source: Source, objectives: Mapping[str, Mode]) -> TuneSetting
     metric = given.metric or next(iter(objectives))
     if metric not in objectives:
         raise SettingError(
-            "tune.metric", f"this job has no metric {metric}. {suggestion(metric, objectives)}"
+            "tune.metric", f"this job has no metric {metric}. {did_you_mean(metric, objectives)}"
         )
     if given.budget and (given.samples or given.scheduler == "asha"):
         raise SettingError("tune.budget", "it sets the samples itself, and its scheduler is none or sha.")
@@ -104,8 +104,8 @@ def points(source: Source, tune: TuneSettings, samples: int) -> list[Point]:
             "tune.samples",
             "every range is a grid, so more samples would repeat it. For repeats, put a grid on seed.",
         )
-    if (count := samples * _grid_size(source.values)) > _MOST_TRIALS:
-        raise SettingError("tune", f"the ranges give {count:,} trials, and the limit is {_MOST_TRIALS:,}.")
+    if (count := samples * _grid_size(source.values)) > _MAX_TRIALS:
+        raise SettingError("tune", f"the ranges give {count:,} trials, and the limit is {_MAX_TRIALS:,}.")
 
     rng = np.random.default_rng(tune.seed)
     found: dict[str, Point] = {}

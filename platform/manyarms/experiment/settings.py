@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args
 
@@ -17,15 +18,15 @@ from pydantic import (
 )
 from pydantic_core import to_jsonable_python
 
-from manyarms.experiment.errors import SettingError, blaming
-from manyarms.experiment.shipping import local
+from manyarms.errors import SettingError, as_setting_error
+from manyarms.experiment.bundle import local_path
 
 if TYPE_CHECKING:
     import torch
 
 _T = TypeVar("_T")
 
-MOST_WORKERS = 10_000
+MAX_WORKERS = 10_000
 
 
 class Block(BaseModel):
@@ -70,7 +71,7 @@ class Block(BaseModel):
             warnings.warn(f"{key} has no effect, since {because}.", stacklevel=1)
 
 
-def from_home(path: Path | str) -> Path:
+def expand_user(path: Path | str) -> Path:
     """With `~` expanded. Where no such user exists, as with Excel's ~$book.xlsx, it is part of a name."""
     try:
         return Path(path).expanduser()
@@ -82,9 +83,9 @@ def locate(path: Path | str, info: ValidationInfo) -> Path:
     """A path of the experiment, which is relative to its folder, as an absolute one."""
     context = info.context or {}
     # Links stay unresolved, since a machine that was sent the file knows it only by this name.
-    located = Path(os.path.normpath(context.get("folder", Path.cwd()) / from_home(path)))
+    located = Path(os.path.normpath(context.get("folder", Path.cwd()) / expand_user(path)))
     context.get("files", set()).add(located)
-    return local(located)
+    return local_path(located)
 
 
 FilePath = Annotated[Path, AfterValidator(locate)]
@@ -92,10 +93,23 @@ Count = Annotated[int, Field(ge=1, le=10**15)]
 OneOrMany = Annotated[list[_T], BeforeValidator(lambda given: given if isinstance(given, list) else [given])]
 
 
+@dataclass(frozen=True)
+class Resources:
+    """The Ray actors that a job starts. Actors that take no CPU are not counted."""
+
+    workers: int
+    cpus_each: float
+    gpus_each: float | None
+    """`None` shares out whatever GPUs the cluster has, if `device` can use them."""
+    device: Literal["auto", "cpu", "cuda"]
+
+
 class JobSettings(Block):
+    """The keys that every job takes, and what they ask of Ray."""
+
     job: str
     seed: int = Field(0, ge=0)
-    workers: int = Field(0, ge=0, le=MOST_WORKERS)
+    workers: int = Field(0, ge=0, le=MAX_WORKERS)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cpus_per_worker: float = Field(1, ge=0.01, le=4096)
     gpus_per_worker: float | None = Field(None, ge=0)
@@ -109,11 +123,19 @@ class JobSettings(Block):
             raise ValueError(f"{amount} is neither a fraction of one nor a whole number, as Ray requires.")
         return amount
 
+    def resources(self) -> Resources | None:
+        """What the job needs of Ray, or `None` if it runs without."""
+        return self.worker_resources(self.workers) if self.workers else None
+
+    def worker_resources(self, workers: int) -> Resources:
+        """What that many of its workers need. In a grid, a job without workers is itself one."""
+        return Resources(workers, self.cpus_per_worker, self.gpus_per_worker, self.device)
+
     def device_here(self) -> "torch.device":
         """What `device` means on this machine. A GPU that is not there is a `SettingError`."""
         from manyarms_models.devices import resolve_device  # knob tuning starts without torch
 
-        with blaming("device"):
+        with as_setting_error("device"):
             return resolve_device(self.device)
 
     def resolved(self) -> dict[str, Any]:

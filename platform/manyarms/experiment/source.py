@@ -14,8 +14,8 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from manyarms.experiment.errors import InputError, SettingError, suggestion
-from manyarms.experiment.settings import JobSettings, from_home
+from manyarms.errors import InputError, SettingError, did_you_mean
+from manyarms.experiment.settings import JobSettings, expand_user
 from manyarms.experiment.yaml_files import DEEPEST, parse_yaml, read_yaml
 
 _S = TypeVar("_S", bound=JobSettings)
@@ -56,7 +56,7 @@ class Source:
     @property
     def folder(self) -> Path:
         """Where relative paths start, and where the user's modules are looked for first."""
-        return Path(os.path.normpath(self.beside / from_home(str(self.values.get("folder") or "."))))
+        return Path(os.path.normpath(self.beside / expand_user(str(self.values.get("folder") or "."))))
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Source":
         """With the values at these dotted keys replaced."""
@@ -93,7 +93,7 @@ class Source:
             raise InputError("\n".join(self._explain(error, schema) for error in errors[:10])) from None
 
     @contextmanager
-    def placing_errors(self) -> Iterator[None]:
+    def locating_errors(self) -> Iterator[None]:
         """Add the file and line to a `SettingError`."""
         try:
             yield
@@ -174,7 +174,7 @@ def _key_advice(name: str, known: list[str]) -> str:
         return "Put a space after the colon."
     if dot and head in known:
         return f"Write it as {head}: {{{rest}: ...}}."
-    return suggestion(name, known)
+    return did_you_mean(name, known)
 
 
 def _keys_at(schema: type[BaseModel], path: KeyPath) -> list[str]:

@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 
 # An accented letter in UTF-8, within a word. In Windows-1252 the same bytes are Ã and a sign.
 _UTF8_ACCENT = re.compile(rb"\xc3[\x80-\xbf](?:(?<=[a-z]..)|(?=[A-Za-z]))")

@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 import yaml
 
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms.experiment.text import decode, read_bytes
 
-_MOST_BYTES = 2**22
-_MOST_VALUES = 1_000_000
+_MAX_BYTES = 2**22
+_MAX_VALUES = 1_000_000
 DEEPEST = 64
 
 _DIGITS = r"(?:0|[1-9][0-9_]*)"
@@ -53,7 +53,7 @@ class Document:
 
 
 def yaml_text(path: Path) -> str:
-    return decode(read_bytes(path, _MOST_BYTES), path)
+    return decode(read_bytes(path, _MAX_BYTES), path)
 
 
 def read_yaml(path: Path, loader_type: type[PlainLoader] = PlainLoader) -> Document:
@@ -115,8 +115,8 @@ def _explaining_errors(text: str, origin: str) -> Iterator[None]:
 
 def dump_yaml(value: Any) -> str:
     text = yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
-    if len(text.encode(errors="replace")) > _MOST_BYTES:  # it could not be read again
-        raise InputError(f"The settings take more than {_MOST_BYTES // 2**20} MiB as YAML, the limit.")
+    if len(text.encode(errors="replace")) > _MAX_BYTES:  # it could not be read again
+        raise InputError(f"The settings take more than {_MAX_BYTES // 2**20} MiB as YAML, the limit.")
     return text
 
 
@@ -142,8 +142,8 @@ def _keys(root: yaml.Node) -> Iterator[tuple[tuple[str, ...], yaml.Node]]:
             characters += len(node.value)
         else:
             values += len(node.value)
-        if values > _MOST_VALUES or characters > _MOST_BYTES:
-            limit = f"{_MOST_VALUES:,} values" if values > _MOST_VALUES else f"{_MOST_BYTES // 2**20} MiB"
+        if values > _MAX_VALUES or characters > _MAX_BYTES:
+            limit = f"{_MAX_VALUES:,} values" if values > _MAX_VALUES else f"{_MAX_BYTES // 2**20} MiB"
             raise yaml.MarkedYAMLError(problem=f"it holds more than {limit}, aliases expanded")
         if isinstance(node, yaml.SequenceNode):
             pending += [((*path, str(index)), item) for index, item in enumerate(node.value)]

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from manyarms.experiment.errors import SettingError, suggestion
+from manyarms.errors import SettingError, did_you_mean
 from manyarms.experiment.job import Job
 
 KINDS = {
@@ -18,8 +18,8 @@ KINDS = {
 
 def job_type(kind: object) -> type[Job[Any]]:
     if kind is None:
-        raise SettingError("job", f"it is missing. {suggestion('', KINDS)}")
+        raise SettingError("job", f"it is missing. {did_you_mean('', KINDS)}")
     if not isinstance(kind, str) or kind not in KINDS:
-        raise SettingError("job", f"there is no kind {kind}. {suggestion(str(kind), KINDS)}")
+        raise SettingError("job", f"there is no kind {kind}. {did_you_mean(str(kind), KINDS)}")
     module, _, name = KINDS[kind].partition(":")
     return getattr(import_module(module), name)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms.live import contexts
 from manyarms.live.database import blaming_store
 from manyarms.live.store import Played, Store

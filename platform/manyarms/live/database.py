@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from manyarms.experiment.errors import InputError, WriteError, newer_format
+from manyarms.errors import InputError, WriteError, newer_format
 
 FORMAT = 1
 _APPLICATION_ID = int.from_bytes(b"MArm")

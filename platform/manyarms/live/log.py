@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from manyarms.data.logs.log import Batch, Fields, Log
-from manyarms.experiment.errors import InputError, SettingError
+from manyarms.errors import InputError, SettingError
 from manyarms.live import contexts
 from manyarms.live.database import blaming_store, connect, holds_store
 from manyarms.live.store import read_snapshot

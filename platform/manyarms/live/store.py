@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import safetensors.numpy
 from filelock import FileLock, Timeout
 
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms.live.database import SCHEMA, connect, holds_store, raise_if_unwritable
-from manyarms.runs.files import replacing
+from manyarms.runs.files import atomic_write
 from manyarms_models.linear import Arm, DiscreteBandit
 
 _LOCK_SECONDS = 2  # a process that was just killed may hold the lock a moment longer
@@ -135,7 +135,7 @@ class Store:
         if path.exists():
             raise InputError(f"{path} already exists. Choose a new name for the backup.")
         try:
-            with replacing(path.absolute()) as file, closing(connect(self.path, "ro")) as reader:
+            with atomic_write(path.absolute()) as file, closing(connect(self.path, "ro")) as reader:
                 reader.execute("VACUUM INTO ?", (file.name,))
         except (OSError, sqlite3.OperationalError) as error:
             raise InputError(f"{path}: cannot be written: {getattr(error, 'strerror', error)}.") from None

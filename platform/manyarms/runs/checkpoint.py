@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from manyarms.experiment.errors import InputError
-from manyarms.runs.metrics import Mark
+from manyarms.errors import InputError
+from manyarms.runs.metrics import LogPosition
 from manyarms.runs.store import read_state, write_state
 from manyarms_models.state import State
 
@@ -18,7 +18,7 @@ class Checkpoint:
     fingerprint: str
     state: State | None = None
     """The job's, or `None` before its first step."""
-    metrics: Mark = field(default_factory=Mark)
+    metrics: LogPosition = field(default_factory=LogPosition)
     seconds: float = 0.0
     recoveries: int = 0
 
@@ -30,7 +30,7 @@ class Checkpoint:
         kind, stored = read_state(path)
         if kind != _KIND:
             raise InputError(f"{path}: it holds a {kind}, not a checkpoint.")
-        stored["metrics"] = Mark(**stored["metrics"])
+        stored["metrics"] = LogPosition(**stored["metrics"])
         return cls(**stored)
 
     def require_same(self, settings: dict[str, Any], fingerprint: str, experiment: Path) -> None:

@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from manyarms.experiment.errors import WriteError
+from manyarms.errors import WriteError
 
 PARTIAL = ".partial"
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def as_write_error(path: Path) -> Iterator[None]:
     """Report a full disk or a read-only folder as a `WriteError` that names `path`."""
     try:
         yield
@@ -26,11 +26,11 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A new file beside `path`, which takes its place once it is whole and on the disk."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
-        with writing(path):
+        with as_write_error(path):
             with partial.open("xb") as file:
                 yield file
                 file.flush()
@@ -42,7 +42,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(content)
 
 

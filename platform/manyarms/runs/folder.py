@@ -4,7 +4,7 @@ import itertools
 import json
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +12,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms.experiment.job import Result
 from manyarms.experiment.yaml_files import dump_yaml
-from manyarms.runs.files import PARTIAL, write_atomically, write_json, writing
+from manyarms.reports.figures import Figure
+from manyarms.reports.page import render_page
+from manyarms.runs.files import PARTIAL, as_write_error, write_atomically, write_json
 from manyarms.runs.store import write_state
 
 
@@ -84,7 +86,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keep other processes out. The lock ends with its process, however that ends."""
         lock = FileLock(self.checkpoint.parent / "lock", timeout=2, thread_local=False)
-        with writing(self.path):
+        with as_write_error(self.path):
             self.checkpoint.parent.mkdir(exist_ok=True)
             try:
                 lock.acquire()
@@ -119,16 +121,20 @@ class RunFolder:
             raise InputError(f"{self.result}: the file is damaged. Delete it, and resume writes it again.")
         return result
 
-    def write_product(self, name: str, product: Any) -> None:
+    def write_report(self, title: str, summary: Mapping[str, str], figures: Sequence[Figure]) -> None:
+        experiment = self.experiment.read_text(encoding="utf-8")
+        write_atomically(self.report, render_page(title, summary, figures, experiment))
+
+    def write_artifact(self, name: str, artifact: Any) -> None:
         from manyarms.runs.saved import save  # it imports every learner
 
         path = self.path / name
         if path.suffix == ".json":
-            write_json(path, product)
-        elif isinstance(product, dict):
-            write_state(path, path.stem, product)
+            write_json(path, artifact)
+        elif isinstance(artifact, dict):
+            write_state(path, path.stem, artifact)
         else:
-            save(product, path)
+            save(artifact, path)
 
 
 def new_folder(name: str) -> Path:

@@ -9,16 +9,16 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms.experiment.job import Metrics
-from manyarms.runs.files import to_json, writing
+from manyarms.runs.files import as_write_error, to_json
 
 EVENTS = "events.out.tfevents."
 """How the name of a TensorBoard file starts."""
 
 
 @dataclass(frozen=True)
-class Mark:
+class LogPosition:
     """How far the log went when a checkpoint was taken."""
 
     size: int = 0
@@ -37,7 +37,7 @@ def read_rows(path: Path) -> list[Metrics]:
     return rows
 
 
-def read_up_to(path: Path, mark: Mark) -> bytes:
+def read_up_to(path: Path, mark: LogPosition) -> bytes:
     content = path.read_bytes()[: mark.size] if path.exists() else b""
     if hashlib.sha256(content).hexdigest() != mark.sha256:
         raise InputError(f"{path}: the rows that the checkpoint covers are missing or were changed.")
@@ -47,7 +47,7 @@ def read_up_to(path: Path, mark: Mark) -> bytes:
 class MetricsLog:
     """Appends rows after `mark`. Later rows are dropped, since the run is about to repeat them."""
 
-    def __init__(self, path: Path, unit: str, mark: Mark) -> None:
+    def __init__(self, path: Path, unit: str, mark: LogPosition) -> None:
         # SummaryWriter's thread would die on a full disk, and leave the run waiting for it.
         from tensorboardX.event_file_writer import EventsWriter
 
@@ -55,7 +55,7 @@ class MetricsLog:
         self._path = path
         self._size = mark.size
         self._unit = unit
-        with writing(path), ExitStack() as stack:
+        with as_write_error(path), ExitStack() as stack:
             self._file = stack.enter_context(path.open("ab"))
             self._file.truncate(mark.size)
             for stale in path.parent.glob(f"{EVENTS}*"):
@@ -67,7 +67,7 @@ class MetricsLog:
 
     def append(self, row: Metrics) -> None:
         line = f"{to_json(row)}\n".encode()
-        with writing(self._path):
+        with as_write_error(self._path):
             self._file.write(line)
             self._file.flush()
             self._mirror(json.loads(line))
@@ -75,11 +75,11 @@ class MetricsLog:
         self._hash.update(line)
         self._size += len(line)
 
-    def mark(self) -> Mark:
+    def mark(self) -> LogPosition:
         """Where the log stands, once all of it is on the disk."""
-        with writing(self._path):
+        with as_write_error(self._path):
             os.fsync(self._file.fileno())
-        return Mark(self._size, self._hash.hexdigest())
+        return LogPosition(self._size, self._hash.hexdigest())
 
     def close(self) -> None:
         with suppress(OSError):  # only what `append` has failed to write can be left

@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms.runs.store import read_state, write_state
 from manyarms_models.episodic import EpisodicBandit, EpisodicPolicy, NeuralDictionary, NeuralDictionarySet
 from manyarms_models.fedex import FedExPolicy, PFedExPolicy

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from manyarms.experiment.errors import InputError, newer_format
+from manyarms.errors import InputError, newer_format
 from manyarms.runs.files import write_atomically
 from manyarms_models.state import State
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from manyarms.runs.files import PARTIAL, write_atomically, writing
+from manyarms.runs.files import PARTIAL, as_write_error, write_atomically
 from manyarms.runs.metrics import EVENTS
 
 # A checkpoint refers to metrics rows, and a result vouches for everything else.
@@ -25,6 +25,6 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         for stale in folder.glob(f"{EVENTS}*"):
             stale.unlink()
     for name in sorted(files, key=lambda name: _ORDER.get(name, 0)):
-        with writing(folder):
+        with as_write_error(folder):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / name, files[name])

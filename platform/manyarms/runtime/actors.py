@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from manyarms.experiment.errors import InputError, RunError, WorkerLost
+from manyarms.errors import InputError, RunError, WorkerLost
+from manyarms.experiment.bundle import FileBundle
 from manyarms.experiment.imports import user_modules
-from manyarms.experiment.job import Resources
-from manyarms.experiment.shipping import Shipment
+from manyarms.experiment.settings import Resources
 from manyarms.runtime.placement import WaitNotice, worker_bundle
 
 _T = TypeVar("_T")
@@ -18,7 +18,7 @@ _R = TypeVar("_R")
 _P = ParamSpec("_P")
 
 
-class Pool(Generic[_T]):
+class ActorPool(Generic[_T]):
     """The objects `build(0)`, `build(1)` and so on. Calls run side by side and answer in that order.
 
     Ray is never asked to restart an actor or retry a call, because it would do so with the state silently
@@ -46,7 +46,9 @@ class Pool(Generic[_T]):
             ]
 
     @classmethod
-    def of_workers(cls, build: Callable[[int], _T], resources: Resources | None, name: str) -> "Pool[_T]":
+    def of_workers(
+        cls, build: Callable[[int], _T], resources: Resources | None, name: str
+    ) -> "ActorPool[_T]":
         if resources is None:
             return cls(build, 1, None, name)
         bundle = worker_bundle(resources)
@@ -106,15 +108,15 @@ class Pool(Generic[_T]):
             notice.give_if_due()
 
 
-def user_code() -> Shipment:
-    return Shipment.of(user_modules())
+def user_code() -> FileBundle:
+    return FileBundle.of(user_modules())
 
 
-def install(shipment: Shipment) -> None:
+def install_bundle(bundle: FileBundle) -> None:
     """Give this worker the driver's files. Copies go with the rest of the Ray session's."""
     from ray._private import worker
 
-    shipment.install(Path(worker._global_node.get_session_dir_path()))
+    bundle.install(Path(worker._global_node.get_session_dir_path()))
 
 
 @contextmanager
@@ -149,8 +151,8 @@ def _spread() -> dict[str, Any]:
 class _Host:
     """The actor. It builds its object in a call, so that an error there is not taken for a death."""
 
-    def build(self, build: Callable[[int], Any], index: int, code: Shipment) -> None:
-        install(code)
+    def build(self, build: Callable[[int], Any], index: int, code: FileBundle) -> None:
+        install_bundle(code)
         self._hosted = _keeping_traceback(build, index)
 
     def call(

@@ -16,8 +16,8 @@ from typing import Any
 import psutil
 
 import manyarms_models
-from manyarms.experiment.errors import InputError
-from manyarms.runtime.streams import diverted
+from manyarms.errors import InputError
+from manyarms.runtime.streams import redirect_fd
 from manyarms.runtime.watchdog import ending_with_us
 
 # Ray asks cloud metadata services where it runs, even with usage statistics off. A proxy on a closed
@@ -68,7 +68,7 @@ def _start(cpus: float) -> None:
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray._private.utils import get_num_cpus
 
-    with Path(os.devnull).open("w") as nowhere, diverted(2, nowhere.fileno()):
+    with Path(os.devnull).open("w") as nowhere, redirect_fd(2, nowhere.fileno()):
         ensure_token_if_auth_enabled()  # the first time, it announces the new token from C++
 
     own_proxy = {name: os.environ.get(name, os.environ.get(name.swapcase(), "")) for name in _PROXY}

@@ -8,8 +8,8 @@ from manyarms.experiment.job import Job, Result
 from manyarms.runs.folder import RunFolder
 from manyarms.runtime.connection import connected
 from manyarms.runtime.interrupts import deferred_interrupts
-from manyarms.runtime.placement import require_room
-from manyarms.runtime.progress import showing_progress
+from manyarms.runtime.placement import check_capacity
+from manyarms.runtime.progress import progress_bar
 from manyarms.runtime.run import Run
 from manyarms.runtime.threads import limited_threads
 
@@ -19,10 +19,10 @@ def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progres
     run = Run(job, folder)
     with ExitStack() as stack:
         interrupted = stack.enter_context(deferred_interrupts())
-        show = stack.enter_context(showing_progress(job.settings.job, job.unit, job.total, enabled=progress))
-        if resources := job.resources():
+        show = stack.enter_context(progress_bar(job.settings.job, job.unit, job.total, enabled=progress))
+        if resources := job.settings.resources():
             stack.enter_context(connected(address, resources.workers * resources.cpus_each))
-            require_room(resources)
+            check_capacity(resources)
         elif address is not None:
             warnings.warn("With workers: 0 the job runs in this process, not on the cluster.", stacklevel=1)
         stack.enter_context(limited_threads(job.settings.cpus_per_worker))

@@ -4,12 +4,12 @@ import math
 import time
 import warnings
 
-from manyarms.experiment.errors import SettingError
-from manyarms.experiment.job import Resources
+from manyarms.errors import SettingError
+from manyarms.experiment.settings import Resources
 
 Bundle = dict[str, float]
 
-_MOST_NODES_A_GROUP = 10_000
+_MAX_NODES_PER_GROUP = 10_000
 _SECONDS_BEFORE_NOTICE = 60
 
 
@@ -29,7 +29,7 @@ class WaitNotice:
             warnings.warn(self._text, stacklevel=1)
 
 
-def require_room(resources: Resources) -> None:
+def check_capacity(resources: Resources) -> None:
     """Refuse a request that the cluster can never meet, and say what is missing."""
     nodes = possible_nodes()
     bundle = _wanted(resources, nodes)
@@ -59,7 +59,7 @@ def worker_bundle(resources: Resources) -> Bundle:
             name: each // 2 if each >= 2 else max(0.01, round(each / 2, 3)) for name, each in bundle.items()
         }
     if _room(bundle, nodes) < resources.workers:
-        require_room(resources)
+        check_capacity(resources)
     return bundle
 
 
@@ -73,7 +73,9 @@ def possible_nodes() -> list[Bundle]:
     planned = [
         dict(group.resources)
         for group in (config.node_group_configs if config else ())
-        for _ in range(group.max_count if 0 <= group.max_count < _MOST_NODES_A_GROUP else _MOST_NODES_A_GROUP)
+        for _ in range(
+            group.max_count if 0 <= group.max_count < _MAX_NODES_PER_GROUP else _MAX_NODES_PER_GROUP
+        )
     ]
     return max(alive, planned, key=lambda nodes: _total(nodes, "CPU") + _total(nodes, "GPU"))
 

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def showing_progress(name: str, unit: str, total: int, *, enabled: bool) -> Iterator[Callable[..., None]]:
+def progress_bar(name: str, unit: str, total: int, *, enabled: bool) -> Iterator[Callable[..., None]]:
     """Gives a function to call with the amount done and a status. A terminal gets a bar, a log lines."""
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter

@@ -5,15 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from manyarms.experiment.errors import InputError, RunError, WorkerLost
+from manyarms.errors import InputError, RunError, WorkerLost
 from manyarms.experiment.job import Job, Metrics, Result
 from manyarms.runs.checkpoint import Checkpoint
 from manyarms.runs.files import write_json
 from manyarms.runs.folder import RunFolder
 from manyarms.runs.metrics import MetricsLog, read_rows, read_up_to
-from manyarms.runs.report import write_report
 
-_MOST_LOSSES_IN_A_ROW = 4
+MAX_ATTEMPTS_PER_STEP = 4
 _R = TypeVar("_R")
 
 
@@ -31,7 +30,7 @@ class Run:
         self._state = self._saved.state
         """With workers, the state after the latest step, to go back to if one is lost."""
         self._recoveries = self._saved.recoveries
-        self._has_workers = job.resources() is not None
+        self._has_workers = job.settings.resources() is not None
         self._log: MetricsLog | None = None
         self._began = self._saved_at = time.monotonic()
 
@@ -42,11 +41,11 @@ class Run:
 
     def start(self) -> None:
         self._began = self._saved_at = time.monotonic()
-        self._surviving_losses(lambda: self.job.start(self._state), starts=True)
+        self._with_recovery(lambda: self.job.start(self._state), starts=True)
 
     def advance(self) -> Metrics:
         """Take one step and record it. A checkpoint follows if one is due."""
-        row = self._surviving_losses(self._step)
+        row = self._with_recovery(self._step)
         self._open_log().append(row)
         if self.job.finished or time.monotonic() - self._saved_at >= self.job.settings.checkpoint_seconds:
             self.checkpoint()
@@ -64,7 +63,7 @@ class Run:
 
     def finish(self, **timing: Any) -> Result:
         """Write what was learnt and the report. `result.json` comes last, and marks the run as done."""
-        outcome, products = self._surviving_losses(lambda: (self.job.result(), self.job.products()))
+        outcome, artifacts = self._with_recovery(lambda: (self.job.result(), self.job.artifacts()))
         self._open_log()
         measured = outcome.pop("timing", {}) | {
             "seconds": round(self.seconds, 3),
@@ -72,8 +71,8 @@ class Run:
             "folder": str(self.folder.path),
         }
         result = {"job": self.job.settings.job, **outcome, "timing": measured | timing}
-        for name, product in products.items():
-            self.folder.write_product(name, product)
+        for name, artifact in artifacts.items():
+            self.folder.write_artifact(name, artifact)
         report_run(type(self.job), self.job.settings.job, self.folder, result)
         write_json(self.folder.result, result)
         return self.folder.read_result() or result
@@ -92,8 +91,8 @@ class Run:
             self._state = self.job.get_state()
         return row
 
-    def _surviving_losses(self, work: Callable[[], _R], *, starts: bool = False) -> _R:
-        for attempt in range(_MOST_LOSSES_IN_A_ROW):
+    def _with_recovery(self, work: Callable[[], _R], *, starts: bool = False) -> _R:
+        for attempt in range(MAX_ATTEMPTS_PER_STEP):
             try:
                 if attempt:
                     self.job.close()
@@ -104,7 +103,7 @@ class Run:
                 self._recoveries += 1
                 cause = error
         raise RunError(
-            f"A worker died {_MOST_LOSSES_IN_A_ROW} times over the same step. The last time: {cause}"
+            f"A worker died {MAX_ATTEMPTS_PER_STEP} times over the same step. The last time: {cause}"
         )
 
     def _open_log(self) -> MetricsLog:
@@ -134,8 +133,8 @@ def report_run(job_type: type[Job[Any]], name: str, folder: RunFolder, result: R
     """Write the report of a run, finished or not, from what its folder holds."""
     rows = read_rows(folder.metrics)
     if result is not None:
-        summary = job_type.summary(result)
+        summary = job_type.reporter.summary(result)
     else:
         reached = f"at {job_type.unit} {rows[-1][job_type.unit]:,}" if rows else "before its first step"
         summary = {"Status": f"Unfinished: the run stands {reached}."}
-    write_report(folder, f"manyarms: {name}", summary, job_type.figures(rows) if rows else [])
+    folder.write_report(f"manyarms: {name}", summary, job_type.reporter.figures(rows) if rows else [])

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def diverted(descriptor: int, target: int) -> Iterator[None]:
+def redirect_fd(descriptor: int, target: int) -> Iterator[None]:
     """Whatever is written to the file `descriptor` goes to `target`."""
     _flush()
     original = os.dup(descriptor)

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from manyarms.experiment.job import Resources
+from manyarms.experiment.settings import Resources
 from manyarms.runtime.actors import translating_ray_errors
 from manyarms.runtime.placement import worker_bundle
 
 _R = TypeVar("_R")
 
 
-def side_by_side(calls: Sequence[Callable[[], _R]], resources: Resources) -> list[_R | None]:
+def run_tasks(calls: Sequence[Callable[[], _R]], resources: Resources) -> list[_R | None]:
     """Each call's answer, or `None` if its process died. A call is never tried again: it may have effects."""
     import ray
 

@@ -193,7 +193,7 @@ def test_a_missing_extra_names_its_command(monkeypatch):
 
 
 def test_what_unpacks_beyond_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(files, "MOST_BYTES", 20_000)
+    monkeypatch.setattr(files, "MAX_BYTES", 20_000)
     rows = [["x", "label"], *[[1, "a"], [2, "b"]] * 4000]
     frame = pd.DataFrame(rows[1:], columns=rows[0])
     text = frame.to_csv(index=False).encode()

@@ -15,7 +15,7 @@ from manyarms.data.logs.log import PROPENSITY_RULE, SMALLEST_PROPENSITY, Batch, 
 from manyarms.data.table_pieces import table_pieces
 from manyarms.data.tables import NEEDLESS_DECIMALS, WHOLE_NUMBER, Table
 from manyarms.data.workbooks import require_sheets
-from manyarms.experiment.errors import InputError, SettingError
+from manyarms.errors import InputError, SettingError
 from manyarms_models.linear import Arm
 
 _PARQUET_ROWS = 2**16

@@ -14,13 +14,13 @@ import pandas as pd
 from manyarms.data.files import digest, numbered_lines, text_chunks
 from manyarms.data.logs.log import PROPENSITY_RULE, SMALLEST_PROPENSITY, Batch, Fields, Log
 from manyarms.data.tables import LARGEST
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms_models.linear import Arm
 
 Dialect = Literal["cb", "cb_adf"]
 
 _BATCH = 4096
-_MOST_FEATURES = 1000
+_MAX_FEATURES = 1000
 _LABELLED = re.compile(r"^[^|\n]*?\d:[^|\n]*\|", re.MULTILINE)
 _SHARED = re.compile(r"^[ \t]*shared\b", re.MULTILINE)
 _BARE = re.compile(r"^[^|:\n]*\|", re.MULTILINE)
@@ -207,8 +207,8 @@ class VowpalLog(Log):
 
     def _count_feature(self, name: str, seen: set[str], number: int) -> None:
         seen.add(name)
-        if len(seen) > _MOST_FEATURES:
-            problem = f"the log has over {_MOST_FEATURES:,} features. Name those to use in data.context."
+        if len(seen) > _MAX_FEATURES:
+            problem = f"the log has over {_MAX_FEATURES:,} features. Name those to use in data.context."
             raise self._fault(number, problem)
 
     def _number(self, line: _Line, what: str, text: str) -> float:

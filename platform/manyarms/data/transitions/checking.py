@@ -11,13 +11,13 @@ import psutil
 
 from manyarms.data.tables import LARGEST
 from manyarms.data.transitions.pieces import FLAGS, VECTORS, Piece, Role, loose
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 
 Arrays: TypeAlias = dict[Role, np.ndarray]
 
-MOST_ACTIONS = 100_000
+MAX_ACTIONS = 100_000
 DISCRETE_ONLY = "Only discrete actions, one whole number a step, are supported; continuous actions are not."
-_MOST_FEATURES = 10**6
+_MAX_FEATURES = 10**6
 _BLOCK_BYTES = 2**20
 _TYPES: dict[Role, Any] = (
     dict.fromkeys((*VECTORS, "rewards"), np.float32)
@@ -99,8 +99,8 @@ def _checked_shapes(piece: Piece, fit: Fit) -> int:
         if array.dtype.kind not in ("biufSUO" if role == "episode" else "biuf"):
             raise InputError(f"{piece.place(0)}: {name} holds {array.dtype}; it must hold numbers.")
         if role in VECTORS:
-            if len(array.shape) > 2 or not 0 < width <= _MOST_FEATURES:
-                raise InputError(f"{shaped}; it must be a vector of 1 to {_MOST_FEATURES:,}. Flatten it.")
+            if len(array.shape) > 2 or not 0 < width <= _MAX_FEATURES:
+                raise InputError(f"{shaped}; it must be a vector of 1 to {_MAX_FEATURES:,}. Flatten it.")
             if width != (wanted := fit.features or features):
                 owner = f"{fit.owner}'s observations have" if fit.features else "the observations have"
                 raise InputError(f"{shaped}, but {owner} ({wanted},).")
@@ -172,7 +172,7 @@ def _rules(role: Role, block: np.ndarray, fit: Fit) -> Iterator[tuple[np.ndarray
     elif role == "actions":
         if floats:
             yield block != np.trunc(block), DISCRETE_ONLY
-        count = fit.actions or MOST_ACTIONS
+        count = fit.actions or MAX_ACTIONS
         limit = f"{fit.owner} has the actions" if fit.actions else "Actions are numbered within"
         yield (block < 0) | (block >= np.int64(count)), f"{limit} 0 to {count - 1:,}."
 

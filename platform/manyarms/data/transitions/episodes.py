@@ -7,11 +7,11 @@ import pandas as pd
 
 from manyarms.data.transitions.checking import Arrays
 from manyarms.data.transitions.pieces import FLAGS
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms_models.offline import Transitions, bounds_of
 
 _VALUES_AT_ONCE = 2**17
-_FEWEST_SUSPICIOUS_ENDINGS = 3
+_MIN_SUSPICIOUS_ENDINGS = 3
 
 
 def as_transitions(arrays: Arrays, where: str, step_limit: int | None, one_step: bool) -> Transitions:
@@ -173,7 +173,7 @@ def _terminals_among(
             "Set max_episode_steps to the limit under which it was logged."
         )
     alike = int((dones[lasts] & (lengths == longest)).sum())
-    if 1 < longest != step_limit and alike >= _FEWEST_SUSPICIOUS_ENDINGS:
+    if 1 < longest != step_limit and alike >= _MIN_SUSPICIOUS_ENDINGS:
         warnings.warn(
             f"{where} has only dones, and {alike:,} episodes end after exactly {longest:,} steps. They "
             f"count as terminal. If they timed out, set the log's max_episode_steps to {longest}.",

@@ -11,7 +11,7 @@ import numpy as np
 
 from manyarms.data.transitions.checking import DISCRETE_ONLY
 from manyarms.data.transitions.pieces import Naming, Piece, Role, Rows, find_roles, reporting_damage
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms.experiment.text import read_bytes
 from manyarms_models.extras import optional
 

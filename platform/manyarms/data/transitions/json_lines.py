@@ -9,7 +9,7 @@ import numpy as np
 
 from manyarms.data.files import numbered_lines
 from manyarms.data.transitions.pieces import PICKLE_ADVICE, VECTORS, Naming, Piece, Role, find_roles
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 
 _SINGLE_STEPS_AT_ONCE = 4096
 _ONE_AGENT = "Only logs of one agent are read. Write each agent's steps to a log of its own."

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from manyarms.data.transitions.pieces import Naming, Piece, find_roles, reporting_damage
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, SyntaxError, tokenize.TokenError)
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from manyarms.data.transitions.checking import require_memory
 from manyarms.data.transitions.pieces import PICKLE_ADVICE, VECTORS, Naming, Piece, Role, reporting_damage
 from manyarms.data.transitions.tabular import column_roles, table_piece
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 
 _VALUES_AT_ONCE = 2**17
 

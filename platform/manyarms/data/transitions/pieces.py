@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
-from manyarms.experiment.errors import InputError, suggestion
+from manyarms.errors import InputError, did_you_mean
 
 Role = Literal[
     "observations",
@@ -94,7 +94,7 @@ def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Rol
                 f"{where}: only a table's observations can be a list of columns. Give one {role}."
             )
         if wanted not in present and loose(wanted) not in spelled:
-            raise InputError(f"{where}: it has no {wanted}. {suggestion(wanted, map(str, present))}")
+            raise InputError(f"{where}: it has no {wanted}. {did_you_mean(wanted, map(str, present))}")
         found[role] = wanted if wanted in present else spelled[loose(wanted)]
     if len(named := [found[role] for role in _REQUIRED if role in found]) > len(set(named)):
         raise InputError(f"{where}: observations, actions and rewards must be different columns.")

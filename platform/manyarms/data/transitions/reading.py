@@ -21,7 +21,7 @@ from manyarms.data.transitions.parquet import parquet_pieces
 from manyarms.data.transitions.pieces import Naming, Piece, Role, find_roles
 from manyarms.data.transitions.tabular import text_pieces
 from manyarms.data.workbooks import is_workbook, require_sheets
-from manyarms.experiment.errors import InputError, suggestion
+from manyarms.errors import InputError, did_you_mean
 from manyarms_models import checks
 from manyarms_models.offline import Transitions
 
@@ -56,7 +56,7 @@ def read_transitions(
     if max_episode_steps is not None:
         checks.whole_number("max_episode_steps", max_episode_steps, at_least=1)
     for role in set(columns or {}) - set(get_args(Role)):
-        raise InputError(f"columns: there is no role {role}. {suggestion(str(role), get_args(Role))}")
+        raise InputError(f"columns: there is no role {role}. {did_you_mean(str(role), get_args(Role))}")
     for role, names in (columns or {}).items():
         if not isinstance(names, str | list | tuple):
             raise InputError(f"columns: {role} is {names!r}; give a name, or a list of names.")

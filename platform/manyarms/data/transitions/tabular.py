@@ -11,7 +11,7 @@ import numpy as np
 from manyarms.data.table_pieces import table_pieces
 from manyarms.data.tables import NEEDLESS_DECIMALS, Table
 from manyarms.data.transitions.pieces import FLAGS, NAMES, VECTORS, Naming, Piece, Role, find_roles, loose
-from manyarms.experiment.errors import InputError, suggestion
+from manyarms.errors import InputError, did_you_mean
 
 _PIECES = 150
 _SMALLEST_PIECE = 2**19
@@ -47,7 +47,7 @@ def _listed(names: Sequence[str], present: Sequence[str], where: str) -> list[st
     spelled = {loose(name): name for name in present}
     for name in names or [""]:
         if loose(name) not in spelled:
-            raise InputError(f"{where}: it has no column {name!r}. {suggestion(name, present)}")
+            raise InputError(f"{where}: it has no column {name!r}. {did_you_mean(name, present)}")
     return [name if name in present else spelled[loose(name)] for name in names]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from manyarms.experiment.errors import RunError
+from manyarms.errors import RunError
 from manyarms.jobs.bandit.episodes import Episodes
 from manyarms.jobs.bandit.problem import Problem, stream
 from manyarms_models.linear import LARGEST, as_floats

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from manyarms.envs.making import Env, first_observation
-from manyarms.experiment.errors import InputError, RunError
+from manyarms.errors import InputError, RunError
 from manyarms_models.state import State
 
 _R = TypeVar("_R")

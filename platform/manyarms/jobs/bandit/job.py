@@ -1,32 +1,31 @@
 """The bandit job."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, ClassVar
 
-from manyarms.experiment.errors import SettingError, blaming
-from manyarms.experiment.job import Job, Metrics, Resources, Result
-from manyarms.jobs.bandit import report
+from manyarms.errors import SettingError, as_setting_error
+from manyarms.experiment.job import Metrics, Result, Tunable
 from manyarms.jobs.bandit.arena import ArenaPlan, Tally
 from manyarms.jobs.bandit.engine import Engine
 from manyarms.jobs.bandit.learners import new_learner
 from manyarms.jobs.bandit.native import NativeEngine
 from manyarms.jobs.bandit.problem import Problem
+from manyarms.jobs.bandit.report import REPORTER
 from manyarms.jobs.bandit.settings import BanditSettings
 from manyarms_models.linear import BanditShape, Encoding, OnlineLinearRegression, check_size
 from manyarms_models.state import State
 
 _DEFAULT_ENV_STEPS = 10_000
 _ROWS = 100
-_MOST_STEPS_A_ROW = 20_000  # Ctrl-C and checkpoints wait for the end of a row
+_MAX_STEPS_PER_ROW = 20_000  # Ctrl-C and checkpoints wait for the end of a row
 
 
-class BanditJob(Job[BanditSettings]):
+class BanditJob(Tunable[BanditSettings]):
     settings_type = BanditSettings
     unit = "step"
     objectives: ClassVar = {"mean_reward": "max", "regret": "min"}
-    summary = staticmethod(report.summary)
-    figures = staticmethod(report.figures)
+    reporter = REPORTER
 
     def __init__(self, settings: BanditSettings) -> None:
         if not settings.workers:
@@ -41,20 +40,11 @@ class BanditJob(Job[BanditSettings]):
         self._plan = ArenaPlan(problem, settings.seed, max(1, settings.workers), settings.baseline)
         self._engine: Engine | None = None
 
-    def resources(self) -> Resources | None:
-        needs_ray = self.settings.workers or self.settings.engine == "rllib"
-        return self.worker_resources(self.settings.workers) if needs_ray else None
-
-    def worker_resources(self, workers: int) -> Resources:
-        # One decision is far too little work for a GPU, so `auto` leaves it alone.
-        resources = super().worker_resources(workers)
-        return replace(resources, device="cpu") if resources.device == "auto" else resources
-
     def start(self, state: State | None) -> None:
         self._state = state
         self._totals = Tally(**state["totals"]) if state else Tally.empty(self._plan.problem.shape.arms)
         self.done = self._totals.steps
-        resources = self.resources()
+        resources = self.settings.resources()
         if resources and self.settings.engine == "rllib":
             from manyarms.jobs.bandit.rllib import RLlibEngine
 
@@ -94,7 +84,7 @@ class BanditJob(Job[BanditSettings]):
             "timing": {"hosts": self._engine.hosts() if self._engine else []},
         }
 
-    def products(self) -> dict[str, Any]:
+    def artifacts(self) -> dict[str, Any]:
         assert self._state is not None
         problem = self._plan.problem
         learner = new_learner(self.settings, problem.shape, arms=problem.arms)
@@ -127,14 +117,14 @@ class BanditJob(Job[BanditSettings]):
 def _check_policy(settings: BanditSettings, shape: BanditShape) -> None:
     policy = settings.policy
     if policy.kind != "episodic":
-        with blaming("data"):
+        with as_setting_error("data"):
             check_size(1 if shape.parametric else shape.arms, shape.features)
-        with blaming("policy"):
+        with as_setting_error("policy"):
             OnlineLinearRegression(1, policy.alpha, policy.ridge)
     elif shape.parametric:
         raise SettingError("policy.kind", "episodic needs fixed arms, and these are candidates. Use ucb.")
     else:
-        with blaming("policy"):
+        with as_setting_error("policy"):
             new_learner(settings, shape)
 
 
@@ -142,7 +132,7 @@ def _steps_a_row(settings: BanditSettings, total: int) -> int:
     """Rows end where all workers have learnt everything, so that logging never changes a decision."""
     stride = settings.steps_between_syncs
     if settings.log_every is None:
-        return stride * math.ceil(min(total / _ROWS, _MOST_STEPS_A_ROW) / stride)
+        return stride * math.ceil(min(total / _ROWS, _MAX_STEPS_PER_ROW) / stride)
     if settings.log_every % stride:
         raise SettingError(
             "log_every", f"it must be a multiple of {stride:,}, the steps between two full updates."

@@ -4,13 +4,13 @@ from functools import partial
 
 import numpy as np
 
-from manyarms.experiment.errors import RunError
-from manyarms.experiment.job import Resources
+from manyarms.errors import RunError
+from manyarms.experiment.settings import Resources
 from manyarms.jobs.bandit.arena import Arena, ArenaPlan, Tally
 from manyarms.jobs.bandit.engine import Stretch, shares
 from manyarms.jobs.bandit.learners import new_learner
 from manyarms.jobs.bandit.settings import BanditSettings
-from manyarms.runtime.actors import Pool
+from manyarms.runtime.actors import ActorPool
 from manyarms_models.state import State
 
 
@@ -65,7 +65,7 @@ class NativeEngine:
         self._arms = plan.problem.shape.arms
         self._steps_a_sync = settings.steps_between_syncs
         build = partial(Player, settings, plan, state["workers"] if state else None)
-        self._pool = Pool.of_workers(build, resources, "BanditWorker")
+        self._pool = ActorPool.of_workers(build, resources, "BanditWorker")
         self._in_process = resources is None
 
     def play(self, steps: int) -> Stretch:

@@ -12,7 +12,7 @@ import numpy as np
 from manyarms.data.labelled import Labelled, digest
 from manyarms.envs import TableBanditEnv
 from manyarms.envs.making import first_observation, make_env
-from manyarms.experiment.errors import blaming
+from manyarms.errors import as_setting_error
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.bandit.episodes import EnvMaker
 from manyarms.jobs.bandit.settings import BanditData, BanditSettings
@@ -74,7 +74,7 @@ def _environment(name: str, options: dict[str, Any], folder: Path) -> Problem:
         return EnvMaker(build, build_seed=stream(seed), reset_seed=stream(seed, worker))
 
     with closing(make_env(reference, options, "data.options")) as env:
-        with blaming("data.env"):
+        with as_setting_error("data.env"):
             shape = BanditShape.of(env.observation_space, env.action_space)
         first_observation(env, 0, "data.env")
     arms = "candidates" if shape.parametric else "arms"

@@ -1,10 +1,11 @@
 """The summary and the figures of a bandit run."""
 
-from manyarms.experiment.figures import Figure, Lines, Shares
 from manyarms.experiment.job import Metrics, Result
+from manyarms.reports.figures import Figure, Lines, Shares
+from manyarms.reports.reporter import Reporter
 
 _RANDOM = "random policy"
-_FEWEST_STEPS_A_POINT = 50
+_MIN_STEPS_PER_POINT = 50
 
 
 def summary(result: Result) -> dict[str, str]:
@@ -75,7 +76,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
 def _windows(rows: list[Metrics]) -> list[list[Metrics]]:
     """Runs of rows with enough steps for a steady mean."""
     total = rows[-1]["step"]
-    least = min(max(_FEWEST_STEPS_A_POINT, total / 100), total / 10)
+    least = min(max(_MIN_STEPS_PER_POINT, total / 100), total / 10)
     size = max(1, round(least / _steps(rows[0])))
     windows = [rows[start : start + size] for start in range(0, len(rows), size)]
     if len(windows) > 1 and sum(map(_steps, windows[-1])) < least / 2:
@@ -89,3 +90,6 @@ def _steps(row: Metrics) -> int:
 
 def _mean(window: list[Metrics], key: str) -> float:
     return sum(row[key] * _steps(row) for row in window) / sum(map(_steps, window))
+
+
+REPORTER = Reporter(summary=summary, figures=figures)

@@ -9,12 +9,12 @@ import numpy as np
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from manyarms.experiment.errors import WorkerLost
-from manyarms.experiment.job import Resources
+from manyarms.errors import WorkerLost
+from manyarms.experiment.settings import Resources
 from manyarms.jobs.bandit.arena import Arena, ArenaPlan, Tally
 from manyarms.jobs.bandit.engine import Stretch
 from manyarms.jobs.bandit.settings import BanditSettings
-from manyarms.runtime.actors import install, translating_ray_errors, user_code
+from manyarms.runtime.actors import install_bundle, translating_ray_errors, user_code
 from manyarms.runtime.placement import worker_bundle
 from manyarms_models.rllib import LinearBandit, LinearBanditConfig
 from manyarms_models.state import State
@@ -24,7 +24,7 @@ class _ArenaEnv(gymnasium.Env[Any, Any]):
     """How RLlib builds an arena on each runner and learns its spaces."""
 
     def __init__(self, context: Any) -> None:
-        install(context["code"])
+        install_bundle(context["code"])
         worker = max(0, context.worker_index - 1)
         states = context["states"]
         self.state = states[worker] if states else None

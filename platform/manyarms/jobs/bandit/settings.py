@@ -1,13 +1,14 @@
 """The keys of a bandit experiment."""
 
 import math
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from manyarms.data.labelled import LabelledSettings
-from manyarms.experiment.errors import SettingError
-from manyarms.experiment.settings import Block, Count, JobSettings
+from manyarms.errors import SettingError
+from manyarms.experiment.settings import Block, Count, JobSettings, Resources
 from manyarms_models.linear import Kind
 
 
@@ -100,3 +101,12 @@ class BanditSettings(JobSettings):
     def _own_steps_between_syncs(self) -> int:
         apart = self.engine == "native" and self.workers > 1
         return self.batch * math.ceil(self.sync_every / self.batch) if apart else self.batch
+
+    def resources(self) -> Resources | None:
+        needs_ray = self.workers or self.engine == "rllib"
+        return self.worker_resources(self.workers) if needs_ray else None
+
+    def worker_resources(self, workers: int) -> Resources:
+        # One decision is far too little work for a GPU, so `auto` leaves it alone.
+        resources = super().worker_resources(workers)
+        return replace(resources, device="cpu") if resources.device == "auto" else resources

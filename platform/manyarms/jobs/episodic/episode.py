@@ -9,7 +9,7 @@ import numpy as np
 
 from manyarms.envs.making import Env
 from manyarms.envs.sequential import SequentialEnv
-from manyarms.experiment.errors import RunError
+from manyarms.errors import RunError
 from manyarms_models.episodic import LARGEST, Transition
 from manyarms_models.seeding import seeded_globals
 from manyarms_models.state import State

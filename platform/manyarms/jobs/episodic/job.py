@@ -2,44 +2,41 @@
 
 import math
 import statistics
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from manyarms.envs.sequential import SequentialEnv, episode_seeds
-from manyarms.experiment.errors import RunError, SettingError
-from manyarms.experiment.job import Job, Metrics, Resources, Result
-from manyarms.jobs.episodic import report
+from manyarms.errors import RunError, SettingError
+from manyarms.experiment.job import Metrics, Result, Tunable
 from manyarms.jobs.episodic.episode import warn_if_episodes_start_alike
+from manyarms.jobs.episodic.report import REPORTER
 from manyarms.jobs.episodic.settings import EpisodicSettings
 from manyarms.jobs.episodic.worker import Worker, new_learner
-from manyarms.runtime.actors import Pool
+from manyarms.runtime.actors import ActorPool
 from manyarms_models.episodic import EpisodicPolicy
 from manyarms_models.state import State
 
-_FEWEST_STEPS_A_ROW = 500
-_MOST_STEPS_A_ROW = 20_000
+_MIN_STEPS_PER_ROW = 500
+_MAX_STEPS_PER_ROW = 20_000
 _ROWS = 50
-_MOST_READ = 2**28
+_MAX_READ = 2**28
 _CONFIRMING = 0
 """The stream of the confirming episodes. An evaluation's is its step."""
 
 
-class EpisodicJob(Job[EpisodicSettings]):
+class EpisodicJob(Tunable[EpisodicSettings]):
     settings_type = EpisodicSettings
     unit = "step"
     objectives: ClassVar = {"best_reward": "max", "reward": "max"}
-    summary = staticmethod(report.summary)
-    figures = staticmethod(report.figures)
-    verdict_on_winner = staticmethod(report.confirmation)
+    reporter = REPORTER
 
     def __init__(self, settings: EpisodicSettings) -> None:
         _check(settings)
         self.total = settings.steps
         self._every = settings.evaluation.every or min(
-            max(_FEWEST_STEPS_A_ROW, self.total // _ROWS), _MOST_STEPS_A_ROW
+            max(_MIN_STEPS_PER_ROW, self.total // _ROWS), _MAX_STEPS_PER_ROW
         )
         evaluation = settings.evaluation.model_copy(update={"every": self._every})
         super().__init__(settings.model_copy(update={"evaluation": evaluation}))
@@ -51,17 +48,13 @@ class EpisodicJob(Job[EpisodicSettings]):
         self.description = f"{env.name}: {env.features:,} features, {env.actions:,} actions"
         self.fingerprint = repr((env.features, env.actions, env.step_limit))
         self._env = env
-        self._pool: Pool[Worker] | None = None
-
-    def worker_resources(self, workers: int) -> Resources:
-        resources = super().worker_resources(workers)
-        return replace(resources, device="cpu") if resources.device == "auto" else resources
+        self._pool: ActorPool[Worker] | None = None
 
     def start(self, state: State | None) -> None:
         self._state = state
         self.done = state["latest"]["step"] if state else 0
         build = partial(Worker, self.settings, self._env, state and state["training"])
-        self._pool = Pool.of_workers(build, self.resources(), "EpisodicWorker")
+        self._pool = ActorPool.of_workers(build, self.settings.resources(), "EpisodicWorker")
 
     def step(self) -> Metrics:
         """Train for a stretch, evaluate the greedy policy, and keep it if it is the best."""
@@ -111,7 +104,7 @@ class EpisodicJob(Job[EpisodicSettings]):
             "timing": {"hosts": self._pool.hosts()},
         }
 
-    def products(self) -> dict[str, Any]:
+    def artifacts(self) -> dict[str, Any]:
         assert self._state is not None
         return {"policy.safetensors": EpisodicPolicy.from_state(self._state["best"]["policy"])}
 
@@ -139,7 +132,7 @@ def _check(settings: EpisodicSettings) -> None:
         raise SettingError(
             "steps", f"nothing is learnt before step {warmup:,}. Raise it, or lower exploration.warmup."
         )
-    if settings.train.batch_size * settings.memory.neighbours * settings.memory.key_width > _MOST_READ:
+    if settings.train.batch_size * settings.memory.neighbours * settings.memory.key_width > _MAX_READ:
         raise SettingError(
             "train.batch_size", "a batch's neighbours take over 1 GiB. Lower it, or memory.neighbours."
         )

@@ -1,9 +1,10 @@
 """The summary and the figures of an episodic-control run."""
 
-from manyarms.experiment.figures import Figure, Lines
 from manyarms.experiment.job import Metrics, Result
+from manyarms.reports.figures import Figure, Lines
+from manyarms.reports.reporter import Reporter
 
-_MOST_LINES = 12
+_MAX_LINES = 12
 _TRAINING = "while exploring"
 
 
@@ -38,7 +39,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
     best = max(reversed(rows), key=lambda row: row["reward"])
     actions = rows[-1]["entries"]
     entries = {f"action {action}": [row["entries"][action] for row in rows] for action in actions}
-    if len(actions) > _MOST_LINES:
+    if len(actions) > _MAX_LINES:
         entries = {"all actions": [sum(row["entries"].values()) for row in rows]}
     return [
         Lines(
@@ -76,3 +77,6 @@ def figures(rows: list[Metrics]) -> list[Figure]:
             {"ε": column("epsilon")},
         ),
     ]
+
+
+REPORTER = Reporter(summary=summary, figures=figures, winner_summary=confirmation)

@@ -1,11 +1,12 @@
 """The keys of an episodic-control experiment."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from manyarms.experiment.errors import SettingError
-from manyarms.experiment.settings import Block, Count, JobSettings
+from manyarms.errors import SettingError
+from manyarms.experiment.settings import Block, Count, JobSettings, Resources
 from manyarms_models.episodic import LARGEST, Index
 
 Episodes = Annotated[int, Field(ge=1, le=100_000)]
@@ -66,3 +67,7 @@ class EpisodicSettings(JobSettings):
     train: TrainSettings = TrainSettings()
     exploration: ExplorationSettings = ExplorationSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+
+    def worker_resources(self, workers: int) -> Resources:
+        resources = super().worker_resources(workers)
+        return replace(resources, device="cpu") if resources.device == "auto" else resources

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from manyarms.envs.sequential import SequentialEnv
-from manyarms.experiment.errors import RunError, blaming
+from manyarms.errors import RunError, as_setting_error
 from manyarms.jobs.episodic.episode import Episode, checked_observation
 from manyarms.jobs.episodic.settings import EpisodicSettings
 from manyarms_models.devices import resolve_device
@@ -141,7 +141,7 @@ def new_learner(
         policy = EpisodicPolicy.from_state(state["policy"], device=device)
     else:
         policy = _new_policy(settings, env, policy_seed, device)
-    with blaming("train.replay"):
+    with as_setting_error("train.replay"):
         bounds = env.observation_space.low, env.observation_space.high
         learner = NeuralEpisodicControl(policy, bounds, training, learner_seed)
     if state:
@@ -151,10 +151,10 @@ def new_learner(
 
 def _new_policy(settings: EpisodicSettings, env: SequentialEnv, seed: int, device: str) -> EpisodicPolicy:
     memory = settings.memory
-    with blaming("memory"):
+    with as_setting_error("memory"):
         options = memory.model_dump(exclude={"neighbours", "delta"})
         memories = NeuralDictionarySet(env.actions, **options, seed=seed, device=device)
-    with blaming("encoder.hidden"):
+    with as_setting_error("encoder.hidden"):
         encoder = Encoder([env.features, *settings.encoder.hidden, memory.key_width], seed)
     return EpisodicPolicy(encoder.to(resolve_device(device)), memories, memory.neighbours, memory.delta)
 

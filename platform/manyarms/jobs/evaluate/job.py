@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from manyarms.data.files import digest
-from manyarms.experiment.errors import SettingError, blaming
-from manyarms.experiment.job import Job, Metrics, Result
+from manyarms.errors import SettingError, as_setting_error
+from manyarms.experiment.job import Metrics, Result, Tunable
 from manyarms.experiment.search import Point, TuneSettings
-from manyarms.experiment.settings import from_home
-from manyarms.jobs.evaluate import report
+from manyarms.experiment.settings import expand_user
+from manyarms.jobs.evaluate.report import REPORTER
 from manyarms.jobs.evaluate.settings import BANDIT_DEFAULTS, EvaluateSettings, TargetSettings
 from manyarms.jobs.evaluate.source import fields_for, open_log
 from manyarms.jobs.evaluate.stretches import Stretch, stretches
@@ -21,18 +21,18 @@ from manyarms.jobs.evaluate.survey import survey_of
 from manyarms.jobs.evaluate.targets import FittedTarget, FixedTarget, SavedTarget, Target, saved_bandit
 from manyarms.jobs.evaluate.verdict import Support, findings, listed
 from manyarms.live.database import has_journal
-from manyarms_models.offline import Evidence, RewardModel, RewardSums
+from manyarms_models.ope import Evidence, RewardModel, RewardSums
 from manyarms_models.state import State
 
 _STEPS = 40
-_MOST_ROWS_A_STEP = 2**16
-_MOST_CELLS_A_STEP = 2**21
+_MAX_ROWS_PER_STEP = 2**16
+_MAX_CELLS_PER_STEP = 2**21
 _UPDATES = 1000
 _IN_EVERY_ROW = ("rows", "estimates", "logging_policy", "gain", "effective_sample_size")
 _FOLDS = 0  # the purpose of a stretch's random stream
 
 
-class EvaluateJob(Job[EvaluateSettings]):
+class EvaluateJob(Tunable[EvaluateSettings]):
     """Three passes over the log: one to check it, one to fit the reward model, and the steps, which score.
 
     The log has two parts. A grid ranks by the first, `selection`, so the last, `held_out`, stays honest.
@@ -42,9 +42,7 @@ class EvaluateJob(Job[EvaluateSettings]):
     settings_type = EvaluateSettings
     unit = "row"
     objectives: ClassVar = {"selection_reward": "max"}
-    summary = staticmethod(report.summary)
-    verdict_on_winner = staticmethod(report.verdict_on_winner)
-    figures = staticmethod(report.figures)
+    reporter = REPORTER
 
     def __init__(self, settings: EvaluateSettings) -> None:
         self._log, data = open_log(settings.data)
@@ -73,7 +71,7 @@ class EvaluateJob(Job[EvaluateSettings]):
         else:
             self._target = FixedTarget(target, survey)
         self._model_shape = (settings.folds, len(self._target.arms), survey.encoding.width)
-        with blaming("data.context"):
+        with as_setting_error("data.context"):
             RewardSums.check_size(*self._model_shape)
         self._selection_rows = self.total - math.ceil(round(settings.holdout * self.total, 6))
         self._never_shown = np.array([arm not in survey.shown for arm in self._target.arms])
@@ -87,8 +85,8 @@ class EvaluateJob(Job[EvaluateSettings]):
     def complete_trial(point: Point, tune: TuneSettings) -> Point:
         """A grid sends its trials the log's bytes, which for an open store are neither whole nor steady."""
         data = point.source.values.get("data")
-        log = from_home(str(data.get("log") if isinstance(data, dict) else ""))
-        with point.source.placing_errors():
+        log = expand_user(str(data.get("log") if isinstance(data, dict) else ""))
+        with point.source.locating_errors():
             if has_journal(point.source.folder / log):
                 raise SettingError(
                     "data.log",
@@ -146,7 +144,7 @@ class EvaluateJob(Job[EvaluateSettings]):
             "held_out": held_out | {"warnings": held_out["warnings"] + self._remarks()},
         }
 
-    def products(self) -> dict[str, Any]:
+    def artifacts(self) -> dict[str, Any]:
         return {"policy.safetensors": self._target.policy()} if isinstance(self._target, FittedTarget) else {}
 
     def close(self) -> None:
@@ -156,7 +154,7 @@ class EvaluateJob(Job[EvaluateSettings]):
     def _read(self) -> Generator[Stretch, None, None]:
         _, arms, features = self._model_shape
         size = min(
-            math.ceil(self.total / _STEPS), _MOST_ROWS_A_STEP, _MOST_CELLS_A_STEP // max(arms, features)
+            math.ceil(self.total / _STEPS), _MAX_ROWS_PER_STEP, _MAX_CELLS_PER_STEP // max(arms, features)
         )
         if batch := self.settings.target.batch:
             size = batch * max(1, size // batch)

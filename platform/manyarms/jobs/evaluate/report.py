@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
-from manyarms.experiment.figures import Figure, Intervals, Lines
 from manyarms.experiment.job import Metrics, Result
+from manyarms.reports.figures import Figure, Intervals, Lines
+from manyarms.reports.reporter import Reporter
 
 _LOGGING = "logging policy"
 _NAMES = {"dr": "Doubly robust", "ips": "IPS", "snips": "SNIPS", "dm": "Direct method"}
@@ -41,7 +42,7 @@ def summary(result: Result) -> dict[str, str]:
     return lines
 
 
-def verdict_on_winner(result: Result) -> dict[str, str]:
+def winner_summary(result: Result) -> dict[str, str]:
     lines = summary(result | result["held_out"])
     warnings = {label: text for label, text in lines.items() if label.startswith("Warning")}
     return {"On held-out rows": f"{lines['Verdict']} Gain a decision: {lines['Gain a decision']}."} | warnings
@@ -72,3 +73,6 @@ def figures(rows: list[Metrics]) -> list[Figure]:
 
 def _known(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
+
+
+REPORTER = Reporter(summary=summary, winner_summary=winner_summary, figures=figures)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.experiment.settings import Block, Count, FilePath, JobSettings, OneOrMany
 from manyarms_models.linear import KINDS
 

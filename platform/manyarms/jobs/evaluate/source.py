@@ -4,7 +4,7 @@ from manyarms.data.files import container_at
 from manyarms.data.logs.log import Fields, Log
 from manyarms.data.logs.tabular import TableLog
 from manyarms.data.logs.vowpal import VowpalLog, dialect_of
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.jobs.evaluate.settings import EvaluateSettings, LogSettings
 from manyarms.live.database import is_database
 from manyarms.live.log import StoreLog

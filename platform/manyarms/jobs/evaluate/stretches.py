@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from manyarms.data.logs.log import Batch
-from manyarms.experiment.errors import RunError
+from manyarms.errors import RunError
 
 _CHANGED = "The log changed while it was being read. Evaluate a copy of it."
 

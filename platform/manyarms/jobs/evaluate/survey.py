@@ -9,10 +9,10 @@ import numpy as np
 
 from manyarms.data.logs.log import Batch, Fields, Log
 from manyarms.data.tables import WHOLE_NUMBER
-from manyarms.experiment.errors import InputError, SettingError, blaming
+from manyarms.errors import InputError, SettingError, as_setting_error
 from manyarms_models.linear import Arm, Encoding, FieldSurvey
 
-_MOST_ARMS = 10_000
+_MAX_ARMS = 10_000
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ def _survey(log: Log, fields: Fields, declared: set[str] | None) -> Survey:
     incomplete = None
     for batch in log.batches(fields):
         named |= dict.fromkeys(batch.names)
-        if len(named) > _MOST_ARMS:
-            raise SettingError("data", f"{log.path} has over {_MOST_ARMS:,} arms. Is data.arm the right one?")
+        if len(named) > _MAX_ARMS:
+            raise SettingError("data", f"{log.path} has over {_MAX_ARMS:,} arms. Is data.arm the right one?")
         if declared is not None:
             _require_declared(log, batch, declared)
         for index, count in zip(*np.unique(batch.arms, return_counts=True), strict=True):
@@ -74,7 +74,7 @@ def _survey(log: Log, fields: Fields, declared: set[str] | None) -> Survey:
         forced += int(((batch.propensities == 1) & had_choice).sum())
         rows += len(batch.arms)
         for name, column in batch.context.items():
-            with blaming("data.context"):
+            with as_setting_error("data.context"):
                 values.add(name, column)
             filled[name] += int((column.notna() & (column != (0 if log.sparse else ""))).sum())
         if incomplete is None and (lacking := batch.context.isna().any(axis=1)).any():
@@ -98,7 +98,7 @@ def _require_declared(log: Log, batch: Batch, declared: set[str]) -> None:
 def _arms(log: Log, named: list[Arm], declared: set[str] | None) -> dict[str, Arm]:
     texts = {*map(str, named), *(declared or ())}
     if log.first_arm and declared is None:  # --cb numbers its actions without gaps
-        if (highest := max(map(int, texts))) > _MOST_ARMS:
+        if (highest := max(map(int, texts))) > _MAX_ARMS:
             raise SettingError(
                 "data", f"{log.path} has the action {highest:,}. List its actions in data.arms."
             )

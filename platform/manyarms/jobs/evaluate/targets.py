@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from manyarms.data.logs.log import Log
-from manyarms.experiment.errors import InputError, SettingError, blaming, suggestion
+from manyarms.errors import InputError, SettingError, as_setting_error, did_you_mean
 from manyarms.jobs.evaluate.settings import BANDIT_DEFAULTS, TargetSettings
 from manyarms.jobs.evaluate.stretches import Stretch
 from manyarms.jobs.evaluate.survey import Survey
@@ -69,7 +69,7 @@ class SavedTarget(Target):
         if len(set(self.wanted)) < len(self.wanted):
             raise SettingError("target.saved", "two of its arms, a number and a text, look the same here.")
         if survey.arms.keys().isdisjoint(self.wanted):
-            advice = suggestion(self.wanted[0], survey.arms)
+            advice = did_you_mean(self.wanted[0], survey.arms)
             raise SettingError(
                 "target.saved", f"the log has none of its arms, such as {self.wanted[0]}. {advice}"
             )
@@ -107,7 +107,7 @@ class FittedTarget(Target):
         self.arms = self.wanted = list(survey.arms)
         options = settings.model_dump(include={"kind", *BANDIT_DEFAULTS})
         features = len(survey.encoding.fields) if log.vectors and survey.encoding.fields else survey.encoding
-        with blaming("target"):
+        with as_setting_error("target"):
             self._new = DiscreteBandit(survey.arms.values(), features, seed=seed, **options).get_state()
         self._batch = settings.batch or 1
         self._replay = settings.replay

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from manyarms_models.offline import ESTIMATORS, Evidence
+from manyarms_models.ope import ESTIMATORS, Evidence
 
-_FEWEST_EFFECTIVE_ROWS = 50
-_FEWEST_EFFECTIVE_REWARDS = 10
-_MOST_FORCED = 0.5
-_MOST_UNSEEN = 0.01
-_MOST_WAITING = 0.01
-_MOST_WEIGHT_CLIPPED = 0.05
-_MOST_WEIGHT_ASTRAY = 0.05
+_MIN_EFFECTIVE_ROWS = 50
+_MIN_EFFECTIVE_REWARDS = 10
+_MAX_FORCED = 0.5
+_MAX_UNSEEN = 0.01
+_MAX_WAITING = 0.01
+_MAX_WEIGHT_CLIPPED = 0.05
+_MAX_WEIGHT_ASTRAY = 0.05
 _SURELY = 0.999
 
 
@@ -38,7 +38,7 @@ def findings(evidence: Evidence, support: Support, confidence: float) -> dict[st
     rounding = 1e-12 * abs(evidence.mean("reward"))
     verdict = "better" if gain.low > rounding else "worse" if gain.high < -rounding else "undecided"
     warnings = list(doubts)
-    if support.never_shown and support.unseen <= _MOST_UNSEEN:
+    if support.never_shown and support.unseen <= _MAX_UNSEEN:
         warnings.append(_never_shown(support))
     return {
         "rows": evidence.rows,
@@ -63,35 +63,35 @@ def _doubts(evidence: Evidence, support: Support) -> list[str]:
             "The saved bandit seems to have learnt these very rows, which flatters it. "
             "Use a later log, or fit the policy here with target.kind."
         )
-    if support.waiting > _MOST_WAITING:
+    if support.waiting > _MAX_WAITING:
         doubts.append(
             f"{support.waiting:.0%} of the decisions have no reward yet, and those that have one may be the "
             "lucky ones. Report every reward, or evaluate once the LiveBandit has run for two windows."
         )
-    if support.forced > _MOST_FORCED:
+    if support.forced > _MAX_FORCED:
         doubts.append(
             f"The logging policy was deterministic: {support.forced:.0%} of rows have a propensity of 1, and "
             "say nothing of other arms. Log with an exploration floor, such as epsilon=0.1."
         )
-    if support.unseen > _MOST_UNSEEN:
+    if support.unseen > _MAX_UNSEEN:
         doubts.append(_never_shown(support))
-    if size < _FEWEST_EFFECTIVE_ROWS:
+    if size < _MIN_EFFECTIVE_ROWS:
         doubts.append(
             f"The effective sample is tiny: {size:,.1f} of {evidence.rows:,} rows. "
             "Log more rows, or explore more where the target differs."
         )
-    elif (rewards := evidence.effective_rewards) < _FEWEST_EFFECTIVE_REWARDS:
+    elif (rewards := evidence.effective_rewards) < _MIN_EFFECTIVE_REWARDS:
         doubts.append(
             f"Rewards are too rare: an effective sample of {size:,.0f} rows holds about {rewards:.1f} that "
             "differ from the usual one. Log more rows."
         )
-    if (lost := evidence.mean("raw_weight") - evidence.mean("weight")) > _MOST_WEIGHT_CLIPPED:
+    if (lost := evidence.mean("raw_weight") - evidence.mean("weight")) > _MAX_WEIGHT_CLIPPED:
         doubts.append(
             f"Clipping takes away {lost / evidence.mean('raw_weight'):.0%} of the weight, and the intervals "
             "leave out that bias. Raise clip, or remove it."
         )
     weight = evidence.estimate("raw_weight", _SURELY)
-    if abs(weight.value - 1) > _MOST_WEIGHT_ASTRAY and (weight.high < 1 or weight.low > 1):
+    if abs(weight.value - 1) > _MAX_WEIGHT_ASTRAY and (weight.high < 1 or weight.low > 1):
         cause = "the log seldom or never does what the target would, or " if weight.value < 1 else ""
         doubts.append(f"The mean weight is {weight.value:.3g}, not 1: {cause}the propensities are wrong.")
     return doubts

@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 
-from manyarms.experiment.job import Resources
+from manyarms.experiment.settings import Resources
 from manyarms.jobs.fedex.data.federation import Federation
 from manyarms.jobs.fedex.messages import Assignment, Report, Score
 from manyarms.jobs.fedex.settings import FedExSettings
 from manyarms.jobs.fedex.worker import ClientWorker
-from manyarms.runtime.actors import Pool
+from manyarms.runtime.actors import ActorPool
 
 
 class ClientPool:
@@ -17,7 +17,9 @@ class ClientPool:
 
     def __init__(self, settings: FedExSettings, federation: Federation, resources: Resources | None) -> None:
         self._split = federation.split
-        self._pool = Pool.of_workers(partial(ClientWorker, settings, federation), resources, "FedExClients")
+        self._pool = ActorPool.of_workers(
+            partial(ClientWorker, settings, federation), resources, "FedExClients"
+        )
         self._worker_of: dict[int, int] = {}
 
     def train(self, weights: np.ndarray, assignments: list[Assignment], round_index: int) -> list[Report]:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
+from manyarms.interop.federatedscope import import_federatedscope
 from manyarms.jobs.fedex.settings import FedExSettings
-from manyarms.runs.federatedscope import import_federatedscope
 from manyarms.runs.saved import load
 from manyarms_models.fedex import FedExPolicy, PFedExPolicy
 from manyarms_models.state import State

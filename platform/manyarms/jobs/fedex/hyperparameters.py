@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from manyarms.experiment.errors import SettingError, suggestion
+from manyarms.errors import SettingError, did_you_mean
 from manyarms.experiment.settings import Block, Count
 from manyarms_models.fedex import SearchSpace
 
@@ -86,7 +86,7 @@ def _check(key: str, name: str, value: Any) -> None:
     known = _FEDERATEDSCOPE_NAMES.get(name, name)
     if known not in Hyperparameters.model_fields:
         options = [*Hyperparameters.model_fields, *(_FEDERATEDSCOPE_NAMES if "." in name else ())]
-        raise SettingError(key, f"clients have no such hyperparameter. {suggestion(name, options)}")
+        raise SettingError(key, f"clients have no such hyperparameter. {did_you_mean(name, options)}")
     try:
         Hyperparameters.model_validate({known: value}, strict=isinstance(value, str))
     except ValidationError as invalid:

@@ -6,10 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from manyarms.data.labelled import digest
-from manyarms.experiment.errors import SettingError
-from manyarms.experiment.job import Job, Metrics, Result
+from manyarms.errors import SettingError
+from manyarms.experiment.job import Metrics, Result, Tunable
 from manyarms.experiment.text import read_bytes
-from manyarms.jobs.fedex import report
 from manyarms.jobs.fedex.availability import Availability
 from manyarms.jobs.fedex.clients import ClientPool
 from manyarms.jobs.fedex.data import load_federation
@@ -18,6 +17,7 @@ from manyarms.jobs.fedex.first_policy import first_policy
 from manyarms.jobs.fedex.guard import within_norm
 from manyarms.jobs.fedex.hyperparameters import varied_names
 from manyarms.jobs.fedex.policy_actor import PolicyActor, restore
+from manyarms.jobs.fedex.report import REPORTER
 from manyarms.jobs.fedex.search import EVERY_ROUND, complete_trial
 from manyarms.jobs.fedex.server import Server
 from manyarms.jobs.fedex.settings import FedExSettings
@@ -31,7 +31,7 @@ _CLIENTS_EVALUATED_FOR_EACH_TRAINED = 10
 _COUNTS = ("updates", "diverged", "dropped", "drop_outs", "stragglers")
 
 
-class FedExJob(Job[FedExSettings]):
+class FedExJob(Tunable[FedExSettings]):
     settings_type = FedExSettings
     unit = "round"
     objectives: ClassVar = {
@@ -47,9 +47,7 @@ class FedExJob(Job[FedExSettings]):
         "entropy": "min",
         "mle": "max",
     }
-    summary = staticmethod(report.summary)
-    figures = staticmethod(report.figures)
-    verdict_on_winner = staticmethod(report.verdict_on_winner)
+    reporter = REPORTER
     complete_trial = staticmethod(complete_trial)
 
     def __init__(self, settings: FedExSettings) -> None:
@@ -108,7 +106,7 @@ class FedExJob(Job[FedExSettings]):
         self._counts = state["counts"]
         self._server = Server(settings.server, settings.seed, self._own.weights.trainable, state["server"])
         self._evaluations = Evaluations(settings.evaluation, state["evaluations"])
-        self._pool = ClientPool(settings, self._federation, self.resources())
+        self._pool = ClientPool(settings, self._federation, self.settings.resources())
         self._policy = PolicyActor(state["policy"], settings.train, remote=settings.workers > 0)
         self._parties = [self._pool, self._policy]
 
@@ -180,15 +178,15 @@ class FedExJob(Job[FedExSettings]):
             result["client_mean_rmse"] = federation.client_mean_rmse()
         return result | {"timing": {"hosts": self._pool.hosts()}}
 
-    def products(self) -> dict[str, Any]:
+    def artifacts(self) -> dict[str, Any]:
         models = {"model": self._server.weights, "best_model": self._evaluations.best_weights}
-        products: dict[str, Any] = {
+        artifacts: dict[str, Any] = {
             f"{name}.safetensors": self._state_dict(weights)
             for name, weights in models.items()
             if weights is not None
         }
         encoding = {"encoding.json": self._federation.encoding} if self._federation.encoding else {}
-        return products | encoding | {"policy.safetensors": restore(self._policy.state)}
+        return artifacts | encoding | {"policy.safetensors": restore(self._policy.state)}
 
     def close(self) -> None:
         while self._parties:

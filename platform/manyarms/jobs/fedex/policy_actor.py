@@ -4,7 +4,7 @@ from functools import cache, partial
 
 from manyarms.jobs.fedex.hyperparameters import Hyperparameters
 from manyarms.jobs.fedex.messages import Arms, Assignment, Exploration, Report
-from manyarms.runtime.actors import Pool
+from manyarms.runtime.actors import ActorPool
 from manyarms_models.fedex import FedExPolicy, PFedExPolicy, SearchSpace
 from manyarms_models.state import State
 
@@ -18,7 +18,9 @@ class PolicyActor:
         self.state = state
         """As of the last round that it learnt. A lost actor is built again from this."""
         # It computes next to nothing, so it takes no CPU away from the clients.
-        self._actor = Pool(partial(restore, state), 1, {"num_cpus": 0} if remote else None, "FedExPolicy")
+        self._actor = ActorPool(
+            partial(restore, state), 1, {"num_cpus": 0} if remote else None, "FedExPolicy"
+        )
         space = SearchSpace(state["space"])
         self._hyperparameters = cache(lambda arms: train.varied(space.config(arms)))
 

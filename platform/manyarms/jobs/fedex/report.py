@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from manyarms.experiment.figures import Figure, Lines, Series, Shares
 from manyarms.experiment.job import Metrics, Result
+from manyarms.reports.figures import Figure, Lines, Series, Shares
+from manyarms.reports.reporter import Reporter
 
 _MEASURED = {
     "test": "Test",
@@ -27,7 +28,7 @@ def summary(result: Result) -> dict[str, str]:
     return lines | _policy(result) | _clients(result)
 
 
-def verdict_on_winner(result: Result) -> dict[str, str]:
+def winner_summary(result: Result) -> dict[str, str]:
     best = result["best_model"]
     kept = {"Its best model": f"round {best['round']:,}, test {_quality(best, 'test')}"} if best else {}
     return {"Its last model": f"test {_quality(result, 'test')}"} | kept
@@ -127,3 +128,6 @@ def _evaluations(rows: list[Metrics]) -> list[Figure]:
                 Lines(f"The global model's {title}", caption, "round", title, x, series, log_scale=log_scale)
             )
     return charts
+
+
+REPORTER = Reporter(summary=summary, figures=figures, winner_summary=winner_summary)

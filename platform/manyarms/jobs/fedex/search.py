@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.experiment.search import Point, TuneSettings
 from manyarms.experiment.settings import Block
 from manyarms.jobs.fedex.settings import NO_RANGES, Perturbation

@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from manyarms.experiment.errors import InputError, SettingError
-from manyarms.experiment.settings import MOST_WORKERS, Block, Count, FilePath, JobSettings, locate
+from manyarms.errors import InputError, SettingError
+from manyarms.experiment.settings import MAX_WORKERS, Block, Count, FilePath, JobSettings, locate
 from manyarms.experiment.yaml_files import read_yaml
 from manyarms.jobs.fedex.data.settings import FederationData
 from manyarms.jobs.fedex.hyperparameters import Hyperparameters, varied_names
@@ -103,7 +103,7 @@ class Perturbation(Block):
 
 
 class FedExSettings(JobSettings):
-    workers: int = Field(2, ge=0, le=MOST_WORKERS)
+    workers: int = Field(2, ge=0, le=MAX_WORKERS)
     data: FederationData
     rounds: Count = 60
     clients_per_round: Count | None = None

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyarms.experiment.errors import blaming
+from manyarms.errors import as_setting_error
 from manyarms.jobs.fedex.data.federation import Federation
 from manyarms.jobs.fedex.messages import Assignment, Report, Score
 from manyarms.jobs.fedex.settings import FedExSettings
@@ -25,7 +25,7 @@ class ClientWorker:
         self._settings = settings
         self._split = federation.split
         self._loss_unit = settings.loss_unit(federation.target_scale)
-        with blaming("device"):
+        with as_setting_error("device"):
             device = resolve_device("cpu" if settings.gpus_per_worker == 0 else settings.device)
         self._trainer: Trainer
         if settings.model.kind in ("linear", "mlp") and settings.model.loss is None:

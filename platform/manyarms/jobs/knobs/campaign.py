@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.jobs.knobs.scoring import Gain, Scoring
-from manyarms.jobs.knobs.settings import MOST_TRIALS
+from manyarms.jobs.knobs.settings import MAX_TRIALS
 from manyarms_models.knobs import Config, KnobTuner, SpaceExhausted
 from manyarms_models.state import State
 
@@ -36,8 +36,8 @@ class Trial:
 
 def final_sizes(trials: int, finalists: int | None, repeats: int | None) -> tuple[int, int]:
     """How many finalists there are, and how often each and the baseline are measured again."""
-    if trials > MOST_TRIALS:  # the number may come from A-Tune's files
-        raise SettingError("trials", f"it is {trials:,}, and the limit is {MOST_TRIALS:,}.")
+    if trials > MAX_TRIALS:  # the number may come from A-Tune's files
+        raise SettingError("trials", f"it is {trials:,}, and the limit is {MAX_TRIALS:,}.")
     runs = round(_SHARE_FOR_FINALS * trials)
     finalists = finalists or min(3, max(1, runs // 4 - 1))
     if repeats is None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from manyarms.experiment.errors import SettingError, blaming
+from manyarms.errors import SettingError, as_setting_error
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.knobs.control import Control, Setting, as_text
 from manyarms.jobs.knobs.settings import KnobsSettings, MetricSettings
@@ -58,7 +58,7 @@ class Harness:
         for name, knob in knobs.items():
             if knob.only_if:
                 conditions[name] = knob.only_if
-                with blaming(f"knobs.{name}.only_if"):
+                with as_setting_error(f"knobs.{name}.only_if"):
                     KnobSpace(domains, only_if=conditions)
             if settings.benchmark and (twin := variables.setdefault(variable_name(name), name)) != name:
                 raise SettingError(

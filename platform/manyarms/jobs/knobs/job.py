@@ -7,22 +7,22 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
-from manyarms.experiment.errors import InputError, RunError, SettingError, blaming
-from manyarms.experiment.job import Job, Metrics, Result
-from manyarms.experiment.shipping import local
-from manyarms.jobs.knobs import report
+from manyarms.errors import InputError, RunError, SettingError, as_setting_error
+from manyarms.experiment.bundle import local_path
+from manyarms.experiment.job import Metrics, Result, Reversible, Tunable
 from manyarms.jobs.knobs.atune.harness import from_atune
 from manyarms.jobs.knobs.campaign import Campaign, Trial, final_sizes
 from manyarms.jobs.knobs.control import Control, Setting, as_text
 from manyarms.jobs.knobs.harness import Harness
 from manyarms.jobs.knobs.measuring import Meter, Readings, variables_for
+from manyarms.jobs.knobs.report import REPORTER
 from manyarms.jobs.knobs.scoring import Gain, Scoring
 from manyarms.jobs.knobs.settings import KnobsSettings
 from manyarms.jobs.knobs.shell import Shell, TrialFailed
 from manyarms.jobs.knobs.system import System
 from manyarms.runs.files import write_atomically
 from manyarms.runtime.actors import user_code
-from manyarms.runtime.tasks import side_by_side
+from manyarms.runtime.tasks import run_tasks
 from manyarms_models.knobs import Knob, KnobTuner, Options, SpaceExhausted, magnitude
 from manyarms_models.state import State
 
@@ -30,12 +30,11 @@ _DEFAULT_TIMEOUT = 3600.0
 _DEFAULT_WORKERS = 2
 
 
-class KnobsJob(Job[KnobsSettings]):
+class KnobsJob(Tunable[KnobsSettings], Reversible):
     settings_type = KnobsSettings
     unit = "trial"
     objectives: ClassVar = {"improvement": "max"}
-    summary = staticmethod(report.summary)
-    figures = staticmethod(report.figures)
+    reporter = REPORTER
 
     def __init__(self, settings: KnobsSettings) -> None:
         harness = self._harness = from_atune(settings.atune) if settings.atune else Harness.of(settings)
@@ -59,14 +58,14 @@ class KnobsJob(Job[KnobsSettings]):
         }
         super().__init__(settings.model_copy(update=resolved))
         self._scoring = Scoring(harness.metrics)
-        self._shell = Shell(local(settings.folder), settings.timeout or _DEFAULT_TIMEOUT)
+        self._shell = Shell(local_path(settings.folder), settings.timeout or _DEFAULT_TIMEOUT)
         self._meter = Meter(
             harness.metrics, self._shell, harness.benchmark, harness.objective, settings.timeout
         )
         for lack in harness.lacks:
             warnings.warn(f"{lack} A run needs it.", stacklevel=1)
         if harness.knobs:
-            with blaming("constraints"):
+            with as_setting_error("constraints"):
                 try:
                     self._new_tuner("random").ask()
                 except SpaceExhausted:
@@ -163,7 +162,7 @@ class KnobsJob(Job[KnobsSettings]):
             "system": "tuned" if applies else "restored" if self._harness.controls else "untouched",
         }
 
-    def products(self) -> dict[str, Any]:
+    def artifacts(self) -> dict[str, Any]:
         assert self._campaign is not None
         return {"tuner.safetensors": self._campaign.tuner}
 
@@ -211,7 +210,7 @@ class KnobsJob(Job[KnobsSettings]):
             partial(self._meter.measure_elsewhere, user_code(), trial.config, trial.number)
             for trial in trials
         ]
-        outcomes = side_by_side(calls, self.worker_resources(self.settings.workers))
+        outcomes = run_tasks(calls, self.settings.worker_resources(self.settings.workers))
         return [TrialFailed("its process died") if outcome is None else outcome for outcome in outcomes]
 
     def _record(self, trial: Trial, outcome: Readings | TrialFailed) -> Trial:

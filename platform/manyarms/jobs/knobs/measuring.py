@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+from manyarms.experiment.bundle import FileBundle
 from manyarms.experiment.imports import Reference
-from manyarms.experiment.shipping import Shipment
 from manyarms.jobs.knobs.control import as_text
 from manyarms.jobs.knobs.settings import MetricSettings
 from manyarms.jobs.knobs.shell import Shell, TrialFailed, end_group, ending_with_us, variable_name
-from manyarms.runtime.actors import install
+from manyarms.runtime.actors import install_bundle
 from manyarms_models.knobs import Config
 
 Readings = dict[str, float]
@@ -47,9 +47,9 @@ class Meter:
             output = ""
         return {name: self._valid(name, found.get(name), output) for name in self.metrics}
 
-    def measure_elsewhere(self, code: Shipment, config: Config, number: int) -> Readings | TrialFailed:
+    def measure_elsewhere(self, code: FileBundle, config: Config, number: int) -> Readings | TrialFailed:
         """As a Ray task."""
-        install(code)
+        install_bundle(code)
         try:
             return self.measure(config, number)
         except TrialFailed as failure:

@@ -4,12 +4,13 @@ from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
-from manyarms.experiment.figures import Figure, Intervals, Lines, Listing
 from manyarms.experiment.job import Metrics, Result
 from manyarms.jobs.knobs.campaign import BASELINE
 from manyarms.jobs.knobs.scoring import COMBINED
+from manyarms.reports.figures import Figure, Intervals, Lines, Listing
+from manyarms.reports.reporter import Reporter
 
-_MOST_KNOBS_SHOWN = 15
+_MAX_KNOBS_SHOWN = 15
 _SYSTEM = {
     "restored": "back as it was",
     "tuned": "the best configuration is in place; `manyarms restore` undoes that",
@@ -104,7 +105,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
             )
         )
     if importance := last.get("importance"):
-        ranked = sorted(importance.items(), key=lambda item: -item[1])[:_MOST_KNOBS_SHOWN]
+        ranked = sorted(importance.items(), key=lambda item: -item[1])[:_MAX_KNOBS_SHOWN]
         caption = "Each knob's share of the differences between trials, as a model of them estimates it."
         charts.append(
             Intervals(
@@ -136,3 +137,6 @@ def figures(rows: list[Metrics]) -> list[Figure]:
         *charts,
         Listing("Trials", "In the order run.", ["trial", "phase", "configuration", "outcome"], listed),
     ]
+
+
+REPORTER = Reporter(summary=summary, figures=figures)

@@ -5,11 +5,11 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.experiment.settings import Block, Count, FilePath, JobSettings, OneOrMany
 from manyarms_models.knobs import EngineName, Goal, Knob, Options, Range
 
-MOST_TRIALS = 100_000
+MAX_TRIALS = 100_000
 
 
 class KnobSettings(Block):
@@ -81,7 +81,7 @@ class KnobsSettings(JobSettings):
     device: Literal["auto", "cpu", "cuda"] = "cpu"
     trials: Count | None = None
     engine: EngineName | None = None
-    random_starts: int | None = Field(None, ge=0, le=MOST_TRIALS)
+    random_starts: int | None = Field(None, ge=0, le=MAX_TRIALS)
     knobs: dict[str, KnobSettings] = Field(default_factory=dict)
     constraints: list[str] = Field(default_factory=list)
     benchmark: str | None = None

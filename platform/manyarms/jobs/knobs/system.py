@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
-from manyarms.experiment.errors import InputError, RunError, newer_format
+from manyarms.errors import InputError, RunError, newer_format
 from manyarms.jobs.knobs.control import Control, Setting, as_text
 from manyarms.jobs.knobs.shell import Shell, TrialFailed, variable_name
 from manyarms.runs.files import write_json

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,28 +9,25 @@ import numpy as np
 from manyarms.data.transitions.checking import Fit
 from manyarms.data.transitions.reading import read_log
 from manyarms.envs.sequential import SequentialEnv
-from manyarms.experiment.errors import SettingError, blaming
+from manyarms.errors import SettingError, as_setting_error
 from manyarms.experiment.imports import Reference
-from manyarms.experiment.job import Job, Metrics, Resources, Result
-from manyarms.jobs.offline import report
+from manyarms.experiment.job import Metrics, Result, Tunable
 from manyarms.jobs.offline.judge import EnvJudge
 from manyarms.jobs.offline.learners import build_learner, check_learner, factory_of
 from manyarms.jobs.offline.plan import POLICY_FILE, Plan, warn_of_unlogged_actions
 from manyarms.jobs.offline.recording import record
+from manyarms.jobs.offline.report import REPORTER
 from manyarms.jobs.offline.settings import OfflineSettings
 from manyarms.runs.saved import save
 from manyarms_models.offline import Bandit, Hooks, Schedule, Transitions, described, digest
 from manyarms_models.state import State
 
 
-class OfflineJob(Job[OfflineSettings]):
+class OfflineJob(Tunable[OfflineSettings]):
     settings_type = OfflineSettings
     unit = "update"
     objectives: ClassVar = {"best_reward": "max"}
-    summary = staticmethod(report.summary)
-    verdict_on_winner = staticmethod(report.verdict_on_winner)
-    failure = staticmethod(report.failure)
-    figures = staticmethod(report.figures)
+    reporter = REPORTER
 
     def __init__(self, settings: OfflineSettings) -> None:
         super().__init__(settings)
@@ -49,9 +45,9 @@ class OfflineJob(Job[OfflineSettings]):
             settings.log_every,
             settings.seed,
         )
-        with blaming("batch_size"):
+        with as_setting_error("batch_size"):
             schedule.require_room(log.observations.shape[1])
-        with blaming("data"):
+        with as_setting_error("data"):
             evaluation = settings.evaluation
             self._plan = Plan.of(log, actions, schedule, self._env, evaluation.holdout, evaluation.gamma)
         check_learner(settings, self._plan)
@@ -67,14 +63,6 @@ class OfflineJob(Job[OfflineSettings]):
     def finished(self) -> bool:
         return self._ended
 
-    def resources(self) -> Resources | None:
-        return super().resources() if self._env else None
-
-    def worker_resources(self, workers: int) -> Resources:
-        # A grid's trial without workers asks for its own place this way. Actors only play, on the CPU.
-        resources = super().worker_resources(workers)
-        return replace(resources, device="cpu") if self.settings.workers else resources
-
     def check_objective(self, metric: str, by: float) -> None:
         if self.settings.updates_per_epoch > math.ceil(by):
             raise SettingError(
@@ -87,7 +75,7 @@ class OfflineJob(Job[OfflineSettings]):
         settings = self.settings
         plan = self._plan
         self._learner = build_learner(settings, plan)
-        with blaming("algorithm"):
+        with as_setting_error("algorithm"):
             self._trainee = plan.trainee(self._learner)
         if self._env is not None:
             factory = factory_of(settings)
@@ -97,7 +85,7 @@ class OfflineJob(Job[OfflineSettings]):
                 settings.seed,
                 evaluation.episodes,
                 evaluation.confirm_episodes,
-                self.resources(),
+                self.settings.resources(),
                 on_each_actor=factory.load if factory else int,
             )
         hooks = Hooks(
@@ -144,7 +132,7 @@ class OfflineJob(Job[OfflineSettings]):
             },
         }
 
-    def products(self) -> dict[str, Any]:
+    def artifacts(self) -> dict[str, Any]:
         bandit = {"bandit.safetensors": self._learner} if isinstance(self._learner, Bandit) else {}
         return {POLICY_FILE: self._trainee.product(self._training.best_policy)} | bandit
 

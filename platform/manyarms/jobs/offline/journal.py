@@ -5,11 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from manyarms.experiment.errors import InputError
+from manyarms.errors import InputError
 from manyarms.experiment.job import Metrics
-from manyarms.runs.files import writing
+from manyarms.runs.files import as_write_error
 from manyarms.runs.folder import RunFolder, new_folder
-from manyarms.runs.metrics import Mark, MetricsLog
+from manyarms.runs.metrics import LogPosition, MetricsLog
 from manyarms.runs.store import read_state, write_state
 from manyarms_models.state import State
 
@@ -21,7 +21,7 @@ class Journal:
         """`defining` is whatever must be the same for a checkpoint to be of this training."""
         if out and out.is_file():
             raise InputError(f"{out} is a file. Choose a new folder.")
-        with writing(out or Path("runs")):
+        with as_write_error(out or Path("runs")):
             self._run = RunFolder((out or new_folder("offline")).resolve())
             self._run.path.mkdir(parents=True, exist_ok=True)
         self.folder = self._run.path
@@ -35,7 +35,7 @@ class Journal:
         with ExitStack() as stack:
             stack.enter_context(self._run.locked())
             if fresh:
-                self._write(None, Mark())
+                self._write(None, LogPosition())
             self.state, mark = self._read()
             self._run.remove_partial_files()
             self._log = MetricsLog(self._run.metrics, "update", mark)
@@ -48,12 +48,12 @@ class Journal:
     def checkpoint(self, state: State | None) -> None:
         self._write(state, self._log.mark())
 
-    def _write(self, state: State | None, mark: Mark) -> None:
+    def _write(self, state: State | None, mark: LogPosition) -> None:
         write_state(
             self._run.checkpoint, _KIND, {"defining": self._defining, "state": state, "mark": asdict(mark)}
         )
 
-    def _read(self) -> tuple[State | None, Mark]:
+    def _read(self) -> tuple[State | None, LogPosition]:
         kind, saved = read_state(self._run.checkpoint)
         if kind != _KIND:
             raise InputError(f"{self.folder} is an experiment's run. Continue it with manyarms.resume.")
@@ -63,4 +63,4 @@ class Journal:
                     f"{self.folder} holds a training with other {name}: {saved['defining'].get(name)}, "
                     f"not {value}. Give the same, or choose a new folder."
                 )
-        return saved["state"], Mark(**saved["mark"])
+        return saved["state"], LogPosition(**saved["mark"])

@@ -7,12 +7,12 @@ from typing import Literal
 import numpy as np
 
 from manyarms.envs.sequential import SequentialEnv, episode_seeds
-from manyarms.experiment.errors import WorkerLost
-from manyarms.experiment.job import Resources
-from manyarms.runtime.actors import Pool
+from manyarms.errors import WorkerLost
+from manyarms.experiment.settings import Resources
+from manyarms.runtime.actors import ActorPool
 from manyarms_models.offline import Policy, actions_of
 
-MOST_EPISODES = 10**6
+MAX_EPISODES = 10**6
 
 
 class EnvJudge:
@@ -37,7 +37,7 @@ class EnvJudge:
         self._resources = resources
         self._retries = retries
         self._build = partial(_evaluator, env, on_each_actor)
-        self._pool: Pool[SequentialEnv] | None = None
+        self._pool: ActorPool[SequentialEnv] | None = None
 
     def returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
         seeds = self._fresh_seeds if fresh else self._seeds
@@ -59,7 +59,7 @@ class EnvJudge:
 
     def _spread(self, policy: Policy, seeds: list[int]) -> np.ndarray:
         if self._pool is None:
-            self._pool = Pool.of_workers(self._build, self._resources, "Evaluator")
+            self._pool = ActorPool.of_workers(self._build, self._resources, "Evaluator")
         shares = [share.tolist() for share in np.array_split(seeds, self._pool.size)]
         return np.concatenate([part for part in self._pool.scatter(_play, shares, policy) if len(part)])
 

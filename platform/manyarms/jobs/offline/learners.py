@@ -2,7 +2,7 @@
 
 from typing import Any, cast
 
-from manyarms.experiment.errors import SettingError, blaming
+from manyarms.errors import SettingError, as_setting_error
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.offline.plan import Plan
 from manyarms.jobs.offline.settings import OfflineSettings
@@ -34,11 +34,11 @@ def check_learner(settings: OfflineSettings, plan: Plan) -> None:
     if algorithm.factory is not None:
         build_learner(settings.model_copy(update={"device": "cpu"}), plan)
     elif algorithm.is_bandit:
-        with blaming("algorithm.kind"):
+        with as_setting_error("algorithm.kind"):
             require_one_step(plan.log)
             check_size(actions, features)
     else:
-        with blaming("algorithm.hidden"):
+        with as_setting_error("algorithm.hidden"):
             checked_widths(features, algorithm.hidden, actions)
 
 
@@ -55,7 +55,7 @@ def build_learner(settings: OfflineSettings, plan: Plan) -> Any:
             offered = {"actions": actions, "features": features, "transitions": log, "seed": seed}
             return _checked(factory.call(algorithm.options, "algorithm.options", **offered, device=device))
     arguments: dict[str, Any] = algorithm.arguments() | {"seed": seed, "device": device}
-    with blaming("algorithm"):
+    with as_setting_error("algorithm"):
         if algorithm.is_bandit:
             return DiscreteBandit(actions, features, kind=cast(Kind, algorithm.kind), **arguments)
         return _NEURAL[algorithm.kind](
@@ -66,7 +66,7 @@ def build_learner(settings: OfflineSettings, plan: Plan) -> Any:
 def _checked(learner: Any) -> Any:
     if isinstance(learner, Bandit):
         return learner
-    with blaming("algorithm.factory"):
+    with as_setting_error("algorithm.factory"):
         trainee = Trainee.of(learner)
         if not trainee.storable:
             raise SettingError(

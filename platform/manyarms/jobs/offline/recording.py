@@ -7,7 +7,7 @@ import numpy as np
 from manyarms.data.transitions.checking import Fit, require_memory
 from manyarms.data.transitions.reading import read_log
 from manyarms.envs.sequential import Act, SequentialEnv, episode_seeds
-from manyarms.experiment.errors import InputError, SettingError
+from manyarms.errors import InputError, SettingError
 from manyarms_models.offline import Transitions
 from manyarms_models.seeding import seeded_globals
 

@@ -1,10 +1,11 @@
 """The summary and the figures of an offline run."""
 
-from manyarms.experiment.figures import Figure, Lines, Listing
 from manyarms.experiment.job import Metrics, Result
+from manyarms.reports.figures import Figure, Lines, Listing
+from manyarms.reports.reporter import Reporter
 
 _LOGGED = "the log's own episodes"
-_MOST_EPOCHS_LISTED = 50
+_MAX_EPOCHS_LISTED = 50
 
 
 def summary(result: Result) -> dict[str, str]:
@@ -35,7 +36,7 @@ def failure(result: Result) -> str | None:
     return f"A loss or the learner's values were NaN or infinite at update {result['updates']:,}."
 
 
-def verdict_on_winner(result: Result) -> dict[str, str]:
+def winner_summary(result: Result) -> dict[str, str]:
     return {label: text for label, text in summary(result).items() if label in ("Confirmed", "Warning")}
 
 
@@ -65,7 +66,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
             "Each is the mean of the last 100 updates. A Q-learner's loss often rises as its values grow."
         )
         shown.append(Lines("Losses", caption, "update", "loss", [row["update"] for row in trained], losses))
-    if len(evaluations) <= _MOST_EPOCHS_LISTED:
+    if len(evaluations) <= _MAX_EPOCHS_LISTED:
         cells = [
             (
                 str(row["epoch"]),
@@ -88,3 +89,6 @@ def _number(value: float | None, digits: int = 4) -> str:
     if value is None:
         return "nan"
     return f"{value:,.0f}" if abs(value) >= 10**digits else f"{value:.{digits}g}"
+
+
+REPORTER = Reporter(summary=summary, winner_summary=winner_summary, failure=failure, figures=figures)

@@ -1,18 +1,19 @@
 """The keys of an offline experiment."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
-from manyarms.data.transitions.checking import MOST_ACTIONS
+from manyarms.data.transitions.checking import MAX_ACTIONS
 from manyarms.data.transitions.reading import files_in
-from manyarms.experiment.errors import SettingError
-from manyarms.experiment.settings import Block, Count, JobSettings, locate
-from manyarms.jobs.offline.judge import MOST_EPISODES
+from manyarms.errors import SettingError
+from manyarms.experiment.settings import Block, Count, JobSettings, Resources, locate
+from manyarms.jobs.offline.judge import MAX_EPISODES
 
 Kind = Literal["bc", "cql", "bcq", "ucb", "thompson", "greedy"]
-Episodes = Annotated[int, Field(ge=1, le=MOST_EPISODES)]
+Episodes = Annotated[int, Field(ge=1, le=MAX_EPISODES)]
 
 _ALPHAS = {"cql": 1.0, "ucb": 0.25, "thompson": 0.25}
 _NETWORK = ("hidden", "lr", "standardize")
@@ -62,7 +63,7 @@ class OfflineData(Block):
     record: Recording | None = None
     columns: Columns | None = None
     sheet: str | None = None
-    actions: int | None = Field(None, ge=1, le=MOST_ACTIONS)
+    actions: int | None = Field(None, ge=1, le=MAX_ACTIONS)
     max_episode_steps: Count | None = None
 
     @model_validator(mode="after")
@@ -151,3 +152,11 @@ class OfflineSettings(JobSettings):
         self.evaluation.warn_if_changed("episodes", "confirm_episodes", because="there is no env to play")
         self.warn_if_changed("workers", because="actors only play episodes, and there is no env")
         return self
+
+    def resources(self) -> Resources | None:
+        return super().resources() if self.env else None
+
+    def worker_resources(self, workers: int) -> Resources:
+        # A grid's trial without workers asks for its own place this way. Actors only play, on the CPU.
+        resources = super().worker_resources(workers)
+        return replace(resources, device="cpu") if self.workers else resources

@@ -12,18 +12,18 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from manyarms.data.transitions.checking import MOST_ACTIONS
+from manyarms.data.transitions.checking import MAX_ACTIONS
 from manyarms.data.transitions.reading import LogSource, read_log
 from manyarms.envs.making import Env
 from manyarms.envs.sequential import SequentialEnv
-from manyarms.experiment.job import Resources
+from manyarms.experiment.settings import Resources
 from manyarms.jobs.offline.journal import Journal
-from manyarms.jobs.offline.judge import MOST_EPISODES, EnvJudge
+from manyarms.jobs.offline.judge import MAX_EPISODES, EnvJudge
 from manyarms.jobs.offline.plan import POLICY_FILE, Plan, fit_of, warn_of_unlogged_actions
 from manyarms.runs.saved import save
 from manyarms.runtime.connection import connected
-from manyarms.runtime.placement import require_room
-from manyarms.runtime.progress import showing_progress
+from manyarms.runtime.placement import check_capacity
+from manyarms.runtime.progress import progress_bar
 from manyarms.runtime.threads import limited_threads
 from manyarms_models import checks
 from manyarms_models.offline import Bandit, Hooks, Learner, OfflineSummary, Schedule, Trainee, digest
@@ -89,7 +89,7 @@ def offline_trainer(
     hooks = Hooks(test_fn, save_fn, stop_fn, reward_metric)
     schedule = Schedule(epochs, updates_per_epoch, batch_size, log_every, seed)
     for name, count in (("episodes", episodes), ("confirm_episodes", confirm_episodes)):
-        checks.number(name, checks.whole_number(name, count, at_least=1), at_most=MOST_EPISODES)
+        checks.number(name, checks.whole_number(name, count, at_least=1), at_most=MAX_EPISODES)
     checks.whole_number("workers", workers, at_least=0)
     checks.whole_number("threads", threads, at_least=1)
     recipe = _recipe(env)
@@ -98,7 +98,7 @@ def offline_trainer(
         transitions, {}, recipe.step_limit if recipe else None, fit, one_step=isinstance(learner, Bandit)
     )
     schedule.require_room(log.observations.shape[1])
-    plan = Plan.of(log, fit.actions or MOST_ACTIONS, schedule, recipe, holdout, gamma)
+    plan = Plan.of(log, fit.actions or MAX_ACTIONS, schedule, recipe, holdout, gamma)
     trainee = plan.trainee(learner)
     _check_storage(trainee, resume=resume, saved_otherwise=save_fn is not None)
     if resume and out is None:
@@ -117,7 +117,7 @@ def offline_trainer(
             resources = Resources(workers, 1, 0, "cpu") if workers else None
             if resources:
                 stack.enter_context(connected(None, workers))
-                require_room(resources)
+                check_capacity(resources)
             judge = EnvJudge(recipe, seed, episodes, confirm_episodes, resources, retries=_RETRIES)
             stack.callback(judge.close)
         elif workers:
@@ -136,7 +136,7 @@ def offline_trainer(
             training.set_state(journal.state)
             # The file may be of an evaluation after the checkpoint, which an env need not repeat.
             save(trainee.product(training.best_policy), journal.folder / POLICY_FILE)
-        show = stack.enter_context(showing_progress("offline", "update", schedule.updates, enabled=progress))
+        show = stack.enter_context(progress_bar("offline", "update", schedule.updates, enabled=progress))
         while training.ended_by is None:
             row = training.step()
             journal.append(row)

@@ -12,7 +12,7 @@ from manyarms.envs.sequential import SequentialEnv, episode_seeds
 from manyarms.jobs.episodic.job import EpisodicJob
 from manyarms.jobs.episodic.settings import EpisodicSettings
 from manyarms.runs.store import read_state, write_state
-from manyarms.runtime.actors import Pool
+from manyarms.runtime.actors import ActorPool
 from manyarms.runtime.threads import limited_threads
 from tests.support import EPISODIC, crash, folder_of, lacks_cuda, needs_cuda, reproducible, rows_of
 
@@ -92,7 +92,9 @@ def test_evaluation_changes_nothing_in_training():
 
 def test_workers_share_the_evaluations_and_change_nothing(monkeypatch):
     alone = final_state(EPISODIC, rows=2)
-    monkeypatch.setattr(Pool, "of_workers", lambda build, needs, name: Pool(build, needs.workers, None, name))
+    monkeypatch.setattr(
+        ActorPool, "of_workers", lambda build, needs, name: ActorPool(build, needs.workers, None, name)
+    )
     assert_equal(final_state(EPISODIC | {"workers": 3}, rows=2), alone)
 
 

@@ -64,7 +64,10 @@ def test_fixed_targets_follow_the_formulas_and_get_a_verdict_in_words(target, ch
         verdict = "undecided"
         assert result["warnings"].pop().startswith("Clipping takes away 40%")
     assert (result["verdict"], result["warnings"]) == (verdict, [])
-    assert verdict.replace("undecided", "cannot be told apart") in EvaluateJob.summary(result)["Verdict"]
+    assert (
+        verdict.replace("undecided", "cannot be told apart")
+        in EvaluateJob.reporter.summary(result)["Verdict"]
+    )
 
 
 def test_intervals_cover_the_truth_of_a_labelled_table(monkeypatch):
@@ -191,7 +194,7 @@ def test_replay_shows_what_exploring_is_worth():
 def test_a_log_that_cannot_support_an_answer_gives_none(change, target, data, warning):
     change(clicks()).to_csv("log.csv")
     result = evaluate(target, **data)
-    summary = EvaluateJob.summary(result)
+    summary = EvaluateJob.reporter.summary(result)
     assert result["verdict"] == "undecided"
     assert "cannot support" in summary["Verdict"]
     assert any(warning in line for line in summary.values())

@@ -37,7 +37,7 @@ def test_a_store_that_holds_only_clicks_so_far_gives_no_verdict(monkeypatch):
     result = evaluate(ALWAYS_B, "store")
     assert not result["supported"]
     assert result["warnings"][0].startswith("80% of the decisions have no reward yet")
-    assert "no reward yet" in EvaluateJob.verdict_on_winner(result)["Warning 1"]
+    assert "no reward yet" in EvaluateJob.reporter.winner_summary(result)["Warning 1"]
     with pytest.raises(InputError, match=r"land is not in data\.context"):
         evaluate({"kind": "ucb"}, "store", categorical=["land"])
 

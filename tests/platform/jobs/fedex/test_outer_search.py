@@ -3,10 +3,10 @@ import pytest
 import manyarms
 from manyarms import InputError
 from manyarms.api import _plan
-from manyarms.experiment.budgets import milestones, samples_within_budget
 from manyarms.experiment.search import TuneSettings
 from manyarms.experiment.source import Source
-from manyarms.runtime.grid.outcomes import stage_value
+from manyarms.grids.budgets import milestones, samples_within_budget
+from manyarms.grids.outcomes import stage_value
 from tests.support import FEDEX_SEARCH
 
 

@@ -14,16 +14,16 @@ import manyarms
 from manyarms import DiscreteCQL, InputError
 from manyarms.cli import app
 from manyarms.envs.sequential import SequentialEnv
-from manyarms.experiment.errors import WorkerLost
+from manyarms.errors import WorkerLost
 from manyarms.experiment.source import Source
+from manyarms.grids.plan import bundle_for
 from manyarms.jobs.offline.job import OfflineJob
 from manyarms.jobs.offline.learners import build_learner
 from manyarms.jobs.offline.recording import record
 from manyarms.jobs.offline.report import figures, summary
 from manyarms.jobs.offline.settings import OfflineSettings
 from manyarms.runtime import run as runner
-from manyarms.runtime.actors import Pool
-from manyarms.runtime.grid.plan import shipment_for
+from manyarms.runtime.actors import ActorPool
 from tests.offline import CELLS, Corridor, corridor_log
 from tests.support import (
     before_each_step,
@@ -148,11 +148,11 @@ def test_a_lost_actor_changes_nothing(run):
         return real(pool, *arguments)
 
     calls = itertools.count()
-    real = Pool.scatter
+    real = ActorPool.scatter
     changes = {"env_options": {"noise": 0.3}}
     with (
-        mock.patch.object(Pool, "of_workers", lambda build, _, name: Pool(build, 2, None, name)),
-        mock.patch.object(Pool, "scatter", scatter),
+        mock.patch.object(ActorPool, "of_workers", lambda build, _, name: ActorPool(build, 2, None, name)),
+        mock.patch.object(ActorPool, "scatter", scatter),
         before_each_step(lambda going, _: setattr(going, "_has_workers", True)),
     ):
         shared = run(SMALL, changes)
@@ -165,7 +165,7 @@ def test_a_grid_carries_a_folder_of_logs():
     Path("log.npz").rename("logs/part.npz")
     source = Source.of(SMALL | {"data": {"transitions": "logs"}})
     source.settings(OfflineSettings)
-    assert "part.npz" in {path.name for path in shipment_for(source).files}
+    assert "part.npz" in {path.name for path in bundle_for(source).files}
 
 
 def test_stop_reward_can_end_a_run_before_its_first_update(run):

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import manyarms
 from manyarms import DiscreteBandit, DiscreteCQL, InputError, ParametricBandit
-from manyarms.runtime.actors import Pool
+from manyarms.runtime.actors import ActorPool
 from tests.offline import CELLS, Corridor, corridor_log
 from tests.support import Crash, contents
 
@@ -284,7 +284,7 @@ def test_a_bandit_ends_at_the_ridge_solution_however_many_passes_it_gets(paramet
 def test_sharing_episodes_among_workers_changes_nothing():
     options = {"env": Menu([0, 1], noise=1), "epochs": 1, "episodes": 7, "confirm_episodes": 2}
     alone = train(StoredCounter(), LOG, **options)
-    with mock.patch.object(Pool, "of_workers", lambda build, _, name: Pool(build, 3, None, name)):
+    with mock.patch.object(ActorPool, "of_workers", lambda build, _, name: ActorPool(build, 3, None, name)):
         shared = train(StoredCounter(), LOG, **options)
     assert (shared.evaluations, shared.confirmed_reward) == (alone.evaluations, alone.confirmed_reward)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from manyarms.experiment.errors import SettingError, suggestion
+from manyarms.errors import SettingError, did_you_mean
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.fedex.data.federation import IGNORED, Federation, Shard, Split, numbered, validation_rows
 from manyarms.jobs.fedex.data.settings import FederationData
@@ -16,7 +16,7 @@ from manyarms_models.seeding import seeded_globals
 
 _KEY = "data.factory"
 _PARTS = ("train", "validation", "test")
-_MOST_CLASSES = 2**20
+_MAX_CLASSES = 2**20
 
 
 def from_factory(data: FederationData, seed: int, folder: Path) -> Federation:
@@ -41,7 +41,7 @@ def from_factory(data: FederationData, seed: int, folder: Path) -> Federation:
         task = "regression"
     elif ((y >= 0) | (y == IGNORED) & (y.ndim > 1)).all() and (
         outputs := max(2, int(y.max()) + 1)
-    ) <= _MOST_CLASSES:
+    ) <= _MAX_CLASSES:
         task = f"{outputs:,} classes"
     else:
         raise SettingError(
@@ -75,7 +75,7 @@ class _Rows:
 def _shard(name: str, dataset: Any, rows: _Rows, data: FederationData, rng: np.random.Generator) -> Shard:
     given = dataset if isinstance(dataset, Mapping) else {"train": dataset}
     for part in given.keys() - set(_PARTS):
-        raise SettingError(_KEY, f"{name} has a part named {part}. {suggestion(str(part), _PARTS)}")
+        raise SettingError(_KEY, f"{name} has a part named {part}. {did_you_mean(str(part), _PARTS)}")
     parts = {part: rows.add(name, given[part]) for part in _PARTS if part in given}
     if not len(training := rng.permutation(parts.get("train", 0))):
         raise SettingError(_KEY, f"{name} has no rows to train on. Leave that client out.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from manyarms.data.labelled import digest
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.jobs.fedex.data.settings import FederationData
 from manyarms.jobs.fedex.streams import Stream
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from manyarms.data.plays import read_play
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.jobs.fedex.data.federation import Federation, Shard, Split
 from manyarms.jobs.fedex.data.settings import FederationData
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from manyarms.data.labelled import Labelled
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.jobs.fedex.data.federation import Federation, Shard, Split, numbered, validation_rows
 from manyarms.jobs.fedex.data.settings import FederationData
 from manyarms.jobs.fedex.streams import Stream

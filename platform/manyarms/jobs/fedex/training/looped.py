@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from manyarms.experiment.errors import InputError, SettingError
+from manyarms.errors import InputError, SettingError
 from manyarms.jobs.fedex.data.federation import Federation
 from manyarms.jobs.fedex.messages import Score
 from manyarms.jobs.fedex.settings import FedExSettings

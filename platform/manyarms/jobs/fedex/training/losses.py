@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.fedex.data.federation import IGNORED
 

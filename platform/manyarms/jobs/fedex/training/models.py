@@ -5,11 +5,11 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.fedex.settings import ModelSettings
 
-_MOST_WEIGHTS = 2**29
+_MAX_WEIGHTS = 2**29
 _EMBEDDING_WIDTH = 16
 
 
@@ -47,8 +47,8 @@ def build_model(settings: ModelSettings, folder: Path, features: int, outputs: i
         return model
     hidden = settings.hidden or []
     recurrent = 4 * sum(width**2 for width in hidden) if settings.kind == "lstm" else 0
-    if recurrent + sum(a * b for a, b in pairwise([features, *hidden, outputs])) > _MOST_WEIGHTS:
-        raise SettingError("model.hidden", f"the model may have at most {_MOST_WEIGHTS:,} weights.")
+    if recurrent + sum(a * b for a, b in pairwise([features, *hidden, outputs])) > _MAX_WEIGHTS:
+        raise SettingError("model.hidden", f"the model may have at most {_MAX_WEIGHTS:,} weights.")
     if settings.kind == "lstm":
         return CharacterModel(outputs, hidden)
     widths = [features, *hidden]

@@ -9,7 +9,7 @@ from typing import Self
 
 import yaml
 
-from manyarms.experiment.errors import InputError, suggestion
+from manyarms.errors import InputError, did_you_mean
 from manyarms.experiment.yaml_files import compose_leniently, yaml_text
 
 
@@ -57,7 +57,7 @@ class Entry:
     def warn_of_unknown(self, known: Collection[str]) -> None:
         for key in self.fields:
             if key not in known:
-                self.warn(key, f"the key {key} is ignored, as in A-Tune. {suggestion(key, known)}")
+                self.warn(key, f"the key {key} is ignored, as in A-Tune. {did_you_mean(key, known)}")
 
     def is_null(self, key: str) -> bool:
         return key in self.fields and self.fields[key].tag.endswith(":null")

@@ -10,7 +10,7 @@ from manyarms_models.knobs import Chain, Knob, Options, Range
 Warn = Callable[[str, str], None]
 """(key, message)"""
 
-_MOST_LISTED = 64
+_MAX_LISTED = 64
 _INT32 = 2**31 - 1
 
 
@@ -74,7 +74,7 @@ class Domain:
         parts += [Range(value, value) for value in dict.fromkeys(extra)]
         if not parts:
             raise ValueError("it has no values; give a scope.")
-        if len(parts) > 1 and sum(part.size for part in parts) <= _MOST_LISTED:
+        if len(parts) > 1 and sum(part.size for part in parts) <= _MAX_LISTED:
             return Options(sorted({part.value(code) for part in parts for code in range(int(part.size))}))
         return parts[0] if len(parts) == 1 else Chain(parts)
 

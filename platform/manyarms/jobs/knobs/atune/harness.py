@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, get_args
 
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.jobs.knobs.atune.document import Entry
 from manyarms.jobs.knobs.atune.server import Server
 from manyarms.jobs.knobs.harness import Harness

@@ -4,17 +4,17 @@ from pathlib import Path
 import gymnasium
 import pytest
 
-from manyarms.experiment import shipping
+from manyarms.experiment import bundle
+from manyarms.experiment.bundle import FileBundle, local_path
 from manyarms.experiment.imports import Reference, user_modules
-from manyarms.experiment.shipping import Shipment, local
 from tests.support import DIGITS
 
 
 @pytest.fixture
 def elsewhere(monkeypatch):
-    """What installing a shipment changes, put back afterwards."""
-    for name in ("_stand_ins", "_found", "_received"):
-        monkeypatch.setattr(shipping, name, {})
+    """What installing a bundle changes, put back afterwards."""
+    for name in ("_local_copies", "_found", "_received"):
+        monkeypatch.setattr(bundle, name, {})
     monkeypatch.setattr("manyarms.experiment.imports._loaded_from", {})
 
 
@@ -26,13 +26,13 @@ def test_a_machine_without_the_files_gets_copies(elsewhere, tmp_path):
     (home / "t.csv").write_text("x,y")
     reference = Reference("model.factory", "shipped:build", home)
     reference.load()
-    shipment = Shipment.of([home / "t.csv", *user_modules()])
+    bundle = FileBundle.of([home / "t.csv", *user_modules()])
     home.rename("gone")
     for name in ("shipped", "shipped_parts", "shipped_parts.inner"):
         del sys.modules[name]
 
-    shipment.install(tmp_path)
-    assert local(home / "t.csv").read_text() == "x,y"
+    bundle.install(tmp_path)
+    assert local_path(home / "t.csv").read_text() == "x,y"
     assert reference.load()() == 42
 
 
@@ -47,8 +47,8 @@ def test_a_function_in_the_drivers_script_travels(elsewhere, monkeypatch, tmp_pa
     with monkeypatch.context() as patch:
         patch.setattr(sys.modules["__main__"], "from_a_notebook", lambda: 42, raising=False)
         reference.load()
-        shipment = Shipment.of([])
-    shipment.install(tmp_path)
+        bundle = FileBundle.of([])
+    bundle.install(tmp_path)
     assert reference.load()() == 42
 
 

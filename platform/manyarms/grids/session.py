@@ -9,17 +9,18 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from manyarms.experiment.job import Job, Metrics, Resources, Result
+from manyarms.experiment.job import Job, Metrics, Result
+from manyarms.experiment.settings import Resources
 from manyarms.runs.folder import RunFolder
 from manyarms.runs.transfer import read_files, write_files
-from manyarms.runtime.placement import require_room, worker_bundle
+from manyarms.runtime.placement import check_capacity, worker_bundle
 from manyarms.runtime.run import Run
 from manyarms.runtime.threads import limited_threads
 
 
 def trial_bundles(resources: Resources, has_workers: bool) -> list[dict[str, float]]:
     """What Tune must reserve: first for the trial's own actor, which needs nothing if workers do the work."""
-    require_room(resources)
+    check_capacity(resources)
     bundle = worker_bundle(resources)
     return [{}, *[bundle] * resources.workers] if has_workers else [bundle]
 
@@ -29,7 +30,7 @@ def leave_trial_directory() -> None:
     os.chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", Path.cwd()))
 
 
-class Sitting:
+class TrialSession:
     def __init__(
         self,
         job: Job[Any],

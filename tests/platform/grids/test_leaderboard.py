@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from manyarms.experiment.search import TuneSettings
-from manyarms.runtime.grid.leaderboard import as_csv, grid_result
-from manyarms.runtime.grid.outcomes import Outcome
+from manyarms.grids.leaderboard import as_csv, grid_result
+from manyarms.grids.outcomes import Outcome
 
 
 def board(*trials, mode="max"):

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import ray
 
-from manyarms.runtime.grid import reservations
+from manyarms.grids import reservations
 
 
 def entry(state, scheduling, *nodes):

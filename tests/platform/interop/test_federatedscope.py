@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import manyarms
 from manyarms import FedExPolicy, InputError
-from manyarms.runs.federatedscope import export_federatedscope, import_federatedscope
+from manyarms.interop.federatedscope import export_federatedscope, import_federatedscope
 from tests.federatedscope import Network
 from tests.support import FEDEX, FIXTURES, rows_of
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 from sklearn.linear_model import Ridge
 
-from manyarms_models.offline import Evidence, RewardSums
+from manyarms_models.ope import Evidence, RewardSums
 
 
 def evidence(weights, rewards, modelled_target, modelled_logged, clip=None):

@@ -4,13 +4,12 @@ import statistics
 from collections import Counter
 from typing import Any
 
-from manyarms.experiment.figures import Figure, Intervals, Lines, Listing
 from manyarms.experiment.job import Job, Result
+from manyarms.grids.leaderboard import ranked, value_of
+from manyarms.grids.outcomes import Outcome, stage_value
+from manyarms.grids.plan import format_config, format_value
+from manyarms.reports.figures import Figure, Intervals, Lines, Listing
 from manyarms.runs.folder import RunFolder
-from manyarms.runs.report import write_report
-from manyarms.runtime.grid.leaderboard import ranked, value_of
-from manyarms.runtime.grid.outcomes import Outcome, stage_value
-from manyarms.runtime.grid.plan import described, shown
 
 _LEADERS = 10
 _CURVES = 8
@@ -19,10 +18,10 @@ _KEYS_IN_A_LABEL = 3
 
 def grid_summary(job_type: type[Job[Any]], result: Result) -> dict[str, str]:
     lines = _overview(job_type, result)
-    rows = [f"{_score(group)}  {described(group['varied'])}" for group in result["groups"][:_LEADERS]]
+    rows = [f"{_score(group)}  {format_config(group['varied'])}" for group in result["groups"][:_LEADERS]]
     stopped = [trial for trial in ranked(result) if trial["status"] == "stopped"]
     for trial in stopped[: max(0, _LEADERS // 2 - len(rows))]:
-        rows.append(f"{_number(value_of(trial, result))} when stopped  {described(trial['varied'])}")
+        rows.append(f"{_number(value_of(trial, result))} when stopped  {format_config(trial['varied'])}")
     return lines | {f"{rank}.": row for rank, row in enumerate(rows, 1)}
 
 
@@ -40,15 +39,15 @@ def report_grid(job_type: type[Job[Any]], folder: RunFolder, result: Result, out
     if curves := [*leaders, *({"varied": t["varied"], "trials": [t["name"]]} for t in stopped)][:_CURVES]:
         figures.append(_curves(job_type.unit, metric, curves, outcomes))
     if any(len(group["trials"]) > 1 for group in groups):
-        rows = [[str(n), described(g["varied"]), _score(g)] for n, g in enumerate(groups, 1)]
+        rows = [[str(n), format_config(g["varied"]), _score(g)] for n, g in enumerate(groups, 1)]
         figures.append(Listing("Leaderboard", "Means over seeds.", ["rank", "settings", metric], rows))
     rows = [
-        [t["name"], described(t["varied"]), _number(value_of(t, result)), _status(t, job_type.unit)]
+        [t["name"], format_config(t["varied"]), _number(value_of(t, result)), _status(t, job_type.unit)]
         for t in ranked(result)
     ]
     caption = "Each has a run folder of its own, under trials/."
     figures.append(Listing("Trials", caption, ["trial", "settings", metric, "status"], rows))
-    write_report(folder, f"manyarms: {result['job']} grid", _overview(job_type, result), figures)
+    folder.write_report(f"manyarms: {result['job']} grid", _overview(job_type, result), figures)
 
 
 def _overview(job_type: type[Job[Any]], result: Result) -> dict[str, str]:
@@ -59,10 +58,10 @@ def _overview(job_type: type[Job[Any]], result: Result) -> dict[str, str]:
     }
     if best := result["best"]:
         lines["Best trial"] = (
-            f"{best['name']}: {_number(value_of(best, result))} with {described(best['varied'])}"
+            f"{best['name']}: {_number(value_of(best, result))} with {format_config(best['varied'])}"
         )
         if best["status"] == "finished":
-            lines |= job_type.verdict_on_winner(best["result"])
+            lines |= job_type.reporter.winner_summary(best["result"])
         else:
             lines["Best trial"] += "; it was stopped, but no trial that went further finished"
     else:
@@ -98,7 +97,7 @@ def _curves(unit: str, metric: str, groups: list[dict[str, Any]], outcomes: list
 def _name(group: dict[str, Any]) -> str:
     if len(group["varied"]) > _KEYS_IN_A_LABEL:
         return f"trial {', '.join(group['trials'])}"
-    return ", ".join(map(shown, group["varied"].values())) or "all seeds"
+    return ", ".join(map(format_value, group["varied"].values())) or "all seeds"
 
 
 def _number(value: float | None) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 import yaml
 from scipy.special import log_softmax
 
-from manyarms.experiment.errors import InputError, suggestion
+from manyarms.errors import InputError, did_you_mean
 from manyarms.experiment.text import read_bytes
 from manyarms.experiment.yaml_files import PlainLoader, read_yaml
 from manyarms.runs.files import write_atomically
@@ -38,7 +38,7 @@ def import_federatedscope(
     known = inspect.signature(PFedExPolicy if path.suffix == ".pt" else FedExPolicy).parameters.values()
     names = [parameter.name for parameter in known if parameter.kind == parameter.KEYWORD_ONLY]
     for name in options.keys() - set(names):
-        raise ValueError(f"This policy has no option {name}. {suggestion(name, names)}")
+        raise ValueError(f"This policy has no option {name}. {did_you_mean(name, names)}")
     if path.suffix == ".pt":
         return _personalised(path, definition, options)
     options.setdefault("sched", "auto")

@@ -17,8 +17,8 @@ import manyarms
 from benchmarks.fedex_search import winner
 from manyarms import InputError, RunError
 from manyarms.experiment.source import Source
+from manyarms.grids import reservations, runner
 from manyarms.runtime import placement
-from manyarms.runtime.grid import reservations, runner
 from manyarms.runtime.threads import limited_threads
 from tests.support import DIGITS, FEDEX, FEDEX_SEARCH, contents, reproducible, rows_of
 

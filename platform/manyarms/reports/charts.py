@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
-from manyarms.experiment.figures import Chart, Intervals, Lines, Shares
+from manyarms.reports.figures import Chart, Intervals, Lines, Shares
 
-_MOST_BANDS = 12
+_MAX_BANDS = 12
 _COLOURS = [
     *("#4269d0", "#ef8b2c", "#3ca951", "#e4572e", "#a463f2", "#6cc5b0"),
     *("#ff8ab7", "#9c6b4e", "#97bbf5", "#efc718", "#1b4965", "#9498a0"),
@@ -60,7 +60,7 @@ def _series(axes: Axes, chart: Chart) -> None:
     if isinstance(chart, Lines):
         _lines(axes, chart, values)
     elif isinstance(chart, Shares):
-        (_bands if len(values) <= _MOST_BANDS else _heat_map)(axes, chart, values)
+        (_bands if len(values) <= _MAX_BANDS else _heat_map)(axes, chart, values)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,.0f}"))
 

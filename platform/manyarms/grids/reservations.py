@@ -17,7 +17,7 @@ from ray.util.placement_group import PlacementGroup
 _REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")  # the last follows a lost node
 _RETRY_SECONDS = 1.5
 """Ray tries a waiting group again at least once a second."""
-_MOST_SECONDS = 10.0
+_MAX_SECONDS = 10.0
 """Placing never ends if the node dies meanwhile."""
 
 
@@ -37,7 +37,7 @@ class _Remover:
         self._freed_at = -math.inf
 
     def __call__(self, group: PlacementGroup) -> None:
-        deadline = time.monotonic() + _MOST_SECONDS
+        deadline = time.monotonic() + _MAX_SECONDS
         try:
             while self._may_be_placing(entry := placement_group_table(group)) and time.monotonic() < deadline:
                 time.sleep(0.005)

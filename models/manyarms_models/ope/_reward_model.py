@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _RIDGE = 1.0
-_MOST_ENTRIES = 2**25
+_MAX_ENTRIES = 2**25
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class RewardSums:
 
     @staticmethod
     def check_size(folds: int, arms: int, features: int) -> None:
-        if folds * arms * features**2 > _MOST_ENTRIES:
+        if folds * arms * features**2 > _MAX_ENTRIES:
             raise ValueError(
                 f"the reward model would have {folds} folds, {arms:,} arms and {features:,} features, and "
-                f"folds × arms × features² may be at most {_MOST_ENTRIES:,}. Name fewer fields."
+                f"folds × arms × features² may be at most {_MAX_ENTRIES:,}. Name fewer fields."
             )
 
     def add(self, x: np.ndarray, folds: np.ndarray, arms: np.ndarray, rewards: np.ndarray) -> None:

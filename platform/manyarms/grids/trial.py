@@ -13,14 +13,14 @@ import ray
 from ray import tune
 from ray.train._internal.session import _TrainingResult
 
-from manyarms.experiment.budgets import milestones
-from manyarms.experiment.errors import InputError, RunError, WriteError
-from manyarms.experiment.shipping import Shipment
+from manyarms.errors import InputError, RunError, WriteError
+from manyarms.experiment.bundle import FileBundle
+from manyarms.grids.budgets import milestones
+from manyarms.grids.outcomes import ERROR_FILE, STOPPED_FILE, row_at, stage_value, trial_folder
+from manyarms.grids.plan import GridPlan
+from manyarms.grids.session import TrialSession, leave_trial_directory
 from manyarms.runs.files import to_json
-from manyarms.runtime.actors import install
-from manyarms.runtime.grid.outcomes import ERROR_FILE, STOPPED_FILE, row_at, stage_value, trial_folder
-from manyarms.runtime.grid.plan import GridPlan
-from manyarms.runtime.grid.sitting import Sitting, leave_trial_directory
+from manyarms.runtime.actors import install_bundle
 
 _SECONDS_BETWEEN_REPORTS = 1.0
 _WORST = -sys.float_info.max / 4
@@ -31,8 +31,8 @@ class GridContext:
     """What all trials share. It crosses the network once for each actor."""
 
     plan: GridPlan
-    shipment: Shipment
-    keeper: Any
+    bundle: FileBundle
+    folder_store: Any
     folder: Path
 
 
@@ -46,8 +46,8 @@ class GridTrial(tune.Trainable):
 
     def setup(self, config: dict[str, Any], context: GridContext) -> None:
         self._context = context
-        self._sitting: Sitting | None = None
-        install(context.shipment)
+        self._session: TrialSession | None = None
+        install_bundle(context.bundle)
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -62,7 +62,7 @@ class GridTrial(tune.Trainable):
             zip(tune_settings.levels, milestones(tune_settings, self._trial.total), strict=True)
         )
         self._home = trial_folder(context.folder, self._trial).path
-        self._files = ray.get(context.keeper.read.remote(self._home))
+        self._files = ray.get(context.folder_store.read.remote(self._home))
         self._rows = [json.loads(line) for line in self._files.get("metrics.jsonl", b"").split(b"\n")[:-1]]
         self._finished = "result.json" in self._files
         self._failed = ERROR_FILE in self._files
@@ -101,31 +101,31 @@ class GridTrial(tune.Trainable):
         return _TrainingResult(checkpoint=None, metrics=self._last_result)
 
     def cleanup(self) -> None:
-        if self._sitting is not None:
-            sitting = self._sitting
-            self._sitting = None
-            sitting.close()
+        if self._session is not None:
+            session = self._session
+            self._session = None
+            session.close()
 
     def _work_towards(self, level: int) -> None:
         if self._reached(level):
             return
-        if self._sitting is None:
+        if self._session is None:
             job = self._context.plan.prepare(self._trial.point.source)
-            self._sitting = Sitting(job, self._files, self.logdir, self._send_home)
+            self._session = TrialSession(job, self._files, self.logdir, self._send_home)
             del self._rows[sum(row[job.unit] <= job.done for row in self._rows) :]
-        sitting = self._sitting
+        session = self._session
         deadline = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         while not self._reached(level) and time.monotonic() < deadline:
-            if not sitting.job.finished:
-                self._rows.append(json.loads(to_json(sitting.advance())))
-            if sitting.job.finished:
-                sitting.finish(self._home)
+            if not session.job.finished:
+                self._rows.append(json.loads(to_json(session.advance())))
+            if session.job.finished:
+                session.finish(self._home)
                 self._finished = True
         if self._finished:
             self._send_home()
             self.cleanup()
         elif self._reached(level):
-            sitting.run.checkpoint()  # the scheduler may stop or pause it here
+            session.run.checkpoint()  # the scheduler may stop or pause it here
 
     def _reached(self, level: int) -> bool:
         plan = self._context.plan
@@ -143,12 +143,14 @@ class GridTrial(tune.Trainable):
         return _WORST if value is None else value if plan.tune.mode == "max" else -value
 
     def _send_home(self) -> None:
-        assert self._sitting is not None
-        ray.get(self._context.keeper.write.remote(self._home, self._sitting.files()))
+        assert self._session is not None
+        ray.get(self._context.folder_store.write.remote(self._home, self._session.files()))
 
     def _fail(self, error: Exception) -> None:
         text = str(error) if isinstance(error, InputError | RunError) else traceback.format_exc()
         self._failed = True
-        ray.get(self._context.keeper.write.remote(self._home, {ERROR_FILE: text.encode(errors="replace")}))
+        ray.get(
+            self._context.folder_store.write.remote(self._home, {ERROR_FILE: text.encode(errors="replace")})
+        )
         with suppress(Exception):
             self.cleanup()

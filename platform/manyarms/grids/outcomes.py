@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from manyarms.experiment.job import Metrics, Result
+from manyarms.grids.plan import TrialPlan
 from manyarms.runs.folder import RunFolder
 from manyarms.runs.metrics import read_rows
-from manyarms.runtime.grid.plan import TrialPlan
 
 ERROR_FILE = "error.txt"
 STOPPED_FILE = "stopped"

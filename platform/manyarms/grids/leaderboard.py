@@ -9,9 +9,9 @@ from typing import Any
 
 from manyarms.experiment.job import Result
 from manyarms.experiment.search import TuneSettings
+from manyarms.grids.outcomes import Outcome
 from manyarms.runs.checkpoint import Checkpoint
 from manyarms.runs.folder import RunFolder
-from manyarms.runtime.grid.outcomes import Outcome
 
 _STATUS_ORDER = ("finished", "stopped", "unfinished", "failed")
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from manyarms.experiment.errors import InputError, RunError
+from manyarms.errors import InputError, RunError
+from manyarms.grids.outcomes import status_of, trial_folder
+from manyarms.grids.plan import GridPlan, TrialPlan
 from manyarms.runs.checkpoint import Checkpoint
 from manyarms.runs.folder import RunFolder
-from manyarms.runtime.grid.outcomes import status_of, trial_folder
-from manyarms.runtime.grid.plan import GridPlan, TrialPlan
 from manyarms_models.knobs import Knob, KnobTuner, Options, Range, SpaceExhausted
 
-_MOST_REFUSALS = 100
+_MAX_REFUSALS = 100
 
 
 class AdaptiveTrials:
@@ -33,7 +33,7 @@ class AdaptiveTrials:
         if index < len(self.trials):
             return self.trials[index]
         self._learn()
-        for _ in range(_MOST_REFUSALS):
+        for _ in range(_MAX_REFUSALS):
             try:
                 varied = self._tuner.ask()
                 self.trials.append(self._plan.trial_with(index + 1, varied))
@@ -44,7 +44,7 @@ class AdaptiveTrials:
                 self._tuner.tell(varied, None)
                 refusal = error
         else:
-            raise RunError(f"{_MOST_REFUSALS} suggestions in a row were invalid. The last: {refusal}")
+            raise RunError(f"{_MAX_REFUSALS} suggestions in a row were invalid. The last: {refusal}")
         state = {
             "trials": [t.listing for t in self.trials],
             "tuner": self._tuner.get_state(),

@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from manyarms.experiment.errors import SettingError
+from manyarms.errors import SettingError
 from manyarms.experiment.search import TuneSettings
 
 

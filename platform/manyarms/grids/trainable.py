@@ -7,39 +7,39 @@ from typing import Any
 import ray
 from ray import tune
 
-from manyarms.experiment.job import Job
+from manyarms.experiment.job import Tunable
 from manyarms.experiment.source import Source
 from manyarms.experiment.yaml_files import dump_yaml
+from manyarms.grids.plan import Prepare, bundle_for
+from manyarms.grids.session import TrialSession, leave_trial_directory, trial_bundles
 from manyarms.runs.metrics import read_rows
 from manyarms.runs.transfer import read_files, write_files
-from manyarms.runtime.actors import install
-from manyarms.runtime.grid.plan import Prepare, shipment_for
-from manyarms.runtime.grid.sitting import Sitting, leave_trial_directory, trial_bundles
+from manyarms.runtime.actors import install_bundle
 
 
 def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
     prepare(source)
-    shipment = shipment_for(source)
+    bundle = bundle_for(source)
     # In the class itself, the files would be copied to Ray's control store, which takes only small things.
-    shipped = ray.put(shipment) if ray.is_initialized() else shipment
+    shipped = ray.put(bundle) if ray.is_initialized() else bundle
 
-    def job_for(config: dict[str, Any]) -> Job[Any]:
+    def job_for(config: dict[str, Any]) -> Tunable[Any]:
         return prepare(source.overridden(_dotted(config)))
 
     class ManyarmsTrainable(tune.Trainable):
         """An iteration is one metrics row. The last also holds the result. A checkpoint is a run folder."""
 
-        _sitting: Sitting | None = None
+        _session: TrialSession | None = None
 
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
             job = job_for(config)
             workers = job.settings.workers
-            bundles = trial_bundles(job.worker_resources(max(1, workers)), workers > 0)
+            bundles = trial_bundles(job.settings.worker_resources(max(1, workers)), workers > 0)
             return tune.PlacementGroupFactory(bundles, strategy="SPREAD")
 
         def setup(self, config: dict[str, Any]) -> None:
-            install(ray.get(shipped) if isinstance(shipped, ray.ObjectRef) else shipped)
+            install_bundle(ray.get(shipped) if isinstance(shipped, ray.ObjectRef) else shipped)
             self.reset_config(config)
 
         def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -50,36 +50,36 @@ def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
             return True
 
         def step(self) -> dict[str, Any]:
-            sitting = self._open()
+            session = self._open()
             if not self._job.finished:
                 self._latest |= (
-                    sitting.advance()
+                    session.advance()
                 )  # Tune wants its metric in every report, measured anew or not
-            return self._latest | (sitting.finish() | {"done": True} if self._job.finished else {})
+            return self._latest | (session.finish() | {"done": True} if self._job.finished else {})
 
         def save_checkpoint(self, checkpoint_dir: str) -> None:
-            sitting = self._open()
+            session = self._open()
             if not self._job.finished:
-                sitting.run.checkpoint()
-            write_files(Path(checkpoint_dir), sitting.files())
+                session.run.checkpoint()
+            write_files(Path(checkpoint_dir), session.files())
 
         def load_checkpoint(self, checkpoint: Any) -> None:
             self.cleanup()
             self._files = read_files(Path(checkpoint))
 
         def cleanup(self) -> None:
-            if self._sitting is not None:
-                self._sitting.close()
-                self._sitting = None
+            if self._session is not None:
+                self._session.close()
+                self._session = None
 
-        def _open(self) -> Sitting:
-            if self._sitting is None:
-                self._sitting = Sitting(self._job, self._files, self.logdir)
-                rows = read_rows(self._sitting.folder.metrics)
+        def _open(self) -> TrialSession:
+            if self._session is None:
+                self._session = TrialSession(self._job, self._files, self.logdir)
+                rows = read_rows(self._session.folder.metrics)
                 self._latest = dict.fromkeys(self._job.objectives, math.nan) | {
                     k: v for r in rows for k, v in r.items()
                 }
-            return self._sitting
+            return self._session
 
     return ManyarmsTrainable
 

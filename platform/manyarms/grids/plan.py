@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from manyarms.experiment.budgets import milestones, samples_within_budget
-from manyarms.experiment.errors import InputError, SettingError
+from manyarms.errors import InputError, SettingError
+from manyarms.experiment.bundle import FileBundle
 from manyarms.experiment.imports import user_modules
-from manyarms.experiment.job import Job, Resources
+from manyarms.experiment.job import Tunable
 from manyarms.experiment.search import Point, TuneSettings, points, with_values
-from manyarms.experiment.settings import JobSettings
-from manyarms.experiment.shipping import Shipment
+from manyarms.experiment.settings import JobSettings, Resources
 from manyarms.experiment.source import Source
+from manyarms.grids.budgets import milestones, samples_within_budget
 
-Prepare: TypeAlias = Callable[[Source], Job[Any]]
+Prepare: TypeAlias = Callable[[Source], Tunable[Any]]
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ class TrialPlan:
 class GridPlan:
     source: Source
     tune: TuneSettings
-    job_type: type[Job[Any]]
+    job_type: type[Tunable[Any]]
     prepare: Prepare
     trials: list[TrialPlan]
     """Under `search: bandit`, random ones that only stand in for those it will choose."""
 
     @classmethod
-    def of(cls, source: Source, tune: TuneSettings, kind: type[Job[Any]], prepare: Prepare) -> "GridPlan":
+    def of(cls, source: Source, tune: TuneSettings, kind: type[Tunable[Any]], prepare: Prepare) -> "GridPlan":
         plan = cls(source, tune, kind, prepare, [])
         samples = tune.samples or 1
         if tune.budget:
@@ -71,9 +71,9 @@ class GridPlan:
         try:
             job = self.prepare(point.source)
         except InputError as error:
-            raise InputError(f"{error}\nThat is in the trial with {described(point.varied)}.") from None
+            raise InputError(f"{error}\nThat is in the trial with {format_config(point.varied)}.") from None
         job.check_objective(str(self.tune.metric), by=milestones(self.tune, job.total)[0])
-        resources = job.worker_resources(max(1, job.settings.workers))
+        resources = job.settings.worker_resources(max(1, job.settings.workers))
         return TrialPlan(number, point, job.settings, job.total, job.fingerprint, job.description, resources)
 
     @property
@@ -87,15 +87,17 @@ class GridPlan:
         return self.source.values | {"folder": str(self.source.folder), "tune": tune}
 
 
-def shipment_for(source: Source) -> Shipment:
+def bundle_for(source: Source) -> FileBundle:
     """The files that preparing jobs from this experiment has read."""
     paths: set[Path] = {*source.files, *user_modules()}
-    return Shipment.of(sorted(paths))
+    return FileBundle.of(sorted(paths))
 
 
-def described(varied: dict[str, Any]) -> str:
-    return ", ".join(f"{key}={shown(value)}" for key, value in varied.items()) or "the settings as given"
+def format_config(varied: dict[str, Any]) -> str:
+    return (
+        ", ".join(f"{key}={format_value(value)}" for key, value in varied.items()) or "the settings as given"
+    )
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)

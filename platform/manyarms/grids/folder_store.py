@@ -6,7 +6,7 @@ from typing import Any
 from manyarms.runs.transfer import read_files, write_files
 
 
-class FolderKeeper:
+class FolderStore:
     def read(self, folder: Path) -> dict[str, bytes]:
         return read_files(folder)
 
@@ -14,11 +14,11 @@ class FolderKeeper:
         write_files(folder, files)
 
 
-def start_keeper() -> Any:
+def start_folder_store() -> Any:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     # It has no state, and its calls may safely be repeated.
     options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 3, "scheduling_strategy": here}
-    return ray.remote(FolderKeeper).options(**options).remote()
+    return ray.remote(FolderStore).options(**options).remote()

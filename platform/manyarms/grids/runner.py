@@ -13,29 +13,29 @@ from typing import Any
 import ray
 from ray import tune
 
-from manyarms.experiment.errors import RunError, WriteError
+from manyarms.errors import RunError, WriteError
 from manyarms.experiment.job import Result
 from manyarms.experiment.yaml_files import dump_yaml
+from manyarms.grids import leaderboard
+from manyarms.grids.adaptive import AdaptiveTrials
+from manyarms.grids.folder_store import start_folder_store
+from manyarms.grids.outcomes import ERROR_FILE, STOPPED_FILE, status_of, trial_folder
+from manyarms.grids.plan import GridPlan, TrialPlan, bundle_for
+from manyarms.grids.report import report_grid
+from manyarms.grids.reservations import careful_removal
+from manyarms.grids.schedulers import PatientSearch, scheduler_for
+from manyarms.grids.session import trial_bundles
+from manyarms.grids.trial import GridContext, GridTrial
 from manyarms.runs.checkpoint import Checkpoint
-from manyarms.runs.files import write_atomically, write_json, writing
+from manyarms.runs.files import as_write_error, write_atomically, write_json
 from manyarms.runs.folder import RunFolder
 from manyarms.runtime.connection import connected, environment
-from manyarms.runtime.grid import leaderboard
-from manyarms.runtime.grid.adaptive import AdaptiveTrials
-from manyarms.runtime.grid.keeper import start_keeper
-from manyarms.runtime.grid.outcomes import ERROR_FILE, STOPPED_FILE, status_of, trial_folder
-from manyarms.runtime.grid.plan import GridPlan, TrialPlan, shipment_for
-from manyarms.runtime.grid.report import report_grid
-from manyarms.runtime.grid.reservations import careful_removal
-from manyarms.runtime.grid.schedulers import PatientSearch, scheduler_for
-from manyarms.runtime.grid.sitting import trial_bundles
-from manyarms.runtime.grid.trial import GridContext, GridTrial
 from manyarms.runtime.interrupts import deferred_interrupts
 from manyarms.runtime.placement import WaitNotice
-from manyarms.runtime.progress import showing_progress
+from manyarms.runtime.progress import progress_bar
 from manyarms.runtime.run import checked_checkpoint
 
-_MOST_ACTOR_LOSSES = 3
+_MAX_TRIAL_RESTARTS = 3
 
 
 def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress: bool) -> Result:
@@ -50,7 +50,7 @@ def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress
     most_cpus = max(trial.resources.workers * trial.resources.cpus_each for trial in plan.trials)
     with ExitStack() as stack:
         interrupted = stack.enter_context(deferred_interrupts())
-        show = stack.enter_context(showing_progress("grid", "trial", len(plan.trials), enabled=progress))
+        show = stack.enter_context(progress_bar("grid", "trial", len(plan.trials), enabled=progress))
         stack.enter_context(connected(address, most_cpus))
         bundles = [trial_bundles(trial.resources, trial.settings.workers > 0) for trial in plan.trials]
         for trial in known:
@@ -87,7 +87,7 @@ def _checked_listing(plan: GridPlan, folder: RunFolder) -> Checkpoint:
 
 
 def _prepare_folder(trial: TrialPlan, folder: RunFolder) -> None:
-    with writing(folder.path):
+    with as_write_error(folder.path):
         folder.checkpoint.parent.mkdir(parents=True, exist_ok=True)
         (folder.path / ERROR_FILE).unlink(missing_ok=True)
     write_atomically(folder.experiment, dump_yaml(trial.settings.resolved()).encode())
@@ -113,8 +113,8 @@ def _fit(
             config["varied"] = json.dumps(trial.point.varied)
         return not adaptive or "varied" in config
 
-    keeper = start_keeper()
-    context = GridContext(plan, shipment_for(plan.source), keeper, folder.path)
+    folder_store = start_folder_store()
+    context = GridContext(plan, bundle_for(plan.source), folder_store, folder.path)
     trainable = tune.with_resources(
         tune.with_parameters(GridTrial, context=context),
         lambda config: tune.PlacementGroupFactory(bundles[config["index"]], strategy="SPREAD"),
@@ -143,12 +143,12 @@ def _fit(
                     verbose=0,
                     callbacks=[watcher],
                     stop=_UntilInterrupted(watcher),
-                    failure_config=tune.FailureConfig(max_failures=_MOST_ACTOR_LOSSES),
+                    failure_config=tune.FailureConfig(max_failures=_MAX_TRIAL_RESTARTS),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 ),
             ).fit()
     finally:
-        ray.kill(keeper)
+        ray.kill(folder_store)
 
 
 class _Watcher(tune.Callback):

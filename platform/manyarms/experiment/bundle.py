@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_stand_ins: dict[Path, Path] = {}
+_local_copies: dict[Path, Path] = {}
 _found: dict[str, Any] = {}
 _received: dict[str, bytes] = {}
 
 
-def local(path: Path) -> Path:
+def local_path(path: Path) -> Path:
     """Where this machine has the file or folder that is at `path` on the driver's."""
-    return _stand_ins.get(path, path)
+    return _local_copies.get(path, path)
 
 
-def carried(name: str, find: Callable[[], Any]) -> Any:
+def driver_object(name: str, find: Callable[[], Any]) -> Any:
     """What only the driver can `find`, such as a function in its script or notebook. Workers get a copy."""
     if name in _received:
         return pickle.loads(_received[name])
@@ -27,25 +27,26 @@ def carried(name: str, find: Callable[[], Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Shipment:
+class FileBundle:
     files: dict[Path, bytes]
     objects: dict[str, bytes]
 
     @classmethod
-    def of(cls, paths: Iterable[Path]) -> "Shipment":
+    def of(cls, paths: Iterable[Path]) -> "FileBundle":
         from ray import cloudpickle
 
         objects = dict(_received)
         for name, found in _found.items():
             with suppress(Exception):  # it may be left from another run; a worker that needs it says so
                 objects[name] = cloudpickle.dumps(found)
-        return cls({path: local(path).read_bytes() for path in paths}, objects)
+        return cls({path: local_path(path).read_bytes() for path in paths}, objects)
 
     def install(self, scratch: Path) -> None:
         """Unless this machine has the same files already, put copies under `scratch` for `local` to find."""
         _received.update(self.objects)
         if all(
-            local(path).is_file() and local(path).read_bytes() == data for path, data in self.files.items()
+            local_path(path).is_file() and local_path(path).read_bytes() == data
+            for path, data in self.files.items()
         ):
             return
         root = Path(tempfile.mkdtemp(prefix="manyarms-", dir=scratch))
@@ -53,4 +54,4 @@ class Shipment:
             copy = root / path.relative_to(path.anchor)
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(data)
-            _stand_ins.update(zip((path, *path.parents), (copy, *copy.parents), strict=False))
+            _local_copies.update(zip((path, *path.parents), (copy, *copy.parents), strict=False))

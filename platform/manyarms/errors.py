@@ -1,0 +1,63 @@
+"""The errors that reach users as a message and an exit status."""
+
+import difflib
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class InputError(ValueError):
+    """Something the user gave is wrong. The message names it and the fix."""
+
+
+class SettingError(InputError):
+    """A setting does not suit the data or the machine. Whoever knows the file adds its name and line."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}"
+
+
+class RunError(RuntimeError):
+    """A run could not go on. Its last checkpoint stands."""
+
+
+class WorkerLost(RunError):
+    """An actor died. The job can be started again from its last state."""
+
+
+class WriteError(OSError, RunError):
+    """The disk is full, or the folder is read-only. What was stored before is whole."""
+
+    def __str__(self) -> str:
+        advice = " Make room, and try again." if self.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        return f"{self.filename}: cannot be written: {self.strerror}.{advice}"
+
+
+def newer_format(path: Path, found: int, known: int) -> InputError:
+    return InputError(f"{path}: it has format {found}, and this manyarms reads {known}. Upgrade it.")
+
+
+@contextmanager
+def as_setting_error(key: str) -> Iterator[None]:
+    """Report a learner's `ValueError` as a fault of the setting `key`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as error:
+        raise SettingError(key, str(error)) from None
+
+
+def did_you_mean(wrong: str, options: Iterable[str]) -> str:
+    """A sentence that names the nearest option, or the options when none is near."""
+    known = list(options)
+    lowered = {option.lower(): option for option in known}
+    if near := difflib.get_close_matches(wrong.lower(), lowered, n=1):
+        return f"Did you mean {lowered[near[0]]}?"
+    return f"Choose from {', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."

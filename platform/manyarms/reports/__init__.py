@@ -1,0 +1,1 @@
+"""Reports: the figures that a job describes, their charts, and the HTML page."""
