@@ -4,10 +4,9 @@ import argparse
 import statistics
 from pathlib import Path
 
-from benchmarks.fedex_search import TASKS, data_of
+from benchmarks.fedex_tasks import MEASURES, final_result, single_run_of
 from benchmarks.output import print_table
-from benchmarks.runs import EXPERIMENTS, result_of
-from manyarms.experiment.yaml_files import read_yaml
+from manyarms.runtime.threads import limited_threads
 
 SEEDS = range(5)
 RATES = {
@@ -22,17 +21,11 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds the table and the play")
     folder = parser.parse_args().data
     rows = []
-    for task, measure in TASKS.items():
-        search = read_yaml(EXPERIMENTS / "benchmarks" / f"{task}.yaml").value
-        single = {key: search[key] for key in search.keys() - {"train", "server", "fedex", "perturb", "tune"}}
+    for task, measure in MEASURES.items():
         for name, rates in RATES[task].items():
-            common = data_of(task, folder) | {
-                "space": {"lr": rates},
-                "rounds": 50,
-                "evaluation": {"every": 50},
-            }
+            common = single_run_of(task, folder) | {"space": {"lr": rates}, "rounds": 50}
             on, off = (
-                [result_of(single, common | {"seed": s, "norm_guard": guard}) for s in SEEDS]
+                [final_result(common | {"seed": s, "norm_guard": guard}) for s in SEEDS]
                 for guard in (True, False)
             )
             dropped = sum(run["dropped_updates"] for run in on) / sum(run["updates"] for run in on)
@@ -46,4 +39,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with limited_threads(1):
+        main()

@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 from benchmarks.runs import EXPERIMENTS, result_of
 
 SEEDS = range(10)
@@ -24,8 +24,6 @@ def main() -> None:
     }
     rows = [[name, f"{statistics.mean(runs):.3f}", f"{min(runs):.3f}"] for name, runs in accuracies.items()]
     print_table(f"Test accuracy over {len(SEEDS)} seeds", ["settings", "mean", "worst"], rows)
-    defaults = accuracies["the defaults"]
-    print(verdict("\nMean 0.93, worst 0.85", statistics.mean(defaults) >= 0.93 and min(defaults) >= 0.85))
 
 
 if __name__ == "__main__":

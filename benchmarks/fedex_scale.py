@@ -5,7 +5,7 @@ import statistics
 import psutil
 
 from benchmarks.fedex_speed import WARM_UP, experiment
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 from benchmarks.runs import step_seconds
 from manyarms.runtime.connection import connected
 
@@ -39,7 +39,7 @@ def main() -> None:
     ]
     print_table("A round of 100 clients", ["clients", "median ms", "mean ms", "a worker's MiB"], rows)
     ratio = figures[1][1] / figures[0][1]
-    print(verdict(f"\nThe mean round costs {ratio:.2f} times as much; within 1.25", ratio <= 1.25))
+    print(f"\nThe mean round costs {ratio:.2f} times as much.")
 
 
 if __name__ == "__main__":

@@ -11,4 +11,4 @@ space:
 fedex:
   sched: {choice: [aggressive, adaptive, auto]}
   gamma: {uniform: [0, 1]}
-tune: {metric: best_validation_loss, samples: 9, scheduler: sha}
+tune: {metric: validation_loss, samples: 9, scheduler: sha}

@@ -18,4 +18,4 @@ server:
   decay: {choice: [0.99, 0.997, 0.999, 0.9997, 0.9999]}
 fedex: {gamma: {uniform: [0, 1]}}
 perturb: {arms: 27, eps: 0.1}                   # arms: 1 is the same search without FedEx
-tune: {budget: 450, scheduler: sha, rungs: 3}   # scheduler: none is random search
+tune: {budget: 450, scheduler: sha, rungs: 3, metric: validation_loss}   # scheduler: none is random search

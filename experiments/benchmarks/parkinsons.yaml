@@ -4,7 +4,7 @@ job: fedex
 workers: 0
 data: {table: parkinsons_updrs.csv, target: total_UPDRS, client: "subject#", drop: [motor_UPDRS]}
 rounds: 50
-evaluation: {every: 50, finetune: true}
+evaluation: {finetune: true}
 train:
   lr: {loguniform: [1e-4, 1]}
   momentum: {uniform: [0, 1]}
@@ -18,4 +18,4 @@ server:
   decay: {choice: [0.99, 0.997, 0.999, 0.9997, 0.9999]}
 fedex: {gamma: {uniform: [0, 1]}}
 perturb: {arms: 27, eps: 0.1}
-tune: {budget: 450, scheduler: sha, rungs: 3, metric: refine_loss}
+tune: {budget: 450, scheduler: sha, rungs: 3, metric: validation_loss}

@@ -6,7 +6,7 @@ data: {play: tinyshakespeare.txt}
 model: {kind: lstm, hidden: [32]}
 rounds: 25
 clients_per_round: 5
-evaluation: {every: 25, finetune: true}
+evaluation: {finetune: true}
 train:
   lr: {loguniform: [0.01, 10]}
   momentum: {uniform: [0, 1]}
@@ -19,4 +19,4 @@ server:
   decay: {choice: [0.99, 0.997, 0.999, 0.9997, 0.9999]}
 fedex: {gamma: {uniform: [0, 1]}}
 perturb: {arms: 27, eps: 0.1}
-tune: {budget: 150, scheduler: sha, rungs: 3, metric: refine_loss}
+tune: {budget: 150, scheduler: sha, rungs: 3, metric: validation_loss}

@@ -134,7 +134,7 @@ class FedExJob(Tunable[FedExSettings]):
         return {
             "round": self.done,
             **measured,
-            **(self._evaluate() if self.done % self._every == 0 or self.done == self.total else {}),
+            **(self.evaluate() if self.done % self._every == 0 or self.done == self.total else {}),
             **counts,
             **absences,
             "unvalidated": sum(not report.validation_rows for report in reports),
@@ -192,7 +192,8 @@ class FedExJob(Tunable[FedExSettings]):
         while self._parties:
             self._parties.pop().close()
 
-    def _evaluate(self) -> Metrics:
+    def evaluate(self) -> Metrics:
+        """Measure the global model on the held-out rows, and keep it if it is the best so far."""
         settings = self.settings
         federation = self._federation
         weights = self._server.weights
