@@ -1,4 +1,4 @@
-"""What the knob engines are measured on: tables of real systems' measurements, and two test functions."""
+"""What the knob engines are measured on: tables of real systems' measurements, and test functions."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from manyarms_models.knobs import Config, Range
+from manyarms_models.knobs import Config, KnobSpace, Range
 
 MAXIMISED = {"storm_rollingsort"}
 _HARTMANN_HEIGHTS = np.array([1.0, 1.2, 3.0, 3.2])
@@ -79,16 +79,34 @@ def hartmann(config: Config) -> float:
     return float(-_HARTMANN_HEIGHTS @ np.exp(-distances))
 
 
-def function(cost: Callable[[Config], float], bounds: list[tuple[float, float]], optimum: float) -> Problem:
-    names = [f"x{n}" for n in range(len(bounds))]
-    points = np.random.default_rng(0).uniform(*np.transpose(bounds), (2000, len(bounds)))
-    median = float(np.median([cost(dict(zip(names, point, strict=True))) for point in points]))
-    knobs = {name: Range(*bound) for name, bound in zip(names, bounds, strict=True)}
-    return Problem(cost.__name__, knobs, cost, optimum, median)
+def function(
+    name: str, cost: Callable[[Config], float], knobs: dict[str, list[Any] | Range], optimum: float
+) -> Problem:
+    space = KnobSpace(knobs)
+    costs = [cost(space.config(point)) for point in space.random(2000, np.random.default_rng(0))]
+    return Problem(name, knobs, cost, optimum, float(np.median(costs)))
+
+
+def twenty_knobs(seed: int = 0) -> Problem:
+    """A system in which every knob matters: each one's distance from its best value multiplies the cost."""
+    rng = np.random.default_rng(seed)
+    kinds: list[list[Any] | Range] = [Range(0.0, 1.0), list(range(32)), [1, 2, 4, 8, 16, 32], list("abcd")]
+    knobs = {f"knob{n}": kinds[n % 4] for n in range(20)}
+    space = KnobSpace(knobs)
+    best = space.positions(space.random(1, rng))[0]
+    weights = rng.uniform(0.5, 1.5, 20)
+    ordered = [knob.ordered for knob in space.knobs]
+
+    def cost(config: Config) -> float:
+        gaps = space.positions(np.array([space.point(config)]))[0] - best
+        return float(np.prod(1 + weights * np.where(ordered, gaps**2, 0.15 * (gaps != 0))))
+
+    return function("twenty knobs", cost, knobs, 1.0)
 
 
 def functions() -> list[Problem]:
     return [
-        function(branin, [(-5.0, 10.0), (0.0, 15.0)], 0.397887),
-        function(hartmann, [(0.0, 1.0)] * 6, -3.32237),
+        function("Branin", branin, {"x": Range(-5.0, 10.0), "y": Range(0.0, 15.0)}, 0.397887),
+        function("Hartmann", hartmann, {f"x{n}": Range(0.0, 1.0) for n in range(6)}, -3.32237),
+        twenty_knobs(),
     ]
