@@ -1,38 +1,40 @@
 """Ending processes when this one ends, even by `kill -9`.
 
-Most of a local Ray dies with its driver, but its agents linger for a minute. The watchdog is this file, run
-as a program: it waits for the pipe from its parent to close, which the kernel sees to.
+A watchdog is a shell that waits for the pipe from this process to close, which the kernel sees to.
 """
 
 import subprocess
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
-import psutil
+if TYPE_CHECKING:
+    import psutil
 
 
 @contextmanager
-def ending_with_us(processes: Iterable[psutil.Process]) -> Iterator[None]:
-    """The processes are killed when the block is left, or this process dies inside it."""
-    command = [sys.executable, "-P", __file__, *(str(process.pid) for process in processes)]
-    silent = subprocess.DEVNULL
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, start_new_session=True
-    ):
+def ending_with_us(processes: Iterable["psutil.Process"]) -> Iterator[None]:
+    """Kill the processes when the block is left, or if this process dies inside it."""
+    with ExitStack() as stack:
+        for process in processes:
+            group = f"$(ps -o pgid= -p {process.pid})"  # another process that reuses the id has another group
+            script = f'group={group}; read line; [ "$group" = "{group}" ] && kill -9 {process.pid}'
+            stack.enter_context(_watchdog(script))
         yield
 
 
-def _watch(pids: list[int]) -> None:
-    processes = []
-    for pid in pids:
-        with suppress(psutil.Error):
-            processes.append(psutil.Process(pid))  # it will refuse to kill another that reuses the id
-    sys.stdin.read()
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
+@contextmanager
+def group_ending_with_us(leader: int) -> Iterator[None]:
+    """Kill a child's process group if this process dies inside the block. Otherwise it lives on."""
+    with _watchdog(f"read line; kill -9 -{leader}") as watchdog:
+        try:
+            yield
+        finally:
+            watchdog.kill()
 
 
-if __name__ == "__main__":
-    _watch([int(pid) for pid in sys.argv[1:]])
+def _watchdog(script: str) -> subprocess.Popen[bytes]:
+    silent = subprocess.DEVNULL
+    return subprocess.Popen(
+        ["sh", "-c", script], stdin=subprocess.PIPE, stdout=silent, stderr=silent, start_new_session=True
+    )

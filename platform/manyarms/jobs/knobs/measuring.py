@@ -14,8 +14,9 @@ from manyarms.experiment.bundle import FileBundle
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.knobs.control import as_text
 from manyarms.jobs.knobs.settings import MetricSettings
-from manyarms.jobs.knobs.shell import Shell, TrialFailed, end_group, ending_with_us, variable_name
+from manyarms.jobs.knobs.shell import Shell, TrialFailed, end_group, variable_name
 from manyarms.runtime.actors import install_bundle
+from manyarms.runtime.watchdog import group_ending_with_us
 from manyarms_models.knobs import Config
 
 Readings = dict[str, float]
@@ -110,7 +111,7 @@ def _in_a_child(objective: Callable[..., Any], config: Config, timeout: float) -
     sender.close()
     assert child.pid is not None
     try:
-        with receiver, ending_with_us(child.pid):
+        with receiver, group_ending_with_us(child.pid):
             return (
                 receiver.recv()
                 if receiver.poll(timeout)

@@ -5,11 +5,13 @@ import re
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
+
+from manyarms.runtime.watchdog import group_ending_with_us
 
 _COMMAND_START = r"""(?:^|[;|&(`{\n!]|\b(?:then|do|else|if|exec|command|env|sudo|xargs)\s)\s*["']?"""
 _SHELL = r"\b(?:ba|da|z|k)?sh\b"
@@ -83,7 +85,7 @@ class Shell:
             return f"could not start: {error}"
         status = None
         try:
-            with ending_with_us(process.pid), suppress(subprocess.TimeoutExpired):
+            with group_ending_with_us(process.pid), suppress(subprocess.TimeoutExpired):
                 status = process.wait(self.timeout)
         finally:
             if status is None or not may_linger:
@@ -106,20 +108,6 @@ def variable_name(knob: str) -> str:
 def end_group(leader: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
-
-
-@contextmanager
-def ending_with_us(leader: int) -> Iterator[None]:
-    """If this process is killed meanwhile, its pipe closes and a watcher ends that process group."""
-    script = f"read line || kill -9 -{leader}"
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        ["sh", "-c", script], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-    ) as watcher:
-        try:
-            yield
-        finally:
-            watcher.kill()
 
 
 def could_run_output(command: str) -> bool:
