@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from importlib import import_module
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
@@ -140,7 +139,8 @@ class KnobTuner:
 
 
 def _engine_type(name: str) -> type[Engine]:
-    if name.startswith("ppo"):  # only these need Ray installed
-        module = import_module("manyarms_models.rllib._knobs")
-        return module.SurrogatePPO if name == "ppo" else module.DirectPPO
+    if name.startswith("ppo"):
+        from manyarms_models.knobs._ppo import DirectPPO, SurrogatePPO  # they load Gymnasium
+
+        return SurrogatePPO if name == "ppo" else DirectPPO
     return BanditEngine if name == "bandit" else Engine

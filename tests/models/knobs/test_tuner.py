@@ -220,10 +220,10 @@ def test_a_condition_does_not_hold_for_an_option_that_is_no_number():
 
 
 def test_ppo_learns_on_one_thread_and_gives_the_rest_back(monkeypatch):
-    module = pytest.importorskip("manyarms_models.rllib._knobs")
+    module = pytest.importorskip("manyarms_models.rllib._ppo")
     threads = module.torch.get_num_threads
     seen = []
-    monkeypatch.setattr(module._Learner, "learn", lambda *_, **__: seen.append(threads()))
+    monkeypatch.setattr(module.OneStepPPO, "learn", lambda *_, **__: seen.append(threads()))
     before = threads()
     tuner = KnobTuner({"x": [1, 2, 3]}, engine="ppo", random_starts=0)
     for value in range(3):
