@@ -6,13 +6,13 @@ that when a trial that it has just queued takes over another's actor, and a late
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
 from ray.util import placement_group_table, remove_placement_group
 from ray.util.placement_group import PlacementGroup
+
+from manyarms.runtime.ray_internals import removing_placement_groups_with
 
 _REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")  # the last follows a lost node
 _RETRY_SECONDS = 1.5
@@ -21,15 +21,9 @@ _MAX_SECONDS = 10.0
 """Placing never ends if the node dies meanwhile."""
 
 
-@contextmanager
-def careful_removal() -> Iterator[None]:
+def careful_removal() -> AbstractContextManager[None]:
     """Within the block, Tune waits for Ray to place a group, or find no room, before it removes it."""
-    remove = _Remover()
-    with (
-        patch("ray.util.remove_placement_group", remove),
-        patch("ray.air.execution.resources.placement_group.remove_placement_group", remove),
-    ):
-        yield
+    return removing_placement_groups_with(_Remover())
 
 
 class _Remover:

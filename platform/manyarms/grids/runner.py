@@ -39,7 +39,7 @@ _MAX_TRIAL_RESTARTS = 3
 
 
 def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress: bool) -> Result:
-    """Run the trials that have not ended. One that failed in an earlier sitting is tried again."""
+    """Run the trials that have not ended. One that failed before a resume is tried again."""
     began = time.monotonic()
     saved = _checked_listing(plan, folder)
     adaptive = AdaptiveTrials(plan, folder, saved) if plan.tune.search == "bandit" else None

@@ -5,10 +5,10 @@ from typing import Any
 
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, TrialScheduler
-from ray.tune.schedulers.hyperband import _Bracket
 from ray.tune.search import BasicVariantGenerator
 
 from manyarms.experiment.search import TuneSettings
+from manyarms.runtime.ray_internals import SingleBracket
 
 
 def scheduler_for(settings: TuneSettings, trials: int) -> TrialScheduler | None:
@@ -51,13 +51,13 @@ class PatientSearch(BasicVariantGenerator):
         return False  # Tune's way of saying that there is nothing to save
 
 
-class _SuccessiveHalving(HyperBandScheduler):
-    """HyperBand with a single bracket that holds every trial, which is synchronous successive halving."""
+class _SuccessiveHalving(SingleBracket, HyperBandScheduler):
+    """Synchronous successive halving, with at most `concurrency` trials running."""
 
     def __init__(self, trials: int, rungs: int, concurrency: int, **options: Any) -> None:
         super().__init__(**options)
-        self._trials = trials
-        self._rungs = rungs
+        self.trials = trials
+        self.rungs = rungs
         self._concurrency = concurrency
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
@@ -71,14 +71,3 @@ class _SuccessiveHalving(HyperBandScheduler):
         trial = super().choose_trial_to_run(tune_controller)
         busy = sum(other.status in (Trial.PENDING, Trial.RUNNING) for other in tune_controller.get_trials())
         return None if trial and trial.status == Trial.PAUSED and busy >= self._concurrency else trial
-
-    def _create_bracket(self, s: int) -> _Bracket:
-        return _Bracket(self._time_attr, self._trials, 1, self._max_t_attr, self._eta, self._rungs)
-
-    def _process_bracket(self, tune_controller: Any, bracket: _Bracket) -> str:
-        if len(bracket._all_trials) < self._trials:  # Tune adds trials a few at a time
-            return TrialScheduler.PAUSE
-        try:
-            return super()._process_bracket(tune_controller, bracket)
-        finally:
-            bracket.is_being_processed = False  # left set, it would wait for ever on a trial that is lost

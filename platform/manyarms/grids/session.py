@@ -9,13 +9,14 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from ray import tune
+
 from manyarms.experiment.job import Job, Metrics, Result
 from manyarms.experiment.settings import Resources
 from manyarms.runs.folder import RunFolder
 from manyarms.runs.transfer import read_files, write_files
 from manyarms.runtime.placement import check_capacity, worker_bundle
 from manyarms.runtime.run import Run
-from manyarms.runtime.threads import limited_threads
 
 
 def trial_bundles(resources: Resources, has_workers: bool) -> list[dict[str, float]]:
@@ -25,9 +26,12 @@ def trial_bundles(resources: Resources, has_workers: bool) -> list[dict[str, flo
     return [{}, *[bundle] * resources.workers] if has_workers else [bundle]
 
 
-def leave_trial_directory() -> None:
-    """Tune changes directory, and the user's code should see the same files as when it runs alone."""
-    os.chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", Path.cwd()))
+class InPlaceTrainable(tune.Trainable):
+    """Stays in the working directory, so that the user's code sees the same files as when it runs alone."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"
+        super().__init__(*args, **kwargs)
 
 
 class TrialSession:
@@ -44,7 +48,6 @@ class TrialSession:
             stack.callback(shutil.rmtree, self.folder.path, ignore_errors=True)
             self.folder.checkpoint.parent.mkdir()
             write_files(self.folder.path, files)
-            stack.enter_context(limited_threads(job.settings.cpus_per_worker))
             self.run = stack.enter_context(closing(Run(job, self.folder, on_checkpoint)))
             self.run.start()
             self._open = stack.pop_all()

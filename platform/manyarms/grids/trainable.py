@@ -11,7 +11,7 @@ from manyarms.experiment.job import Tunable
 from manyarms.experiment.source import Source
 from manyarms.experiment.yaml_files import dump_yaml
 from manyarms.grids.plan import Prepare, bundle_for
-from manyarms.grids.session import TrialSession, leave_trial_directory, trial_bundles
+from manyarms.grids.session import InPlaceTrainable, TrialSession, trial_bundles
 from manyarms.runs.metrics import read_rows
 from manyarms.runs.transfer import read_files, write_files
 from manyarms.runtime.actors import install_bundle
@@ -26,7 +26,7 @@ def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
     def job_for(config: dict[str, Any]) -> Tunable[Any]:
         return prepare(source.overridden(_dotted(config)))
 
-    class ManyarmsTrainable(tune.Trainable):
+    class ManyarmsTrainable(InPlaceTrainable):
         """An iteration is one metrics row. The last also holds the result. A checkpoint is a run folder."""
 
         _session: TrialSession | None = None
@@ -44,7 +44,6 @@ def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
 
         def reset_config(self, new_config: dict[str, Any]) -> bool:
             self.cleanup()
-            leave_trial_directory()
             self._job = job_for(new_config)
             self._files = {"experiment.yaml": dump_yaml(self._job.settings.resolved()).encode()}
             return True

@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray import tune
-from ray.train._internal.session import _TrainingResult
 
 from manyarms.errors import InputError, RunError, WriteError
 from manyarms.experiment.bundle import FileBundle
 from manyarms.grids.budgets import milestones
 from manyarms.grids.outcomes import ERROR_FILE, STOPPED_FILE, row_at, stage_value, trial_folder
 from manyarms.grids.plan import GridPlan
-from manyarms.grids.session import TrialSession, leave_trial_directory
+from manyarms.grids.session import InPlaceTrainable, TrialSession
 from manyarms.runs.files import to_json
 from manyarms.runtime.actors import install_bundle
+from manyarms.runtime.ray_internals import no_checkpoint
 
 _SECONDS_BETWEEN_REPORTS = 1.0
 _WORST = -sys.float_info.max / 4
@@ -36,7 +35,7 @@ class GridContext:
     folder: Path
 
 
-class GridTrial(tune.Trainable):
+class GridTrial(InPlaceTrainable):
     """Reports `level`, the last rung reached, and `score`, the metric there with higher as better.
 
     A trial's state is its run folder, not a Tune checkpoint. After a pause, a lost node or a resume, it
@@ -52,7 +51,6 @@ class GridTrial(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
-        leave_trial_directory()
         context = self._context
         self._trial = context.plan.trials[new_config["index"]]
         if "varied" in new_config:
@@ -76,7 +74,7 @@ class GridTrial(tune.Trainable):
             try:
                 return self._step()
             except WriteError as error:
-                cause = getattr(error, "cause", error)  # Ray wraps the keeper's
+                cause = getattr(error, "cause", error)  # Ray wraps the folder store's
                 self._unwritable = (cause.errno, cause.strerror, cause.filename)
         return self._report | {"unwritable": self._unwritable, "done": True}
 
@@ -97,8 +95,8 @@ class GridTrial(tune.Trainable):
             self._report = {"level": level, "score": self._score(level)}
         return self._report | {"done": arrived and last}
 
-    def save(self, checkpoint_dir: str | None = None) -> _TrainingResult:
-        return _TrainingResult(checkpoint=None, metrics=self._last_result)
+    def save(self, checkpoint_dir: str | None = None) -> Any:
+        return no_checkpoint(self)
 
     def cleanup(self) -> None:
         if self._session is not None:

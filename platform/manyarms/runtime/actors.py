@@ -114,9 +114,10 @@ def user_code() -> FileBundle:
 
 def install_bundle(bundle: FileBundle) -> None:
     """Give this worker the driver's files. Copies go with the rest of the Ray session's."""
-    from ray._private import worker
+    import ray
 
-    bundle.install(Path(worker._global_node.get_session_dir_path()))
+    context = ray.get_runtime_context()
+    bundle.install(Path(context.get_temp_dir(), context.get_session_name()))
 
 
 @contextmanager

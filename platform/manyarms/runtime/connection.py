@@ -17,8 +17,11 @@ import psutil
 
 import manyarms_models
 from manyarms.errors import InputError
+from manyarms.runtime import ray_internals
 from manyarms.runtime.streams import redirect_fd
 from manyarms.runtime.watchdog import ending_with_us
+
+logger = logging.getLogger(__name__)
 
 # Ray asks cloud metadata services where it runs, even with usage statistics off. A proxy on a closed
 # loopback port keeps those requests on this machine.
@@ -55,43 +58,28 @@ def connected(address: str | None, cpus: float) -> Iterator[None]:
         try:
             if address == "local":
                 _start(cpus)
-                afterwards.enter_context(ending_with_us(_raylets_children()))
+                agents = psutil.Process(ray_internals.raylet_pid()).children()
+                afterwards.enter_context(ending_with_us(agents))
             else:
                 _join(address)
+            logger.info("Connected to Ray at %s, which has %s.", address, ray.cluster_resources())
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
 
 
 def _start(cpus: float) -> None:
-    from ray._private import ray_constants
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-    from ray._private.utils import get_num_cpus
-
     with Path(os.devnull).open("w") as nowhere, redirect_fd(2, nowhere.fileno()):
-        ensure_token_if_auth_enabled()  # the first time, it announces the new token from C++
+        ray_internals.create_auth_token()
 
     own_proxy = {name: os.environ.get(name, os.environ.get(name.swapcase(), "")) for name in _PROXY}
-    # The variable reaches Ray's other processes; this one read it when it imported Ray.
-    clustered = ray_constants.ENABLE_RAY_CLUSTER
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    try:
-        with environment(_PROXY | _LOOPBACK_ONLY):
-            _init(
-                address="local",
-                num_cpus=max(math.ceil(cpus), get_num_cpus()),
-                include_dashboard=False,
-                runtime_env={"env_vars": own_proxy},
-            )
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = clustered
-
-
-def _raylets_children() -> list[psutil.Process]:
-    from ray._private import worker
-
-    (raylet,) = worker._global_node.all_processes["raylet"]
-    return psutil.Process(raylet.process.pid).children()
+    with environment(_PROXY | _LOOPBACK_ONLY), ray_internals.single_node_mode():
+        _init(
+            address="local",
+            num_cpus=max(math.ceil(cpus), ray_internals.detected_cpus()),
+            include_dashboard=False,
+            runtime_env={"env_vars": own_proxy},
+        )
 
 
 def _join(address: str) -> None:

@@ -6,6 +6,7 @@ import warnings
 
 from manyarms.errors import SettingError
 from manyarms.experiment.settings import Resources
+from manyarms.runtime.ray_internals import cluster_config
 
 Bundle = dict[str, float]
 
@@ -66,10 +67,9 @@ def worker_bundle(resources: Resources) -> Bundle:
 def possible_nodes() -> list[Bundle]:
     """The nodes that are alive, or all that the autoscaler may start if that is more."""
     import ray
-    from ray._private.state import state
 
     alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    config = state.get_cluster_config()
+    config = cluster_config()
     planned = [
         dict(group.resources)
         for group in (config.node_group_configs if config else ())
