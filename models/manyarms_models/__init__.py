@@ -1,1 +1,5 @@
 """The learners of manyarms: arrays in, arrays out. Only `rllib` needs Ray."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -3,7 +3,14 @@
 import importlib
 from types import ModuleType
 
-_EXTRAS = {"faiss": "faiss", "h5py": "hdf5", "openpyxl": "xlsx"}
+_EXTRAS = {
+    "faiss": "faiss",
+    "flwr": "flower",
+    "h5py": "hdf5",
+    "onnx": "onnx",
+    "onnxscript": "onnx",
+    "openpyxl": "xlsx",
+}
 
 
 class MissingExtra(ValueError):

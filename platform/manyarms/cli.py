@@ -1,6 +1,7 @@
 """The `manyarms` command. It parses, calls and prints; heavy imports wait until a command needs them."""
 
 import json
+import logging
 import sys
 import traceback
 import warnings
@@ -11,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from manyarms import __version__
 from manyarms.errors import InputError, RunError
 from manyarms.runtime.streams import redirect_fd
 from manyarms_models.extras import MissingExtra
@@ -23,6 +25,32 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+
+def _start_logging(verbosity: int) -> None:
+    if verbosity:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", datefmt="%X")
+        for package in ("manyarms", "manyarms_models"):
+            logging.getLogger(package).setLevel(logging.INFO if verbosity == 1 else logging.DEBUG)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"manyarms {__version__}")
+        raise typer.Exit
+
+
+Verbose = Annotated[
+    int,
+    typer.Option(
+        "--verbose",
+        "-v",
+        count=True,
+        callback=_start_logging,
+        metavar="",
+        show_default=False,
+        help="Log what happens on standard error; twice for more.",
+    ),
+]
 File = Annotated[Path, typer.Argument(metavar="FILE", help="An experiment file.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Set = Annotated[
@@ -35,6 +63,16 @@ Address = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
 
 
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+    verbose: Verbose = 0,
+) -> None:
+    pass
+
+
 @app.command()
 def run(
     file: File,
@@ -44,6 +82,7 @@ def run(
     ] = None,
     address: Address = None,
     as_json: Json = False,
+    verbose: Verbose = 0,
 ) -> None:
     """Run an experiment."""
     with _outcome():
@@ -55,7 +94,7 @@ def run(
 
 
 @app.command()
-def resume(folder: Folder, address: Address = None, as_json: Json = False) -> None:
+def resume(folder: Folder, address: Address = None, as_json: Json = False, verbose: Verbose = 0) -> None:
     """Continue an interrupted run or grid."""
     with _outcome():
         from manyarms import api
@@ -65,7 +104,7 @@ def resume(folder: Folder, address: Address = None, as_json: Json = False) -> No
 
 
 @app.command()
-def check(file: File, assignments: Set = None) -> None:
+def check(file: File, assignments: Set = None, verbose: Verbose = 0) -> None:
     """Validate an experiment and its data, and print the resolved settings."""
     with _outcome():
         from manyarms import api
@@ -87,7 +126,7 @@ def report(folder: Folder) -> None:
 
 
 @app.command()
-def restore(folder: Folder) -> None:
+def restore(folder: Folder, verbose: Verbose = 0) -> None:
     """Put back the original values of the knobs that a run changed."""
     with _outcome():
         from manyarms import api

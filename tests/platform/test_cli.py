@@ -1,4 +1,6 @@
+import importlib.metadata
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -94,3 +96,17 @@ def test_an_error_in_the_users_code_exits_1_with_its_traceback():
     done = invoke("run", "e.yaml")
     assert done.exit_code == 1
     assert 'broken.py", line 3' in done.stderr
+
+
+def test_the_version_is_the_distributions():
+    assert invoke("--version").stdout == f"manyarms {importlib.metadata.version('manyarms')}\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "levels"), [([], [], set()), (["-v"], [], {"INFO"}), ([], ["-vv"], {"INFO", "DEBUG"})]
+)
+def test_verbose_logs_on_standard_error(before, after, levels):
+    arguments = [*before, "run", ROOT / "experiments/bandit.yaml", "--set", "steps=10", "--json", *after]
+    done = subprocess.run([sys.executable, "-m", "manyarms", *arguments], capture_output=True, text=True)
+    assert json.loads(done.stdout)["job"] == "bandit"
+    assert set(re.findall(r"(\w+) manyarms\.", done.stderr)) == levels

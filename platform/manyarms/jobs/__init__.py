@@ -1,6 +1,6 @@
 """The kinds of job. Each is one folder here and one line below."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 from manyarms.errors import SettingError, did_you_mean
@@ -21,5 +21,4 @@ def job_type(kind: object) -> type[Job[Any]]:
         raise SettingError("job", f"it is missing. {did_you_mean('', KINDS)}")
     if not isinstance(kind, str) or kind not in KINDS:
         raise SettingError("job", f"there is no kind {kind}. {did_you_mean(str(kind), KINDS)}")
-    module, _, name = KINDS[kind].partition(":")
-    return getattr(import_module(module), name)
+    return resolve_name(KINDS[kind])

@@ -17,7 +17,8 @@ from manyarms.experiment.job import Result
 from manyarms.experiment.yaml_files import dump_yaml
 from manyarms.reports.figures import Figure
 from manyarms.reports.page import render_page
-from manyarms.runs.files import PARTIAL, as_write_error, write_atomically, write_json
+from manyarms.runs.files import PARTIAL, as_write_error, sync_folder, write_atomically, write_json
+from manyarms.runs.saved import save
 from manyarms.runs.store import write_state
 
 
@@ -57,6 +58,7 @@ class RunFolder:
             folder.checkpoint.parent.mkdir()  # of two runs that race for the folder, one fails here
             try:
                 write_atomically(folder.experiment, text.encode())
+                sync_folder(folder.path.parent)
             except OSError:
                 folder.checkpoint.parent.rmdir()  # so that the same command can be given again
                 raise
@@ -126,8 +128,6 @@ class RunFolder:
         write_atomically(self.report, render_page(title, summary, figures, experiment))
 
     def write_artifact(self, name: str, artifact: Any) -> None:
-        from manyarms.runs.saved import save  # it imports every learner
-
         path = self.path / name
         if path.suffix == ".json":
             write_json(path, artifact)

@@ -3,50 +3,68 @@
 import re
 from os import PathLike
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from manyarms.errors import InputError
 from manyarms.runs.store import read_state, write_state
-from manyarms_models.episodic import EpisodicBandit, EpisodicPolicy, NeuralDictionary, NeuralDictionarySet
-from manyarms_models.fedex import FedExPolicy, PFedExPolicy
-from manyarms_models.knobs import KnobTuner
-from manyarms_models.linear import DiscreteBandit, ParametricBandit
-from manyarms_models.offline import LearnerState, OfflinePolicy
 
-# The keys are written into files, so they never change.
-_LEARNERS: dict[str, Any] = {
-    "DiscreteBandit": DiscreteBandit,
-    "ParametricBandit": ParametricBandit,
-    "FedExPolicy": FedExPolicy,
-    "PFedExPolicy": PFedExPolicy,
-    "KnobTuner": KnobTuner,
-    "OfflinePolicy": OfflinePolicy,
-    "LearnerState": LearnerState,
-    "NeuralDictionary": NeuralDictionary,
-    "NeuralDictionarySet": NeuralDictionarySet,
-    "EpisodicBandit": EpisodicBandit,
-    "EpisodicPolicy": EpisodicPolicy,
+# The keys are written into files, so they never change. A class is imported when it is first needed.
+_LEARNERS = {
+    "DiscreteBandit": "manyarms_models.linear:DiscreteBandit",
+    "ParametricBandit": "manyarms_models.linear:ParametricBandit",
+    "FedExPolicy": "manyarms_models.fedex:FedExPolicy",
+    "PFedExPolicy": "manyarms_models.fedex:PFedExPolicy",
+    "KnobTuner": "manyarms_models.knobs:KnobTuner",
+    "OfflinePolicy": "manyarms_models.offline:OfflinePolicy",
+    "LearnerState": "manyarms_models.offline:LearnerState",
+    "NeuralDictionary": "manyarms_models.episodic:NeuralDictionary",
+    "NeuralDictionarySet": "manyarms_models.episodic:NeuralDictionarySet",
+    "EpisodicBandit": "manyarms_models.episodic:EpisodicBandit",
+    "EpisodicPolicy": "manyarms_models.episodic:EpisodicPolicy",
 }
 
 
-def save(learner: object, path: str | PathLike[str]) -> None:
-    """Write a learner to one file, replacing any that is there atomically."""
-    for kind, learner_type in _LEARNERS.items():
-        if isinstance(learner, learner_type):
-            return write_state(Path(path), kind, learner.get_state())
+def save(learner: Any, path: str | PathLike[str]) -> None:
+    """Write a learner to one safetensors file. Nothing is pickled.
+
+    Args:
+        learner: A bandit, a policy, a tuner or a memory of this package.
+        path: The file. One that is there is replaced atomically.
+
+    Raises:
+        ValueError: If objects of that class cannot be saved.
+        OSError: If the file cannot be written. An earlier one is left whole.
+
+    Example:
+        >>> import manyarms
+        >>> manyarms.save(manyarms.DiscreteBandit(["a", "b"], features=2), "bandit.safetensors")
+        >>> manyarms.load("bandit.safetensors").choose([0.5, 1.0]) in ("a", "b")
+        True
+    """
+    for base in type(learner).__mro__:
+        if base.__name__ in _LEARNERS and resolve_name(_LEARNERS[base.__name__]) is base:
+            return write_state(Path(path), base.__name__, learner.get_state())
     raise ValueError(f"A {type(learner).__name__} cannot be saved; these can: {', '.join(_LEARNERS)}.")
 
 
 def load(path: str | PathLike[str]) -> Any:
-    """The learner that `save` or a run wrote, on the CPU. It goes on exactly as the saved one would.
+    """Read a learner that `save` or a run wrote.
 
-    In a folder, that is the `.safetensors` file with the highest number at the end of its name.
+    Args:
+        path: The file. In a folder, the `.safetensors` file with the highest number at the end of its name.
+
+    Returns:
+        The learner, on the CPU. It goes on exactly as the saved one would.
+
+    Raises:
+        InputError: If the file is missing or damaged, holds no learner, or is of a later release's format.
     """
     path = _latest(Path(path)) if Path(path).is_dir() else Path(path)
     kind, state = read_state(path)
     if kind not in _LEARNERS:
         raise InputError(f"{path}: it holds a {kind}, not one of {', '.join(_LEARNERS)}.")
-    return _LEARNERS[kind].from_state(state)
+    return resolve_name(_LEARNERS[kind]).from_state(state)
 
 
 def _latest(folder: Path) -> Path:

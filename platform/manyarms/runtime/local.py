@@ -11,7 +11,6 @@ from manyarms.runtime.interrupts import deferred_interrupts
 from manyarms.runtime.placement import check_capacity
 from manyarms.runtime.progress import progress_bar
 from manyarms.runtime.run import Run
-from manyarms.runtime.threads import limited_threads
 
 
 def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progress: bool) -> Result:
@@ -25,7 +24,6 @@ def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progres
             check_capacity(resources)
         elif address is not None:
             warnings.warn("With workers: 0 the job runs in this process, not on the cluster.", stacklevel=1)
-        stack.enter_context(limited_threads(job.settings.cpus_per_worker))
         stack.enter_context(closing(run))
         run.start()
         while not job.finished:

@@ -1,7 +1,9 @@
 """One job and its folder: steps, checkpoints, recovery and the files at the end."""
 
+import logging
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,6 +13,9 @@ from manyarms.runs.checkpoint import Checkpoint
 from manyarms.runs.files import write_json
 from manyarms.runs.folder import RunFolder
 from manyarms.runs.metrics import MetricsLog, read_rows, read_up_to
+from manyarms.runtime.threads import limited_threads
+
+logger = logging.getLogger(__name__)
 
 MAX_ATTEMPTS_PER_STEP = 4
 _R = TypeVar("_R")
@@ -33,15 +38,22 @@ class Run:
         self._has_workers = job.settings.resources() is not None
         self._log: MetricsLog | None = None
         self._began = self._saved_at = time.monotonic()
+        self._thread_limits = ExitStack()
 
     @property
     def seconds(self) -> float:
-        """Time at work, over every sitting that reached a checkpoint."""
+        """Time at work, over every start that reached a checkpoint."""
         return self._saved.seconds + time.monotonic() - self._began
 
     def start(self) -> None:
         self._began = self._saved_at = time.monotonic()
+        self._limit_threads()
         self._with_recovery(lambda: self.job.start(self._state), starts=True)
+        self._limit_threads()  # starting may have loaded more libraries
+        job = self.job
+        logger.info(
+            "Starting %s at %s %d of %d: %s", self.folder.path, job.unit, job.done, job.total, job.description
+        )
 
     def advance(self) -> Metrics:
         """Take one step and record it. A checkpoint follows if one is due."""
@@ -57,6 +69,7 @@ class Run:
         replace(
             self._saved, state=state, metrics=mark, seconds=self.seconds, recoveries=self._recoveries
         ).write(self.folder.checkpoint)
+        logger.debug("Saved a checkpoint at %s %d.", self.job.unit, self.job.done)
         if self._on_checkpoint is not None:
             self._on_checkpoint()
         self._saved_at = time.monotonic()
@@ -75,15 +88,20 @@ class Run:
             self.folder.write_artifact(name, artifact)
         report_run(type(self.job), self.job.settings.job, self.folder, result)
         write_json(self.folder.result, result)
+        logger.info("Finished in %.1f s.", self.seconds)
         return self.folder.read_result() or result
 
     def close(self) -> None:
         try:
             self.job.close()
         finally:
+            self._thread_limits.close()
             if self._log is not None:
                 self._log.close()
                 self._log = None
+
+    def _limit_threads(self) -> None:
+        self._thread_limits.enter_context(limited_threads(self.job.settings.cpus_per_worker))
 
     def _step(self) -> Metrics:
         row = self.job.step()
@@ -100,6 +118,7 @@ class Run:
                     self.job.start(self._state)
                 return work()
             except WorkerLost as error:
+                logger.warning("A worker was lost; going back to the last step. %s", error)
                 self._recoveries += 1
                 cause = error
         raise RunError(

@@ -1,20 +1,21 @@
 """Giving a job the same number of threads wherever it runs, since that number can change how sums round."""
 
 import math
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+from threadpoolctl import threadpool_limits
 
 
 @contextmanager
 def limited_threads(cpus: float) -> Iterator[None]:
-    import torch
-    from threadpoolctl import threadpool_limits
-
+    """Limit BLAS, OpenMP and torch, as far as they are loaded by now."""
     threads = math.ceil(cpus)
-    before = torch.get_num_threads()
-    try:
-        with threadpool_limits(threads):
+    with ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(threadpool_limits(threads))
+        if torch:
             torch.set_num_threads(threads)
-            yield
-    finally:
-        torch.set_num_threads(before)
+        yield

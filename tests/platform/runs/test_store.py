@@ -1,3 +1,5 @@
+import os
+import stat
 from pathlib import Path
 
 import numpy as np
@@ -76,3 +78,14 @@ def test_saved_learners_go_on_identically():
         loaded = manyarms.load(FILE)
         assert act(loaded) == act(learner)
         assert_equal(loaded.get_state(), learner.get_state())
+
+
+def test_a_replace_flushes_the_file_before_and_the_folder_after(monkeypatch):
+    flushed = []
+
+    def fsync(descriptor):
+        flushed.append((stat.S_ISDIR(os.fstat(descriptor).st_mode), FILE.exists()))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    store.write_state(FILE, "kind", {})
+    assert flushed == [(False, False), (True, True)]
