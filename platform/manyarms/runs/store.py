@@ -20,7 +20,8 @@ FORMAT = 1
 _HEADER_KEY = "manyarms"
 
 
-def write_state(path: Path, kind: str, state: State) -> None:
+def pack_state(kind: str, state: State) -> tuple[str, dict[str, np.ndarray]]:
+    """Split a state into JSON text and named arrays."""
     arrays: dict[str, np.ndarray] = {}
     places: dict[str, list[str | int]] = {}
 
@@ -46,7 +47,11 @@ def write_state(path: Path, kind: str, state: State) -> None:
             return value
         raise ValueError(f"{place} is {value!r}; only JSON values and numpy arrays can be stored.")
 
-    body = json.dumps({"kind": kind, "state": without_arrays(state, []), "arrays": places})
+    return json.dumps({"kind": kind, "state": without_arrays(state, []), "arrays": places}), arrays
+
+
+def write_state(path: Path, kind: str, state: State) -> None:
+    body, arrays = pack_state(kind, state)
     header = {"format": FORMAT, "sha256": _checksum(body, arrays), "body": body}
     write_atomically(path, safetensors.numpy.save(arrays, {_HEADER_KEY: json.dumps(header)}))
 
@@ -68,8 +73,12 @@ def read_state(path: Path) -> tuple[str, State]:
         raise newer_format(path, header["format"], FORMAT)
     if not intact:
         raise damaged
+    return unpack_state(header["body"], arrays)
 
-    body = json.loads(header["body"])
+
+def unpack_state(text: str, arrays: dict[str, np.ndarray]) -> tuple[str, State]:
+    """The kind and the state that `pack_state` split."""
+    body = json.loads(text)
     for name, (*parents, last) in body["arrays"].items():
         holder = body["state"]
         for key in parents:
