@@ -35,6 +35,7 @@ class Job(ABC, Generic[_S]):
         fingerprint: A digest of the data, by which `resume` knows that it has not changed.
         description: One line on the data, as it was understood.
         status: A few words for the progress bar.
+        wants_checkpoint: Whether to save the state after the latest step, however recent the last save.
         folder: The run folder, set before `start`, for what must reach the disk in the middle of a step.
     """
 
@@ -47,6 +48,7 @@ class Job(ABC, Generic[_S]):
     fingerprint: str = ""
     description: str = ""
     status: str = ""
+    wants_checkpoint: bool = False
     folder: Path
 
     def __init__(self, settings: _S) -> None:

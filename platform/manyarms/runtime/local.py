@@ -1,7 +1,8 @@
 """The runner that drives one job from this process."""
 
 import warnings
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from manyarms.experiment.job import Job, Result
@@ -15,6 +16,15 @@ from manyarms.runtime.run import Run
 
 def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progress: bool) -> Result:
     """Run from the folder's checkpoint. Ctrl-C saves another and then raises `KeyboardInterrupt`."""
+    with after_last_step(job, folder, address=address, progress=progress) as run:
+        return run.finish()
+
+
+@contextmanager
+def after_last_step(
+    job: Job[Any], folder: RunFolder, *, address: str | None, progress: bool
+) -> Iterator[Run]:
+    """Take every step that is left, and yield the run while its actors are still there."""
     run = Run(job, folder)
     with ExitStack() as stack:
         interrupted = stack.enter_context(deferred_interrupts())
@@ -32,4 +42,4 @@ def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progres
                 raise KeyboardInterrupt
             run.advance()
             show(job.done, job.status)
-        return run.finish()
+        yield run

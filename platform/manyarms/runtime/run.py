@@ -59,7 +59,8 @@ class Run:
         """Take one step and record it. A checkpoint follows if one is due."""
         row = self._with_recovery(self._step)
         self._open_log().append(row)
-        if self.job.finished or time.monotonic() - self._saved_at >= self.job.settings.checkpoint_seconds:
+        overdue = time.monotonic() - self._saved_at >= self.job.settings.checkpoint_seconds
+        if overdue or self.job.finished or self.job.wants_checkpoint:
             self.checkpoint()
         return row
 
