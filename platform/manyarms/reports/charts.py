@@ -1,22 +1,25 @@
 """Drawing a job's charts as SVG."""
 
 import io
+import itertools
 import warnings
 
 import matplotlib
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
-from manyarms.reports.figures import Chart, Intervals, Lines, Shares
+from manyarms.reports.figures import Chart, Intervals, Lines, Scatter, Shares
 
 _MAX_BANDS = 12
 _COLOURS = [
     *("#4269d0", "#ef8b2c", "#3ca951", "#e4572e", "#a463f2", "#6cc5b0"),
     *("#ff8ab7", "#9c6b4e", "#97bbf5", "#efc718", "#1b4965", "#9498a0"),
 ]
+_GREY = "#777777"
 _STYLE = {
     "axes.spines.right": False,
     "axes.spines.top": False,
@@ -30,13 +33,17 @@ _STYLE = {
 }
 
 
-def draw(chart: Chart | Intervals) -> bytes:
+def draw(chart: Chart | Intervals | Scatter) -> bytes:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(6.4, 3.6), layout="constrained")
         axes = figure.add_subplot(xlabel=chart.x_label, ylabel=chart.y_label)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(_plain_number)
         if isinstance(chart, Intervals):
             _intervals(axes, chart)
+        elif isinstance(chart, Scatter):
+            _scatter(axes, chart)
         else:
             _series(axes, chart)
         svg = io.BytesIO()
@@ -55,6 +62,48 @@ def _intervals(axes: Axes, chart: Intervals) -> None:
     axes.grid(alpha=0.25)
 
 
+def _scatter(axes: Axes, chart: Scatter) -> None:
+    handles: dict[str, Artist] = {}
+    for index, (name, points) in enumerate(chart.groups.items()):
+        if points:
+            (handles[name],) = axes.plot(
+                *zip(*points, strict=True),
+                color=_COLOURS[index % len(_COLOURS)],
+                linestyle="-" if name in chart.joined else "",
+                marker="*" if len(points) == 1 else "o",
+                markersize=15 if len(points) == 1 else 6,
+                markeredgecolor="white",
+            )
+    styles = itertools.cycle(["--", ":", "-."])
+    for line, marks in ((axes.axvline, chart.x_marks), (axes.axhline, chart.y_marks)):
+        for name, value in marks.items():
+            handles[name] = line(value, color=_GREY, linestyle=next(styles), linewidth=1)
+    xs, ys = np.reshape([point for points in chart.groups.values() for point in points], (-1, 2)).T
+    _log_if_wide(axes.xaxis, np.append(xs, list(chart.x_marks.values())))
+    _log_if_wide(axes.yaxis, np.append(ys, list(chart.y_marks.values())))
+    axes.grid(alpha=0.25)
+    if len(handles) > 1:
+        axes.legend(handles.values(), map(_shortened, handles), fontsize=9)
+
+
+def _log_if_wide(axis: Axis, values: np.ndarray) -> bool:
+    """Make the axis logarithmic if its values are positive and span a decade, and say whether they do."""
+    shown = values[np.isfinite(values)]
+    if not (len(shown) and 0 < 10 * shown.min() < shown.max()):
+        return False
+    (axis.axes.set_xscale if axis is axis.axes.xaxis else axis.axes.set_yscale)("log")
+    if shown.max() < 1000 * shown.min():  # powers of ten alone could leave a single label
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter(_plain_number)
+    axis.set_minor_formatter(NullFormatter())
+    return True
+
+
+def _plain_number(value: float, _position: int) -> str:
+    """As people write it, such as 558,900, with an exponent only for extremes."""
+    return f"{value + 0.0:,.12g}".replace("-", "−", int(value < 0))
+
+
 def _series(axes: Axes, chart: Chart) -> None:
     values = np.array(list(chart.series.values()), dtype=float)  # (series, x), NaN for None
     if isinstance(chart, Lines):
@@ -69,22 +118,14 @@ def _lines(axes: Axes, chart: Lines, values: np.ndarray) -> None:
     handles: list[Artist] = []
     for index, (name, y) in enumerate(zip(chart.series, values, strict=True)):
         known = np.isfinite(y)
-        colour, style = (
-            ("#777777", "--") if name in chart.references else (_COLOURS[index % len(_COLOURS)], "-")
-        )
+        colour, style = (_GREY, "--") if name in chart.references else (_COLOURS[index % len(_COLOURS)], "-")
         marker = "o" if known.sum() < 10 else ""
         handles += axes.plot(np.array(chart.x)[known], y[known], color=colour, linestyle=style, marker=marker)
     for index, point in enumerate(chart.marks.values()):
         colour = _COLOURS[(len(values) + index) % len(_COLOURS)]
         handles += axes.plot(*point, "*", color=colour, markersize=15, markeredgecolor="white")
-    shown = values[np.isfinite(values)]
-    if chart.log_scale and len(shown) and 0 < 10 * shown.min() < shown.max():
-        axes.set_yscale("log")
-        if shown.max() < 1000 * shown.min():  # powers of ten alone could leave a single label
-            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
-        axes.yaxis.set_minor_formatter(NullFormatter())
-    elif all(isinstance(y, int) for series in chart.series.values() for y in series):
+    logarithmic = chart.log_scale and _log_if_wide(axes.yaxis, values)
+    if not logarithmic and all(isinstance(y, int) for series in chart.series.values() for y in series):
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.25)
     if len(handles) > 1:

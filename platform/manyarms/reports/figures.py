@@ -47,6 +47,23 @@ class Intervals:
 
 
 @dataclass(frozen=True)
+class Scatter:
+    """Named groups of (x, y) points. An axis is logarithmic if its values are positive and span a decade."""
+
+    title: str
+    caption: str
+    x_label: str
+    y_label: str
+    groups: Mapping[str, Sequence[tuple[float, float]]]
+    """A colour a group, later groups on top. A group of a single point is drawn as a star."""
+    joined: tuple[str, ...] = ()
+    """The groups whose points are also joined by a line, in the order given."""
+    x_marks: Mapping[str, float] = field(default_factory=dict)
+    y_marks: Mapping[str, float] = field(default_factory=dict)
+    """Dashed grey lines at these values, such as a bound, named in the legend."""
+
+
+@dataclass(frozen=True)
 class Listing:
     title: str
     caption: str
@@ -54,4 +71,4 @@ class Listing:
     rows: Sequence[Sequence[str]]
 
 
-Figure: TypeAlias = Chart | Intervals | Listing
+Figure: TypeAlias = Chart | Intervals | Scatter | Listing
