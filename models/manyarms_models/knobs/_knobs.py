@@ -56,6 +56,10 @@ class Knob(ABC):
     def describe(self) -> dict[str, Any]:
         """JSON values from which `described` builds it again."""
 
+    def samples(self) -> list[Any]:
+        """Values that show every form that the knob's values take: all its options, or a range's ends."""
+        return [self.value(code) for code in self.codes(np.array([0.0, 1.0]))]
+
 
 class Options(Knob):
     """A list of values. Numbers, and sizes or times such as `4k` and `20ms`, are ordered by magnitude.
@@ -94,6 +98,9 @@ class Options(Knob):
 
     def describe(self) -> dict[str, Any]:
         return {"values": self.values, "ordered": self.ordered}
+
+    def samples(self) -> list[Any]:
+        return list(self.values)
 
 
 class Range(Knob):

@@ -8,7 +8,8 @@ from manyarms.errors import SettingError, as_setting_error
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.knobs.control import Control, Setting, as_text
 from manyarms.jobs.knobs.settings import KnobsSettings, MetricSettings
-from manyarms.jobs.knobs.shell import could_run_output, variable_name
+from manyarms.jobs.knobs.shell import variable_name
+from manyarms.jobs.knobs.substitution import could_run_output
 from manyarms_models.knobs import Config, EngineName, Knob, KnobSpace
 
 

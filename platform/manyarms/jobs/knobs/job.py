@@ -113,7 +113,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
                 value = _typed(harness.knobs[name], harness.controls[name], original.value)
                 self._baseline[name] = original.value if value is None else value
                 if value is None and magnitude(original.value) is None:
-                    self._system.rehearse(name)
+                    self._system.check_restorable(name)
         self._baseline = {name: self._baseline[name] for name in harness.knobs}
 
     def step(self) -> Metrics:

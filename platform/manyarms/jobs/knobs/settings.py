@@ -5,8 +5,10 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from manyarms.errors import SettingError
+from manyarms.errors import SettingError, as_setting_error
 from manyarms.experiment.settings import Block, Count, FilePath, JobSettings, OneOrMany
+from manyarms.jobs.knobs.control import Control
+from manyarms.jobs.knobs.substitution import VALUE_VARIABLE
 from manyarms_models.knobs import EngineName, Goal, Knob, Options, Range
 
 MAX_TRIALS = 100_000
@@ -37,9 +39,12 @@ class KnobSettings(Block):
             raise SettingError(
                 "get", "it is missing, so the original value could not be put back. Give get or default."
             )
-        elif "$value" not in self.set:
+        elif "$value" not in self.set and VALUE_VARIABLE not in self.set:
             raise SettingError("set", "it must hold $value, where the value goes.")
-        self.domain()
+        domain = self.domain()
+        if self.set is not None:
+            with as_setting_error("set"):
+                Control(self.get, self.set, self.restart).require_safe(domain, self.default)
         return self
 
     def domain(self) -> Knob:

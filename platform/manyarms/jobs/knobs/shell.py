@@ -1,7 +1,9 @@
-"""Running the user's commands, and putting data into them."""
+"""Running the user's commands."""
 
+import logging
 import os
 import re
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -11,16 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from manyarms.jobs.knobs.substitution import with_output
 from manyarms.runtime.watchdog import group_ending_with_us
 
-_COMMAND_START = r"""(?:^|[;|&(`{\n!]|\b(?:then|do|else|if|exec|command|env|sudo|xargs)\s)\s*["']?"""
-_SHELL = r"\b(?:ba|da|z|k)?sh\b"
-_RUNS_ITS_ARGUMENT = re.compile(
-    rf"{_COMMAND_START}(?:eval\b|ssh\b|source\b|\.\s|\$\{{?out\b)"
-    rf"|(?<![.\w]){_SHELL}(?:\s+-\w+)*?\s+-\w*c"
-    rf"|{_COMMAND_START}(?:[\w/]*/)?{_SHELL}(?![.-])(?![ \t]+(?!/dev/)[\w./])"  # a shell with no script
-    r"|\$\(\("
-)
+logger = logging.getLogger(__name__)
+
+_MIN_FREE_BYTES = 2**16
 
 
 class TrialFailed(Exception):
@@ -32,8 +30,21 @@ class TrialFailed(Exception):
         self.output = output
 
 
+class TimedOut(TrialFailed):
+    """A command or an objective was stopped at its time limit."""
+
+
+class DiskFull(TrialFailed):
+    """A command's output may have been lost, which says nothing about the configuration."""
+
+
 @dataclass(frozen=True)
 class Shell:
+    """Runs commands under `sh`. Each method raises `TrialFailed` unless the command succeeds.
+
+    Output goes to temporary files, since a server that inherited a pipe would hold it open.
+    """
+
     folder: Path
     timeout: float
 
@@ -42,35 +53,57 @@ class Shell:
 
         `may_linger` lets what it started in the background live on, as a server must.
         """
-        # A file, since a server that inherited a pipe would hold it open.
-        with tempfile.TemporaryFile("a+b") as file:
-            if fault := self._fault_of(command, variables, file, file, may_linger):
-                raise TrialFailed(f"{what} {fault}", _text(file))
-            return _text(file)
+        scratch = self._scratch_folder()
+        with tempfile.TemporaryFile("a+b", dir=scratch) as file:
+            status = self._wait(what, command, variables, file, file, may_linger)
+            output = _text(file)
+            self._require_success(what, status, output, scratch)
+        return output
 
     def answer(
         self, what: str, command: str, variables: Mapping[str, str], *, may_linger: bool = True
     ) -> str:
         """Standard output alone, trimmed, so that a warning is never taken for a value."""
-        with tempfile.TemporaryFile("a+b") as out, tempfile.TemporaryFile("a+b") as errors:
-            fault = self._fault_of(command, variables, out, errors, may_linger)
+        scratch = self._scratch_folder()
+        with (
+            tempfile.TemporaryFile("a+b", dir=scratch) as out,
+            tempfile.TemporaryFile("a+b", dir=scratch) as errors,
+        ):
+            status = self._wait(what, command, variables, out, errors, may_linger)
             answer = _text(out).strip()
             complaint = _text(errors)
-        if fault or (complaint.strip() and not answer):  # a pipeline hides all statuses but its last
-            raise TrialFailed(f"{what} {fault or 'printed only an error'}", f"{answer}\n{complaint}".lstrip())
+            self._require_success(what, status, f"{answer}\n{complaint}".lstrip(), scratch)
+        if complaint.strip() and not answer:  # a pipeline hides all statuses but its last
+            raise TrialFailed(f"{what} printed only an error", complaint)
         return answer
 
     def run_on(self, what: str, command: str, output: str, variables: Mapping[str, str]) -> str:
         """Run a command in which `$out` is that output. It comes from a file, so it may be of any size."""
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        scratch = self._scratch_folder(len(output.encode()))
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=scratch) as file:
             file.write(output.replace("\0", ""))
             file.flush()
-            script = f'out=$(cat "$MANYARMS_OUTPUT")\n{as_variable(command, "$out", "out")}'
+            script = f'out=$(cat "$MANYARMS_OUTPUT")\n{with_output(command)}'
             return self.answer(what, script, {**variables, "MANYARMS_OUTPUT": file.name}, may_linger=False)
 
-    def _fault_of(
-        self, command: str, variables: Mapping[str, str], out: IO[bytes], errors: IO[bytes], may_linger: bool
-    ) -> str | None:
+    def _scratch_folder(self, size: int = 0) -> str:
+        """The system must be put back even after a benchmark has filled the temporary folder."""
+        for folder in (tempfile.gettempdir(), "/dev/shm", str(self.folder)):
+            if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= size + _MIN_FREE_BYTES:
+                return folder
+        raise DiskFull(f"there is no space left in {tempfile.gettempdir()}")
+
+    def _wait(
+        self,
+        what: str,
+        command: str,
+        variables: Mapping[str, str],
+        out: IO[bytes],
+        errors: IO[bytes],
+        may_linger: bool,
+    ) -> int | None:
+        """The exit status, or `None` after a time-out."""
+        logger.debug("Running %s: %s", what, command)
         try:
             process = subprocess.Popen(
                 ["sh", "-c", command],
@@ -82,7 +115,7 @@ class Shell:
                 start_new_session=True,  # Ctrl-C is ours to handle
             )
         except (OSError, ValueError) as error:
-            return f"could not start: {error}"
+            raise TrialFailed(f"{what} could not start: {error}") from None
         status = None
         try:
             with group_ending_with_us(process.pid), suppress(subprocess.TimeoutExpired):
@@ -91,9 +124,18 @@ class Shell:
             if status is None or not may_linger:
                 end_group(process.pid)
             process.wait()
+        return status
+
+    def _require_success(self, what: str, status: int | None, output: str, scratch: str) -> None:
+        # The command's own files are likely to be in the temporary folder too.
+        for folder in (scratch, tempfile.gettempdir()) if status else (scratch,):
+            if shutil.disk_usage(folder).free < _MIN_FREE_BYTES // 2:
+                raise DiskFull(f"there is no space left in {folder}, after {what}", output)
         if status is None:
-            return f"took over {self.timeout:g} s"
-        return f"ended with {f'status {status}' if status > 0 else f'signal {-status}'}" if status else None
+            raise TimedOut(f"{what} took over {self.timeout:g} s", output)
+        if status:
+            ending = f"status {status}" if status > 0 else f"signal {-status}"
+            raise TrialFailed(f"{what} ended with {ending}", output)
 
 
 def _text(file: IO[bytes]) -> str:
@@ -102,43 +144,10 @@ def _text(file: IO[bytes]) -> str:
 
 
 def variable_name(knob: str) -> str:
+    """The environment variable in which commands find a knob's value."""
     return "KNOB_" + re.sub(r"\W", "_", knob, flags=re.ASCII).upper()
 
 
 def end_group(leader: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
-
-
-def could_run_output(command: str) -> bool:
-    """Whether `$out` is the command itself, or is in one that hands text to a second shell."""
-    return bool(re.search(r"\$\{?out\b", command) and _RUNS_ITS_ARGUMENT.search(command))
-
-
-def as_variable(command: str, placeholder: str, variable: str) -> str:
-    """The command with each placeholder expanding to that shell variable, as one word, inside any quotes."""
-    pieces = []
-    enclosing = ["("]
-    index = 0
-    while index < len(command):
-        context = enclosing[-1]
-        piece = command[index]
-        if command.startswith(placeholder, index) and (
-            variable != "out" or not re.match(r"\w", command[index + 4 : index + 5])
-        ):
-            reference = f"${{{variable}}}"
-            pieces.append({"'": f"'\"{reference}\"'", '"': reference}.get(context, f'"{reference}"'))
-            index += len(placeholder)
-            continue
-        if piece == {"(": ")"}.get(context, context):
-            enclosing = enclosing[:-1] or ["("]
-        elif context == "'":
-            pass
-        elif piece == "\\" or command.startswith("$(", index):
-            piece = command[index : index + 2]
-            enclosing += ["("] * (piece == "$(")
-        elif piece == "`" or (context != '"' and piece in "'\"("):
-            enclosing.append(piece)
-        pieces.append(piece)
-        index += len(piece)
-    return "".join(pieces)

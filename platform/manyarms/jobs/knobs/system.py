@@ -48,7 +48,7 @@ class System:
         options: dict[str, Any],
         may_be_empty: Collection[str],
     ) -> Self:
-        """Read the originals and store them, unless an earlier sitting did.
+        """Read the originals and store them, unless the run is being resumed.
 
         `options` are `stop`, `start` and `read_back`.
         """
@@ -60,6 +60,7 @@ class System:
                 original = as_text(defaults[name]) if control.get is None else _read(shell, name, control)
                 if control.get and not original and name not in may_be_empty:
                     raise TrialFailed(f"reading {name} gave nothing. If that is right, add '' to its options")
+                _command(f"putting back {name}", control, control.original(original))
             except TrialFailed as failure:
                 raise RunError(
                     f"The harness is broken: {failure.reason}. Nothing was changed.\n{failure.output}"
@@ -91,7 +92,7 @@ class System:
             ) from None
         raise newer_format(path, stored["format"], ORIGINALS_FORMAT)
 
-    def rehearse(self, name: str) -> None:
+    def check_restorable(self, name: str) -> None:
         """Set a knob to its original value, to learn before any trial whether that can be done."""
         if self._touched:
             return
@@ -180,13 +181,14 @@ class System:
     def _set(self, name: str, setting: Setting, variables: Mapping[str, str]) -> None:
         control = self._controls[name]
         what = f"setting {name} to {setting.value}"
-        variables = {**variables, "MANYARMS_VALUE": setting.value}
+        script, needed = _command(what, control, setting)
         self._current.pop(name, None)
         self._needs_restart |= control.restart
         self._touched = True
-        self._shell.run(what, control.command(setting), variables)
+        self._shell.run(what, script, {**variables, **needed})
         if setting.verbatim and control.unit and self._gained_a_unit(name, setting):
-            self._shell.run(what, control.command(setting, without_unit=True), variables)
+            script, needed = _command(what, control, setting, without_unit=True)
+            self._shell.run(what, script, {**variables, **needed})
 
     def _gained_a_unit(self, name: str, setting: Setting) -> bool:
         """A bare number may have had no unit, or one that `get` cuts off. Only setting it tells which."""
@@ -220,8 +222,17 @@ class System:
         self._needs_restart = False
 
 
+def _command(what: str, control: Control, setting: Setting, **options: bool) -> tuple[str, dict[str, str]]:
+    try:
+        return control.command(setting, **options)
+    except ValueError as error:
+        raise TrialFailed(f"{what} is not safe with the value {setting.value!r}: {error}") from None
+
+
 def _read(shell: Shell, name: str, control: Control) -> str:
     reading = shell.answer(f"reading {name}", control.get or "", {})
     if "\n" in reading:
         raise TrialFailed(f"reading {name} gave several lines, not one value", reading)
+    if "\N{REPLACEMENT CHARACTER}" in reading:
+        raise TrialFailed(f"reading {name} gave bytes that are not UTF-8 text", reading)
     return reading

@@ -9,15 +9,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import manyarms
 from manyarms import InputError, RunError
 from manyarms.experiment.yaml_files import dump_yaml
 from manyarms.jobs.knobs.job import KnobsJob
 from manyarms.jobs.knobs.settings import KnobsSettings
-from manyarms.jobs.knobs.shell import Shell, could_run_output
 from tests.support import COMMAND, alive, before_each_step, crash, reproducible, rows_of, wait_until
 
 SYSTEM = {
@@ -241,25 +238,6 @@ def test_it_seldom_claims_a_gain_on_noise_and_its_interval_holds_a_real_one(monk
     real = [noisy_result(seed, 30, monkeypatch) for seed in range(20)]
     assert all(r["improved"] for r in real)
     assert sum(r["improvement_low"] < 0.3 * r["best_config"]["x"] < r["improvement_high"] for r in real) >= 17
-
-
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=15)
-@given(st.lists(st.sampled_from(["'", '"', "`touch ran`", "$(touch ran)", "; touch ran;", "\n", "*", "x"])))
-def test_output_is_data_inside_any_quotes(pieces):
-    output = "<" + "".join(pieces) + ">"
-    command = """printf '%s|' '$out' "$out" $out "$(printf %s '$out')" "it's $out" '$outer'"""
-    printed = Shell(Path.cwd(), 10).run_on("get", command, output, {})
-    assert printed == f"{output}|" * 4 + f"it's {output}|$outer|"
-    assert not Path("ran").exists()
-
-
-def test_a_command_that_would_run_the_output_is_known():
-    assert all(map(could_run_output, ["eval echo $out", "bash -c 'echo $out'", "$out", "echo '$out' | sh"]))
-    assert all(
-        map(could_run_output, ["echo $out | /bin/sh -e", "sh -e -c $out", ":\n$out", "ssh h echo $out"])
-    )
-    filters = ["grep -c shards | sha1sum", "grep 'eval time'", "sh parse.sh", "./parse.sh -c"]
-    assert not any(could_run_output(f"echo '$out' | {command}") for command in filters)
 
 
 @pytest.mark.parametrize(

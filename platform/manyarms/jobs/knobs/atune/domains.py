@@ -88,7 +88,7 @@ class Domain:
         if any(not option.strip() for option in options):
             warn("options", "an option is empty.")
         if any(len(option.split()) > 1 for option in options):
-            warn("options", "an option has spaces, so it is put in double quotes.")
+            warn("options", "an option has spaces, so it is passed as one word.")
         return knob
 
     def _scaled_references(self) -> list[str]:

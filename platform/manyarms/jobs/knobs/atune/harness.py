@@ -8,7 +8,7 @@ from manyarms.jobs.knobs.atune.document import Entry
 from manyarms.jobs.knobs.atune.server import Server
 from manyarms.jobs.knobs.harness import Harness
 from manyarms.jobs.knobs.settings import ATuneSettings, MetricSettings
-from manyarms.jobs.knobs.shell import could_run_output
+from manyarms.jobs.knobs.substitution import could_run_output
 from manyarms_models.knobs import EngineName
 
 _SERVER_KEYS = ("project", "maxiterations", "startworkload", "stopworkload", "object")

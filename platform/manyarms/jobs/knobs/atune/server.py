@@ -9,6 +9,7 @@ from manyarms.jobs.knobs.atune.document import Entry
 from manyarms.jobs.knobs.atune.domains import Domain
 from manyarms.jobs.knobs.control import Control, Setting, as_text
 from manyarms.jobs.knobs.settings import ATuneSettings
+from manyarms.jobs.knobs.substitution import VALUE_VARIABLE
 from manyarms_models.knobs import Config, Knob, magnitude
 
 _INFO_KEYS = (
@@ -91,7 +92,7 @@ class Server:
             info.warn(key, f"{name}: {message}")
         if not _SETS_ITS_OWN.search(command):
             command = command.replace("${value}", "$value")
-        if "$value" not in command:
+        if "$value" not in command and VALUE_VARIABLE not in command:
             self.lacks.append(f"{info.place('set')}: {name} could not be put back, as its set has no $value.")
         variants = {name: (get, command)}
         for mark, known in devices.items():
@@ -111,6 +112,10 @@ class Server:
         for own, commands in variants.items():
             self.knobs[own] = knob
             self.controls[own] = Control(*commands, restart=info.text("needrestart") == "true", pasted=True)
+            try:
+                self.controls[own].require_safe(knob)
+            except ValueError as error:
+                self.lacks.append(f"{info.place('set')}: {own}: {error}")
 
     def _relate(self, name: str, relation: Entry) -> None:
         kind = relation.text("type")
