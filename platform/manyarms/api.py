@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ from manyarms.grids.leaderboard import grid_result, read_outcomes
 from manyarms.grids.plan import GridPlan
 from manyarms.grids.report import grid_summary, report_grid
 from manyarms.jobs import job_type
+from manyarms.runs.checkpoint import Checkpoint
 from manyarms.runs.folder import RunFolder
 from manyarms.runtime.local import run_to_end
 from manyarms.runtime.run import report_run
@@ -72,7 +74,7 @@ def resume(folder: StrPath, *, address: str | None = None, progress: bool = True
     if (result := run_folder.read_result()) is None:
         source = Source.of(run_folder.experiment)
         with run_folder.locked(), source.locating_errors(), _resumable(run_folder):
-            return _drive(_plan(source), run_folder, address, progress)
+            return _drive(_plan(source, _old_defaults(source, run_folder)), run_folder, address, progress)
     result["timing"]["folder"] = str(run_folder.path)
     return result
 
@@ -161,16 +163,28 @@ def copy_examples(folder: StrPath) -> list[Path]:
     return list(copies)
 
 
-def _plan(source: Source) -> Job[Any] | GridPlan:
+def _plan(source: Source, old_defaults: Mapping[str, Any] | None = None) -> Job[Any] | GridPlan:
+    prepare = partial(_prepare, old_defaults=old_defaults)
     with source.locating_errors():
         kind = job_type(source.values.get("job"))
         if has_ranges(source):
             tunable = _tunable(kind)
-            return GridPlan.of(source, tune_settings(source, tunable.objectives), tunable, _prepare)
+            return GridPlan.of(source, tune_settings(source, tunable.objectives), tunable, prepare)
         if source.values.get("tune"):
             tune_settings(source, _tunable(kind).objectives)
             warnings.warn("The tune block has no effect, since no value is a range.", stacklevel=1)
-        return _prepare(without_tune(source))
+        return prepare(without_tune(source))
+
+
+def _old_defaults(source: Source, folder: RunFolder) -> dict[str, Any]:
+    """Settings that keep an earlier release's run as it began. No `encoding_version` means 1."""
+    data = job_type(source.values.get("job")).settings_type.model_fields.get("data")
+    if "encoding_version" in getattr(data and data.annotation, "model_fields", ()):
+        with suppress(InputError):  # the runner says what is wrong with a checkpoint
+            began_with = Checkpoint.read(folder.checkpoint).settings
+            if not any(key.endswith("data.encoding_version") for key in began_with):
+                return {"data.encoding_version": 1}
+    return {}
 
 
 def _tunable(kind: type[Job[Any]]) -> type[Tunable[Any]]:
@@ -187,11 +201,11 @@ def _drive(work: Job[Any] | GridPlan, folder: RunFolder, address: str | None, pr
     return run_grid(work, folder, address=address, progress=progress)
 
 
-def _prepare(source: Source) -> Any:
+def _prepare(source: Source, old_defaults: Mapping[str, Any] | None = None) -> Any:
     """The job of an experiment without ranges, with its data read and checked."""
     with source.locating_errors():
         kind = job_type(source.values.get("job"))
-        return kind(source.settings(kind.settings_type))
+        return kind(source.overridden(old_defaults or {}).settings(kind.settings_type))
 
 
 def _resolved(work: Job[Any] | GridPlan) -> dict[str, Any]:

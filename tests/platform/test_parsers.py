@@ -19,7 +19,7 @@ from manyarms.data.logs.log import Fields
 from manyarms.data.logs.tabular import TableLog
 from manyarms.data.logs.vowpal import VowpalLog, dialect_of
 from manyarms.data.plays import read_play
-from manyarms.data.tables import read_table
+from manyarms.data.reader import read_table
 from manyarms.experiment.source import Source, parse_overrides
 from manyarms.experiment.yaml_files import dump_yaml
 from manyarms_models.knobs import magnitude

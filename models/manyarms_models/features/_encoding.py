@@ -3,18 +3,23 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from decimal import Decimal
-from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from manyarms_models.checks import LARGEST
+from manyarms_models.features._values import (
+    as_cell,
+    as_number,
+    as_text,
+    distinct_values,
+    number_column,
+    plain_value,
+)
 
 Recipe: TypeAlias = list[dict[str, Any]]
 
-_MAX_CATEGORIES = 1000
+MAX_CATEGORIES = 1000
 
 
 class Encoding:
@@ -24,19 +29,32 @@ class Encoding:
     - `{column, mean, scale, missing}`: (value - mean) / scale, where a missing value stands at `missing`.
       With `sparse`, contexts are expected to leave the field out.
     - `{constant}`: that number.
+
+    A field with `from_file` was fitted on a file, and reads values as its cells were read: `?` and `NA` are
+    missing, and spaces around a text do not count. 7 and 7.0 are one category in every field.
+
+    Attributes:
+        recipe: The rule, as JSON values.
+        fields: The names of the fields, in order.
+        texts: For each field of categories, the feature of each.
+        width: The number of features.
     """
+
+    _from_file: Collection[str] = ()  # older pickles have none
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.fields: list[str] = [entry["column"] for entry in recipe if "column" in entry]
         self.texts: dict[str, dict[str, int]] = {}
         self._numbers: dict[str, tuple[int, float, float]] = {}
+        self._from_file = {entry["column"] for entry in recipe if entry.get("from_file")}
         blank: list[float] = []
         for entry in recipe:
             if "categories" in entry:
                 name = entry["column"]
                 texts = entry["categories"]
-                self.texts[name] = {as_text(name, text): len(blank) + at for at, text in enumerate(texts)}
+                keys = texts if name in self._from_file else [as_text(name, text) for text in texts]
+                self.texts[name] = {key: len(blank) + at for at, key in enumerate(keys)}
                 blank += [0.0] * len(texts)
             elif "column" in entry:
                 self._numbers[entry["column"]] = (len(blank), entry["mean"], entry["scale"])
@@ -46,6 +64,10 @@ class Encoding:
         self._blank = np.array(blank, dtype=np.float64)
         self._expected = {entry["column"] for entry in recipe if "column" in entry and "sparse" not in entry}
         self.width = len(blank)
+
+    def same_as(self, other: "Encoding") -> bool:
+        """Whether both give the same features, to rounding."""
+        return len(self.recipe) == len(other.recipe) and all(map(_same_entry, self.recipe, other.recipe))
 
     @classmethod
     def of(cls, examples: Any) -> "Encoding":
@@ -81,10 +103,10 @@ class Encoding:
         self._check_names(context.keys())
         vector = self._blank.copy()
         for name, (place, mean, scale) in self._numbers.items():
-            if not math.isnan(value := _number(name, context.get(name))):
+            if not math.isnan(value := as_number(name, context.get(name), name in self._from_file)):
                 vector[place] = (value - mean) / scale
-        for name, places in self.texts.items():
-            if (hot := places.get(as_text(name, context.get(name)))) is not None:
+        for name in self.texts:
+            if (hot := self._feature_of(name, context.get(name))) >= 0:
                 vector[hot] = 1.0
         return vector
 
@@ -95,13 +117,22 @@ class Encoding:
         frame = frame.reindex(columns=self.fields)
         matrix = np.tile(self._blank, (len(frame), 1))
         for name, (place, mean, scale) in self._numbers.items():
-            values = _numbers(name, frame[name])
+            values = number_column(name, frame[name], name in self._from_file)
             np.copyto(matrix[:, place], (values - mean) / scale, where=~np.isnan(values))
-        for name, places in self.texts.items():
-            codes, texts = _texts(name, frame[name])
-            hot = np.array([places.get(text, -1) for text in texts], dtype=np.int64)[codes]
+        for name in self.texts:
+            codes, distinct = distinct_values(name, frame[name])
+            hot = np.array([self._feature_of(name, value) for value in distinct], dtype=np.int64)[codes]
             matrix[hot >= 0, hot[hot >= 0]] = 1.0
         return matrix
+
+    def _feature_of(self, name: str, value: Any) -> int:
+        """The feature of a category, or -1 for an unseen one."""
+        places = self.texts[name]
+        if name not in self._from_file:
+            return places.get(as_text(name, value), -1)
+        if isinstance(value, str) and value in places:
+            return places[value]
+        return places.get(as_cell(name, value), -1)
 
     def _check_names(self, names: Any) -> None:
         """A field may be left out, and others may come along. Both at once looks like a misspelling."""
@@ -114,97 +145,76 @@ class Encoding:
 
 
 @dataclass
-class _Spread:
+class _Moments:
     count: int = 0
     mean: float = 0.0
-    squares: float = 0.0
+    variance: float = 0.0
+    low: float = math.inf
+    high: float = -math.inf
+
+    def add(self, values: np.ndarray) -> None:
+        self.count += len(values)
+        share = len(values) / self.count
+        shift = float(values.mean()) - self.mean
+        self.variance = (1 - share) * (self.variance + share * shift**2) + share * float(values.var())
+        self.mean += share * shift
+        self.low = min(self.low, float(values.min()))
+        self.high = max(self.high, float(values.max()))
 
 
 @dataclass
 class FieldSurvey:
-    """What an `Encoding` needs to know of example values, gathered a column at a time."""
+    """Fits an `Encoding` to values that come a column at a time, in any number of pieces.
 
-    _seen: dict[str, _Spread | set[str]] = field(default_factory=dict)
+    Attributes:
+        from_file: The values are a file's cells, so the encoding will read what it is served as cells too.
+        verbatim: Keep 7 and 7.0 apart, and standardise a spread that is only rounding.
+        max_categories: The most that a field may have.
+    """
+
+    from_file: bool = False
+    verbatim: bool = False
+    max_categories: int | None = MAX_CATEGORIES
+    _seen: dict[str, _Moments | set[str]] = field(default_factory=dict)
 
     def add(self, name: str, column: pd.Series) -> None:
         """A field is a number if its first column is of a numeric type, and otherwise text."""
-        seen = self._seen.setdefault(name, _Spread() if pd.api.types.is_numeric_dtype(column) else set())
+        seen = self._seen.setdefault(name, _Moments() if pd.api.types.is_numeric_dtype(column) else set())
         if isinstance(seen, set):
-            seen.update(_texts(name, column)[1])
-            if len(seen) > _MAX_CATEGORIES:
+            distinct = distinct_values(name, column)[1]
+            seen.update(distinct if self.verbatim else (as_text(name, value) for value in distinct))
+            if self.max_categories is not None and len(seen) > self.max_categories:
                 raise ValueError(
-                    f"{name} has over {_MAX_CATEGORIES:,} texts, like an id or a date. Leave it out."
+                    f"{name} has over {self.max_categories:,} texts, like an id or a date. Leave it out."
                 )
-        elif len(values := _numbers(name, column.dropna())):
-            shift = float(values.mean()) - seen.mean
-            count = seen.count + len(values)
-            seen.squares += len(values) * (float(values.var()) + shift**2 * seen.count / count)
-            seen.mean += shift * len(values) / count
-            seen.count = count
+        elif len(values := number_column(name, column.dropna())):
+            seen.add(values)
 
-    def encoding(self) -> Encoding:
-        """Numbers are standardised, text is one-hot, and a constant 1 comes last."""
+    def encoding(self, *, standardize: bool = True, constant: bool = True) -> Encoding:
+        """Text is one-hot, a missing number is the mean, and a constant 1 comes last."""
         recipe: Recipe = []
         for name, seen in self._seen.items():
+            entry: dict[str, Any] = {"column": name}
             if isinstance(seen, set):
-                recipe.append({"column": name, "categories": sorted(seen)})
+                entry["categories"] = sorted(seen)
             else:
-                deviation = math.sqrt(seen.squares / max(seen.count, 1))
-                scale = deviation if deviation > 1e-12 * abs(seen.mean) else 1.0
-                recipe.append({"column": name, "missing": seen.mean, "mean": seen.mean, "scale": scale})
-        return Encoding([*recipe, {"constant": 1}])
+                entry["missing"] = seen.mean
+                entry["mean"] = seen.mean if standardize else 0.0
+                entry["scale"] = self._scale(seen) if standardize else 1.0
+            recipe.append(entry | {"from_file": True} if self.from_file else entry)
+        return Encoding([*recipe, {"constant": 1}] if constant else recipe)
+
+    def _scale(self, seen: _Moments) -> float:
+        deviation = math.sqrt(seen.variance)
+        rounding = 0.0 if self.verbatim else 1e-12 * abs(seen.mean)
+        return deviation if seen.low < seen.high and deviation > rounding else 1.0
 
 
-def plain_value(name: str, value: Any) -> str | float | None:
-    """A field's value as Python's own text, bool or number, or `None` if it is missing."""
-    if type(value) in (str, int, bool):
-        return value
-    if isinstance(value, float):
-        return None if math.isnan(value) else float(value)
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, np.bool_):
-        return bool(value)
-    if isinstance(value, np.integer):
-        return int(value)
-    if isinstance(value, Real | Decimal):
-        return plain_value(name, float(value))
-    if value is None or value is pd.NA or value is pd.NaT:
-        return None
-    raise ValueError(f"{name} is {value!r}; it must be text, a number or None.")
-
-
-def as_text(name: str, value: Any) -> str:
-    """A value as a category. 7 and 7.0 are one, as text too, since a gap turns whole numbers to floats."""
-    if (value := plain_value(name, value)) is None:
-        return ""
-    text = str(value)
-    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdigit() else text
-
-
-def _number(name: str, value: Any) -> float:
-    if (value := plain_value(name, value)) is None:
-        return math.nan
-    if isinstance(value, str):
-        raise ValueError(f"{name} is {value!r}; it must be a number or None, as in the examples.")
-    if abs(value) > LARGEST:
-        raise ValueError(f"{name} is {value!r}; it must be finite and within ±{LARGEST:g}.")
-    return float(value)
-
-
-def _numbers(name: str, column: pd.Series) -> np.ndarray:
-    if column.dtype.kind in "biuf":
-        values = column.to_numpy(np.float64, na_value=np.nan)
-        if not (np.abs(values) > LARGEST).any():
-            return values
-    return np.array([_number(name, value) for value in column], dtype=np.float64)
-
-
-def _texts(name: str, column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    if column.dtype == object:  # factorising would take True for 1
-        column = column.map(lambda value: as_text(name, value))
-    codes, values = column.factorize(use_na_sentinel=False)
-    return codes, [as_text(name, value) for value in values]
+def _same_entry(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return one.keys() == other.keys() and all(
+        math.isclose(value, other[key], rel_tol=1e-12) if isinstance(value, float) else value == other[key]
+        for key, value in one.items()
+    )
 
 
 def _typed(name: str, values: Iterable[Any]) -> pd.Series:
@@ -220,4 +230,4 @@ def _typed(name: str, values: Iterable[Any]) -> pd.Series:
         raise ValueError(f"The examples of {name} {found}. Give it numbers, or texts.")
     if True in are_text:
         return pd.Series(list(values), dtype=object)
-    return pd.Series([_number(name, value) for value in present])
+    return pd.Series([as_number(name, value) for value in present])

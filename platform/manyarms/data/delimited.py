@@ -1,139 +1,170 @@
-"""Splitting CSV and its relatives into cells of text."""
+"""Splitting CSV and its relatives into cells of text, as a stream."""
 
-import csv
 import io
-import re
-from collections import Counter
-from itertools import dropwhile, islice
+import itertools
+import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from manyarms.data.layout import find_layout
 from manyarms.errors import InputError
 
-_DELIMITERS = "\t;|,"  # on a tie the comma loses, since it may be a decimal mark
-_SAMPLE_ROWS = 200
-_MAX_HEADINGS = 10
-_NUMERAL = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
+_SAMPLE_LINES = 2000
+_SAMPLE_CHARACTERS = 2**22
+_BLOCK_BYTES = 2**16
+_MAX_BLOCK_BYTES = 2**29  # above the longest line, however it was encoded
 
 
-def split_cells(text: str, path: Path) -> tuple[pd.DataFrame, str]:
-    """The trimmed cells under the header, indexed by their row in the file, and the delimiter.
+class DelimitedText:
+    """A table's text, to be read once. Titles above the header and empty rows are skipped.
 
-    Titles above the header and empty rows are skipped. A row of another length than the header is an error.
+    Attributes:
+        delimiter: What separates the cells.
     """
-    delimiter, header_row, header = _layout(text, path)
-    ragged: list[Any] = []
 
-    def on_ragged(row: Any) -> str:
-        ragged.append(row)
-        return "skip"
+    def __init__(self, chunks: Iterator[str], path: Path) -> None:
+        """Each of the `chunks` ends where a line does."""
+        chunks = (unicodedata.normalize("NFC", chunk) for chunk in chunks)
+        first = []
+        sample = ""
+        for chunk in chunks:
+            first.append(chunk)
+            sample += chunk[:_SAMPLE_CHARACTERS]
+            if len(sample) >= _SAMPLE_CHARACTERS or sample.count("\n") >= _SAMPLE_LINES:
+                break
+        self.delimiter, self._header_row, self._header = find_layout(sample, path)
+        self._blocks = _Blocks(itertools.chain(first, chunks))
+        self._path = path
+        self._next_row = 1
+        self._ragged: list[Any] = []
 
-    names = [str(index) for index in range(len(header))]
-    try:
-        table = pyarrow.csv.read_csv(
-            io.BytesIO(text.encode() + b"\n"),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
-            pyarrow.csv.ParseOptions(
-                delimiter=delimiter,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=on_ragged,
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
-    except pa.ArrowInvalid as error:
-        raise InputError(f"{path}: cannot be read as CSV: {error}") from None
-    for row in ragged:
-        if row.number > header_row and row.text.strip(f" \t\r\n\x1a{delimiter}"):
-            raise InputError(
-                f"{path}, row {row.number}: it has {row.actual_columns} cell(s), but the header in row "
-                f"{header_row} has {row.expected_columns}. Complete or remove the row, or check its quotes."
-            )
-    cells = table.to_pandas().apply(lambda column: column.str.strip())
-    cells.index = pd.RangeIndex(1, len(cells) + len(ragged) + 1).difference([row.number for row in ragged])
-    cells = cells[(cells.index > header_row) & (cells != "").any(axis=1)]
-    if len(cells) and cells.iloc[-1].str.contains("\n").any() and text.count('"') % 2:
-        raise InputError(f"{path}, row {cells.index[-1]}: a quote opens here and is never closed.")
-    if '"' in text:
-        _refuse_swallowed_rows(cells, delimiter, path)
-    for row_number in cells.index[(cells == header).all(axis=1)][:1]:
-        raise InputError(f"{path}, row {row_number}: the header is repeated here. Remove the row.")
-    cells.columns = header
-    return cells, delimiter
+    def cells(self, size: int | None) -> Iterator[pd.DataFrame]:
+        """The trimmed cells under the header, indexed by their row in the file. No piece is empty.
 
+        Args:
+            size: About how many bytes a piece has. With `None` there is one piece.
 
-def _refuse_swallowed_rows(cells: pd.DataFrame, delimiter: str, path: Path) -> None:
-    """Between two stray quotes in one column, whole rows pass for the lines of a single cell."""
-    width = cells.shape[1]
-    for position, (_, column) in enumerate(cells.items()):
-        for row, cell in column[column.str.contains("\n", regex=False)].items():
-            counts = [line.count(delimiter) for line in cell.split("\n")]
-            if counts == [width - 1 - position, *[width - 1] * (len(counts) - 2), position]:
-                raise InputError(
-                    f"{path}, row {row}: a quote opens here and takes in the next {len(counts) - 1} row(s). "
-                    "Remove it, or double it inside a quoted cell."
-                )
+        Raises:
+            InputError: At a row of another length than the header, a second header, or a stray quote.
+        """
+        last_row = None
+        for table in self._tables(size):
+            if len(cells := self._checked(table)):
+                last_row = cells.iloc[-1]
+                yield cells
+        if last_row is not None and self._blocks.quotes % 2 and last_row.str.contains("\n").any():
+            raise self._unclosed_quote(last_row.name)
 
+    def _tables(self, size: int | None) -> Iterator[Any]:
+        def on_ragged(row: Any) -> str:
+            ragged.append(row)
+            return "skip"
 
-def _layout(text: str, path: Path) -> tuple[str, int, list[str]]:
-    """The delimiter, and the header's row number and cells."""
-    if re.match(r'\s*(\[\s*)?\{\s*"', text):
-        raise InputError(f"{path}: this is JSON. Save the table as CSV, Parquet or xlsx.")
-    declared = re.match(r"sep=(.)\r?\n", text)
-    best: tuple[int, str, int, list[str]] | None = None
-    for delimiter in declared[1] if declared else _DELIMITERS:
+        ragged = self._ragged
+        names = [str(index) for index in range(len(self._header))]
+        batches = []
+        held = 0
         try:
-            reader = csv.reader(io.StringIO(text[: 2**22], newline=""), delimiter=delimiter)
-            rows = [[cell.strip() for cell in row] for row in islice(reader, _SAMPLE_ROWS)]
-        except csv.Error:
-            continue
-        widths = Counter(len(row) for row in rows if len(row) > 1 and any(row))
-        if not widths:
-            continue
-        width, agreeing = widths.most_common(1)[0]
-        index = _below_headings(rows, _header_index(rows, width), width)
-        if best is None or agreeing > best[0]:
-            best = (agreeing, delimiter, index + 1, rows[index])
-    if best is None:
-        raise InputError(
-            f"{path}: found no table. It needs a header and two or more columns, "
-            "separated by commas, semicolons, tabs or bars."
-        )
-    return best[1:]
+            reader = pyarrow.csv.open_csv(
+                self._blocks,
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=_MAX_BLOCK_BYTES),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=on_ragged,
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+            for batch in reader:
+                batches.append(batch)
+                held += batch.nbytes
+                if size is not None and held >= size:
+                    yield pa.Table.from_batches(batches)
+                    batches = []
+                    held = 0
+        except pa.ArrowInvalid as error:
+            if "straddl" in str(error):  # a row runs on through megabytes of lines
+                rows = sum(batch.num_rows for batch in batches) + len(ragged)
+                raise self._unclosed_quote(self._next_row + rows) from None
+            raise InputError(f"{self._path}: cannot be read as CSV: {error}") from None
+        yield pa.Table.from_batches(batches, reader.schema)
+
+    def _checked(self, table: Any) -> pd.DataFrame:
+        cells = table.combine_chunks().to_pandas().apply(lambda column: column.str.strip())
+        cells.index = self._number_rows(len(cells))
+        cells = cells[(cells.index > self._header_row) & (cells != "").any(axis=1)]
+        if self._blocks.quotes:
+            self._refuse_swallowed_rows(cells)
+        for row in cells.index[(cells == self._header).all(axis=1)][:1]:
+            raise InputError(f"{self._path}, row {row}: the header is repeated here. Remove the row.")
+        cells.columns = self._header
+        return cells
+
+    def _number_rows(self, count: int) -> np.ndarray:
+        """The numbers of the next rows, among which Arrow has left out those of another length."""
+        for row in self._ragged:
+            if row.number > self._header_row and row.text.strip(f" \t\r\n\x1a{self.delimiter}"):
+                raise InputError(
+                    f"{self._path}, row {row.number}: it has {row.actual_columns} cell(s), but the header in "
+                    f"row {self._header_row} has {row.expected_columns}. "
+                    "Complete or remove the row, or check its quotes."
+                )
+        skipped = [row.number for row in self._ragged]
+        candidates = self._next_row + np.arange(count + len(skipped))
+        numbers = candidates[~np.isin(candidates, skipped)][:count]
+        if count:
+            self._next_row = int(numbers[-1]) + 1
+            del self._ragged[: sum(number < self._next_row for number in skipped)]
+        return numbers
+
+    def _refuse_swallowed_rows(self, cells: pd.DataFrame) -> None:
+        """Between two stray quotes in one column, whole rows pass for the lines of a single cell."""
+        width = cells.shape[1]
+        for position, (_, column) in enumerate(cells.items()):
+            for row, cell in column[column.str.contains("\n", regex=False)].items():
+                counts = [line.count(self.delimiter) for line in cell.split("\n")]
+                if counts == [width - 1 - position, *[width - 1] * (len(counts) - 2), position]:
+                    raise InputError(
+                        f"{self._path}, row {row}: a quote opens here and takes in the next "
+                        f"{len(counts) - 1} row(s). Remove it, or double it inside a quoted cell."
+                    )
+
+    def _unclosed_quote(self, row: int) -> InputError:
+        return InputError(f"{self._path}, row {row}: a quote opens here and is never closed.")
 
 
-def _header_index(rows: list[list[str]], width: int) -> int:
-    """A title fills a cell or two of its row, or is of another width and set apart by # or an empty row."""
-    filled = [sum(map(bool, row)) for row in rows] + [1]
-    most = max(count for count, row in zip(filled, rows, strict=False) if len(row) == width)
-    return next(
-        index
-        for index, row in enumerate(rows)
-        if (filled[index] >= min(most, max(2, most // 2 + 1)) or _has_unnamed_index(row, width))
-        and (len(row) == width or (filled[index + 1] and not row[0].startswith("#")))
-    )
+class _Blocks(io.RawIOBase):
+    """The text as a file of UTF-8 whose every read ends where a row does.
 
+    Arrow reads dozens of blocks ahead and lets no row span three, so they are small but grow with a long row.
 
-def _below_headings(rows: list[list[str]], index: int, width: int) -> int:
-    """A row with gaps is no header if the first full row after it is all words, and has numbers under it.
-
-    It holds details such as `From, 2020, To, 2021`, or headings over groups of columns.
+    Attributes:
+        quotes: How many quotation marks have been read.
     """
-    filled = [sum(map(bool, row)) if len(row) == width else 0 for row in rows]
-    fullest = filled.index(max(filled))
-    if fullest <= index or len(rows[index]) != width or _has_unnamed_index(rows[index], width):
-        return index
-    above = rows[fullest : fullest + 1]
-    below = rows[fullest + 1 :]
-    numeric = [any(_NUMERAL.fullmatch(cell) for row in part for cell in row) for part in (above, below)]
-    return fullest if fullest - index <= _MAX_HEADINGS and numeric == [False, True] else index
 
+    def __init__(self, chunks: Iterator[str]) -> None:
+        self._chunks = chunks
+        self._chunk = io.BytesIO()
+        self.quotes = 0
 
-def _has_unnamed_index(row: list[str], width: int) -> bool:
-    """Such a header starts empty and then names every column to the last, which a title does not."""
-    names = list(dropwhile(lambda cell: not cell, row))
-    return len(row) == width and len(names) >= 2 and all(names)
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        if not (start := self._chunk.read(_BLOCK_BYTES)):
+            text = next(self._chunks, "")
+            self._chunk = io.BytesIO((text and text.removesuffix("\n") + "\n").encode())
+            start = self._chunk.read(_BLOCK_BYTES)
+        parts = [start + self._chunk.readline()]
+        self.quotes += parts[0].count(b'"')
+        while self.quotes % 2 and (line := self._chunk.readline()):
+            parts.append(line)
+            self.quotes += line.count(b'"')
+        return b"".join(parts)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from manyarms.data.tables import Table
+from manyarms.data.tables import Table, warn_of_lookalikes
 from manyarms.errors import InputError
+from manyarms_models.features import MAX_CATEGORIES, FieldSurvey
 
-_MAX_CATEGORIES = 1000
 _MAX_CELLS = 2**29
 
 
@@ -37,50 +38,46 @@ def encode(
     categorical: Collection[str] = (),
     standardize: bool = True,
     fitted_on: np.ndarray | slice = slice(None),
+    version: int = 2,
 ) -> Encoded:
     """Numbers are standardised and text is one-hot. A missing number is the mean; missing text is a category.
 
     Means and scales come from the rows `fitted_on` alone, so that held-out rows leak nothing.
+    `version` 1 gives the features and the recipe of runs that began with it: see `FieldSurvey.verbatim`.
     """
-    parsed = {name: None if name in categorical else table.numbers(name) for name in columns}
-    texts = {name: _categories(table, name, name in categorical) for name in columns if parsed[name] is None}
-    rows = len(table.cells)
-    width = len(columns) + sum(len(names) - 1 for _, names in texts.values())
-    if rows * width > _MAX_CELLS:
-        raise InputError(
-            f"{table.name}: {rows:,} rows of {width:,} features need {rows * width / 2**27:,.1f} GiB, and "
-            f"the limit is {_MAX_CELLS // 2**27} GiB. Use fewer rows, or name columns in data.drop."
-        )
-
-    features = np.zeros((rows, width))
-    start = 0
+    survey = FieldSurvey(from_file=True, verbatim=version == 1, max_categories=None)
+    typed = {}
     missing = 0
-    recipe: list[dict[str, Any]] = []
-    for name, values in parsed.items():
-        if values is None:
-            indices, names = texts[name]
-            features[np.arange(rows), start + indices] = 1
-            missing += int((indices == 0).sum()) if names[0] == "" else 0
-            recipe.append({"column": name, "categories": names})
-            start += len(names)
+    for name in columns:
+        if (numbers := None if name in categorical else table.numbers(name)) is None:
+            typed[name] = _categories(table, name, name in categorical)
+            missing += int((typed[name] == "").sum())
+            survey.add(name, typed[name])
         else:
-            absent = np.isnan(values)
-            known = values[fitted_on][~absent[fitted_on]]
-            fill = float(known.mean()) if len(known) else 0.0
-            varies = len(known) and known.min() < known.max()
-            mean, scale = (fill, float(known.std()) if varies else 1.0) if standardize else (0.0, 1.0)
-            features[:, start] = (np.where(absent, fill, values) - mean) / scale
-            missing += int(absent.sum())
-            recipe.append({"column": name, "missing": fill, "mean": mean, "scale": scale})
-            start += 1
-    return Encoded(features, recipe, missing)
-
-
-def _categories(table: Table, column: str, declared: bool) -> tuple[np.ndarray, list[str]]:
-    indices, names = table.distinct(column, table.texts(column))
-    if not declared and len(names) > min(_MAX_CATEGORIES, max(50, len(indices) // 2)):
+            typed[name] = pd.Series(numbers, table.cells.index)
+            missing += int(np.isnan(numbers).sum())
+            survey.add(name, pd.Series(numbers[fitted_on]))
+    encoding = survey.encoding(standardize=standardize, constant=False)
+    if (cells := len(table.cells) * encoding.width) > _MAX_CELLS:
         raise InputError(
-            f"{table.name}: {column} has {len(names):,} different texts in {len(indices):,} rows, like an id "
+            f"{table.name}: {len(table.cells):,} rows of {encoding.width:,} features need "
+            f"{cells / 2**27:,.1f} GiB, and the limit is {_MAX_CELLS // 2**27} GiB. "
+            "Use fewer rows, or name columns in data.drop."
+        )
+    features = encoding.encode(pd.DataFrame(typed, copy=False))
+    if version == 1:
+        for entry in encoding.recipe:
+            del entry["from_file"]
+    return Encoded(features, encoding.recipe, missing)
+
+
+def _categories(table: Table, column: str, declared: bool) -> pd.Series:
+    values = table.categories(column)
+    names = values.cat.categories
+    warn_of_lookalikes(table.name, column, names)
+    if not declared and len(names) > min(MAX_CATEGORIES, max(50, len(values) // 2)):
+        raise InputError(
+            f"{table.name}: {column} has {len(names):,} different texts in {len(values):,} rows, like an id "
             "or a date. Name it in data.drop, or in data.categorical to get a feature for each text."
         )
-    return indices, names
+    return values

@@ -12,7 +12,8 @@ import pandas as pd
 from pydantic import Field, model_validator
 
 from manyarms.data.encoding import Encoded, encode
-from manyarms.data.tables import Table, read_table
+from manyarms.data.reader import read_table
+from manyarms.data.tables import Table
 from manyarms.errors import InputError, SettingError
 from manyarms.experiment.settings import Block, FilePath, OneOrMany
 
@@ -27,6 +28,7 @@ class LabelledSettings(Block):
     drop: OneOrMany[str] = Field(default_factory=list)
     categorical: OneOrMany[str] = Field(default_factory=list)
     standardize: bool | None = None
+    encoding_version: Literal[1, 2] = 2
 
     @model_validator(mode="after")
     def _a_sheet_is_of_a_table(self) -> Self:
@@ -45,6 +47,7 @@ class Labelled:
     inputs: list[str]
     categorical: list[str]
     standardize: bool
+    encoding_version: int
 
     @classmethod
     def load(cls, settings: LabelledSettings, roles: Mapping[str, str | None]) -> "Labelled":
@@ -62,7 +65,7 @@ class Labelled:
             raise InputError(f"{table.name}: no column is left to use as a feature.")
         categorical = [table.column("data.categorical", name) for name in settings.categorical]
         standardize = settings.table is not None if settings.standardize is None else settings.standardize
-        return cls(table, columns, inputs, categorical, standardize)
+        return cls(table, columns, inputs, categorical, standardize, settings.encoding_version)
 
     def labels(self) -> tuple[np.ndarray, list[int | str]]:
         """Each row's class, and the classes' names."""
@@ -83,6 +86,7 @@ class Labelled:
             categorical=self.categorical,
             standardize=self.standardize,
             fitted_on=fitted_on,
+            version=self.encoding_version,
         )
 
 

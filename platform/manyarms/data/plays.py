@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from manyarms.data.files import unzipped, whole_file
+from manyarms.data.files import whole_file
 from manyarms.errors import InputError
 from manyarms.experiment.text import decode
 
@@ -27,7 +27,7 @@ def read_play(path: Path) -> Play:
 
 @functools.lru_cache(maxsize=1)  # every trial of a grid reads the same play
 def _parse(content: bytes, path: Path) -> Play:
-    text = "\n".join(line.strip() for line in decode(unzipped(content, path), path).splitlines())
+    text = "\n".join(line.strip() for line in decode(content, path).splitlines())
     spoken: dict[str, list[str]] = {}
     unattributed = 0
     for paragraph in filter(None, re.split(r"\n{2,}", text.strip())):

@@ -9,6 +9,7 @@ from manyarms.errors import InputError, SettingError
 from manyarms.experiment.bundle import FileBundle
 from manyarms.experiment.imports import user_modules
 from manyarms.experiment.job import Tunable
+from manyarms.experiment.read_cache import SharedReads
 from manyarms.experiment.search import Point, TuneSettings, points, with_values
 from manyarms.experiment.settings import JobSettings, Resources
 from manyarms.experiment.source import Source
@@ -49,7 +50,7 @@ class GridPlan:
 
     @classmethod
     def of(cls, source: Source, tune: TuneSettings, kind: type[Tunable[Any]], prepare: Prepare) -> "GridPlan":
-        plan = cls(source, tune, kind, prepare, [])
+        plan = cls(source, tune, kind, SharedReads(prepare), [])
         samples = tune.samples or 1
         if tune.budget:
             samples = samples_within_budget(tune, plan._trial(1, points(source, tune, 1)[0]).total, kind.unit)

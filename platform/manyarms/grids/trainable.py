@@ -8,6 +8,7 @@ import ray
 from ray import tune
 
 from manyarms.experiment.job import Tunable
+from manyarms.experiment.read_cache import SharedReads
 from manyarms.experiment.source import Source
 from manyarms.experiment.yaml_files import dump_yaml
 from manyarms.grids.plan import Prepare, bundle_for
@@ -18,6 +19,7 @@ from manyarms.runtime.actors import install_bundle
 
 
 def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
+    prepare = SharedReads(prepare)
     prepare(source)
     bundle = bundle_for(source)
     # In the class itself, the files would be copied to Ray's control store, which takes only small things.

@@ -99,7 +99,7 @@ def _log_if_wide(axis: Axis, values: np.ndarray) -> bool:
     return True
 
 
-def _plain_number(value: float, _position: int) -> str:
+def _plain_number(value: float, _position: float) -> str:
     """As people write it, such as 558,900, with an exponent only for extremes."""
     return f"{value + 0.0:,.12g}".replace("-", "−", int(value < 0))
 

@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 from manyarms import InputError
 from manyarms.data import files
 from manyarms.data.labelled import Labelled, LabelledSettings
-from manyarms.data.tables import read_table
+from manyarms.data.reader import read_table
 from tests.support import workbook
 
 CLEAN = "size,colour,label\n1.5,red,1\n2.5,grün,2\n-4,red,10\n"

@@ -9,7 +9,7 @@ from numpy.testing import assert_equal
 
 from manyarms import InputError
 from manyarms.data.encoding import encode
-from manyarms.data.tables import read_table
+from manyarms.data.reader import read_table
 from tests.support import workbook
 
 HEADER = ["city", "age", "income", "member"]

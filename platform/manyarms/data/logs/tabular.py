@@ -7,18 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet
 
 from manyarms.data.files import container_at, digest
 from manyarms.data.logs.log import PROPENSITY_RULE, SMALLEST_PROPENSITY, Batch, Fields, Log
-from manyarms.data.table_pieces import table_pieces
+from manyarms.data.reader import table_pieces
 from manyarms.data.tables import NEEDLESS_DECIMALS, WHOLE_NUMBER, Table
 from manyarms.data.workbooks import require_sheets
 from manyarms.errors import InputError, SettingError
 from manyarms_models.linear import Arm
 
-_PARQUET_ROWS = 2**16
 _IF_TEXT = "it must be a number. If the column holds names, list it in data.categorical."
 
 
@@ -38,7 +35,7 @@ class TableLog(Log):
         are_text = dict.fromkeys(fields.numbers, False) | dict.fromkeys(fields.texts, True)
         parquet = self._container == "parquet"
         numbered = None
-        for table in self._parquet_tables(fields) if parquet else self._text_tables(fields):
+        for table in table_pieces(self.path, self._sheet, lambda first: self._used(first, fields)):
             (arm, reward, propensity), columns = self._columns(table, fields)
             arms, names = _arms(table, arm, numbered)
             if numbered is None:
@@ -72,23 +69,6 @@ class TableLog(Log):
     def _used(self, table: Table, fields: Fields) -> list[str]:
         roles, columns = self._columns(table, fields)
         return list(dict.fromkeys([*roles, *columns.values()]))
-
-    def _parquet_tables(self, fields: Fields) -> Iterator[Table]:
-        try:
-            with pyarrow.parquet.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
-                header = Table(str(self.path), pd.DataFrame(columns=file.schema_arrow.names))
-                wanted = self._used(header, fields)
-                done = 0
-                for batch in file.iter_batches(_PARQUET_ROWS, columns=wanted, use_threads=False):
-                    cells = batch.to_pandas(ignore_metadata=True)
-                    cells.index += done + 1
-                    done += len(cells)
-                    yield replace(header, cells=cells)
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{self.path}: the Parquet file is damaged ({error}).") from None
-
-    def _text_tables(self, fields: Fields) -> Iterator[Table]:
-        return table_pieces(self.path, self._sheet, lambda table: self._used(table, fields))
 
 
 def _arms(table: Table, column: str, numbered: bool | None) -> tuple[np.ndarray, list[Arm]]:

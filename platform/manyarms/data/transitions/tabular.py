@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from manyarms.data.table_pieces import table_pieces
+from manyarms.data.reader import table_pieces
 from manyarms.data.tables import NEEDLESS_DECIMALS, Table
 from manyarms.data.transitions.pieces import FLAGS, NAMES, VECTORS, Naming, Piece, Role, find_roles, loose
 from manyarms.errors import InputError, did_you_mean

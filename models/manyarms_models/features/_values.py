@@ -1,0 +1,81 @@
+"""What a field's value means: a number, a category, or nothing."""
+
+import math
+import unicodedata
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from manyarms_models.checks import LARGEST
+
+MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "null")
+"""The cells of a file, in any letter case, that stand for no value."""
+
+
+def plain_value(name: str, value: Any) -> str | float | None:
+    """A field's value as Python's own text, bool or number, or `None` if it is missing."""
+    if type(value) in (str, int, bool):
+        return value
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, np.bool_):
+        return bool(value)
+    if isinstance(value, np.integer):
+        return int(value)
+    if isinstance(value, Real | Decimal):
+        return plain_value(name, float(value))
+    if value is None or value is pd.NA or value is pd.NaT:
+        return None
+    raise ValueError(f"{name} is {value!r}; it must be text, a number or None.")
+
+
+def as_text(name: str, value: Any) -> str:
+    """A value as a category. 7 and 7.0 are one, as text too, since a gap turns whole numbers to floats."""
+    if (value := plain_value(name, value)) is None:
+        return ""
+    text = str(value)
+    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdigit() else text
+
+
+def as_cell(name: str, value: Any) -> str:
+    """A value as the category that a cell of a file would be: trimmed, and "" if it marks a gap."""
+    if isinstance(value, str):
+        value = unicodedata.normalize("NFC", value.strip())
+        if value.lower() in MISSING:
+            return ""
+    return as_text(name, value)
+
+
+def as_number(name: str, value: Any, from_file: bool = False) -> float:
+    """A value as a float, NaN if it is missing. With `from_file`, so is a text that marks a gap."""
+    if (value := plain_value(name, value)) is None:
+        return math.nan
+    if isinstance(value, str):
+        if from_file and not as_cell(name, value):
+            return math.nan
+        raise ValueError(f"{name} is {value!r}; it must be a number or None, as in the examples.")
+    if abs(value) > LARGEST:
+        raise ValueError(f"{name} is {value!r}; it must be finite and within ±{LARGEST:g}.")
+    return float(value)
+
+
+def number_column(name: str, column: pd.Series, from_file: bool = False) -> np.ndarray:
+    """`as_number` of each value."""
+    if column.dtype.kind in "biuf":
+        values = column.to_numpy(np.float64, na_value=np.nan)
+        if not (np.abs(values) > LARGEST).any():
+            return values
+    return np.array([as_number(name, value, from_file) for value in column], dtype=np.float64)
+
+
+def distinct_values(name: str, column: pd.Series) -> tuple[np.ndarray, list[Any]]:
+    """Each row's index into the column's distinct values, and those."""
+    if column.dtype == object:  # factorising would take True for 1
+        column = column.map(lambda value: value if isinstance(value, str) else as_text(name, value))
+    codes, values = column.factorize(use_na_sentinel=False)
+    return codes, list(values)

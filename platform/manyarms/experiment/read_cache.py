@@ -1,0 +1,58 @@
+"""Letting the trials of a grid share what they read, so that its data is read once."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_active: ContextVar[dict[Any, tuple[Any, Any]] | None] = ContextVar("read_cache", default=None)
+
+
+class SharedReads(Generic[_P, _R]):
+    """A function whose calls share the results of readers marked `read_once`. A pickled copy starts empty."""
+
+    def __init__(self, function: Callable[_P, _R]) -> None:
+        self._function = function
+        self._latest: dict[Any, tuple[Any, Any]] = {}
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        token = _active.set(self._latest)
+        try:
+            return self._function(*args, **kwargs)
+        finally:
+            _active.reset(token)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedReads, (self._function,)
+
+
+def read_once(reader: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Within `SharedReads`, give the latest result again for equal arguments and unchanged `Path` files.
+
+    Callers must leave the result as it is.
+    """
+
+    @functools.wraps(reader)
+    def cached(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if (latest := _active.get()) is None:
+            return reader(*args, **kwargs)
+        key = (args, kwargs, [file_stamp(path) for path in args if isinstance(path, Path)])
+        if reader not in latest or latest[reader][0] != key:
+            latest.pop(reader, None)  # make room first
+            latest[reader] = (key, reader(*args, **kwargs))
+        return latest[reader][1]
+
+    return cached
+
+
+def file_stamp(path: Path) -> tuple[int, int, int] | None:
+    """The inode, the size and the time of the last change, or `None` if there is no such file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
