@@ -1,6 +1,7 @@
 """The decorators that compile CPU loops.
 
-Loops that call one another must share a file, because numba's cache does not notice a change in another.
+numba's cache notices a change only in a loop's own file. After you change a loop that another file calls,
+delete that file's `__pycache__`.
 """
 
 from collections.abc import Callable

@@ -1,28 +1,27 @@
 """A bandit whose estimates come from the nearest contexts that it remembers."""
 
-import reprlib
-from collections.abc import Iterable
-from numbers import Number
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from manyarms_models import checks
+from manyarms_models.arms import Arm, as_labels
+from manyarms_models.bandit import Bandit
 from manyarms_models.episodic._dictionary import NeuralDictionary
-from manyarms_models.episodic._inputs import LARGEST, as_rows, as_values
-from manyarms_models.linear import Arm, Encoding, as_labels, best_of_each, checked_names
+from manyarms_models.episodic._inputs import LARGEST
 from manyarms_models.state import State
+
+if TYPE_CHECKING:
+    import torch
 
 _SHARPNESS = 8.0
 _MAX_CELLS = 2**28
-_ROWS_AT_ONCE = 256
-_FLOAT32 = np.dtype(np.float32)
-_FLOAT64 = np.dtype(np.float64)
+_ROWS_PER_BLOCK = 256
 
 
-class EpisodicBandit:
-    """It remembers each context with every arm's pulls and rewards there, and assumes no form of reward.
+class EpisodicBandit(Bandit):
+    """A nearest-neighbour bandit. It stores each context with every arm's pulls and rewards there.
 
     The nearest contexts to x, at distances d of which the largest is h, have the weights exp(-8 d² / h²).
     With n an arm's weighted pulls and s its weighted rewards, its score is
@@ -30,7 +29,7 @@ class EpisodicBandit:
         s / (n + ridge) + α (h² / v) / √(n + ridge)
 
     where v is the variance of all contexts, summed over the features. So an arm is tried where it has seldom
-    been, and less so as the neighbourhood fills up. `x` is one context or a batch of them.
+    been, and less so as the neighbourhood fills up.
 
     Args:
         arms: The arms' names, or their number, which names them 0, 1, 2 and so on.
@@ -42,7 +41,19 @@ class EpisodicBandit:
         epsilon: The exploration floor: this share of decisions is uniform.
         seed: Seeds the floor and the breaking of ties.
         device: `cpu`, `cuda` or `auto`.
+
+    Raises:
+        ValueError: If an argument is out of range, or arms × capacity is over 2²⁸.
+
+    Example:
+        >>> bandit = EpisodicBandit(["left", "right"], features=1, seed=0)
+        >>> bandit.learn([[-1.0], [1.0]], ["left", "right"], [1.0, 1.0])
+        >>> bandit.expected_rewards([1.0]).round(1).tolist()
+        [0.0, 0.9]
     """
+
+    kind = "episodic"
+    limit = LARGEST
 
     def __init__(
         self,
@@ -55,61 +66,29 @@ class EpisodicBandit:
         capacity: int = 50_000,
         epsilon: float = 0.0,
         seed: int | None = None,
-        device: str | torch.device = "cpu",
+        device: "str | torch.device" = "cpu",
     ) -> None:
-        names = checked_names(arms) if isinstance(arms, Iterable) else None
-        count = checks.whole_number("arms", arms if names is None else len(names), at_least=1)
-        self.encoding: Encoding | None = None
-        if not isinstance(features, Number):
-            self.encoding = features if isinstance(features, Encoding) else Encoding.of(features)
-            features = self.encoding.width
-        self.features = checks.whole_number("features", features, at_least=1)
         self.alpha = checks.number("alpha", alpha, at_least=0, at_most=LARGEST)
         self.ridge = checks.number("ridge", ridge, at_least=1 / LARGEST, at_most=LARGEST)
         self.neighbours = checks.whole_number("neighbours", neighbours, at_least=1)
         self.capacity = checks.whole_number("capacity", capacity, at_least=self.neighbours)
-        self.epsilon = checks.number("epsilon", epsilon, at_least=0, at_most=1)
-        if count * self.capacity > _MAX_CELLS:
-            raise ValueError(f"arms × capacity may be at most {_MAX_CELLS:,}. Lower the capacity.")
-        self.arms: tuple[Arm, ...] = names or tuple(range(count))
-        self.rng = np.random.default_rng(checks.seed_or_entropy(seed))
-        self._names = np.array(self.arms, dtype=None if names is None else object)
-        self._indices = {name: index for index, name in enumerate(self.arms)}
+        super().__init__(arms, features, epsilon=epsilon, seed=seed)
         self._memory = NeuralDictionary(self.capacity, self.features, seed=0, device=device)
-        self._totals = np.zeros((self.capacity, 2, count))
+        self._totals = np.zeros((self.capacity, 2, len(self.arms)))
         """For each slot of the memory, every arm's pulls and the sum of its rewards."""
         self._slots: dict[bytes, int] = {}
         self._identities: dict[int, bytes] = {}
         """The slot of each remembered context by its bytes, and the reverse."""
-        self._seen = 0
+        self._seen = 0.0
         self._mean = np.zeros(self.features)
         self._scatter = 0.0
 
-    def choose(self, x: Any) -> Any:
-        """The arm to play for a context, or an array of arms for a batch."""
-        contexts, batch = self._contexts(x)
-        scores = np.empty((len(contexts), len(self.arms)))
-        for first in range(0, len(contexts), _ROWS_AT_ONCE):
-            scores[first : first + _ROWS_AT_ONCE] = self._scores(contexts[first : first + _ROWS_AT_ONCE])
-        if self.epsilon:
-            scores[self.rng.random(len(scores)) < self.epsilon] = 0
-        best = best_of_each(scores, self.rng)
-        return self._names[best] if batch else self.arms[best[0]]
-
-    def learn(self, x: Any, arm: Any, reward: Any) -> None:
-        """Learn the reward that an arm earned in a context. A batch has one a row."""
-        contexts = self._contexts(x)[0]
-        indices = [self._index(name) for name in as_labels(arm, len(contexts))]
-        rewards = as_values("reward", reward, len(contexts), _FLOAT64)
-        for context, index, earned in zip(contexts, indices, rewards, strict=True):
-            self._totals[self._slot_of(context), :, index] += 1, earned
-            self._seen += 1
-            away = context - self._mean  # Welford's update
-            self._mean += away / self._seen
-            self._scatter += float(away @ (context - self._mean))
+    @property
+    def pulls(self) -> np.ndarray:
+        """Each arm's rewards in the contexts that are still stored, by weight."""
+        return self._totals[: len(self._memory), 0].sum(axis=0)
 
     def get_knowledge(self) -> State:
-        """A copy of all that was learnt. The random stream is no part of it."""
         return {
             "memory": self._memory.get_state(),
             "totals": self._totals[: len(self._memory)].copy(),
@@ -126,37 +105,55 @@ class EpisodicBandit:
         self._mean = spread["mean"].copy()
         self._scatter = spread["scatter"]
 
-    def get_state(self) -> State:
-        """Everything that `from_state` needs to go on with identical choices."""
-        return {
-            "arguments": self._arguments(),
-            "encoding": self.encoding and self.encoding.recipe,
-            "knowledge": self.get_knowledge(),
-            "rng": self.rng.bit_generator.state,
-        }
+    def _index(self, arm: Any) -> int:
+        return super()._index(as_labels(arm, 1)[0])  # one context may come with a list of one arm
 
-    @classmethod
-    def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
-        encoding = {"features": Encoding(state["encoding"])} if state["encoding"] else {}
-        bandit = cls(**state["arguments"] | encoding, device=device)
-        bandit.set_knowledge(state["knowledge"])
-        bandit.rng.bit_generator.state = state["rng"]
-        return bandit
+    def _check_size(self, arms: int) -> None:
+        if arms * self.capacity > _MAX_CELLS:
+            raise ValueError(f"arms × capacity may be at most {_MAX_CELLS:,}. Lower the capacity.")
 
-    def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items())
-        return f"EpisodicBandit({arguments})"
+    def _resize(self, kept: Sequence[int], added: int) -> None:
+        stored = len(self._memory)
+        totals = np.zeros((self.capacity, 2, len(kept) + added))
+        totals[:stored, :, : len(kept)] = self._totals[:stored, :, list(kept)]
+        self._totals = totals
 
-    def _scores(self, contexts: np.ndarray) -> np.ndarray:
+    def _learn(
+        self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray | None
+    ) -> None:
+        weights = np.ones(len(x)) if weights is None else weights
+        for context, arm, reward, weight in zip(x.astype(np.float32), arms, rewards, weights, strict=True):
+            if not weight:
+                continue
+            self._totals[self._slot_of(context), :, arm] += weight, weight * reward
+            self._seen += float(weight)
+            away = weight * (context - self._mean)  # Welford's update
+            self._mean += away / self._seen
+            self._scatter += float(away @ (context - self._mean))
+
+    def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
+        return self._bounds(x, 0.0)
+
+    def _scores(self, x: np.ndarray) -> np.ndarray:
+        return self._bounds(x, self.alpha)
+
+    def _randomize(self, scores: np.ndarray, rows: np.ndarray) -> None:
+        scores[rows] = 0  # the tie is broken at random, and a seed's draws depend on that
+
+    def _bounds(self, x: np.ndarray, alpha: float) -> np.ndarray:
+        bounds = np.zeros((len(x), len(self.arms)))
         if not len(self._memory):
-            return np.zeros((len(contexts), len(self.arms)))
-        found = self._memory.query(contexts, min(self.neighbours, len(self._memory)), touch=False)
-        squared = np.square(found.distances, dtype=float)  # (contexts, neighbours)
-        reach = squared[:, -1:]
-        weights = np.exp(-_SHARPNESS * squared / np.where(reach > 0, reach, 1))
-        pulls, rewards = np.einsum("cn,cnta->tca", weights, self._totals[found.indices])
-        sparseness = reach * self._seen / self._scatter if self._scatter else 1.0
-        return rewards / (pulls + self.ridge) + self.alpha * sparseness / np.sqrt(pulls + self.ridge)
+            return bounds
+        for first in range(0, len(x), _ROWS_PER_BLOCK):
+            block = slice(first, first + _ROWS_PER_BLOCK)
+            found = self._memory.query(x[block], min(self.neighbours, len(self._memory)), touch=False)
+            squared = np.square(found.distances, dtype=float)  # (contexts, neighbours)
+            radius = squared[:, -1:]
+            weights = np.exp(-_SHARPNESS * squared / np.where(radius > 0, radius, 1))
+            pulls, rewards = np.einsum("cn,cnta->tca", weights, self._totals[found.indices])
+            sparseness = radius * self._seen / self._scatter if self._scatter else 1.0
+            bounds[block] = rewards / (pulls + self.ridge) + alpha * sparseness / np.sqrt(pulls + self.ridge)
+        return bounds
 
     def _slot_of(self, context: np.ndarray) -> int:
         """A context that comes again keeps its entry. Copies would crowd out all later evidence."""
@@ -172,17 +169,3 @@ class EpisodicBandit:
         self._identities[slot] = known
         self._totals[slot] = 0
         return slot
-
-    def _contexts(self, x: Any) -> tuple[np.ndarray, bool]:
-        return as_rows("x", self.encoding.encode(x) if self.encoding else x, self.features, _FLOAT32)
-
-    def _index(self, arm: Any) -> int:
-        try:
-            return self._indices[arm]
-        except (KeyError, TypeError):
-            raise ValueError(f"Unknown arm {arm!r}. The arms are {reprlib.repr(self.arms)}.") from None
-
-    def _arguments(self) -> State:
-        arms = list(self.arms) if self._names.dtype == object else len(self.arms)
-        names = ("features", "alpha", "ridge", "neighbours", "capacity", "epsilon")
-        return {"arms": arms} | {name: getattr(self, name) for name in names}

@@ -1,13 +1,24 @@
 """Online ridge regression and the linear bandits built on it."""
 
-from manyarms_models.checks import LARGEST
+from typing import TYPE_CHECKING
+
+import lazy_loader
+
+from manyarms_models.arms import Arm, as_labels, checked_names
+from manyarms_models.bandit import allowed_mask
+from manyarms_models.checks import LARGEST, as_floats, as_reward
+from manyarms_models.exploration import best_of_each
 from manyarms_models.features import Encoding, FieldSurvey, as_text, plain_value
-from manyarms_models.linear._bandit import KINDS, Kind, best_of_each
-from manyarms_models.linear._discrete import Arm, DiscreteBandit, allowed_mask, checked_names
-from manyarms_models.linear._inputs import as_floats, as_labels, as_reward, cross_features
+from manyarms_models.linear._bandit import KINDS, Kind
+from manyarms_models.linear._discrete import DiscreteBandit
 from manyarms_models.linear._parametric import ParametricBandit
-from manyarms_models.linear._regression import OnlineLinearRegression, check_size, runner_stream
-from manyarms_models.linear._spaces import BanditShape
+from manyarms_models.linear._ridge import check_size, runner_stream
+from manyarms_models.linear._spaces import BanditShape, cross_features
+
+if TYPE_CHECKING:
+    from manyarms_models.linear._regression import OnlineLinearRegression
+
+__getattr__, _, _ = lazy_loader.attach(__name__, submod_attrs={"_regression": ["OnlineLinearRegression"]})
 
 __all__ = [
     "KINDS",

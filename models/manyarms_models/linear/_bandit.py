@@ -1,162 +1,213 @@
 """What the discrete and the parametric bandit share."""
 
-from abc import ABC, abstractmethod
-from numbers import Number
-from typing import Any, Literal, Self, get_args
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 import numpy as np
-import torch
 
 from manyarms_models import checks
-from manyarms_models.features import Encoding
-from manyarms_models.linear._chances import mix_with_uniform, shares_of_best
-from manyarms_models.linear._inputs import as_rewards, as_weights
-from manyarms_models.linear._kernels import sole_best, sole_bests
-from manyarms_models.linear._regression import OnlineLinearRegression
+from manyarms_models.bandit_base import BaseBandit
+from manyarms_models.exploration import greedy_probabilities, masked
+from manyarms_models.linear import _scale, _simulation
+from manyarms_models.linear._posterior import Posterior
+from manyarms_models.linear._ridge import RidgeRegression
 from manyarms_models.state import State
+
+if TYPE_CHECKING:
+    from manyarms_models.linear._regression import OnlineLinearRegression
 
 Kind = Literal["ucb", "thompson", "greedy", "random"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+Alpha = float | Literal["auto"]
 
 
-def best_of(scores: np.ndarray, rng: np.random.Generator) -> int:
-    """The index of the highest score. Ties fall at random, so that the order of arms means nothing."""
-    best = sole_best(scores)
-    if best >= 0:
-        return best
-    tied = np.flatnonzero(scores == scores.max())
-    return int(tied[rng.integers(len(tied))])
+class LinearBandit(BaseBandit):
+    """An exploration rule, `kind`, on top of a ridge regression."""
 
+    _knowledge_key = "posterior"
+    _stacked: ClassVar[bool]
+    """Whether each arm has a regression of its own."""
 
-def best_of_each(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    best = sole_bests(scores)
-    for row in np.flatnonzero(best < 0):
-        best[row] = best_of(scores[row], rng)
-    return best
+    _auto = False
+    _alpha_unchecked = False
 
-
-def only(allowed: np.ndarray | None, scores: np.ndarray) -> np.ndarray:
-    return scores if allowed is None else np.where(allowed, scores, -np.inf)
-
-
-class LinearBandit(ABC):
-    """An exploration rule, `kind`, on top of a reward model, `regression`.
-
-    Its own methods take a checked batch of decisions, and `allowed` as a mask (decisions, options) or `None`.
-    """
-
-    def __init__(
-        self, features: Any, kind: Kind, forgetting: float, epsilon: float, **regression: Any
+    def _build(
+        self, arms: int, kind: Kind, alpha: Alpha, ridge: float, forgetting: float, device: Any
     ) -> None:
-        checks.one_of("kind", kind, KINDS)
-        self.kind = kind
-        self.forgetting = checks.number("forgetting", forgetting, at_most=1)
-        if self.forgetting <= 0:
-            raise ValueError(f"forgetting is {forgetting!r}; it must be above 0. Give 1 to forget nothing.")
-        self.epsilon = checks.number("epsilon", epsilon, at_least=0, at_most=1)
-        self.encoding: Encoding | None = None
-        if not isinstance(features, Number):
-            self.encoding = features if isinstance(features, Encoding) else Encoding.of(features)
-            features = self.encoding.width
-        self.regression = OnlineLinearRegression(features, **regression)
+        self.kind = checks.one_of("kind", kind, KINDS)
+        self.forgetting = checks.forgetting(forgetting)
+        if isinstance(alpha, str) and alpha != "auto":
+            raise ValueError(f'alpha is {alpha!r}; it must be a number or "auto".')
+        self._auto = isinstance(alpha, str)
+        self._model = RidgeRegression(self.features, 0 if alpha == "auto" else alpha, ridge, arms, self._seed)
+        self._reward_sums = np.zeros(3)
+        self._alpha_unchecked = kind in ("ucb", "thompson") and self._model.alpha > 0
+        if device != "cpu":
+            self._as_module(device)
 
     @property
-    def features(self) -> int:
-        return self.regression.feature_dim
+    def regression(self) -> "OnlineLinearRegression":
+        """The reward model itself, as a torch module. Only asking for it imports torch."""
+        return self._as_module("cpu")
+
+    @regression.setter
+    def regression(self, regression: "OnlineLinearRegression") -> None:
+        self._model = regression
 
     @property
-    def alpha(self) -> float:
-        return self.regression.alpha
+    def rng(self) -> np.random.Generator:
+        """The source of every random choice, which the regression shares."""
+        return self._model.rng
+
+    @property
+    def alpha(self) -> Alpha:
+        """The width of exploration, as given. `regression.alpha` is what `auto` stands at."""
+        return "auto" if self._auto else self._model.alpha
 
     @property
     def ridge(self) -> float:
-        return self.regression.lambda_
+        """The strength of the prior."""
+        return self._model.lambda_
 
-    def get_state(self) -> State:
-        """Everything that `from_state` needs to go on with identical choices."""
-        return {
-            "arguments": self._arguments(),
-            "encoding": self.encoding and self.encoding.recipe,
-            "posterior": self.regression.get_arrays(),
-            "rng": self.regression.rng.bit_generator.state,
-        }
+    def get_knowledge(self) -> State:
+        return self._model.get_arrays() | ({"reward_sums": self._reward_sums.copy()} if self._auto else {})
 
-    @classmethod
-    def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
-        arguments = state["arguments"] | {"device": device}
-        if state.get("encoding"):
-            arguments["features"] = Encoding(state["encoding"])
-        bandit = cls(**arguments)
-        bandit.regression.set_arrays(state["posterior"])
-        bandit.regression.rng.bit_generator.state = state["rng"]
-        return bandit
+    def set_knowledge(self, knowledge: State) -> None:
+        self._model.set_arrays(knowledge)
+        if self._auto:
+            self._reward_sums = np.array(knowledge["reward_sums"])
+            self._follow_rewards()
+
+    def merge_descendants(self, descendants: Sequence[State]) -> None:
+        """Learn all that copies of this bandit have learnt since they were taken.
+
+        Args:
+            descendants: Each copy's `get_knowledge`.
+        """
+        self._model.merge_descendants(descendants)
+        if self._auto:
+            self._reward_sums += sum(other["reward_sums"] - self._reward_sums for other in descendants)
+            self._follow_rewards()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reward_sums = np.array(state.get("_reward_sums", np.zeros(3)))
+        if "regression" in state:  # as the first release pickled it
+            self._model = vars(self).pop("regression")
+            self.features = self._model.feature_dim
+
+    def _as_module(self, device: Any) -> "OnlineLinearRegression":
+        from manyarms_models.linear._regression import OnlineLinearRegression, as_module
+
+        if not isinstance(self._model, OnlineLinearRegression):
+            self._model = as_module(self._model, stacked=self._stacked, device=device)
+        return self._model
 
     @abstractmethod
+    def _thompson_scores(self, x: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def _thompson_probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray: ...
+
+    def _with_prior(self, scores: np.ndarray, x: np.ndarray) -> np.ndarray:
+        if self._auto:
+            rows = x.reshape(-1, self.features)
+            priors = _scale.prior_means(
+                rows, self._model.posterior.deviations(rows), self.ridge, self._reward_sums
+            )
+            scores += priors.reshape(scores.shape)
+        return scores
+
+    def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
+        means = self._model.posterior.means(x.reshape(-1, self.features))
+        return self._with_prior(means.reshape(self._shape(x)), x)
+
     def _scores(self, x: np.ndarray) -> np.ndarray:
-        """What `kind` ranks by, shaped (decisions, options)."""
+        if self.kind == "ucb":
+            bounds = self._model.posterior.scores(x.reshape(-1, self.features), self._model.alpha)
+            return self._with_prior(bounds.reshape(self._shape(x)), x)
+        if self.kind == "thompson":
+            return self._with_prior(self._thompson_scores(x), x)
+        return self._expected_rewards(x) if self.kind == "greedy" else self.rng.random(self._shape(x))
 
-    @abstractmethod
-    def _thompson_chances(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray: ...
+    @property
+    def _is_plain_ucb(self) -> bool:
+        """Whether the posterior's own shortcuts to the best bound give the choice."""
+        return self.kind == "ucb" and not (self.epsilon or self._auto)
 
-    def _floored_scores(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        scores = self._scores(x)
-        rng = self.regression.rng
-        if self.epsilon:
-            at_random = rng.random(len(scores)) < self.epsilon
-            scores[at_random] = rng.random((int(at_random.sum()), scores.shape[1]))
-        return only(allowed, scores)
+    def _score_probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        if self.kind == "thompson" and self._model.alpha:
+            return self._thompson_probabilities(x, allowed)
+        if self.kind == "random":
+            return greedy_probabilities(masked(np.zeros(self._shape(x)), allowed))
+        scores = self._scores(x) if self.kind == "ucb" else self._expected_rewards(x)
+        return greedy_probabilities(masked(scores, allowed))
 
-    def _choices(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        return best_of_each(self._floored_scores(x, allowed), self.regression.rng)
-
-    def _rankings(self, x: np.ndarray, options: int, k: int | None, allowed: np.ndarray | None) -> np.ndarray:
-        fewest = options if allowed is None else int(allowed.sum(axis=1).min(initial=options))
-        k = fewest if k is None else min(fewest, checks.whole_number("k", k, at_least=1))
-        scores = self._floored_scores(x, allowed)
-        return np.lexsort((self.regression.rng.random(scores.shape), -scores))[:, :k]
-
-    def _chances(self, x: np.ndarray, options: int, allowed: np.ndarray | None) -> np.ndarray:
-        if self.kind == "thompson" and self.alpha:
-            chances = self._thompson_chances(x, allowed)
-        elif self.kind == "random":
-            chances = shares_of_best(only(allowed, np.zeros((len(x), options))))
-        else:
-            chances = shares_of_best(only(allowed, self._bounds(x)))
-        if self.epsilon:
-            mix_with_uniform(chances, self.epsilon, allowed)
-        return chances
-
-    def _bounds(self, x: np.ndarray) -> np.ndarray:
-        """The scores of `ucb`, or for any other kind the expected rewards, shaped (decisions, options)."""
-        posterior = self.regression.posterior
-        rows = x if x.ndim == 2 else x.reshape(-1, self.features)
-        bounds = posterior.scores(rows, self.alpha) if self.kind == "ucb" else posterior.means(rows)
-        return bounds.reshape(x.shape[:2]) if x.ndim == 3 else bounds
-
-    def _learn(self, x: np.ndarray, arms: np.ndarray, reward: Any, weight: Any) -> None:
-        rewards = as_rewards(reward, len(x))
-        if weight is not None:
-            roots = np.sqrt(as_weights(weight, len(x)))
+    def _learn(
+        self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray | None
+    ) -> None:
+        targets = rewards
+        if weights is not None:
+            roots = np.sqrt(weights)
             x = x * roots[:, None]
-            rewards = rewards * roots
+            targets = rewards * roots
         if self.forgetting == 1:
-            self.regression.posterior.learn_rows(x, rewards, arms)
+            self._model.posterior.learn_rows(x, targets, arms)
         elif len(x):
-            self.regression.posterior.learn_forgetting(x, rewards, arms, self.forgetting)
+            self._model.posterior.learn_forgetting(x, targets, arms, self.forgetting)
+        if self._auto or self._alpha_unchecked:
+            _scale.add_rewards(self._reward_sums, rewards, weights, self.forgetting)
+            self._follow_rewards()
+
+    def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
+        if self.forgetting < 1:
+            self._learn(x[None], np.array([arm]), np.array([reward]), None)
+            return
+        self._model.posterior.learn_row(x, reward, arm)
+        if self._auto or self._alpha_unchecked:
+            _scale.add_rewards(self._reward_sums, np.array([reward]), None, 1.0)
+            self._follow_rewards()
+
+    def _simulate(self, x: np.ndarray, rewards: np.ndarray, batch: int) -> np.ndarray:
+        model = self._model
+        if type(model.posterior) is not Posterior:  # on a GPU
+            return super()._simulate(x, rewards, batch)
+        kind = KINDS.index(self.kind)
+        rule = _simulation.Rule(
+            kind, model.alpha, self._auto, self.ridge, self.forgetting, self.epsilon, self._stacked
+        )
+        x = x.reshape(len(x), -1, self.features)
+        chosen = _simulation.simulate(
+            x, rewards, batch, rule, model.posterior.buffers, self._reward_sums, self.rng
+        )
+        self._follow_rewards()
+        return chosen
+
+    def _follow_rewards(self) -> None:
+        model = self._model
+        if self._auto:
+            model.alpha = _scale.auto_alpha(self._reward_sums)
+        elif self._alpha_unchecked and self._reward_sums[2]:
+            pulls = model.posterior.read("counts")
+            self._alpha_unchecked = not _scale.check_alpha(model.alpha, self._reward_sums, pulls)
+
+    def _add_sums(self, other: "LinearBandit", arms: Sequence[int]) -> None:
+        self._model.add_sums(other._model, arms)
+        if self._auto:
+            self._reward_sums += other._reward_sums
+            self._follow_rewards()
 
     def _require_mergeable(self, other: Any) -> None:
         if type(other) is not type(self) or other is self:
             raise ValueError(f"A {type(self).__name__} merges with another {type(self).__name__} only.")
         if self.forgetting < 1 or other.forgetting < 1:
             raise ValueError("Bandits that forget cannot be merged: their sums have aged apart.")
+        if self._auto and not other._auto:
+            raise ValueError(
+                'A bandit with alpha="auto" merges only with another, which knows its rewards\' scale.'
+            )
         recipes = [bandit.encoding and bandit.encoding.recipe for bandit in (self, other)]
-        if self.features != other.features or recipes[0] != recipes[1]:
+        reordered = self.columns != other.columns and set(self.columns or ()) == set(other.columns or ())
+        if self.features != other.features or recipes[0] != recipes[1] or reordered:
             raise ValueError("The bandits have different features. Build both from the same ones.")
-
-    def _arguments(self) -> State:
-        names = ("features", "kind", "alpha", "ridge", "forgetting", "epsilon")
-        return {name: getattr(self, name) for name in names}
-
-    def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items())
-        return f"{type(self).__name__}({arguments})"

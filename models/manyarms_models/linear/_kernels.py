@@ -12,20 +12,12 @@ them vectorise.
 import numpy as np
 from numpy import uint64
 
-from manyarms_models.checks import LARGEST
 from manyarms_models.compiling import compiled, inlined
+from manyarms_models.exploration import unique_argmax
 
 # A Sherman-Morrison step loses about log10(xᵀA⁻¹x) digits, and rounding builds up over many steps.
-_LARGEST_STABLE_VARIANCE = 1e6
+_MAX_STABLE_VARIANCE = 1e6
 _UPDATES_BETWEEN_SOLVES = 8192
-
-
-@compiled
-def all_usable(values: np.ndarray) -> bool:
-    usable = True
-    for value in values.flat:
-        usable &= abs(value) <= LARGEST
-    return usable
 
 
 def packed_indices(size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -108,7 +100,7 @@ def unpack(packed: np.ndarray, size: int) -> np.ndarray:
 @compiled
 def _quadratic_forms(x: np.ndarray, packed: np.ndarray, result: np.ndarray) -> None:
     """Write xᵀMx for every row and matrix, in the precision of `packed`."""
-    (matrices, width) = packed.shape
+    matrices, width = packed.shape
     twice = np.empty(2 * x.shape[1], packed.dtype)
     # Small blocks of squares stay in cache, but each block reads every matrix again.
     block = max(2**19 // packed.itemsize // width, min(matrices, 48))
@@ -195,35 +187,21 @@ def correlate(noise: np.ndarray, covariance: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def sole_best(values: np.ndarray) -> int:
-    """The index of the largest value, or -1 if several share it."""
-    best = 0
-    tied = False
-    for i in range(1, len(values)):
-        if values[i] > values[best]:
-            best = i
-            tied = False
-        elif values[i] == values[best]:
-            tied = True
-    return -1 if tied else best
-
-
-@compiled
-def sole_best_bound(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
-    """`sole_best` of one row's `scores`. Handing those to Python would take longer than computing them."""
+def best_arm(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
+    """`unique_argmax` of one row's `scores`. Handing those to Python takes longer than computing them."""
     size = len(x)
-    (arms, width) = inverse.shape
+    arms, width = inverse.shape
     scratch = np.empty(width + 2 * size + arms)
     square = scratch[:width]
     bounds = scratch[-arms:]
     _pack_square(x, scratch[width:], square)
     for arm in range(arms):
         bounds[arm] = _dot(x, theta[arm]) + alpha * _deviation(_dot(inverse[arm], square))
-    return sole_best(bounds)
+    return unique_argmax(bounds)
 
 
 @compiled
-def clear_best_bounds(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> np.ndarray:
+def screen_best_arms(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> np.ndarray:
     """Each row's best arm by `scores`, or -1 where that takes float64 to tell.
 
     Variances are screened in float32, which is twice as fast. With x and A⁻¹ scaled to unit norm, rounding
@@ -265,8 +243,8 @@ def _normalise(rows: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def sole_best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
-    """`sole_best` of the `scores` of many rows under a single arm.
+def best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
+    """`unique_argmax` of the `scores` of many rows under a single arm.
 
     σ(x)² is at most ‖A⁻¹‖ |x|², which rules out most rows from their means and lengths alone.
     """
@@ -286,16 +264,8 @@ def sole_best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarra
     rivals = np.flatnonzero(~(bounds < least))
     if len(rivals) == 1:
         return rivals[0]
-    best = sole_best(means[rivals] + alpha * deviations(items[rivals], inverse)[:, 0])
+    best = unique_argmax(means[rivals] + alpha * deviations(items[rivals], inverse)[:, 0])
     return rivals[best] if best >= 0 else -1
-
-
-@compiled
-def sole_bests(values: np.ndarray) -> np.ndarray:
-    best = np.empty(len(values), np.int64)
-    for row in range(len(values)):
-        best[row] = sole_best(values[row])
-    return best
 
 
 @compiled
@@ -321,7 +291,7 @@ def update(
 
     _multiply(inverse[arm], twice, gain)  # A⁻¹x
     variance = _dot(x, gain)
-    if not 0.0 <= variance <= _LARGEST_STABLE_VARIANCE or count[arm] % _UPDATES_BETWEEN_SOLVES == 0:
+    if not 0.0 <= variance <= _MAX_STABLE_VARIANCE or count[arm] % _UPDATES_BETWEEN_SOLVES == 0:
         return True
     step = (reward - _dot(x, theta[arm])) / (1.0 + variance)
     shrink = 1.0 / np.sqrt(1.0 + variance)

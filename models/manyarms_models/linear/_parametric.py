@@ -1,89 +1,170 @@
-"""The bandit whose candidates change from one decision to the next."""
+"""The linear bandit whose candidates change from one decision to the next."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
 from manyarms_models import checks
-from manyarms_models.linear._bandit import Kind, LinearBandit, best_of, only
-from manyarms_models.linear._chances import even_normals, shares_of_best
-from manyarms_models.linear._inputs import as_features, as_mask, as_reward
+from manyarms_models.exploration import as_mask, as_weights, greedy_probabilities, masked
+from manyarms_models.linear._bandit import Alpha, Kind, LinearBandit
+from manyarms_models.linear._thompson import quasi_random_normals
 
-_DRAWS_AT_ONCE = 256
+if TYPE_CHECKING:
+    import torch
+
+_DRAWS_PER_BLOCK = 256
 
 
 class ParametricBandit(LinearBandit):
-    """Candidates bring their own features, and one ridge regression scores them all.
+    """A linear bandit over candidates that bring their own features. One ridge regression scores them all.
 
     `ucb` scores a candidate xᵀθ + α σ(x) (Chu et al. 2011). `thompson` draws one θ from N(θ, α²A⁻¹) for
-    each decision and scores all its candidates with it. The arguments are those of `DiscreteBandit`.
+    each decision and scores all its candidates with it.
 
-    `items` has a row for each candidate, and a 3-D array is a batch of decisions. `allowed` lists rows.
+    Args:
+        features: The length of a candidate's vector, or example candidates with named fields.
+        kind: The exploration rule.
+        alpha: The width of exploration, in units of reward. Or `"auto"`, which follows the rewards' mean and
+            deviation, so that their unit does not matter.
+        ridge: The strength of the prior that every weight is 0.
+        forgetting: With each reward learnt, every earlier one's weight is multiplied by this.
+        epsilon: The exploration floor: this share of decisions is uniform over the allowed rows.
+        seed: Seeds Thompson's draws, the floor and the breaking of ties.
+        device: `cpu`, `cuda` or `auto`.
+
+    Raises:
+        ValueError: If an argument is out of range, or the bandit would take more than 4 GiB.
+
+    Example:
+        >>> bandit = ParametricBandit(features=2, seed=0)
+        >>> bandit.learn([0.0, 1.0], 1.0)
+        >>> bandit.choose([[1.0, 0.0], [0.0, 1.0]])
+        1
     """
+
+    _stacked = False
+    _batch_rank = 3
 
     def __init__(
         self,
         features: Any,
         *,
         kind: Kind = "ucb",
-        alpha: float = 0.25,
+        alpha: Alpha = 0.25,
         ridge: float = 1.0,
         forgetting: float = 1.0,
         epsilon: float = 0.0,
         seed: int | None = None,
-        device: str | torch.device = "cpu",
+        device: "str | torch.device" = "cpu",
     ) -> None:
-        super().__init__(
-            features, kind, forgetting, epsilon, alpha=alpha, lambda_=ridge, seed=seed, device=device
-        )
+        super().__init__(features, epsilon, seed)
+        self._build(1, kind, alpha, ridge, forgetting, device)
 
     def choose(self, items: Any, allowed: Any = None) -> Any:
-        """The row to play, or an array of rows for a batch of decisions."""
-        regression = self.regression
+        """Choose a candidate.
+
+        Args:
+            items: A row for each candidate. A 3-D array is a batch of decisions.
+            allowed: The rows to choose from, as a list or a boolean mask; all by default.
+
+        Returns:
+            The row's index, or an array of them for a batch.
+
+        Raises:
+            ValueError: If `items` is empty or does not fit the features, or `allowed` leaves no row.
+        """
         items = self._items(items)
-        if items.ndim == 3 or allowed is not None or self.epsilon:
-            rows = self._choices(*self._decisions(items, allowed))
-            return rows if items.ndim == 3 else int(rows[0])
-        if (
-            self.kind == "ucb"
-            and (best := regression.posterior.sole_best_candidate(items, regression.alpha)) >= 0
-        ):
-            return best
-        return best_of(self._scores(items[None])[0], regression.rng)
+        if items.ndim == 2 and allowed is None:
+            return self._choose_one(items)
+        rows = self._choose(*self._decisions(items, allowed))
+        return rows if items.ndim == 3 else int(rows[0])
 
     def rank(self, items: Any, k: int | None = None, allowed: Any = None) -> Any:
-        """A list of the best `k` rows, or of all. The first is chosen as by `choose`."""
+        """Order the candidates. The first is chosen as by `choose`.
+
+        Args:
+            items: A row for each candidate. A 3-D array is a batch of decisions.
+            k: How many rows to give; by default all that are allowed.
+            allowed: The rows to choose from; all by default.
+
+        Returns:
+            A list of indices, best first, or for a batch an array with a row for each decision.
+
+        Raises:
+            ValueError: As `choose` does, or if `k` is below 1.
+        """
         items = self._items(items)
         batch, mask = self._decisions(items, allowed)
-        rows = self._rankings(batch, batch.shape[1], k, mask)
+        rows = self._rank(batch, batch.shape[1], k, mask)
         return rows if items.ndim == 3 else rows[0].tolist()
 
     def probabilities(self, items: Any, allowed: Any = None) -> np.ndarray:
-        """Each row's chance of being chosen. For `thompson` it is estimated, to within about 0.01."""
+        """Compute each candidate's probability of being chosen. Thompson's is estimated, to about 0.01.
+
+        Args:
+            items: A row for each candidate. A 3-D array is a batch of decisions.
+            allowed: The rows to choose from; all by default.
+
+        Returns:
+            A probability for each row of `items`.
+
+        Raises:
+            ValueError: As `choose` does.
+        """
         items = self._items(items)
-        batch, mask = self._decisions(items, allowed)
-        return self._chances(batch, batch.shape[1], mask).reshape(items.shape[:-1])
+        return self._probabilities(*self._decisions(items, allowed)).reshape(items.shape[:-1])
+
+    def expected_rewards(self, items: Any) -> np.ndarray:
+        """Predict each candidate's reward, with no exploration bonus.
+
+        Args:
+            items: One candidate, a row for each, or a 3-D batch of decisions.
+
+        Returns:
+            A reward for each row of `items`.
+
+        Raises:
+            ValueError: If `items` does not fit the features.
+        """
+        items = self._vectors("items", items, (1, 2, 3))
+        return self._expected_rewards(items.reshape(-1, 1, self.features)).reshape(items.shape[:-1])
 
     def learn(self, x: Any, reward: ArrayLike, weight: ArrayLike | None = None) -> None:
-        """Learn the reward of the candidate that was played. A 2-D `x` takes one reward a row."""
-        regression = self.regression
-        x = as_features("x", self.encoding.encode(x) if self.encoding else x, regression.feature_dim, (1, 2))
-        if x.ndim == 1 and weight is None and self.forgetting == 1:
-            regression.posterior.learn_row(x, as_reward(reward), 0)
+        """Learn the reward of a candidate that was played.
+
+        Args:
+            x: The candidate's features, or a batch of candidates.
+            reward: What it earned, or one for each row. Higher is better.
+            weight: Learn it as if this many times. One for all, or one for each row.
+
+        Raises:
+            ValueError: If an argument does not fit. Nothing is learnt then.
+        """
+        played = self._vectors("x", x)
+        if played.ndim == 1 and weight is None:
+            self._learn_one(played, 0, checks.as_reward(reward))
         else:
-            x = np.atleast_2d(x)
-            self._learn(x, np.zeros(len(x), np.int64), reward, weight)
+            played = np.atleast_2d(played)
+            rows = len(played)
+            rewards = checks.as_values("reward", reward, rows)
+            self._learn(played, np.zeros(rows, np.int64), rewards, as_weights(weight, rows))
+        self.remember_columns(x)
 
     def merge(self, other: Self) -> None:
-        """Learn all that another bandit has learnt."""
+        """Learn all that another bandit has learnt.
+
+        Args:
+            other: A bandit on the same features.
+
+        Raises:
+            ValueError: If the features differ, or either bandit forgets.
+        """
         self._require_mergeable(other)
-        self.regression.add_sums(other.regression, [0])
+        self._add_sums(other, [0])
 
     def _items(self, items: Any) -> np.ndarray:
-        items = self.encoding.encode(items) if self.encoding else items
-        items = as_features("items", items, self.regression.feature_dim, (2, 3))
+        items = self._vectors("items", items, (2, 3))
         if items.shape[-2] == 0:
             raise ValueError("items is empty; a decision needs at least one candidate.")
         return items
@@ -98,18 +179,35 @@ class ParametricBandit(LinearBandit):
 
         return batch, as_mask(allowed, batch.shape[:2], index)
 
-    def _scores(self, x: np.ndarray) -> np.ndarray:
-        if self.kind == "thompson":
-            return self.regression.draw_ranked(x).reshape(x.shape[:2])
-        return self.regression.rng.random(x.shape[:2]) if self.kind == "random" else self._bounds(x)
+    def _stored_class(self) -> type:
+        return ParametricBandit
 
-    def _thompson_chances(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+    def _shape(self, x: np.ndarray) -> tuple[int, ...]:
+        return x.shape[:2]
+
+    def _choose_one(self, x: np.ndarray) -> int:
+        model = self._model
+        if self._is_plain_ucb and (best := model.posterior.best_candidate(x, model.alpha)) >= 0:
+            return best
+        return super()._choose_one(x)
+
+    def _learn_choice(self, x: np.ndarray, choice: int, reward: float) -> None:
+        self._learn_one(x[choice], 0, reward)
+
+    def _thompson_scores(self, x: np.ndarray) -> np.ndarray:
+        return self._model.draw_ranked(x).reshape(x.shape[:2])
+
+    def _thompson_probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         """One θ ties the candidates' scores together, so there is no closed form. The draws are fixed."""
-        thetas = self.regression.posterior.draw_weights(0, self.alpha * even_normals(self.features))
-        chances = np.zeros(x.shape[:2])
+        model = self._model
+        thetas = model.posterior.draw_weights(0, model.alpha * quasi_random_normals(self.features))
+        wins = np.zeros(x.shape[:2])
         for row, items in enumerate(x):
             distinct, copies = np.unique(items, axis=0, return_inverse=True)  # so that equal rows tie exactly
-            for start in range(0, len(thetas), _DRAWS_AT_ONCE):
-                scores = (thetas[start : start + _DRAWS_AT_ONCE] @ distinct.T).take(copies.ravel(), axis=1)
-                chances[row] += shares_of_best(only(None if allowed is None else allowed[row], scores)).sum(0)
-        return chances / len(thetas)
+            priors = self._with_prior(np.zeros(len(distinct)), distinct)
+            mask = None if allowed is None else allowed[row]
+            for start in range(0, len(thetas), _DRAWS_PER_BLOCK):
+                scores = thetas[start : start + _DRAWS_PER_BLOCK] @ distinct.T + priors
+                scores = scores.take(copies.ravel(), axis=1)
+                wins[row] += greedy_probabilities(masked(scores, mask)).sum(axis=0)
+        return wins / len(thetas)

@@ -1,6 +1,6 @@
-"""Online ridge regression with a Gaussian posterior."""
+"""Online ridge regression as a torch module."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,30 +9,16 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from manyarms_models import checks
-from manyarms_models.checks import LARGEST
+from manyarms_models.arms import as_labels
+from manyarms_models.checks import as_features
 from manyarms_models.devices import resolve_device
-from manyarms_models.linear._inputs import as_features, as_labels, as_rewards
-from manyarms_models.linear._posterior import Buffers, CpuPosterior, TorchPosterior
-
-_MAX_ENTRIES = 2**29
-
-
-def check_size(arms: int, features: int) -> None:
-    """Refuse a regression that would take more than 4 GiB, before any of it is allocated."""
-    if arms * features**2 > _MAX_ENTRIES:
-        raise ValueError(
-            f"{arms:,} arm(s) with {features:,} features need {arms * features**2 / 2**27:,.1f} GiB; "
-            f"arms × features² may be at most {_MAX_ENTRIES:,}. Use fewer arms or features."
-        )
+from manyarms_models.linear._posterior import Buffers, Posterior
+from manyarms_models.linear._ridge import RidgeRegression
+from manyarms_models.linear._torch_posterior import TorchPosterior, unpack
 
 
-def runner_stream(seed: int | None, runner: int) -> np.random.Generator:
-    """Runner 0 draws as a lone learner with that seed would. Every other has a stream of its own."""
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(runner,) if runner else ()))
-
-
-class OnlineLinearRegression(nn.Module):
-    """Ridge regression that learns a row at a time and knows how sure it is.
+class OnlineLinearRegression(RidgeRegression, nn.Module):
+    """Bayesian ridge regression that learns a row at a time.
 
     It keeps A = λI + Σ x xᵀ and b = Σ y x, so that θ = A⁻¹b and σ(x)² = xᵀA⁻¹x. All of it stays float64,
     whatever the module is cast to. Results are tensors on the module's device.
@@ -44,6 +30,15 @@ class OnlineLinearRegression(nn.Module):
         arms: Stack this many independent regressions, which gives every result an axis of that length.
         seed: Seeds the draws of θ.
         device: `cpu`, `cuda` or `auto`.
+
+    Raises:
+        ValueError: If an argument is out of range, or the regression would take more than 4 GiB.
+
+    Example:
+        >>> regression = OnlineLinearRegression(2)
+        >>> regression.partial_fit([1.0, 0.0], 3.0)
+        >>> regression.theta.tolist()
+        [1.5, 0.0]
     """
 
     gram: Tensor
@@ -51,7 +46,6 @@ class OnlineLinearRegression(nn.Module):
     inverse: Tensor
     weights: Tensor
     counts: Tensor
-    posterior: TorchPosterior
 
     def __init__(
         self,
@@ -63,18 +57,11 @@ class OnlineLinearRegression(nn.Module):
         seed: int | None = None,
         device: str | torch.device = "cpu",
     ) -> None:
-        super().__init__()
-        self.feature_dim = checks.whole_number("features", feature_dim, at_least=1)
-        self.alpha = checks.number("alpha", alpha, at_least=0, at_most=LARGEST)
-        self.lambda_ = checks.number("ridge (lambda_)", lambda_, at_least=1 / LARGEST, at_most=LARGEST)
-        self.arms = 1 if arms is None else checks.whole_number("arms", arms, at_least=1)
-        self.rng = np.random.default_rng(checks.seed_or_entropy(seed))
-        self._stacked = arms is not None
-        check_size(self.arms, self.feature_dim)
+        nn.Module.__init__(self)
         target = resolve_device(device)
-        for name, buffer in Buffers.prior(self.arms, self.feature_dim, self.lambda_)._asdict().items():
-            self.register_buffer(name, buffer.to(target))
-        self._bind()
+        super().__init__(feature_dim, alpha, lambda_, 1 if arms is None else arms, seed)
+        self._stacked = arms is not None
+        self._register_buffers(target)
 
     @property
     def theta(self) -> Tensor:
@@ -84,28 +71,45 @@ class OnlineLinearRegression(nn.Module):
     @property
     def covariance(self) -> Tensor:
         """A⁻¹, shaped ([arms,] features, features)."""
-        return self._per_arm(self.posterior.unpack(self.inverse), axis=0)
+        return self._per_arm(unpack(self.inverse, self.feature_dim), axis=0)
 
     @property
     def precision(self) -> Tensor:
         """A, shaped ([arms,] features, features)."""
-        precision = self.posterior.unpack(self.gram)
+        precision = unpack(self.gram, self.feature_dim)
         precision.diagonal(dim1=1, dim2=2).add_(self.lambda_)
         return self._per_arm(precision, axis=0)
 
     def partial_fit(self, x: ArrayLike, y: ArrayLike, arm: ArrayLike | None = None) -> None:
-        """Learn one row, or a batch of rows. A stack also needs each row's arm."""
-        rows = as_features("x", x, self.feature_dim, (1, 2)).reshape(-1, self.feature_dim)
+        """Learn one row, or a batch of rows.
+
+        Args:
+            x: Shaped ([rows,] features).
+            y: Each row's target.
+            arm: Each row's arm, for a stack.
+
+        Raises:
+            ValueError: If a shape does not fit, a value is not finite, or an arm is unknown.
+        """
+        rows = as_features("x", x, self.feature_dim).reshape(-1, self.feature_dim)
         arms = [0] * len(rows) if arm is None and self.arms == 1 else as_labels(arm, len(rows))
         for index in arms:
             if checks.whole_number("arm", index, at_least=0) >= self.arms:
                 raise ValueError(f"arm is {index}; it must be from 0 to {self.arms - 1}.")
-        self.posterior.learn_rows(rows, as_rewards(y, len(rows)), np.array(arms, dtype=np.int64))
+        self.posterior.learn_rows(rows, checks.as_values("reward", y, len(rows)), np.array(arms, np.int64))
 
     def forward(self, x: ArrayLike, sample_theta: bool = False) -> Tensor:
-        """xᵀθ for x shaped ([batch,] [candidates,] features).
+        """Predict xᵀθ.
 
-        With `sample_theta`, each row of the batch gets a θ of its own, which scores all its candidates.
+        Args:
+            x: Shaped ([batch,] [candidates,] features).
+            sample_theta: Draw a θ for each row of the batch, which scores all its candidates.
+
+        Returns:
+            A prediction for each row of `x`, and for each arm of a stack.
+
+        Raises:
+            ValueError: If the shape does not fit, or a value is not finite.
         """
         x = as_features("x", x, self.feature_dim, (1, 2, 3))
         rows = x.reshape(-1, self.feature_dim)
@@ -114,74 +118,32 @@ class OnlineLinearRegression(nn.Module):
         return self._per_row(self.draw_ranked(x) if x.ndim == 3 else self.draw_scores(rows), x)
 
     def get_ucbs(self, x: ArrayLike) -> Tensor:
-        """The exploration bonus α σ(x); add it to `forward(x)` for the upper confidence bound."""
+        """Compute the exploration bonus α σ(x). Add it to `forward(x)` for the upper confidence bound.
+
+        Args:
+            x: Shaped ([batch,] [candidates,] features).
+
+        Returns:
+            A bonus for each row of `x`, and for each arm of a stack.
+
+        Raises:
+            ValueError: If the shape does not fit, or a value is not finite.
+        """
         x = as_features("x", x, self.feature_dim, (1, 2, 3))
         return self._per_row(self.alpha * self.posterior.deviations(x.reshape(-1, self.feature_dim)), x)
 
     def sample_theta(self) -> Tensor:
-        """One draw from N(θ, α²A⁻¹), shaped ([arms,] features)."""
+        """Draw from N(θ, α²A⁻¹).
+
+        Returns:
+            One draw, shaped ([arms,] features).
+        """
         draws = np.concatenate([self._draw_weights(arm, 1) for arm in range(self.arms)])
         return self._per_arm(torch.from_numpy(draws).to(self.weights.device), axis=0)
 
-    def draw_scores(self, rows: np.ndarray) -> np.ndarray:
-        """Thompson scores (rows, arms) of checked rows. Arms are independent, so no θ need be drawn."""
-        return self.posterior.scores(rows, self.alpha, self.rng.standard_normal((len(rows), self.arms)))
-
-    def draw_ranked(self, items: np.ndarray) -> np.ndarray:
-        """Thompson scores (batch, candidates, arms) of checked items, from one θ for each decision."""
-        draws = [self._draw_weights(arm, len(items)) for arm in range(self.arms)]
-        return items @ np.array(draws).transpose(1, 2, 0)
-
-    def get_arrays(self) -> dict[str, np.ndarray]:
-        """A copy of all that was learnt. The random stream is no part of it."""
-        return {name: getattr(self, name).cpu().numpy().copy() for name in Buffers._fields}
-
-    def set_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Take over what `get_arrays` gave, bit for bit."""
-        for name in Buffers._fields:
-            shape = tuple(getattr(self, name).shape)
-            if name not in arrays or np.shape(arrays[name]) != shape:
-                raise ValueError(f"The stored {name} does not fit this regression, which needs {shape}.")
-        for name in Buffers._fields:
-            getattr(self, name).copy_(torch.tensor(arrays[name]))
-
-    def merge_descendants(self, descendants: Sequence[Mapping[str, np.ndarray]]) -> None:
-        """Learn all that copies of this regression have learnt since they were taken, from their arrays.
-
-        The sums add up exactly, and what they began with, the ridge included, counts once.
-        """
-        start = self.get_arrays()
-        merged = {name: np.array(array) for name, array in descendants[0].items()}
-        for other in descendants[1:]:
-            for name in ("gram", "moment", "counts"):
-                merged[name] += other[name] - start[name]
-        self.set_arrays(merged)
-        for arm in np.flatnonzero(merged["counts"] != descendants[0]["counts"]).tolist():
-            self.posterior.solve(arm)
-
-    def add_sums(self, other: "OnlineLinearRegression", arms: Sequence[int]) -> None:
-        """Learn all that `other` has learnt. Its first arm is `arms[0]` here, and so on."""
-        for name in ("gram", "moment", "counts"):
-            getattr(self, name)[list(arms)] += getattr(other, name).to(self.weights.device)
-        for arm, count in zip(arms, other.counts.tolist(), strict=True):
-            if count:
-                self.posterior.solve(arm)
-
     def restack(self, kept: Sequence[int], added: int) -> None:
-        """Keep these arms of the stack, and put some after them that know nothing."""
-        check_size(len(kept) + added, self.feature_dim)
-        fresh = Buffers.prior(added, self.feature_dim, self.lambda_)._asdict()
-        device = self.weights.device
-        stacks = {
-            name: torch.cat([getattr(self, name)[list(kept)], fresh[name].to(device)]) for name in fresh
-        }
-        for name, stack in stacks.items():
-            setattr(self, name, stack)
-        self.arms = len(kept) + added
-        self._bind()
-
-    def _draw_weights(self, arm: int, count: int) -> np.ndarray:
-        return self.posterior.draw_weights(arm, self.rng.normal(0.0, self.alpha, (count, self.feature_dim)))
+        super().restack(kept, added)
+        self._register_buffers(self.weights.device)
 
     def _per_row(self, values: np.ndarray, x: np.ndarray) -> Tensor:
         shaped = torch.from_numpy(values.reshape(*x.shape[:-1], self.arms))
@@ -192,10 +154,17 @@ class OnlineLinearRegression(nn.Module):
 
     # The posterior holds views of the buffers, so whatever replaces or copies them must bind it anew.
 
+    def _register_buffers(self, device: torch.device) -> None:
+        for name, array in self.posterior.buffers._asdict().items():
+            self.register_buffer(name, torch.from_numpy(array).to(device))
+        self._bind()
+
     def _bind(self) -> None:
-        buffers = Buffers(*(getattr(self, name) for name in Buffers._fields))
-        on_cpu = buffers.weights.device.type == "cpu"
-        self.posterior = (CpuPosterior if on_cpu else TorchPosterior)(buffers, self.lambda_)
+        tensors = Buffers(*(getattr(self, name) for name in Buffers._fields))
+        if self.weights.device.type == "cpu":
+            self.posterior = Posterior(Buffers(*map(Tensor.numpy, tensors)), self.lambda_)
+        else:
+            self.posterior = TorchPosterior(tensors, self.lambda_)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keeping_dtype(buffer: Tensor) -> Tensor:
@@ -216,3 +185,11 @@ class OnlineLinearRegression(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._bind()
+
+
+def as_module(ridge: RidgeRegression, *, stacked: bool, device: str | torch.device) -> OnlineLinearRegression:
+    """A module that takes over a plain regression's arrays and random stream."""
+    module = OnlineLinearRegression(1, arms=1 if stacked else None)
+    vars(module).update(vars(ridge))
+    module._register_buffers(resolve_device(device))
+    return module

@@ -1,4 +1,4 @@
-"""Solving every arm afresh in one compiled loop, which forgetting needs after each update."""
+"""Solving arms afresh from their sums, by Cholesky factorisation in one compiled loop."""
 
 import numpy as np
 from numpy import uint64
@@ -34,33 +34,36 @@ def _invert_factor(matrix: np.ndarray, root: np.ndarray) -> bool:
 
 
 @compiled
-def solve_all(
+def solve(
+    arms: np.ndarray,
     gram: np.ndarray,
     moment: np.ndarray,
     inverse: np.ndarray,
     theta: np.ndarray,
     ridge: float,
-    rows: np.ndarray,
-    columns: np.ndarray,
-) -> np.ndarray:
-    """`TorchPosterior.solve` with its least jitter, for every arm. Gives the arms that need more."""
-    arms, size = moment.shape
+) -> None:
+    """Write A⁻¹ and θ of these arms.
+
+    Large collinear features round the ridge away. With A scaled to a unit diagonal, a jitter of the size of
+    that rounding puts it back without disturbing features on other scales.
+    """
+    size = moment.shape[1]
     matrix = np.empty((size, size))
     root = np.empty((size, size))
-    failed = np.zeros(arms, np.bool_)
-    for arm in range(arms):
+    for arm in arms:
         scale = 1.0 / np.sqrt(gram[arm, :size] + ridge)
-        for entry in range(size, len(rows)):
-            i = max(rows[entry], columns[entry])
-            j = min(rows[entry], columns[entry])
-            matrix[i, j] = gram[arm, entry] * scale[i] * scale[j]
-        np.fill_diagonal(matrix, 1.0 + size * 1e-15)
-        if not _invert_factor(matrix, root):
-            failed[arm] = True
-            continue
+        for digits in range(16):
+            for k in range(1, size // 2 + 1):
+                for i in range(size):
+                    j = i + k if i + k < size else i + k - size
+                    matrix[max(i, j), min(i, j)] = gram[arm, k * size + i] * scale[i] * scale[j]
+            np.fill_diagonal(matrix, 1.0 + size * 10.0 ** (digits - 15))
+            if _invert_factor(matrix, root):
+                break
         root *= scale.reshape(size, 1)
         np.dot(root, root.T, matrix)
-        for entry in range(len(rows)):
-            inverse[arm, entry] = matrix[min(rows[entry], columns[entry]), max(rows[entry], columns[entry])]
+        for k in range(size // 2 + 1):
+            for i in range(size):
+                j = i + k if i + k < size else i + k - size
+                inverse[arm, k * size + i] = matrix[min(i, j), max(i, j)]
         theta[arm] = root @ (moment[arm] @ root)
-    return np.flatnonzero(failed)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import stdtrit
 
 ESTIMATORS = ("ips", "snips", "dm", "dr")
 
@@ -70,8 +69,8 @@ class Evidence:
             return self if self.rows else other
         rows = self.rows + other.rows
         means = self.means + (other.means - self.means) * (other.rows / rows)
-        (scatter, cubes) = self._about(means)
-        (more_scatter, more_cubes) = other._about(means)
+        scatter, cubes = self._about(means)
+        more_scatter, more_cubes = other._about(means)
         return Evidence(rows, means, scatter + more_scatter, cubes + more_cubes)
 
     def mean(self, term: str) -> float:
@@ -104,9 +103,11 @@ class Evidence:
         When few rows carry the weight, a normal interval covers too little. This one is Student's with the
         effective sample's degrees of freedom, and reaches further on the side to which the terms are skewed.
         """
+        from scipy.special import stdtrit  # slow to import
+
         if name != "snips":
             value = self.mean(name)
-            (squares, cubes) = self._sums(**{name: 1})
+            squares, cubes = self._sums(**{name: 1})
         elif (weight := self.mean("weight")) > 0:
             value = self.mean("ips") / weight
             squares, cubes = self._sums(ips=1 / weight, weight=-value / weight)  # the delta method
@@ -119,7 +120,7 @@ class Evidence:
         quantile = float(stdtrit(sample - 1, (1 + confidence) / 2))
         # No sample is more skewed than 1, but rounding can make a constant seem so.
         skew = min(1.0, abs(cubes) / squares / math.sqrt(squares)) if squares else 0.0
-        far = max(quantile, _stretched(quantile, skew))
+        far = max(quantile, _skewed_quantile(quantile, skew))
         below, above = (quantile, far) if cubes > 0 else (far, quantile)
         return Estimate(value, value - below * error, value + above * error)
 
@@ -137,7 +138,7 @@ class Evidence:
         return self.scatter + square, self.cubes + cubes
 
 
-def _stretched(quantile: float, skew: float) -> float:
+def _skewed_quantile(quantile: float, skew: float) -> float:
     """How many standard errors an interval must reach into the long tail of a mean with this skewness.
 
     It inverts Hall's transformation of the t statistic, t + γt²/3 + γ²t³/27 + γ/6, which is nearly normal.

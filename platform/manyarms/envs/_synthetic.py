@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from manyarms.envs._base import BanditEnv
 from manyarms_models import checks
+from manyarms_models.compiling import compiled
 from manyarms_models.linear import check_size, cross_features
 
 _F = TypeVar("_F", bound=Callable[..., None])
@@ -29,7 +30,17 @@ def _also_from_config(init: _F) -> _F:
 
 
 class LinearBanditEnv(BanditEnv):
-    """Contexts lie on the unit sphere, and arm k pays xᵀθₖ plus noise. `problem` seeds θ ~ N(0, I)."""
+    """Contexts lie on the unit sphere, and arm k pays xᵀθₖ plus noise.
+
+    Args:
+        arms: The number of actions.
+        features: The length of a context.
+        noise: The standard deviation of the noise.
+        problem: Seeds θ ~ N(0, I).
+
+    Raises:
+        ValueError: If an argument is out of range.
+    """
 
     @_also_from_config
     def __init__(self, arms: int = 10, features: int = 8, noise: float = 0.1, problem: int = 0) -> None:
@@ -42,14 +53,29 @@ class LinearBanditEnv(BanditEnv):
         self.theta = _hidden_weights(problem, shape)
 
     def draw(self) -> tuple[np.ndarray, np.ndarray]:
-        context = _on_sphere(self.np_random, self.theta.shape[1])
-        return context, self.theta @ context
+        return self._problem(self.np_random.standard_normal(self.theta.shape[1:]))
+
+    def _draw_many(self, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        noise, normals = _normals(self.np_random, steps, self.theta.shape[1], noisy=self._noise > 0)
+        return noise, *self._problem(normals)
+
+    def _problem(self, normals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        context = _on_sphere(normals)
+        return context, (self.theta @ context[..., None])[..., 0]
 
 
 class ParametricBanditEnv(BanditEnv):
     """Fresh candidates on the unit sphere for each decision, which pay xᵀθ plus noise for one hidden θ.
 
-    With `user_features` there is a `user` too, and x is the `cross_features` of the two.
+    Args:
+        candidates: The number of actions.
+        features: The length of a candidate's vector.
+        user_features: If above 0 there is a `user` too, and x is the `cross_features` of the two.
+        noise: The standard deviation of the noise.
+        problem: Seeds θ ~ N(0, I).
+
+    Raises:
+        ValueError: If an argument is out of range.
     """
 
     @_also_from_config
@@ -73,18 +99,37 @@ class ParametricBanditEnv(BanditEnv):
         self.theta = _hidden_weights(problem, (features + user_features + user_features * features,))
 
     def draw(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        item = _on_sphere(self.np_random, *self._items)
+        return self._problem(self.np_random.standard_normal(math.prod(self._items) + self._user_features))
+
+    def _draw_many(self, steps: int) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
+        width = math.prod(self._items) + self._user_features
+        noise, normals = _normals(self.np_random, steps, width, noisy=self._noise > 0)
+        return noise, *self._problem(normals)
+
+    def _problem(self, normals: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        split = math.prod(self._items)
+        item = _on_sphere(normals[..., :split].reshape(*normals.shape[:-1], *self._items))
         if not self._user_features:
             return {"item": item}, item @ self.theta
-        user = _on_sphere(self.np_random, self._user_features)
+        user = _on_sphere(normals[..., split:])
         return {"item": item, "user": user}, cross_features(item, user) @ self.theta
 
 
 class WheelBanditEnv(BanditEnv):
     """The wheel of Riquelme et al. 2018, which punishes too little exploration and is not linear.
 
-    Contexts are uniform in the unit disc. Arm 0 always pays `safe` and arms 1 to 4 pay `low`, except that
-    beyond the radius `delta` the arm of the context's quadrant pays `high`. `bias` appends a constant 1.
+    Contexts are uniform in the unit disc.
+
+    Args:
+        delta: The radius beyond which the arm of the context's quadrant pays `high`.
+        safe: What arm 0 always pays.
+        low: What arms 1 to 4 pay otherwise.
+        high: The large reward.
+        noise: The standard deviation of the noise.
+        bias: Append a constant 1 to the context.
+
+    Raises:
+        ValueError: If an argument is out of range.
     """
 
     @_also_from_config
@@ -106,21 +151,48 @@ class WheelBanditEnv(BanditEnv):
         self._high = checks.number("high", high)
 
     def draw(self) -> tuple[np.ndarray, np.ndarray]:
-        area, turn = self.np_random.random(2)
-        radius = math.sqrt(area)
-        angle = 2 * math.pi * turn
-        expected = self._inside.copy()
-        if radius > self._delta:
-            expected[1 + int(4 * turn)] = self._high
-        return np.array([radius * math.cos(angle), radius * math.sin(angle), 1.0][: self._width]), expected
+        contexts, expected = self._problem(self.np_random.random((1, 2)))
+        return contexts[0], expected[0]
+
+    def _draw_many(self, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        draws = _normal_and_two_uniforms(self.np_random, steps, self._noise > 0)
+        return draws[:, :1], *self._problem(draws[:, 1:])
+
+    def _problem(self, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        radius = np.sqrt(uniforms[:, 0])
+        turn = uniforms[:, 1]
+        contexts = np.ones((len(uniforms), self._width))
+        contexts[:, 0] = radius * np.cos(2 * math.pi * turn)
+        contexts[:, 1] = radius * np.sin(2 * math.pi * turn)
+        pays_high = (radius > self._delta)[:, None] & (np.arange(-1, 4) == np.floor(4 * turn)[:, None])
+        return contexts, np.where(pays_high, self._high, self._inside)
+
+
+@compiled
+def _normal_and_two_uniforms(rng: np.random.Generator, steps: int, noisy: bool) -> np.ndarray:
+    """numpy cannot interleave two distributions in one call."""
+    draws = np.zeros((steps, 3))
+    for step in range(steps):
+        if noisy:
+            draws[step, 0] = rng.standard_normal()
+        draws[step, 1] = rng.random()
+        draws[step, 2] = rng.random()
+    return draws
+
+
+def _normals(
+    rng: np.random.Generator, steps: int, width: int, *, noisy: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each step's noise, if there is any, and the numbers that are drawn after it."""
+    draws = rng.standard_normal((steps, noisy + width))
+    return draws[:, :-width], draws[:, -width:]
 
 
 def _unit_box(*shape: int) -> spaces.Box:
     return spaces.Box(-1.0, 1.0, shape, np.float64)
 
 
-def _on_sphere(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    points = rng.standard_normal(shape)
+def _on_sphere(points: np.ndarray) -> np.ndarray:
     return points / np.sqrt((points * points).sum(axis=-1, keepdims=True))
 
 

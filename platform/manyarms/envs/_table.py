@@ -17,6 +17,9 @@ class TableBanditEnv(BanditEnv):
         contexts: A row of features for each example, used as given.
         labels: Each row's best arm, from 0.
         shard: `(i, n)` plays every nth row from the ith, so that n copies with one seed share each pass.
+
+    Raises:
+        ValueError: If a context is not finite, or a label is no whole number from 0.
     """
 
     def __init__(self, contexts: ArrayLike, labels: ArrayLike, *, shard: tuple[int, int] = (0, 1)) -> None:
@@ -45,17 +48,30 @@ class TableBanditEnv(BanditEnv):
         return super().reset(seed=seed, options=options)
 
     def draw(self) -> tuple[np.ndarray, np.ndarray]:
+        _, contexts, expected = self._draw_many(1)
+        return contexts[0], expected[0]
+
+    def _draw_many(self, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        parts = []
+        left = steps
+        while left:
+            number, offset = divmod(self._position, len(self._labels))
+            parts.append(self._order(number)[offset :: self._stride][:left])
+            self._position += self._stride * len(parts[-1])
+            left -= len(parts[-1])
+        rows = np.concatenate(parts)
+        expected = np.zeros((steps, len(self._expected)))
+        expected[np.arange(steps), self._labels[rows]] = 1.0
+        return np.zeros((steps, 1)), self._contexts.take(rows, axis=0), expected
+
+    def _order(self, number: int) -> np.ndarray:
+        """The rows of the pass with this number."""
         if self._shuffle_seed is None:
             self._shuffle_seed = int(self.np_random.integers(2**63))
-        number, offset = divmod(self._position, len(self._labels))
         if self._order_of_pass is None or self._order_of_pass[0] != number:
             order = np.random.default_rng([self._shuffle_seed, number]).permutation(len(self._labels))
             self._order_of_pass = number, order
-        row = self._order_of_pass[1][offset]
-        self._position += self._stride
-        expected = np.zeros(len(self._expected))
-        expected[self._labels[row]] = 1.0
-        return self._contexts[row].copy(), expected
+        return self._order_of_pass[1]
 
     def get_state(self) -> State:
         return super().get_state() | {"shuffle_seed": self._shuffle_seed, "position": self._position}

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 
-from manyarms_models.linear import as_floats, plain_value
+from manyarms_models.bandit import Bandit
+from manyarms_models.features import plain_value
 
 Context: TypeAlias = np.ndarray | dict[str, Any]
 
@@ -16,18 +16,20 @@ _VECTOR = np.dtype("<f8")
 _JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
-def checked(context: Any, *, named: bool) -> Context:
+def checked(context: Any, bandit: Bandit) -> Context:
     """One context, in the form that `unpacked(packed(...))` gives back unchanged.
 
-    `named` is whether the bandit takes fields. A log that mixed them with vectors could not be evaluated.
+    It has fields only if the bandit takes them. A log that mixed fields with vectors could not be evaluated.
     """
-    if isinstance(context, pd.DataFrame) and len(context) == 1:
+    if hasattr(context, "iloc") and context.ndim == 2 and len(context) == 1:
         context = context.astype(object).iloc[0]
-    if not named:
-        if (vector := as_floats("x", context)).ndim != 1:
+    if bandit.encoding is None:
+        vector = bandit.encode(context)
+        if vector.ndim != 1 and not (len(vector) == 1 and hasattr(context, "toarray")):
             raise ValueError("decide takes one context: a 1-D array, or a row of a DataFrame.")
-        return vector
-    if not isinstance(context, Mapping | pd.Series):
+        bandit.remember_columns(context)
+        return vector.ravel()
+    if not (isinstance(context, Mapping) or (hasattr(context, "iloc") and context.ndim == 1)):
         raise ValueError("decide takes one context with named fields: a dict, or a row of a DataFrame.")
     return {name: _field(name, value) for name, value in context.items()}
 

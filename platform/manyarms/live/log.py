@@ -15,7 +15,9 @@ from manyarms.errors import InputError, SettingError
 from manyarms.live import contexts
 from manyarms.live.database import blaming_store, connect, holds_store
 from manyarms.live.store import read_snapshot
-from manyarms_models.linear import LARGEST, Arm, as_text
+from manyarms_models.arms import Arm
+from manyarms_models.checks import LARGEST
+from manyarms_models.features import as_text
 
 _BATCH = 8192
 

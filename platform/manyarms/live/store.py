@@ -16,7 +16,10 @@ from filelock import FileLock, Timeout
 from manyarms.errors import InputError
 from manyarms.live.database import SCHEMA, connect, holds_store, raise_if_unwritable
 from manyarms.runs.files import atomic_write
-from manyarms_models.linear import Arm, DiscreteBandit
+from manyarms.runs.saved import stored_class, stored_name
+from manyarms.runs.store import pack_state, unpack_state
+from manyarms_models.arms import Arm
+from manyarms_models.bandit import Bandit
 
 _LOCK_SECONDS = 2  # a process that was just killed may hold the lock a moment longer
 _PAGE_BYTES = 1024  # every call writes a page or two whole, so small pages are faster
@@ -57,7 +60,7 @@ class Store:
             self._db.execute("PRAGMA wal_checkpoint")
             self._db.execute("PRAGMA journal_mode = DELETE")
 
-    def create(self, bandit: DiscreteBandit, settings: Mapping[str, Any]) -> None:
+    def create(self, bandit: Bandit, settings: Mapping[str, Any]) -> None:
         with self._flushed():
             for statement in SCHEMA:
                 self._db.execute(statement)
@@ -71,18 +74,19 @@ class Store:
         with self._flushed():
             self._write_settings(settings)
 
-    def save(self, bandit: DiscreteBandit, **settings: Any) -> None:
+    def save(self, bandit: Bandit, **settings: Any) -> None:
         """Keep a bandit that has learnt every reward so far, so that opening need not learn them again."""
         with self._flushed():
             self._write_snapshot(bandit)
             self._write_settings(settings)
 
-    def replace(self, bandit: DiscreteBandit) -> None:
+    def replace(self, bandit: Bandit, **settings: Any) -> None:
         """Make this the bandit that later decisions and rewards belong to."""
         with self._flushed():
             self._write_policy(bandit)
+            self._write_settings(settings)
 
-    def snapshot(self) -> DiscreteBandit:
+    def snapshot(self) -> Bandit:
         return read_snapshot(self._db, self.path)
 
     def rewards_since_snapshot(self) -> Iterator[tuple[Played, float]]:
@@ -150,14 +154,13 @@ class Store:
     def _write_settings(self, settings: Mapping[str, Any]) -> None:
         self._db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", settings.items())
 
-    def _write_policy(self, bandit: DiscreteBandit) -> None:
+    def _write_policy(self, bandit: Bandit) -> None:
         self._db.execute("INSERT INTO policies VALUES (NULL, ?, ?)", (time.time(), json.dumps(bandit.arms)))
         self._write_snapshot(bandit)
 
-    def _write_snapshot(self, bandit: DiscreteBandit) -> None:
-        state = bandit.get_state()
-        posterior = safetensors.numpy.save(state.pop("posterior"))
-        text = json.dumps(state)
+    def _write_snapshot(self, bandit: Bandit) -> None:
+        text, arrays = pack_state(stored_name(bandit), bandit.get_state())
+        posterior = safetensors.numpy.save(arrays)
         row = (self.latest("rewards"), text, posterior, _checksum(text, posterior))
         self._db.execute("DELETE FROM snapshot")
         self._db.execute("INSERT INTO snapshot VALUES (?, ?, ?, ?)", row)
@@ -183,11 +186,15 @@ class Store:
             self._db.execute(f"PRAGMA synchronous = {self._synchronous}")
 
 
-def read_snapshot(connection: sqlite3.Connection, path: Path) -> DiscreteBandit:
+def read_snapshot(connection: sqlite3.Connection, path: Path) -> Bandit:
     text, posterior, checksum = connection.execute("SELECT state, posterior, sha256 FROM snapshot").fetchone()
     if checksum != _checksum(text, posterior):
         raise InputError(f"{path}: the bandit in it is damaged. Restore the store from a backup.")
-    return DiscreteBandit.from_state(json.loads(text) | {"posterior": safetensors.numpy.load(posterior)})
+    arrays = safetensors.numpy.load(posterior)
+    if "arguments" in (state := json.loads(text)):  # the first release held one class, and did not name it
+        return stored_class("DiscreteBandit", path).from_state(state | {"posterior": arrays})
+    name, state = unpack_state(text, arrays)
+    return stored_class(name, path).from_state(state)
 
 
 def _checksum(text: str, posterior: bytes) -> str:

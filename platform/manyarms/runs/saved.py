@@ -8,10 +8,11 @@ from typing import Any
 
 from manyarms.errors import InputError
 from manyarms.runs.store import read_state, write_state
+from manyarms_models.kinds import class_paths
 
 # The keys are written into files, so they never change. A class is imported when it is first needed.
+# Bandits with fixed arms are in `manyarms_models.kinds`.
 _LEARNERS = {
-    "DiscreteBandit": "manyarms_models.linear:DiscreteBandit",
     "ParametricBandit": "manyarms_models.linear:ParametricBandit",
     "FedExPolicy": "manyarms_models.fedex:FedExPolicy",
     "PFedExPolicy": "manyarms_models.fedex:PFedExPolicy",
@@ -20,7 +21,6 @@ _LEARNERS = {
     "LearnerState": "manyarms_models.offline:LearnerState",
     "NeuralDictionary": "manyarms_models.episodic:NeuralDictionary",
     "NeuralDictionarySet": "manyarms_models.episodic:NeuralDictionarySet",
-    "EpisodicBandit": "manyarms_models.episodic:EpisodicBandit",
     "EpisodicPolicy": "manyarms_models.episodic:EpisodicPolicy",
 }
 
@@ -42,10 +42,7 @@ def save(learner: Any, path: str | PathLike[str]) -> None:
         >>> manyarms.load("bandit.safetensors").choose([0.5, 1.0]) in ("a", "b")
         True
     """
-    for base in type(learner).__mro__:
-        if base.__name__ in _LEARNERS and resolve_name(_LEARNERS[base.__name__]) is base:
-            return write_state(Path(path), base.__name__, learner.get_state())
-    raise ValueError(f"A {type(learner).__name__} cannot be saved; these can: {', '.join(_LEARNERS)}.")
+    write_state(Path(path), stored_name(learner), learner.get_state())
 
 
 def load(path: str | PathLike[str]) -> Any:
@@ -62,9 +59,24 @@ def load(path: str | PathLike[str]) -> Any:
     """
     path = _latest(Path(path)) if Path(path).is_dir() else Path(path)
     kind, state = read_state(path)
-    if kind not in _LEARNERS:
-        raise InputError(f"{path}: it holds a {kind}, not one of {', '.join(_LEARNERS)}.")
-    return resolve_name(_LEARNERS[kind]).from_state(state)
+    return stored_class(kind, path).from_state(state)
+
+
+def stored_name(learner: Any) -> str:
+    """The name under which files store a learner's class. A user's subclass is stored as its parent."""
+    classes = class_paths() | _LEARNERS
+    for base in type(learner).__mro__:
+        if base.__name__ in classes and resolve_name(classes[base.__name__]) is base:
+            return base.__name__
+    raise ValueError(f"A {type(learner).__name__} cannot be saved; these can: {', '.join(classes)}.")
+
+
+def stored_class(name: str, path: Path) -> Any:
+    """The class that the file at `path` names."""
+    classes = class_paths() | _LEARNERS
+    if name not in classes:
+        raise InputError(f"{path}: it holds a {name}, not one of {', '.join(classes)}.")
+    return resolve_name(classes[name])
 
 
 def _latest(folder: Path) -> Path:

@@ -15,8 +15,9 @@ from scipy.stats import norm
 import manyarms
 from manyarms import DiscreteBandit, ParametricBandit
 from manyarms_models.linear import KINDS, BanditShape
-from manyarms_models.linear._chances import normal_chances
-from manyarms_models.linear._posterior import Buffers, TorchPosterior
+from manyarms_models.linear._posterior import Buffers
+from manyarms_models.linear._thompson import normal_argmax_probabilities
+from manyarms_models.linear._torch_posterior import TorchPosterior
 
 ARMS = ["a", "b", "c", "d", "e"]
 DRAWS = 20_000
@@ -72,7 +73,9 @@ def test_two_thompson_arms_match_the_closed_form_however_unequal_their_deviation
     means = np.array(arms).T[0].copy()
     deviations = 10 ** np.array(arms).T[1]
     expected = norm.cdf((means[0] - means[1]) / np.hypot(*deviations))
-    assert normal_chances(means[None], deviations[None])[0, 0] == pytest.approx(expected, abs=1e-9)
+    assert normal_argmax_probabilities(means[None], deviations[None])[0, 0] == pytest.approx(
+        expected, abs=1e-9
+    )
 
 
 @pytest.mark.parametrize("arms", [5, 200])
@@ -89,11 +92,15 @@ def test_many_thompson_arms_match_adaptive_quadrature(arms):
         )
 
     expected = integrate.quad(density, -9, 9, epsabs=1e-12)[0]
-    assert normal_chances(means[None], deviations[None])[0, best] == pytest.approx(expected, abs=1e-8)
+    assert normal_argmax_probabilities(means[None], deviations[None])[0, best] == pytest.approx(
+        expected, abs=1e-8
+    )
 
 
 def test_thompson_scores_that_do_not_vary():
-    chances = normal_chances(np.array([[1.0, 1.0, 0.5, 0.0, -np.inf]]), np.array([[0, 0, 0, 2.0, 1.0]]))
+    chances = normal_argmax_probabilities(
+        np.array([[1.0, 1.0, 0.5, 0.0, -np.inf]]), np.array([[0, 0, 0, 2.0, 1.0]])
+    )
     assert_allclose(chances[0], [norm.cdf(0.5) / 2, norm.cdf(0.5) / 2, 0, norm.sf(0.5), 0], atol=1e-10)
     assert_allclose(trained(kind="thompson").probabilities(np.zeros(3)), 0.2)
     x = rows(9)[0]

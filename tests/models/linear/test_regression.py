@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_equal
 
 from manyarms_models.linear import OnlineLinearRegression
-from manyarms_models.linear._posterior import Buffers, TorchPosterior
+from manyarms_models.linear._posterior import Buffers
+from manyarms_models.linear._torch_posterior import TorchPosterior
 from tests.support import lacks_cuda, needs_cuda
 
 
@@ -53,7 +54,7 @@ def test_it_is_the_closed_form_ridge_solution(backend, features, arms, rows, rid
         assert_allclose(regression.get_ucbs(probes[0])[arm].cpu(), bonus[0], atol=1e-8)
     bounds = (regression(probes) + regression.get_ucbs(probes)).cpu()
     sole = (bounds[0] == bounds[0].max()).sum() == 1
-    assert regression.posterior.sole_best_bound(probes[0], 0.3) == (bounds[0].argmax() if sole else -1)
+    assert regression.posterior.best_arm(probes[0], 0.3) == (bounds[0].argmax() if sole else -1)
 
 
 def test_a_large_batch_scores_as_its_rows_do():

@@ -81,7 +81,7 @@ def test_a_propensity_is_how_often_that_arm_is_chosen(kind):
 
 
 def test_an_unanswered_decision_takes_the_default_when_its_window_ends(clock, monkeypatch):
-    monkeypatch.setattr(live_module, "_DEFAULTS_AT_ONCE", 3)
+    monkeypatch.setattr(live_module, "_DEFAULTS_PER_BATCH", 3)
     with LiveBandit(STORE, new(), window=60, default_reward=-1) as live:
         early = [live.decide(x) for x in X[:10]]
         clock.now += 59
@@ -339,3 +339,40 @@ def test_a_store_whose_making_was_cut_short_is_made_again():
 
 def test_the_version_is_the_installed_one():
     assert manyarms.__version__.count(".") >= 2
+
+
+def test_rewards_that_cannot_be_learnt_are_counted_across_a_crash():
+    with manyarms.LiveBandit("live.sqlite", DiscreteBandit(["a", "b"], 1)) as live:
+        gone, other_features, fine = (live.decide([1.0], [arm]) for arm in "abb")
+        live.remove_arm("a")
+        live.reward(gone.id, 1.0)
+        live.reward(fine.id, 1.0)
+        assert (live.status().skipped, live.snapshot().pulls.tolist()) == (1, [1])
+        live.switch(DiscreteBandit(["b"], 2))
+        live.reward(other_features.id, 1.0)
+        live.backup("crashed.sqlite")
+    for store in ("live.sqlite", "crashed.sqlite"):
+        with manyarms.LiveBandit(store) as live:
+            assert (live.status().rewarded, live.status().skipped) == (3, 2)
+
+
+def test_a_reward_that_the_bandit_cannot_take_is_refused_before_it_is_logged():
+    with manyarms.LiveBandit("live.sqlite", manyarms.EpisodicBandit(2, 1)) as live:
+        decision = live.decide([1.0])
+        with pytest.raises(ValueError, match="reward is 1e"):
+            live.reward(decision.id, 1e20)
+        assert live.reward(decision.id, 1.0)
+    with pytest.raises(ValueError, match="default_reward"):
+        manyarms.LiveBandit("live.sqlite", default_reward=1e20)
+
+
+def test_a_failure_to_learn_is_not_swallowed(monkeypatch):
+    def fail(*_):
+        raise ValueError("broken")
+
+    with manyarms.LiveBandit("live.sqlite", DiscreteBandit(2, 1)) as live:
+        decision = live.decide([1.0])
+        with monkeypatch.context() as patch, pytest.raises(ValueError, match="broken"):  # noqa: PT012
+            patch.setattr(DiscreteBandit, "learn", fail)
+            live.reward(decision.id, 1.0)
+        assert (live.snapshot().pulls.sum(), live.status().skipped) == (1, 0)

@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 
 from manyarms.errors import SettingError, as_setting_error
 from manyarms.experiment.job import Metrics, Result, Tunable
-from manyarms.jobs.bandit.arena import ArenaPlan, Tally
 from manyarms.jobs.bandit.engine import Engine
-from manyarms.jobs.bandit.learners import new_learner
 from manyarms.jobs.bandit.native import NativeEngine
+from manyarms.jobs.bandit.policies import new_bandit
 from manyarms.jobs.bandit.problem import Problem
 from manyarms.jobs.bandit.report import REPORTER
+from manyarms.jobs.bandit.runner import RewardStats, RunnerPlan
 from manyarms.jobs.bandit.settings import BanditSettings
-from manyarms_models.linear import BanditShape, Encoding, OnlineLinearRegression, check_size
+from manyarms_models import linear
+from manyarms_models.features import Encoding
 from manyarms_models.state import State
 
 _DEFAULT_ENV_STEPS = 10_000
@@ -28,21 +29,23 @@ class BanditJob(Tunable[BanditSettings]):
     reporter = REPORTER
 
     def __init__(self, settings: BanditSettings) -> None:
-        if not settings.workers:
+        if not settings.workers and settings.device == "cuda":
             settings.device_here()
         problem = Problem.load(settings)
         _check_policy(settings, problem.shape)
         self.total = settings.steps or problem.rows or _DEFAULT_ENV_STEPS
-        self._steps_a_row = _steps_a_row(settings, self.total)
-        super().__init__(settings.model_copy(update={"steps": self.total, "log_every": self._steps_a_row}))
+        self._steps_per_row = _steps_per_row(settings, self.total)
+        super().__init__(settings.model_copy(update={"steps": self.total, "log_every": self._steps_per_row}))
         self.fingerprint = problem.fingerprint
         self.description = problem.description
-        self._plan = ArenaPlan(problem, settings.seed, max(1, settings.workers), settings.baseline)
+        self._plan = RunnerPlan(problem, settings.seed, max(1, settings.workers), settings.baseline)
         self._engine: Engine | None = None
 
     def start(self, state: State | None) -> None:
         self._state = state
-        self._totals = Tally(**state["totals"]) if state else Tally.empty(self._plan.problem.shape.arms)
+        self._totals = (
+            RewardStats(**state["totals"]) if state else RewardStats.empty(self._plan.problem.shape.arms)
+        )
         self.done = self._totals.steps
         resources = self.settings.resources()
         if resources and self.settings.engine == "rllib":
@@ -54,14 +57,14 @@ class BanditJob(Tunable[BanditSettings]):
 
     def step(self) -> Metrics:
         assert self._engine is not None
-        stretch = self._engine.play(min(self._steps_a_row, self.total - self.done))
-        recent = stretch.tally
+        report = self._engine.play(min(self._steps_per_row, self.total - self.done))
+        recent = report.stats
         self._totals += recent
         self.done = self._totals.steps
         self._state = {
             "totals": asdict(self._totals),
-            "posterior": stretch.posterior,
-            "workers": stretch.workers,
+            "posterior": report.knowledge,
+            "workers": report.workers,
         }
         return {
             "step": self.done,
@@ -87,9 +90,8 @@ class BanditJob(Tunable[BanditSettings]):
     def artifacts(self) -> dict[str, Any]:
         assert self._state is not None
         problem = self._plan.problem
-        learner = new_learner(self.settings, problem.shape, arms=problem.arms)
-        learner.adopt(self._state["posterior"])
-        bandit = learner.bandit
+        bandit = new_bandit(self.settings, problem.shape, arms=problem.arms)
+        bandit.set_knowledge(self._state["posterior"])
         if not problem.encoding:
             return {"policy.safetensors": bandit}
         bandit.encoding = Encoding(problem.encoding)
@@ -110,25 +112,19 @@ class BanditJob(Tunable[BanditSettings]):
             "random_regret": totals.random_regret,
         }
 
-    def _by_arm(self, tally: Tally) -> dict[str, int]:
-        return dict(zip(map(str, self._plan.problem.arms), tally.pulls.tolist(), strict=True))
+    def _by_arm(self, stats: RewardStats) -> dict[str, int]:
+        return dict(zip(map(str, self._plan.problem.arms), stats.pulls.tolist(), strict=True))
 
 
-def _check_policy(settings: BanditSettings, shape: BanditShape) -> None:
-    policy = settings.policy
-    if policy.kind != "episodic":
+def _check_policy(settings: BanditSettings, shape: linear.BanditShape) -> None:
+    if settings.policy.kind in linear.KINDS:
         with as_setting_error("data"):
-            check_size(1 if shape.parametric else shape.arms, shape.features)
-        with as_setting_error("policy"):
-            OnlineLinearRegression(1, policy.alpha, policy.ridge)
-    elif shape.parametric:
-        raise SettingError("policy.kind", "episodic needs fixed arms, and these are candidates. Use ucb.")
-    else:
-        with as_setting_error("policy"):
-            new_learner(settings, shape)
+            linear.check_size(1 if shape.parametric else shape.arms, shape.features)
+    with as_setting_error("policy"):
+        new_bandit(settings, shape)
 
 
-def _steps_a_row(settings: BanditSettings, total: int) -> int:
+def _steps_per_row(settings: BanditSettings, total: int) -> int:
     """Rows end where all workers have learnt everything, so that logging never changes a decision."""
     stride = settings.steps_between_syncs
     if settings.log_every is None:

@@ -1,88 +1,125 @@
 """The native engine: bandits that decide in a plain loop, here or in several actors."""
 
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from manyarms.errors import RunError
 from manyarms.experiment.settings import Resources
-from manyarms.jobs.bandit.arena import Arena, ArenaPlan, Tally
-from manyarms.jobs.bandit.engine import Stretch, shares
-from manyarms.jobs.bandit.learners import new_learner
+from manyarms.jobs.bandit.engine import EngineReport
+from manyarms.jobs.bandit.policies import Rows, merge, new_bandit
+from manyarms.jobs.bandit.runner import EnvRunner, RewardStats, RunnerPlan
 from manyarms.jobs.bandit.settings import BanditSettings
 from manyarms.runtime.actors import ActorPool
+from manyarms_models.bandit_base import Additive
 from manyarms_models.state import State
 
 
-class Player:
-    """One worker: a bandit, its own random stream and its arena."""
+class AgentReport(NamedTuple):
+    stats: RewardStats
+    update: Any
+    """What `merge` needs of this worker: its knowledge, or a list of `Rows`."""
+    state: State
+
+
+class Agent:
+    """One worker: a bandit with its own random stream, and its environment."""
 
     def __init__(
-        self, settings: BanditSettings, plan: ArenaPlan, states: list[State] | None, worker: int
+        self, settings: BanditSettings, plan: RunnerPlan, states: list[State] | None, worker: int
     ) -> None:
-        self._learner = new_learner(settings, plan.problem.shape, worker=worker)
+        self._shape = plan.problem.shape
+        self._bandit: Any = new_bandit(settings, self._shape, worker=worker)
         if states:
-            self._learner.rng.bit_generator.state = states[worker]["rng"]
-        self._arena = Arena(plan, worker, states[worker]["arena"] if states else None)
-        self._features_of = plan.problem.shape.features_of
+            self._bandit.rng.bit_generator.state = states[worker]["rng"]
+        self._runner = EnvRunner(plan, worker, states[worker]["arena"] if states else None)
         self._batch = settings.batch
+        self._reports_rows = worker > 0 and not isinstance(self._bandit, Additive)
+        self._rows: list[Rows] = []
 
-    def play(self, steps: int, posterior: State) -> Stretch:
-        """Start from `posterior`, and decide and learn for some steps."""
-        learner = self._learner
-        learner.adopt(posterior)
-        for done in range(0, steps, self._batch):
-            for decision in [self._decide() for _ in range(min(self._batch, steps - done))]:
-                try:
-                    learner.learn(*decision)
-                except ValueError as error:
-                    raise RunError(f"The bandit cannot learn from a step: {error}") from None
-        tally = self._arena.take_tally()
-        state = {"arena": self._arena.get_state(), "rng": learner.rng.bit_generator.state}
-        return Stretch(tally, learner.lesson(), [state])
+    def play(self, steps: int, knowledge: State | None) -> AgentReport:
+        """Take over `knowledge` if it is given, and decide and learn for some steps."""
+        if knowledge is not None:
+            self._bandit.set_knowledge(knowledge)
+        self._rows = []
+        if self._runner.can_simulate:
+            self._runner.simulate(steps, self._batch, self._simulate)
+        else:
+            for done in range(0, steps, self._batch):
+                for decision in [self._decide() for _ in range(min(self._batch, steps - done))]:
+                    self._learn(*decision)
+        stats = self._runner.take_stats()
+        state = {"arena": self._runner.get_state(), "rng": self._bandit.rng.bit_generator.state}
+        return AgentReport(stats, self._rows if self._reports_rows else self._bandit.get_knowledge(), state)
 
     def close(self) -> None:
-        self._arena.close()
+        self._runner.close()
+
+    def _simulate(self, features: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+        try:
+            arms = self._bandit.simulate(features, rewards, batch=self._batch)
+        except ValueError as error:
+            raise RunError(f"The bandit cannot use a step: {error}") from None
+        if self._reports_rows:
+            self._rows.append(Rows(features, arms, rewards[np.arange(len(arms)), arms]))
+        return arms
 
     def _decide(self) -> tuple[np.ndarray, int, float]:
-        features = np.array(self._features_of(self._arena.observation))  # the environment may reuse its array
+        features = np.array(self._shape.features_of(self._runner.observation))  # the env may reuse its array
         try:
-            arm = self._learner.bandit.choose(features)
+            arm = self._bandit.choose(features)
         except ValueError as error:
             raise RunError(f"The bandit cannot use a context: {error}") from None
-        return features, arm, self._arena.act(arm)
+        return features, arm, self._runner.act(arm)
+
+    def _learn(self, features: np.ndarray, arm: int, reward: float) -> None:
+        played = (features[arm],) if self._shape.parametric else (features, arm)
+        try:
+            self._bandit.learn(*played, reward)
+        except ValueError as error:
+            raise RunError(f"The bandit cannot learn from a step: {error}") from None
+        if self._reports_rows:
+            self._rows.append(Rows(features[None], np.array([arm]), np.array([reward])))
 
 
 class NativeEngine:
     """Between two syncs each worker learns from its own decisions; at a sync, from everyone's."""
 
     def __init__(
-        self, settings: BanditSettings, plan: ArenaPlan, resources: Resources | None, state: State | None
+        self, settings: BanditSettings, plan: RunnerPlan, resources: Resources | None, state: State | None
     ) -> None:
-        self._merged = new_learner(settings, plan.problem.shape)
-        if state:
-            self._merged.adopt(state["posterior"])
+        self._unsent: State | None = state["posterior"] if state else None
+        """Knowledge that the workers do not have yet."""
+        self._merged = new_bandit(settings, plan.problem.shape) if plan.workers > 1 else None
+        if self._merged and self._unsent:
+            self._merged.set_knowledge(self._unsent)
         self._arms = plan.problem.shape.arms
-        self._steps_a_sync = settings.steps_between_syncs
-        build = partial(Player, settings, plan, state["workers"] if state else None)
+        self._steps_per_sync = settings.steps_between_syncs
+        build = partial(Agent, settings, plan, state["workers"] if state else None)
         self._pool = ActorPool.of_workers(build, resources, "BanditWorker")
         self._in_process = resources is None
 
-    def play(self, steps: int) -> Stretch:
-        tally = Tally.empty(self._arms)
+    def play(self, steps: int) -> EngineReport:
+        if self._merged is None:
+            (report,) = self._pool.scatter(Agent.play, [steps], self._unsent)
+            self._unsent = None
+            return EngineReport(report.stats, report.update, [report.state])
+        stats = RewardStats.empty(self._arms)
         workers = self._pool.size
-        stride = self._steps_a_sync if workers > 1 else steps
-        for done in range(0, steps, stride):
-            counts = shares(min(stride, steps - done), workers)
-            stretches = self._pool.scatter(Player.play, counts, self._merged.posterior())
-            self._merged.merge([stretch.posterior for stretch in stretches])
-            tally = sum((stretch.tally for stretch in stretches), tally)
-        return Stretch(tally, self._merged.posterior(), [stretch.workers[0] for stretch in stretches])
+        for done in range(0, steps, self._steps_per_sync):
+            count = min(self._steps_per_sync, steps - done)
+            shares = [len(range(worker, count, workers)) for worker in range(workers)]
+            reports = self._pool.scatter(Agent.play, shares, self._unsent)
+            merge(self._merged, [report.update for report in reports])
+            self._unsent = knowledge = self._merged.get_knowledge()
+            stats = sum((report.stats for report in reports), stats)
+        return EngineReport(stats, knowledge, [report.state for report in reports])
 
     def hosts(self) -> list[str]:
         return self._pool.hosts()
 
     def close(self) -> None:
         if self._in_process:
-            self._pool.broadcast(Player.close)
+            self._pool.broadcast(Agent.close)
         self._pool.close()

@@ -11,12 +11,14 @@ import numpy as np
 
 from manyarms.data.labelled import Labelled, digest
 from manyarms.envs import TableBanditEnv
-from manyarms.envs.making import first_observation, make_env
+from manyarms.envs.flattening import FlatEnv, flattened
+from manyarms.envs.making import Env, first_observation, make_env
 from manyarms.errors import as_setting_error
 from manyarms.experiment.imports import Reference
-from manyarms.jobs.bandit.episodes import EnvMaker
+from manyarms.jobs.bandit.resumable_env import EnvMaker
 from manyarms.jobs.bandit.settings import BanditData, BanditSettings
-from manyarms_models.linear import Arm, BanditShape
+from manyarms_models.arms import Arm
+from manyarms_models.linear import BanditShape
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Problem:
         return _table(data) if data.env is None else _environment(data.env, data.options, settings.folder)
 
 
-def stream(seed: int, *key: int) -> int:
+def derived_seed(seed: int, *key: int) -> int:
     """A seed that is independent of the run's own, and of those with another key."""
     return int(np.random.SeedSequence(seed, spawn_key=(0, *key)).generate_state(1)[0])
 
@@ -53,7 +55,7 @@ def _table(data: BanditData) -> Problem:
 
     def make(seed: int, worker: int, workers: int) -> EnvMaker:
         build = partial(TableBanditEnv, contexts, labels, shard=(worker, workers))
-        return EnvMaker(build, build_seed=stream(seed), reset_seed=stream(seed))
+        return EnvMaker(build, build_seed=derived_seed(seed), reset_seed=derived_seed(seed))
 
     rows, features = contexts.shape
     description = (
@@ -69,14 +71,19 @@ def _table(data: BanditData) -> Problem:
 def _environment(name: str, options: dict[str, Any], folder: Path) -> Problem:
     reference = Reference("data.env", name, folder)
 
-    def make(seed: int, worker: int, workers: int) -> EnvMaker:
-        build = partial(make_env, reference, options, "data.options")
-        return EnvMaker(build, build_seed=stream(seed), reset_seed=stream(seed, worker))
+    def build() -> Env:
+        env = make_env(reference, options, "data.options")
+        with as_setting_error("data.env"):
+            return flattened(env)
 
-    with closing(make_env(reference, options, "data.options")) as env:
+    def make(seed: int, worker: int, workers: int) -> EnvMaker:
+        return EnvMaker(build, build_seed=derived_seed(seed), reset_seed=derived_seed(seed, worker))
+
+    with closing(build()) as env:
         with as_setting_error("data.env"):
             shape = BanditShape.of(env.observation_space, env.action_space)
         first_observation(env, 0, "data.env")
-    arms = "candidates" if shape.parametric else "arms"
-    description = f"{name}: {shape.features:,} features, {shape.arms:,} {arms}"
-    return Problem(make, shape, list(range(shape.arms)), repr(shape), description)
+        arms: list[Arm] = env.arms if isinstance(env, FlatEnv) else list(range(shape.arms))
+    options_name = "candidates" if shape.parametric else "arms"
+    description = f"{name}: {shape.features:,} features, {shape.arms:,} {options_name}"
+    return Problem(make, shape, arms, repr(shape), description)

@@ -11,8 +11,8 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from manyarms.errors import WorkerLost
 from manyarms.experiment.settings import Resources
-from manyarms.jobs.bandit.arena import Arena, ArenaPlan, Tally
-from manyarms.jobs.bandit.engine import Stretch
+from manyarms.jobs.bandit.engine import EngineReport
+from manyarms.jobs.bandit.runner import EnvRunner, RewardStats, RunnerPlan
 from manyarms.jobs.bandit.settings import BanditSettings
 from manyarms.runtime.actors import install_bundle, translating_ray_errors, user_code
 from manyarms.runtime.placement import worker_bundle
@@ -20,44 +20,44 @@ from manyarms_models.rllib import LinearBandit, LinearBanditConfig
 from manyarms_models.state import State
 
 
-class _ArenaEnv(gymnasium.Env[Any, Any]):
-    """How RLlib builds an arena on each runner and learns its spaces."""
+class _RunnerEnv(gymnasium.Env[Any, Any]):
+    """How RLlib builds an `EnvRunner` on each worker and learns its spaces."""
 
     def __init__(self, context: Any) -> None:
         install_bundle(context["code"])
         worker = max(0, context.worker_index - 1)
         states = context["states"]
         self.state = states[worker] if states else None
-        self.arena = Arena(context["plan"], worker, self.state and self.state["arena"])
-        self.observation_space, self.action_space = self.arena.spaces
+        self.runner = EnvRunner(context["plan"], worker, self.state and self.state["arena"])
+        self.observation_space, self.action_space = self.runner.spaces
 
     def close(self) -> None:
-        self.arena.close()
+        self.runner.close()
 
 
-class _ArenaRunner(RolloutWorker):
+class _StepwiseWorker(RolloutWorker):
     """RLlib's own sampler plays one step beyond each batch and rounds to float32. That step would be
     decided without the latest reward, and lost by a checkpoint. This one stops on the spot."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         if self.env is not None:  # with remote runners, the driver's has none
-            self._arena: Arena = self.env.unwrapped.arena
+            self._runner: EnvRunner = self.env.unwrapped.runner
             self._stream = self.get_policy().model.regression.rng.bit_generator
             if state := self.env.unwrapped.state:
                 self._stream.state = state["rng"]
 
     def sample(self) -> MultiAgentBatch:
-        seen = self._arena.observation
+        seen = self._runner.observation
         observations = (
             {k: np.array([v]) for k, v in seen.items()} if isinstance(seen, dict) else np.array([seen])
         )
         actions = self.get_policy().compute_actions(observations)[0]
-        rewards = np.array([self._arena.act(int(actions[0]))])
+        rewards = np.array([self._runner.act(int(actions[0]))])
         return SampleBatch(obs=observations, actions=actions, rewards=rewards).as_multi_agent()
 
-    def report(self) -> tuple[Tally, State]:
-        return self._arena.take_tally(), {"arena": self._arena.get_state(), "rng": self._stream.state}
+    def report(self) -> tuple[RewardStats, State]:
+        return self._runner.take_stats(), {"arena": self._runner.get_state(), "rng": self._stream.state}
 
 
 class _Algorithm(LinearBandit):
@@ -70,19 +70,19 @@ class RLlibEngine:
     """Every runner makes `batch` decisions; then the driver learns them all and syncs the posterior."""
 
     def __init__(
-        self, settings: BanditSettings, plan: ArenaPlan, resources: Resources, state: State | None
+        self, settings: BanditSettings, plan: RunnerPlan, resources: Resources, state: State | None
     ) -> None:
         states = state["workers"] if state else None
         bundle = worker_bundle(resources)
         config = (
             LinearBanditConfig(_Algorithm)
             .environment(
-                _ArenaEnv,
+                _RunnerEnv,
                 env_config={"plan": plan, "states": states, "code": user_code()},
                 disable_env_checking=True,
             )
             .env_runners(
-                env_runner_cls=_ArenaRunner,
+                env_runner_cls=_StepwiseWorker,
                 num_env_runners=settings.workers,
                 num_cpus_per_env_runner=bundle["CPU"],
                 num_gpus_per_env_runner=bundle.get("GPU", 0),
@@ -107,13 +107,15 @@ class RLlibEngine:
                 self._algorithm.get_policy().set_weights(state["posterior"])
                 self._algorithm.env_runner_group.sync_weights(timeout_seconds=None)
 
-    def play(self, steps: int) -> Stretch:
+    def play(self, steps: int) -> EngineReport:
         with translating_ray_errors():
             for done in range(0, steps, self._stride):
                 self._algorithm.play(min(self._stride, steps - done))
-            reports = self._on_runners(_ArenaRunner.report)
-        tally = sum((tally for tally, _ in reports), Tally.empty(self._arms))
-        return Stretch(tally, self._algorithm.get_policy().get_weights(), [state for _, state in reports])
+            reports = self._on_runners(_StepwiseWorker.report)
+        stats = sum((stats for stats, _ in reports), RewardStats.empty(self._arms))
+        return EngineReport(
+            stats, self._algorithm.get_policy().get_weights(), [state for _, state in reports]
+        )
 
     def hosts(self) -> list[str]:
         with translating_ray_errors():

@@ -8,8 +8,10 @@ from pydantic import Field, model_validator
 
 from manyarms.data.labelled import LabelledSettings
 from manyarms.errors import SettingError
+from manyarms.experiment.bandit_settings import Alpha, BanditKind
 from manyarms.experiment.settings import Block, Count, JobSettings, Resources
-from manyarms_models.linear import Kind
+from manyarms_models.bandit_base import Additive
+from manyarms_models.kinds import KINDS, bandit_class, default_options
 
 
 class BanditData(LabelledSettings):
@@ -33,8 +35,10 @@ class BanditData(LabelledSettings):
 
 
 class PolicySettings(Block):
-    kind: Literal[Kind, "episodic"] = "ucb"
-    alpha: float = Field(0.25, ge=0)
+    """The options of every kind. A kind takes those of its constructor, with the defaults there."""
+
+    kind: BanditKind = "ucb"
+    alpha: Alpha = 0.25
     ridge: float = Field(1.0, gt=0)
     epsilon: float = Field(0.0, ge=0, le=1)
     forgetting: float = Field(1.0, gt=0, le=1)
@@ -43,24 +47,22 @@ class PolicySettings(Block):
 
     @model_validator(mode="before")
     @classmethod
-    def _episodic_has_a_weaker_prior(cls, given: Any) -> Any:
-        return (
-            {"ridge": 0.1} | given if isinstance(given, dict) and given.get("kind") == "episodic" else given
-        )
+    def _defaults_of_the_kind(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or str(given.get("kind")) not in KINDS:
+            return given
+        defaults = default_options(given["kind"])
+        return {key: defaults[key] for key in defaults.keys() & cls.model_fields.keys()} | given
 
     @model_validator(mode="after")
     def _keys_suit_the_kind(self) -> Self:
         # A grid may cross the kinds with these keys, so they are no error.
-        self.warn_if_changed(*self._foreign_keys, because=f"policy.kind is {self.kind}")
+        unused = type(self).model_fields.keys() - {"kind", *self.options()}
+        self.warn_if_changed(*unused, because=f"policy.kind is {self.kind}")
         return self
 
     def options(self) -> dict[str, Any]:
         """The bandit's keyword arguments."""
-        return self.model_dump(exclude={*self._foreign_keys, *(["kind"] if self.kind == "episodic" else [])})
-
-    @property
-    def _foreign_keys(self) -> tuple[str, ...]:
-        return ("forgetting",) if self.kind == "episodic" else ("neighbours", "capacity")
+        return self.model_dump(include=set(default_options(self.kind)))
 
 
 class BanditSettings(JobSettings):
@@ -77,12 +79,15 @@ class BanditSettings(JobSettings):
     def _engine_can_play(self) -> Self:
         policy = self.policy
         forgets = policy.options().get("forgetting", 1) < 1
-        if self.engine == "rllib" and policy.kind in ("random", "episodic"):
-            raise SettingError("policy.kind", f"RLlib has no {policy.kind} bandit; use engine: native.")
-        if self.engine == "rllib" and (policy.epsilon or forgets):
-            key = "policy.forgetting" if forgets else "policy.epsilon"
-            raise SettingError(key, "RLlib's bandits do not have it; use engine: native.")
-        if self.workers > 1 and forgets:
+        if self.engine == "rllib":
+            if policy.kind not in ("ucb", "thompson", "greedy"):
+                raise SettingError("policy.kind", f"RLlib has no {policy.kind} bandit; use engine: native.")
+            if policy.epsilon or forgets:
+                key = "policy.forgetting" if forgets else "policy.epsilon"
+                raise SettingError(key, "RLlib's bandits do not have it; use engine: native.")
+            if policy.alpha == "auto":
+                raise SettingError("policy.alpha", "RLlib's bandits need a number; or use engine: native.")
+        if self.workers > 1 and forgets and issubclass(bandit_class(policy.kind), Additive):
             raise SettingError("policy.forgetting", "workers that forget cannot be merged; use at most one.")
         return self
 

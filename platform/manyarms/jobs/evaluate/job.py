@@ -13,11 +13,11 @@ from manyarms.errors import SettingError, as_setting_error
 from manyarms.experiment.job import Metrics, Result, Tunable
 from manyarms.experiment.search import Point, TuneSettings
 from manyarms.experiment.settings import expand_user
+from manyarms.jobs.evaluate.chunks import Chunk, chunks
 from manyarms.jobs.evaluate.report import REPORTER
-from manyarms.jobs.evaluate.settings import BANDIT_DEFAULTS, EvaluateSettings, TargetSettings
+from manyarms.jobs.evaluate.scan import scan_log
+from manyarms.jobs.evaluate.settings import EvaluateSettings, TargetSettings
 from manyarms.jobs.evaluate.source import fields_for, open_log
-from manyarms.jobs.evaluate.stretches import Stretch, stretches
-from manyarms.jobs.evaluate.survey import survey_of
 from manyarms.jobs.evaluate.targets import FittedTarget, FixedTarget, SavedTarget, Target, saved_bandit
 from manyarms.jobs.evaluate.verdict import Support, findings, listed
 from manyarms.live.database import has_journal
@@ -29,7 +29,7 @@ _MAX_ROWS_PER_STEP = 2**16
 _MAX_CELLS_PER_STEP = 2**21
 _UPDATES = 1000
 _IN_EVERY_ROW = ("rows", "estimates", "logging_policy", "gain", "effective_sample_size")
-_FOLDS = 0  # the purpose of a stretch's random stream
+_FOLDS = 0  # the purpose of a chunk's random stream
 
 
 class EvaluateJob(Tunable[EvaluateSettings]):
@@ -49,37 +49,37 @@ class EvaluateJob(Tunable[EvaluateSettings]):
         saved = saved_bandit(settings.target.saved) if settings.target.saved else None
         self._fields = fields_for(settings, self._log, saved)
         self.fingerprint = self._log.fingerprint()
-        self._survey = survey = survey_of(self._log, self._fields, data.arms, f"{self.fingerprint} {data!r}")
-        for name in set(survey.empty_fields) & set(data.context or ()):
+        self._summary = summary = scan_log(self._log, self._fields, data.arms, f"{self.fingerprint} {data!r}")
+        for name in set(summary.empty_fields) & set(data.context or ()):
             raise SettingError(
                 "data.context", f"{name} has no value in any row of the log. Correct or remove it."
             )
-        for name in set(data.categorical) - set(survey.encoding.fields):
+        for name in set(data.categorical) - set(summary.encoding.fields):
             raise SettingError("data.categorical", f"{name} is not in data.context. Add it there too.")
         settled = self._log.rows_before_waiting
-        self.total = settled if 2 * settled >= survey.rows else survey.rows
+        self.total = settled if 2 * settled >= summary.rows else summary.rows
         self._waiting = 0 if self.total == settled else self._log.waiting  # among the rows that are scored
         target = _with_defaults(settings.target, self.total)
         super().__init__(settings.model_copy(update={"data": data, "target": target, "workers": 0}))
 
         self._target: Target
         if saved and target.saved:
-            self._target = SavedTarget(saved, target.saved, survey, self._log)
+            self._target = SavedTarget(saved, target.saved, summary, self._log)
             self.fingerprint += f" {digest(target.saved)}"
         elif target.is_fitted:
-            self._target = FittedTarget(target, survey, self._log, settings.seed)
+            self._target = FittedTarget(target, summary, self._log, settings.seed)
         else:
-            self._target = FixedTarget(target, survey)
-        self._model_shape = (settings.folds, len(self._target.arms), survey.encoding.width)
+            self._target = FixedTarget(target, summary)
+        self._model_shape = (settings.folds, len(self._target.arms), summary.encoding.width)
         with as_setting_error("data.context"):
             RewardSums.check_size(*self._model_shape)
         self._selection_rows = self.total - math.ceil(round(settings.holdout * self.total, 6))
-        self._never_shown = np.array([arm not in survey.shown for arm in self._target.arms])
-        fields = survey.encoding.fields
+        self._never_shown = np.array([arm not in summary.shown for arm in self._target.arms])
+        fields = summary.encoding.fields
         context = f"{len(fields):,} context field(s)" if fields else "no context"
-        context += f", {survey.missing:,} missing values" if survey.missing else ""
-        self.description = f"{data.log.name}: {self.total:,} rows, {len(survey.arms):,} arms, {context}"
-        self._stretches: Generator[Stretch, None, None] | None = None
+        context += f", {summary.missing:,} missing values" if summary.missing else ""
+        self.description = f"{data.log.name}: {self.total:,} rows, {len(summary.arms):,} arms, {context}"
+        self._chunks: Generator[Chunk, None, None] | None = None
 
     @staticmethod
     def complete_trial(point: Point, tune: TuneSettings) -> Point:
@@ -101,26 +101,26 @@ class EvaluateJob(Tunable[EvaluateSettings]):
         self.done = sum(part.rows for part in self._parts)
         if not self.finished:
             self._models = self._fit_reward_models()
-            self._stretches = (stretch for stretch in self._read() if stretch.start >= self.done)
+            self._chunks = (chunk for chunk in self._read() if chunk.start >= self.done)
 
     def step(self) -> Metrics:
-        assert self._stretches is not None
-        stretch = next(self._stretches)
-        part = int(stretch.start >= self._selection_rows)
-        chances = self._target.probabilities(stretch)
-        (x, folds) = self._model_inputs(stretch)
-        by_row = np.broadcast_to(chances, (len(stretch), chances.shape[-1]))
+        assert self._chunks is not None
+        chunk = next(self._chunks)
+        part = int(chunk.start >= self._selection_rows)
+        probabilities = self._target.probabilities(chunk)
+        x, folds = self._model_inputs(chunk)
+        by_row = np.broadcast_to(probabilities, (len(chunk), probabilities.shape[-1]))
         self._parts[part] += Evidence.of(
-            weights=by_row[np.arange(len(stretch)), stretch.arms] / stretch.propensities,
-            rewards=stretch.rewards,
-            modelled_target=self._models[part].expect(x, folds, chances),
-            modelled_logged=self._models[part].predict(x, folds, stretch.arms),
+            weights=by_row[np.arange(len(chunk)), chunk.arms] / chunk.propensities,
+            rewards=chunk.rewards,
+            modelled_target=self._models[part].expect(x, folds, probabilities),
+            modelled_logged=self._models[part].predict(x, folds, chunk.arms),
             clip=self.settings.clip,
         )
         self._unseen[part] += float(by_row[:, self._never_shown].sum())
-        self.done += len(stretch)
+        self.done += len(chunk)
         if self.done == self.total and isinstance(self._target, FittedTarget):
-            for unscored in self._stretches:
+            for unscored in self._chunks:
                 self._target.learn(unscored)
         so_far = self._findings(*([part] if self.settings.target.is_fitted else [0, 1]))
         return {"row": self.done, **self._scores(), **{key: so_far[key] for key in _IN_EVERY_ROW}}
@@ -139,45 +139,45 @@ class EvaluateJob(Tunable[EvaluateSettings]):
             "confidence": settings.confidence,
             "scored_on": "held_out" if settings.target.is_fitted else "all",
             **main,
-            "warnings": main["warnings"] + self._remarks(),
+            "warnings": main["warnings"] + self._warnings(),
             **self._scores(),
-            "held_out": held_out | {"warnings": held_out["warnings"] + self._remarks()},
+            "held_out": held_out | {"warnings": held_out["warnings"] + self._warnings()},
         }
 
     def artifacts(self) -> dict[str, Any]:
         return {"policy.safetensors": self._target.policy()} if isinstance(self._target, FittedTarget) else {}
 
     def close(self) -> None:
-        if self._stretches is not None:
-            self._stretches.close()
+        if self._chunks is not None:
+            self._chunks.close()
 
-    def _read(self) -> Generator[Stretch, None, None]:
+    def _read(self) -> Generator[Chunk, None, None]:
         _, arms, features = self._model_shape
         size = min(
             math.ceil(self.total / _STEPS), _MAX_ROWS_PER_STEP, _MAX_CELLS_PER_STEP // max(arms, features)
         )
         if batch := self.settings.target.batch:
             size = batch * max(1, size // batch)
-        bounds = (0, self._selection_rows, self.total, self._survey.rows)
+        bounds = (0, self._selection_rows, self.total, self._summary.rows)
         ends = [
             min(at + size, end) for start, end in itertools.pairwise(bounds) for at in range(start, end, size)
         ]
-        yield from stretches(self._log.batches(self._fields), self._target.arms, ends)
+        yield from chunks(self._log.batches(self._fields), self._target.arms, ends)
 
-    def _model_inputs(self, stretch: Stretch) -> tuple[np.ndarray, np.ndarray]:
-        folds = stretch.random(self.settings.seed, _FOLDS).integers(self.settings.folds, size=len(stretch))
-        return self._survey.encoding.encode(stretch.context), folds
+    def _model_inputs(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
+        folds = chunk.random(self.settings.seed, _FOLDS).integers(self.settings.folds, size=len(chunk))
+        return self._summary.encoding.encode(chunk.context), folds
 
     def _fit_reward_models(self) -> list[RewardModel]:
         """One for each part. The first learns no held-out reward, so that none can sway a grid's choice."""
         sums = RewardSums(*self._model_shape)
         models = []
-        for stretch in self._read():
-            if stretch.start == self.total:
+        for chunk in self._read():
+            if chunk.start == self.total:
                 break
-            if stretch.start == self._selection_rows:
+            if chunk.start == self._selection_rows:
                 models.append(sums.fit())
-            sums.add(*self._model_inputs(stretch), stretch.arms, stretch.rewards)
+            sums.add(*self._model_inputs(chunk), chunk.arms, chunk.rewards)
         return [*models, sums.fit()]
 
     def _scores(self) -> dict[str, float]:
@@ -186,33 +186,35 @@ class EvaluateJob(Tunable[EvaluateSettings]):
     def _findings(self, *parts: int) -> dict[str, Any]:
         evidence = sum((self._parts[part] for part in parts), Evidence())
         support = Support(
-            forced=self._survey.forced / self._survey.rows if len(self._target.arms) > 1 else 0.0,
-            never_shown=[arm for arm in self._target.wanted if arm not in self._survey.shown],
+            forced=self._summary.forced / self._summary.rows if len(self._target.arms) > 1 else 0.0,
+            never_shown=[arm for arm in self._target.wanted if arm not in self._summary.shown],
             unseen=sum(self._unseen[part] for part in parts) / evidence.rows,
-            learnt=self._target.knows_the_log,
+            learnt=self._target.trained_on_log,
             waiting=self._waiting / (self._waiting + self.total),
         )
         return findings(evidence, support, self.settings.confidence)
 
-    def _remarks(self) -> list[str]:
-        remarks = []
+    def _warnings(self) -> list[str]:
+        warnings = []
         if self._log.waiting:
-            remark = f"{self._log.waiting:,} decision(s) still wait for a reward, and were left out."
-            if later := self._survey.rows - self.total:
-                remark += f" The {later:,} row(s) since the first of them may be lucky, and are not scored."
-            remarks.append(remark)
-        if empty := self._survey.empty_fields:
-            remarks.append(f"The target's field(s) {listed(empty)} have no value in any row of the log.")
-        if alike := self._survey.lookalike_arms:
-            remarks.append(f"These count as different arms, though they look alike: {listed(alike)}.")
+            warning = f"{self._log.waiting:,} decision(s) still wait for a reward, and were left out."
+            if later := self._summary.rows - self.total:
+                warning += f" The {later:,} row(s) since the first of them may be lucky, and are not scored."
+            warnings.append(warning)
+        if empty := self._summary.empty_fields:
+            warnings.append(f"The target's field(s) {listed(empty)} have no value in any row of the log.")
+        if alike := self._summary.lookalike_arms:
+            warnings.append(f"These count as different arms, though they look alike: {listed(alike)}.")
         if self._log.ignores_action_features and self.settings.target.is_fitted:
             known_by = self.settings.data.arm or "their place alone, since data.arm names no feature"
-            remarks.append(f"The fitted policy uses no features of the actions. It knows them by {known_by}.")
-        return remarks
+            warnings.append(
+                f"The fitted policy uses no features of the actions. It knows them by {known_by}."
+            )
+        return warnings
 
 
 def _with_defaults(target: TargetSettings, rows: int) -> TargetSettings:
     if not target.is_fitted:
         return target
-    defaults = BANDIT_DEFAULTS | {"batch": min(math.ceil(rows / _UPDATES), _UPDATES), "replay": False}
+    defaults = target.options() | {"batch": min(math.ceil(rows / _UPDATES), _UPDATES), "replay": False}
     return target.model_copy(update=defaults | target.model_dump(exclude_none=True))

@@ -1,16 +1,16 @@
 """The keys of an evaluation."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from manyarms.errors import SettingError
+from manyarms.experiment.bandit_settings import Alpha, TargetKind
 from manyarms.experiment.settings import Block, Count, FilePath, JobSettings, OneOrMany
-from manyarms_models.linear import KINDS
+from manyarms_models.kinds import KINDS, default_options
 
-BANDIT_DEFAULTS = {"alpha": 0.25, "ridge": 1.0, "forgetting": 1.0, "epsilon": 0.0}
-_FITTING_KEYS = (*BANDIT_DEFAULTS, "batch", "replay")
+_BANDIT_KEYS = ("alpha", "ridge", "forgetting", "epsilon")
 
 
 class LogSettings(Block):
@@ -27,11 +27,11 @@ class LogSettings(Block):
 
 
 class TargetSettings(Block):
-    kind: Literal["uniform", "constant", "fixed", "ucb", "thompson", "greedy", "random"] | None = None
+    kind: TargetKind | None = None
     saved: FilePath | None = None
     arm: str | None = None
     probabilities: dict[str, Annotated[float, Field(ge=0, le=1)]] | None = None
-    alpha: float | None = Field(None, ge=0)
+    alpha: Alpha | None = None
     ridge: float | None = Field(None, gt=0)
     forgetting: float | None = Field(None, gt=0, le=1)
     epsilon: float | None = Field(None, ge=0, le=1)
@@ -42,11 +42,26 @@ class TargetSettings(Block):
     def is_fitted(self) -> bool:
         return self.kind in KINDS
 
+    def options(self) -> dict[str, Any]:
+        """A fitted bandit's keyword arguments: those of these keys that its kind takes, or its defaults."""
+        defaults = default_options(self.kind) if self.kind in KINDS else {}
+        given = self.model_dump(exclude_none=True)
+        return {key: given.get(key, defaults[key]) for key in _BANDIT_KEYS if key in defaults}
+
     @model_validator(mode="after")
     def _keys_suit_the_kind(self) -> Self:
         self.require_one_of("kind", "saved")
         if not self.is_fitted:
-            self.forbid(*_FITTING_KEYS, because="only a policy that is fitted from the log takes this")
+            self.forbid(
+                *_BANDIT_KEYS,
+                "batch",
+                "replay",
+                because="only a policy that is fitted from the log takes this",
+            )
+        else:  # a grid may cross the kinds with these keys, so they are no error
+            self.warn_if_changed(
+                *set(_BANDIT_KEYS) - self.options().keys(), because=f"target.kind is {self.kind}"
+            )
         for kind, key in (("constant", "arm"), ("fixed", "probabilities")):
             if self.kind != kind:
                 self.forbid(key, because=f"only kind: {kind} takes this")

@@ -8,7 +8,7 @@ from manyarms.errors import SettingError
 from manyarms.jobs.evaluate.settings import EvaluateSettings, LogSettings
 from manyarms.live.database import is_database
 from manyarms.live.log import StoreLog
-from manyarms_models.linear import DiscreteBandit
+from manyarms_models.bandit import Bandit
 
 _ROLES = ("arm", "reward", "propensity")
 _KEYS = {"table": (*_ROLES, "sheet"), "store": ("rewards",), "cb": (), "cb_adf": ("arm",)}
@@ -30,7 +30,7 @@ def open_log(data: LogSettings) -> tuple[Log, LogSettings]:
     return VowpalLog(data.log, "cb" if format == "cb" else "cb_adf", data.arm), data
 
 
-def fields_for(settings: EvaluateSettings, log: Log, saved: DiscreteBandit | None) -> Fields:
+def fields_for(settings: EvaluateSettings, log: Log, saved: Bandit | None) -> Fields:
     """`data.context`, or else what the target needs."""
     names = settings.data.context
     texts = frozenset(settings.data.categorical)

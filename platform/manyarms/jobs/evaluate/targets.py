@@ -8,14 +8,15 @@ import numpy as np
 
 from manyarms.data.logs.log import Log
 from manyarms.errors import InputError, SettingError, as_setting_error, did_you_mean
-from manyarms.jobs.evaluate.settings import BANDIT_DEFAULTS, TargetSettings
-from manyarms.jobs.evaluate.stretches import Stretch
-from manyarms.jobs.evaluate.survey import Survey
+from manyarms.jobs.evaluate.chunks import Chunk
+from manyarms.jobs.evaluate.scan import LogSummary
+from manyarms.jobs.evaluate.settings import TargetSettings
 from manyarms.runs.saved import load
-from manyarms_models.linear import DiscreteBandit
+from manyarms_models.bandit import Bandit
+from manyarms_models.kinds import make_bandit
 from manyarms_models.state import State
 
-_REPLAY = 1  # the purpose of a stretch's random stream
+_REPLAY = 1  # the purpose of a chunk's random stream
 
 
 class Target(ABC):
@@ -24,11 +25,11 @@ class Target(ABC):
     wanted: list[str]
     """Those that it may choose."""
     description: str
-    knows_the_log = False
+    trained_on_log = False
     """Whether it seems to have learnt the rows that it is to be scored on."""
 
     @abstractmethod
-    def probabilities(self, stretch: Stretch) -> np.ndarray:
+    def probabilities(self, chunk: Chunk) -> np.ndarray:
         """Shaped (rows, arms), or (arms,) if they are the same in every row."""
 
     def get_state(self) -> State:
@@ -41,9 +42,9 @@ class Target(ABC):
 class FixedTarget(Target):
     """The same probabilities in every context, shared out among the arms that a row offered."""
 
-    def __init__(self, settings: TargetSettings, survey: Survey) -> None:
+    def __init__(self, settings: TargetSettings, summary: LogSummary) -> None:
         if settings.kind == "uniform":
-            shares = dict.fromkeys(survey.arms, 1.0)
+            shares = dict.fromkeys(summary.arms, 1.0)
             self.description = "uniform"
         elif settings.arm is not None:
             shares = {settings.arm: 1.0}
@@ -51,108 +52,118 @@ class FixedTarget(Target):
         else:
             shares = settings.probabilities or {}
             self.description = "fixed probabilities"
-        self.arms = list(dict.fromkeys([*survey.arms, *shares]))
+        self.arms = list(dict.fromkeys([*summary.arms, *shares]))
         self.wanted = [arm for arm, share in shares.items() if share]
         self._shares = np.array([shares.get(arm, 0.0) for arm in self.arms])
 
-    def probabilities(self, stretch: Stretch) -> np.ndarray:
-        if stretch.offered is None:
+    def probabilities(self, chunk: Chunk) -> np.ndarray:
+        if chunk.offered is None:
             return self._shares / self._shares.sum()
-        return _among(stretch.offered, self._shares * stretch.offered)
+        return _among(chunk.offered, self._shares * chunk.offered)
 
 
 class SavedTarget(Target):
     """A bandit as it was saved. It learns nothing from the log."""
 
-    def __init__(self, bandit: DiscreteBandit, path: Path, survey: Survey, log: Log) -> None:
+    def __init__(self, bandit: Bandit, path: Path, summary: LogSummary, log: Log) -> None:
         self.wanted = list(map(str, bandit.arms))
         if len(set(self.wanted)) < len(self.wanted):
             raise SettingError("target.saved", "two of its arms, a number and a text, look the same here.")
-        if survey.arms.keys().isdisjoint(self.wanted):
-            advice = did_you_mean(self.wanted[0], survey.arms)
+        if summary.arms.keys().isdisjoint(self.wanted):
+            advice = did_you_mean(self.wanted[0], summary.arms)
             raise SettingError(
                 "target.saved", f"the log has none of its arms, such as {self.wanted[0]}. {advice}"
             )
         if bandit.encoding is None:
-            if bandit.features != len(survey.encoding.fields):
-                found = f"it takes {bandit.features} features, and the log has {len(survey.encoding.fields)}."
+            if bandit.features != len(summary.encoding.fields):
+                found = (
+                    f"it takes {bandit.features} features, and the log has {len(summary.encoding.fields)}."
+                )
                 raise SettingError("target.saved", found)
-            if survey.incomplete_row is not None:
-                raise InputError(f"{log.place(survey.incomplete_row)}: the saved bandit needs every feature.")
-        self.arms = list(dict.fromkeys([*survey.arms, *self.wanted]))
+            if summary.incomplete_row is not None:
+                raise InputError(
+                    f"{log.place(summary.incomplete_row)}: the saved bandit needs every feature."
+                )
+        self.arms = list(dict.fromkeys([*summary.arms, *self.wanted]))
         self.description = f"the {bandit.kind} bandit in {path.name}"
-        counts = bandit.regression.counts.tolist()
-        self.knows_the_log = any(counts) and counts == [survey.shown[arm] for arm in self.wanted]
+        counts = bandit.pulls.tolist()
+        self.trained_on_log = any(counts) and counts == [summary.shown[arm] for arm in self.wanted]
         self._bandit = bandit
         self._places = [self.arms.index(arm) for arm in self.wanted]
 
-    def probabilities(self, stretch: Stretch) -> np.ndarray:
-        x = _features(self._bandit, stretch)
-        chances = np.zeros((len(stretch), len(self.arms)))
-        if stretch.offered is None:
-            chances[:, self._places] = self._bandit.probabilities(x)
-            return chances
-        allowed = stretch.offered[:, self._places]
+    def probabilities(self, chunk: Chunk) -> np.ndarray:
+        x = _features(self._bandit, chunk)
+        probabilities = np.zeros((len(chunk), len(self.arms)))
+        if chunk.offered is None:
+            probabilities[:, self._places] = self._bandit.probabilities(x)
+            return probabilities
+        allowed = chunk.offered[:, self._places]
         able = allowed.any(axis=1)
-        chances[np.flatnonzero(able)[:, None], self._places] = self._bandit.probabilities(
+        probabilities[np.flatnonzero(able)[:, None], self._places] = self._bandit.probabilities(
             x[able], allowed[able]
         )
-        return _among(stretch.offered, chances)
+        return _among(chunk.offered, probabilities)
 
 
 class FittedTarget(Target):
     """A bandit that goes through the log in order, and is scored on each batch before it learns from it."""
 
-    def __init__(self, settings: TargetSettings, survey: Survey, log: Log, seed: int) -> None:
-        self.arms = self.wanted = list(survey.arms)
-        options = settings.model_dump(include={"kind", *BANDIT_DEFAULTS})
-        features = len(survey.encoding.fields) if log.vectors and survey.encoding.fields else survey.encoding
+    def __init__(self, settings: TargetSettings, summary: LogSummary, log: Log, seed: int) -> None:
+        self.arms = self.wanted = list(summary.arms)
+        options = settings.options()
+        features = (
+            len(summary.encoding.fields) if log.vectors and summary.encoding.fields else summary.encoding
+        )
         with as_setting_error("target"):
-            self._new = DiscreteBandit(survey.arms.values(), features, seed=seed, **options).get_state()
+            bandit = make_bandit(str(settings.kind), summary.arms.values(), features, options, seed=seed)
+        self._from_state = type(bandit).from_state
+        self._new = bandit.get_state()
         self._batch = settings.batch or 1
         self._replay = settings.replay
         self._seed = seed
-        self._names = np.array(list(survey.arms.values()), dtype=object)
+        self._names = np.array(list(summary.arms.values()), dtype=object)
         self._current = log.current_arms
-        shown = ", ".join(f"{name} {options[name]:g}" for name in BANDIT_DEFAULTS)
+        shown = ", ".join(
+            f"{name} {value:{'' if value == 'auto' else 'g'}}" for name, value in options.items()
+        )
         self.description = (
             f"{settings.kind} ({shown}), {'replayed on' if self._replay else 'fitted from'} the log"
         )
 
     def start(self, state: State | None) -> None:
-        self._whole = DiscreteBandit.from_state(state["whole"] if state else self._new)
+        self._whole = self._from_state(state["whole"] if state else self._new)
         self._scored = self._whole
         if self._replay:
-            self._scored = DiscreteBandit.from_state(state["scored"] if state else self._new)
+            self._scored = self._from_state(state["scored"] if state else self._new)
 
     def get_state(self) -> State:
         return {"whole": self._whole.get_state()} | (
             {"scored": self._scored.get_state()} if self._replay else {}
         )
 
-    def probabilities(self, stretch: Stretch) -> np.ndarray:
-        x = _features(self._whole, stretch)
-        names = self._names[stretch.arms]
-        chances = np.empty((len(stretch), len(self.arms)))
-        draws = stretch.random(self._seed, _REPLAY).random(len(stretch))
-        for first in range(0, len(stretch), self._batch):
-            rows = np.arange(first, min(first + self._batch, len(stretch)))
-            allowed = None if stretch.offered is None else stretch.offered[rows]
-            chances[rows] = self._scored.probabilities(x[rows], allowed)
+    def probabilities(self, chunk: Chunk) -> np.ndarray:
+        x = _features(self._whole, chunk)
+        names = self._names[chunk.arms]
+        probabilities = np.empty((len(chunk), len(self.arms)))
+        draws = chunk.random(self._seed, _REPLAY).random(len(chunk))
+        for first in range(0, len(chunk), self._batch):
+            rows = np.arange(first, min(first + self._batch, len(chunk)))
+            allowed = None if chunk.offered is None else chunk.offered[rows]
+            probabilities[rows] = self._scored.probabilities(x[rows], allowed)
             if self._replay:  # it sees a reward only where it would have chosen the logged arm itself
-                rows = rows[draws[rows] < chances[rows, stretch.arms[rows]]]
-            self._scored.learn(x[rows], names[rows], stretch.rewards[rows])
+                rows = rows[draws[rows] < probabilities[rows, chunk.arms[rows]]]
+            self._scored.learn(x[rows], names[rows], chunk.rewards[rows])
         if self._replay:
-            self._whole.learn(x, names, stretch.rewards)
-        return chances
+            self._whole.learn(x, names, chunk.rewards)
+        return probabilities
 
-    def learn(self, stretch: Stretch) -> None:
+    def learn(self, chunk: Chunk) -> None:
         """Teach the saved policy rows that are not scored."""
-        self._whole.learn(_features(self._whole, stretch), self._names[stretch.arms], stretch.rewards)
+        self._whole.learn(_features(self._whole, chunk), self._names[chunk.arms], chunk.rewards)
 
-    def policy(self) -> DiscreteBandit:
+    def policy(self) -> Bandit:
         """The bandit that has learnt every row, with the arms that are on offer now."""
-        bandit = DiscreteBandit.from_state(self._whole.get_state())
+        bandit = self._from_state(self._whole.get_state())
         current: Sequence[object] = self._current or bandit.arms
         for arm in self._current or ():
             if arm not in bandit.arms:
@@ -162,16 +173,20 @@ class FittedTarget(Target):
         return bandit
 
 
-def saved_bandit(path: Path) -> DiscreteBandit:
-    if not isinstance(bandit := load(path), DiscreteBandit):
-        raise SettingError("target.saved", f"{path} holds no DiscreteBandit, but {type(bandit).__name__}.")
+def saved_bandit(path: Path) -> Bandit:
+    if not isinstance(bandit := load(path), Bandit):
+        raise SettingError(
+            "target.saved",
+            f"{path} holds no DiscreteBandit, but {type(bandit).__name__}. A target needs named arms.",
+        )
     return bandit
 
 
-def _features(bandit: DiscreteBandit, stretch: Stretch) -> np.ndarray:
+def _features(bandit: Bandit, chunk: Chunk) -> np.ndarray:
     if bandit.encoding is None:
-        return stretch.context.to_numpy(np.float64)
-    return bandit.encoding.encode(stretch.context)
+        by_name = bandit.columns and set(bandit.columns) == set(chunk.context.columns)
+        return (chunk.context[bandit.columns] if by_name else chunk.context).to_numpy(np.float64)
+    return bandit.encoding.encode(chunk.context)
 
 
 def _among(offered: np.ndarray, shares: np.ndarray) -> np.ndarray:

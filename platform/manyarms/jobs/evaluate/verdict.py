@@ -11,8 +11,8 @@ _MAX_FORCED = 0.5
 _MAX_UNSEEN = 0.01
 _MAX_WAITING = 0.01
 _MAX_WEIGHT_CLIPPED = 0.05
-_MAX_WEIGHT_ASTRAY = 0.05
-_SURELY = 0.999
+_MAX_WEIGHT_ERROR = 0.05
+_WEIGHT_CONFIDENCE = 0.999
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Support:
 def findings(evidence: Evidence, support: Support, confidence: float) -> dict[str, Any]:
     """The estimates from some rows, and the `verdict`: `better`, `worse` or `undecided`."""
     gain = evidence.estimate("gain", confidence)
-    doubts = _doubts(evidence, support)
+    problems = _support_problems(evidence, support)
     rounding = 1e-12 * abs(evidence.mean("reward"))
     verdict = "better" if gain.low > rounding else "worse" if gain.high < -rounding else "undecided"
-    warnings = list(doubts)
+    warnings = list(problems)
     if support.never_shown and support.unseen <= _MAX_UNSEEN:
         warnings.append(_never_shown(support))
     return {
@@ -48,53 +48,53 @@ def findings(evidence: Evidence, support: Support, confidence: float) -> dict[st
         "effective_sample_size": evidence.effective_sample_size,
         "mean_weight": evidence.mean("raw_weight"),
         "clipped": evidence.mean("clipped"),
-        "supported": not doubts,
-        "verdict": "undecided" if doubts else verdict,
+        "supported": not problems,
+        "verdict": "undecided" if problems else verdict,
         "warnings": warnings,
     }
 
 
-def _doubts(evidence: Evidence, support: Support) -> list[str]:
+def _support_problems(evidence: Evidence, support: Support) -> list[str]:
     """Reasons not to believe the intervals."""
-    doubts = []
+    problems = []
     size = evidence.effective_sample_size
     if support.learnt:
-        doubts.append(
+        problems.append(
             "The saved bandit seems to have learnt these very rows, which flatters it. "
             "Use a later log, or fit the policy here with target.kind."
         )
     if support.waiting > _MAX_WAITING:
-        doubts.append(
+        problems.append(
             f"{support.waiting:.0%} of the decisions have no reward yet, and those that have one may be the "
             "lucky ones. Report every reward, or evaluate once the LiveBandit has run for two windows."
         )
     if support.forced > _MAX_FORCED:
-        doubts.append(
+        problems.append(
             f"The logging policy was deterministic: {support.forced:.0%} of rows have a propensity of 1, and "
             "say nothing of other arms. Log with an exploration floor, such as epsilon=0.1."
         )
     if support.unseen > _MAX_UNSEEN:
-        doubts.append(_never_shown(support))
+        problems.append(_never_shown(support))
     if size < _MIN_EFFECTIVE_ROWS:
-        doubts.append(
+        problems.append(
             f"The effective sample is tiny: {size:,.1f} of {evidence.rows:,} rows. "
             "Log more rows, or explore more where the target differs."
         )
     elif (rewards := evidence.effective_rewards) < _MIN_EFFECTIVE_REWARDS:
-        doubts.append(
+        problems.append(
             f"Rewards are too rare: an effective sample of {size:,.0f} rows holds about {rewards:.1f} that "
             "differ from the usual one. Log more rows."
         )
     if (lost := evidence.mean("raw_weight") - evidence.mean("weight")) > _MAX_WEIGHT_CLIPPED:
-        doubts.append(
+        problems.append(
             f"Clipping takes away {lost / evidence.mean('raw_weight'):.0%} of the weight, and the intervals "
             "leave out that bias. Raise clip, or remove it."
         )
-    weight = evidence.estimate("raw_weight", _SURELY)
-    if abs(weight.value - 1) > _MAX_WEIGHT_ASTRAY and (weight.high < 1 or weight.low > 1):
+    weight = evidence.estimate("raw_weight", _WEIGHT_CONFIDENCE)
+    if abs(weight.value - 1) > _MAX_WEIGHT_ERROR and (weight.high < 1 or weight.low > 1):
         cause = "the log seldom or never does what the target would, or " if weight.value < 1 else ""
-        doubts.append(f"The mean weight is {weight.value:.3g}, not 1: {cause}the propensities are wrong.")
-    return doubts
+        problems.append(f"The mean weight is {weight.value:.3g}, not 1: {cause}the propensities are wrong.")
+    return problems
 
 
 def listed(names: list[str]) -> str:

@@ -5,7 +5,7 @@ import pytest
 
 import manyarms
 from manyarms import InputError, RunError
-from manyarms.jobs.bandit.learners import new_learner
+from manyarms.jobs.bandit.policies import Rows, merge, new_bandit
 from manyarms.jobs.bandit.settings import BanditSettings
 from manyarms_models.linear import BanditShape
 from tests.support import DIGITS, crash, reproducible
@@ -29,17 +29,19 @@ def test_the_episodic_bandit_learns_what_no_line_can_and_resumes_exactly(run):
 def test_episodic_workers_merge_into_the_bandit_that_learnt_every_row_once():
     settings = BanditSettings(**DIGITS | EPISODIC, workers=3)
     driver, alone, *workers = (
-        new_learner(settings, BanditShape(2, 2, False), worker=worker) for worker in (None, None, 0, 1, 2)
+        new_bandit(settings, BanditShape(2, 2, False), worker=worker) for worker in (None, None, 0, 1, 2)
     )
     rng = np.random.default_rng(0)
     for _sync in range(2):
+        updates = []
         for worker in workers:
-            worker.adopt(driver.posterior())
-            for row in zip(rng.integers(3, size=(4, 2)), rng.integers(2, size=4), rng.random(4), strict=True):
-                worker.learn(*row)
-                alone.learn(*row)
-        driver.merge([worker.lesson() for worker in workers])
-    np.testing.assert_equal(driver.posterior(), alone.posterior())
+            worker.set_knowledge(driver.get_knowledge())
+            rows = Rows(rng.integers(3, size=(4, 2)), rng.integers(2, size=4), rng.random(4))
+            worker.learn(*rows)
+            alone.learn(*rows)
+            updates.append([rows] if updates else worker.get_knowledge())
+        merge(driver, updates)
+    np.testing.assert_equal(driver.get_knowledge(), alone.get_knowledge())
 
 
 @pytest.mark.parametrize(

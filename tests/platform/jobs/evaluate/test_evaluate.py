@@ -142,7 +142,7 @@ def test_a_fitted_policy_is_scored_on_each_row_before_it_learns_it_and_saved_wit
         terms.append(bandit.probabilities(row)["abc".index(row["arm"])] * row["reward"] / row["propensity"])
         bandit.learn(row, row["arm"], row["reward"])
     assert value(job.result()) == pytest.approx(np.mean(terms[140:]))
-    assert_allclose(job.products()["policy.safetensors"].regression.theta, bandit.regression.theta)
+    assert_allclose(job.artifacts()["policy.safetensors"].regression.theta, bandit.regression.theta)
 
 
 def test_a_policy_that_only_memorised_noise_gains_nothing():
@@ -152,7 +152,7 @@ def test_a_policy_that_only_memorised_noise_gains_nothing():
     )
     log.assign(reward=rng.integers(2, size=900)).to_csv("log.csv")
     job = finished({"kind": "greedy", "batch": 100}, context="who", categorical="who")
-    manyarms.save(job.products()["policy.safetensors"], "saved")
+    manyarms.save(job.artifacts()["policy.safetensors"], "saved")
     flattered = evaluate({"saved": "saved"})
     assert job.result()["gain"]["low"] < 0 < flattered["gain"]["low"]
     assert flattered["verdict"] == "undecided"
@@ -234,7 +234,7 @@ def test_a_store_is_read_with_what_each_decision_allowed_while_it_goes_on_growin
             live.reward(decision.id, step % 7)
             terms.append(step % 7 / (2 if allowed else 3) / decision.propensity)
         live.add_arm("new")
-        policy = finished({"kind": "ucb"}, "store", context=["age", "land"]).products()["policy.safetensors"]
+        policy = finished({"kind": "ucb"}, "store", context=["age", "land"]).artifacts()["policy.safetensors"]
         folder = crash(experiment(log="store"), "out")
         live.reward(waiting.id, 1000)
         result = manyarms.resume(folder, progress=False)
@@ -249,7 +249,7 @@ def test_a_policy_fitted_from_a_store_of_vectors_takes_the_same_vectors():
         for x in np.random.default_rng(0).normal(size=(60, 12)):
             live.reward(live.decide(x).id, x[11])
         manyarms.save(live.snapshot(), "saved")
-    policy = finished({"kind": "ucb"}, "store").products()["policy.safetensors"]
+    policy = finished({"kind": "ucb"}, "store").artifacts()["policy.safetensors"]
     assert_equal(policy.regression.get_arrays(), manyarms.load("saved").regression.get_arrays())
     assert evaluate({"saved": "saved"}, "store")["rows"] == 60
 
@@ -260,7 +260,7 @@ def test_a_policy_fitted_from_vowpal_wabbits_text_takes_its_features_as_a_dict()
     Path("cb").write_text(
         "".join(f"{arm}:{-int(arm == likes)}:0.5 |u likes={likes}\n" for arm, likes in rows)
     )
-    policy = finished({"kind": "greedy"}, "cb").products()["policy.safetensors"]
+    policy = finished({"kind": "greedy"}, "cb").artifacts()["policy.safetensors"]
     assert [policy.choose({f"u^likes={likes}": 1, "u^unseen": 1}) for likes in (1, 2)] == [1, 2]
 
 

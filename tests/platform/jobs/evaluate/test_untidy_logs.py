@@ -29,7 +29,7 @@ def test_clicks_that_came_before_the_defaults_are_learnt_but_not_scored(monkeypa
     for result, rows in ((evaluate(ALWAYS_B, "store"), 600), (job.result(), 180)):
         assert (result["rows"], result["logging_policy"]["value"]) == (rows, pytest.approx(0.2))
         assert result["supported"]
-    assert job.products()["policy.safetensors"].regression.counts.sum() == 680
+    assert job.artifacts()["policy.safetensors"].regression.counts.sum() == 680
 
 
 def test_a_store_that_holds_only_clicks_so_far_gives_no_verdict(monkeypatch):
@@ -94,6 +94,6 @@ def test_a_saved_bandits_category_is_not_taken_for_a_gap(file):
 )
 def test_a_fitted_policy_knows_the_values_that_an_application_gives(file, field, values):
     regions()
-    policy = finished({"kind": "greedy"}, file, context=[field]).products()["policy.safetensors"]
+    policy = finished({"kind": "greedy"}, file, context=[field]).artifacts()["policy.safetensors"]
     means = policy.regression(policy.encoding.encode([{field: value} for value in values]))
     assert means.numpy() == pytest.approx(np.eye(2), abs=0.05)

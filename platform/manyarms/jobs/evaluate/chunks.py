@@ -1,4 +1,4 @@
-"""The log in stretches of a set length, with its arms numbered alike throughout."""
+"""The log in chunks of a set length, with its arms numbered alike throughout."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _CHANGED = "The log changed while it was being read. Evaluate a copy of it."
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Chunk:
     start: int
     """How many rows came before."""
     arms: np.ndarray
@@ -30,8 +30,8 @@ class Stretch:
         return np.random.default_rng([seed, purpose, self.start])
 
 
-def stretches(batches: Iterable[Batch], arms: Sequence[str], ends: Sequence[int]) -> Iterator[Stretch]:
-    """A stretch up to each of `ends`. So no result depends on how a format happens to batch its rows."""
+def chunks(batches: Iterable[Batch], arms: Sequence[str], ends: Sequence[int]) -> Iterator[Chunk]:
+    """A chunk up to each of `ends`. So no result depends on how a format happens to batch its rows."""
     places = {arm: place for place, arm in enumerate(arms)}
     batches = iter(batches)
     batch = None
@@ -53,7 +53,7 @@ def stretches(batches: Iterable[Batch], arms: Sequence[str], ends: Sequence[int]
         start = end
 
 
-def _part(batch: Batch, rows: slice, places: dict[str, int]) -> Stretch:
+def _part(batch: Batch, rows: slice, places: dict[str, int]) -> Chunk:
     indices = np.array([places[str(name)] for name in batch.names])
     offered = None
     if batch.offered is not None:
@@ -61,17 +61,17 @@ def _part(batch: Batch, rows: slice, places: dict[str, int]) -> Stretch:
         offered[:, indices] = batch.offered[rows]
         offered[~offered.any(axis=1)] = True
     context = batch.context.iloc[rows]
-    return Stretch(
+    return Chunk(
         0, indices[batch.arms[rows]], batch.rewards[rows], batch.propensities[rows], context, offered
     )
 
 
-def _joined(start: int, parts: list[Stretch], arms: int) -> Stretch:
+def _joined(start: int, parts: list[Chunk], arms: int) -> Chunk:
     offered = None
     if any(part.offered is not None and not part.offered.all() for part in parts):
         masks = [np.ones((len(p), arms), bool) if p.offered is None else p.offered for p in parts]
         offered = np.concatenate(masks)
-    return Stretch(
+    return Chunk(
         start,
         np.concatenate([part.arms for part in parts]),
         np.concatenate([part.rewards for part in parts]),

@@ -1,4 +1,4 @@
-"""How likely each option is to have the highest score. A score of -inf marks one that is not allowed."""
+"""The probabilities of Thompson sampling. A mean of -inf marks an option that is not allowed."""
 
 import functools
 import math
@@ -7,43 +7,17 @@ import numpy as np
 
 from manyarms_models.compiling import compiled, inlined
 
-_REACH = 7.5  # deviations; a normal has 3e-14 of its mass beyond
+_TAIL = 7.5  # deviations; a normal has 3e-14 of its mass beyond
 _PANEL = 1.5  # deviations
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 _DRAWS = 2**13
 
 
 @compiled
-def shares_of_best(scores: np.ndarray) -> np.ndarray:
-    """For (rows, options) of known scores: those that tie for the best share the row equally."""
-    shares = np.zeros(scores.shape)
-    for row in range(len(scores)):
-        best = -np.inf
-        tied = 0
-        for score in scores[row]:
-            tied = 1 if score > best else tied + (score == best)
-            best = max(best, score)
-        for option in range(scores.shape[1]):
-            shares[row, option] = (scores[row, option] == best) / tied
-    return shares
-
-
-@compiled
-def mix_with_uniform(chances: np.ndarray, share: float, allowed: np.ndarray | None) -> None:
-    """Spread this share of each row evenly over its allowed options, in place."""
-    rows, options = chances.shape
-    for row in range(rows):
-        floor = share / (options if allowed is None else allowed[row].sum())
-        for option in range(options):
-            if allowed is None or allowed[row, option]:
-                chances[row, option] = min(1.0, (1.0 - share) * chances[row, option] + floor)
-
-
-@compiled
-def normal_chances(means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+def normal_argmax_probabilities(means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
     """For (rows, options) of independent normal scores: ∫ φₖ(t) Πⱼ≠ₖ Φⱼ(t) dt, to about 1e-8."""
     options = means.shape[1]
-    chances = np.zeros(means.shape)
+    probabilities = np.zeros(means.shape)
     mean = np.empty(options)
     deviation = np.empty(options)
     for row in range(len(means)):
@@ -52,12 +26,12 @@ def normal_chances(means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
             mean[k] = means[row, k] - highest
             # A deviation that is lost in rounding the mean leaves a fixed score.
             deviation[k] = deviations[row, k] if deviations[row, k] > 1e-15 * abs(means[row, k]) else 0.0
-        _add_fixed(mean, deviation, chances[row])
-        _add_varying(mean, deviation, chances[row])
-        total = chances[row].sum()
+        _add_fixed(mean, deviation, probabilities[row])
+        _add_varying(mean, deviation, probabilities[row])
+        total = probabilities[row].sum()
         for k in range(options):
-            chances[row, k] /= total
-    return chances
+            probabilities[row, k] /= total
+    return probabilities
 
 
 @inlined
@@ -66,7 +40,7 @@ def _normal_cdf(z: float) -> float:
 
 
 @compiled
-def _add_fixed(mean: np.ndarray, deviation: np.ndarray, chances: np.ndarray) -> None:
+def _add_fixed(mean: np.ndarray, deviation: np.ndarray, probabilities: np.ndarray) -> None:
     """The best fixed scores share the chance that every other falls below them."""
     best = -np.inf
     tied = 0
@@ -82,22 +56,22 @@ def _add_fixed(mean: np.ndarray, deviation: np.ndarray, chances: np.ndarray) -> 
             below *= _normal_cdf((best - mean[k]) / deviation[k])
     for k in range(len(mean)):
         if deviation[k] == 0.0 and mean[k] == best:
-            chances[k] = below / tied
+            probabilities[k] = below / tied
 
 
 @compiled
-def _add_varying(mean: np.ndarray, deviation: np.ndarray, chances: np.ndarray) -> None:
+def _add_varying(mean: np.ndarray, deviation: np.ndarray, probabilities: np.ndarray) -> None:
     """Gauss-Legendre panels, each as fine as the narrowest score that still reaches it."""
     start = -np.inf
     reaching = np.empty(len(mean), np.int64)
     hazards = np.empty(len(mean))
     for k in range(len(mean)):
-        start = max(start, mean[k] - _REACH * deviation[k])
+        start = max(start, mean[k] - _TAIL * deviation[k])
     while True:
         count = 0
         half = np.inf
         for k in range(len(mean)):
-            if mean[k] + _REACH * deviation[k] > start:
+            if mean[k] + _TAIL * deviation[k] > start:
                 reaching[count] = k
                 count = count + 1
                 half = min(half, 0.5 * _PANEL * deviation[k])
@@ -112,12 +86,12 @@ def _add_varying(mean: np.ndarray, deviation: np.ndarray, chances: np.ndarray) -
                 hazards[k] = math.exp(-0.5 * z * z) / (deviation[k] * below)
                 mass *= below
             for k in reaching[:count]:
-                chances[k] += mass * hazards[k]
+                probabilities[k] += mass * hazards[k]
         start += max(2.0 * half, 1e-15 * abs(start))
 
 
 @functools.lru_cache(maxsize=4)
-def even_normals(features: int) -> np.ndarray:
+def quasi_random_normals(features: int) -> np.ndarray:
     """Fixed standard normal points that fill the space more evenly than random ones, (draws, features)."""
     from scipy.stats import qmc  # slow to import
 

@@ -10,13 +10,14 @@ import numpy as np
 from manyarms.data.logs.log import Batch, Fields, Log
 from manyarms.data.tables import WHOLE_NUMBER
 from manyarms.errors import InputError, SettingError, as_setting_error
-from manyarms_models.linear import Arm, Encoding, FieldSurvey
+from manyarms_models.arms import Arm
+from manyarms_models.features import Encoding, FieldSurvey
 
 _MAX_ARMS = 10_000
 
 
 @dataclass(frozen=True)
-class Survey:
+class LogSummary:
     rows: int
     arms: dict[str, Arm]
     """Every arm that was shown, offered or declared, by the text that settings call it."""
@@ -40,21 +41,21 @@ class Survey:
         return [arm for arm, look in looks.items() if counts[look] > 1]
 
 
-_latest: dict[tuple[object, ...], Survey] = {}
+_latest: dict[tuple[object, ...], LogSummary] = {}
 
 
-def survey_of(log: Log, fields: Fields, declared: int | list[str] | None, reading: str) -> Survey:
+def scan_log(log: Log, fields: Fields, declared: int | list[str] | None, reading: str) -> LogSummary:
     """`reading` stands for the log's content and how it is read, since a grid's trials all ask the same."""
     if (key := (reading, fields)) not in _latest:
         if isinstance(declared, int):
             declared = [str(log.first_arm + index) for index in range(declared)]
-        survey = _survey(log, fields, None if declared is None else set(declared))
+        summary = _scan(log, fields, None if declared is None else set(declared))
         _latest.clear()
-        _latest[key] = survey
+        _latest[key] = summary
     return _latest[key]
 
 
-def _survey(log: Log, fields: Fields, declared: set[str] | None) -> Survey:
+def _scan(log: Log, fields: Fields, declared: set[str] | None) -> LogSummary:
     named: dict[Arm, None] = {}
     shown = Counter[str]()
     values = FieldSurvey()
@@ -85,7 +86,7 @@ def _survey(log: Log, fields: Fields, declared: set[str] | None) -> Survey:
     empty = [name for name, count in filled.items() if not count]
     missing = 0 if log.sparse else rows * len(filled) - filled.total()
     arms = _arms(log, list(named), declared)
-    return Survey(rows, arms, shown, encoding, empty, missing, incomplete, forced)
+    return LogSummary(rows, arms, shown, encoding, empty, missing, incomplete, forced)
 
 
 def _require_declared(log: Log, batch: Batch, declared: set[str]) -> None:

@@ -1,8 +1,9 @@
-"""Any environment as an endless stream of decisions that can be put down and picked up."""
+"""Any environment as an endless stream of decisions whose state can be saved and restored."""
 
 import copy
 import hashlib
 import inspect
+import math
 import warnings
 from array import array
 from collections.abc import Callable
@@ -13,6 +14,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
+from manyarms.envs import BanditEnv
+from manyarms.envs._base import Rollout
+from manyarms.envs.flattening import FlatEnv
 from manyarms.envs.making import Env, first_observation
 from manyarms.errors import InputError, RunError
 from manyarms_models.state import State
@@ -28,7 +32,7 @@ class EnvMaker:
     reset_seed: int
 
 
-class Episodes:
+class ResumableEnv:
     """Resets the environment whenever an episode ends, so there is always an `observation` to decide on.
 
     An environment with `get_state` and `set_state` is stored by them. Any other is stored as the actions it
@@ -42,7 +46,11 @@ class Episodes:
         self._stream = np.random.PCG64([maker.reset_seed, 1])
         self.env.observation_space.seed(maker.reset_seed)
         self.observation = self._on_own_stream(first_observation, self.env, maker.reset_seed, "data.env")
-        stores_itself = hasattr(self.env, "get_state") and hasattr(self.env, "set_state")
+        self._own: Any = self.env.env if isinstance(self.env, FlatEnv) else self.env
+        self.is_built_in = isinstance(self.env, BanditEnv) and type(self.env).__module__.startswith(
+            "manyarms.envs."
+        )
+        stores_itself = hasattr(self._own, "get_state") and hasattr(self._own, "set_state")
         self._actions = None if stores_itself else array("B" if self.env.action_space.n <= 256 else "I")
         self._total = 0.0
         self._code = _digest_of_source(self.env)
@@ -51,30 +59,43 @@ class Episodes:
         if "actions" in state:
             self._replay(state)
         else:
-            self.env.set_state(copy.deepcopy(state["env"]))
+            self._own.set_state(copy.deepcopy(state["env"]))
             self.observation = state["observation"]
             self._stream.state = state["stream"]
 
-    def act(self, arm: int) -> tuple[float, float | None]:
-        """Play an arm. Gives the reward, and the regret if the environment tells it."""
+    def act(self, arm: int) -> tuple[float, float]:
+        """Play an arm. Gives the reward, and the regret or NaN."""
         reward, regret = self._on_own_stream(self._step, arm)
         if self._actions is not None:
             self._actions.append(arm)
             self._total += reward
         return reward, regret
 
+    def rollout(self, steps: int) -> Rollout:
+        """Advance a built-in environment by many steps at once."""
+        rollout = self.env.rollout(steps)
+        self.observation = self.env.get_state()["observation"]
+        return rollout
+
+    def act_all(self, arms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Play the arms in turn. Gives their rewards and regrets."""
+        if self.is_built_in:
+            return self.rollout(len(arms)).outcomes(arms)
+        rewards, regrets = np.transpose([self.act(arm) for arm in arms.tolist()])
+        return rewards, regrets
+
     def get_state(self) -> State:
         if self._actions is not None:
             return {"actions": np.array(self._actions), "total": self._total, "code": self._code}
-        state = {"env": self.env.get_state(), "observation": self.observation, "stream": self._stream.state}
+        state = {"env": self._own.get_state(), "observation": self.observation, "stream": self._stream.state}
         return copy.deepcopy(state)
 
-    def _step(self, arm: int) -> tuple[float, float | None]:
+    def _step(self, arm: int) -> tuple[float, float]:
         answer = self.env.step(arm)
         try:
             observation, reward, terminated, truncated, info = answer
             regret = info.get("regret")
-            outcome = _number(reward), None if regret is None else _number(regret)
+            outcome = _number(reward), math.nan if regret is None else _number(regret)
         except (AttributeError, TypeError, ValueError):
             raise RunError(
                 "The environment's step must return (observation, reward, terminated, truncated, info), "

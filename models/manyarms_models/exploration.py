@@ -1,0 +1,132 @@
+"""The exploration rules that every kind of bandit shares: masks, the ε floor, ties and rankings.
+
+Scores have a row for each decision and a column for each option. An option that is not allowed scores -inf.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from manyarms_models import checks
+from manyarms_models.compiling import compiled
+
+
+def as_mask(allowed: Any, shape: tuple[int, ...], index: Callable[[Any], int]) -> np.ndarray | None:
+    """`allowed` as booleans (decisions, options). It lists options, or is such a mask, or one row of it."""
+    if allowed is None:
+        return None
+    allowed = allowed.numpy(force=True) if hasattr(allowed, "detach") else allowed
+    if hasattr(allowed, "iloc") and allowed.index.inferred_type == "string" and _are_flags(allowed):
+        allowed = allowed.to_dict()
+    if isinstance(allowed, str) or not isinstance(allowed, Iterable):
+        raise ValueError(f"allowed is {allowed!r}; give a list, such as [{allowed!r}].")
+    if isinstance(allowed, Mapping) and _are_flags(allowed.values()):
+        allowed = [option for option, flag in allowed.items() if flag]
+    listed = allowed if isinstance(allowed, np.ndarray) else np.array(list(allowed), dtype=object)
+    if listed.dtype == bool or (listed.size and _are_flags(listed.flat)):
+        mask = listed.astype(bool)
+        if mask.shape not in (shape, shape[1:]):
+            raise ValueError(f"allowed is a mask of shape {mask.shape}; it must be {shape[1:]} or {shape}.")
+    else:
+        options = np.atleast_1d(listed).tolist()
+        mask = np.zeros(shape[1], bool)
+        if len(options) == shape[1] > 2 and all(isinstance(o, int | float) and o in (0, 1) for o in options):
+            raise ValueError("allowed looks like a mask of 0s and 1s. Give it as booleans: astype(bool).")
+        mask[[index(option) for option in options]] = True
+    if not mask.any(axis=-1).all():
+        raise ValueError("allowed leaves nothing to choose from.")
+    return np.full(shape, mask)
+
+
+def _are_flags(values: Iterable[Any]) -> bool:
+    return all(isinstance(value, bool | np.bool_) for value in values)
+
+
+def as_weights(weights: Any, rows: int) -> np.ndarray | None:
+    """The weight of each row, from one weight for all or one for each."""
+    if weights is None:
+        return None
+    array = checks.as_floats("weight", weights)
+    if array.shape not in ((), (rows,), (rows, 1)):
+        raise ValueError(f"weight has shape {array.shape}; give one, or one for each of the {rows} row(s).")
+    if (array < 0).any():
+        raise ValueError(f"A weight is {array.min()}; it must be 0 or more.")
+    return np.full(rows, array.reshape(-1))
+
+
+def masked(scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+    return scores if allowed is None else np.where(allowed, scores, -np.inf)
+
+
+def best_of(scores: np.ndarray, rng: np.random.Generator) -> int:
+    """The index of the highest score. Ties are broken at random, so that the order of arms means nothing."""
+    best = unique_argmax(scores)
+    if best >= 0:
+        return best
+    tied = np.flatnonzero(scores == scores.max())
+    return int(tied[rng.integers(len(tied))])
+
+
+def best_of_each(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Find the highest score in each row, breaking ties at random.
+
+    Args:
+        scores: Shaped (decisions, options).
+        rng: Is drawn from only where there is a tie.
+
+    Returns:
+        An option's index for each decision.
+    """
+    best = unique_argmax_rows(scores)
+    for row in np.flatnonzero(best < 0):
+        best[row] = best_of(scores[row], rng)
+    return best
+
+
+@compiled
+def unique_argmax(values: np.ndarray) -> int:
+    """The index of the largest value, or -1 if several share it."""
+    best = 0
+    tied = False
+    for i in range(1, len(values)):
+        if values[i] > values[best]:
+            best = i
+            tied = False
+        elif values[i] == values[best]:
+            tied = True
+    return -1 if tied else best
+
+
+@compiled
+def unique_argmax_rows(values: np.ndarray) -> np.ndarray:
+    best = np.empty(len(values), np.int64)
+    for row in range(len(values)):
+        best[row] = unique_argmax(values[row])
+    return best
+
+
+@compiled
+def greedy_probabilities(scores: np.ndarray) -> np.ndarray:
+    """The options that tie for a row's best score share it equally."""
+    probabilities = np.zeros(scores.shape)
+    for row in range(len(scores)):
+        best = -np.inf
+        tied = 0
+        for score in scores[row]:
+            tied = 1 if score > best else tied + (score == best)
+            best = max(best, score)
+        for option in range(scores.shape[1]):
+            probabilities[row, option] = (scores[row, option] == best) / tied
+    return probabilities
+
+
+@compiled
+def mix_with_uniform(probabilities: np.ndarray, share: float, allowed: np.ndarray | None) -> None:
+    """Spread this share of each row evenly over its allowed options, in place."""
+    rows, options = probabilities.shape
+    for row in range(rows):
+        floor = share / (options if allowed is None else allowed[row].sum())
+        for option in range(options):
+            if allowed is None or allowed[row, option]:
+                probabilities[row, option] = min(1.0, (1.0 - share) * probabilities[row, option] + floor)
