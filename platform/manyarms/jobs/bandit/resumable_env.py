@@ -4,8 +4,6 @@ import copy
 import hashlib
 import inspect
 import math
-import warnings
-from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +16,7 @@ from manyarms.envs import BanditEnv
 from manyarms.envs._base import Rollout
 from manyarms.envs.flattening import FlatEnv
 from manyarms.envs.making import Env, first_observation
+from manyarms.envs.replay import ActionHistory
 from manyarms.errors import InputError, RunError
 from manyarms_models.state import State
 
@@ -46,13 +45,13 @@ class ResumableEnv:
         self._stream = np.random.PCG64([maker.reset_seed, 1])
         self.env.observation_space.seed(maker.reset_seed)
         self.observation = self._on_own_stream(first_observation, self.env, maker.reset_seed, "data.env")
-        self._own: Any = self.env.env if isinstance(self.env, FlatEnv) else self.env
+        self._own = cast(Any, self.env.env if isinstance(self.env, FlatEnv) else self.env)
         self.is_built_in = isinstance(self.env, BanditEnv) and type(self.env).__module__.startswith(
             "manyarms.envs."
         )
         stores_itself = hasattr(self._own, "get_state") and hasattr(self._own, "set_state")
-        self._actions = None if stores_itself else array("B" if self.env.action_space.n <= 256 else "I")
-        self._total = 0.0
+        replays = "actions" in state if state else not stores_itself
+        self._history = ActionHistory("The environment", self.env.action_space.n) if replays else None
         self._code = _digest_of_source(self.env)
         if state is None:
             return
@@ -66,9 +65,8 @@ class ResumableEnv:
     def act(self, arm: int) -> tuple[float, float]:
         """Play an arm. Gives the reward, and the regret or NaN."""
         reward, regret = self._on_own_stream(self._step, arm)
-        if self._actions is not None:
-            self._actions.append(arm)
-            self._total += reward
+        if self._history is not None:
+            self._history.append(arm, reward)
         return reward, regret
 
     def rollout(self, steps: int) -> Rollout:
@@ -85,8 +83,8 @@ class ResumableEnv:
         return rewards, regrets
 
     def get_state(self) -> State:
-        if self._actions is not None:
-            return {"actions": np.array(self._actions), "total": self._total, "code": self._code}
+        if self._history is not None:
+            return {"actions": self._history.actions, "total": self._history.total, "code": self._code}
         state = {"env": self._own.get_state(), "observation": self.observation, "stream": self._stream.state}
         return copy.deepcopy(state)
 
@@ -113,20 +111,16 @@ class ResumableEnv:
             set_bit_generator(callers)
 
     def _replay(self, state: State) -> None:
-        for arm in state["actions"].tolist():
-            self.act(arm)
-        if np.isclose(self._total, state["total"], rtol=1e-9, atol=0):
-            return
-        if self._code != state["code"]:
-            raise InputError(
-                "The environment has changed since the run began: the same actions earn other rewards. "
-                "Put it back, or start a new run."
-            )
-        warnings.warn(
-            "The environment does not repeat itself from reset(seed=...), or its data has changed. "
-            "The run goes on, but not exactly as an unbroken one would.",
-            stacklevel=2,
-        )
+        def confirm(same_rewards: bool) -> bool:
+            if not same_rewards and self._code != state["code"]:
+                raise InputError(
+                    "The environment has changed since the run began: the same actions earn other rewards. "
+                    "Put it back, or start a new run."
+                )
+            return same_rewards
+
+        assert self._history is not None
+        self._history.replay(self.act, state["actions"].tolist(), state["total"], confirm)
 
 
 def _number(value: Any) -> float:
