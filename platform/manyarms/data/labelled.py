@@ -50,12 +50,16 @@ class Labelled:
     encoding_version: int
 
     @classmethod
-    def load(cls, settings: LabelledSettings, roles: Mapping[str, str | None]) -> "Labelled":
-        if settings.table is None:
+    def load(
+        cls, settings: LabelledSettings, roles: Mapping[str, str | None], table: Table | None = None
+    ) -> "Labelled":
+        """`roles` names a column for each setting, such as `label`. `table` replaces the settings' own."""
+        builtin = table is None and settings.table is None
+        if table is None and settings.table is not None:
+            table = read_table(settings.table, settings.sheet)
+        elif table is None:
             table = _digits()
             roles = {"label": "target"}
-        else:
-            table = read_table(settings.table, settings.sheet)
         columns = {key: table.column(f"data.{key}", name) for key, name in roles.items() if name is not None}
         if len(set(columns.values())) < len(columns):
             raise SettingError("data", f"{' and '.join(columns)} must be different columns.")
@@ -64,7 +68,7 @@ class Labelled:
         if not inputs:
             raise InputError(f"{table.name}: no column is left to use as a feature.")
         categorical = [table.column("data.categorical", name) for name in settings.categorical]
-        standardize = settings.table is not None if settings.standardize is None else settings.standardize
+        standardize = not builtin if settings.standardize is None else settings.standardize
         return cls(table, columns, inputs, categorical, standardize, settings.encoding_version)
 
     def labels(self) -> tuple[np.ndarray, list[int | str]]:
