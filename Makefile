@@ -3,7 +3,7 @@ BIN := .venv/bin
 FROM ?= wheel
 export INSTALLED ?= $(or $(TMPDIR),/tmp)/manyarms-installed-$(shell id -u)
 
-.PHONY: setup demo test test-slow install-clean test-install test-cluster lint bench
+.PHONY: setup demo test test-slow install-clean test-install test-cluster lint docs bench
 
 setup: .venv/.installed
 
@@ -46,6 +46,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+docs: setup
+	$(BIN)/mkdocs build --quiet
 
 bench: setup .venv/.peers .venv-flower/.installed .venv-d3rlpy/.installed
 	$(BIN)/python -m benchmarks.bandit_speed

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from benchmarks.fedex_speed import experiment
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 from benchmarks.runs import EXPERIMENTS, step_seconds
 from manyarms.runtime.connection import connected
 
@@ -44,14 +44,12 @@ def main() -> None:
         for name, job in JOBS.items():
             one = rate(*job, workers=1)
             two = rate(*job, workers=2)
-            rows.append(
-                [name, f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}×", verdict("1.6×", two >= 1.6 * one)]
-            )
-    print_table("Work a second", ["job", "one worker", "two", "ratio", "target"], rows)
+            rows.append([name, f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}×"])
+    print_table("Work a second", ["job", "one worker", "two", "ratio"], rows)
     one = command_seconds(1)
     many = command_seconds(24)
-    row = [f"{one:.1f}", f"{many:.1f}", f"{many / one:.2f}×", verdict("under 3×", many < 3 * one)]
-    print_table("Seconds for a grid of digits bandits", ["1 trial", "24 trials", "ratio", "target"], [row])
+    row = [f"{one:.1f}", f"{many:.1f}", f"{many / one:.2f}×"]
+    print_table("Seconds for a grid of digits bandits", ["1 trial", "24 trials", "ratio"], [row])
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def run(
     address: str | None = None,
     progress: bool = True,
 ) -> Result:
-    """Run an experiment and return what its `result.json` holds. `result["timing"]["folder"]` is its folder.
+    """Run an experiment, or a grid of them if it has search ranges.
 
     Args:
         experiment: A file, or a dict with the same content whose paths start at the working directory.
@@ -53,8 +53,19 @@ def run(
         address: The Ray cluster to use. By default the caller's `ray.init`, or else one that this starts.
         progress: Show progress on standard error.
 
+    Returns:
+        What the run's `result.json` holds. `result["timing"]["folder"]` is its folder.
+
     Raises:
-        InputError: The experiment or its data is wrong.
+        InputError: If the experiment or its data is wrong.
+        RunError: If the run could not go on. `resume` continues it from its last checkpoint.
+
+    Example:
+        >>> import manyarms
+        >>> experiment = {"job": "bandit", "data": {"builtin": "digits"}}
+        >>> result = manyarms.run(experiment, overrides={"steps": 300}, out="first", progress=False)
+        >>> result["steps"]
+        300
     """
     source = Source.of(experiment).overridden(overrides or {})
     work = _plan(source)
@@ -69,7 +80,20 @@ def run(
 
 
 def resume(folder: StrPath, *, address: str | None = None, progress: bool = True) -> Result:
-    """Continue a run from its last checkpoint. A finished run gives its result and is left as it is."""
+    """Continue a run or a grid from its last checkpoint. A finished one is left as it is.
+
+    Args:
+        folder: The run folder.
+        address: The Ray cluster to use. By default the caller's `ray.init`, or else one that this starts.
+        progress: Show progress on standard error.
+
+    Returns:
+        The result that an unbroken run would have given.
+
+    Raises:
+        InputError: If the folder is damaged or in use, or the settings or the data have changed.
+        RunError: If the run could not go on.
+    """
     run_folder = RunFolder.open(Path(folder))
     if (result := run_folder.read_result()) is None:
         source = Source.of(run_folder.experiment)
@@ -80,13 +104,39 @@ def resume(folder: StrPath, *, address: str | None = None, progress: bool = True
 
 
 def check(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None) -> Checked:
-    """Validate an experiment and read its data, without running it."""
+    """Validate an experiment and read its data, without running it.
+
+    Args:
+        experiment: A file, or a dict with the same content.
+        overrides: Values to replace, by dotted key.
+
+    Returns:
+        The resolved `settings`, and in `data` one line on how the data was understood.
+
+    Raises:
+        InputError: If the experiment or its data is wrong.
+
+    Example:
+        >>> import manyarms
+        >>> manyarms.check({"job": "bandit", "data": {"builtin": "digits"}}).data
+        'digits: 1,797 rows, 65 features, 10 arms'
+    """
     work = _plan(Source.of(experiment).overridden(overrides or {}))
     return Checked(_resolved(work), work.description)
 
 
 def report(folder: StrPath) -> Path:
-    """Write a run's `report.html` again, whether or not it has finished, and return its path."""
+    """Write a run's `report.html` again, whether or not it has finished.
+
+    Args:
+        folder: The run folder.
+
+    Returns:
+        The path of the page.
+
+    Raises:
+        InputError: If it is no run folder, or is damaged.
+    """
     run_folder = RunFolder.open(Path(folder))
     source = Source.of(run_folder.experiment)
     with source.locating_errors():
@@ -103,7 +153,18 @@ def report(folder: StrPath) -> Path:
 
 
 def restore(folder: StrPath) -> dict[str, str]:
-    """Put back the original values of the knobs that a run changed, and return them by name."""
+    """Put back the original values of the knobs that a run changed.
+
+    Args:
+        folder: The folder of a knobs run, which may have been killed.
+
+    Returns:
+        The restored values, by knob.
+
+    Raises:
+        InputError: If it is not the folder of a knobs run.
+        RunError: If a value could not be put back.
+    """
     run_folder = RunFolder.open(Path(folder))
     kind = job_type(Source.of(run_folder.experiment).values.get("job"))
     if not issubclass(kind, Reversible):
@@ -119,8 +180,16 @@ def restore(folder: StrPath) -> dict[str, str]:
 def trainable(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None) -> type[Any]:
     """The experiment as a `ray.tune.Trainable`, for your own `tune.Tuner`.
 
-    A trial's config, with dotted or nested keys, overrides the experiment. Each iteration reports a metrics
-    row, and the last one the result too. A checkpoint is a run folder.
+    Args:
+        experiment: A file, or a dict with the same content. It may have no search ranges.
+        overrides: Values to replace, by dotted key.
+
+    Returns:
+        The class. A trial's config, with dotted or nested keys, overrides the experiment. Each iteration
+        reports a metrics row, and the last one the result too. A checkpoint is a run folder.
+
+    Raises:
+        InputError: If the experiment or its data is wrong.
     """
     from manyarms.grids.trainable import make_trainable
 

@@ -21,7 +21,7 @@ MODULES = ("manyarms", "manyarms.envs", "manyarms_models.rllib")
 _NOT_THE_CALLERS = ("self", "cls", "_ray_trace_ctx")  # Ray adds the last to any class that becomes an actor
 
 
-def _is_ours(thing):
+def is_ours(thing):
     return getattr(thing, "__module__", "").startswith("manyarms")
 
 
@@ -39,7 +39,7 @@ def _signature(name, function):
             required.append(by_place + str(parameter.replace(annotation=parameter.empty)))
     yield f"{name}({', '.join(required)})"
     returned = signature.return_annotation
-    if isinstance(returned, type) and _is_ours(returned):
+    if isinstance(returned, type) and is_ours(returned):
         yield from (f"{name}().{field}" for field in _fields(returned))
 
 
@@ -54,7 +54,7 @@ def _class(name, cls):
     yield from (f"{name}.{field}" for field in _fields(cls))
     if issubclass(cls, Exception):
         yield from (f"{name} is a {base.__name__}" for base in cls.__mro__[1:-3])
-    members = {member for base in filter(_is_ours, cls.__mro__) for member in vars(base)}
+    members = {member for base in filter(is_ours, cls.__mro__) for member in vars(base)}
     if "__init__" in members:
         yield from _signature(name, cls.__init__)
     for member in (member for member in members if not member.startswith("_")):

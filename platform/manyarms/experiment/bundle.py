@@ -42,7 +42,7 @@ class FileBundle:
         return cls({path: local_path(path).read_bytes() for path in paths}, objects)
 
     def install(self, scratch: Path) -> None:
-        """Unless this machine has the same files already, put copies under `scratch` for `local` to find."""
+        """Unless this machine has the same files already, put copies under `scratch` for `local_path`."""
         _received.update(self.objects)
         if all(
             local_path(path).is_file() and local_path(path).read_bytes() == data
