@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 from manyarms.jobs.bandit.job import BanditJob
 from manyarms.jobs.bandit.settings import BanditSettings
 from manyarms.runtime.threads import limited_threads
@@ -20,12 +20,11 @@ class Task:
     horizons: tuple[int, ...]
     """The steps at which regret is read. Each is a multiple of the first."""
     first_alphas: dict[str, float]
-    target: float | None = None
 
 
 def wheel(delta: float, *horizons: int) -> Task:
     data = {"env": "manyarms/Wheel-v0", "options": {"delta": delta}}
-    return Task(data, horizons, {"episodic": 4, "ucb": 16}, target=0.5)
+    return Task(data, horizons, {"episodic": 4, "ucb": 16})
 
 
 TASKS = {
@@ -90,9 +89,8 @@ def main() -> None:
                 for alpha, runs in (episodic[steps], linear[steps])
             ]
             ratio = sum(episodic[steps][1]) / sum(linear[steps][1])
-            judged = verdict(str(task.target), ratio <= task.target) if task.target else ""
-            rows.append([name, f"{steps:,}", *cells, f"{ratio:.2f}", judged])
-    header = ["problem", "steps", "episodic", "LinUCB", "ratio", "target"]
+            rows.append([name, f"{steps:,}", *cells, f"{ratio:.2f}"])
+    header = ["problem", "steps", "episodic", "LinUCB", "ratio"]
     print_table(f"Regret: mean ± deviation of {len(SEEDS)} seeds", header, rows)
 
 

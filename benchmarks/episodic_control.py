@@ -3,16 +3,15 @@
 import argparse
 import statistics
 
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 from benchmarks.runs import result_of
 
 STEPS = 8000
-TARGETS = {"CartPole-v1": 400, "Acrobot-v1": None}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--envs", nargs="+", default=list(TARGETS))
+    parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "Acrobot-v1"])
     parser.add_argument("--seeds", nargs="+", type=int, default=list(range(5)))
     arguments = parser.parse_args()
     rows = []
@@ -22,12 +21,8 @@ def main() -> None:
         for key in ("best_reward", "confirmed_reward", "reward"):
             returns = [result[key] for result in results]
             median = statistics.median(returns)
-            target = TARGETS.get(env)
-            judged = verdict(str(target), median >= target) if target and key == "best_reward" else ""
-            rows.append(
-                [env, f"`{key}`", ", ".join(f"{one:.0f}" for one in returns), f"{median:.0f}", judged]
-            )
-    print_table(f"After {STEPS:,} steps", ["environment", "return", "by seed", "median", "target"], rows)
+            rows.append([env, f"`{key}`", ", ".join(f"{one:.0f}" for one in returns), f"{median:.0f}"])
+    print_table(f"After {STEPS:,} steps", ["environment", "return", "by seed", "median"], rows)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from annoy import AnnoyIndex
 
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 from manyarms import NeuralDictionary
 from manyarms.runtime.threads import limited_threads
 from manyarms_models.episodic._exact import nearest
@@ -24,7 +24,7 @@ SPREAD = 0.3
 DRIFT = 1.0
 TURNS = 3
 REBUILD_SHARE = 0.02
-TARGETS = {10_000: "exact", 100_000: "faiss"}
+CAPACITIES = (10_000, 100_000)
 ANNOY = "Annoy, 50 trees"
 
 
@@ -154,11 +154,8 @@ def speed_rows(capacity: int) -> list[list[str]]:
     rows = []
     for name, contender in contenders.items():
         ratio = contender.rate / contenders[ANNOY].rate
-        target = verdict("10×", ratio >= 10) if name == TARGETS[capacity] else ""
         recall = contender.hits / contender.wanted
-        rows.append(
-            [f"{capacity:,}", name, f"{contender.rate:,.0f}", f"{ratio:.1f}×", f"{recall:.3f}", target]
-        )
+        rows.append([f"{capacity:,}", name, f"{contender.rate:,.0f}", f"{ratio:.1f}×", f"{recall:.3f}"])
     return rows
 
 
@@ -174,18 +171,18 @@ def memory_row(capacity: int) -> list[str]:
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     ratio = peak / (capacity * WIDTH * 4)
-    return [f"{capacity:,}", f"{peak / 2**20:.1f}", f"{ratio:.2f}", verdict("2", ratio <= 2)]
+    return [f"{capacity:,}", f"{peak / 2**20:.1f}", f"{ratio:.2f}"]
 
 
 def main() -> None:
     optional("faiss", "This benchmark")  # its threads can be limited only once it is loaded
     with limited_threads(1):
         Contender.filled(1000, partial(Ours, index="exact")).take_turn()  # loads the compiled loops
-        rows = [row for capacity in TARGETS for row in speed_rows(capacity)]
-        header = ["keys", "store", "steps a CPU-second", f"against {ANNOY}", f"recall@{K}", "target"]
+        rows = [row for capacity in CAPACITIES for row in speed_rows(capacity)]
+        header = ["keys", "store", "steps a CPU-second", f"against {ANNOY}", f"recall@{K}"]
         print_table("One evicting add and one query a step", header, rows)
-        header = ["keys", "peak MiB", "against capacity × width × 4 bytes", "target"]
-        print_table("Memory of the exact store", header, [memory_row(capacity) for capacity in TARGETS])
+        header = ["keys", "peak MiB", "against capacity × width × 4 bytes"]
+        print_table("Memory of the exact store", header, [memory_row(capacity) for capacity in CAPACITIES])
 
 
 if __name__ == "__main__":

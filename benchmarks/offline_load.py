@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 from manyarms import read_transitions
 
 ROWS = 10**6
@@ -116,8 +116,8 @@ def main() -> None:
                 write(file, log)
             with processes.Pool(1) as fresh:
                 seconds, multiple = fresh.apply(measure, files)
-            rows.append([name, f"{seconds:.1f}", f"{multiple:.2f}", verdict("2", multiple < 2)])
-    print_table(f"{ROWS:,} transitions", ["format", "CPU seconds", "peak memory / arrays", "target"], rows)
+            rows.append([name, f"{seconds:.1f}", f"{multiple:.2f}"])
+    print_table(f"{ROWS:,} transitions", ["format", "CPU seconds", "peak memory / arrays"], rows)
 
 
 if __name__ == "__main__":

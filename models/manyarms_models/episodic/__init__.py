@@ -2,11 +2,14 @@
 
 from manyarms_models.episodic._bandit import EpisodicBandit
 from manyarms_models.episodic._dictionary import Index, NeuralDictionary
+from manyarms_models.episodic._exporting import traceable_policy
 from manyarms_models.episodic._inputs import LARGEST
-from manyarms_models.episodic._nec import Diverged, NeuralEpisodicControl, Training, Transition
+from manyarms_models.episodic._nec import Diverged, NECConfig, NeuralEpisodicControl, Transition
 from manyarms_models.episodic._neighbours import Neighbours
 from manyarms_models.episodic._policy import Encoder, EpisodicPolicy
 from manyarms_models.episodic._set import NeuralDictionarySet
+
+Training = NECConfig  # its released name
 
 __all__ = [
     "LARGEST",
@@ -15,10 +18,12 @@ __all__ = [
     "EpisodicBandit",
     "EpisodicPolicy",
     "Index",
+    "NECConfig",
     "Neighbours",
     "NeuralDictionary",
     "NeuralDictionarySet",
     "NeuralEpisodicControl",
     "Training",
     "Transition",
+    "traceable_policy",
 ]

@@ -29,7 +29,7 @@ class Column:
         return data.numpy()[slots] if data.is_cpu else data[slots].numpy(force=True)
 
     def write(self, slots: np.ndarray, rows: np.ndarray) -> None:
-        self._changed = self.changed_by_others()
+        self._changed = self.changed_externally()
         data = self.parameter.data
         if data.is_cpu:
             data.numpy()[slots] = rows
@@ -39,12 +39,12 @@ class Column:
 
     def watch(self, slots: np.ndarray) -> None:
         """A gradient has reached these slots, so an optimiser may be about to move them."""
-        self._changed = self.changed_by_others()
+        self._changed = self.changed_externally()
         spread = np.linspace(0, slots.size - 1, min(slots.size, _WATCHED_OF_A_READ), dtype=np.int64)
         self._watched = np.concatenate([self._watched, slots.ravel()[spread]])[-_MAX_WATCHED:]
         self._copy = self._watched_bytes()
 
-    def changed_by_others(self) -> bool:
+    def changed_externally(self) -> bool:
         """Since `accept_changes`."""
         return (
             self._changed or self.parameter._version != self._version or self._watched_bytes() != self._copy

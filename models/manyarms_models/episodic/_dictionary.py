@@ -41,12 +41,23 @@ class NeuralDictionary:
     Args:
         capacity: The most entries that it holds.
         key_width: The length of a key.
-        merge: A key within `merge_threshold` of a stored one makes no entry, but moves that one's value
-            towards its own by `merge_rate`.
+        merge: Whether a key near a stored one updates that entry, in place of making a new one.
+        merge_threshold: The distance within which keys merge.
+        merge_rate: How far a merge moves the stored value towards the new one.
         index: `exact`, or `faiss` for approximate search of a large store on the CPU.
         dtype: `float32` or `float64`, by name or as torch's or numpy's.
         seed: Seeds `sample`.
         device: `cpu`, `cuda` or `auto`.
+
+    Raises:
+        ValueError: If an argument is out of range, or the store would take over 16 GiB.
+
+    Example:
+        >>> memory = NeuralDictionary(capacity=100, key_width=2)
+        >>> memory.add([[0, 0], [1, 1]], [10, 20]).tolist()
+        [0, 1]
+        >>> memory.query([0.9, 0.9], k=1).values.tolist()
+        [20.0]
     """
 
     def __init__(
@@ -97,18 +108,49 @@ class NeuralDictionary:
         return self._slots.taken
 
     def ready(self, k: int = 50) -> bool:
-        """Whether there are enough entries to find `k` neighbours."""
+        """Check whether a query can be answered.
+
+        Args:
+            k: How many neighbours.
+
+        Returns:
+            Whether there are at least `k` entries.
+        """
         return len(self) >= checks.whole_number("k", k, at_least=1)
 
     def add(self, keys: Any, values: Any, extras: Any = None) -> Any:
-        """Store keys, each with a number and optionally with JSON values. Gives the slot of each."""
+        """Store keys with their values.
+
+        Args:
+            keys: One key, or a batch of them.
+            values: A number for each key.
+            extras: JSON values or arrays to keep with each key.
+
+        Returns:
+            The slot of each key.
+
+        Raises:
+            ValueError: If a key or a value is malformed or not finite. Nothing is stored.
+        """
         rows, batch = self._rows(keys)
         numbers = as_values("values", values, len(rows), self._table.dtype)
         slots = self._add(rows, numbers, as_extras(extras, len(rows), batch=batch))
         return slots if batch else int(slots[0])
 
     def query(self, keys: Any, k: int = 50, *, touch: bool = True) -> Neighbours:
-        """The `k` nearest entries of each key. That counts as their use, unless `touch` is false."""
+        """Find the nearest entries of each key.
+
+        Args:
+            keys: One key, or a batch of them.
+            k: How many neighbours.
+            touch: Whether this counts as use of the entries found, which delays their eviction.
+
+        Returns:
+            Copies of the entries, nearest first.
+
+        Raises:
+            ValueError: If a key is malformed, or there are fewer than `k` entries.
+        """
         rows, batch = self._rows(keys)
         slots, squared = self._find(rows, k, touch)
         if not batch:
@@ -126,10 +168,21 @@ class NeuralDictionary:
     def read(
         self, keys: Any, k: int = 50, *, delta: float = DELTA, touch: bool = True, sparse: bool = False
     ) -> Tensor:
-        """The mean of each key's `k` nearest values, weighted by 1 / (distance² + `delta`).
+        """Average the values of each key's nearest entries, weighted by 1 / (distance² + `delta`).
 
-        Gradients reach the keys given, `self.keys` and `self.values`. With `sparse` the last two are sparse,
-        as an `nn.Embedding`'s may be, so that their cost does not grow with the capacity.
+        Args:
+            keys: One key, or a batch of them.
+            k: How many neighbours.
+            delta: Keeps the weight of an exact match finite.
+            touch: Whether this counts as use of the entries found, which delays their eviction.
+            sparse: Give the stored keys and values sparse gradients, as an `nn.Embedding` may, so that
+                their cost does not grow with the capacity.
+
+        Returns:
+            A mean for each key. Gradients reach `keys`, `self.keys` and `self.values`.
+
+        Raises:
+            ValueError: If a key is malformed, or there are fewer than `k` entries.
         """
         rows, batch = self._rows(keys)
         delta = checks.number("delta", delta, at_least=1 / LARGEST, at_most=LARGEST)
@@ -140,18 +193,39 @@ class NeuralDictionary:
         return means if batch else means[0]
 
     def step(self, rate: float) -> None:
-        """Move the keys and the values against their gradients, by `rate` times those, and clear them."""
+        """Take a step of gradient descent on the keys and the values, and clear their gradients.
+
+        Args:
+            rate: The learning rate.
+
+        Raises:
+            ValueError: If the step would make a key or a value infinite or NaN. Nothing is changed.
+        """
         self._take(self._planned_step(rate))
 
     def zero_grad(self) -> None:
+        """Clear the gradients."""
         self.keys.grad = self.values.grad = None
 
     def parameters(self) -> list[nn.Parameter]:
-        """For a torch optimiser, in place of `step`."""
+        """List the parameters, for a torch optimiser in place of `step`.
+
+        Returns:
+            The keys and the values.
+        """
         return [self.keys, self.values]
 
     def update(self, indices: Any, keys: Any = None, values: Any = None) -> None:
-        """Replace the keys, the values or both in some slots. It is no use of them."""
+        """Replace the keys, the values or both in some slots. It does not count as use.
+
+        Args:
+            indices: The slots, each once.
+            keys: A new key for each slot.
+            values: A new value for each slot.
+
+        Raises:
+            ValueError: If a slot is empty or repeated, or the lengths differ.
+        """
         slots = as_indices("slot", indices, len(self))
         if len(np.unique(slots)) < len(slots):
             raise ValueError("indices names a slot twice; give each once.")
@@ -164,7 +238,17 @@ class NeuralDictionary:
             self._set_keys(slots, rows)
 
     def sample(self, count: int) -> np.ndarray:
-        """The keys of `count` different entries, drawn uniformly. It is no use of them."""
+        """Draw different entries uniformly. It does not count as use.
+
+        Args:
+            count: How many.
+
+        Returns:
+            Their keys, one a row.
+
+        Raises:
+            ValueError: If there are fewer entries.
+        """
         self._require(checks.whole_number("count", count, at_least=0), "count")
         return self._table.keys.read(self._rng.choice(len(self), count, replace=False))
 
@@ -178,8 +262,12 @@ class NeuralDictionary:
         self._lists = self._lists and InvertedLists()
 
     def get_state(self) -> State:
-        """Everything that `from_state` needs to go on identically, but for gradients."""
-        self._notice_outside_changes()
+        """Take a snapshot, without gradients.
+
+        Returns:
+            All that `from_state` needs to go on identically, as JSON values and arrays.
+        """
+        self._sync_external_writes()
         return {
             "arguments": self._arguments(),
             **self._table.get_state(len(self)),
@@ -190,6 +278,15 @@ class NeuralDictionary:
 
     @classmethod
     def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
+        """Rebuild one from a snapshot.
+
+        Args:
+            state: What `get_state` gave.
+            device: `cpu`, `cuda` or `auto`.
+
+        Returns:
+            An object that goes on as the original would.
+        """
         memory = cls(**state["arguments"], device=device)
         memory._restore(state)
         return memory
@@ -270,7 +367,7 @@ class NeuralDictionary:
     def _set_keys(self, slots: np.ndarray, keys: np.ndarray) -> None:
         self._table.keys.write(slots, keys)
         # After a change by others the index is built anew anyway, once the keys have been checked.
-        if self._lists and len(slots) and not self._table.keys.changed_by_others():
+        if self._lists and len(slots) and not self._table.keys.changed_externally():
             self._lists.written(self._held_keys(), slots)
 
     def _planned_step(self, rate: float) -> Step:
@@ -292,7 +389,7 @@ class NeuralDictionary:
         return slots, squared
 
     def _nearest(self, keys: np.ndarray, k: int) -> Nearest:
-        self._notice_outside_changes()
+        self._sync_external_writes()
         if self._lists:
             return self._lists.nearest(self._held_keys(), keys, k)
         if self.keys.is_cpu:
@@ -302,11 +399,11 @@ class NeuralDictionary:
     def _held_keys(self) -> np.ndarray:
         return self._table.keys.read(slice(len(self)))
 
-    def _notice_outside_changes(self) -> None:
+    def _sync_external_writes(self) -> None:
         """Check what an optimiser has written, and bring the index up to date with it."""
         table = self._table
         for name, column in (("keys", table.keys), ("values", table.values)):
-            if column.changed_by_others():
+            if column.changed_externally():
                 try:
                     held = as_numbers(name, column.read(slice(len(self))), table.dtype)
                 except ValueError as error:

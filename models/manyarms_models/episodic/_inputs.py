@@ -1,13 +1,14 @@
-"""Checking callers' arrays, and bringing them to the one form that the kernels take."""
+"""The dictionary's limits, and checks on its slots and extra data."""
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from manyarms_models.compiling import compiled
+from manyarms_models import checks
 
 LARGEST = 1e15
 """The squares of `MAX_WIDTH` such numbers still add up in float32."""
@@ -29,40 +30,21 @@ def check_size(entries: int, key_width: int, number_bytes: int = 4) -> None:
         )
 
 
-def as_numbers(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
-    """A contiguous array of finite numbers. It may be the caller's own: never write to it."""
-    array = _as_array(name, given, "biuf", "real numbers")
-    if array.dtype != dtype or not array.flags.c_contiguous:
-        with np.errstate(over="ignore"):
-            converted = array.astype(dtype, order="C")
-    else:
-        converted = array
-    if (position := _first_unusable(converted.reshape(-1))) >= 0:
-        index = [int(axis) for axis in np.unravel_index(position, array.shape)]
-        raise ValueError(
-            f"{name}{index or ''} is {array[tuple(index)]}; it must be finite and within ±{LARGEST:g}."
-        )
-    return converted
+as_numbers = partial(checks.as_floats, limit=LARGEST)
+as_values = partial(checks.as_values, limit=LARGEST)
 
 
 def as_rows(name: str, given: Any, width: int, dtype: np.dtype) -> tuple[np.ndarray, bool]:
     """One vector or a batch of them as (rows, width), and whether it was a batch."""
-    array = as_numbers(name, given, dtype)
-    if array.ndim not in (1, 2) or array.shape[-1] != width:
-        raise ValueError(f"{name} has shape {array.shape}; it must be ({width},), or (rows, {width}).")
+    array = checks.as_features(name, given, width, dtype=dtype, limit=LARGEST)
     return array.reshape(-1, width), array.ndim == 2
-
-
-def as_values(name: str, given: Any, rows: int, dtype: np.dtype) -> np.ndarray:
-    array = as_numbers(name, given, dtype)
-    if array.size != rows or array.shape not in ((), (rows,), (rows, 1)):
-        raise ValueError(f"{name} has shape {array.shape}; give one number for each of the {rows} row(s).")
-    return array.reshape(rows)
 
 
 def as_indices(name: str, given: Any, count: int, rows: int | None = None) -> np.ndarray:
     """Numbers of slots or actions, each below `count`. With `rows`, a single one stands for every row."""
-    array = _as_array(name, given, "iu", "whole numbers")
+    array = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
+    if array.size and array.dtype.kind not in "iu":
+        raise ValueError(f"{name} must hold whole numbers only.")
     if array.ndim > 1 or (array.ndim == 1 and rows not in (None, len(array))):
         wanted = "a list" if rows is None else f"one for each of the {rows} row(s)"
         raise ValueError(f"{name} has shape {array.shape}; give one number, or {wanted}.")
@@ -90,18 +72,6 @@ def as_extras(given: Any, rows: int, *, batch: bool) -> Texts | None:
     return texts
 
 
-def _as_array(name: str, given: Any, kinds: str, what: str) -> np.ndarray:
-    if isinstance(given, torch.Tensor):
-        given = (given.float() if given.dtype == torch.bfloat16 else given).numpy(force=True)
-    try:
-        array = np.asarray(given)
-        if array.dtype.kind in kinds or not array.size:
-            return array
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    raise ValueError(f"{name} must hold {what} only, in rows of equal length.")
-
-
 def _plain(item: Any) -> Any:
     return item.tolist() if hasattr(item, "tolist") else item
 
@@ -110,11 +80,3 @@ def _for_json(item: Any) -> Any:
     if (plain := _plain(item)) is item:
         raise TypeError(f"it holds a {type(item).__name__}")
     return plain
-
-
-@compiled
-def _first_unusable(numbers: np.ndarray) -> int:
-    for position in range(len(numbers)):
-        if not abs(numbers[position]) <= LARGEST:
-            return position
-    return -1

@@ -14,14 +14,22 @@ from manyarms_models.episodic._neighbours import kernel_mean
 from manyarms_models.episodic._set import NeuralDictionarySet
 from manyarms_models.state import State
 
+TIE_TOLERANCE = 1e-6
 _MAX_WEIGHTS = 2**26
 
 
 class Encoder(nn.Module):
-    """A perceptron from observations to keys, after a fixed shift and scale. `sizes` has both ends.
+    """A perceptron from observations to keys, after a fixed shift and scale.
 
     It starts as a rotation, so that the first keys lie as far apart as their observations. For that, hidden
     units come in opposite pairs, since relu(x) - relu(-x) = x, and the hidden widths must be even.
+
+    Args:
+        sizes: The widths of the observation, of each hidden layer and of the key.
+        seed: Seeds the rotation.
+
+    Raises:
+        ValueError: If it would have over 2²⁶ weights.
     """
 
     centre: Tensor
@@ -46,14 +54,33 @@ class Encoder(nn.Module):
             self._layers.append((weight, bias))
 
     def forward(self, observations: np.ndarray) -> Tensor:
-        hidden = (torch.tensor(observations, device=self.centre.device) - self.centre) / self.scale
+        """Encode observations.
+
+        Args:
+            observations: float32, one a row.
+
+        Returns:
+            A key for each.
+        """
+        return self.encode(torch.tensor(observations, device=self.centre.device))
+
+    def encode(self, observations: Tensor) -> Tensor:
+        """As `forward`, for a tensor on the encoder's device."""
+        hidden = (observations - self.centre) / self.scale
         for weight, bias in self._layers[:-1]:
             hidden = nn.functional.linear(hidden, weight, bias).relu()
         return nn.functional.linear(hidden, *self._layers[-1])
 
 
 class EpisodicPolicy:
-    """An encoder, and for each action a memory of the returns that followed it."""
+    """The policy that `job: episodic` saves: an encoder, and for each action a memory of returns.
+
+    Args:
+        encoder: From observations to keys.
+        memories: The returns that followed each action.
+        neighbours: How many entries make up a value.
+        delta: Keeps the weight of an exact match finite.
+    """
 
     def __init__(
         self, encoder: Encoder, memories: NeuralDictionarySet, neighbours: int, delta: float
@@ -64,21 +91,62 @@ class EpisodicPolicy:
         self.delta = delta
 
     def act(self, observations: Any) -> Any:
-        """The best action for an observation, or an array of them for a batch. It changes nothing."""
-        best = self.q_values(observations).argmax(axis=-1)
+        """Choose the action with the highest value. It changes nothing.
+
+        Args:
+            observations: One observation, or a batch of them.
+
+        Returns:
+            An action, or an array of them for a batch.
+
+        Raises:
+            ValueError: If an observation has the wrong length, or is not finite.
+        """
+        values = self.q_values(observations)
+        # Equal values round differently in batches of different sizes, which must not decide a tie.
+        best = np.isclose(values, values.max(axis=-1, keepdims=True), rtol=TIE_TOLERANCE, atol=0).argmax(
+            axis=-1
+        )
         return best if best.ndim else int(best)
 
     def q_values(self, observations: Any) -> np.ndarray:
-        """Each action's expected return, on the last axis. An action that was never taken has -inf."""
+        """Estimate each action's return.
+
+        Args:
+            observations: One observation, or a batch of them.
+
+        Returns:
+            The estimates, on the last axis. An action that was never taken has -inf.
+
+        Raises:
+            ValueError: If an observation has the wrong length, or is not finite.
+        """
         rows, batch = as_rows("observations", observations, self.encoder.sizes[0], np.dtype(np.float32))
         values = self.values_of(self.keys_of(rows), touch=False)
         return values if batch else values[0]
 
     @torch.no_grad()
     def keys_of(self, observations: np.ndarray) -> np.ndarray:
+        """Encode observations, without gradients.
+
+        Args:
+            observations: float32, one a row.
+
+        Returns:
+            A key for each.
+        """
         return self.encoder(observations).numpy(force=True)
 
     def values_of(self, keys: np.ndarray, *, touch: bool) -> np.ndarray:
+        """Estimate each action's return at some keys.
+
+        Args:
+            keys: One a row.
+            touch: Whether this counts as use of the entries found, which delays their eviction.
+
+        Returns:
+            The estimates, shaped (keys, actions).
+        """
         values = np.full((len(keys), self.memories.actions), -np.inf)
         for action, memory in enumerate(self.memories):
             if len(memory):
@@ -87,7 +155,15 @@ class EpisodicPolicy:
         return values
 
     def read(self, observations: np.ndarray, actions: np.ndarray) -> Tensor:
-        """The `q_values` of the actions taken, with gradients."""
+        """Estimate the returns of the actions taken, with gradients.
+
+        Args:
+            observations: float32, one a row.
+            actions: One for each observation.
+
+        Returns:
+            An estimate for each observation.
+        """
         keys = self.encoder(observations)
         values = keys.new_zeros(len(keys))
         for action in np.unique(actions).tolist():
@@ -98,6 +174,11 @@ class EpisodicPolicy:
         return values
 
     def get_state(self) -> State:
+        """Take a snapshot, without gradients.
+
+        Returns:
+            All that `from_state` needs to go on identically, as JSON values and arrays.
+        """
         return {
             "sizes": self.encoder.sizes,
             "encoder": {name: as_array(tensor) for name, tensor in self.encoder.state_dict().items()},
@@ -108,6 +189,15 @@ class EpisodicPolicy:
 
     @classmethod
     def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
+        """Rebuild one from a snapshot.
+
+        Args:
+            state: What `get_state` gave.
+            device: `cpu`, `cuda` or `auto`.
+
+        Returns:
+            An object that goes on as the original would.
+        """
         encoder = Encoder(state["sizes"]).to(resolve_device(device))
         encoder.load_state_dict({name: torch.tensor(array) for name, array in state["encoder"].items()})
         memories = NeuralDictionarySet.from_state(state["memories"], device=device)

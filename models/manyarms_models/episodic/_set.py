@@ -19,7 +19,23 @@ _MAX_ACTIONS = 10_000
 class NeuralDictionarySet:
     """A `NeuralDictionary` for each of the actions 0, 1, 2 and so on. `memories[action]` is that one.
 
-    `capacity` is each one's, and `options` are a dictionary's. A call that fails changes none of them.
+    A call that fails changes none of them.
+
+    Args:
+        actions: How many there are.
+        capacity: The most entries of each.
+        key_width: The length of a key.
+        seed: Seeds `sample`.
+        **options: Any other keywords of `NeuralDictionary`.
+
+    Raises:
+        ValueError: If an argument is out of range, or the stores would take over 16 GiB.
+
+    Example:
+        >>> memories = NeuralDictionarySet(actions=2, capacity=100, key_width=1)
+        >>> _ = memories.add([[0.0], [0.0]], actions=[0, 1], values=[1, 5])
+        >>> memories.read([0.0], k=1).tolist()
+        [1.0, 5.0]
     """
 
     def __init__(
@@ -45,11 +61,31 @@ class NeuralDictionarySet:
         return self.actions
 
     def ready(self, k: int = 50) -> bool:
-        """Whether every action has enough entries to find `k` neighbours."""
+        """Check whether a query can be answered under every action.
+
+        Args:
+            k: How many neighbours.
+
+        Returns:
+            Whether each has at least `k` entries.
+        """
         return all(memory.ready(k) for memory in self)
 
     def add(self, keys: Any, actions: Any, values: Any, extras: Any = None) -> Any:
-        """Store each key under its action, or all under one. Gives the slot of each in that dictionary."""
+        """Store each key under its action.
+
+        Args:
+            keys: One key, or a batch of them.
+            actions: An action for each key, or one for all.
+            values: A number for each key.
+            extras: JSON values or arrays to keep with each key.
+
+        Returns:
+            The slot of each key in its action's dictionary.
+
+        Raises:
+            ValueError: If an action is unknown, or a key or a value is malformed.
+        """
         rows, batch = self._memories[0]._rows(keys)
         groups = self._groups(actions, len(rows))
         numbers = as_values("values", values, len(rows), rows.dtype)
@@ -62,11 +98,37 @@ class NeuralDictionarySet:
         return slots if batch else int(slots[0])
 
     def query(self, keys: Any, action: int, k: int = 50, *, touch: bool = True) -> Neighbours:
-        """The `k` nearest entries of each key among one action's."""
+        """Find the nearest entries of each key among one action's.
+
+        Args:
+            keys: One key, or a batch of them.
+            action: Whose dictionary to search.
+            k: How many neighbours.
+            touch: Whether this counts as use of the entries found, which delays their eviction.
+
+        Returns:
+            Copies of the entries, nearest first.
+
+        Raises:
+            ValueError: If a key is malformed, or there are fewer than `k` entries.
+        """
         return self[action].query(keys, k, touch=touch)
 
     def read(self, keys: Any, actions: Any = None, k: int = 50, **options: Any) -> Tensor:
-        """`NeuralDictionary.read` of each key under its action. Without `actions`, under every one."""
+        """`NeuralDictionary.read` each key under its action.
+
+        Args:
+            keys: One key, or a batch of them.
+            actions: An action for each key, or one for all. By default every action.
+            k: How many neighbours.
+            **options: `delta`, `touch` and `sparse`.
+
+        Returns:
+            A mean for each key. Without `actions`, a last axis holds one for each action.
+
+        Raises:
+            ValueError: If a key is malformed, or there are fewer than `k` entries.
+        """
         rows, batch = self._memories[0]._rows(keys)
         k = checks.whole_number("k", k, at_least=1)
         if actions is None:
@@ -81,20 +143,43 @@ class NeuralDictionarySet:
         return means if batch else means[0]
 
     def step(self, rate: float) -> None:
-        """Move all keys and values against their gradients, by `rate` times those, and clear them."""
+        """Take a step of gradient descent on the keys and the values, and clear their gradients.
+
+        Args:
+            rate: The learning rate.
+
+        Raises:
+            ValueError: If the step would make a key or a value infinite or NaN. Nothing is changed.
+        """
         steps = [memory._planned_step(rate) for memory in self]
         for memory, step in zip(self, steps, strict=True):
             memory._take(step)
 
     def zero_grad(self) -> None:
+        """Clear the gradients."""
         for memory in self:
             memory.zero_grad()
 
     def parameters(self) -> list[nn.Parameter]:
+        """List the parameters, for a torch optimiser in place of `step`.
+
+        Returns:
+            The keys and the values.
+        """
         return [parameter for memory in self for parameter in memory.parameters()]
 
     def sample(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The keys of `count` different entries, and their actions, whose shares differ by one at most."""
+        """Draw different entries, evenly across the actions: their shares differ by one at most.
+
+        Args:
+            count: How many.
+
+        Returns:
+            Their keys, one a row, and their actions.
+
+        Raises:
+            ValueError: If an action has too few entries.
+        """
         each, spare = divmod(checks.whole_number("count", count, at_least=0), self.actions)
         self._require(dict.fromkeys(range(self.actions), each))
         with_more = [action for action, memory in enumerate(self) if len(memory) > each]
@@ -108,14 +193,29 @@ class NeuralDictionarySet:
         return np.concatenate(keys), np.repeat(np.arange(self.actions), counts)
 
     def clear(self) -> None:
+        """Drop every entry. The options and the parameters stay."""
         for memory in self:
             memory.clear()
 
     def get_state(self) -> State:
+        """Take a snapshot, without gradients.
+
+        Returns:
+            All that `from_state` needs to go on identically, as JSON values and arrays.
+        """
         return {"memories": [memory.get_state() for memory in self], "rng": self._rng.bit_generator.state}
 
     @classmethod
     def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
+        """Rebuild one from a snapshot.
+
+        Args:
+            state: What `get_state` gave.
+            device: `cpu`, `cuda` or `auto`.
+
+        Returns:
+            An object that goes on as the original would.
+        """
         memories = cls(len(state["memories"]), **state["memories"][0]["arguments"], device=device)
         for memory, stored in zip(memories, state["memories"], strict=True):
             memory._restore(stored)
