@@ -26,6 +26,7 @@ def grid_result(job: str, tune: TuneSettings, outcomes: list[Outcome]) -> Result
     trials = [
         {"name": o.name, "status": o.status, "varied": o.varied, "config": o.config, "result": o.result}
         | ({"comparisons_passed": o.comparisons_passed} if o.status == "stopped" else {})
+        | ({"diverged": True} if _has_diverged(o, tune.metric) else {})
         | ({"error": o.error.splitlines()[-1]} if o.error else {})
         for o in outcomes
     ]
@@ -40,6 +41,14 @@ def grid_result(job: str, tune: TuneSettings, outcomes: list[Outcome]) -> Result
     }
 
 
+def _has_diverged(outcome: Outcome, metric: str | None) -> bool:
+    """Whether its loss or its metric became NaN or infinite. It may still rank, by its best before that."""
+    result = outcome.result or {}
+    lost_metric = metric in result and result[metric] is None
+    failed_so = "diverged" in (outcome.error or "").rpartition("\n")[2].lower()
+    return result.get("ended_by") == "nan_loss" or lost_metric or failed_so
+
+
 def value_of(trial: dict[str, Any], result: Result) -> float | None:
     return (trial["result"] or {}).get(result["metric"])
 
@@ -49,7 +58,7 @@ def ranked(result: Result) -> list[dict[str, Any]]:
 
     def order(trial: dict[str, Any]) -> tuple[float, ...]:
         status = _STATUS_ORDER.index(trial["status"])
-        return status, -trial.get("comparisons_passed", 0), _badness(value_of(trial, result), result)
+        return status, -trial.get("comparisons_passed", 0), _sort_key(value_of(trial, result), result)
 
     return sorted(result["trials"], key=order)
 
@@ -66,7 +75,20 @@ def as_csv(result: Result) -> str:
     )
     metrics = list(dict.fromkeys([result["metric"], *numbers]))
     group_of = {name: group for group in result["groups"] for name in group["trials"]}
-    rows = [["rank", "trial", "status", *keys, *metrics, "group_mean", "group_low", "group_high", "error"]]
+    rows = [
+        [
+            "rank",
+            "trial",
+            "status",
+            *keys,
+            *metrics,
+            "group_mean",
+            "group_low",
+            "group_high",
+            "error",
+            "diverged",
+        ]
+    ]
     for rank, trial in enumerate(ranked(result), 1):
         group = group_of.get(trial["name"], {})
         rows.append(
@@ -78,10 +100,11 @@ def as_csv(result: Result) -> str:
                 *map(figures[trial["name"]].get, metrics),
                 *map(group.get, ("mean", "low", "high")),
                 trial.get("error"),
+                "yes" if trial.get("diverged") else None,
             ]
         )
     text = io.StringIO()
-    csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
+    csv.writer(text).writerows([_escaped(cell) for cell in row] for row in rows)
     return text.getvalue()
 
 
@@ -111,6 +134,7 @@ def _groups(result: Result) -> list[dict[str, Any]]:
                 "varied": json.loads(varied_text),
                 "trials": names,
                 "seeds": len(planned),
+                "diverged": sum("diverged" in trial for trial in planned),
                 "mean": mean,
                 "low": low,
                 "high": high,
@@ -118,15 +142,16 @@ def _groups(result: Result) -> list[dict[str, Any]]:
         )
     # The seeds that a scheduler let through are the lucky ones, so a group that lost some ranks lower.
     return sorted(
-        groups, key=lambda g: (g["mean"] is None, -len(g["trials"]) / g["seeds"], _badness(g["mean"], result))
+        groups,
+        key=lambda g: (g["mean"] is None, -len(g["trials"]) / g["seeds"], _sort_key(g["mean"], result)),
     )
 
 
-def _badness(value: float | None, result: Result) -> float:
+def _sort_key(value: float | None, result: Result) -> float:
     return math.inf if value is None else -value if result["mode"] == "max" else value
 
 
-def _inert(cell: Any) -> Any:
+def _escaped(cell: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     text = json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict | list) else cell
     return f"'{text}" if isinstance(text, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text

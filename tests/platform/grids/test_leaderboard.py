@@ -35,6 +35,24 @@ def test_neither_a_stopped_trial_nor_a_diverged_one_wins():
     assert result["best"]["varied"] == result["groups"][0]["varied"] == {"a": 3}
 
 
+def test_trials_that_diverged_are_marked():
+    endings = [
+        ("finished", {"score": 3, "ended_by": "epochs"}, None),
+        ("finished", {"score": 2, "ended_by": "nan_loss"}, None),
+        ("finished", {"score": None}, None),
+        ("failed", None, "RunError: Training diverged at step 9"),
+        ("failed", None, "in check_diverged\nKeyError: 3"),
+    ]
+    outcomes = [
+        Outcome(str(seed), {}, {"seed": seed}, status, result, {}, error, [])
+        for seed, (status, result, error) in enumerate(endings)
+    ]
+    result = grid_result("offline", TuneSettings(metric="score", mode="max"), outcomes)
+    rows = csv.DictReader(io.StringIO(as_csv(result)))
+    assert [row["diverged"] for row in rows] == ["", "yes", "yes", "yes", ""]
+    assert result["groups"][0]["diverged"] == 3
+
+
 def test_a_group_that_lost_seeds_ranks_below_a_whole_one():
     lucky = [({"a": 1, "seed": 0}, 9, "finished"), ({"a": 1, "seed": 1}, 0, "stopped")]
     result = board(*lucky, *(({"a": 2, "seed": seed}, 5, "finished") for seed in (0, 1)))
