@@ -27,8 +27,11 @@ def swinging(observations: np.ndarray) -> np.ndarray:
 
 def half_expert(name: str, expert: Callable[[np.ndarray], np.ndarray], epsilon: float) -> Transitions:
     env = environment(name)
-    halves = [vars(record(env, 10_000, act, epsilon, seed)) for seed, act in enumerate((expert, None))]
-    return Transitions(**{key: np.concatenate([half[key] for half in halves]) for key in halves[0]})
+    return joined(*(record(env, 10_000, act, epsilon, seed) for seed, act in enumerate((expert, None))))
+
+
+def joined(*logs: Transitions) -> Transitions:
+    return Transitions(**{key: np.concatenate([vars(log)[key] for log in logs]) for key in vars(logs[0])})
 
 
 def cartpole_logs(folder: Path | None) -> dict[str, Transitions]:

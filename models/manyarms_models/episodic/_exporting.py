@@ -19,7 +19,9 @@ def traceable_policy(policy: EpisodicPolicy) -> Traceable:
     Returns:
         A module from float32 observations, one a row, to their actions.
     """
-    return Traceable(_Actor(policy).eval(), {"observations": torch.zeros(2, policy.encoder.sizes[0])}, "actions")
+    return Traceable(
+        _Actor(policy).eval(), {"observations": torch.zeros(2, policy.encoder.sizes[0])}, "actions"
+    )
 
 
 class _Actor(nn.Module):

@@ -13,6 +13,14 @@ Bandit = DiscreteBandit | ParametricBandit
 
 
 def require_one_step(log: Transitions) -> None:
+    """Check that every decision in a log stands alone.
+
+    Args:
+        log: The log.
+
+    Raises:
+        ValueError: If a row is not terminal.
+    """
     for row in np.flatnonzero(~log.terminals)[:1]:
         raise ValueError(
             f"a bandit learns from one-step logs, but transition {row} is not terminal. "
@@ -27,6 +35,14 @@ class BanditLearner:
 
     An action is an index into a `DiscreteBandit`'s arms. For a `ParametricBandit` an observation is every
     candidate's features, end to end, and an action is the candidate.
+
+    Args:
+        bandit: It is trained in place.
+        log: The log, which must fit it.
+        rows: The length of one pass.
+
+    Raises:
+        ValueError: If a row is not terminal, or the log does not fit the bandit.
     """
 
     def __init__(self, bandit: Bandit, log: Transitions, rows: int) -> None:
@@ -46,9 +62,25 @@ class BanditLearner:
                     f"observations has {log.observations.shape[1]} values, and actions go up to "
                     f"{log.actions.max()}. Each candidate needs the bandit's {bandit.features} features."
                 )
+        self.prepare(log)
+
+    def prepare(self, log: Transitions) -> None:
+        """Note which arms the training rows show. The policy takes no arm of which nothing is known.
+
+        Args:
+            log: The training rows.
+        """
+        self._logged = np.bincount(log.actions, minlength=self.actions) > 0
 
     def update(self, batch: Transitions) -> dict[str, float]:
-        """The loss is the squared error of the rewards that it expected beforehand."""
+        """Teach the bandit the rows of a batch that it has not yet seen.
+
+        Args:
+            batch: The next rows.
+
+        Returns:
+            As `loss`, the squared error of the rewards that it expected beforehand.
+        """
         bandit = self.bandit
         x = batch.observations
         rows = np.arange(len(batch))
@@ -66,20 +98,45 @@ class BanditLearner:
         return {"loss": float(np.square(expected - batch.rewards).mean())}
 
     def act(self, observations: ArrayLike) -> Any:
+        """As `policy().act`.
+
+        Args:
+            observations: One observation, or a batch.
+
+        Returns:
+            An action, or an array of them.
+        """
         return self.policy().act(observations)
 
     def policy(self) -> OfflinePolicy:
-        """The arm with the highest expected reward, with no exploration."""
+        """Copy the greedy policy as it stands.
+
+        Returns:
+            A policy that takes the arm with the highest expected reward, and never explores.
+        """
         weights = self._weights()
+        allowed = None
         if isinstance(self.bandit, ParametricBandit):
             weights = np.kron(np.eye(self.actions), weights)
+        elif not (known := self._logged | weights.any(axis=1)).all():
+            allowed = known  # an arm that was never seen expects 0, which beats any cost
         layer = [weights.copy(), np.zeros(self.actions)]
-        return OfflinePolicy([layer], np.zeros(self.features), np.ones(self.features))
+        return OfflinePolicy([layer], np.zeros(self.features), np.ones(self.features), allowed=allowed)
 
     def state_dict(self) -> dict[str, Any]:
+        """Give all that training changes.
+
+        Returns:
+            The posterior, and how much of the pass is left.
+        """
         return {"posterior": self.bandit.regression.get_arrays(), "rows_left": self._rows_left}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from another learner's state.
+
+        Args:
+            state: What its `state_dict` gave.
+        """
         self.bandit.regression.set_arrays(state["posterior"])
         self._rows_left = state["rows_left"]
 

@@ -1,126 +1,155 @@
-"""Judging a policy with no environment: fitted Q evaluation on held-out episodes."""
+"""Fitted Q evaluation by nearest neighbours, which knows where the log has nothing to say."""
 
-import math
-from functools import cached_property
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
+from scipy import sparse
+from sklearn.neighbors import NearestNeighbors
 
-from manyarms_models import checks
-from manyarms_models.offline._neural import moments
-from manyarms_models.offline._trainee import Policy, actions_of
-from manyarms_models.offline._transitions import Transitions, episode_bounds, episode_returns
+_NEIGHBOURS = 8
+_SAME_POINT = 1e-4  # a distance that is only rounding
 
-_WAVES = 128
-_MAX_LINEAR_FEATURES = 512
-_RIDGE = 1.0
-_INTERCEPT = 100.0  # so large that the ridge leaves its weight alone
-_TOLERANCE = 0.002
-_MAX_ROWS_PER_PART = 50_000
+
+@dataclass(frozen=True)
+class Points:
+    """State-action pairs. Distance is measured between `coordinates`, and only within one group."""
+
+    coordinates: np.ndarray
+    groups: np.ndarray
+    """Such as the discrete action."""
+
+
+class Neighbourhoods:
+    """The logged rows near any point. Rows at one point form a cell, so that all repeats of a state count."""
+
+    def __init__(self, rows: Points) -> None:
+        table = np.column_stack([rows.groups, rows.coordinates])
+        cells, self._cell_of_row, self._sizes = np.unique(
+            table, axis=0, return_inverse=True, return_counts=True
+        )
+        self._cells = Points(cells[:, 1:], cells[:, 0].astype(np.int64))
+        self._searches = {
+            group: (members, NearestNeighbors().fit(self._cells.coordinates[members]))
+            for group, members in _by_group(self._cells.groups)
+        }
+        place = self._cell_of_row, np.arange(len(table))
+        self.cell_means = sparse.csr_array((1 / self._sizes[self._cell_of_row], place))
+        """(cells, rows): takes a number for each row to its mean in each cell."""
+
+    def nearest(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
+        """The distances and the numbers of each point's nearest cells. A missing one is infinitely far."""
+        distances = np.full((len(points.groups), _NEIGHBOURS), np.inf)
+        cells = np.zeros(distances.shape, np.int64)
+        for group, asking in _by_group(points.groups):
+            if group in self._searches:
+                members, search = self._searches[group]
+                count = min(_NEIGHBOURS, len(members))
+                distances[asking, :count], found = search.kneighbors(points.coordinates[asking], count)
+                cells[asking, :count] = members[found]
+        return distances, cells
+
+    def weights(self, points: Points, radius: float) -> sparse.csr_array:
+        """(points, cells), by inverse squared distance. A point with no cell within `radius` has none."""
+        distances, cells = self.nearest(points)
+        weights = (distances <= radius + _SAME_POINT) * self._sizes[cells] / (distances + _SAME_POINT) ** 2
+        totals = weights.sum(axis=1, keepdims=True)
+        weights /= np.where(totals > 0, totals, 1)
+        starts = np.arange(len(cells) + 1) * _NEIGHBOURS
+        return sparse.csr_array((weights.ravel(), cells.ravel(), starts), (len(cells), len(self._sizes)))
+
+    def noise(self, targets: np.ndarray, radius: float) -> np.ndarray:
+        """The variance of each row's target, judged by how it differs from those of the rows around it."""
+        distances, cells = self.nearest(self._cells)
+        sizes = (distances <= radius + _SAME_POINT) * self._sizes[cells]
+        rows = sizes.sum(axis=1)[self._cell_of_row]
+        around = (sizes * (self.cell_means @ targets)[cells]).sum(axis=1)[self._cell_of_row] / rows
+        return np.where(rows > 1, (targets - around) ** 2 * rows / np.maximum(rows - 1, 1), targets.var())
 
 
 class FittedQ:
     """Q^π, by repeating the regression Q(s, a) ← r + γ Q(s′, π(s′)) (Le et al. 2019).
 
-    Each action has a ridge regression on the standardised observation and on random Fourier features of it
-    (Rahimi and Recht 2007). Only the targets differ between rounds and between policies, so it is solved
-    once, and a round is two matrix products. Values are clipped to what the rewards allow, so they cannot
-    diverge. An action that these episodes never show has the lowest value.
+    The regression averages the nearest logged rows, so it neither diverges nor extrapolates (Gordon 1995).
+    Where no row is near, the value is unknown, and is carried on as two bounds: the worst and the best that
+    the log's rewards allow for the steps that are left.
+
+    Args:
+        neighbourhoods: Of the logged rows.
+        rewards: Of each row.
+        terminals: Of each row.
+        points: (s′, π(s′)) for each row, and then (s, π(s)) for each start.
+        radius: The distance beyond which a row says nothing of a point.
+        reward_range: The lowest and the highest reward.
     """
 
-    def __init__(self, log: Transitions, actions: int, gamma: float, rng: np.random.Generator) -> None:
-        self._log = log
-        self._actions = actions
-        self._gamma = gamma
-        self._asked = np.concatenate([log.next_observations, log.observations[episode_bounds(log)[:-1]]])
-        width = log.observations.shape[1]
-        self._centre, self._scale = moments(log.observations)
-        self._frequencies = rng.normal(size=(width, _WAVES)) / math.sqrt(width)
-        self._phases = rng.uniform(0, 2 * math.pi, _WAVES)
-        self._asked_basis = self._basis(self._asked).astype(np.float32)
-        self._rows = {int(action): np.flatnonzero(log.actions == action) for action in np.unique(log.actions)}
-        self._solvers = {action: self._solver(rows) for action, rows in self._rows.items()}
+    def __init__(
+        self,
+        neighbourhoods: Neighbourhoods,
+        rewards: np.ndarray,
+        terminals: np.ndarray,
+        points: Points,
+        radius: float,
+        reward_range: np.ndarray,
+    ) -> None:
+        self._neighbourhoods = neighbourhoods
+        self._rewards = rewards.astype(float)
+        self._continues = ~terminals
+        self._radius = radius
+        self._reward_range = reward_range
+        self._weights = neighbourhoods.weights(points, radius)
+        self._uncovered = self._weights.sum(axis=1) == 0
 
-    def values(self, policy: Policy) -> np.ndarray:
-        """The policy's discounted return from the first observation of each episode."""
-        log = self._log
-        chosen = checks.actions(actions_of(policy, self._asked.copy()), len(self._asked), self._actions)
-        asking = {
-            action: np.flatnonzero(chosen == action) for action in self._rows.keys() & set(chosen.tolist())
-        }
-        bases = {action: self._asked_basis[rows] for action, rows in asking.items()}
-        discounts = np.float32(self._gamma) * ~log.terminals
-        horizon = 1 / (1 - float(discounts.max()))
-        low = float(log.rewards.min())
-        high = float(log.rewards.max())
-        low = min(low, low * horizon)
-        high = max(high, high * horizon)
+    def bounds(self, horizons: np.ndarray, gamma: float) -> np.ndarray:
+        """(starts, 2): the lowest and the highest return from each start, over its number of steps."""
+        at_starts = np.zeros((len(horizons), 2))
+        for steps, values in enumerate(self._backups(int(horizons.max()), gamma), 1):
+            due = horizons == steps
+            at_starts[due] = values[len(self._rewards) :][due]
+        return at_starts
 
-        values = np.zeros(len(chosen), np.float32)  # of the next observations, and then of the first ones
-        for _ in range(math.ceil(math.log(_TOLERANCE, self._gamma)) if horizon > 1 else 1):
-            td_target = log.rewards + discounts * values[: len(log)]
-            values.fill(low)
-            for action, basis in bases.items():
-                values[asking[action]] = basis @ (self._solvers[action] @ td_target[self._rows[action]])
-            values.clip(low, high, out=values)
-        return values[len(log) :].astype(float)
+    def variance(self, horizon: int, gamma: float) -> float:
+        """The sampling variance of the mean lower bound: each row's noise, by how often it is visited."""
+        future = np.zeros((len(self._uncovered), 2))
+        for future in self._backups(horizon - 1, gamma):  # noqa: B007 (the last one is wanted)
+            pass
+        noise = self._neighbourhoods.noise(self._targets(future, gamma)[:, 0], self._radius)
+        visits = sum(gamma**step * rows for step, (rows, _) in enumerate(self._visits(horizon)))
+        return float(np.square(visits) @ noise)
 
-    def _basis(self, observations: np.ndarray) -> np.ndarray:
-        x = (observations - self._centre) / self._scale
-        waves = np.cos(x @ self._frequencies + self._phases) * math.sqrt(2 / _WAVES)
-        linear = [x] if x.shape[1] <= _MAX_LINEAR_FEATURES else []
-        return np.column_stack([np.full(len(x), _INTERCEPT), *linear, waves])
+    def exits(self, horizon: int) -> np.ndarray:
+        """For each step, the chance that the policy leaves the log's rows there."""
+        return np.array([leaving for _, leaving in self._visits(horizon)])
 
-    def _solver(self, rows: np.ndarray) -> np.ndarray:
-        """The matrix that takes these rows' targets to the regression's weights."""
-        basis = self._basis(self._log.observations[rows])
-        factor = linalg.cho_factor(basis.T @ basis + _RIDGE * np.eye(basis.shape[1]))
-        return linalg.cho_solve(factor, basis.T).astype(np.float32)
+    def _backups(self, horizon: int, gamma: float) -> Iterator[np.ndarray]:
+        """The two bounds at every point with one step to go, with two, and so on."""
+        values = np.zeros((len(self._uncovered), 2))
+        steps_left = 0.0  # discounted
+        for _ in range(horizon):
+            steps_left = 1 + gamma * steps_left
+            extremes = np.outer(self._reward_range, [1, steps_left])  # the episode may end at once, or go on
+            values = self._weights @ (self._neighbourhoods.cell_means @ self._targets(values, gamma))
+            values[self._uncovered] = extremes.min(), extremes.max()
+            yield values
+
+    def _targets(self, values: np.ndarray, gamma: float) -> np.ndarray:
+        return self._rewards[:, None] + (gamma * self._continues)[:, None] * values[: len(self._rewards)]
+
+    def _visits(self, horizon: int) -> Iterator[tuple[np.ndarray, float]]:
+        """For each step, the chance of being at each row, and that of leaving the rows."""
+        rows = len(self._rewards)
+        chances = np.zeros(len(self._uncovered))
+        chances[rows:] = 1 / (len(chances) - rows)
+        to_cells = self._weights.T
+        to_rows = self._neighbourhoods.cell_means.T
+        for _ in range(horizon):
+            at_rows = to_rows @ (to_cells @ chances)
+            yield at_rows, float(chances[self._uncovered].sum())
+            chances[:rows] = at_rows * self._continues
+            chances[rows:] = 0
 
 
-class HeldOutJudge:
-    """Splits a log's episodes three ways: to train on, to choose a policy by, and to confirm it.
-
-    The last two share `holdout` equally, up to 50,000 rows each.
-    """
-
-    name: Literal["fqe"] = "fqe"
-
-    def __init__(self, log: Transitions, actions: int, holdout: float, gamma: float, seed: int) -> None:
-        if not 0 < checks.number("holdout", holdout) < 1:
-            raise ValueError(f"holdout is {holdout!r}; it must be above 0 and below 1.")
-        self.gamma = checks.number("gamma", gamma, at_least=0, at_most=0.9999)
-        lengths = np.diff(episode_bounds(log))
-        if len(lengths) < 3:
-            raise ValueError(
-                f"the log has {len(lengths)} episode(s), and with no env it takes three: to train on, "
-                "to choose by and to confirm. Give an env, or mark where the episodes end."
-            )
-        self._log = log
-        self._actions = actions
-        self._seed = seed
-        wanted = min(holdout * len(lengths), 2 * _MAX_ROWS_PER_PART / lengths.mean())
-        each = min(max(1, round(wanted / 2)), (len(lengths) - 1) // 2)
-        parts = np.minimum(self._rng(0).permutation(len(lengths)) // each, 2)
-        self._selecting, self._confirming, self.training_rows = (
-            np.flatnonzero(np.repeat(parts == part, lengths)) for part in range(3)
-        )
-
-    def returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
-        return (self._fitted(self._confirming, 2) if fresh else self._selector).values(policy)
-
-    def logged_reward(self) -> float:
-        """What the logging policy earned, on the scale of `returns`."""
-        return float(episode_returns(self._log[self._selecting], self.gamma).mean())
-
-    @cached_property
-    def _selector(self) -> FittedQ:
-        return self._fitted(self._selecting, 1)
-
-    def _fitted(self, rows: np.ndarray, stream: int) -> FittedQ:
-        """Each part has its own random features, or a policy that their errors flatter would gain twice."""
-        return FittedQ(self._log[rows], self._actions, self.gamma, self._rng(stream))
-
-    def _rng(self, stream: int) -> np.random.Generator:
-        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(4, stream)))
+def _by_group(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    order = np.argsort(groups, kind="stable")
+    names, starts = np.unique(groups[order], return_index=True)
+    return zip(names.tolist(), np.split(order, starts[1:]), strict=True)

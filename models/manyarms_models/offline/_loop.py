@@ -1,71 +1,63 @@
-"""The offline training loop, in steps between which it can be put down."""
+"""The offline training loop. Its state can be saved between any two steps."""
 
+import logging
 import math
 import statistics
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
 
-from manyarms_models import checks
-from manyarms_models.offline._trainee import Policy, Trainee
+from manyarms_models.offline._learner import LearnerAdapter, Policy
+from manyarms_models.offline._schedule import Hooks, Schedule
 from manyarms_models.offline._transitions import Batches, Transitions
+from manyarms_models.offline._verdict import Comparison
 from manyarms_models.seeding import seeded_globals
 from manyarms_models.state import State
 
+logger = logging.getLogger(__name__)
+
 Ending = Literal["epochs", "stop_fn", "nan_loss"]
 
-_UPDATES_AVERAGED = 100
-_MAX_BATCH_VALUES = 10**8
+_LOSS_WINDOW = 100
+_NOT_COMPARED = Comparison("undecided", "No comparison was made.")
 
 
-class Judge(Protocol):
+class Evaluator(Protocol):
+    """Measures policies, in an environment or on held-out episodes."""
+
     @property
-    def name(self) -> Literal["env", "fqe"]: ...
+    def name(self) -> Literal["env", "fqe"]:
+        """Which of the two."""
 
     def returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
-        """A return for each episode, or (episodes, agents). Fresh episodes play no part in any choice."""
+        """Measure a policy.
 
+        Args:
+            policy: The policy.
+            fresh: Use episodes that play no part in any choice.
 
-@dataclass(frozen=True)
-class Schedule:
-    epochs: int
-    updates_per_epoch: int
-    batch_size: int
-    log_every: int
-    seed: int
+        Returns:
+            A return for each episode, or an array (episodes, agents).
+        """
 
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            checks.whole_number(name, value, at_least=0 if name == "seed" else 1)
+    def compare(self, policy: Policy, returns: np.ndarray) -> Comparison:
+        """Compare a policy with the one that made the log.
 
-    @property
-    def updates(self) -> int:
-        return self.epochs * self.updates_per_epoch
+        Args:
+            policy: The policy.
+            returns: Its return in each fresh episode.
 
-    def require_room(self, features: int) -> None:
-        if self.batch_size > (most := _MAX_BATCH_VALUES // features):
-            raise ValueError(f"batch_size is {self.batch_size:,}; with these features the most is {most:,}.")
-
-
-@dataclass(frozen=True)
-class Hooks:
-    test_fn: Callable[[int, int], object] | None = None
-    save_fn: Callable[[Any], object] | None = None
-    stop_fn: Callable[[float], object] | None = None
-    reward_metric: Callable[[np.ndarray], Any] | None = None
-
-    def __post_init__(self) -> None:
-        for name, hook in vars(self).items():
-            if hook is not None and not callable(hook):
-                raise ValueError(f"{name} is {hook!r}; it must be a function.")
+        Returns:
+            The verdict and its evidence.
+        """
 
 
 @dataclass(frozen=True)
@@ -80,47 +72,77 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class OfflineSummary:
-    """How a training ended."""
+    """How a training ended.
+
+    Attributes:
+        policy: The best: an `OfflinePolicy`, or a copy of your own learner as it then stood.
+        best_reward: The highest mean return of any evaluation. As a maximum of noisy means, it flatters.
+        best_reward_std: The deviation of that evaluation's episodes.
+        best_epoch: Its epoch.
+        confirmed_reward: The best policy's mean on fresh episodes. With no environment it is only a
+            cautious estimate: go by `verdict`.
+        confirmed_reward_std: The deviation of those episodes.
+        evaluations: Each epoch's.
+        evaluated_by: `env`, or `fqe` with no environment.
+        updates: How many were made.
+        ended_by: `epochs`, `stop_fn` or `nan_loss`.
+        losses: The means of the last 100 updates.
+        train_seconds: The time spent in updates.
+        evaluation_seconds: The time spent in evaluations.
+        folder: Where the best policy and the metrics are.
+        comparison: The verdict, with its reason and its interval.
+    """
 
     policy: Any
-    """The best: an `OfflinePolicy`, or a copy of your own learner as it then stood."""
     best_reward: float
-    """The highest mean return of any evaluation. As a maximum of noisy means, it flatters."""
     best_reward_std: float
     best_epoch: int
     confirmed_reward: float
-    """The best policy's mean on fresh episodes."""
     confirmed_reward_std: float
     evaluations: tuple[Evaluation, ...]
     evaluated_by: Literal["env", "fqe"]
     updates: int
     ended_by: Ending
     losses: dict[str, float]
-    """The means of the last 100 updates."""
     train_seconds: float
     evaluation_seconds: float
     folder: Path | None = None
-    """Where the best policy and the metrics are."""
+    comparison: Comparison = _NOT_COMPARED
+
+    @property
+    def verdict(self) -> str:
+        """`better`, `worse` or `undecided`, against the policy that made the log."""
+        return self.comparison.verdict
 
     @property
     def updates_per_second(self) -> float:
+        """The speed of training, without the evaluations."""
         return self.updates / self.train_seconds if self.updates else 0.0
 
 
 class Training:
-    """Evaluate; then for each epoch, update on batches of `rows` and evaluate again. The best is kept."""
+    """Evaluate; then for each epoch, update and evaluate again. The best policy is kept.
+
+    Args:
+        learner: What to train.
+        log: The log.
+        rows: Those of its rows that batches are drawn from.
+        evaluator: What measures each policy.
+        schedule: How long to train.
+        hooks: The caller's functions.
+    """
 
     def __init__(
         self,
-        trainee: Trainee,
+        learner: LearnerAdapter,
         log: Transitions,
         rows: np.ndarray,
-        judge: Judge,
+        evaluator: Evaluator,
         schedule: Schedule,
         hooks: Hooks,
     ) -> None:
-        self._trainee = trainee
-        self._judge = judge
+        self._learner = learner
+        self._evaluator = evaluator
         self._schedule = schedule
         self._hooks = hooks
         self._batches = Batches(log, rows, schedule.batch_size, schedule.seed)
@@ -135,10 +157,12 @@ class Training:
 
     @property
     def losses(self) -> dict[str, float]:
+        """The means of the last 100 updates."""
         return {name: statistics.fmean(recent) for name, recent in self._recent.items()}
 
     @property
     def best(self) -> Evaluation:
+        """The best evaluation so far."""
         return self._evaluations[self._best_epoch]
 
     @property
@@ -148,7 +172,11 @@ class Training:
         return f"{losses}best {self.best.reward:.4g} (epoch {self.best.epoch})" if self._evaluations else ""
 
     def step(self) -> dict[str, Any]:
-        """Work up to the next multiple of `log_every` or the epoch's end, and give a row of metrics."""
+        """Work up to the next multiple of `log_every`, or to the epoch's end.
+
+        Returns:
+            A row of metrics.
+        """
         schedule = self._schedule
         row = {}
         epoch_end = len(self._evaluations) * schedule.updates_per_epoch
@@ -169,9 +197,16 @@ class Training:
         return {"update": self.updates, **row, "best_reward": self.best.reward, "best_epoch": self.best.epoch}
 
     def summary(self) -> OfflineSummary:
-        """Evaluate the winner once more, on fresh episodes."""
+        """Evaluate the best policy once more, on fresh episodes, and compare it with the log's.
+
+        Returns:
+            How the training ended.
+        """
         assert self.ended_by is not None
-        confirmed, confirmed_std = self._measure(self.best_policy, fresh=True)
+        returns = self._returns(self.best_policy, fresh=True)
+        confirmed, confirmed_std = _mean_and_std(returns)
+        with self._timing("evaluation"), self._seeded(6, 2):
+            comparison = self._evaluator.compare(self.best_policy, returns)
         return OfflineSummary(
             policy=self.best_policy,
             best_reward=self.best.reward,
@@ -180,52 +215,68 @@ class Training:
             confirmed_reward=confirmed,
             confirmed_reward_std=confirmed_std,
             evaluations=tuple(self._evaluations),
-            evaluated_by=self._judge.name,
+            evaluated_by=self._evaluator.name,
             updates=self.updates,
             ended_by=self.ended_by,
             losses=self.losses,
             train_seconds=self._seconds["train"],
             evaluation_seconds=self._seconds["evaluation"],
+            comparison=comparison,
         )
 
     def get_state(self) -> State | None:
+        """Take a snapshot.
+
+        Returns:
+            JSON values and arrays, or `None` before the first evaluation.
+        """
         if not self._evaluations:
             return None
         return {
-            "learner": self._trainee.get_state(),
-            "best_policy": self._trainee.product(self.best_policy).get_state(),
+            "learner": self._learner.get_state(),
+            "best_policy": self._learner.artifact(self.best_policy).get_state(),
             "best_epoch": self._best_epoch,
             "updates": self.updates,
             "ended_by": self.ended_by,
             "evaluations": [asdict(evaluation) for evaluation in self._evaluations],
             "recent": {name: list(recent) for name, recent in self._recent.items()},
             "seconds": dict(self._seconds),
+            "cautious": True,
         }
 
     def set_state(self, state: State) -> None:
-        self._trainee.set_state(state["learner"])
-        self.best_policy = self._trainee.policy_from(state["best_policy"])
+        """Go on from a snapshot.
+
+        Args:
+            state: What `get_state` gave.
+        """
+        self._learner.set_state(state["learner"])
+        self.best_policy = self._learner.policy_from(state["best_policy"])
         self._best_epoch = state["best_epoch"]
         self.updates = state["updates"]
         self.ended_by = state["ended_by"]
         self._evaluations = [Evaluation(**evaluation) for evaluation in state["evaluations"]]
-        self._recent = {name: deque(recent, _UPDATES_AVERAGED) for name, recent in state["recent"].items()}
+        self._recent = {name: deque(recent, _LOSS_WINDOW) for name, recent in state["recent"].items()}
         self._seconds = dict(state["seconds"])
+        if self._evaluator.name == "fqe" and "cautious" not in state:
+            # This checkpoint's estimates ignore coverage, and no cautious one could beat them.
+            reward, deviation = _mean_and_std(self._returns(self.best_policy, fresh=False))
+            self._evaluations[self._best_epoch] = replace(self.best, reward=reward, reward_std=deviation)
 
     def _train(self, until: int) -> None:
         with self._timing("train"), self._seeded(3, self.updates):
             while self.updates < until:
-                losses = self._trainee.update(batch := self._batches[self.updates])
+                losses = self._learner.update(batch := self._batches[self.updates])
                 self.updates += 1
                 if broken := [name for name, loss in losses.items() if not math.isfinite(loss)]:
-                    self._give_up(f"{broken[0]} is {losses[broken[0]]}")
+                    self._stop_diverged(f"{broken[0]} is {losses[broken[0]]}")
                     return
                 for name, loss in losses.items():
-                    self._recent.setdefault(name, deque(maxlen=_UPDATES_AVERAGED)).append(loss)
-            if until % self._schedule.updates_per_epoch == 0 and self._trainee.has_diverged(batch):
-                self._give_up("the learner's values became NaN or infinite")
+                    self._recent.setdefault(name, deque(maxlen=_LOSS_WINDOW)).append(loss)
+            if until % self._schedule.updates_per_epoch == 0 and self._learner.has_diverged(batch):
+                self._stop_diverged("the learner's values became NaN or infinite")
 
-    def _give_up(self, fault: str) -> None:
+    def _stop_diverged(self, fault: str) -> None:
         self.ended_by = "nan_loss"
         warnings.warn(
             f"At update {self.updates:,}, {fault}, so training stopped. "
@@ -237,8 +288,9 @@ class Training:
         epoch = len(self._evaluations)
         if self._hooks.test_fn:
             self._hooks.test_fn(epoch, self.updates)
-        policy = self._trainee.policy()
-        evaluation = Evaluation(epoch, self.updates, *self._measure(policy, fresh=False))
+        policy = self._learner.policy()
+        evaluation = Evaluation(epoch, self.updates, *_mean_and_std(self._returns(policy, fresh=False)))
+        logger.info("Epoch %d: a mean return of %.4g", epoch, evaluation.reward)
         self._evaluations.append(evaluation)
         if epoch == 0 or _rank(evaluation.reward) > _rank(self.best.reward):
             self._best_epoch = epoch
@@ -247,9 +299,9 @@ class Training:
                 self._hooks.save_fn(policy)
         return evaluation
 
-    def _measure(self, policy: Policy, *, fresh: bool) -> tuple[float, float]:
+    def _returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
         with self._timing("evaluation"), self._seeded(6, int(fresh)):
-            returns = self._judge.returns(policy, fresh=fresh)
+            returns = self._evaluator.returns(policy, fresh=fresh)
         episodes = len(returns)
         metric = self._hooks.reward_metric
         if metric is None and returns.size != episodes:
@@ -260,10 +312,7 @@ class Training:
         reduced = np.asarray(metric(returns.reshape(episodes, -1)), dtype=float) if metric else returns
         if reduced.size != episodes:
             raise ValueError(f"reward_metric gave the shape {reduced.shape}; it must give ({episodes},).")
-        if not np.isfinite(reduced).all():
-            warnings.warn("An evaluation's return is NaN or infinite, so it ranks last.", stacklevel=1)
-            return math.nan, math.nan
-        return float(reduced.mean()), float(reduced.std())
+        return reduced.ravel()
 
     def _seeded(self, *stream: int) -> AbstractContextManager[None]:
         """A learner's dropout, say, draws from the global generators, and must do the same after a resume."""
@@ -275,6 +324,13 @@ class Training:
         began = time.perf_counter()
         yield
         self._seconds[name] += time.perf_counter() - began
+
+
+def _mean_and_std(returns: np.ndarray) -> tuple[float, float]:
+    if not np.isfinite(returns).all():
+        warnings.warn("An evaluation's return is NaN or infinite, so it ranks last.", stacklevel=1)
+        return math.nan, math.nan
+    return float(returns.mean()), float(returns.std())
 
 
 def _rank(reward: float) -> float:

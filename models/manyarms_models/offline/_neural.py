@@ -1,9 +1,9 @@
-"""What the neural learners share: scaling, perceptrons, the optimiser, and the target network."""
+"""What the neural learners share: scaling, networks, the optimiser, and the target network."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -15,42 +15,102 @@ from torch.nn import functional
 
 from manyarms_models import checks
 from manyarms_models.devices import resolve_device
-from manyarms_models.offline._policy import Layers, OfflinePolicy
-from manyarms_models.offline._transitions import Transitions
+from manyarms_models.offline._networks import (
+    CustomNetwork,
+    Network,
+    NetworkFactory,
+    checked_network,
+    checked_widths,
+    perceptron,
+)
+from manyarms_models.offline._policy import OfflinePolicy
+from manyarms_models.offline._transitions import Transitions, moments
 from manyarms_models.seeding import seeded_globals
-
-_MAX_WEIGHTS = 10**8
-_ROWS_AT_ONCE = 2**16
+from manyarms_models.spaces import ActionSpace, Bounds
 
 
 class NeuralLearner(ABC):
-    """Perceptrons of one shape, by name, that Adam trains together."""
+    """The base of the neural learners: networks by name, which one Adam optimiser trains together.
+
+    Args:
+        names: The networks' names.
+        actions: The number of discrete actions, or the range of continuous ones.
+        features: The length of an observation, or example observations to standardise by.
+        hidden: The widths of each network's hidden layers.
+        lr: Adam's learning rate.
+        seed: Seeds the first weights.
+        device: `cpu`, `cuda` or `auto`.
+        network: Makes each network from (inputs, outputs), in place of a perceptron.
+
+    Attributes:
+        actions: The number of discrete actions, or the length of a continuous one.
+        features: The length of an observation.
+        bounds: The range of continuous actions, or `None`.
+
+    Raises:
+        ValueError: If an argument is out of range, or `network` gives the wrong shape.
+    """
+
+    # An unpickled learner may lack these.
+    bounds: Bounds | None = None
+    network: NetworkFactory | None = None
+    _allowed: np.ndarray | None = None
 
     def __init__(
         self,
         names: Sequence[str],
-        actions: int,
+        actions: ActionSpace,
         features: int | ArrayLike,
         hidden: Sequence[int],
         lr: float,
         seed: int | None,
         device: str | torch.device,
+        network: NetworkFactory | None = None,
     ) -> None:
+        if isinstance(actions, Bounds):
+            self.bounds = actions
+            actions = len(actions.low)
         self.actions = checks.whole_number("actions", actions, at_least=1)
         examples = None if isinstance(features, Number) else _checked_examples(features)
         width = features if examples is None else examples.shape[1]
         self.features = checks.whole_number("features", width, at_least=1)
-        widths = checked_widths(self.features, hidden, self.actions)
+        self.network = network
         self.device = resolve_device(device)
-        self._set_scaling(
-            *((np.zeros(widths[0]), np.ones(widths[0])) if examples is None else moments(examples))
-        )
         with seeded_globals(checks.seed_or_entropy(seed)):
-            self._networks = nn.ModuleDict({name: _perceptron(widths) for name in names}).to(self.device)
-        self._adam = torch.optim.Adam(self._networks.parameters(), lr=_positive("lr", lr), fused=True)
+            self._networks = nn.ModuleDict({name: self._build(name, hidden) for name in names}).to(
+                self.device
+            )
+        self._set_scaling(
+            *((np.zeros(self.features), np.ones(self.features)) if examples is None else moments(examples))
+        )
+        self._adam = torch.optim.Adam(self._networks.parameters(), lr=positive("lr", lr), fused=True)
+
+    @property
+    def action_space(self) -> ActionSpace:
+        """The number of discrete actions, or the range of continuous ones."""
+        return self.bounds or self.actions
+
+    def prepare(self, log: Transitions) -> None:
+        """Look over the rows that it will be trained on. The trainer calls this before the first update.
+
+        From then on, a discrete action that they never show is never taken: nothing is known of it.
+
+        Args:
+            log: The training rows.
+        """
+        if not self.bounds:
+            logged = np.bincount(log.actions, minlength=self.actions) > 0
+            self._allowed = None if logged.all() else logged
 
     def update(self, batch: Transitions) -> dict[str, float]:
-        """Take one gradient step, and give the losses before it."""
+        """Take one gradient step.
+
+        Args:
+            batch: The rows to learn from.
+
+        Returns:
+            The losses before the step: `loss`, and its parts by name.
+        """
         losses = self._losses(batch)
         self._adam.zero_grad()
         losses["loss"].backward()
@@ -58,14 +118,33 @@ class NeuralLearner(ABC):
         return {name: loss.item() for name, loss in losses.items()}
 
     def act(self, observations: ArrayLike) -> Any:
-        """As `policy().act`. For many calls, keep the policy."""
+        """As `policy().act`. For many calls, keep the policy.
+
+        Args:
+            observations: One observation, or a batch.
+
+        Returns:
+            An action, or an array of them.
+
+        Raises:
+            ValueError: If an observation has the wrong length or is not finite.
+        """
         return self.policy().act(observations)
 
     @abstractmethod
     def policy(self) -> OfflinePolicy:
-        """The greedy policy as it stands, which `manyarms.save` takes."""
+        """Copy the greedy policy as it stands.
+
+        Returns:
+            A policy, which `manyarms.save` takes.
+        """
 
     def state_dict(self) -> dict[str, Any]:
+        """Give all that training changes.
+
+        Returns:
+            The scaling, the weights and the optimiser's state. As in torch, they are not copies.
+        """
         return {
             "scaling": [self._centre, self._scale],
             "networks": self._networks.state_dict(),
@@ -73,6 +152,11 @@ class NeuralLearner(ABC):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from another learner's state.
+
+        Args:
+            state: The `state_dict` of a learner that was built in the same way.
+        """
         self._networks.load_state_dict(state["networks"])
         self._adam.load_state_dict(state["adam"])
         self._set_scaling(*state["scaling"])
@@ -81,6 +165,16 @@ class NeuralLearner(ABC):
     def _losses(self, batch: Transitions) -> dict[str, Tensor]:
         """`loss`, which is minimised, and any parts of it that are worth watching."""
 
+    def _shape(self, name: str) -> tuple[int, int]:
+        """A network's inputs and outputs."""
+        return self.features, self.actions
+
+    def _build(self, name: str, hidden: Sequence[int]) -> nn.Module:
+        inputs, outputs = self._shape(name)
+        if self.network is None:
+            return perceptron(checked_widths(inputs, hidden, outputs))
+        return checked_network(self.network, inputs, outputs)
+
     def _set_scaling(self, centre: np.ndarray, scale: np.ndarray) -> None:
         self._centre = centre.astype(np.float32)
         self._scale = scale.astype(np.float32)
@@ -88,10 +182,32 @@ class NeuralLearner(ABC):
     def _inputs(self, observations: np.ndarray) -> Tensor:
         return self._tensor((observations - self._centre) / self._scale)
 
+    def _unit_actions(self, actions: np.ndarray) -> Tensor:
+        """Continuous actions, with their range mapped to -1 to 1."""
+        assert self.bounds
+        low, high = self.bounds
+        shares = (actions.reshape(len(actions), -1).clip(low, high) - low) / np.where(
+            high > low, high - low, 1
+        )
+        return self._tensor((2 * shares - 1).astype(np.float32))
+
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)
 
-    def _layers(self, name: str) -> Layers:
+    def _masked(self, scores: Tensor) -> Tensor:
+        return (
+            scores if self._allowed is None else scores.masked_fill(self._tensor(~self._allowed), -math.inf)
+        )
+
+    def _policy_of(
+        self, name: str, behaviour: Network | None = None, threshold: float = 0.0
+    ) -> OfflinePolicy:
+        limits: Mapping[str, Any] = {"allowed": self._allowed, "bounds": self.bounds}
+        return OfflinePolicy(self._snapshot(name), self._centre, self._scale, behaviour, threshold, **limits)
+
+    def _snapshot(self, name: str) -> Network:
+        if self.network is not None:
+            return CustomNetwork.copy_of(self._networks[name], *self._shape(name))
         arrays = [parameter.numpy(force=True).copy() for parameter in self._networks[name].parameters()]
         return [arrays[index : index + 2] for index in range(0, len(arrays), 2)]
 
@@ -102,8 +218,8 @@ class QLearner(NeuralLearner):
     def _start_q_learning(self, gamma: float, target_sync: int, reward_scale: float) -> None:
         self.gamma = checks.number("gamma", gamma, at_least=0, at_most=1)
         self.target_sync = checks.whole_number("target_sync", target_sync, at_least=1)
-        self.reward_scale = _positive("reward_scale", reward_scale)
-        self._target = copy.deepcopy(self._networks["q"]).requires_grad_(False)
+        self.reward_scale = positive("reward_scale", reward_scale)
+        self._target = copy.deepcopy(self._networks["q"]).eval().requires_grad_(False)
         self._updates = 0
 
     def update(self, batch: Transitions) -> dict[str, float]:
@@ -132,24 +248,36 @@ class QLearner(NeuralLearner):
         return functional.huber_loss(taken, td_target)
 
     def _greedy(self, inputs: Tensor) -> Tensor:
-        return self._networks["q"](inputs).argmax(dim=1)
+        return self._masked(self._networks["q"](inputs)).argmax(dim=1)
 
 
-def checked_widths(features: int, hidden: Sequence[int], actions: int) -> list[int]:
-    if not isinstance(hidden, list | tuple):
-        raise ValueError(f"hidden is {hidden!r}; it must be a list of widths, such as [64, 64].")
-    widths = [features, *(checks.whole_number("a hidden width", w, at_least=1) for w in hidden), actions]
-    if (weights := sum(inputs * outputs for inputs, outputs in pairwise(widths))) > _MAX_WEIGHTS:
-        raise ValueError(f"the network would have {weights:,} weights, over {_MAX_WEIGHTS:,}. Narrow it.")
-    return widths
+def discrete(actions: Any) -> int:
+    if not isinstance(actions, Number):
+        raise ValueError("actions must be a count. For continuous ones, use IQL or BehaviourCloning.")
+    return checks.whole_number("actions", actions, at_least=1)
 
 
-def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean and deviation, which is 1 for a constant one. It makes no copy of `x`."""
-    mean = x.mean(axis=0, dtype=np.float64)
-    starts = range(0, len(x), _ROWS_AT_ONCE)
-    squares = sum(np.square(x[start : start + _ROWS_AT_ONCE] - mean).sum(axis=0) for start in starts)
-    return mean, np.where(x.max(axis=0) > x.min(axis=0), np.sqrt(squares / len(x)), 1.0)
+def continuous(actions: Any) -> Bounds:
+    """From a Gymnasium `Box`, or from example actions, one a row."""
+    rows = [np.ravel(actions.low), np.ravel(actions.high)] if hasattr(actions, "low") else actions
+    examples = np.asarray(rows)
+    if (
+        examples.dtype.kind not in "iuf"
+        or examples.ndim != 2
+        or not examples.size
+        or not np.isfinite(examples).all()
+    ):
+        raise ValueError(
+            "actions must give a finite range: a Box, [lowest, highest] as two vectors, or a log's "
+            "continuous actions, one a row."
+        )
+    return Bounds.of(examples.astype(np.float32))
+
+
+def positive(name: str, value: float) -> float:
+    if checks.number(name, value) <= 0:
+        raise ValueError(f"{name} is {value!r}; it must be above 0.")
+    return float(value)
 
 
 def _checked_examples(features: Any) -> np.ndarray:
@@ -158,14 +286,3 @@ def _checked_examples(features: Any) -> np.ndarray:
     if not numbers or not np.isfinite([examples.min(), examples.max()]).all():
         raise ValueError("features must be an observation's length, or finite observations, one a row.")
     return examples
-
-
-def _positive(name: str, value: float) -> float:
-    if checks.number(name, value) <= 0:
-        raise ValueError(f"{name} is {value!r}; it must be above 0.")
-    return float(value)
-
-
-def _perceptron(widths: list[int]) -> nn.Module:
-    layers = [layer for shape in pairwise(widths) for layer in (nn.Linear(*shape), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])

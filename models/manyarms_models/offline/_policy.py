@@ -1,93 +1,208 @@
 """A trained policy, apart from the learner that made it."""
 
 import math
-from typing import Any, Self, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from manyarms_models import checks
+from manyarms_models.offline._networks import CustomNetwork, Network, NetworkFactory, forward
+from manyarms_models.spaces import Bounds, OneHot, describe_actions
 from manyarms_models.state import State
 
-Layers: TypeAlias = list[list[np.ndarray]]
-"""A perceptron: weights (outputs, inputs) and biases for each layer, with ReLU between layers."""
-
-_ROWS_AT_ONCE = 8192
+_CHUNK_ROWS = 8192
+_CHUNK_SCORES = 2**24
 
 
 class OfflinePolicy:
-    """Takes the action with the highest score. It runs in numpy on the CPU, and never changes.
+    """A deterministic policy that was learnt from a log. It runs on the CPU, and never changes.
 
-    With `behaviour`, a model of the logging policy, it takes only actions that this finds at least
-    `threshold` times as likely as the likeliest.
+    A learner's `policy()` and `manyarms.load` give one. With discrete actions it takes the one with the
+    highest score. With continuous ones, the scores from -1 to 1 span the action's range.
+
+    Args:
+        scores: The network from standardised observations to scores.
+        centre: What standardising subtracts from an observation.
+        scale: What it then divides by.
+        behaviour: A network that gives the logits of the logging policy.
+        threshold: With `behaviour`, how likely an action must be, as a share of the likeliest.
+        allowed: For each discrete action, whether it may be taken.
+        action_names: What `act` gives in place of each action's number.
+        bounds: The lowest and the highest continuous action.
+        categories: How to expand observations that hold categories, such as a state's number.
+
+    Example:
+        >>> layer = [np.array([[1.0], [-1.0]]), np.zeros(2)]
+        >>> policy = OfflinePolicy([layer], np.zeros(1), np.ones(1), action_names=["call", "wait"])
+        >>> policy.act([-3.0])
+        'wait'
     """
+
+    # An unpickled policy may lack these.
+    _allowed: np.ndarray | None = None
+    _action_names: list[str] | None = None
+    _bounds: Bounds | None = None
+    _categories: OneHot | None = None
 
     def __init__(
         self,
-        scores: Layers,
+        scores: Network,
         centre: np.ndarray,
         scale: np.ndarray,
-        behaviour: Layers | None = None,
+        behaviour: Network | None = None,
         threshold: float = 0.0,
+        *,
+        allowed: np.ndarray | None = None,
+        action_names: Sequence[str] | None = None,
+        bounds: Sequence[np.ndarray] | None = None,
+        categories: Sequence[np.ndarray] | None = None,
     ) -> None:
         self._scores = scores
         self._centre = centre
         self._scale = scale
         self._behaviour = behaviour
         self._threshold = threshold
+        self._allowed = allowed
+        self._action_names = None if action_names is None else list(action_names)
+        self._bounds = None if bounds is None else Bounds(*bounds)
+        self._categories = None if categories is None else OneHot(*categories)
 
     @property
     def features(self) -> int:
+        """The length of an observation, with any categories one-hot."""
         return len(self._centre)
 
     @property
     def actions(self) -> int:
-        return len(self._scores[-1][1])
+        """The number of discrete actions, or the length of a continuous one."""
+        scores = self._scores
+        return scores.outputs if isinstance(scores, CustomNetwork) else len(scores[-1][1])
+
+    @property
+    def action_names(self) -> list[str] | None:
+        """The name of each action, if the log had names."""
+        return self._action_names
 
     def act(self, observations: ArrayLike) -> Any:
-        """The action for one observation, or an array of actions for a batch."""
-        x = np.asarray(observations)
-        if x.dtype.kind not in "biuf" or x.ndim not in (1, 2) or x.shape[-1] != self.features:
-            raise ValueError(
-                f"observations is {x.dtype} of the shape {x.shape}; give {self.features} numbers, "
-                "or a row of them for each observation."
-            )
-        if not np.isfinite(x).all():
-            raise ValueError("observations holds NaN or infinity.")
-        if x.ndim == 1:
-            return int(self._best(x[None])[0])
-        starts = range(0, max(1, len(x)), _ROWS_AT_ONCE)
-        return np.concatenate([self._best(x[start : start + _ROWS_AT_ONCE]) for start in starts])
+        """Choose an action.
+
+        Args:
+            observations: One observation, or a batch with one on each row. Categories, such as a state's
+                number, may be given as they are or one-hot.
+
+        Returns:
+            An action's number, its name, or a continuous action's vector. For a batch, an array of them.
+
+        Raises:
+            ValueError: If an observation has the wrong length or is not finite.
+        """
+        x = checks.as_features("observations", self._expanded(observations), self.features, **self._limits())
+        rows = np.atleast_2d(x)
+        size = max(1, min(_CHUNK_ROWS, _CHUNK_SCORES // self.actions))
+        starts = range(0, max(1, len(rows)), size)
+        chosen = np.concatenate([self._choose(rows[start : start + size]) for start in starts])
+        if self._action_names is not None:
+            chosen = np.array(self._action_names)[chosen]
+        if x.ndim == 2:
+            return chosen
+        return chosen[0] if self._bounds else chosen.item()
+
+    def with_network(self, network: NetworkFactory) -> Self:
+        """Give a loaded policy the code of its own network, which no file holds.
+
+        Args:
+            network: What its learner was given as `network`.
+
+        Returns:
+            A policy that can act. One that has only perceptrons is unchanged.
+
+        Raises:
+            ValueError: If the stored weights do not fit that network.
+        """
+        own = {name: part for name, part in self._arguments().items() if isinstance(part, CustomNetwork)}
+        return self._replace(**{name: part.rebuilt(network) for name, part in own.items()})
 
     def get_state(self) -> State:
-        return {name.removeprefix("_"): value for name, value in vars(self).items()}
+        """Take a snapshot.
+
+        Returns:
+            All that `from_state` needs, as JSON values and arrays.
+        """
+        return {
+            name: value.get_state() if isinstance(value, CustomNetwork) else value
+            for name, value in self._arguments().items()
+            if value is not None or name == "behaviour"
+        }
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        return cls(**state)
+        """Rebuild a policy.
+
+        Args:
+            state: What `get_state` gave.
+
+        Returns:
+            A policy that acts as the original does.
+        """
+        own: State = {
+            name: CustomNetwork(**value) for name, value in state.items() if isinstance(value, dict)
+        }
+        return cls(**state | own)
 
     def __repr__(self) -> str:
-        return f"<OfflinePolicy: {self.features:,} features, {self.actions:,} actions>"
+        return (
+            f"<OfflinePolicy: {self.features:,} features, {describe_actions(self._bounds or self.actions)}>"
+        )
 
-    def _scaled(self, x: np.ndarray) -> np.ndarray:
-        return (x.astype(self._centre.dtype) - self._centre) / self._scale
+    def _arguments(self) -> dict[str, Any]:
+        return {name.removeprefix("_"): value for name, value in vars(self).items()}
 
-    def _best(self, x: np.ndarray) -> np.ndarray:
-        x = self._scaled(x)
-        scores = _forward(self._scores, x)
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._arguments() | changes)
+
+    def _limits(self) -> dict[str, Any]:
+        return {
+            "dtype": self._centre.dtype,
+            "limit": min(checks.LARGEST, float(np.finfo(self._centre.dtype).max)),
+        }
+
+    def _expanded(self, observations: ArrayLike) -> ArrayLike:
+        categories = self._categories
+        if categories is None:
+            return observations
+        x = checks.as_floats("observations", observations)
+        columns = len(categories.counts)
+        is_encoded = x.shape[-1:] == (self.features,) and (
+            x.ndim > 1 or columns > 1 or x.sum() == x.max() == 1
+        )
+        if columns == 1 and x.ndim < 2 and not is_encoded:  # a state's number, or a list of them
+            x = x[..., None]
+        if is_encoded or x.shape[-1:] != (columns,):
+            return x
+        rows = x.reshape(-1, columns)
+        if (unknown := rows[categories.unknown(rows)]).size:
+            raise ValueError(
+                f"observations holds {unknown[0]:g}, which is none of the environment's categories."
+            )
+        return categories.encode(rows).reshape(*x.shape[:-1], self.features)
+
+    def _choose(self, observations: np.ndarray) -> np.ndarray:
+        x = (observations - self._centre) / self._scale
+        scores = forward(self._scores, x)
+        if self._bounds:
+            low, high = self._bounds
+            return (low + (scores + 1) / 2 * (high - low)).clip(low, high)
+        is_open = True if self._allowed is None else self._allowed
         if self._behaviour is not None and self._threshold:
-            logits = _forward(self._behaviour, x)
-            scores[logits - logits.max(axis=1, keepdims=True) < math.log(self._threshold)] = -np.inf
-        return scores.argmax(axis=1)
+            logits = np.where(is_open, forward(self._behaviour, x), -np.inf)
+            is_open = logits - logits.max(axis=1, keepdims=True) >= math.log(self._threshold)
+        return np.where(is_open, scores, -np.inf).argmax(axis=1)
 
 
 def scores_are_finite(policy: OfflinePolicy, observations: np.ndarray) -> bool:
-    x = policy._scaled(observations)
+    x = (observations - policy._centre) / policy._scale
     networks = filter(None, (policy._scores, policy._behaviour))
     with np.errstate(all="ignore"):
-        return all(np.isfinite(_forward(layers, x)).all() for layers in networks)
-
-
-def _forward(layers: Layers, x: np.ndarray) -> np.ndarray:
-    for depth, (weights, biases) in enumerate(layers):
-        x = (np.maximum(x, 0) if depth else x) @ weights.T + biases
-    return x
+        return all(np.isfinite(forward(network, x)).all() for network in networks)

@@ -1,10 +1,12 @@
 """Logged steps, and drawing batches from them."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
+
+_CHUNK_ROWS = 2**16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -12,19 +14,33 @@ class Transitions:
     """Steps, one a row: a whole log, episode after episode, or a batch drawn from one.
 
     The last step of each episode has exactly one of the two flags. Only a terminal state has no future, so a
-    learner bootstraps wherever `terminals` is false.
+    learner bootstraps wherever `terminals` is false. A slice or an array of rows indexes all six arrays.
+
+    Attributes:
+        observations: float32, (rows, features).
+        actions: int64, counted from 0. Continuous ones are float32, (rows, length).
+        rewards: float32.
+        next_observations: As `observations`.
+        terminals: The episode ended here.
+        timeouts: The episode was cut short here, by a step limit or by the end of the log.
     """
 
     observations: np.ndarray
-    """float32, (rows, features)."""
     actions: np.ndarray
-    """int64, counted from 0."""
     rewards: np.ndarray
-    """float32."""
     next_observations: np.ndarray
     terminals: np.ndarray
     timeouts: np.ndarray
-    """The episode was cut short here, by a step limit or by the end of the log."""
+
+    @property
+    def continuous(self) -> bool:
+        """Whether the actions are vectors of real numbers."""
+        return np.ndim(self.actions) == 2 and np.asarray(self.actions).dtype.kind == "f"
+
+    @property
+    def action_names(self) -> tuple[str, ...] | None:
+        """If the log's actions are names, the name for which each number stands."""
+        return None
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -32,10 +48,25 @@ class Transitions:
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
         if isinstance(rows, int | np.integer):
             raise TypeError(f"Transitions take a slice or an array of rows, such as [{rows}:{rows + 1}].")
-        return type(self)(*(array[rows] for array in vars(self).values()))
+        return replace(self, **{name: array[rows] for name, array in arrays_of(self).items()})
 
     def __repr__(self) -> str:
         return f"<Transitions: {described(self)}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NamedTransitions(Transitions):
+    """Transitions whose actions were read as names.
+
+    Attributes:
+        action_names: The name for which each number in `actions` stands.
+    """
+
+    action_names: tuple[str, ...] = ()
+
+
+def arrays_of(log: Transitions) -> dict[str, np.ndarray]:
+    return {field.name: getattr(log, field.name) for field in fields(Transitions)}
 
 
 def episode_bounds(log: Transitions) -> np.ndarray:
@@ -44,16 +75,41 @@ def episode_bounds(log: Transitions) -> np.ndarray:
 
 
 def bounds_of(ends: np.ndarray) -> np.ndarray:
+    """Find where episodes start.
+
+    Args:
+        ends: For each row, whether it is the last of its episode.
+
+    Returns:
+        The first row of each episode, and then the number of rows.
+    """
     return np.concatenate([[0], np.flatnonzero(ends[:-1]) + 1, [len(ends)]])
 
 
 def episode_returns(log: Transitions, gamma: float = 1.0) -> np.ndarray:
+    """Sum each episode's rewards.
+
+    Args:
+        log: Whole episodes, in order.
+        gamma: The discount.
+
+    Returns:
+        A return for each episode.
+    """
     bounds = episode_bounds(log)
     ages = np.arange(len(log)) - np.repeat(bounds[:-1], np.diff(bounds))
     return np.add.reduceat(log.rewards * np.float64(gamma) ** ages, bounds[:-1])
 
 
 def described(log: Transitions) -> str:
+    """Describe a log.
+
+    Args:
+        log: The log.
+
+    Returns:
+        One line on its size and its episodes.
+    """
     terminals = int(log.terminals.sum())
     timeouts = int(log.timeouts.sum())
     return (
@@ -63,10 +119,27 @@ def described(log: Transitions) -> str:
 
 
 def digest(log: Transitions) -> str:
+    """Fingerprint a log.
+
+    Args:
+        log: The log.
+
+    Returns:
+        The SHA-256 of its content, in hexadecimal.
+    """
     hashed = hashlib.sha256(str(log.observations.shape).encode())
-    for array in vars(log).values():
+    hashed.update("\0".join(log.action_names or ()).encode())
+    for array in arrays_of(log).values():
         hashed.update(np.ascontiguousarray(array).data)
     return hashed.hexdigest()
+
+
+def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and deviation, which is 1 for a constant one. It makes no copy of `x`."""
+    mean = x.mean(axis=0, dtype=np.float64)
+    starts = range(0, len(x), _CHUNK_ROWS)
+    squares = sum(np.square(x[start : start + _CHUNK_ROWS] - mean).sum(axis=0) for start in starts)
+    return mean, np.where(x.max(axis=0) > x.min(axis=0), np.sqrt(squares / len(x)), 1.0)
 
 
 class Batches:

@@ -8,11 +8,10 @@ from scipy.special import huber, log_softmax
 import manyarms
 from manyarms import BehaviourCloning, DiscreteBCQ, DiscreteCQL, OfflinePolicy, Transitions
 from manyarms.runtime.threads import limited_threads
-from manyarms_models.offline import HeldOutJudge, Trainee
-from manyarms_models.offline._fqe import FittedQ
-from manyarms_models.offline._trainee import restored, stored
+from manyarms_models.offline import LearnerAdapter
+from manyarms_models.offline._learner import restored, stored
 from manyarms_models.offline._transitions import Batches
-from tests.offline import CELLS, LENGTH, Always, corridor_log
+from tests.offline import CELLS, LENGTH, corridor_log
 from tests.support import needs_cuda
 
 LEARNERS = [BehaviourCloning, DiscreteCQL, DiscreteBCQ]
@@ -100,7 +99,7 @@ def test_a_stored_learner_goes_on_exactly_and_a_saved_policy_acts_the_same(kind)
     sync = {} if kind is BehaviourCloning else {"target_sync": 4}
     first = trained(kind(4, batch.observations, seed=1, **sync), batch, 6)
     second = kind(4, 3, seed=2, **sync)
-    Trainee.of(second).set_state(Trainee.of(first).get_state())
+    LearnerAdapter.of(second).set_state(LearnerAdapter.of(first).get_state())
     policy = first.policy()
     before = policy.act(batch.observations).tolist()
     manyarms.save(policy, "policy")
@@ -117,7 +116,7 @@ def test_a_gpu_gives_the_losses_of_the_cpu(kind):
     batch = random_batch()
     here, there = (trained(kind(4, 3, seed=0, device=device), batch, 5) for device in ("cpu", "cuda"))
     assert there.update(batch) == pytest.approx(here.update(batch), rel=1e-3)
-    Trainee.of(here).set_state(Trainee.of(there).get_state())
+    LearnerAdapter.of(here).set_state(LearnerAdapter.of(there).get_state())
     assert here.act(batch.observations).tolist() == there.act(batch.observations).tolist()
 
 
@@ -158,46 +157,3 @@ def test_batches_are_whole_shuffled_passes_whatever_was_drawn_before():
     assert (np.sort(passes) == np.arange(3, 10)).all()
     assert len({tuple(order) for order in passes}) == 4
     assert Batches(log, np.arange(3, 10), 4, seed=5)[5].actions.tolist() == passes.ravel()[20:24].tolist()
-
-
-def fitted(log, gamma=0.9, actions=2):
-    return FittedQ(log, actions, gamma, np.random.default_rng(0))
-
-
-def test_fitted_q_evaluation_finds_the_values_of_policies_that_did_not_make_the_log():
-    estimator = fitted(corridor_log(2000), actions=3)
-    assert estimator.values(Always(1)) == pytest.approx(0.9 ** (LENGTH - 1), abs=0.01)
-    assert estimator.values(Always(0)) == pytest.approx(0.1, abs=0.01)
-    assert (estimator.values(Always(2)) == 0).all()  # never logged, so it has the lowest value
-    with pytest.raises(ValueError, match="from 0 to 2"):
-        estimator.values(Always(3))
-
-
-def test_fitted_q_evaluation_looks_past_a_time_out_but_not_a_terminal():
-    ends = np.arange(100) % 2 == 1
-    ones = np.ones((100, 1), np.float32)
-    log = Transitions(ones, np.zeros(100, int), -ones[:, 0], ones, np.zeros(100, bool), ends)
-    assert fitted(log).values(Always(0)) == pytest.approx(-10, rel=0.01)
-    # Half of the steps end the episode.
-    ending = replace(log, terminals=ends, timeouts=log.terminals)
-    assert fitted(ending).values(Always(0)) == pytest.approx(-1 / (1 - 0.45), rel=0.01)
-
-
-def test_whole_episodes_are_held_out_and_the_confirming_ones_choose_nothing():
-    log = corridor_log(100)
-    judge = HeldOutJudge(log, 2, holdout=0.4, gamma=0.9, seed=0)
-    parts = [judge.training_rows, judge._selecting, judge._confirming]
-    assert sorted(np.concatenate(parts)) == list(range(len(log)))
-    episodes = np.cumsum(log.terminals) - log.terminals
-    assert [len(set(episodes[rows])) for rows in parts] == [60, 20, 20]
-    log.rewards[judge._confirming] += 5
-    assert judge.returns(Always(0), fresh=False) == pytest.approx(0.1, abs=0.05)
-    assert judge.returns(Always(0), fresh=True) == pytest.approx(5.1, abs=0.05)
-    with pytest.raises(ValueError, match="it takes three"):
-        HeldOutJudge(corridor_log(2), 2, 0.3, 0.9, 0)
-
-
-def test_confirming_shares_no_random_features_with_choosing():
-    judge = HeldOutJudge(corridor_log(30), 2, holdout=0.4, gamma=0.5, seed=0)
-    judge._confirming = judge._selecting
-    assert judge.returns(Always(1), fresh=True)[0] != judge.returns(Always(1), fresh=False)[0]

@@ -3,6 +3,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from manyarms import InputError, RunError
 from manyarms.envs import sequential
@@ -49,17 +50,51 @@ def test_an_endless_episode_is_cut_off(monkeypatch):
         assert SequentialEnv.load(UNLIMITED, Path()).play(balance, [0]).tolist() == [120]
 
 
+class Spaces(gymnasium.Env):
+    """It pays the sum of its action, which must be in its space."""
+
+    def __init__(self, observations=None, actions=None):
+        self.observation_space = observations or spaces.Box(0, 1, (2,))
+        self.action_space = actions or spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.observation_space.sample(), np.sum(action), True, False, {}
+
+
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("own", "message"),
     [
-        ("Pendulum-v1", "continuous actions"),
-        ("FrozenLake-v1", "must be vectors"),
-        ("Nope-v0", "registered ID"),
+        ({"actions": spaces.MultiDiscrete([2, 2])}, "must be Discrete"),
+        ({"actions": spaces.Discrete(2, start=1)}, "counted from 0"),
+        ({"actions": spaces.Discrete(10**12)}, "the limit is 100,000"),
+        ({"observations": spaces.Text(5)}, "make no vector"),
+        ({"observations": spaces.Discrete(10**12)}, "the limit is 1,000,000"),
     ],
 )
-def test_unsuitable_environments_are_refused(name, message):
+def test_unsuitable_environments_are_refused(own, message):
     with pytest.raises(InputError, match=f"env: .*{message}"):
-        SequentialEnv.load(name, Path())
+        SequentialEnv.of("it", lambda: Spaces(**own))
+
+
+def test_categories_are_expanded_as_gymnasium_does():
+    parts = spaces.Discrete(3, start=-1), spaces.Box(0, 1, (2, 2)), spaces.MultiDiscrete([2, 4], start=[1, 0])
+    space = spaces.Tuple(parts, seed=0)
+    env = SequentialEnv.of("it", lambda: Spaces(space))
+    samples = [space.sample() for _ in range(20)]
+    rows = np.array([np.concatenate([np.ravel(part) for part in sample]) for sample in samples])
+    assert env.features == env.categories.features == 13
+    assert env.categories.encode(rows).tolist() == [spaces.flatten(space, one).tolist() for one in samples]
+
+
+def test_continuous_actions_are_clipped_and_reshaped():
+    env = SequentialEnv.of("it", lambda: Spaces(actions=spaces.Box(1, 2, (2, 2))))
+    assert env.play(lambda _: [[0, 1.5, 1.5, 9]], [0]).tolist() == [6]
+    with pytest.raises(RunError, match="must give 4 number"):
+        env.play(lambda _: [[1, 1]], [0])
 
 
 @pytest.mark.parametrize("answer", [[2], [0.5], [0, 1], 0])

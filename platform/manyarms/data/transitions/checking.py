@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,68 +10,75 @@ import pandas as pd
 import psutil
 
 from manyarms.data.tables import LARGEST
-from manyarms.data.transitions.pieces import FLAGS, VECTORS, Piece, Role, loose
+from manyarms.data.transitions.actions import ActionReader
+from manyarms.data.transitions.pieces import FLAGS, VECTORS, Fit, Piece, Role, loose
 from manyarms.errors import InputError
+from manyarms_models.spaces import MAX_FEATURES, OneHot
 
 Arrays: TypeAlias = dict[Role, np.ndarray]
+Checked: TypeAlias = tuple[Arrays, tuple[str, ...] | None]
+"""With the names of the actions, if they have any."""
 
-MAX_ACTIONS = 100_000
-DISCRETE_ONLY = "Only discrete actions, one whole number a step, are supported; continuous actions are not."
-_MAX_FEATURES = 10**6
 _BLOCK_BYTES = 2**20
 _TYPES: dict[Role, Any] = (
-    dict.fromkeys((*VECTORS, "rewards"), np.float32)
+    dict.fromkeys((*VECTORS, "actions", "rewards"), np.float32)
     | dict.fromkeys(FLAGS, np.bool_)
-    | dict.fromkeys(("actions", "episode", "step"), np.int64)
+    | dict.fromkeys(("episode", "step"), np.int64)
 )
 
 
-@dataclass(frozen=True)
-class Fit:
-    """What the log must fit, where that is known."""
-
-    owner: str = ""
-    features: int | None = None
-    actions: int | None = None
-
-
-def joined(pieces: Iterable[Piece], fit: Fit, where: str) -> Arrays:
+def joined(pieces: Iterable[Piece], fit: Fit, where: str) -> Checked:
     """The checked arrays of all the pieces, end to end."""
     buffers: dict[Role, bytearray] = {}  # which grow in place, unlike arrays
     first = None
-    features = 0
     total = 0
     for piece in pieces:
         if not (rows := _checked_shapes(piece, fit)):
             continue
         if first is None:
             first = piece
-            features = _width(piece, "observations")
+            actions = ActionReader(fit, piece)
         _require_alike(piece, first)
         total += rows
-        require_memory(where, total, features, held=sum(map(len, buffers.values())))
+        values = _features(first, fit) + _width(first, "actions") // 2
+        require_memory(where, total, values, held=sum(map(len, buffers.values())))
         for role in piece.arrays:
             buffer = buffers.setdefault(role, bytearray())
-            for block in _blocks(piece, role, fit):
+            for block in _blocks(piece, role, fit, actions):
                 buffer += block.data.cast("B")
     if first is None:
         raise InputError(f"{where}: it holds no transitions.")
     if len(buffers.get("step", b"")) < 8 * total:  # some pieces number no steps, so the rows keep their order
         buffers.pop("step", None)
     flat = {role: np.frombuffer(buffer, _TYPES[role]) for role, buffer in buffers.items()}
-    return {role: array.reshape(-1, features) if role in VECTORS else array for role, array in flat.items()}
+    arrays = {role: array.reshape(total, -1) if role in VECTORS else array for role, array in flat.items()}
+    arrays["actions"], names = actions.finish(arrays["actions"].reshape(total, -1))
+    return arrays, names
 
 
-def checked_in_place(piece: Piece, fit: Fit) -> Arrays:
-    """The same for arrays in memory. If they all have the right form already, none is copied."""
-    arrays = {role: array for role, array in piece.arrays.items() if isinstance(array, np.ndarray)}
+def checked_in_place(piece: Piece, fit: Fit) -> Checked:
+    """The same for arrays in memory. If they all have the right form already, only the actions are copied."""
+    arrays: Arrays = {role: np.asarray(array) for role, array in piece.arrays.items() if role != "actions"}
     ready = all(a.dtype == _TYPES[role] and a.ndim == 1 + (role in VECTORS) for role, a in arrays.items())
-    if not ready or not _checked_shapes(piece, fit):
+    if not ready or not _checked_shapes(piece, fit) or _categories(piece, fit):
         return joined([piece], fit, piece.where)
+    actions = ActionReader(fit, piece)
     for role in arrays:
-        for _ in _blocks(piece, role, fit):
+        for _ in _blocks(piece, role, fit, actions):
             pass
-    return arrays
+    arrays["actions"], names = actions.finish(np.concatenate(list(_blocks(piece, "actions", fit, actions))))
+    return arrays, names
+
+
+def _categories(piece: Piece, fit: Fit) -> OneHot | None:
+    as_given = fit.categories and _width(piece, "observations") == len(fit.categories.counts) != fit.features
+    return piece.categories or (fit.categories if as_given else None)
+
+
+def _features(piece: Piece, fit: Fit) -> int:
+    """The length of an observation, once any categories are expanded."""
+    categories = _categories(piece, fit)
+    return categories.features if categories else _width(piece, "observations")
 
 
 def _width(piece: Piece, role: Role) -> int:
@@ -96,18 +103,17 @@ def _checked_shapes(piece: Piece, fit: Fit) -> int:
         if not rows:
             continue
         shaped = f"{piece.place(0)}: {name} has the shape {array.shape[1:]}"
-        if array.dtype.kind not in ("biufSUO" if role == "episode" else "biuf"):
+        if array.dtype.kind not in ("biufSUO" if role in ("episode", "actions") else "biuf"):
             raise InputError(f"{piece.place(0)}: {name} holds {array.dtype}; it must hold numbers.")
-        if role in VECTORS:
-            if len(array.shape) > 2 or not 0 < width <= _MAX_FEATURES:
-                raise InputError(f"{shaped}; it must be a vector of 1 to {_MAX_FEATURES:,}. Flatten it.")
-            if width != (wanted := fit.features or features):
-                owner = f"{fit.owner}'s observations have" if fit.features else "the observations have"
-                raise InputError(f"{shaped}, but {owner} ({wanted},).")
-        elif width != 1:
-            raise InputError(
-                f"{shaped}. {DISCRETE_ONLY if role == 'actions' else 'It must be one value a step.'}"
-            )
+        if role not in (*VECTORS, "actions"):
+            if width != 1:
+                raise InputError(f"{shaped}. It must be one value a step.")
+        elif not 0 < (length := width if role == "actions" else _features(piece, fit)) <= MAX_FEATURES:
+            raise InputError(f"{shaped}, which makes {length:,} values; it must be 1 to {MAX_FEATURES:,}.")
+        elif role in VECTORS and fit.features not in (None, length):
+            raise InputError(f"{shaped}, but {fit.owner}'s observations have ({fit.features},).")
+        elif role in VECTORS and width != features:
+            raise InputError(f"{shaped}, but the observations have ({features},).")
     return rows
 
 
@@ -115,18 +121,18 @@ def _require_alike(piece: Piece, first: Piece) -> None:
     for role in sorted((piece.arrays.keys() ^ first.arrays.keys()) - {"step"}):
         has, lacks = (piece, first) if role in piece.arrays else (first, piece)
         raise InputError(f"{lacks.place(0)}: {has.names[role]} is missing, though {has.place(0)} has it.")
-    if (width := _width(piece, "observations")) != (wanted := _width(first, "observations")):
-        raise InputError(
-            f"{piece.place(0)}: {piece.names['observations']} has {width} values, but {first.place(0)} "
-            f"has {wanted}."
-        )
-    named = (each.columns.get("observations", ()) for each in (piece, first))
-    for here, there in zip(*named, strict=False):
-        if loose(here) != loose(there):
+    for role in ("observations", "actions"):
+        if (width := _width(piece, role)) != (wanted := _width(first, role)):
             raise InputError(
-                f"{piece.where}: it has {here} where {first.where} has {there}. "
-                "List the columns in columns.observations, which then gives their order."
+                f"{piece.place(0)}: {piece.names[role]} has {width} values, "
+                f"but {first.place(0)} has {wanted}."
             )
+        for here, there in zip(piece.columns.get(role, ()), first.columns.get(role, ()), strict=False):
+            if loose(here) != loose(there):
+                raise InputError(
+                    f"{piece.where}: it has {here} where {first.where} has {there}. "
+                    f"List the columns in columns.{role}, which then gives their order."
+                )
 
 
 def require_memory(where: str, rows: int, features: int, held: int = 0) -> None:
@@ -139,22 +145,32 @@ def require_memory(where: str, rows: int, features: int, held: int = 0) -> None:
         )
 
 
-def _blocks(piece: Piece, role: Role, fit: Fit) -> Iterator[np.ndarray]:
+def _blocks(piece: Piece, role: Role, fit: Fit, actions: ActionReader) -> Iterator[np.ndarray]:
     array = piece.arrays[role]
-    size = max(1, _BLOCK_BYTES // (8 * _width(piece, role)))
+    categories = _categories(piece, fit) if role in VECTORS else None
+    size = max(1, _BLOCK_BYTES // (8 * (categories.features if categories else _width(piece, role))))
     for start in range(0, array.shape[0], size):
         block = array[start : start + size]
         block = block.reshape(len(block), -1)
-        for faulty, advice in _rules(role, block, fit):
+        describe = partial(_describe, piece, role, block, start)
+        for faulty, advice in _rules(role, block, categories):
             if faulty.any():
-                row, column = np.argwhere(faulty)[0]
-                name = piece.names[role] + (f"[{column}]" if block.shape[1] > 1 else "")
-                name = piece.columns[role][column] if role in piece.columns else name
-                raise InputError(f"{piece.place(start + int(row))}: {name} is {block[row, column]}. {advice}")
-        yield _episode_codes(block[:, 0]) if role == "episode" else np.ascontiguousarray(block, _TYPES[role])
+                raise InputError(f"{describe(*np.argwhere(faulty)[0].tolist())} {advice}")
+        if role == "episode":
+            yield _episode_codes(block[:, 0])
+        elif role == "actions":
+            yield np.ascontiguousarray(actions.convert(block, describe))
+        else:
+            yield categories.encode(block) if categories else np.ascontiguousarray(block, _TYPES[role])
 
 
-def _rules(role: Role, block: np.ndarray, fit: Fit) -> Iterator[tuple[np.ndarray, str]]:
+def _describe(piece: Piece, role: Role, block: np.ndarray, start: int, row: int, column: int) -> str:
+    name = piece.names[role] + (f"[{column}]" if block.shape[1] > 1 else "")
+    name = piece.columns[role][column] if role in piece.columns else name
+    return f"{piece.place(start + row)}: {name} is {str(block[row, column])[:60] or 'blank'}."
+
+
+def _rules(role: Role, block: np.ndarray, categories: OneHot | None) -> Iterator[tuple[np.ndarray, str]]:
     """Which values break each rule, and what to do about it."""
     floats = block.dtype.kind == "f"
     if role == "episode":
@@ -169,12 +185,8 @@ def _rules(role: Role, block: np.ndarray, fit: Fit) -> Iterator[tuple[np.ndarray
             (block != np.trunc(block)) | (np.abs(block) > 2.0**62),
             "A step's number must be a whole one. If this is something else, rename it.",
         )
-    elif role == "actions":
-        if floats:
-            yield block != np.trunc(block), DISCRETE_ONLY
-        count = fit.actions or MAX_ACTIONS
-        limit = f"{fit.owner} has the actions" if fit.actions else "Actions are numbered within"
-        yield (block < 0) | (block >= np.int64(count)), f"{limit} 0 to {count - 1:,}."
+    elif categories:
+        yield categories.unknown(block), "It is none of the observation space's categories."
 
 
 def _episode_codes(names: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from manyarms.data.transitions.pieces import FLAGS
 from manyarms.errors import InputError
 from manyarms_models.offline import Transitions, bounds_of
 
-_VALUES_AT_ONCE = 2**17
+_CHUNK_VALUES = 2**17
 _MIN_SUSPICIOUS_ENDINGS = 3
 
 
@@ -132,7 +132,7 @@ def _jumps(arrays: Arrays, ends: np.ndarray, where: str) -> np.ndarray:
     found = np.zeros_like(ends)
     expected = arrays["next_observations"][:-1]
     actual = arrays["observations"][1:]
-    size = max(1, _VALUES_AT_ONCE // actual.shape[1])
+    size = max(1, _CHUNK_VALUES // actual.shape[1])
     for start in range(0, len(actual), size):
         block = slice(start, start + size)
         if not np.array_equal(expected[block], actual[block]):

@@ -11,7 +11,7 @@ from manyarms.data.files import numbered_lines
 from manyarms.data.transitions.pieces import PICKLE_ADVICE, VECTORS, Naming, Piece, Role, find_roles
 from manyarms.errors import InputError
 
-_SINGLE_STEPS_AT_ONCE = 4096
+_CHUNK_LINES = 4096
 _ONE_AGENT = "Only logs of one agent are read. Write each agent's steps to a log of its own."
 
 
@@ -23,7 +23,7 @@ def json_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
         where = f"{path}, line {number}"
         same_keys = bool(names) and list(record) == keys
         is_batch = same_keys and isinstance(record[names["rewards"]], list)
-        if singles and (is_batch or not same_keys or len(singles) == _SINGLE_STEPS_AT_ONCE):
+        if singles and (is_batch or not same_keys or len(singles) == _CHUNK_LINES):
             yield _single_steps(singles, names, path)
             singles = {}
         if not same_keys:
@@ -85,6 +85,8 @@ def as_array(values: Any, role: Role, piece: Piece) -> np.ndarray:
     try:
         array = np.asarray(values)
         if array.dtype.kind in "biuf" or role == "episode" or not array.ndim:
+            return array
+        if role == "actions" and array.ndim == 1:  # names
             return array
     except ValueError:
         pass

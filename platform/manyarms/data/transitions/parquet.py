@@ -7,41 +7,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from manyarms.data.parquet import open_parquet
 from manyarms.data.transitions.checking import require_memory
-from manyarms.data.transitions.pieces import PICKLE_ADVICE, VECTORS, Naming, Piece, Role, reporting_damage
+from manyarms.data.transitions.pieces import PICKLE_ADVICE, VECTORS, Naming, Piece, Role
 from manyarms.data.transitions.tabular import column_roles, table_piece
 from manyarms.errors import InputError
 
-_VALUES_AT_ONCE = 2**17
-
 
 def parquet_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
-    with (
-        reporting_damage(path, "Parquet", pa.ArrowException),
-        pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file,
-    ):
-        present = file.schema_arrow.names
-        if present in (["item"], ["bytes"]):
+    with open_parquet(path) as file:
+        if file.names in (["item"], ["bytes"]):
             raise InputError(
                 f"{path}: it holds RLlib's packed episodes. Write the log again with "
                 "output_write_episodes=False and output_compress_columns=[]."
             )
-        values = _values_a_row(file.metadata)
-        require_memory(str(path), 1, values)
-        columns = column_roles(present, naming, str(path))
-        first = 1
+        require_memory(str(path), 1, file.values_per_row)
+        columns = column_roles(file.names, naming, str(path))
         wanted = list(dict.fromkeys(name for names in columns.values() for name in names))
-        for batch in file.iter_batches(max(1, _VALUES_AT_ONCE // values), columns=wanted, use_threads=False):
+        for first, batch in file.batches(wanted):
             yield _piece(batch, columns, str(path), first)
-            first += batch.num_rows
-
-
-def _values_a_row(metadata: Any) -> int:
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
-    return max(1, values // max(1, metadata.num_rows))
 
 
 def _piece(batch: Any, columns: dict[Role, list[str]], where: str, first: int) -> Piece:
@@ -78,7 +63,8 @@ def _values(column: Any, name: str, role: Role, piece: Piece, batched: bool) -> 
     if pa.types.is_dictionary(kind):
         column = column.dictionary_decode()
         kind = kind.value_type
-    if role == "episode" and not pa.types.is_nested(kind):
+    is_name = role == "actions" and (pa.types.is_string(kind) or pa.types.is_large_string(kind))
+    if is_name or (role == "episode" and not pa.types.is_nested(kind)):
         return column.to_numpy(zero_copy_only=False).reshape(shape)
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         packed = role in VECTORS and not pa.types.is_nested(kind)

@@ -1,5 +1,6 @@
 """What every format's reader gives: arrays by role, not yet read or checked."""
 
+import pickle
 import unicodedata
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 
 from manyarms.errors import InputError, did_you_mean
+from manyarms_models.spaces import ActionSpace, Bounds, OneHot
 
 Role = Literal[
     "observations",
@@ -24,7 +26,7 @@ Role = Literal[
     "step",
 ]
 Naming: TypeAlias = Mapping[Role, str | Sequence[str]]
-"""The user's own names for some roles. A table's observations may be a list of columns."""
+"""The user's own names for some roles. A table's observations and actions may be a list of columns."""
 
 VECTORS: tuple[Role, ...] = ("observations", "next_observations")
 FLAGS: tuple[Role, ...] = ("terminals", "timeouts", "dones")
@@ -63,6 +65,30 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice, /) -> np.ndarray: ...
 
 
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """What the log must fit, where that is known."""
+
+    owner: str = ""
+    features: int | None = None
+    actions: ActionSpace | None = None
+    action_names: tuple[str, ...] | None = None
+    """In the order of their numbers."""
+    categories: OneHot | None = None
+    """How to expand observations that are logged as the environment gives them."""
+    has_own_order: bool = False
+    """Its actions' numbers already mean something, so names cannot just be sorted."""
+    needs_continuous: bool | None = None
+    """The learner's kind of actions, for where `actions` is unknown."""
+
+    def __eq__(self, other: object) -> bool:
+        return pickle.dumps(self) == pickle.dumps(other)  # it holds arrays, whose == gives no single answer
+
+    @property
+    def continuous(self) -> bool | None:
+        return self.needs_continuous if self.actions is None else isinstance(self.actions, Bounds)
+
+
 @dataclass(frozen=True)
 class Piece:
     """Consecutive steps of a log."""
@@ -75,6 +101,10 @@ class Piece:
     """What the user would call one of its rows."""
     columns: Mapping[Role, Sequence[str]] = field(default_factory=dict)
     """What a table calls each value of a vector."""
+    continuous: bool | None = None
+    """Whether the actions are, if the file says."""
+    categories: OneHot | None = None
+    """How to expand the observations, if the file says."""
 
     def place(self, row: int) -> str:
         return f"{self.where}, {self.label(row)}"
@@ -91,7 +121,7 @@ def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Rol
     for role, wanted in naming.items():
         if not isinstance(wanted, str):
             raise InputError(
-                f"{where}: only a table's observations can be a list of columns. Give one {role}."
+                f"{where}: only a table's observations and actions can be a list of columns. Give one {role}."
             )
         if wanted not in present and loose(wanted) not in spelled:
             raise InputError(f"{where}: it has no {wanted}. {did_you_mean(wanted, map(str, present))}")

@@ -13,6 +13,7 @@ from manyarms.data.tables import NEEDLESS_DECIMALS, Table
 from manyarms.data.transitions.pieces import FLAGS, NAMES, VECTORS, Naming, Piece, Role, find_roles, loose
 from manyarms.errors import InputError, did_you_mean
 
+_LISTABLE = (*VECTORS, "actions")
 _PIECES = 150
 _SMALLEST_PIECE = 2**19
 _TRUE = ("true", "t", "yes", "y", "1")
@@ -22,8 +23,8 @@ _IF_TEXT = "it must be a plain number. Categories must be numbered from 0, or on
 
 
 def column_roles(present: Sequence[str], naming: Naming, where: str) -> dict[Role, list[str]]:
-    """The columns of each role. Observations are one column, or several such as obs_0 and obs_1."""
-    singles = {role: name for role, name in naming.items() if isinstance(name, str) or role not in VECTORS}
+    """The columns of each role. A vector is one column, or several such as obs_0 and obs_1."""
+    singles = {role: name for role, name in naming.items() if isinstance(name, str) or role not in _LISTABLE}
     groups = {role: _listed(names, present, where) for role, names in naming.items() if role not in singles}
     free = [name for name in present if loose(name) not in map(loose, singles.values())]
     if "observations" not in naming and (family := _family("observations", free)):
@@ -34,6 +35,8 @@ def column_roles(present: Sequence[str], naming: Naming, where: str) -> dict[Rol
                 f"{where}: {odd} is named like the numbered observations, and may be one or not. "
                 "Rename it, or list them in columns.observations."
             )
+    if "actions" not in naming and (family := _family("actions", free)) and all(map(str.isdigit, family)):
+        groups["actions"] = list(family.values())
     if "next_observations" not in naming and "observations" in groups:
         following = _counterparts(groups["observations"], free, where)
         groups |= {"next_observations": following} if following else {}
@@ -127,6 +130,11 @@ def _values(table: Table, role: Role, names: list[str]) -> np.ndarray:
         return text.isin(_TRUE).to_numpy(bool)
     if len(names) == 1 and str(table.cells[names[0]].iloc[0]).lstrip().startswith("["):
         return _vectors(table, names[0])
+    if role == "actions" and len(names) == 1:
+        try:
+            return _numbers(table, names[0])
+        except InputError:  # names, among which "none" is no missing value
+            return table.cells[names[0]].fillna("").astype(str).to_numpy(object)
     values = np.empty((len(table.cells), len(names)), np.float32 if role in VECTORS else np.float64)
     for index, name in enumerate(names):
         values[:, index] = _numbers(table, name)

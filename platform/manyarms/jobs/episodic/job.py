@@ -1,8 +1,7 @@
 """The episodic-control job."""
 
-import math
-import statistics
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,15 +13,20 @@ from manyarms.jobs.episodic.episode import warn_if_episodes_start_alike
 from manyarms.jobs.episodic.report import REPORTER
 from manyarms.jobs.episodic.settings import EpisodicSettings
 from manyarms.jobs.episodic.worker import Worker, new_learner
+from manyarms.runs.saved import load
 from manyarms.runtime.actors import ActorPool
-from manyarms_models.episodic import EpisodicPolicy
+from manyarms.runtime.rollouts import evaluate_policy
+from manyarms_models.episodic import EpisodicPolicy, traceable_policy
+from manyarms_models.exporting import Traceable
+from manyarms_models.spaces import Bounds
 from manyarms_models.state import State
 
+_POLICY_FILE = "policy.safetensors"
 _MIN_STEPS_PER_ROW = 500
 _MAX_STEPS_PER_ROW = 20_000
 _ROWS = 50
-_MAX_READ = 2**28
-_CONFIRMING = 0
+_MAX_VALUES_READ = 2**28
+_CONFIRMATION_STREAM = 0
 """The stream of the confirming episodes. An evaluation's is its step."""
 
 
@@ -43,6 +47,10 @@ class EpisodicJob(Tunable[EpisodicSettings]):
         env = SequentialEnv.load(
             settings.env, settings.folder, settings.env_options, settings.max_episode_steps
         )
+        if isinstance(env.actions, Bounds):
+            raise SettingError(
+                "env", f"{env.name} has continuous actions, and there is a memory for each discrete one."
+            )
         warn_if_episodes_start_alike(env)
         new_learner(settings, env)  # refuses what is too large, or needs a missing extra
         self.description = f"{env.name}: {env.features:,} features, {env.actions:,} actions"
@@ -57,30 +65,30 @@ class EpisodicJob(Tunable[EpisodicSettings]):
         self._pool = ActorPool.of_workers(build, self.settings.resources(), "EpisodicWorker")
 
     def step(self) -> Metrics:
-        """Train for a stretch, evaluate the greedy policy, and keep it if it is the best."""
+        """Train until the next evaluation, evaluate the greedy policy, and keep it if it is the best."""
         assert self._pool is not None
         steps = min(self._every, self.total - self.done)
-        stretch = self._pool.broadcast(Worker.train, steps)[0]
-        assert stretch is not None
+        stats = self._pool.broadcast(Worker.train, steps)[0]
+        assert stats is not None
         self.done += steps
-        policy = stretch.state["learner"]["policy"]
+        policy = stats.state["learner"]["policy"]
         reward, deviation = self._evaluate(policy, self.done, self.settings.evaluation.episodes)
         best = self._state and self._state["best"]
         if not best or reward >= best["reward"]:  # at a tie the later policy has seen more
             best = {"reward": reward, "reward_std": deviation, "step": self.done, "policy": policy}
         row = {
             "step": self.done,
-            "episodes": stretch.episodes,
+            "episodes": stats.episodes,
             "reward": reward,
             "reward_std": deviation,
             "best_reward": best["reward"],
-            "train_reward": stretch.train_reward,
-            "loss": stretch.loss,
-            "epsilon": stretch.epsilon,
-            "entries": {str(action): count for action, count in enumerate(stretch.entries)},
+            "train_reward": stats.train_reward,
+            "loss": stats.loss,
+            "epsilon": stats.epsilon,
+            "entries": {str(action): count for action, count in enumerate(stats.entries)},
         }
         self.status = f"reward {reward:.4g}, best {best['reward']:.4g}"
-        self._state = {"training": stretch.state, "best": best, "latest": row}
+        self._state = {"training": stats.state, "best": best, "latest": row}
         return row
 
     def get_state(self) -> State | None:
@@ -92,7 +100,7 @@ class EpisodicJob(Tunable[EpisodicSettings]):
         best = self._state["best"]
         latest = self._state["latest"]
         episodes = self.settings.evaluation.confirm_episodes
-        confirmed, deviation = self._evaluate(best["policy"], _CONFIRMING, episodes)
+        confirmed, deviation = self._evaluate(best["policy"], _CONFIRMATION_STREAM, episodes)
         return {
             "data": self.description,
             "steps": self.done,
@@ -106,7 +114,11 @@ class EpisodicJob(Tunable[EpisodicSettings]):
 
     def artifacts(self) -> dict[str, Any]:
         assert self._state is not None
-        return {"policy.safetensors": EpisodicPolicy.from_state(self._state["best"]["policy"])}
+        return {_POLICY_FILE: EpisodicPolicy.from_state(self._state["best"]["policy"])}
+
+    @staticmethod
+    def traceable(folder: Path) -> Traceable:
+        return traceable_policy(load(folder / _POLICY_FILE))
 
     def close(self) -> None:
         pool = self._pool
@@ -119,12 +131,11 @@ class EpisodicJob(Tunable[EpisodicSettings]):
     def _evaluate(self, policy: State, stream: int, episodes: int) -> tuple[float, float]:
         """The mean and the deviation of the returns. The workers share the episodes."""
         assert self._pool is not None
-        shares = np.array_split(episode_seeds(self.settings.seed, stream, episodes), self._pool.size)
-        answers = self._pool.scatter(Worker.evaluate, [share.tolist() for share in shares], policy)
-        returns = [total for answer in answers for total in answer]
-        if not all(map(math.isfinite, returns)):
+        seeds = episode_seeds(self.settings.seed, stream, episodes)
+        returns = evaluate_policy(self._pool, Worker.evaluate, policy, seeds)
+        if not np.isfinite(returns).all():
             raise RunError(f"{self._env.name} gave a reward that is NaN or infinite in an evaluation.")
-        return statistics.fmean(returns), statistics.pstdev(returns)
+        return float(returns.mean()), float(returns.std())
 
 
 def _check(settings: EpisodicSettings) -> None:
@@ -132,7 +143,7 @@ def _check(settings: EpisodicSettings) -> None:
         raise SettingError(
             "steps", f"nothing is learnt before step {warmup:,}. Raise it, or lower exploration.warmup."
         )
-    if settings.train.batch_size * settings.memory.neighbours * settings.memory.key_width > _MAX_READ:
+    if settings.train.batch_size * settings.memory.neighbours * settings.memory.key_width > _MAX_VALUES_READ:
         raise SettingError(
             "train.batch_size", "a batch's neighbours take over 1 GiB. Lower it, or memory.neighbours."
         )

@@ -1,9 +1,9 @@
 """Where the learner and its environment live: in this process, or in an actor."""
 
 import statistics
-import warnings
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -16,18 +16,18 @@ from manyarms_models.episodic import (
     Diverged,
     Encoder,
     EpisodicPolicy,
+    NECConfig,
     NeuralDictionarySet,
     NeuralEpisodicControl,
-    Training,
 )
 from manyarms_models.state import State
 
-_AGAINST_DIVERGENCE = "Lower train.lr and train.memory_lr, or scale the rewards down."
+_DIVERGENCE_ADVICE = "Lower train.lr and train.memory_lr, or scale the rewards down."
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """What came of some steps of training, and where they left the worker."""
+class TrainingStats:
+    """The statistics of some steps of training, and the worker's state after them."""
 
     episodes: int
     """All that have ended since the run began."""
@@ -49,13 +49,13 @@ class Worker:
         self._device = "cuda" if settings.device == "cuda" else "cpu"
         self._trainer = None if index else _Trainer(settings, env, state, self._device)
 
-    def train(self, steps: int) -> Stretch | None:
+    def train(self, steps: int) -> TrainingStats | None:
         return self._trainer.train(steps) if self._trainer else None
 
-    def evaluate(self, seeds: list[int], policy: State) -> list[float]:
+    def evaluate(self, seeds: list[int], policy: State) -> np.ndarray:
         """The greedy return of an episode for each seed. It plays a copy, so training is untouched."""
         act = partial(self._act, EpisodicPolicy.from_state(policy, device=self._device))
-        return self._env.play(act, seeds).ravel().tolist()
+        return self._env.play(act, seeds).ravel()
 
     def close(self) -> None:
         if self._trainer:
@@ -68,7 +68,7 @@ class Worker:
             for observation in observations:  # it may be the environment's fault
                 checked_observation(self._env, observation)
             raise RunError(
-                f"Training diverged: in an evaluation a key became NaN or huge. {_AGAINST_DIVERGENCE}"
+                f"Training diverged: in an evaluation a key became NaN or huge. {_DIVERGENCE_ADVICE}"
             ) from None
 
 
@@ -81,27 +81,22 @@ class _Trainer:
         self._learner = new_learner(settings, env, state and state["learner"], device)
         self.episode = Episode(env, settings.seed, state["episode"]["number"] if state else 0)
         if state and not self.episode.replay(state["episode"]):
-            warnings.warn(
-                f"{env.name} does not repeat itself from reset(seed=...), or it has changed. "
-                "The run goes on with a new episode, not exactly as an unbroken one would.",
-                stacklevel=1,
-            )
             self._learner.cut_episode()
             self._next_episode()
 
-    def train(self, steps: int) -> Stretch:
+    def train(self, steps: int) -> TrainingStats:
         learner = self._learner
         returns = []
         losses = []
         end = learner.steps + steps
         while learner.steps < end:
-            with self.episode.sitting():
+            with self.episode.segment():
                 while learner.steps < end and not self.episode.over:
                     losses.append(self._step())
             if self.episode.over:
-                returns.append(self.episode.total)
+                returns.append(self.episode.history.total)
                 self._next_episode()
-        return Stretch(
+        return TrainingStats(
             episodes=self.episode.number,
             train_reward=_mean(returns),
             loss=_mean([loss for loss in losses if loss is not None]),
@@ -115,7 +110,7 @@ class _Trainer:
             return self._learner.observe(self.episode.step(self._learner.explore(self.episode.observation)))
         except Diverged as error:
             raise RunError(
-                f"Training diverged at step {self._learner.steps:,}: {error} {_AGAINST_DIVERGENCE}"
+                f"Training diverged at step {self._learner.steps:,}: {error} {_DIVERGENCE_ADVICE}"
             ) from None
 
     def _next_episode(self) -> None:
@@ -128,7 +123,7 @@ def new_learner(
 ) -> NeuralEpisodicControl:
     train = settings.train
     exploration = settings.exploration
-    training = Training(
+    config = NECConfig(
         **train.model_dump(exclude={"every", "replay"}),
         train_every=train.every,
         replay_capacity=train.replay,
@@ -143,7 +138,7 @@ def new_learner(
         policy = _new_policy(settings, env, policy_seed, device)
     with as_setting_error("train.replay"):
         bounds = env.observation_space.low, env.observation_space.high
-        learner = NeuralEpisodicControl(policy, bounds, training, learner_seed)
+        learner = NeuralEpisodicControl(policy, bounds, config, learner_seed)
     if state:
         learner.restore(state)
     return learner
@@ -153,7 +148,7 @@ def _new_policy(settings: EpisodicSettings, env: SequentialEnv, seed: int, devic
     memory = settings.memory
     with as_setting_error("memory"):
         options = memory.model_dump(exclude={"neighbours", "delta"})
-        memories = NeuralDictionarySet(env.actions, **options, seed=seed, device=device)
+        memories = NeuralDictionarySet(cast(int, env.actions), **options, seed=seed, device=device)
     with as_setting_error("encoder.hidden"):
         encoder = Encoder([env.features, *settings.encoder.hidden, memory.key_width], seed)
     return EpisodicPolicy(encoder.to(resolve_device(device)), memories, memory.neighbours, memory.delta)

@@ -2,42 +2,61 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from manyarms.data.transitions.checking import Fit
-from manyarms.data.transitions.reading import read_log
+from manyarms.data.transitions.pieces import Fit
+from manyarms.data.transitions.reading import read_log, with_names
 from manyarms.envs.sequential import SequentialEnv
-from manyarms.errors import SettingError, as_setting_error
+from manyarms.errors import InputError, SettingError, as_setting_error
 from manyarms.experiment.imports import Reference
 from manyarms.experiment.job import Metrics, Result, Tunable
-from manyarms.jobs.offline.judge import EnvJudge
-from manyarms.jobs.offline.learners import build_learner, check_learner, factory_of
-from manyarms.jobs.offline.plan import POLICY_FILE, Plan, warn_of_unlogged_actions
+from manyarms.experiment.source import Source
+from manyarms.jobs.offline.base import POLICY_FILE, TrainingJob
+from manyarms.jobs.offline.evaluator import EnvEvaluator
+from manyarms.jobs.offline.learners import build_learner, check_learner, network_of, own_code
+from manyarms.jobs.offline.plan import Plan, action_space, fit_of_env
 from manyarms.jobs.offline.recording import record
 from manyarms.jobs.offline.report import REPORTER
-from manyarms.jobs.offline.settings import OfflineSettings
-from manyarms.runs.saved import save
-from manyarms_models.offline import Bandit, Hooks, Schedule, Transitions, described, digest
+from manyarms.jobs.offline.settings import Algorithm, OfflineSettings
+from manyarms.runs.folder import RunFolder
+from manyarms.runs.saved import load
+from manyarms_models.exporting import Traceable
+from manyarms_models.offline import (
+    Bandit,
+    Hooks,
+    NamedTransitions,
+    OfflinePolicy,
+    Schedule,
+    Transitions,
+    described,
+    digest,
+    traceable_policy,
+)
+from manyarms_models.spaces import Bounds, describe_actions
 from manyarms_models.state import State
 
 
-class OfflineJob(Tunable[OfflineSettings]):
+class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings]):
     settings_type = OfflineSettings
-    unit = "update"
     objectives: ClassVar = {"best_reward": "max"}
     reporter = REPORTER
 
     def __init__(self, settings: OfflineSettings) -> None:
-        super().__init__(settings)
         settings.device_here()
-        self._env = None
+        env = None
         if settings.env is not None:
-            self._env = SequentialEnv.load(
+            env = SequentialEnv.load(
                 settings.env, settings.folder, settings.env_options, settings.max_episode_steps
             )
-        log, actions = self._read()
+        fit = _fit(settings, env)
+        log = _read(settings, env, fit)
+        if log.continuous and "algorithm" not in settings.model_fields_set:
+            settings = settings.model_copy(update={"algorithm": Algorithm(kind="iql")})
+        actions = action_space(log, fit.actions)
         schedule = Schedule(
             settings.epochs,
             settings.updates_per_epoch,
@@ -47,21 +66,15 @@ class OfflineJob(Tunable[OfflineSettings]):
         )
         with as_setting_error("batch_size"):
             schedule.require_room(log.observations.shape[1])
+        evaluation = settings.evaluation
         with as_setting_error("data"):
-            evaluation = settings.evaluation
-            self._plan = Plan.of(log, actions, schedule, self._env, evaluation.holdout, evaluation.gamma)
+            super().__init__(
+                settings, Plan.of(log, actions, schedule, env, evaluation.holdout, evaluation.gamma)
+            )
         check_learner(settings, self._plan)
-        warn_of_unlogged_actions(log, actions)
-        self._reward_metric = self._function("evaluation.reward_metric", evaluation.reward_metric)
-        self.total = schedule.updates
+        self._reward_metric = _function(settings, "evaluation.reward_metric", evaluation.reward_metric)
         self.fingerprint = digest(log)
-        self.description = f"{described(log)}; {actions:,} actions"
-        self._judge: EnvJudge | None = None
-        self._ended = False
-
-    @property
-    def finished(self) -> bool:
-        return self._ended
+        self.description = f"{described(log)}; {describe_actions(actions)}"
 
     def check_objective(self, metric: str, by: float) -> None:
         if self.settings.updates_per_epoch > math.ceil(by):
@@ -74,45 +87,43 @@ class OfflineJob(Tunable[OfflineSettings]):
     def start(self, state: State | None) -> None:
         settings = self.settings
         plan = self._plan
-        self._learner = build_learner(settings, plan)
+        self._model = build_learner(settings, plan)
         with as_setting_error("algorithm"):
-            self._trainee = plan.trainee(self._learner)
-        if self._env is not None:
-            factory = factory_of(settings)
-            evaluation = settings.evaluation
-            self._judge = EnvJudge(
-                self._env,
+            learner = plan.adapt(self._model)
+        if plan.env is not None:
+            code = own_code(settings)
+            self._evaluator = EnvEvaluator(
+                plan.env,
+                plan.log,
                 settings.seed,
-                evaluation.episodes,
-                evaluation.confirm_episodes,
-                self.settings.resources(),
-                on_each_actor=factory.load if factory else int,
+                settings.evaluation.episodes,
+                settings.evaluation.confirm_episodes,
+                settings.resources(),
+                on_each_actor=code.load if code else int,
             )
         hooks = Hooks(
-            save_fn=lambda policy: save(self._trainee.product(policy), self.folder / POLICY_FILE),
             stop_fn=lambda best: settings.stop_reward is not None and best >= settings.stop_reward,
             reward_metric=self._reward_metric or _sole_agent,
         )
-        self._training = plan.training(self._trainee, self._judge, hooks)
-        if state is not None:
-            self._training.set_state(state)
         self._logged_reward = plan.logged_reward()
-        self._catch_up()
+        self._begin(learner, hooks, state)
 
     def step(self) -> Metrics:
-        row = self._training.step()
-        self._catch_up()
+        row = super().step()
         return row | {"logged_reward": self._logged_reward} if "epoch" in row else row
 
-    def get_state(self) -> State | None:
-        return self._training.get_state()
-
     def result(self) -> Result:
-        outcome = self._training.summary()
+        outcome = self.training.summary()
+        comparison = outcome.comparison
         algorithm = self.settings.algorithm
         return {
             "data": self.description,
             "algorithm": algorithm.kind or algorithm.factory,
+            "verdict": comparison.verdict,
+            "reason": comparison.reason,
+            "difference": comparison.difference,
+            "interval": comparison.interval,
+            "coverage": comparison.coverage,
             "best_reward": outcome.best_reward,
             "best_reward_std": outcome.best_reward_std,
             "best_epoch": outcome.best_epoch,
@@ -128,46 +139,70 @@ class OfflineJob(Tunable[OfflineSettings]):
                 "train_seconds": round(outcome.train_seconds, 3),
                 "evaluation_seconds": round(outcome.evaluation_seconds, 3),
                 "updates_per_second": round(outcome.updates_per_second, 1),
-                "hosts": self._judge.hosts() if self._judge else [],
+                "hosts": self._evaluator.hosts() if self._evaluator else [],
             },
         }
 
     def artifacts(self) -> dict[str, Any]:
-        bandit = {"bandit.safetensors": self._learner} if isinstance(self._learner, Bandit) else {}
-        return {POLICY_FILE: self._trainee.product(self._training.best_policy)} | bandit
+        bandit = {"bandit.safetensors": self._model} if isinstance(self._model, Bandit) else {}
+        return {POLICY_FILE: self._learner.artifact(self.training.best_policy)} | bandit
 
-    def close(self) -> None:
-        if self._judge is not None:
-            self._judge.close()
+    @staticmethod
+    def traceable(folder: Path) -> Traceable:
+        policy = load(folder / POLICY_FILE)
+        if not isinstance(policy, OfflinePolicy):
+            raise InputError(
+                f"{folder} holds a learner of your own, whose act cannot be traced. Export its module with "
+                "torch.onnx.export, or give it to a built-in learner as its network."
+            )
+        experiment = RunFolder(folder).experiment  # offline_trainer writes none
+        try:
+            network = experiment.exists() and network_of(Source.of(experiment).settings(OfflineSettings))
+            return traceable_policy(policy.with_network(network) if network else policy)
+        except ValueError as error:
+            raise InputError(f"{folder}: {error}") from None
 
-    def _catch_up(self) -> None:
-        training = self._training
-        self.done = training.updates
-        self.status = training.status
-        self._ended = bool(training.ended_by)
 
-    def _read(self) -> tuple[Transitions, int]:
-        """The log, and the number of actions."""
-        settings = self.settings
-        data = self.settings.data
-        env = self._env
-        if env and data.actions not in (None, env.actions):
-            raise SettingError("data.actions", f"{env.name} has {env.actions}; remove it.")
-        if data.record is not None:
-            assert env is not None
-            act = self._function("data.record.policy", data.record.policy)
-            return record(env, data.record.steps, act, data.record.epsilon, data.record.seed), env.actions
-        assert data.transitions is not None
-        fit = Fit(env.name, env.features, env.actions) if env else Fit("data.actions", None, data.actions)
-        naming: Any = data.columns.model_dump(exclude_none=True) if data.columns else {}
-        step_limit = data.max_episode_steps or (env.step_limit if env else settings.max_episode_steps)
-        log = read_log(
-            data.transitions, naming, step_limit, fit, sheet=data.sheet, one_step=settings.algorithm.is_bandit
+def _fit(settings: OfflineSettings, env: SequentialEnv | None) -> Fit:
+    """What the environment, the data's keys and the algorithm say of the log. They must agree."""
+    declared = settings.data.actions
+    fit = fit_of_env(env) if env else Fit("data.actions")
+    if isinstance(declared, list):
+        with as_setting_error("data.actions"):
+            fit = with_names(fit, declared)
+    elif env and declared is not None and (fit.continuous or declared != env.actions):
+        raise SettingError("data.actions", f"{env.name} has {describe_actions(env.actions)}; remove it.")
+    elif limits := settings.data.action_range:
+        fit = Fit("data.action_range", actions=Bounds(*np.array([limits.low, limits.high], np.float32)))
+    elif declared is not None:
+        fit = replace(fit, actions=declared)
+    needed = settings.algorithm.needs_continuous if "algorithm" in settings.model_fields_set else None
+    if needed is not None and fit.actions is not None and needed != fit.continuous:
+        raise SettingError(
+            "algorithm.kind",
+            f"{fit.owner} has {describe_actions(fit.actions)}, and {settings.algorithm.kind} takes "
+            f"{'continuous ones. Use cql, bcq' if needed else 'discrete ones. Use iql'} or bc.",
         )
-        return log, fit.actions or int(log.actions.max()) + 1
+    return replace(fit, needs_continuous=needed)
 
-    def _function(self, key: str, text: str | None) -> Callable[..., Any] | None:
-        return None if text is None else Reference(key, text, self.settings.folder).load()
+
+def _read(settings: OfflineSettings, env: SequentialEnv | None, fit: Fit) -> Transitions:
+    data = settings.data
+    if data.record is not None:
+        assert env is not None
+        act = _function(settings, "data.record.policy", data.record.policy)
+        log = record(env, data.record.steps, act, data.record.epsilon, data.record.seed)
+        return NamedTransitions(**vars(log), action_names=fit.action_names) if fit.action_names else log
+    assert data.transitions is not None
+    naming: Any = data.columns.model_dump(exclude_none=True) if data.columns else {}
+    step_limit = data.max_episode_steps or (env.step_limit if env else settings.max_episode_steps)
+    return read_log(
+        data.transitions, naming, step_limit, fit, sheet=data.sheet, one_step=settings.algorithm.is_bandit
+    )
+
+
+def _function(settings: OfflineSettings, key: str, text: str | None) -> Callable[..., Any] | None:
+    return None if text is None else Reference(key, text, settings.folder).load()
 
 
 def _sole_agent(returns: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Building the learner that an experiment names."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 from manyarms.errors import SettingError, as_setting_error
@@ -8,30 +9,45 @@ from manyarms.jobs.offline.plan import Plan
 from manyarms.jobs.offline.settings import OfflineSettings
 from manyarms_models.linear import DiscreteBandit, Kind, check_size
 from manyarms_models.offline import (
+    IQL,
     Bandit,
     BehaviourCloning,
     DiscreteBCQ,
     DiscreteCQL,
-    Trainee,
+    LearnerAdapter,
     checked_widths,
     require_one_step,
 )
 from manyarms_models.seeding import seeded_globals
+from manyarms_models.spaces import Bounds
 
-_NEURAL: dict[Any, Any] = {"bc": BehaviourCloning, "cql": DiscreteCQL, "bcq": DiscreteBCQ}
+_NEURAL: dict[Any, Any] = {"bc": BehaviourCloning, "cql": DiscreteCQL, "bcq": DiscreteBCQ, "iql": IQL}
 
 
-def factory_of(settings: OfflineSettings) -> Reference | None:
-    text = settings.algorithm.factory
-    return None if text is None else Reference("algorithm.factory", text, settings.folder)
+def own_code(settings: OfflineSettings) -> Reference | None:
+    """The user's learner, or else their network."""
+    algorithm = settings.algorithm
+    key = "network" if algorithm.factory is None else "factory"
+    text = None if algorithm.is_bandit else getattr(algorithm, key)
+    return None if text is None else Reference(f"algorithm.{key}", text, settings.folder)
+
+
+def network_of(settings: OfflineSettings) -> Callable[[int, int], Any] | None:
+    """The user's network, as the learners take it."""
+    if (reference := own_code(settings)) is None:
+        return None
+    options = settings.algorithm.options
+    return lambda inputs, outputs: reference.call(
+        options, "algorithm.options", inputs=inputs, outputs=outputs
+    )
 
 
 def check_learner(settings: OfflineSettings, plan: Plan) -> None:
     """Raise what `build_learner` would. Ours are not built for this, since that would claim the GPU."""
     algorithm = settings.algorithm
-    actions = plan.actions
+    actions = len(plan.actions.low) if isinstance(plan.actions, Bounds) else plan.actions
     features = plan.log.observations.shape[1]
-    if algorithm.factory is not None:
+    if own_code(settings):
         build_learner(settings.model_copy(update={"device": "cpu"}), plan)
     elif algorithm.is_bandit:
         with as_setting_error("algorithm.kind"):
@@ -50,29 +66,30 @@ def build_learner(settings: OfflineSettings, plan: Plan) -> Any:
     features = log.observations.shape[1]
     seed = settings.seed
     device = settings.device_here()
-    if (factory := factory_of(settings)) is not None:
+    if algorithm.factory is not None and (factory := own_code(settings)):
         with seeded_globals(seed, device):
             offered = {"actions": actions, "features": features, "transitions": log, "seed": seed}
             return _checked(factory.call(algorithm.options, "algorithm.options", **offered, device=device))
     arguments: dict[str, Any] = algorithm.arguments() | {"seed": seed, "device": device}
-    with as_setting_error("algorithm"):
+    with as_setting_error("algorithm.network" if algorithm.network else "algorithm"):
         if algorithm.is_bandit:
-            return DiscreteBandit(actions, features, kind=cast(Kind, algorithm.kind), **arguments)
-        return _NEURAL[algorithm.kind](
-            actions, log.observations if algorithm.standardize else features, **arguments
-        )
+            count = cast(int, actions)
+            arms = log.action_names if log.action_names and len(log.action_names) == count else count
+            return DiscreteBandit(arms, features, kind=cast(Kind, algorithm.kind), **arguments)
+        examples = log.observations if algorithm.standardize else features
+        return _NEURAL[algorithm.kind](actions, examples, network=network_of(settings), **arguments)
 
 
 def _checked(learner: Any) -> Any:
     if isinstance(learner, Bandit):
         return learner
     with as_setting_error("algorithm.factory"):
-        trainee = Trainee.of(learner)
-        if not trainee.storable:
+        adapter = LearnerAdapter.of(learner)
+        if not adapter.storable:
             raise SettingError(
                 "algorithm.factory",
                 "the learner needs state_dict() and load_state_dict(state), so that it can be stored.",
             )
-        trainee.get_state()
-        trainee.policy()
+        adapter.get_state()
+        adapter.policy()
     return learner

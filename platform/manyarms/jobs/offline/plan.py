@@ -6,47 +6,42 @@ from typing import Any, Self
 
 import numpy as np
 
-from manyarms.data.transitions.checking import Fit
+from manyarms.data.transitions.pieces import Fit
 from manyarms.envs.sequential import SequentialEnv
-from manyarms_models.linear import DiscreteBandit
+from manyarms_models import offline
 from manyarms_models.offline import (
     Bandit,
     BanditLearner,
-    HeldOutJudge,
-    Hooks,
-    Judge,
-    NeuralLearner,
+    LearnerAdapter,
     Schedule,
-    Trainee,
-    Training,
     Transitions,
     episode_returns,
 )
-
-POLICY_FILE = "policy.safetensors"
+from manyarms_models.spaces import ActionSpace, Bounds
 
 
 @dataclass(frozen=True)
 class Plan:
     log: Transitions
-    actions: int
+    actions: ActionSpace
+    """With finite bounds."""
     schedule: Schedule
-    held_out: HeldOutJudge | None
-    """The judge, where there is no environment."""
+    env: SequentialEnv | None
+    held_out: "offline.HeldOutEvaluator | None"
+    """The evaluator, where there is no environment."""
 
     @classmethod
     def of(
         cls,
         log: Transitions,
-        actions: int,
+        actions: ActionSpace,
         schedule: Schedule,
         env: SequentialEnv | None,
         holdout: float,
         gamma: float,
     ) -> Self:
-        return cls(
-            log, actions, schedule, None if env else HeldOutJudge(log, actions, holdout, gamma, schedule.seed)
-        )
+        held_out = None if env else offline.HeldOutEvaluator(log, actions, holdout, gamma, schedule.seed)
+        return cls(log, actions, schedule, env, held_out)
 
     @property
     def training_rows(self) -> np.ndarray:
@@ -58,7 +53,7 @@ class Plan:
     def logged_reward(self) -> float:
         return self.held_out.logged_reward() if self.held_out else float(episode_returns(self.log).mean())
 
-    def trainee(self, learner: Any) -> Trainee:
+    def adapt(self, learner: Any) -> LearnerAdapter:
         if isinstance(learner, Bandit):
             rows = len(self.training_rows)
             drawn = self.schedule.updates * self.schedule.batch_size
@@ -66,37 +61,31 @@ class Plan:
             if drawn < rows:
                 message = f"The bandit will see {drawn:,} of its {rows:,} rows. Raise epochs or batch_size."
                 warnings.warn(message, stacklevel=1)
-        return Trainee.of(learner)
-
-    def training(self, trainee: Trainee, played: Judge | None, hooks: Hooks) -> Training:
-        judge = self.held_out or played
-        assert judge is not None
-        return Training(trainee, self.log, self.training_rows, judge, self.schedule, hooks)
+        adapter = LearnerAdapter.of(learner)
+        adapter.prepare(self.training_log(), self.env.categories if self.env else None)
+        return adapter
 
 
-def warn_of_unlogged_actions(log: Transitions, actions: int) -> None:
-    """Usually they are counted from 1. Nothing is learnt of action 0 then, and a policy may still take it."""
-    if len(absent := np.flatnonzero(np.bincount(log.actions, minlength=actions) == 0)):
+def fit_of_env(env: SequentialEnv) -> Fit:
+    return Fit(env.name, env.features, env.actions, categories=env.categories, has_own_order=True)
+
+
+def action_space(log: Transitions, declared: ActionSpace | None) -> ActionSpace:
+    """What the log shows, where nothing is declared. It warns of a misfit that training can live with."""
+    if not log.continuous:
+        count = declared if isinstance(declared, int) else int(log.actions.max()) + 1
+        if len(absent := np.flatnonzero(np.bincount(log.actions, minlength=count) == 0)):
+            example = dict(enumerate(log.action_names or ())).get(absent[0], absent[0])
+            warnings.warn(
+                f"The log never shows {len(absent):,} of the {count:,} actions, such as {example}, so "
+                f"nothing can be learnt of them.{'' if log.action_names else ' Actions are counted from 0.'}",
+                stacklevel=1,
+            )
+        return count
+    if not isinstance(declared, Bounds):
+        return Bounds.of(log.actions)
+    if outside := int((log.actions != log.actions.clip(*declared)).any(axis=1).sum()):
         warnings.warn(
-            f"The log never shows {len(absent):,} of the {actions:,} actions, such as {absent[0]}, and a "
-            "policy may still take them. Actions are counted from 0.",
-            stacklevel=1,
+            f"{outside:,} logged actions lie outside the range, and are learnt as clipped.", stacklevel=1
         )
-
-
-def fit_of(env: SequentialEnv | None, learner: Any) -> Fit:
-    """What a log must fit: the environment, or else a learner of ours, which must itself fit the former."""
-    if isinstance(learner, NeuralLearner):
-        own = Fit("the learner", learner.features, learner.actions)
-    elif isinstance(learner, DiscreteBandit):
-        own = Fit("the bandit", learner.features, len(learner.arms))
-    else:
-        own = Fit()
-    if env is None:
-        return own
-    if own.owner and (own.features, own.actions) != (env.features, env.actions):
-        raise ValueError(
-            f"{own.owner} has {own.features} features and {own.actions} actions, but {env.name} has "
-            f"{env.features} and {env.actions}."
-        )
-    return Fit(env.name, env.features, env.actions)
+    return declared.closed_by(log.actions)

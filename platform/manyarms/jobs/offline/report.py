@@ -9,20 +9,18 @@ _MAX_EPOCHS_LISTED = 50
 
 
 def summary(result: Result) -> dict[str, str]:
-    played = result["evaluated_by"] == "env"
-    epoch = f"epoch {result['best_epoch']} of {result['epochs']}"
-    fresh = "fresh episodes" if played else "other held-out episodes"
-    lines = {
-        "Data": result["data"],
-        "Training": f"{result['algorithm']}, {result['updates']:,} updates",
-        "Best reward": f"{_spread(result, 'best_reward')}, at {epoch}",
-        "Confirmed": f"{_spread(result, 'confirmed_reward')}, on {fresh}",
-        "In the log": _number(result["logged_reward"]),
-    }
-    if not played:
-        lines["Note"] = (
-            "With no env, these are discounted estimates by fitted Q evaluation; ± is no error bar."
-        )
+    best = f"{_spread(result, 'best_reward')}, at epoch {result['best_epoch']} of {result['epochs']}"
+    lines = {"Data": result["data"], "Training": f"{result['algorithm']}, {result['updates']:,} updates"}
+    if result["evaluated_by"] == "env":
+        lines["Best reward"] = best
+        lines["Confirmed"] = f"{_spread(result, 'confirmed_reward')}, on fresh episodes"
+        lines["In the log"] = _number(result["logged_reward"])
+    else:
+        lines["Policy kept"] = f"that of epoch {result['best_epoch']} of {result['epochs']}"
+        lines["Estimate"] = f"{_number(result['confirmed_reward'])}, discounted; the policy was never played"
+        if result.get("coverage") is not None:
+            lines["Coverage"] = f"{result['coverage']:.0%} of its episodes stay within what the log covers"
+    lines |= _verdict(result)
     if result["ended_by"] == "stop_reward":
         lines["Stopped"] = "It reached stop_reward."
     elif problem := failure(result):
@@ -37,7 +35,19 @@ def failure(result: Result) -> str | None:
 
 
 def winner_summary(result: Result) -> dict[str, str]:
-    return {label: text for label, text in summary(result).items() if label in ("Confirmed", "Warning")}
+    labels = ("Confirmed", "Difference", "Verdict", "Warning")
+    return {label: text for label, text in summary(result).items() if label in labels}
+
+
+def _verdict(result: Result) -> dict[str, str]:
+    """An older run has no verdict."""
+    if "verdict" not in result:
+        return {}
+    lines = {}
+    if result["interval"] is not None:
+        low, high = map(_number, result["interval"])
+        lines["Difference"] = f"{_number(result['difference'])} from the log's own policy ({low} to {high})"
+    return lines | {"Verdict": f"{result['verdict']}. {result['reason']}"}
 
 
 def figures(rows: list[Metrics]) -> list[Figure]:
@@ -48,7 +58,8 @@ def figures(rows: list[Metrics]) -> list[Figure]:
     shown: list[Figure] = [
         Lines(
             "Evaluation reward",
-            "The greedy policy's mean return. Epoch 0 is before any training. The star is the policy kept.",
+            "The greedy policy's mean return. With no env it is a discounted estimate, which takes the worst "
+            "case outside the log. Epoch 0 is before any training. The star is the policy kept.",
             "epoch",
             "mean return",
             [row["epoch"] for row in evaluations],

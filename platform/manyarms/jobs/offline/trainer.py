@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
@@ -12,23 +11,27 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from manyarms.data.transitions.checking import MAX_ACTIONS
-from manyarms.data.transitions.reading import LogSource, read_log
+from manyarms.data.transitions.pieces import Fit
+from manyarms.data.transitions.reading import LogSource, read_log, with_names
 from manyarms.envs.making import Env
 from manyarms.envs.sequential import SequentialEnv
-from manyarms.experiment.settings import Resources
-from manyarms.jobs.offline.journal import Journal
-from manyarms.jobs.offline.judge import MAX_EPISODES, EnvJudge
-from manyarms.jobs.offline.plan import POLICY_FILE, Plan, fit_of, warn_of_unlogged_actions
-from manyarms.runs.saved import save
-from manyarms.runtime.connection import connected
-from manyarms.runtime.placement import check_capacity
-from manyarms.runtime.progress import progress_bar
-from manyarms.runtime.threads import limited_threads
+from manyarms.jobs.offline.evaluator import MAX_EPISODES
+from manyarms.jobs.offline.plan import Plan, action_space, fit_of_env
+from manyarms.jobs.offline.trainer_job import TrainerJob, TrainerSettings, trainer_folder
+from manyarms.runtime.local import after_last_step
 from manyarms_models import checks
-from manyarms_models.offline import Bandit, Hooks, Learner, OfflineSummary, Schedule, Trainee, digest
-
-_RETRIES = 3
+from manyarms_models.linear import DiscreteBandit
+from manyarms_models.offline import (
+    Bandit,
+    Hooks,
+    Learner,
+    LearnerAdapter,
+    NeuralLearner,
+    OfflineSummary,
+    Schedule,
+    digest,
+)
+from manyarms_models.spaces import MAX_ACTIONS, describe_actions
 
 
 def offline_trainer(
@@ -61,14 +64,14 @@ def offline_trainer(
         learner: Anything with `update(batch)`, which gives a loss or a dict of them, and `act(observations)`,
             which gives an action for each row. Or a linear bandit. It is trained in place.
         transitions: Whatever `read_transitions` takes or gives.
-        env: A Gymnasium ID, an environment, or a function that makes one. Without it, policies are judged by
-            fitted Q evaluation on held-out episodes.
+        env: A Gymnasium ID, an environment, or a function that makes one. Without it, policies are
+            compared by fitted Q evaluation on held-out episodes.
         epochs: How many times to train and then evaluate.
         updates_per_epoch: Calls of `update` between two evaluations.
         batch_size: Transitions in each batch.
         episodes: Episodes of `env` in each evaluation.
         confirm_episodes: Fresh episodes on which the winner is evaluated again.
-        holdout: Without `env`, the share of episodes held out, half to choose and half to confirm.
+        holdout: Without `env`, the share of episodes held out, half to choose and half to test.
         gamma: Without `env`, the discount of the estimated returns.
         test_fn: Called with the epoch and the updates so far, before each evaluation.
         save_fn: Called with each new best policy, starting with that of epoch 0.
@@ -83,8 +86,19 @@ def offline_trainer(
         seed: Seeds the batches, the episodes, and the global generators while the learner runs.
         progress: Show progress on standard error.
 
+    Returns:
+        The best policy, its scores, and the verdict on it against the policy that made the log.
+
     Raises:
         ValueError: An argument or the log is wrong.
+
+    Example:
+        >>> import manyarms
+        >>> price = np.random.default_rng(0).integers(2, size=400)
+        >>> log = {"obs": np.ones((400, 1)), "action": price, "reward": price, "terminal": np.ones(400)}
+        >>> learner = manyarms.DiscreteCQL(actions=2, features=1, seed=0)
+        >>> offline_trainer(learner, log, epochs=1, updates_per_epoch=100, progress=False).verdict
+        'better'
     """
     hooks = Hooks(test_fn, save_fn, stop_fn, reward_metric)
     schedule = Schedule(epochs, updates_per_epoch, batch_size, log_every, seed)
@@ -92,61 +106,62 @@ def offline_trainer(
         checks.number(name, checks.whole_number(name, count, at_least=1), at_most=MAX_EPISODES)
     checks.whole_number("workers", workers, at_least=0)
     checks.whole_number("threads", threads, at_least=1)
-    recipe = _recipe(env)
-    fit = fit_of(recipe, learner)
-    log = read_log(
-        transitions, {}, recipe.step_limit if recipe else None, fit, one_step=isinstance(learner, Bandit)
-    )
+    factory = _env_factory(env)
+    fit = _fit(factory, learner)
+    step_limit = factory.step_limit if factory else None
+    log = read_log(transitions, {}, step_limit, fit, one_step=isinstance(learner, Bandit))
+    if log.action_names and isinstance(learner, DiscreteBandit) and isinstance(learner.arms[0], str):
+        log = read_log(log, {}, step_limit, with_names(fit, learner.arms))
     schedule.require_room(log.observations.shape[1])
-    plan = Plan.of(log, fit.actions or MAX_ACTIONS, schedule, recipe, holdout, gamma)
-    trainee = plan.trainee(learner)
-    _check_storage(trainee, resume=resume, saved_otherwise=save_fn is not None)
+    known = fit.actions is not None or log.continuous
+    plan = Plan.of(
+        log, action_space(log, fit.actions) if known else MAX_ACTIONS, schedule, factory, holdout, gamma
+    )
+    adapter = plan.adapt(learner)
+    _check_storage(adapter, resume=resume, saved_otherwise=save_fn is not None)
     if resume and out is None:
         raise ValueError("resume needs out, the folder of the training to go on with.")
-    if fit.actions:
-        warn_of_unlogged_actions(log, fit.actions)
+    if workers and factory is None:
+        warnings.warn("workers has no effect, since there is no env to play.", stacklevel=2)
     defining = asdict(schedule) | {
         "learner": type(learner).__name__,
         "transitions": digest(log),
-        "evaluation": [recipe.name, episodes] if recipe else [holdout, gamma],
+        "evaluation": [factory.name, episodes] if factory else [holdout, gamma],
     }
-
-    with ExitStack() as stack:
-        judge = None
-        if recipe is not None:
-            resources = Resources(workers, 1, 0, "cpu") if workers else None
-            if resources:
-                stack.enter_context(connected(None, workers))
-                check_capacity(resources)
-            judge = EnvJudge(recipe, seed, episodes, confirm_episodes, resources, retries=_RETRIES)
-            stack.callback(judge.close)
-        elif workers:
-            warnings.warn("workers has no effect, since there is no env to play.", stacklevel=2)
-        stack.enter_context(limited_threads(threads))
-        journal = stack.enter_context(closing(Journal(None if out is None else Path(out), defining, resume)))
-
-        def keep(policy: Any) -> None:
-            if trainee.storable:
-                save(trainee.product(policy), journal.folder / POLICY_FILE)
-            if save_fn:
-                save_fn(policy)
-
-        training = plan.training(trainee, judge, replace(hooks, save_fn=keep))
-        if journal.state is not None:
-            training.set_state(journal.state)
-            # The file may be of an evaluation after the checkpoint, which an env need not repeat.
-            save(trainee.product(training.best_policy), journal.folder / POLICY_FILE)
-        show = stack.enter_context(progress_bar("offline", "update", schedule.updates, enabled=progress))
-        while training.ended_by is None:
-            row = training.step()
-            journal.append(row)
-            if trainee.storable and ("epoch" in row or training.ended_by):
-                journal.checkpoint(training.get_state())
-            show(training.updates, training.status)
-        return replace(training.summary(), folder=journal.folder)
+    settings = TrainerSettings(
+        workers=workers if factory else 0,
+        cpus_per_worker=threads,
+        episodes=episodes,
+        confirm_episodes=confirm_episodes,
+        defining=defining,
+    )
+    job = TrainerJob(settings, plan, adapter, hooks)
+    with (
+        trainer_folder(None if out is None else Path(out), defining, resume=resume) as folder,
+        after_last_step(job, folder, address=None, progress=progress),
+    ):
+        return replace(job.training.summary(), folder=folder.path)
 
 
-def _recipe(env: str | Env | Callable[[], Env] | None) -> SequentialEnv | None:
+def _fit(env: SequentialEnv | None, learner: Any) -> Fit:
+    """What a log must fit: the environment, or else a learner of ours, which must itself fit the former."""
+    if isinstance(learner, NeuralLearner):
+        own = Fit("the learner", learner.features, learner.action_space)
+    elif isinstance(learner, DiscreteBandit):
+        own = Fit("the bandit", learner.features, len(learner.arms))
+    else:
+        return fit_of_env(env) if env else Fit()
+    if env is None:
+        return own
+    assert own.actions is not None
+    shapes = (own.features, own.actions), (env.features, env.actions)
+    sizes = [f"{features} features and {describe_actions(actions)}" for features, actions in shapes]
+    if sizes[0] != sizes[1]:
+        raise ValueError(f"{own.owner} has {sizes[0]}, but {env.name} has {sizes[1]}.")
+    return fit_of_env(env)
+
+
+def _env_factory(env: str | Env | Callable[[], Env] | None) -> SequentialEnv | None:
     if env is None:
         return None
     if isinstance(env, str):
@@ -159,9 +174,9 @@ def _recipe(env: str | Env | Callable[[], Env] | None) -> SequentialEnv | None:
     return SequentialEnv.of("the environment", env)
 
 
-def _check_storage(trainee: Trainee, *, resume: bool, saved_otherwise: bool) -> None:
-    if trainee.storable:
-        trainee.get_state()
+def _check_storage(learner: LearnerAdapter, *, resume: bool, saved_otherwise: bool) -> None:
+    if learner.storable:
+        learner.get_state()
     elif resume:
         raise ValueError("resume needs a learner with state_dict() and load_state_dict(state).")
     elif not saved_otherwise:

@@ -21,8 +21,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_equal
 
 from manyarms import InputError, read_transitions
-from manyarms.data import files
-from manyarms.data.transitions import checking, json_lines, parquet
+from manyarms.data import files, parquet
+from manyarms.data.transitions import checking, json_lines
 from tests.platform.data.transitions.support import EPISODES, endings, make_log, refused, without
 from tests.support import outside_data
 
@@ -41,7 +41,11 @@ def as_lists(log):
 def as_frame(log):
     columns = {}
     for name, array in log.items():
-        wide = {f"{RLLIB[name]}_{i}": column for i, column in enumerate(array.T)} if array.ndim == 2 else {}
+        wide = (
+            {f"{RLLIB.get(name, name)}_{i}": column for i, column in enumerate(array.T)}
+            if array.ndim == 2
+            else {}
+        )
         columns |= wide or {name: array}
     return pd.DataFrame(columns)
 
@@ -113,8 +117,8 @@ def test_every_format_reads_back_wherever_its_blocks_are_cut(form, episodes, fea
     with (
         mock.patch.object(checking, "_BLOCK_BYTES", 50),
         mock.patch.object(files, "_CHUNK", 900),
-        mock.patch.object(parquet, "_VALUES_AT_ONCE", 30),
-        mock.patch.object(json_lines, "_SINGLE_STEPS_AT_ONCE", 3),
+        mock.patch.object(parquet, "_VALUES_PER_BATCH", 30),
+        mock.patch.object(json_lines, "_CHUNK_LINES", 3),
     ):
         read = vars(read_transitions(written(form, log)))
     assert_equal(read, log)
@@ -175,7 +179,20 @@ def test_a_folder_is_read_in_order_though_its_files_reuse_episode_numbers():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("obs,action,reward,done\n1,left,0,1\n", "row 2: action is 'left'; it must be a plain number"),
+        (
+            "obs,action,reward,done\n1,0,0,1\n1,1,0,1\n1,l,0,1\n",
+            "row 4: action is l. Most actions are numbers",
+        ),
+        (
+            "obs,action,reward,done\n1,up,0,1\n1,up,0,1\n1,3,0,1\n",
+            "row 4: action is 3. Most actions are names",
+        ),
+        ("obs,action,reward,done\n1,up,0,1\n1,Up,0,1\n", "row 3: action is Up. Another is up"),
+        ("obs,action,reward,done\n1,up,0,1\n1,,0,1\n", "row 3: action is blank. Every step needs"),
+        (
+            "obs,action,reward,done\n" + "1,0,0,1\n" * 200 + "1,1.5,0,1\n",
+            "row 202: action is 1.5. A discrete",
+        ),
         (
             "obs,action,reward,done\n1,0,0,1\n2,0,0,1\n3 kg,0,0,1\n",
             "row 4: obs is '3 kg'; it must be a plain",
@@ -253,12 +270,47 @@ def test_hdf5_never_leads_to_another_file():
     refused("log", "kept in other files")
 
 
-def test_minari_s_spaces_are_checked():
-    Path("set/data").mkdir(parents=True)
-    write_minari(Path("set/data/main_data.hdf5"), make_log())
-    spaces = {"observation_space": '{"type": "Box"}', "action_space": '{"type": "Box"}'}
-    Path("set/data/metadata.json").write_text(json.dumps(spaces))
-    refused("set", "continuous actions are not")
+@each_format
+@pytest.mark.parametrize("width", [1, 3])
+def test_every_format_holds_continuous_actions(form, width):
+    log = make_log() | {"actions": np.random.default_rng(0).normal(size=(9, width)).astype(np.float32)}
+    read = read_transitions(written(form, log))
+    assert_equal(vars(read), log)
+    assert (read.continuous, read.actions.dtype) == (True, np.float32)
+
+
+@pytest.mark.parametrize(
+    "form", [form for form in WRITERS if form not in ("minari", "npz of doubles, by column")]
+)
+def test_every_format_holds_names(form):
+    log = make_log()
+    names = np.array(["none", "discount", "call"], "S" if form == "hdf5" else "U")[log["actions"]]
+    path = written(form, log | {"actions": names})
+    read = read_transitions(path)
+    assert (read.action_names, read.actions.tolist()) == (
+        ("call", "discount", "none"),
+        list(2 - log["actions"]),
+    )
+    assert read[1:3].action_names == read.action_names
+    listed = read_transitions(path, actions=["none", "discount", "call", "visit"])
+    assert listed.actions.tolist() == log["actions"].tolist()
+    refused(path, "It is not among the actions. Did you mean calls?", actions=["none", "discount", "calls"])
+
+
+def test_listed_names_may_look_like_numbers():
+    Path("log").write_text("obs,action,reward,done\n1,20,0,1\n1,none,0,1\n1,10.0,0,1\n")
+    assert read_transitions("log", actions=["none", 10, 20]).actions.tolist() == [2, 0, 1]
+
+
+def test_a_log_that_changes_while_it_is_read_is_refused():
+    path = written("npz", make_log())
+    with mock.patch.object(checking, "require_memory", side_effect=lambda *_, **__: os.utime(path, (0, 0))):
+        refused(path, "changed while it was read")
+
+
+def test_a_line_past_the_limit_is_refused_with_the_limit():
+    Path("log").write_text('{"obs": "' + "x" * 67 * 2**20 + '"}\n')
+    refused("log", "64 MiB")
 
 
 @pytest.mark.parametrize("form", ["npz", "hdf5"])

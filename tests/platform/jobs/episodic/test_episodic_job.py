@@ -76,7 +76,7 @@ def test_a_killed_run_resumes_to_the_same_result_and_policy(run):
     assert Path("out/policy.safetensors").read_bytes() == Path("run-0/policy.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("rows", [1, 2, 4], ids=["warming up", "in a third sitting", "after evictions"])
+@pytest.mark.parametrize("rows", [1, 2, 4], ids=["warming up", "in a third segment", "after evictions"])
 def test_a_state_from_the_middle_of_an_episode_goes_on_bit_for_bit(rows):
     experiment = walk() | {"steps": 150, "evaluation": {"every": 30, "episodes": 1}}
     state = final_state(experiment, rows=rows)
@@ -96,6 +96,11 @@ def test_workers_share_the_evaluations_and_change_nothing(monkeypatch):
         ActorPool, "of_workers", lambda build, needs, name: ActorPool(build, needs.workers, None, name)
     )
     assert_equal(final_state(EPISODIC | {"workers": 3}, rows=2), alone)
+
+
+def test_numbered_states_are_one_hot():
+    state = final_state(EPISODIC | {"env": "FrozenLake-v1"}, rows=1)
+    assert state["best"]["policy"]["sizes"][0] == 16
 
 
 def test_the_seed_reaches_the_learner():
@@ -137,7 +142,6 @@ def test_nonsense_stops_the_run(run, changes, message):
     ("changes", "message"),
     [
         ({"env": "Pendulum-v1"}, "continuous actions"),
-        ({"env": "FrozenLake-v1"}, "must be vectors"),
         ({"steps": 39}, "steps: nothing is learnt before step 40"),
         ({"memory.capacity": 4}, "memory.capacity: it must be at least neighbours"),
         ({"memory.capacity": 10**12}, "memory: .* Lower the capacity"),

@@ -57,7 +57,7 @@ def _log():
 @pytest.fixture
 def run(run):
     """Drawing a report takes longer than the training."""
-    with mock.patch.object(runner, "write_report"):
+    with mock.patch.object(runner, "report_run"):
         yield run
 
 
@@ -210,7 +210,16 @@ def test_dones_are_told_apart_by_the_setting_or_else_the_env_s_limit():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"env": "Pendulum-v1"}, "env: Pendulum-v1 has the continuous actions"),
+        ({"env": "Pendulum-v1"}, "and cql takes discrete ones. Use iql or bc"),
+        ({"algorithm": {"kind": "iql"}}, "iql takes continuous ones"),
+        ({"data.actions": ["a", "b", "c"]}, "data.actions: there are 3 names, but"),
+        ({"data.actions": [True, False]}, "Put it in quotes"),
+        ({"env": None, "data.action_range": {"low": 1, "high": 0}}, "low at most high"),
+        ({"env": None, "data.actions": 0}, "data.actions"),
+        (
+            {"algorithm": {"network": "own:wide"}},
+            "algorithm.network: the network must map (rows, 4) to (rows, 2)",
+        ),
         ({"env": "Acrobot-v1"}, "log.npz, row 0: observations has the shape (4,), but Acrobot-v1's"),
         ({"env": None, "data.actions": 1}, "actions is 1. data.actions has the actions 0 to 0"),
         ({"data.actions": 3}, "data.actions: tests.offline:Corridor has 2"),
@@ -234,7 +243,10 @@ def test_dones_are_told_apart_by_the_setting_or_else_the_env_s_limit():
     ],
 )
 def test_check_names_the_mistake(changes, message):
-    Path("own.py").write_text("class Learner:\n    def __init__(self): ...\n    update = act = print\n")
+    Path("own.py").write_text(
+        "class Learner:\n    def __init__(self): ...\n    update = act = print\n"
+        "import torch\ndef wide(inputs, outputs): return torch.nn.Linear(inputs, outputs + 1)\n"
+    )
     with pytest.raises(InputError, match=re.escape(message)):
         manyarms.check(SMALL, overrides=changes)
 

@@ -51,7 +51,7 @@ def _files():
 
 
 def test_an_actor_plays_a_user_s_learner(run):
-    with mock.patch.object(runner, "write_report"):
+    with mock.patch.object(runner, "report_run"):
         alone = run(EXPERIMENT)
         shared = run(EXPERIMENT, {"workers": 1})
     assert reproducible(shared) == reproducible(alone)

@@ -217,7 +217,7 @@ def test_a_module_resumes_exactly_and_its_file_loads_into_a_new_one():
     assert torch.equal(fresh.net[1].weight, whole.policy.net[1].weight)
 
     before = contents("parts")
-    with pytest.raises(InputError, match="other batch_size: 8, not 9"):
+    with pytest.raises(InputError, match="batch_size is 9, but the run began with 8"):
         train(Dropper(), LOG, out="parts", batch_size=9, **options)
     with pytest.raises(InputError, match="already holds something"):
         train(Dropper(), LOG, out="parts")
@@ -316,7 +316,7 @@ def silent():
         (StoredCounter, {"env": lambda: SHARED}, "the same object every time"),
         (StoredCounter, {"out": __file__}, "is a file"),
         (StoredCounter, {"env": 3}, "env is 3"),
-        (StoredCounter, {"env": "Pendulum-v1"}, "continuous actions .* Only discrete actions"),
+        (StoredCounter, {"env": "Pendulum-v1"}, r"Pendulum-v1's observations have \(3,\)"),
         (StoredCounter, {"env": Menu([0])}, "row 1: actions is 1. Menu has the actions 0 to 0"),
         (
             StoredCounter,
@@ -327,7 +327,7 @@ def silent():
         (
             lambda: DiscreteCQL(3, 4),
             {"env": Corridor()},
-            "4 features and 3 actions, but Corridor has 4 and 2",
+            "4 features and 3 actions, but Corridor has 4 features and 2",
         ),
         (lambda: DiscreteBandit(2, 4), {}, "one-step logs"),
     ],

@@ -1,4 +1,4 @@
-"""Judging a policy by playing it, here or on Ray actors."""
+"""Evaluating a policy by playing it, here or on Ray actors."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,15 +7,16 @@ from typing import Literal
 import numpy as np
 
 from manyarms.envs.sequential import SequentialEnv, episode_seeds
-from manyarms.errors import WorkerLost
+from manyarms.errors import RunError, WorkerLost
 from manyarms.experiment.settings import Resources
 from manyarms.runtime.actors import ActorPool
-from manyarms_models.offline import Policy, actions_of
+from manyarms.runtime.rollouts import evaluate_policy
+from manyarms_models.offline import Comparison, Policy, Transitions, actions_of, compare_episodes
 
 MAX_EPISODES = 10**6
 
 
-class EnvJudge:
+class EnvEvaluator:
     """Every epoch plays from the same seeds, so that they share their luck. Fresh episodes have others."""
 
     name: Literal["env"] = "env"
@@ -23,6 +24,7 @@ class EnvJudge:
     def __init__(
         self,
         env: SequentialEnv,
+        log: Transitions,
         seed: int,
         episodes: int,
         confirm_episodes: int,
@@ -31,22 +33,33 @@ class EnvJudge:
         retries: int = 0,
         on_each_actor: Callable[[], object] = int,
     ) -> None:
-        """`retries` is how often to replace lost actors. `on_each_actor` imports the code of the policies."""
+        """`on_each_actor` imports the code of the policies.
+
+        With `retries`, lost actors are replaced here, for a learner that the runner could not roll back.
+        """
+        self._env = env
+        self._log = log
         self._seeds = episode_seeds(seed, 0, episodes)
         self._fresh_seeds = episode_seeds(seed, 1, confirm_episodes)
         self._resources = resources
         self._retries = retries
-        self._build = partial(_evaluator, env, on_each_actor)
+        self._build = partial(_build_worker, env, on_each_actor)
         self._pool: ActorPool[SequentialEnv] | None = None
 
     def returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
         seeds = self._fresh_seeds if fresh else self._seeds
-        for _ in range(self._retries):
+        if not self._retries:
+            return self._evaluate(policy, seeds)
+        for _ in range(1 + self._retries):
             try:
-                return self._spread(policy, seeds)
-            except WorkerLost:
+                return self._evaluate(policy, seeds)
+            except WorkerLost as error:
                 self.close()
-        return self._spread(policy, seeds)
+                cause = error
+        raise RunError(f"A worker died {1 + self._retries} times over one evaluation. The last time: {cause}")
+
+    def compare(self, policy: Policy, returns: np.ndarray) -> Comparison:
+        return compare_episodes(returns, self._log, self._env.step_limit)
 
     def hosts(self) -> list[str]:
         return self._pool.hosts() if self._pool else []
@@ -57,14 +70,13 @@ class EnvJudge:
         if pool is not None:
             pool.close()
 
-    def _spread(self, policy: Policy, seeds: list[int]) -> np.ndarray:
+    def _evaluate(self, policy: Policy, seeds: list[int]) -> np.ndarray:
         if self._pool is None:
             self._pool = ActorPool.of_workers(self._build, self._resources, "Evaluator")
-        shares = [share.tolist() for share in np.array_split(seeds, self._pool.size)]
-        return np.concatenate([part for part in self._pool.scatter(_play, shares, policy) if len(part)])
+        return evaluate_policy(self._pool, _play, policy, seeds)
 
 
-def _evaluator(env: SequentialEnv, prepare: Callable[[], object], _index: int) -> SequentialEnv:
+def _build_worker(env: SequentialEnv, prepare: Callable[[], object], _index: int) -> SequentialEnv:
     prepare()
     return env
 

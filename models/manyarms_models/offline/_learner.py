@@ -12,43 +12,97 @@ from manyarms_models.offline._bandits import BanditLearner
 from manyarms_models.offline._neural import NeuralLearner
 from manyarms_models.offline._policy import OfflinePolicy, scores_are_finite
 from manyarms_models.offline._transitions import Transitions
+from manyarms_models.spaces import OneHot
 from manyarms_models.state import State
 
 
 class Policy(Protocol):
+    """Anything that chooses actions."""
+
     def act(self, observations: np.ndarray, /) -> Any:
-        """Observations (rows, features) → an action for each."""
+        """Choose actions.
+
+        Args:
+            observations: float32, (rows, features).
+
+        Returns:
+            For each row, a number from 0 or a continuous vector.
+        """
 
 
 class Learner(Policy, Protocol):
-    """With torch's `state_dict` and `load_state_dict` too, it can be stored and its run resumed."""
+    """What `offline_trainer` trains. With torch's `state_dict` and `load_state_dict`, it can be stored."""
 
     def update(self, batch: Transitions, /) -> Any:
-        """Learn from a batch, and give the loss, or losses by name."""
+        """Learn from a batch.
+
+        Args:
+            batch: Rows of the log.
+
+        Returns:
+            The loss, or losses by name.
+        """
 
 
 class LearnerState:
-    """The `state_dict` of a user's learner, as a file holds it. A file never names code to run."""
+    """The `state_dict` of a user's learner, as a file holds it. A file never names code to run.
+
+    Args:
+        learner: Anything with a `state_dict`.
+
+    Raises:
+        ValueError: If that holds anything but tensors, arrays, numbers and text.
+    """
 
     def __init__(self, learner: Any) -> None:
         self._state = stored(learner.state_dict())
 
     def get_state(self) -> State:
+        """Give what is written to the file.
+
+        Returns:
+            JSON values and arrays.
+        """
         return {"state_dict": self._state}
 
     @staticmethod
     def from_state(state: State) -> Any:
+        """Undo `get_state`.
+
+        Args:
+            state: What it gave.
+
+        Returns:
+            The `state_dict`, with its own types.
+        """
         return restored(state["state_dict"])
 
 
-class Trainee:
-    """A learner of the user's. A policy is a deep copy of it, so evaluating never disturbs the training."""
+class LearnerAdapter:
+    """Gives the loop one way to train, copy and store any `Learner`.
+
+    The policy of a user's learner is a deep copy of it, so evaluating never disturbs the training.
+
+    Args:
+        learner: It is trained in place.
+    """
 
     def __init__(self, learner: Any) -> None:
         self.learner = learner
 
     @classmethod
     def of(cls, learner: Any) -> "Self | _BuiltIn":
+        """Wrap a learner.
+
+        Args:
+            learner: One of ours, or any object with `update` and `act`.
+
+        Returns:
+            The adapter that suits it.
+
+        Raises:
+            ValueError: If it lacks one of those methods.
+        """
         for method in ("update(batch)", "act(observations)"):
             if isinstance(learner, type) or not callable(getattr(learner, method.partition("(")[0], None)):
                 raise ValueError(f"the learner, {learner!r}, must be an object with the method {method}.")
@@ -57,9 +111,29 @@ class Trainee:
 
     @property
     def storable(self) -> bool:
+        """Whether the learner has `state_dict` and `load_state_dict`."""
         return hasattr(self.learner, "state_dict") and hasattr(self.learner, "load_state_dict")
 
+    def prepare(self, log: Transitions, categories: OneHot | None = None) -> None:
+        """Show a learner of ours what it will be trained on. Its policies then speak the log's terms.
+
+        Args:
+            log: The training rows.
+            categories: How the environment's observations were expanded into the log's.
+        """
+
     def update(self, batch: Transitions) -> dict[str, float]:
+        """Update the learner once.
+
+        Args:
+            batch: Rows of the log.
+
+        Returns:
+            Its losses by name.
+
+        Raises:
+            ValueError: If it gave anything but a loss or a dict of them.
+        """
         answer = self.learner.update(batch)
         losses = answer if isinstance(answer, Mapping) else {"loss": answer}
         try:
@@ -71,34 +145,77 @@ class Trainee:
             raise ValueError(f"update gave {answer!r}. It must give a loss, or a dict of losses.") from None
 
     def has_diverged(self, batch: Transitions) -> bool:
-        """An update may ruin the weights, though the loss that it gave, from before its step, was finite."""
+        """Check the weights, which an update may ruin though the loss from before its step was finite.
+
+        Args:
+            batch: Rows on which to try them.
+
+        Returns:
+            Whether any is NaN.
+        """
         weights = self.learner.parameters() if isinstance(self.learner, torch.nn.Module) else ()
         return any(not is_lazy(weight) and weight.isnan().any() for weight in weights)
 
     def policy(self) -> Any:
+        """Copy the policy as it stands.
+
+        Returns:
+            A policy that later updates leave unchanged.
+
+        Raises:
+            ValueError: If the learner cannot be copied.
+        """
         try:
-            twin = copy.deepcopy(self.learner)
+            snapshot = copy.deepcopy(self.learner)
         except (TypeError, RuntimeError) as error:
             raise ValueError(
                 f"the learner cannot be copied, as keeping its best policy requires: {error} "
                 "Keep that object outside it, detach any tensor that it keeps, or define __deepcopy__."
             ) from error
-        return twin.eval() if isinstance(twin, torch.nn.Module) else twin
+        return snapshot.eval() if isinstance(snapshot, torch.nn.Module) else snapshot
 
-    def product(self, policy: Any) -> OfflinePolicy | LearnerState:
-        """A policy in the form that `manyarms.save` takes."""
+    def artifact(self, policy: Any) -> OfflinePolicy | LearnerState:
+        """Prepare a policy for its file.
+
+        Args:
+            policy: What `policy` gave.
+
+        Returns:
+            An object that `manyarms.save` takes.
+        """
         return LearnerState(policy)
 
+    def product(self, policy: Any) -> OfflinePolicy | LearnerState:
+        """The released name of `artifact`."""
+        return self.artifact(policy)
+
     def policy_from(self, state: State) -> Any:
-        """The policy whose product had this state."""
+        """Rebuild a policy.
+
+        Args:
+            state: The state of its `artifact`.
+
+        Returns:
+            The policy.
+        """
         policy = self.policy()
         policy.load_state_dict(LearnerState.from_state(state))
         return policy
 
     def get_state(self) -> State:
+        """Take a snapshot of the learner and its optimisers.
+
+        Returns:
+            JSON values and arrays.
+        """
         return {name: stored(part.state_dict()) for name, part in self._parts().items()}
 
     def set_state(self, state: State) -> None:
+        """Go on from a snapshot.
+
+        Args:
+            state: What `get_state` gave.
+        """
         for name, part in self._parts().items():
             part.load_state_dict(restored(state[name]))
 
@@ -109,21 +226,42 @@ class Trainee:
         return {"": self.learner} | {name: part for name, part in held.items() if isinstance(part, kinds)}
 
 
-class _BuiltIn(Trainee):
+class _BuiltIn(LearnerAdapter):
+    """A learner of ours, whose policy is an `OfflinePolicy`."""
+
+    _log_terms: dict[str, Any] = {}  # noqa: RUF012 (it is replaced, never changed)
+
+    def prepare(self, log: Transitions, categories: OneHot | None = None) -> None:
+        self.learner.prepare(log)
+        self._log_terms = {"action_names": log.action_names, "categories": categories}
+
     def has_diverged(self, batch: Transitions) -> bool:
         return not scores_are_finite(self.policy(), batch.observations)
 
     def policy(self) -> OfflinePolicy:
-        return self.learner.policy()
+        return self.learner.policy()._replace(**self._log_terms)
 
-    def product(self, policy: OfflinePolicy) -> OfflinePolicy:
+    def artifact(self, policy: OfflinePolicy) -> OfflinePolicy:
         return policy
 
     def policy_from(self, state: State) -> OfflinePolicy:
-        return OfflinePolicy.from_state(state)
+        policy = OfflinePolicy.from_state(state)
+        network = getattr(self.learner, "network", None)
+        return policy.with_network(network) if network else policy
 
 
 def actions_of(policy: Policy, observations: np.ndarray) -> np.ndarray:
+    """Ask any policy for actions, without gradients.
+
+    Args:
+        policy: The policy.
+        observations: float32, (rows, features).
+
+    Returns:
+        Its answer as an array, with numbers in place of an `OfflinePolicy`'s names.
+    """
+    if isinstance(policy, OfflinePolicy) and policy.action_names:
+        policy = policy._replace(action_names=None)
     with torch.no_grad():
         chosen = policy.act(observations)
     return chosen.numpy(force=True) if isinstance(chosen, torch.Tensor) else np.asarray(chosen)

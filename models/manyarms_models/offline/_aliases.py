@@ -1,0 +1,21 @@
+"""The names under which some classes were first released."""
+
+from manyarms_models.offline._held_out import HeldOutEvaluator
+from manyarms_models.offline._learner import LearnerAdapter
+from manyarms_models.offline._loop import Evaluator
+from manyarms_models.ope import ESTIMATORS, Estimate, Evidence, RewardModel, RewardSums
+
+Judge = Evaluator
+HeldOutJudge = HeldOutEvaluator
+Trainee = LearnerAdapter
+
+__all__ = [
+    "ESTIMATORS",
+    "Estimate",
+    "Evidence",
+    "HeldOutJudge",
+    "Judge",
+    "RewardModel",
+    "RewardSums",
+    "Trainee",
+]
