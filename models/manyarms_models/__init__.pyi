@@ -11,6 +11,7 @@ from .knobs import SpaceExhausted as SpaceExhausted
 from .linear import DiscreteBandit as DiscreteBandit
 from .linear import OnlineLinearRegression as OnlineLinearRegression
 from .linear import ParametricBandit as ParametricBandit
+from .offline import IQL as IQL
 from .offline import BehaviourCloning as BehaviourCloning
 from .offline import DiscreteBCQ as DiscreteBCQ
 from .offline import DiscreteCQL as DiscreteCQL

@@ -1,3 +1,4 @@
+from ._learners import IQL as IQL
 from ._learners import BehaviourCloning as BehaviourCloning
 from ._learners import DiscreteBandit as DiscreteBandit
 from ._learners import DiscreteBCQ as DiscreteBCQ
@@ -18,6 +19,7 @@ from ._learners import Range as Range
 from ._learners import SpaceExhausted as SpaceExhausted
 from ._learners import Transitions as Transitions
 from .api import check as check
+from .api import export as export
 from .api import report as report
 from .api import restore as restore
 from .api import resume as resume

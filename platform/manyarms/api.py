@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from manyarms.errors import InputError, SettingError, WriteError
-from manyarms.experiment.job import Job, Result, Reversible, Tunable
+from manyarms.experiment.job import Exportable, Job, Result, Reversible, Tunable
 from manyarms.experiment.search import has_ranges, tune_settings, without_tune
 from manyarms.experiment.source import Source
 from manyarms.grids.leaderboard import grid_result, read_outcomes
@@ -23,6 +23,10 @@ from manyarms.runs.checkpoint import Checkpoint
 from manyarms.runs.folder import RunFolder
 from manyarms.runtime.local import run_to_end
 from manyarms.runtime.run import report_run
+from manyarms_models.exporting import Traceable
+
+if TYPE_CHECKING:
+    from manyarms_models.offline import OfflinePolicy
 
 StrPath: TypeAlias = str | PathLike[str]
 Experiment: TypeAlias = StrPath | Mapping[str, Any]
@@ -177,6 +181,29 @@ def restore(folder: StrPath) -> dict[str, str]:
         return kind.undo(run_folder.path)
 
 
+def export(source: "StrPath | OfflinePolicy", out: StrPath) -> Path:
+    """Write a run's policy, or a FedEx run's model, as ONNX with its standardisation inside.
+
+    Args:
+        source: The folder of an offline, episodic or FedEx run, of a grid of them, whose best trial is taken,
+            or of `offline_trainer`. Or an `OfflinePolicy`.
+        out: The file. One that is there is replaced atomically.
+
+    Returns:
+        The file's path.
+
+    Raises:
+        InputError: The folder holds nothing that can be exported.
+        ValueError: The `onnx` extra is not installed.
+    """
+    from manyarms.interop.onnx import write_onnx
+    from manyarms_models.offline import OfflinePolicy, traceable_policy
+
+    model = traceable_policy(source) if isinstance(source, OfflinePolicy) else _traceable(Path(source))
+    write_onnx(model, Path(out))
+    return Path(out)
+
+
 def trainable(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None) -> type[Any]:
     """The experiment as a `ray.tune.Trainable`, for your own `tune.Tuner`.
 
@@ -254,6 +281,24 @@ def _old_defaults(source: Source, folder: RunFolder) -> dict[str, Any]:
             if not any(key.endswith("data.encoding_version") for key in began_with):
                 return {"data.encoding_version": 1}
     return {}
+
+
+def _traceable(path: Path) -> Traceable:
+    folder = RunFolder(path)
+    if folder.checkpoint.is_file() and not folder.experiment.exists():
+        kind = job_type("offline")  # offline_trainer writes no experiment
+    else:
+        source = Source.of(RunFolder.open(path).experiment)
+        kind = job_type(source.values.get("job"))
+        if (result := folder.read_result()) is None:
+            raise InputError(f"{path}: the run has not finished. Continue it with `manyarms resume {path}`.")
+        if has_ranges(source) and issubclass(kind, Exportable):
+            if not result["best"]:
+                raise InputError(f"{path}: the grid has no best trial. Name a folder in {path / 'trials'}.")
+            return _traceable(path / "trials" / result["best"]["name"])
+    if not issubclass(kind, Exportable):
+        raise InputError(f"{path} has no model to export. Offline, episodic and FedEx runs have one.")
+    return kind.traceable(path)
 
 
 def _tunable(kind: type[Job[Any]]) -> type[Tunable[Any]]:

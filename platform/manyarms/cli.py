@@ -136,6 +136,20 @@ def restore(folder: Folder, verbose: Verbose = 0) -> None:
 
 
 @app.command()
+def export(
+    folder: Folder,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+    verbose: Verbose = 0,
+) -> None:
+    """Write a run's policy, or a FedEx run's model, as ONNX."""
+    with _outcome():
+        from manyarms import api
+
+        path = api.export(folder, out)
+    print(path)
+
+
+@app.command()
 def examples(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put them.")]) -> None:
     """Copy the shipped experiments into a folder."""
     with _outcome():

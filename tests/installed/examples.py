@@ -27,6 +27,7 @@ REDUCED = {
     "knobs": "trials=5",
     "knobs_atune": "trials=4",
     "offline": "data.record.steps=500 epochs=1 updates_per_epoch=50",
+    "offline_control": "data.record.steps=500 epochs=1 updates_per_epoch=50",
     "offline_grid": "data.record.steps=500 epochs=1 updates_per_epoch=50",
     "ranking": "steps=200",
 }

@@ -1,4 +1,4 @@
-"""The roles of a job: every job is a `Job`, and some are also `Tunable` or `Reversible`.
+"""The roles of a job: every job is a `Job`, and some are also `Tunable`, `Reversible` or `Exportable`.
 
 A job's settings say what it needs of Ray, and its `Reporter` how its runs are shown.
 """
@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 from manyarms.experiment.search import Mode, Point, TuneSettings
 from manyarms.experiment.settings import JobSettings
 from manyarms.reports.reporter import Reporter
+from manyarms_models.exporting import Traceable
 from manyarms_models.state import State
 
 Metrics: TypeAlias = dict[str, Any]
@@ -109,3 +110,12 @@ class Reversible(ABC):
     @abstractmethod
     def undo(folder: Path) -> dict[str, str]:
         """Put back whatever the run in that folder changed, and give the restored values by name."""
+
+
+class Exportable(ABC):
+    """A job whose runs leave a model that can be written as ONNX."""
+
+    @staticmethod
+    @abstractmethod
+    def traceable(folder: Path) -> Traceable:
+        """Rebuild the model of the run in that folder."""

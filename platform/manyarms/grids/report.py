@@ -107,13 +107,15 @@ def _number(value: float | None) -> str:
 def _score(group: dict[str, Any]) -> str:
     interval = "" if group["low"] is None else f" ± {group['high'] - group['mean']:.2g}"
     some = f"{len(group['trials'])} of " if len(group["trials"]) < group["seeds"] else ""
-    return (
-        _number(group["mean"]) + interval + (f" ({some}{group['seeds']} seeds)" if group["seeds"] > 1 else "")
-    )
+    seeds = f" ({some}{group['seeds']} seeds)" if group["seeds"] > 1 else ""
+    diverged = f" [{group['diverged']} diverged]" if group.get("diverged") else ""
+    return _number(group["mean"]) + interval + seeds + diverged
 
 
 def _status(trial: dict[str, Any], unit: str) -> str:
     if trial["status"] == "failed":
         return f"failed: {trial['error']}"
+    if trial.get("diverged"):
+        return f"{trial['status']}, diverged"
     reached = trial["status"] != "finished" and trial["result"]
     return f"{trial['status']} at {unit} {trial['result'][unit]:,}" if reached else trial["status"]

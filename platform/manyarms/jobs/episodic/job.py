@@ -8,7 +8,7 @@ import numpy as np
 
 from manyarms.envs.sequential import SequentialEnv, episode_seeds
 from manyarms.errors import RunError, SettingError
-from manyarms.experiment.job import Metrics, Result, Tunable
+from manyarms.experiment.job import Exportable, Metrics, Result, Tunable
 from manyarms.jobs.episodic.episode import warn_if_episodes_start_alike
 from manyarms.jobs.episodic.report import REPORTER
 from manyarms.jobs.episodic.settings import EpisodicSettings
@@ -30,7 +30,7 @@ _CONFIRMATION_STREAM = 0
 """The stream of the confirming episodes. An evaluation's is its step."""
 
 
-class EpisodicJob(Tunable[EpisodicSettings]):
+class EpisodicJob(Tunable[EpisodicSettings], Exportable):
     settings_type = EpisodicSettings
     unit = "step"
     objectives: ClassVar = {"best_reward": "max", "reward": "max"}

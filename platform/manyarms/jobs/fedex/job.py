@@ -1,18 +1,20 @@
 """The FedEx job: the server's side of each round."""
 
 import math
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from manyarms.data.labelled import digest
 from manyarms.errors import SettingError
-from manyarms.experiment.job import Metrics, Result, Tunable
+from manyarms.experiment.job import Exportable, Metrics, Result, Tunable
 from manyarms.experiment.text import read_bytes
 from manyarms.jobs.fedex.availability import Availability
 from manyarms.jobs.fedex.clients import ClientPool
 from manyarms.jobs.fedex.data import load_federation
 from manyarms.jobs.fedex.evaluation import Evaluations, as_metrics
+from manyarms.jobs.fedex.export import trained_model
 from manyarms.jobs.fedex.first_policy import first_policy
 from manyarms.jobs.fedex.guard import within_norm
 from manyarms.jobs.fedex.hyperparameters import varied_names
@@ -22,6 +24,7 @@ from manyarms.jobs.fedex.search import EVERY_ROUND, complete_trial
 from manyarms.jobs.fedex.server import Server
 from manyarms.jobs.fedex.settings import FedExSettings
 from manyarms.jobs.fedex.training.looped import LoopedTrainer
+from manyarms_models.exporting import Traceable
 from manyarms_models.fedex import PFedExPolicy, SearchSpace
 from manyarms_models.seeding import CPU
 from manyarms_models.state import State
@@ -31,7 +34,7 @@ _CLIENTS_EVALUATED_FOR_EACH_TRAINED = 10
 _COUNTS = ("updates", "diverged", "dropped", "drop_outs", "stragglers")
 
 
-class FedExJob(Tunable[FedExSettings]):
+class FedExJob(Tunable[FedExSettings], Exportable):
     settings_type = FedExSettings
     unit = "round"
     objectives: ClassVar = {
@@ -177,6 +180,15 @@ class FedExJob(Tunable[FedExSettings]):
         if "finetuned_test_rmse" in result:
             result["client_mean_rmse"] = federation.client_mean_rmse()
         return result | {"timing": {"hosts": self._pool.hosts()}}
+
+    @staticmethod
+    def traceable(folder: Path) -> Traceable:
+        model = trained_model(folder)
+        inputs = {
+            f"inputs_{index}" if index else "inputs": tensor for index, tensor in enumerate(model.example)
+        }
+        free_axes = (1,) if "alphabet" in model.metadata else ()
+        return Traceable(model.module, inputs, "outputs", free_axes=free_axes, metadata=model.metadata)
 
     def artifacts(self) -> dict[str, Any]:
         models = {"model": self._server.weights, "best_model": self._evaluations.best_weights}

@@ -13,7 +13,7 @@ from manyarms.data.transitions.reading import read_log, with_names
 from manyarms.envs.sequential import SequentialEnv
 from manyarms.errors import InputError, SettingError, as_setting_error
 from manyarms.experiment.imports import Reference
-from manyarms.experiment.job import Metrics, Result, Tunable
+from manyarms.experiment.job import Exportable, Metrics, Result, Tunable
 from manyarms.experiment.source import Source
 from manyarms.jobs.offline.base import POLICY_FILE, TrainingJob
 from manyarms.jobs.offline.evaluator import EnvEvaluator
@@ -40,7 +40,7 @@ from manyarms_models.spaces import Bounds, describe_actions
 from manyarms_models.state import State
 
 
-class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings]):
+class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings], Exportable):
     settings_type = OfflineSettings
     objectives: ClassVar = {"best_reward": "max"}
     reporter = REPORTER
