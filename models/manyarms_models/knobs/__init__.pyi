@@ -1,6 +1,9 @@
+from ._acquisition import pareto_indices
+from ._base import Knob
 from ._engines import Engine, History
 from ._env import KnobEnv
-from ._knobs import Chain, Knob, Options, Range, magnitude
+from ._knobs import Chain, Options, Range
+from ._magnitude import magnitude
 from ._space import Config, KnobSpace, SpaceExhausted
 from ._surrogate import Surrogate, gaussian_ranks
 from ._tuner import EngineName, Goal, KnobTuner
@@ -22,4 +25,5 @@ __all__ = [
     "Surrogate",
     "gaussian_ranks",
     "magnitude",
+    "pareto_indices",
 ]

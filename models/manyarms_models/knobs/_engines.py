@@ -1,63 +1,115 @@
-"""The engines that need no Ray. One ranks candidates; the tuner takes the first new and allowed one."""
+"""The engines that need no Ray. An engine ranks candidates; the tuner takes the first new, allowed one."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from manyarms_models.knobs._acquisition import (
+    Acquisition,
+    front_improvement,
+    log_chance_within,
+    log_expected_improvement,
+)
 from manyarms_models.knobs._space import KnobSpace
-from manyarms_models.knobs._surrogate import MAX_LEVELS, Surrogate, capped_scores, gaussian_ranks
+from manyarms_models.knobs._surrogate import Surrogate, gaussian_ranks, standard_scores, thinned
 from manyarms_models.state import State
 
-_LEADERS = 5
-_MUTANTS = 300
-_STRANGERS = 100
-_WIDE = 2.5
-_NARROW = 0.5
+_PARENTS = 5
+_MUTANTS = 200
+_RANDOM_CANDIDATES = 100
+_GENERATIONS = 2
+_ELITE = 8
+_OFFSPRING = 120
+_SCORES = {"ranks": gaussian_ranks, "values": standard_scores}
 
 
 class History(NamedTuple):
-    points: np.ndarray  # (trials, knobs), in the order told
+    """What an engine learns from. Trials are in the order told.
+
+    Attributes:
+        points: Their codes, as (trials, knobs).
+        costs: Lower is better, and NaN is a failure.
+        pending: The codes of what was asked for and not yet told.
+        excess: As (trials, bounds), above 0 where a trial missed a bound.
+        metrics: As (trials, metrics), the costs that trade off against each other.
+    """
+
+    points: np.ndarray
     costs: np.ndarray
-    """Lower is better, and NaN is a failure."""
     pending: np.ndarray
+    excess: np.ndarray = np.zeros((0, 0))
+    metrics: np.ndarray = np.zeros((0, 0))
+
+    def best_first(self) -> "History":
+        """The trials that one fit takes. Those within their bounds come before the others."""
+        excess, metrics = (
+            a if a.size else np.zeros((len(self.costs), 0)) for a in (self.excess, self.metrics)
+        )
+        missed = np.where(np.isnan(self.costs), np.inf, np.fmax(excess, 0).sum(axis=1))
+        rows = thinned(np.lexsort([self.costs, missed]))
+        return History(self.points[rows], self.costs[rows], self.pending, excess[rows], metrics[rows])
 
 
 class Engine:
-    """Random search: with no candidates of its own, the tuner draws some."""
+    """Random search, and the base of every engine: with no candidates of its own, the tuner draws some.
+
+    Args:
+        space: The knobs.
+        seed: Seeds whatever is not drawn from the generator that `candidates` gets.
+    """
 
     def __init__(self, space: KnobSpace, seed: int) -> None:
         self.space = space
         self.seed = seed
 
     def openings(self, count: int) -> np.ndarray:
-        """The points to try before anything is known, if it has a plan for them."""
+        """Plan the initial design.
+
+        Args:
+            count: How many trials it has.
+
+        Returns:
+            The points to try before anything is known. With none, they are random.
+        """
         return np.zeros((0, len(self.space.knobs)))
 
     def candidates(self, history: History, rng: np.random.Generator) -> Iterable[Iterable[float]]:
+        """Propose the next trial.
+
+        Args:
+            history: The trials so far.
+            rng: This suggestion's generator.
+
+        Returns:
+            Points, the most promising first.
+        """
         return ()
 
     def get_state(self) -> State:
-        """What cannot be worked out again from the history."""
+        """Return what cannot be worked out again from the history."""
         return {}
 
     def set_state(self, state: State) -> None:
-        """Take what `get_state` gave."""
+        """Go on from a state.
+
+        Args:
+            state: What `get_state` gave.
+        """
 
 
 class SurrogateEngine(Engine):
-    """An engine that looks for a high upper confidence bound, mean + 2.5 deviations.
+    """An engine that maximises expected improvement under Gaussian processes.
 
-    A long range always has an unexplored corner, so with one, every other trial refines the best instead.
+    Two models take turns. One fits the trials' ranks, and refines the best region. The other fits their
+    values, to which that region soon looks flat, so it moves on to others. Each bound has a model too, and
+    the improvement is weighted by the chance of meeting them all. With several metrics, further turns widen
+    the Pareto front.
     """
 
     def __init__(self, space: KnobSpace, seed: int) -> None:
         super().__init__(space, seed)
-        self._surrogate = Surrogate(space)
-        self._width = _WIDE
-        long = [knob.ordered and knob.size > MAX_LEVELS for knob in space.knobs]
-        self._refines = any(long)
-        self._scores = capped_scores if 2 * sum(long) > len(long) else gaussian_ranks
+        self._surrogates: dict[str, Surrogate] = {}
 
     def openings(self, count: int) -> np.ndarray:
         """A Latin hypercube, so that no knob's values are left out by bad luck."""
@@ -67,32 +119,65 @@ class SurrogateEngine(Engine):
         return self.space.at((strata + rng.random(strata.shape)) / count)
 
     def get_state(self) -> State:
-        return {"parameters": self._surrogate.parameters}
+        ranks = self._model("ranks")
+        others = {name: model.parameters for name, model in self._surrogates.items() if model is not ranks}
+        return {"parameters": ranks.parameters, "others": others}
 
     def set_state(self, state: State) -> None:
-        self._surrogate.parameters = np.array(state["parameters"])
+        for name, parameters in ({"ranks": state["parameters"]} | state.get("others", {})).items():
+            self._model(name).parameters = np.array(parameters)
 
-    def _fit(self, history: History) -> np.ndarray:
-        """Gives the trials' points, the best first."""
-        scores = self._scores(history.costs)
-        self._width = _NARROW if self._refines and (len(scores) + len(history.pending)) % 2 else _WIDE
-        self._surrogate.fit(history.points, scores, history.pending)
-        return history.points[np.argsort(-scores, kind="stable")]
+    def _model(self, name: str) -> Surrogate:
+        if name not in self._surrogates:
+            self._surrogates[name] = Surrogate(self.space)
+        return self._surrogates[name]
 
-    def _bounds(self, points: np.ndarray) -> np.ndarray:
-        mean, deviation = self._surrogate.predict(points)
-        return mean + self._width * deviation
+    def _fit(self, history: History) -> tuple[Acquisition, np.ndarray]:
+        """This turn's acquisition, and the points of the trials near which its maximum is likely."""
+        count = len(history.costs) + len(history.pending)
+        history = history.best_first()
+        points = history.points
+        steps = 4 if len(points) < 64 else 1  # by then, one trial more moves the parameters little
+        positions = self.space.positions(points)
+        outside = (positions < 0) | (positions > 1)  # hints from other ranges
+        parents = np.where(outside, self.space.at(positions), points)
+        turns = ["ranks", "values"]
+        if history.metrics.shape[1] > 1:
+            turns = [*turns, "front"] if history.excess.size else ["ranks", "front", "values", "front"]
+        turn = turns[count % len(turns)]
+        if turn == "front":
+            models = [self._model(f"metric {n}") for n in range(history.metrics.shape[1])]
+            return front_improvement(models, points, history.metrics, history.pending, steps), parents
+        terms = [
+            log_chance_within(self._model(f"bound {n}"), points, excess, steps)
+            for n, excess in enumerate(history.excess.T)
+        ]
+        feasible = sum((term(points) for term in terms), np.zeros(len(points))) > np.log(0.5)
+        if feasible.any():
+            scores = _SCORES[turn](history.costs)
+            self._model(turn).fit(points, scores, history.pending, steps)
+            incumbent = scores[feasible & ~outside.any(axis=1)].max(initial=scores.min())
+            terms.append(log_expected_improvement(self._model(turn), incumbent))
+        return lambda candidates: np.sum([term(candidates) for term in terms], axis=0), parents[:_PARENTS]
 
 
 class BanditEngine(SurrogateEngine):
-    """UCB over mutations of the best trials, and over random points."""
+    """Maximises the acquisition by a short evolution, from mutants of the best trials and random points."""
 
     def candidates(self, history: History, rng: np.random.Generator) -> np.ndarray:
-        leaders = self._fit(history)[:_LEADERS]
+        acquisition, parents = self._fit(history)
         # Half of the mutants come from the very best.
-        parents = leaders[rng.integers(len(leaders), size=_MUTANTS) * (rng.random(_MUTANTS) < 0.5)]
-        points = np.vstack([self._mutated(parents, rng), self.space.random(_STRANGERS, rng)])
-        return points[np.argsort(-self._bounds(points), kind="stable")]
+        chosen = rng.integers(len(parents), size=_MUTANTS) * (rng.random(_MUTANTS) < 0.5)
+        points = np.vstack([self._mutated(parents[chosen], rng), self.space.random(_RANDOM_CANDIDATES, rng)])
+        worth = acquisition(points)
+        for _ in range(_GENERATIONS):
+            elite = points[np.argsort(-worth, kind="stable")[:_ELITE]]
+            mothers, fathers = elite[rng.integers(_ELITE, size=(2, _OFFSPRING))]
+            crossed = (rng.random(mothers.shape) < 0.5) & (rng.random((_OFFSPRING, 1)) < 0.5)
+            offspring = np.where(crossed, fathers, self._mutated(mothers, rng))
+            points = np.vstack([points, offspring])
+            worth = np.append(worth, acquisition(offspring))
+        return points[np.argsort(-worth, kind="stable")]
 
     def _mutated(self, parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Each changes one knob or a few: to any value, or if the knob is ordered, as often to a near one."""
@@ -102,9 +187,7 @@ class BanditEngine(SurrogateEngine):
         finest = np.array([max(0.01, 1 / knob.size) for knob in self.space.knobs])
         reach = np.maximum(finest, 10 ** rng.uniform(-2, -0.5, (count, 1)))
         near = self.space.positions(parents) + reach * rng.standard_normal(parents.shape)
-        stays_near = (rng.random((count, 1)) < 0.5) & [
-            knob.ordered and knob.size > 2 for knob in self.space.knobs
-        ]
-        return np.where(
-            changed, self.space.at(np.where(stays_near, near, rng.random(parents.shape))), parents
-        )
+        has_neighbours = [knob.ordered and knob.size > 2 for knob in self.space.knobs]
+        stays_near = (rng.random((count, 1)) < 0.5) & has_neighbours
+        positions = np.where(stays_near, near, rng.random(parents.shape))
+        return np.where(changed, self.space.at(positions), parents)

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from manyarms_models import checks
-from manyarms_models.knobs._knobs import Knob
+from manyarms_models.knobs._base import Knob
 from manyarms_models.knobs._space import Config, KnobSpace
 
 _MAX_LEVELS = 32
@@ -47,8 +47,18 @@ class KnobEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     A failed or forbidden configuration earns 1 less than the lowest reward so far.
 
     Args:
-        knobs, goal, constraints: As for `KnobTuner`.
+        knobs: As for `KnobTuner`.
         objective: Gives a configuration's value, or `None` if it failed.
+        goal: `minimize` or `maximize`.
+        constraints: As for `KnobTuner`.
+
+    Raises:
+        ValueError: If a knob has no values, or a condition cannot be read.
+
+    Example:
+        >>> env = KnobEnv({"threads": [1, 2, 4]}, lambda config: 8 / config["threads"])
+        >>> env.step(np.array([2]))[-1]
+        {'config': {'threads': 4}, 'value': 2.0}
     """
 
     def __init__(
@@ -73,12 +83,32 @@ class KnobEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
+        """Start an episode.
+
+        Args:
+            seed: With one, the last action is forgotten.
+            options: Not used.
+
+        Returns:
+            The last action, scaled from 0 to 1, and an empty dict.
+        """
         super().reset(seed=seed)
         if seed is not None:
             self._last = np.zeros_like(self._last)
         return self._levels.observations(self._last), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """Run one trial, which ends the episode.
+
+        Args:
+            action: The index of each knob's value.
+
+        Returns:
+            Gymnasium's five values. The last holds the trial's `config` and `value`.
+
+        Raises:
+            ValueError: If the action is not in `action_space`.
+        """
         if not self.action_space.contains(np.asarray(action)):
             raise ValueError(f"The action {action!r} is not in {self.action_space}.")
         self._last = np.array(action)

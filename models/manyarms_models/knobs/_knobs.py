@@ -1,12 +1,7 @@
-"""The values that one knob can take.
+"""The kinds of knob: options, ranges, and mixtures of the two."""
 
-Engines never see values, only *codes*: a value's index, or for a continuous range the number itself. A
-*position* is where a code lies from 0 to 1, on the knob's own scale.
-"""
-
+import ast
 import math
-import re
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from numbers import Integral, Real
@@ -15,57 +10,26 @@ from typing import Any
 import numpy as np
 
 from manyarms_models import checks
+from manyarms_models.knobs._base import Knob
+from manyarms_models.knobs._magnitude import magnitude
 
-_WIDE = 1000
+_LOG_RATIO = 1000
 _MAX_VALUES = 2**53  # codes are floats
-_SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?(?:([kmgt])i?b?|b)?", re.IGNORECASE)
-_TIME = re.compile(r"(\d+\.?\d*) ?(ns|us|ms|s|min|h)")
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600}
-
-
-def magnitude(value: Any) -> float | None:
-    """The number in `4`, `"4"`, `"4k"` (4,096) or `"20ms"` (0.02). `None` for anything else."""
-    if isinstance(value, str):
-        if size := _SIZE.fullmatch(value.strip()):
-            return float(size[1]) * 1024 ** " kmgt".index((size[2] or " ").lower())
-        time = _TIME.fullmatch(value.strip())
-        return float(time[1]) * _SECONDS[time[2]] if time else None
-    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else None
-
-
-class Knob(ABC):
-    size: float
-    """How many values it has; infinite for a continuous range."""
-    ordered = True
-
-    @abstractmethod
-    def value(self, code: float) -> Any: ...
-
-    @abstractmethod
-    def code(self, value: Any) -> float | None:
-        """`None` if it has no such value."""
-
-    @abstractmethod
-    def positions(self, codes: np.ndarray) -> np.ndarray: ...
-
-    @abstractmethod
-    def codes(self, positions: np.ndarray) -> np.ndarray:
-        """Uniform positions give each part of the scale its fair share."""
-
-    @abstractmethod
-    def describe(self) -> dict[str, Any]:
-        """JSON values from which `described` builds it again."""
-
-    def samples(self) -> list[Any]:
-        """Values that show every form that the knob's values take: all its options, or a range's ends."""
-        return [self.value(code) for code in self.codes(np.array([0.0, 1.0]))]
 
 
 class Options(Knob):
     """A list of values. Numbers, and sizes or times such as `4k` and `20ms`, are ordered by magnitude.
 
     Args:
+        values: Any objects. To be saved, they must be literals: numbers, text, `None`, lists, tuples, dicts.
         ordered: True keeps the list's own order, as in low, medium, high. False takes all as unrelated.
+
+    Raises:
+        ValueError: If there are no values, or one is there twice.
+
+    Example:
+        >>> Options(["1M", "4k", "128k"]).values
+        ['4k', '128k', '1M']
     """
 
     def __init__(self, values: Iterable[Any], *, ordered: bool | None = None) -> None:
@@ -79,6 +43,13 @@ class Options(Knob):
             ordered = True
         self.size = len(self.values)
         self.ordered = bool(ordered)
+        self._index()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._index()  # an object's key may hold its address
+
+    def _index(self) -> None:
         self._codes: dict[Any, int] = {}
         for code, value in enumerate(self.values):
             if self._codes.setdefault(_key(value), code) != code:
@@ -97,7 +68,9 @@ class Options(Knob):
         return np.clip(np.floor(positions * self.size), 0, self.size - 1)
 
     def describe(self) -> dict[str, Any]:
-        return {"values": self.values, "ordered": self.ordered}
+        if all(map(_is_json, self.values)) or not all(map(_is_literal, self.values)):
+            return {"values": self.values, "ordered": self.ordered}
+        return {"literals": list(map(repr, self.values)), "ordered": self.ordered}  # a tuple stays a tuple
 
     def samples(self) -> list[Any]:
         return list(self.values)
@@ -107,8 +80,17 @@ class Range(Knob):
     """The numbers from `low` to `high`, both included. They are never listed in memory.
 
     Args:
+        low: The first value.
+        high: The last value, or with a step, the limit.
         step: The distance between values. By default 1 if both bounds are integers, and otherwise none.
         log: Search each decade alike. By default, if `high` is 1,000 times `low` (or the step) or more.
+
+    Raises:
+        ValueError: If `high` is under `low`, the step is not above 0, or a log scale has no start.
+
+    Example:
+        >>> Range(0.0, 1.0, 0.25).size
+        5
     """
 
     def __init__(
@@ -124,22 +106,23 @@ class Range(Knob):
         self.low = number(low)
         self.high = number(high)
         self.step = step and number(step)
-        self.size = math.inf if step is None else (_exact(high) - _exact(low)) // _exact(step) + 1
+        self.size = math.inf if step is None else (exact(high) - exact(low)) // exact(step) + 1
         if _MAX_VALUES < self.size < math.inf:
             raise ValueError(f"The range has {self.size:.3g} values; give a step that leaves 2^53 or fewer.")
         # On a log scale, a stepped range that starts at 0 or below is shifted to start at one step.
         self._first = low if low > 0 else step
-        self.log = bool(self._first and low >= 0 and high >= _WIDE * self._first) if log is None else log
+        self.log = bool(self._first and low >= 0 and high >= _LOG_RATIO * self._first) if log is None else log
         if self.log and not self._first:
             raise ValueError(f"low is {low!r}; on a log scale it must be above 0, unless there is a step.")
-        # A stepped value owns the stretch up to the next one.
+        # A stepped value owns the interval up to the next one.
         self._span = float(high - low if step is None else self.size * step)
 
     def value(self, code: float) -> float:
         if self.step is None:
             return float(code)
-        exact = _exact(self.low) + int(code) * _exact(self.step)
-        return int(exact) if self._whole else float(exact)
+        if self._whole:
+            return self.low + int(code) * self.step
+        return float(exact(self.low) + int(code) * exact(self.step))
 
     def code(self, value: Any) -> float | None:
         if (
@@ -150,7 +133,7 @@ class Range(Knob):
             return None
         if self.step is None:
             return float(value)
-        index = round((_exact(value) - _exact(self.low)) / _exact(self.step))
+        index = round((exact(value) - exact(self.low)) / exact(self.step))
         return index if index < self.size and self.value(index) == value else None
 
     def positions(self, codes: np.ndarray) -> np.ndarray:
@@ -170,9 +153,85 @@ class Range(Knob):
     def describe(self) -> dict[str, Any]:
         return {"low": self.low, "high": self.high, "step": self.step, "log": self.log}
 
+    def nearest(self, value: Any) -> float | None:
+        if (number := magnitude(value)) is None:
+            return None
+        with np.errstate(all="ignore"):  # a log scale has no place for 0
+            code = number if self.step is None else float(np.round((number - self.low) / self.step))
+            # Past either end, the scale goes on for twice its length.
+            return code if -2 < self.positions(np.array([code]))[0] < 3 else None
+
+    def with_options(self, options: Iterable[Any]) -> Knob:
+        """Add special values beside the range, such as -1 for off, or `"auto"`.
+
+        Args:
+            options: The values. None of them is taken to be near a number of the range.
+
+        Returns:
+            A knob with the values of both.
+
+        Raises:
+            ValueError: If there are no options, or one is there twice.
+        """
+        given = Options(options, ordered=False).values
+        special = [value for value in given if self.step is None or self.code(value) is None]
+        return RangeWithOptions(self, Options(special, ordered=False)) if special else self
+
+
+class RangeWithOptions(Knob):
+    """A range, and then special values. Each of those gets as much of the scale as an eighth of the range."""
+
+    def __init__(self, numbers: Range, special: Options) -> None:
+        self._numbers = numbers
+        self._special = special
+        self.size = numbers.size + special.size
+        self._share = min(numbers.size, 8) / (min(numbers.size, 8) + special.size)
+        indices = np.arange(special.size)
+        # The codes of a continuous range are its numbers, so these lie above them all.
+        self._codes = numbers.size + indices if numbers.step else (abs(numbers.high) + 1) * (2 + indices)
+
+    def value(self, code: float) -> Any:
+        if code < self._codes[0]:
+            return self._numbers.value(code)
+        return self._special.values[self._codes.searchsorted(code)]
+
+    def code(self, value: Any) -> float | None:
+        index = self._special.code(value)
+        return self._numbers.code(value) if index is None else float(self._codes[int(index)])
+
+    def positions(self, codes: np.ndarray) -> np.ndarray:
+        special = self._share + (1 - self._share) * self._special.positions(self._codes.searchsorted(codes))
+        return np.where(codes < self._codes[0], self._share * self._numbers.positions(codes), special)
+
+    def codes(self, positions: np.ndarray) -> np.ndarray:
+        indices = self._special.codes((positions - self._share) / (1 - self._share)).astype(int)
+        numbers = self._numbers.codes(positions / self._share)
+        return np.where(positions < self._share, numbers, self._codes[indices])
+
+    def describe(self) -> dict[str, Any]:
+        return {"range": self._numbers.describe(), "options": self._special.describe()}
+
+    def samples(self) -> list[Any]:
+        return self._numbers.samples() + self._special.samples()
+
+    def nearest(self, value: Any) -> float | None:
+        if self._special.code(value) is not None:
+            return self.code(value)
+        code = self._numbers.nearest(value)
+        return code if code is not None and 0 <= self._numbers.positions(np.array([code]))[0] <= 1 else None
+
+    def features(self, codes: np.ndarray) -> np.ndarray:
+        middle = self._numbers.codes(np.array([0.5]))
+        numbers = self._numbers.features(np.where(codes < self._codes[0], codes, middle))
+        return np.hstack([numbers, codes[:, None] == self._codes])
+
 
 class Chain(Knob):
-    """Stepped ranges end to end, such as a sentinel and then a span. A short one gets less of the scale."""
+    """Stepped ranges end to end. A short one gets less of the scale.
+
+    Args:
+        parts: Ranges that do not overlap.
+    """
 
     def __init__(self, parts: Sequence[Range]) -> None:
         self.parts = sorted(parts, key=lambda part: part.low)
@@ -212,16 +271,37 @@ class Chain(Knob):
 
 
 def described(description: dict[str, Any]) -> Knob:
+    """The knob whose `describe` gave this."""
+    if "range" in description:
+        special: Any = described(description["options"])
+        return RangeWithOptions(Range(**description["range"]), special)
+    if "literals" in description:
+        return Options(map(ast.literal_eval, description["literals"]), ordered=description["ordered"])
     if "parts" in description:
         return Chain([Range(**part) for part in description["parts"]])
     return Options(**description) if "values" in description else Range(**description)
 
 
-def _exact(number: Any) -> Fraction:
+def exact(number: Any) -> Fraction:
     """0.1 as one tenth, so that steps do not drift."""
     return Fraction(str(number))
 
 
 def _key(value: Any) -> Any:
-    """True is not 1 here, and a list can be an option."""
-    return value if magnitude(value) is not None else repr(value)
+    """True is not 1 here, NaN equals itself, and a list can be an option."""
+    return value if magnitude(value) is not None and value == value else repr(value)
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
+    return (
+        all(map(_is_json, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
+    )
+
+
+def _is_literal(value: Any) -> bool:
+    try:
+        return repr(ast.literal_eval(repr(value))) == repr(value)
+    except (ValueError, SyntaxError):
+        return False

@@ -31,18 +31,19 @@ class SurrogatePPO(SurrogateEngine):
 
     def candidates(self, history: History, rng: np.random.Generator) -> np.ndarray:
         levels = self._levels
-        observation = levels.observations(levels.actions(self._fit(history)[:1]))
+        acquisition, best = self._fit(history)
+        observation = levels.observations(levels.actions(best[:1]))
         observations = np.tile(observation, (_SIMULATED_STEPS, 1))
         points = []
-        rewards = []
+        worth = []
         self._policy.reset()
         with self._policy.seeded(int(rng.integers(2**63))):
             for _ in range(_SIMULATED_ROLLOUTS):
                 actions = self._policy.act(observation, _SIMULATED_STEPS)
                 points.append(levels.points(actions))
-                rewards.append(self._bounds(points[-1]))
-                self._policy.learn(observations, actions, rewards[-1], epochs=1)
-        return np.vstack(points)[np.argsort(-np.concatenate(rewards), kind="stable")]
+                worth.append(acquisition(points[-1]))
+                self._policy.learn(observations, actions, gaussian_ranks(-worth[-1]), epochs=1)
+        return np.vstack(points)[np.argsort(-np.concatenate(worth), kind="stable")]
 
 
 class DirectPPO(Engine):

@@ -1,12 +1,15 @@
 """Conditions on knobs, such as `workers * buffer <= 4096`. They are parsed and walked, never run."""
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Callable, Collection, Mapping
+from fractions import Fraction
 from typing import Any
 
-from manyarms_models.knobs._knobs import magnitude
+from manyarms_models.knobs._knobs import exact
+from manyarms_models.knobs._magnitude import magnitude
 
 Value = Callable[[Mapping[str, Any]], Any]
 
@@ -22,7 +25,7 @@ _NUMERIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_LONGEST = 1000
+_MAX_LENGTH = 1000
 
 
 class _NoNumber(ArithmeticError):
@@ -30,11 +33,14 @@ class _NoNumber(ArithmeticError):
 
 
 class Rule:
-    """Comparisons and arithmetic, joined by `and`, `or` and `not`. An odd name goes in `backticks`."""
+    """Comparisons and exact decimal arithmetic, joined by `and`, `or` and `not`.
+
+    An odd name goes in `backticks`. A comparison with a knob that is not active is unknown, as in SQL.
+    """
 
     def __init__(self, text: str, names: Collection[str]) -> None:
-        if not isinstance(text, str) or len(text) > _LONGEST:
-            raise ValueError(f"A condition is text, such as 'a <= b', of {_LONGEST:,} characters at most.")
+        if not isinstance(text, str) or len(text) > _MAX_LENGTH:
+            raise ValueError(f"A condition is text, such as 'a <= b', of {_MAX_LENGTH:,} characters at most.")
         self.text = text
         self._known = names
         self.names: set[str] = set()
@@ -53,11 +59,14 @@ class Rule:
         if not isinstance(root, ast.Compare | ast.BoolOp | ast.UnaryOp):
             raise ValueError(f"The condition {text!r} compares nothing.")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rule, (self.text, self._known)
+
     def holds(self, config: Mapping[str, Any]) -> bool:
-        """It does not where it divides by zero, or takes an option such as `auto` for a number."""
+        """It does not where it is unknown, divides by zero, or takes an option like `auto` for a number."""
         try:
             return bool(self._holds(config))
-        except ArithmeticError:
+        except (ArithmeticError, KeyError):
             return False
 
     def require_numbers(self, name: str, values: Collection[Any]) -> None:
@@ -85,8 +94,7 @@ class Rule:
                 return lambda config: all(part(config) for part in parts)
             case ast.BoolOp(op, values):
                 parts = list(map(self._compile, values))
-                join = all if isinstance(op, ast.And) else any
-                return lambda config: join(part(config) for part in parts)
+                return lambda config: _joined(parts, config, decisive=isinstance(op, ast.Or))
         raise SyntaxError
 
     def _unquoted(self, name: str) -> str:
@@ -121,14 +129,30 @@ class Rule:
         return lambda config: _NUMERIC[type(op)](_number(first(config)), _number(second(config)))
 
 
+def _joined(parts: list[Value], config: Mapping[str, Any], *, decisive: bool) -> bool:
+    """`or` if true is decisive, else `and`. An unknown part matters only if no other decides."""
+    unknown = None
+    for part in parts:
+        try:
+            if bool(part(config)) == decisive:
+                return decisive
+        except KeyError as inactive:
+            unknown = inactive
+    if unknown:
+        raise unknown
+    return not decisive
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, int) or magnitude(value) is not None
 
 
-def _number(value: Any) -> float:
-    if (number := value if isinstance(value, int) else magnitude(value)) is None:
+def _number(value: Any) -> Fraction | float:
+    if isinstance(value, int | Fraction):
+        return Fraction(value)
+    if (number := magnitude(value)) is None:
         raise _NoNumber
-    return number
+    return exact(number) if math.isfinite(number) else number
 
 
 def _same(one: Any, other: Any) -> bool:

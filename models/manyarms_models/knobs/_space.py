@@ -1,16 +1,20 @@
 """All of a system's knobs, and which of their combinations are allowed."""
 
+import graphlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from manyarms_models.knobs._knobs import Knob, Options, Range
+from manyarms_models.knobs._base import Knob
+from manyarms_models.knobs._knobs import Options, Range
 from manyarms_models.knobs._rules import Rule
 
 Config: TypeAlias = dict[str, Any]
+"""A value for each active knob, by name."""
+
 Point: TypeAlias = tuple[float, ...]
 """A code for each knob."""
 
@@ -23,6 +27,17 @@ class SpaceExhausted(Exception):
 
 
 class KnobSpace:
+    """Converts between configurations and *points*, which hold a code for each knob.
+
+    Args:
+        knobs: By name, a list of values, `Options` or a `Range`.
+        constraints: Conditions that every configuration meets.
+        only_if: By knob, the condition under which it is active. It may name other conditional knobs.
+
+    Raises:
+        ValueError: If a knob has no values, a condition cannot be read, or conditions form a circle.
+    """
+
     def __init__(
         self,
         knobs: Mapping[str, Knob | Iterable[Any]],
@@ -36,11 +51,16 @@ class KnobSpace:
         constraints = [constraints] if isinstance(constraints, str) else constraints
         self.constraints = [Rule(text, self.names) for text in constraints]
         self.only_if = {name: Rule(text, self.names) for name, text in (only_if or {}).items()}
-        for name, rule in self.only_if.items():
-            if name not in self.names or rule.names & self.only_if.keys():
-                raise ValueError(
-                    f"only_if: {name} must be a knob, and depend on knobs that are always active."
-                )
+        if unknown := self.only_if.keys() - set(self.names):
+            raise ValueError(f"only_if: {min(unknown)} must be a knob.")
+        needs = {name: sorted(rule.names) for name, rule in self.only_if.items()}
+        try:  # each condition comes after those of the knobs that it names
+            order = list(graphlib.TopologicalSorter(needs).static_order())
+        except graphlib.CycleError as error:
+            raise ValueError(
+                f"only_if must not form a circle, as {' → '.join(error.args[1])} does."
+            ) from None
+        self.only_if = {name: self.only_if[name] for name in order if name in needs}
         for name, knob in zip(self.names, self.knobs, strict=True):
             if isinstance(knob, Options):
                 for rule in (*self.constraints, *self.only_if.values()):
@@ -49,65 +69,94 @@ class KnobSpace:
         self._resting = tuple(float(knob.codes(np.zeros(1))[0]) for knob in self.knobs)
 
     def config(self, point: Iterable[float]) -> Config:
-        """Knobs that are not active are left out."""
-        values = {
-            name: knob.value(code) for name, knob, code in zip(self.names, self.knobs, point, strict=True)
-        }
-        return {
-            name: v
-            for name, v in values.items()
-            if name not in self.only_if or self.only_if[name].holds(values)
-        }
+        """Return a point's configuration. Knobs that are not active are left out."""
+        codes = zip(self.names, self.knobs, point, strict=True)
+        return self.active({name: knob.value(code) for name, knob, code in codes})
+
+    def active(self, config: Mapping[str, Any]) -> Config:
+        """Return the configuration without the knobs whose `only_if` does not hold."""
+        inactive = self._inactive(config)
+        return {name: value for name, value in config.items() if name not in inactive}
 
     def point(self, config: Mapping[str, Any]) -> Point:
-        """The one point that stands for this configuration."""
+        """Find the one point that stands for a configuration.
+
+        Args:
+            config: A value for each active knob. Those of the others are ignored.
+
+        Returns:
+            A code for each knob.
+
+        Raises:
+            ValueError: If the configuration is not in the space.
+        """
         if not isinstance(config, Mapping) or config.keys() - set(self.names):
             raise ValueError(
                 f"A configuration maps {', '.join(self.names)} to values, but this is {config!r}."
             )
-        always = config.keys() >= set(self.names) - self.only_if.keys()
-        codes = []
-        for name, knob, resting in zip(self.names, self.knobs, self._resting, strict=True):
-            if always and name in self.only_if and not self.only_if[name].holds(config):
-                codes.append(resting)
-            elif name not in config or (code := knob.code(config[name])) is None:
+        codes = self._codes(config, lambda knob, value: knob.code(value))
+        for name, code in codes.items():
+            if code is None:
                 raise ValueError(
                     f"{name} is {config.get(name, 'missing')!r}, which is not one of its values."
                 )
-            else:
-                codes.append(float(code))
-        return tuple(codes)
+        return tuple(map(float, codes.values()))
+
+    def nearest(self, config: Mapping[str, Any]) -> Point | None:
+        """Return where a configuration of another space lies, which may be past a range's end, or `None`."""
+        codes = self._codes(config, lambda knob, value: knob.nearest(value)).values()
+        return None if None in codes else tuple(map(float, codes))
 
     def allows(self, config: Mapping[str, Any]) -> bool:
-        """A constraint on a knob that is not active does not apply."""
+        """Return whether every constraint holds. One on a knob that is not active does not apply."""
         return all(rule.holds(config) for rule in self.constraints if rule.names <= config.keys())
 
     def at(self, positions: np.ndarray) -> np.ndarray:
-        """(rows, knobs) positions as codes."""
+        """Return the points at positions from 0 to 1, both as (rows, knobs)."""
         return np.column_stack(
             [knob.codes(column) for knob, column in zip(self.knobs, positions.T, strict=True)]
         )
 
     def positions(self, points: np.ndarray) -> np.ndarray:
+        """Return the positions of points, both as (rows, knobs)."""
         return np.column_stack(
             [knob.positions(column) for knob, column in zip(self.knobs, points.T, strict=True)]
         )
 
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Return so many random points, allowed or not."""
         return self.at(rng.random((count, len(self.knobs))))
 
     def anything(self, rng: np.random.Generator) -> Iterator[Iterable[float]]:
-        """Random points and then, in a space small enough, all of them."""
+        """Yield random points and then, in a space small enough, all of them."""
         for _ in range(int(min(_MAX_DRAWS, 4 * self.size)) // 16 + 1):
             yield from self.random(16, rng)
         if self.size <= _MAX_LISTED:
             yield from itertools.product(*(rng.permutation(int(knob.size)) for knob in self.knobs))
 
     def describe(self) -> dict[str, Any]:
+        """Return the constructor's arguments as JSON values."""
         return {
             "knobs": {name: knob.describe() for name, knob in zip(self.names, self.knobs, strict=True)},
             "constraints": [rule.text for rule in self.constraints],
             "only_if": {name: rule.text for name, rule in self.only_if.items()},
+        }
+
+    def _inactive(self, config: Mapping[str, Any]) -> set[str]:
+        active = dict(config)
+        inactive = set()
+        for name, rule in self.only_if.items():
+            if not rule.holds(active):
+                active.pop(name, None)
+                inactive.add(name)
+        return inactive
+
+    def _codes(self, config: Mapping[str, Any], find: Callable[[Knob, Any], float | None]) -> dict[str, Any]:
+        """`None` for a knob whose value is missing or not found. One that is not active has a fixed code."""
+        inactive = self._inactive(config)
+        return {
+            name: resting if name in inactive else find(knob, config[name]) if name in config else None
+            for name, knob, resting in zip(self.names, self.knobs, self._resting, strict=True)
         }
 
 

@@ -1,4 +1,4 @@
-"""The bandit's linear posterior in kernel form, with a learnt weight for each knob."""
+"""A Gaussian process over a knob space, and the scores that it is fitted to."""
 
 import math
 
@@ -6,64 +6,96 @@ import numpy as np
 from scipy.linalg import lapack
 from scipy.special import ndtri
 
-from manyarms_models.knobs._knobs import Knob
 from manyarms_models.knobs._space import KnobSpace
 
-MAX_LEVELS = 16
-_STRETCH = 4.0
-_MAX_FITTED = 300
-_STEPS = 6
-_NOISE = math.log(0.02)
-_SPREAD = 2.0
+MAX_FITTED = 120
+"""The most trials in one fit, so that a suggestion costs the same however long the search is."""
+
+_STEPS = 4
+_PRIOR_WEIGHT = 2.0
+_PRIOR_NOISE = math.log(0.02)
+_PRIOR_DEVIATION = 2.0
+_FOLDS = 5
+_CAPPED_FROM = 5 / 6
 
 
 def gaussian_ranks(costs: np.ndarray) -> np.ndarray:
-    """Costs as normal scores, the best highest. A failure, NaN, ranks last.
+    """Turn costs into normal scores.
 
     Only the order is kept, so that a few very slow trials cannot hide the differences among the good ones.
+
+    Args:
+        costs: One for each trial. A failure is NaN, and ranks last.
+
+    Returns:
+        Scores with mean 0 and deviation 1, the best highest.
     """
     ordered = np.sort(costs)
     ranks = (ordered.searchsorted(costs, "left") + ordered.searchsorted(costs, "right")) / 2  # ties share one
-    scores = -ndtri(ranks / len(costs))
-    return (scores - scores.mean()) / (scores.std() or 1.0)
+    return standardised(-ndtri(ranks / len(costs)))
 
 
-def capped_scores(costs: np.ndarray) -> np.ndarray:
-    """Costs as standard scores, the best highest, with the worst quarter and the failures all alike.
+def standard_scores(costs: np.ndarray) -> np.ndarray:
+    """Costs as standard scores, the best highest. The worst sixth and the failures are all alike.
 
-    Unlike ranks, these stay smooth around an optimum, so the surrogate can tell where between trials it lies.
+    Unlike ranks, these are smooth around an optimum, and show how little a plateau has left to give.
     """
-    known = costs[~np.isnan(costs)]
-    if len(known) < 4:
+    if np.isfinite(costs).sum() < 4:
         return gaussian_ranks(costs)
-    capped = np.fmin(costs, np.quantile(known, 0.75))
-    capped = capped / (np.abs(capped).max() or 1.0)
-    return (capped.mean() - capped) / spread if (spread := capped.std()) > 1e-12 else gaussian_ranks(costs)
+    cap = np.nanquantile(costs, _CAPPED_FROM)  # or a few very slow trials would be all that the model sees
+    costs = np.fmin(costs, cap if cap > np.nanmin(costs) else np.nanmax(costs))
+    return standardised(-costs / (np.abs(costs).max() or 1.0))  # scaled, so that no square overflows
+
+
+def standardised(values: np.ndarray) -> np.ndarray:
+    return (values - values.mean()) / (values.std() or 1.0)
+
+
+def thinned(order: np.ndarray) -> np.ndarray:
+    """At most `MAX_FITTED` of the rows, which come best first: the best, and an even spread of the rest."""
+    if len(order) <= MAX_FITTED:
+        return order
+    best = MAX_FITTED // 3
+    spread = np.linspace(best, len(order) - 1, MAX_FITTED - best).astype(int)
+    return np.concatenate([order[:best], order[spread]])
 
 
 class Surrogate:
-    """Ridge regression in the feature space of a Matérn 3/2 kernel, which is a Gaussian process.
+    """Gaussian-process regression with a Matérn 5/2 kernel and a learnt weight for each knob.
 
     The squared distance between two points is Σ wₖ dₖ over the knobs. For unrelated options dₖ is 0 or 1. For
     ordered ones it grows with the gap. The weights w and the noise follow the marginal likelihood, under
-    log-normal priors.
+    log-normal priors. The amplitude has a closed form, and a constant in the kernel stands for the mean.
+
+    Args:
+        space: The knobs.
+
+    Attributes:
+        parameters: The logarithms of the knobs' weights, and of the noise's share of the variance.
     """
 
     def __init__(self, space: KnobSpace) -> None:
         self._space = space
-        origin = space.at(np.zeros((1, len(space.knobs))))
-        widths = [_features(knob, codes).shape[1] for knob, codes in zip(space.knobs, origin.T, strict=True)]
+        widths = [knob.features(knob.codes(np.zeros(1))).shape[1] for knob in space.knobs]
         self._owners = np.repeat(np.arange(len(widths)), widths)
-        self._prior = np.append(np.full(len(widths), math.log(1 / len(widths))), _NOISE)
+        self._prior = np.append(np.full(len(widths), math.log(_PRIOR_WEIGHT / len(widths))), _PRIOR_NOISE)
         self.parameters = self._prior.copy()
-        """The logarithms of the knobs' weights, and of the noise's variance."""
+
+    @property
+    def noise(self) -> float:
+        """The fitted deviation of one measurement."""
+        return math.sqrt(self._amplitude * math.exp(self.parameters[-1]))
 
     def fit(self, points: np.ndarray, scores: np.ndarray, pending: np.ndarray, steps: int = _STEPS) -> None:
-        """Pending points count as average, which steers the next suggestion away from them."""
-        kept = np.argsort(-scores, kind="stable")
-        if len(kept) > _MAX_FITTED:  # the best half of the limit, and an even spread of the rest
-            half = _MAX_FITTED // 2
-            kept = np.concatenate([kept[:half], kept[np.linspace(half, len(kept) - 1, half).astype(int)]])
+        """Condition on trials, after moving `parameters` on from where they are.
+
+        Args:
+            points: Codes, as (trials, knobs).
+            scores: A standard score for each, the best highest.
+            pending: Points still being measured. They count as average, which steers the search elsewhere.
+            steps: How many gradient steps the parameters take.
+        """
+        kept = thinned(np.argsort(-scores, kind="stable"))
         features = self._encode(points[kept])
         scores = scores[kept]
         for step in range(steps):
@@ -75,15 +107,30 @@ class Surrogate:
         self._known = features * self._scales()
         self._inverse = self._inverted(_kernel(_distances(self._known, self._known)))
         self._coefficients = self._inverse @ scores
+        self._amplitude = _amplitude(self._coefficients, scores)
 
     def predict(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the deviation of each point's score."""
-        similar = _kernel(_distances(self._encode(points) * self._scales(), self._known))
-        variance = 1 - np.einsum("ij,ij->i", similar @ self._inverse, similar)
-        return similar @ self._coefficients, np.sqrt(np.maximum(variance, 0))
+        """Predict the scores of points, after `fit`.
+
+        Args:
+            points: Codes, as (rows, knobs).
+
+        Returns:
+            The posterior mean and deviation of each.
+        """
+        covariance = _kernel(_distances(self._encode(points) * self._scales(), self._known))
+        variance = _kernel(np.zeros(1)) - np.einsum("ij,ij->i", covariance @ self._inverse, covariance)
+        return covariance @ self._coefficients, np.sqrt(self._amplitude * np.maximum(variance, 1e-12))
 
     def importance(self, rng: np.random.Generator) -> np.ndarray:
-        """Each knob's share of how much the prediction moves when it alone is drawn again."""
+        """Estimate the total Sobol indices of the prediction, after `fit`.
+
+        Args:
+            rng: Draws the points.
+
+        Returns:
+            Each knob's share of how much the prediction moves when it alone is drawn again.
+        """
         points = self._space.random(256, rng)
         others = self._space.random(256, rng)
         mean = self.predict(points)[0]
@@ -94,51 +141,55 @@ class Surrogate:
         return moved / (moved.sum() or 1.0)
 
     def _encode(self, points: np.ndarray) -> np.ndarray:
-        return np.hstack(
-            [_features(knob, codes) for knob, codes in zip(self._space.knobs, points.T, strict=True)]
-        )
+        return np.hstack([k.features(codes) for k, codes in zip(self._space.knobs, points.T, strict=True)])
 
     def _scales(self) -> np.ndarray:
         return np.exp(self.parameters[self._owners] / 2)
 
     def _inverted(self, kernel: np.ndarray) -> np.ndarray:
-        kernel[np.diag_indices_from(kernel)] += math.exp(self.parameters[-1]) + 1e-6
+        kernel.flat[:: len(kernel) + 1] += math.exp(self.parameters[-1]) + 1e-6
         factor = lapack.dtrtri(lapack.dpotrf(kernel, lower=True)[0], lower=True)[0]
         return factor.T @ factor
 
     def _gradient(self, features: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """Of the log posterior of the parameters."""
+        """Of the log posterior of the parameters, with the amplitude at its best."""
         scaled = features * self._scales()
         distances = _distances(scaled, scaled)
         inverse = self._inverted(_kernel(distances))
         coefficients = inverse @ scores
-        surprise = (np.outer(coefficients, coefficients) - inverse) / 2
-        pull = surprise * -1.5 * np.exp(-distances)  # times ∂kernel / ∂r²
-        by_feature = 2 * (pull.sum(axis=1) @ np.square(scaled) - np.einsum("ij,ij->j", pull @ scaled, scaled))
-        likelihood = np.append(
-            np.bincount(self._owners, by_feature), np.trace(surprise) * math.exp(self.parameters[-1])
-        )
-        return likelihood - (self.parameters - self._prior) / _SPREAD**2
+        by_kernel = (np.outer(coefficients, coefficients) / _amplitude(coefficients, scores) - inverse) / 2
+        by_square = by_kernel * (-5 / 6) * (1 + distances) * np.exp(-distances)  # times ∂kernel / ∂r²
+        by_feature = by_square.sum(axis=1) @ scaled**2 - np.einsum("ij,ij->j", by_square @ scaled, scaled)
+        by_noise = np.trace(by_kernel) * math.exp(self.parameters[-1])
+        likelihood = np.append(np.bincount(self._owners, 2 * by_feature), by_noise)
+        return likelihood - (self.parameters - self._prior) / _PRIOR_DEVIATION**2
 
 
-def _features(knob: Knob, codes: np.ndarray) -> np.ndarray:
-    """The farthest of a few options are about 1 apart. A long range has room for several hills, so more."""
-    if not knob.ordered:
-        return (codes[:, None] == np.arange(knob.size)) * math.sqrt(0.5)
-    if not 2 <= knob.size <= MAX_LEVELS:
-        return knob.positions(codes)[:, None] * _STRETCH
-    # A thermometer lets one level differ sharply from the next.
-    last = knob.size - 1
-    return np.column_stack([(codes[:, None] > np.arange(last)) / math.sqrt(last), codes / last]) * math.sqrt(
-        0.5
-    )
+def predicts_out_of_sample(space: KnobSpace, points: np.ndarray, scores: np.ndarray) -> bool:
+    """Whether surrogates that never saw a trial predict its score better than chance would."""
+    if len(scores) < _FOLDS or not scores.any():
+        return False
+    folds = np.random.default_rng(0).permutation(len(scores)) % _FOLDS
+    predicted = np.zeros(len(scores))
+    for fold in range(_FOLDS):
+        held_out = folds == fold
+        surrogate = Surrogate(space)
+        surrogate.fit(points[~held_out], scores[~held_out], points[:0], steps=20)
+        predicted[held_out] = surrogate.predict(points[held_out])[0]
+    explained = 1 - np.mean((scores - predicted) ** 2) / scores.var()
+    # Noise explains a share of about 1 / n by luck.
+    return bool(explained > 3 / (len(scores) + 3))
+
+
+def _amplitude(coefficients: np.ndarray, scores: np.ndarray) -> float:
+    return max(float(coefficients @ scores) / len(scores), 1e-6)
 
 
 def _distances(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """√3 r."""
+    """√5 r."""
     squares = np.square(rows).sum(axis=1)[:, None] + np.square(columns).sum(axis=1) - 2 * rows @ columns.T
-    return np.sqrt(3 * np.maximum(squares, 0))
+    return np.sqrt(5 * np.maximum(squares, 0))
 
 
 def _kernel(distances: np.ndarray) -> np.ndarray:
-    return (1 + distances) * np.exp(-distances)
+    return 1 + (1 + distances + distances**2 / 3) * np.exp(-distances)

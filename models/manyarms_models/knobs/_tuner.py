@@ -3,19 +3,28 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Number
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
 from manyarms_models import checks
+from manyarms_models.knobs._acquisition import log_chance_within
+from manyarms_models.knobs._base import Knob
 from manyarms_models.knobs._engines import BanditEngine, Engine, History
-from manyarms_models.knobs._knobs import Knob, described
+from manyarms_models.knobs._knobs import described
 from manyarms_models.knobs._space import Config, KnobSpace, Point, SpaceExhausted
-from manyarms_models.knobs._surrogate import Surrogate, gaussian_ranks
+from manyarms_models.knobs._surrogate import Surrogate, gaussian_ranks, predicts_out_of_sample
+from manyarms_models.knobs._trials import TrialTable
 from manyarms_models.state import State
 
 Goal = Literal["minimize", "maximize"]
+"""Which way the value should go."""
+
 EngineName = Literal["bandit", "ppo", "ppo_direct", "random"]
+"""The engines that `KnobTuner` offers."""
+
+_FULL_FIT_STEPS = 40
 
 
 class KnobTuner:
@@ -29,6 +38,17 @@ class KnobTuner:
         only_if: By knob, the condition under which it matters. Otherwise it is left out of the configuration.
         random_starts: The trials that are random before the engine takes over.
         seed: Seeds the suggestions.
+
+    Raises:
+        ValueError: If a knob has no values, or a condition cannot be read.
+
+    Example:
+        >>> tuner = KnobTuner({"threads": [1, 2, 4, 8], "codec": ["gzip", "xz"]})
+        >>> for _ in range(8):
+        ...     config = tuner.ask()
+        ...     tuner.tell(config, abs(config["threads"] - 4) + len(config["codec"]))
+        >>> tuner.best_config
+        {'threads': 4, 'codec': 'xz'}
     """
 
     def __init__(
@@ -49,93 +69,225 @@ class KnobTuner:
         self.seed = checks.seed_or_entropy(seed)
         self._engine = _engine_type(engine)(self.space, self.seed)
         self._sign = 1 if goal == "minimize" else -1
-        self._told: list[Point] = []
-        self._costs: list[float] = []
+        self._table = TrialTable(len(self.space.knobs))
         self._pending: list[Point] = []
         self._asked = 0
 
     @property
     def trials(self) -> list[tuple[Config, float | None]]:
         """What has been told, in order. A failed trial has `None`."""
-        values = [None if math.isnan(cost) else self._sign * cost for cost in self._costs]
-        return list(zip(map(self.space.config, self._told), values, strict=True))
+        return [self._trial(row) for row in np.flatnonzero(self._table.exact).tolist()]
 
     @property
     def best_config(self) -> Config | None:
-        """That of the best single trial, which noise flatters. `None` until one has succeeded."""
-        return None if self.best_value is None else self.space.config(self._told[np.nanargmin(self._costs)])
+        """That of the best trial within its bounds, which noise flatters. `None` until there is one."""
+        return None if self._table.best is None else self._trial(self._table.best)[0]
 
     @property
     def best_value(self) -> float | None:
-        best = min((cost for cost in self._costs if not math.isnan(cost)), default=None)
-        return None if best is None else self._sign * best
+        """The value of `best_config`."""
+        return None if self._table.best is None else self._trial(self._table.best)[1]
 
     def ask(self) -> Config:
-        """The next configuration to try. Several may be pending. At the end, raises `SpaceExhausted`."""
+        """Suggest a configuration. Several may be pending at once.
+
+        Returns:
+            A value for each active knob.
+
+        Raises:
+            SpaceExhausted: If every allowed configuration has been asked for or told.
+        """
         rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(self._asked,)))
-        taken = {*self._told, *self._pending}
         history = self._history()
-        informed = len(self._told) >= max(2, self.random_starts)
+        informed = len(history.costs) >= max(2, self.random_starts)
         engine = self._engine
         ranked = engine.candidates(history, rng) if informed else engine.openings(self.random_starts)
-        for candidate in itertools.chain(ranked, self.space.anything(rng)):
-            if tuple(candidate) in taken:
+        taken = self._table.tried
+        pending = set(self._pending)
+        for candidate in map(tuple, itertools.chain(ranked, self.space.anything(rng))):
+            if candidate in taken or candidate in pending:
                 continue
             config = self.space.config(candidate)
-            if self.space.allows(config) and (point := self.space.point(config)) not in taken:
+            if not self.space.allows(config):
+                continue
+            if (point := self.space.point(config)) not in taken and point not in pending:
                 self._pending.append(point)
                 self._asked += 1
                 return config
-        raise SpaceExhausted(f"After {len(taken):,} configuration(s), no other allowed one could be found.")
+        count = len(taken | pending)
+        raise SpaceExhausted(f"After {count:,} configuration(s), no other allowed one could be found.")
 
-    def tell(self, config: Mapping[str, Any], value: float | None) -> None:
-        """Report a trial: any configuration in the space, asked for or not. `None` is a failure."""
+    def tell(
+        self,
+        config: Mapping[str, Any],
+        value: float | None,
+        *,
+        excess: Sequence[float] = (),
+        metrics: Sequence[float] = (),
+    ) -> None:
+        """Report a trial.
+
+        Args:
+            config: Any configuration in the space, asked for or not.
+            value: A number, or an array or tensor that holds one. `None`, NaN or infinity is a failure.
+            excess: For each bound, how far the trial went past it, such as `latency - 50`; 0 or less meets
+                it. The search then looks for the best value within all the bounds.
+            metrics: Costs that trade off, lower being better. With two or more, some of the trials go to
+                covering their Pareto front.
+
+        Raises:
+            ValueError: If the configuration is not in the space, or a figure is no number.
+        """
         point = self.space.point(config)
-        cost = math.nan if value is None else self._sign * checks.number("value (None for a failure)", value)
+        self._table.append(point, *self._figures(value, excess, metrics), exact=True)
         if point in self._pending:
             self._pending.remove(point)
-        self._told.append(point)
-        self._costs.append(cost)
+
+    def hint(
+        self,
+        config: Mapping[str, Any],
+        value: float | None,
+        *,
+        excess: Sequence[float] = (),
+        metrics: Sequence[float] = (),
+    ) -> None:
+        """Learn from a trial of a similar space, such as one with other ranges.
+
+        It is not among `trials`, and it keeps nothing from being suggested. A trial that lies far outside a
+        range, or has an option that is gone, is ignored.
+
+        Args:
+            config: Its configuration. Names that are not knobs here are left out.
+            value: As for `tell`.
+            excess: As for `tell`.
+            metrics: As for `tell`.
+
+        Raises:
+            ValueError: If a figure is no number.
+        """
+        figures = self._figures(value, excess, metrics)
+        if (point := self.space.nearest(config)) is not None:
+            self._table.append(point, *figures, exact=False)
+
+    def chances_within_bounds(self, configs: Sequence[Mapping[str, Any]]) -> list[float]:
+        """Estimate, from every `excess` told, how safely configurations meet the bounds.
+
+        Args:
+            configs: Configurations in the space.
+
+        Returns:
+            For each, the chance that four fresh measurements would confirm every bound.
+
+        Raises:
+            ValueError: If a configuration is not in the space.
+        """
+        history = self._history().best_first()
+        points = self._rows(list(map(self.space.point, configs)))
+        chances = np.ones(len(points))
+        for excess in history.excess.T:
+            log_chance = log_chance_within(Surrogate(self.space), history.points, excess, _FULL_FIT_STEPS)
+            chances *= np.exp(log_chance(points))
+        return chances.tolist()
 
     def importance(self) -> dict[str, float]:
-        """Each knob's share of the variation in the trials' ranks, as a model of them estimates it."""
-        history = self._history()
-        surrogate = Surrogate(self.space)
-        if len(history.costs) < 2:
+        """Estimate which knobs matter, from a model of the trials' ranks.
+
+        Returns:
+            Each knob's share of the variation that the model predicts. All are 0 unless, in
+            cross-validation, it predicts trials that it has not seen.
+        """
+        history = self._history().best_first()
+        scores = gaussian_ranks(history.costs) if len(history.costs) else history.costs
+        if not predicts_out_of_sample(self.space, history.points, scores):
             return dict.fromkeys(self.space.names, 0.0)
-        surrogate.fit(history.points, gaussian_ranks(history.costs), history.pending[:0], steps=60)
-        return dict(
-            zip(self.space.names, surrogate.importance(np.random.default_rng(0)).tolist(), strict=True)
-        )
+        surrogate = Surrogate(self.space)
+        surrogate.fit(history.points, scores, history.pending[:0], _FULL_FIT_STEPS)
+        shares = surrogate.importance(np.random.default_rng(0))
+        return dict(zip(self.space.names, shares.tolist(), strict=True))
 
     def get_state(self) -> State:
-        """Everything that `from_state` needs to go on with identical suggestions."""
-        options = {name: getattr(self, name) for name in ("goal", "engine", "random_starts", "seed")}
-        progress = {
-            "history": self._history()._asdict(),
-            "asked": self._asked,
-            "learnt": self._engine.get_state(),
-        }
-        return {"space": self.space.describe(), "options": options} | progress
+        """Return everything that `from_state` needs to go on with identical suggestions."""
+        return {
+            "space": self.space.describe(),
+            "options": {name: getattr(self, name) for name in ("goal", "engine", "random_starts", "seed")},
+            "history": self._history()._asdict() | {"exact": self._table.exact},
+        } | self.get_progress()
 
     @classmethod
     def from_state(cls, state: State) -> Self:
+        """Rebuild a tuner.
+
+        Args:
+            state: What `get_state` gave.
+
+        Returns:
+            A tuner that goes on as that one would.
+        """
         knobs = {name: described(description) for name, description in state["space"]["knobs"].items()}
         tuner = cls(**state["space"] | {"knobs": knobs}, **state["options"])
-        history = History(**state["history"])
-        tuner._told, tuner._pending = (
-            list(map(tuple, rows.tolist())) for rows in (history.points, history.pending)
-        )
-        tuner._costs = history.costs.tolist()
-        tuner._asked = state["asked"]
-        tuner._engine.set_state(state["learnt"])
+        tuner._table = TrialTable.from_arrays(state["history"])
+        tuner._pending = list(map(tuple, state["history"]["pending"].tolist()))
+        tuner.set_progress(state)
         return tuner
 
-    def _history(self) -> History:
-        told, pending = (
-            np.array(rows, float).reshape(-1, len(self.space.names)) for rows in (self._told, self._pending)
+    def get_progress(self) -> State:
+        """Return the part of the state that does not grow, for a caller who keeps the trials itself."""
+        return {"asked": self._asked, "learnt": self._engine.get_state()}
+
+    def set_progress(self, progress: State) -> None:
+        """Go on as another tuner would, once this one has been told the same trials.
+
+        Args:
+            progress: What that tuner's `get_progress` gave.
+        """
+        self._asked = progress["asked"]
+        self._engine.set_state(progress["learnt"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_engine": self._engine.get_state()}  # RLlib's policy does not pickle
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        learnt = state["_engine"]
+        if "_told" in state:  # version 0.1 pickled lists, and the engine itself
+            told = {
+                "points": self._rows(vars(self).pop("_told")),
+                "costs": np.array(vars(self).pop("_costs")),
+            }
+            self._table = TrialTable.from_arrays(told)
+            learnt = {"parameters": learnt._surrogate.parameters} if self.engine == "bandit" else {}
+        self._engine = _engine_type(self.engine)(self.space, self.seed)
+        self._engine.set_state(learnt)
+
+    def _figures(
+        self, value: Any, excess: Sequence[float], metrics: Sequence[float]
+    ) -> tuple[float, list[float], list[float]]:
+        return (
+            self._sign * _number("value", value),
+            [_number("excess", each) for each in excess],
+            [_number("metrics", each) for each in metrics],
         )
-        return History(told, np.array(self._costs), pending)
+
+    def _trial(self, row: int) -> tuple[Config, float | None]:
+        cost = float(self._table.costs[row])
+        return self.space.config(self._table.points[row]), None if math.isnan(cost) else self._sign * cost
+
+    def _rows(self, points: Sequence[Point]) -> np.ndarray:
+        return np.array(points, float).reshape(-1, len(self.space.names))
+
+    def _history(self) -> History:
+        table = self._table
+        return History(table.points, table.costs, self._rows(self._pending), table.excess, table.metrics)
+
+
+def _number(name: str, value: Any) -> float:
+    """NaN for `None`, and for what is not finite."""
+    if hasattr(value, "shape") and math.prod(value.shape) == 1:
+        value = value.item()
+    if value is not None and (isinstance(value, bool | complex) or not isinstance(value, Number)):
+        raise ValueError(f"{name} is {value!r}; it must be one number, or None for a failure.")
+    number = math.nan if value is None else float(value)  # type: ignore[arg-type]
+    return number if math.isfinite(number) else math.nan
 
 
 def _engine_type(name: str) -> type[Engine]:

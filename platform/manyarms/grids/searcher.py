@@ -15,8 +15,20 @@ class KnobSearcher(Searcher):
     """For `tune.TuneConfig(search_alg=...)`. Its knobs are the `param_space`, and it repeats no trial.
 
     Args:
-        metric, mode: As for any searcher; by default the `TuneConfig`'s.
-        options: For `KnobTuner`, such as `seed` and `constraints`. There a nested key is written `a.b`.
+        metric: The key of the trials' results to optimise; by default the `TuneConfig`'s.
+        mode: `min` or `max`; by default the `TuneConfig`'s.
+        **options: For `KnobTuner`, such as `seed` and `constraints`. There a nested key is written `a.b`.
+
+    Raises:
+        ValueError: Once Tune starts, if the `param_space` has a grid or an unbounded range.
+
+    Example:
+        >>> from ray import tune
+        >>> searcher = KnobSearcher("loss", "min", constraints=["threads > 4"])
+        >>> searcher.set_search_properties(None, None, {"threads": tune.choice([2, 4, 8])})
+        True
+        >>> searcher.suggest("first")
+        {'threads': 8}
     """
 
     def __init__(self, metric: str | None = None, mode: str | None = None, **options: Any) -> None:
@@ -63,10 +75,7 @@ class KnobSearcher(Searcher):
     ) -> None:
         if self._tuner is not None and trial_id in self._running:
             value = None if error else (result or {}).get(self.metric)
-            self._tuner.tell(
-                self._running.pop(trial_id),
-                float(value) if value is not None and math.isfinite(value) else None,
-            )
+            self._tuner.tell(self._running.pop(trial_id), None if value is None else float(value))
 
     def get_state(self) -> dict[str, Any]:
         return vars(self).copy()

@@ -1,5 +1,7 @@
 import itertools
 import math
+import pickle
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import manyarms
 from manyarms import KnobEnv, KnobTuner, Options, Range, SpaceExhausted
-from manyarms_models.knobs import Chain, KnobSpace, Surrogate
+from manyarms_models.knobs import Chain, KnobSpace, Surrogate, pareto_indices
 
 ENGINES = ["bandit", "ppo", "ppo_direct", "random"]
 KNOBS = {
@@ -98,7 +100,8 @@ def test_a_saved_tuner_goes_on_with_the_same_suggestions(engine):
     tuner = search(KnobTuner(KNOBS | {"rate": Range(0.0, 1.0)}, engine=engine), seconds, 12)
     tuner.ask()
     manyarms.save(tuner, "t.safetensors")
-    assert search(manyarms.load("t.safetensors"), seconds, 4).trials == search(tuner, seconds, 4).trials
+    copies = [manyarms.load("t.safetensors"), pickle.loads(pickle.dumps(tuner))]
+    assert [search(copy, seconds, 4).trials for copy in copies] == [search(tuner, seconds, 4).trials] * 2
 
 
 @pytest.mark.parametrize(
@@ -146,7 +149,7 @@ def test_any_position_gives_a_value_of_the_range_that_maps_back(low, span, step,
 
 
 def test_the_surrogates_gradient_is_that_of_its_log_posterior():
-    from manyarms_models.knobs._surrogate import _SPREAD, _distances, _kernel
+    from manyarms_models.knobs._surrogate import _PRIOR_DEVIATION, _distances, _kernel
 
     space = KnobSpace(KNOBS)
     rng = np.random.default_rng(0)
@@ -158,8 +161,8 @@ def test_the_surrogates_gradient_is_that_of_its_log_posterior():
         surrogate.parameters = parameters
         scaled = features * surrogate._scales()
         inverse = surrogate._inverted(_kernel(_distances(scaled, scaled)))
-        prior = np.square((parameters - surrogate._prior) / _SPREAD).sum()
-        return (np.linalg.slogdet(inverse)[1] - scores @ inverse @ scores - prior) / 2
+        prior = np.square((parameters - surrogate._prior) / _PRIOR_DEVIATION).sum()
+        return (np.linalg.slogdet(inverse)[1] - len(scores) * np.log(scores @ inverse @ scores) - prior) / 2
 
     at = surrogate.parameters + rng.normal(size=5)
     numeric = [(log_posterior(at + step) - log_posterior(at - step)) / 2e-5 for step in 1e-5 * np.eye(5)]
@@ -169,7 +172,7 @@ def test_the_surrogates_gradient_is_that_of_its_log_posterior():
 
 @pytest.mark.parametrize(
     ("config", "value"),
-    [({"a": 3}, 1), ({}, 1), ({"a": 1, "b": 1}, 1), ({"a": 1}, math.nan), ({"a": 1}, "1")],
+    [({"a": 3}, 1), ({}, 1), ({"a": 1, "b": 1}, 1), ({"a": 1}, np.ones(2)), ({"a": 1}, "1")],
 )
 def test_a_bad_report_changes_nothing(config, value):
     tuner = KnobTuner({"a": [1, 2]})
@@ -229,3 +232,130 @@ def test_ppo_learns_on_one_thread_and_gives_the_rest_back(monkeypatch):
     for value in range(3):
         tuner.tell(tuner.ask(), value)
     assert (set(seen), threads()) == ({1}, before)
+
+
+@pytest.mark.parametrize(
+    ("names", "condition", "count"),
+    [
+        ("abc", "a + b + c == 1", 66),
+        ("ab", "a + b <= 0.3", 10),
+        ("a", "a % 0.2 == 0", 6),
+        ("a", "a // 0.1 == 3", 1),
+    ],
+)
+def test_conditions_hold_as_in_decimals(names, condition, count):
+    knobs = {name: Range(0.0, 1.0, 0.1) for name in names}
+    assert len(everything(KnobTuner(knobs, constraints=[condition], engine="random"))) == count
+
+
+@pytest.mark.parametrize(
+    ("condition", "count"),
+    [("schedule == 'step'", 4), ("not schedule == 'flat'", 4), ("schedule == 'step' or sgd == 0", 5)],
+)
+def test_a_knob_may_depend_on_a_conditional_one(condition, count):
+    knobs = {"drop": [0.1, 0.5], "schedule": ["flat", "step"], "sgd": [0, 1]}
+    assert len(everything(KnobTuner(knobs, only_if={"drop": condition, "schedule": "sgd == 1"}))) == count
+    with pytest.raises(ValueError, match="circle"):
+        KnobTuner(knobs, only_if={"drop": condition, "schedule": "drop > 0"})
+
+
+def test_whatever_it_accepts_survives_save_load_and_pickle():
+    knobs = {
+        "shape": [(3, 3), [3, 3], {1: "a"}, None, b"x"],
+        "limit": [1.5, math.inf],
+        "size": Range(1, 9).with_options(["auto", -1]),
+        "rate": Range(0.1, 0.9).with_options([None]),
+    }
+    tuner = KnobTuner(knobs, constraints=["limit > 1"], only_if={"rate": "size != 'auto'"}, random_starts=4)
+    for n in range(12):
+        tuner.tell(tuner.ask(), n % 5, excess=[n % 3 - 1], metrics=[n % 5, -n])
+    tuner.hint(tuner.ask() | {"size": 10}, 0.0)
+    manyarms.save(tuner, "t.safetensors")
+    copies = [manyarms.load("t.safetensors"), pickle.loads(pickle.dumps(tuner)), tuner]
+    outcomes = [(copy.trials, copy.best_config, [copy.ask() for _ in range(3)]) for copy in copies]
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+
+
+def test_options_that_are_objects_survive_pickle():
+    tuner = pickle.loads(pickle.dumps(KnobTuner({"a": [Range(1, 2), Range(3, 4)]})))
+    tuner.tell(tuner.ask(), 1)
+    assert tuner.best_value == 1
+
+
+@pytest.mark.parametrize(
+    ("told", "kept"),
+    [(math.nan, None), (-math.inf, None), (np.array([0.5]), 0.5), (np.float32(2), 2), (Decimal(3), 3)],
+)
+def test_a_value_is_any_one_number(told, kept):
+    tuner = KnobTuner({"a": [1, 2]})
+    tuner.tell({"a": 1}, told)
+    assert tuner.trials == [({"a": 1}, kept)]
+
+
+def test_a_range_with_special_values_has_each_once_and_finds_one_that_is_best():
+    configs = everything(KnobTuner({"n": Range(0, 2).with_options([-1, "auto", 0])}))
+    assert sorted(str(config["n"]) for config in configs) == ["-1", "0", "1", "2", "auto"]
+    tuner = KnobTuner({"n": Range(1, 4096).with_options([-1]), "x": Range(-5.0, 5.0).with_options(["off"])})
+    best = search(tuner, lambda c: (c["n"] != -1) + (c["x"] != "off"), 30).best_config
+    assert best == {"n": -1, "x": "off"}
+
+
+def test_it_finds_the_best_within_a_bound():
+    """The least x + y outside the unit circle, with both from 0.2, is 0.2 + sqrt(0.96)."""
+    tuner = KnobTuner({"x": Range(0.2, 2.0), "y": Range(0.2, 2.0)})
+    for _ in range(35):
+        x, y = (config := tuner.ask()).values()
+        tuner.tell(config, x + y, excess=[1 - math.hypot(x, y)])
+    assert 0 <= tuner.best_value - (0.2 + 0.96**0.5) < 0.05
+    assert tuner.chances_within_bounds([{"x": 0.3, "y": 0.3}, {"x": 1.5, "y": 0.5}]) == pytest.approx(
+        [0, 1], abs=0.05
+    )
+
+
+def test_with_several_metrics_it_covers_their_front():
+    """The front is x from 0 to 1 with y = z = 0.5, and the value alone would stay near x = 0.5."""
+    tuner = KnobTuner({name: Range(0.0, 1.0) for name in "xyz"})
+    close = []
+    for _ in range(50):
+        x, y, z = (config := tuner.ask()).values()
+        waste = 1 + 4 * ((y - 0.5) ** 2 + (z - 0.5) ** 2)
+        costs = [(1 + x**2) * waste, (1 + (1 - x) ** 2) * waste]
+        tuner.tell(config, sum(costs), metrics=costs)
+        close += [x] * (waste < 1.05)
+    assert np.diff(sorted([0, 1, *close])).max() < 0.25
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 4)] * 3), min_size=1, max_size=20))
+def test_the_pareto_front_is_that_of_brute_force(rows):
+    expected = {r for r in rows if not any(o != r and np.less_equal(o, r).all() for o in rows)}
+    assert [rows[index] for index in pareto_indices(np.array(rows))] == sorted(expected)
+
+
+def test_hints_guide_the_search_and_are_no_trials():
+    tuner = KnobTuner({"x": Range(0.0, 1.0), "codec": ["a"]})
+    for x in np.linspace(-0.1, 3, 32):
+        tuner.hint({"x": x, "codec": "a", "gone": 1}, (x - 0.63) ** 2)
+    tuner.hint({"x": 0.1, "codec": "gone"}, -1.0)
+    assert (tuner.trials, tuner.best_config) == ([], None)
+    assert tuner.ask()["x"] == pytest.approx(0.63, abs=0.05)
+
+
+def test_noise_gives_no_knob_a_share():
+    def blamed(seed):
+        rng = np.random.default_rng(seed)
+        return any(search(KnobTuner(KNOBS, seed=seed), lambda _: rng.normal(), 25).importance().values())
+
+    assert sum(map(blamed, range(20))) <= 2
+
+
+def test_a_long_search_fits_no_more_trials_than_a_short_one(monkeypatch):
+    tuner = KnobTuner({"x": Range(0.0, 1.0)})
+    for x in np.linspace(0, 1, 2000):
+        tuner.tell({"x": x}, (x - 0.3) ** 2)
+    fitted = []
+    fit = Surrogate.fit
+    monkeypatch.setattr(
+        Surrogate, "fit", lambda self, *given: fitted.append(len(given[0])) or fit(self, *given)
+    )
+    tuner.ask()
+    assert fitted == [120]
