@@ -1,25 +1,46 @@
 """One run of the benchmark or the objective, as a reading for each metric."""
 
+import copy
 import math
 import multiprocessing
 import os
 import re
+import signal
+import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 from manyarms.experiment.bundle import FileBundle
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.knobs.control import as_text
+from manyarms.jobs.knobs.quantities import Quantity, parse_quantity
 from manyarms.jobs.knobs.settings import MetricSettings
-from manyarms.jobs.knobs.shell import Shell, TrialFailed, end_group, variable_name
+from manyarms.jobs.knobs.shell import Shell, TimedOut, TrialFailed, end_group, variable_name
+from manyarms.jobs.knobs.trials import Readings
 from manyarms.runtime.actors import install_bundle
 from manyarms.runtime.watchdog import group_ending_with_us
 from manyarms_models.knobs import Config
 
-Readings = dict[str, float]
+
+class CutShort(TrialFailed):
+    """The measurement was stopped before its `timeout`, since it could no longer win or time was up."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    quantities: dict[str, Quantity]
+    seconds: float
+    surroundings: dict[str, tuple[str, str, str]] = field(default_factory=dict)
+    """For a metric with a pattern: the text before its group, in it, and after it."""
+
+    @property
+    def readings(self) -> Readings:
+        return {name: quantity.value for name, quantity in self.quantities.items()}
 
 
 def variables_for(config: Config, number: int) -> dict[str, str]:
@@ -30,76 +51,118 @@ def variables_for(config: Config, number: int) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Meter:
+    """Measures a configuration that is already in place."""
+
     metrics: dict[str, MetricSettings]
     shell: Shell
     benchmark: str | None
     objective: Reference | None
     objective_timeout: float | None
 
-    def measure(self, config: Config, number: int) -> Readings:
-        """Raises `TrialFailed`."""
-        found: Mapping[str, Any]
-        if self.objective is None:
-            variables = variables_for(config, number)
-            output = self.shell.run("the benchmark", self.benchmark or "", variables, may_linger=False)
-            found = {name: self._extract(name, output, variables) for name in self.metrics}
-        else:
-            found = self._call(self.objective.load(), config)
-            output = ""
-        return {name: self._valid(name, found.get(name), output) for name in self.metrics}
+    def measure(self, config: Config, number: int, limit: float) -> Measurement:
+        """Raises `CutShort` after `limit` seconds, and `TrialFailed` if it goes wrong."""
+        timeout = self.shell.timeout if self.objective is None else self.objective_timeout or math.inf
+        seconds = max(0.001, min(limit, timeout))
+        objective = self.objective.load() if self.objective else None
+        variables = {} if objective else variables_for(config, number)
+        began = time.monotonic()
+        try:
+            if objective:
+                found = self._call(objective, config, seconds)
+                quantities = {name: self._quantity(name, found.get(name), "") for name in self.metrics}
+                return Measurement(quantities, time.monotonic() - began)
+            shell = replace(self.shell, timeout=seconds)
+            output = shell.run("the benchmark", self.benchmark or "", variables, may_linger=False)
+        except TimedOut as failure:
+            raise CutShort(failure.reason) if limit < timeout else failure from None
+        return self._read(output, variables, time.monotonic() - began)
 
-    def measure_elsewhere(self, code: FileBundle, config: Config, number: int) -> Readings | TrialFailed:
-        """As a Ray task."""
+    def measure_in_task(
+        self, code: FileBundle, config: Config, number: int, limit: float
+    ) -> Measurement | TrialFailed:
+        """As a Ray task, which returns its failure."""
         install_bundle(code)
         try:
-            return self.measure(config, number)
+            return self.measure(config, number, limit)
         except TrialFailed as failure:
             return failure
 
-    def _extract(self, name: str, output: str, variables: Mapping[str, str]) -> Any:
-        metric = self.metrics[name]
-        if metric.pattern is not None:
-            return next(reversed(re.findall(metric.pattern, output, re.MULTILINE)), None)
-        try:
-            return self.shell.run_on(f"the command of {name}", metric.command or "", output, variables)
-        except TrialFailed as failure:
-            raise TrialFailed(failure.reason, output + failure.output) from None
+    def _read(self, output: str, variables: Mapping[str, str], seconds: float) -> Measurement:
+        quantities = {}
+        surroundings = {}
+        for name, metric in self.metrics.items():
+            found = None
+            if metric.pattern is None:
+                try:
+                    found = self.shell.run_on(
+                        f"the command of {name}", metric.command or "", output, variables
+                    )
+                except TrialFailed as failure:
+                    raise type(failure)(failure.reason, output + failure.output) from None
+            elif matches := list(re.finditer(metric.pattern, output, re.MULTILINE)):
+                found = matches[-1][1]
+                start, end = matches[-1].span(1)
+                surroundings[name] = (output[max(0, start - 2) : start], found, output[end : end + 20])
+            quantities[name] = self._quantity(name, found, output)
+        return Measurement(quantities, seconds, surroundings)
 
-    def _call(self, objective: Callable[..., Any], config: Config) -> Mapping[str, Any]:
-        if self.objective_timeout is None:
+    def _call(self, objective: Callable[..., Any], config: Config, seconds: float) -> Mapping[str, Any]:
+        if seconds == math.inf:
             answer = _guarded(objective, config)
+        elif self.objective_timeout is None and threading.current_thread() is threading.main_thread():
+            answer = _with_alarm(objective, config, seconds)
         else:
-            answer = _in_a_child(objective, config, self.objective_timeout)
+            answer = _in_a_child(objective, config, seconds)
         if isinstance(answer, TrialFailed):
             raise answer
         return answer if isinstance(answer, Mapping) else {next(iter(self.metrics)): answer}
 
-    def _valid(self, name: str, found: Any, output: str) -> float:
-        metric = self.metrics[name]
-        try:
-            value = float(found)
-        except (TypeError, ValueError):
-            value = math.nan
-        if not math.isfinite(value):
+    def _quantity(self, name: str, found: Any, output: str) -> Quantity:
+        quantity = parse_quantity(found) if isinstance(found, str) else None
+        if quantity is None:
+            with suppress(TypeError, ValueError, RuntimeError):
+                quantity = Quantity(float(found.item() if hasattr(found, "item") else found))
+        if quantity is None or not math.isfinite(quantity.value):
             raise TrialFailed(
                 f"found no {name}" if found is None else f"{name} is {found!r:.80}, not a number", output
             )
-        if metric.min is not None and value < metric.min:
-            raise TrialFailed(f"{name} is {value:g}, under its min of {metric.min:g}", output)
-        if metric.max is not None and value > metric.max:
-            raise TrialFailed(f"{name} is {value:g}, over its max of {metric.max:g}", output)
-        return value
+        if fault := self.metrics[name].impossible(quantity.value):
+            raise TrialFailed(f"{name} is {fault}", output)
+        return quantity
 
 
 def _guarded(objective: Callable[..., Any], config: Config) -> Any:
     try:
-        return objective(dict(config))
+        return objective(copy.deepcopy(config))
     except (Exception, SystemExit) as error:
         return TrialFailed(f"the objective raised {error!r:.200}", traceback.format_exc())
 
 
-def _in_a_child(objective: Callable[..., Any], config: Config, timeout: float) -> Any:
-    """Only a process can be stopped on time, together with whatever it started."""
+class _Alarm(BaseException):
+    """No `except Exception` in an objective stops it."""
+
+
+def _with_alarm(objective: Callable[..., Any], config: Config, seconds: float) -> Any:
+    """The objective stays in this process, with whatever it has cached here."""
+
+    def ring(*_: object) -> None:
+        raise _Alarm
+
+    before = signal.signal(signal.SIGALRM, ring)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            return _guarded(objective, config)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    except _Alarm:
+        return TimedOut(f"the objective took over {seconds:g} s")
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
+def _in_a_child(objective: Callable[..., Any], config: Config, seconds: float) -> Any:
+    """Only a process can be stopped whatever it is doing, together with all that it started."""
 
     def work(sender: Connection) -> None:
         os.setsid()
@@ -114,8 +177,8 @@ def _in_a_child(objective: Callable[..., Any], config: Config, timeout: float) -
         with receiver, group_ending_with_us(child.pid):
             return (
                 receiver.recv()
-                if receiver.poll(timeout)
-                else TrialFailed(f"the objective took over {timeout:g} s")
+                if receiver.poll(seconds)
+                else TimedOut(f"the objective took over {seconds:g} s")
             )
     except EOFError:
         return TrialFailed("the objective's process died")

@@ -1,4 +1,4 @@
-"""One figure from several metrics, and whether a finalist's figure really beats the baseline's."""
+"""One figure from several metrics, and whether a finalist really beats the baseline and meets the targets."""
 
 import math
 import statistics
@@ -17,22 +17,74 @@ _ERROR_RATE = 0.05
 
 
 class Scoring:
-    """One metric with a weight is its own figure. Several give the weighted mean of their gains in %."""
+    """One metric with a weight is its own figure. Several give the weighted mean of their gains in %.
+
+    Attributes:
+        targets: By metric, the bound on its bad side.
+        sign: 1 if a higher figure is better, else -1.
+    """
 
     def __init__(self, metrics: Mapping[str, MetricSettings]) -> None:
-        self._weighted = {name: metric for name, metric in metrics.items() if metric.weight}
-        self.combined = len(self._weighted) > 1
-        self.name = COMBINED if self.combined else next(iter(self._weighted))
-        self.goal: Goal = "maximize" if self.combined else self._weighted[self.name].goal
+        self.metrics = metrics
+        self.weighted = {name: metric for name, metric in metrics.items() if metric.weight}
+        self.targets = {name: metric.target for name, metric in metrics.items() if metric.target is not None}
+        self.combined = len(self.weighted) > 1
+        self.name = COMBINED if self.combined else next(iter(self.weighted))
+        self.goal: Goal = "maximize" if self.combined else self.weighted[self.name].goal
         self.sign = 1 if self.goal == "maximize" else -1
 
     def value(self, readings: Mapping[str, float], baseline: Mapping[str, float]) -> float:
+        """The figure of these readings."""
         if not self.combined:
             return readings[self.name]
-        gains = [
-            _gain(readings[name], baseline[name], metric.goal) for name, metric in self._weighted.items()
+        gains = [_gain(readings[name], baseline[name], metric.goal) for name, metric in self.weighted.items()]
+        return statistics.fmean(gains, [metric.weight for metric in self.weighted.values()])
+
+    def relative(self, gain: float | None, baseline: float) -> float | None:
+        """A gain in the figure as a share of the baseline's, unless that is 0."""
+        unit = 100 if self.combined else abs(baseline)
+        return gain / unit if unit and gain is not None else None
+
+    def costs(self, readings: Mapping[str, float]) -> list[float]:
+        """Each metric's reading, signed so that lower is better. A missing one is NaN."""
+        return [self._cost(name, readings.get(name, math.nan)) for name in self.metrics]
+
+    def criteria(self, readings: Mapping[str, float] | None) -> dict[str, list[float]]:
+        """The keywords for `KnobTuner.tell`."""
+        costs = self.costs(readings or {})
+        return {"excess": self._excess(readings or {}), "metrics": costs if len(costs) > 1 else []}
+
+    def shortfall(self, readings: Mapping[str, float]) -> float:
+        """How far the readings are from meeting every target. 0 if they do."""
+        return sum(excess for excess in self._excess(readings) if excess > 0)
+
+    def surely_meets(self, runs: Sequence[Mapping[str, float]]) -> bool:
+        """Whether each bounded metric's mean is within its target, by a one-sided t-test at 95%."""
+        for name, target in self.targets.items():
+            costs = [self._cost(name, readings[name]) for readings in runs]
+            error = statistics.stdev(costs) / math.sqrt(len(costs)) if len(costs) > 1 else 0.0
+            margin = float(stdtrit(len(costs) - 1, 1 - _ERROR_RATE)) * error if error else 0.0
+            if statistics.mean(costs) + margin > self._cost(name, target):
+                return False
+        return True
+
+    def impossible(self, readings: Mapping[str, float]) -> bool:
+        """Whether a reading is past a bound on its good side."""
+        return any(m.impossible(readings[name]) for name, m in self.metrics.items() if name in readings)
+
+    def _cost(self, name: str, reading: float) -> float:
+        return reading if self.metrics[name].goal == "minimize" else -reading
+
+    def _excess(self, readings: Mapping[str, float]) -> list[float]:
+        """Near the logarithm of reading / target, on which noise is even, but defined for any sign."""
+
+        def scaled(name: str, reading: float) -> float:
+            return math.asinh(4 * self._cost(name, reading) / (abs(self.targets[name]) or 1.0))
+
+        return [
+            scaled(name, readings.get(name, math.nan)) - scaled(name, target)
+            for name, target in self.targets.items()
         ]
-        return statistics.fmean(gains, [metric.weight for metric in self._weighted.values()])
 
 
 def _gain(reading: float, baseline: float, goal: Goal) -> float:

@@ -186,7 +186,7 @@ def test_after_kill_9_the_benchmark_ends_and_the_originals_survive_a_resume():
 def test_a_python_objective_with_a_bound_resumes_exactly(run):
     experiment = FUNCTION | {"metrics": {"cost": {}, "errors": {"weight": 0, "max": 0}}}
     result = run(experiment)
-    assert (result["best_config"], result["failed_trials"], result["system"]) == ({"x": 8}, 2, "untouched")
+    assert (result["best_config"], result["failed_trials"], result["system"]) == ({"x": 8}, 1, "untouched")
     assert any("my own bug" in log.read_text() for log in Path("run-0/failures").iterdir())
     assert reproducible(manyarms.resume(crash(experiment, "out"), progress=False)) == reproducible(result)
 

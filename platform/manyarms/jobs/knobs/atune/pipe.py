@@ -1,6 +1,5 @@
 """Standing in for one of A-Tune's optimisers."""
 
-import math
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from multiprocessing.connection import Connection
@@ -13,16 +12,19 @@ from manyarms_models.knobs import Config, Knob, KnobTuner, SpaceExhausted
 def atune_optimizer(
     knobs: Sequence[Mapping[str, Any]], connection: Connection, max_eval: int, **options: Any
 ) -> Config | None:
-    """Speak A-Tune's optimiser protocol on one end of a pipe, and return the best configuration.
+    """Speak A-Tune's optimiser protocol on one end of a pipe.
 
     Each `{"param": ...}` gets comma-separated scores back, whose sum is minimised; any other reply is a
-    failed trial. The last message is `{"finished": True, "param": ...}`. Or it is an exception, and then this
-    returns `None`.
+    failed trial. The last message is `{"finished": True, "param": ...}`, or an exception.
 
     Args:
         knobs: As A-Tune passes them: dicts of name, type, dtype, range, step, items, options and ref.
+        connection: The optimiser's end of the pipe.
         max_eval: The most trials.
-        options: For `KnobTuner`, such as `engine` and `seed`.
+        **options: For `KnobTuner`, such as `engine` and `seed`.
+
+    Returns:
+        The best configuration, or `None` if an exception was sent.
     """
     try:
         tuner = KnobTuner({knob["name"]: _knob(knob) for knob in knobs}, **options)
@@ -66,7 +68,6 @@ def _decimal(number: float | str) -> Decimal:
 
 def _score(reply: object) -> float | None:
     try:
-        total = sum(map(float, str(reply).split(",")))
+        return sum(map(float, str(reply).split(",")))
     except ValueError:
         return None
-    return total if math.isfinite(total) else None
