@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.special import log_ndtr, ndtr
+from scipy.special import log_ndtr, ndtr, stdtrit
 
 from manyarms_models.knobs._surrogate import Surrogate, standardised
 
@@ -24,11 +24,11 @@ def log_expected_improvement(surrogate: Surrogate, incumbent: float) -> Acquisit
 
 
 def log_chance_within(
-    surrogate: Surrogate, points: np.ndarray, excess: np.ndarray, steps: int
+    surrogate: Surrogate, points: np.ndarray, excess: np.ndarray, steps: int, repeats: int = 4
 ) -> Acquisition:
     """Fit a bounded metric, and give the log chance that fresh measurements would confirm the bound.
 
-    That is, that the mean of four lies two standard errors inside it. `excess` is above 0 where a trial
+    They confirm it if so many `repeats` pass a one-sided t-test at 95%. `excess` is above 0 where a trial
     missed the bound, and NaN where that is not known.
     """
     points = points[~np.isnan(excess)]
@@ -38,11 +38,14 @@ def log_chance_within(
     # A count bounded at 0 is never under its bound, so the line goes between the counts.
     bound = excess[excess > 0].min(initial=scale) / 2 if (excess == 0).any() else 0.0
     surrogate.fit(points, (excess.mean() - excess) / scale, points[:0], steps)
-    lowest_score = (excess.mean() - bound) / scale + surrogate.noise
+    t = stdtrit(repeats - 1, 0.95)
+    standard_error = surrogate.noise / np.sqrt(repeats)
+    lowest_score = (excess.mean() - bound) / scale + t * standard_error
+    luck = standard_error * np.sqrt(1 + t**2 / (2 * (repeats - 1)))  # in their mean, and in their spread
 
     def acquisition(candidates: np.ndarray) -> np.ndarray:
         mean, deviation = surrogate.predict(candidates)
-        return log_ndtr((mean - lowest_score) / np.hypot(deviation, surrogate.noise / 2))
+        return log_ndtr((mean - lowest_score) / np.hypot(deviation, luck))
 
     return acquisition
 

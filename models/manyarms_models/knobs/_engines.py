@@ -12,7 +12,7 @@ from manyarms_models.knobs._acquisition import (
     log_expected_improvement,
 )
 from manyarms_models.knobs._space import KnobSpace
-from manyarms_models.knobs._surrogate import Surrogate, gaussian_ranks, standard_scores, thinned
+from manyarms_models.knobs._surrogate import Surrogate, capped_scores, gaussian_ranks, thinned
 from manyarms_models.state import State
 
 _PARENTS = 5
@@ -21,7 +21,7 @@ _RANDOM_CANDIDATES = 100
 _GENERATIONS = 2
 _ELITE = 8
 _OFFSPRING = 120
-_SCORES = {"ranks": gaussian_ranks, "values": standard_scores}
+_SCORES = {"ranks": gaussian_ranks, "values": capped_scores}
 
 
 class History(NamedTuple):

@@ -35,7 +35,7 @@ def gaussian_ranks(costs: np.ndarray) -> np.ndarray:
     return standardised(-ndtri(ranks / len(costs)))
 
 
-def standard_scores(costs: np.ndarray) -> np.ndarray:
+def capped_scores(costs: np.ndarray) -> np.ndarray:
     """Costs as standard scores, the best highest. The worst sixth and the failures are all alike.
 
     Unlike ranks, these are smooth around an optimum, and show how little a plateau has left to give.

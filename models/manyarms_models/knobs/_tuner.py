@@ -169,23 +169,27 @@ class KnobTuner:
         if (point := self.space.nearest(config)) is not None:
             self._table.append(point, *figures, exact=False)
 
-    def chances_within_bounds(self, configs: Sequence[Mapping[str, Any]]) -> list[float]:
+    def chances_within_bounds(self, configs: Sequence[Mapping[str, Any]], repeats: int = 4) -> list[float]:
         """Estimate, from every `excess` told, how safely configurations meet the bounds.
 
         Args:
             configs: Configurations in the space.
+            repeats: How often each would be measured, 2 or more.
 
         Returns:
-            For each, the chance that four fresh measurements would confirm every bound.
+            For each, the chance that those measurements would confirm every bound, by a t-test at 95%.
 
         Raises:
-            ValueError: If a configuration is not in the space.
+            ValueError: If a configuration is not in the space, or there are too few repeats.
         """
+        checks.whole_number("repeats", repeats, at_least=2)
         history = self._history().best_first()
         points = self._rows(list(map(self.space.point, configs)))
         chances = np.ones(len(points))
         for excess in history.excess.T:
-            log_chance = log_chance_within(Surrogate(self.space), history.points, excess, _FULL_FIT_STEPS)
+            log_chance = log_chance_within(
+                Surrogate(self.space), history.points, excess, _FULL_FIT_STEPS, repeats
+            )
             chances *= np.exp(log_chance(points))
         return chances.tolist()
 

@@ -10,8 +10,10 @@ from manyarms.jobs.knobs.settings import MAX_TRIALS, KnobsSettings
 from manyarms_models.state import State
 
 _SHARE_FOR_FINALS = 0.24
+_SHARE_WITH_TARGETS = 0.32  # a finalist may then fail its bounds, so there are more
 _DEFAULT_CUTOFF = 5.0
 _MIN_CUTOFF_SECONDS = 1.0
+_DEAR_SHARE = 0.05
 _REPORT_SECONDS = 2.0
 _SLACK = 1.25
 
@@ -100,9 +102,14 @@ class Budget:
         if phase != "search":
             return self.seconds_left()
         limit = self.seconds_left(keeping_finals=True)
-        if cutoff := self._settings.cutoff or (self._settings.max_seconds and _DEFAULT_CUTOFF):
-            limit = min(limit, max(_MIN_CUTOFF_SECONDS, cutoff * self._durations.best_benchmark))
-        return limit
+        settings = self._settings
+        shortest = _MIN_CUTOFF_SECONDS
+        if settings.cutoff is None:
+            # Nobody has said that slower is worse, so only a trial that is also dear is cut.
+            shortest = max(shortest, (settings.max_seconds or math.inf) * _DEAR_SHARE)
+        return min(
+            limit, max(shortest, (settings.cutoff or _DEFAULT_CUTOFF) * self._durations.best_benchmark)
+        )
 
     def count_trial(
         self, seconds: float, benchmark: float | None, *, is_baseline: bool, is_best: bool
@@ -136,8 +143,8 @@ class Budget:
         return _SLACK * finals.repeats * (durations.baseline + finals.finalists * finalist)
 
     def _finals_for(self, trials: int) -> Finals:
-        runs = round(_SHARE_FOR_FINALS * trials)
-        fewest = 2 if self._has_targets and trials >= 30 else 1  # a bold finalist and a safe one
+        runs = round((_SHARE_WITH_TARGETS if self._has_targets else _SHARE_FOR_FINALS) * trials)
+        fewest = 2 if self._has_targets and trials >= 24 else 1  # a bold finalist and a safe one
         finalists = self._settings.finalists or min(3, max(fewest, runs // 4 - 1))
         if (repeats := self._settings.repeats) is None:
             repeats = 0 if trials < 8 else max(2 if trials < 14 else 3, runs // (finalists + 1))

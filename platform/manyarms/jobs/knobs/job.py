@@ -64,7 +64,10 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
                     self._new_tuner("random").ask()
                 except SpaceExhausted:
                     raise ValueError("no configuration was found that meets them all.") from None
-        self._earlier = [trial for folder in settings.start_from for trial in self._trials_in(folder)]
+        self._earlier: list[Trial] = []
+        for folder in settings.start_from:  # one of them may have started from another
+            known = {repr((trial.config, trial.readings)) for trial in self._earlier}
+            self._earlier += [t for t in self._trials_in(folder) if repr((t.config, t.readings)) not in known]
         knobs = {name: knob.describe() for name, knob in harness.knobs.items()}
         self.fingerprint = repr((knobs, harness.controls))
         self.description = f"{len(harness.knobs):,} knob(s); to {self._scoring.goal} {self._scoring.name}"
@@ -192,7 +195,8 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
             raise SettingError("start_from", f"{folder} tuned none of these knobs.")
         if missing := self._scoring.weighted.keys() - (own[0].readings or {}).keys():
             raise SettingError("start_from", f"{folder} did not measure {', '.join(sorted(missing))}.")
-        return [*earlier, *own]
+        # A repeat that was cut short only met the end of the run.
+        return [trial for trial in (*earlier, *own) if not trial.slow or trial.phase == "search"]
 
     def _record_system(self) -> System:
         harness = self._harness

@@ -90,6 +90,8 @@ def _verdict(result: Result) -> str:
     )
     if not result.get("bounds_met", True):
         return f"no configuration was shown to meet {bounds}"
+    if result["trial_count"] == 1 and not result["finalists"]:
+        return "no improvement: only the baseline was measured"
     if not result["finalists"]:
         return "no improvement: no other configuration worked every time"
     if not result["finalists"][0].get("meets_bounds", True):

@@ -22,6 +22,7 @@ _WRAPPER = re.compile(  # programs that run their arguments as they are
     "|setsid|sshpass|stdbuf|sudo|taskset|time|timeout"
 )
 _WRAPPED = {*SHELLS, "awk", "cat", "echo", "printf", "sed", "ssh", "su", "tee"}
+_SHELL_OPTION = re.compile(r"[-+][-\w]*|errexit|extglob|nounset|pipefail|xtrace")
 _SSH_OPTION_WITH_ARGUMENT = re.compile(r"-[46AaCfGgKkMNnqsTtVvXxYy]*[BbcDEeFIiJLlmOoPpQRSWw]")
 
 
@@ -43,6 +44,8 @@ class Command:
     captured: bool
     """It stands in a command substitution."""
     reads_pipe: bool = False
+    writes_file: bool = False
+    """Its standard output is redirected to one."""
     assignments: list[str] = field(default_factory=list)
     words: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
@@ -59,6 +62,10 @@ class Command:
         return self.names[self._start] if self.words else ""
 
     @property
+    def is_wrapped(self) -> bool:
+        return bool(self.words and _WRAPPER.fullmatch(self.names[0]))
+
+    @property
     def arguments(self) -> list[str]:
         return self.words[self._start + 1 :]
 
@@ -71,19 +78,19 @@ class Command:
         if self.program == "ssh":
             return " ".join(_past_ssh_options(_past_ssh_options(arguments)[1:])) or None
         if self.program in SHELLS or self.program == "su":
-            for option, script in itertools.pairwise(word for word in arguments if word != "--"):
+            for index, option in enumerate(arguments):
                 if re.fullmatch(r"-[a-z]*c[a-z]*", option):
-                    return script
-                if self.program in SHELLS and not re.fullmatch(r"[-+].*|pipefail|errexit", option):
+                    return next(
+                        (word for word in arguments[index:] if not _SHELL_OPTION.fullmatch(word)), None
+                    )
+                if self.program in SHELLS and not _SHELL_OPTION.fullmatch(option):
                     break  # a script's file, whose own options follow
         return None
 
     @property
     def _start(self) -> int:
-        names = self.names
-        if not names or not _WRAPPER.fullmatch(names[0]):
-            return 0
-        return next((index for index, name in enumerate(names) if name in _WRAPPED), 0)
+        known = (index for index, name in enumerate(self.names) if name in _WRAPPED)
+        return next(known, 0) if self.is_wrapped else 0
 
 
 def _past_ssh_options(words: list[str]) -> list[str]:
@@ -137,8 +144,10 @@ class _Parser:
                 delimiter = self._word()
                 heredocs.append((command, delimiter, "-" in operator, self._since(start) != delimiter))
                 self._script.understood &= not MARK.search(delimiter) and "$" not in delimiter
-            elif self._take(r"\d*[<>][>&|]?[ \t]*"):
+            elif operator := self._take(r"\d*[<>][>&|]?[ \t]*"):
                 command.files.append(self._word())
+                to_file = re.fullmatch(r"1?>[>|]?\s*", operator) and not command.files[-1].startswith("/dev/")
+                command.writes_file |= bool(to_file)
             elif operator := self._take(r"\|\||&&|[|;&()\n]"):
                 depth += (operator == "(") - (operator == ")")
                 if until_parenthesis and depth < 0:

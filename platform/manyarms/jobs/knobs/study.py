@@ -18,7 +18,7 @@ from manyarms_models.state import State
 logger = logging.getLogger(__name__)
 
 _MAX_SHORTLIST = 500
-_SAFETY = {1: (0.8,), 2: (0.4, 0.97), 3: (0.4, 0.9, 0.99)}
+_SAFETY = {1: (0.85,), 2: (0.4, 0.9), 3: (0.3, 0.75, 0.95)}
 """By the number of finalists, the chance that each needs of meeting the bounds: a bold one, then safer."""
 
 
@@ -162,7 +162,8 @@ class Study:
         """The best reading within a noisy bound is likely to have been lucky, so a model judges them."""
         shortlist = sorted(shortlist, key=lambda number: self._rank(number)[1])
         configs = [self.runs[number][0].config for number in shortlist]
-        chances = dict(zip(shortlist, self.tuner.chances_within_bounds(configs), strict=True))
+        repeats = max(2, self._budget.finals().repeats)
+        chances = dict(zip(shortlist, self.tuner.chances_within_bounds(configs, repeats), strict=True))
         thresholds = _SAFETY[min(count, 3)]
         chosen = []
         for place in range(min(count, len(shortlist))):

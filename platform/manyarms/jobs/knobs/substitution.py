@@ -22,7 +22,7 @@ _FILTERS = {"base64", "cat", "cut", "dd", "grep", "head", "sed", "sort", "sponge
 _TAKES_DATA = {":", "[", "case", "echo", "printf", "test", "true"}
 _SETS_VARIABLES = {"declare", "export", "for", "local", "read", "readonly", "set", "typeset"}
 _RUNS_ARGUMENTS = re.compile(  # they join their arguments, or their input, into a command
-    r"\.|adb|alias|ansible|at|batch|clush|crontab|eval|gcloud|parallel|pdsh|p?ssh|rsh|rsync|runuser|scp|screen"
+    r"\.|adb|alias|ansible|at|batch|clush|crontab|eval|gcloud|let|parallel|pdsh|p?ssh|rsh|rsync|runuser|scp|screen"
     r"|script|source|su|tmux|trap|vagrant|watch|xargs"
 )
 _INTERPRETER = re.compile(
@@ -166,8 +166,10 @@ def _require_heredoc_holds(command: Command, mark: str, value: str) -> None:
 def _require_stays_data(script: Script, command: Command, text: str, mark: str, value: str) -> None:
     """Follow the value beyond its own command: into variables, pipes, and files that are then run."""
     readers = [each for each in script.commands[script.commands.index(command) + 1 :] if each.reads_pipe]
-    if command.files and not {"1", "2", "/dev/stdout"} & set(command.files):
+    if command.writes_file:
         readers = []
+    if command.names[:2] in (["sudo", "-i"], ["sudo", "-s"]):
+        raise UnsafeValue("sudo would hand it to a further shell")
     if any(mark in doc.body for doc in command.heredocs):
         readers.append(command)
     for reader in readers:
@@ -180,7 +182,11 @@ def _require_stays_data(script: Script, command: Command, text: str, mark: str, 
     )
     if stored and (not _WORDS.fullmatch(value) or any(map(_runs_text, script.commands))):
         raise UnsafeValue("it passes through a variable or a command substitution")
-    written = {file.removeprefix("./") for file in command.files} | set(command.arguments[-1:])
+    written = {
+        file.removeprefix("./")
+        for each in script.commands
+        for file in (each.arguments if each.program == "tee" else each.files * each.writes_file)
+    }
     for each in script.commands:
         run = each.arguments[:1] + each.files if _runs_text(each) else each.words[:1]
         if each is not command and written & {file.removeprefix("./") for file in run}:
@@ -195,9 +201,11 @@ def _runs_text(command: Command) -> bool:
 
 
 def _names_a_shell(command: Command) -> bool:
-    """As a program that is not known may do, such as `gcloud compute ssh`. So does `sudo -i`."""
-    login = command.names[:2] in (["sudo", "-i"], ["sudo", "-s"])
-    return login or not {*SHELLS, "ssh", "su", "watch", "xargs"}.isdisjoint(command.names)
+    """Among its words, as in `find . -exec sh ...` or `timeout 5 adb ...`."""
+    names = [name for name in command.names if name != "."]
+    if command.is_wrapped and (names[-1] in ("-i", "-s") or any(map(_RUNS_ARGUMENTS.fullmatch, names))):
+        return True
+    return not {*SHELLS, "ssh", "su"}.isdisjoint(names)
 
 
 def _require_input_is_data(reader: Command, text: str, mark: str, value: str) -> None:
@@ -206,7 +214,7 @@ def _require_input_is_data(reader: Command, text: str, mark: str, value: str) ->
             _require_input_is_data(command, text, mark, value)
     elif reader.program in _FILTERS | _TAKES_DATA or not reader.words:
         return
-    elif _runs_text(reader) or "$" in reader.program or reader.program == "sudo":
+    elif _runs_text(reader) or "$" in reader.program:
         if not (_INTERPRETER.fullmatch(reader.program) and _is_quoted_words(text, mark, value)):
             raise UnsafeValue(f"{reader.program} could run its input")
     elif text.strip() != mark and not _is_quoted_words(text, mark, value):
@@ -239,7 +247,7 @@ def _require_argument_is_data(command: Command, text: str, mark: str, value: str
         raise UnsafeValue("it stands where a command does")
     if program in _TAKES_DATA or not value:
         return
-    if program in SHELLS and not (command.inner_script is None and text == command.arguments[0]):
+    if program in SHELLS and _follows_its_script(command, text):
         program = "its script"  # which has it as a positional parameter
     elif "$" in program or _RUNS_ARGUMENTS.fullmatch(program) or _names_a_shell(command):
         raise UnsafeValue(f"{command.words[0]} could hand it to a shell")
@@ -251,6 +259,13 @@ def _require_argument_is_data(command: Command, text: str, mark: str, value: str
     sed_text = program == "sed" and re.search(rf"{_SED_ADDRESS}[aic][\\\s].*{mark}", text, re.DOTALL)
     if not (whole_argument or _is_quoted_words(text, mark, value) or (sed_text and _WORDS.fullmatch(value))):
         raise UnsafeValue(f"it is part of a text that {program} may interpret")
+
+
+def _follows_its_script(shell: Command, text: str) -> bool:
+    earlier = shell.arguments[: shell.arguments.index(text)] if text in shell.arguments else []
+    if shell.inner_script is not None:
+        return shell.inner_script in earlier
+    return any(not word.startswith(("-", "+")) for word in earlier) and earlier[-1] != "-c"
 
 
 def _is_quoted_words(text: str, mark: str, value: str) -> bool:

@@ -41,6 +41,8 @@ ANY_VALUE = [
     f'''ssh host "sh -c \\"{PRINT} $value > k\\""''',
     f"{PRINT} $value | ssh host 'cat > k'",
     "sh set.sh $value",
+    "sh -e set.sh $value",
+    f'sh -c -e "{PRINT} $value > k"',
     "sed -i 's/.*/$value/' k",
     "sh -c \"sed -i '1s#.*#$value#' k\"",
 ]
@@ -61,6 +63,8 @@ PLAIN_AT_LEAST = [
     '{ echo "echo $value > k"; } | ssh host',
     "sh <<EOF\necho $value > k\nEOF\n",
     'echo "echo $value > k" > s; sh s',
+    'echo "echo $value > k" | tee s > /dev/null; . ./s',
+    'echo "echo $value > k" 2> /dev/null | sh',
     'v=$value; sh -c "echo $v > k"',
     'f() { eval "echo $1 > k"; }; f $value',
     'remote "echo $value > k"',
