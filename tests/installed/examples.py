@@ -26,6 +26,7 @@ REDUCED = {
     "fedex_search": "rounds=6 tune.budget=12 tune.rungs=1",
     "knobs": "trials=5",
     "knobs_atune": "trials=4",
+    "knobs_xz": "trials=5",
     "offline": "data.record.steps=500 epochs=1 updates_per_epoch=50",
     "offline_control": "data.record.steps=500 epochs=1 updates_per_epoch=50",
     "offline_grid": "data.record.steps=500 epochs=1 updates_per_epoch=50",

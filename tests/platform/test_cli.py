@@ -110,3 +110,16 @@ def test_verbose_logs_on_standard_error(before, after, levels):
     done = subprocess.run([sys.executable, "-m", "manyarms", *arguments], capture_output=True, text=True)
     assert json.loads(done.stdout)["job"] == "bandit"
     assert set(re.findall(r"(\w+) manyarms\.", done.stderr)) == levels
+
+
+@pytest.mark.parametrize(
+    ("example", "size", "unused"),
+    [("bandit", "steps=20", {"torch", "ray", "sklearn"}), ("knobs", "trials=3", {"torch", "ray", "numba"})],
+)
+def test_a_run_imports_only_what_it_uses(example, size, unused):
+    arguments = ["run", ROOT / f"experiments/{example}.yaml", "--set", size]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "manyarms", *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & unused

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from manyarms.errors import InputError
 from manyarms.experiment.job import Metrics
@@ -48,8 +50,8 @@ class MetricsLog:
     """Appends rows after `mark`. Later rows are dropped, since the run is about to repeat them."""
 
     def __init__(self, path: Path, unit: str, mark: LogPosition) -> None:
-        # SummaryWriter's thread would die on a full disk, and leave the run waiting for it.
-        from tensorboardX.event_file_writer import EventsWriter
+        # The higher-level writers import torch, and their thread would die on a full disk.
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._hash = hashlib.sha256(read_up_to(path, mark))
         self._path = path
@@ -60,7 +62,9 @@ class MetricsLog:
             self._file.truncate(mark.size)
             for stale in path.parent.glob(f"{EVENTS}*"):
                 stale.unlink()
-            self._events = stack.enter_context(closing(EventsWriter(str(path.parent / "events"))))
+            events = path.with_name(f"{EVENTS}{int(time.time())}.{socket.gethostname()}")
+            self._events = RecordWriter(stack.enter_context(events.open("wb")))
+            self._write_event(file_version="brain.Event:2")
             for row in read_rows(path):
                 self._mirror(row)
             self._open = stack.pop_all()
@@ -86,14 +90,13 @@ class MetricsLog:
             self._open.close()
 
     def _mirror(self, row: Metrics) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.proto.summary_pb2 import Summary
+        values = [{"tag": tag, "simple_value": value} for tag, value in _scalars(row) if tag != self._unit]
+        self._write_event(step=row[self._unit], summary={"value": values})
 
-        values = [
-            Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(row) if tag != self._unit
-        ]
-        summary = Summary(value=values)
-        self._events.write_event(Event(wall_time=time.time(), step=row[self._unit], summary=summary))
+    def _write_event(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 def _scalars(row: Metrics, prefix: str = "") -> Iterator[tuple[str, float]]:
