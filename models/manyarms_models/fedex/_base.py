@@ -1,4 +1,4 @@
-"""What the shared and the personalised policy have in common: draws, the baseline and the traces."""
+"""The base class of the shared and the personalised policy: draws, scores, the baseline and the traces."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,12 +15,19 @@ from manyarms_models.state import State
 
 FirstBaseline = Literal["round", "zero"]
 
-ROUNDING = 1e-14
+ROUNDING_ERROR = 1e-14
+_MIN_DENOMINATOR = 1e-12
 
 
 @dataclass(frozen=True)
 class Draw:
-    """One client's configuration, with the index and the probability of each factor's choice."""
+    """One client's configuration for one round.
+
+    Attributes:
+        arms: The index of each factor's choice, to hand back to the policy's `update`.
+        config: The hyperparameters, by name.
+        probabilities: The probability that each of those choices had.
+    """
 
     arms: tuple[int, ...]
     config: dict[str, Any]
@@ -32,22 +39,28 @@ class Policy(ABC):
 
     _logits: list[np.ndarray]
     """One array a factor: (choices,), or (clients, choices) if each client has its own."""
+    ratio = False  # also for pickles from before the option
 
     def __init__(
         self,
         space: Mapping[str, Any],
         gamma: float,
         diff: bool,
+        ratio: bool,
         cutoff: float,
         first_baseline: FirstBaseline,
         seed: int | None,
     ) -> None:
         checks.one_of("first_baseline", first_baseline, get_args(FirstBaseline))
-        if diff not in (True, False):
-            raise ValueError(f"diff is {diff!r}; it must be True or False.")
+        for name, flag in (("diff", diff), ("ratio", ratio)):
+            if flag not in (True, False):
+                raise ValueError(f"{name} is {flag!r}; it must be True or False.")
+        if diff and ratio:
+            raise ValueError("diff and ratio are two ways to score a client; choose one.")
         self.space = SearchSpace(space)
         self.gamma = checks.number("gamma", gamma, at_least=0, at_most=1)
         self.diff = bool(diff)
+        self.ratio = bool(ratio)
         self.cutoff = checks.number("cutoff", cutoff, at_least=0)
         self.first_baseline = first_baseline
         self.seed = checks.seed_or_entropy(seed)
@@ -61,6 +74,7 @@ class Policy(ABC):
 
     @property
     def rounds(self) -> int:
+        """How many times `update` has been called."""
         return len(self._traces["global"])
 
     @property
@@ -101,8 +115,12 @@ class Policy(ABC):
         return {name: list(trace) for name, trace in self._traces.items()}
 
     def get_state(self) -> State:
-        """Everything that `from_state` needs to go on with identical draws."""
-        options = ("gamma", "diff", "cutoff", "first_baseline", "seed")
+        """Take a snapshot.
+
+        Returns:
+            Everything that `from_state` needs to go on with identical draws.
+        """
+        options = ("gamma", "diff", "ratio", "cutoff", "first_baseline", "seed")
         return {
             "space": self.space.definition,
             "options": {name: getattr(self, name) for name in options},
@@ -121,7 +139,7 @@ class Policy(ABC):
         self._traces = {name: trace.tolist() for name, trace in state["traces"].items()}
 
     @abstractmethod
-    def _descend(self, feedback: Feedback, advantages: np.ndarray, baseline: float) -> None:
+    def _gradient_step(self, feedback: Feedback, advantages: np.ndarray, baseline: float) -> None:
         """Move the log-probabilities away from the choices of clients with a positive advantage."""
 
     def _draw(self, logits: Sequence[np.ndarray], key: tuple[int, ...]) -> Draw:
@@ -137,18 +155,19 @@ class Policy(ABC):
     def _learn(self, feedback: Feedback) -> None:
         global_loss = feedback.mean(feedback.before)
         refine_loss = feedback.mean(feedback.after)
-        mean_score = refine_loss - global_loss if self.diff else refine_loss
+        scores = self._scores(feedback)
+        mean_score = feedback.mean(scores)
         if not self.stopped and len(feedback.counts):
             baseline = self._baseline(mean_score)
-            self._descend(feedback, self._advantages(feedback, baseline), baseline)
+            self._gradient_step(feedback, _advantages(scores, feedback.finite, baseline), baseline)
         if not math.isnan(mean_score):
             self._baseline_sum = self.gamma * self._baseline_sum + mean_score
             self._baseline_weight = self.gamma * self._baseline_weight + 1
-        self.diverged += int((~feedback.healthy).sum())
+        self.diverged += int((~feedback.finite).sum())
         self._theta_sums = [total + now for total, now in zip(self._theta_sums, self.mean_theta, strict=True)]
         self._traces["global"].append(global_loss)
         self._traces["refine"].append(refine_loss)
-        self._record_certainty()
+        self._record_entropy()
         self.stopped = self.stopped or self.entropy < self.cutoff
 
     def _baseline(self, mean_score: float) -> float:
@@ -156,23 +175,29 @@ class Policy(ABC):
             return self._baseline_sum / self._baseline_weight
         return mean_score if self.first_baseline == "round" and not math.isnan(mean_score) else 0.0
 
-    def _advantages(self, feedback: Feedback, baseline: float) -> np.ndarray:
-        """Each client's score less the baseline. One that diverged does worse than every other."""
-        healthy = feedback.healthy
-        scores = feedback.after[healthy] - feedback.before[healthy] if self.diff else feedback.after[healthy]
-        spread = np.abs(scores - baseline).max(initial=0.0)
-        # The penalty follows the losses' own scale, so that their unit still does not matter.
-        penalty = 2 * spread if spread > ROUNDING * abs(baseline) else abs(baseline) or 1.0
-        advantages = np.full(len(healthy), penalty)
-        advantages[healthy] = scores - baseline
-        return advantages
+    def _scores(self, feedback: Feedback) -> np.ndarray:
+        """Lower is better. Those of diverged clients mean nothing."""
+        before = np.where(feedback.finite, feedback.before, 0)
+        after = np.where(feedback.finite, feedback.after, 0)
+        if self.ratio:  # after / before, written so that a fall counts as one for negative losses too
+            measurable = np.abs(before) > _MIN_DENOMINATOR
+            return 1 + np.divide(after - before, np.abs(before), out=np.zeros_like(after), where=measurable)
+        return after - before if self.diff else after
 
-    def _record_certainty(self) -> None:
+    def _record_entropy(self) -> None:
         # Factors are independent, so neither figure needs the joint grid.
         entropy = np.mean(sum(-(np.exp(logits) * logits).sum(axis=-1) for logits in self._logits))
         mle = np.mean(np.exp(sum(logits.max(axis=-1) for logits in self._logits)))
         self._traces["entropy"].append(0.0 if self.stopped else float(entropy) + 0.0)
         self._traces["mle"].append(1.0 if self.stopped else float(mle))
+
+
+def _advantages(scores: np.ndarray, finite: np.ndarray, baseline: float) -> np.ndarray:
+    """Each client's score less the baseline. One that diverged does worse than every other."""
+    spread = np.abs(scores[finite] - baseline).max(initial=0.0)
+    # The penalty follows the losses' own scale, so that their unit still does not matter.
+    penalty = 2 * spread if spread > ROUNDING_ERROR * abs(baseline) else abs(baseline) or 1.0
+    return np.where(finite, scores - baseline, penalty)
 
 
 def _choose(theta: np.ndarray, uniform: float) -> int:

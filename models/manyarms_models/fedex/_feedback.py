@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 # A larger loss counts as diverged, so that squared gradients stay finite.
-_LARGEST_LOSS = 1e50
+_MAX_LOSS = 1e50
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,10 @@ class Feedback:
     counts: np.ndarray
     probabilities: np.ndarray | None  # (clients, factors)
     clients: np.ndarray
-    """Whose each report is; all 0 where that does not matter."""
+    """Each report's sender; all 0 where that does not matter."""
 
     @classmethod
-    def checked(
+    def validated(
         cls,
         sizes: tuple[int, ...],
         arms: ArrayLike,
@@ -33,27 +33,25 @@ class Feedback:
         senders: tuple[ArrayLike, int] | None = None,
     ) -> "Feedback":
         """`senders` is each report's client, and how many clients there are."""
-        counts = _numbers("counts", counts)
-        if counts.ndim != 1 or not (np.isfinite(counts) & (counts >= 0)).all():
-            raise ValueError("counts must hold one finite number, 0 or more, for each client.")
+        counts = as_counts(counts)
         shape = (len(counts), len(sizes))
-        arms = _numbers("arms", arms, shape)
+        arms = as_numbers("arms", arms, shape)
         for client, factor in np.argwhere(~((arms >= 0) & (arms < sizes) & (arms == arms.round())))[:1]:
             raise ValueError(
                 f"arms[{client}][{factor}] is {arms[client, factor]:g}; "
                 f"it must be a whole number from 0 to {sizes[factor] - 1}."
             )
-        before = _numbers("before", before, shape[:1])
-        after = _numbers("after", after, shape[:1])
+        before = as_numbers("before", before, shape[:1])
+        after = as_numbers("after", after, shape[:1])
         kept = counts > 0
         if probabilities is not None:
-            probabilities = _numbers("probabilities", probabilities, shape)
+            probabilities = as_numbers("probabilities", probabilities, shape)
             if not ((probabilities > 0) & (probabilities <= 1)).all():
                 raise ValueError("probabilities must all be above 0 and at most 1.")
             probabilities = probabilities[kept]
         clients = np.zeros(len(counts))
         if senders is not None:
-            clients = _numbers("clients", senders[0], shape[:1])
+            clients = as_numbers("clients", senders[0], shape[:1])
             if not ((clients >= 0) & (clients < senders[1]) & (clients == clients.round())).all():
                 raise ValueError(f"clients must all be whole numbers from 0 to {senders[1] - 1}.")
         arms = arms.astype(np.int64)
@@ -61,17 +59,26 @@ class Feedback:
         return cls(arms[kept], before[kept], after[kept], counts[kept], probabilities, clients[kept])
 
     @property
-    def healthy(self) -> np.ndarray:
+    def finite(self) -> np.ndarray:
         """Which clients did not diverge."""
-        return (np.abs(self.before) <= _LARGEST_LOSS) & (np.abs(self.after) <= _LARGEST_LOSS)
+        return (np.abs(self.before) <= _MAX_LOSS) & (np.abs(self.after) <= _MAX_LOSS)
 
     def mean(self, losses: np.ndarray) -> float:
-        """The healthy clients' mean, weighted by validation count. NaN if there are none."""
-        healthy = self.healthy
-        return float(np.average(losses[healthy], weights=self.counts[healthy])) if healthy.any() else np.nan
+        """The mean of those that did not diverge, weighted by validation count. NaN if there are none."""
+        finite = self.finite
+        return float(np.average(losses[finite], weights=self.counts[finite])) if finite.any() else np.nan
 
 
-def _numbers(name: str, values: ArrayLike, shape: tuple[int, ...] | None = None) -> np.ndarray:
+def as_counts(counts: ArrayLike) -> np.ndarray:
+    """Each client's number of validation rows."""
+    array = as_numbers("counts", counts)
+    if array.ndim != 1 or not (np.isfinite(array) & (array >= 0)).all():
+        raise ValueError("counts must hold one finite number, 0 or more, for each client.")
+    return array
+
+
+def as_numbers(name: str, values: ArrayLike, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """An array in which NaN and infinity are welcome: they are how a client reports divergence."""
     try:
         array = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError):

@@ -13,7 +13,13 @@ _ARM_KEY = re.compile(r"arm(\d+)")
 
 @dataclass(frozen=True)
 class Factor:
-    """One independent choice. Choosing `i` applies the settings in `choices[i]`, known as `labels[i]`."""
+    """One dimension of a space, with a distribution of its own.
+
+    Attributes:
+        name: The hyperparameter, or `arm` in a flat space.
+        labels: What each choice is called in reports.
+        choices: The settings that each choice applies.
+    """
 
     name: str
     labels: tuple[str, ...]
@@ -21,16 +27,22 @@ class Factor:
 
 
 class SearchSpace:
-    """A space in either of two forms.
+    """The configurations that a policy chooses among, in either of two forms.
 
     *Factored*: `{"lr": [0.01, 0.1], "epochs": [1, 2]}`. Each name is a factor, in sorted order.
     *Flat*: `{"arm0": {"lr": 0.01}, "arm1": {"lr": 0.1}}`. One factor, its arms ordered by their number.
+
+    Args:
+        definition: The space, in one of those forms.
+
+    Raises:
+        ValueError: If it is empty, mixes the forms, or lists a value twice.
     """
 
     def __init__(self, definition: Mapping[str, Any]) -> None:
         if not isinstance(definition, Mapping) or not definition:
             raise ValueError("The space must map names to lists of values, or arm0, arm1, ... to settings.")
-        self.definition: dict[str, Any] = _plain(definition)
+        self.definition: dict[str, Any] = _to_builtin(definition)
         flat = [bool(_ARM_KEY.fullmatch(name)) and isinstance(v, dict) for name, v in self.definition.items()]
         if all(flat):
             self.factors: tuple[Factor, ...] = (_flat_factor(self.definition),)
@@ -40,21 +52,33 @@ class SearchSpace:
             self.factors = tuple(_factor(name, self.definition[name]) for name in sorted(self.definition))
         self.sizes = tuple(len(factor.choices) for factor in self.factors)
 
+    @property
+    def names(self) -> set[str]:
+        """Every hyperparameter that some choice sets."""
+        return {name for factor in self.factors for choice in factor.choices for name in choice}
+
     def config(self, arms: Sequence[int]) -> dict[str, Any]:
-        """The settings that one choice for each factor stands for."""
+        """Look up a configuration.
+
+        Args:
+            arms: The index of each factor's choice.
+
+        Returns:
+            The hyperparameters, by name.
+        """
         config: dict[str, Any] = {}
         for factor, arm in zip(self.factors, arms, strict=True):
             config |= factor.choices[arm]
         return {name: copy.deepcopy(v) if isinstance(v, list | dict) else v for name, v in config.items()}
 
 
-def _plain(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
     if isinstance(value, Mapping):
         if not all(isinstance(name, str) for name in value):
             raise ValueError(f"The names in a space must be text, but these are {list(value)}.")
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: _to_builtin(item) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
+        return [_to_builtin(item) for item in value]
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 

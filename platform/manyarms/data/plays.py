@@ -1,15 +1,15 @@
 """Reading a play as what each speaker says."""
 
-import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from manyarms.data.files import whole_file
 from manyarms.errors import InputError
+from manyarms.experiment.read_cache import read_once
 from manyarms.experiment.text import decode
 
-_LONGEST_NAME = 60
+_MAX_NAME_LENGTH = 60
 
 
 @dataclass(frozen=True)
@@ -20,19 +20,15 @@ class Play:
     """The paragraphs that name no speaker, such as titles and stage directions."""
 
 
+@read_once
 def read_play(path: Path) -> Play:
     """Empty lines separate speeches. A speech's first line is its speaker: `Name:`, or a name in capitals."""
-    return _parse(whole_file(path), path)
-
-
-@functools.lru_cache(maxsize=1)  # every trial of a grid reads the same play
-def _parse(content: bytes, path: Path) -> Play:
-    text = "\n".join(line.strip() for line in decode(content, path).splitlines())
+    text = "\n".join(line.strip() for line in decode(whole_file(path), path).splitlines())
     spoken: dict[str, list[str]] = {}
     unattributed = 0
     for paragraph in filter(None, re.split(r"\n{2,}", text.strip())):
         first, _, speech = paragraph.partition("\n")
-        if len(first) <= _LONGEST_NAME and (first.endswith(":") or first.isupper()):
+        if len(first) <= _MAX_NAME_LENGTH and (first.endswith(":") or first.isupper()):
             spoken.setdefault(first.rstrip(":. "), []).append(f"{speech}\n" if speech else "")
         else:
             unattributed += 1

@@ -28,10 +28,20 @@ _TRUNK = {"trunk.0": "EncNet.fc_layer.0", "trunk.1": "EncNet.fc_layer.2"}
 def import_federatedscope(
     path: str | PathLike[str], space: Mapping[str, Any] | str | PathLike[str], **options: Any
 ) -> FedExPolicy | PFedExPolicy:
-    """The policy in a `*_fedex.yaml` or `*_pfedex.pt` file. Nothing that the file names is run.
+    """Read a FederatedScope policy checkpoint. Nothing that the file names is run.
 
-    Neither file holds the space or the options, so give the `space`, or its file, and the policy's `options`.
-    A `*_fedex.yaml` gets FederatedScope's default `sched`, `auto`, unless you give another.
+    Args:
+        path: A `*_fedex.yaml` or `*_pfedex.pt` file.
+        space: The space that it was trained on, or the space's file. The checkpoint does not hold it.
+        **options: The policy's options, which it does not hold either. A `*_fedex.yaml` gets FederatedScope's
+            default `sched`, `auto`, unless you give another.
+
+    Returns:
+        A `FedExPolicy`, or for a `*_pfedex.pt` file a `PFedExPolicy`.
+
+    Raises:
+        InputError: If the file is damaged, or does not fit the space.
+        ValueError: If an option is unknown or out of range.
     """
     path = Path(path)
     definition = space if isinstance(space, Mapping) else read_yaml(Path(space)).value
@@ -40,13 +50,21 @@ def import_federatedscope(
     for name in options.keys() - set(names):
         raise ValueError(f"This policy has no option {name}. {did_you_mean(name, names)}")
     if path.suffix == ".pt":
-        return _personalised(path, definition, options)
+        return _import_personalised(path, definition, options)
     options.setdefault("sched", "auto")
-    return _shared(path, FedExPolicy(definition, **options))
+    return _import_shared(path, FedExPolicy(definition, **options))
 
 
 def export_federatedscope(policy: FedExPolicy, path: str | PathLike[str]) -> None:
-    """Write a `*_fedex.yaml` file, in plain YAML, that FederatedScope can restore from."""
+    """Write a checkpoint, in plain YAML, that FederatedScope can restore from.
+
+    Args:
+        policy: The policy to write.
+        path: The file, usually named `*_fedex.yaml`. It is replaced atomically.
+
+    Raises:
+        ValueError: If the policy is of another kind.
+    """
     if not isinstance(policy, FedExPolicy):
         raise ValueError(f"Only a FedExPolicy can be exported, not a {type(policy).__name__}.")
     state = policy.get_state()
@@ -81,7 +99,7 @@ for _module in ("numpy.core", "numpy._core"):
     )
 
 
-def _shared(path: Path, policy: FedExPolicy) -> FedExPolicy:
+def _import_shared(path: Path, policy: FedExPolicy) -> FedExPolicy:
     stored = read_yaml(path, _Loader).value
     if isinstance(stored, dict) and "z" not in stored and "refine" in stored:
         raise InputError(
@@ -109,7 +127,8 @@ def _shared(path: Path, policy: FedExPolicy) -> FedExPolicy:
         raise InputError(f"{path}: stop, store and the traces do not fit together; the file is damaged.")
 
     total = weight = 0.0
-    for score in (traces["refine"] - traces["global"] if policy.diff else traces["refine"]).tolist():
+    scores = traces["refine"] - traces["global"] if policy.diff else traces["refine"]
+    for score in [] if policy.ratio else scores.tolist():  # the mean ratio does not follow from the traces
         if math.isfinite(score):
             total = policy.gamma * total + score
             weight = policy.gamma * weight + 1
@@ -119,7 +138,7 @@ def _shared(path: Path, policy: FedExPolicy) -> FedExPolicy:
     return FedExPolicy.from_state(policy.get_state() | learnt | history)
 
 
-def _personalised(path: Path, space: Mapping[str, Any], options: dict[str, Any]) -> PFedExPolicy:
+def _import_personalised(path: Path, space: Mapping[str, Any], options: dict[str, Any]) -> PFedExPolicy:
     codes, tensors = _read_tensors(path)
     state = PFedExPolicy(space, len(codes), **options).get_state()
     network = state["network"]
@@ -136,10 +155,10 @@ def _personalised(path: Path, space: Mapping[str, Any], options: dict[str, Any])
         places |= {f"out.{j}.0.weight": ("weights", f"head.{j}"), f"out.{j}.0.bias": ("weights", f"bias.{j}")}
         tensors.setdefault(f"out.{j}.0.bias", np.zeros(size))  # early versions had none
     for name, (part, ours) in places.items():
-        network[part][ours] = _like(path, name, tensors.pop(name, None), network[part][ours])
+        network[part][ours] = _require_like(path, name, tensors.pop(name, None), network[part][ours])
     if tensors:
         raise InputError(f"{path}: policy_net has {', '.join(tensors)}, which pFedEx's network does not.")
-    state["codes"] = _like(path, "client_encodings", codes, state["codes"])
+    state["codes"] = _require_like(path, "client_encodings", codes, state["codes"])
     return PFedExPolicy.from_state(state | {"traces": {name: np.zeros(0) for name in _TRACES}})
 
 
@@ -165,7 +184,7 @@ def _read_tensors(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         ) from None
 
 
-def _like(path: Path, name: str, found: np.ndarray | None, wanted: np.ndarray) -> np.ndarray:
+def _require_like(path: Path, name: str, found: np.ndarray | None, wanted: np.ndarray) -> np.ndarray:
     if found is None or found.shape != wanted.shape or not np.isfinite(found).all():
         raise InputError(f"{path}: {name} must be there, finite and of shape {wanted.shape}.")
     return found

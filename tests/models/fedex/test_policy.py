@@ -216,3 +216,20 @@ def test_the_form_of_a_space_is_told_by_all_of_it():
 def test_bad_spaces(space):
     with pytest.raises(ValueError, match="space|lr|arms"):
         SearchSpace(space)
+
+
+def test_ratio_scores_each_client_against_its_own_loss_before():
+    arms = [0, 1, 0, 1]
+    before = np.array([100, 1, 4, 0.5])
+    after = np.array([50, 0.9, 1, 0.6])
+    by_ratio, by_hand, negative = (
+        FedExPolicy({"lr": [1, 2]}, sched="auto", ratio=on) for on in (True, False, True)
+    )
+    for _ in range(2):
+        by_ratio.update(arms, before, after, [3, 1, 2, 2])
+        by_hand.update(arms, before, after / before, [3, 1, 2, 2])
+        negative.update(arms, -before, after - 2 * before, [3, 1, 2, 2])  # the same falls
+    assert_allclose([by_ratio.theta, negative.theta], [by_hand.theta] * 2)
+    assert FedExPolicy.from_state(by_ratio.get_state()).best_config == {"lr": 1}
+    with pytest.raises(ValueError, match="choose one"):
+        FedExPolicy({"lr": [1]}, ratio=True, diff=True)

@@ -3,22 +3,63 @@
 import math
 
 import numpy as np
+import torch
 
+from manyarms.errors import SettingError
+from manyarms.experiment.imports import Reference
 from manyarms.experiment.job import Metrics
+from manyarms.jobs.fedex.data.federation import Federation
 from manyarms.jobs.fedex.messages import Score
-from manyarms.jobs.fedex.settings import EvaluationSettings
+from manyarms.jobs.fedex.settings import EvaluationSettings, FedExSettings
 from manyarms_models.state import State
 
 
-def as_metrics(scores: dict[str, Score], prefix: str, loss_unit: float, *, squared_error: bool) -> Metrics:
-    metrics: Metrics = {}
-    for name, score in scores.items():
-        loss = metrics[f"{prefix}{name}_loss"] = score.mean_loss(loss_unit)
-        if squared_error:
-            metrics[f"{prefix}{name}_rmse"] = math.sqrt(loss)
-        elif score.rows and not math.isnan(score.correct):
-            metrics[f"{prefix}{name}_accuracy"] = score.correct / score.rows
-    return metrics
+class ScoreReader:
+    """Turns the workers' sums into the figures that users see."""
+
+    def __init__(self, settings: FedExSettings, federation: Federation) -> None:
+        self._federation = federation
+        self._loss_unit = settings.loss_unit(federation.target_scale)
+        self._is_squared_error = not (federation.classifies or settings.model.loss)
+        name = settings.evaluation.metric
+        self._metric = None if name is None else Reference("evaluation.metric", name, settings.folder).load()
+
+    def metrics(self, scores: dict[str, Score], prefix: str = "") -> Metrics:
+        """For each set of rows: its `_loss`, and where known its `_rmse` or `_accuracy`, and `_metric`."""
+        metrics: Metrics = {}
+        for name, score in scores.items():
+            loss = score.mean_loss(self._loss_unit)
+            metrics[f"{prefix}{name}_loss"] = loss
+            if self._is_squared_error:
+                metrics[f"{prefix}{name}_rmse"] = math.sqrt(loss)
+            elif score.labels and not math.isnan(score.correct):
+                metrics[f"{prefix}{name}_accuracy"] = score.correct / score.labels
+            if score.outputs:
+                metrics[f"{prefix}{name}_metric"] = self._own_metric(score)
+        return metrics
+
+    def _own_metric(self, score: Score) -> float:
+        """On all the rows at once, since a metric such as AUC is no mean over batches."""
+        assert self._metric is not None
+        rows, parts = zip(*score.outputs, strict=True)
+        shape = np.max([part.shape for part in parts], axis=0)  # sequences were padded batch by batch
+        padded = [np.pad(part, [(0, 0), *((0, gap) for gap in (shape - part.shape)[1:])]) for part in parts]
+        order = np.concatenate(rows).argsort()
+        output = np.concatenate(padded)[order]
+        y = self._federation.y[np.concatenate(rows)[order]]
+        if np.isnan(output).any():
+            return math.nan
+        if output.shape == (*y.shape, 1):
+            output = output[..., 0]
+        if target := self._federation.encoding.get("target"):
+            output, y = (values * target["scale"] + target["mean"] for values in (output, y))
+        value = self._metric(torch.from_numpy(output), torch.from_numpy(y))
+        try:
+            return float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise SettingError(
+                "evaluation.metric", f"it must give one number, but gave {value!r:.80}."
+            ) from None
 
 
 class Evaluations:

@@ -4,32 +4,19 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from manyarms.jobs.fedex.hyperparameters import Hyperparameters
 
 Arms = tuple[int, ...]
 
 
 class Assignment(NamedTuple):
+    """What the policy asks of one client."""
+
     client: int
     arms: Arms
     hyperparameters: Hyperparameters
-
-
-class Report(NamedTuple):
-    client: int
-    arms: Arms
-    before: float
-    """The validation loss of the model that the client received. NaN without validation rows."""
-    after: float
-    """The same for the model that it trained. NaN if any of that model is not finite."""
-    validation_rows: int
-    training_rows: int
-    norm: float
-    """The length of the change in the trainable weights. NaN if any of the model is not finite."""
-
-    @property
-    def diverged(self) -> bool:
-        return not math.isfinite(self.norm + (self.after if self.validation_rows else 0.0))
 
 
 @dataclass(frozen=True)
@@ -40,16 +27,23 @@ class Score:
     loss: float = 0.0
     correct: float = 0.0
     """NaN where there are no classes to get right."""
+    labels: int = 0
+    """What `correct` is out of. A row may have many, or none."""
+    outputs: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
+    """For the user's metric: some row numbers, and the model's outputs for them."""
 
     def __add__(self, other: "Score") -> "Score":
-        return Score(self.rows + other.rows, self.loss + other.loss, self.correct + other.correct)
+        return Score(
+            *(own + others for own, others in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
     def mean_loss(self, unit: float) -> float:
+        """NaN without rows."""
         return self.loss / self.rows * unit if self.rows else math.nan
 
 
 @dataclass(frozen=True)
-class Exploration:
+class PolicyStats:
     """The policy after a round."""
 
     global_loss: float

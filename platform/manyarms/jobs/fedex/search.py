@@ -18,6 +18,7 @@ class _WithPerturbation(Block):
 
 
 def complete_trial(point: Point, tune: TuneSettings) -> Point:
+    """The trial with its own space, and evaluated every round if a scheduler compares evaluations."""
     evaluation = point.source.values.get("evaluation") or {}
     compares_evaluations = tune.scheduler != "none" and tune.metric not in EVERY_ROUND
     if compares_evaluations and isinstance(evaluation, dict) and evaluation.get("every") is None:
@@ -32,12 +33,14 @@ def _with_neighbours(point: Point, tune: TuneSettings) -> Point:
         return point
     perturb = replace(point.source, values={"perturb": given}).validated(_WithPerturbation).perturb
     ranges = {
-        key.removeprefix("train."): each for key, each in point.ranges.items() if key.startswith("train.")
+        key.removeprefix("train."): each
+        for key, each in point.ranges.items()
+        if key.startswith("train.") and not key.startswith("train.schedule")
     }
     if not ranges:
         raise SettingError("perturb", NO_RANGES)
-    if "space" in values:
-        raise SettingError("space", "perturb makes each trial's space; remove one of the two.")
+    for key in values.keys() & {"space", "arms"}:
+        raise SettingError(key, "perturb makes each trial's space; remove one of the two.")
     if "test" in str(tune.metric):
         raise SettingError("tune.metric", "this search must not select on the test set. Use validation_loss.")
     rng = Stream.NEIGHBOURS.rng(tune.seed or 0, point.sample)

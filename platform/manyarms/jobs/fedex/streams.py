@@ -6,6 +6,8 @@ import numpy as np
 
 
 class Stream(IntEnum):
+    """What a stream is for."""
+
     # Stored runs resume on these numbers.
     SPLIT = 0
     COHORT = 1
@@ -16,6 +18,8 @@ class Stream(IntEnum):
     ABSENCE = 6
     FINE_TUNING = 7
     NEIGHBOURS = 8
+    ARMS = 9
+    RANGE_TEST = 10
 
     def rng(self, seed: int, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(self), *key)))

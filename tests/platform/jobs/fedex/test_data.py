@@ -11,7 +11,7 @@ import manyarms
 from manyarms import InputError
 from manyarms.jobs.fedex.data import load_federation
 from manyarms.jobs.fedex.data.settings import FederationData
-from manyarms.jobs.fedex.data.tables import _deal, _shards
+from manyarms.jobs.fedex.data.tables import _partition, _shards
 from tests.support import ROOT, outside_data, reproducible
 
 OWN = """
@@ -39,7 +39,7 @@ def faulty(fault):
     return [arrays(), {
         "width": (x[:, :2], y), "length": (x, y[1:]), "nan": (x, np.where(np.arange(40) == 7, np.nan, y)),
         "text": (x, ["a"] * 40), "empty": (x[:0], y[:0]), "part": {"train": (x, y), "val": (x, y)},
-        "ragged": [(x[0], 1.0), (x[0, :2], 1.0)],
+        "ragged": [(x[0], 1.0), (x[:2], 1.0)],
     }[fault]]
 
 def two_members(features):
@@ -104,7 +104,7 @@ def load(**data):
 def test_every_row_goes_to_one_place_and_every_client_trains(rows, clients, dirichlet):
     data = FederationData(builtin="digits", clients=clients, dirichlet=dirichlet)
     rng = np.random.default_rng(0)
-    owners = _deal(np.arange(rows) % 3, True, data, rng)
+    owners = _partition(np.arange(rows) % 3, True, data, rng)
     shards = _shards(owners, data, rng)
     assert sorted(np.concatenate([part for shard in shards for part in shard])) == list(range(rows))
     assert len(shards) == clients
@@ -151,7 +151,7 @@ def test_a_factory_may_give_arrays_datasets_or_its_own_split():
         ("text", "not numbers"),
         ("empty", "client_2 has no rows"),
         ("part", "a part named val"),
-        ("ragged", "pairs of one shape"),
+        ("ragged", "only the first axis may vary"),
     ],
 )
 def test_a_faulty_dataset_is_named(fault, message):

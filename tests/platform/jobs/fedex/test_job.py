@@ -11,6 +11,7 @@ from manyarms import InputError
 from manyarms.experiment.source import Source
 from manyarms.jobs.fedex.data import load_federation
 from manyarms.jobs.fedex.job import FedExJob
+from manyarms.jobs.fedex.memory import Capacity, require_room
 from manyarms.jobs.fedex.settings import FederationData, FedExSettings
 from manyarms.runtime.threads import limited_threads
 from tests.support import FEDEX, FIXTURES, ROOT, needs_cuda, outside_data, rows_of
@@ -198,11 +199,52 @@ def test_a_space_file_is_read_safely_and_checked():
         ({"evaluation.select_by": "finetuned_validation_loss"}, "needs finetune"),
         ({"perturb": {"arms": 3}}, "give some under train"),
         ({"norm_guard": 0.5}, "1 or more"),
+        ({"train.optimizer": "adam"}, "space: adam takes no momentum"),
+        ({"train.beta1": 0.5}, "sgd takes no beta1"),
+        ({"server": {"optimizer": "yogi", "momentum": 0.9}}, "takes beta1 in its place"),
+        ({"fedex": {"ratio": True, "diff": True}}, "choose one"),
+        ({"arms.ranges": {"mu": [0, 1]}}, "remove one of the two"),
+        ({"arms.ranges": {"lr": {"range": [0, 1], "log": True}}}, "must lie above 0"),
+        ({"arms.ranges": {"lr": {"range": [1, 0]}}}, "low under high"),
+        ({"arms.ranges": {"epochs": {"range": [1, 2.5]}}}, "arms.ranges.epochs: 2.5 cannot be used"),
+        ({"arms.ranges": {"rate": [1]}}, "arms.ranges.rate: clients have no such"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(overrides, message):
     with pytest.raises(InputError, match=message):
         manyarms.check(FEDEX, overrides=overrides)
+
+
+def test_arms_cover_their_ranges_evenly_within_one_run(run):
+    ranges = {"lr": {"range": [1e-4, 1], "log": True}, "epochs": {"range": [1, 4]}, "batch_size": [8, 32]}
+    experiment = {key: value for key, value in FEDEX.items() if key != "space"}
+    experiment |= {"arms": {"count": 8, "ranges": ranges}, "fedex": {"ratio": True}, "rounds": 20}
+    result = run(experiment)
+    arms = pd.DataFrame(manyarms.load("run-0/policy.safetensors").space.definition.values())
+    assert sorted(np.floor(2 * np.log10(arms["lr"]))) == list(range(-8, 0))
+    assert sorted(arms["epochs"]) == [1, 1, 2, 2, 3, 3, 4, 4]
+    assert sorted(arms["batch_size"]) == [8] * 4 + [32] * 4
+    assert result["usual_config"]["lr"] > 0.01
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model.hidden": [2000, 2000]}, "clients_per_round: 4 updates of 4,148,000 weights"),
+        ({"model": {"factory": "nets:normalised", "options": {"width": 50_000}}}, "4 updates of"),
+        ({"train.epochs": 100_000}, "Use fewer epochs"),
+    ],
+)
+def test_a_round_that_cannot_fit_in_memory_is_refused(monkeypatch, overrides, message):
+    monkeypatch.setattr(Capacity, "here", lambda: Capacity("small", 2**26, float("inf")))
+    with pytest.raises(InputError, match=message):
+        manyarms.check(FEDEX, overrides=overrides)
+
+
+def test_workers_on_one_machine_share_its_memory():
+    require_room([Capacity("a", 600, 600), Capacity("b", 600, 600)], 20, 10, 0)
+    with pytest.raises(InputError, match="more machines"):
+        require_room([Capacity("a", 600, 600)] * 2, 20, 10, 0)
 
 
 @needs_cuda

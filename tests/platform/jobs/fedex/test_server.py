@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 import manyarms
 from manyarms.jobs.fedex.data import load_federation
-from manyarms.jobs.fedex.server import Server
+from manyarms.jobs.fedex.server import Server, broadcast_noise
 from manyarms.jobs.fedex.settings import FederationData, ServerSettings
 from tests.support import FEDEX, crash, reproducible, rows_of
 
@@ -32,7 +32,7 @@ def clients():
 def test_the_server_is_torchs_sgd_on_the_mean_change_and_averages_buffers():
     settings = ServerSettings(lr=2, momentum=0.9, decay=0.5, decay_every=2)
     rng = np.random.default_rng(0)
-    server = Server(settings, 0, 3, {"weights": np.zeros(4)})
+    server = Server(settings, 3, {"weights": np.zeros(4)})
     weights = torch.zeros(3, dtype=torch.float64)
     optimiser = torch.optim.SGD([weights], lr=2, momentum=0.9)
     schedule = torch.optim.lr_scheduler.StepLR(optimiser, 2, 0.5)
@@ -45,14 +45,48 @@ def test_the_server_is_torchs_sgd_on_the_mean_change_and_averages_buffers():
     assert_allclose(server.weights, [*weights, updates[:, 3].sum()])
 
 
-def test_noise_reaches_the_trainable_weights_that_clients_receive():
-    server = Server(ServerSettings(noise=0.5), 0, 10_000, {"weights": np.ones(10_001)})
-    other = server.broadcast(1)
-    sent = server.broadcast(0)
-    assert (sent[:-1].std(), sent[-1], server.weights.std()) == (pytest.approx(0.5, rel=0.03), 1, 0)
-    assert abs(np.corrcoef(sent, other)[0, 1]) < 0.05
-    server.step(np.zeros(10_001), 0)
-    assert_allclose(server.weights, sent)
+@pytest.mark.parametrize("name", ["adam", "yogi", "adagrad"])
+def test_the_adaptive_servers_are_reddis_algorithm_2(name):
+    settings = ServerSettings(optimizer=name, lr=0.3, beta1=0.7, tau=0.01)
+    state = {"weights": np.zeros(2)}
+    x = m = 0
+    v = 0.01**2
+    deltas = [0.5, -0.02, 0.001, 2.0]
+    for round_index, delta in enumerate(deltas):
+        server = Server(settings, 1, state)  # its state carries all that it needs
+        server.step(np.array([delta, delta]), round_index)
+        state = server.get_state()
+        m = 0.7 * m + 0.3 * delta
+        v = {
+            "adagrad": v + delta**2,
+            "yogi": v - 0.01 * delta**2 * np.sign(v - delta**2),
+            "adam": 0.99 * v + 0.01 * delta**2,
+        }[name]
+        x += 0.3 * m / (v**0.5 + 0.01)
+    assert_allclose(state["weights"], [x, sum(deltas)])
+
+
+@pytest.mark.parametrize("server", ["sgd", "adam", "yogi", "adagrad"])
+def test_each_optimiser_learns_at_its_default_rate(run, server):
+    plain = {key: value for key, value in FEDEX.items() if key != "space"}
+    overrides = {"rounds": 30, "train": {"optimizer": "adam", "clip": 1.0}, "server.optimizer": server}
+    assert run(plain, overrides)["test_accuracy"] > 0.75
+
+
+def test_the_schedule_scales_the_rate_that_the_policy_chose(run):
+    once = FEDEX | {"rounds": 1}
+    warming = run(once, {"space": {"lr": [0.4]}, "train.schedule": {"warmup": 3}})
+    assert warming["test_loss"] == run(once, {"space": {"lr": [0.1]}})["test_loss"]
+
+
+def test_noise_reaches_the_trainable_weights_that_clients_receive(run):
+    noise, other = (broadcast_noise(0.5, 0, round_index, 10_000, 10_001) for round_index in (0, 1))
+    assert (noise[:-1].std(), noise[-1]) == (pytest.approx(0.5, rel=0.03), 0)
+    assert abs(np.corrcoef(noise, other)[0, 1]) < 0.05
+    for deviation in (0, 0.5):  # clients that do not train send back what they received
+        run(FEDEX, {"space": {"lr": [0]}, "rounds": 1, "server.noise": deviation})
+    quiet, noisy = (torch.load(f"run-{n}/model.safetensors")["0.weight"] for n in (0, 1))
+    assert (noisy - quiet).std() == pytest.approx(0.5, rel=0.1)
 
 
 def test_patience_stops_the_run_and_plain_torch_loads_the_best_model(run):

@@ -9,14 +9,14 @@ from torch.nn.functional import cross_entropy
 
 from manyarms.jobs.fedex.clients import ClientPool
 from manyarms.jobs.fedex.data import load_federation
-from manyarms.jobs.fedex.guard import within_norm
-from manyarms.jobs.fedex.hyperparameters import Hyperparameters
-from manyarms.jobs.fedex.messages import Assignment, Report
+from manyarms.jobs.fedex.hyperparameters import Hyperparameters, RateSchedule
+from manyarms.jobs.fedex.messages import Assignment
 from manyarms.jobs.fedex.settings import FedExSettings
 from manyarms.jobs.fedex.training import stacked
 from manyarms.jobs.fedex.training.looped import LoopedTrainer
-from manyarms.jobs.fedex.training.stacked import StackedTrainer
+from manyarms.jobs.fedex.training.perceptron import PerceptronTrainer
 from manyarms.jobs.fedex.training.tasks import Task
+from manyarms_models.fedex import ClientReport, within_norm
 from manyarms_models.seeding import CPU
 from tests.support import FEDEX, needs_cuda
 
@@ -38,8 +38,8 @@ def tensors(federation, rows):
     return torch.tensor(federation.x[rows]), torch.tensor(federation.y[rows])
 
 
-def task(rows, probes=SOME_ROWS, **chosen):
-    return Task.draw(rows, probes, Hyperparameters(**chosen), np.random.default_rng(0))
+def task(rows, eval_rows=SOME_ROWS, **chosen):
+    return Task.draw(rows, eval_rows, Hyperparameters(**chosen), np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,45 @@ def test_local_training_is_torchs_sgd_on_the_proximal_loss(federation, trainer, 
     torch.testing.assert_close(trainer.train([work])[0].update, expected)
 
 
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+def test_each_optimiser_with_clipping_is_torchs(federation, trainer, name):
+    reference = copy.deepcopy(trainer.model)
+    own = {"momentum": 0.5} if name == "SGD" else {"beta1": 0.8, "beta2": 0.9}
+    work = task(np.arange(50), optimizer=name.lower(), lr=0.02, weight_decay=0.3, clip=0.4, epochs=2, **own)
+    options = own if name == "SGD" else {"betas": (0.8, 0.9)}
+    optimiser = getattr(torch.optim, name)(reference.parameters(), lr=0.02, weight_decay=0.3, **options)
+    start = torch.nn.utils.parameters_to_vector(reference.parameters()).detach()
+    norms = []
+    for batch in work.batches:
+        x, y = tensors(federation, batch[batch >= 0])
+        optimiser.zero_grad()
+        cross_entropy(reference(x), y).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.4))
+        optimiser.step()
+    assert max(norms) > 0.4
+    expected = torch.nn.utils.parameters_to_vector(reference.parameters()) - start
+    torch.testing.assert_close(trainer.train([work])[0].update, expected)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "scheduler", "options"),
+    [
+        ({"kind": "cosine", "final": 0.1}, "CosineAnnealingLR", {"T_max": 7, "eta_min": 0.1}),
+        ({"kind": "linear"}, "LinearLR", {"start_factor": 1, "end_factor": 0, "total_iters": 7}),
+        ({"kind": "step", "decay": 0.5, "every": 2}, "StepLR", {"step_size": 2, "gamma": 0.5}),
+    ],
+)
+def test_each_schedule_is_torchs_after_a_linear_warm_up(schedule, scheduler, options):
+    optimiser = torch.optim.SGD([torch.zeros(1)], lr=1)
+    reference = getattr(torch.optim.lr_scheduler, scheduler)(optimiser, **options)
+    expected = [0.25, 0.5, 0.75]
+    for _ in range(7):
+        expected += reference.get_last_lr()
+        optimiser.step()
+        reference.step()
+    assert_allclose([RateSchedule(warmup=3, **schedule).factor(index, 10) for index in range(10)], expected)
+
+
 def test_dropout_changes_training_but_not_validation(trainer):
     ends = trainer.train([task(np.arange(40), dropout=dropout) for dropout in (None, 0.0, 0.5, 0.5)])
     assert ends[0].norm == ends[1].norm != ends[2].norm == ends[3].norm
@@ -83,8 +122,8 @@ def unlike_tasks(rng, options):
     for _ in range(25):
         rows = rng.permutation(700)
         chosen = Hyperparameters(**{name: rng.choice(values).item() for name, values in choices.items()})
-        probes = rows[100 : 100 + rng.choice([0, 3, 20])], rows[200 : 200 + rng.choice([0, 9, 300])]
-        tasks.append(Task.draw(rows[: rng.integers(1, 30)], probes, chosen, rng))
+        eval_rows = rows[100 : 100 + rng.choice([0, 3, 20])], rows[200 : 200 + rng.choice([0, 9, 300])]
+        tasks.append(Task.draw(rows[: rng.integers(1, 30)], eval_rows, chosen, rng))
     return tasks
 
 
@@ -94,6 +133,7 @@ def unlike_tasks(rng, options):
     [
         ([], False, {}),
         ([16], True, {"weight_decay": [0, 0.1], "mu": [0, 0.5]}),
+        ([16], False, {"optimizer": ["sgd", "adam", "adamw"], "weight_decay": [0.1, 0.2], "clip": [0.3, 9]}),
         (
             [16, 8],
             False,
@@ -108,22 +148,24 @@ def test_stacked_clients_train_as_they_would_one_by_one(monkeypatch, device, hid
     settings = FedExSettings(**FEDEX | {"data": data, "model": {"hidden": hidden}})
     federation = load_federation(settings.data, 0, Path())
     looped = LoopedTrainer(settings, federation, CPU)
-    together = StackedTrainer(hidden, federation, torch.device(device))
+    together = PerceptronTrainer(hidden, federation, torch.device(device))
     together.receive(looped.weights.read())
 
     def numbers(*scores):
-        return [list(vars(score).values()) for score in scores if score.rows]
+        return [[score.rows, score.loss, score.correct] for score in scores if score.rows]
 
     tasks = unlike_tasks(np.random.default_rng(0), options)
     for one, many in zip(looped.train(tasks), together.train(tasks), strict=True):
-        torch.testing.assert_close(many.update.cpu(), one.update, atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(
+            many.update.cpu(), one.update, atol=1e-3 if "optimizer" in options else 1e-5, rtol=1e-4
+        )
         assert many.norm == pytest.approx(one.norm, rel=1e-4)
         assert_allclose(numbers(many.before, *many.after), numbers(one.before, *one.after), rtol=1e-4)
     assert_allclose(numbers(together.score(np.arange(700))), numbers(looped.score(np.arange(700))), rtol=1e-5)
 
 
 def test_a_diverged_client_does_not_touch_the_rest_of_its_stack(federation, trainer):
-    together = StackedTrainer([16], federation, CPU)
+    together = PerceptronTrainer([16], federation, CPU)
     together.receive(trainer.weights.read())
     wild, tame = together.train([task(np.arange(90), lr=1e30), task(np.arange(40))])
     assert not np.isfinite(wild.norm)
@@ -152,8 +194,8 @@ def test_a_round_reports_both_losses_and_averages_by_training_rows(federation, t
 
 def test_the_guard_drops_long_and_diverged_updates():
     norms = [0.0, 1.0, 1.0, 2.0, 10.0, 10.1, float("nan")]
-    reports = [Report(0, (), 1.0, 1.0, 1, 1, norm) for norm in norms] + [
-        Report(0, (), 1.0, np.inf, 1, 1, 1.0)
+    reports = [ClientReport(0, (), 1.0, 1.0, 1, 1, norm) for norm in norms] + [
+        ClientReport(0, (), 1.0, np.inf, 1, 1, 1.0)
     ]
     assert within_norm(reports, 5) == reports[:5]
     assert within_norm(reports, 0) == reports[:6]
@@ -161,6 +203,8 @@ def test_the_guard_drops_long_and_diverged_updates():
 
 
 def test_the_guard_allows_for_a_large_shard_only_if_training_helped():
-    small = [Report(0, (), 1.0, 0.9, 5, 20, 1.0)] * 5
-    large = [Report(0, (), 1.0, after, 50, 200, norm) for after, norm in ((0.5, 50), (0.5, 51), (1.5, 6))]
+    small = [ClientReport(0, (), 1.0, 0.9, 5, 20, 1.0)] * 5
+    large = [
+        ClientReport(0, (), 1.0, after, 50, 200, norm) for after, norm in ((0.5, 50), (0.5, 51), (1.5, 6))
+    ]
     assert within_norm(small + large, 5) == [*small, large[0]]

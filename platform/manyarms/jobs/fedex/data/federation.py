@@ -1,5 +1,6 @@
 """All clients' rows, and which of them each client trains, validates and is tested on."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,15 +10,13 @@ import numpy as np
 
 from manyarms.data.labelled import digest
 from manyarms.errors import SettingError
+from manyarms.jobs.fedex.data.columns import Column, Ragged, values_of
 from manyarms.jobs.fedex.data.settings import FederationData
 from manyarms.jobs.fedex.streams import Stream
 
-IGNORED = -100
-"""The target of a padded position, as in torch."""
-
 
 class Shard(NamedTuple):
-    """Row numbers."""
+    """One client's row numbers."""
 
     training: np.ndarray
     validation: np.ndarray
@@ -36,12 +35,15 @@ def validation_rows(rows: int, data: FederationData) -> int:
     return min(rows - 1, int(data.validation_fraction * rows + 1e-9))
 
 
-def numbered(clients: int) -> list[str]:
+def client_names(clients: int) -> list[str]:
+    """For clients that come without names."""
     return [f"client_{number}" for number in range(1, clients + 1)]
 
 
 @dataclass(frozen=True)
 class Split:
+    """Every client's `Shard`, in two arrays that Ray can share among workers."""
+
     rows: np.ndarray
     bounds: np.ndarray
     """Client c's three parts of `rows` begin at `bounds[3c]`, `bounds[3c + 1]` and `bounds[3c + 2]`."""
@@ -50,13 +52,18 @@ class Split:
     """Clients that never train the global model. All their held-out rows are test rows."""
 
     @classmethod
-    def of(cls, shards: Sequence[Shard], data: FederationData, seed: int) -> Self:
-        if data.unseen_clients >= len(shards):
+    def of(
+        cls, shards: Sequence[Shard], data: FederationData, seed: int, known_unseen: Sequence[int] = ()
+    ) -> Self:
+        """`data.unseen_clients` are drawn from those that are not `known_unseen` already."""
+        others = np.setdiff1d(np.arange(len(shards)), known_unseen)
+        if data.unseen_clients >= len(others):
             raise SettingError(
                 "data.unseen_clients",
-                f"it is {data.unseen_clients:,}, but there are {len(shards):,} clients.",
+                f"it is {data.unseen_clients:,}, but there are {len(others):,} clients.",
             )
-        unseen = np.sort(Stream.UNSEEN.rng(seed).choice(len(shards), data.unseen_clients, replace=False))
+        drawn = Stream.UNSEEN.rng(seed).choice(others, data.unseen_clients, replace=False)
+        unseen = np.union1d(drawn, known_unseen).astype(np.int64)
         parts = [part for shard in shards for part in shard]
         bounds = np.cumsum([0, *map(len, parts)])
         bounds[3 * unseen + 2] = bounds[3 * unseen + 1]
@@ -67,8 +74,14 @@ class Split:
         return len(self.bounds) // 3
 
     @property
+    def with_validation(self) -> np.ndarray:
+        """The clients that train and have a row to validate on."""
+        return self.seen[np.diff(self.bounds)[3 * self.seen + 1] > 0]
+
+    @property
     def without_validation(self) -> int:
-        return int((np.diff(self.bounds)[3 * self.seen + 1] == 0).sum())
+        """How many clients train without one."""
+        return len(self.seen) - len(self.with_validation)
 
     @cached_property
     def pooled(self) -> Shard:
@@ -89,10 +102,27 @@ class Split:
         return Shard(*map(np.concatenate, zip(*map(self.shard, clients), strict=True)))
 
 
+class Dimensions(NamedTuple):
+    """What building a model needs to know of the data."""
+
+    features: int
+    """The numbers in a row's first input; in one position of it, if its length varies."""
+    outputs: int
+    tokens: int = 0
+    """The size of the vocabulary, if that input is a sequence of whole numbers."""
+    step_features: int = 1
+    """The numbers in one position of that input."""
+    per_position: bool = False
+    """Whether each position has a target of its own."""
+
+
 @dataclass(frozen=True)
 class Federation:
-    x: np.ndarray  # (rows, ...)
-    y: np.ndarray  # (rows, ...): classes as int64, or else float32 targets
+    """The rows of all clients, and whose each is."""
+
+    inputs: dict[str, Column]
+    """By name, or as `0`, `1` and so on."""
+    y: Column  # (rows, ...): classes as int64, or else float32 targets
     outputs: int
     split: Split
     names: list[str]
@@ -107,13 +137,37 @@ class Federation:
         return self.y.dtype.kind == "i"
 
     @property
+    def x(self) -> Column:
+        """The first input, and usually the only one."""
+        return next(iter(self.inputs.values()))
+
+    @property
+    def has_named_inputs(self) -> bool:
+        return not next(iter(self.inputs)).isdigit()
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(isinstance(column, Ragged) for column in (*self.inputs.values(), self.y))
+
+    @property
     def features(self) -> int:
-        return self.x[0].size
+        return math.prod(self.x.shape[2 if isinstance(self.x, Ragged) else 1 :])
+
+    @cached_property
+    def dimensions(self) -> Dimensions:
+        x = self.x
+        tokens = len(self.encoding.get("alphabet", ""))
+        if not tokens and x.ndim == 2 and x.dtype.kind != "f":
+            tokens = int(values_of(x).max()) + 1
+        per_position = self.classifies and self.y.ndim == 2
+        return Dimensions(self.features, self.outputs, tokens, math.prod(x.shape[2:]), per_position)
 
     @property
     def fingerprint(self) -> str:
+        columns = (*self.inputs.values(), self.y)
+        lengths = (column.lengths for column in columns if isinstance(column, Ragged))
         described = np.frombuffer(repr((self.encoding, self.names)).encode(), np.uint8)
-        return digest(self.x, self.y, self.split.rows, self.split.bounds, described)
+        return digest(*map(values_of, columns), *lengths, self.split.rows, self.split.bounds, described)
 
     def client_mean_rmse(self) -> float:
         """The test error if each client predicted the mean of its own training targets."""

@@ -1,17 +1,21 @@
 """The `data` block of a FedEx experiment."""
 
+from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from manyarms.data.labelled import LabelledSettings
-from manyarms.experiment.settings import Count, FilePath
+from manyarms.experiment.settings import Count, FilePath, locate
 
-_COLUMNS = ("label", "target", "client")
-_TABLE_KEYS = (*_COLUMNS, "drop", "categorical", "standardize", "clients", "dirichlet")
+_CLIENT_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet", ".pq", ".npz")
+_NOT_DATA = (".", "~$", "readme", "license", "licence")
+_LEAF_FOLDERS = {"train": ("train", "all_data", "."), "validation": ("val", "validation"), "test": ("test",)}
 
 
 class FederationData(LabelledSettings):
+    """One source of rows, and how they are split among and within the clients."""
+
     target: str | None = None
     client: str | None = None
     clients: Count | None = None
@@ -19,25 +23,77 @@ class FederationData(LabelledSettings):
     play: FilePath | None = None
     window: Count | None = None
     min_characters: Count | None = None
+    folder: Path | None = None
+    leaf: Path | None = None
     factory: str | None = None
     options: dict[str, Any] = Field(default_factory=dict)
     test_fraction: float = Field(0.2, gt=0, lt=1)
     validation_fraction: float = Field(0.2, gt=0, lt=1)
     unseen_clients: int = Field(0, ge=0)
 
+    @field_validator("folder", "leaf")
+    @classmethod
+    def _locate_with_its_files(cls, given: Path | None, info: ValidationInfo) -> Path | None:
+        """A grid sends its trials the files that validation notes, so note these in the folder's place."""
+        if given is None:
+            return None
+        noted = (info.context or {}).get("files", set())
+        folder = locate(given, info)
+        noted.discard(folder)
+        if not folder.is_dir():
+            raise ValueError(f"{folder} is no folder.")
+        noted.update(*leaf_files(folder).values() if info.field_name == "leaf" else [client_files(folder)])
+        return folder
+
+    @model_validator(mode="after")
+    def _a_sheet_is_of_a_table(self) -> Self:
+        if self.table is None and self.folder is None:
+            self.forbid("sheet", because="only a table takes it")
+        return self
+
     @model_validator(mode="after")
     def _one_source_and_split(self) -> Self:
-        self.require_one_of("builtin", "table", "play", "factory")
+        self.require_one_of("builtin", "table", "play", "folder", "leaf", "factory")
         if self.play is None:
             self.forbid("window", "min_characters", because="only a play takes it")
         if self.factory is None:
             self.forbid("options", because="only a factory takes options")
         if self.builtin is not None:
-            self.forbid(*_COLUMNS, because="built-in data has no columns to choose from")
-        elif self.table is not None:
+            self.forbid("label", "target", "client", because="built-in data has no columns to choose from")
+        elif self.table is not None or self.label is not None:
             self.require_one_of("label", "target")
-        else:
-            self.forbid(*_TABLE_KEYS, because="only a table takes it")
+        if self.builtin is None and self.table is None:
+            self.forbid("client", "clients", "dirichlet", because="this data already comes split by client")
+            if self.folder is None:
+                self.forbid("categorical", "standardize", because="only a table takes it")
+        if self.play is not None or self.leaf is not None:
+            self.forbid("label", "target", "drop", because="this data has no columns to choose from")
         if self.client is not None:
             self.forbid("clients", "dirichlet", because="the client column already splits the rows")
         return self
+
+
+def client_files(folder: Path) -> list[Path]:
+    """The tables and archives in a folder, in order of name."""
+    return [path for path in _data_files(folder) if _suffix(path) in _CLIENT_SUFFIXES]
+
+
+def leaf_files(folder: Path) -> dict[str, list[Path]]:
+    """The JSON files of each part that has any. LEAF keeps a data set's parts in its subfolder `data`."""
+    root = folder / "data" if (folder / "data").is_dir() and not (folder / "train").is_dir() else folder
+    found: dict[str, list[Path]] = {}
+    for part, names in _LEAF_FOLDERS.items():
+        for name in names:
+            if files := [path for path in _data_files(root / name) if _suffix(path) == ".json"]:
+                found.setdefault(part, files)
+    return found
+
+
+def _data_files(folder: Path) -> list[Path]:
+    return sorted(
+        path for path in folder.glob("*") if path.is_file() and not path.name.lower().startswith(_NOT_DATA)
+    )
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix

@@ -7,7 +7,7 @@ import numpy as np
 
 from manyarms.data.labelled import Labelled
 from manyarms.errors import SettingError
-from manyarms.jobs.fedex.data.federation import Federation, Shard, Split, numbered, validation_rows
+from manyarms.jobs.fedex.data.federation import Federation, Shard, Split, client_names, validation_rows
 from manyarms.jobs.fedex.data.settings import FederationData
 from manyarms.jobs.fedex.streams import Stream
 
@@ -16,15 +16,25 @@ _TARGET_BINS = 10
 
 
 def from_table(data: FederationData, seed: int) -> Federation:
+    """The clients are those of the `client` column. Without one, the rows are partitioned at random."""
     labelled = Labelled.load(data, {"label": data.label, "target": data.target, "client": data.client})
+    if data.client is None:
+        return from_labelled(labelled, data, seed, None)
+    owners, values = labelled.table.classes(labelled.roles["client"])
+    return from_labelled(labelled, data, seed, (owners, list(map(str, values))))
+
+
+def from_labelled(
+    labelled: Labelled, data: FederationData, seed: int, clients: tuple[np.ndarray, list[str]] | None
+) -> Federation:
+    """`clients` is each row's client and the clients' names, where those are known."""
     y, classes = labelled.labels() if data.target is None else (_targets(labelled), None)
     rng = Stream.SPLIT.rng(seed)
-    if data.client is None:
-        owners = _deal(y, classes is not None, data, rng)
-        names = numbered(owners.max() + 1)
+    if clients is None:
+        owners = _partition(y, classes is not None, data, rng)
+        names = client_names(owners.max() + 1)
     else:
-        owners, values = labelled.table.classes(labelled.roles["client"])
-        names = list(map(str, values))
+        owners, names = clients
     split = Split.of(_shards(owners, data, rng), data, seed)
     training = split.pooled.training
 
@@ -43,7 +53,7 @@ def from_table(data: FederationData, seed: int) -> Federation:
     )
     x = encoded.features.astype(np.float32)
     outputs = 1 if classes is None else len(classes)
-    return Federation(x, y, outputs, split, names, encoding, description, scale)
+    return Federation({"0": x}, y, outputs, split, names, encoding, description, scale)
 
 
 def _targets(labelled: Labelled) -> np.ndarray:
@@ -55,7 +65,9 @@ def _targets(labelled: Labelled) -> np.ndarray:
     return values
 
 
-def _deal(y: np.ndarray, are_classes: bool, data: FederationData, rng: np.random.Generator) -> np.ndarray:
+def _partition(
+    y: np.ndarray, are_classes: bool, data: FederationData, rng: np.random.Generator
+) -> np.ndarray:
     """Each row's client: at random, or with each class shared out in Dirichlet proportions."""
     clients = data.clients or _DEFAULT_CLIENTS
     if clients >= len(y):

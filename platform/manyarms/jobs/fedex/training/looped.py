@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,76 +12,77 @@ from manyarms.errors import InputError, SettingError
 from manyarms.jobs.fedex.data.federation import Federation
 from manyarms.jobs.fedex.messages import Score
 from manyarms.jobs.fedex.settings import FedExSettings
-from manyarms.jobs.fedex.training.losses import accuracy, build_loss
-from manyarms.jobs.fedex.training.models import build_model
-from manyarms.jobs.fedex.training.tasks import PADDING, Task, Trained
+from manyarms.jobs.fedex.training.accuracy import Accuracy
+from manyarms.jobs.fedex.training.inputs import Batch, ModelInputs
+from manyarms.jobs.fedex.training.losses import Objective, load_loss, logits_of
+from manyarms.jobs.fedex.training.models import DropoutRates, build_model
+from manyarms.jobs.fedex.training.optimizers import ClientOptimizer
+from manyarms.jobs.fedex.training.tasks import EVAL_BATCH_SIZE, PADDING, Task, TaskResult
 from manyarms.jobs.fedex.training.weights import FlatWeights
 from manyarms_models.seeding import seed_globals, seeded_globals
 
-_ROWS_A_PASS = 512
-
 
 class LoopedTrainer:
+    """The `Trainer` that suits every model. Building one checks that the model and the loss fit the data."""
+
     def __init__(self, settings: FedExSettings, federation: Federation, device: torch.device) -> None:
         self._federation = federation
         self._device = device
-        self._own_loss = settings.model.loss is not None
+        self._keeps_outputs = settings.evaluation.metric is not None
         with seeded_globals(settings.seed):
-            model = build_model(settings.model, settings.folder, federation.features, federation.outputs)
-            self.model = model.to(device)
-            self._loss = build_loss(settings.model.loss, settings.folder, device)
-            self._check_model()
+            self.model = build_model(settings.model, settings.folder, federation.dimensions).to(device).eval()
+            self.inputs = ModelInputs(self.model, federation, device)
+            self.objective = Objective(load_loss(settings.model.loss, settings.folder), self.inputs, device)
+            batch, y = self.inputs.load(np.arange(2) % len(federation.y))
+            self._check_model(batch, y)
+            classes = max(2, federation.outputs) if federation.classifies else None
+            self.accuracy = Accuracy(self.objective, self.model, batch, y, classes)
         self.weights = FlatWeights(self.model)
-        modules = list(self.model.modules())
-        self.dropouts = {m: m.p for m in modules if isinstance(m, nn.modules.dropout._DropoutNd)}
-        self._normalises_batches = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in modules)
+        self.dropout = DropoutRates(self.model)
+        self._has_batch_norm = any(
+            isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules()
+        )
 
     def receive(self, weights: np.ndarray) -> None:
         self.weights.write(weights)
 
-    def score(self, rows: np.ndarray) -> Score:
-        with seeded_globals(0, self._device):  # a model may draw even when it only predicts
-            return self._score(rows)
-
-    def train(self, tasks: Sequence[Task]) -> list[Trained]:
+    def train(self, tasks: Sequence[Task]) -> list[TaskResult]:
         with seeded_globals(0, self._device):
             return [self._train(task) for task in tasks]
 
-    def _train(self, task: Task) -> Trained:
+    def validate(self, rows: Sequence[np.ndarray]) -> list[Score]:
+        scores = []
+        with seeded_globals(0, self._device):  # a model may draw even when it only predicts
+            for own in rows:
+                seed_globals(0, self._device)
+                scores.append(self._score(own, detailed=False))
+        return scores
+
+    def score(self, rows: np.ndarray) -> Score:
+        with seeded_globals(0, self._device):
+            return self._score(rows, detailed=True)
+
+    def _train(self, task: Task) -> TaskResult:
         seed_globals(task.seed, self._device)
-        before = self._score(task.probes[0])
-        self._descend(task)
-        after = tuple(map(self._score, task.probes))
+        before = self._score(task.eval_rows[0], detailed=task.is_fine_tuning)
+        self._fit(task)
+        after = tuple(self._score(rows, detailed=task.is_fine_tuning) for rows in task.eval_rows)
         update = self.weights.change()
         trainable = self.weights.trainable
         self.weights.undo()
-        intact = trainable == len(update) or update[trainable:].isfinite().all()
-        return Trained(before, after, update, update[:trainable].norm().item() if intact else math.nan)
+        finite = trainable == len(update) or update[trainable:].isfinite().all()
+        return TaskResult(before, after, update, update[:trainable].norm().item() if finite else math.nan)
 
-    def _descend(self, task: Task) -> None:
-        chosen = task.hyperparameters
+    def _fit(self, task: Task) -> None:
         parameters = self.weights.parameters
+        stack_of_one = [parameter.detach()[None] for parameter in parameters]
+        optimizer = ClientOptimizer(stack_of_one, self.weights.received, [task.hyperparameters])
+        self.dropout.set(task.hyperparameters.dropout)
         self.model.train()
-        for module, own_rate in self.dropouts.items():
-            module.p = own_rate if chosen.dropout is None else chosen.dropout
-        velocities: dict[int, Tensor] = {}
-        for batch in self._batches(task):
-            loss = self._loss(self.model, *self._tensors(batch))[0]
+        for rows in self._batches(task):
+            loss = self.objective(self.model, *self.inputs.load(rows))[0]
             gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
-            # torch.optim.SGD would do this, but takes seconds to import and costs more than a small step.
-            for index, gradient in enumerate(gradients):
-                if gradient is None:
-                    continue
-                weight = parameters[index].detach()
-                if chosen.mu:
-                    gradient = (weight - self.weights.received[index]).mul_(chosen.mu).add_(gradient)
-                if chosen.weight_decay:
-                    gradient = (weight * chosen.weight_decay).add_(gradient)
-                if chosen.momentum and index in velocities:
-                    gradient = velocities[index].mul_(chosen.momentum).add_(gradient)
-                elif chosen.momentum:
-                    velocities[index] = gradient.clone()
-                weight.add_(gradient, alpha=-chosen.lr)
+            optimizer.step([None if each is None else each.to_dense()[None] for each in gradients])
         self.model.eval()
 
     def _batches(self, task: Task) -> Iterator[np.ndarray]:
@@ -89,39 +91,45 @@ class LoopedTrainer:
             batch = padded[padded != PADDING] if padded[-1] == PADDING else padded
             batch = batch if waiting is None else np.concatenate([waiting, batch])
             waiting = None
-            if len(batch) == 1 and self._normalises_batches:
+            if len(batch) == 1 and self._has_batch_norm:
                 waiting = batch  # batch norm cannot train on a single row, so it joins the next batch
             else:
                 yield batch
 
-    def _score(self, rows: np.ndarray) -> Score:
+    def _score(self, rows: np.ndarray, *, detailed: bool) -> Score:
         total = Score()
-        for start in range(0, len(rows), _ROWS_A_PASS):
-            x, y = self._tensors(rows[start : start + _ROWS_A_PASS])
-            with torch.set_grad_enabled(self._own_loss):  # it may hold a gradient penalty
-                loss, output = self._loss(self.model, x, y)
-            total += Score(len(y), loss.item() * len(y), accuracy(output, y) * len(y))
+        for start in range(0, len(rows), EVAL_BATCH_SIZE):
+            part = rows[start : start + EVAL_BATCH_SIZE]
+            batch, y = self.inputs.load(part)
+            with torch.set_grad_enabled(self.objective.is_own):  # it may hold a gradient penalty
+                if detailed:
+                    loss, output, correct, labels = self.accuracy.measure(self.model, batch, y)
+                    outputs = ((part, self._as_array(output, batch)),) if self._keeps_outputs else ()
+                    total += Score(len(y), loss.item() * len(y), correct, labels, outputs)
+                else:
+                    total += Score(len(y), self.objective(self.model, batch, y)[0].item() * len(y))
         return total
 
-    def _tensors(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        x = self._federation.x[rows]
-        y = self._federation.y[rows]
-        return torch.from_numpy(x).to(self._device), torch.from_numpy(y).to(self._device)
+    def _as_array(self, output: Any, batch: Batch) -> np.ndarray:
+        """The predictions that a metric gets. Of several outputs, those are the first."""
+        output = logits_of(self.inputs.call(self.model, batch) if output is None else output)
+        output = output[0] if isinstance(output, tuple | list) else output
+        if not isinstance(output, Tensor):
+            raise SettingError(
+                "evaluation.metric", f"it needs a tensor, not the model's {type(output).__name__}."
+            )
+        return output.detach().cpu().numpy()
 
-    def _check_model(self) -> None:
+    def _check_model(self, batch: Batch, y: Tensor) -> None:
         """One pass shows that the model and the loss fit the data, and gives lazy modules their weights."""
-        x, y = self._tensors(np.arange(2) % len(self._federation.y))
-        self.model.eval()
         try:
-            if not self._own_loss:
-                self._check_outputs(x, y)
-            loss = self._loss(self.model, x, y)[0]
+            if not self.objective.is_own:
+                self._check_outputs(batch, y)
+            loss = self.objective(self.model, batch, y)[0]
         except InputError:
             raise
-        except (RuntimeError, IndexError, ValueError) as error:
-            rows = (
-                f"{x.dtype} inputs of shape {tuple(x.shape)} and {y.dtype} targets of shape {tuple(y.shape)}"
-            )
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
+            rows = f"{self._describe(batch)} and {y.dtype} targets of shape {tuple(y.shape)}"
             raise SettingError("model", f"it fails on {rows}: {error}") from None
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise SettingError("model.loss", "it must give the batch's mean loss, as a tensor of one number.")
@@ -130,16 +138,22 @@ class LoopedTrainer:
         if not loss.requires_grad:
             raise SettingError("model.loss", "it is detached from the model, so nothing could be learnt.")
 
-    def _check_outputs(self, x: Tensor, y: Tensor) -> None:
-        wanted = (*y.shape, self._federation.outputs) if self._federation.classifies else tuple(y.shape)
+    def _describe(self, batch: Batch) -> str:
+        named = self._federation.has_named_inputs
+        fields = (
+            f"{x.dtype} {name if named else 'inputs'} of shape {tuple(x.shape)}" for name, x in batch.items()
+        )
+        return ", ".join(fields) + (" (data.drop leaves a field out)" if named and len(batch) > 1 else "")
+
+    def _check_outputs(self, batch: Batch, y: Tensor) -> None:
+        classifies = self._federation.classifies
+        wanted = (*y.shape, self._federation.outputs) if classifies else tuple(y.shape)
         for member in self.model.values() if type(self.model) is nn.ModuleDict else [self.model]:
-            output = member(x)
+            output = logits_of(self.inputs.call(member, batch))
             shape = tuple(output.shape) if isinstance(output, Tensor) else (type(output).__name__,)
             # A model may know of classes that no client has.
-            wider = (
-                self._federation.classifies and shape[:-1] == wanted[:-1] and output.shape[-1] > wanted[-1]
-            )
-            if shape not in (wanted, None if self._federation.classifies else (*wanted, 1)) and not wider:
+            wider = classifies and shape[:-1] == wanted[:-1] and output.shape[-1] > wanted[-1]
+            if shape not in (wanted, None if classifies else (*wanted, 1)) and not wider:
                 raise SettingError(
                     "model",
                     f"for 2 rows it gives {shape}; it must give a tensor of shape {wanted}, "

@@ -11,13 +11,16 @@ from manyarms.jobs.fedex.hyperparameters import Hyperparameters
 from manyarms.jobs.fedex.messages import Score
 
 PADDING = -1
+EVAL_BATCH_SIZE = 512
 
 
 @dataclass(frozen=True)
 class Task:
+    """What one client is to do in one round."""
+
     batches: np.ndarray  # (steps, batch size): row numbers; an epoch's last batch ends in PADDING
-    probes: tuple[np.ndarray, ...]
-    """Rows to measure the trained model on. The first set is also measured before training."""
+    eval_rows: tuple[np.ndarray, ...]
+    """The validation rows, measured before and after training; in fine-tuning, the test rows too."""
     hyperparameters: Hyperparameters
     seed: int
     """For dropout."""
@@ -26,22 +29,29 @@ class Task:
     def draw(
         cls,
         rows: np.ndarray,
-        probes: tuple[np.ndarray, ...],
+        eval_rows: tuple[np.ndarray, ...],
         chosen: Hyperparameters,
         rng: np.random.Generator,
     ) -> Self:
         """Each epoch goes through the rows in a new order."""
         seed = int(rng.integers(2**63))
         size = min(chosen.batch_size, len(rows))
-        steps = chosen.length(len(rows))
-        steps_an_epoch = -(-len(rows) // size)
-        epochs = np.full((-(-steps // steps_an_epoch), steps_an_epoch * size), PADDING)
+        steps = chosen.local_steps(len(rows))
+        steps_per_epoch = -(-len(rows) // size)
+        epochs = np.full((-(-steps // steps_per_epoch), steps_per_epoch * size), PADDING)
         for epoch in epochs:
             epoch[: len(rows)] = rng.permutation(rows)
-        return cls(epochs.reshape(-1, size)[:steps], probes, chosen, seed)
+        return cls(epochs.reshape(-1, size)[:steps], eval_rows, chosen, seed)
+
+    @property
+    def is_fine_tuning(self) -> bool:
+        """Only then does anyone read more of a score than its loss."""
+        return len(self.eval_rows) > 1
 
 
-class Trained(NamedTuple):
+class TaskResult(NamedTuple):
+    """What came of a `Task`."""
+
     before: Score
     after: tuple[Score, ...]
     update: Tensor
@@ -51,11 +61,20 @@ class Trained(NamedTuple):
 
 
 class Trainer(Protocol):
-    """Runs SGD as torch defines it, with momentum from zero, on the loss plus FedProx's (μ/2)‖y − x‖²."""
+    """Trains and measures the model on this machine."""
 
     def receive(self, weights: np.ndarray) -> None:
-        """Take the model that is scored, and that every task starts from."""
+        """Take the model that is measured, and that every task starts from."""
 
-    def score(self, rows: np.ndarray) -> Score: ...
+    def train(self, tasks: Sequence[Task]) -> list[TaskResult]:
+        """Run each task on its own copy of the model."""
 
-    def train(self, tasks: Sequence[Task]) -> list[Trained]: ...
+    def validate(self, rows: Sequence[np.ndarray]) -> list[Score]:
+        """The model's loss on each set of rows."""
+
+
+class Scorer(Trainer, Protocol):
+    """A trainer whose scores, in fine-tuning and from `score`, hold more than the loss."""
+
+    def score(self, rows: np.ndarray) -> Score:
+        """The model's loss and accuracy on these rows, with its outputs if a metric needs them."""

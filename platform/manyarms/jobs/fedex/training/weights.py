@@ -25,16 +25,20 @@ class FlatWeights:
         places = [name.rpartition(".") for key, name in names.items() if key not in trained]
         self._others = [(model.get_submodule(owner), name) for owner, _, name in places]
         self.trainable = sum(parameter.numel() for parameter in self.parameters)
+        self.size = sum(tensor.numel() for tensor in self._tensors())
         self.received = [tensor.detach().clone() for tensor in self._tensors()]
 
     def by_name(self, *, keep_vars: bool = False) -> dict[str, Tensor]:
+        """The state dict's tensors."""
         stored = self._model.state_dict(keep_vars=keep_vars)
         return {name: value for name, value in stored.items() if not name.endswith("_extra_state")}
 
     def read(self) -> np.ndarray:
+        """The model's weights, as float64."""
         return torch.cat([tensor.detach().reshape(-1).double() for tensor in self._tensors()]).cpu().numpy()
 
     def write(self, weights: np.ndarray) -> None:
+        """Load weights into the model, and keep them as `received`."""
         pieces = torch.tensor(weights).split([tensor.numel() for tensor in self.received])
         for tensor, piece in zip(self.received, pieces, strict=True):
             tensor.copy_((piece if tensor.is_floating_point() else piece.round()).view(tensor.shape))

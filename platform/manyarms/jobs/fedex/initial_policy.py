@@ -6,34 +6,35 @@ from manyarms.errors import SettingError
 from manyarms.interop.federatedscope import import_federatedscope
 from manyarms.jobs.fedex.settings import FedExSettings
 from manyarms.runs.saved import load
-from manyarms_models.fedex import FedExPolicy, PFedExPolicy
+from manyarms_models.fedex import AutoFedPolicy, FedExPolicy, PFedExPolicy
 from manyarms_models.state import State
 
 _KEY = "fedex.start_from"
 
 
-def first_policy(settings: FedExSettings, clients: int) -> State:
+def initial_policy(settings: FedExSettings, clients: int) -> State:
     """What was learnt may come from a file. The options are always the experiment's."""
     given = settings.fedex
-    options: dict[str, Any] = given.model_dump(include={"gamma", "diff", "cutoff", "first_baseline"})
+    options: dict[str, Any] = given.model_dump(include={"gamma", "diff", "ratio", "cutoff", "first_baseline"})
     options |= {"seed": settings.seed} | (
         {"lr": given.pi_lr} if given.psn else {"sched": given.sched, "eta0": given.eta0}
     )
     new = (
-        PFedExPolicy(settings.space, clients, **options)
+        PFedExPolicy(settings.search_space, clients, **options)
         if given.psn
-        else FedExPolicy(settings.space, **options)
+        else FedExPolicy(settings.search_space, **options)
     )
     if (path := given.start_from) is None:
         return new.get_state()
     if path.suffix == ".safetensors":
         stored = load(path)
+        stored = stored.fedex or stored if isinstance(stored, AutoFedPolicy) else stored
     elif (path.suffix == ".pt") != given.psn:
         raise SettingError(
             _KEY, "a *_pfedex.pt file goes with psn: true, and a *_fedex.yaml file with psn: false."
         )
     else:
-        stored = import_federatedscope(path, settings.space, **options)
+        stored = import_federatedscope(path, settings.search_space, **options)
     if type(stored) is not type(new):
         raise SettingError(
             _KEY, f"it holds a {type(stored).__name__}, but psn asks for a {type(new).__name__}."

@@ -1,0 +1,146 @@
+"""What both strategies share: messages out, reports in, and the norm guard."""
+
+import logging
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg
+
+from manyarms_models import checks
+from manyarms_models.fedex import ClientReport, FedExPolicy, within_norm
+
+logger = logging.getLogger(__name__)
+
+_BATCH_NORM_BUFFERS = ("running_mean", "running_var", "moving_mean", "moving_variance")
+
+
+class _Layout:
+    """Converts between an `ArrayRecord` and one flat vector."""
+
+    def __init__(self, arrays: ArrayRecord, buffers: Collection[str]) -> None:
+        self._arrays = {name: (tuple(array.shape), np.dtype(array.dtype)) for name, array in arrays.items()}
+        for name in set(buffers) - self._arrays.keys():
+            raise ValueError(f"buffers names {name}, but the arrays are {', '.join(self._arrays)}.")
+        self._sizes = [math.prod(shape) for shape, _ in self._arrays.values()]
+        flags = [
+            name in buffers or name.endswith(_BATCH_NORM_BUFFERS) or dtype.kind != "f"
+            for name, (_, dtype) in self._arrays.items()
+        ]
+        self.buffers = np.repeat(flags, self._sizes)
+
+    def flatten(self, arrays: ArrayRecord) -> np.ndarray:
+        for name, (shape, _) in self._arrays.items():
+            if name not in arrays or tuple(arrays[name].shape) != shape:
+                raise ValueError(f"it has no array {name} of shape {shape}")
+        return np.concatenate([arrays[name].numpy().ravel() for name in self._arrays], dtype=np.float64)
+
+    def record(self, weights: np.ndarray) -> ArrayRecord:
+        arrays = {}
+        pieces = np.split(weights, np.cumsum(self._sizes)[:-1])
+        for (name, (shape, dtype)), piece in zip(self._arrays.items(), pieces, strict=True):
+            arrays[name] = Array((piece if dtype.kind == "f" else piece.round()).astype(dtype).reshape(shape))
+        return ArrayRecord(arrays)
+
+
+class TunedStrategy(FedAvg):
+    """Sends each client its own hyperparameters, and reads the replies of `client_reply`."""
+
+    def __init__(
+        self, fedex: FedExPolicy | None, norm_guard: float, buffers: Collection[str], options: dict[str, Any]
+    ) -> None:
+        super().__init__(**options)
+        self._fedex = fedex
+        self._norm_guard = checks.number("norm_guard", norm_guard, at_least=1) if norm_guard else 0.0
+        self._buffers = buffers
+        self._arms: dict[int, tuple[int, ...]] = {}
+
+    def _sample(self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid) -> list[int]:
+        """The nodes that `FedAvg` would ask."""
+        self._layout = _Layout(arrays, self._buffers)
+        return [
+            each.metadata.dst_node_id for each in super().configure_train(server_round, arrays, config, grid)
+        ]
+
+    def _messages(
+        self, nodes: list[int], config: dict[str, Any] | None, **models: np.ndarray
+    ) -> list[Message]:
+        """With no `config`, the nodes only measure the models."""
+        records = {name: self._layout.record(weights) for name, weights in models.items()}
+        messages = []
+        for node in nodes:
+            content = RecordDict({**records})
+            if config is not None:
+                draw = self._fedex.sample(node) if self._fedex else None
+                self._arms[node] = draw.arms if draw else ()
+                content["config"] = ConfigRecord(config | (draw.config if draw else {}))
+            messages.append(Message(content, dst_node_id=node, message_type=MessageType.TRAIN))
+        return messages
+
+    def _answers(self, replies: Iterable[Message]) -> dict[int, RecordDict]:
+        """By node, in order. A node that failed is left out, as in `FedAvg`."""
+        answers = {}
+        for reply in sorted(replies, key=lambda each: each.metadata.src_node_id):
+            node = reply.metadata.src_node_id
+            if reply.has_error():
+                logger.warning("Node %d failed: %s", node, reply.error.reason)
+            elif "arrays-loss" not in reply.content.get("metrics", {}):
+                raise ValueError(f"Node {node} reported no losses. Build its reply with client_reply.")
+            else:
+                answers[node] = reply.content
+        return answers
+
+    def _average(
+        self, answers: dict[int, RecordDict], sent: np.ndarray
+    ) -> tuple[list[ClientReport], np.ndarray | None, MetricRecord]:
+        """The reports, the mean of the updates that the norm guard accepts, and counts of the others."""
+        received = self._layout.flatten(self._layout.record(sent))  # as rounded to the model's own dtypes
+        reports = []
+        updates = {}
+        for node, answer in answers.items():
+            try:
+                trained = self._layout.flatten(answer.array_records["arrays"])
+            except ValueError as error:
+                raise ValueError(f"Node {node} sent back another model: {error}.") from None
+            with np.errstate(all="ignore"):
+                updates[node] = np.where(trained == received, 0, trained - received)  # a mask may hold −∞
+                norm = float(np.linalg.norm(updates[node][~self._layout.buffers]))
+            before, after, validation_rows, rows = figures(
+                [answer], "arrays-loss", "trained-loss", "num-validation-examples", "num-examples"
+            )[:, 0].tolist()
+            if not np.isfinite(updates[node]).all():
+                after = norm = math.nan
+            reports.append(
+                ClientReport(node, self._arms[node], before, after, int(validation_rows), int(rows), norm)
+            )
+        accepted = within_norm([report for report in reports if report.training_rows > 0], self._norm_guard)
+        total = sum(report.training_rows for report in accepted)
+        mean = sum(updates[report.client] * (report.training_rows / total) for report in accepted)
+        counts = MetricRecord({"updates": len(reports), "left-out": len(reports) - len(accepted)})
+        return reports, np.asarray(mean) if accepted else None, counts
+
+    def _learn(self, reports: list[ClientReport]) -> dict[str, float]:
+        if self._fedex is None:
+            return {}
+        self._fedex.update(
+            [report.arms for report in reports],
+            [report.before for report in reports],
+            [report.after for report in reports],
+            [report.validation_rows for report in reports],
+        )
+        traces = self._fedex.traces
+        return {
+            "global-loss": traces["global"][-1],
+            "refine-loss": traces["refine"][-1],
+            "entropy": self._fedex.entropy,
+        }
+
+
+def figures(answers: Collection[RecordDict], *names: str) -> np.ndarray:
+    """A row for each name, and a column for each answer."""
+    return np.array(
+        [[answer.metric_records["metrics"][name] for answer in answers] for name in names], np.float64
+    )

@@ -1,0 +1,110 @@
+"""One field of all rows: an array, or sequences of unequal length."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+IGNORED = -100
+"""The target of a padded position, as in torch."""
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Sequences stored end to end. Indexing by row numbers pads them to the longest of those rows."""
+
+    values: np.ndarray  # (all positions, ...)
+    lengths: np.ndarray
+    fill: int = 0
+
+    @classmethod
+    def of(cls, column: "Column") -> Self:
+        """The same rows, with an array's second axis taken for the positions."""
+        if isinstance(column, np.ndarray):
+            return cls(column.reshape(-1, *column.shape[2:]), np.full(len(column), column.shape[1]))
+        return cls(column.values, column.lengths)
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return self.lengths.cumsum() - self.lengths
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """As if all rows were padded."""
+        return (len(self), int(self.lengths.max()), *self.values.shape[1:])
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim + 1
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        positions = np.arange(self.lengths[rows].max(initial=0))
+        real = positions < self.lengths[rows, None]
+        padded = np.full((*real.shape, *self.values.shape[1:]), self.fill, self.dtype)
+        padded[real] = self.values[(self._starts[rows, None] + positions)[real]]
+        return padded
+
+
+Column = np.ndarray | Ragged
+
+
+def values_of(column: Column) -> np.ndarray:
+    """All of its numbers, with no padding."""
+    return column.values if isinstance(column, Ragged) else column
+
+
+def as_column(rows: Any) -> Column:
+    """An array or tensor of rows, or a list of them. Floats become float32. Raises `ValueError`."""
+    if isinstance(rows, np.ndarray) and rows.dtype == object:
+        rows = list(rows)
+    if not isinstance(rows, list | tuple):
+        if (array := as_array(rows)).ndim == 0:
+            raise ValueError("a single number stands where rows are expected")
+        return array
+    arrays = [as_array(row) for row in rows]
+    shapes = {array.shape for array in arrays}
+    if len(shapes) <= 1:
+        return as_array(arrays)
+    if () in shapes or len({shape[1:] for shape in shapes}) > 1:
+        raise ValueError(
+            f"its rows have shapes such as {min(shapes)} and {max(shapes)}; only the first axis may vary"
+        )
+    if 0 in (lengths := [len(array) for array in arrays]):
+        raise ValueError(f"example {lengths.index(0)} is an empty sequence")
+    return Ragged(as_array(np.concatenate(arrays)), np.array(lengths))
+
+
+def as_array(values: Any) -> np.ndarray:
+    """Numbers as an array, with floats as float32. Raises `ValueError` for anything else."""
+    array = values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"it holds {array.dtype}, not numbers")
+    return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+
+
+def concatenate(columns: Sequence[Column]) -> Column:
+    """One column from several whose rows differ at most in length."""
+    arrays = [column for column in columns if isinstance(column, np.ndarray)]
+    if len(arrays) == len(columns) and len({array.shape[1:] for array in arrays}) == 1:
+        return np.concatenate(arrays)
+    parts = list(map(Ragged.of, columns))
+    return Ragged(np.concatenate([p.values for p in parts]), np.concatenate([p.lengths for p in parts]))
+
+
+def first_non_finite(column: Column) -> int | None:
+    """The first row that holds NaN or infinity."""
+    for index in np.argwhere(~np.isfinite(values_of(column)))[:1, 0]:
+        return int(
+            column.lengths.cumsum().searchsorted(index, "right") if isinstance(column, Ragged) else index
+        )
+    return None
