@@ -13,6 +13,8 @@ from manyarms_models import checks
 from manyarms_models.compiling import compiled
 from manyarms_models.linear import check_size, cross_features
 
+_MAX_CELLS = 2**24  # of one decision
+
 _F = TypeVar("_F", bound=Callable[..., None])
 
 
@@ -49,6 +51,8 @@ class LinearBanditEnv(BanditEnv):
             checks.whole_number("features", features, at_least=1),
         )
         check_size(*shape)
+        if arms * features > _MAX_CELLS:
+            raise ValueError(f"arms × features is {arms * features:,}; it may be at most {_MAX_CELLS:,}.")
         super().__init__(_unit_box(features), arms, checks.number("noise", noise, at_least=0))
         self.theta = _hidden_weights(problem, shape)
 
@@ -92,11 +96,18 @@ class ParametricBanditEnv(BanditEnv):
             checks.whole_number("features", features, at_least=1),
         )
         self._user_features = checks.whole_number("user_features", user_features, at_least=0)
+        width = features + user_features + user_features * features
+        check_size(1, width)
+        if candidates * width > _MAX_CELLS:
+            raise ValueError(
+                f"{candidates:,} candidates with {width:,} features are too many; "
+                f"candidates × features may be at most {_MAX_CELLS:,}."
+            )
         parts: dict[str, spaces.Space[np.ndarray]] = {"item": _unit_box(*self._items)}
         if user_features:
             parts["user"] = _unit_box(user_features)
         super().__init__(spaces.Dict(parts), candidates, checks.number("noise", noise, at_least=0))
-        self.theta = _hidden_weights(problem, (features + user_features + user_features * features,))
+        self.theta = _hidden_weights(problem, (width,))
 
     def draw(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         return self._problem(self.np_random.standard_normal(math.prod(self._items) + self._user_features))

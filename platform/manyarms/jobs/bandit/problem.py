@@ -13,12 +13,14 @@ from manyarms.data.labelled import Labelled, digest
 from manyarms.envs import TableBanditEnv
 from manyarms.envs.flattening import FlatEnv, flattened
 from manyarms.envs.making import Env, first_observation, make_env
-from manyarms.errors import as_setting_error
+from manyarms.errors import SettingError, as_setting_error
 from manyarms.experiment.imports import Reference
 from manyarms.jobs.bandit.resumable_env import EnvMaker
 from manyarms.jobs.bandit.settings import BanditData, BanditSettings
 from manyarms_models.arms import Arm
 from manyarms_models.linear import BanditShape
+
+_MAX_ARMS = 1_000_000  # every metrics row names them all
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,10 @@ def _environment(name: str, options: dict[str, Any], folder: Path) -> Problem:
     with closing(build()) as env:
         with as_setting_error("data.env"):
             shape = BanditShape.of(env.observation_space, env.action_space)
+        if shape.arms > _MAX_ARMS:
+            raise SettingError(
+                "data.env", f"it has {shape.arms:,} actions; a job takes at most {_MAX_ARMS:,}."
+            )
         first_observation(env, 0, "data.env")
         arms: list[Arm] = env.arms if isinstance(env, FlatEnv) else list(range(shape.arms))
     options_name = "candidates" if shape.parametric else "arms"

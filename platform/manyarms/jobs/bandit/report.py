@@ -37,9 +37,11 @@ def figures(rows: list[Metrics]) -> list[Figure]:
     recent = {"bandit": [_mean(window, "recent_reward") for window in windows]}
     if rows[-1]["recent_random_reward"] is not None:
         recent[_RANDOM] = [_mean(window, "recent_random_reward") for window in windows]
+    sizes = [sum(map(_steps, window)) for window in windows]
     shares = {
         arm: [
-            sum(row["recent_pulls"][arm] for row in window) / sum(map(_steps, window)) for window in windows
+            sum(row["recent_pulls"][arm] for row in window) / size
+            for window, size in zip(windows, sizes, strict=True)
         ]
         for arm in rows[-1]["recent_pulls"]
     }
