@@ -1,3 +1,4 @@
+from .auto import AutoBandit as AutoBandit
 from .episodic import EpisodicBandit as EpisodicBandit
 from .episodic import NeuralDictionary as NeuralDictionary
 from .episodic import NeuralDictionarySet as NeuralDictionarySet

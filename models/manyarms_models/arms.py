@@ -1,8 +1,10 @@
-"""Arms' names."""
+"""Arms' names, and arrays with a row for each arm."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
+
+import numpy as np
 
 Arm: TypeAlias = int | str
 
@@ -50,3 +52,21 @@ def as_labels(arms: Any, rows: int) -> list[Any]:
     if len(labels) != rows:
         raise ValueError(f"{len(labels)} arm(s) were given; give one for each of the {rows} row(s) of x.")
     return list(labels)
+
+
+def restacked(stack: np.ndarray, kept: Sequence[int], added: np.ndarray) -> np.ndarray:
+    """The `kept` rows of a stack, and then the `added` ones. The stack itself is left as it is.
+
+    The result is a view of an array with spare rows, which later calls fill. So adding arms one at a time
+    copies each only a few times. Spare rows take no memory until they are written.
+    """
+    count = len(kept) + len(added)
+    storage = stack.base
+    has_room = (
+        isinstance(storage, np.ndarray) and storage.shape[1:] == stack.shape[1:] and len(storage) >= count
+    )
+    if storage is None or not has_room or kept != range(len(stack)):
+        storage = np.zeros((2 * count if len(added) else count, *stack.shape[1:]), stack.dtype)
+        stack.take(kept, axis=0, out=storage[: len(kept)], mode="clip")  # the default mode copies twice
+    storage[len(kept) : count] = added
+    return storage[:count]

@@ -107,6 +107,17 @@ def unique_argmax_rows(values: np.ndarray) -> np.ndarray:
 
 
 @compiled
+def sample(probabilities: np.ndarray, uniform: float) -> int:
+    """The option that a uniform number in [0, 1) draws. One with no probability is never drawn."""
+    chosen = 0
+    for option in range(len(probabilities)):
+        if probabilities[option] > 0 and uniform >= 0:
+            chosen = option
+            uniform -= probabilities[option]
+    return chosen
+
+
+@compiled
 def greedy_probabilities(scores: np.ndarray) -> np.ndarray:
     """The options that tie for a row's best score share it equally."""
     probabilities = np.zeros(scores.shape)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 KINDS: dict[str, str] = {
+    "auto": "manyarms_models.auto:AutoBandit",
     "ucb": "manyarms_models.linear:DiscreteBandit",
     "thompson": "manyarms_models.linear:DiscreteBandit",
     "greedy": "manyarms_models.linear:DiscreteBandit",

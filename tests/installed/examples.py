@@ -13,6 +13,7 @@ BIN = Path(os.environ["INSTALLED"], "bin")
 EXAMPLES = sorted(path.stem for path in (ROOT / "experiments").glob("*.yaml"))
 REDUCED = {
     "bandit": "steps=200",
+    "bandit_auto": "steps=200",
     "bandit_grid": "steps=50 seed=0",
     "episodic": "steps=600",
     "episodic_bandit": "steps=200",

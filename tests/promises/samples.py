@@ -75,6 +75,12 @@ def _episodic_bandit():
     return bandit
 
 
+def _auto_bandit():
+    bandit = manyarms.AutoBandit(["a", "b"], VISITORS, seed=0)
+    bandit.learn(VISITORS, ["a", "b", "b", "a"] * 2, X[:, 0])
+    return bandit
+
+
 def _policy_of(kind):
     with tempfile.TemporaryDirectory() as out:
         manyarms.run(RUNS[kind], out=out, progress=False)
@@ -87,6 +93,7 @@ def _actions(policy):
 
 SAVED = {
     "DiscreteBandit": (_discrete, lambda bandit: bandit.probabilities(VISITORS)),
+    "AutoBandit": (_auto_bandit, lambda bandit: bandit.expected_rewards(VISITORS)),
     "ParametricBandit": (_parametric, lambda bandit: bandit.rank(X)),
     "FedExPolicy": (lambda: _taught(manyarms.FedExPolicy(SPACE, seed=0)), lambda p: np.concatenate(p.theta)),
     "PFedExPolicy": (

@@ -1,5 +1,6 @@
 """A bandit whose estimates come from the nearest contexts that it remembers."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -104,6 +105,9 @@ class EpisodicBandit(Bandit):
         self._seen = spread["seen"]
         self._mean = spread["mean"].copy()
         self._scatter = spread["scatter"]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(copy.deepcopy(state))  # Ray unpickles arrays as read-only
 
     def _index(self, arm: Any) -> int:
         return super()._index(as_labels(arm, 1)[0])  # one context may come with a list of one arm

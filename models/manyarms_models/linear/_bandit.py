@@ -207,7 +207,8 @@ class LinearBandit(BaseBandit):
             raise ValueError(
                 'A bandit with alpha="auto" merges only with another, which knows its rewards\' scale.'
             )
-        recipes = [bandit.encoding and bandit.encoding.recipe for bandit in (self, other)]
+        ours = self.encoding
+        alike = ours.same_as(other.encoding) if ours and other.encoding else ours is other.encoding
         reordered = self.columns != other.columns and set(self.columns or ()) == set(other.columns or ())
-        if self.features != other.features or recipes[0] != recipes[1] or reordered:
+        if self.features != other.features or not alike or reordered:
             raise ValueError("The bandits have different features. Build both from the same ones.")

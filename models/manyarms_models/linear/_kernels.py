@@ -27,7 +27,7 @@ def packed_indices(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @inlined
-def _dot(left: np.ndarray, right: np.ndarray) -> float:
+def dot(left: np.ndarray, right: np.ndarray) -> float:
     total = 0.0
     for i in range(uint64(len(left))):
         total += left[i] * right[i]
@@ -87,6 +87,14 @@ def _multiply(packed: np.ndarray, twice: np.ndarray, product: np.ndarray) -> Non
 
 
 @compiled
+def packed_square(x: np.ndarray) -> np.ndarray:
+    """What makes xᵀMx a `dot` with the packed M."""
+    square = np.empty((len(x) // 2 + 1) * len(x))
+    _pack_square(x, np.empty(2 * len(x)), square)
+    return square
+
+
+@compiled
 def unpack(packed: np.ndarray, size: int) -> np.ndarray:
     matrix = np.empty((size, size))
     side = uint64(size)
@@ -122,18 +130,16 @@ def _deviation(variance: float) -> float:
 def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
     """√(xᵀA⁻¹x), shaped (rows, arms)."""
     rows, features = x.shape
-    arms, width = inverse.shape
+    arms = len(inverse)
     result = np.empty((rows, arms))
-    twice = np.empty(2 * features)
     if rows == 1:
-        square = np.empty(width)
-        _pack_square(x[0], twice, square)
+        square = packed_square(x[0])
         for arm in range(arms):
-            result[0, arm] = _dot(inverse[arm], square)
+            result[0, arm] = dot(inverse[arm], square)
     elif arms == 1:
         projected = x @ unpack(inverse[0], features)
         for row in range(rows):
-            result[row, 0] = _dot(projected[row], x[row])
+            result[row, 0] = dot(projected[row], x[row])
     else:
         _quadratic_forms(x, inverse, result)
     for row in range(rows):
@@ -150,7 +156,7 @@ def means(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
     mean = np.empty((len(x), len(theta)))
     for row in range(len(x)):
         for arm in range(len(theta)):
-            mean[row, arm] = _dot(x[row], theta[arm])
+            mean[row, arm] = dot(x[row], theta[arm])
     return mean
 
 
@@ -178,9 +184,9 @@ def correlate(noise: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     root = unpack(covariance, size)
     for i in range(size):
         for j in range(i):
-            rest = root[i, j] - _dot(root[i, :j], root[j, :j])
+            rest = root[i, j] - dot(root[i, :j], root[j, :j])
             root[i, j] = rest / root[j, j] if root[j, j] else 0.0
-        pivot = root[i, i] - _dot(root[i, :i], root[i, :i])
+        pivot = root[i, i] - dot(root[i, :i], root[i, :i])
         root[i, i] = np.sqrt(pivot) if pivot > 1e-14 * abs(root[i, i]) else 0.0
         root[i, i + 1 :] = 0.0
     return noise @ root.T
@@ -196,7 +202,7 @@ def best_arm(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float
     bounds = scratch[-arms:]
     _pack_square(x, scratch[width:], square)
     for arm in range(arms):
-        bounds[arm] = _dot(x, theta[arm]) + alpha * _deviation(_dot(inverse[arm], square))
+        bounds[arm] = dot(x, theta[arm]) + alpha * _deviation(dot(inverse[arm], square))
     return unique_argmax(bounds)
 
 
@@ -235,7 +241,7 @@ def _normalise(rows: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Write each row at unit length, and give the lengths."""
     norms = np.empty(len(rows))
     for row in range(len(rows)):
-        norms[row] = np.sqrt(_dot(rows[row], rows[row]))
+        norms[row] = np.sqrt(dot(rows[row], rows[row]))
         scale = 1.0 / norms[row] if norms[row] else 0.0
         for i in range(uint64(rows.shape[1])):
             units[row, i] = scale * rows[row, i]
@@ -249,7 +255,7 @@ def best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarray, al
     σ(x)² is at most ‖A⁻¹‖ |x|², which rules out most rows from their means and lengths alone.
     """
     rows, size = items.shape
-    reach = 1.000001 * alpha * (2 * _dot(inverse[0], inverse[0])) ** 0.25  # over α √‖A⁻¹‖, by Frobenius' norm
+    reach = 1.000001 * alpha * (2 * dot(inverse[0], inverse[0])) ** 0.25  # over α √‖A⁻¹‖, by Frobenius' norm
     means = np.empty(rows)
     bounds = np.empty(rows)
     for row in range(uint64(rows)):
@@ -269,6 +275,36 @@ def best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarray, al
 
 
 @compiled
+def add_row(x: np.ndarray, reward: float, gram: np.ndarray, moment: np.ndarray) -> None:
+    twice = np.empty(2 * len(x))
+    _write_twice(x, twice)
+    _add_square(gram, twice, 1.0)
+    for i in range(len(x)):
+        moment[i] += reward * x[i]
+
+
+@compiled
+def sherman_morrison(x: np.ndarray, reward: float, inverse: np.ndarray, theta: np.ndarray) -> bool:
+    """Update A⁻¹ and θ for one row. True means that this would be unstable, and nothing was changed."""
+    size = len(x)
+    scratch = np.zeros(5 * size)
+    twice = scratch[: 2 * size]
+    gain = scratch[2 * size :]
+    _write_twice(x, twice)
+    _multiply(inverse, twice, gain)  # A⁻¹x
+    variance = dot(x, gain)
+    if not 0.0 <= variance <= _MAX_STABLE_VARIANCE:
+        return True
+    step = (reward - dot(x, theta)) / (1.0 + variance)
+    shrink = 1.0 / np.sqrt(1.0 + variance)
+    for i in range(size):
+        theta[i] += step * gain[i]
+        twice[i] = twice[size + i] = shrink * gain[i]
+    _add_square(inverse, twice, -1.0)
+    return False
+
+
+@compiled
 def update(
     x: np.ndarray,
     reward: float,
@@ -279,27 +315,10 @@ def update(
     theta: np.ndarray,
     count: np.ndarray,
 ) -> bool:
-    """Learn one row by Sherman-Morrison. True means the arm must be solved afresh from its sums."""
-    size = len(x)
-    twice = np.empty(2 * size)
-    gain = np.zeros(3 * size)
-    _write_twice(x, twice)
-    _add_square(gram[arm], twice, 1.0)
-    for i in range(size):
-        moment[arm, i] += reward * x[i]
+    """Learn one row. True means the arm must be solved afresh from its sums."""
+    add_row(x, reward, gram[arm], moment[arm])
     count[arm] += 1
-
-    _multiply(inverse[arm], twice, gain)  # A⁻¹x
-    variance = _dot(x, gain)
-    if not 0.0 <= variance <= _MAX_STABLE_VARIANCE or count[arm] % _UPDATES_BETWEEN_SOLVES == 0:
-        return True
-    step = (reward - _dot(x, theta[arm])) / (1.0 + variance)
-    shrink = 1.0 / np.sqrt(1.0 + variance)
-    for i in range(size):
-        theta[arm, i] += step * gain[i]
-        twice[i] = twice[size + i] = shrink * gain[i]
-    _add_square(inverse[arm], twice, -1.0)
-    return False
+    return count[arm] % _UPDATES_BETWEEN_SOLVES == 0 or sherman_morrison(x, reward, inverse[arm], theta[arm])
 
 
 @compiled

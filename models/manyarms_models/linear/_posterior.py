@@ -43,6 +43,10 @@ class Posterior:
         self.buffers = Buffers(*map(np.array, state["buffers"]))  # Ray unpickles arrays as read-only
         self.ridge = state["ridge"]
 
+    def on_host(self) -> Buffers:
+        """The buffers as numpy arrays, copied only if they are on a GPU."""
+        return self.buffers
+
     def read(self, name: str) -> np.ndarray:
         """A copy of a buffer."""
         return getattr(self.buffers, name).copy()

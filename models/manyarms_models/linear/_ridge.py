@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from manyarms_models import checks
+from manyarms_models.arms import restacked
 from manyarms_models.checks import LARGEST
 from manyarms_models.linear._posterior import Buffers, Posterior
 
@@ -141,8 +142,8 @@ class RidgeRegression:
             ValueError: If the stack would take more than 4 GiB.
         """
         check_size(len(kept) + added, self.feature_dim)
-        fresh = Buffers.prior(added, self.feature_dim, self.lambda_)._asdict()
-        stacks = (np.concatenate([self.posterior.read(name)[list(kept)], fresh[name]]) for name in fresh)
+        fresh = Buffers.prior(added, self.feature_dim, self.lambda_)
+        stacks = [restacked(old, kept, new) for old, new in zip(self.posterior.on_host(), fresh, strict=True)]
         self.posterior = Posterior(Buffers(*stacks), self.lambda_)
         self.arms = len(kept) + added
 

@@ -18,6 +18,9 @@ class TorchPosterior(Posterior):
         self._device = buffers.weights.device
         self._rows, self._columns = map(self._tensor, _kernels.packed_indices(self._features))
 
+    def on_host(self) -> Buffers:
+        return Buffers(*map(self.read, Buffers._fields))
+
     def read(self, name: str) -> np.ndarray:
         return getattr(self.buffers, name).cpu().numpy().copy()
 

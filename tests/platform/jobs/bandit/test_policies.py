@@ -82,9 +82,36 @@ def test_a_key_of_another_kind_is_said_to_have_no_effect():
         ({"policy": {"kind": "episodic", "capacity": 10**12}}, "policy: .*Lower the capacity"),
         ({"policy.epsilon": 0.1, "engine": "rllib"}, "policy.epsilon: RLlib"),
         ({"policy.forgetting": 0.9, "engine": "rllib"}, "policy.forgetting: RLlib"),
+        ({"policy.alpha": "auto", "engine": "rllib"}, "policy.alpha: RLlib"),
+        ({"policy.alpha": "atuo"}, "give a number, or auto"),
+        ({"policy.kind": "atuo"}, "auto"),
         ({"policy.forgetting": 0.9, "workers": 2}, "cannot be merged"),
     ],
 )
 def test_a_policy_that_cannot_be_played_is_refused(changes, message):
     with pytest.raises(InputError, match=message):
         manyarms.check(DIGITS, overrides=changes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"policy": {"kind": "auto"}},
+        {"policy": {"kind": "thompson", "alpha": "auto"}},
+        pytest.param(
+            {"policy": {"kind": "auto", "forgetting": 0.999}, "workers": 2, "sync_every": 25},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_bandit_without_settings_learns_and_resumes_exactly(run, changes):
+    experiment = {
+        "job": "bandit",
+        "data": {"env": "manyarms/Wheel-v0"},
+        "steps": 600,
+        "log_every": 100,
+    } | changes
+    result = run(experiment)
+    assert result["regret"] < 0.5 * result["random_regret"]
+    assert manyarms.load("run-0/policy.safetensors").pulls.tolist() == list(result["pulls"].values())
+    assert reproducible(manyarms.resume(crash(experiment, "out"))) == reproducible(result)

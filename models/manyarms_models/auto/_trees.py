@@ -1,0 +1,266 @@
+"""The compiled loops of the forest.
+
+Nodes are taken from the pool in pairs, so a right child follows its sibling. A root's partner is unused.
+"""
+
+import numpy as np
+from numpy import uint64
+
+from manyarms_models.compiling import compiled, inlined
+
+NODE = np.dtype(
+    [
+        ("cut", "<f8"),  # of a leaf: the weight from which it may try to split again
+        ("mean", "<f8"),
+        ("weight", "<f8"),
+        ("scatter", "<f8"),  # Σ w (r - mean)², kept up for leaves only
+        ("feature", "<i4"),  # -1 for a leaf
+        ("child", "<i4"),  # of a leaf: the first of its rows. Of a free pair: the next free pair
+    ]
+)
+USED, FREE, STREAM = range(3)  # in `pool`: the nodes ever taken, the first free pair, and the random state
+
+GROWTH = 1.5
+_CUTS = 12  # the best of this many valid cuts is taken
+_DRAWS = 32
+_FINE = 4.0
+_COARSE = 40.0
+
+
+@compiled
+def predict(
+    nodes: np.ndarray,
+    roots: np.ndarray,
+    trees: int,
+    x: np.ndarray,
+    prior: float,
+    out: np.ndarray,
+    column: int,
+) -> None:
+    """Each step down a path adds its change of mean, shrunk by the weight that supports it.
+
+    An arm's trees go down a level at a time, so that their cache misses overlap.
+    """
+    places = np.empty(trees, np.uint64)
+    for arm in range(len(roots)):
+        active = trees if roots[arm, 0] >= 0 else 0
+        fine = 0.0
+        for tree in range(active):
+            places[tree] = roots[arm, tree]
+            root = nodes[places[tree]]
+            fine += (root.mean - prior) * root.weight / (root.weight + 1.0)
+        coarse = fine
+        while active:
+            going_on = 0
+            for tree in range(active):
+                node = nodes[places[tree]]
+                if node.feature >= 0:
+                    place = uint64(node.child + (x[uint64(node.feature)] > node.cut))
+                    child = nodes[place]
+                    change = child.mean - node.mean
+                    fine += change * node.weight / (node.weight + _FINE)
+                    coarse += change * child.weight / (child.weight + _COARSE)
+                    places[going_on] = place
+                    going_on += 1
+            active = going_on
+        out[arm, column] = prior + fine / trees
+        out[arm, column + 1] = prior + coarse / trees
+
+
+@compiled
+def add_row(
+    nodes: np.ndarray,
+    pool: np.ndarray,
+    roots: np.ndarray,
+    due: np.ndarray,
+    x: np.ndarray,
+    rewards: np.ndarray,
+    weights: np.ndarray,
+    links: np.ndarray,
+    seen: int,
+    capacity: int,
+    min_scatter: float,
+    first_tree: int,
+) -> int:
+    """Add the latest row to the trees from `first_tree` on, until the pool may fill. Gives the next tree."""
+    new = (seen - 1) % capacity
+    window = int(capacity / GROWTH)
+    members = np.empty(min(seen, capacity), np.int32)
+    for tree in range(first_tree, len(roots)):
+        if pool[USED] + 2 * len(members) > len(nodes):
+            return tree
+        count = 0
+        if seen >= due[tree]:
+            while due[tree] <= seen:
+                due[tree] += min((GROWTH - 1) * due[tree], capacity - window - 1)
+            release(nodes, pool, roots[tree])
+            roots[tree] = place = _take_pair(nodes, pool)
+            for row in range(max(0, seen - window), seen):
+                members[count] = row % capacity
+                count += 1
+        else:
+            place = _descend(nodes, roots[tree], x, new, rewards[new], weights[new])
+            leaf = nodes[place]
+            links[tree, new] = leaf.child
+            leaf.child = new
+            row = new if leaf.scatter > min_scatter and leaf.weight >= leaf.cut else -1
+            while row >= 0:
+                members[count] = row
+                count += 1
+                row = links[tree, row]
+        if count:
+            _grow(nodes, pool, place, members[:count], x, rewards, weights, links[tree], min_scatter)
+    return len(roots)
+
+
+@compiled
+def release(nodes: np.ndarray, pool: np.ndarray, root: int) -> None:
+    """Give a tree's nodes back to the pool."""
+    if root < 0:
+        return
+    nodes[root + 1].feature = -1
+    pairs = [root]
+    while pairs:
+        pair = pairs.pop()
+        for place in range(pair, pair + 2):
+            if nodes[place].feature >= 0:
+                pairs.append(np.int64(nodes[place].child))
+        nodes[pair].child = pool[FREE]
+        pool[FREE] = pair
+
+
+@compiled
+def _take_pair(nodes: np.ndarray, pool: np.ndarray) -> int:
+    pair = pool[FREE]
+    if pair >= 0:
+        pool[FREE] = nodes[pair].child
+        return pair
+    pool[USED] += 2
+    return pool[USED] - 2
+
+
+@inlined
+def _descend(nodes: np.ndarray, place: int, x: np.ndarray, row: int, reward: float, weight: float) -> int:
+    """Add a row to the nodes on its path, and give its leaf."""
+    while True:
+        node = nodes[place]
+        away = reward - node.mean
+        node.weight += weight
+        node.mean += away * weight / node.weight
+        if node.feature < 0:
+            node.scatter += weight * away * (reward - node.mean)
+            return place
+        place = node.child + (x[node.feature, row] > node.cut)
+
+
+@compiled
+def _grow(
+    nodes: np.ndarray,
+    pool: np.ndarray,
+    top: int,
+    members: np.ndarray,
+    x: np.ndarray,
+    rewards: np.ndarray,
+    weights: np.ndarray,
+    links: np.ndarray,
+    min_scatter: float,
+) -> None:
+    """Grow a subtree over these rows at the node `top`."""
+    scratch = np.empty((3, len(members)))
+    pending = [(top, 0, len(members))]
+    while pending:
+        place, start, end = pending.pop()
+        rows = members[start:end]
+        node = nodes[place]
+        _summarize(node, rows, rewards, weights, scratch)
+        node.feature = -1
+        node.cut = 0.0
+        if node.scatter > min_scatter:
+            _choose_cut(node, rows, x, scratch, pool)
+        if node.feature < 0:
+            node.child = -1
+            for row in rows:
+                links[row] = node.child
+                node.child = row
+            continue
+        left = 0
+        for i in range(len(rows)):
+            row = rows[i]
+            rows[i] = rows[left]
+            rows[left] = row
+            left += x[node.feature, row] <= node.cut
+        children = _take_pair(nodes, pool)
+        node.child = children
+        pending.append((children, start, start + left))
+        pending.append((children + 1, start + left, end))
+
+
+@inlined
+def _summarize(
+    node: np.record, rows: np.ndarray, rewards: np.ndarray, weights: np.ndarray, scratch: np.ndarray
+) -> None:
+    """Set the node's statistics, and write its rows' weights and weighted residuals to `scratch`."""
+    weight = 0.0
+    total = 0.0
+    for i in range(uint64(len(rows))):
+        scratch[0, i] = weights[uint64(rows[i])]
+        scratch[1, i] = rewards[uint64(rows[i])]
+        weight += scratch[0, i]
+        total += scratch[0, i] * scratch[1, i]
+    mean = total / weight
+    scatter = 0.0
+    for i in range(uint64(len(rows))):
+        residual = scratch[1, i] - mean
+        scratch[1, i] = scratch[0, i] * residual
+        scatter += scratch[1, i] * residual
+    node.weight = weight
+    node.mean = mean
+    node.scatter = scatter
+
+
+@compiled
+def _choose_cut(
+    node: np.record, rows: np.ndarray, x: np.ndarray, scratch: np.ndarray, pool: np.ndarray
+) -> None:
+    """Draw cuts between two random rows' values, and keep the one that lowers the squared error most."""
+    size = len(rows)
+    best = -1.0
+    valid = 0
+    node.cut = (
+        1.1 * node.weight if size > 16 else 0.0
+    )  # if no cut is found: do not scan equal rows every time
+    for _ in range(_DRAWS):
+        feature = uint64(_uniform(pool) * len(x))
+        first = x[feature, rows[int(_uniform(pool) * size)]]
+        second = x[feature, rows[int(_uniform(pool) * size)]]
+        cut = first + (second - first) * _uniform(pool)
+        count = 0
+        left = 0.0
+        residual = 0.0
+        for i in range(uint64(size)):
+            below = x[feature, uint64(rows[i])] <= cut
+            count += below
+            left += below * scratch[0, i]
+            residual += below * scratch[1, i]
+        if count == 0 or count == size:
+            continue
+        gain = residual**2 / (left * max(node.weight - left, 1e-12 * node.weight))
+        if gain > best * (1 + 1e-6) + (
+            1e-9 * node.scatter / node.weight if valid else 0.0
+        ):  # rounding picks no cut
+            best = gain
+            node.feature = feature
+            node.cut = cut
+        valid += 1
+        if valid == min(_CUTS, 2 * size - 3):  # a few rows can be divided in few ways
+            return
+
+
+@inlined
+def _uniform(pool: np.ndarray) -> float:
+    """SplitMix64. Its state is one number, which is stored with the forest."""
+    bits = uint64(pool[STREAM]) + uint64(0x9E3779B97F4A7C15)
+    pool[STREAM] = bits
+    bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
+    return np.int64((bits ^ (bits >> uint64(31))) >> uint64(11)) * 2.0**-53
