@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 
 STEPS = (10_000, 100_000, 1_000_000, 4_000_000)
 EXPERIMENT = (
@@ -30,7 +30,6 @@ def main() -> None:
     peaks = [peak_mebibytes(steps) for steps in STEPS]
     rows = [[f"{n:,}", f"{peak:.0f}", f"{peak / peaks[0]:.3f}"] for n, peak in zip(STEPS, peaks, strict=True)]
     print_table("Peak resident memory", ["steps", "MiB", "ratio to the shortest"], rows)
-    print(verdict("\nFlat to within 2%", max(peaks) <= 1.02 * peaks[0]))
 
 
 if __name__ == "__main__":

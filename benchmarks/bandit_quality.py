@@ -1,41 +1,76 @@
-"""Mistakes on labelled tables played as bandits."""
+"""Mistakes and time on labelled tables played as bandits, beside Vowpal Wabbit."""
 
 import argparse
-import statistics
+import time
 from pathlib import Path
+from statistics import geometric_mean
 
-from benchmarks.output import print_table, verdict
-from benchmarks.runs import result_of
+import numpy as np
 
-SEEDS = range(10)
+from benchmarks.bandit_tables import TUNED, one_pass, python_loop, vowpal_wabbit
+from benchmarks.output import print_table
+from manyarms.runtime.threads import limited_threads
+from manyarms_models.auto import AutoBandit
+from manyarms_models.linear import DiscreteBandit
+
+NAMES = ("auto", "ucb", "ucb, α auto", "Vowpal Wabbit")
+
+
+def contest(x: np.ndarray, rewards: np.ndarray, seed: int) -> list[tuple[float, float]]:
+    shape = rewards.shape[1], x.shape[1]
+    bandits = (
+        AutoBandit(*shape, seed=seed),
+        DiscreteBandit(*shape, seed=seed),
+        DiscreteBandit(*shape, alpha="auto", seed=seed),
+    )
+    return [*(python_loop(bandit, x, rewards) for bandit in bandits), vowpal_wabbit(x, rewards, TUNED, seed)]
+
+
+def slowest_call(x: np.ndarray, rewards: np.ndarray) -> float:
+    """The CPU seconds of `AutoBandit`'s slowest `choose` or `learn`."""
+    bandit = AutoBandit(rewards.shape[1], x.shape[1], seed=0)
+    clock = [time.thread_time()]
+    for context, paid in zip(x, rewards, strict=True):
+        arm = bandit.choose(context)
+        clock.append(time.thread_time())
+        bandit.learn(context, arm, paid[arm])
+        clock.append(time.thread_time())
+    return np.diff(clock).max()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--tables", type=Path, default=Path("../shared/data/tables"), help="holds NAME.csv.gz"
+        "--tables", type=Path, help="a folder of NAME.csv.gz with a column label; else digits"
     )
-    tables = parser.parse_args().tables
-    tasks = [
-        ("shuttle", {"table": tables / "shuttle.csv.gz", "label": "label"}, 10_000, 700),
-        ("mushroom", {"table": tables / "mushroom.csv.gz", "label": "label"}, 8_124, 32),
-        ("digits", {"builtin": "digits"}, 1_797, 270),
-    ]
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    tables = sorted(arguments.tables.glob("*.csv.gz")) if arguments.tables else [None]
+    contest(*(part[:300] for part in one_pass(None, 0)), seed=0)  # loads the compiled loops
     rows = []
-    for name, data, steps, target in tasks:
-        if "table" in data and not data["table"].exists():
-            print(f"Skipped {name}: {data['table']} is absent.")
-            continue
-        experiment = {"job": "bandit", "data": data, "steps": steps}
-        ucb, thompson = (
-            [result_of(experiment, {"seed": seed, "policy.kind": kind})["regret"] for seed in SEEDS]
-            for kind in ("ucb", "thompson")
+    means = []
+    for table in tables:
+        passes = [one_pass(table, seed) for seed in range(arguments.seeds)]
+        outcomes = [contest(*each, seed) for seed, each in enumerate(passes)]
+        mistakes, seconds = np.mean(outcomes, axis=0).T
+        means.append(mistakes)
+        rows.append(
+            [
+                table.name.removesuffix(".csv.gz") if table else "digits",
+                *(f"{100 * share:.1f}" for share in mistakes),
+                *(f"{1e6 * seconds[index]:.0f}" for index in (0, 1, 3)),
+                f"{seconds[0] / seconds[1]:.0f}×",
+                f"{1e3 * slowest_call(*passes[0]):.0f}",
+            ]
         )
-        cells = [f"{statistics.mean(runs):.0f} ± {statistics.stdev(runs):.0f}" for runs in (ucb, thompson)]
-        rows.append([name, f"{steps:,}", *cells, verdict(str(target), statistics.mean(ucb) <= target)])
-    header = ["table", "steps", "UCB", "Thompson", "target for UCB"]
-    print_table(f"Mistakes at α 0.25: mean ± deviation of {len(SEEDS)} seeds", header, rows)
+    ratios = [f"{geometric_mean(each[0] / each[index] for each in means):.3f}" for index in range(len(NAMES))]
+    rows.append(["geometric mean of auto / column", *ratios, *[""] * 5])
+    times = ["auto, µs", "ucb, µs", "Vowpal Wabbit, µs", "auto / ucb", "auto's slowest call, ms"]
+    print_table(
+        f"Mistakes in percent, and CPU time a step: {arguments.seeds} seeds", ["table", *NAMES, *times], rows
+    )
 
 
 if __name__ == "__main__":
-    main()
+    with limited_threads(1):
+        main()

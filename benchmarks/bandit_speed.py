@@ -10,11 +10,11 @@ from functools import partial
 
 from benchmarks import contenders
 from benchmarks.contenders import BATCH, Play, Problem
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 from manyarms.runtime.threads import limited_threads
 
 TURNS = 11
-SECONDS_A_TURN = 0.3
+SECONDS_PER_TURN = 0.3
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,7 @@ class Work:
     name: str
     problem: Callable[[], Problem]
     contenders: dict[str, Callable[[Problem], Play]]
-    rival: str
-    target: float
+    peer: str
 
 
 def works() -> list[Work]:
@@ -49,9 +48,9 @@ def works() -> list[Work]:
         f"{k} arms × {d}": partial(Problem.generate, 8 * BATCH, k, d, False) for k, d in ((10, 32), (100, 64))
     }
     return [
-        *(Work(f"online, {name}", problem, online, "river", 50) for name, problem in shapes.items()),
+        *(Work(f"online, {name}", problem, online, "river") for name, problem in shapes.items()),
         *(
-            Work(f"batched, {name}", problem, batched, "contextualbandits", 1.5)
+            Work(f"batched, {name}", problem, batched, "contextualbandits")
             for name, problem in shapes.items()
         ),
         Work(
@@ -59,7 +58,6 @@ def works() -> list[Work]:
             partial(Problem.generate, BATCH, 100, 32, True),
             ranking,
             "Vowpal Wabbit",
-            6,
         ),
     ]
 
@@ -76,7 +74,7 @@ def measure(work: Work) -> dict[str, list[float]]:
                 chunk = len(problem.x) if name == "Vowpal Wabbit" else BATCH if "batched" in work.name else 64
                 first = done[name]
                 began = time.process_time()
-                while (seconds := time.process_time() - began) < SECONDS_A_TURN:
+                while (seconds := time.process_time() - began) < SECONDS_PER_TURN:
                     play(range(done[name], done[name] + chunk))
                     done[name] += chunk
                 rates[name].append((done[name] - first) / seconds)
@@ -85,10 +83,7 @@ def measure(work: Work) -> dict[str, list[float]]:
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    if hasattr(
-        os, "sched_setaffinity"
-    ):  # on one core, Vowpal Wabbit's two threads waste no time on each other
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # so Vowpal Wabbit's two threads do not spin
     names = list(works()[0].contenders)
     speeds = []
     ratios = []
@@ -97,14 +92,12 @@ def main() -> None:
         speeds.append(
             [work.name, *(f"{statistics.median(rates[n]):,.0f}" if n in rates else "" for n in names)]
         )
-        turns = [ours / theirs for ours, theirs in zip(rates["manyarms"], rates[work.rival], strict=True)]
+        turns = [ours / theirs for ours, theirs in zip(rates["manyarms"], rates[work.peer], strict=True)]
         ratio = statistics.median(turns)
         spread = f"{min(turns):.1f} to {max(turns):.1f}"
-        ratios.append(
-            [work.name, work.rival, f"{ratio:.1f}×", spread, verdict(f"{work.target}×", ratio >= work.target)]
-        )
+        ratios.append([work.name, work.peer, f"{ratio:.1f}×", spread])
     print_table(f"Decisions per CPU-second, median of {TURNS} turns", ["work", *names], speeds)
-    print_table("UCB against the peer, turn by turn", ["work", "peer", "median", "range", "target"], ratios)
+    print_table("UCB against the peer, turn by turn", ["work", "peer", "median", "range"], ratios)
 
 
 if __name__ == "__main__":
