@@ -78,12 +78,19 @@ def _scatter(axes: Axes, chart: Scatter) -> None:
     for line, marks in ((axes.axvline, chart.x_marks), (axes.axhline, chart.y_marks)):
         for name, value in marks.items():
             handles[name] = line(value, color=_GREY, linestyle=next(styles), linewidth=1)
-    xs, ys = np.reshape([point for points in chart.groups.values() for point in points], (-1, 2)).T
-    _log_if_wide(axes.xaxis, np.append(xs, list(chart.x_marks.values())))
-    _log_if_wide(axes.yaxis, np.append(ys, list(chart.y_marks.values())))
+    for column, (axis, marks) in enumerate(((axes.xaxis, chart.x_marks), (axes.yaxis, chart.y_marks))):
+        values = [point[column] for points in chart.groups.values() for point in points]
+        if all(isinstance(value, int) for value in values):
+            axis.set_major_locator(_whole_ticks())
+        else:
+            _log_if_wide(axis, np.array([*values, *marks.values()], dtype=float))
     axes.grid(alpha=0.25)
     if len(handles) > 1:
         axes.legend(handles.values(), map(_shortened, handles), fontsize=9)
+
+
+def _whole_ticks() -> MaxNLocator:
+    return MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
 
 
 def _log_if_wide(axis: Axis, values: np.ndarray) -> bool:
@@ -110,7 +117,7 @@ def _series(axes: Axes, chart: Chart) -> None:
         _lines(axes, chart, values)
     elif isinstance(chart, Shares):
         (_bands if len(values) <= _MAX_BANDS else _heat_map)(axes, chart, values)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    axes.xaxis.set_major_locator(_whole_ticks())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,.0f}"))
 
 

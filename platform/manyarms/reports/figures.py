@@ -48,7 +48,10 @@ class Intervals:
 
 @dataclass(frozen=True)
 class Scatter:
-    """Named groups of (x, y) points. An axis is logarithmic if its values are positive and span a decade."""
+    """Named groups of (x, y) points.
+
+    An axis of ints is linear, with whole ticks. Another is logarithmic if it is positive and spans a decade.
+    """
 
     title: str
     caption: str

@@ -20,7 +20,16 @@ def test_ticks_around_zero_show_no_rounding():
 
 
 def test_a_scatter_names_its_groups_and_marks_and_is_logarithmic_where_wide():
-    groups = {"tried": [(1, 5), (200, 6)], "none": [], "best": [(20, 5.5)]}
+    groups = {"tried": [(1.0, 5), (200, 6)], "none": [], "best": [(20, 5.5)]}
     labels = texts(Scatter("", "", "seconds", "size", groups, x_marks={"bound": 30}))
     assert {"tried", "best", "bound", "2", "50", "5.2"} <= set(labels)
     assert "none" not in labels
+
+
+def test_a_scatter_counts_in_whole_even_steps():
+    def x_ticks(last):
+        labels = texts(Scatter("", "", "trial", "", {"tried": [(1, 0.5), (last, 0.6)]}))
+        return labels[: labels.index("trial")]
+
+    assert x_ticks(3) == ["1", "2", "3"]
+    assert x_ticks(50) == ["0", "10", "20", "30", "40", "50"]
