@@ -1,10 +1,13 @@
 import itertools
+from contextlib import nullcontext
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import manyarms
 from manyarms.runtime.connection import connected
+from tests.pretend_cuda import pretend_gpu
 
 settings.register_profile(
     "seeded",
@@ -20,6 +23,13 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _with_a_gpu_if_marked(request):
+    pretends = request.node.get_closest_marker("cuda") and not torch.cuda.is_available()
+    with pretend_gpu() if pretends else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -49,7 +49,7 @@ EPISODIC = {
     "evaluation": {"every": 50, "episodes": 2, "confirm_episodes": 3},
 }
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+needs_cuda = pytest.mark.cuda
 lacks_cuda = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 
 

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 MAX_WORKERS = 10_000
+FREE_ON_RESUME = ("checkpoint_seconds", "device", "gpus_per_worker")
+"""The settings that may change between a run's start and its resumption."""
 
 
 class Block(BaseModel):
@@ -102,6 +104,8 @@ class Resources:
     gpus_each: float | None
     """`None` shares out whatever GPUs the cluster has, if `device` can use them."""
     device: Literal["auto", "cpu", "cuda"]
+    driver_gpus: float = 0
+    """What the job's own process computes on, beside its workers. A grid reserves it for the trial."""
 
 
 class JobSettings(Block):
@@ -132,7 +136,10 @@ class JobSettings(Block):
         return Resources(workers, self.cpus_per_worker, self.gpus_per_worker, self.device)
 
     def device_here(self) -> "torch.device":
-        """What `device` means on this machine. A GPU that is not there is a `SettingError`."""
+        """What `device` means in this process. A GPU that is missing or does not work is a `SettingError`.
+
+        Call it only where the work runs. A job's constructor also runs on the head, which may have no GPU.
+        """
         from manyarms_models.devices import resolve_device  # knob tuning starts without torch
 
         with as_setting_error("device"):
@@ -145,7 +152,7 @@ class JobSettings(Block):
     def defining_values(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted key. Paths do not: their content does."""
         flat: dict[str, Any] = {}
-        pending = [item for item in self if item[0] not in ("checkpoint_seconds", "gpus_per_worker")]
+        pending = [item for item in self if item[0] not in FREE_ON_RESUME]
         while pending:
             key, value = pending.pop(0)
             # A free-form mapping stays whole, so that a key added to it counts as a change.

@@ -15,6 +15,7 @@ from manyarms.experiment.job import Job, Metrics, Result
 from manyarms.experiment.settings import Resources
 from manyarms.runs.folder import RunFolder
 from manyarms.runs.transfer import read_files, write_files
+from manyarms.runtime.actors import hide_unreserved_gpus
 from manyarms.runtime.placement import check_capacity, worker_bundle
 from manyarms.runtime.run import Run
 
@@ -23,7 +24,10 @@ def trial_bundles(resources: Resources, has_workers: bool) -> list[dict[str, flo
     """What Tune must reserve: first for the trial's own actor, which needs nothing if workers do the work."""
     check_capacity(resources)
     bundle = worker_bundle(resources)
-    return [{}, *[bundle] * resources.workers] if has_workers else [bundle]
+    own = {"GPU": resources.driver_gpus} if resources.driver_gpus else {}
+    if own:
+        check_capacity(Resources(1, 0.01, resources.driver_gpus, "cuda"))
+    return [own, *[bundle] * resources.workers] if has_workers else [bundle]
 
 
 class InPlaceTrainable(tune.Trainable):
@@ -31,6 +35,7 @@ class InPlaceTrainable(tune.Trainable):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"
+        hide_unreserved_gpus()
         super().__init__(*args, **kwargs)
 
 

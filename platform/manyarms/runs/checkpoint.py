@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from manyarms.errors import InputError
+from manyarms.experiment.settings import FREE_ON_RESUME
 from manyarms.runs.metrics import LogPosition
 from manyarms.runs.store import read_state, write_state
 from manyarms_models.state import State
@@ -36,7 +37,8 @@ class Checkpoint:
     def require_same(self, settings: dict[str, Any], fingerprint: str, experiment: Path) -> None:
         """Refuse to go on with other settings or data. Settings that a later release adds are let through."""
         for key, value in self.settings.items():
-            if settings.get(key) != value:
+            # Earlier releases recorded the device, a grid's as "trial 0001's device".
+            if settings.get(key) != value and key.rpartition("'s ")[2] not in FREE_ON_RESUME:
                 raise InputError(
                     f"{experiment}: {key} is {settings.get(key)!r}, but the run began with {value!r}. "
                     "Change it back, or start a new run."

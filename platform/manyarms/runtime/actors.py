@@ -1,5 +1,6 @@
 """Plain objects kept in Ray actors, or in this process when a job has no workers."""
 
+import os
 import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -120,6 +121,17 @@ def install_bundle(bundle: FileBundle) -> None:
     bundle.install(Path(context.get_temp_dir(), context.get_session_name()))
 
 
+def hide_unreserved_gpus() -> None:
+    """In an actor that reserved no GPU, hide them all. Ray shows it every card, though others hold them.
+
+    CUDA reads the variable once, so this must come before any code that may use a card.
+    """
+    import ray
+
+    if ray.is_initialized() and ray.get_runtime_context().get_actor_id() and not ray.get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @contextmanager
 def translating_ray_errors() -> Iterator[None]:
     """Tell an error in an actor's code, which a retry would repeat, from the loss of the actor."""
@@ -151,6 +163,9 @@ def _spread() -> dict[str, Any]:
 
 class _Host:
     """The actor. It builds its object in a call, so that an error there is not taken for a death."""
+
+    def __init__(self) -> None:
+        hide_unreserved_gpus()
 
     def build(self, build: Callable[[int], Any], index: int, code: FileBundle) -> None:
         install_bundle(code)

@@ -29,8 +29,6 @@ class BanditJob(Tunable[BanditSettings]):
     reporter = REPORTER
 
     def __init__(self, settings: BanditSettings) -> None:
-        if not settings.workers and settings.device == "cuda":
-            settings.device_here()
         problem = Problem.load(settings)
         _check_policy(settings, problem.shape)
         self.total = settings.steps or problem.rows or _DEFAULT_ENV_STEPS
@@ -42,6 +40,8 @@ class BanditJob(Tunable[BanditSettings]):
         self._engine: Engine | None = None
 
     def start(self, state: State | None) -> None:
+        if not self.settings.workers and self.settings.device == "cuda":
+            self.settings.device_here()
         self._state = state
         self._totals = (
             RewardStats(**state["totals"]) if state else RewardStats.empty(self._plan.problem.shape.arms)

@@ -30,7 +30,7 @@ def new_bandit(
     """One that knows nothing yet: a worker's, or else the driver's. Arms are numbered unless named."""
     kind = settings.policy.kind
     options = settings.policy.options()
-    device = "cuda" if settings.device == "cuda" and worker is not None else "cpu"
+    device = settings.device_here().type if settings.device == "cuda" and worker is not None else "cpu"
     bandit: BaseBandit
     if not shape.parametric:
         bandit = make_bandit(

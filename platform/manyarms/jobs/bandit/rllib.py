@@ -14,7 +14,7 @@ from manyarms.experiment.settings import Resources
 from manyarms.jobs.bandit.engine import EngineReport
 from manyarms.jobs.bandit.runner import EnvRunner, RewardStats, RunnerPlan
 from manyarms.jobs.bandit.settings import BanditSettings
-from manyarms.runtime.actors import install_bundle, translating_ray_errors, user_code
+from manyarms.runtime.actors import hide_unreserved_gpus, install_bundle, translating_ray_errors, user_code
 from manyarms.runtime.placement import worker_bundle
 from manyarms_models.rllib import LinearBandit, LinearBanditConfig
 from manyarms_models.state import State
@@ -24,6 +24,7 @@ class _RunnerEnv(gymnasium.Env[Any, Any]):
     """How RLlib builds an `EnvRunner` on each worker and learns its spaces."""
 
     def __init__(self, context: Any) -> None:
+        hide_unreserved_gpus()
         install_bundle(context["code"])
         worker = max(0, context.worker_index - 1)
         states = context["states"]

@@ -149,5 +149,3 @@ def _check(settings: EpisodicSettings) -> None:
         )
     if settings.device == "cuda" and settings.memory.index == "faiss":
         raise SettingError("memory.index", "faiss works on the CPU. Use exact, or device: cpu.")
-    if not settings.workers:
-        settings.device_here()

@@ -46,7 +46,7 @@ class Worker:
     ) -> None:
         self._env = env
         # One step is far too little work for a GPU, so `auto` leaves it alone.
-        self._device = "cuda" if settings.device == "cuda" else "cpu"
+        self._device = settings.device_here().type if settings.device == "cuda" else "cpu"
         self._trainer = None if index else _Trainer(settings, env, state, self._device)
 
     def train(self, steps: int) -> TrainingStats | None:

@@ -59,8 +59,6 @@ class FedExJob(Tunable[FedExSettings], Exportable):
     complete_trial = staticmethod(complete_trial)
 
     def __init__(self, settings: FedExSettings) -> None:
-        if not settings.workers:
-            settings.device_here()
         settings, federation = load_for_training(settings)
         seen = len(federation.split.seen)
         self._federation = federation

@@ -46,7 +46,6 @@ class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings], Exporta
     reporter = REPORTER
 
     def __init__(self, settings: OfflineSettings) -> None:
-        settings.device_here()
         env = None
         if settings.env is not None:
             env = SequentialEnv.load(

@@ -206,4 +206,7 @@ class OfflineSettings(JobSettings):
     def worker_resources(self, workers: int) -> Resources:
         # A grid's trial without workers asks for its own place this way. Actors only play, on the CPU.
         resources = super().worker_resources(workers)
-        return replace(resources, device="cpu") if self.workers else resources
+        if not self.workers:
+            return resources
+        learner_gpus = (self.gpus_per_worker or 1) if self.device == "cuda" else 0
+        return replace(resources, device="cpu", driver_gpus=learner_gpus)

@@ -161,6 +161,7 @@ def test_what_cannot_run_is_refused_before_anything_starts(run, monkeypatch, cha
     assert not Path("run-0").exists()
 
 
+@pytest.mark.slow
 @needs_cuda
 def test_it_learns_on_a_gpu(run):
     assert (

@@ -29,7 +29,6 @@ from tests.support import (
     before_each_step,
     crash,
     folder_of,
-    lacks_cuda,
     needs_cuda,
     outside_data,
     reproducible,
@@ -239,7 +238,6 @@ def test_dones_are_told_apart_by_the_setting_or_else_the_env_s_limit():
             "updates_per_epoch: trials are compared after 3 updates",
         ),
         ({"batch_size": 10**10}, "batch_size: batch_size is"),
-        pytest.param({"device": "cuda"}, "no such GPU", marks=lacks_cuda),
     ],
 )
 def test_check_names_the_mistake(changes, message):
