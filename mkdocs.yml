@@ -36,7 +36,7 @@ nav:
   - index.md
   - Running: [experiments.md, tables.md, tune.md, scaling.md, cluster.md]
   - Bandits: [bandits.md, live.md, evaluate.md]
-  - Federated learning: [fedex.md, fedex-policies.md, fedex-own.md]
+  - Federated learning: [fedex.md, fedex-auto.md, fedex-policies.md, fedex-own.md, flower.md]
   - Knobs: [knobs.md, atune.md]
   - Sequential decisions: [offline.md, episodic.md]
   - Reference: [api.md, migrating.md, limits.md, formats.md]

@@ -2,6 +2,7 @@ from .auto import AutoBandit as AutoBandit
 from .episodic import EpisodicBandit as EpisodicBandit
 from .episodic import NeuralDictionary as NeuralDictionary
 from .episodic import NeuralDictionarySet as NeuralDictionarySet
+from .fedex import AutoFedPolicy as AutoFedPolicy
 from .fedex import FedExPolicy as FedExPolicy
 from .fedex import PFedExPolicy as PFedExPolicy
 from .knobs import KnobEnv as KnobEnv

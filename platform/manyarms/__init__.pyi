@@ -1,5 +1,6 @@
 from ._learners import IQL as IQL
 from ._learners import AutoBandit as AutoBandit
+from ._learners import AutoFedPolicy as AutoFedPolicy
 from ._learners import BehaviourCloning as BehaviourCloning
 from ._learners import DiscreteBandit as DiscreteBandit
 from ._learners import DiscreteBCQ as DiscreteBCQ

@@ -21,6 +21,7 @@ REDUCED = {
     "evaluate": "",
     "evaluate_grid": "target.ridge=1",
     "fedex": "rounds=3",
+    "fedex_auto": "rounds=3",
     "fedex_cnn": "rounds=2",
     "fedex_grid": "rounds=9 tune.samples=3",
     "fedex_personalised": "rounds=3",

@@ -17,7 +17,7 @@ from manyarms.jobs import KINDS
 from tests.schema import keys_of
 
 PINNED = Path(__file__).with_suffix(".txt")
-MODULES = ("manyarms", "manyarms.envs", "manyarms_models.rllib")
+MODULES = ("manyarms", "manyarms.envs", "manyarms.interop.flower", "manyarms_models.rllib")
 _NOT_THE_CALLERS = ("self", "cls", "_ray_trace_ctx")  # Ray adds the last to any class that becomes an actor
 
 

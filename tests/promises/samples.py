@@ -48,6 +48,20 @@ def _taught(policy, **clients):
     return policy
 
 
+def _auto_fed():
+    def losses(weights):
+        return np.square(X - weights).sum(axis=1)
+
+    def train(weights, lr):
+        return 2 * lr * (X - weights).mean(axis=0)
+
+    policy = manyarms.AutoFedPolicy(10, space={"epochs": [1, 2]})
+    policy.start(np.ones(3), train, lambda weights: losses(weights).mean())
+    for _ in range(3):
+        policy.update(train(policy.live, policy.lr), losses(policy.live), losses(policy.averaged), [5] * 8)
+    return policy
+
+
 def _tuner():
     tuner = manyarms.KnobTuner({"size": manyarms.Range(1, 64, log=True), "codec": ["a", "b"]}, seed=0)
     for value in (3.0, None, 1.0, 2.0):
@@ -100,6 +114,7 @@ SAVED = {
         lambda: _taught(manyarms.PFedExPolicy(SPACE, clients=3, seed=0), clients=[0, 1, 2]),
         lambda policy: policy.sample(1).probabilities,
     ),
+    "AutoFedPolicy": (_auto_fed, lambda policy: [policy.lr, *policy.live, *policy.averaged]),
     "KnobTuner": (_tuner, lambda tuner: [tuner.best_value, tuner.best_config["size"]]),
     "NeuralDictionary": (_memory, lambda memory: memory.query(X, k=2).values.tolist()),
     "NeuralDictionarySet": (_memories, lambda memories: memories.query(X, 1, k=2).values.tolist()),
@@ -148,6 +163,7 @@ RUNS = {
     },
 }
 """Each is stored as a kill would leave it, in the folder `run` beside its files."""
+AUTO_FEDEX = RUNS["fedex"] | {"tuner": "auto", "space": {"epochs": [1, 2]}}
 GRID = RUNS["bandit"] | {"policy": {"alpha": {"grid_search": [0.1, 1]}}}
 
 
@@ -202,6 +218,7 @@ def current_samples():
     runs = {f"run-{kind}-{FORMAT}": (_run, run) for kind, run in RUNS.items() if kind != "knobs"}
     return runs | {
         f"run-knobs-{FORMAT}.{ORIGINALS_FORMAT}": (_run, RUNS["knobs"]),
+        f"run-fedex-auto-{FORMAT}": (_run, AUTO_FEDEX),
         f"grid-{FORMAT}": (_run, GRID),
         f"store-{STORE_FORMAT}": (_store,),
         **{f"saved-{name}-{FORMAT}": (_saved, name) for name in SAVED},

@@ -14,6 +14,7 @@ from manyarms_models.kinds import class_paths
 # Bandits with fixed arms are in `manyarms_models.kinds`.
 _LEARNERS = {
     "ParametricBandit": "manyarms_models.linear:ParametricBandit",
+    "AutoFedPolicy": "manyarms_models.fedex:AutoFedPolicy",
     "FedExPolicy": "manyarms_models.fedex:FedExPolicy",
     "PFedExPolicy": "manyarms_models.fedex:PFedExPolicy",
     "KnobTuner": "manyarms_models.knobs:KnobTuner",
