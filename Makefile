@@ -15,7 +15,7 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/manyarms run experiments/bandit.yaml
 	$(BIN)/manyarms run experiments/bandit.yaml --set engine=rllib
-	$(BIN)/manyarms run experiments/fedex.yaml
+	$(BIN)/manyarms run experiments/fedex_auto.yaml
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
@@ -50,12 +50,13 @@ lint: setup
 docs: setup
 	$(BIN)/mkdocs build --quiet
 
-bench: setup .venv/.peers .venv-flower/.installed .venv-d3rlpy/.installed
+bench: setup .venv/.peers .venv-flower/.installed .venv-pfl/.installed .venv-d3rlpy/.installed
 	$(BIN)/python -m benchmarks.bandit_speed
 	$(BIN)/python -m benchmarks.bandit_memory
 	$(BIN)/python -m benchmarks.bandit_quality
 	$(BIN)/python -m benchmarks.fedex_quality
-	$(BIN)/python -m benchmarks.fedex_speed --flower .venv-flower/bin/python
+	$(BIN)/python -m benchmarks.fedex_auto digits
+	$(BIN)/python -m benchmarks.fedex_speed --flower .venv-flower/bin/python --pfl .venv-pfl/bin/python
 	$(BIN)/python -m benchmarks.fedex_scale
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.growth
@@ -70,8 +71,8 @@ bench: setup .venv/.peers .venv-flower/.installed .venv-d3rlpy/.installed
 	$(BIN)/python -m benchmarks.episodic_control
 	$(BIN)/python -m benchmarks.episodic_bandit
 
-# Flower pins another Ray, and d3rlpy another Gymnasium.
-.venv-flower/.installed .venv-d3rlpy/.installed: .venv-%/.installed: benchmarks/%-requirements.txt
+# These peers pin other versions of Ray, Gymnasium and the like.
+.venv-flower/.installed .venv-pfl/.installed .venv-d3rlpy/.installed: .venv-%/.installed: benchmarks/%-requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@

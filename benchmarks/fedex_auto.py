@@ -1,4 +1,4 @@
-"""`tuner: auto` beside the defaults and FedEx alone, each in one run. `fedex_search` gives the searches."""
+"""`tuner: auto` beside the defaults and FedEx alone, each in one run, and beside successive halving."""
 
 import argparse
 import statistics
@@ -7,10 +7,13 @@ from typing import Any
 
 from scipy import stats
 
-from benchmarks.fedex_tasks import MEASURES, final_result, single_run_of
+from benchmarks.fedex_search import winner
+from benchmarks.fedex_tasks import MEASURES, final_result, search_of, single_run_of
 from benchmarks.output import print_table
+from manyarms.experiment.job import Result
 from manyarms.runtime.threads import limited_threads
 
+HALVING = "successive halving with FedEx"
 WIDE_SPACE = {"lr": [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0], "momentum": [0, 0.5, 0.9]}
 
 
@@ -24,9 +27,15 @@ def methods(task: str) -> dict[str, dict[str, Any]]:
     }
 
 
+def result_of(task: str, method: str, folder: Path, seed: int) -> Result:
+    if method == HALVING:
+        return winner(search_of(task, folder).overridden({"seed": seed}), fine_tune=False)
+    return final_result(single_run_of(task, folder) | methods(task)[method] | {"seed": seed})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds the table and the play")
+    parser.add_argument("--data", type=Path, default=Path(), help="holds the table and the play")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--only", help="one method")
     parser.add_argument("tasks", nargs="*", default=list(MEASURES))
@@ -34,11 +43,10 @@ def main() -> None:
     rows = []
     for task in arguments.tasks:
         measure = MEASURES[task]
-        for name, settings in methods(task).items():
+        for name in (*methods(task), HALVING):
             if arguments.only not in (None, name):
                 continue
-            experiment = single_run_of(task, arguments.data) | settings
-            results = [final_result(experiment | {"seed": seed}) for seed in range(arguments.seeds)]
+            results = [result_of(task, name, arguments.data, seed) for seed in range(arguments.seeds)]
             values = [result[f"test_{measure}"] for result in results]
             mean = f"{statistics.fmean(values):.4g} ± {stats.sem(values):.2g}"
             worst = max(values) if measure == "rmse" else min(values)

@@ -4,13 +4,14 @@ import statistics
 
 import psutil
 
-from benchmarks.fedex_speed import WARM_UP, experiment
+from benchmarks.fedex_speed import experiment
 from benchmarks.output import print_table
 from benchmarks.runs import step_seconds
 from manyarms.runtime.connection import connected
 
 SIZES = (1000, 10_000)
 ROUNDS = 100
+WARM_UP = 2
 
 
 def workers_mebibytes() -> float:
@@ -25,7 +26,7 @@ def workers_mebibytes() -> float:
 def measured(clients: int) -> tuple[float, float, float]:
     """The median round and the mean one, which includes evaluation, in ms; and a worker's peak memory."""
     memory: list[float] = []
-    settings = experiment(64, 64, clients=clients) | {"rounds": ROUNDS}
+    settings = experiment("64-64-10", clients=clients) | {"rounds": ROUNDS}
     seconds = step_seconds(settings, between=lambda: memory.append(workers_mebibytes()))[WARM_UP:]
     return 1000 * statistics.median(seconds), 1000 * statistics.mean(seconds), max(memory)
 

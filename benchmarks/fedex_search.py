@@ -26,8 +26,8 @@ def with_interval(values: list[float], sign: str = "") -> str:
     return f"{statistics.fmean(values):{sign}.3f} ± {half:.3f}"
 
 
-def winner(source: Source) -> Result:
-    """The result of the trial that the search picks.
+def winner(source: Source, *, fine_tune: bool = True) -> Result:
+    """The result of the trial that the search picks, with the `updates` of all trials together.
 
     It runs the trials that `manyarms run` would, to the same rungs, but in this process and with no run
     folders, which takes a third of the time. A test holds the two to the same winner.
@@ -38,17 +38,21 @@ def winner(source: Source) -> Result:
     # The latest validation loss needs measuring only where trials are compared.
     sparse = {"evaluation.every": total} if tune.metric == "validation_loss" else {}
     alive = [(trial, job_of(trial.point.source.overridden(sparse))) for trial in plan.trials]
-    for _, job in alive:
+    jobs = [job for _, job in alive]
+    for job in jobs:
         job.start(None)
     for rounds in milestones(tune, total):
         losses = {trial.number: advanced(job, rounds)[str(tune.metric)] for trial, job in alive}
         alive.sort(key=lambda pair: np.nan_to_num(losses[pair[0].number], nan=np.inf))
         del alive[max(1, len(alive) // tune.reduction) :]
+    spent = {"updates": sum(job.get_state()["counts"]["updates"] for job in jobs)}
+    if not fine_tune:
+        return alive[0][1].result() | spent
     # Only the winner is fine-tuned, since that plays no part in the choice.
     job = job_of(alive[0][0].point.source.overridden({"evaluation.finetune": True} | sparse))
     job.start(None)
     advanced(job, total)
-    return job.result()
+    return job.result() | spent
 
 
 def advanced(job: FedExJob, rounds: float) -> Metrics:
@@ -56,11 +60,11 @@ def advanced(job: FedExJob, rounds: float) -> Metrics:
     return row if "validation_loss" in row else row | job.evaluate()
 
 
-def compare(task: str, folder: Path, seeds: int, schedulers: list[str]) -> None:
+def compare(task: str, folder: Path, seeds: int, schedulers: list[str], metric: str) -> None:
     rows = []
     for scheduler in schedulers:
         search = SEARCHES[scheduler]
-        source = search_of(task, folder).overridden({"tune.scheduler": scheduler})
+        source = search_of(task, folder).overridden({"tune.scheduler": scheduler, "tune.metric": metric})
         plain, fedex = (
             [winner(source.overridden({"seed": seed, "perturb.arms": arms})) for seed in range(seeds)]
             for arms in ARMS
@@ -85,12 +89,13 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds the table and the play")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--scheduler", choices=SEARCHES, help="only this search")
+    parser.add_argument("--metric", default="validation_loss", help="what picks the winner")
     parser.add_argument("tasks", nargs="*", default=list(MEASURES))
     arguments = parser.parse_args()
     schedulers = [arguments.scheduler] if arguments.scheduler else list(SEARCHES)
     with limited_threads(1):
         for task in arguments.tasks:
-            compare(task, arguments.data, arguments.seeds, schedulers)
+            compare(task, arguments.data, arguments.seeds, schedulers, arguments.metric)
 
 
 if __name__ == "__main__":

@@ -1,86 +1,116 @@
-"""Client updates a second beside Flower's simulation: two actors each, and 100 clients a round."""
+"""Client updates a second beside Flower and pfl: whole jobs on two cores, as a long run less a short one."""
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import psutil
+
 from benchmarks import fedex_work
-from benchmarks.output import print_table, verdict
-from benchmarks.runs import EXPERIMENTS, step_seconds
-from manyarms.runtime.connection import connected
+from benchmarks.output import print_table
+from benchmarks.runs import EXPERIMENTS
 
-CLIENTS = 100
-WARM_UP = 2
-TARGETS = {(64, 64): 15, (784, 200): 6}
-TARGET_FOR_ANY_MODULE = 3
+SHORT = 2
+EXTRA_ROUNDS = {"manyarms": 250, "Flower": 15, "pfl": 50}
+"""Enough that the difference takes ten seconds or more. The large model gets a third as many."""
 
 
-def experiment(
-    features: int, hidden: int, *, built_in: bool = True, clients: int = CLIENTS
-) -> dict[str, Any]:
-    own = {"factory": "benchmarks.fedex_work:network", "options": {"hidden": hidden}}
+def experiment(model: str, *, built_in: bool = True, clients: int = fedex_work.CLIENTS) -> dict[str, Any]:
+    own = {"factory": "benchmarks.fedex_work:network", "options": {"model": model}}
     return {
         "job": "fedex",
-        "folder": EXPERIMENTS.parent,
+        "folder": str(EXPERIMENTS.parent),
         "workers": 2,
         "device": "cpu",
-        "data": {
-            "factory": "benchmarks.fedex_work:clients",
-            "options": {"count": clients, "features": features},
-        },
-        "model": {"kind": "mlp", "hidden": [hidden]} if built_in else own,
-        "clients_per_round": CLIENTS,
+        "data": {"factory": "benchmarks.fedex_work:clients", "options": {"count": clients, "model": model}},
+        "model": {"kind": "mlp", "hidden": [int(model.split("-")[1])]} if built_in else own,
+        "clients_per_round": fedex_work.CLIENTS,
         "space": {"lr": [fedex_work.LR / 2, fedex_work.LR, fedex_work.LR * 2]},
         "train": {"batch_size": fedex_work.BATCH_SIZE},
     }
 
 
-def ours(features: int, hidden: int, *, built_in: bool) -> float:
-    rounds = 40  # Flower evaluates no global model, so neither does any round that is timed here
-    settings = experiment(features, hidden, built_in=built_in) | {
-        "rounds": rounds,
-        "evaluation": {"every": rounds},
-    }
-    return CLIENTS / statistics.median(step_seconds(settings)[WARM_UP:-1])
+def timed(command: list[str]) -> tuple[np.ndarray, str]:
+    """The wall and the CPU seconds of a command, with all that it starts; and what it printed."""
+    quiet = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0", "OMP_NUM_THREADS": "1"}
+    cpu = {}
+    with tempfile.TemporaryFile("w+") as output:
+        began = time.perf_counter()
+        process = psutil.Popen(
+            command, cwd=EXPERIMENTS.parent, env=os.environ | quiet, stdout=output, stderr=subprocess.STDOUT
+        )
+        while process.poll() is None:  # Ray's processes are never waited for, so their times must be sampled
+            with suppress(psutil.NoSuchProcess):
+                for each in [process, *process.children(recursive=True)]:
+                    cpu[each.pid] = sum(each.cpu_times()[:2])
+            time.sleep(0.2)
+        wall = time.perf_counter() - began
+        output.seek(0)
+        printed = output.read()
+    if process.returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{printed}")
+    return np.array([wall, sum(cpu.values())]), printed
 
 
-def flowers(python: str, features: int, hidden: int) -> float:
-    command = [python, "-m", "benchmarks.flower_peer", *map(str, (CLIENTS, features, hidden, 12))]
-    silent = {
-        "FLWR_TELEMETRY_ENABLED": "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "PYTHONPATH": str(EXPERIMENTS.parent),
-    }
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | silent
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    answers = [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"seconds"')]
-    if not answers or not answers[0]["losses"] or answers[0]["losses"][-1] >= answers[0]["losses"][0]:
-        raise SystemExit(f"Flower did not train:\n{done.stderr}")
-    return CLIENTS / statistics.median(answers[0]["seconds"][WARM_UP:])
+def ours(model: str, rounds: int, *, built_in: bool) -> np.ndarray:
+    # The peers evaluate no global model, so this does only after its last round.
+    settings = experiment(model, built_in=built_in) | {"rounds": rounds, "evaluation": {"every": rounds}}
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "experiment.yaml")
+        file.write_text(json.dumps(settings))
+        return timed([sys.executable, "-m", "manyarms", "run", str(file), "--out", f"{folder}/run"])[0]
+
+
+def peers(name: str, python: str, model: str, rounds: int) -> np.ndarray:
+    two_processes = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m"]
+    module = ["benchmarks.flower_peer"] if name == "Flower" else [*two_processes, "benchmarks.pfl_peer"]
+    seconds, printed = timed([python, "-m", *module, model, str(rounds)])
+    losses = json.JSONDecoder().raw_decode(printed, printed.index('{"losses"'))[0]["losses"]
+    if len(losses) != rounds or (rounds > SHORT and losses[-1] >= losses[0]):
+        raise SystemExit(f"{name} did not train:\n{printed}")
+    return seconds
+
+
+def compare(model: str, pythons: dict[str, str]) -> list[list[str]]:
+    def rates(side: str, run: Any) -> np.ndarray:
+        extra = EXTRA_ROUNDS[side] // (3 if model == "784-200-10" else 1)
+        return fedex_work.CLIENTS * extra / (run(SHORT + extra) - run(SHORT))
+
+    sides = {name: rates(name, lambda n, name=name: peers(name, pythons[name], model, n)) for name in pythons}
+    sides["manyarms, a user's module"] = rates("manyarms", lambda n: ours(model, n, built_in=False))
+    if "CNN" not in model:
+        sides["manyarms, built-in"] = rates("manyarms", lambda n: ours(model, n, built_in=True))
+    return [
+        [
+            model,
+            name,
+            *(
+                f"{rate:,.0f} ({rate / flower:.1f}×)"
+                for rate, flower in zip(own, sides["Flower"], strict=True)
+            ),
+        ]
+        for name, own in sides.items()
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--flower", required=True, help="the Python of an environment with Flower")
-    python = parser.parse_args().flower
-    rows = []
-    peers = {shape: flowers(python, *shape) for shape in TARGETS}
-    with connected("local", cpus=2):
-        for shape, peer in peers.items():
-            for name, target in (("built-in", TARGETS[shape]), ("a user's module", TARGET_FOR_ANY_MODULE)):
-                rate = ours(*shape, built_in=name == "built-in")
-                figures = f"{rate:,.0f}", f"{peer:,.0f}", f"{rate / peer:.1f}×"
-                rows.append(
-                    [
-                        f"{shape[0]}-{shape[1]}-10, {name}",
-                        *figures,
-                        verdict(f"{target}×", rate >= target * peer),
-                    ]
-                )
-    print_table("Client updates a second", ["model", "manyarms", "Flower", "ratio", "target"], rows)
+    parser.add_argument("--pfl", help="the same for pfl")
+    parser.add_argument("models", nargs="*", default=list(fedex_work.INPUT_SHAPES))
+    arguments = parser.parse_args()
+    pythons = {"Flower": arguments.flower} | ({"pfl": arguments.pfl} if arguments.pfl else {})
+    for model in arguments.models:
+        header = ["model", "side", "a second", "a CPU second"]
+        print_table("Client updates, and as a multiple of Flower's", header, compare(model, pythons))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
-"""Flower's side of `fedex_speed`, run in Flower's own environment. It prints the seconds of each round."""
+"""Flower's side of `fedex_speed`, run in Flower's own environment. It prints each round's mean loss."""
 
 import functools
 import json
 import sys
-import time
 from typing import Any
 
-import numpy as np
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -21,19 +19,19 @@ client_app = ClientApp()
 
 
 @functools.cache
-def cached(clients: int, features: int, hidden: int) -> tuple[torch.nn.Module, list[dict[str, Any]]]:
+def cached(name: str) -> tuple[torch.nn.Module, list[dict[str, Any]]]:
     torch.set_num_threads(1)
-    shards = fedex_work.clients(clients, features)
+    shards = fedex_work.clients(fedex_work.CLIENTS, name)
     tensors = [{part: tuple(map(torch.from_numpy, rows)) for part, rows in shard.items()} for shard in shards]
-    return fedex_work.network(features, hidden), tensors
+    return fedex_work.network(name), tensors
 
 
 @client_app.train()
 def train(message: Message, context: Context) -> Message:
-    model, shards = cached(*message.content["config"]["shape"])
+    model, shards = cached(message.content["config"]["model"])
     shard = shards[int(context.node_config["partition-id"])]
-    (x, y) = shard["train"]
-    (validation_x, validation_y) = shard["validation"]
+    x, y = shard["train"]
+    validation_x, validation_y = shard["validation"]
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     with torch.no_grad():
         before = cross_entropy(model(validation_x), validation_y).item()
@@ -50,22 +48,21 @@ def train(message: Message, context: Context) -> Message:
     )
 
 
-def main(clients: int, features: int, hidden: int, rounds: int) -> None:
+def main(name: str, rounds: int) -> None:
     server_app = ServerApp()
-    ends = []
+    clients = fedex_work.CLIENTS
 
     @server_app.main()
     def serve(grid: Grid, _context: Context) -> None:
         everyone = {"min_train_nodes": clients, "min_available_nodes": clients}
         result = FedAvg(fraction_evaluate=0.0, **everyone).start(
             grid,
-            ArrayRecord(fedex_work.network(features, hidden).state_dict()),
+            ArrayRecord(fedex_work.network(name).state_dict()),
             rounds,
-            train_config=ConfigRecord({"shape": [clients, features, hidden]}),
-            evaluate_fn=lambda *_: ends.append(time.perf_counter()),
+            train_config=ConfigRecord({"model": name}),
         )
         losses = [metrics["before"] for metrics in result.train_metrics_clientapp.values()]
-        print(json.dumps({"seconds": np.diff(ends).tolist(), "losses": losses}))
+        print(json.dumps({"losses": losses}))
 
     backend = {
         "client_resources": {"num_cpus": 1, "num_gpus": 0},
@@ -78,4 +75,4 @@ if __name__ == "__main__":
     # Imported under its own name, the module and its cache stay in each actor from one message to the next.
     from benchmarks import flower_peer
 
-    flower_peer.main(*map(int, sys.argv[1:]))
+    flower_peer.main(sys.argv[1], int(sys.argv[2]))

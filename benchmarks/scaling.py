@@ -20,7 +20,7 @@ BANDIT = {
     "log_every": 10_000,
     "steps": 200_000,
 }
-FEDEX = experiment(784, 200) | {"rounds": 20, "train": {"batch_size": 10, "epochs": 3}}
+FEDEX = experiment("784-200-10") | {"rounds": 20, "train": {"batch_size": 10, "epochs": 3}}
 JOBS = {"bandit, decisions": (BANDIT, 10_000), "FedEx, client updates": (FEDEX, 100)}
 
 
