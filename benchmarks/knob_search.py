@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--tables", type=Path, required=True, help="CSV files with the objective last")
     parser.add_argument("--peer", choices=SAMPLERS, default="TPE")
     parser.add_argument("--seeds", type=int, default=20, help="how many")
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=5000)
     parser.add_argument("--variants", action="store_true", help="also with more trials, knobs and noise")
     parser.add_argument("--engines", action="store_true", help="compare our own engines instead")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the peer's results")
