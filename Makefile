@@ -32,6 +32,8 @@ test-install: setup install-clean
 # Needs root, sshd and rsync, and says so. docs/cluster.md describes it.
 test-cluster: .venv-cluster/.installed
 	.venv-cluster/bin/python -m pytest tests/cluster/faults.py tests/cluster/launch.py
+	unshare --net --pid --fork --mount-proc --kill-child \
+		sh -c 'ip link set lo up && .venv-cluster/bin/python -m pytest tests/cluster/growth.py'
 
 # A layer over .venv, so that `make test` keeps the Ray that a plain install gives.
 .venv-cluster/.installed: cluster/requirements.txt .venv/.installed

@@ -1,14 +1,5 @@
 # One run on a Ray cluster of its own, with KubeRay 1.6 or later. Build YOUR_IMAGE from cluster/Dockerfile.
-# Only the head mounts the volume. It holds the run folders, and your own experiments if you put them there.
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: manyarms
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests: {storage: 10Gi}
----
+# Apply volume.yaml first. Only the head mounts it. It holds the run folders, and any experiments of your own.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -16,12 +7,15 @@ metadata:
 spec:
   entrypoint: >-
     python /home/ray/manyarms-source/cluster/submit.py
-    run /home/ray/manyarms-source/experiments/fedex.yaml --out /data/runs/fedex --set workers=4
+    run /home/ray/manyarms-source/experiments/fedex.yaml --out /data/runs/fedex --resume --set workers=4
+  backoffLimit: 3                   # each retry gets a new cluster, and continues from the volume's checkpoint
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 3600     # an hour to copy results from the head; the volume outlives it
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 60}
     headGroupSpec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
       template:
@@ -39,7 +33,7 @@ spec:
               persistentVolumeClaim: {claimName: manyarms}
     workerGroupSpecs:
       - groupName: cpu
-        replicas: 2
+        replicas: 0
         minReplicas: 0
         maxReplicas: 8
         rayStartParams: {}
@@ -51,7 +45,7 @@ spec:
                 resources:
                   limits: {cpu: "2", memory: 8Gi}
       - groupName: gpu
-        replicas: 0                 # raise it for `device: cuda`
+        replicas: 0
         minReplicas: 0
         maxReplicas: 2
         rayStartParams: {}

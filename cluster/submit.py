@@ -10,7 +10,7 @@ Run folders are under ~/manyarms-runs on the head. `ray submit` uploads this fil
 import argparse
 import os
 import sys
-import time
+import warnings
 from pathlib import Path
 
 RUNS = Path("~/manyarms-runs")
@@ -20,12 +20,15 @@ _SECONDS_FOR_NODES = 1800  # a new machine installs torch before it joins
 
 
 def main(words: list[str]) -> int:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         options = parse(words)
         from manyarms.cli import app
 
+        if options.command == "run" and _continues(options):
+            require_same_experiment(options)
         if options.nodes > 1:
-            wait_for_nodes(options.nodes)
+            wait_for_nodes(options.nodes, options.wait)
         app(manyarms_arguments(options), prog_name="manyarms")
         status = 0
     except SystemExit as stop:
@@ -47,48 +50,70 @@ def parse(words: list[str]) -> argparse.Namespace:
     run.add_argument("file", type=Path, metavar="FILE", help="an experiment file on the head")
     run.add_argument("--out", type=Path, metavar="DIR", help=f"under {RUNS}; by default FILE's name")
     run.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="give it after FILE")
+    run.add_argument("--resume", action="store_true", help="if DIR already holds a run, continue that")
     resume = commands.add_parser("resume", help="continue an interrupted run or grid")
     resume.add_argument("out", type=Path, metavar="DIR", help=f"a run folder under {RUNS}")
     for command in (run, resume):
-        command.add_argument("--nodes", type=int, default=1, metavar="N", help="first wait for N nodes")
+        command.add_argument(
+            "--nodes", type=int, default=1, metavar="N", help="first ask for N nodes, and wait"
+        )
+        command.add_argument(
+            "--wait", type=float, default=_SECONDS_FOR_NODES, metavar="SECONDS", help="the limit of that wait"
+        )
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser.parse_args(_rejoined(words))
 
 
 def manyarms_arguments(options: argparse.Namespace) -> list[str]:
-    folder = str(RUNS.expanduser() / (options.out or Path(options.file.stem)).expanduser())
+    folder = str(_folder(options))
     common = ["--address", _address(), *(["--json"] if options.json else [])]
-    if options.command == "resume":
+    if _continues(options):
         return ["resume", folder, *common]
     assignments = [f"--set={assignment}" for assignment in options.set]
     return ["run", str(options.file.expanduser()), "--out", folder, *assignments, *common]
 
 
-def wait_for_nodes(count: int, seconds: float = _SECONDS_FOR_NODES) -> None:
-    """`ray up` returns once the head runs, while the workers are still being set up."""
-    import ray
+def require_same_experiment(options: argparse.Namespace) -> None:
+    """Otherwise an edited job that kept its `--out` would pass the old run off as its own."""
+    import manyarms
+    from manyarms.experiment.settings import FREE_ON_RESUME
+    from manyarms.experiment.source import Source, parse_overrides
 
-    from manyarms.errors import InputError
-    from manyarms.runtime.connection import connected
-
-    deadline = time.monotonic() + seconds
-    shown = 0
     try:
-        with connected(_address(), cpus=0):
-            while (joined := sum(node["Alive"] for node in ray.nodes())) < count:
-                if time.monotonic() > deadline:
-                    print(
-                        f"Only {joined} of {count} nodes joined. `ray monitor` shows what holds the others.",
-                        file=sys.stderr,
-                    )
-                    sys.exit(1)
-                if joined != shown:
-                    print(f"Waiting for {count} nodes; {joined} joined so far.", file=sys.stderr)
-                shown = joined
-                time.sleep(1)
-    except InputError as error:
+        wanted = manyarms.check(options.file.expanduser(), overrides=parse_overrides(options.set)).settings
+        stored = Source.of(_folder(options) / "experiment.yaml").values
+        keys = (stored.keys() | wanted.keys()) - set(FREE_ON_RESUME)
+        if changed := sorted(key for key in keys if stored.get(key) != wanted.get(key)):
+            raise manyarms.InputError(
+                f"{_folder(options)} holds a run with another {', '.join(changed)}. Choose a new --out, or "
+                "continue that run as it is with `resume`."
+            )
+    except manyarms.InputError as error:
         print(error, file=sys.stderr)
         sys.exit(2)
+
+
+def wait_for_nodes(count: int, seconds: float) -> None:
+    """`ray up` returns once the head runs. Its workers are still being set up, or start only when asked."""
+    from manyarms.errors import InputError, RunError
+    from manyarms.runtime.autoscaling import await_node_count
+    from manyarms.runtime.connection import connected
+
+    try:
+        with connected(_address(), cpus=0):
+            if not await_node_count(count, seconds):
+                raise InputError(f"This cluster cannot have {count} nodes. Lower --nodes, or allow it more.")
+    except (InputError, RunError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _folder(options: argparse.Namespace) -> Path:
+    return RUNS.expanduser() / (options.out or Path(options.file.stem)).expanduser()
+
+
+def _continues(options: argparse.Namespace) -> bool:
+    return options.command == "resume" or (options.resume and (_folder(options) / "experiment.yaml").exists())
 
 
 def _address() -> str:

@@ -22,6 +22,8 @@ def cluster():
     """A head that runs no worker, and two nodes with a logical GPU each."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("http_proxy", "http://127.0.0.1:9")  # for any request for a cloud's metadata
+        patch.setenv("no_proxy", "127.0.0.1,localhost")
         patch.setenv("RAY_health_check_initial_delay_ms", "0")
         patch.setenv("RAY_health_check_period_ms", "500")
         head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 2**27}

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 import jsonschema
 import pytest
 import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 import manyarms
@@ -18,7 +19,38 @@ from tests.support import ROOT
 
 CLUSTER = ROOT / "cluster"
 LAUNCHERS = ["local.yaml", "aws.yaml", "gcp.yaml"]
+KUBERNETES_VERSION = "1.35"
 (RAY_VERSION,) = re.findall(r"^ray==(\S+)$", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+
+
+def fields(**types):
+    """The schema of a mapping with only these keys, each of a type given by its name or its schema."""
+    properties = {key: {"type": each} if isinstance(each, str) else each for key, each in types.items()}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+# The fields that we use, as KubeRay's API reference gives them. No package holds its whole schema.
+_GROUP = {"rayStartParams": {"additionalProperties": {"type": "string"}}, "template": fields(spec="object")}
+_SIZES = dict.fromkeys(["replicas", "minReplicas", "maxReplicas"], "integer")
+RAYJOB = fields(
+    apiVersion="string",
+    kind="string",
+    metadata="object",
+    spec=fields(
+        entrypoint="string",
+        backoffLimit="integer",
+        shutdownAfterJobFinishes="boolean",
+        ttlSecondsAfterFinished="integer",
+        rayClusterSpec=fields(
+            rayVersion="string",
+            authOptions=fields(mode={"enum": ["disabled", "token"]}),
+            enableInTreeAutoscaling="boolean",
+            autoscalerOptions=fields(version={"enum": ["v1", "v2"]}, idleTimeoutSeconds="integer"),
+            headGroupSpec=fields(**_GROUP),
+            workerGroupSpecs={"type": "array", "items": fields(groupName="string", **_SIZES, **_GROUP)},
+        ),
+    ),
+)
 
 
 def text_of(name):
@@ -54,7 +86,9 @@ def check_launcher(text):
 
 
 def check_rayjob(text, dockerfile):
-    claim, job = yaml.safe_load_all(text)
+    claim = yaml.safe_load(text_of("volume.yaml"))
+    job = yaml.safe_load(text)  # one document, so that deleting the file deletes no volume
+    jsonschema.validate(job, RAYJOB)
     assert (job["apiVersion"], job["kind"]) == ("ray.io/v1", "RayJob")
     spec = job["spec"]["rayClusterSpec"]
     assert spec["authOptions"] == {"mode": "token"}
@@ -76,10 +110,21 @@ def check_rayjob(text, dockerfile):
     options = submit.parse(words)
     assert PurePosixPath(options.out).is_relative_to(mount["mountPath"]), "results are not on the volume"
     checked = manyarms.check(ROOT / options.file.relative_to(source), overrides=parse_overrides(options.set))
-    cpus = sum(
-        group["replicas"] * int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["cpu"])
-        for group in spec["workerGroupSpecs"]
+    assert job["spec"]["backoffLimit"], "it is never retried"
+    assert options.resume, "a retry starts afresh"
+
+    # What Ray's autoscaler makes of the cluster that KubeRay builds from this.
+    assert spec["enableInTreeAutoscaling"], "autoscaling is off"
+    scaling = _derive_autoscaling_config_from_ray_cr(
+        {"metadata": {"name": "a", "namespace": "b"}, "spec": spec}
     )
+    groups = scaling["available_node_types"]
+    assert groups.pop(scaling["head_node_type"])["resources"]["CPU"] == 0
+    assert [(group["min_workers"], group["resources"].get("GPU")) for group in groups.values()] == [
+        (0, None),
+        (0, 1),
+    ]
+    cpus = groups["cpu"]["max_workers"] * groups["cpu"]["resources"]["CPU"]
     assert checked.settings["workers"] * checked.settings["cpus_per_worker"] <= cpus, "too few CPUs"
 
 
@@ -89,7 +134,7 @@ def broken(name, old, new):
 
 
 def test_every_file_is_checked():
-    assert {file.name for file in CLUSTER.glob("*.yaml")} == {*LAUNCHERS, "rayjob.yaml"}
+    assert {file.name for file in CLUSTER.glob("*.yaml")} == {*LAUNCHERS, "rayjob.yaml", "volume.yaml"}
 
 
 @pytest.mark.parametrize("name", LAUNCHERS)
@@ -104,7 +149,6 @@ def test_a_cloud_has_cpu_and_gpu_workers_that_start_on_demand(name):
     del groups[config["head_node_type"]]
     assert sorted(group["resources"].get("GPU", 0) for group in groups.values()) == [0, 1]
     assert all(group["min_workers"] == 0 < group["max_workers"] for group in groups.values())
-    # manyarms counts on every group's maximum when it decides whether a run can ever fit.
     assert sum(group["max_workers"] for group in groups.values()) <= config["max_workers"]
 
 
@@ -128,6 +172,20 @@ def test_a_broken_launcher_config_is_caught(name, old, new, complaint):
         check_launcher(text)
 
 
+def test_the_pods_and_the_volume_meet_kubernetes_schema():
+    schemas = pytest.importorskip("kubernetes_validate")
+    spec = yaml.safe_load(text_of("rayjob.yaml"))["spec"]["rayClusterSpec"]
+    pods = [
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}} | group["template"]
+        for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])
+    ]
+    for manifest in (yaml.safe_load(text_of("volume.yaml")), *pods):
+        schemas.validate(manifest, KUBERNETES_VERSION, strict=True)
+    pods[0]["spec"]["containers"][0]["volumeMount"] = []
+    with pytest.raises(schemas.ValidationError, match="volumeMount"):
+        schemas.validate(pods[0], KUBERNETES_VERSION, strict=True)
+
+
 def test_the_rayjob_agrees_with_its_image_and_the_entry_script():
     check_rayjob(text_of("rayjob.yaml"), text_of("Dockerfile"))
 
@@ -139,13 +197,16 @@ def test_the_rayjob_agrees_with_its_image_and_the_entry_script():
         ("rayjob.yaml", "cluster/submit.py", "submit.py", "no such script"),
         ("rayjob.yaml", "experiments/fedex.yaml", "experiments/absent.yaml", "absent.yaml"),
         ("rayjob.yaml", "workers=4", "wrokers=4", "Did you mean workers"),
-        ("rayjob.yaml", "workers=4", "workers=5", "too few CPUs"),
+        ("rayjob.yaml", "workers=4", "workers=17", "too few CPUs"),
         ("rayjob.yaml", "--out /data", "--out /tmp", "not on the volume"),
+        ("rayjob.yaml", " --resume", "", "starts afresh"),
+        ("rayjob.yaml", "Autoscaling: true", "Autoscaling: false", "autoscaling is off"),
+        ("rayjob.yaml", "idleTimeoutSeconds", "idleSeconds", "'idleSeconds' was unexpected"),
         ("Dockerfile", RAY_VERSION, "2.9.0", "another Ray"),
         ("Dockerfile", "COPY --chown=ray models models\n", "", "manyarms_models is not sent"),
     ],
 )
 def test_a_broken_rayjob_is_caught(name, old, new, complaint):
     files = {each: text_of(each) for each in ("rayjob.yaml", "Dockerfile")} | {name: broken(name, old, new)}
-    with pytest.raises((AssertionError, InputError), match=complaint):
+    with pytest.raises((AssertionError, InputError, jsonschema.ValidationError), match=complaint):
         check_rayjob(*files.values())

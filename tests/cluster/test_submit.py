@@ -2,13 +2,14 @@
 
 import json
 import shlex
+import signal
 
 import pytest
 import yaml
 
 from cluster import submit
 from tests.cluster.machines import missing
-from tests.support import DIGITS, crash
+from tests.support import DIGITS, before_each_step, crash, rows_written
 
 pytestmark = pytest.mark.filterwarnings("ignore:With workers")
 
@@ -65,6 +66,21 @@ def test_resume_finds_a_run_by_its_name(runs):
     crash(DIGITS, runs / "broken")
     assert submit.main(["resume", "broken"]) == 0
     assert json.loads((runs / "broken" / "result.json").read_text())["steps"] == DIGITS["steps"]
+
+
+def test_a_retried_command_starts_a_run_then_continues_it_but_never_another(runs, capsys):
+    command = ["run", "digits.yaml", "--resume", "--set", "checkpoint_seconds=0"]
+    with before_each_step(lambda _, taken: taken == 3 and signal.raise_signal(signal.SIGINT)):
+        assert submit.main(command) == 130
+    done = rows_written(runs / "digits")
+
+    steps = []
+    with before_each_step(lambda _, taken: steps.append(taken)):
+        assert submit.main(command) == submit.main(command) == 0
+    assert 0 < len(steps) == rows_written(runs / "digits") - done
+
+    assert submit.main([*command, "--set", "seed=1"]) == 2
+    assert "holds a run with another seed" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("runs")

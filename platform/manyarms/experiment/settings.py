@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 MAX_WORKERS = 10_000
-FREE_ON_RESUME = ("checkpoint_seconds", "device", "gpus_per_worker")
+NODE_WAIT_SECONDS = 1800  # a new machine installs torch before it joins
+FREE_ON_RESUME = ("checkpoint_seconds", "device", "gpus_per_worker", "node_wait_seconds")
 """The settings that may change between a run's start and its resumption."""
 
 
@@ -106,6 +107,8 @@ class Resources:
     device: Literal["auto", "cpu", "cuda"]
     driver_gpus: float = 0
     """What the job's own process computes on, beside its workers. A grid reserves it for the trial."""
+    wait_seconds: float = NODE_WAIT_SECONDS
+    """How long to wait for nodes from the autoscaler."""
 
 
 class JobSettings(Block):
@@ -117,6 +120,7 @@ class JobSettings(Block):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cpus_per_worker: float = Field(1, ge=0.01, le=4096)
     gpus_per_worker: float | None = Field(None, ge=0)
+    node_wait_seconds: float = Field(NODE_WAIT_SECONDS, ge=0)
     checkpoint_seconds: float = Field(10, ge=0)
     folder: Path = Field(default_factory=Path.cwd)
 
@@ -133,7 +137,13 @@ class JobSettings(Block):
 
     def worker_resources(self, workers: int) -> Resources:
         """What that many of its workers need. In a grid, a job without workers is itself one."""
-        return Resources(workers, self.cpus_per_worker, self.gpus_per_worker, self.device)
+        return Resources(
+            workers,
+            self.cpus_per_worker,
+            self.gpus_per_worker,
+            self.device,
+            wait_seconds=self.node_wait_seconds,
+        )
 
     def device_here(self) -> "torch.device":
         """What `device` means in this process. A GPU that is missing or does not work is a `SettingError`.

@@ -6,6 +6,7 @@ import socket
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,16 @@ from manyarms.experiment.settings import Resources
 from manyarms.runs.folder import RunFolder
 from manyarms.runs.transfer import read_files, write_files
 from manyarms.runtime.actors import hide_unreserved_gpus
-from manyarms.runtime.placement import check_capacity, worker_bundle
+from manyarms.runtime.placement import ensure_capacity
 from manyarms.runtime.run import Run
 
 
 def trial_bundles(resources: Resources, has_workers: bool) -> list[dict[str, float]]:
     """What Tune must reserve: first for the trial's own actor, which needs nothing if workers do the work."""
-    check_capacity(resources)
-    bundle = worker_bundle(resources)
     own = {"GPU": resources.driver_gpus} if resources.driver_gpus else {}
     if own:
-        check_capacity(Resources(1, 0.01, resources.driver_gpus, "cuda"))
+        ensure_capacity(replace(resources, workers=1, cpus_each=0.01, gpus_each=own["GPU"], device="cuda"))
+    bundle = ensure_capacity(resources)
     return [own, *[bundle] * resources.workers] if has_workers else [bundle]
 
 

@@ -12,7 +12,7 @@ from manyarms.errors import InputError, RunError, WorkerLost
 from manyarms.experiment.bundle import FileBundle
 from manyarms.experiment.imports import user_modules
 from manyarms.experiment.settings import Resources
-from manyarms.runtime.placement import WaitNotice, worker_bundle
+from manyarms.runtime.placement import WaitNotice, has_room, worker_bundle
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -55,7 +55,7 @@ class ActorPool(Generic[_T]):
         bundle = worker_bundle(resources)
         options = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
         pool = cls(build, resources.workers, options | _spread(), name)
-        pool._still_fits = lambda: worker_bundle(resources) == bundle
+        pool._still_fits = lambda: has_room(bundle, resources.workers)
         return pool
 
     def scatter(self, method: Callable[..., _R], shares: Sequence[Any], *common: Any) -> list[_R]:

@@ -4,7 +4,10 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
+
+_requested: ContextVar[threading.Event | None] = ContextVar("requested", default=None)
 
 
 @contextmanager
@@ -17,8 +20,18 @@ def deferred_interrupts() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
 
-    with _handling(on_signal):
-        yield requested
+    token = _requested.set(requested)
+    try:
+        with _handling(on_signal):
+            yield requested
+    finally:
+        _requested.reset(token)
+
+
+def raise_if_interrupted() -> None:
+    """For a long wait, in which there is no step to finish: act on a deferred interrupt now."""
+    if (requested := _requested.get()) and requested.is_set():
+        raise KeyboardInterrupt
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from manyarms.experiment.job import Job, Result
 from manyarms.runs.folder import RunFolder
 from manyarms.runtime.connection import connected
 from manyarms.runtime.interrupts import deferred_interrupts
-from manyarms.runtime.placement import check_capacity
+from manyarms.runtime.placement import ensure_capacity
 from manyarms.runtime.progress import progress_bar
 from manyarms.runtime.run import Run
 
@@ -31,7 +31,7 @@ def after_last_step(
         show = stack.enter_context(progress_bar(job.settings.job, job.unit, job.total, enabled=progress))
         if resources := job.settings.resources():
             stack.enter_context(connected(address, resources.workers * resources.cpus_each))
-            check_capacity(resources)
+            ensure_capacity(resources)
         elif address is not None:
             warnings.warn("With workers: 0 the job runs in this process, not on the cluster.", stacklevel=1)
         stack.enter_context(closing(run))

@@ -1,17 +1,19 @@
-"""Fitting a job's workers onto the cluster that there is."""
+"""Fitting a job's workers onto the nodes that there are, or that the autoscaler starts."""
 
+import logging
 import math
 import time
 import warnings
 
 from manyarms.errors import SettingError
 from manyarms.experiment.settings import Resources
-from manyarms.runtime.ray_internals import cluster_config
+from manyarms.runtime.autoscaling import Bundle, NodesOverdue, NodeWait, grow_until, live_nodes
+from manyarms.runtime.ray_internals import has_autoscaler
 
-Bundle = dict[str, float]
+logger = logging.getLogger(__name__)
 
-_MAX_NODES_PER_GROUP = 10_000
 _SECONDS_BEFORE_NOTICE = 60
+_ADVICE = "Lower workers, cpus_per_worker or gpus_per_worker"
 
 
 class WaitNotice:
@@ -30,70 +32,116 @@ class WaitNotice:
             warnings.warn(self._text, stacklevel=1)
 
 
-def check_capacity(resources: Resources) -> None:
-    """Refuse a request that the cluster can never meet, and say what is missing."""
-    nodes = possible_nodes()
-    bundle = _wanted(resources, nodes)
-    cpus = _total(nodes, "CPU")
-    gpus = _total(nodes, "GPU")
-    if resources.workers and resources.device == "cuda" and not (gpus and "GPU" in bundle):
-        cause = "gpus_per_worker is 0" if gpus else "Ray has no GPU"
-        raise SettingError("device", f"it is cuda, but {cause}. Use cpu or auto.")
-    if (room := _room(bundle, nodes)) < resources.workers:
-        raise SettingError(
-            "workers",
-            f"{resources.workers} worker(s) of {bundle['CPU']:g} CPU and {bundle.get('GPU', 0):g} GPU each "
-            f"do not fit: Ray can have {cpus:g} CPU and {gpus:g} GPU on {len(nodes)} node(s), "
-            f"room for {room}. Lower workers, cpus_per_worker or gpus_per_worker, or add nodes.",
-        )
+def ensure_capacity(resources: Resources) -> Bundle:
+    """What each worker is to reserve, once there are nodes for them all. The autoscaler is asked if need be.
+
+    Raises:
+        SettingError: If the cluster can never hold them.
+        NodesOverdue: If the autoscaler's nodes did not come in time.
+    """
+    if resources.workers and resources.device == "cuda" and resources.gpus_each == 0:
+        raise SettingError("device", "it is cuda, but gpus_per_worker is 0. Use cpu or auto.")
+
+    def fits() -> bool:
+        return has_room(wanted_bundle(resources), resources.workers)
+
+    if not fits():
+        bundle = wanted_bundle(resources)
+        needed = describe(bundle, resources.workers)
+        if not has_autoscaler():
+            raise _too_large(resources, bundle)
+        wait = NodeWait(needed, resources.wait_seconds)
+        if not grow_until(fits, [_as_packed(bundle)] * resources.workers, wait):
+            other = ", use device: cpu" if resources.device == "cuda" else ""
+            raise SettingError(
+                "workers",
+                f"{needed} do not fit on any nodes that the autoscaler may start. {_ADVICE}{other}, or "
+                "allow it more or larger nodes.",
+            )
+    return wanted_bundle(resources)
 
 
 def worker_bundle(resources: Resources) -> Bundle:
-    """The CPUs and GPUs to ask for each worker.
+    """The CPUs and GPUs to ask for each worker of a run that is under way.
 
-    The number of workers is part of the result, so after a lost node they close ranks on what is left.
+    The number of workers is part of the result. So if a lost node is not replaced, each makes do with less.
     """
-    nodes = possible_nodes()
-    bundle = _wanted(resources, nodes)
-    while _room(bundle, nodes) < resources.workers and max(bundle.values()) > 0.02:
-        bundle = {
-            name: each // 2 if each >= 2 else max(0.01, round(each / 2, 3)) for name, each in bundle.items()
-        }
-    if _room(bundle, nodes) < resources.workers:
-        check_capacity(resources)
-    return bundle
+    try:
+        return ensure_capacity(resources)
+    except (SettingError, NodesOverdue) as error:
+        bundle = wanted_bundle(resources)
+        nodes = live_nodes()
+        while _room(bundle, nodes) < resources.workers and max(bundle.values()) > 0.02:
+            bundle = {
+                name: each // 2 if each >= 2 else max(0.01, round(each / 2, 3))
+                for name, each in bundle.items()
+            }
+        if _room(bundle, nodes) < resources.workers:
+            raise
+        logger.warning("Going on with %s. %s", describe(bundle, resources.workers), error)
+        return bundle
 
 
-def possible_nodes() -> list[Bundle]:
-    """The nodes that are alive, or all that the autoscaler may start if that is more."""
-    import ray
+def wanted_bundle(resources: Resources) -> Bundle:
+    """What each worker asks of the present nodes, whether or not they have room for all."""
+    if reserved := _reserved(resources):
+        return reserved
+    cpus = {"CPU": resources.cpus_each}
+    if resources.gpus_each is not None:
+        return cpus | ({"GPU": resources.gpus_each} if resources.gpus_each else {})
+    if not resources.workers or resources.device == "cpu":
+        return cpus
+    # Only CPUs beside a GPU can serve a worker that has one.
+    nodes = [node for node in live_nodes() if node.get("GPU")]
+    if resources.device == "auto" and _room(cpus, nodes) < resources.workers:
+        return cpus
+    even = cpus | {"GPU": _share(_total(nodes, "GPU") or 1, resources.workers)}
+    # With the least share, the autoscaler starts only as many GPU nodes as the workers' CPUs need.
+    return even if _room(even, nodes) >= resources.workers else cpus | {"GPU": _share(1, resources.workers)}
 
-    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    config = cluster_config()
-    planned = [
-        dict(group.resources)
-        for group in (config.node_group_configs if config else ())
-        for _ in range(
-            group.max_count if 0 <= group.max_count < _MAX_NODES_PER_GROUP else _MAX_NODES_PER_GROUP
-        )
-    ]
-    return max(alive, planned, key=lambda nodes: _total(nodes, "CPU") + _total(nodes, "GPU"))
+
+def has_room(bundle: Bundle, workers: int) -> bool:
+    """Whether the live nodes hold that many, once nothing else is running on them."""
+    return _room(bundle, live_nodes()) >= workers
 
 
-def _wanted(resources: Resources, nodes: list[Bundle]) -> Bundle:
-    gpus_each = resources.gpus_each
-    if gpus_each is None:
-        # Only CPUs beside a GPU can serve a worker that has one.
-        gpus = _total(nodes, "GPU")
-        with_gpu = [node for node in nodes if node.get("GPU")]
-        fits = _room({"CPU": resources.cpus_each}, with_gpu) >= resources.workers
-        uses = (
-            gpus
-            and resources.workers
-            and (resources.device == "cuda" or (resources.device == "auto" and fits))
-        )
-        gpus_each = max(1, math.floor(100 / math.ceil(resources.workers / gpus))) / 100 if uses else 0
-    return {"CPU": resources.cpus_each} | ({"GPU": gpus_each} if gpus_each else {})
+def describe(bundle: Bundle, workers: int) -> str:
+    return f"{workers} worker(s) of {bundle['CPU']:g} CPU and {bundle.get('GPU', 0):g} GPU each"
+
+
+def _reserved(resources: Resources) -> Bundle | None:
+    """Inside a Tune trial, what it reserved for each worker. The cluster may have changed since."""
+    from ray.util import get_current_placement_group
+
+    group = get_current_placement_group()
+    bundles = group.bundle_specs[-resources.workers :] if group and resources.workers else []
+    if bundles and bundles == bundles[:1] * resources.workers:
+        bundle = {name: bundles[0][name] for name in ("CPU", "GPU") if name in bundles[0]}
+        return bundle if bundle.get("CPU") == resources.cpus_each else None
+    return None
+
+
+def _too_large(resources: Resources, bundle: Bundle) -> SettingError:
+    nodes = live_nodes()
+    gpus = _total(nodes, "GPU")
+    if resources.device == "cuda" and not gpus:
+        return SettingError("device", "it is cuda, but Ray has no GPU. Use cpu or auto.")
+    return SettingError(
+        "workers",
+        f"{describe(bundle, resources.workers)} do not fit: Ray can have {_total(nodes, 'CPU'):g} CPU and "
+        f"{gpus:g} GPU on {len(nodes)} node(s), room for {_room(bundle, nodes)}. {_ADVICE}, or add nodes.",
+    )
+
+
+def _share(gpus: float, workers: int) -> float:
+    return max(1, math.floor(100 / math.ceil(workers / gpus))) / 100
+
+
+def _as_packed(bundle: Bundle) -> Bundle:
+    """With the part of a GPU that a worker really takes up. The autoscaler only adds fractions together."""
+    if not 0 < bundle.get("GPU", 0) < 1:
+        return bundle
+    return bundle | {"GPU": math.floor(10_000 / _fitting("GPU", 1, bundle["GPU"])) / 10_000}
 
 
 def _total(nodes: list[Bundle], name: str) -> float:
@@ -101,9 +149,12 @@ def _total(nodes: list[Bundle], name: str) -> float:
 
 
 def _room(bundle: Bundle, nodes: list[Bundle]) -> int:
-    return sum(min(_fitting(node.get(name, 0), each) for name, each in bundle.items()) for node in nodes)
+    return sum(
+        min(_fitting(name, node.get(name, 0), each) for name, each in bundle.items()) for node in nodes
+    )
 
 
-def _fitting(available: float, each: float) -> int:
-    # Ray never pieces a fraction together from the remains of two units.
-    return int(available) * int(1 / each + 1e-9) if each < 1 else int(available // each)
+def _fitting(name: str, available: float, each: float) -> int:
+    if name == "GPU" and each < 1:  # Ray never pieces a fraction together from the remains of two
+        return int(available) * int(1 / each + 1e-9)
+    return int(available / each + 1e-9)

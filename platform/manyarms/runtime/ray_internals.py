@@ -4,6 +4,8 @@
 Ray is imported inside the functions, since most runs never start it.
 """
 
+import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,11 +42,75 @@ def raylet_pid() -> int:
     return raylet.process.pid
 
 
-def cluster_config() -> Any:
-    """The node groups that the autoscaler may start, or `None`. No public API gives them."""
-    from ray._private.state import state
+def starting_worker_argument() -> str:
+    """What only this Ray's workers have on their command lines, until they have connected.
 
-    return state.get_cluster_config()
+    One that is starting when its driver is killed goes on trying to connect for 30 seconds.
+    """
+    from ray._private import worker
+
+    return f"--raylet-name={worker._global_node.raylet_socket_name}"
+
+
+def has_autoscaler() -> bool:
+    """Whether something may start nodes. Ray runs its autoscaler on every cluster, mostly just to report."""
+    if node_types := _legacy_status().get("autoscaler_report", {}).get("active_nodes"):
+        return not all(re.fullmatch("node_[0-9a-f]{56}", name) for name in node_types)  # made-up types
+    return any(node.instance_id for node in _cluster_status().cluster_resource_state.node_states)
+
+
+def autoscaler_refusal(group_id: str) -> float | None:
+    """A stamp of the autoscaler's latest round, if it found no nodes for that group and awaits none.
+
+    The public status leaves out what is infeasible. The first autoscaler never says so, and just stays idle.
+    """
+    if status := _legacy_status():
+        report = status.get("autoscaler_report")
+        idle = report and not (report["pending_nodes"] or report["pending_launches"] or launch_failures())
+        return status["time"] if idle and status["load_metrics_report"]["pg_demand"] else None
+    state = _cluster_status().autoscaling_state
+    refused = any(group_id in request.details for request in state.infeasible_gang_resource_requests)
+    idle = not (state.pending_instances or state.pending_instance_requests)
+    return state.last_seen_cluster_resource_state_version if refused and idle else None
+
+
+def launch_failures() -> list[str]:
+    """Why the autoscaler's nodes did not start, such as a quota, by node type."""
+    if report := _legacy_status().get("autoscaler_report"):
+        records = report["node_availability_summary"]["node_availabilities"].values()
+        reasons = {name: "its setup failed" for _, name in report["failed_nodes"]} | {
+            record["node_type"]: record["unavailable_node_information"]["description"]
+            for record in records
+            if not record["is_available"]
+        }
+    else:
+        failed = _cluster_status().autoscaling_state.failed_instance_requests
+        reasons = {request.ray_node_type_name: request.reason for request in failed}
+    return [f"{name}: {reason.rstrip('.')}" for name, reason in reasons.items()]
+
+
+def node_resources() -> dict[str, tuple[dict[str, float], dict[str, float]]]:
+    """Each live node's total and free resources, by its id. Ray's public calls give only the sum."""
+    from ray._private.state import available_resources_per_node, total_resources_per_node
+
+    free = available_resources_per_node()
+    return {node: (total, free.get(node, {})) for node, total in total_resources_per_node().items()}
+
+
+def _cluster_status() -> Any:
+    """The nodes, and the second autoscaler's latest round."""
+    from ray._private.worker import global_worker
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    return GetClusterStatusReply.FromString(global_worker.gcs_client.get_cluster_status(timeout_s=60))
+
+
+def _legacy_status() -> dict[str, Any]:
+    """The first autoscaler's latest round. Empty under the second."""
+    from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    return json.loads(_internal_kv_get(DEBUG_AUTOSCALING_STATUS) or "{}")
 
 
 def no_checkpoint(trainable: Any) -> Any:

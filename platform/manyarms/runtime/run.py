@@ -122,6 +122,8 @@ class Run:
                 logger.warning("A worker was lost; going back to the last step. %s", error)
                 self._recoveries += 1
                 cause = error
+                if self._log is not None and self._has_workers:
+                    self.checkpoint()  # the wait for another node may be long, or in vain
         raise RunError(
             f"A worker died {MAX_ATTEMPTS_PER_STEP} times over the same step. The last time: {cause}"
         )

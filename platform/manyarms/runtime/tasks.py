@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from manyarms.experiment.settings import Resources
 from manyarms.runtime.actors import translating_ray_errors
-from manyarms.runtime.placement import worker_bundle
+from manyarms.runtime.placement import has_room, wanted_bundle, worker_bundle
 
 _R = TypeVar("_R")
 
@@ -14,7 +14,9 @@ def run_tasks(calls: Sequence[Callable[[], _R]], resources: Resources) -> list[_
     """Each call's answer, or `None` if its process died. A call is never tried again: it may have effects."""
     import ray
 
-    bundle = worker_bundle(resources)
+    bundle = wanted_bundle(resources)
+    if not has_room(bundle, 1):  # tasks can queue, and those that do are the autoscaler's cue
+        bundle = worker_bundle(resources)
     task = ray.remote(_call).options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0)
     answers: list[_R | None] = []
     for pending in [task.remote(call) for call in calls]:

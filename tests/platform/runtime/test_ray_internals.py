@@ -12,7 +12,7 @@ from ray.tune import Trainable
 from ray.tune.schedulers import HyperBandScheduler
 
 from manyarms.runtime import ray_internals
-from tests.support import ROOT
+from tests.support import ROOT, wait_until
 
 
 def test_no_other_module_reaches_into_ray_or_mocks():
@@ -41,7 +41,17 @@ def test_the_raylet_is_found(ray_cluster):
 
 
 def test_a_local_ray_has_no_autoscaler(ray_cluster):
-    assert ray_internals.cluster_config() is None
+    assert not ray_internals.has_autoscaler()
+    wait_until(
+        lambda: ray_internals._legacy_status().get("autoscaler_report", {}).get("active_nodes"), "a report"
+    )
+    assert not ray_internals.has_autoscaler()
+    assert ray_internals.launch_failures() == []
+
+
+def test_a_nodes_resources_are_the_whole_of_a_local_ray(ray_cluster):
+    ((total, free),) = ray_internals.node_resources().values()
+    assert total["CPU"] == free["CPU"] == ray.cluster_resources()["CPU"]
 
 
 def test_no_checkpoint_is_what_a_trainable_saves():
