@@ -3,13 +3,24 @@
 A watchdog is a shell that waits for the pipe from this process to close, which the kernel sees to.
 """
 
+import os
+import shlex
 import subprocess
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import psutil
+
+_SWEEP = """
+import contextlib, os, psutil
+for process in psutil.process_iter(["cmdline"]):
+    if os.environ["ARGUMENT"] + " " in " ".join([*(process.info["cmdline"] or ()), ""]):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+"""
 
 
 @contextmanager
@@ -24,6 +35,14 @@ def ending_with_us(processes: Iterable["psutil.Process"]) -> Iterator[None]:
 
 
 @contextmanager
+def marked_ending_with_us(argument: str) -> Iterator[None]:
+    """Likewise for processes that start later, known by an argument that no other command line has."""
+    sweep = shlex.join([sys.executable, "-P", "-c", _SWEEP])
+    with _watchdog(f"read line; {sweep}", os.environ | {"ARGUMENT": argument}):
+        yield
+
+
+@contextmanager
 def group_ending_with_us(leader: int) -> Iterator[None]:
     """Kill a child's process group if this process dies inside the block. Otherwise it lives on."""
     with _watchdog(f"read line; kill -9 -{leader}") as watchdog:
@@ -33,8 +52,13 @@ def group_ending_with_us(leader: int) -> Iterator[None]:
             watchdog.kill()
 
 
-def _watchdog(script: str) -> subprocess.Popen[bytes]:
+def _watchdog(script: str, env: dict[str, str] | None = None) -> subprocess.Popen[bytes]:
     silent = subprocess.DEVNULL
     return subprocess.Popen(
-        ["sh", "-c", script], stdin=subprocess.PIPE, stdout=silent, stderr=silent, start_new_session=True
+        ["sh", "-c", script],
+        stdin=subprocess.PIPE,
+        stdout=silent,
+        stderr=silent,
+        env=env,
+        start_new_session=True,
     )

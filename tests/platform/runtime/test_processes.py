@@ -7,6 +7,8 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -74,6 +76,36 @@ def test_fedex_survives_kill_9_and_ctrl_c_and_leaves_no_process(monkeypatch, run
 
     resumed = command("resume", "out", "--json")
     assert reproducible(json.loads(resumed.stdout)) == reproducible(run("e.yaml"))
+
+
+@pytest.mark.slow
+def test_workers_that_are_still_starting_end_with_a_killed_driver():
+    script = (
+        "from manyarms.runtime.actors import ActorPool\n"
+        "from manyarms.runtime.connection import connected\n"
+        "with connected('local', cpus=2):\n"
+        "    pool = ActorPool(int, 4, {'num_cpus': 0.5}, 'Starting')\n"
+        "    print(flush=True)\n"
+        "    input()\n"
+    )
+    family = []
+
+    def a_worker_starts():
+        family[:] = driver.children(recursive=True)
+        with suppress(psutil.NoSuchProcess):
+            return any(
+                process.name() != "raylet" and "default_worker.py" in " ".join(process.cmdline())
+                for process in family
+            )
+
+    with psutil.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as driver:
+        driver.stdout.readline()
+        wait_until(a_worker_starts, "a worker to start")
+        driver.kill()
+    # Left to itself, it would try to connect for 30 seconds.
+    wait_until(lambda: not any(map(alive, family)), "Ray to follow its killed driver", seconds=20)
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
