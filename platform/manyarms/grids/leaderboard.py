@@ -140,7 +140,7 @@ def _groups(result: Result) -> list[dict[str, Any]]:
                 "high": high,
             }
         )
-    # The seeds that a scheduler let through are the lucky ones, so a group that lost some ranks lower.
+    # The seeds that got through are the lucky ones, so a group that lost some ranks lower.
     return sorted(
         groups,
         key=lambda g: (g["mean"] is None, -len(g["trials"]) / g["seeds"], _sort_key(g["mean"], result)),

@@ -1,6 +1,7 @@
 """What became of each trial, as its folder tells it."""
 
 import statistics
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,8 @@ from manyarms.runs.metrics import read_rows
 ERROR_FILE = "error.txt"
 STOPPED_FILE = "stopped"
 """It holds how many of the scheduler's comparisons the trial had passed."""
+WORST_SCORE = -sys.float_info.max / 4
+"""What a scheduler is told of a trial that failed or diverged. It is finite, so that quantiles are."""
 
 Status = Literal["finished", "stopped", "failed", "unfinished"]
 

@@ -18,20 +18,20 @@ from manyarms.experiment.job import Result
 from manyarms.experiment.yaml_files import dump_yaml
 from manyarms.grids import leaderboard
 from manyarms.grids.adaptive import AdaptiveTrials
+from manyarms.grids.capacity import CapacityWatch, reserved_bundles
 from manyarms.grids.folder_store import start_folder_store
 from manyarms.grids.outcomes import ERROR_FILE, STOPPED_FILE, status_of, trial_folder
 from manyarms.grids.plan import GridPlan, TrialPlan, bundle_for
 from manyarms.grids.report import report_grid
 from manyarms.grids.reservations import careful_removal
 from manyarms.grids.schedulers import PatientSearch, scheduler_for
-from manyarms.grids.session import trial_bundles
+from manyarms.grids.seed_groups import GroupHalving, seed_groups
 from manyarms.grids.trial import GridContext, GridTrial
 from manyarms.runs.checkpoint import Checkpoint
 from manyarms.runs.files import as_write_error, write_atomically, write_json
 from manyarms.runs.folder import RunFolder
 from manyarms.runtime.connection import connected, environment
 from manyarms.runtime.interrupts import deferred_interrupts
-from manyarms.runtime.placement import WaitNotice
 from manyarms.runtime.progress import progress_bar
 from manyarms.runtime.run import checked_checkpoint
 
@@ -52,12 +52,13 @@ def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress
         interrupted = stack.enter_context(deferred_interrupts())
         show = stack.enter_context(progress_bar("grid", "trial", len(plan.trials), enabled=progress))
         stack.enter_context(connected(address, most_cpus))
-        bundles = [trial_bundles(trial.resources, trial.settings.workers > 0) for trial in plan.trials]
+        bundles = reserved_bundles(plan)
         for trial in known:
             _prepare_folder(trial, trial_folder(folder.path, trial))
-        _fit(plan, folder, bundles, watcher := _Watcher(plan, folder, interrupted, show), adaptive)
-    if watcher.unwritable:
-        raise watcher.unwritable
+        watcher = _Watcher(plan, folder, interrupted, show, CapacityWatch(plan, bundles))
+        _fit(plan, folder, bundles, watcher, adaptive)
+    if watcher.failure:
+        raise watcher.failure
     saved = replace(adaptive.saved if adaptive else saved, seconds=saved.seconds + time.monotonic() - began)
     saved.write(folder.checkpoint)
     if interrupted.is_set():
@@ -106,6 +107,11 @@ def _fit(
     indices = [i for i in range(len(plan.trials)) if plan.tune.scheduler != "none" or i not in watcher.ended]
     if not indices:
         return
+    halving = None
+    if plan.tune.scheduler != "none" and (groups := seed_groups(plan)):
+        indices = [index for group in groups for index in group]  # side by side, seeds wait the least
+        halving = GroupHalving(plan.tune, groups)
+        halving.recall(plan, folder.path)
 
     def complete(config: dict[str, Any]) -> bool:
         if adaptive and (trial := adaptive.trial(config["index"])):
@@ -134,7 +140,7 @@ def _fit(
                 trainable,
                 param_space={"index": tune.grid_search(indices)},
                 tune_config=tune.TuneConfig(
-                    scheduler=scheduler_for(plan.tune, len(indices)),
+                    scheduler=scheduler_for(plan.tune, len(indices), halving),
                     search_alg=PatientSearch(plan.tune.concurrency, complete),
                     reuse_actors=True,
                 ),
@@ -155,23 +161,30 @@ class _Watcher(tune.Callback):
     """Notes, on the driver, what only Tune knows: that a trial was stopped, or lost for good."""
 
     def __init__(
-        self, plan: GridPlan, folder: RunFolder, interrupted: Event, show: Callable[[int], None]
+        self,
+        plan: GridPlan,
+        folder: RunFolder,
+        interrupted: Event,
+        show: Callable[[int], None],
+        capacity: CapacityWatch,
     ) -> None:
         self.interrupted = interrupted
         self._show = show
         self._levels = plan.tune.levels
         self._folders = [trial_folder(folder.path, trial) for trial in plan.trials]
         self.ended = {i for i, own in enumerate(self._folders) if status_of(own) in ("finished", "stopped")}
-        self.unwritable: WriteError | None = None
-        self._notice = WaitNotice("a trial")
+        self.failure: RunError | None = None
+        """What ended the grid, through no fault of a trial."""
+        self._capacity = capacity
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tune.Callback, ()  # Tune pickles its configuration
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        if any(trial.status == trial.RUNNING for trial in trials):
-            self._notice.restart()
-        self._notice.give_if_due()
+        try:
+            self._capacity.check(trials)
+        except RunError as error:
+            self._give_up(error)
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         if unwritable := trial.last_result.get("unwritable"):
@@ -193,8 +206,8 @@ class _Watcher(tune.Callback):
         self.ended.add(index)
         self._show(len(self.ended))
 
-    def _give_up(self, error: WriteError) -> None:
-        self.unwritable = error
+    def _give_up(self, error: RunError) -> None:
+        self.failure = error
         self.interrupted.set()
 
 

@@ -4,14 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 from ray.tune.experiment import Trial
-from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, TrialScheduler
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, HyperBandScheduler, TrialScheduler
 from ray.tune.search import BasicVariantGenerator
 
 from manyarms.experiment.search import TuneSettings
+from manyarms.grids.seed_groups import GroupHalving
 from manyarms.runtime.ray_internals import SingleBracket
 
 
-def scheduler_for(settings: TuneSettings, trials: int) -> TrialScheduler | None:
+def scheduler_for(settings: TuneSettings, trials: int, halving: GroupHalving | None) -> TrialScheduler | None:
+    """`halving` decides for a grid whose trials are compared in groups."""
+    if halving is not None:
+        return _GroupScheduler(halving, settings.concurrency or trials)
     options = {
         "time_attr": "level",
         "metric": "score",
@@ -69,5 +73,49 @@ class _SuccessiveHalving(SingleBracket, HyperBandScheduler):
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         trial = super().choose_trial_to_run(tune_controller)
-        busy = sum(other.status in (Trial.PENDING, Trial.RUNNING) for other in tune_controller.get_trials())
-        return None if trial and trial.status == Trial.PAUSED and busy >= self._concurrency else trial
+        is_full = _busy(tune_controller) >= self._concurrency
+        return None if trial and trial.status == Trial.PAUSED and is_full else trial
+
+
+class _GroupScheduler(FIFOScheduler):
+    """Pauses a trial at a rung until its group is decided on.
+
+    A paused trial is then always started again. It repeats its report at once, and is told the decision.
+    """
+
+    def __init__(self, halving: GroupHalving, concurrency: int) -> None:
+        super().__init__()
+        self._halving = halving
+        self._concurrency = concurrency
+        self._waiting: dict[Trial, int] = {}
+        """The rung at which each paused trial stands."""
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
+        self._halving.report(trial.config["index"], result["level"], result["score"])
+        goes_on = self._halving.goes_on(trial.config["index"], result["level"])
+        if goes_on is not None:
+            return TrialScheduler.CONTINUE if goes_on else TrialScheduler.STOP
+        self._waiting[trial] = result["level"]
+        tune_controller.search_alg.on_trial_complete(trial.trial_id)  # so that it takes no place
+        return TrialScheduler.PAUSE
+
+    def on_trial_complete(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> None:
+        self._halving.retire(trial.config["index"])
+
+    def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
+        if trial.status == Trial.PENDING or not trial.should_recover():  # otherwise Tune starts it again
+            self._halving.retire(trial.config["index"])
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        for trial, level in self._waiting.items():
+            decided = self._halving.goes_on(trial.config["index"], level) is not None
+            if decided and trial.status == Trial.PAUSED:
+                if _busy(tune_controller) >= self._concurrency:
+                    break
+                del self._waiting[trial]
+                return trial
+        return None  # Tune starts pending trials by itself
+
+
+def _busy(tune_controller: Any) -> int:
+    return sum(trial.status in (Trial.PENDING, Trial.RUNNING) for trial in tune_controller.get_trials())

@@ -1,7 +1,6 @@
 """The Tune trainable behind a grid."""
 
 import json
-import sys
 import time
 import traceback
 from contextlib import suppress
@@ -14,7 +13,7 @@ import ray
 from manyarms.errors import InputError, RunError, WriteError
 from manyarms.experiment.bundle import FileBundle
 from manyarms.grids.budgets import milestones
-from manyarms.grids.outcomes import ERROR_FILE, STOPPED_FILE, row_at, stage_value, trial_folder
+from manyarms.grids.outcomes import ERROR_FILE, STOPPED_FILE, WORST_SCORE, row_at, stage_value, trial_folder
 from manyarms.grids.plan import GridPlan
 from manyarms.grids.session import InPlaceTrainable, TrialSession
 from manyarms.runs.files import to_json
@@ -22,7 +21,6 @@ from manyarms.runtime.actors import install_bundle
 from manyarms.runtime.ray_internals import no_checkpoint
 
 _SECONDS_BETWEEN_REPORTS = 1.0
-_WORST = -sys.float_info.max / 4
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ class GridTrial(InPlaceTrainable):
         self._rows = [json.loads(line) for line in self._files.get("metrics.jsonl", b"").split(b"\n")[:-1]]
         self._finished = "result.json" in self._files
         self._failed = ERROR_FILE in self._files
-        self._report = {"level": 0, "score": _WORST}
+        self._report = {"level": 0, "score": WORST_SCORE}
         self._unwritable: tuple[Any, ...] | None = None
         return True
 
@@ -136,9 +134,9 @@ class GridTrial(InPlaceTrainable):
         start = max((amount for earlier, amount in self._milestones.items() if earlier < level), default=0)
         stage = start, self._milestones[level]
         if self._failed and row_at(self._rows, plan.job_type.unit, stage[1]) is None:
-            return _WORST
+            return WORST_SCORE
         value = stage_value(self._rows, plan.job_type.unit, str(plan.tune.metric), stage, plan.tune.discount)
-        return _WORST if value is None else value if plan.tune.mode == "max" else -value
+        return WORST_SCORE if value is None else value if plan.tune.mode == "max" else -value
 
     def _send_home(self) -> None:
         assert self._session is not None

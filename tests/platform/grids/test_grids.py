@@ -41,6 +41,17 @@ class Paying(gymnasium.Env):
         (self.folder / f"{self.pay}-{os.getpid()}.played").touch()
         return np.ones(1), self.pay, True, False, {}
 """
+BONUS = """
+class Lucky(Paying):
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.luck = np.random.default_rng(seed).uniform(0, 1000)
+        return super().reset()
+
+    def step(self, arm):
+        observation, pay, *rest = super().step(arm)
+        return observation, pay + self.luck, *rest
+"""
 
 
 def reserved_cpus():
@@ -154,6 +165,24 @@ def test_successive_halving_keeps_the_best_third_even_over_a_resume():
 def test_asha_stops_those_that_fall_behind(run):
     result = run(paying([1, 9, 2, 3], scheduler="asha", concurrency=1))
     assert steps_by_pay(result) == {1: "finished", 9: "finished", 2: 2, 3: 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scheduler", "concurrency"), [("asha", 1), ("sha", None)])
+def test_a_configurations_seeds_are_stopped_or_kept_together_even_over_a_resume(scheduler, concurrency):
+    # The seeds' luck outweighs any difference between the configurations.
+    experiment = paying([3, 1, 2], scheduler=scheduler, concurrency=concurrency, rungs=1)
+    Path("paying.py").write_text(ENV + BONUS)
+    experiment["data"]["env"] = "paying:Lucky"
+    interrupted(experiment | {"seed": {"grid_search": [0, 1]}}, after=3)
+    result = manyarms.resume("out", progress=False)
+    best = [t["result"]["mean_reward"] for t in result["trials"] if t["status"] == "finished"]
+    assert max(best) - min(best) > 2
+    assert sorted((t["varied"]["data.options.pay"], t["status"]) for t in result["trials"]) == [
+        *[(1, "stopped")] * 2,
+        *[(2, "stopped")] * 2,
+        *[(3, "finished")] * 2,
+    ]
 
 
 @pytest.mark.slow

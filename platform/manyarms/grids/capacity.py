@@ -1,0 +1,58 @@
+"""Room for a grid's trials. Those that wait are placement groups, for which the autoscaler starts nodes."""
+
+import time
+from typing import Any
+
+from manyarms.errors import RunError
+from manyarms.grids.plan import GridPlan
+from manyarms.grids.session import trial_bundles
+from manyarms.runtime.autoscaling import Bundle, NodeWait
+from manyarms.runtime.placement import WaitNotice, describe, has_room
+from manyarms.runtime.ray_internals import has_autoscaler
+
+_SECONDS_BETWEEN_CHECKS = 1.0
+
+
+def reserved_bundles(plan: GridPlan) -> list[list[Bundle]]:
+    """What each trial reserves, once the cluster has been seen to hold one of each size."""
+    sizes = [(trial.resources, trial.settings.workers > 0) for trial in plan.trials]
+    # The largest first: it is the likeliest to be refused, and its nodes serve the others.
+    distinct = sorted(dict.fromkeys(sizes), key=lambda size: -size[0].workers * size[0].cpus_each)
+    bundles = {size: trial_bundles(*size) for size in distinct}
+    return [bundles[size] for size in sizes]
+
+
+class CapacityWatch:
+    """Keeps a grid from waiting silently for a busy cluster, or for ever for nodes that it has lost."""
+
+    def __init__(self, plan: GridPlan, bundles: list[list[Bundle]]) -> None:
+        self._resources = [trial.resources for trial in plan.trials]
+        self._bundles = bundles
+        self._notice = WaitNotice("a trial")
+        self._wait: NodeWait | None = None
+        self._checked = time.monotonic()
+
+    def check(self, trials: list[Any]) -> None:
+        """Look at Tune's trials.
+
+        Raises:
+            RunError: If none is running, the next has no room, and no nodes will come, or came in time.
+        """
+        if time.monotonic() - self._checked < _SECONDS_BETWEEN_CHECKS:
+            return
+        self._checked = time.monotonic()
+        if any(trial.status == trial.RUNNING for trial in trials):
+            self._notice.restart()
+            self._wait = None
+            return
+        pending = [trial.config["index"] for trial in trials if trial.status == trial.PENDING]
+        if not pending or any(has_room(self._bundles[i][-1], self._resources[i].workers) for i in pending):
+            self._notice.give_if_due()
+            self._wait = None
+            return
+        resources = self._resources[pending[0]]
+        needed = f"a trial's {describe(self._bundles[pending[0]][-1], resources.workers)}"
+        if not has_autoscaler():
+            raise RunError(f"Nodes were lost, and {needed} no longer fit. Add nodes.")
+        self._wait = self._wait or NodeWait(needed, resources.wait_seconds)
+        self._wait.raise_if_overdue()
