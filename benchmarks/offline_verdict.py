@@ -29,8 +29,6 @@ class Pair:
     policy: str
     gap: float
     """The policy's true mean return, less the log's. Neither is discounted."""
-    error: float
-    """The standard error of that."""
     wide: bool
     comparison: Comparison
 
@@ -79,7 +77,7 @@ def pairs(name: str, kind: str, seed: int, cache: Path) -> Iterator[Pair]:
         error = np.sqrt(returns.var() / len(returns) + logged.var() / len(logged))
         wide = abs(gap) > max(WIDE * logged.std(), 3 * error, 0.1 * abs(logged.mean()))
         comparison = evaluator.compare(manyarms.load(folder / f"{policy}.safetensors"))
-        yield Pair(name, kind, policy, gap, error, wide, comparison)
+        yield Pair(name, kind, policy, gap, bool(wide), comparison)
 
 
 def counts(label: str, group: list[Pair]) -> list[object]:

@@ -8,7 +8,7 @@ from scipy.special import huber, log_softmax
 import manyarms
 from manyarms import BehaviourCloning, DiscreteBCQ, DiscreteCQL, OfflinePolicy, Transitions
 from manyarms.runtime.threads import limited_threads
-from manyarms_models.offline import LearnerAdapter
+from manyarms_models.offline import IQL, LearnerAdapter
 from manyarms_models.offline._learner import restored, stored
 from manyarms_models.offline._transitions import Batches
 from tests.offline import CELLS, LENGTH, corridor_log
@@ -71,6 +71,44 @@ def test_the_losses_are_those_of_the_papers(kind):
     assert (losses["td"], losses["loss"]) == pytest.approx((td, td + extra), rel=1e-5)
 
 
+def test_iql_s_losses_are_those_of_the_paper():
+    batch = replace(
+        random_batch(), actions=np.random.default_rng(2).uniform(0, 4, (50, 2)).astype(np.float32)
+    )
+    options = {
+        "expectile": 0.8,
+        "temperature": 2,
+        "gamma": 0.9,
+        "tau": 0.25,
+        "hidden": [],
+        "lr": 0.1,
+        "seed": 0,
+    }
+    learner = IQL([[0, 0], [4, 4]], 3, **options)
+    learner.prepare(batch)
+    state = restored(stored(trained(learner, batch, 3).state_dict()))
+    networks = state["networks"]
+    actions = batch.actions / 2 - 1
+    pairs = np.hstack([batch.observations, actions])
+    target_q = np.minimum(*(linear(state["targets"], f"{critic}.", pairs) for critic in (0, 1)))[:, 0]
+    value, next_value = (
+        linear(networks, "value.", x)[:, 0] for x in (batch.observations, batch.next_observations)
+    )
+    advantage = target_q - value
+    td_target = batch.rewards / batch.rewards.std() + 0.9 * ~batch.terminals * next_value
+    means = linear(networks, "actor.", batch.observations)
+    expected = {
+        "td": np.mean([(linear(networks, f"{q}.", pairs)[:, 0] - td_target) ** 2 for q in ("q1", "q2")]),
+        "value": np.mean(np.abs(0.8 - (advantage < 0)) * advantage**2),
+        "actor": np.mean(np.exp(2 * advantage).clip(max=100)[:, None] * (means - actions) ** 2),
+    }
+    assert learner.act(batch.observations) == pytest.approx((2 * means + 2).clip(0, 4), abs=1e-5)
+    assert learner.update(batch) == pytest.approx(expected | {"loss": sum(expected.values())}, rel=1e-4)
+    after = learner.state_dict()
+    moved = 0.75 * state["targets"]["1.0.weight"] + 0.25 * after["networks"]["q2.0.weight"]
+    assert torch.allclose(after["targets"]["1.0.weight"], moved)
+
+
 def test_q_learners_improve_on_a_log_that_mostly_gives_up_while_cloning_copies_it():
     log = corridor_log(onward=0.45, episodes=600)
     q_learners = [
@@ -127,6 +165,9 @@ def test_a_gpu_gives_the_losses_of_the_cpu(kind):
         ({"features": [[1.0, np.nan]]}, "finite observations"),
         ({"hidden": 64}, "list of widths"),
         ({"hidden": [10**6, 10**6]}, "weights, over"),
+        ({"actions": [[0.0], [1.0]]}, "use IQL or BehaviourCloning"),
+        ({"network": torch.nn.Linear(3, 2)}, "a class or function that makes"),
+        ({"network": lambda *_: torch.nn.Linear(9, 2)}, r"must map \(rows, 3\)"),
         ({"lr": 0}, "lr is 0"),
         ({"gamma": 1.5}, "gamma is 1.5"),
         ({"alpha": -1}, "alpha is -1"),

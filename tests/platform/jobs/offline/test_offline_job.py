@@ -68,6 +68,7 @@ def test_the_job_is_the_trainer_s_loop_and_its_report_marks_the_best_epoch():
     changes = {"updates_per_epoch": 40, "log_every": 20, "algorithm.alpha": 0.1, "seed": 3}
     result = manyarms.run(SMALL, overrides=changes, progress=False)
     assert (result["best_reward"], result["confirmed_reward"], result["updates"]) == (1, 1, 120)
+    assert summary(result)["Verdict"].startswith("better. On 30 fresh episodes against 300 logged ones")
     assert result["logged_reward"] == pytest.approx(0.1 + 0.9 * 0.6**4, abs=0.05)
     assert policy_of(result).act(CELLS).tolist() == [1, 1, 1, 1]
 

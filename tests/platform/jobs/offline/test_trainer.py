@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import manyarms
 from manyarms import DiscreteBandit, DiscreteCQL, InputError, ParametricBandit
+from manyarms.runs.store import read_state, write_state
 from manyarms.runtime.actors import ActorPool
 from tests.offline import CELLS, Corridor, corridor_log
 from tests.support import Crash, contents
@@ -222,6 +223,26 @@ def test_a_module_resumes_exactly_and_its_file_loads_into_a_new_one():
     with pytest.raises(InputError, match="already holds something"):
         train(Dropper(), LOG, out="parts")
     assert contents("parts") == before
+
+
+def test_a_checkpoint_in_the_older_layout_is_resumed():
+    def crash(epoch, _update):
+        if epoch == 2:
+            raise Crash
+
+    log = vars(LOG) | {"actions": LOG.actions * 3}
+    options = {"epochs": 3, "resume": True, "gamma": 0.9}
+    whole = train(StoredCounter(), log, out="whole", **options)
+    with pytest.raises(Crash):
+        train(StoredCounter(), log, out="out", test_fn=crash, **options)
+    saved = read_state(path := Path("out/checkpoint/state.safetensors"))[1]
+    state = saved["state"]
+    del state["cautious"]
+    state["evaluations"][state["best_epoch"]]["reward"] = 99  # an estimate that ignored coverage
+    older = {"defining": saved["settings"], "state": state, "mark": saved["metrics"]}
+    write_state(path, "offline_trainer checkpoint", older)
+    resumed = train(StoredCounter(), log, out="out", **options)
+    assert (resumed.evaluations, resumed.best_epoch, resumed.verdict) == (whole.evaluations, 3, "better")
 
 
 def test_a_folder_that_cannot_be_made_is_named():

@@ -1,0 +1,161 @@
+"""The verdict, on problems whose true returns have a closed form."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from manyarms import Transitions
+from manyarms_models.offline import HeldOutEvaluator, compare_episodes
+from manyarms_models.spaces import Bounds
+from tests.offline import LENGTH, Always, corridor_log
+
+
+def evaluator(log, actions=2, gamma=0.9, seed=0):
+    return HeldOutEvaluator(log, actions, holdout=0.4, gamma=gamma, seed=seed)
+
+
+def policy(act):
+    return SimpleNamespace(act=act)
+
+
+def episodes(observations, actions, rewards, *, terminal=True):
+    """From arrays (episodes, steps, ...), of which `observations` has one more step."""
+    last = np.zeros(rewards.shape, bool)
+    last[:, -1] = True
+    seen, following = (part.reshape(rewards.size, -1) for part in (observations[:, :-1], observations[:, 1:]))
+    ends = (last.ravel() & terminal, last.ravel() & (not terminal))
+    flat = actions.reshape(rewards.size, *actions.shape[2:])
+    return Transitions(np.float32(seen), flat, np.float32(rewards.ravel()), np.float32(following), *ends)
+
+
+def walks(act, count=300, steps=20, seed=0):
+    """A point on a line, which a continuous action moves. It should stay near 0."""
+    rng = np.random.default_rng(seed)
+    places = rng.uniform(-1, 1, (count, steps + 1, 1))
+    actions = np.empty((count, steps, 1), np.float32)
+    for step in range(steps):
+        actions[:, step] = act(places[:, step])
+        places[:, step + 1] = places[:, step] + 0.2 * actions[:, step]
+    return episodes(places, actions, -np.abs(places[:, 1:, 0]), terminal=False)
+
+
+def test_it_finds_the_values_of_policies_that_did_not_make_the_log():
+    held_out = evaluator(corridor_log(2000), actions=3)
+    logged = 0.04 * sum(0.54**step for step in range(LENGTH)) + 0.6 * 0.54 ** (LENGTH - 1)
+    for action, value, verdict in [(1, 0.9 ** (LENGTH - 1), "better"), (0, 0.1, "worse")]:
+        assert held_out.returns(Always(action), fresh=False) == pytest.approx(value)
+        comparison = held_out.compare(Always(action))
+        assert (comparison.verdict, comparison.coverage) == (verdict, 1)
+        assert comparison.interval[0] < value - logged < comparison.interval[1]
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        held_out.returns(Always(3), fresh=False)
+
+
+def test_an_action_that_was_never_logged_is_undecided_and_ranks_last():
+    held_out = evaluator(corridor_log(), actions=3)
+    comparison = held_out.compare(Always(2))
+    assert (comparison.verdict, comparison.coverage) == ("undecided", 0)
+    assert "leaves what the log covers" in comparison.reason
+    assert comparison.interval[0] < 0 < comparison.interval[1]
+    assert (held_out.returns(Always(2), fresh=False) == 0).all()
+
+
+def test_a_policy_is_followed_for_as_long_as_the_log_s_episodes_were():
+    log = episodes(np.ones((50, 3)), np.zeros((50, 2), int), -np.ones((50, 2)), terminal=False)
+    assert evaluator(log).returns(Always(0), fresh=False) == pytest.approx(-1.9)
+    assert evaluator(log).compare(Always(0)).verdict == "undecided"
+    ending = replace(log, terminals=log.timeouts, timeouts=log.terminals)  # half of the steps end it
+    assert evaluator(ending).returns(Always(0), fresh=False) == pytest.approx(-1 / (1 - 0.45), rel=0.01)
+
+
+def test_continuous_actions_get_a_verdict_where_the_log_covers_them():
+    rng = np.random.default_rng(0)
+    bounds = Bounds(-np.ones(1), np.ones(1))
+    broad = evaluator(walks(lambda x: rng.uniform(-1, 1, x.shape)), bounds)
+    assert broad.compare(policy(lambda x: -2 * x)).verdict == "better"
+    narrow = evaluator(walks(lambda x: -0.3 * x), bounds)
+    for unseen in (lambda x: -5 * x, lambda x: x):  # the first is better, and the second far worse
+        assert narrow.compare(policy(unseen)).verdict == "undecided"
+    home, away = (
+        narrow.returns(policy(act), fresh=False).mean() for act in (lambda x: -0.3 * x, lambda x: x)
+    )
+    assert home == pytest.approx(narrow.logged_reward(), rel=0.15)
+    assert away < 1.5 * home
+
+
+def test_the_interval_holds_the_truth_among_noise_and_irrelevant_features():
+    held = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        seen = rng.normal(size=(2000, 2, 6))
+        actions = rng.integers(2, size=(2000, 1))
+        rewards = 0.5 * (actions == (seen[:, :1, 0] > 0)) + rng.normal(size=(2000, 1))
+        held_out = evaluator(episodes(seen, actions, rewards), seed=seed)
+        for feature, gain in [(0, 0.25), (1, 0)]:
+            low, high = held_out.compare(policy(lambda x, at=feature: x[:, at] > 0)).interval
+            held.append(low < gain < high)
+            assert high - low < 0.8
+    assert np.mean(held) >= 0.9
+
+
+def test_a_log_whose_return_cannot_be_reproduced_is_undecided():
+    """Nothing that is observed tells the time, and the rewards come late."""
+    actions = np.random.default_rng(0).integers(2, size=(300, 20))
+    rewards = 0.1 * actions + (np.arange(20) >= 15)
+    comparison = evaluator(episodes(np.ones((300, 21)), actions, rewards, terminal=False)).compare(Always(1))
+    assert (comparison.verdict, comparison.coverage) == ("undecided", 1)
+    assert "misses the log's own return" in comparison.reason
+
+
+def test_a_gain_that_only_the_discount_makes_is_undecided():
+    comparison = evaluator(corridor_log(2000, onward=0.9), gamma=0.1).compare(Always(0))
+    assert comparison.interval[0] > 0
+    assert (comparison.verdict, "without the discount" in comparison.reason) == ("undecided", True)
+
+
+def test_whole_episodes_are_held_out_and_those_of_the_verdict_choose_nothing():
+    log = corridor_log(100)
+    held_out = evaluator(log)
+    parts = [held_out.training_rows, held_out._selecting, held_out._testing]
+    assert sorted(np.concatenate(parts)) == list(range(len(log)))
+    numbers = np.cumsum(log.terminals) - log.terminals
+    assert [len(set(numbers[rows])) for rows in parts] == [60, 20, 20]
+    log.rewards[held_out._testing] += 5
+    assert held_out.returns(Always(0), fresh=False) == pytest.approx(0.1)
+    assert held_out.returns(Always(0), fresh=True) == pytest.approx(5.1)
+
+
+def test_a_tiny_log_is_undecided_or_refused():
+    assert "too few episodes" in evaluator(corridor_log(3)).compare(Always(1)).reason
+    with pytest.raises(ValueError, match="it takes three"):
+        evaluator(corridor_log(2))
+
+
+def played(returns, steps=1, **ending):
+    rewards = np.repeat(np.array(returns, float)[:, None] / steps, steps, axis=1)
+    return episodes(np.ones((len(returns), steps + 1)), np.zeros(rewards.shape, int), rewards, **ending)
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(1, "better"), (0, "undecided"), (-1, "worse")])
+def test_fresh_episodes_give_welch_s_interval(shift, verdict):
+    rng = np.random.default_rng(1)
+    fresh = rng.normal(shift, 1, 200)
+    logged = rng.normal(0, 2, 300)
+    comparison = compare_episodes(fresh, played(logged), None)
+    assert comparison.verdict == verdict
+    expected = stats.ttest_ind(fresh, logged, equal_var=False).confidence_interval()
+    assert comparison.interval == pytest.approx(expected, abs=0.005)
+
+
+def test_a_few_equal_episodes_are_not_taken_for_certainty():
+    assert compare_episodes(np.zeros(3), played([1, *[0] * 9] * 50), None).verdict == "undecided"
+    assert compare_episodes(np.full(3, 0.1), played([0.1] * 5), None).verdict == "undecided"
+
+
+def test_episodes_that_were_cut_short_are_not_compared():
+    log = played([10] * 5, steps=10, terminal=False)
+    assert compare_episodes(np.full(5, 20.0), log, step_limit=10).verdict == "better"
+    assert "max_episode_steps" in compare_episodes(np.full(5, 20.0), log, step_limit=20).reason
