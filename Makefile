@@ -66,7 +66,7 @@ bench: setup .venv/.peers .venv-flower/.installed .venv-pfl/.installed .venv-d3r
 	$(BIN)/python -m benchmarks.evaluate_coverage
 	$(BIN)/python -m benchmarks.evaluate_scale
 	$(BIN)/python -m benchmarks.offline_quality
-	$(BIN)/python -m benchmarks.offline_ranking
+	$(BIN)/python -m benchmarks.offline_verdict
 	$(BIN)/python -m benchmarks.offline_speed --d3rlpy .venv-d3rlpy/bin/python
 	$(BIN)/python -m benchmarks.offline_load
 	$(BIN)/python -m benchmarks.episodic_speed

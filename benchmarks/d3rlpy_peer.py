@@ -1,4 +1,4 @@
-"""d3rlpy's side of `offline_speed`. For each learner named on standard input, it prints its rate."""
+"""d3rlpy's side of `offline_speed`. For each line `learner batch log` on standard input, it prints a rate."""
 
 import sys
 import time
@@ -8,16 +8,15 @@ import numpy as np
 import torch
 
 
-def rate(kind: str, dataset: d3rlpy.dataset.MDPDataset, updates: int) -> float:
-    shared = {
-        "encoder_factory": d3rlpy.models.VectorEncoderFactory([64, 64]),
-        "batch_size": 64,
-        "learning_rate": 1e-3,
-    }
+def rate(kind: str, batch: int, dataset: d3rlpy.dataset.MDPDataset, updates: int) -> float:
+    encoder = d3rlpy.models.VectorEncoderFactory([64, 64])
+    shared = {"encoder_factory": encoder, "batch_size": batch, "learning_rate": 1e-3}
+    encoders = {f"{network}_encoder_factory": encoder for network in ("actor", "critic", "value")}
     config = {
         "cql": d3rlpy.algos.DiscreteCQLConfig(target_update_interval=100, **shared),
         "bcq": d3rlpy.algos.DiscreteBCQConfig(target_update_interval=100, **shared),
         "bc": d3rlpy.algos.DiscreteBCConfig(**shared),
+        "iql": d3rlpy.algos.IQLConfig(batch_size=batch, **encoders),
     }[kind]
     times: list[float] = []
     config.create(device="cpu:0").fit(
@@ -33,12 +32,13 @@ def rate(kind: str, dataset: d3rlpy.dataset.MDPDataset, updates: int) -> float:
 
 def main() -> None:
     torch.set_num_threads(1)
-    log = np.load(sys.argv[1])
-    dataset = d3rlpy.dataset.MDPDataset(
-        *(log[name] for name in ("observations", "actions", "rewards", "terminals", "timeouts"))
-    )
-    for kind in sys.stdin:
-        print(f"rate {rate(kind.strip(), dataset, int(sys.argv[2]))}", flush=True)
+    for line in sys.stdin:
+        kind, batch, file = line.strip().split(maxsplit=2)
+        log = np.load(file)
+        dataset = d3rlpy.dataset.MDPDataset(
+            *(log[name] for name in ("observations", "actions", "rewards", "terminals", "timeouts"))
+        )
+        print(f"rate {rate(kind, int(batch), dataset, int(sys.argv[1]))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from experiments.offline_control import swing_up
 from manyarms import Transitions, read_transitions
 from manyarms.envs.sequential import SequentialEnv
 from manyarms.jobs.offline.recording import record
 
 CARTPOLE = "CartPole-v1"
-ACROBOT = "Acrobot-v1"
+PENDULUM = "Pendulum-v1"
 
 
 def environment(name: str) -> SequentialEnv:
@@ -41,3 +42,10 @@ def cartpole_logs(folder: Path | None) -> dict[str, Transitions]:
         "mixed": half_expert(CARTPOLE, balancing, 0),
         "random": record(environment(CARTPOLE), 20_000, None, 0, seed=2),
     }
+
+
+def pendulum_log(folder: Path | None) -> Transitions:
+    if folder is not None:
+        return read_transitions(folder / "pendulum_mixed.npz")
+    env = environment(PENDULUM)
+    return joined(record(env, 10_000, swing_up, 0.1, seed=0), record(env, 20_000, None, 0, seed=1))

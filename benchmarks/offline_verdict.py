@@ -5,7 +5,9 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -17,8 +19,8 @@ from manyarms.runtime.threads import limited_threads
 from manyarms_models.offline import IQL, Comparison, HeldOutEvaluator, episode_returns
 from manyarms_models.offline._transitions import Batches
 
-PUBLISHED_SEED = 2000
-"""The estimator's constants were chosen with the seed 0."""
+PUBLISHED_SEED = 4000
+"""The estimator's constants were chosen with the seeds 0 and 3000."""
 WIDE = 1.0  # in deviations of a logged episode's return
 
 
@@ -31,6 +33,8 @@ class Pair:
     """The policy's true mean return, less the log's. Neither is discounted."""
     wide: bool
     comparison: Comparison
+    estimate: float
+    """By which epochs are chosen."""
 
     @property
     def truth(self) -> str:
@@ -72,12 +76,18 @@ def pairs(name: str, kind: str, seed: int, cache: Path) -> Iterator[Pair]:
     if not (folder / "returns.npz").exists():
         train(problem, log, evaluator.training_rows, seed, folder)
     logged = episode_returns(log)[:-1]  # the last is cut short
-    for policy, returns in np.load(folder / "returns.npz").items():
+    played = dict(np.load(folder / "returns.npz"))
+    policies = {name: manyarms.load(folder / f"{name}.safetensors") for name in played}
+    if kind != "expert":
+        policies["controller"] = SimpleNamespace(act=problem.expert)
+        played["controller"] = problem.env().play(problem.expert, episode_seeds(seed, 0, problem.episodes))
+    for policy, returns in played.items():
         gap = returns.mean() - logged.mean()
         error = np.sqrt(returns.var() / len(returns) + logged.var() / len(logged))
         wide = abs(gap) > max(WIDE * logged.std(), 3 * error, 0.1 * abs(logged.mean()))
-        comparison = evaluator.compare(manyarms.load(folder / f"{policy}.safetensors"))
-        yield Pair(name, kind, policy, gap, bool(wide), comparison)
+        comparison = evaluator.compare(policies[policy])
+        estimate = evaluator.returns(policies[policy], fresh=False).mean()
+        yield Pair(name, kind, policy, gap, bool(wide), comparison, estimate)
 
 
 def counts(label: str, group: list[Pair]) -> list[object]:
@@ -90,6 +100,17 @@ def counts(label: str, group: list[Pair]) -> list[object]:
         *(sum(pair.has(v) and pair.truth != v for pair in group) for v in ("better", "worse")),
         *(f"{sum(pair.has(pair.truth) for pair in each)} of {len(each)}" for each in (covered, wide)),
     ]
+
+
+def shares_of_the_best(found: list[Pair]) -> list[float]:
+    """For each log with a wide gap, where its chosen policy lies between the worst, 0, and the best, 1."""
+    shares = []
+    for _, of_log in groupby(found, lambda pair: (pair.problem, pair.log)):
+        learnt = [pair for pair in of_log if pair.policy != "controller"]
+        gaps = [pair.gap for pair in learnt]
+        if any(pair.wide for pair in learnt):
+            shares.append((max(learnt, key=lambda pair: pair.estimate).gap - min(gaps)) / np.ptp(gaps))
+    return shares
 
 
 def main() -> None:
@@ -133,6 +154,10 @@ def main() -> None:
     gains = [pair for pair in found if pair.wide and pair.gap > 0 and pair.log == "random"]
     better = sum(pair.has("better") for pair in gains)
     print(f"\nOf {len(gains)} wide gains over a random log, {better} are better.")
+    shares = np.array(shares_of_the_best(found))
+    print(
+        f"Choosing on {len(shares)} logs: a mean share of {shares.mean():.2f}, at least {shares.min():.2f}."
+    )
 
 
 if __name__ == "__main__":

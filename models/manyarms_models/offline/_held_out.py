@@ -8,31 +8,33 @@ from typing import Literal
 import numpy as np
 
 from manyarms_models import checks
-from manyarms_models.offline._distance import Distance
-from manyarms_models.offline._fqe import FittedQ, Neighbourhoods, Points
 from manyarms_models.offline._learner import Policy, actions_of
+from manyarms_models.offline._neighbours import Coverage, Embedding, relevance
+from manyarms_models.offline._simulator import Rollouts, Simulator, replay, roll_out
 from manyarms_models.offline._transitions import Transitions, episode_bounds, episode_returns
 from manyarms_models.offline._verdict import Comparison, margin
 from manyarms_models.spaces import ActionSpace, checked_actions
 
 _MAX_ROWS_PER_PART = 50_000
-_MAX_SAMPLED_ROWS = 5000
-_MAX_STARTS = 20_000
-_MAX_UNDISCOUNTED_STEPS = 2000
+_MAX_UNDISCOUNTED_STEPS = 1000
 _NEGLIGIBLE_DISCOUNT = 0.002
+_REPLICATES = 8
+_MIN_ROLLOUTS = 64
+_STEPS_PER_REPLICATE = 8000
 
-# These four were chosen on the development pairs of benchmarks/offline_verdict.py.
+# These were chosen with the development seeds of benchmarks/offline_verdict.py.
 _RADIUS_QUANTILE = 0.99
-_RADIUS_FACTOR = 1.5
+_RADIUS_FACTOR = 3.0
 _MIN_COVERAGE = 0.8
+_REPLAYED_STEPS = 20
 _MAX_REPRODUCTION_ERROR = 0.5  # in deviations of an episode's return
 
 
 class HeldOutEvaluator:
     """Splits a log's episodes three ways: to train on, to choose a policy by, and to give the verdict.
 
-    Returns are estimated by fitted Q evaluation on one held-out part. They are cautious: once the policy
-    leaves what that part covers, it counts as earning the worst that the log's rewards allow.
+    Returns are estimated by playing the policy in a simulator that is fitted to the log. They are cautious:
+    once it leaves what the log covers, it counts as earning the worst that the log's rewards allow.
 
     Args:
         log: The whole log.
@@ -48,7 +50,7 @@ class HeldOutEvaluator:
         ValueError: If an argument is out of range, or the log has fewer than three episodes.
     """
 
-    name: Literal["fqe"] = "fqe"
+    name: Literal["fqe"] = "fqe"  # the released value of `evaluated_by` with no environment
 
     def __init__(
         self, log: Transitions, actions: ActionSpace, holdout: float, gamma: float, seed: int
@@ -74,8 +76,6 @@ class HeldOutEvaluator:
         self._selecting, self._testing, self.training_rows = (
             np.flatnonzero(np.repeat(self._parts == part, lengths)) for part in range(3)
         )
-        self._sampled_episodes = np.flatnonzero(order >= len(lengths) - _MAX_STARTS)
-        self._indexes: dict[bool, tuple[Neighbourhoods, float]] = {}
 
     def returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
         """Estimate a policy's discounted return, cautiously.
@@ -91,7 +91,12 @@ class HeldOutEvaluator:
             ValueError: If the policy gives an impossible action.
         """
         episodes = np.flatnonzero(self._parts == int(fresh))
-        return self._fit(policy, episodes, fresh=fresh).bounds(self._horizons[episodes], self.gamma)[:, 0]
+        repeated = np.repeat(episodes, math.ceil(_MIN_ROLLOUTS / len(episodes)))
+        simulator = self._tester if fresh else self._selector
+        horizons = self._horizons[repeated]
+        rollouts = self._roll_out(simulator, policy, repeated, horizons, self._rng(5))
+        worst = rollouts.bounds(horizons, self.gamma, self._reward_range)[:, 0]
+        return worst.reshape(len(episodes), -1).mean(axis=1)
 
     def logged_reward(self) -> float:
         """Measure the logging policy, on the scale of `returns`.
@@ -120,101 +125,125 @@ class HeldOutEvaluator:
         held_out = int((self._parts == 1).sum())
         if held_out < 2:
             return Comparison("undecided", "The log has too few episodes to measure luck. Log more.")
-        episodes = self._sampled_episodes
-        horizons = self._horizons[episodes]
-        fitted = self._fit(policy, episodes, fresh=True)
-        gains = fitted.bounds(horizons, self.gamma) - self._logged[episodes, None]
-        low, high = gains.mean(axis=0).tolist()
-        variance = fitted.variance(int(horizons.max()), self.gamma) + gains[:, 0].var(ddof=1) / len(gains)
-        error, tolerance = self._reproduction_error
-        half = margin(variance, held_out - 1) + error + self._rounding
+        discounted, whole, exits = self._replicate(policy)
+        low, high = (discounted.mean(axis=(0, 1)) - self._logged.mean()).tolist()
+        variance = _variance_of_mean(discounted[..., 0]) + self._logged.var(ddof=1) / len(self._logged)
+        error = self._reproduction_error
+        half = margin(variance, min(held_out, _REPLICATES) - 1) + error + self._rounding
         evidence = f"By an estimate from {held_out:,} held-out episodes"
-        coverage = self._coverage(fitted)
+        coverage = self._share_covered(exits)
         comparison = replace(
             Comparison.of_interval(low, low - half, high + half, evidence), coverage=coverage
         )
 
         if coverage < _MIN_COVERAGE:
             reason = f"In {1 - coverage:.0%} of its episodes the policy leaves what the log covers."
-        elif error > tolerance:
-            reason = f"On held-out episodes the estimator misses the log's own return by {error:.3g}."
-        elif comparison.verdict != "undecided" and not self._holds_undiscounted(fitted, gained=low > 0):
+        elif error > _MAX_REPRODUCTION_ERROR * self._logged.std() + self._rounding:
+            reason = f"On held-out episodes the simulator misses the log's own return by {error:.3g}."
+        elif comparison.verdict != "undecided" and not (whole[0] > 0 if low > 0 else whole[1] < 0):
             reason = "The difference does not hold over whole episodes, without the discount."
         else:
             return comparison
         return replace(comparison, verdict="undecided", reason=reason)
 
-    def _fit(self, policy: Policy, episodes: np.ndarray, *, fresh: bool) -> FittedQ:
-        """On one held-out part, for the first observations of `episodes`."""
-        rows = self._testing if fresh else self._selecting
-        log = self._log
-        asked = np.concatenate([log.next_observations[rows], log.observations[self._bounds[episodes]]])
-        chosen = checked_actions(actions_of(policy, asked.copy()), len(asked), self._actions)
-        if fresh not in self._indexes:
-            self._indexes[fresh] = self._index(rows)
-        neighbourhoods, radius = self._indexes[fresh]
-        points = self._distance.points(asked, chosen)
-        return FittedQ(
-            neighbourhoods, log.rewards[rows], log.terminals[rows], points, radius, self._reward_range
-        )
+    def _replicate(self, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Play in several simulators, each fitted to a random half of the rows.
 
-    def _index(self, rows: np.ndarray) -> tuple[Neighbourhoods, float]:
-        """A point is covered if it lies about as near to these rows as the log's other episodes do."""
-        neighbourhoods = Neighbourhoods(self._logged_points(rows))
-        others = self._rng(1).permutation(self.training_rows)[:_MAX_SAMPLED_ROWS]
-        distances = neighbourhoods.nearest(self._logged_points(others))[0][:, 0]
-        distances = distances[np.isfinite(distances)]
-        radius = _RADIUS_FACTOR * float(np.quantile(distances, _RADIUS_QUANTILE)) if len(distances) else 0.0
-        return neighbourhoods, radius
-
-    def _coverage(self, fitted: FittedQ) -> float:
-        """The chance of staying covered for as long as a logged episode lasts. Late exits are discounted."""
-        horizon = int(min(self._horizons.max(), self._lengths.max()))
-        lasting = 1 - np.cumsum(np.bincount(self._lengths))[:horizon] / len(self._lengths)
-        return max(0.0, 1 - float(fitted.exits(horizon) @ (lasting * self.gamma ** np.arange(horizon))))
-
-    def _holds_undiscounted(self, fitted: FittedQ, *, gained: bool) -> bool:
-        """A policy may gain early and lose more later. Only a clear reversal counts."""
-        episodes = self._sampled_episodes
+        Returns:
+            The bounds on each discounted return, (simulators, rollouts, 2); those on the mean undiscounted
+            gain over the log; and the step at which each rollout left the log.
+        """
+        rng = self._rng(6)
         steps = min(int(self._lengths.max()), _MAX_UNDISCOUNTED_STEPS)
-        horizons = np.where(self._timed_out, self._lengths, steps)[episodes].clip(max=steps)
+        whole_horizons = np.where(self._timed_out, self._lengths, steps).clip(max=steps)
+        count = max(_MIN_ROLLOUTS, _STEPS_PER_REPLICATE // int(self._horizons.max()))
+        discounted = []
+        whole = []
+        exits = []
+        for simulator in self._replicates:
+            episodes = np.resize(rng.permutation(len(self._lengths)), count)
+            horizons = np.maximum(self._horizons, whole_horizons)[episodes]
+            rollouts = self._roll_out(simulator, policy, episodes, horizons, rng)
+            discounted.append(rollouts.bounds(self._horizons[episodes], self.gamma, self._reward_range))
+            whole.append(rollouts.bounds(whole_horizons[episodes], 1.0, self._reward_range))
+            exits.append(rollouts.exits)
         totals = np.concatenate([[0], np.cumsum(self._log.rewards, dtype=float)])
-        firsts = self._bounds[episodes]
-        logged = (totals[firsts + np.minimum(self._lengths[episodes], steps)] - totals[firsts]).mean()
-        low, high = fitted.bounds(horizons, 1.0).mean(axis=0)
-        return bool(low > logged if gained else high < logged)
+        firsts = self._bounds[:-1]
+        logged = (totals[firsts + self._lengths.clip(max=steps)] - totals[firsts]).mean()
+        return np.array(discounted), np.mean(whole, axis=(0, 1)) - logged, np.concatenate(exits)
+
+    def _roll_out(
+        self,
+        simulator: Simulator,
+        policy: Policy,
+        episodes: np.ndarray,
+        horizons: np.ndarray,
+        rng: np.random.Generator,
+    ) -> Rollouts:
+        def act(observations: np.ndarray) -> np.ndarray:
+            return checked_actions(actions_of(policy, observations), len(observations), self._actions)
+
+        starts = self._log.observations[self._bounds[episodes]]
+        return roll_out(simulator, self._coverage, act, starts, horizons, rng)
+
+    def _share_covered(self, exits: np.ndarray) -> float:
+        """The chance of staying covered for as long as a logged episode lasts. Late exits are discounted."""
+        steps = exits[exits < np.inf]
+        lasting = 1 - np.searchsorted(np.sort(self._lengths), steps, side="right") / len(self._lengths)
+        return 1 - float(lasting @ self.gamma**steps) / len(exits)
+
+    def _simulator(
+        self, training: np.ndarray, held_out: np.ndarray, *, rng: np.random.Generator
+    ) -> Simulator:
+        return Simulator(
+            self._log[training], self._log[held_out], self._embedding, self._coverage.radius / 2, rng
+        )
 
     @cached_property
-    def _reproduction_error(self) -> tuple[float, float]:
-        """How far the estimator misses the log's own return, and how far it may.
+    def _selector(self) -> Simulator:
+        return self._simulator(self._known, self._selecting, rng=self._rng(3))
 
-        It is given the logged actions. Each step looks for its neighbours in the other held-out part, since
-        it would otherwise just retrace its episode.
-        """
+    @cached_property
+    def _replicates(self) -> list[Simulator]:
+        rng = self._rng(9)
+
+        def half(rows: np.ndarray) -> np.ndarray:
+            return rng.permutation(rows)[: math.ceil(len(rows) / 2)]
+
+        return [self._simulator(half(self._known), half(self._testing), rng=rng) for _ in range(_REPLICATES)]
+
+    @cached_property
+    def _tester(self) -> Simulator:
+        return self._simulator(self._known, self._testing, rng=self._rng(4))
+
+    @cached_property
+    def _reproduction_error(self) -> float:
+        """The simulator's error on the return of episodes that it has not seen, given their actions."""
+        unseen = self._log[self._selecting]
+        simulated = replace(unseen, rewards=replay(self._tester, unseen, _REPLAYED_STEPS, self._rng(7)))
+        errors = episode_returns(simulated, self.gamma) - episode_returns(unseen, self.gamma)
+        luck = errors.std() / math.sqrt(len(errors))  # random rewards differ in any replay
+        return max(0.0, float(abs(errors.mean()) - luck))
+
+    @cached_property
+    def _known(self) -> np.ndarray:
+        """The training rows that a simulator takes: whole episodes, from all over the log."""
+        order = self._rng(8).permutation(np.flatnonzero(self._parts == 2))
+        taken = order[np.cumsum(self._lengths[order]) - self._lengths[order] < _MAX_ROWS_PER_PART]
+        return np.flatnonzero(np.repeat(np.isin(np.arange(len(self._lengths)), taken), self._lengths))
+
+    @cached_property
+    def _coverage(self) -> Coverage:
         log = self._log
-        rows = np.concatenate([self._selecting, self._testing])
-        episodes = np.flatnonzero(self._parts < 2)
-        firsts = self._bounds[episodes]
-        row_parts = np.repeat([0, 1], [len(self._selecting), len(self._testing)])
-        following = rows + ~(log.terminals[rows] | log.timeouts[rows])
-        logged = self._logged_points(rows)
-        asked = self._distance.points(
-            np.concatenate([log.next_observations[rows], log.observations[firsts]]),
-            log.actions[np.concatenate([following, firsts])],
+        return Coverage(
+            log[self._known], log[self._selecting], _RADIUS_QUANTILE, _RADIUS_FACTOR, self._rng(1)
         )
-        other_parts = 1 - np.concatenate([row_parts, self._parts[episodes]])
-        fitted = FittedQ(
-            Neighbourhoods(replace(logged, groups=2 * logged.groups + row_parts)),
-            log.rewards[rows],
-            log.terminals[rows],
-            replace(asked, groups=2 * asked.groups + other_parts),
-            math.inf,
-            self._reward_range,
-        )
-        low, high = fitted.bounds(self._horizons[episodes], self.gamma).mean(axis=0)
-        actual = self._logged[episodes]
-        error = max(0.0, low - actual.mean(), actual.mean() - high)
-        return float(error), _MAX_REPRODUCTION_ERROR * float(self._logged.std()) + self._rounding
+
+    @cached_property
+    def _embedding(self) -> Embedding:
+        known = self._log[self._known]
+        rng = self._rng(2)
+        return Embedding.fit(known, rng, relevance(known, self.gamma, rng))
 
     @cached_property
     def _horizons(self) -> np.ndarray:
@@ -242,12 +271,13 @@ class HeldOutEvaluator:
     def _reward_range(self) -> np.ndarray:
         return np.array([self._log.rewards.min(), self._log.rewards.max()], float)
 
-    @cached_property
-    def _distance(self) -> Distance:
-        return Distance.fit(self._log[self.training_rows], self.gamma, self._rng(2))
-
-    def _logged_points(self, rows: np.ndarray) -> Points:
-        return self._distance.points(self._log.observations[rows], self._log.actions[rows])
-
     def _rng(self, stream: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(4, stream)))
+
+
+def _variance_of_mean(returns: np.ndarray) -> float:
+    """From (simulators, rollouts). Estimates from random halves vary as much as one from all rows errs."""
+    simulators, rollouts = returns.shape
+    of_rollouts = returns.var(axis=1, ddof=1).mean() / rollouts
+    of_rows = max(0.0, returns.mean(axis=1).var(ddof=1) - of_rollouts)
+    return float(of_rows * (1 + 1 / simulators) + of_rollouts / simulators)

@@ -158,6 +158,27 @@ def test_a_gpu_gives_the_losses_of_the_cpu(kind):
     assert here.act(batch.observations).tolist() == there.act(batch.observations).tolist()
 
 
+def normalised(inputs, outputs):
+    return torch.nn.Sequential(torch.nn.BatchNorm1d(inputs), torch.nn.Linear(inputs, outputs))
+
+
+@needs_cuda
+@pytest.mark.parametrize(("kind", "network"), [(IQL, None), (IQL, normalised), (BehaviourCloning, None)])
+@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_continuous_learner_goes_on_alike_on_the_other_device(kind, network, devices):
+    batch = random_batch()
+    batch = replace(batch, actions=batch.observations[:, :2].copy())
+    first, second = (
+        kind(batch.actions, 3, hidden=[4], network=network, seed=seed, device=device)
+        for seed, device in enumerate(devices)
+    )
+    first.update(batch)
+    LearnerAdapter.of(second).set_state(LearnerAdapter.of(first).get_state())
+    for _ in range(2):
+        assert second.update(batch) == pytest.approx(first.update(batch), rel=1e-3)
+    assert second.act(batch.observations) == pytest.approx(first.act(batch.observations), abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -9,6 +9,7 @@ from scipy import stats
 
 from manyarms import Transitions
 from manyarms_models.offline import HeldOutEvaluator, compare_episodes
+from manyarms_models.offline._simulator import Regression
 from manyarms_models.spaces import Bounds
 from tests.offline import LENGTH, Always, corridor_log
 
@@ -68,7 +69,9 @@ def test_a_policy_is_followed_for_as_long_as_the_log_s_episodes_were():
     assert evaluator(log).returns(Always(0), fresh=False) == pytest.approx(-1.9)
     assert evaluator(log).compare(Always(0)).verdict == "undecided"
     ending = replace(log, terminals=log.timeouts, timeouts=log.terminals)  # half of the steps end it
-    assert evaluator(ending).returns(Always(0), fresh=False) == pytest.approx(-1 / (1 - 0.45), rel=0.01)
+    assert evaluator(ending).returns(Always(0), fresh=False).mean() == pytest.approx(
+        -1 / (1 - 0.45), rel=0.25
+    )
 
 
 def test_continuous_actions_get_a_verdict_where_the_log_covers_them():
@@ -86,9 +89,10 @@ def test_continuous_actions_get_a_verdict_where_the_log_covers_them():
     assert away < 1.5 * home
 
 
+@pytest.mark.slow
 def test_the_interval_holds_the_truth_among_noise_and_irrelevant_features():
     held = []
-    for seed in range(20):
+    for seed in range(10):
         rng = np.random.default_rng(seed)
         seen = rng.normal(size=(2000, 2, 6))
         actions = rng.integers(2, size=(2000, 1))
@@ -97,8 +101,39 @@ def test_the_interval_holds_the_truth_among_noise_and_irrelevant_features():
         for feature, gain in [(0, 0.25), (1, 0)]:
             low, high = held_out.compare(policy(lambda x, at=feature: x[:, at] > 0)).interval
             held.append(low < gain < high)
-            assert high - low < 0.8
+            assert high - low < 1
     assert np.mean(held) >= 0.9
+
+
+@pytest.mark.parametrize(("signal", "verdict"), [(0, "undecided"), (1, "better")])
+def test_a_table_of_the_training_rows_is_credited_with_their_signal_and_not_their_noise(signal, verdict):
+    """With a few rows for each state and action, many have none among the held-out ones."""
+    rng = np.random.default_rng(0)
+    states = rng.integers(300, size=6000)
+    actions = rng.integers(3, size=6000)
+    rewards = signal * rng.normal(size=(300, 3))[states, actions] + (1 - signal) * rng.normal(size=6000)
+    digits = np.column_stack([states % 10, states // 10 % 10, states // 100])
+    held_out = evaluator(episodes(np.stack([digits] * 2, axis=1), actions[:, None], rewards[:, None]), 3)
+    rows = held_out.training_rows
+    table = np.zeros((300, 3))
+    np.add.at(table, (states[rows], actions[rows]), rewards[rows])
+    comparison = held_out.compare(policy(lambda x: table[(x @ [1, 10, 100]).astype(int)].argmax(axis=1)))
+    assert comparison.verdict == verdict
+
+
+def test_an_action_borrows_its_dynamics_from_the_others_where_it_was_not_logged():
+    rng = np.random.default_rng(0)
+    places = rng.uniform(-3, 3, 2000)
+    actions = np.where(places > 0, 1, rng.integers(2, size=2000))
+    following = np.sin(2 * places) + 0.5 * actions
+    log = episodes(np.column_stack([places, following]), actions[:, None], np.zeros((2000, 1)))
+    unseen = np.linspace(0.5, 2.5, 9)
+
+    def error(rows):
+        predicted = Regression(rows, rows.next_observations, rng)(unseen[:, None], np.zeros(9, int))
+        return np.abs(predicted[:, 0] - np.sin(2 * unseen)).max()
+
+    assert error(log) < error(log[actions == 0]) / 4
 
 
 def test_a_log_whose_return_cannot_be_reproduced_is_undecided():

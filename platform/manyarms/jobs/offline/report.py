@@ -17,7 +17,8 @@ def summary(result: Result) -> dict[str, str]:
         lines["In the log"] = _number(result["logged_reward"])
     else:
         lines["Policy kept"] = f"that of epoch {result['best_epoch']} of {result['epochs']}"
-        lines["Estimate"] = f"{_number(result['confirmed_reward'])}, discounted; the policy was never played"
+        estimate = _number(result["confirmed_reward"])
+        lines["Estimate"] = f"{estimate}, discounted and cautious; the policy was never played"
         if result.get("coverage") is not None:
             lines["Coverage"] = f"{result['coverage']:.0%} of its episodes stay within what the log covers"
     lines |= _verdict(result)

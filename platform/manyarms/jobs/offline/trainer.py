@@ -65,7 +65,7 @@ def offline_trainer(
             which gives an action for each row. Or a linear bandit. It is trained in place.
         transitions: Whatever `read_transitions` takes or gives.
         env: A Gymnasium ID, an environment, or a function that makes one. Without it, policies are
-            compared by fitted Q evaluation on held-out episodes.
+            played in a simulator that is fitted to the log, and tested on held-out episodes.
         epochs: How many times to train and then evaluate.
         updates_per_epoch: Calls of `update` between two evaluations.
         batch_size: Transitions in each batch.
