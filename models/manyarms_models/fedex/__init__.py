@@ -2,7 +2,7 @@
 
 from manyarms_models.fedex._auto import AutoFedPolicy
 from manyarms_models.fedex._base import Draw, FirstBaseline
-from manyarms_models.fedex._guard import ClientReport, within_norm
+from manyarms_models.fedex._guard import ClientReport, Reports, within_norm
 from manyarms_models.fedex._personal import PFedExPolicy, restore_policy
 from manyarms_models.fedex._perturbation import neighbours
 from manyarms_models.fedex._policy import FedExPolicy
@@ -22,6 +22,7 @@ __all__ = [
     "FirstBaseline",
     "PFedExPolicy",
     "RangeTest",
+    "Reports",
     "Schedule",
     "SearchSpace",
     "neighbours",

@@ -146,9 +146,9 @@ class Policy(ABC):
         if self.stopped:
             arms = tuple(int(row.argmax()) for row in logits)
             return Draw(arms, self.space.config(arms), (1.0,) * len(arms))
-        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(self.rounds, *key)))
+        rng = draw_generator(self.seed, self.rounds, key)
         thetas = [np.exp(row) for row in logits]
-        arms = tuple(_choose(theta, rng.random()) for theta in thetas)
+        arms = tuple(int(choose(theta, np.array(rng.random()))) for theta in thetas)
         probabilities = tuple(float(theta[arm]) for theta, arm in zip(thetas, arms, strict=True))
         return Draw(arms, self.space.config(arms), probabilities)
 
@@ -200,6 +200,15 @@ def _advantages(scores: np.ndarray, finite: np.ndarray, baseline: float) -> np.n
     return np.where(finite, scores - baseline, penalty)
 
 
-def _choose(theta: np.ndarray, uniform: float) -> int:
-    cumulative = theta.cumsum()
-    return int((cumulative / cumulative[-1]).searchsorted(uniform, side="right"))
+def draw_generator(seed: int, round_index: int, key: tuple[int, ...]) -> np.random.Generator:
+    """The source of one draw. It gives a uniform number for each factor."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(round_index, *key)))
+
+
+def choose(theta: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    """The choice at each of these quantiles: of one distribution, or each of its own row of `theta`."""
+    cumulative = theta.cumsum(axis=-1)
+    cumulative = cumulative / cumulative[..., -1:]
+    if theta.ndim == 1:
+        return cumulative.searchsorted(uniforms, side="right")
+    return (cumulative <= uniforms[:, None]).sum(axis=1)

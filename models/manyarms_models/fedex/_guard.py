@@ -1,9 +1,11 @@
 """Keeping one diverged client from ruining the average."""
 
 import math
-import statistics
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
+
+import numpy as np
 
 
 class ClientReport(NamedTuple):
@@ -33,6 +35,32 @@ class ClientReport(NamedTuple):
         return not math.isfinite(self.norm + (self.after if self.validation_rows else 0.0))
 
 
+class Reports(NamedTuple):
+    """The figures of a round's `ClientReport`s, each as an array with an entry for each client."""
+
+    before: np.ndarray
+    after: np.ndarray
+    validation_rows: np.ndarray
+    training_rows: np.ndarray
+    norm: np.ndarray
+
+    @property
+    def diverged(self) -> np.ndarray:
+        """A mask of the clients whose model or loss is not finite."""
+        return ~np.isfinite(self.norm) | (self.validation_rows > 0) & ~np.isfinite(self.after)
+
+    def within_norm(self, factor: float) -> np.ndarray:
+        """A mask of the clients that the function `within_norm` accepts."""
+        finite = ~self.diverged
+        # Clients that did not move say nothing of how long an update should be.
+        moved = finite & (self.norm > 0)
+        if not factor or not moved.any():
+            return finite
+        limit = factor * np.median(self.norm[moved])
+        size = np.maximum(1, self.training_rows / np.median(self.training_rows[moved]))
+        return finite & (self.norm <= limit * np.where(self.after < self.before, size, 1))
+
+
 def within_norm(reports: Sequence[ClientReport], factor: float) -> list[ClientReport]:
     """Apply the norm guard.
 
@@ -46,15 +74,5 @@ def within_norm(reports: Sequence[ClientReport], factor: float) -> list[ClientRe
     Returns:
         The reports whose update is finite and within the limit.
     """
-    finite = [report for report in reports if not report.diverged]
-    # Clients that did not move say nothing of how long an update should be.
-    moved = [report for report in finite if report.norm > 0]
-    if not factor or not moved:
-        return finite
-    limit = factor * statistics.median(report.norm for report in moved)
-    median_rows = statistics.median(report.training_rows for report in moved)
-
-    def allowance(report: ClientReport) -> float:
-        return max(1, report.training_rows / median_rows) if report.after < report.before else 1
-
-    return [report for report in finite if report.norm <= limit * allowance(report)]
+    columns = (np.array([getattr(each, name) for each in reports], np.float64) for name in Reports._fields)
+    return list(compress(reports, Reports(*columns).within_norm(factor)))

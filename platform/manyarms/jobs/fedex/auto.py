@@ -7,10 +7,10 @@ import numpy as np
 
 from manyarms.errors import as_setting_error
 from manyarms.experiment.job import Metrics, Result
-from manyarms.jobs.fedex.messages import Assignment
+from manyarms.jobs.fedex.assignments import Assignments
 from manyarms.jobs.fedex.rounds import Rounds
 from manyarms.jobs.fedex.streams import Stream
-from manyarms_models.fedex import AutoFedPolicy, within_norm
+from manyarms_models.fedex import AutoFedPolicy
 from manyarms_models.fedex.averaging import AveragedModel
 from manyarms_models.fedex.lr_range import MAX_PROBES, PROBE_CLIENTS, range_test
 from manyarms_models.fedex.rate_tuner import Decision, Losses, RateTuner
@@ -40,22 +40,19 @@ class AutoRounds(Rounds):
         probe_updates = self._run_range_test() if round_index == 0 else 0
         lr = self._tuner.lr
         cohort = self._availability.cohort(self._cohort_size - self._repayment(round_index), round_index)
-        reports, update, metrics = self._train(
-            self._model.live, self._policy.assign(cohort, lr=lr), round_index
+        clients, reports, update, metrics = self._train(
+            self._model.live, self._assign(cohort).with_rate(lr), round_index
         )
-        if reports and update is None:  # every client diverged
+        if len(clients) and update is None:  # every client diverged
             update = np.full_like(self._model.live, math.nan)
-        losses = self._losses(
-            [report.client for report in reports],
-            live=[report.before for report in reports],
-            trained=[report.after for report in reports],
-        )
+        losses = self._losses(clients, live=reports.before, trained=reports.after)
         decision = self._decide(losses, update)
         actions = [decision.action]
         if round_index + 1 == self._settings.rounds:
             validators = self._validators(round_index + 1)
             live = self._pool.validate(self._model.live, validators)
-            actions.append(self._decide(self._losses(validators, live, [math.nan] * len(live)), None).action)
+            last = self._losses(validators, live, trained=np.full_like(live, math.nan))
+            actions.append(self._decide(last, None).action)
         metrics |= {
             "updates": metrics["updates"] + probe_updates,
             "lr": lr,
@@ -69,13 +66,11 @@ class AutoRounds(Rounds):
             key: self._summary[key] + metrics[key] for key in ("roll_backs", "restarts")
         }
         if losses.counts.any():
-            metrics["averaged_loss"] = _mean(losses.averaged.tolist(), losses.counts.tolist())
+            metrics["averaged_loss"] = _mean(losses.averaged, losses.counts)
         return metrics
 
-    def fine_tuning_assignments(self) -> list[Assignment]:
-        return self._policy.likeliest(
-            self._split.seen.tolist(), self._split.unseen.tolist(), lr=self._tuner.lr
-        )
+    def fine_tuning_assignments(self) -> Assignments:
+        return super().fine_tuning_assignments().with_rate(self._tuner.lr)
 
     def get_state(self) -> State:
         return {"model": dict(vars(self._model)), "summary": self._summary}
@@ -100,10 +95,10 @@ class AutoRounds(Rounds):
             self._model = AveragedModel.of(state["weights"], trainable, self._settings.rounds)
         self._summary = state.get("summary", {"roll_backs": 0, "restarts": 0})
 
-    def _losses(self, clients: list[int], live: list[float], trained: list[float]) -> Losses:
+    def _losses(self, clients: np.ndarray, live: np.ndarray, trained: np.ndarray) -> Losses:
         """Let these clients measure the averaged model too."""
         averaged = self._pool.validate(self._model.averaged, clients)
-        return Losses(*np.array([live, averaged, trained, self._validation_rows(clients)], np.float64))
+        return Losses(live, averaged, trained, self._roster.validation_rows[clients])
 
     def _decide(self, losses: Losses, update: np.ndarray | None) -> Decision:
         decision = self._policy.decide(losses, self._model.density(update))
@@ -114,12 +109,12 @@ class AutoRounds(Rounds):
         """Start the tuner at the rate that the test finds, and give the number of client updates spent."""
         allowance = self._settings.rounds * self._cohort_size // 3
         validators = self._validators(0)
-        counts = self._validation_rows(validators)
-        trainers = validators[: max(1, min(PROBE_CLIENTS, allowance // MAX_PROBES))]
+        counts = self._roster.validation_rows[validators]
+        trainers = self._assign(validators[: max(1, min(PROBE_CLIENTS, allowance // MAX_PROBES))])
 
         def train(weights: np.ndarray, lr: float) -> np.ndarray:
-            reports = self._pool.train(weights, self._policy.assign(trainers, lr=lr), 0, Stream.RANGE_TEST)
-            update = self._pool.average(within_norm(reports, self._settings.norm_guard))
+            reports = self._pool.train(weights, trainers.with_rate(lr), 0, Stream.RANGE_TEST)
+            update = self._pool.average(reports, reports.within_norm(self._settings.norm_guard))
             return np.full_like(weights, math.nan) if update is None else update
 
         def evaluate(weights: np.ndarray) -> float:
@@ -146,18 +141,14 @@ class AutoRounds(Rounds):
         rounds = self._settings.rounds
         return spent * (round_index + 1) // rounds - spent * round_index // rounds
 
-    def _validators(self, round_index: int) -> list[int]:
+    def _validators(self, round_index: int) -> np.ndarray:
         """A cohort in which every client has validation rows. The server waits for all of these."""
-        able = self._split.with_validation
+        able = self._roster.with_validation
         size = min(len(able), max(self._cohort_size, _MIN_VALIDATORS))
-        return (
-            Stream.RANGE_TEST.rng(self._settings.seed, round_index).choice(able, size, replace=False).tolist()
-        )
-
-    def _validation_rows(self, clients: list[int]) -> list[int]:
-        return [len(self._split.shard(client).validation) for client in clients]
+        return Stream.RANGE_TEST.rng(self._settings.seed, round_index).choice(able, size, replace=False)
 
 
-def _mean(losses: list[float], counts: list[int]) -> float:
-    total = sum(loss * count for loss, count in zip(losses, counts, strict=True) if count)
-    return total / sum(counts) if any(counts) else math.nan
+def _mean(losses: np.ndarray, counts: np.ndarray) -> float:
+    counted = counts > 0
+    with np.errstate(all="ignore"):  # a diverged model's losses may overflow
+        return float(np.average(losses[counted], weights=counts[counted])) if counted.any() else math.nan

@@ -1,70 +1,87 @@
 """The clients, as the server sees them: a pool of workers that simulates them."""
 
+import heapq
 from functools import partial
 
 import numpy as np
 
 from manyarms.experiment.settings import Resources
+from manyarms.jobs.fedex.assignments import Assignments, Planner
 from manyarms.jobs.fedex.data.federation import Federation
 from manyarms.jobs.fedex.memory import Capacity
-from manyarms.jobs.fedex.messages import Assignment, Score
+from manyarms.jobs.fedex.messages import Score
 from manyarms.jobs.fedex.settings import FedExSettings
 from manyarms.jobs.fedex.streams import Stream
 from manyarms.jobs.fedex.worker import ClientWorker
 from manyarms.runtime.actors import ActorPool
-from manyarms_models.fedex import ClientReport
+from manyarms_models.fedex import Reports
+from manyarms_models.fedex.sampling import ArmSampler
+
+# A round of calls costs the server about as much as this many draws, and this many more for each worker.
+_DRAWS_PER_ROUND_TRIP = 100
+_DRAWS_PER_CALL = 20
+_VALIDATION_STEPS = 2
 
 
 class ClientPool:
     """A round has two phases, because the norm guard needs every norm before anything is averaged."""
 
     def __init__(self, settings: FedExSettings, federation: Federation, resources: Resources | None) -> None:
-        self._split = federation.split
+        self._held_out = list(federation.roster.held_out_rows)
+        self._planner = Planner(settings, federation.roster.training_rows)
         self._pool = ActorPool.of_workers(
             partial(ClientWorker, settings, federation), resources, "FedExClients"
         )
-        self._worker_of: dict[int, int] = {}
+        self._shares: list[np.ndarray] = []
+
+    def draw(self, sampler: ArmSampler) -> Assignments:
+        """Each client's configuration. The workers share out the draws of a large cohort."""
+        if len(sampler.clients) <= _DRAWS_PER_ROUND_TRIP + _DRAWS_PER_CALL * self._pool.size:
+            return self.assign(sampler.clients, sampler.draw())
+        return Assignments.joined(self._pool.scatter(ClientWorker.draw, sampler.split(self._pool.size)))
+
+    def assign(self, clients: np.ndarray, arms: np.ndarray) -> Assignments:
+        """For arms that are chosen already."""
+        return self._planner.assign(clients, arms)
 
     def train(
         self,
         weights: np.ndarray,
-        assignments: list[Assignment],
+        assignments: Assignments,
         round_index: int,
         stream: Stream = Stream.TRAINING,
-    ) -> list[ClientReport]:
-        """The reports, in client order."""
-        shares = self._balance(assignments)
-        self._worker_of = {each.client: worker for worker, share in enumerate(shares) for each in share}
+    ) -> Reports:
+        """The reports, in the order of the assignments."""
+        self._shares = self._balance(assignments)
+        shares = [assignments[share] for share in self._shares]
         answers = self._pool.scatter(ClientWorker.train, shares, weights, round_index, stream)
-        return sorted(report for reports in answers for report in reports)
+        figures = np.empty((len(assignments), len(Reports._fields)))
+        figures[np.concatenate(self._shares)] = np.concatenate(answers)
+        return Reports(*figures.T)
 
-    def average(self, reports: list[ClientReport]) -> np.ndarray | None:
-        """The mean of these clients' updates by training rows: one partial sum a worker, added in order."""
-        rows = sum(report.training_rows for report in reports)
-        shares: list[dict[int, float]] = [{} for _ in range(self._pool.size)]
-        for report in reports:
-            shares[self._worker_of[report.client]][report.client] = report.training_rows / rows
-        self._worker_of = {}
-        total = sum(self._pool.scatter(ClientWorker.weighted_sum, shares), np.zeros(1))
-        return np.asarray(total) if reports else None
+    def average(self, reports: Reports, accepted: np.ndarray) -> np.ndarray | None:
+        """The mean, by training rows, of the updates in the mask `accepted`. Each worker adds up its own."""
+        weights = np.where(accepted, reports.training_rows, 0)
+        weights /= weights.sum() or 1
+        total = sum(self._pool.scatter(ClientWorker.weighted_sum, [weights[share] for share in self._shares]))
+        return np.asarray(total, np.float64) if accepted.any() else None
 
-    def validate(self, weights: np.ndarray, clients: list[int]) -> list[float]:
+    def validate(self, weights: np.ndarray, clients: np.ndarray) -> np.ndarray:
         """Each client's validation loss with these weights. NaN for one without such rows."""
-        shares = [share.tolist() for share in np.array_split(np.array(clients, int), self._pool.size)]
-        return [
-            loss for losses in self._pool.scatter(ClientWorker.validate, shares, weights) for loss in losses
-        ]
+        shares = np.array_split(clients, self._pool.size)
+        return np.concatenate(self._pool.scatter(ClientWorker.validate, shares, weights))
 
     def score(self, weights: np.ndarray) -> dict[str, Score]:
         """The model on each set of held-out rows."""
-        parts = [(worker, self._pool.size) for worker in range(self._pool.size)]
-        return self._totals(self._pool.scatter(ClientWorker.score, parts, weights))
+        shares = [slice(worker, None, self._pool.size) for worker in range(self._pool.size)]
+        return self._totals(self._pool.scatter(ClientWorker.score, shares, weights))
 
     def fine_tune(
-        self, weights: np.ndarray, assignments: list[Assignment], round_index: int
+        self, weights: np.ndarray, assignments: Assignments, round_index: int
     ) -> tuple[dict[str, Score], int]:
         """The same once each client has trained a copy of its own, and how many of them diverged."""
-        answers = self._pool.scatter(ClientWorker.fine_tune, self._balance(assignments), weights, round_index)
+        shares = [assignments[share] for share in self._balance(assignments)]
+        answers = self._pool.scatter(ClientWorker.fine_tune, shares, weights, round_index)
         return self._totals([scores for scores, _ in answers]), sum(diverged for _, diverged in answers)
 
     def capacities(self) -> list[Capacity]:
@@ -78,17 +95,18 @@ class ClientPool:
         self._pool.close()
 
     def _totals(self, answers: list[dict[str, Score]]) -> dict[str, Score]:
-        return {name: sum((a.get(name, Score()) for a in answers), Score()) for name in self._split.held_out}
+        return {name: sum((a.get(name, Score()) for a in answers), Score()) for name in self._held_out}
 
-    def _balance(self, assignments: list[Assignment]) -> list[list[Assignment]]:
-        """The longest first, each to the least loaded. Loads are in steps, never in time, so runs repeat."""
-        shares: list[list[Assignment]] = [[] for _ in range(self._pool.size)]
-        loads = [0] * self._pool.size
-        costs = [
-            2 + a.hyperparameters.local_steps(len(self._split.shard(a.client).training)) for a in assignments
-        ]
-        for cost, assignment in sorted(zip(costs, assignments, strict=True), key=lambda pair: -pair[0]):
-            worker = loads.index(min(loads))
-            shares[worker].append(assignment)
-            loads[worker] += cost
-        return shares
+    def _balance(self, assignments: Assignments) -> list[np.ndarray]:
+        """Each worker's places in the assignments: the longest first, each to the least loaded.
+
+        Loads are in steps, never in time, so runs repeat.
+        """
+        order = np.argsort(-assignments.steps, kind="stable")
+        shares: list[list[int]] = [[] for _ in range(self._pool.size)]
+        loads = [(0, worker) for worker in range(self._pool.size)]
+        for place, steps in zip(order.tolist(), assignments.steps[order].tolist(), strict=True):
+            load, worker = loads[0]
+            shares[worker].append(place)
+            heapq.heapreplace(loads, (load + steps + _VALIDATION_STEPS, worker))
+        return [np.array(share, np.int64) for share in shares]

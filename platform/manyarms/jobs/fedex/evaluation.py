@@ -1,6 +1,7 @@
 """Measuring the global model now and then, keeping the best one, and knowing when to stop."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ import torch
 from manyarms.errors import SettingError
 from manyarms.experiment.imports import Reference
 from manyarms.experiment.job import Metrics
+from manyarms.jobs.fedex.data.columns import IGNORED
 from manyarms.jobs.fedex.data.federation import Federation
 from manyarms.jobs.fedex.messages import Score
 from manyarms.jobs.fedex.settings import EvaluationSettings, FedExSettings
@@ -41,12 +43,10 @@ class ScoreReader:
     def _own_metric(self, score: Score) -> float:
         """On all the rows at once, since a metric such as AUC is no mean over batches."""
         assert self._metric is not None
-        rows, parts = zip(*score.outputs, strict=True)
-        shape = np.max([part.shape for part in parts], axis=0)  # sequences were padded batch by batch
-        padded = [np.pad(part, [(0, 0), *((0, gap) for gap in (shape - part.shape)[1:])]) for part in parts]
-        order = np.concatenate(rows).argsort()
-        output = np.concatenate(padded)[order]
-        y = self._federation.y[np.concatenate(rows)[order]]
+        rows, outputs, targets = zip(*score.outputs, strict=True)
+        order = np.concatenate(rows).argsort(kind="stable")
+        output = _joined(outputs, 0)[order]
+        y = _joined(targets, IGNORED)[order]
         if np.isnan(output).any():
             return math.nan
         if output.shape == (*y.shape, 1):
@@ -60,6 +60,13 @@ class ScoreReader:
             raise SettingError(
                 "evaluation.metric", f"it must give one number, but gave {value!r:.80}."
             ) from None
+
+
+def _joined(batches: Sequence[np.ndarray], fill: int) -> np.ndarray:
+    """Sequences were padded batch by batch, so pad them all to the longest."""
+    shape = np.max([batch.shape for batch in batches], axis=0)
+    gaps = ([(0, 0), *((0, gap) for gap in (shape - batch.shape)[1:])] for batch in batches)
+    return np.concatenate([np.pad(*pair, constant_values=fill) for pair in zip(batches, gaps, strict=True)])
 
 
 class Evaluations:

@@ -19,7 +19,7 @@ from manyarms.jobs.fedex.hyperparameters import varied_names
 from manyarms.jobs.fedex.initial_policy import initial_policy
 from manyarms.jobs.fedex.memory import Capacity, require_room
 from manyarms.jobs.fedex.policy_actor import PolicyActor
-from manyarms.jobs.fedex.preparation import check_split, load_for_training
+from manyarms.jobs.fedex.preparation import check_roster, load_for_training
 from manyarms.jobs.fedex.report import REPORTER
 from manyarms.jobs.fedex.rounds import Rounds
 from manyarms.jobs.fedex.search import EVERY_ROUND, complete_trial
@@ -60,7 +60,7 @@ class FedExJob(Tunable[FedExSettings], Exportable):
 
     def __init__(self, settings: FedExSettings) -> None:
         settings, federation = load_for_training(settings)
-        seen = len(federation.split.seen)
+        seen = len(federation.roster.seen)
         self._federation = federation
         self._cohort_size = settings.clients_per_round or min(_DEFAULT_CLIENTS_PER_ROUND, seen)
         self._every = settings.evaluation.every or math.ceil(
@@ -70,7 +70,7 @@ class FedExJob(Tunable[FedExSettings], Exportable):
         super().__init__(
             settings.model_copy(update={"clients_per_round": self._cohort_size, "evaluation": evaluation})
         )
-        check_split(federation.split, self._cohort_size)
+        check_roster(federation.roster, self._cohort_size)
         if settings.model.kind is not None and not settings.workers:
             self._require_room(
                 [Capacity.here()], count_built_in_weights(settings.model, federation.dimensions)
@@ -82,7 +82,7 @@ class FedExJob(Tunable[FedExSettings], Exportable):
         self._initial_state: State = {
             "round": 0,
             "server": {"weights": self._local.weights.read()},
-            "policy": initial_policy(settings, federation.split.clients),
+            "policy": initial_policy(settings, federation.roster.clients),
             "evaluations": None,
             "latest": dict.fromkeys(EVERY_ROUND),
             "counts": dict.fromkeys(_COUNTS, 0),
@@ -126,15 +126,13 @@ class FedExJob(Tunable[FedExSettings], Exportable):
         self._evaluations = Evaluations(settings.evaluation, state["evaluations"])
         self._pool = ClientPool(settings, self._federation, settings.resources())
         self._actors.callback(self._pool.close)
-        self._policy = PolicyActor(
-            state["policy"], state.get("tuner"), settings.client_defaults, remote=settings.workers > 0
-        )
+        self._policy = PolicyActor(state["policy"], state.get("tuner"), remote=settings.workers > 0)
         self._actors.callback(self._policy.close)
         if settings.workers:
             self._require_room(self._pool.capacities(), self._local.weights.size)
         self._rounds = (AutoRounds if settings.tuner == "auto" else Rounds)(
             settings,
-            self._federation.split,
+            self._federation.roster,
             self._local.weights.trainable,
             self._pool,
             self._policy,
@@ -175,7 +173,7 @@ class FedExJob(Tunable[FedExSettings], Exportable):
     def result(self) -> Result:
         policy = restore_policy(self._policy.state)
         federation = self._federation
-        split = federation.split
+        roster = federation.roster
         result = {
             "data": self.description,
             "tuner": self.settings.tuner,
@@ -188,9 +186,9 @@ class FedExJob(Tunable[FedExSettings], Exportable):
             "best_model": self._evaluations.best,
             "best_config": policy.best_config,
             "usual_config": policy.usual_config,
-            "clients": split.clients,
-            "clients_without_validation": split.without_validation,
-            "unseen_clients": [federation.names[client] for client in split.unseen],
+            "clients": roster.clients,
+            "clients_without_validation": roster.without_validation,
+            "unseen_clients": [federation.names[client] for client in roster.unseen],
             **{name: self._counts[name] for name in ("updates", "drop_outs", "stragglers")},
             **{f"{name}_updates": self._counts[name] for name in ("diverged", "dropped")},
         }
@@ -198,7 +196,7 @@ class FedExJob(Tunable[FedExSettings], Exportable):
             result["no_accuracy_reason"] = self._local.accuracy.reason
         if isinstance(policy, PFedExPolicy):
             configs = policy.client_configs
-            result["client_configs"] = {federation.names[client]: configs[client] for client in split.seen}
+            result["client_configs"] = {federation.names[client]: configs[client] for client in roster.seen}
         if "finetuned_test_rmse" in result:
             result["client_mean_rmse"] = federation.client_mean_rmse()
         return result | {"timing": {"hosts": self._pool.hosts()}}
@@ -230,8 +228,8 @@ class FedExJob(Tunable[FedExSettings], Exportable):
         return {name: tensor.numpy().copy() for name, tensor in self._local.weights.by_name().items()}
 
     def _require_room(self, workers: list[Capacity], weights: int) -> None:
-        split = self._federation.split
-        rows = len(split.pooled.training) // len(split.seen)
+        roster = self._federation.roster
+        rows = int(roster.training_rows[roster.seen].mean())
         space = SearchSpace(self.settings.search_space)
         configs = (
             self.settings.client_defaults.varied(choice) for each in space.factors for choice in each.choices

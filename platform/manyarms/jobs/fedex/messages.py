@@ -2,21 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-
-from manyarms.jobs.fedex.hyperparameters import Hyperparameters
-
-Arms = tuple[int, ...]
-
-
-class Assignment(NamedTuple):
-    """What the policy asks of one client."""
-
-    client: int
-    arms: Arms
-    hyperparameters: Hyperparameters
 
 
 @dataclass(frozen=True)
@@ -29,8 +16,8 @@ class Score:
     """NaN where there are no classes to get right."""
     labels: int = 0
     """What `correct` is out of. A row may have many, or none."""
-    outputs: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
-    """For the user's metric: some row numbers, and the model's outputs for them."""
+    outputs: tuple[tuple[np.ndarray, np.ndarray, np.ndarray], ...] = ()
+    """For the user's metric: some row numbers, the model's outputs for them, and their targets."""
 
     def __add__(self, other: "Score") -> "Score":
         return Score(

@@ -1,13 +1,15 @@
 """The policy, in an actor of its own."""
 
 from copy import copy
-from functools import cache, partial
+from functools import partial
 
-from manyarms.jobs.fedex.hyperparameters import Hyperparameters
-from manyarms.jobs.fedex.messages import Arms, Assignment, PolicyStats
+import numpy as np
+
+from manyarms.jobs.fedex.messages import PolicyStats
 from manyarms.runtime.actors import ActorPool
-from manyarms_models.fedex import ClientReport, Decision, PFedExPolicy, SearchSpace, restore_policy
+from manyarms_models.fedex import Decision, PFedExPolicy, Reports, restore_policy
 from manyarms_models.fedex.rate_tuner import Losses, RateTuner
+from manyarms_models.fedex.sampling import ArmSampler
 from manyarms_models.state import State
 
 
@@ -19,31 +21,24 @@ class PolicyActor:
         tuner: Likewise a copy of the rate's tuner, once an auto-tuned run has started one.
     """
 
-    def __init__(self, state: State, tuner: State | None, defaults: Hyperparameters, *, remote: bool) -> None:
+    def __init__(self, state: State, tuner: State | None, *, remote: bool) -> None:
         self.state = state
         self.tuner = None if tuner is None else RateTuner(**tuner)
         # It computes next to nothing, so it takes no CPU away from the clients.
         options = {"num_cpus": 0} if remote else None
         self._actor = ActorPool(partial(_Policies, state, self.tuner), 1, options, "FedExPolicy")
-        space = SearchSpace(state["space"])
-        self._hyperparameters = cache(lambda arms: defaults.varied(space.config(arms)))
 
-    def assign(
-        self, clients: list[int], *, lr: float | None = None, lr_factor: float = 1
-    ) -> list[Assignment]:
-        """A draw for each client, with its rate replaced by `lr` or scaled by `lr_factor`."""
-        return self._assignments(clients, self._actor.broadcast(_Policies.draw, clients)[0], lr, lr_factor)
+    def sampler(self, clients: np.ndarray) -> ArmSampler:
+        """This round's probabilities for these clients."""
+        return self._actor.broadcast(_Policies.sampler, clients)[0]
 
-    def likeliest(
-        self, clients: list[int], unseen: list[int], *, lr: float | None = None
-    ) -> list[Assignment]:
-        """Each client's likeliest configuration."""
-        chosen = self._actor.broadcast(_Policies.likeliest, clients, len(unseen))[0]
-        return self._assignments(clients + unseen, chosen, lr, 1)
+    def likeliest(self, seen: np.ndarray, unseen: int) -> np.ndarray:
+        """The likeliest arms of each client that trains, and then of so many that do not."""
+        return self._actor.broadcast(_Policies.likeliest, seen, unseen)[0]
 
-    def learn(self, reports: list[ClientReport]) -> PolicyStats:
+    def learn(self, clients: np.ndarray, arms: np.ndarray, reports: Reports) -> PolicyStats:
         """Update the FedEx policy."""
-        stats, self.state = self._actor.broadcast(_Policies.learn, reports)[0]
+        stats, self.state = self._actor.broadcast(_Policies.learn, clients, arms, reports)[0]
         return stats
 
     def start_tuner(self, tuner: RateTuner) -> None:
@@ -59,17 +54,6 @@ class PolicyActor:
     def close(self) -> None:
         self._actor.close()
 
-    def _assignments(
-        self, clients: list[int], chosen: list[Arms], lr: float | None, lr_factor: float
-    ) -> list[Assignment]:
-        configs = {arms: self._hyperparameters(arms) for arms in set(chosen)}
-        if lr is not None or lr_factor != 1:
-            configs = {
-                arms: config.model_copy(update={"lr": lr_factor * (config.lr if lr is None else lr)})
-                for arms, config in configs.items()
-            }
-        return [Assignment(client, arms, configs[arms]) for client, arms in zip(clients, chosen, strict=True)]
-
 
 class _Policies:
     """What the actor holds."""
@@ -78,27 +62,21 @@ class _Policies:
         self._fedex = restore_policy(state)
         self._tuner = copy(tuner)
 
-    def draw(self, clients: list[int]) -> list[Arms]:
-        return [self._fedex.sample(client).arms for client in clients]
+    def sampler(self, clients: np.ndarray) -> ArmSampler:
+        return ArmSampler.of(self._fedex, clients)
 
-    def likeliest(self, clients: list[int], unseen: int) -> list[Arms]:
+    def likeliest(self, seen: np.ndarray, unseen: int) -> np.ndarray:
         """A personalised policy knows nothing of an unseen client, which gets the likeliest overall."""
-        overall = tuple(int(theta.argmax()) for theta in self._fedex.mean_theta)
-        if not isinstance(self._fedex, PFedExPolicy):
-            return [overall] * (len(clients) + unseen)
-        own = zip(*(theta[clients].argmax(axis=1).tolist() for theta in self._fedex.theta), strict=True)
-        return [*own, *[overall] * unseen]
+        arms = np.tile([theta.argmax() for theta in self._fedex.mean_theta], (len(seen) + unseen, 1))
+        if isinstance(self._fedex, PFedExPolicy):
+            arms[: len(seen)] = np.column_stack([theta[seen].argmax(axis=1) for theta in self._fedex.theta])
+        return arms
 
-    def learn(self, reports: list[ClientReport]) -> tuple[PolicyStats, State]:
+    def learn(self, clients: np.ndarray, arms: np.ndarray, reports: Reports) -> tuple[PolicyStats, State]:
         policy = self._fedex
-        feedback = (
-            [report.arms for report in reports],
-            [report.before for report in reports],
-            [report.after for report in reports],
-            [report.validation_rows for report in reports],
-        )
+        feedback = (arms, reports.before, reports.after, reports.validation_rows)
         if isinstance(policy, PFedExPolicy):
-            policy.update(*feedback, clients=[report.client for report in reports])
+            policy.update(*feedback, clients=clients)
         else:
             policy.update(*feedback)
         traces = policy.traces

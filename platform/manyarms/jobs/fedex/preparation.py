@@ -7,8 +7,8 @@ import numpy as np
 from manyarms.errors import SettingError
 from manyarms.jobs.fedex.data import load_federation
 from manyarms.jobs.fedex.data.clients import as_classes
-from manyarms.jobs.fedex.data.columns import values_of
-from manyarms.jobs.fedex.data.federation import Federation, Split
+from manyarms.jobs.fedex.data.columns import side_by_side, values_of
+from manyarms.jobs.fedex.data.federation import Federation, Roster
 from manyarms.jobs.fedex.settings import FedExSettings, ModelSettings
 from manyarms.jobs.fedex.training.losses import LabelKind, label_kind, load_loss
 from manyarms_models.seeding import seeded_globals
@@ -33,20 +33,20 @@ def load_for_training(settings: FedExSettings) -> tuple[FedExSettings, Federatio
     return settings, federation if kind is None else _with_labels(federation, kind)
 
 
-def check_split(split: Split, clients_per_round: int) -> None:
+def check_roster(roster: Roster, clients_per_round: int) -> None:
     """Raise `SettingError` unless there are clients to sample, rows to validate on and rows to test on."""
-    if clients_per_round > len(split.seen):
+    if clients_per_round > len(roster.seen):
         raise SettingError(
             "clients_per_round",
-            f"it is {clients_per_round}, but there are {len(split.seen)} clients that train.",
+            f"it is {clients_per_round}, but there are {len(roster.seen)} clients that train.",
         )
-    if split.without_validation == len(split.seen):
+    if roster.without_validation == len(roster.seen):
         raise SettingError(
             "data",
             "no client has enough rows to validate on, so the policy could learn nothing. "
             "Use fewer clients, or a larger validation_fraction.",
         )
-    if not len(split.pooled.test):
+    if not roster.held_out_rows["test"]:
         raise SettingError("data", "no client that trains has a test row. Use a larger test_fraction.")
 
 
@@ -64,8 +64,7 @@ def _concatenated(federation: Federation) -> Federation:
     """A perceptron takes all of a row's numbers as one vector."""
     if len(federation.inputs) == 1:
         return federation
-    flat = [np.asarray(column).reshape(len(column), -1) for column in federation.inputs.values()]
-    return replace(federation, inputs={"0": np.concatenate(flat, axis=1, dtype=np.float32)})
+    return replace(federation, inputs={"0": side_by_side(federation.inputs.values())})
 
 
 def _with_labels(federation: Federation, kind: LabelKind) -> Federation:

@@ -5,21 +5,23 @@ from typing import NamedTuple
 import numpy as np
 
 from manyarms.experiment.job import Metrics, Result
+from manyarms.jobs.fedex.assignments import Assignments
 from manyarms.jobs.fedex.availability import Availability
 from manyarms.jobs.fedex.clients import ClientPool
-from manyarms.jobs.fedex.data.federation import Split
-from manyarms.jobs.fedex.messages import Assignment
+from manyarms.jobs.fedex.data.federation import Roster
 from manyarms.jobs.fedex.policy_actor import PolicyActor
 from manyarms.jobs.fedex.server import Server, broadcast_noise
 from manyarms.jobs.fedex.settings import FedExSettings
-from manyarms_models.fedex import ClientReport, restore_policy, within_norm
+from manyarms_models.fedex import Reports, restore_policy
 from manyarms_models.state import State
 
 
 class RoundOutcome(NamedTuple):
     """What the clients made of one model."""
 
-    reports: list[ClientReport]
+    clients: np.ndarray
+    """Those who answered."""
+    reports: Reports
     update: np.ndarray | None
     """Their mean model less the server's. `None` if no update was accepted."""
     metrics: Metrics
@@ -30,7 +32,7 @@ class Rounds:
 
     Args:
         settings: With `clients_per_round` filled in.
-        split: Whose rows are whose.
+        roster: Which clients there are.
         trainable: How many of the weights, from the first, are parameters and not buffers.
         pool: The clients.
         policy: The policy.
@@ -40,19 +42,19 @@ class Rounds:
     def __init__(
         self,
         settings: FedExSettings,
-        split: Split,
+        roster: Roster,
         trainable: int,
         pool: ClientPool,
         policy: PolicyActor,
         state: State,
     ) -> None:
         self._settings = settings
-        self._split = split
+        self._roster = roster
         self._trainable = trainable
         self._pool = pool
         self._policy = policy
         self._cohort_size = settings.clients_per_round or 1
-        self._availability = Availability(settings.availability, split, settings.seed)
+        self._availability = Availability(settings.availability, roster, settings.seed)
         self._restore(state)
 
     @property
@@ -65,14 +67,16 @@ class Rounds:
         factor = self._settings.train.schedule.factor(round_index, self._settings.rounds)
         cohort = self._availability.cohort(self._cohort_size, round_index)
         outcome = self._train(
-            self._server.weights, self._policy.assign(cohort, lr_factor=factor), round_index
+            self._server.weights, self._assign(cohort).with_rate(factor=factor), round_index
         )
         self._server.step(outcome.update, round_index)
         return outcome.metrics | ({} if self._settings.train.schedule.is_flat else {"lr_factor": factor})
 
-    def fine_tuning_assignments(self) -> list[Assignment]:
+    def fine_tuning_assignments(self) -> Assignments:
         """Every client's likeliest configuration."""
-        return self._policy.likeliest(self._split.seen.tolist(), self._split.unseen.tolist())
+        roster = self._roster
+        arms = self._policy.likeliest(roster.seen, len(roster.unseen))
+        return self._pool.assign(np.concatenate([roster.seen, roster.unseen]), arms)
 
     def get_state(self) -> State:
         return self._server.get_state()
@@ -88,7 +92,10 @@ class Rounds:
     def _restore(self, state: State) -> None:
         self._server = Server(self._settings.server, self._trainable, state)
 
-    def _train(self, weights: np.ndarray, assignments: list[Assignment], round_index: int) -> RoundOutcome:
+    def _assign(self, clients: np.ndarray) -> Assignments:
+        return self._pool.draw(self._policy.sampler(clients))
+
+    def _train(self, weights: np.ndarray, assignments: Assignments, round_index: int) -> RoundOutcome:
         """Train those who answer, let the policy learn, and average the updates that the guard accepts."""
         settings = self._settings
         noise: np.ndarray | float = 0.0
@@ -98,21 +105,21 @@ class Rounds:
             )
         answering, absences = self._availability.answering(assignments, round_index)
         reports = self._pool.train(weights + noise, answering, round_index)
-        stats = self._policy.learn(reports)
-        accepted = within_norm(reports, settings.norm_guard)
-        update = self._pool.average(accepted)
+        stats = self._policy.learn(answering.clients, answering.arms, reports)
+        accepted = reports.within_norm(settings.norm_guard)
+        update = self._pool.average(reports, accepted)
 
-        diverged = sum(report.diverged for report in reports)
-        unvalidated = sum(not report.validation_rows for report in reports)
+        diverged = int(reports.diverged.sum())
+        unvalidated = int((reports.validation_rows == 0).sum())
         metrics: Metrics = {"entropy": stats.entropy, "mle": stats.mle}
-        if unvalidated < len(reports):
+        if unvalidated < len(answering):
             metrics |= {"global_loss": stats.global_loss, "refine_loss": stats.refine_loss}
         metrics |= {
-            "updates": len(reports),
+            "updates": len(answering),
             "diverged": diverged,
-            "dropped": len(reports) - diverged - len(accepted),
+            "dropped": len(answering) - diverged - int(accepted.sum()),
             **absences,
             "unvalidated": unvalidated,
             "probabilities": stats.probabilities,
         }
-        return RoundOutcome(reports, None if update is None else update + noise, metrics)
+        return RoundOutcome(answering.clients, reports, None if update is None else update + noise, metrics)

@@ -10,7 +10,6 @@ from torch.nn.functional import cross_entropy
 from manyarms.jobs.fedex.clients import ClientPool
 from manyarms.jobs.fedex.data import load_federation
 from manyarms.jobs.fedex.hyperparameters import Hyperparameters, RateSchedule
-from manyarms.jobs.fedex.messages import Assignment
 from manyarms.jobs.fedex.settings import FedExSettings
 from manyarms.jobs.fedex.training import stacked
 from manyarms.jobs.fedex.training.looped import LoopedTrainer
@@ -174,22 +173,21 @@ def test_a_diverged_client_does_not_touch_the_rest_of_its_stack(federation, trai
 
 def test_a_round_reports_both_losses_and_averages_by_training_rows(federation, trainer):
     whole = {"lr": 0.5, "batch_size": 10_000}
-    pool = ClientPool(SETTINGS, federation, None)
-    assignments = [Assignment(client, (0,), Hyperparameters(**whole)) for client in (3, 1, 2)]
-    reports = pool.train(trainer.weights.read(), assignments, 0)
-    assert [report.client for report in reports] == [1, 2, 3]
+    pool = ClientPool(SETTINGS.model_copy(update={"space": {"arm0": whole}}), federation, None)
+    reports = pool.train(trainer.weights.read(), pool.assign(np.array([1, 2, 3]), np.zeros((3, 1), int)), 0)
 
     shard = federation.split.shard(1)
     x, y = tensors(federation, shard.validation)
     (alone,) = trainer.train([task(shard.training, (shard.validation,), **whole)])
-    assert reports[0].before == pytest.approx(cross_entropy(trainer.model(x), y).item())
-    assert (reports[0].after, reports[0].norm) == pytest.approx(
+    assert reports.before[0] == pytest.approx(cross_entropy(trainer.model(x), y).item())
+    assert (reports.after[0], reports.norm[0]) == pytest.approx(
         (alone.after[0].mean_loss(1), alone.norm), rel=1e-5
     )
 
     # With one full batch each, FedAvg is one gradient step on the pooled rows.
     pooled = np.concatenate([federation.split.shard(client).training for client in (1, 3)])
-    assert_allclose(pool.average(reports[::2]), trainer.train([task(pooled, **whole)])[0].update, atol=1e-6)
+    mean = pool.average(reports, np.array([True, False, True]))
+    assert_allclose(mean, trainer.train([task(pooled, **whole)])[0].update, atol=1e-6)
 
 
 def test_the_guard_drops_long_and_diverged_updates():

@@ -5,6 +5,7 @@ from pathlib import Path
 from manyarms.jobs.fedex.data.clients import from_factory
 from manyarms.jobs.fedex.data.federation import Federation
 from manyarms.jobs.fedex.data.folders import from_folder
+from manyarms.jobs.fedex.data.lazy_datasets import from_client_factory
 from manyarms.jobs.fedex.data.leaf import from_leaf
 from manyarms.jobs.fedex.data.plays import from_play
 from manyarms.jobs.fedex.data.settings import FederationData
@@ -14,7 +15,7 @@ from manyarms.jobs.fedex.data.tables import from_table
 def load_federation(data: FederationData, seed: int, folder: Path) -> Federation:
     """Read the data and split it. `folder` is where a factory's module is looked for first."""
     if data.factory is not None:
-        return from_factory(data, seed, folder)
+        return (from_factory if data.clients is None else from_client_factory)(data, seed, folder)
     if data.leaf is not None:
         return from_leaf(data, seed)
     if data.folder is not None:

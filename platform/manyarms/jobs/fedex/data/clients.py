@@ -54,20 +54,13 @@ def from_clients(
         unseen: The clients that must never train the global model.
     """
     rng = Stream.SPLIT.rng(seed)
-    rows = _RowCollector(key, data)
-    shards = [_shard(str(name), dataset, rows, data, rng) for name, dataset in clients.items()]
+    rows = RowCollector(key, data)
+    shards = [rows.add_client(str(name), dataset, rng) for name, dataset in clients.items()]
     if not shards:
         raise SettingError(key, "it gave no client.")
-    inputs = {name: concatenate([part.inputs[name] for part in rows.parts]) for name in rows.parts[0].inputs}
-    y, outputs = _targets(concatenate([part.targets for part in rows.parts]), data, key)
-    shapes = " and ".join(_shape(column) for column in inputs.values())
-    task = "regression" if y.dtype.kind == "f" else f"{outputs:,} classes"
-    description = f"{source}: {len(y):,} rows of shape {shapes}, {task}, {len(shards):,} clients"
-    if texts := rows.parts[0].text_fields:
-        description += f"; text left out: {', '.join(texts)}"
     names = list(map(str, clients))
     split = Split.of(shards, data, seed, [number for number, name in enumerate(names) if name in unseen])
-    return Federation(inputs, y, outputs, split, names, {}, description)
+    return rows.federation(split, names, source)
 
 
 def as_classes(y: Column, key: str) -> tuple[Column, int]:
@@ -96,16 +89,59 @@ def _targets(y: Column, data: FederationData, key: str) -> tuple[Column, int]:
     return y.astype(np.float32, copy=False), y[0].size
 
 
-class _RowCollector:
-    """The datasets read so far, which must all be alike."""
+class RowCollector:
+    """The datasets read so far. They must all be like the first, or like `like` if that is given."""
 
-    def __init__(self, key: str, data: FederationData) -> None:
+    def __init__(self, key: str, data: FederationData, like: Examples | None = None) -> None:
         self.key = key
         self.parts: list[Examples] = []
         self._data = data
+        self._first = like
         self._count = 0
 
-    def add(self, client: str, dataset: Any) -> np.ndarray:
+    def add_client(self, name: str, dataset: Any, rng: np.random.Generator) -> Shard:
+        """Read a client's dataset, or its dict of them, and split what comes unsplit."""
+        data = self._data
+        targets = (*TARGET_NAMES, str(data.label or data.target).lower())
+        has_parts = isinstance(dataset, Mapping) and not any(str(key).lower() in targets for key in dataset)
+        given = dataset if has_parts else {"train": dataset}
+        for part in given.keys() - set(PARTS):
+            advice = (
+                f"{did_you_mean(str(part), PARTS)} If it is a column, name the one to predict as data.label."
+            )
+            raise SettingError(self.key, f"{name} has a part named {part}. {advice}")
+        parts = {part: self._add(name, given[part]) for part in PARTS if part in given}
+        if not len(training := rng.permutation(parts.get("train", 0))):
+            raise SettingError(self.key, f"{name} has no rows to train on. Leave that client out.")
+        if "test" not in parts:
+            kept = len(training) - len(Shard.by_position(training, data).test)
+            parts["test"] = training[kept:]
+            training = training[:kept]
+        if "validation" not in parts:
+            kept = len(training) - validation_rows(len(training), data)
+            parts["validation"] = training[kept:]
+            training = training[:kept]
+        return Shard(training, parts["validation"], parts["test"])
+
+    def columns(self) -> tuple[dict[str, Column], Column]:
+        """The inputs and the targets of all rows."""
+        inputs = {
+            name: concatenate([part.inputs[name] for part in self.parts]) for name in self.parts[0].inputs
+        }
+        return inputs, concatenate([part.targets for part in self.parts])
+
+    def federation(self, split: Split, names: list[str], source: str, rows: int | None = None) -> Federation:
+        """Its description calls it `source`, and counts `rows` if there are more than have been read."""
+        inputs, targets = self.columns()
+        y, outputs = _targets(targets, self._data, self.key)
+        shapes = " and ".join(_shape(column) for column in inputs.values())
+        task = "regression" if y.dtype.kind == "f" else f"{outputs:,} classes"
+        description = f"{source}: {rows or len(y):,} rows of shape {shapes}, {task}, {len(names):,} clients"
+        if texts := self.parts[0].text_fields:
+            description += f"; text left out: {', '.join(texts)}"
+        return Federation(inputs, y, outputs, split, names, {}, description)
+
+    def _add(self, client: str, dataset: Any) -> np.ndarray:
         """Read a dataset, and give the numbers of its rows."""
         try:
             part = read_examples(dataset, self._data)
@@ -128,7 +164,7 @@ class _RowCollector:
         for role, column in (*(("input", each) for each in part.inputs.values()), ("target", part.targets)):
             if (row := first_non_finite(column)) is not None:
                 raise SettingError(self.key, f"{client}, example {row}: its {role} is not finite.")
-        first = self.parts[0] if self.parts else part
+        first = self._first = self._first or part
         if not (
             part.inputs.keys() == first.inputs.keys()
             and all(_alike(column, first.inputs[name]) for name, column in part.inputs.items())
@@ -137,29 +173,6 @@ class _RowCollector:
             raise SettingError(
                 self.key, f"{client} has {_layout(part)}, but the first client has {_layout(first)}."
             )
-
-
-def _shard(
-    name: str, dataset: Any, rows: _RowCollector, data: FederationData, rng: np.random.Generator
-) -> Shard:
-    targets = (*TARGET_NAMES, str(data.label or data.target).lower())
-    has_parts = isinstance(dataset, Mapping) and not any(str(key).lower() in targets for key in dataset)
-    given = dataset if has_parts else {"train": dataset}
-    for part in given.keys() - set(PARTS):
-        advice = f"{did_you_mean(str(part), PARTS)} If it is a column, name the one to predict as data.label."
-        raise SettingError(rows.key, f"{name} has a part named {part}. {advice}")
-    parts = {part: rows.add(name, given[part]) for part in PARTS if part in given}
-    if not len(training := rng.permutation(parts.get("train", 0))):
-        raise SettingError(rows.key, f"{name} has no rows to train on. Leave that client out.")
-    if "test" not in parts:
-        kept = len(training) - len(Shard.by_position(training, data).test)
-        parts["test"] = training[kept:]
-        training = training[:kept]
-    if "validation" not in parts:
-        kept = len(training) - validation_rows(len(training), data)
-        parts["validation"] = training[kept:]
-        training = training[:kept]
-    return Shard(training, parts["validation"], parts["test"])
 
 
 def _alike(one: Column, other: Column) -> bool:

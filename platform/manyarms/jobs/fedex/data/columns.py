@@ -1,6 +1,6 @@
 """One field of all rows: an array, or sequences of unequal length."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -101,10 +101,15 @@ def concatenate(columns: Sequence[Column]) -> Column:
     return Ragged(np.concatenate([p.values for p in parts]), np.concatenate([p.lengths for p in parts]))
 
 
+def side_by_side(columns: Iterable[Column]) -> np.ndarray:
+    """All of each row's numbers as one vector of floats."""
+    flat = [np.asarray(column).reshape(len(column), -1) for column in columns]
+    return np.concatenate(flat, axis=1, dtype=np.float32)
+
+
 def first_non_finite(column: Column) -> int | None:
     """The first row that holds NaN or infinity."""
-    for index in np.argwhere(~np.isfinite(values_of(column)))[:1, 0]:
-        return int(
-            column.lengths.cumsum().searchsorted(index, "right") if isinstance(column, Ragged) else index
-        )
-    return None
+    if (finite := np.isfinite(values_of(column))).all():
+        return None
+    index = np.argwhere(~finite)[0, 0]
+    return int(column.lengths.cumsum().searchsorted(index, "right") if isinstance(column, Ragged) else index)

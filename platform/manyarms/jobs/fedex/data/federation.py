@@ -1,7 +1,7 @@
 """All clients' rows, and which of them each client trains, validates and is tested on."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -41,22 +41,22 @@ def client_names(clients: int) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Split:
-    """Every client's `Shard`, in two arrays that Ray can share among workers."""
+class Roster:
+    """Which clients there are, and how many rows each has. It is all that the server needs of them."""
 
-    rows: np.ndarray
     bounds: np.ndarray
-    """Client c's three parts of `rows` begin at `bounds[3c]`, `bounds[3c + 1]` and `bounds[3c + 2]`."""
+    """With all rows end to end, client c's three parts begin at `bounds[3c]`, `[3c + 1]` and `[3c + 2]`."""
     seen: np.ndarray
     unseen: np.ndarray
     """Clients that never train the global model. All their held-out rows are test rows."""
 
-    @classmethod
-    def of(
-        cls, shards: Sequence[Shard], data: FederationData, seed: int, known_unseen: Sequence[int] = ()
-    ) -> Self:
-        """`data.unseen_clients` are drawn from those that are not `known_unseen` already."""
-        others = np.setdiff1d(np.arange(len(shards)), known_unseen)
+    @staticmethod
+    def of_counts(
+        counts: np.ndarray, data: FederationData, seed: int, known_unseen: Sequence[int] = ()
+    ) -> "Roster":
+        """From each client's three counts. `data.unseen_clients` are drawn from those not `known_unseen`."""
+        clients = np.arange(len(counts))
+        others = np.setdiff1d(clients, known_unseen)
         if data.unseen_clients >= len(others):
             raise SettingError(
                 "data.unseen_clients",
@@ -64,42 +64,80 @@ class Split:
             )
         drawn = Stream.UNSEEN.rng(seed).choice(others, data.unseen_clients, replace=False)
         unseen = np.union1d(drawn, known_unseen).astype(np.int64)
-        parts = [part for shard in shards for part in shard]
-        bounds = np.cumsum([0, *map(len, parts)])
+        bounds = np.concatenate([[0], counts.cumsum()])
         bounds[3 * unseen + 2] = bounds[3 * unseen + 1]
-        return cls(np.concatenate(parts), bounds, np.setdiff1d(np.arange(len(shards)), unseen), unseen)
+        return Roster(bounds, np.setdiff1d(clients, unseen), unseen)
 
     @property
     def clients(self) -> int:
         return len(self.bounds) // 3
 
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """Each client's training, validation and test rows, as (clients, 3)."""
+        return np.diff(self.bounds).reshape(-1, 3)
+
+    @property
+    def training_rows(self) -> np.ndarray:
+        return self.counts[:, 0]
+
+    @property
+    def validation_rows(self) -> np.ndarray:
+        return self.counts[:, 1]
+
+    @property
+    def held_out_rows(self) -> dict[str, int]:
+        """How many rows the global model is measured on, by the name of that measurement."""
+        _, validation, test = self.counts[self.seen].sum(axis=0).tolist()
+        unseen = {"unseen": int(self.counts[self.unseen, 2].sum())} if len(self.unseen) else {}
+        return {"validation": validation, "test": test} | unseen
+
     @property
     def with_validation(self) -> np.ndarray:
         """The clients that train and have a row to validate on."""
-        return self.seen[np.diff(self.bounds)[3 * self.seen + 1] > 0]
+        return self.seen[self.validation_rows[self.seen] > 0]
 
     @property
     def without_validation(self) -> int:
         """How many clients train without one."""
         return len(self.seen) - len(self.with_validation)
 
+
+@dataclass(frozen=True)
+class Split(Roster):
+    """Every client's `Shard`, in arrays that Ray can share among workers."""
+
+    rows: np.ndarray
+
+    @classmethod
+    def of(
+        cls, shards: Sequence[Shard], data: FederationData, seed: int, known_unseen: Sequence[int] = ()
+    ) -> Self:
+        """See `Roster.of_counts`."""
+        parts = [part for shard in shards for part in shard]
+        roster = Roster.of_counts(np.reshape(list(map(len, parts)), (-1, 3)), data, seed, known_unseen)
+        return cls(roster.bounds, roster.seen, roster.unseen, np.concatenate(parts))
+
     @cached_property
     def pooled(self) -> Shard:
         """The rows of all clients but the unseen ones."""
-        return self._pool(self.seen.tolist())
+        return self._pool(self.seen)
 
     @cached_property
     def held_out(self) -> dict[str, np.ndarray]:
         """The rows that the global model is measured on, by the name of that measurement."""
-        unseen = {"unseen": self._pool(self.unseen.tolist()).test} if len(self.unseen) else {}
+        unseen = {"unseen": self._pool(self.unseen).test} if len(self.unseen) else {}
         return {"validation": self.pooled.validation, "test": self.pooled.test} | unseen
 
     def shard(self, client: int) -> Shard:
         first, second, third, end = self.bounds[3 * client : 3 * client + 4].tolist()
         return Shard(self.rows[first:second], self.rows[second:third], self.rows[third:end])
 
-    def _pool(self, clients: Iterable[int]) -> Shard:
-        return Shard(*map(np.concatenate, zip(*map(self.shard, clients), strict=True)))
+    def _pool(self, clients: np.ndarray) -> Shard:
+        parts = np.full((self.clients, 3), -1, np.int8)
+        parts[clients] = range(3)
+        part_of_row = parts.ravel().repeat(self.counts.ravel())
+        return Shard(*(self.rows[part_of_row == part] for part in range(3)))
 
 
 class Dimensions(NamedTuple):
@@ -131,6 +169,19 @@ class Federation:
     description: str
     target_scale: float = 1.0
     """What a unit of `y` is in the user's target."""
+
+    @property
+    def roster(self) -> Roster:
+        """All clients, whether or not their rows are in memory."""
+        return self.split
+
+    def load(self, clients: np.ndarray) -> Iterator[tuple["Federation", np.ndarray]]:
+        """These clients in order, some at a time: a federation with their rows, and their numbers in it."""
+        yield self, clients
+
+    def load_held_out(self, share: slice) -> Iterator[tuple["Federation", dict[str, np.ndarray]]]:
+        """One worker's share of `Split.held_out`, some at a time, with a federation that has those rows."""
+        yield self, {name: rows[share] for name, rows in self.split.held_out.items()}
 
     @property
     def classifies(self) -> bool:
@@ -171,8 +222,10 @@ class Federation:
 
     def client_mean_rmse(self) -> float:
         """The test error if each client predicted the mean of its own training targets."""
-        shards = map(self.split.shard, self.split.seen.tolist())
-        errors = np.concatenate(
-            [self.y[shard.test] - self.y[shard.training].mean(axis=0) for shard in shards]
-        )
-        return float(np.sqrt(np.square(errors, dtype=np.float64).mean())) * self.target_scale
+        total = 0.0
+        for part, clients in self.load(self.roster.seen):
+            for shard in map(part.split.shard, clients.tolist()):
+                errors = part.y[shard.test] - part.y[shard.training].mean(axis=0)
+                total += float(np.square(errors, dtype=np.float64).sum())
+        count = self.roster.held_out_rows["test"] * math.prod(self.y.shape[1:])
+        return math.sqrt(total / count) * self.target_scale

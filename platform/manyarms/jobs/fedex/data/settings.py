@@ -1,5 +1,6 @@
 """The `data` block of a FedEx experiment."""
 
+import os
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,8 @@ from manyarms.experiment.settings import Count, FilePath, locate
 
 _CLIENT_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet", ".pq", ".npz")
 _NOT_DATA = (".", "~$", "readme", "license", "licence")
+_LAZY_FILES = 5000
+_LAZY_BYTES = 2**26
 _LEAF_FOLDERS = {"train": ("train", "all_data", "."), "validation": ("val", "validation"), "test": ("test",)}
 
 
@@ -23,6 +26,7 @@ class FederationData(LabelledSettings):
     play: FilePath | None = None
     window: Count | None = None
     min_characters: Count | None = None
+    lazy: bool | None = None  # before `folder`, whose validator reads it
     folder: Path | None = None
     leaf: Path | None = None
     factory: str | None = None
@@ -42,7 +46,10 @@ class FederationData(LabelledSettings):
         noted.discard(folder)
         if not folder.is_dir():
             raise ValueError(f"{folder} is no folder.")
-        noted.update(*leaf_files(folder).values() if info.field_name == "leaf" else [client_files(folder)])
+        if info.field_name == "leaf":
+            noted.update(*leaf_files(folder).values())
+        elif not reads_lazily(folder, files := client_files(folder), info.data.get("lazy")):
+            noted.update(folder / file for file in files)
         return folder
 
     @model_validator(mode="after")
@@ -56,6 +63,8 @@ class FederationData(LabelledSettings):
         self.require_one_of("builtin", "table", "play", "folder", "leaf", "factory")
         if self.play is None:
             self.forbid("window", "min_characters", because="only a play takes it")
+        if self.folder is None:
+            self.forbid("lazy", because="only a folder takes it. A factory is lazy if data.clients is given")
         if self.factory is None:
             self.forbid("options", because="only a factory takes options")
         if self.builtin is not None:
@@ -63,7 +72,8 @@ class FederationData(LabelledSettings):
         elif self.table is not None or self.label is not None:
             self.require_one_of("label", "target")
         if self.builtin is None and self.table is None:
-            self.forbid("client", "clients", "dirichlet", because="this data already comes split by client")
+            dealing = ("client", "dirichlet") if self.factory else ("client", "clients", "dirichlet")
+            self.forbid(*dealing, because="this data already comes split by client")
             if self.folder is None:
                 self.forbid("categorical", "standardize", because="only a table takes it")
         if self.play is not None or self.leaf is not None:
@@ -73,9 +83,16 @@ class FederationData(LabelledSettings):
         return self
 
 
-def client_files(folder: Path) -> list[Path]:
-    """The tables and archives in a folder, in order of name."""
-    return [path for path in _data_files(folder) if _suffix(path) in _CLIENT_SUFFIXES]
+def client_files(folder: Path) -> list[str]:
+    """The names of the tables and archives in a folder, in order."""
+    return [file for file in _data_files(folder) if _suffix(file) in _CLIENT_SUFFIXES]
+
+
+def reads_lazily(folder: Path, files: list[str], asked: bool | None) -> bool:
+    """Whether each worker reads the files that it needs. Unless `asked`, that is so for a large folder."""
+    if asked is not None:
+        return asked
+    return len(files) >= _LAZY_FILES or sum((folder / file).stat().st_size for file in files) >= _LAZY_BYTES
 
 
 def leaf_files(folder: Path) -> dict[str, list[Path]]:
@@ -84,16 +101,20 @@ def leaf_files(folder: Path) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {}
     for part, names in _LEAF_FOLDERS.items():
         for name in names:
-            if files := [path for path in _data_files(root / name) if _suffix(path) == ".json"]:
+            if files := [root / name / file for file in _data_files(root / name) if _suffix(file) == ".json"]:
                 found.setdefault(part, files)
     return found
 
 
-def _data_files(folder: Path) -> list[Path]:
-    return sorted(
-        path for path in folder.glob("*") if path.is_file() and not path.name.lower().startswith(_NOT_DATA)
-    )
+def _data_files(folder: Path) -> list[str]:
+    """Names, since the paths of a million clients would take hundreds of megabytes."""
+    if not folder.is_dir():
+        return []
+    with os.scandir(folder) as entries:
+        return sorted(
+            each.name for each in entries if each.is_file() and not each.name.lower().startswith(_NOT_DATA)
+        )
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def _suffix(file: str) -> str:
+    return Path(file.lower().removesuffix(".gz")).suffix

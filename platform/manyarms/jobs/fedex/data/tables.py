@@ -28,7 +28,7 @@ def from_labelled(
     labelled: Labelled, data: FederationData, seed: int, clients: tuple[np.ndarray, list[str]] | None
 ) -> Federation:
     """`clients` is each row's client and the clients' names, where those are known."""
-    y, classes = labelled.labels() if data.target is None else (_targets(labelled), None)
+    y, classes = labelled.labels() if data.target is None else (targets_of(labelled), None)
     rng = Stream.SPLIT.rng(seed)
     if clients is None:
         owners = _partition(y, classes is not None, data, rng)
@@ -56,7 +56,8 @@ def from_labelled(
     return Federation({"0": x}, y, outputs, split, names, encoding, description, scale)
 
 
-def _targets(labelled: Labelled) -> np.ndarray:
+def targets_of(labelled: Labelled) -> np.ndarray:
+    """Each row's number to regress."""
     column = labelled.roles["target"]
     values = labelled.table.numbers(column)
     if values is None:

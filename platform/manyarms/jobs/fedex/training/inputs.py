@@ -24,11 +24,9 @@ class ModelInputs:
     """
 
     def __init__(self, model: nn.Module, federation: Federation, device: torch.device) -> None:
-        self._columns = federation.inputs
-        self._targets = federation.y
         self._named = federation.has_named_inputs
         self._device = device
-        self._sequences = next((each for each in self._columns.values() if isinstance(each, Ragged)), None)
+        self.use(federation)
 
         parameters = _parameters(next(iter(model.values()), model) if type(model) is nn.ModuleDict else model)
         offered = set(_LENGTH_ARGUMENTS) - self._columns.keys() if self._sequences is not None else set()
@@ -48,6 +46,12 @@ class ModelInputs:
         self._unbinds = len(self._columns) == 1 < len(required) and federation.x.shape[1:2] == (
             len(required),
         )
+
+    def use(self, federation: Federation) -> None:
+        """Load this federation's rows from now on."""
+        self._columns = federation.inputs
+        self._targets = federation.y
+        self._sequences = next((each for each in self._columns.values() if isinstance(each, Ragged)), None)
 
     def load(self, rows: np.ndarray) -> tuple[Batch, Tensor]:
         """The inputs and the targets of these rows. Sequences are padded to the longest among them."""

@@ -43,6 +43,10 @@ class LoopedTrainer:
             isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules()
         )
 
+    def use(self, federation: Federation) -> None:
+        self._federation = federation
+        self.inputs.use(federation)
+
     def receive(self, weights: np.ndarray) -> None:
         self.weights.write(weights)
 
@@ -104,7 +108,11 @@ class LoopedTrainer:
             with torch.set_grad_enabled(self.objective.is_own):  # it may hold a gradient penalty
                 if detailed:
                     loss, output, correct, labels = self.accuracy.measure(self.model, batch, y)
-                    outputs = ((part, self._as_array(output, batch)),) if self._keeps_outputs else ()
+                    outputs = (
+                        ((part, self._as_array(output, batch), self._federation.y[part]),)
+                        if self._keeps_outputs
+                        else ()
+                    )
                     total += Score(len(y), loss.item() * len(y), correct, labels, outputs)
                 else:
                     total += Score(len(y), self.objective(self.model, batch, y)[0].item() * len(y))

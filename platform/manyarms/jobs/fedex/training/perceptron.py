@@ -27,9 +27,12 @@ class PerceptronTrainer(StackedTrainer):
         super().__init__(
             [shape for a, b in pairwise(widths) for shape in ((b, a), (1, b))], max(widths), device
         )
+        self._classifies = federation.classifies
+        self.use(federation)
+
+    def use(self, federation: Federation) -> None:
         self._x = np.asarray(federation.x).reshape(len(federation.x), -1)
         self._y = np.asarray(federation.y)
-        self._classifies = federation.classifies
 
     def score(self, rows: np.ndarray) -> Score:
         return self.validate([rows])[0]

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 from torch import Tensor
 
+from manyarms.jobs.fedex.data.federation import Federation
 from manyarms.jobs.fedex.hyperparameters import Hyperparameters
 from manyarms.jobs.fedex.messages import Score
 
@@ -62,6 +63,9 @@ class TaskResult(NamedTuple):
 
 class Trainer(Protocol):
     """Trains and measures the model on this machine."""
+
+    def use(self, federation: Federation) -> None:
+        """Take row numbers to mean this federation's from now on. Its rows are like the first one's."""
 
     def receive(self, weights: np.ndarray) -> None:
         """Take the model that is measured, and that every task starts from."""

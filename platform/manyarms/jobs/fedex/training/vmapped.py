@@ -55,6 +55,9 @@ class VmappedTrainer(StackedTrainer):
         logger.info("Clients train one by one, since the model cannot be stacked: %s.", reason)
         return None
 
+    def use(self, federation: Federation) -> None:
+        self._looped.use(federation)
+
     def receive(self, weights: np.ndarray) -> None:
         super().receive(weights)
         self._looped.receive(weights)
