@@ -12,11 +12,16 @@ from manyarms.runtime.threads import limited_threads
 RATES = (0.01, 0.03, 0.1, 0.3, 1)
 
 
-def accuracies(table: Path, settings: dict[str, Any], seeds: range) -> list[float]:
-    """In percent, with the rows dealt to 40 unlike clients."""
+def experiment(table: Path) -> dict[str, Any]:
+    """The rows are dealt to 40 unlike clients."""
     data = {"table": table.resolve(), "label": "label", "clients": 40, "dirichlet": 0.5}
-    experiment = {"job": "fedex", "workers": 0, "data": data, "rounds": 50} | settings
-    return [100 * final_result(experiment | {"seed": seed})["test_accuracy"] for seed in seeds]
+    return {"job": "fedex", "workers": 0, "data": data, "rounds": 50}
+
+
+def accuracies(table: Path, settings: dict[str, Any], seeds: range) -> list[float]:
+    """In percent."""
+    results = (final_result(experiment(table) | settings | {"seed": seed}) for seed in seeds)
+    return [100 * result["test_accuracy"] for result in results]
 
 
 def main() -> None:

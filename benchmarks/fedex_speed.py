@@ -19,8 +19,12 @@ from benchmarks.output import print_table
 from benchmarks.runs import EXPERIMENTS
 
 SHORT = 2
-EXTRA_ROUNDS = {"manyarms": 250, "Flower": 15, "pfl": 50}
-"""Enough that the difference takes ten seconds or more. The large model gets a third as many."""
+EXTRA_ROUNDS = {
+    "64-64-10": {"manyarms": 400, "Flower": 16, "pfl": 60},
+    "small CNN": {"manyarms": 120, "Flower": 14, "pfl": 40},
+    "784-200-10": {"manyarms": 70, "Flower": 9, "pfl": 30},
+}
+"""Enough that the difference takes about ten seconds."""
 
 
 def experiment(model: str, *, built_in: bool = True, clients: int = fedex_work.CLIENTS) -> dict[str, Any]:
@@ -81,7 +85,7 @@ def peers(name: str, python: str, model: str, rounds: int) -> np.ndarray:
 
 def compare(model: str, pythons: dict[str, str]) -> list[list[str]]:
     def rates(side: str, run: Any) -> np.ndarray:
-        extra = EXTRA_ROUNDS[side] // (3 if model == "784-200-10" else 1)
+        extra = EXTRA_ROUNDS[model][side]
         return fedex_work.CLIENTS * extra / (run(SHORT + extra) - run(SHORT))
 
     sides = {name: rates(name, lambda n, name=name: peers(name, pythons[name], model, n)) for name in pythons}

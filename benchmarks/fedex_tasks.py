@@ -32,10 +32,14 @@ def job_of(source: Source) -> FedExJob:
     return FedExJob(source.settings(FedExSettings))
 
 
-def final_result(experiment: dict[str, Any]) -> Result:
-    """The result of a run that is evaluated only after its last round."""
+def finished_job(experiment: dict[str, Any]) -> FedExJob:
+    """A run that is evaluated only after its last round."""
     job = job_of(Source.of(experiment).overridden({"evaluation.every": experiment["rounds"]}))
     job.start(None)
     while not job.finished:
         job.step()
-    return job.result()
+    return job
+
+
+def final_result(experiment: dict[str, Any]) -> Result:
+    return finished_job(experiment).result()

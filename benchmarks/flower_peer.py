@@ -66,7 +66,7 @@ def main(name: str, rounds: int) -> None:
 
     backend = {
         "client_resources": {"num_cpus": 1, "num_gpus": 0},
-        "init_args": {"num_cpus": 2, "include_dashboard": False},
+        "init_args": {"address": "local", "num_cpus": 2, "include_dashboard": False},
     }
     run_simulation(server_app, client_app, clients, backend_config=backend)
 

@@ -76,6 +76,8 @@ def main(name: str, rounds: int) -> None:
     )
     losses = torch.tensor(algorithm.losses).view(rounds, -1).mean(dim=1)
     print(json.dumps({"losses": losses.tolist()}), flush=True)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()  # or a process may abort as it exits
 
 
 if __name__ == "__main__":
