@@ -171,8 +171,8 @@ class LinearBandit(BaseBandit):
 
     def _simulate(self, x: np.ndarray, rewards: np.ndarray, batch: int) -> np.ndarray:
         model = self._model
-        if type(model.posterior) is not Posterior:  # on a GPU
-            return super()._simulate(x, rewards, batch)
+        if type(model.posterior) is not Posterior:
+            return self._simulate_on_gpu(x, rewards, batch)
         kind = KINDS.index(self.kind)
         rule = _simulation.Rule(
             kind, model.alpha, self._auto, self.ridge, self.forgetting, self.epsilon, self._stacked
@@ -183,6 +183,31 @@ class LinearBandit(BaseBandit):
         )
         self._follow_rewards()
         return chosen
+
+    def _simulate_on_gpu(self, x: np.ndarray, rewards: np.ndarray, batch: int) -> np.ndarray:
+        chosen = np.empty(len(x), np.int64)
+        for first in range(0, len(x), batch):
+            steps = np.arange(first, min(first + batch, len(x)))
+            chosen[steps] = choices = self._choose_in_turn(x[steps])
+            earned = rewards[steps, choices]
+            if self._stacked:
+                self._learn(x[steps], choices, earned, None)
+            else:
+                self._learn(x[steps, choices], np.zeros_like(choices), earned, None)
+        return chosen
+
+    def _choose_in_turn(self, x: np.ndarray) -> np.ndarray:
+        """A batch's choices, with the random draws that single calls would make."""
+        draws_twice = self.epsilon or (self.kind == "thompson" and not self._model.alpha)  # then it has ties
+        if len(x) == 1 or not draws_twice:
+            return self._choose(x, None)
+        # A batch would make those draws in another order, so this decides on a copy on the host.
+        on_gpu = self._model.posterior
+        self._model.posterior = Posterior(on_gpu.on_host(), self.ridge)
+        try:
+            return np.array([self._choose_one(step) for step in x])
+        finally:
+            self._model.posterior = on_gpu
 
     def _follow_rewards(self) -> None:
         model = self._model

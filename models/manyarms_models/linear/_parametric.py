@@ -202,9 +202,11 @@ class ParametricBandit(LinearBandit):
         model = self._model
         thetas = model.posterior.draw_weights(0, model.alpha * quasi_random_normals(self.features))
         wins = np.zeros(x.shape[:2])
+        all_priors = self._with_prior(np.zeros(x.shape[:2]), x)
         for row, items in enumerate(x):
-            distinct, copies = np.unique(items, axis=0, return_inverse=True)  # so that equal rows tie exactly
-            priors = self._with_prior(np.zeros(len(distinct)), distinct)
+            # Equal rows are scored once, so that they tie exactly.
+            distinct, firsts, copies = np.unique(items, axis=0, return_index=True, return_inverse=True)
+            priors = all_priors[row, firsts]
             mask = None if allowed is None else allowed[row]
             for start in range(0, len(thetas), _DRAWS_PER_BLOCK):
                 scores = thetas[start : start + _DRAWS_PER_BLOCK] @ distinct.T + priors
