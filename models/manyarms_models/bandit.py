@@ -4,6 +4,7 @@ A new kind is a subclass of `Bandit` and a line in `kinds.KINDS`. Jobs, `LiveBan
 `load` know nothing else about it.
 """
 
+import functools
 import reprlib
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -41,8 +42,6 @@ class Bandit(BaseBandit):
         ValueError: If an argument is out of range, or two arms share a name.
     """
 
-    arms: tuple[Arm, ...]
-
     def __init__(
         self, arms: int | Iterable[Arm], features: Any, *, epsilon: float = 0.0, seed: int | None = None
     ) -> None:
@@ -51,6 +50,11 @@ class Bandit(BaseBandit):
         super().__init__(features, epsilon, seed)
         self._check_size(count)
         self._name_arms(names or tuple(range(count)), numbered=names is None)
+
+    @functools.cached_property
+    def arms(self) -> tuple[Arm, ...]:
+        """The arms' names, in order."""
+        return tuple(self._indices)
 
     @property
     @abstractmethod
@@ -173,10 +177,15 @@ class Bandit(BaseBandit):
         Raises:
             ValueError: If the name is taken, or is neither text nor a whole number.
         """
-        names = checked_names([*self.arms, arm])
-        self._check_size(len(names))
-        self._resize(range(len(self.arms)), 1)
-        self._name_arms(names)
+        (name,) = checked_names([arm])
+        if name in self._indices:
+            raise ValueError(f"The arm {name!r} is named twice.")
+        count = len(self._indices)
+        self._check_size(count + 1)
+        self._resize(range(count), 1)
+        self._indices[name] = count
+        for listing in ("arms", "_names"):  # built again when needed, so that adding many arms stays linear
+            vars(self).pop(listing, None)
 
     def remove_arm(self, arm: Arm) -> None:
         """Remove an arm and all that it has learnt.
@@ -224,6 +233,10 @@ class Bandit(BaseBandit):
     def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
         """A kind may shortcut this for speed."""
         self._learn(x[None], np.array([arm]), np.array([reward]), None)
+
+    @functools.cached_property
+    def _names(self) -> np.ndarray:
+        return np.array(self.arms, dtype=object)
 
     def _name_arms(self, names: tuple[Arm, ...], *, numbered: bool = False) -> None:
         self.arms = names

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -65,15 +66,35 @@ def test_a_bandit_that_ray_unpickled_read_only_goes_on_learning(kind):
     assert_equal(copy.expected_rewards(FRAME), bandit.expected_rewards(FRAME))
 
 
-def test_arms_are_added_without_copying_the_others_each_time():
+@pytest.mark.parametrize("kind", ["auto", "ucb", "module"])
+def test_adding_an_arm_allocates_no_more_beside_many_arms_than_beside_few(kind):
+    def allocated(arms):
+        bandit = make_bandit("auto" if kind == "auto" else "ucb", arms, 2, {}, seed=0)
+        if kind == "module":
+            assert bandit.regression.arms == arms
+        bandit.add_arm("first")  # this one makes room
+        peaks = []
+        for arm in range(9):
+            tracemalloc.start()
+            bandit.add_arm(f"new {arm}")
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+        assert bandit.arms[arms:] == ("first", *(f"new {arm}" for arm in range(9)))
+        return np.median(peaks)
+
+    assert allocated(5000) < 1.5 * allocated(20)
+
+
+@pytest.mark.parametrize("module", [False, True])
+def test_arms_keep_what_they_know_while_others_are_added(module):
     bandit = DiscreteBandit(1, 2)
-    places = set()
-    for arm in range(1, 200):
+    regression = module and bandit.regression
+    for arm in range(1, 40):
         bandit.learn([1, 0], arm - 1, 2.0 * arm % 3)
         bandit.add_arm(arm)
-        places.add(bandit._model.posterior.buffers.gram.ctypes.data)
-    assert len(places) < 10
-    assert_allclose(bandit.expected_rewards([1, 0]), [*(2.0 * np.arange(1, 200) % 3 / 2), 0])
+    expected = [*(2.0 * np.arange(1, 40) % 3 / 2), 0]
+    assert_allclose(regression.theta[:, 0] if module else bandit.expected_rewards([1, 0]), expected)
+    assert_allclose(pickle.loads(pickle.dumps(bandit)).expected_rewards([1, 0]), expected)
 
 
 def test_bandits_work_without_importing_torch_or_ray():

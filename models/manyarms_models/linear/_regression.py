@@ -157,7 +157,8 @@ class OnlineLinearRegression(RidgeRegression, nn.Module):
     def _register_buffers(self, device: torch.device) -> None:
         for name, array in self.posterior.buffers._asdict().items():
             self.register_buffer(name, torch.from_numpy(array).to(device))
-        self._bind()
+        if device.type != "cpu":  # there the tensors share the posterior's arrays, which may have spare rows
+            self._bind()
 
     def _bind(self) -> None:
         tensors = Buffers(*(getattr(self, name) for name in Buffers._fields))
