@@ -56,6 +56,8 @@ bench: setup .venv/.peers .venv-flower/.installed .venv-pfl/.installed .venv-d3r
 	$(BIN)/python -m benchmarks.bandit_speed
 	$(BIN)/python -m benchmarks.bandit_memory
 	$(BIN)/python -m benchmarks.bandit_quality
+	$(BIN)/python -m benchmarks.bandit_regret
+	$(BIN)/python -m benchmarks.bandit_job_speed
 	$(BIN)/python -m benchmarks.fedex_quality
 	$(BIN)/python -m benchmarks.fedex_auto digits
 	$(BIN)/python -m benchmarks.fedex_speed --flower .venv-flower/bin/python --pfl .venv-pfl/bin/python

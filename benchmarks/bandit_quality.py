@@ -60,7 +60,7 @@ def main() -> None:
                 *(f"{100 * share:.1f}" for share in mistakes),
                 *(f"{1e6 * seconds[index]:.0f}" for index in (0, 1, 3)),
                 f"{seconds[0] / seconds[1]:.0f}×",
-                f"{1e3 * slowest_call(*passes[0]):.0f}",
+                f"{1e3 * slowest_call(*passes[0]):.1f}",
             ]
         )
     ratios = [f"{geometric_mean(each[0] / each[index] for each in means):.3f}" for index in range(len(NAMES))]

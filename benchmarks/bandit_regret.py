@@ -12,7 +12,7 @@ from manyarms.envs import BanditEnv, LinearBanditEnv, WheelBanditEnv
 from manyarms_models.auto import AutoBandit
 from manyarms_models.linear import DiscreteBandit
 
-STEPS = 10_000
+STEPS = 5_000
 ALPHAS = (0.03, 0.1, 0.25, 0.5, 1, 2, 4, 16, 64)
 PROBLEMS: dict[str, Callable[[int], BanditEnv]] = {
     "linear, 10 arms × 8, noise 0.1": lambda seed: LinearBanditEnv(problem=seed),

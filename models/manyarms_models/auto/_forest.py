@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from manyarms_models.arms import restacked
 from manyarms_models.auto import _trees
 from manyarms_models.auto._part import Part
 from manyarms_models.auto._rows import TREES, Rows
@@ -43,8 +44,8 @@ class Forest(Part):
         _trees.predict(self.nodes, self.roots, _SCREENING_TREES, x, prior, out, column)
 
     def predict(self, arm: int, x: np.ndarray, prior: float, out: np.ndarray, column: int) -> None:
-        """The same for one arm, from all its trees."""
-        _trees.predict(self.nodes, self.roots[arm : arm + 1], TREES, x, prior, out[arm : arm + 1], column)
+        """The same for one arm, from all its trees. `out` has one row."""
+        _trees.predict(self.nodes, self.roots[arm : arm + 1], TREES, x, prior, out, column)
 
     def add(self, arm: int, rows: Rows, min_scatter: float) -> None:
         """Learn the arm's latest row. A leaf splits once its rewards' squared error is over `min_scatter`."""
@@ -73,11 +74,12 @@ class Forest(Part):
             self.nodes["scatter"] *= factor
 
     def resize(self, kept: Sequence[int], added: int) -> None:
-        for root in np.delete(self.roots, list(kept), axis=0).flat:
-            _trees.release(self.nodes, self.pool, root)
+        if len(kept) < len(self.roots):
+            for root in np.delete(self.roots, list(kept), axis=0).flat:
+                _trees.release(self.nodes, self.pool, root)
         staggered = _trees.GROWTH ** (np.arange(TREES) / TREES - 1)
-        self.roots = np.vstack([self.roots[list(kept)], np.full((added, TREES), -1)])
-        self.due = np.vstack([self.due[list(kept)], np.tile(staggered, (added, 1))])
+        self.roots = restacked(self.roots, kept, np.full((added, TREES), -1))
+        self.due = restacked(self.due, kept, np.tile(staggered, (added, 1)))
 
     def get_state(self) -> State:
         return super().get_state() | {"nodes": self.nodes[: self.pool[_trees.USED]].view(np.uint8).copy()}

@@ -17,8 +17,8 @@ from manyarms_models.state import State
 
 _FINE = len(PENALTIES)  # the columns after the ridges: the forest's two readings, and the Gaussian process
 _GP = _FINE + 2
-_PRIOR_WEIGHTS = (0.1, 0.1, 0.05, 0.4, 0.05, 0.3)
-_CONTENDERS = 4
+_CURVED_BLEND = (0.18, 0.1, 0.02, 0.4, 0.0, 0.3)
+_LINEAR_BLEND = (0.5, 0.45, 0.05, 0.0, 0.0, 0.0)
 _MAX_ROWS = 8192
 _MAX_CELLS = 2**21  # of one arm's rows
 _REFIT_GROWTH = 0.25
@@ -30,13 +30,14 @@ _PARTS = ("scaler", "rewards", "ridges", "forest", "stacker")
 class Prediction(NamedTuple):
     """One context, and what is predicted there. Rewards are measured from `RewardStats.origin`."""
 
+    x: np.ndarray
     standardized: np.ndarray
     squashed: np.ndarray
-    each: np.ndarray
-    """(arms, predictors)."""
+    rough: np.ndarray
+    """(arms, predictors), from a few trees. Their fine reading stands in for the Gaussian process."""
     leverage: np.ndarray
-    contenders: list[int]
-    """The arms that were predicted in full."""
+    full: dict[int, np.ndarray]
+    """The arms that have been predicted in full so far, and their predictors' values."""
 
 
 class StackedModel(Part):
@@ -61,7 +62,7 @@ class StackedModel(Part):
         self.rewards = RewardStats()
         self.ridges = Ridges(arms, features)
         self.forest = Forest(arms, seed)
-        self.stacker = Stacker(_PRIOR_WEIGHTS)
+        self.stacker = Stacker(_CURVED_BLEND, _LINEAR_BLEND)
         self.rows = [Rows(features, self._capacity) for _ in range(arms)]
         self.varying = 0
         self._latest: tuple[bytes, Prediction] | None = None
@@ -76,38 +77,46 @@ class StackedModel(Part):
         """The share of the blend that the two weaker ridges have."""
         return float(self.stacker.weights[0] + self.stacker.weights[1])
 
-    def predict(self, x: np.ndarray) -> Prediction:
-        """Predict for a decision: in full for the arms that lead, and roughly for the others.
+    def screen(self, x: np.ndarray) -> Prediction:
+        """Predict every arm roughly. The answer is kept until the next `learn`, which often needs it."""
+        key = x.tobytes()
+        if self._latest and self._latest[0] == key:
+            return self._latest[1]
+        standardized, squashed = self.scaler.transform(x)
+        rough = np.empty((len(self.rows), _GP + 1))
+        leverage = self.ridges.predict(standardized, self.rewards.mean, self.rewards.plausible, rough)
+        self.forest.screen(x, self.rewards.mean, rough, _FINE)
+        rough[:, _GP] = rough[:, _FINE]
+        self._latest = key, Prediction(x.copy(), standardized, squashed, rough, leverage, {})
+        return self._latest[1]
 
-        A rough prediction reads a few trees, and lets their fine reading stand in for the Gaussian process.
-        """
-        if recalled := self._recalled(x):
-            return recalled
-        prediction = self._screen(x)
-        leaders = (prediction.each @ self.stacker.weights).argsort(kind="stable")[-_CONTENDERS:]
-        for arm in leaders.tolist():
-            self._refine(prediction, x, arm)
-        self._latest = x.tobytes(), prediction
-        return prediction
+    def refine(self, prediction: Prediction, arm: int) -> np.ndarray:
+        """One arm's predictors, in full."""
+        if arm not in prediction.full:
+            each = prediction.rough[arm : arm + 1].copy()
+            self.forest.predict(arm, prediction.x, self.rewards.mean, each, _FINE)
+            each[0, _GP] = local_gp(
+                self.rows[arm], prediction.squashed, self.varying, self.rewards.modest_mean
+            )
+            prediction.full[arm] = each[0]
+        return prediction.full[arm]
 
     def expected_rewards(self, x: np.ndarray) -> np.ndarray:
         """Every arm's blend, predicted in full."""
-        prediction = self._screen(x)
-        for arm in range(len(self.rows)):
-            self._refine(prediction, x, arm)
-        return self.rewards.origin + prediction.each @ self.stacker.weights
+        prediction = self.screen(x)
+        each = [self.refine(prediction, arm) for arm in range(len(self.rows))]
+        return self.rewards.origin + np.dot(each, self.stacker.weights)
 
     def learn(self, x: np.ndarray, arm: int, reward: float, weight: float) -> None:
-        prediction = self._recalled(x) or self._screen(x)
+        prediction = self.screen(x)
+        each = self.refine(prediction, arm)
         self._latest = None
-        if arm not in prediction.contenders:
-            self._refine(prediction, x, arm)
         rows = self.rows[arm]
         self.rewards.add(reward, weight)
         reward -= self.rewards.origin
         if self.steps:  # the first prediction had no origin to start from
-            plain = self.ridges.mean_reward(arm) if self.ridges.pulls[arm] else prediction.each[arm, 0]
-            self.stacker.add(prediction.each[arm], float(plain), reward, weight, self.rewards.total)
+            plain = self.ridges.mean_reward(arm) if self.ridges.pulls[arm] else each[0]
+            self.stacker.add(each, float(plain), reward, weight, self.rewards.total)
         self.steps += 1
         self.mixed = self.mixed or bool(rows.seen and rows.rewards[0] != reward)
         self.scaler.add(x, weight)
@@ -120,9 +129,9 @@ class StackedModel(Part):
     def resize(self, kept: Sequence[int], added: int) -> None:
         self.ridges.resize(kept, added)
         self.forest.resize(kept, added)
-        self.rows = [self.rows[arm] for arm in kept] + [
-            Rows(self._features, self._capacity) for _ in range(added)
-        ]
+        if kept != range(len(self.rows)):
+            self.rows = [self.rows[arm] for arm in kept]
+        self.rows += [Rows(self._features, self._capacity) for _ in range(added)]
         self._latest = None
 
     def get_state(self) -> State:
@@ -137,25 +146,6 @@ class StackedModel(Part):
             rows.set_state(stored, self.scaler)
         self.varying = self.scaler.varying
         self._latest = None
-
-    def _recalled(self, x: np.ndarray) -> Prediction | None:
-        """The last decision's prediction, if it was for `x` and nothing was learnt since."""
-        return self._latest[1] if self._latest and self._latest[0] == x.tobytes() else None
-
-    def _screen(self, x: np.ndarray) -> Prediction:
-        standardized = self.scaler.transform(x)
-        each = np.empty((len(self.rows), _GP + 1))
-        leverage = self.ridges.predict(standardized, self.rewards.mean, each)
-        self.forest.screen(x, self.rewards.mean, each, _FINE)
-        each[:, _GP] = each[:, _FINE]
-        return Prediction(standardized, self.scaler.squash(x[:, None]).ravel(), each, leverage, [])
-
-    def _refine(self, prediction: Prediction, x: np.ndarray, arm: int) -> None:
-        self.forest.predict(arm, x, self.rewards.mean, prediction.each, _FINE)
-        prediction.each[arm, _GP] = local_gp(
-            self.rows[arm], prediction.squashed, self.varying, self.rewards.mean
-        )
-        prediction.contenders.append(arm)
 
     def _refit(self) -> None:
         discount = max(self._forgetting ** (self.steps - self.last_refit), 1e-12)

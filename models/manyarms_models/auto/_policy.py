@@ -1,6 +1,7 @@
 """From the model's predictions to each arm's probability. Every width is in units of the observed rewards.
 
 An arm's score is its blend, plus two bonuses: for a context that is unlike its rows, and for having few rows.
+Only the arms that lead on a rough prediction are predicted in full.
 """
 
 import math
@@ -11,8 +12,10 @@ from manyarms_models.auto._model import StackedModel
 from manyarms_models.compiling import compiled
 
 _LEVERAGE_BONUS = 0.12
-_LINEAR_BONUS = 0.75
-_COUNT_BONUS = 0.6
+_LINEAR_BONUS = 0.3
+_COUNT_BONUS = 0.5
+_CONTENDERS = 4
+_REACH = 2.0  # of a contender, in errors of the blend
 _GREED = 100.0
 _SEARCH_PULLS = 48.0  # of all arms but the best, for each e-fold of the rewards
 _UNEXPLAINED = 0.8  # of the squared error
@@ -22,7 +25,7 @@ def scores_and_probabilities(
     model: StackedModel, x: np.ndarray, allowed: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """For one context. An arm that is not allowed scores -inf."""
-    prediction = model.predict(x)
+    prediction = model.screen(x)
     total = model.rewards.total
     deviation = model.rewards.deviation
     noise = max(model.stacker.noise, 1e-3 * deviation)
@@ -32,14 +35,14 @@ def scores_and_probabilities(
     leverage_width = noise * (width + _LINEAR_BONUS * model.linearity**2)
     count_width = _COUNT_BONUS * deviation * math.sqrt(math.log(max(total, 1.0)))
     pulls = model.ridges.pulls
-    scores = _scores(
-        prediction.each @ model.stacker.weights,
-        prediction.leverage,
-        leverage_width,
-        pulls,
-        count_width,
-        allowed,
-    )
+    weights = model.stacker.weights
+    blend = prediction.rough.dot(weights)
+    if model.binary:
+        leverage_width *= _headroom(blend, allowed, model.rewards.lowest, model.rewards.highest)
+    bonuses = _bonuses(prediction.leverage, leverage_width, pulls, count_width, allowed)
+    scores = blend + bonuses
+    for arm in _contenders(scores, _CONTENDERS, _REACH * noise).tolist():
+        scores[arm] = model.refine(prediction, arm).dot(weights) + bonuses[arm]
     greed = _GREED * math.sqrt(total) / noise if deviation else 0.0
     return scores, _probabilities(scores, greed, pulls, _min_pulls(model))
 
@@ -58,19 +61,38 @@ def _min_pulls(model: StackedModel) -> float:
 
 
 @compiled
-def _scores(
-    blend: np.ndarray,
-    leverage: np.ndarray,
-    leverage_width: float,
-    pulls: np.ndarray,
-    count_width: float,
-    allowed: np.ndarray,
-) -> np.ndarray:
-    scores = np.empty(len(blend))
+def _headroom(blend: np.ndarray, allowed: np.ndarray, lowest: float, highest: float) -> float:
+    """Falls to 0 as the best arm becomes sure of the higher reward: no other could then do better."""
+    best = lowest
     for arm in range(len(blend)):
+        if allowed[arm]:
+            best = max(best, blend[arm])
+    return min(max(2 * (highest - best) / (highest - lowest), 0.0), 1.0)
+
+
+@compiled
+def _bonuses(
+    leverage: np.ndarray, leverage_width: float, pulls: np.ndarray, count_width: float, allowed: np.ndarray
+) -> np.ndarray:
+    bonuses = np.empty(len(pulls))
+    for arm in range(len(pulls)):
         bonus = leverage_width * leverage[arm] + count_width / math.sqrt(max(pulls[arm], 1.0))
-        scores[arm] = blend[arm] + bonus if allowed[arm] else -np.inf
-    return scores
+        bonuses[arm] = bonus if allowed[arm] else -np.inf
+    return bonuses
+
+
+@compiled
+def _contenders(scores: np.ndarray, most: int, reach: float) -> np.ndarray:
+    """The arms with the best rough scores, as far as those are within `reach` of the best."""
+    left = scores.copy()
+    floor = left.max() - reach
+    arms = np.empty(most, np.int64)
+    for place in range(most):
+        arms[place] = left.argmax()
+        if left[arms[place]] < floor:
+            return arms[:place]
+        left[arms[place]] = -np.inf
+    return arms
 
 
 @compiled

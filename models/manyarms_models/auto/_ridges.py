@@ -48,9 +48,14 @@ class Ridges(Part):
     def mean_reward(self, arm: int) -> float:
         return float(self.moment[arm, 0] / self.gram[arm, 0])
 
-    def predict(self, standardized: np.ndarray, prior: float, out: np.ndarray) -> np.ndarray:
-        """Write the predictions to the first columns of `out`. Gives the weakest ridge's √(xᵀA⁻¹x) by arm."""
-        return _predict(standardized, prior, self.inverse, self.theta, self.shrinks, out)
+    def predict(
+        self, standardized: np.ndarray, prior: float, bounds: tuple[float, float], out: np.ndarray
+    ) -> np.ndarray:
+        """Write the predictions to the first columns of `out`. Gives the weakest ridge's √(xᵀA⁻¹x) by arm.
+
+        They are held within `bounds`, or one outlying context would outweigh all else in the stacking.
+        """
+        return _predict(standardized, prior, *bounds, self.inverse, self.theta, self.shrinks, out)
 
     def add(
         self,
@@ -103,6 +108,8 @@ def _shrunk(standardized: np.ndarray, shrink: float, factor: float) -> np.ndarra
 def _predict(
     standardized: np.ndarray,
     prior: float,
+    lowest: float,
+    highest: float,
     inverse: np.ndarray,
     theta: np.ndarray,
     shrinks: np.ndarray,
@@ -117,7 +124,8 @@ def _predict(
             for i in range(1, size):
                 first_column = packed[i * size] if 2 * i <= size else packed[(size - i) * size + i]
                 slopes += standardized[i] * (theta[arm, ridge, i] + prior * first_column)
-            out[arm, ridge] = theta[arm, ridge, 0] + prior * packed[0] + shrinks[ridge] * slopes
+            value = theta[arm, ridge, 0] + prior * packed[0] + shrinks[ridge] * slopes
+            out[arm, ridge] = min(max(value, lowest), highest)
     square = _kernels.packed_square(_shrunk(standardized, shrinks[0], 1.0))
     leverage = np.empty(len(theta))
     for arm in range(len(theta)):

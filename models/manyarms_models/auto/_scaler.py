@@ -50,8 +50,8 @@ class Scaler(Part):
         varies = deviation > np.maximum(1e-14 * np.abs(self.origin + self.mean), 1e-100)
         self.gain = np.divide(1, deviation, out=np.zeros_like(deviation), where=varies)
 
-    def transform(self, x: np.ndarray) -> np.ndarray:
-        """A constant 1, and then the standardised features."""
+    def transform(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A constant 1 and then the standardised features; and `squash` of them."""
         return _standardize(x, self.origin, self.centre, self.gain)
 
     def squash(self, columns: np.ndarray) -> np.ndarray:
@@ -70,11 +70,13 @@ def _welford(
 
 
 @compiled
-def _standardize(x: np.ndarray, origin: np.ndarray, centre: np.ndarray, gain: np.ndarray) -> np.ndarray:
+def _standardize(
+    x: np.ndarray, origin: np.ndarray, centre: np.ndarray, gain: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     result = np.ones(len(x) + 1)
     for i in range(len(x)):
         result[i + 1] = min(max((x[i] - origin[i] - centre[i]) * gain[i], -CLIP), CLIP)
-    return result
+    return result, _squash(x.reshape(-1, 1), origin, centre, gain).ravel()
 
 
 @compiled

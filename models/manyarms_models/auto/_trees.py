@@ -224,11 +224,10 @@ def _choose_cut(
 ) -> None:
     """Draw cuts between two random rows' values, and keep the one that lowers the squared error most."""
     size = len(rows)
-    best = -1.0
+    best = 0.0
     valid = 0
-    node.cut = (
-        1.1 * node.weight if size > 16 else 0.0
-    )  # if no cut is found: do not scan equal rows every time
+    # This stays if no cut is found, so that many equal rows are not scanned at every step.
+    node.cut = 1.1 * node.weight if size > 16 else 0.0
     for _ in range(_DRAWS):
         feature = uint64(_uniform(pool) * len(x))
         first = x[feature, rows[int(_uniform(pool) * size)]]
@@ -245,9 +244,8 @@ def _choose_cut(
         if count == 0 or count == size:
             continue
         gain = residual**2 / (left * max(node.weight - left, 1e-12 * node.weight))
-        if gain > best * (1 + 1e-6) + (
-            1e-9 * node.scatter / node.weight if valid else 0.0
-        ):  # rounding picks no cut
+        rounding = 1e-6 * best + 1e-9 * node.scatter / node.weight  # which would depend on the rewards' unit
+        if not valid or gain > best + rounding:
             best = gain
             node.feature = feature
             node.cut = cut

@@ -77,6 +77,9 @@ def test_asking_changes_nothing():
     bandit.learn(x, np.arange(100) % 8, rewards[:, 0])
     before = bandit.get_state()
     assert_equal(bandit.probabilities(x[:3]), [bandit.probabilities(context) for context in x[:3]])
+    assert_equal(
+        bandit.probabilities(x[2], [0, 5]), AutoBandit.from_state(before).probabilities(x[2], [0, 5])
+    )
     bandit.expected_rewards(x)
     assert_equal(bandit.get_state(), before)
 
@@ -97,6 +100,25 @@ def test_a_ranking_goes_on_by_expected_reward():
     bandit.learn(np.ones((200, 1)), np.arange(200) % 4, np.tile([10, 40, 20, 30], 50))
     assert bandit.rank([1.0]) == [1, 3, 2, 0]
     assert_allclose(bandit.expected_rewards([1.0]), [10, 40, 20, 30], atol=0.5)
+
+
+def test_the_allowed_arms_are_told_apart_however_many_better_ones_are_not_allowed():
+    x, rewards = rings(900)
+    arms = np.arange(900) % 3
+    bandit = AutoBandit(8, 2, seed=0)
+    bandit.learn(x, arms, rewards[np.arange(900), arms])
+    bandit.learn(x[:100], 3 + np.arange(100) % 5, np.ones(100))
+    x, rewards = rings(200, seed=1)
+    assert mistakes(bandit.choose(x, allowed=[0, 1, 2]), rewards) < 0.15
+
+
+def test_one_outlying_context_does_not_upset_the_others():
+    bandit = trained(600)
+    x, _ = rings(50, seed=1)
+    before = bandit._model.stacker.noise
+    bandit.learn([1e6, -1e6], "c", 0.0)
+    assert bandit._model.stacker.noise < 1.1 * before
+    assert np.abs(bandit.expected_rewards(x) - 0.5).max() < 1
 
 
 def test_weights_count_as_repeats():

@@ -33,7 +33,7 @@ def standardized(model, x):
 
 
 def predictions(model):
-    return model.predict(PROBE).each[0] + model.rewards.origin
+    return model.refine(model.screen(PROBE), 0) + model.rewards.origin
 
 
 def test_the_ridges_are_weighted_least_squares_about_the_mean_reward(model):
@@ -51,7 +51,7 @@ def test_the_gaussian_process_is_the_exact_one_on_the_nearest_rows(model):
     z = np.arcsinh(standardized(model, np.vstack([X, PROBE])))
     near = cdist(z[-1:], z[:-1])[0].argsort()[: _neighbours._NEIGHBOURS]
     kernel = np.exp(-cdist(z, z[near]) / (_neighbours._LENGTH * np.sqrt(3)))
-    mean = np.average(REWARDS, weights=WEIGHTS)
+    mean = min(np.average(REWARDS, weights=WEIGHTS), (REWARDS.min() + REWARDS.max()) / 2)
     noisy = kernel[near] + np.diag(_neighbours._NUGGET / WEIGHTS[near])
     expected = mean + kernel[-1] @ np.linalg.solve(noisy, REWARDS[near] - mean)
     assert predictions(model)[-1] == pytest.approx(expected, abs=1e-5)
@@ -78,7 +78,7 @@ def test_every_node_holds_the_rows_that_reach_it_and_none_is_lost(model):
 
 
 def test_the_stack_converges_to_the_best_weights_on_the_simplex():
-    stacker = _stacking.Stacker(prior := [0.1, 0.2, 0.3, 0.4])
+    stacker = _stacking.Stacker(prior := [0.1, 0.2, 0.3, 0.4], prior)
     for age, errors in enumerate(RNG.normal(size=(1500, 4)) * [1, 2, 1, 9] + RNG.normal(size=(1500, 1))):
         stacker.add(errors, 0.0, 0.0, 1.0, age + 1)
     errors = stacker.errors / stacker.total
@@ -90,3 +90,11 @@ def test_the_stack_converges_to_the_best_weights_on_the_simplex():
         constraints={"type": "eq", "fun": lambda w: w.sum() - 1},
     )
     assert_allclose(stacker.weights, best.x, atol=2e-3)
+
+
+@pytest.mark.parametrize(("errors", "winner"), [([1.0, 1.2], 0), ([1.2, 1.0], 1)])
+def test_the_stack_soon_follows_whichever_of_its_two_priors_predicts_better(errors, winner):
+    stacker = _stacking.Stacker([1.0, 0.0], [0.0, 1.0])
+    for age in range(100):
+        stacker.add(np.multiply(errors, (-1) ** age), 0.0, 0.0, 1.0, age + 1)
+    assert stacker.weights[winner] > 0.95
