@@ -65,7 +65,10 @@ bench: setup .venv/.peers .venv-flower/.installed .venv-pfl/.installed .venv-d3r
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.live_speed
+	$(BIN)/python -m benchmarks.items
+	$(BIN)/python -m benchmarks.serve_load
 	$(BIN)/python -m benchmarks.evaluate_coverage
+	$(BIN)/python -m benchmarks.evaluate_slots
 	$(BIN)/python -m benchmarks.evaluate_scale
 	$(BIN)/python -m benchmarks.offline_quality
 	$(BIN)/python -m benchmarks.offline_verdict

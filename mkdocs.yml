@@ -35,7 +35,7 @@ plugins:
 nav:
   - index.md
   - Running: [experiments.md, tables.md, tune.md, scaling.md, cluster.md]
-  - Bandits: [bandits.md, live.md, evaluate.md]
+  - Bandits: [bandits.md, ranking.md, live.md, serving.md, evaluate.md]
   - Federated learning: [fedex.md, fedex-auto.md, fedex-policies.md, fedex-own.md, flower.md]
   - Knobs: [knobs.md, atune.md]
   - Sequential decisions: [offline.md, episodic.md]

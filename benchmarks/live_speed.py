@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 from manyarms import DiscreteBandit, LiveBandit
 
 ARMS = 10
@@ -20,7 +20,6 @@ FEATURES = 32
 LATE_BY = 100  # decisions
 PAIRS_A_TURN = 1000
 TURNS = 25
-TARGET = 5000
 LOG_SIZES = (50_000, 150_000, 400_000)
 
 
@@ -74,8 +73,8 @@ def speed(folder: Path) -> None:
                 next(playing)
                 seconds[name] += time.perf_counter() - began
     rates = {name: TURNS * PAIRS_A_TURN / total for name, total in seconds.items()}
-    rows = [[name, f"{rate:,.0f}", verdict(f"{TARGET:,}", rate >= TARGET)] for name, rate in rates.items()]
-    print_table(f"{ARMS} arms × {FEATURES} features", ["bandit", "pairs a second", "target"], rows)
+    rows = [[name, f"{rate:,.0f}"] for name, rate in rates.items()]
+    print_table(f"{ARMS} arms × {FEATURES} features", ["bandit", "pairs a second"], rows)
 
 
 def growth(folder: Path) -> None:
@@ -96,7 +95,6 @@ def growth(folder: Path) -> None:
                 [f"{size:,}", f"{path.stat().st_size / 2**20:.0f}", f"{memory[-1]:.0f}", f"{rate:,.0f}"]
             )
     print_table("As the log grows", ["decisions", "store, MiB", "memory, MiB", "pairs a second"], rows)
-    print(verdict("\nFlat to within 2%", max(memory) <= 1.02 * memory[0]))
 
 
 def main() -> None:

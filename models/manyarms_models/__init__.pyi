@@ -5,6 +5,7 @@ from .episodic import NeuralDictionarySet as NeuralDictionarySet
 from .fedex import AutoFedPolicy as AutoFedPolicy
 from .fedex import FedExPolicy as FedExPolicy
 from .fedex import PFedExPolicy as PFedExPolicy
+from .items import ItemBandit as ItemBandit
 from .knobs import KnobEnv as KnobEnv
 from .knobs import KnobTuner as KnobTuner
 from .knobs import Options as Options

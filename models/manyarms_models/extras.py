@@ -5,11 +5,14 @@ from types import ModuleType
 
 _EXTRAS = {
     "faiss": "faiss",
+    "fastapi": "serve",
     "flwr": "flower",
     "h5py": "hdf5",
     "onnx": "onnx",
     "onnxscript": "onnx",
     "openpyxl": "xlsx",
+    "prometheus_client": "serve",
+    "uvicorn": "serve",
 }
 
 

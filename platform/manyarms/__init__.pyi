@@ -7,6 +7,7 @@ from ._learners import DiscreteBCQ as DiscreteBCQ
 from ._learners import DiscreteCQL as DiscreteCQL
 from ._learners import EpisodicBandit as EpisodicBandit
 from ._learners import FedExPolicy as FedExPolicy
+from ._learners import ItemBandit as ItemBandit
 from ._learners import KnobEnv as KnobEnv
 from ._learners import KnobTuner as KnobTuner
 from ._learners import NeuralDictionary as NeuralDictionary

@@ -130,17 +130,21 @@ def check(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None)
 
 
 def report(folder: StrPath) -> Path:
-    """Write a run's `report.html` again, whether or not it has finished.
+    """Write a run's `report.html` again, whether or not it has finished. Or write a page on a live store.
 
     Args:
-        folder: The run folder.
+        folder: The run folder, or a `LiveBandit`'s store, which may be in use.
 
     Returns:
-        The path of the page.
+        The path of the page. A store's is its own with `.html` added.
 
     Raises:
-        InputError: If it is no run folder, or is damaged.
+        InputError: If it is neither, or is damaged.
     """
+    if Path(folder).is_file():
+        from manyarms.live.report import report_store
+
+        return report_store(Path(folder))
     run_folder = RunFolder.open(Path(folder))
     source = Source.of(run_folder.experiment)
     with source.locating_errors():

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 import traceback
 import warnings
@@ -15,7 +16,9 @@ import typer
 from manyarms import __version__
 from manyarms.errors import InputError, RunError
 from manyarms.runtime.streams import redirect_fd
-from manyarms_models.extras import MissingExtra
+from manyarms_models.extras import MissingExtra, optional
+
+_LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 app = typer.Typer(
     help="Try something, measure it, and learn what to try next.",
@@ -28,7 +31,7 @@ app = typer.Typer(
 
 def _start_logging(verbosity: int) -> None:
     if verbosity:
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", datefmt="%X")
+        logging.basicConfig(format=_LOG_FORMAT)
         for package in ("manyarms", "manyarms_models"):
             logging.getLogger(package).setLevel(logging.INFO if verbosity == 1 else logging.DEBUG)
 
@@ -116,8 +119,10 @@ def check(file: File, assignments: Set = None, verbose: Verbose = 0) -> None:
 
 
 @app.command()
-def report(folder: Folder) -> None:
-    """Rebuild a run's report.html."""
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a live store.")],
+) -> None:
+    """Rebuild a run's report.html, or write a page on a live store."""
     with _outcome():
         from manyarms import api
 
@@ -147,6 +152,43 @@ def export(
 
         path = api.export(folder, out)
     print(path)
+
+
+@app.command()
+def serve(
+    store: Annotated[
+        Path, typer.Argument(metavar="STORE", help="A live store. It is made if it is not there.")
+    ],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")] = 8080,
+    window: Annotated[float | None, typer.Option(help="Seconds to wait for a reward. At first 3600.")] = None,
+    default_reward: Annotated[float | None, typer.Option(help="Earned if none comes. At first 0.")] = None,
+    combine: Annotated[str | None, typer.Option(metavar="first|sum", help="Which rewards count.")] = None,
+    reward_range: Annotated[
+        tuple[float, float] | None, typer.Option(metavar="LOW HIGH", help="Refuse other rewards.")
+    ] = None,
+    baseline_share: Annotated[float | None, typer.Option(help="Traffic that gets the first action.")] = None,
+    keep_days: Annotated[float | None, typer.Option(help="Delete older decisions.")] = None,
+    fsync: Annotated[bool, typer.Option("--fsync", help="Flush every answer to the disk.")] = False,
+    verbose: Verbose = 0,
+) -> None:
+    """Rank items over HTTP, in Azure Personalizer's protocol. The store remembers its settings."""
+    options = {
+        "window": window,
+        "default_reward": default_reward,
+        "combine": combine,
+        "reward_range": reward_range,
+        "baseline_share": baseline_share,
+        "keep_days": keep_days,
+        "fsync": fsync,
+    }
+    with os.fdopen(os.dup(1), "w") as stdout, _outcome():
+        for module in ("fastapi", "uvicorn", "prometheus_client"):
+            optional(module, "manyarms serve")
+        from manyarms.serving import app as service
+
+        logging.basicConfig(format=_LOG_FORMAT)
+        service.serve(store, host, port, options, lambda line: print(line, file=stdout, flush=True))
 
 
 @app.command()

@@ -71,6 +71,12 @@ def test_the_example_script_runs():
     assert done.returncode == 0, done.stderr
 
 
+def test_the_service_names_its_extra():
+    done = installed("manyarms", "serve", "store.sqlite")
+    assert done.returncode == 2
+    assert "pip install 'manyarms[serve]'" in done.stderr
+
+
 def test_a_missing_extra_names_its_command():
     Path("mine/t.xlsx").write_bytes(workbook(rows=[["x", "y"], [1, "a"], [2, "b"]]))
     done = installed("manyarms", "check", "mine/bandit.yaml", "--set", "data={table: t.xlsx, label: y}")

@@ -51,6 +51,11 @@ def test_the_reference_gives_the_schemas_defaults(kind):
 def test_every_experiment_passes_check(page):
     """A block without `job` changes the one before it on the page."""
     copy_examples(".")
+    with manyarms.LiveBandit(
+        "shop.sqlite", manyarms.ItemBandit(bits=8)
+    ) as live:  # the page on serving has one
+        for _ in range(9):
+            live.reward(live.rank({}, [{"id": "hat"}]).id, 1)
     experiment = {"job": "fedex", "data": {"builtin": "digits"}}
     for block in blocks(page, "yaml"):
         values = parse_yaml(block, page).value

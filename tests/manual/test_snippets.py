@@ -6,12 +6,14 @@ A page's blocks run in order, in a folder that holds the examples.
 
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import manyarms
 from manyarms.api import copy_examples
 from tests.manual.pages import blocks, pages_with
 from tests.support import ROOT
@@ -36,19 +38,31 @@ def save_named_files(page):
             Path(named[1]).write_text(block)
 
 
-@pytest.mark.parametrize("page", pages_with("python"))
+@pytest.mark.parametrize("page", [page for page in pages_with("python") if page != "serving"])
 def test_the_code(page):
     save_named_files(page)
     Path("page.py").write_text("\n".join(blocks(page, "python")))
     succeeds(sys.executable, "page.py")
 
 
-@pytest.mark.parametrize("page", [page for page in pages_with("sh") if page != "cluster"])
+@pytest.mark.parametrize("page", [page for page in pages_with("sh") if page not in ("cluster", "serving")])
 def test_the_commands(page):
     save_named_files(page)
     for line in "".join(blocks(page, "sh")).splitlines():
         if not line.startswith("make "):  # CI runs `make test`, and the next test the demo
             succeeds("sh", "-c", line)
+
+
+def test_the_service_from_its_start_to_a_better_model():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = str(unused.getsockname()[1])
+    save_named_files("serving")
+    Path("visitors.py").write_text(Path("visitors.py").read_text().replace("8080", port))
+    script = "".join(blocks("serving", "sh")).replace("8080", port)
+    succeeds("sh", "-ec", f"trap 'kill $! || true' EXIT\n{script}")
+    with manyarms.LiveBandit("shop.sqlite") as live:
+        assert (live.snapshot().epsilon, live.snapshot().learnt) == (0.02, 1001)
+        assert live.status().lift.low > 0
 
 
 def test_the_demo():

@@ -26,6 +26,7 @@ STORED = Path(__file__).with_name("stored")
 X = np.sin(np.arange(24.0)).reshape(8, 3)
 SPACE = {"lr": [0.1, 1.0], "epochs": [1, 2, 3]}
 VISITORS = [{"age": 20 + 5 * n, "device": ["phone", "desk"][n % 2]} for n in range(8)]
+ITEMS = [{"id": f"i{n}", "price": 9.5 * n, "tags": ["red", f"t{n}"]} for n in range(3)]
 
 
 def _discrete():
@@ -39,6 +40,13 @@ def _discrete():
 def _parametric():
     bandit = manyarms.ParametricBandit(3, seed=0)
     bandit.learn(X, X[:, 0])
+    return bandit
+
+
+def _items():
+    bandit = manyarms.ItemBandit(bits=10, seed=0)
+    for n, visitor in enumerate(VISITORS):
+        bandit.learn(visitor, ITEMS[n % 3], X[n, 0], slot=n % 2)
     return bandit
 
 
@@ -109,6 +117,7 @@ SAVED = {
     "DiscreteBandit": (_discrete, lambda bandit: bandit.probabilities(VISITORS)),
     "AutoBandit": (_auto_bandit, lambda bandit: bandit.expected_rewards(VISITORS)),
     "ParametricBandit": (_parametric, lambda bandit: bandit.rank(X)),
+    "ItemBandit": (_items, lambda bandit: bandit.scores(VISITORS[0], ITEMS)),
     "FedExPolicy": (lambda: _taught(manyarms.FedExPolicy(SPACE, seed=0)), lambda p: np.concatenate(p.theta)),
     "PFedExPolicy": (
         lambda: _taught(manyarms.PFedExPolicy(SPACE, clients=3, seed=0), clients=[0, 1, 2]),
@@ -213,6 +222,17 @@ def _store():
     return expected
 
 
+def _rankings():
+    options = {"window": 1e10, "combine": "sum", "baseline_share": 0.3}
+    with manyarms.LiveBandit("live.sqlite", _items(), **options) as live:
+        rankings = [
+            live.rank(VISITORS[n], ITEMS, slots=2, event_id=f"page-{n}", defer=n == 2) for n in range(3)
+        ]
+        live.reward("page-0", 1.0, slot=1, key="click")
+    Path("live.sqlite.lock").unlink(missing_ok=True)
+    return {ranking.id: [ranking.items, ranking.propensities] for ranking in rankings}
+
+
 def current_samples():
     """How to write each, by the name of its folder."""
     runs = {f"run-{kind}-{FORMAT}": (_run, run) for kind, run in RUNS.items() if kind != "knobs"}
@@ -221,6 +241,7 @@ def current_samples():
         f"run-fedex-auto-{FORMAT}": (_run, AUTO_FEDEX),
         f"grid-{FORMAT}": (_run, GRID),
         f"store-{STORE_FORMAT}": (_store,),
+        f"rankings-{STORE_FORMAT}": (_rankings,),
         **{f"saved-{name}-{FORMAT}": (_saved, name) for name in SAVED},
     }
 

@@ -13,7 +13,7 @@ from manyarms.jobs import KINDS
 from manyarms.runs.checkpoint import Checkpoint
 from manyarms.runs.saved import _LEARNERS
 from manyarms.runs.store import read_state
-from tests.promises.samples import RUNS, SAVED, STORED, VISITORS, current_samples
+from tests.promises.samples import ITEMS, RUNS, SAVED, STORED, VISITORS, current_samples
 from tests.support import before_each_step
 
 
@@ -93,3 +93,13 @@ def test_a_store_has_its_bandit_and_takes_the_rewards_it_waits_for(name):
         assert live.reward(expected["waiting"], 1.0)
     log = {"job": "evaluate", "data": {"log": "live.sqlite"}, "target": {"kind": "uniform"}}
     assert "6 rows" in manyarms.check(log).data
+
+
+@samples("rankings-*")
+def test_a_store_repeats_its_rankings_and_knows_their_rewards(name):
+    expected = unpacked(name)
+    with manyarms.LiveBandit("live.sqlite") as live:
+        again = {id: live.rank({}, ITEMS, event_id=id) for id in expected}
+        assert {id: [ranking.items, ranking.propensities] for id, ranking in again.items()} == expected
+        assert (live.status().decisions, live.status().deferred) == (6, 2)
+        assert [live.reward("page-0", 1.0, slot=1, key=key) for key in ("click", "sale")] == [False, True]

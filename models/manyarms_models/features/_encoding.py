@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from manyarms_models.features._nested import plain_tree, sparse_features, stable_hash
 from manyarms_models.features._values import (
     as_cell,
     as_number,
@@ -27,7 +28,8 @@ class Encoding:
 
     - `{column, categories}`: one-hot. Missing text is the category "", and an unseen one is all zeros.
     - `{column, mean, scale, missing}`: (value - mean) / scale, where a missing value stands at `missing`.
-      With `sparse`, contexts are expected to leave the field out.
+      With `sparse` or `optional`, contexts are expected to leave the field out.
+    - `{hashed}`, which comes first: that many sums of the context's values, by a signed hash of their names.
     - `{constant}`: that number.
 
     A field with `from_file` was fitted on a file, and reads values as its cells were read: `?` and `NA` are
@@ -37,10 +39,11 @@ class Encoding:
         recipe: The rule, as JSON values.
         fields: The names of the fields, in order.
         texts: For each field of categories, the feature of each.
+        hashed: The number of hashed features.
         width: The number of features.
     """
 
-    _from_file: Collection[str] = ()  # older pickles have none
+    hashed = 0
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -59,11 +62,19 @@ class Encoding:
             elif "column" in entry:
                 self._numbers[entry["column"]] = (len(blank), entry["mean"], entry["scale"])
                 blank.append((entry["missing"] - entry["mean"]) / entry["scale"])
+            elif "hashed" in entry:
+                self.hashed = entry["hashed"]
+                blank += [0.0] * self.hashed
             else:
                 blank.append(entry["constant"])
         self._blank = np.array(blank, dtype=np.float64)
-        self._expected = {entry["column"] for entry in recipe if "column" in entry and "sparse" not in entry}
+        self._optional = {entry["column"] for entry in recipe if _is_optional(entry)}
+        self._sparse = any("sparse" in entry for entry in recipe)
         self.width = len(blank)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """All else follows from the recipe, and older pickles lack some of it."""
+        Encoding.__init__(self, state["recipe"])
 
     def same_as(self, other: "Encoding") -> bool:
         """Whether both give the same features, to rounding."""
@@ -108,11 +119,17 @@ class Encoding:
         for name in self.texts:
             if (hot := self._feature_of(name, context.get(name))) >= 0:
                 vector[hot] = 1.0
+        if self.hashed:
+            for name, value in sparse_features(plain_tree("context", context)):
+                key = stable_hash(name)
+                vector[key % self.hashed] += value if key >> 31 else -value
         return vector
 
     def _matrix(self, frame: pd.DataFrame) -> np.ndarray:
         if not frame.columns.is_unique:
             raise ValueError(f"Two columns are named {frame.columns[frame.columns.duplicated()][0]!r}.")
+        if self.hashed:
+            return self.encode(frame.to_dict("records"))
         self._check_names(set(frame.columns))
         frame = frame.reindex(columns=self.fields)
         matrix = np.tile(self._blank, (len(frame), 1))
@@ -135,13 +152,22 @@ class Encoding:
         return places.get(as_cell(name, value), -1)
 
     def _check_names(self, names: Any) -> None:
-        """A field may be left out, and others may come along. Both at once looks like a misspelling."""
-        if not self._expected <= names and (unknown := [name for name in names if name not in self.fields]):
-            absent = min(self._expected - names)
-            raise ValueError(
-                f"The context has the unknown field {unknown[0]!r} and lacks {absent!r}. "
-                "Correct the name, or give None for a value that is missing."
-            )
+        """A field may be left out, and others may come along. But both at once is taken for a misspelling.
+
+        For an optional field that is so only if the other name has the very same letters.
+        """
+        if self._sparse or not (lacking := [name for name in self.fields if name not in names]):
+            return
+        unknown = {
+            _letters(name): name for name in names if name not in self._numbers and name not in self.texts
+        }
+        for absent in sorted(lacking) if unknown else ():
+            if absent not in self._optional or _letters(absent) in unknown:
+                found = unknown.get(_letters(absent), next(iter(unknown.values())))
+                raise ValueError(
+                    f"The context has the unknown field {found!r} and lacks {absent!r}. "
+                    "Correct the name, or give None for a value that is missing."
+                )
 
 
 @dataclass
@@ -151,6 +177,7 @@ class _Moments:
     variance: float = 0.0
     low: float = math.inf
     high: float = -math.inf
+    has_gaps: bool = False
 
     def add(self, values: np.ndarray) -> None:
         self.count += len(values)
@@ -187,8 +214,10 @@ class FieldSurvey:
                 raise ValueError(
                     f"{name} has over {self.max_categories:,} texts, like an id or a date. Leave it out."
                 )
-        elif len(values := number_column(name, column.dropna())):
+            return
+        if len(values := number_column(name, column.dropna())):
             seen.add(values)
+        seen.has_gaps |= len(values) < len(column)
 
     def encoding(self, *, standardize: bool = True, constant: bool = True) -> Encoding:
         """Text is one-hot, a missing number is the mean, and a constant 1 comes last."""
@@ -201,6 +230,8 @@ class FieldSurvey:
                 entry["missing"] = seen.mean
                 entry["mean"] = seen.mean if standardize else 0.0
                 entry["scale"] = self._scale(seen) if standardize else 1.0
+                if seen.has_gaps and not self.verbatim:
+                    entry["optional"] = True
             recipe.append(entry | {"from_file": True} if self.from_file else entry)
         return Encoding([*recipe, {"constant": 1}] if constant else recipe)
 
@@ -210,7 +241,20 @@ class FieldSurvey:
         return deviation if seen.low < seen.high and deviation > rounding else 1.0
 
 
+def _letters(name: Any) -> str:
+    """Its digits keep their order, since x12 and x21 are no misspellings of each other."""
+    text = str(name).lower()
+    return "".join(sorted(text, key=lambda character: "" if character.isdigit() else character))
+
+
+def _is_optional(entry: dict[str, Any]) -> bool:
+    """Whether the field was missing from some of the examples."""
+    return "optional" in entry or "" in entry.get("categories", ())
+
+
 def _same_entry(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    one = one | {"optional": True}  # it changes no feature
+    other = other | {"optional": True}
     return one.keys() == other.keys() and all(
         math.isclose(value, other[key], rel_tol=1e-12) if isinstance(value, float) else value == other[key]
         for key, value in one.items()
@@ -230,4 +274,4 @@ def _typed(name: str, values: Iterable[Any]) -> pd.Series:
         raise ValueError(f"The examples of {name} {found}. Give it numbers, or texts.")
     if True in are_text:
         return pd.Series(list(values), dtype=object)
-    return pd.Series([as_number(name, value) for value in present])
+    return pd.Series([as_number(name, value) for value in values])

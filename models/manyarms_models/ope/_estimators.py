@@ -33,6 +33,8 @@ class Evidence:
     means: np.ndarray = field(default_factory=lambda: np.zeros(len(_TERMS)))
     scatter: np.ndarray = field(default_factory=lambda: np.zeros((len(_TERMS),) * 2))
     cubes: np.ndarray = field(default_factory=lambda: np.zeros((len(_TERMS),) * 3))
+    within: np.ndarray = field(default_factory=lambda: np.zeros((len(_TERMS) + 1,) * 2))
+    """The products of the terms, and a 1, between different rows of one group."""
 
     @classmethod
     def of(
@@ -43,8 +45,13 @@ class Evidence:
         modelled_target: np.ndarray,
         modelled_logged: np.ndarray,
         clip: float | None = None,
+        follows: np.ndarray | None = None,
     ) -> Self:
-        """From each row's w, r, Σₖ π(k|x) q(x, k) and q(x, a). Weights above `clip` count as `clip`."""
+        """From each row's w, r, Σₖ π(k|x) q(x, k) and q(x, a). Weights above `clip` count as `clip`.
+
+        `follows` marks the rows that are in one group with the row before, as the slots of a ranking are.
+        Intervals allow for any dependence within a group.
+        """
         used = weights if clip is None else np.minimum(weights, clip)
         robust = modelled_target + used * (rewards - modelled_logged)
         named = {
@@ -60,9 +67,11 @@ class Evidence:
             "weight_paid": used * (rewards != 0),
         }
         terms = np.array([named[name] for name in _TERMS])
+        within = _products_within_groups(terms, follows)
         means = terms.mean(axis=1)
         terms -= means[:, None]
-        return cls(len(rewards), means, terms @ terms.T, np.array([terms * term @ terms.T for term in terms]))
+        cubes = np.array([terms * term @ terms.T for term in terms])
+        return cls(len(rewards), means, terms @ terms.T, cubes, within)
 
     def __add__(self, other: "Evidence") -> "Evidence":
         if not (self.rows and other.rows):
@@ -71,7 +80,7 @@ class Evidence:
         means = self.means + (other.means - self.means) * (other.rows / rows)
         scatter, cubes = self._about(means)
         more_scatter, more_cubes = other._about(means)
-        return Evidence(rows, means, scatter + more_scatter, cubes + more_cubes)
+        return Evidence(rows, means, scatter + more_scatter, cubes + more_cubes, self.within + other.within)
 
     def mean(self, term: str) -> float:
         return float(self.means[_TERMS.index(term)]) if self.rows else math.nan
@@ -107,16 +116,17 @@ class Evidence:
 
         if name != "snips":
             value = self.mean(name)
-            squares, cubes = self._sums(**{name: 1})
+            factors = {name: 1.0}
         elif (weight := self.mean("weight")) > 0:
             value = self.mean("ips") / weight
-            squares, cubes = self._sums(ips=1 / weight, weight=-value / weight)  # the delta method
+            factors = {"ips": 1 / weight, "weight": -value / weight}  # the delta method
         else:
-            value = squares = cubes = math.nan
+            return Estimate(math.nan, math.nan, math.nan)
+        squares, cubes = self._sums(**factors)
         sample = self.rows if name in ("dm", "reward", "raw_weight") else self.effective_sample_size
         if sample < 1.5:
             return Estimate(value, math.nan, math.nan)
-        error = math.sqrt(squares / (self.rows * (self.rows - 1)))
+        error = math.sqrt((squares + self._covariances(**factors)) / (self.rows * (self.rows - 1)))
         quantile = float(stdtrit(sample - 1, (1 + confidence) / 2))
         # No sample is more skewed than 1, but rounding can make a constant seem so.
         skew = min(1.0, abs(cubes) / squares / math.sqrt(squares)) if squares else 0.0
@@ -129,6 +139,12 @@ class Evidence:
         mix = np.array([factors.get(name, 0.0) for name in _TERMS])
         return max(0.0, float(self.scatter @ mix @ mix)), float(self.cubes @ mix @ mix @ mix)
 
+    def _covariances(self, **factors: float) -> float:
+        """What the dependence within groups adds to the squared deviations. It never narrows an interval."""
+        mix = np.array([factors.get(name, 0.0) for name in _TERMS])
+        centred = np.append(mix, -mix @ self.means)
+        return max(0.0, float(self.within @ centred @ centred))
+
     def _about(self, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`scatter` and `cubes`, taken about another point than the means."""
         shift = self.means - centre
@@ -136,6 +152,14 @@ class Evidence:
         mixed = np.multiply.outer(self.scatter, shift)
         cubes = mixed + mixed.transpose(0, 2, 1) + mixed.transpose(2, 0, 1) + np.multiply.outer(square, shift)
         return self.scatter + square, self.cubes + cubes
+
+
+def _products_within_groups(terms: np.ndarray, follows: np.ndarray | None) -> np.ndarray:
+    if follows is None or not follows[1:].any():
+        return np.zeros((len(terms) + 1,) * 2)
+    rows = np.vstack([terms, np.ones(len(follows))])
+    groups = np.add.reduceat(rows, np.append(0, np.flatnonzero(~follows[1:]) + 1), axis=1)
+    return groups @ groups.T - rows @ rows.T
 
 
 def _skewed_quantile(quantile: float, skew: float) -> float:

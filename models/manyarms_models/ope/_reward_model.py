@@ -1,5 +1,6 @@
 """A cross-fitted reward model: a ridge regression for each arm, which never predicts a row that it learnt."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,10 @@ class RewardSums:
         self.check_size(folds, arms, features)
         self._gram = np.zeros((folds, arms, features, features))
         self._moment = np.zeros((folds, arms, features))
+
+    @staticmethod
+    def max_features(folds: int, arms: int) -> int:
+        return math.isqrt(_MAX_ENTRIES // (folds * arms))
 
     @staticmethod
     def check_size(folds: int, arms: int, features: int) -> None:

@@ -37,10 +37,15 @@ def container_at(path: Path) -> Container:
     return "parquet" if start == b"PAR1" else "text"
 
 
-def digest(path: Path) -> str:
-    """The SHA-256 of the file as it is on the disk."""
+def digest(path: Path, size: int | None = None) -> str:
+    """The SHA-256 of the file as it is on the disk, or of its first `size` bytes."""
     with _as_input_error(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        if size is None:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        sha256 = hashlib.sha256()
+        while piece := file.read(min(_CHUNK, size - file.tell())):
+            sha256.update(piece)
+        return sha256.hexdigest()
 
 
 def whole_file(path: Path) -> bytes:

@@ -34,4 +34,4 @@ if TYPE_CHECKING:
 else:
     Alpha = Annotated[float, Field(ge=0), WrapValidator(_or_auto), _AS_IT_IS]
     BanditKind = _kind_or()
-    TargetKind = _kind_or("uniform", "constant", "fixed")
+    TargetKind = _kind_or("uniform", "constant", "fixed", "items")

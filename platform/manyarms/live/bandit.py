@@ -1,87 +1,41 @@
 """A bandit whose every decision and reward is written down before it is acknowledged."""
 
-import hashlib
-import logging
-import math
 import os
 import threading
 import time
-from bisect import bisect_right
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import accumulate
-from numbers import Integral
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
-import numpy as np
-
-from manyarms.errors import InputError
-from manyarms.live import contexts
-from manyarms.live.database import blaming_store
-from manyarms.live.store import Played, Store
-from manyarms_models import checks
+from manyarms.live import policies
+from manyarms.live.decisions import Decider, Decision, Request
+from manyarms.live.ids import checked_id, find_event, slot_of
+from manyarms.live.opening import open_ledger
+from manyarms.live.totals import Status
 from manyarms_models.arms import Arm
-from manyarms_models.bandit import Bandit, allowed_mask
-from manyarms_models.kinds import KINDS, bandit_class
+from manyarms_models.features import Item, as_text
+from manyarms_models.items import Ranking
 
-_log = logging.getLogger(__name__)
-
-_NEW_STORE = {"window": 3600.0, "default_reward": 0.0, "next_id": 1, "settled": 0}
-_REWARDS_BETWEEN_SNAPSHOTS = 10_000
-_IDS_RESERVED = 100_000
-_DEFAULTS_PER_BATCH = 1000
-
-
-class Decision(NamedTuple):
-    """What `decide` chose.
-
-    Attributes:
-        id: What `reward` knows the decision by.
-        arm: The arm to play.
-        propensity: The probability that this arm had of being chosen.
-    """
-
-    id: int
-    arm: Arm
-    propensity: float
-
-
-@dataclass(frozen=True)
-class Status:
-    """The counts of a store.
-
-    Attributes:
-        arms: The arms on offer now.
-        decisions: All that were made.
-        rewarded: Those that got a reward within their window.
-        defaulted: Those that took the default reward.
-        waiting: Those that have neither yet.
-        skipped: Rewards that were logged but not learnt, because their arm had been removed, or the bandit
-            had been switched for one that cannot read their context.
-    """
-
-    arms: tuple[Arm, ...]
-    decisions: int
-    rewarded: int
-    defaulted: int
-    waiting: int
-    skipped: int = field(default=0, compare=False)
+__all__ = ["Decision", "LiveBandit", "Status"]
 
 
 class LiveBandit:
     """A bandit of any kind for an application: it decides now, learns later, and forgets nothing in a crash.
 
-    The log is the truth, and the bandit is its last snapshot plus the rewards logged since. Threads may
-    share one, and `ray.remote(LiveBandit)` shares it between processes.
+    Threads may share one, and `ray.remote(LiveBandit)` shares it between processes. The store remembers the
+    settings from `window` to `keep_days`, so one that is left out stays as it was.
 
     Args:
         path: The store, an SQLite file. It is made if it is not there.
         initial: The bandit that a new store starts with a copy of. An existing store goes on with its own.
-        window: The seconds that a decision waits for its reward; `math.inf` is for ever. By default what the
-            store had, and 3,600 for a new one.
-        default_reward: What a decision earns that waited in vain. By default what the store had, or 0.
+        window: The seconds that a decision waits for its reward; `math.inf` is for ever. At first 3,600.
+        default_reward: What a decision earns that waited in vain. At first 0.
+        combine: With `first`, a decision's first reward stands and is learnt at once. With `sum`, its rewards
+            are added up and learnt when its window ends.
+        reward_range: The lowest and the highest reward that is accepted.
+        baseline_share: The share of the traffic that gets the caller's own order, for `status().lift`.
+        keep_days: Decisions are deleted after this long. At first they are kept.
         fsync: Flush every call to the disk, so that a power cut loses nothing either.
 
     Raises:
@@ -89,61 +43,51 @@ class LiveBandit:
         ValueError: If an argument is out of range.
 
     Example:
-        >>> from manyarms import DiscreteBandit
-        >>> with LiveBandit("shop.sqlite", DiscreteBandit(["a", "b"], features=1), window=600) as live:
-        ...     decision = live.decide([1.0])
-        ...     live.reward(decision.id, 1.0)
+        >>> from manyarms import ItemBandit
+        >>> with LiveBandit("shop.sqlite", ItemBandit(), window=600) as live:
+        ...     ranking = live.rank({"device": "phone"}, [{"id": "boots"}, {"id": "hat"}], event_id="page-1")
+        ...     live.reward(ranking.id, 1.0)
         True
     """
-
-    _in_sync: bool  # whether the bandit in memory is known to match the store
-    _unsaved: int  # rewards since the last snapshot
 
     def __init__(
         self,
         path: str | PathLike[str],
-        initial: Bandit | None = None,
+        initial: policies.AnyBandit | None = None,
         *,
         window: float | None = None,
         default_reward: float | None = None,
+        combine: Literal["first", "sum"] | None = None,
+        reward_range: tuple[float, float] | None = None,
+        baseline_share: float | None = None,
+        keep_days: float | None = None,
         fsync: bool = False,
     ) -> None:
-        path = Path(path)
-        given = _checked_settings(window, default_reward)
-        first = None if initial is None else _copy(initial)
-        no_store = InputError(f"{path}: there is no store yet. Give the bandit that it starts with.")
-        if first is None and not path.exists():
-            raise no_store
+        given = {
+            "window": window,
+            "default_reward": default_reward,
+            "combine": combine,
+            "reward_range": reward_range,
+            "baseline_share": baseline_share,
+            "keep_days": keep_days,
+        }
         self._lock = threading.Lock()
         self._process = os.getpid()
         self._closed = False
-        with blaming_store(path):
-            self._store = Store(path, fsync=fsync)
-            try:
-                if self._store.is_new:
-                    if first is None:
-                        raise no_store
-                    _check_default(_NEW_STORE | given, first)
-                    self._store.create(first, _NEW_STORE | given)
-                self._load()
-                _check_default(self._store.settings() | given, self._bandit)
-                self._store.set(**given)
-            except BaseException:
-                self._store.close()
-                raise
-        settings = self._store.settings()
-        self._window = settings["window"]
-        self._default_reward = settings["default_reward"]
-        self._next_id = self._reserved = settings["next_id"]
-        self._settled = settings["settled"]  # every decision up to this id has its reward
-        self._due = -math.inf  # no decision's window ends before this
+        first = None if initial is None else policies.copy_of(initial)
+        self._ledger = open_ledger(Path(path), first, given, fsync=fsync, now=time.time())
+        self._decider = Decider(self._ledger)
 
-    def decide(self, x: Any, allowed: Any = None) -> Decision:
+    def decide(
+        self, x: Any, allowed: Any = None, *, event_id: str | None = None, defer: bool = False
+    ) -> Decision:
         """Choose an arm, and log the decision.
 
         Args:
-            x: One context.
-            allowed: The arms to choose from; all by default.
+            x: One context. For a `ParametricBandit`, a row for each candidate.
+            allowed: The arms to choose from; all by default. The first is the baseline.
+            event_id: Your own id for it. A repeated one gives the stored answer, and logs nothing.
+            defer: It teaches nothing unless `activate` is called within its window.
 
         Returns:
             The arm, its propensity, and the id for `reward`.
@@ -153,48 +97,88 @@ class LiveBandit:
             OSError: If the store cannot be written.
         """
         with self._lock:
-            now = self._catch_up()
-            bandit = self._bandit
-            context = contexts.checked(x, bandit)
-            mask = allowed_mask(bandit, allowed)
-            probabilities = bandit.probabilities(context, mask).tolist()
-            id = self._new_id()
-            # Drawing from the probabilities themselves makes the logged propensity exact.
-            bounds = list(accumulate(probabilities))
-            index = bisect_right(bounds, self._uniform(id) * bounds[-1])
-            decision = Decision(id, bandit.arms[index], probabilities[index])
-            bits = None if mask is None else np.packbits(mask).tobytes()
-            played = Played(decision.arm, contexts.packed(context))
-            self._store.add_decision(id, now, self._policy, played, decision.propensity, bits)
-            return decision
+            return self._decider.decide(
+                x, allowed, Request(self._catch_up(), checked_id(event_id), bool(defer))
+            )
 
-    def reward(self, id: int, value: float) -> bool:
-        """Log and learn a decision's reward.
+    def rank(
+        self,
+        context: Any,
+        items: Sequence[Item],
+        *,
+        slots: int | Sequence[Mapping[str, Any]] = 1,
+        event_id: str | None = None,
+        defer: bool = False,
+    ) -> Ranking:
+        """Choose an item for each slot, best slot first, and log the ranking.
 
         Args:
-            id: The decision's.
-            value: What it earned.
+            context: What is known before the decision.
+            items: The candidates, each a dict with a unique `id`. Their order is the baseline.
+            slots: How many. Or a dict for each, with any of: its `id`, its `features`, the ids that are
+                `excluded` from it, and the id of its `baseline`.
+            event_id: Your own id for it. A repeated one gives the stored answer, and logs nothing.
+            defer: It teaches nothing unless `activate` is called within its window.
 
         Returns:
-            False if the decision had a reward already, which stands.
+            The chosen items, their propensities, and the id for `reward`.
 
         Raises:
-            ValueError: If the id is unknown, or the bandit cannot take the value.
+            ValueError: If two items share an id, a slot has no item, or something does not fit the bandit.
             OSError: If the store cannot be written.
         """
-        value = checks.as_reward(value)
-        if isinstance(id, bool) or not isinstance(id, int | Integral):
-            raise InputError(f"The id is {id!r}; give the whole number that decide returned as `id`.")
+        with self._lock:
+            request = Request(self._catch_up(), checked_id(event_id), bool(defer))
+            return self._decider.rank(context, items, slots, request)
+
+    def reward(
+        self,
+        id: int | str,
+        value: float | Mapping[Any, float],
+        *,
+        slot: int | str = 0,
+        key: str | None = None,
+    ) -> bool:
+        """Log a reward.
+
+        Args:
+            id: The decision's or the ranking's.
+            value: What it earned. Or a dict of rewards by slot, which are logged together or not at all.
+            slot: The slot's number, from 0, or its id.
+            key: With `combine="sum"`, an id for this reward, which makes it safe to send again.
+
+        Returns:
+            False if it does not count: the decision has its reward, its window is over, or the key is known.
+
+        Raises:
+            ValueError: If the id or the slot is unknown, or the value is out of range.
+            OSError: If the store cannot be written.
+        """
         with self._lock:
             now = self._catch_up()
-            if not 0 < id < self._next_id or (played := self._store.played(int(id))) is None:
-                raise InputError(f"{self._store.path} has no decision {id}. Give an id that decide returned.")
-            checks.as_reward(value, self._bandit.limit)
-            self._in_sync = False
-            if counted := self._store.add_reward(int(id), now, value):
-                self._learn(played, value)
-            self._in_sync = True
-            return counted
+            ledger = self._ledger
+            event = find_event(ledger.store, id)
+            rewards = [
+                (slot_of(event, at), ledger.options.checked_reward(reward, ledger.bandit.limit))
+                for at, reward in (value.items() if isinstance(value, Mapping) else [(slot, value)])
+            ]
+            return ledger.reward(rewards, checked_id(key, "key"), now)
+
+    def activate(self, id: int | str) -> bool:
+        """Say that a deferred decision was shown. Rewards that came before this count too.
+
+        Args:
+            id: The decision's or the ranking's.
+
+        Returns:
+            False if its window ended first, so that it teaches nothing.
+
+        Raises:
+            ValueError: If the id is unknown.
+        """
+        with self._lock:
+            now = self._catch_up()
+            return self._ledger.activate(find_event(self._ledger.store, id), now)
 
     def add_arm(self, arm: Arm) -> None:
         """Add an arm that knows nothing.
@@ -205,7 +189,9 @@ class LiveBandit:
         Raises:
             ValueError: If the name is taken.
         """
-        self._change(lambda bandit: bandit.add_arm(arm))
+        with self._lock:
+            self._catch_up()
+            self._ledger.change_arm("add_arm", arm)
 
     def remove_arm(self, arm: Arm) -> None:
         """Remove an arm. Rewards that are still to come for it are logged, but not learnt.
@@ -216,24 +202,58 @@ class LiveBandit:
         Raises:
             ValueError: If it is unknown, or the only arm.
         """
-        self._change(lambda bandit: bandit.remove_arm(arm))
+        with self._lock:
+            self._catch_up()
+            self._ledger.change_arm("remove_arm", arm)
 
-    def switch(self, bandit: Bandit) -> None:
+    def switch(self, bandit: policies.AnyBandit) -> None:
         """Go on with a copy of another bandit, in the same log. It learns the rewards that are to come.
 
         Args:
             bandit: Of any kind.
 
         Raises:
-            ValueError: If it is no bandit with named arms.
+            ValueError: If it is no bandit.
         """
-        successor = _copy(bandit)
+        successor = policies.copy_of(bandit)
         with self._lock:
             self._catch_up()
-            _check_default(self._store.settings(), successor)
-            self._replace(successor)
+            self._ledger.options.require_default_within(successor.limit)
+            self._ledger.replace(successor)
 
-    def snapshot(self) -> Bandit:
+    def erase(self, field: str, value: str | float) -> int:
+        """Remove a value from every file of the store, with the events that hold it. Other calls wait.
+
+        The bandit keeps the sums that those events went into, until `refit`. Backups keep everything.
+
+        Args:
+            field: A dotted path in contexts or items, such as `user.id`.
+            value: What stands there, alone or in a list.
+
+        Returns:
+            How many events were deleted.
+
+        Raises:
+            ValueError: If the value is empty, or neither text nor a number.
+            OSError: If the disk has no room to rewrite the store. Make room, and erase it again.
+        """
+        if not isinstance(field, str) or not (text := as_text("value", value)):
+            raise ValueError("Give a field, such as 'user.id', and the value to erase from it.")
+        with self._lock:
+            self._catch_up()
+            self._decider.forget_items()
+            return self._ledger.erase(field, text)
+
+    def refit(self) -> None:
+        """Start the bandit afresh, and teach it the log as it is now. Other calls wait.
+
+        It loses what it had learnt from erased or expired decisions, and before it came to this store.
+        """
+        with self._lock:
+            self._catch_up()
+            self._ledger.refit()
+
+    def snapshot(self) -> Any:
         """Copy the bandit as it stands.
 
         Returns:
@@ -241,29 +261,30 @@ class LiveBandit:
         """
         with self._lock:
             self._catch_up()
-            return _copy(self._bandit)
+            return policies.copy_of(self._ledger.bandit)
 
     def status(self) -> Status:
-        """Count the decisions and their rewards.
+        """Count the decisions and their rewards, at a cost that does not grow with the log.
 
         Returns:
-            The counts, and the arms.
+            The counts, the arms, and the lift over the baseline.
         """
-        arms = self._arms()
-        decisions, rewards, defaulted = self._store.counts()
-        return Status(arms, decisions, rewards - defaulted, defaulted, decisions - rewards, self._skipped)
+        with self._lock:
+            self._catch_up()
+            return self._ledger.totals.status(getattr(self._ledger.bandit, "arms", ()))
 
     def backup(self, path: str | PathLike[str]) -> None:
         """Write the store as it stands to a new file, while deciding goes on.
 
         Args:
-            path: The new file.
+            path: The new file. Once it is opened, its ids go on far beyond any that this store can give.
 
         Raises:
             InputError: If it exists, or cannot be written.
         """
-        self._arms()
-        self._store.copy_to(Path(path))
+        with self._lock:
+            self._catch_up()
+        self._ledger.store.copy_to(Path(path))
 
     def close(self) -> None:
         """Release the store. Nothing is lost without this, but the next opening is slower."""
@@ -273,12 +294,10 @@ class LiveBandit:
             if not self._closed:
                 try:
                     self._catch_up()
-                    self._store.save(
-                        self._bandit, settled=self._settled, skipped=self._skipped, next_id=self._next_id
-                    )
+                    self._ledger.save(closing=True)
                 finally:
                     self._closed = True
-                    self._store.close()
+                    self._ledger.store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -289,120 +308,12 @@ class LiveBandit:
     def __reduce__(self) -> NoReturn:
         raise TypeError("A LiveBandit cannot be copied. Share it as an actor: ray.remote(LiveBandit).")
 
-    def _arms(self) -> tuple[Arm, ...]:
-        with self._lock:
-            self._catch_up()
-            return self._bandit.arms
-
     def _catch_up(self) -> float:
         """Do what has fallen due, as every call does first. Gives the time."""
         if self._closed:
-            raise ValueError(f"The LiveBandit on {self._store.path} is closed.")
+            raise ValueError(f"The LiveBandit on {self._ledger.store.path} is closed.")
         if self._process != os.getpid():
             raise RuntimeError("A LiveBandit cannot be used after a fork. Share it as a Ray actor.")
-        if not self._in_sync:
-            self._load()
         now = time.time()
-        while now >= self._due:
-            self._give_defaults(now)
-        if self._unsaved >= _REWARDS_BETWEEN_SNAPSHOTS:
-            self._store.save(self._bandit, settled=self._settled, skipped=self._skipped)
-            self._unsaved = 0
+        self._ledger.catch_up(now)
         return now
-
-    def _load(self) -> None:
-        """Rebuild the bandit from the store: on opening, and if an exception came between log and memory."""
-        self._bandit = self._store.snapshot()
-        self._policy = self._store.latest("policies")
-        self._key = hashlib.sha256(repr(self._bandit.rng.bit_generator.state).encode()).digest()
-        self._unsaved = 0
-        self._skipped = self._store.settings().get("skipped", 0)
-        for played, value in self._store.rewards_since_snapshot():
-            self._learn(played, value)
-        self._in_sync = True
-
-    def _learn(self, played: Played, value: float) -> None:
-        self._unsaved += 1
-        try:
-            x = self._bandit.encode(contexts.unpacked(played.context))
-        except ValueError:  # it passed this check when it was decided, so the bandit has been switched since
-            x = None
-        if x is None or played.arm not in self._bandit.arms:
-            self._skipped += 1
-            _log.info(
-                "A reward of arm %r is logged but not learnt: its arm or its features are gone.", played.arm
-            )
-        else:
-            self._bandit.learn(x, played.arm, value)
-
-    def _give_defaults(self, now: float) -> None:
-        """Settle some of the decisions whose window has ended, oldest first."""
-        unanswered: list[int] = []
-        settled = self._settled
-        due = now + self._window
-        with self._store.decisions_after(settled) as decisions:
-            for id, made, answered in decisions:
-                if made + self._window > now or len(unanswered) == _DEFAULTS_PER_BATCH:
-                    due = made + self._window
-                    break
-                settled = id
-                if not answered:
-                    unanswered.append(id)
-        if unanswered:
-            self._in_sync = False
-            self._store.add_defaults(unanswered, now, self._default_reward)
-            for played in filter(None, map(self._store.played, unanswered)):
-                self._learn(played, self._default_reward)
-            self._in_sync = True
-        self._settled = settled
-        self._due = due
-
-    def _new_id(self) -> int:
-        """Ids are reserved on disk ahead of use, so that none is given twice even after a power cut."""
-        if self._next_id >= self._reserved:
-            self._store.set(next_id=self._next_id + _IDS_RESERVED)
-            self._reserved = self._next_id + _IDS_RESERVED
-        self._next_id += 1
-        return self._next_id - 1
-
-    def _uniform(self, id: int) -> float:
-        """Keyed by the bandit's seed and the id, so that no random state needs writing down."""
-        digest = hashlib.blake2b(id.to_bytes(8), digest_size=8, key=self._key).digest()
-        return (int.from_bytes(digest) >> 12) / 2**52
-
-    def _change(self, change: Callable[[Bandit], None]) -> None:
-        with self._lock:
-            self._catch_up()
-            successor = _copy(self._bandit)
-            change(successor)
-            self._replace(successor)
-
-    def _replace(self, successor: Bandit) -> None:
-        self._in_sync = False
-        self._store.replace(successor, skipped=self._skipped)
-        self._load()
-
-
-def _copy(bandit: Any) -> Bandit:
-    if not isinstance(bandit, Bandit):
-        raise ValueError(
-            f"A LiveBandit takes a DiscreteBandit or another kind with arms, not a {type(bandit).__name__}."
-        )
-    return bandit_class(checks.one_of("The bandit's kind", bandit.kind, KINDS)).from_state(bandit.get_state())
-
-
-def _check_default(settings: dict[str, Any], bandit: Bandit) -> None:
-    checks.number("default_reward", settings["default_reward"], at_least=-bandit.limit, at_most=bandit.limit)
-
-
-def _checked_settings(window: float | None, default_reward: float | None) -> dict[str, float]:
-    given = {}
-    if window is not None:
-        given["window"] = math.inf if window == math.inf else checks.number("window", window)
-        if window < 0.001:
-            raise ValueError(
-                f"window is {window!r}; give 0.001 seconds or more, or math.inf to wait for ever."
-            )
-    if default_reward is not None:
-        given["default_reward"] = checks.as_reward(checks.number("default_reward", default_reward))
-    return given

@@ -1,14 +1,13 @@
 """A context as the store keeps it: a vector as little-endian float64 bytes, and fields as a JSON object."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from manyarms_models.bandit import Bandit
-from manyarms_models.features import plain_value
+from manyarms_models.features import plain_tree
 
 Context: TypeAlias = np.ndarray | dict[str, Any]
 
@@ -31,7 +30,19 @@ def checked(context: Any, bandit: Bandit) -> Context:
         return vector.ravel()
     if not (isinstance(context, Mapping) or (hasattr(context, "iloc") and context.ndim == 1)):
         raise ValueError("decide takes one context with named fields: a dict, or a row of a DataFrame.")
-    return {name: _field(name, value) for name, value in context.items()}
+    return plain_tree("context", dict(context))
+
+
+def nested(context: Any) -> dict[str, Any]:
+    """The same for a bandit over items, whose context is a dict or `None`."""
+    if not isinstance(context, Mapping | None):
+        raise ValueError(f"context is a {type(context).__name__}; give a dict, which may be nested.")
+    return plain_tree("context", context or {})
+
+
+def as_fields(context: Context) -> dict[str, Any]:
+    """A vector's entries are named by their indices."""
+    return context if isinstance(context, dict) else {str(at): x for at, x in enumerate(context.tolist())}
 
 
 def packed(context: Context) -> bytes | str:
@@ -44,12 +55,3 @@ def unpacked(stored: bytes | str) -> Context:
     return (
         json.loads(stored) if isinstance(stored, str) else np.frombuffer(stored, _VECTOR).astype(np.float64)
     )
-
-
-def _field(name: Any, value: Any) -> str | float | None:
-    if not isinstance(name, str):
-        raise ValueError(f"The field {name!r} needs a name that is text.")
-    value = plain_value(name, value)
-    if isinstance(value, float) and math.isinf(value):
-        raise ValueError(f"{name} is {value}; it must be finite.")
-    return value

@@ -15,6 +15,7 @@ from manyarms_models.kinds import class_paths
 _LEARNERS = {
     "ParametricBandit": "manyarms_models.linear:ParametricBandit",
     "AutoFedPolicy": "manyarms_models.fedex:AutoFedPolicy",
+    "ItemBandit": "manyarms_models.items:ItemBandit",
     "FedExPolicy": "manyarms_models.fedex:FedExPolicy",
     "PFedExPolicy": "manyarms_models.fedex:PFedExPolicy",
     "KnobTuner": "manyarms_models.knobs:KnobTuner",
@@ -72,7 +73,7 @@ def stored_name(learner: Any) -> str:
     raise ValueError(f"A {type(learner).__name__} cannot be saved; these can: {', '.join(classes)}.")
 
 
-def stored_class(name: str, path: Path) -> Any:
+def stored_class(name: str, path: Path | str) -> Any:
     """The class that the file at `path` names."""
     classes = class_paths() | _LEARNERS
     if name not in classes:

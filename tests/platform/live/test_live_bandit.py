@@ -1,11 +1,9 @@
 import math
 import os
 import pickle
-import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,14 +13,14 @@ import pytest
 from numpy.testing import assert_equal
 
 import manyarms
-from manyarms import DiscreteBandit, InputError, LiveBandit, ParametricBandit
+from manyarms import DiscreteBandit, InputError, LiveBandit
 from manyarms.live import bandit as live_module
-from manyarms.live import database
+from manyarms.live import database, ledger
 from manyarms.live.bandit import Status
 from manyarms.live.log import StoreLog
 from manyarms.live.store import Store
+from tests.platform.live.support import STORE, query
 
-STORE = Path("store.sqlite")
 ARMS = ("a", "b", "c")
 X = np.random.default_rng(0).normal(size=(400, 2))
 
@@ -35,11 +33,6 @@ def learnt(bandit):
     return bandit.regression.get_arrays()
 
 
-def query(sql, path=STORE):
-    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
-        return connection.execute(sql).fetchall()
-
-
 def taught_by_the_log(**options):
     """A bandit that learnt each logged reward once, by plain SQL."""
     bandit = new(**options)
@@ -47,13 +40,6 @@ def taught_by_the_log(**options):
     for context, arm, value in rows:
         bandit.learn(np.frombuffer(context), arm, value)
     return bandit
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    clock = SimpleNamespace(now=1000.0, time=lambda: clock.now)
-    monkeypatch.setattr(live_module, "time", clock)
-    return clock
 
 
 def test_rewards_late_out_of_order_and_twice_are_learnt_once():
@@ -81,7 +67,7 @@ def test_a_propensity_is_how_often_that_arm_is_chosen(kind):
 
 
 def test_an_unanswered_decision_takes_the_default_when_its_window_ends(clock, monkeypatch):
-    monkeypatch.setattr(live_module, "_DEFAULTS_PER_BATCH", 3)
+    monkeypatch.setattr(ledger, "_DEFAULTS_PER_BATCH", 3)
     with LiveBandit(STORE, new(), window=60, default_reward=-1) as live:
         early = [live.decide(x) for x in X[:10]]
         clock.now += 59
@@ -192,13 +178,13 @@ def test_an_interrupt_between_logging_and_learning_loses_nothing(monkeypatch):
 def test_a_full_disk_refuses_the_call_and_keeps_log_and_bandit_together():
     with LiveBandit(STORE, new()) as live:
         ids = [live.decide(x).id for x in X]
-        live._store._db.execute("PRAGMA max_page_count = 1")
+        live._ledger.store.db.execute("PRAGMA max_page_count = 1")
         full = "store.sqlite: cannot be written: No space left on device. Make room"
         with pytest.raises(OSError, match=full):
             [live.reward(id, 1) for id in ids]
         with pytest.raises(OSError, match=full):
             live.add_arm("long" * 1000)
-        live._store._db.execute("PRAGMA max_page_count = 100000")
+        live._ledger.store.db.execute("PRAGMA max_page_count = 100000")
         assert 0 < sum(live.reward(id, 1) for id in ids) < len(ids)
         assert live.snapshot().regression.counts.sum() == len(ids)
 
@@ -206,8 +192,8 @@ def test_a_full_disk_refuses_the_call_and_keeps_log_and_bandit_together():
 WRITER = """
 import numpy as np
 from manyarms import DiscreteBandit, LiveBandit
-from manyarms.live import bandit
-bandit._REWARDS_BETWEEN_SNAPSHOTS = 97
+from manyarms.live import ledger
+ledger._REWARDS_BETWEEN_SNAPSHOTS = 97
 live = LiveBandit("store.sqlite", DiscreteBandit(list("abc"), 2, epsilon=0.1), window=0.02)
 rng = np.random.default_rng(0)
 while True:
@@ -282,7 +268,7 @@ def test_it_cannot_be_copied_or_used_after_a_fork_or_once_closed(monkeypatch):
         (lambda live: live.decide({"age": 3}), "has named fields"),
         (lambda live: live.decide([1, 2], allowed=["z"]), "Unknown arm"),
         (lambda live: live.add_arm("a"), "twice"),
-        (lambda live: live.switch(ParametricBandit(2)), "takes a DiscreteBandit"),
+        (lambda live: live.switch("ucb"), "takes a bandit"),
         (lambda live: live.backup(STORE), "already exists"),
         (lambda live: live.backup("no/folder"), "cannot be written"),
         (lambda _: LiveBandit("other", new(), window=0), "window is 0"),

@@ -1,41 +1,54 @@
-"""Vowpal Wabbit's text formats for logged decisions, `--cb` and `--cb_adf`. A reward is minus the cost."""
+"""Vowpal Wabbit's text formats for logged decisions: `--cb`, with or without `--eval`, and `--cb_adf`."""
 
+import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-import numpy as np
-import pandas as pd
+from manyarms.data.files import numbered_lines, text_chunks
+from manyarms.data.logs.sparse import Decision, SparseLog
+from manyarms.data.tables import NUMBER
+from manyarms_models.features import merged
 
-from manyarms.data.files import digest, numbered_lines, text_chunks
-from manyarms.data.logs.log import PROPENSITY_RULE, SMALLEST_PROPENSITY, Batch, Fields, Log
-from manyarms.data.tables import LARGEST
-from manyarms.errors import InputError
-from manyarms_models.linear import Arm
-
-Dialect = Literal["cb", "cb_adf"]
-
-_BATCH = 4096
-_MAX_FEATURES = 1000
+_JSON = re.compile(r'^\{\s*"', re.MULTILINE)
 _LABELLED = re.compile(r"^[^|\n]*?\d:[^|\n]*\|", re.MULTILINE)
 _SHARED = re.compile(r"^[ \t]*shared\b", re.MULTILINE)
 _BARE = re.compile(r"^[^|:\n]*\|", re.MULTILINE)
+_NUMBER = re.compile(NUMBER, re.IGNORECASE)
+_LIKE_A_NUMBER = re.compile(r"[-+]?\.?\d")
 
 
-def dialect_of(path: Path) -> Dialect | None:
-    """Which of the two formats a file starts like, if either."""
+def dialect_of(path: Path) -> str | None:
+    """Which of Vowpal Wabbit's formats a file starts like, if any: `cb`, `cb_eval`, `cb_adf` or `dsjson`."""
     with closing(text_chunks(path)) as chunks:
         head = next(chunks, "").strip()
+    if head.startswith(("{", "[{")) and _JSON.search(head):
+        return "dsjson"
     if not (labelled := _LABELLED.search(head)):
         return None
     if "propensity" in head[: labelled.start()].lower() and not _SHARED.match(head):
         return None  # a table whose cells are set apart by bars, and start with a time of day
-    in_blocks = _BARE.search(head) and (re.search(r"\n\s*\n", head) or len(_LABELLED.findall(head)) == 1)
-    return "cb_adf" if in_blocks or _SHARED.search(head) else "cb"
+    labels = [label[:-1].split() for label in _LABELLED.findall(head)]
+    if _SHARED.search(head) or (_BARE.search(head) and _is_in_blocks(head, labels)):
+        return "cb_adf"
+    return "cb_eval" if _is_for_eval(labels) else "cb"
+
+
+def _is_in_blocks(head: str, labels: list[list[str]]) -> bool:
+    """Lines without a label are the other actions of a decision, unless many labelled ones stand together."""
+    blocks = re.split(r"\n\s*\n", head)
+    return len(labels) == 1 or (len(blocks) > 1 and len(labels) <= 1.5 * len(blocks))
+
+
+def _is_for_eval(labels: list[list[str]]) -> bool:
+    """Each label starts with an action that has no cost, which sometimes comes again. No list would."""
+    return all(words[0].isdecimal() for words in labels) and any(
+        word.partition(":")[0] == words[0] for words in labels for word in words[1:]
+    )
 
 
 @dataclass(slots=True)
@@ -45,179 +58,133 @@ class _Line:
     features: str
 
 
-@dataclass(slots=True)
-class _Decision:
-    line: int
-    arm: Arm
-    reward: float
-    propensity: float
-    context: _Line | None
-    offered: Sequence[Arm] = ()
-
-
 def _is_tag(words: list[str]) -> bool:
     """The word that touches the bar is a tag, unless that would leave the line without its label."""
     labelled_before = any(":" in word or word == "shared" for word in words[:-1])
     return labelled_before or not (":" in words[-1] or words[-1] == "shared")
 
 
-class VowpalLog(Log):
-    """An arm of `cb` is its action's number. One of `cb_adf` is its place in the block, counted from 0, or
-    what the action's feature `arm` calls it."""
+class VowpalLog(SparseLog):
+    """An arm of `cb` and `cb_eval` is its action's number."""
 
-    unit = "line"
-    has_own_fields = sparse = True
-
-    def __init__(self, path: Path, dialect: Dialect, arm: str | None) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, dialect: str, arm: str | None) -> None:
+        super().__init__(path, arm)
         self._dialect = dialect
-        self._arm = arm
-        self.first_arm = 1 if dialect == "cb" else 0
-        self.ignores_action_features = dialect == "cb_adf"
+        self.has_items = dialect == "cb_adf"
+        self.first_arm = 0 if self.has_items else 1
 
-    def fingerprint(self) -> str:
-        return digest(self.path)
+    def remarks(self) -> list[str]:
+        remark = "The log is read as one for --eval: the action that leads each line is left out."
+        return super().remarks() + [remark] * (self._dialect == "cb_eval")
 
-    def batches(self, fields: Fields) -> Iterator[Batch]:
-        decisions = self._singles() if self._dialect == "cb" else self._blocks()
-        seen: set[str] = set()
-        for first in decisions:
-            yield self._batch(itertools.chain([first], itertools.islice(decisions, _BATCH - 1)), fields, seen)
-
-    def _batch(self, decisions: Iterable[_Decision], fields: Fields, seen: set[str]) -> Batch:
-        """Only numbers are kept of a decision, since piles of objects keep Python's collector busy."""
-        places: dict[Arm, int] = {}
-        lines = []
-        arms = []
-        rewards = []
-        propensities = []
-        offers: list[int] = []  # row, place, row, place, ...
-        columns = {name: np.zeros(_BATCH) for name in fields.names or ()}
-        for row, decision in enumerate(decisions):
-            lines.append(decision.line)
-            arms.append(places.setdefault(decision.arm, len(places)))
-            rewards.append(decision.reward)
-            propensities.append(decision.propensity)
-            for arm in decision.offered:
-                offers += row, places.setdefault(arm, len(places))
-            if decision.context and (columns or fields.names is None):
-                for name, value in self._features(decision.context):
-                    if fields.names is None and name not in columns:
-                        columns[name] = np.zeros(_BATCH)
-                        self._count_feature(name, seen, decision.line)
-                    if name in columns:
-                        columns[name][row] += value
-        offered = np.zeros((len(lines), len(places)), bool) if offers else None
-        if offered is not None:
-            offered[offers[::2], offers[1::2]] = True
-        context = pd.DataFrame({name: column[: len(lines)] for name, column in columns.items()}, index=lines)
-        return Batch(
-            list(places), np.array(arms), np.array(rewards), np.array(propensities), context, offered
-        )
+    def _decisions(self) -> Iterator[Decision]:
+        if self.has_items:
+            blocks = (
+                list(filter(None, lines))
+                for filled, lines in itertools.groupby(self._lines(), bool)
+                if filled
+            )
+            return filter(None, map(self._block, blocks))
+        return filter(None, map(self._single, filter(None, self._lines())))
 
     def _lines(self) -> Iterator[_Line | None]:
-        """`None` stands for an empty line."""
+        """`None` stands for an empty line. One without a bar has no label, as when it was cut short."""
         for number, text in numbered_lines(self.path):
             label, bar, features = text.partition("|")
             words = label.split()
-            if not bar and not words:
-                yield None
-                continue
             if not bar:
-                raise self._fault(number, "it has no |, which stands between a label and the features.")
+                yield _Line(number, ["shared"] * (words == ["shared"]), "") if words else None
+                continue
             if words and (words[-1][0] == "'" or (not label[-1].isspace() and _is_tag(words))):
                 words.pop()
             yield _Line(number, words, features)
 
-    def _singles(self) -> Iterator[_Decision]:
-        for line in filter(None, self._lines()):
-            labels = line.words
-            offered = []
-            if len(labels) > 1:  # the others are the actions that it could have chosen
-                offered = [self._action(line, w) for w in labels]
-                labels = [w for w in labels if ":" in w]
-            if len(labels) != 1:
-                raise self._fault(line.number, "it needs one label ACTION:COST:PROBABILITY.")
-            reward, propensity = self._outcome(line, labels[0])
-            yield _Decision(line.number, self._action(line, labels[0]), reward, propensity, line, offered)
+    def _single(self, line: _Line) -> Decision | None:
+        """Beside the label stand the other actions that it could have chosen."""
+        words = line.words[self._dialect == "cb_eval" :]
+        offered = [self._action(line, word) for word in words] if len(words) > 1 else []
+        if not (labels := [word for word in words if ":" in word]):
+            self._note_unlabelled(line.number)
+            return None
+        label = labels[self._observed(line, labels)]
+        return Decision(line.number, self._action(line, label), *self._label(line, label), line, offered)
 
-    def _blocks(self) -> Iterator[_Decision]:
-        for filled, lines in itertools.groupby(self._lines(), bool):
-            if filled:
-                yield self._block(list(filter(None, lines)))
-
-    def _block(self, lines: list[_Line]) -> _Decision:
+    def _block(self, lines: list[_Line]) -> Decision | None:
         shared = lines[0] if lines[0].words[:1] == ["shared"] else None
         actions = lines[bool(shared) :]
         chosen = [place for place, line in enumerate(actions) if any(":" in word for word in line.words)]
+        observed = [place for place in chosen if actions[place].words[0].count(":") == 2] or chosen
         for line in actions:
-            if line.words[:1] == ["shared"] or (len(chosen) > 1 and line is actions[chosen[1]]):
+            if line.words[:1] == ["shared"] or (len(observed) > 1 and line is actions[observed[1]]):
                 raise self._fault(
                     line.number, "a second decision starts here. Put an empty line between them."
                 )
-            if len(line.words) > 1 or (line.words and not line.words[0].partition(":")[0].isdecimal()):
+            if len(line.words) > 1 or (line.words and line.words[0].lower() == "shared"):
                 raise self._fault(line.number, f"{' '.join(line.words)!r} is neither one label nor shared.")
-        if not chosen:
-            raise self._fault(
-                lines[0].number, "no action of this decision has a label ACTION:COST:PROBABILITY."
-            )
-        names: list[Arm] = [self._name(line) for line in actions] if self._arm else list(range(len(actions)))
-        if len(set(names)) < len(names):
-            raise self._fault(lines[0].number, f"two actions of this decision have the same {self._arm}.")
-        line = actions[chosen[0]]
-        return _Decision(line.number, names[chosen[0]], *self._outcome(line, line.words[0]), shared, names)
+        if not observed:
+            self._note_unlabelled(lines[0].number)
+            return None
+        line = actions[observed[0]]
+        outcome = self._label(line, line.words[0])
+        return Decision(line.number, observed[0], *outcome, shared, range(len(actions)), actions)
 
-    def _action(self, line: _Line, word: str) -> Arm:
+    def _observed(self, line: _Line, labels: list[str]) -> int:
+        """Of several labels, the first that has a probability counts."""
+        if len(labels) == 1:
+            return 0
+        self._note(line.number, "line(s) have several costs, of which the first with a probability counts.")
+        return next((at for at, label in enumerate(labels) if re.search(r":.*:.*[1-9]", label)), 0)
+
+    def _action(self, line: _Line, word: str) -> int:
         action = word.partition(":")[0]
-        if not (action.isdecimal() and len(action) < 19 and int(action)):
-            raise self._fault(line.number, f"the action is {action!r}; those of --cb are numbered from 1.")
+        if not (action.isdecimal() and len(action) < 19):
+            raise self._fault(line.number, f"the action is {action!r}; those of --cb are whole numbers.")
         return int(action)
 
-    def _outcome(self, line: _Line, label: str) -> tuple[float, float]:
+    def _label(self, line: _Line, label: str) -> tuple[float, float]:
         parts = label.split(":")
         if len(parts) != 3 or not parts[2]:
             raise self._fault(line.number, f"the label {label} needs a propensity: ACTION:COST:PROBABILITY.")
-        reward = 0.0 - self._number(line, "the cost", parts[1])
-        if not SMALLEST_PROPENSITY <= (propensity := self._number(line, "the probability", parts[2])) <= 1:
-            raise self._fault(line.number, f"the probability is {parts[2]}; {PROPENSITY_RULE}")
-        return reward, propensity
+        return self._outcome(line.number, parts[1], parts[2])
 
-    def _name(self, line: _Line) -> str:
-        for name, _ in self._features(line):
-            key, equals, value = name.partition("=")
-            if equals and self._arm in (key, key.partition("^")[2]):
-                return value
-        raise self._fault(
-            line.number, f"the action has no feature {self._arm}=NAME, which data.arm asks for."
-        )
+    def _features(self, example: _Line) -> Iterator[tuple[str, float]]:
+        """Each is named `namespace^feature`."""
+        for space, name, value in self._words(example):
+            yield f"{space}^{name}" if space else name, 1.0 if value is None else value
 
-    def _features(self, line: _Line) -> Iterable[tuple[str, float]]:
-        """Each is named `namespace^feature`, and one without a name by its place among those."""
-        for space in line.features.split("|"):
-            words = space.split()
-            heading = words.pop(0) if words and not space[0].isspace() else ""
-            prefix, colon, factor = heading.partition(":")
-            scale = self._number(line, f"the scale of {prefix}", factor) if colon else 1.0
+    def _tree(self, example: _Line) -> dict[str, Any]:
+        """Each namespace has its `name=text` and `name:number` as fields, and its plain words as `words`."""
+        spaces: dict[str, list[dict[str, Any]]] = {}
+        for space, name, value in self._words(example):
+            key, equals, text = name.partition("=")
+            field = {name: value} if value is not None else {key: text} if equals else {"words": name}
+            spaces.setdefault(space, []).append(field)
+        default = spaces.pop("", [])
+        return merged(default + [{space: merged(fields)} for space, fields in spaces.items()])
+
+    def _id(self, action: _Line) -> str:
+        return hashlib.blake2b(" ".join(action.features.split()).encode(), digest_size=8).hexdigest()
+
+    def _words(self, line: _Line) -> Iterator[tuple[str, str, float | None]]:
+        """The namespace, the name and the value, if one is given. A feature without a name has its place."""
+        for section in line.features.split("|"):
+            words = section.split()
+            heading = words.pop(0) if words and not section[0].isspace() else ""
+            space, colon, factor = heading.partition(":")
+            scale = self._number(line.number, f"the scale of {space}", factor) if colon else None
             unnamed = itertools.count()
             for word in words:
                 name, colon, value = word.partition(":")
                 name = name or str(next(unnamed))
-                name = f"{prefix}^{name}" if prefix else name
-                yield name, scale * self._number(line, name, value) if colon else scale
-
-    def _count_feature(self, name: str, seen: set[str], number: int) -> None:
-        seen.add(name)
-        if len(seen) > _MAX_FEATURES:
-            problem = f"the log has over {_MAX_FEATURES:,} features. Name those to use in data.context."
-            raise self._fault(number, problem)
-
-    def _number(self, line: _Line, what: str, text: str) -> float:
-        try:
-            if abs(value := float(text)) <= LARGEST and "_" not in text:
-                return value
-        except ValueError:
-            pass
-        raise self._fault(line.number, f"{what} is {text!r}; it must be a number within ±{LARGEST:g}.")
-
-    def _fault(self, number: int, problem: str) -> InputError:
-        return InputError(f"{self.place(number)}: {problem}")
+                if not value:
+                    yield space, name, scale
+                elif _NUMBER.fullmatch(value):
+                    yield (
+                        space,
+                        name,
+                        self._number(line.number, name, value) * (1 if scale is None else scale),
+                    )
+                elif value.lower() != "nan":
+                    if _LIKE_A_NUMBER.match(value):
+                        self._note(line.number, "value(s) only start like a number, and were read as text.")
+                    yield space, f"{name}={value}", scale

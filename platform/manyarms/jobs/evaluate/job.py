@@ -8,26 +8,24 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from manyarms.data.files import digest
-from manyarms.errors import SettingError, as_setting_error
+from manyarms.errors import InputError, SettingError
 from manyarms.experiment.job import Metrics, Result, Tunable
 from manyarms.experiment.search import Point, TuneSettings
 from manyarms.experiment.settings import expand_user
-from manyarms.jobs.evaluate.chunks import Chunk, chunks
+from manyarms.jobs.evaluate.chunks import Chunk, LogChanged, chunks
+from manyarms.jobs.evaluate.item_target import ItemTarget
+from manyarms.jobs.evaluate.plan import make_plan
 from manyarms.jobs.evaluate.report import REPORTER
-from manyarms.jobs.evaluate.scan import scan_log
-from manyarms.jobs.evaluate.settings import EvaluateSettings, TargetSettings
-from manyarms.jobs.evaluate.source import fields_for, open_log
-from manyarms.jobs.evaluate.targets import FittedTarget, FixedTarget, SavedTarget, Target, saved_bandit
-from manyarms.jobs.evaluate.verdict import Support, findings, listed
+from manyarms.jobs.evaluate.settings import EvaluateSettings
+from manyarms.jobs.evaluate.verdict import Support, findings
 from manyarms.live.database import has_journal
 from manyarms_models.ope import Evidence, RewardModel, RewardSums
 from manyarms_models.state import State
 
 _STEPS = 40
 _MAX_ROWS_PER_STEP = 2**16
+_MAX_NESTED_ROWS_PER_STEP = 2**11
 _MAX_CELLS_PER_STEP = 2**21
-_UPDATES = 1000
 _IN_EVERY_ROW = ("rows", "estimates", "logging_policy", "gain", "effective_sample_size")
 _FOLDS = 0  # the purpose of a chunk's random stream
 
@@ -45,40 +43,17 @@ class EvaluateJob(Tunable[EvaluateSettings]):
     reporter = REPORTER
 
     def __init__(self, settings: EvaluateSettings) -> None:
-        self._log, data = open_log(settings.data)
-        saved = saved_bandit(settings.target.saved) if settings.target.saved else None
-        self._fields = fields_for(settings, self._log, saved)
-        self.fingerprint = self._log.fingerprint()
-        self._summary = summary = scan_log(self._log, self._fields, data.arms, f"{self.fingerprint} {data!r}")
-        for name in set(summary.empty_fields) & set(data.context or ()):
-            raise SettingError(
-                "data.context", f"{name} has no value in any row of the log. Correct or remove it."
-            )
-        for name in set(data.categorical) - set(summary.encoding.fields):
-            raise SettingError("data.categorical", f"{name} is not in data.context. Add it there too.")
-        settled = self._log.rows_before_waiting
-        self.total = settled if 2 * settled >= summary.rows else summary.rows
-        self._waiting = 0 if self.total == settled else self._log.waiting  # among the rows that are scored
-        target = _with_defaults(settings.target, self.total)
-        super().__init__(settings.model_copy(update={"data": data, "target": target, "workers": 0}))
-
-        self._target: Target
-        if saved and target.saved:
-            self._target = SavedTarget(saved, target.saved, summary, self._log)
-            self.fingerprint += f" {digest(target.saved)}"
-        elif target.is_fitted:
-            self._target = FittedTarget(target, summary, self._log, settings.seed)
-        else:
-            self._target = FixedTarget(target, summary)
-        self._model_shape = (settings.folds, len(self._target.arms), summary.encoding.width)
-        with as_setting_error("data.context"):
-            RewardSums.check_size(*self._model_shape)
+        self._plan = plan = make_plan(settings)
+        super().__init__(plan.settings)
+        self._summary = plan.summary
+        self._target = plan.target
+        self.total = plan.scored
+        self.fingerprint = plan.fingerprint
+        self.description = plan.description
+        self._model_shape = (settings.folds, len(plan.target.arms), plan.summary.encoding.width)
         self._selection_rows = self.total - math.ceil(round(settings.holdout * self.total, 6))
-        self._never_shown = np.array([arm not in summary.shown for arm in self._target.arms])
-        fields = summary.encoding.fields
-        context = f"{len(fields):,} context field(s)" if fields else "no context"
-        context += f", {summary.missing:,} missing values" if summary.missing else ""
-        self.description = f"{data.log.name}: {self.total:,} rows, {len(summary.arms):,} arms, {context}"
+        self._never_shown = [arm for arm in plan.target.wanted if arm not in plan.summary.shown]
+        self._is_unseen = np.isin(plan.target.arms, self._never_shown)
         self._chunks: Generator[Chunk, None, None] | None = None
 
     @staticmethod
@@ -97,10 +72,11 @@ class EvaluateJob(Tunable[EvaluateSettings]):
     def start(self, state: State | None) -> None:
         self._parts = [Evidence(**part) for part in state["parts"]] if state else [Evidence(), Evidence()]
         self._unseen = list(state["unseen"]) if state else [0.0, 0.0]
+        self._weight_so_far = state.get("weight_so_far", 1.0) if state else 1.0
         self._target.start(state and state["target"])
         self.done = sum(part.rows for part in self._parts)
         if not self.finished:
-            self._models = self._fit_reward_models()
+            self._models = [] if isinstance(self._target, ItemTarget) else self._fit_reward_models()
             self._chunks = (chunk for chunk in self._read() if chunk.start >= self.done)
 
     def step(self) -> Metrics:
@@ -108,18 +84,21 @@ class EvaluateJob(Tunable[EvaluateSettings]):
         chunk = next(self._chunks)
         part = int(chunk.start >= self._selection_rows)
         probabilities = self._target.probabilities(chunk)
-        x, folds = self._model_inputs(chunk)
         by_row = np.broadcast_to(probabilities, (len(chunk), probabilities.shape[-1]))
+        weights = by_row[np.arange(len(chunk)), chunk.arms] / chunk.propensities
+        earlier = self._weights_of_earlier_slots(chunk, weights)
+        modelled_target, modelled_logged = self._modelled(chunk, part, probabilities)
         self._parts[part] += Evidence.of(
-            weights=by_row[np.arange(len(chunk)), chunk.arms] / chunk.propensities,
+            weights=earlier * weights,
             rewards=chunk.rewards,
-            modelled_target=self._models[part].expect(x, folds, probabilities),
-            modelled_logged=self._models[part].predict(x, folds, chunk.arms),
+            modelled_target=earlier * modelled_target,
+            modelled_logged=modelled_logged,
             clip=self.settings.clip,
+            follows=None if chunk.slots is None else chunk.slots["follows"].to_numpy(),
         )
-        self._unseen[part] += float(by_row[:, self._never_shown].sum())
+        self._unseen[part] += float(by_row[:, self._is_unseen].sum())
         self.done += len(chunk)
-        if self.done == self.total and isinstance(self._target, FittedTarget):
+        if self.done == self.total and self.settings.target.is_fitted:
             for unscored in self._chunks:
                 self._target.learn(unscored)
         so_far = self._findings(*([part] if self.settings.target.is_fitted else [0, 1]))
@@ -127,25 +106,32 @@ class EvaluateJob(Tunable[EvaluateSettings]):
 
     def get_state(self) -> State:
         parts = [asdict(part) for part in self._parts]
-        return {"parts": parts, "unseen": list(self._unseen), "target": self._target.get_state()}
+        return {
+            "parts": parts,
+            "unseen": list(self._unseen),
+            "weight_so_far": self._weight_so_far,
+            "target": self._target.get_state(),
+        }
 
     def result(self) -> Result:
         settings = self.settings
         held_out = self._findings(1)
         main = held_out if settings.target.is_fitted else self._findings(0, 1)
+        estimator = "cascade" if self._summary.conditional else "item-position"
         return {
             "data": self.description,
             "target": self._target.description,
             "confidence": settings.confidence,
             "scored_on": "held_out" if settings.target.is_fitted else "all",
+            **({"slot_estimator": estimator} if len(self._summary.slots) > 1 else {}),
             **main,
-            "warnings": main["warnings"] + self._warnings(),
+            "warnings": main["warnings"] + self._plan.warnings,
             **self._scores(),
-            "held_out": held_out | {"warnings": held_out["warnings"] + self._warnings()},
+            "held_out": held_out | {"warnings": held_out["warnings"] + self._plan.warnings},
         }
 
     def artifacts(self) -> dict[str, Any]:
-        return {"policy.safetensors": self._target.policy()} if isinstance(self._target, FittedTarget) else {}
+        return {"policy.safetensors": policy} if (policy := self._target.policy()) else {}
 
     def close(self) -> None:
         if self._chunks is not None:
@@ -153,20 +139,45 @@ class EvaluateJob(Tunable[EvaluateSettings]):
 
     def _read(self) -> Generator[Chunk, None, None]:
         _, arms, features = self._model_shape
-        size = min(
-            math.ceil(self.total / _STEPS), _MAX_ROWS_PER_STEP, _MAX_CELLS_PER_STEP // max(arms, features)
-        )
+        most = _MAX_NESTED_ROWS_PER_STEP if self._plan.fields.nested else _MAX_ROWS_PER_STEP
+        size = min(math.ceil(self.total / _STEPS), most, _MAX_CELLS_PER_STEP // max(arms, features))
         if batch := self.settings.target.batch:
             size = batch * max(1, size // batch)
         bounds = (0, self._selection_rows, self.total, self._summary.rows)
         ends = [
             min(at + size, end) for start, end in itertools.pairwise(bounds) for at in range(start, end, size)
         ]
-        yield from chunks(self._log.batches(self._fields), self._target.arms, ends)
+        log = self._plan.log
+        try:
+            for chunk in chunks(log.batches(self._plan.fields), self._target.arms, ends):
+                if log.has_changed(thorough=chunk.start + len(chunk) in bounds):
+                    raise LogChanged
+                yield chunk
+        except InputError:  # the first pass found no fault
+            if log.has_changed(thorough=True):
+                raise LogChanged from None
+            raise
+
+    def _weights_of_earlier_slots(self, chunk: Chunk, weights: np.ndarray) -> np.ndarray:
+        """Where a propensity is given the slots before it, the target must have filled those alike too."""
+        earlier = np.ones(len(chunk))
+        if chunk.slots is not None:
+            for row in np.flatnonzero(chunk.slots["conditional"] & (chunk.slots["slot"] > 0)):
+                earlier[row] = earlier[row - 1] * weights[row - 1] if row else self._weight_so_far
+        self._weight_so_far = float(earlier[-1] * weights[-1])
+        return earlier
+
+    def _modelled(self, chunk: Chunk, part: int, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards that the model expects of the target's choices, and of the logged ones."""
+        if (expected := self._target.expected_rewards) is not None:
+            return (probabilities * expected).sum(axis=1), expected[np.arange(len(chunk)), chunk.arms]
+        x, folds = self._model_inputs(chunk)
+        model = self._models[part]
+        return model.expect(x, folds, probabilities), model.predict(x, folds, chunk.arms)
 
     def _model_inputs(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
         folds = chunk.random(self.settings.seed, _FOLDS).integers(self.settings.folds, size=len(chunk))
-        return self._summary.encoding.encode(chunk.context), folds
+        return chunk.encoded(self._summary.encoding), folds
 
     def _fit_reward_models(self) -> list[RewardModel]:
         """One for each part. The first learns no held-out reward, so that none can sway a grid's choice."""
@@ -185,36 +196,12 @@ class EvaluateJob(Tunable[EvaluateSettings]):
 
     def _findings(self, *parts: int) -> dict[str, Any]:
         evidence = sum((self._parts[part] for part in parts), Evidence())
+        waiting = self._plan.log.waiting if self.total > self._plan.log.rows_before_waiting else 0
         support = Support(
             forced=self._summary.forced / self._summary.rows if len(self._target.arms) > 1 else 0.0,
-            never_shown=[arm for arm in self._target.wanted if arm not in self._summary.shown],
+            never_shown=self._never_shown,
             unseen=sum(self._unseen[part] for part in parts) / evidence.rows,
             learnt=self._target.trained_on_log,
-            waiting=self._waiting / (self._waiting + self.total),
+            waiting=waiting / (waiting + self.total),
         )
         return findings(evidence, support, self.settings.confidence)
-
-    def _warnings(self) -> list[str]:
-        warnings = []
-        if self._log.waiting:
-            warning = f"{self._log.waiting:,} decision(s) still wait for a reward, and were left out."
-            if later := self._summary.rows - self.total:
-                warning += f" The {later:,} row(s) since the first of them may be lucky, and are not scored."
-            warnings.append(warning)
-        if empty := self._summary.empty_fields:
-            warnings.append(f"The target's field(s) {listed(empty)} have no value in any row of the log.")
-        if alike := self._summary.lookalike_arms:
-            warnings.append(f"These count as different arms, though they look alike: {listed(alike)}.")
-        if self._log.ignores_action_features and self.settings.target.is_fitted:
-            known_by = self.settings.data.arm or "their place alone, since data.arm names no feature"
-            warnings.append(
-                f"The fitted policy uses no features of the actions. It knows them by {known_by}."
-            )
-        return warnings
-
-
-def _with_defaults(target: TargetSettings, rows: int) -> TargetSettings:
-    if not target.is_fitted:
-        return target
-    defaults = target.options() | {"batch": min(math.ceil(rows / _UPDATES), _UPDATES), "replay": False}
-    return target.model_copy(update=defaults | target.model_dump(exclude_none=True))

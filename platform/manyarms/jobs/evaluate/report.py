@@ -10,6 +10,10 @@ from manyarms.reports.reporter import Reporter
 _LOGGING = "logging policy"
 _NAMES = {"dr": "Doubly robust", "ips": "IPS", "snips": "SNIPS", "dm": "Direct method"}
 _GAIN = {"gain": "value", "upper bound": "high", "lower bound": "low"}
+_SLOT_ESTIMATORS = {
+    "item-position": "Item-position weights: a slot's reward is taken to depend on its own item alone.",
+    "cascade": "Cascade weights: a slot's reward is taken not to depend on the items in later slots.",
+}
 _VERDICTS = {
     "better": "The target is better than the logging policy.",
     "worse": "The target is worse than the logging policy.",
@@ -31,6 +35,8 @@ def summary(result: Result) -> dict[str, str]:
     if result["scored_on"] == "held_out":
         lines["Scored on"] = f"the last {result['rows']:,} rows, each before the policy learnt from it"
         lines["Saved as"] = "policy.safetensors in the run folder, having learnt every row"
+    if "slot_estimator" in result:
+        lines["Slots"] = f"Each is a decision. {_SLOT_ESTIMATORS[result['slot_estimator']]}"
     lines |= {"Verdict": verdict, "Gain a decision": with_interval(result["gain"], "+")}
     lines[_LOGGING.capitalize()] = with_interval(result["logging_policy"])
     lines |= {label: with_interval(result["estimates"][name]) for name, label in _NAMES.items()}

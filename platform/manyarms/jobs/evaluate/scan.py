@@ -3,15 +3,16 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from manyarms.data.logs.log import Batch, Fields, Log
-from manyarms.data.tables import WHOLE_NUMBER
+from manyarms.data.tables import WHOLE_NUMBER, lookalikes
 from manyarms.errors import InputError, SettingError, as_setting_error
 from manyarms_models.arms import Arm
-from manyarms_models.features import Encoding, FieldSurvey
+from manyarms_models.features import MAX_CATEGORIES, Encoding, FieldSurvey
 
 _MAX_ARMS = 10_000
 
@@ -24,6 +25,7 @@ class LogSummary:
     shown: Counter[str]
     """The rows of each arm that has any."""
     encoding: Encoding
+    """Of the reward model's features, and a fitted bandit's."""
     empty_fields: list[str]
     """Those with no value in any row."""
     missing: int
@@ -32,6 +34,11 @@ class LogSummary:
     """The first that lacks a number."""
     forced: int
     """Rows with a propensity of 1, although they had a choice."""
+    slots: range
+    """From the best slot or position to the last."""
+    conditional: bool
+    """Whether any later slot has only its propensity given the slots before it."""
+    remarks: list[str]
 
     @property
     def lookalike_arms(self) -> list[str]:
@@ -44,69 +51,113 @@ class LogSummary:
 _latest: dict[tuple[object, ...], LogSummary] = {}
 
 
-def scan_log(log: Log, fields: Fields, declared: int | list[str] | None, reading: str) -> LogSummary:
-    """`reading` stands for the log's content and how it is read, since a grid's trials all ask the same."""
-    if (key := (reading, fields)) not in _latest:
-        if isinstance(declared, int):
-            declared = [str(log.first_arm + index) for index in range(declared)]
-        summary = _scan(log, fields, None if declared is None else set(declared))
+def scan_log(
+    log: Log, fields: Fields, declared: Collection[str] | None, key: str, reading: str
+) -> LogSummary:
+    """Check every row.
+
+    Args:
+        log: What to read.
+        fields: What to read of it.
+        declared: All the arms, if a setting gives them.
+        key: That setting.
+        reading: Stands for the log's content and how it is read, since a grid's trials all ask the same.
+    """
+    if (reading, fields) not in _latest:
+        summary = _scan(log, fields, None if declared is None else set(declared), key)
         _latest.clear()
-        _latest[key] = summary
-    return _latest[key]
+        _latest[reading, fields] = summary
+    return _latest[reading, fields]
 
 
-def _scan(log: Log, fields: Fields, declared: set[str] | None) -> LogSummary:
+def _scan(log: Log, fields: Fields, declared: set[str] | None, key: str) -> LogSummary:
     named: dict[Arm, None] = {}
     shown = Counter[str]()
-    values = FieldSurvey()
-    filled = Counter[str]()
-    rows = 0
+    contexts = _ContextSurvey(log, fields)
+    slots: set[int] = set()
+    conditional = False
     forced = 0
-    incomplete = None
     for batch in log.batches(fields):
         named |= dict.fromkeys(batch.names)
-        if len(named) > _MAX_ARMS:
+        if max(len(named), len(declared or ())) > _MAX_ARMS:
             raise SettingError("data", f"{log.path} has over {_MAX_ARMS:,} arms. Is data.arm the right one?")
         if declared is not None:
-            _require_declared(log, batch, declared)
+            _require_declared(log, batch, declared, key)
         for index, count in zip(*np.unique(batch.arms, return_counts=True), strict=True):
             shown[str(batch.names[index])] += int(count)
         had_choice = True if batch.offered is None else batch.offered.sum(axis=1) != 1
         forced += int(((batch.propensities == 1) & had_choice).sum())
-        rows += len(batch.arms)
+        contexts.add(batch)
+        if batch.slots is not None:
+            slots.update(batch.slots["slot"].unique().tolist())
+            conditional |= bool((batch.slots["conditional"] & (batch.slots["slot"] > 0)).any())
+    if not (rows := shown.total()):
+        raise InputError(" ".join([f"{log.path}: the log has no rows.", *log.remarks()]))
+    return LogSummary(
+        rows,
+        _arms(log, list(named), declared, fields.by_place),
+        shown,
+        contexts.encoding(),
+        empty_fields=[name for name, count in contexts.filled.items() if not count],
+        missing=0 if log.sparse else rows * len(contexts.filled) - contexts.filled.total(),
+        incomplete_row=contexts.incomplete_row,
+        forced=forced,
+        slots=range(int(log.from_file and min(slots, default=0) > 0), max(slots, default=0) + 1),
+        conditional=conditional,
+        remarks=log.remarks() + contexts.remarks(),
+    )
+
+
+class _ContextSurvey:
+    """What the contexts' columns hold."""
+
+    def __init__(self, log: Log, fields: Fields) -> None:
+        self._sparse = log.sparse
+        self._encodes = not fields.nested
+        self._values = FieldSurvey(from_file=log.from_file)
+        self._texts: dict[str, dict[str, None]] = {}
+        self.filled = Counter[str]()
+        self.incomplete_row: int | None = None
+
+    def add(self, batch: Batch) -> None:
         for name, column in batch.context.items():
-            with as_setting_error("data.context"):
-                values.add(name, column)
-            filled[name] += int((column.notna() & (column != (0 if log.sparse else ""))).sum())
-        if incomplete is None and (lacking := batch.context.isna().any(axis=1)).any():
-            incomplete = int(lacking.idxmax())
-    if not rows:
-        raise InputError(f"{log.path}: the log has no rows.")
-    encoding = _as_given(sorted(filled)) if log.sparse else values.encoding()
-    empty = [name for name, count in filled.items() if not count]
-    missing = 0 if log.sparse else rows * len(filled) - filled.total()
-    arms = _arms(log, list(named), declared)
-    return LogSummary(rows, arms, shown, encoding, empty, missing, incomplete, forced)
+            if self._encodes:
+                with as_setting_error("data.context"):
+                    self._values.add(name, column)
+            if column.dtype.kind != "f" and len(texts := self._texts.setdefault(name, {})) < MAX_CATEGORIES:
+                texts |= dict.fromkeys(column.unique()[:MAX_CATEGORIES])
+            self.filled[name] += int((column.notna() & (column != (0 if self._sparse else ""))).sum())
+        if self.incomplete_row is None and (lacking := batch.context.isna().any(axis=1)).any():
+            self.incomplete_row = int(lacking.idxmax())
+
+    def encoding(self) -> Encoding:
+        return _as_given(sorted(self.filled)) if self._sparse else self._values.encoding()
+
+    def remarks(self) -> list[str]:
+        found = {name: twins for name, texts in self._texts.items() if (twins := lookalikes(texts))}
+        return [
+            f"{name} has both {a!r} and {b!r}, which count as different." for name, (a, b) in found.items()
+        ]
 
 
-def _require_declared(log: Log, batch: Batch, declared: set[str]) -> None:
+def _require_declared(log: Log, batch: Batch, declared: set[str], key: str) -> None:
     undeclared = np.array([str(name) not in declared for name in batch.names])[batch.arms]
     for row in np.flatnonzero(undeclared)[:1]:
         arm = batch.names[batch.arms[row]]
-        raise InputError(f"{log.place(batch.context.index[row])}: the arm {arm} is not in data.arms. Add it.")
+        raise InputError(f"{log.place(batch.context.index[row])}: the arm {arm} is not in {key}. Add it.")
 
 
-def _arms(log: Log, named: list[Arm], declared: set[str] | None) -> dict[str, Arm]:
+def _arms(log: Log, named: list[Arm], declared: set[str] | None, by_place: bool) -> dict[str, Arm]:
     texts = {*map(str, named), *(declared or ())}
     if log.first_arm and declared is None:  # --cb numbers its actions without gaps
         if (highest := max(map(int, texts))) > _MAX_ARMS:
             raise SettingError(
                 "data", f"{log.path} has the action {highest:,}. List its actions in data.arms."
             )
-        texts = set(map(str, range(log.first_arm, highest + 1)))
+        texts |= set(map(str, range(log.first_arm, highest + 1)))
     numbered = all(re.fullmatch(WHOLE_NUMBER, text) for text in texts)
     arms: dict[str, Arm] = {t: int(t) if numbered else t for t in sorted(texts, key=int if numbered else str)}
-    if log.current_arms is None:
+    if log.current_arms is None or by_place:
         return arms
     exact = dict.fromkeys([*named, *log.current_arms])
     for text, count in Counter(map(str, exact)).items():

@@ -8,18 +8,21 @@ from pydantic import Field, model_validator
 from manyarms.errors import SettingError
 from manyarms.experiment.bandit_settings import Alpha, TargetKind
 from manyarms.experiment.settings import Block, Count, FilePath, JobSettings, OneOrMany
-from manyarms_models.kinds import KINDS, default_options
+from manyarms_models.items import ItemBandit
+from manyarms_models.kinds import KINDS, default_options, keywords
 
-_BANDIT_KEYS = ("alpha", "ridge", "forgetting", "epsilon")
+_BANDIT_KEYS = ("alpha", "ridge", "forgetting", "epsilon", "bits", "ignore")
 
 
 class LogSettings(Block):
     log: FilePath
-    format: Literal["table", "store", "cb", "cb_adf"] | None = None
+    format: Literal["table", "store", "cb", "cb_eval", "cb_adf", "dsjson"] | None = None
     sheet: str | None = None
     arm: str | None = None
     reward: str | None = None
     propensity: str | None = None
+    position: str | None = None
+    items: FilePath | None = None
     context: OneOrMany[str] | None = None
     categorical: OneOrMany[str] = Field(default_factory=list)
     arms: Annotated[int, Field(ge=1, le=10_000)] | list[str] | None = None
@@ -35,16 +38,20 @@ class TargetSettings(Block):
     ridge: float | None = Field(None, gt=0)
     forgetting: float | None = Field(None, gt=0, le=1)
     epsilon: float | None = Field(None, ge=0, le=1)
+    bits: int | None = Field(None, ge=8, le=26)
+    ignore: OneOrMany[str] | None = None
     batch: Count | None = None
     replay: bool | None = None
 
     @property
     def is_fitted(self) -> bool:
-        return self.kind in KINDS
+        return self.kind in KINDS or self.kind == "items"
 
     def options(self) -> dict[str, Any]:
         """A fitted bandit's keyword arguments: those of these keys that its kind takes, or its defaults."""
         defaults = default_options(self.kind) if self.kind in KINDS else {}
+        if self.kind == "items":
+            defaults = keywords(ItemBandit) | {"ignore": []}
         given = self.model_dump(exclude_none=True)
         return {key: given.get(key, defaults[key]) for key in _BANDIT_KEYS if key in defaults}
 
@@ -62,6 +69,8 @@ class TargetSettings(Block):
             self.warn_if_changed(
                 *set(_BANDIT_KEYS) - self.options().keys(), because=f"target.kind is {self.kind}"
             )
+        if self.kind == "items" and self.replay:
+            raise SettingError("replay", "kind: items has no width to choose by it; remove it.")
         for kind, key in (("constant", "arm"), ("fixed", "probabilities")):
             if self.kind != kind:
                 self.forbid(key, because=f"only kind: {kind} takes this")

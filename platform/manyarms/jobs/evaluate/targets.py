@@ -1,5 +1,6 @@
 """The policies that can be evaluated. Each says how likely it would have been to choose each arm."""
 
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from manyarms.errors import InputError, SettingError, as_setting_error, did_you_
 from manyarms.jobs.evaluate.chunks import Chunk
 from manyarms.jobs.evaluate.scan import LogSummary
 from manyarms.jobs.evaluate.settings import TargetSettings
+from manyarms.live.policies import AnyBandit
 from manyarms.runs.saved import load
 from manyarms_models.bandit import Bandit
 from manyarms_models.kinds import make_bandit
@@ -27,6 +29,8 @@ class Target(ABC):
     description: str
     trained_on_log = False
     """Whether it seems to have learnt the rows that it is to be scored on."""
+    expected_rewards: np.ndarray | None = None
+    """For the latest chunk, shaped (rows, arms), from a target that brings its own reward model."""
 
     @abstractmethod
     def probabilities(self, chunk: Chunk) -> np.ndarray:
@@ -37,6 +41,13 @@ class Target(ABC):
 
     def start(self, state: State | None) -> None:  # noqa: B027 (only a target that learns has state)
         """Go back to the beginning, or to what `get_state` gave."""
+
+    def learn(self, chunk: Chunk) -> None:  # noqa: B027
+        """Teach the policy that is saved some rows that are not scored."""
+
+    def policy(self) -> AnyBandit | None:
+        """The bandit that was fitted, if any."""
+        return None
 
 
 class FixedTarget(Target):
@@ -66,7 +77,11 @@ class SavedTarget(Target):
     """A bandit as it was saved. It learns nothing from the log."""
 
     def __init__(self, bandit: Bandit, path: Path, summary: LogSummary, log: Log) -> None:
-        self.wanted = list(map(str, bandit.arms))
+        composed = {unicodedata.normalize("NFC", arm): arm for arm in summary.arms}
+        self.wanted = [
+            arm if arm in summary.arms else composed.get(unicodedata.normalize("NFC", arm), arm)
+            for arm in map(str, bandit.arms)
+        ]
         if len(set(self.wanted)) < len(self.wanted):
             raise SettingError("target.saved", "two of its arms, a number and a text, look the same here.")
         if summary.arms.keys().isdisjoint(self.wanted):
@@ -158,7 +173,6 @@ class FittedTarget(Target):
         return probabilities
 
     def learn(self, chunk: Chunk) -> None:
-        """Teach the saved policy rows that are not scored."""
         self._whole.learn(_features(self._whole, chunk), self._names[chunk.arms], chunk.rewards)
 
     def policy(self) -> Bandit:
@@ -173,12 +187,9 @@ class FittedTarget(Target):
         return bandit
 
 
-def saved_bandit(path: Path) -> Bandit:
-    if not isinstance(bandit := load(path), Bandit):
-        raise SettingError(
-            "target.saved",
-            f"{path} holds no DiscreteBandit, but {type(bandit).__name__}. A target needs named arms.",
-        )
+def saved_bandit(path: Path) -> AnyBandit:
+    if not isinstance(bandit := load(path), AnyBandit):
+        raise SettingError("target.saved", f"{path} holds no bandit, but a {type(bandit).__name__}.")
     return bandit
 
 
@@ -186,7 +197,7 @@ def _features(bandit: Bandit, chunk: Chunk) -> np.ndarray:
     if bandit.encoding is None:
         by_name = bandit.columns and set(bandit.columns) == set(chunk.context.columns)
         return (chunk.context[bandit.columns] if by_name else chunk.context).to_numpy(np.float64)
-    return bandit.encoding.encode(chunk.context)
+    return chunk.encoded(bandit.encoding)
 
 
 def _among(offered: np.ndarray, shares: np.ndarray) -> np.ndarray:

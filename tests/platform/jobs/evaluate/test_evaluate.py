@@ -292,7 +292,7 @@ def test_the_walk_through_in_the_docs():
         (experiment({"kind": "constant"}), "target.arm: it is missing"),
         (experiment({"kind": "uniform", "alpha": 1}), "target.alpha: only a policy that is fitted"),
         (experiment({"kind": "fixed", "probabilities": {"a": 0.5}}), "add up to 0.5"),
-        (experiment({"saved": "ranker"}), "no DiscreteBandit, but ParametricBandit"),
+        (experiment({"saved": "ranker"}), "ParametricBandit needs a log"),
         (experiment({"saved": "vectors"}), "Name its 1 features"),
         (experiment({"saved": "vectors"}, context="device"), "row 2: device is .* must be a number"),
         (experiment({"saved": "vectors"}, context="gaps"), "row 3: the saved bandit needs every feature"),

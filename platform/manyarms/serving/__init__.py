@@ -1,0 +1,1 @@
+"""The HTTP service over a `LiveBandit`. It needs the extra `serve`."""
