@@ -77,6 +77,7 @@ class ItemBandit:
     kind: ClassVar[str] = "items"
     limit: ClassVar[float] = checks.LARGEST
     """The largest magnitude of a reward."""
+    _slots: list["_RewardStats"]
 
     def __init__(
         self,
@@ -279,7 +280,7 @@ class ItemBandit:
         self._priors = np.tile([1.0, 0.0], (_PRIOR_ROWS, 1))
         self._moments = np.zeros((_FIELD_ROWS, 4))
         self._overall = _RewardStats()
-        self._slots: list[_RewardStats] = []
+        self._slots = []
         self.learnt = 0
 
     def _effects(self, context: Any, items: Sequence[Item]) -> np.ndarray:

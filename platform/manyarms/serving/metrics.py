@@ -24,7 +24,7 @@ class Metrics:
         )
         self._series = functools.cache(histogram.labels)
         self._status: Status | None = None
-        self._registry.register(self)  # type: ignore[arg-type]
+        self._registry.register(self)
 
     def count(self, route: str, status: int, seconds: float) -> None:
         self._series(route, status).observe(seconds)
