@@ -13,6 +13,7 @@ from manyarms.jobs import KINDS
 from manyarms.runs.checkpoint import Checkpoint
 from manyarms.runs.saved import _LEARNERS
 from manyarms.runs.store import read_state
+from manyarms_models.kinds import class_paths
 from tests.promises.samples import ITEMS, RUNS, SAVED, STORED, VISITORS, current_samples
 from tests.support import before_each_step
 
@@ -39,7 +40,7 @@ def assert_holds(found, stored):
 
 
 def test_everything_that_can_be_stored_has_a_sample():
-    assert (set(SAVED), set(RUNS)) == (set(_LEARNERS), set(KINDS))
+    assert (set(SAVED), set(RUNS)) == ({*_LEARNERS, *class_paths()}, set(KINDS))
     assert [name for name in current_samples() if not (STORED / name).is_dir()] == []
 
 
