@@ -14,9 +14,10 @@ _WAVES = 192
 _MAX_LINEAR_FEATURES = 512
 _MIN_FITTED_ROWS = 10
 _MAX_FITTED_ROWS = 6000
-_MAX_PAIRS = 1000
+_MAX_SAMPLED_ROWS = 1000
 _RIDGES = np.logspace(-4, 6, 6)
-_JITTER = 0.005  # in deviations
+_MIN_JITTER = 0.005  # in deviations
+_MAX_JITTER = 0.025
 _LINEAR_SCALE = 3.0  # so that the ridge prefers a line to waves
 
 
@@ -33,7 +34,7 @@ class Regression:
     """
 
     def __init__(
-        self, log: Transitions, targets: np.ndarray, rng: np.random.Generator, jitter: float = 0
+        self, log: Transitions, targets: np.ndarray, rng: np.random.Generator, jitter: np.ndarray | float = 0
     ) -> None:
         self._continuous = log.continuous
         rows = rng.permutation(len(log))[:_MAX_FITTED_ROWS]
@@ -123,7 +124,7 @@ class Simulator:
         # Where a log has no next observations, an episode's last one stands in for them.
         is_known = ~(log.terminals | log.timeouts) | (log.observations != log.next_observations).any(axis=1)
         moving = log[is_known] if is_known.any() and not log.terminals.all() else log[:1]
-        self._dynamics = Regression(moving, moving.next_observations, rng, _JITTER)
+        self._dynamics = _fit_dynamics(moving, rng)
         self._rewards = Regression(held_out, held_out.rewards[:, None], rng)
         self._state_residuals = log.next_observations - self._dynamics(log.observations, log.actions)
         self._reward_residuals = log.rewards - self._rewards(log.observations, log.actions)[:, 0]
@@ -148,9 +149,21 @@ class Simulator:
         )
 
 
+def _fit_dynamics(log: Transitions, rng: np.random.Generator) -> Regression:
+    """Each feature's jitter is as large as the error of its prediction, which is what drives a drift."""
+    dynamics = Regression(log, log.next_observations, rng, _MIN_JITTER)
+    sample = log[rng.permutation(len(log))[:_MAX_SAMPLED_ROWS]]
+    errors = dynamics(sample.observations, sample.actions) - sample.next_observations
+    jitter = (errors.std(axis=0) / moments(log.observations)[1]).clip(_MIN_JITTER, _MAX_JITTER)
+    if jitter.max() < 2 * _MIN_JITTER:
+        return dynamics
+    action_length = log.actions.shape[1] if log.continuous else 0
+    return Regression(log, log.next_observations, rng, np.append(jitter, [_MIN_JITTER] * action_length))
+
+
 def _signal_share(points: np.ndarray, residuals: np.ndarray, count: int, rng: np.random.Generator) -> float:
     """How much of the variance of the first `count` residuals recurs in the later rows near them."""
-    later = count + rng.permutation(len(points) - count)[:_MAX_PAIRS]
+    later = count + rng.permutation(len(points) - count)[:_MAX_SAMPLED_ROWS]
     earlier = Neighbours(points[:count]).draw(points[later], rng)
     noise = np.mean((residuals[later] - residuals[earlier]) ** 2) / 2
     total = np.mean(residuals[:count] ** 2)
