@@ -13,7 +13,7 @@ _SHARE_FOR_FINALS = 0.24
 _SHARE_WITH_TARGETS = 0.32  # a finalist may then fail its bounds, so there are more
 _DEFAULT_CUTOFF = 5.0
 _MIN_CUTOFF_SECONDS = 1.0
-_DEAR_SHARE = 0.05
+_SPARED_SHARE = 0.05  # of max_seconds
 _REPORT_SECONDS = 2.0
 _SLACK = 1.25
 
@@ -39,6 +39,7 @@ class _Durations:
     best: float = 0.0
     best_benchmark: float = 0.0
     longest_setup: float = 0.0
+    longest_benchmark: float = 0.0
 
     @property
     def mean(self) -> float:
@@ -67,6 +68,11 @@ class Budget:
                 f"{trials} leave none for the search, once {finals.finalists} finalist(s) and the baseline "
                 f"are measured {finals.repeats} more times. Raise it, or lower finalists or repeats.",
             )
+
+    @property
+    def min_repeats(self) -> int:
+        """How often a finalist must have been measured again, however short the time."""
+        return min(2, self._finals_for(self.trials).repeats)
 
     def finals(self) -> Finals:
         """They shrink with the trials that fit into `max_seconds`, and take half of that at most."""
@@ -99,31 +105,36 @@ class Budget:
 
     def time_limit(self, phase: str) -> float:
         """The seconds after which a benchmark that starts now is cut short."""
+        settings = self._settings
+        spared = max(_MIN_CUTOFF_SECONDS, (settings.max_seconds or math.inf) * _SPARED_SHARE)
+        if phase == "final":  # one that hangs must leave time for the others
+            return min(self.seconds_left(), max(spared, _DEFAULT_CUTOFF * self._durations.longest_benchmark))
         if phase != "search":
             return self.seconds_left()
         limit = self.seconds_left(keeping_finals=True)
-        settings = self._settings
-        shortest = _MIN_CUTOFF_SECONDS
-        if settings.cutoff is None:
-            # Nobody has said that slower is worse, so only a trial that is also dear is cut.
-            shortest = max(shortest, (settings.max_seconds or math.inf) * _DEAR_SHARE)
+        # Without a cutoff, slower may be better, so only a trial that takes much of the time is cut.
+        shortest = spared if settings.cutoff is None else _MIN_CUTOFF_SECONDS
         return min(
             limit, max(shortest, (settings.cutoff or _DEFAULT_CUTOFF) * self._durations.best_benchmark)
         )
 
     def count_trial(
-        self, seconds: float, benchmark: float | None, *, is_baseline: bool, is_best: bool
+        self, seconds: float, benchmark: float | None, *, is_baseline: bool, is_best: bool | None
     ) -> None:
-        """`benchmark` is the part of those seconds that was the measurement, if it succeeded."""
+        """`benchmark` is the part of those seconds that was the measurement, if it succeeded.
+
+        `is_best` is `None` while the best trial is an earlier run's. The slowest one then stands in for it.
+        """
         durations = self._durations
         durations.trials += seconds
         durations.count += 1
         if benchmark is None:
             return
         durations.longest_setup = max(durations.longest_setup, seconds - benchmark)
+        durations.longest_benchmark = max(durations.longest_benchmark, benchmark)
         if is_baseline:
             durations.baseline = seconds
-        if is_best or not durations.best:
+        if is_best or not durations.best or (is_best is None and seconds > durations.best):
             durations.best = seconds
             durations.best_benchmark = benchmark
 

@@ -15,13 +15,14 @@ from manyarms.jobs.knobs.atune.harness import from_atune
 from manyarms.jobs.knobs.budget import Budget
 from manyarms.jobs.knobs.harness import Harness
 from manyarms.jobs.knobs.measuring import CutShort, Measurement, Meter, variables_for
+from manyarms.jobs.knobs.quantities import same_unit
 from manyarms.jobs.knobs.report import REPORTER, format_readings
 from manyarms.jobs.knobs.scoring import Scoring
 from manyarms.jobs.knobs.settings import KnobsSettings
 from manyarms.jobs.knobs.shell import DiskFull, Shell, TrialFailed
 from manyarms.jobs.knobs.study import Study
 from manyarms.jobs.knobs.system import System
-from manyarms.jobs.knobs.trials import BASELINE, Trial, read_trials
+from manyarms.jobs.knobs.trials import BASELINE, Trial, read_trials, read_units
 from manyarms.jobs.knobs.units import UnitChecker
 from manyarms.jobs.knobs.verdict import conclude
 from manyarms.runs.files import write_atomically
@@ -65,6 +66,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
                 except SpaceExhausted:
                     raise ValueError("no configuration was found that meets them all.") from None
         self._earlier: list[Trial] = []
+        self._earlier_units: dict[Path, dict[str, str]] = {}
         for folder in settings.start_from:  # one of them may have started from another
             known = {repr((trial.config, trial.readings)) for trial in self._earlier}
             self._earlier += [t for t in self._trials_in(folder) if repr((t.config, t.readings)) not in known]
@@ -156,6 +158,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
             "failed_trials": sum(trial.error is not None for trial in study.trials),
             "slow_trials": sum(trial.slow for trial in study.trials),
             "earlier_trial_count": len(study.earlier),
+            "earlier_failed_trials": sum(trial.readings is None for trial in study.earlier),
             **conclusion,
             "warnings": self._units.warnings,
             "system": "tuned" if applies else "restored" if self._harness.controls else "untouched",
@@ -195,6 +198,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
             raise SettingError("start_from", f"{folder} tuned none of these knobs.")
         if missing := self._scoring.weighted.keys() - (own[0].readings or {}).keys():
             raise SettingError("start_from", f"{folder} did not measure {', '.join(sorted(missing))}.")
+        self._earlier_units[folder] = read_units(folder)
         # A repeat that was cut short only met the end of the run.
         return [trial for trial in (*earlier, *own) if not trial.slow or trial.phase == "search"]
 
@@ -236,6 +240,8 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
                 self._units.check(outcome)
             except TrialFailed as failure:
                 outcome = failure
+        if isinstance(outcome, Measurement) and trial.number == BASELINE:
+            self._require_earlier_units(outcome)
         if isinstance(outcome, Measurement):
             self._probed = trial.phase == "probe"
             self._failures_in_a_row *= self._probed  # a working baseline does not excuse the failures
@@ -246,12 +252,18 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
             self._count_failure(study, trial, outcome)
             trial = study.record(replace(trial, error=outcome.reason))
         benchmark = outcome.seconds if isinstance(outcome, Measurement) else None
-        self._budget.count_trial(
-            seconds, benchmark, is_baseline=trial.is_baseline, is_best=trial is study.best
-        )
+        is_best = None if study.best and study.best.number < 0 else trial is study.best
+        self._budget.count_trial(seconds, benchmark, is_baseline=trial.is_baseline, is_best=is_best)
         ending = trial.readings or trial.error or "cut short"
         logger.info("Trial %d (%s) of %s: %s", trial.number, trial.phase, trial.config, ending)
         return trial
+
+    def _require_earlier_units(self, baseline: Measurement) -> None:
+        for folder, units in self._earlier_units.items():
+            for name, quantity in baseline.quantities.items():
+                if quantity.value and not same_unit(units.get(name, quantity.unit), quantity.unit):
+                    then, now = (unit or "no unit" for unit in (units[name], quantity.unit))
+                    raise SettingError("start_from", f"{name} had {then} in {folder}, and has {now} now.")
 
     def _count_failure(self, study: Study, trial: Trial, failure: TrialFailed) -> None:
         """Keep its output, and raise `RunError` if the run cannot go on."""

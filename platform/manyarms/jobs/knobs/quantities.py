@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_GROUP_MARKS = ",'_ \u00a0\u202f"
+_GROUP_MARKS = ",'’_ \u00a0\u202f"
 _NUMBER = re.compile(
     rf"""(?P<sign>[-+−]?)(?:
         (?P<comma>[1-9]\d{{0,2}}(?:[. \u00a0\u202f]\d{{3}})+,\d+ | [1-9]\d{{0,2}}(?:\.\d{{3}}){{2,}}(?![\d,]))
@@ -18,8 +18,10 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _UNIT = re.compile(r"(?P<head>[^\W\d]*|%)(?: (?P<noun>[^\W\d]+))?(?:/(?P<per>[^\W\d]+))?[,.;]?")
-_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d+)?)|(?:(\d+)h ?)?(\d+)m(?:in)? ?(\d+(?:[.,]\d+)?)s")
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d+)?)(?:elapsed)?")
+_TIME_PART = re.compile(r"(\d+(?:[.,]\d+)?)(h|min|[mnuµμ]s|m|s) ?")
 _TIMES = {
+    "ps|picoseconds?": "1e-12",
     "ns|nsecs?|nanoseconds?": "1e-9",
     "[uµμ]s|[uµμ]secs?|micros|microseconds?": "1e-6",
     "ms|msecs?|millis|milliseconds?": "1e-3",
@@ -27,10 +29,16 @@ _TIMES = {
     "m|mins?|minutes?": "60",
     "h|hrs?|hours?": "3600",
 }
-_PREFIXED = re.compile(r"(?:([kKMGT]|[mg](?=b))(i?))?(B|b|[Bb]ytes?|bits?|bps|Hz|ops|IOPS|)")
+_PREFIXED = re.compile(
+    r"(?:([kKMGT]|[mg](?=b))(i?))?"
+    r"(B|b|[Bb]ytes?|bits?|[bfpqrt]ps|Hz|IOPS|FLOPS?|FLOPs|(?:op|flop|elem|req|msg|item|row|tok|txn)s?|J|Wh?|)"
+)
+_SMALL = re.compile(r"([muµμ])(J|Wh?)")
 _DISPLAY = {
     "s": ((1e-9, "ns"), (1e-6, "µs"), (1e-3, "ms"), (1.0, "s")),
     "B": ((1.0, "B"), (1e3, "kB"), (1e6, "MB"), (1e9, "GB"), (1e12, "TB")),
+    "bit": ((1.0, "bit"), (1e3, "kbit"), (1e6, "Mbit"), (1e9, "Gbit"), (1e12, "Tbit")),
+    "Hz": ((1.0, "Hz"), (1e3, "kHz"), (1e6, "MHz"), (1e9, "GHz")),
 }
 
 
@@ -48,9 +56,11 @@ def parse_quantity(text: str) -> Quantity | None:
     """Read such as `5,933`, `850ms`, `1.2 GiB/s` or `1m30.5s`. `None` if it is no number."""
     text = text.strip()
     if clock := _CLOCK.fullmatch(text):
-        parts = clock.groups()[:3] if clock[2] else clock.groups()[3:]
-        hours, minutes, seconds = (float((part or "0").replace(",", ".")) for part in parts)
+        hours, minutes, seconds = (float(part.replace(",", ".")) for part in clock.groups("0"))
         return Quantity(3600 * hours + 60 * minutes + seconds, "s")
+    if len(parts := _TIME_PART.findall(text)) > 1 and not _TIME_PART.sub("", text):
+        times = (Decimal(count.replace(",", ".")) * (known_unit(name) or (0,))[0] for count, name in parts)
+        return Quantity(float(sum(times)), "s")
     if not (number := _NUMBER.match(text)) or not (written := _UNIT.fullmatch(text[number.end() :])):
         return None
     if decimals := number["comma"] or number["decimal_comma"]:
@@ -73,12 +83,19 @@ def known_unit(name: str) -> tuple[Decimal, str] | None:
     for spellings, seconds in _TIMES.items():
         if name != "M" and re.fullmatch(spellings, name.lower()):
             return Decimal(seconds), "s"
+    if small := _SMALL.fullmatch(name):
+        return Decimal("1e-3" if small[1] == "m" else "1e-6"), small[2]
     if not (match := _PREFIXED.fullmatch(name)):
         return None
     prefix, binary, base = match.groups("")
     is_bytes = base[:1] == "B" or base.startswith("byte") or name in ("kb", "mb", "gb")
     scale = (1024 if binary else 1000) ** " kmgt".index(prefix.lower() or " ")
     return Decimal(scale), "B" if is_bytes else "bit" if base in ("b", "bits") else base
+
+
+def same_unit(first: str, second: str) -> bool:
+    """A plural does not count, as in `1 error` and `2 errors`."""
+    return len({re.sub(r"(?<=\w\w)s\b", "", unit) for unit in (first, second)}) == 1
 
 
 def format_quantity(value: float, unit: str = "") -> str:

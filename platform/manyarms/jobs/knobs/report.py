@@ -19,7 +19,7 @@ from manyarms_models.knobs import Config
 
 _MAX_KNOBS_SHOWN = 15
 _MAX_FRONT_CHARTS = 3
-_NOTHING_PREDICTED = "cannot be told: no model of the knobs predicts trials that it has not seen"
+_NOTHING_PREDICTED = "unknown: no model of the knobs predicts trials that it has not seen"
 _SYSTEM = {
     "restored": "back as it was",
     "tuned": "the best configuration is in place; `manyarms restore` undoes that",
@@ -30,6 +30,8 @@ def summary(result: Result) -> dict[str, str]:
     units = _units(result)
     lines = {"Task": result["data"], "Trials": _trial_counts(result), "Verdict": _verdict(result)}
     lines["Baseline"] = format_readings(result["baseline_readings"], units)
+    if result.get("baseline_borderline"):
+        lines["Baseline"] += "; too near a bound to tell whether it meets it"
     if result["improved"]:
         lines["Best"] = format_readings(result["best_readings"], units)
         changes = _changes(result["baseline_config"], result["best_config"])
@@ -79,6 +81,7 @@ def _trial_counts(result: Result) -> str:
         "failed_trials": "failed; see failures/",
         "slow_trials": "cut short as slow",
         "earlier_trial_count": "more from earlier runs",
+        "earlier_failed_trials": "of those failed or were slow, and were not tried again",
     }
     counts = [f"{result[key]:,} {note}" for key, note in notes.items() if result.get(key)]
     return f"{result['trial_count']:,}" + (f" ({', '.join(counts)})" if counts else "")
@@ -88,6 +91,8 @@ def _verdict(result: Result) -> str:
     bounds = " and ".join(
         _bound(metric) for metric in result.get("metrics", []) if metric["target"] is not None
     )
+    if result.get("out_of_time"):
+        return "no improvement was shown: max_seconds ran out before a finalist was measured twice more"
     if not result.get("bounds_met", True):
         return f"no configuration was shown to meet {bounds}"
     if result["trial_count"] == 1 and not result["finalists"]:
@@ -103,7 +108,9 @@ def _verdict(result: Result) -> str:
         value, low, high = (gain[end] for end in ("value", "low", "high"))
         shown = partial(format_quantity, unit=_units(result).get(result["figure"], ""))
     interval = "one measurement each, so it may be noise"
-    if low is not None:
+    if low is not None and low == high:
+        interval = "the same in every measurement"
+    elif low is not None:
         interval = "95%: " + " to ".join(f"{'-' if end < 0 else '+'}{shown(abs(end))}" for end in (low, high))
     if not result["improved"]:
         return f"no improvement that stands out from the noise (the best finalist, {interval})"
@@ -111,7 +118,8 @@ def _verdict(result: Result) -> str:
     if result["figure"] == COMBINED:
         verdict = f"a weighted gain of {shown(value)} ({interval}); a single metric may be worse"
     if not result.get("baseline_meets_bounds", True):
-        return f"meets {bounds}, which the baseline misses; in {result['figure']}, {verdict}"
+        misses = "may miss" if result.get("baseline_borderline") else "misses"
+        return f"meets {bounds}, which the baseline {misses}; in {result['figure']}, {verdict}"
     return f"{verdict}, with {bounds}" if bounds else verdict
 
 
@@ -180,7 +188,7 @@ def _finalists(last: Metrics) -> Iterator[Figure]:
     if not (finalists := last.get("finalists")):
         return
     gains = {
-        _name(finalist) + ("" if finalist.get("meets_bounds", True) else ", past a bound?"): tuple(
+        _name(finalist) + ("" if finalist.get("meets_bounds", True) else ", bound not confirmed"): tuple(
             finalist["gain"][end] for end in ("low", "value", "high")
         )
         for finalist in finalists
@@ -214,7 +222,7 @@ def _importance(last: Metrics) -> Iterator[Figure]:
         yield Intervals(title, caption, "share, %", "knob", shares)
     elif importance:
         yield Listing(
-            title, f"That {_NOTHING_PREDICTED}. There may be too few trials, or only noise.", [], []
+            title, f"That is {_NOTHING_PREDICTED}. There may be too few trials, or only noise.", [], []
         )
 
 

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from scipy.special import stdtrit
@@ -60,17 +60,23 @@ class Scoring:
 
     def surely_meets(self, runs: Sequence[Mapping[str, float]]) -> bool:
         """Whether each bounded metric's mean is within its target, by a one-sided t-test at 95%."""
-        for name, target in self.targets.items():
-            costs = [self._cost(name, readings[name]) for readings in runs]
-            error = statistics.stdev(costs) / math.sqrt(len(costs)) if len(costs) > 1 else 0.0
-            margin = float(stdtrit(len(costs) - 1, 1 - _ERROR_RATE)) * error if error else 0.0
-            if statistics.mean(costs) + margin > self._cost(name, target):
-                return False
-        return True
+        return all(mean + margin <= target for mean, margin, target in self._bounded_means(runs))
+
+    def surely_misses(self, runs: Sequence[Mapping[str, float]]) -> bool:
+        """Whether some bounded metric's mean is past its target, by the same test."""
+        return any(mean - margin > target for mean, margin, target in self._bounded_means(runs))
 
     def impossible(self, readings: Mapping[str, float]) -> bool:
         """Whether a reading is past a bound on its good side."""
         return any(m.impossible(readings[name]) for name, m in self.metrics.items() if name in readings)
+
+    def _bounded_means(self, runs: Sequence[Mapping[str, float]]) -> Iterator[tuple[float, float, float]]:
+        """As costs: each bounded metric's mean, the t-test's margin, and the target."""
+        for name, target in self.targets.items():
+            costs = [self._cost(name, readings[name]) for readings in runs]
+            error = statistics.stdev(costs) / math.sqrt(len(costs)) if len(costs) > 1 else 0.0
+            margin = float(stdtrit(len(costs) - 1, 1 - _ERROR_RATE)) * error if error else 0.0
+            yield statistics.mean(costs), margin, self._cost(name, target)
 
     def _cost(self, name: str, reading: float) -> float:
         return reading if self.metrics[name].goal == "minimize" else -reading
@@ -128,9 +134,9 @@ class Gain:
             return None
         own, theirs = (statistics.variance(sample) / len(sample) for sample in (values, baseline))
         mean = statistics.fmean(baseline)
-        doubt = half**2 * theirs / (own + theirs)
-        if (room := mean**2 - doubt) <= 0:
+        baseline_term = half**2 * theirs / (own + theirs)
+        if (denominator := mean**2 - baseline_term) <= 0:
             return None
-        middle = (self.value * abs(mean) + math.copysign(doubt, sign * mean)) / room
-        reach = math.sqrt(max(0.0, middle**2 - (self.value**2 - half**2) / room))
-        return middle - reach, middle + reach
+        middle = (self.value * abs(mean) + math.copysign(baseline_term, sign * mean)) / denominator
+        half_width = math.sqrt(max(0.0, middle**2 - (self.value**2 - half**2) / denominator))
+        return middle - half_width, middle + half_width

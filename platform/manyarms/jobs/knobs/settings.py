@@ -1,5 +1,6 @@
 """The keys of a knobs experiment."""
 
+import ast
 import json
 import math
 import re
@@ -39,6 +40,16 @@ def _survives_json(value: Any) -> bool:
         return False
 
 
+def _as_keys(described: dict[str, Any]) -> dict[str, Any]:
+    """A knob's own description as the keys of an experiment."""
+    if "range" in described:
+        return _as_keys(described["range"]) | {"options": _as_keys(described["options"])["options"]}
+    if "low" in described:
+        return {"range": [described["low"], described["high"]]} | {k: described[k] for k in ("step", "log")}
+    values = described.get("values") or list(map(ast.literal_eval, described["literals"]))
+    return {"options": values, "ordered": described["ordered"]}
+
+
 class KnobSettings(Block):
     """One knob. A plain list stands for its options."""
 
@@ -58,6 +69,11 @@ class KnobSettings(Block):
     @model_validator(mode="before")
     @classmethod
     def _a_list_is_options(cls, given: Any) -> Any:
+        """From Python, also what `KnobTuner` takes for a knob."""
+        if isinstance(given, range | tuple):
+            given = list(given)
+        if isinstance(given, Knob):
+            given = _as_keys(given.describe())
         return {"options": given} if isinstance(given, list) else given
 
     @property

@@ -120,6 +120,11 @@ class Script:
             self.understood = False
         self.commands = [c for c in self.commands if c.words or c.assignments or c.files or c.heredocs]
 
+    def with_inner_commands(self) -> list[Command]:
+        """Its commands, and those of every script that it hands to a second shell."""
+        inner = (Script(each.inner_script) for each in self.commands if each.inner_script)
+        return self.commands + [command for script in inner for command in script.with_inner_commands()]
+
 
 class _Parser:
     def __init__(self, script: Script, text: str) -> None:

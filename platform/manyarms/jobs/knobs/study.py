@@ -45,6 +45,10 @@ class Study:
         self._stored: State = {}
 
     @property
+    def min_repeats(self) -> int:
+        return self._budget.min_repeats
+
+    @property
     def finished(self) -> bool:
         return self._finals == [] or len(self.trials) >= self._budget.trials
 

@@ -30,7 +30,8 @@ _INTERPRETER = re.compile(
 )
 _CODE_OPTION = re.compile(r"-[a-z]*[ceEr]|--(?:command|eval|execute)")
 _SED_PART = r"(?:\\.|(?!\1)[^\\])*"
-_SED_ADDRESS = r"(?:^|[;\n])(?:\s*(?:\d|\$|/(?:\\.|[^/\\])*/),?)*[\s!{]*"
+_SED_ADDRESS = r"(?:^(?:--expression=)?|[;\n])(?:\s*(?:[\d$+~]|/(?:\\.|[^/\\])*/I?),?)*[\s!{]*"
+_SED_TEXT = rf"{_SED_ADDRESS}[aic][\\\s].*"
 
 
 class UnsafeValue(ValueError):
@@ -141,12 +142,15 @@ def _escaped_for_receiver(script: Script, mark: str, value: str, quote_for_sed: 
     if mark in (command.inner_script or ""):
         inner = Script(command.inner_script or "")
         return _quoted(inner, mark, _escaped_for_receiver(inner, mark, value, quote_for_sed))
+    if command.inner_script is not None and text in (*command.words, *command.assignments):
+        _require_variable_is_data(command, text, value)
     if text not in command.words:
         return value
     if command.program in ("sed", "perl") and (escaped := _for_sed(command.program, text, mark, value)):
         several_words = quote_for_sed and len(value.split()) > 1 and script.quoting[mark] == "single"
         return f'"{escaped}"' if several_words else escaped
     _require_printed_exactly(command, text, value)
+    _require_script_holds(command, text, mark, value)
     if not plain:
         _require_argument_is_data(command, text, mark, value)
     return value
@@ -182,15 +186,52 @@ def _require_stays_data(script: Script, command: Command, text: str, mark: str, 
     )
     if stored and (not _WORDS.fullmatch(value) or any(map(_runs_text, script.commands))):
         raise UnsafeValue("it passes through a variable or a command substitution")
-    written = {
-        file.removeprefix("./")
-        for each in script.commands
-        for file in (each.arguments if each.program == "tee" else each.files * each.writes_file)
-    }
-    for each in script.commands:
-        run = each.arguments[:1] + each.files if _runs_text(each) else each.words[:1]
-        if each is not command and written & {file.removeprefix("./") for file in run}:
-            raise UnsafeValue("it is written to a file that is then run")
+    if stored and value != " ".join(value.split()) and (command.captured or _splits_variables(script)):
+        raise UnsafeValue("its blanks would be lost on the way through a variable")
+    _require_file_is_not_run(script, mark)
+
+
+def _splits_variables(script: Script) -> bool:
+    expansions = Script(with_marks(MARK.sub("x", script.text), r"\$\{?[\w@*]+\}?"))
+    return "bare" in expansions.quoting.values() or any(each.program == "read" for each in script.commands)
+
+
+def _require_file_is_not_run(script: Script, mark: str) -> None:
+    """Any program may write to a file that it names, so no such file may be run, nor one of unknown name."""
+    commands = script.with_inner_commands()
+    holders = [each for each in commands if any(mark in text for text in _texts(each))]
+    named = {file for each in commands for file in each.files if each.writes_file}
+    named.update(*(each.arguments for each in commands if each in holders or not _runs_text(each)))
+    names = {re.split("[/=]", file)[-1] for file in named}
+    for each in commands:
+        run = [] if each in holders else [file.rpartition("/")[2] for file in _files_run(each)]
+        if any(name in names or re.search(r"[$*?]", name) for name in run):
+            raise UnsafeValue("it may be written to a file that is then run")
+
+
+def _files_run(command: Command) -> list[str]:
+    """`*` stands for standard input."""
+    operands = [word for word in command.arguments if not re.match(r"-|\d+\w?$|\w+=", word)]
+    if command.inner_script is not None:
+        return []
+    if command.program in (*SHELLS, ".", "source", "ssh"):
+        return ["*"] if command.program == "ssh" else operands or ["*"]
+    if _INTERPRETER.fullmatch(command.program):
+        return [word for word in operands[:1] + command.files if PLAIN.fullmatch(word)]
+    wraps_unknown = command.is_wrapped and command.program == command.names[0]
+    return [word for word in (operands if wraps_unknown else command.words)[:1] if re.search("[/$]", word)]
+
+
+def _require_variable_is_data(command: Command, text: str, value: str) -> None:
+    """Follow a value that an inline script gets as a positional parameter, or in its environment."""
+    name = re.escape(text.partition("=")[0])
+    is_parameter = text in command.arguments
+    pattern = r"\$\{?[\d@*]\}?" if is_parameter else rf"\$\{{?{name}\b\}}?"
+    inner = Script(with_marks(MARK.sub("x", command.inner_script or ""), pattern))
+    for mark in MARK.findall(inner.text):
+        is_split = inner.quoting.get(mark) == "bare" and not PLAIN.fullmatch(value)
+        if is_split or _escaped_for_receiver(inner, mark, value, False) != value:
+            raise UnsafeValue("the inner script would split, expand or run the variable that holds it")
 
 
 def _runs_text(command: Command) -> bool:
@@ -227,7 +268,22 @@ def _for_sed(program: str, text: str, mark: str, value: str) -> str | None:
     if not (match := re.search(pattern, text, re.DOTALL)) or "e" in match[2]:
         return None
     special = "\\&\n" if program == "sed" else "\\$@"
-    return re.sub(f"[{re.escape(special + match[1])}]", r"\\\g<0>", value)
+    escaped = re.sub(f"[{re.escape(special + match[1])}]", r"\\\g<0>", value)
+    extends_name = program == "perl" and re.search(rf"(?:[$@]\w+|\\\d+){mark}", text)  # $1 and 2 make $12
+    return rf"\E{escaped}" if extends_name else escaped
+
+
+def _require_script_holds(command: Command, text: str, mark: str, value: str) -> None:
+    """In a script of sed or Perl where it could not be escaped, even a plain value may end a part."""
+    if command.program not in ("sed", "perl") or text == mark:
+        return
+    if command.program == "sed" and re.search(rf"{_SED_TEXT}{mark}", text, re.DOTALL):
+        signs = set()
+    else:
+        before = text[: text.index(mark)]
+        signs = set(re.findall(r"(?:^|[sym])([^\w\s.-])", before)) | set("@" * (command.program == "perl"))
+    if signs & set(value) or value != value.lstrip():
+        raise UnsafeValue(f"it cannot be escaped at that place in {command.program}'s script")
 
 
 def _require_printed_exactly(command: Command, text: str, value: str) -> None:
@@ -247,6 +303,8 @@ def _require_argument_is_data(command: Command, text: str, mark: str, value: str
         raise UnsafeValue("it stands where a command does")
     if program in _TAKES_DATA or not value:
         return
+    if {"make", "gmake"} & set(command.names) and not _WORDS.fullmatch(value):
+        raise UnsafeValue("make pastes its variables into shell commands")
     if program in SHELLS and _follows_its_script(command, text):
         program = "its script"  # which has it as a positional parameter
     elif "$" in program or _RUNS_ARGUMENTS.fullmatch(program) or _names_a_shell(command):
@@ -256,7 +314,7 @@ def _require_argument_is_data(command: Command, text: str, mark: str, value: str
     if program.endswith("awk") or program == "sed":
         is_code = before != "-v" or "\\" in value
     whole_argument = PLAIN.fullmatch(re.sub(rf"\$|{MARK.pattern}", "x", text)) and not is_code
-    sed_text = program == "sed" and re.search(rf"{_SED_ADDRESS}[aic][\\\s].*{mark}", text, re.DOTALL)
+    sed_text = program == "sed" and re.search(rf"{_SED_TEXT}{mark}", text, re.DOTALL)
     if not (whole_argument or _is_quoted_words(text, mark, value) or (sed_text and _WORDS.fullmatch(value))):
         raise UnsafeValue(f"it is part of a text that {program} may interpret")
 

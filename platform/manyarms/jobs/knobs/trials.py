@@ -56,6 +56,12 @@ def _from_json(value: Any) -> Any:
     return next((number for number, text in _INFINITIES.items() if value == text), value)
 
 
+def read_units(folder: Path) -> dict[str, str]:
+    """Each metric's unit in the knobs run in this folder. Version 0.1 recorded none."""
+    last = read_rows(RunFolder(folder).metrics)[-1]
+    return {metric["name"]: metric["unit"] for metric in last.get("metrics", [])}
+
+
 def read_trials(folder: Path) -> tuple[list[Trial], list[Trial]]:
     """The trials that the knobs run in this folder took over from earlier ones, and its own."""
     rows = read_rows(RunFolder(folder).metrics)

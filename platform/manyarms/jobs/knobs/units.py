@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 
 from manyarms.jobs.knobs.measuring import Measurement
-from manyarms.jobs.knobs.quantities import Quantity, format_quantity, known_unit
+from manyarms.jobs.knobs.quantities import Quantity, format_quantity, known_unit, same_unit
 from manyarms.jobs.knobs.settings import MetricSettings
 from manyarms.jobs.knobs.shell import TrialFailed
 from manyarms_models.state import State
@@ -50,7 +50,8 @@ class UnitChecker:
     def _check_unit(self, name: str, quantity: Quantity) -> None:
         if not (quantity.value or quantity.unit):  # a bare 0 suits every unit
             return
-        if (unit := self._seen["units"].setdefault(name, quantity.unit)) != quantity.unit:
+        unit = self._seen["units"].setdefault(name, quantity.unit)
+        if not same_unit(unit, quantity.unit):
             source = "its bound is" if self._metrics[name].unit else "it was"
             shown = format_quantity(quantity.value, quantity.unit)
             raise TrialFailed(f"{name} is {shown}, but {source} {f'in {unit}' if unit else 'a plain number'}")

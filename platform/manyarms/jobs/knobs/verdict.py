@@ -37,6 +37,8 @@ def conclude(study: Study) -> dict[str, Any]:
     values = {
         n: [scoring.value(run.readings or {}, reference) for run in runs] for n, runs in samples.items()
     }
+    working = [number for number in numbers if not _failed(study, number)]
+    measured = [number for number in working if _has_finals(study, number) and _has_finals(study, BASELINE)]
     baseline, *finalists = (
         _Standing(
             trial=number,
@@ -47,11 +49,12 @@ def conclude(study: Study) -> dict[str, Any]:
             meets_bounds=scoring.surely_meets([run.readings or {} for run in runs]),
         )
         for number, runs in samples.items()
-        if number == BASELINE or not any(run.error for run in study.runs[number])
+        if number == BASELINE or number in measured
     )
     finalists.sort(key=lambda standing: (not standing.meets_bounds, -standing.gain.value))
 
     baseline_misses = scoring.shortfall(baseline.readings) > 0
+    baseline_runs = [run.readings or {} for run in samples[BASELINE]]
     leader = finalists[0] if finalists else None
     gain = leader.gain if leader else Gain(0.0)
     stands_out = (gain.value if gain.low is None else gain.low) > 0
@@ -74,7 +77,9 @@ def conclude(study: Study) -> dict[str, Any]:
         "baseline_value": baseline.value,
         "baseline_readings": baseline.readings,
         "baseline_meets_bounds": not baseline_misses,
+        "baseline_borderline": not (baseline.meets_bounds or scoring.surely_misses(baseline_runs)),
         "bounds_met": bounds_met,
+        "out_of_time": bool(working) and not measured,
         "nearest": None if bounds_met else {"config": nearest.config, "readings": nearest.readings},
         "finalists": list(map(asdict, finalists)),
         "pareto_front": _pareto_front(study),
@@ -82,10 +87,21 @@ def conclude(study: Study) -> dict[str, Any]:
     }
 
 
+def _failed(study: Study, number: int) -> bool:
+    """One that hung has failed too. The very last trial may only have met the end of the run."""
+    return any(run.error or (run.slow and run is not study.trials[-1]) for run in study.runs[number])
+
+
+def _has_finals(study: Study, number: int) -> bool:
+    runs = study.runs[number]
+    return sum(run.phase == "final" and run.readings is not None for run in runs) >= study.min_repeats
+
+
 def _sample(runs: list[Trial]) -> list[Trial]:
-    """The measurements from the finals, or without any, the earlier ones."""
+    """The measurements from the finals; or else an earlier run's repeats; or else the first."""
     measured = [run for run in runs if run.readings]
-    return [run for run in measured if run.phase == "final"] or measured[:1]
+    finals = [run for run in measured if run.phase == "final"]
+    return finals or [run for run in measured[1:] if run.number < 0] or measured[:1]
 
 
 def _pareto_front(study: Study) -> list[dict[str, Any]]:

@@ -1,17 +1,18 @@
 """Targets, trade-offs, earlier runs and time limits."""
 
+import itertools
 import math
 import shutil
 import sys
 import time
-from collections import namedtuple
+from collections import Counter, namedtuple
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import manyarms
-from manyarms import InputError, RunError
+from manyarms import InputError, Options, RunError
 from manyarms.jobs.knobs import budget, measuring
 from manyarms.jobs.knobs import job as job_module
 from manyarms.jobs.knobs.job import KnobsJob
@@ -107,7 +108,7 @@ def test_the_report_gives_figures_as_people_write_them_and_says_when_no_knob_mat
     assert isinstance(search, Scatter)
     assert search.y_marks == {f"baseline, {baseline:,.0f}": baseline}
     assert (summary(result)["Baseline"], result["importance"]) == (f"value {baseline:,.0f}", {"level": 0})
-    assert "cannot be told" in summary(result)["What mattered"]
+    assert "unknown" in summary(result)["What mattered"]
 
 
 def bowl(config):
@@ -144,19 +145,101 @@ def test_earlier_trials_guide_a_search_with_another_knob(experiment, run):
 
 
 @pytest.mark.parametrize(("limit", "trials"), [(600, 10_000), (100, 50), (10_000, 50)])
-def test_max_seconds_bounds_the_run_and_keeps_time_for_the_finals(experiment, monkeypatch, limit, trials):
-    now = [0.0]
-    for module in (budget, measuring, job_module):
-        monkeypatch.setattr(module, "time", namedtuple("Clock", "monotonic")(lambda: now[0]))
-
+def test_max_seconds_bounds_the_run_and_keeps_time_for_the_finals(experiment, clock, limit, trials):
     def timed(config):
-        now[0] += 3 + config["x"]
+        clock[0] += 3 + config["x"]
         return 3 + config["x"]
 
     knobs = {"x": {"range": [0.0, 3.0], "default": 2.0}}
     _, result, _ = steps(experiment(timed, knobs, trials=trials, max_seconds=limit, engine="random"))
-    assert 0.7 * limit < now[0] <= limit or result["trial_count"] == trials
+    assert 0.7 * limit < clock[0] <= limit or result["trial_count"] == trials
     assert result["improvement_low"] > 0
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    for module in (budget, measuring, job_module):
+        monkeypatch.setattr(module, "time", namedtuple("Clock", "monotonic")(lambda: now[0]))
+    return now
+
+
+def test_a_continued_run_keeps_time_for_an_earlier_best_that_is_slow(experiment, run, clock):
+    def slow_unless_baseline(config):
+        clock[0] += 1 if config["x"] == 1 else 25
+        return 100 - config["x"]
+
+    given = experiment(slow_unless_baseline, {"x": {"range": [1, 40]}}, trials=20)
+    assert run(given)["best_config"] == {"x": 40}
+    clock[0] = 0
+    _, result, _ = steps(given | {"trials": 30, "start_from": "run-0", "max_seconds": 400})
+    assert (result["improvement_low"] > 0, clock[0] <= 400) == (True, True)
+
+
+def test_a_finalist_that_hangs_does_not_win_on_its_lucky_first_reading(experiment, monkeypatch):
+    monkeypatch.setattr(budget, "_MIN_CUTOFF_SECONDS", 0.1)
+    monkeypatch.setattr(budget, "_SPARED_SHARE", 0)
+    seen = set()
+
+    def hangs_when_repeated(config):
+        time.sleep(600 * (config["x"] == 0 and 0 in seen) + 0.02)
+        seen.add(config["x"])
+        return config["x"]
+
+    knobs = {"x": {"options": [0, 1, 2], "default": 2}}
+    _, result, _ = steps(experiment(hangs_when_repeated, knobs, finalists=2, repeats=2, max_seconds=500))
+    assert (result["best_config"], result["slow_trials"]) == ({"x": 1}, 2)
+
+
+def test_no_gain_is_claimed_if_the_time_runs_out_before_the_finals(experiment, clock):
+    def slowing(config):
+        clock[0] += 1 if clock[0] < 5 else 100
+        return -config["level"]
+
+    _, result, _ = steps(experiment(slowing, trials=50, max_seconds=100))
+    assert (result["improved"], result["out_of_time"]) == (False, True)
+    assert "max_seconds ran out" in summary(result)["Verdict"]
+
+
+def test_a_baseline_within_the_noise_of_its_bound_is_said_to_be(experiment):
+    readings = itertools.cycle([47, 54])
+
+    def near(config):
+        return {"cost": config["x"], "ms": next(readings) if config["x"] == 1 else 40}
+
+    metrics = {"cost": {}, "ms": {"weight": 0, "max": 50}}
+    _, result, _ = steps(experiment(near, {"x": [1, 2]}, repeats=4, metrics=metrics))
+    assert "which the baseline may miss" in summary(result)["Verdict"]
+    assert "too near a bound" in summary(result)["Baseline"]
+
+
+def test_an_earlier_run_s_failures_units_and_repeats_are_taken_into_account(experiment, run):
+    calls = Counter()
+
+    def lucky_at_first(config):
+        calls[config["x"]] += 1
+        seconds = 6 / (3 - config["x"]) + (calls[config["x"]] > 1)  # it fails at 3
+        return {"a": f"{seconds} s", "b": 1}
+
+    given = experiment(
+        lucky_at_first,
+        {"x": {"range": [1, 3], "default": 2}},
+        trials=12,
+        metrics={"a": {}, "b": {"weight": 0}},
+    )
+    first = run(given)
+    second = run(given | {"start_from": "run-0", "repeats": 0})
+    assert second["pareto_front"] == first["pareto_front"]
+    assert "1 of those failed or were slow, and were not tried again" in summary(second)["Trials"]
+    with pytest.raises(InputError, match="start_from: a had s in .*run-0, and has no unit now"):
+        run(given | experiment(lambda _: {"a": 5, "b": 1}, given["knobs"], start_from="run-0"))
+
+
+def test_a_job_takes_a_tuner_s_kinds_of_knob(experiment):
+    knobs = {"a": range(1, 3), "b": manyarms.Range(1, 2).with_options(["off"]), "c": Options(["y", ""])}
+    given = experiment(lambda config: config["a"] + (config["b"] != "off") + len(config["c"]), knobs)
+    result = manyarms.resume(crash(given, "out"), progress=False)
+    assert result["best_config"] == {"a": 1, "b": "off", "c": ""}
 
 
 @pytest.mark.parametrize("how", ["objective", "benchmark"])

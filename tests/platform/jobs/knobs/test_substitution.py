@@ -45,6 +45,9 @@ ANY_VALUE = [
     f'sh -c -e "{PRINT} $value > k"',
     "sed -i 's/.*/$value/' k",
     "sh -c \"sed -i '1s#.*#$value#' k\"",
+    'sed -i --expression="1,+3s/.*/$value/" k',
+    "sed -i '/^OLD/Is/.*/$value/' k",
+    f"{PRINT} $value > k; sh -e restart.sh",
 ]
 WORDS_AT_LEAST = [
     "echo $value > k",
@@ -73,6 +76,19 @@ PLAIN_AT_LEAST = [
     "echo ${UNSET:-$value} > k",
     "echo $value | xargs -I@ sh -c 'echo @ > k'",
     '$SHELL_HERE -c "echo $value > k"',
+    'echo "echo $value > k" > s; sh -e s',
+    'echo "echo $value > k" > s; sh "$PWD/s"',
+    'echo "echo $value > k" > s; cat s | sh',
+    'echo "echo $value > k" > s; chmod +x s; nice ./s',
+    'echo "echo $value > k" > s; cp s t; sh -c ". ./t"',
+    'echo V= > s; sed -i "s/^V=.*/V=$value/" s && . ./s && echo "$V" > k',
+    """V=$value sh -c 'sh -c "echo $V > k"'""",
+    "V=$value sh -c 'eval echo $V > k'",
+    "env V=$value sh -c 'echo $V > k'",
+    """sh -c 'sh -c "echo $1 > k"' _ $value""",
+    "sh -c 'echo $1 > k' _ $value",
+    "V=$value; echo $V > k",
+    'echo "$value" | { read v; echo "$v" > k; }',
 ]
 
 
@@ -86,6 +102,7 @@ def _tools(request, monkeypatch):
     for tool in ("ssh", "remote"):
         Path("bin", tool).chmod(0o755)
     Path("set.sh").write_text(f'{PRINT} "$1" > k')
+    Path("restart.sh").touch()
     monkeypatch.setenv("PATH", f"{Path('bin').resolve()}:{os.environ['PATH']}")
     monkeypatch.setenv("SHELL_HERE", "sh")
 
@@ -116,6 +133,35 @@ def test_ordinary_values_are_not_refused():
     for value in ("2", "-1", "/var/log/x", "4096\t87380  6291456"):
         commands = ANY_VALUE + WORDS_AT_LEAST + PLAIN_AT_LEAST * (" " not in value)
         assert [c for c in commands if not arrives(c, value)] == [WORDS_AT_LEAST[2]] * (value == "-1")
+
+
+@pytest.mark.usefixtures("_tools")
+@pytest.mark.parametrize("value", ["$(touch ran)", "a touch ran", "*", "a  b", " a"])
+def test_no_longer_way_runs_or_alters_a_value(value):
+    for command in PLAIN_AT_LEAST:
+        arrives(command, value)
+
+
+@pytest.mark.skipif(not shutil.which("perl"), reason="there is no Perl")
+@pytest.mark.parametrize("group", ["$1", "\\1"])
+def test_a_number_does_not_extend_a_group_s_number_in_perl(group):
+    assert arrives(f"perl -pi -e 's/()old/{group}$value/' k", "10")
+
+
+@pytest.mark.parametrize(
+    ("command", "value"),
+    [
+        ('sed -i "s/^V=[^/]*/V=$value/" k', "/work/x"),
+        ('sed -i "/^V=/c $value" k', " a"),
+        ("""perl -e 'print "$value"'""", "me@host"),
+        ("""sh -c 'sed -i "s/.*/$1/" k' _ $value""", "a/b"),
+        ("make -s V=$value", "a;touch ran"),
+    ],
+)
+def test_what_another_program_would_misread_is_refused(command, value):
+    with pytest.raises(UnsafeValue):
+        with_value(command, value)
+    assert "7" in with_value(command, "7")[0]
 
 
 @pytest.mark.parametrize("value", ["-n", "EOF", "a\\tb"])

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from manyarms import RunError
 from manyarms.jobs.knobs.job import KnobsJob
-from manyarms.jobs.knobs.quantities import format_quantity, parse_quantity
+from manyarms.jobs.knobs.quantities import format_quantity, parse_quantity, same_unit
 from manyarms.jobs.knobs.settings import KnobsSettings
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -43,6 +43,16 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
         ("512 bytes", 512, "B"),
         ("1.5 MB/s", 1.5e6, "B/s"),
         ("9.4 Gbits/sec", 9.4e9, "bit/s"),
+        ("1.2 Mpps", 1.2e6, "pps"),
+        ("900 Kelem/s", 9e5, "elem/s"),
+        ("1.2 GFLOPS", 1.2e9, "FLOPS"),
+        ("900 mJ", 0.9, "J"),
+        ("900 ps", 9e-10, "s"),
+        ("1h2m", 3720, "s"),
+        ("1s 200ms", 1.2, "s"),
+        ("0:01.23elapsed", 1.23, "s"),
+        ("1’234", 1234, ""),
+        ("3 Threads", 3, "Threads"),
     ],
 )
 def test_numbers_are_read_as_benchmarks_print_them(text, value, unit):
@@ -54,11 +64,20 @@ def test_what_is_no_number_is_not_guessed_at(text):
     assert parse_quantity(text) is None
 
 
-@given(st.floats(1e-9, 1e15), st.sampled_from([1, -1]), st.sampled_from(["", "s", "B", "B/s", "%", "/s"]))
+@given(
+    st.floats(1e-9, 1e15),
+    st.sampled_from([1, -1]),
+    st.sampled_from(["", "s", "B", "B/s", "bit/s", "%", "/s"]),
+)
 def test_a_figure_is_written_without_an_exponent_and_reads_back(size, sign, unit):
     text = format_quantity(sign * size, unit)
     assert "e" not in text
     assert parse_quantity(text)[:2] == (pytest.approx(sign * size, rel=1e-3), unit)
+
+
+def test_a_plural_is_the_same_unit():
+    assert same_unit("error", "errors")
+    assert not same_unit("s", "")
 
 
 def tune(figures, pattern=r"result (.+)", **metric):
