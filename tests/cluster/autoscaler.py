@@ -38,7 +38,7 @@ CONFIG = {
     "idle_timeout_minutes": 0.1,
     "provider": {
         "type": "external",
-        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+        "module": "tests.cluster.provider.Provider",
         "use_node_id_as_ip": True,
         "disable_node_updaters": True,
         "disable_launch_config_check": True,
@@ -75,7 +75,7 @@ def lone_head(folder, version):
         "no_proxy": "127.0.0.1,localhost",
     }
     own = {
-        "PYTHONPATH": str(ROOT),  # for the pretend GPU
+        "PYTHONPATH": str(ROOT),  # for the provider and the pretend GPU
         "RAY_FAKE_CLUSTER": "1",
         "RAY_OVERRIDE_NODE_ID_FOR_TESTING": _HEAD_ID,
         "RAY_enable_autoscaler_v2": str(int(version == 2)),

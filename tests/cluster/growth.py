@@ -6,6 +6,7 @@ The autoscaler may start two nodes of one CPU, and one of one CPU and one logica
 import os
 import signal
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -20,11 +21,12 @@ from manyarms import InputError, RunError
 from manyarms.experiment.settings import Resources
 from manyarms.grids import runner
 from manyarms.runtime.actors import ActorPool
-from manyarms.runtime.autoscaling import live_nodes
-from manyarms.runtime.placement import ensure_capacity
+from manyarms.runtime.autoscaling import await_node_count, live_nodes
+from manyarms.runtime.placement import ensure_capacity, worker_bundle
 from manyarms.runtime.ray_internals import has_autoscaler
 from manyarms_models.devices import resolve_device
 from tests.cluster.autoscaler import ADDRESS, kill_family, lone_head
+from tests.cluster.provider import QUOTA_FILE
 from tests.support import FEDEX, before_each_step, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:Waiting up to")
@@ -46,18 +48,21 @@ GATED_MODEL = """
 import os, time, torch
 
 def build(features, outputs):
-    while "RAY_RAYLET_PID" in os.environ and not os.path.exists(GATE):  # only a trial waits
-        time.sleep(0.1)
+    if raylet := os.environ.get("RAY_RAYLET_PID"):  # in a trial
+        open(f"{GATE}-{raylet}", "w").close()
+        while not os.path.exists(GATE):
+            time.sleep(0.1)
     return torch.nn.Linear(features, outputs)
 """
 
 
 @contextmanager
-def driver(**runtime_env):
+def driver(*, alone=True, **runtime_env):
     """It stays connected after the run, so nodes go only if the run has let go of them."""
     ray.init(address=ADDRESS, log_to_driver=False, runtime_env=runtime_env)
     try:
-        await_lone_head()
+        if alone:
+            await_lone_head()
         yield
         assert not requests()
     finally:
@@ -120,8 +125,8 @@ class TestTheSecondAutoscaler:
                 ),
             ):
                 result = run(JOB)
-            assert sizes == [2] * 4
-            assert nodes_ever() == before + 3
+            assert sizes[0] == 2 <= sizes[-1]
+            assert nodes_ever() >= before + 3  # the autoscaler may take the survivor to be still busy
             assert result["timing"]["recoveries"] >= 1
             await_lone_head()
         assert result["test_loss"] == pytest.approx(run(JOB, {"workers": 0})["test_loss"], rel=1e-5)
@@ -129,11 +134,12 @@ class TestTheSecondAutoscaler:
     def test_a_grid_grows_the_cluster_outlives_a_node_and_lets_them_go(self, head, run):
         on_step_end = runner._Watcher.on_step_end
 
-        def lose_one(watcher, iteration, trials, **info):
-            if not Path("open").exists() and sum(trial.status == trial.RUNNING for trial in trials) == 2:
-                lose_node(head, "GridTrial")
+        def lose_one(*args, **info):
+            raylets = [int(path.name.removeprefix("open-")) for path in Path().glob("open-*")]
+            if len(raylets) == 2 and not Path("open").exists():
+                kill_family(psutil.Process(raylets[0]))
                 Path("open").touch()
-            on_step_end(watcher, iteration, trials, **info)
+            on_step_end(*args, **info)
 
         Path("gated.py").write_text(f"GATE = {str(Path.cwd() / 'open')!r}" + GATED_MODEL)
         grid = JOB | {"workers": 0, "seed": {"grid_search": [0, 1]}, "model": {"factory": "gated:build"}}
@@ -187,12 +193,21 @@ class TestTheSecondAutoscaler:
         monkeypatch.setenv("RAY_ADDRESS", ADDRESS)
         assert submit.main(["run", "absent.yaml", "--nodes", "5"]) == 2
         assert "cannot have 5 nodes" in capsys.readouterr().err
-        submit.wait_for_nodes(3, seconds=60)
-        ray.init(address=ADDRESS, log_to_driver=False)
-        try:
-            assert len(live_nodes()) >= 3
-        finally:
-            ray.shutdown()
+        with driver():
+            assert await_node_count(3, seconds=120)
+            assert len(live_nodes()) == 3
+
+    def test_without_quota_a_new_run_fails_and_one_under_way_makes_do(self, head):
+        """The last of its class, since the autoscaler avoids a type of node that has failed."""
+        with driver(alone=False):
+            held = placement_group([{"CPU": 1}] * 2)
+            assert held.wait(120)
+            Path(head.cwd(), QUOTA_FILE).touch()
+            resources = Resources(3, 1, None, "cpu", wait_seconds=6)
+            with pytest.raises(RunError, match=r"No room came .* failed to start: .pu: \S"):
+                ensure_capacity(resources)
+            assert worker_bundle(replace(resources, wait_seconds=0)) == {"CPU": 0.5}
+            remove_placement_group(held)
 
 
 def test_the_first_autoscaler_refuses_and_grows_too(tmp_path):

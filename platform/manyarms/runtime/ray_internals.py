@@ -86,7 +86,8 @@ def launch_failures() -> list[str]:
     else:
         failed = _cluster_status().autoscaling_state.failed_instance_requests
         reasons = {request.ray_node_type_name: request.reason for request in failed}
-    return [f"{name}: {reason.rstrip('.')}" for name, reason in reasons.items()]
+    # The second autoscaler only logs most providers' reasons.
+    return [f"{name}: {reason.rstrip('.') or '`ray monitor` shows why'}" for name, reason in reasons.items()]
 
 
 def node_resources() -> dict[str, tuple[dict[str, float], dict[str, float]]]:

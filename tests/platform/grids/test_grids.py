@@ -17,7 +17,8 @@ import manyarms
 from benchmarks.fedex_search import winner
 from manyarms import InputError, RunError
 from manyarms.experiment.source import Source
-from manyarms.grids import reservations, runner
+from manyarms.grids import capacity, reservations, runner
+from manyarms.grids.outcomes import status_of, trial_folder
 from manyarms.runtime import placement
 from manyarms.runtime.threads import limited_threads
 from tests.support import DIGITS, FEDEX, FEDEX_SEARCH, contents, reproducible, rows_of
@@ -231,6 +232,21 @@ def test_a_grid_says_that_it_waits_for_a_busy_cluster_and_then_runs(run):
         beside.submit(lambda: (warned.wait(60), remove_placement_group(others)))
         assert steps_by_pay(run(paying([1]))) == {1: "finished"}
     assert warnings.warn.call_args.args[0].startswith("Waiting for Ray to start a trial")
+
+
+@pytest.mark.slow
+def test_a_grid_whose_nodes_are_gone_ends_and_stays_unfinished(run):
+    others = placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+    assert others.wait(30)
+    try:
+        with (
+            mock.patch.object(capacity, "has_room", return_value=False),
+            pytest.raises(RunError, match="Nodes were lost, and a trial's 1 worker"),
+        ):
+            run(paying([1]))
+    finally:
+        remove_placement_group(others)
+    assert status_of(trial_folder(Path("run-0"), "0001")) == "unfinished"
 
 
 def test_a_grid_that_can_never_fit_fails_at_once(run):
