@@ -78,3 +78,28 @@ def test_the_card_is_checked_when_the_work_starts_and_not_before(run, job):
     with pretend_gpu(usable=False), pytest.raises(InputError, match="device: .*no kernel image"):
         run(experiment)
     assert not list(Path().glob("run-*"))
+
+
+SHORT_FEDEX = JOBS["fedex"] | {"rounds": 2}
+OWN_MODEL = """
+from torch import nn
+
+def build(features, outputs):
+    return nn.Sequential(nn.Linear(features, 4), nn.LayerNorm(4), nn.Linear(4, outputs))
+"""
+FEDERATED = {
+    "tuner auto": {key: value for key, value in SHORT_FEDEX.items() if key != "space"} | {"tuner": "auto"},
+    "adam": SHORT_FEDEX | {"train": {"optimizer": "adam", "clip": 1}, "server": {"optimizer": "adam"}},
+    "own model": SHORT_FEDEX | {"model": {"factory": "own_layers:build"}},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("learner", FEDERATED)
+def test_a_federated_learner_gives_on_a_gpu_what_it_gives_on_the_cpu(run, learner):
+    Path("own_layers.py").write_text(OWN_MODEL)
+    with pretend_gpu() as counts:
+        run(FEDERATED[learner], {"device": "cuda"})
+        assert counts["kernels"] > 10
+    run(FEDERATED[learner], {"device": "cpu"})
+    assert last_figures("run-0") == pytest.approx(last_figures("run-1"), rel=0.01)
