@@ -28,6 +28,7 @@ from .api import restore as restore
 from .api import resume as resume
 from .api import run as run
 from .api import trainable as trainable
+from .comparison.compare import compare as compare
 from .data.transitions.reading import read_transitions as read_transitions
 from .errors import InputError as InputError
 from .errors import RunError as RunError

@@ -155,6 +155,23 @@ def export(
 
 
 @app.command()
+def compare(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR DIR...", help="Finished runs of one job.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("comparison.html"),
+    as_json: Json = False,
+) -> None:
+    """Show the settings that differ and the results side by side, and overlay the curves on a page."""
+    with _outcome():
+        from manyarms.comparison.compare import compare as compare_runs
+
+        comparison = compare_runs(folders, out=out)
+    if as_json:
+        print(json.dumps(comparison, indent=2))
+    else:
+        _print_comparison(comparison)
+
+
+@app.command()
 def serve(
     store: Annotated[
         Path, typer.Argument(metavar="STORE", help="A live store. It is made if it is not there.")
@@ -238,6 +255,22 @@ def _show(result: dict[str, Any], as_json: bool) -> None:
     if failure := api.failure(result):
         print(f"The run failed. {failure}", file=sys.stderr)
         raise typer.Exit(1)
+
+
+def _print_comparison(comparison: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from manyarms.comparison.report import table
+
+    header, *rows = table(comparison["groups"])
+    printed = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
+    for row in rows:
+        printed.add_row(*row)
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(
+        printed
+    )
+    print(f"\nPage  {comparison['page']}")
 
 
 def _print_summary(result: dict[str, Any]) -> None:

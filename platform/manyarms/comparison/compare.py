@@ -1,0 +1,48 @@
+"""The public function."""
+
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from manyarms.comparison.groups import grouped, read_runs, summarize
+from manyarms.comparison.report import render_comparison
+from manyarms.errors import InputError
+from manyarms.runs.files import write_atomically
+
+
+def compare(
+    folders: Iterable[str | PathLike[str]], *, out: str | PathLike[str] = "comparison.html"
+) -> dict[str, Any]:
+    """Put finished runs of one kind of job side by side, and write a page with their curves overlaid.
+
+    Args:
+        folders: The run folders. Runs that differ only in their seed form a group.
+        out: The page, whose name ends in `.html`. One that is there is replaced.
+
+    Returns:
+        The `job`, the path of the `page`, and the `groups`. Each has its `runs`, their `seeds`, the
+        `settings` in which the groups differ, and `results`. A result has each run's `values`, and for
+        numbers the `mean` with its 95% interval from `low` to `high`.
+
+    Raises:
+        InputError: If there are under two runs, one is unfinished or a grid, or their jobs differ.
+
+    Example:
+        >>> import manyarms
+        >>> experiment = {"job": "bandit", "data": {"builtin": "digits"}, "steps": 200}
+        >>> for kind in ("ucb", "random"):
+        ...     _ = manyarms.run(experiment, overrides={"policy.kind": kind}, out=kind, progress=False)
+        >>> [group["settings"]["policy.kind"] for group in manyarms.compare(["ucb", "random"])["groups"]]
+        ['ucb', 'random']
+    """
+    page = Path(out).absolute()
+    if page.suffix != ".html" or not page.parent.is_dir() or page.is_dir():
+        raise InputError(f"{out}: give a file whose name ends in .html, in a folder that exists.")
+    runs = read_runs(
+        [Path(folder) for folder in ([folders] if isinstance(folders, str | PathLike) else folders)]
+    )
+    groups = grouped(runs)
+    summaries = summarize(groups)
+    write_atomically(page, render_comparison(groups, summaries))
+    return {"job": runs[0].result["job"], "groups": summaries, "page": str(page)}
