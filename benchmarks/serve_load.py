@@ -36,7 +36,11 @@ _event_numbers = count()
 @contextmanager
 def serving(store: Path, *, idle: bool = False) -> Iterator[tuple[psutil.Process, int]]:
     """The server's process and its port."""
-    program = ["benchmarks.serve_load", "--idle-server"] if idle else ["manyarms", "serve", "--port=0"]
+    program = (
+        ["benchmarks.serve_load", "--idle-server"]
+        if idle
+        else ["manyarms", "serve", "--port=0", "--window=30"]
+    )
     variables = os.environ | {"MANYARMS_API_KEY": KEY}
     with subprocess.Popen(
         [sys.executable, "-m", *program, store], stdout=subprocess.PIPE, env=variables
@@ -75,8 +79,8 @@ def rank_bodies() -> list[bytes]:
     return bodies
 
 
-async def load(port: int, bodies: list[bytes], pairs: int) -> list[float]:
-    """Each client ranks and rewards in turns, on a connection of its own. Gives every request's seconds."""
+async def load(port: int, bodies: list[bytes], pairs: int, rewarded: int = 1) -> list[float]:
+    """Each client ranks, and rewards one ranking in `rewarded`. Gives every request's seconds."""
     seconds = []
 
     async def client() -> None:
@@ -96,7 +100,8 @@ async def load(port: int, bodies: list[bytes], pairs: int) -> list[float]:
         for _ in range(pairs // CLIENTS):
             number = next(_event_numbers)
             await post(b"/rank", bodies[number % len(bodies)] % number)
-            await post(b"/events/e%d/reward" % number, b'{"value": %d}' % (number % 10 == 0))
+            if number % rewarded == 0:
+                await post(b"/events/e%d/reward" % number, b'{"value": %d}' % (number % 10 == 0))
         writer.close()
 
     await asyncio.gather(*(client() for _ in range(CLIENTS)))
@@ -125,6 +130,7 @@ def speed(folder: Path) -> None:
 
 
 def growth(folder: Path, decisions: int) -> None:
+    """Only the clicks are reported. The other decisions take the default when their window ends."""
     bodies = rank_bodies()
     store = folder / "growing"
     rows = []
@@ -132,7 +138,7 @@ def growth(folder: Path, decisions: int) -> None:
     with serving(store) as (server, port):
         for size in (decisions // 10, decisions // 2, decisions):
             for _ in range((size - done) // PAIRS_A_TURN):
-                uvloop.run(load(port, bodies, PAIRS_A_TURN))
+                uvloop.run(load(port, bodies, PAIRS_A_TURN, rewarded=10))
             done = size
             rows.append(
                 [f"{size:,}", *(f"{n / 2**20:.0f}" for n in (store.stat().st_size, server.memory_info().rss))]

@@ -61,7 +61,7 @@ def test_the_service_from_its_start_to_a_better_model():
     script = "".join(blocks("serving", "sh")).replace("8080", port)
     succeeds("sh", "-ec", f"trap 'kill $! || true' EXIT\n{script}")
     with manyarms.LiveBandit("shop.sqlite") as live:
-        assert (live.snapshot().epsilon, live.snapshot().learnt) == (0.02, 1001)
+        assert (live.snapshot().epsilon, live.snapshot().learnt) == (0.05, 1501)
         assert live.status().lift.low > 0
 
 

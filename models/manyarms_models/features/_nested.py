@@ -1,16 +1,20 @@
 """Nested contexts and items: checking them, and flattening them to hashed entries."""
 
+import functools
 import math
 import re
 import reprlib
 import zlib
 from array import array
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from datetime import date, datetime
+from datetime import date, time, timedelta
 from typing import Any, Generic, TypeAlias, TypeVar
+from uuid import UUID
 
-from manyarms_models.checks import LARGEST
-from manyarms_models.features._values import as_text, plain_value
+import numpy as np
+import pandas as pd
+
+from manyarms_models.features._values import as_number, as_text, plain_value
 
 Item: TypeAlias = Mapping[str, Any]
 ItemId: TypeAlias = str | int
@@ -20,7 +24,7 @@ MAX_ENTRIES = 5000
 """The values of one context or one item."""
 
 _MAX_CACHED_ITEMS = 20_000
-_NAMES_AN_ID = re.compile(r"(^|[._ -])(id|ID)s?$|[a-z](Id|ID)s?$|^Id$")
+_TIMES = (date, time, timedelta, np.datetime64, np.timedelta64)
 _T = TypeVar("_T")
 
 
@@ -28,14 +32,16 @@ def plain_tree(name: str, value: Any, depth: int = 0) -> Any:
     """Copy a nested value as JSON's types. Arrays and sets become lists, times seconds, and NaN `None`.
 
     Raises:
-        ValueError: If it is nested too deeply, or holds an object of another type or an infinite number.
+        ValueError: If it is nested too deeply, or holds an object of another type.
     """
-    if type(value) is str:
+    if type(value) in (str, int, bool):
         return value
+    if type(value) is float:
+        return value if value == value else None
     if depth > MAX_DEPTH:
         raise ValueError(f"{name[:80]} is nested more than {MAX_DEPTH} deep, the limit.")
     if isinstance(value, dict | Mapping):
-        if not all(type(key) is str or isinstance(key, str) for key in value):
+        if not all(isinstance(key, str) for key in value):
             raise ValueError(f"{name} has a field whose name is not text.")
         return {key: plain_tree(f"{name}.{key}", inner, depth + 1) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -44,34 +50,54 @@ def plain_tree(name: str, value: Any, depth: int = 0) -> Any:
         return plain_tree(name, sorted(value, key=repr), depth)
     if getattr(value, "ndim", 0):
         return plain_tree(name, value.to_dict() if hasattr(value, "iloc") else value.tolist(), depth)
-    if isinstance(value, date) and value == value:  # pandas' NaT is a date too
-        return (value if isinstance(value, datetime) else datetime(*value.timetuple()[:3])).timestamp()
-    value = plain_value(name, value)
-    if isinstance(value, int | float) and abs(value) > LARGEST:
-        raise ValueError(f"{name} is {reprlib.repr(value)}; it must be finite and within ±{LARGEST:g}.")
-    return value
+    if isinstance(value, UUID):
+        return str(value)
+    return plain_value(name, _in_seconds(value) if isinstance(value, _TIMES) else value)
+
+
+def _in_seconds(value: Any) -> float:
+    """A duration, a time of day, or the time since 1970, in UTC unless it has a zone."""
+    if isinstance(value, time):
+        return 3600 * value.hour + 60 * value.minute + value.second
+    if pd.isna(value):
+        return math.nan
+    if isinstance(value, timedelta | np.timedelta64):
+        return pd.Timedelta(value).total_seconds()
+    return pd.Timestamp(value).timestamp()
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, str | float]]:
     """The dotted path and the value of each leaf of a `plain_tree`. Text is a category, a float a quantity.
 
-    A number is a category in a field that is named like an id, or among the whole numbers of a list.
-    A list with a fraction in it is a vector, whose entries have the paths `path.0`, `path.1` and so on.
+    A number is a category in a field that is named like an id, and in a list of integers without a 0.
+    Any other list of numbers is a vector, whose entries have the paths `path.0`, `path.1` and so on.
+
+    Raises:
+        ValueError: If a quantity is infinite or too large.
     """
-    if isinstance(tree, dict):
+    if isinstance(tree, str):
+        yield path, tree
+    elif isinstance(tree, dict):
         for key, inner in tree.items():
             yield from leaves(inner, f"{path}.{key}" if path else key)
     elif isinstance(tree, list):
-        is_vector = any(type(member) is float and not member.is_integer() for member in tree)
+        is_vector = any(type(member) in (float, bool) or member == 0 for member in tree) and not _names_an_id(
+            path
+        )
         for index, member in enumerate(tree):
-            if isinstance(member, int | float):
-                yield (f"{path}.{index}", float(member)) if is_vector else (path, as_text(path, member + 0))
-            else:
+            if not isinstance(member, int | float):
                 yield from leaves(member, path)
-    elif isinstance(tree, str):
-        yield path, tree
+            elif is_vector:
+                yield f"{path}.{index}", as_number(path, member)
+            else:
+                yield path, as_text(path, member + 0)
     elif tree is not None:
-        yield path, as_text(path, tree + 0) if _NAMES_AN_ID.search(path) else float(tree)
+        yield path, as_text(path, tree + 0) if _names_an_id(path) else as_number(path, tree)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_an_id(path: str) -> bool:
+    return bool(re.search(r"(^|[._ -])(id|ID)s?$|[a-z](Id|ID)s?$|^Id$", path))
 
 
 def stable_hash(text: str) -> int:
@@ -123,7 +149,7 @@ class ItemCache(Generic[_T]):
         for item in items:
             try:
                 known, value = self._latest[item["id"]]
-                unchanged = known == item
+                unchanged = bool(known == item)
             except (KeyError, IndexError, TypeError, ValueError):  # ValueError: it holds an array
                 unchanged = False
             if not unchanged:

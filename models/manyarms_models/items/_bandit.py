@@ -11,7 +11,7 @@ import numpy as np
 from manyarms_models import checks
 from manyarms_models.features import Item, ItemCache, ItemId, hashed_entries, plain_tree
 from manyarms_models.items import _kernels
-from manyarms_models.items._slates import slot_probabilities
+from manyarms_models.items._slates import draw, slot_probabilities
 from manyarms_models.state import State
 
 MAX_SLOTS = 100
@@ -20,6 +20,8 @@ _MAX_PRODUCTS = 2 * 10**7
 _PRIOR_ROWS = 2**14
 _REWARDS_REMEMBERED = 10_000
 _PSEUDO_REWARDS_PER_SLOT = 50
+_REWARDS_BEFORE_OUTLIERS = 30
+_OUTLIER = 4.0
 _FIELD_ROWS = 2**14
 _ENTRY_BYTES = 24
 
@@ -121,8 +123,7 @@ class ItemBandit:
         left = np.ones(len(items), bool)
         for _ in range(slots):
             probabilities = slot_probabilities(scores, left, self.epsilon)
-            bounds = probabilities.cumsum()
-            index = int(bounds.searchsorted(self.rng.random() * bounds[-1], "right"))
+            index = draw(probabilities, self.rng.random())
             left[index] = False
             ranking.items.append(items[index]["id"])
             ranking.propensities.append(float(probabilities[index]))
@@ -146,6 +147,7 @@ class ItemBandit:
         context_entries, item_entries, _ = self._entries(context, [item])
         _kernels.observe(self._moments, context_entries)
         _kernels.observe(self._moments, item_entries)
+        reward = self._overall.winsorized(reward)
         self._slots += [_RewardStats() for _ in range(len(self._slots), slot + 1)]
         for stats in (self._overall, self._slots[slot]):
             stats.add_reward(reward)
@@ -322,10 +324,19 @@ class _RewardStats:
     mean: float = 0.0
     variance: float = 0.0
     effect: float = 0.0
+    reach: float = 0.0
+    """The farthest that a reward has been from the mean."""
+
+    def winsorized(self, reward: float) -> float:
+        """A lone huge reward is held in. Rewards that keep being that large soon count in full."""
+        if self.count < _REWARDS_BEFORE_OUTLIERS or not self.reach:
+            return reward
+        return min(max(reward, self.mean - _OUTLIER * self.reach), self.mean + _OUTLIER * self.reach)
 
     def add_reward(self, reward: float) -> None:
         self.count = min(self.count + 1, _REWARDS_REMEMBERED)
         shift = reward - self.mean
+        self.reach = max(self.reach, abs(shift) * (self.count > 1))
         self.mean += shift / self.count
         self.variance = (1 - 1 / self.count) * (self.variance + shift**2 / self.count)
 

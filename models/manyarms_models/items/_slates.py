@@ -13,6 +13,12 @@ def slot_probabilities(scores: np.ndarray, left: np.ndarray, epsilon: float) -> 
     return probabilities[0]
 
 
+def draw(probabilities: np.ndarray, uniform: float) -> int:
+    """An index. Drawing from the probabilities themselves makes the logged propensity exact."""
+    bounds = probabilities.cumsum()
+    return int(bounds.searchsorted(uniform * bounds[-1], "right"))
+
+
 @compiled
 def position_probabilities(scores: np.ndarray, slots: int, epsilon: float) -> np.ndarray:
     """Each item's probability of filling each slot, whatever fills the others. Shaped (slots, items).

@@ -13,14 +13,14 @@ import numpy as np
 from manyarms.live import contexts, policies, queries
 from manyarms.live.ledger import Ledger
 from manyarms.live.retention import INTERVAL_SECONDS
-from manyarms.live.slots import Choice, Slot, checked_slots, draw, fill
+from manyarms.live.slots import Choice, Slot, checked_slots, fill
 from manyarms.live.store import DecisionRow
 from manyarms_models import checks
 from manyarms_models.arms import Arm
 from manyarms_models.bandit import Bandit, allowed_mask
 from manyarms_models.exploration import as_mask
 from manyarms_models.features import Item, ItemCache
-from manyarms_models.items import ItemBandit, Ranking, position_probabilities
+from manyarms_models.items import ItemBandit, Ranking, draw, position_probabilities
 from manyarms_models.linear import ParametricBandit
 
 

@@ -26,6 +26,7 @@ _REWARDS_BETWEEN_SNAPSHOTS = 10_000
 _IDS_RESERVED = 100_000
 _BACKUP_ID_GAP = 2**40
 _DEFAULTS_PER_BATCH = 1000
+_SECONDS_A_DAY = 86_400
 
 
 class Ledger:
@@ -46,6 +47,8 @@ class Ledger:
         self._purge_due = -math.inf
         self._load()
         options.require_default_within(self.bandit.limit)
+        if options.combine == "first" and settings.get("combine") == "sum":
+            self._release_sums(now)
         changes = options.as_settings()
         if settings.get("is_backup"):
             # Beyond the original's ids, and by the clock and by chance beyond those of other restored copies.
@@ -214,9 +217,17 @@ class Ledger:
         self._written += added
         return added
 
+    def _release_sums(self, now: float) -> None:
+        """Rewards are no longer added up, so the sums so far stand."""
+        with self.writing():
+            for id in self.store.active_with_held_rewards():
+                self._add_reward(id, now, self.store.take_held_rewards(id, id)[id])
+
     def _settle(self, now: float) -> None:
         """Give some of the decisions whose window has ended their sum or the default, oldest first."""
         window = self.options.window
+        if window < math.inf:  # no decision is deleted before it is learnt
+            window = min(window, self.options.keep_days * _SECONDS_A_DAY)
         unanswered: list[tuple[int, bool]] = []
         settled = self._settled
         due = now + window
@@ -240,7 +251,7 @@ class Ledger:
 
     def _purge(self, now: float) -> None:
         """Delete some of the decisions that are past `keep_days`. The bandit keeps what it learnt of them."""
-        cutoff = now - self.options.keep_days * 86_400
+        cutoff = now - self.options.keep_days * _SECONDS_A_DAY
         if (last := retention.last_expired(self.store, cutoff)) is None:
             self._purge_due = now + min(retention.INTERVAL_SECONDS, (now - cutoff) / 10)
             return

@@ -55,7 +55,10 @@ class _Row(NamedTuple):
 
 
 class _Candidates(NamedTuple):
+    """`items` are by place, and the other lists in the order of the decision's `allowed`."""
+
     items: list[dict[str, Any]]
+    places: list[int]
     ids: list[Arm]
     rows: list[int]
     """Those of the table `items`. Arms have none."""
@@ -114,6 +117,7 @@ class StoreLog(Log):
         are_text = {name: name in self._own_texts for name in self._own_fields}
         are_text |= dict.fromkeys(fields.numbers, False) | dict.fromkeys(fields.texts, True)
         are_text = {name: are_text[name] if name in are_text else self._holds_text(name) for name in names}
+        event = 0
         with reading(self.path) as db:
             for rows in self._rows(db):
                 candidates = _candidates(db, rows)
@@ -124,7 +128,8 @@ class StoreLog(Log):
                     if fields.nested
                 ]
                 slots = np.array([row.slot for row in rows])
-                follows = np.diff([row.id - row.slot for row in rows], prepend=0) == 0
+                follows = np.diff([row.id - row.slot for row in rows], prepend=event) == 0
+                event = rows[-1].id - rows[-1].slot
                 yield Batch(
                     listed,
                     arms,
@@ -135,6 +140,20 @@ class StoreLog(Log):
                     slot_frame(slots, follows, [row.is_conditional for row in rows]) if slots.any() else None,
                     pd.DataFrame(offers, columns=["context", "items"]) if offers else None,
                 )
+
+    def remarks(self) -> list[str]:
+        query = (
+            "SELECT avg(baseline), avg(value) FILTER (WHERE NOT baseline) FROM decisions "
+            "JOIN rewards ON decision = id WHERE sequence <= ?"
+        )
+        with reading(self.path) as db:
+            share, own = db.execute(query, (self.rewards,)).fetchone()
+        if not share or own is None:
+            return []
+        return [
+            f"{share:.0%} of the rows followed the baseline, and the verdict is against that mixture. "
+            f"The running bandit's own rows earned {own:.4g}; a successor should beat that."
+        ]
 
     def _count_waiting(self, db: sqlite3.Connection) -> None:
         values = {"rewards": self.rewards, "until": self._until}
@@ -203,13 +222,16 @@ def _candidates(db: sqlite3.Connection, rows: list[_Row]) -> list[_Candidates]:
     """What each row chose among: a ranking's items, or else its policy's arms."""
     listed = {row.candidates: queries.item_rows(row.candidates) for row in rows if row.candidates}
     items = queries.read_items(db, {item for own in listed.values() for item in own})
-    known: dict[bytes | int, _Candidates] = {
-        key: _Candidates([items[item] for item in own], [items[item]["id"] for item in own], own)
-        for key, own in listed.items()
-    }
+    known: dict[bytes | int, _Candidates] = {}
+    for key, own in listed.items():
+        # The stored order shows whether the baseline was drawn, which a reward model must not see.
+        places = np.argsort(np.argsort(own)).tolist()
+        known[key] = _Candidates(
+            [items[item] for item in sorted(own)], places, [items[item]["id"] for item in own], own
+        )
     for policy in {row.policy for row in rows if not row.candidates}:
         arms = queries.arms_of(db, policy)
-        known[policy] = _Candidates([{"id": arm} for arm in arms], arms, [])
+        known[policy] = _Candidates([{"id": arm} for arm in arms], list(range(len(arms))), arms, [])
     return [known[row.candidates or row.policy] for row in rows]
 
 
@@ -221,7 +243,7 @@ def _choices(
     columns: dict[int, np.ndarray] = {}
     for among in candidates:
         if id(among) not in columns:
-            names = range(len(among.ids)) if by_place else among.ids
+            names = among.places if by_place else among.ids
             columns[id(among)] = np.array([places.setdefault(name, len(places)) for name in names])
     arms = np.empty(len(rows), np.int64)
     offered = np.zeros((len(rows), len(places)), bool)

@@ -11,6 +11,7 @@ from manyarms.live.queries import LoggedReward
 from manyarms.runs.saved import stored_class, stored_name
 from manyarms_models import checks
 from manyarms_models.bandit import Bandit
+from manyarms_models.features import merged
 from manyarms_models.items import ItemBandit, slot_probabilities
 from manyarms_models.linear import ParametricBandit
 
@@ -50,7 +51,7 @@ def checked_context(bandit: AnyBandit, context: Any) -> contexts.Context:
 
 def in_slot(context: Any, features: Any) -> Any:
     """The context of an `ItemBandit` for a slot that may have features of its own."""
-    return context | {"slot": features} if features else context
+    return merged([context, {"slot": features}]) if features else context
 
 
 def preferences(bandit: AnyBandit, context: Any, items: Sequence[dict[str, Any]], slot: Any) -> Preferences:
@@ -86,9 +87,9 @@ def teach(bandit: AnyBandit, reward: LoggedReward, *, may_not_fit: bool) -> bool
     item = json.loads(reward.item) if reward.item else {"id": reward.arm}
     try:
         if isinstance(bandit, ItemBandit):
+            context = in_slot(contexts.as_fields(context), json.loads(reward.slot_features or "{}"))
             if may_not_fit:
                 bandit.scores(context, [item])
-            played = (in_slot(context, json.loads(reward.slot_features or "{}")), item)
         elif isinstance(bandit, ParametricBandit):
             vector = _vector(bandit, context, item)
         else:
@@ -103,7 +104,7 @@ def teach(bandit: AnyBandit, reward: LoggedReward, *, may_not_fit: bool) -> bool
         raise
     value = min(max(reward.value, -bandit.limit), bandit.limit)  # a sum, or another kind's, may be beyond it
     if isinstance(bandit, ItemBandit):
-        bandit.learn(*played, value, reward.slot)
+        bandit.learn(context, item, value, reward.slot)
     elif isinstance(bandit, ParametricBandit):
         bandit.learn(vector, value)
     else:

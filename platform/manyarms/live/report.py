@@ -59,7 +59,7 @@ def _lift_text(lift: Lift | None, options: Options) -> str:
     relative = "" if lift.relative is None else f", or {lift.relative:+.1%}"
     interval = "too few for an interval" if lift.low is None else f"95%: {lift.low:+.3g} to {lift.high:+.3g}"
     return (
-        f"{lift.value:+.3g} an event ({interval}){relative}. The bandit earns {lift.bandit:.3g} over "
+        f"{lift.value:+.3g} per event ({interval}){relative}. The bandit earns {lift.bandit:.3g} over "
         f"{lift.bandit_events:,} events, and the baseline {lift.baseline:.3g} over {lift.baseline_events:,}."
     )
 
@@ -69,7 +69,7 @@ def _lift_figure(lift: Lift | None) -> list[Figure]:
         return []
     points = {"lift": (lift.low, lift.value, lift.high), "no difference": (None, 0.0, None)}
     caption = "The bandit's reward less the baseline's, with its 95% interval."
-    return [Intervals("Lift over the baseline", caption, "reward an event", "", points)]
+    return [Intervals("Lift over the baseline", caption, "reward per event", "", points)]
 
 
 def _over_time(db: sqlite3.Connection, start: float, span: float, periods: int) -> list[Figure]:
@@ -98,7 +98,7 @@ def _over_time(db: sqlite3.Connection, start: float, span: float, periods: int) 
     }
     caption = "A reward that has yet to come counts as 0, so the latest points may still rise."
     return [
-        Lines("Reward over time", caption, x_label, "reward an event", x, rewards, ("baseline",)),
+        Lines("Reward over time", caption, x_label, "reward per event", x, rewards, ("baseline",)),
         Shares(
             "What is shown", "The items that were shown most.", x_label, "share of slots", x, shares, "item"
         ),

@@ -40,7 +40,8 @@ def purge(store: Store, last: int, cutoff: float, totals: Totals) -> None:
 def erase(store: Store, field: str, value: str, totals: Totals) -> int:
     """Delete the events whose context, slot or shown item has the value, and take it out of other items."""
     db = store.db
-    written = json.dumps(value)[1:-1]  # a quick first sieve
+    # A quick first sieve. JSON writes the booleans in lower case.
+    written = value[1:] if value in ("True", "False") else json.dumps(value)[1:-1]
     scrubbed_items = []
     for row, fields in db.execute(
         "SELECT id, fields FROM items WHERE instr(fields, ?)", (written,)

@@ -9,7 +9,7 @@ import numpy as np
 
 from manyarms_models import checks
 from manyarms_models.features import ItemId, plain_tree
-from manyarms_models.items import MAX_SLOTS
+from manyarms_models.items import MAX_SLOTS, draw
 
 _KEYS = ("id", "features", "excluded", "baseline")
 
@@ -92,12 +92,6 @@ def fill(
         left[index] = False
         choices.append(Choice(index, probabilities))
     return choices
-
-
-def draw(probabilities: np.ndarray, uniform: float) -> int:
-    """Drawing from the probabilities themselves makes the logged propensity exact."""
-    bounds = probabilities.cumsum()
-    return int(bounds.searchsorted(uniform * bounds[-1], "right"))
 
 
 def _slot(given: Any, indices: Mapping[ItemId, int]) -> Slot:

@@ -177,6 +177,12 @@ class Store:
         self.db.execute(f"DELETE {among}", (first, last))
         return sums
 
+    def active_with_held_rewards(self) -> list[int]:
+        query = (
+            "SELECT DISTINCT id FROM held_rewards JOIN decisions ON id = decision WHERE active ORDER BY id"
+        )
+        return [id for (id,) in self.db.execute(query)]
+
     def activate(self, first: int, last: int) -> None:
         self.db.execute("UPDATE decisions SET active = 1 WHERE id BETWEEN ? AND ?", (first, last))
 

@@ -46,7 +46,7 @@ async def _explain(_request: Request, error: Exception) -> JSONResponse:
         return error_response(404 if isinstance(error, UnknownEvent) else 400, str(error))
     logger.warning("The store cannot be used: %s", error)
     reason = getattr(error, "strerror", None) or error
-    message = f"The store cannot be written just now: {reason}. Nothing was changed; try again."
+    message = f"The store cannot be written just now: {reason}. Try again."
     return error_response(503, str(error) if type(error) is RunError else message, {"Retry-After": "1"})
 
 

@@ -53,7 +53,7 @@ class Metrics:
             for name, text in names.items()
         ]
         lift = GaugeMetricFamily(
-            "manyarms_lift", "Reward an event beyond the baseline's.", labels=["estimate"]
+            "manyarms_lift", "Reward per event beyond the baseline's.", labels=["estimate"]
         )
         for name in ("value", "low", "high"):
             if (value := getattr(status.lift, name, None)) is not None:

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import FileResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from manyarms.errors import InputError, RunError
 from manyarms.live.totals import Status
 from manyarms.runs.saved import load, save
 from manyarms.serving.guard import LimitedRoute, limited_stream
@@ -61,7 +62,10 @@ async def metrics(request: Request) -> Response:
 async def backup(request: Request, scratch: Scratch) -> FileResponse:
     """Download the store as it stands. Ranking goes on meanwhile."""
     service = service_of(request)
-    await asyncio.to_thread(service.live.backup, scratch / "backup")
+    try:
+        await asyncio.to_thread(service.live.backup, scratch / "backup")
+    except InputError as error:  # the path is ours, so the disk is at fault
+        raise RunError(str(error)) from None
     return FileResponse(scratch / "backup", filename=service.path.name, media_type="application/octet-stream")
 
 

@@ -1,15 +1,19 @@
+import datetime
 import itertools
 import math
 import pickle
 import subprocess
 import sys
+import uuid
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from benchmarks.shop import Ours, Visit, play, shop
+from manyarms_models.features import plain_tree
 from manyarms_models.items import ItemBandit, position_probabilities, slot_probabilities
 
 ITEMS = [{"id": f"i{n}", "price": 10.0 * n, "tags": ["a", f"t{n % 2}"]} for n in range(4)]
@@ -89,6 +93,41 @@ def test_it_follows_a_change_of_taste():
     assert earned[-500:].mean() > 0.5
 
 
+@pytest.mark.parametrize("kind", [float, int, bool])
+def test_a_one_hot_context_is_a_vector(kind):
+    bandit = ItemBandit()
+    contexts = [{"page": row} for row in np.eye(4, dtype=kind)]
+    for page, item in np.random.default_rng(0).integers(4, size=(1000, 2)):
+        bandit.learn(contexts[page], ITEMS[item], page == item)
+    assert [bandit.expected_rewards(context, ITEMS).argmax() for context in contexts] == [0, 1, 2, 3]
+
+
+def test_values_from_a_database_count_as_their_plain_twins():
+    id = uuid.UUID(int=7)
+    given = [
+        id,
+        np.datetime64("1970-01-02"),
+        datetime.date(1970, 1, 3),
+        datetime.time(1),
+        pd.Timedelta("1min"),
+        pd.NaT,
+    ]
+    assert plain_tree("context", given) == [str(id), 86_400, 172_800, 3600, 60, None]
+    rows = [row for _, row in pd.DataFrame(ITEMS).iterrows()]
+    bandit, _ = taught()
+    for _ in range(2):
+        assert_equal(bandit.scores({"user_id": 2**255}, rows), bandit.scores({"user_id": str(2**255)}, ITEMS))
+
+
+def test_one_huge_reward_does_not_upset_it_but_many_are_believed():
+    bandit, items = taught()
+    bandit.learn(VISITOR, items[0], 1000.0)
+    assert bandit.expected_rewards(VISITOR, items).argmax() == 2
+    for _ in range(20):
+        bandit.learn(VISITOR, items[0], 1000.0)
+    assert bandit.expected_rewards(VISITOR, items).argmax() == 0
+
+
 def test_an_ignored_field_is_no_feature():
     bandit, items = taught(ignore=["user", "tags"])
     others = [item | {"tags": ["z"]} for item in items]
@@ -128,7 +167,7 @@ def nested(depth):
         (lambda bandit: bandit.rank([1, 2], ITEMS), "give a dict"),
         (lambda bandit: bandit.rank(nested(20), ITEMS), "16 deep"),
         (lambda bandit: bandit.rank({"words": list(map(str, range(6000)))}, ITEMS), "5,000"),
-        (lambda bandit: bandit.learn({"age": math.inf}, ITEMS[0], 1), "context.age is inf"),
+        (lambda bandit: bandit.learn({"age": math.inf}, ITEMS[0], 1), "age is inf"),
         (lambda bandit: bandit.learn({}, ITEMS[0], math.nan), "reward is nan"),
         (lambda bandit: bandit.learn({}, ITEMS[0], 1, slot=-1), "slot"),
         (lambda _: ItemBandit(bits=40), "bits"),

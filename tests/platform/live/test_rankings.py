@@ -101,6 +101,27 @@ def test_summed_rewards_are_learnt_when_the_window_ends_and_a_key_counts_once(cl
     assert query("SELECT value, defaulted FROM rewards") == [(21, 0), (-1, 1)]
 
 
+def test_a_sum_is_not_lost_to_other_settings(clock):
+    with shop(combine="sum") as live:
+        id = live.rank({}, ITEMS).id
+        assert all(live.reward(id, 1) for _ in range(2))
+    with shop(combine="first") as live:
+        assert not live.reward(id, 5)
+    assert query("SELECT value FROM rewards") == [(2,)]
+    with shop(combine="sum", keep_days=0.001) as live:
+        live.reward(live.rank({}, ITEMS).id, 1)
+        clock.now += 100
+        assert (live.status().rewarded, query("SELECT * FROM decisions")) == (2, [])
+
+
+def test_a_successor_skips_a_reward_whose_slot_it_cannot_read():
+    with LiveBandit(STORE, DiscreteBandit(list("abcd"), {})) as live:
+        id = live.rank({"trace": 2**255}, ITEMS, slots=[{"features": {"v": [0.5] * 5001}}]).id
+        live.switch(ItemBandit(bits=8))
+        assert live.reward(id, 1)
+        assert live.status().skipped == 1
+
+
 def test_a_reward_outside_the_range_is_refused():
     with shop(reward_range=(0, 100)) as live:
         id = live.rank({}, ITEMS).id
@@ -129,7 +150,7 @@ def test_the_lift_is_the_difference_between_the_two_sides_events():
     with LiveBandit("crashed") as live:
         assert live.status().lift == lift
     page = manyarms.report(STORE).read_text()
-    assert f"{lift.value:+.3g} an event" in page
+    assert f"{lift.value:+.3g} per event" in page
     assert page.count("<img") == 3
 
 

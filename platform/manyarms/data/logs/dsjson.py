@@ -76,7 +76,7 @@ class JsonLog(SparseLog):
             left = {self._place(line, "_inc", action, len(actions)) for action in included}
             left -= {decision.arm for decision in decisions}
             earned = self._outcome(line, outcome["_label_cost"], _first(outcome.get("_p")))
-            context = _Example(line, shared | {"slot": slot})
+            context = _Example(line, merged([shared, {"slot": slot}]))
             decisions.append(Decision(line, place, *earned, context, sorted(left | {place}), actions, number))
         return decisions
 
@@ -93,12 +93,12 @@ class JsonLog(SparseLog):
             )
         return place
 
-    def _features(self, example: _Example) -> Iterator[tuple[str, float]]:
-        return sparse_features(self._checked(example))
+    def _features(self, example: _Example) -> list[tuple[str, float]]:
+        return self._parsed(example)[1]
 
     def _tree(self, example: _Example) -> dict[str, Any]:
         """Personalizer's wrappers are taken off, so that the fields are those that `manyarms serve` sees."""
-        tree = self._checked(example)
+        tree, _ = self._parsed(example)
         wrapper = "j" if "_tag" in example.fields else "FromUrl"
         parts = tree.get(wrapper)
         if not (isinstance(parts, list) and all(isinstance(part, dict) for part in parts)):
@@ -108,21 +108,21 @@ class JsonLog(SparseLog):
     def _id(self, action: _Example) -> str:
         if isinstance(tag := action.fields.get("_tag"), str):
             return tag
-        return hashlib.blake2b(
-            json.dumps(self._checked(action), sort_keys=True).encode(), digest_size=8
-        ).hexdigest()
+        return hashlib.blake2b(json.dumps(sorted(self._features(action))).encode(), digest_size=8).hexdigest()
 
-    def _checked(self, example: _Example) -> dict[str, Any]:
+    def _parsed(self, example: _Example) -> tuple[dict[str, Any], list[tuple[str, float]]]:
+        """Its features, nested and flat."""
         try:
-            return plain_tree("features", _without_remarks(example.fields))
-        except (ValueError, RecursionError) as error:
+            tree = plain_tree("features", _without_remarks(example.fields))
+            return tree, list(sparse_features(tree))
+        except (ValueError, RecursionError, OverflowError) as error:
             raise self._fault(example.number, str(error)) from None
 
 
 def _without_remarks(tree: Any) -> Any:
-    """A key that starts with an underscore is no feature. `_text` is one for each of its words."""
+    """A key that starts with an underscore is no feature, `_text` is its words, and numbers are vectors."""
     if isinstance(tree, list):
-        return [_without_remarks(inner) for inner in tree]
+        return [float(inner) if type(inner) is int else _without_remarks(inner) for inner in tree]
     if not isinstance(tree, dict):
         return tree
     kept = {key: _without_remarks(inner) for key, inner in tree.items() if not key.startswith("_")}

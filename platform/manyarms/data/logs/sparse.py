@@ -28,6 +28,7 @@ from manyarms_models.features import as_item
 _BATCH = 4096
 _MAX_OFFERS_PER_BATCH = 2**17
 _MAX_FEATURES = 1000
+_ROUNDED_ONE = 1.00001  # its probabilities are float32 sums
 
 
 @dataclass(slots=True)
@@ -162,9 +163,13 @@ class SparseLog(FileLog):
     def _outcome(self, line: int, cost: Any, probability: Any) -> tuple[float, float]:
         """The reward and the propensity."""
         reward = 0.0 - self._number(line, "the cost", cost)
-        if not SMALLEST_PROPENSITY <= (propensity := self._number(line, "the probability", probability)) <= 1:
+        if (
+            not SMALLEST_PROPENSITY
+            <= (propensity := self._number(line, "the probability", probability))
+            <= _ROUNDED_ONE
+        ):
             raise self._fault(line, f"the probability is {probability}; {PROPENSITY_RULE}")
-        return reward, propensity
+        return reward, min(propensity, 1.0)
 
     def _number(self, line: int, what: str, given: Any) -> float:
         try:

@@ -162,7 +162,7 @@ class EvaluateJob(Tunable[EvaluateSettings]):
         """Where a propensity is given the slots before it, the target must have filled those alike too."""
         earlier = np.ones(len(chunk))
         if chunk.slots is not None:
-            for row in np.flatnonzero(chunk.slots["conditional"] & (chunk.slots["slot"] > 0)):
+            for row in np.flatnonzero(chunk.slots["conditional"] & chunk.slots["follows"]):
                 earlier[row] = earlier[row - 1] * weights[row - 1] if row else self._weight_so_far
         self._weight_so_far = float(earlier[-1] * weights[-1])
         return earlier

@@ -70,7 +70,7 @@ class TargetSettings(Block):
                 *set(_BANDIT_KEYS) - self.options().keys(), because=f"target.kind is {self.kind}"
             )
         if self.kind == "items" and self.replay:
-            raise SettingError("replay", "kind: items has no width to choose by it; remove it.")
+            raise SettingError("replay", "kind: items always learns every row; remove it.")
         for kind, key in (("constant", "arm"), ("fixed", "probabilities")):
             if self.kind != kind:
                 self.forbid(key, because=f"only kind: {kind} takes this")

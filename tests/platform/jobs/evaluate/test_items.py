@@ -82,6 +82,18 @@ def test_a_store_of_rankings_judges_fitted_saved_and_uniform_targets(slots, esti
     assert "learnt these very rows" in evaluate({"saved": "saved"}, "store")["warnings"][0]
 
 
+def test_a_baseline_share_biases_no_estimate_and_is_remarked():
+    earns = dict(zip(("i0", "i1", "i2", "i3"), (0.5, 0.9, 0.1, 0.1), strict=True))
+    with LiveBandit("store", ItemBandit(epsilon=0.3, bits=10, seed=0), baseline_share=0.5) as live:
+        for _ in range(2000):
+            ranking = live.rank({}, ITEMS)
+            live.reward(ranking.id, earns[ranking.items[0]])
+        own = live.status().lift.bandit
+    result = evaluate(UNIFORM, "store")
+    assert value(result, "dr") == pytest.approx(0.4, abs=0.005)
+    assert f"own rows earned {own:.4g}" in result["warnings"][0]
+
+
 def test_a_bandit_with_arms_is_fitted_from_rankings_by_their_ids():
     store(2)
     job = finished({"kind": "ucb"}, "store")
