@@ -26,6 +26,12 @@ def clients(count: int, model: str) -> list[dict[str, tuple[np.ndarray, np.ndarr
     return [{"train": rows(n), "validation": rows(n // 4), "test": rows(n // 4)} for n in sizes]
 
 
+def client(client: int) -> tuple[np.ndarray, np.ndarray]:
+    """One of any number, with 50 rows of 64 features."""
+    x = np.random.default_rng(client).random((50, 64), np.float32)
+    return x, x[:, :CLASSES].argmax(axis=1)
+
+
 def network(model: str) -> nn.Module:
     if model == "small CNN":
         convolution = (nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))

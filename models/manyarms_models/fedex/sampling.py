@@ -24,17 +24,14 @@ class ArmSampler:
         """For the policy's next round."""
         return cls(clients, _rows(policy.theta, clients), policy.seed, policy.rounds, policy.stopped)
 
-    def split(self, count: int) -> list[Self]:
-        """So many samplers, for consecutive shares of the clients."""
-        shares = np.array_split(np.arange(len(self.clients)), count)
-        return [replace(self, clients=self.clients[own], theta=_rows(self.theta, own)) for own in shares]
+    def __getitem__(self, places: np.ndarray | slice) -> Self:
+        return replace(self, clients=self.clients[places], theta=_rows(self.theta, places))
 
     def draw(self) -> np.ndarray:
         """The arms, as (clients, factors)."""
-        arms = np.empty((len(self.clients), len(self.theta)), np.int64)
+        likeliest = [np.broadcast_to(theta.argmax(axis=-1), len(self.clients)) for theta in self.theta]
+        arms = np.column_stack(likeliest)
         if self.stopped or all(theta.shape[-1] == 1 for theta in self.theta):
-            for factor, theta in enumerate(self.theta):
-                arms[:, factor] = theta.argmax(axis=-1)
             return arms
         uniforms = np.empty(arms.shape)
         for row, client in zip(uniforms, self.clients.tolist(), strict=True):
@@ -44,5 +41,5 @@ class ArmSampler:
         return arms
 
 
-def _rows(thetas: list[np.ndarray], rows: np.ndarray) -> list[np.ndarray]:
+def _rows(thetas: list[np.ndarray], rows: np.ndarray | slice) -> list[np.ndarray]:
     return [theta if theta.ndim == 1 else theta[rows] for theta in thetas]

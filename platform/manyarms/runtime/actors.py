@@ -14,6 +14,8 @@ from manyarms.experiment.imports import user_modules
 from manyarms.experiment.settings import Resources
 from manyarms.runtime.placement import WaitNotice, has_room, worker_bundle
 
+_FAN_IN = 16
+
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _P = ParamSpec("_P")
@@ -67,6 +69,18 @@ class ActorPool(Generic[_T]):
         pairs = zip(self._actors, shares, strict=True)
         once = ray.put(common) if self.size > 1 else common
         return self._gather([actor.call.remote(method, (share,), once) for actor, share in pairs])
+
+    def scatter_sum(self, method: Callable[..., Any], shares: Sequence[Any]) -> Any:
+        """The sum of what `scatter` would give, added in a fixed tree so that few answers come here."""
+        if not self._actors:
+            return sum(self.scatter(method, shares))
+        adders = self._actors
+        sums = [actor.call.remote(method, (share,), ()) for actor, share in zip(adders, shares, strict=True)]
+        while len(sums) > _FAN_IN:
+            adders = adders[::_FAN_IN]
+            groups = [sums[start : start + _FAN_IN] for start in range(0, len(sums), _FAN_IN)]
+            sums = [actor.add.remote(*group) for actor, group in zip(adders, groups, strict=True)]
+        return sum(self._gather(sums))
 
     def broadcast(
         self, method: Callable[Concatenate[_T, _P], _R], *args: _P.args, **kwargs: _P.kwargs
@@ -170,6 +184,9 @@ class _Host:
     def build(self, build: Callable[[int], Any], index: int, code: FileBundle) -> None:
         install_bundle(code)
         self._hosted = _keeping_traceback(build, index)
+
+    def add(self, *terms: Any) -> Any:
+        return sum(terms)
 
     def call(
         self,

@@ -9,42 +9,43 @@ import numpy as np
 from manyarms.jobs.fedex.hyperparameters import Hyperparameters
 from manyarms.jobs.fedex.settings import FedExSettings
 from manyarms_models.fedex import SearchSpace
+from manyarms_models.fedex.sampling import ArmSampler
 
 _CACHED_CONFIGS = 4096
 
 
 @dataclass(frozen=True)
 class Assignments:
-    """An entry for each client."""
+    """A row for each client. It is one array, since each array of a call adds to the cost of sending it."""
 
-    clients: np.ndarray
-    arms: np.ndarray  # (clients, factors)
-    steps: np.ndarray
-    batch_sizes: np.ndarray
+    table: np.ndarray  # (clients, 3 + factors): the client, its steps, its batch size and its arms
     lr: float | None = None
     """Replaces every client's rate."""
     lr_factor: float = 1.0
+    sampler: ArmSampler | None = None
+    """If set, the arms are still to be drawn from it. Until then they are the likeliest, as an estimate."""
 
-    @classmethod
-    def joined(cls, parts: list[Self]) -> Self:
-        """All of their clients, in order."""
-        columns = zip(
-            *((each.clients, each.arms, each.steps, each.batch_sizes) for each in parts), strict=True
-        )
-        clients, arms, steps, batch_sizes = map(np.concatenate, columns)
-        return cls(clients, arms, steps, batch_sizes)
+    @property
+    def clients(self) -> np.ndarray:
+        return self.table[:, 0]
+
+    @property
+    def steps(self) -> np.ndarray:
+        return self.table[:, 1]
+
+    @property
+    def batch_sizes(self) -> np.ndarray:
+        return self.table[:, 2]
+
+    @property
+    def arms(self) -> np.ndarray:
+        return self.table[:, 3:]
 
     def __len__(self) -> int:
-        return len(self.clients)
+        return len(self.table)
 
     def __getitem__(self, chosen: np.ndarray | slice) -> Self:
-        return replace(
-            self,
-            clients=self.clients[chosen],
-            arms=self.arms[chosen],
-            steps=self.steps[chosen],
-            batch_sizes=self.batch_sizes[chosen],
-        )
+        return replace(self, table=self.table[chosen], sampler=self.sampler and self.sampler[chosen])
 
     def with_rate(self, lr: float | None = None, factor: float = 1.0) -> Self:
         """With each client's rate replaced by `lr`, or scaled by `factor`."""
@@ -67,16 +68,31 @@ class Planner:
 
     def assign(self, clients: np.ndarray, arms: np.ndarray) -> Assignments:
         """Work out how long each client will train with its arms."""
-        pairs = list(
-            zip(
-                map(self._config, map(tuple, arms.tolist())),
-                self._training_rows[clients].tolist(),
-                strict=True,
-            )
+        configs = map(self._config, map(tuple, arms.tolist()))
+        lengths = [
+            (config.local_steps(rows), min(config.batch_size, rows))
+            for config, rows in zip(configs, self._training_rows[clients].tolist(), strict=True)
+        ]
+        return Assignments(np.column_stack([clients, np.array(lengths, np.int64).reshape(-1, 2), arms]))
+
+    def undrawn(self, sampler: ArmSampler) -> Assignments:
+        """Leave the draws for later, and estimate every client's steps from the likeliest configuration."""
+        likeliest = tuple(int(np.atleast_2d(theta).mean(axis=0).argmax()) for theta in sampler.theta)
+        config = self._config(likeliest)
+        sizes, size_of_client = np.unique(self._training_rows[sampler.clients], return_inverse=True)
+        plans = [
+            (config.local_steps(rows), min(config.batch_size, rows), *likeliest) for rows in sizes.tolist()
+        ]
+        return Assignments(
+            np.column_stack([sampler.clients, np.array(plans)[size_of_client]]), sampler=sampler
         )
-        steps = [config.local_steps(rows) for config, rows in pairs]
-        batch_sizes = [min(config.batch_size, rows) for config, rows in pairs]
-        return Assignments(clients, arms, np.array(steps, np.int64), np.array(batch_sizes, np.int64))
+
+    def drawn(self, assignments: Assignments) -> Assignments:
+        """With the arms that were still to be drawn."""
+        if assignments.sampler is None:
+            return assignments
+        drawn = self.assign(assignments.clients, assignments.sampler.draw())
+        return drawn.with_rate(assignments.lr, assignments.lr_factor)
 
     def hyperparameters(self, assignments: Assignments) -> list[Hyperparameters]:
         """Each client's."""

@@ -113,7 +113,7 @@ class AutoRounds(Rounds):
         trainers = self._assign(validators[: max(1, min(PROBE_CLIENTS, allowance // MAX_PROBES))])
 
         def train(weights: np.ndarray, lr: float) -> np.ndarray:
-            reports = self._pool.train(weights, trainers.with_rate(lr), 0, Stream.RANGE_TEST)
+            _, reports = self._pool.train(weights, trainers.with_rate(lr), 0, Stream.RANGE_TEST)
             update = self._pool.average(reports, reports.within_norm(self._settings.norm_guard))
             return np.full_like(weights, math.nan) if update is None else update
 

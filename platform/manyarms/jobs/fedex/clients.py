@@ -17,9 +17,8 @@ from manyarms.runtime.actors import ActorPool
 from manyarms_models.fedex import Reports
 from manyarms_models.fedex.sampling import ArmSampler
 
-# A round of calls costs the server about as much as this many draws, and this many more for each worker.
-_DRAWS_PER_ROUND_TRIP = 100
-_DRAWS_PER_CALL = 20
+# With so many clients each, workers' loads even out whatever the draws are.
+_CLIENTS_PER_WORKER_TO_DRAW = 32
 _VALIDATION_STEPS = 2
 
 
@@ -32,13 +31,23 @@ class ClientPool:
         self._pool = ActorPool.of_workers(
             partial(ClientWorker, settings, federation), resources, "FedExClients"
         )
+        self._has_deadline = settings.availability.deadline is not None
         self._shares: list[np.ndarray] = []
 
     def draw(self, sampler: ArmSampler) -> Assignments:
-        """Each client's configuration. The workers share out the draws of a large cohort."""
-        if len(sampler.clients) <= _DRAWS_PER_ROUND_TRIP + _DRAWS_PER_CALL * self._pool.size:
+        """Each client's configuration. A large cohort's are left for the workers to draw as they train.
+
+        Under a deadline they draw at once, since who is late depends on the draws.
+        """
+        size = self._pool.size
+        if len(sampler.clients) < _CLIENTS_PER_WORKER_TO_DRAW * size:
             return self.assign(sampler.clients, sampler.draw())
-        return Assignments.joined(self._pool.scatter(ClientWorker.draw, sampler.split(self._pool.size)))
+        if not self._has_deadline:
+            return self._planner.undrawn(sampler)
+        shares = [sampler[places] for places in np.array_split(np.arange(len(sampler.clients)), size)]
+        return Assignments(
+            np.concatenate([each.table for each in self._pool.scatter(ClientWorker.draw, shares)])
+        )
 
     def assign(self, clients: np.ndarray, arms: np.ndarray) -> Assignments:
         """For arms that are chosen already."""
@@ -50,20 +59,20 @@ class ClientPool:
         assignments: Assignments,
         round_index: int,
         stream: Stream = Stream.TRAINING,
-    ) -> Reports:
-        """The reports, in the order of the assignments."""
+    ) -> tuple[np.ndarray, Reports]:
+        """The arms that the clients trained with, and their reports, in the order of the assignments."""
         self._shares = self._balance(assignments)
         shares = [assignments[share] for share in self._shares]
         answers = self._pool.scatter(ClientWorker.train, shares, weights, round_index, stream)
-        figures = np.empty((len(assignments), len(Reports._fields)))
-        figures[np.concatenate(self._shares)] = np.concatenate(answers)
-        return Reports(*figures.T)
+        figures = np.concatenate(answers)[np.concatenate(self._shares).argsort()]
+        factors = assignments.arms.shape[1]
+        return figures[:, :factors].astype(np.int64), Reports(*figures[:, factors:].T)
 
     def average(self, reports: Reports, accepted: np.ndarray) -> np.ndarray | None:
         """The mean, by training rows, of the updates in the mask `accepted`. Each worker adds up its own."""
         weights = np.where(accepted, reports.training_rows, 0)
         weights /= weights.sum() or 1
-        total = sum(self._pool.scatter(ClientWorker.weighted_sum, [weights[share] for share in self._shares]))
+        total = self._pool.scatter_sum(ClientWorker.weighted_sum, [weights[share] for share in self._shares])
         return np.asarray(total, np.float64) if accepted.any() else None
 
     def validate(self, weights: np.ndarray, clients: np.ndarray) -> np.ndarray:

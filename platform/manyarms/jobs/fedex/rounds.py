@@ -104,8 +104,8 @@ class Rounds:
                 settings.server.noise, settings.seed, round_index, self._trainable, len(weights)
             )
         answering, absences = self._availability.answering(assignments, round_index)
-        reports = self._pool.train(weights + noise, answering, round_index)
-        stats = self._policy.learn(answering.clients, answering.arms, reports)
+        arms, reports = self._pool.train(weights + noise, answering, round_index)
+        stats = self._policy.learn(answering.clients, arms, reports)
         accepted = reports.within_norm(settings.norm_guard)
         update = self._pool.average(reports, accepted)
 

@@ -58,8 +58,9 @@ class ClientWorker:
         """Train each client from `weights`. Their updates stay here until `weighted_sum`.
 
         Returns:
-            A row for each client, with the fields of `Reports`.
+            A row for each client, with its arms and then the fields of `Reports`.
         """
+        assignments = self._planner.drawn(assignments)
         self._updates = []
         self._trainer.receive(weights)
         figures = []
@@ -71,7 +72,8 @@ class ClientWorker:
                 figures.append((before, after, trained.norm) if is_finite else (before, math.nan, math.nan))
         befores, afters, norms = np.reshape(figures, (-1, 3)).T
         training_rows, validation_rows, _ = self._federation.roster.counts[assignments.clients].T
-        return np.column_stack(Reports(befores, afters, validation_rows, training_rows, norms))
+        reports = Reports(befores, afters, validation_rows, training_rows, norms)
+        return np.column_stack([assignments.arms, *reports])
 
     def weighted_sum(self, shares: np.ndarray) -> np.ndarray | float:
         """The sum of the last `train`'s updates, each times its share. A share of 0 leaves one out."""

@@ -174,7 +174,9 @@ def test_a_diverged_client_does_not_touch_the_rest_of_its_stack(federation, trai
 def test_a_round_reports_both_losses_and_averages_by_training_rows(federation, trainer):
     whole = {"lr": 0.5, "batch_size": 10_000}
     pool = ClientPool(SETTINGS.model_copy(update={"space": {"arm0": whole}}), federation, None)
-    reports = pool.train(trainer.weights.read(), pool.assign(np.array([1, 2, 3]), np.zeros((3, 1), int)), 0)
+    _, reports = pool.train(
+        trainer.weights.read(), pool.assign(np.array([1, 2, 3]), np.zeros((3, 1), int)), 0
+    )
 
     shard = federation.split.shard(1)
     x, y = tensors(federation, shard.validation)
