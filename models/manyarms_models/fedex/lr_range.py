@@ -1,6 +1,7 @@
 """The learning-rate range test with which an auto-tuned run begins."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ _FALLBACK_LR = 0.01
 _LOSS_TOLERANCE = 0.05
 _MAX_NORM_GROWTH = 4  # the rates grow by √10, and a stable update grows no faster than its rate
 _SAFETY_FACTOR = 3
+_ROUNDING = 1e-6  # of the weights' length. An update under it is mostly float32's rounding
+_MIN_PROGRESS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,24 @@ def range_test(
         if loss < best_loss + _LOSS_TOLERANCE * scale and 0 < norm <= _MAX_NORM_GROWTH * last_norm:
             stable = lr
             best_loss = min(best_loss, loss)
-            last_norm = norm
+            last_norm = norm if norm > _ROUNDING * np.linalg.norm(weights[trainable]) else math.inf
             density = max(density, float(np.mean(update[trainable] != 0)))
         else:
             rates = [lr / 10] if stable is None else []
     lr = (stable or probes[-1][0]) / _SAFETY_FACTOR if probes else _FALLBACK_LR
+    if len(probes) >= MAX_PROBES and stable is None:
+        lr = _FALLBACK_LR
+        warnings.warn(f"The range test found no rate at which clients train, so it takes {lr}.", stacklevel=1)
+    elif (
+        len(probes) >= MAX_PROBES
+        and stable == _rates(MAX_PROBES)[-1]
+        and math.isclose(best_loss, initial_loss, rel_tol=_MIN_PROGRESS)
+    ):
+        warnings.warn(
+            f"Even the rate {stable:g} hardly changed the loss. Unless the model is trained already, "
+            "multiply the loss by a constant, so that its gradients are larger.",
+            stacklevel=1,
+        )
     return RangeTest(lr, initial_loss, density, probes)
 
 

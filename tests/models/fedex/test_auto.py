@@ -138,3 +138,23 @@ def test_misuse_is_named():
         AutoFedPolicy(5, space={"lr": [1]})
     with pytest.raises(ValueError, match="must be finite"):
         AutoFedPolicy(5).start([0], lambda weights, lr: weights, lambda weights: math.nan)
+
+
+def test_a_range_test_that_finds_nothing_says_so_and_takes_a_usual_rate():
+    policy = AutoFedPolicy(10)
+    with pytest.warns(UserWarning, match="found no rate"):
+        policy.start(np.zeros(2), lambda *_: [math.nan] * 2, lambda _: 1.0)
+    assert policy.lr == 0.01
+
+
+def test_updates_lost_in_rounding_do_not_end_the_range_test():
+    problem = Quadratic(1e-5)
+
+    def train(weights, lr):
+        return (weights + problem.train(weights, lr)).astype(np.float32) - weights
+
+    policy = AutoFedPolicy(10)
+    weights = np.random.default_rng(0).normal(size=40).astype(np.float32)
+    with pytest.warns(UserWarning, match="hardly changed the loss"):
+        policy.start(weights, train, lambda weights: problem.losses(weights).mean() + 1e-4)
+    assert policy.lr == pytest.approx(10 / 3)

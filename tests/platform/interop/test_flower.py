@@ -73,15 +73,26 @@ def test_auto_finds_the_optimum_although_a_node_always_fails(manuals_client):
     assert {metrics["updates"] for metrics in result.train_metrics_clientapp.values()} == {5}
 
 
+def test_the_range_test_replaces_trainers_that_go_offline(manuals_client):
+    def answer(message, node):
+        is_offline = node <= 3 and "config" in message.content
+        return Message(Error(1, "gone"), reply_to=message) if is_offline else manuals_client(message, node)
+
+    policy = AutoFedPolicy(rounds=1)
+    start(AutoStrategy(policy, fraction_evaluate=0.0), answer, 1)
+    assert 0.02 < policy.lr < 1
+
+
 def test_a_saved_auto_policy_goes_on_exactly(manuals_client):
     def trained(policy, rounds):
         strategy = AutoStrategy(policy, fraction_evaluate=0.0, max_probes=0)
         return start(strategy, manuals_client, rounds).arrays.to_numpy_ndarrays()[0].tolist()
 
     whole, halted = (AutoFedPolicy(rounds=8, space={"epochs": [1, 3]}) for _ in range(2))
-    trained(halted, 5)
+    with pytest.warns(UserWarning, match="has 8 rounds left"):
+        trained(halted, 5)
     manyarms.save(halted, "policy.safetensors")
-    assert trained(manyarms.load("policy.safetensors"), 3) == trained(whole, 8)
+    assert trained(manyarms.load("policy.safetensors"), None) == trained(whole, 8)
     assert whole.fedex.rounds == 8
 
 

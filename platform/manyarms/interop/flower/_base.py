@@ -52,6 +52,8 @@ class TunedStrategy(FedAvg):
     def __init__(
         self, fedex: FedExPolicy | None, norm_guard: float, buffers: Collection[str], options: dict[str, Any]
     ) -> None:
+        for name in options.keys() & {"arrayrecord_key", "configrecord_key", "train_metrics_aggr_fn"}:
+            raise ValueError(f"{name} would have no effect on training, whose messages are client_reply's.")
         super().__init__(**options)
         self._fedex = fedex
         self._norm_guard = checks.number("norm_guard", norm_guard, at_least=1) if norm_guard else 0.0

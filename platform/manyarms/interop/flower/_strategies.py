@@ -2,12 +2,14 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result
 
 from manyarms.interop.flower._base import TunedStrategy, figures
 from manyarms_models.fedex import AutoFedPolicy, FedExPolicy
@@ -119,6 +121,26 @@ class AutoStrategy(TunedStrategy):
         self._max_probes = max_probes
         self._timeout = timeout
 
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Result:
+        """As in Flower, but `num_rounds` defaults to the rounds that the policy has left."""
+        left = max(0, self.policy.total_rounds - self.policy.rounds)
+        if num_rounds not in (None, left):
+            warnings.warn(
+                f"num_rounds is {num_rounds}, but the policy has {left} rounds left. "
+                "Its averaged model is best after exactly those.",
+                stacklevel=2,
+            )
+        return super().start(
+            grid, initial_arrays, left if num_rounds is None else num_rounds, *args, **kwargs
+        )
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
@@ -134,7 +156,8 @@ class AutoStrategy(TunedStrategy):
             A message for each sampled node.
 
         Raises:
-            ValueError: If `config` sets `lr`, or no node reports a finite loss for the initial model.
+            ValueError: If `config` sets `lr`, no node reports a finite loss for the initial model, or none
+                trains in the range test.
         """
         if "lr" in config:
             raise ValueError("train_config sets lr, which this strategy would override. Remove it.")
@@ -175,11 +198,11 @@ class AutoStrategy(TunedStrategy):
         return self._layout.record(policy.averaged), metrics
 
     def _run_range_test(self, initial: np.ndarray, config: dict[str, Any]) -> None:
-        trainers: list[int] = []
+        candidates: list[int] = []
 
         def evaluate(weights: np.ndarray) -> float:
             answers = self._exchange(self._nodes, None, arrays=weights)
-            trainers[:] = trainers or [node for node in self._nodes if node in answers][:PROBE_CLIENTS]
+            candidates[:] = candidates or [node for node in self._nodes if node in answers]
             losses, counts = figures(answers.values(), "arrays-loss", "num-validation-examples")
             return (
                 float(np.average(losses[counts > 0], weights=counts[counts > 0]))
@@ -188,7 +211,13 @@ class AutoStrategy(TunedStrategy):
             )
 
         def train(weights: np.ndarray, lr: float) -> np.ndarray:
-            update = self._average(self._exchange(trainers, config | {"lr": lr}, arrays=weights), weights)[1]
+            while not (
+                answers := self._exchange(candidates[:PROBE_CLIENTS], config | {"lr": lr}, arrays=weights)
+            ):
+                del candidates[:PROBE_CLIENTS]  # silence says nothing of the rate, so ask others
+                if not candidates:
+                    raise ValueError("No node trained in the range test. See the nodes' own errors.")
+            update = self._average(answers, weights)[1]
             return np.full_like(weights, math.nan) if update is None else update
 
         test = self.policy.start(

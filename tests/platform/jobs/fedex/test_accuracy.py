@@ -37,7 +37,37 @@ def bce_by_hand(p, y):
     return -(y * p[:, 0].log() + (1 - y) * (1 - p[:, 0]).log()).mean()
 
 
+def masked(o, y):
+    return (f.cross_entropy(o, y, reduction="none") * (y != 0)).mean()
+
+
+def focal(o, y):
+    losses = f.cross_entropy(o, y, reduction="none")
+    return ((1 - (-losses).exp()) ** 2 * losses).mean()
+
+
+def hardest(o, y):
+    return f.cross_entropy(o, y, reduction="none").topk(len(y) // 2).values.mean()
+
+
+def bce_on(code, weight=lambda y: None):
+    return lambda o, y: f.binary_cross_entropy_with_logits(o, code(y).float(), weight(y))
+
+
 CASES = {
+    "one against all": (bce_on(lambda y: f.one_hot(y, 3)), SCORES, CLASSES, TOP_1),
+    "ordinal": (bce_on(lambda y: y[:, None] >= torch.arange(3)), SCORES, CLASSES, None),
+    "padding": (masked, MAPS, MASKS, np.mean((MAPS.argmax(axis=1) == MASKS)[MASKS != 0])),
+    "zero weights": (
+        bce_on(lambda y: y, lambda y: torch.tensor([1.0, 0, 1])),
+        SCORES,
+        TAGS,
+        np.mean(((SCORES > 0) == TAGS)[:, ::2]),
+    ),
+    "focal and sure": (focal, 50 * SCORES, CLASSES, TOP_1),
+    "hard examples": (hardest, SCORES, CLASSES, None),
+    "adjusted": (lambda o, y: f.cross_entropy(o + torch.tensor([3, 0, -3]), y), SCORES, CLASSES, TOP_1),
+    "soft margin on bits": (nn.SoftMarginLoss(), LOGIT, BITS, SIGN),
     "cross entropy": (nn.CrossEntropyLoss(), SCORES, CLASSES, TOP_1),
     "float classes": (lambda o, y: f.cross_entropy(o, y.long()), SCORES, CLASSES.astype("f"), TOP_1),
     "one-hot": (nn.CrossEntropyLoss(), SCORES, np.eye(3, dtype="f")[CLASSES], TOP_1),

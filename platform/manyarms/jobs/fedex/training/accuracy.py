@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ _THRESHOLDS = {
     functional.soft_margin_loss: 0.0,
 }
 _CLASSES_PROBED = 4
+_NEGLIGIBLE_LOSS = 1e-4  # under it, a focal weight may round to 0 though the position counts
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,18 @@ class _Rule:
         return (correct & counted).sum().item(), int(counted.sum())
 
 
+class _Call(NamedTuple):
+    """One call of a classification loss."""
+
+    rule: _Rule
+    scores: Tensor
+    labels: Tensor
+    losses: Tensor | None = None
+    """One for each label, if the call did not reduce them."""
+    probe: Tensor | None = None
+    """Zeros that were added to those, so that a gradient shows which of them count."""
+
+
 class Accuracy:
     """Measures batches, having worked out from one of them how to read the model's output.
 
@@ -75,14 +88,18 @@ class Accuracy:
         self._objective = objective
         self._rule = None if objective.is_own or classes is None else _Rule(axis=-1)
         self._watches = False
+        self._adds_offsets = False
         self.reason = "the task is a regression."
         if not objective.is_own:
             return
-        _, output, calls = self._watched(model, batch, y)
+        _, output, _, calls = self._watched(model, batch, y)
         advice = "Give evaluation.metric, a function of (output, y)."
         if len(calls) == 1:
             self._watches = True
-            self.reason = f"the targets of the binary loss are not two classes. {advice}"
+            self._adds_offsets = _differ_by_offsets(calls[0].scores, logits_of(output))
+            self.reason = (
+                f"the loss's targets are not classes, or it leaves out some positions of a class. {advice}"
+            )
         elif classes is not None:
             if isinstance(output := logits_of(output), Tensor):
                 self._rule = _infer_rule(objective.criterion, output.detach(), y, classes)
@@ -95,31 +112,73 @@ class Accuracy:
     def measure(self, model: nn.Module, batch: Batch, y: Tensor) -> tuple[Tensor, Any, float, int]:
         """The loss, the output, the number of right answers (NaN if unknown) and the number of labels."""
         if self._watches:
-            loss, output, calls = self._watched(model, batch, y)
+            loss, output, watched_loss, calls = self._watched(model, batch, y)
             # No call is made by a loss that skips a batch with no label.
-            counts = [rule.count(scores, labels) for rule, scores, labels in calls] or [(0, 0)]
+            counts = [self._count(call, watched_loss, logits_of(output), y) for call in calls] or [(0, 0)]
             return loss, output, *(counts[0] if len(counts) == 1 else (math.nan, 0))
         loss, output = self._objective(model, batch, y)
         return loss, output, *(self._rule.count(logits_of(output), y) if self._rule else (math.nan, 0))
 
-    def _watched(
-        self, model: nn.Module, batch: Batch, y: Tensor
-    ) -> tuple[Tensor, Any, list[tuple[_Rule, Tensor, Tensor]]]:
+    def _count(self, call: _Call, loss: Tensor, output: Any, y: Tensor) -> tuple[float, int]:
+        rule, scores, labels, *_ = call
+        if rule.axis is None and not y.is_floating_point() and scores.numel() > y.numel():
+            return _count_one_against_all(scores, labels, y)
+        if (padding := _padding(call, loss)) is None:
+            return math.nan, 0
+        # Logit adjustment adds an offset to each class in training. The model predicts without it.
+        if rule.axis is not None and self._adds_offsets and _differ_by_offsets(scores, output):
+            scores = output
+        return rule.count(scores, labels.where(~padding, rule.ignored) if padding.any() else labels)
+
+    def _watched(self, model: nn.Module, batch: Batch, y: Tensor) -> tuple[Tensor, Any, Tensor, list[_Call]]:
+        """The loss and the output; then the loss that was watched, and its calls."""
         watcher = _LossWatcher(y)
         if self._objective.criterion is None:
             with watcher:
                 loss, output = self._objective(model, batch, y)
+            watched = loss
         else:
             loss, output = self._objective(model, batch, y)
             with watcher:  # on the final output alone, which for several models is their mean
-                self._objective.criterion(output, y)
+                watched = self._objective.criterion(output, y)
         calls = []
-        for rule, scores, labels in watcher.calls:
+        for call in watcher.calls:
             # A margin, as in ArcFace, uses the label to change the scores. The prediction is made without it.
-            if watcher.from_labels(scores) and getattr(output, "shape", None) == scores.shape:
-                scores = output
-            calls.append((rule, scores, labels))
-        return loss, output, calls
+            has_margin = (
+                watcher.from_labels(call.scores) and getattr(output, "shape", None) == call.scores.shape
+            )
+            calls.append(call._replace(scores=output) if has_margin else call)
+        return loss, output, watched, calls
+
+
+def _differ_by_offsets(scores: Tensor, output: Any) -> bool:
+    """Whether every row's scores are its output plus the same numbers."""
+    if not isinstance(output, Tensor) or output.shape != scores.shape:
+        return False
+    offsets = scores - output
+    return torch.allclose(offsets, offsets[:1], atol=1e-3)
+
+
+def _count_one_against_all(scores: Tensor, labels: Tensor, y: Tensor) -> tuple[float, int]:
+    """For a binary loss on each class. Another code for the classes, such as an ordinal one, gives NaN."""
+    for axis in (-1, 1) if labels.ndim > 1 else ():
+        classes = labels.argmax(dim=axis)
+        if scores.shape == labels.shape and torch.equal(classes.flatten(), y.flatten().long()):
+            return _Rule(axis).count(scores, classes)
+    return math.nan, 0
+
+
+def _padding(call: _Call, loss: Tensor) -> Tensor | None:
+    """A mask of the labels that the loss leaves out, as it does padding.
+
+    `None` if it leaves out only some of a class, since those may be padding or merely easy.
+    """
+    if call.losses is None or call.probe is None or not loss.requires_grad:
+        return torch.zeros_like(call.labels, dtype=torch.bool)
+    (weights,) = torch.autograd.grad(loss.sum(), call.probe, materialize_grads=True)
+    left_out = call.labels[(weights == 0) & (call.losses.abs() > _NEGLIGIBLE_LOSS)]
+    padding = torch.isin(call.labels, left_out)
+    return None if (padding & (weights != 0)).any() else padding
 
 
 class _LossWatcher(TorchFunctionMode):
@@ -127,7 +186,7 @@ class _LossWatcher(TorchFunctionMode):
 
     def __init__(self, labels: Tensor) -> None:
         super().__init__()
-        self.calls: list[tuple[_Rule, Tensor, Tensor]] = []
+        self.calls: list[_Call] = []
         self._derived = {id(labels): labels}  # holding them keeps their ids from being used again
 
     def from_labels(self, value: object) -> bool:
@@ -146,7 +205,17 @@ class _LossWatcher(TorchFunctionMode):
                 rule = _Rule(axis=min(1, args[0].ndim - 1), ignored=kwargs.get("ignore_index", IGNORED))
             else:
                 rule = _Rule(threshold=_THRESHOLDS[func])
-            self.calls.append((rule, args[0], args[1]))
+            scores, labels = args[:2]
+            weight = kwargs.get("weight")
+            if rule.axis is None and weight is not None:
+                labels = labels.where(weight != 0, IGNORED)
+            if kwargs.get("reduction") != "none" or result.shape != labels.shape:
+                self.calls.append(_Call(rule, scores, labels))
+                return result
+            probe = torch.zeros_like(result, requires_grad=True)
+            self.calls.append(_Call(rule, scores, labels, result, probe))
+            result = result + probe
+            self._derived[id(result)] = result
         return result
 
 

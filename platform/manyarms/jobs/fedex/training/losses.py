@@ -27,6 +27,8 @@ _TORCH_LOSSES: dict[Any, LabelKind] = {
     functional.multi_margin_loss: "classes",
     nn.BCELoss: "binary",
     nn.BCEWithLogitsLoss: "binary",
+    nn.SoftMarginLoss: "binary",
+    functional.soft_margin_loss: "binary",
     nn.MultiLabelSoftMarginLoss: "binary",
     functional.binary_cross_entropy: "binary",
     functional.binary_cross_entropy_with_logits: "binary",
@@ -120,6 +122,8 @@ class Objective:
             output = logits_of(output)
         if self._label_kind == "binary" or (self._label_kind and y.shape == output.shape):  # or one-hot
             y = y.float()
+        if self._loss is functional.soft_margin_loss or type(self._loss) is nn.SoftMarginLoss:
+            y = y.where(y != 0, -1)  # its negative class
         if y.is_floating_point() and isinstance(output, Tensor):
             if output.shape == (*y.shape, 1):
                 output = output.squeeze(-1)  # or the user's loss would broadcast it against y
