@@ -18,6 +18,7 @@ _MAX_SAMPLED_ROWS = 1000
 _RIDGES = np.logspace(-4, 6, 6)
 _MIN_JITTER = 0.005  # in deviations
 _MAX_JITTER = 0.025
+_ROUNDING = 1e-5  # as a share of a feature's range
 _LINEAR_SCALE = 3.0  # so that the ridge prefers a line to waves
 
 
@@ -120,6 +121,8 @@ class Simulator:
         self._state_range = seen.min(axis=0) - spread, seen.max(axis=0) + spread  # only against overflow
         self._reward_range = log.rewards.min(), log.rewards.max()
         self._terminals = log.terminals
+        self._observations = log.observations
+        self._rounding = _ROUNDING * spread
         self._embed = embed
         # Where a log has no next observations, an episode's last one stands in for them.
         is_known = ~(log.terminals | log.timeouts) | (log.observations != log.next_observations).any(axis=1)
@@ -140,6 +143,10 @@ class Simulator:
         """The next observations, the rewards, and whether each is terminal."""
         points = np.column_stack([self._embed(observations, actions), np.zeros(len(actions))])
         rows = self._neighbours.draw(points, rng)
+        # A state that repeats is put back on the logged one, or its rounding would grow from step to step.
+        logged = self._observations[rows]
+        repeats = (np.abs(observations - logged) <= self._rounding).all(axis=1, keepdims=True)
+        observations = np.where(repeats, logged, observations)
         following = self._dynamics(observations, actions) + self._state_residuals[rows]
         rewards = self._rewards(observations, actions)[:, 0] + self._reward_residuals[rows]
         return (

@@ -121,6 +121,14 @@ def test_a_table_of_the_training_rows_is_credited_with_their_signal_and_not_thei
     assert comparison.verdict == verdict
 
 
+def test_rounding_in_a_state_that_repeats_is_not_carried_into_the_next():
+    states = np.tile(np.arange(41) % 8, (12, 1))
+    log = episodes(np.eye(8)[states], np.zeros((12, 40), int), np.ones((12, 40)), terminal=False)
+    step = evaluator(log)._tester.step
+    following = step(np.eye(8) * (1 + 8e-6), np.zeros(8, int), np.random.default_rng(0))[0]
+    assert following == pytest.approx(np.roll(np.eye(8), 1, axis=1), abs=1e-6)
+
+
 def test_an_action_borrows_its_dynamics_from_the_others_where_it_was_not_logged():
     rng = np.random.default_rng(0)
     places = rng.uniform(-3, 3, 2000)
