@@ -1,5 +1,7 @@
 """Arms' names, and arrays with a row for each arm."""
 
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -7,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Arm: TypeAlias = int | str
+
+_MAX_COMBINATIONS = 100_000
 
 
 def checked_names(arms: Iterable[Any]) -> tuple[Arm, ...]:
@@ -52,6 +56,22 @@ def as_labels(arms: Any, rows: int) -> list[Any]:
     if len(labels) != rows:
         raise ValueError(f"{len(labels)} arm(s) were given; give one for each of the {rows} row(s) of x.")
     return list(labels)
+
+
+def count_combinations(sizes: Iterable[int]) -> int:
+    """How many arms an action of several parts makes. Raises `ValueError` if they are too many."""
+    if (count := math.prod(sizes)) > _MAX_COMBINATIONS:
+        raise ValueError(
+            f"The action space has {count:,} combinations, and each would be an arm. "
+            f"There may be at most {_MAX_COMBINATIONS:,}."
+        )
+    return count
+
+
+def combination_names(ranges: Iterable[range]) -> list[Arm]:
+    """A name for each combination: its numbers, joined by commas. The last number changes fastest."""
+    combinations = itertools.product(*ranges)
+    return [numbers[0] if len(numbers) == 1 else ",".join(map(str, numbers)) for numbers in combinations]
 
 
 def restacked(stack: np.ndarray, kept: Sequence[int], added: np.ndarray) -> np.ndarray:

@@ -10,7 +10,14 @@ from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 import numpy as np
 
 from manyarms_models import checks
-from manyarms_models.exploration import best_of, best_of_each, greedy_probabilities, masked, mix_with_uniform
+from manyarms_models.exploration import (
+    best_of,
+    best_of_each,
+    greedy_probabilities,
+    masked,
+    mix_with_uniform,
+    top_of_each,
+)
 from manyarms_models.features import Encoding
 from manyarms_models.kinds import keywords
 from manyarms_models.state import State
@@ -191,8 +198,7 @@ class BaseBandit(ABC):
     def _rank(self, x: np.ndarray, options: int, k: int | None, allowed: np.ndarray | None) -> np.ndarray:
         fewest = options if allowed is None else int(allowed.sum(axis=1).min(initial=options))
         k = fewest if k is None else min(fewest, checks.whole_number("k", k, at_least=1))
-        scores = self._epsilon_scores(x, allowed)
-        return np.lexsort((self.rng.random(scores.shape), -scores))[:, :k]
+        return top_of_each(self._epsilon_scores(x, allowed), k, self.rng)
 
     def _probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         probabilities = self._score_probabilities(x, allowed)

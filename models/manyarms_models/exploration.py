@@ -84,6 +84,11 @@ def best_of_each(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return best
 
 
+def top_of_each(scores: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
+    """The indices of each row's `k` highest scores, best first. Ties are broken at random."""
+    return np.lexsort((rng.random(scores.shape), -scores))[:, :k]
+
+
 @compiled
 def unique_argmax(values: np.ndarray) -> int:
     """The index of the largest value, or -1 if several share it."""

@@ -75,7 +75,7 @@ class Forest(Part):
 
     def resize(self, kept: Sequence[int], added: int) -> None:
         if len(kept) < len(self.roots):
-            for root in np.delete(self.roots, list(kept), axis=0).flat:
+            for root in np.delete(self.roots, list(kept), axis=0).ravel().tolist():
                 _trees.release(self.nodes, self.pool, root)
         staggered = _trees.GROWTH ** (np.arange(TREES) / TREES - 1)
         self.roots = restacked(self.roots, kept, np.full((added, TREES), -1))

@@ -119,7 +119,7 @@ def release(nodes: np.ndarray, pool: np.ndarray, root: int) -> None:
     if root < 0:
         return
     nodes[root + 1].feature = -1
-    pairs = [root]
+    pairs = [np.int64(root)]
     while pairs:
         pair = pairs.pop()
         for place in range(pair, pair + 2):
@@ -214,7 +214,7 @@ def _summarize(
         scratch[1, i] = scratch[0, i] * residual
         scatter += scratch[1, i] * residual
     node.weight = weight
-    node.mean = mean
+    node["mean"] = mean
     node.scatter = scatter
 
 

@@ -9,6 +9,8 @@ from manyarms_models.rllib._algorithms import (
     LinUCB,
     LinUCBConfig,
 )
+from manyarms_models.rllib._checkpoints import load_bandit
+from manyarms_models.rllib._learner import LinearBanditLearner
 from manyarms_models.rllib._models import (
     DiscreteLinearModel,
     DiscreteLinearModelThompsonSampling,
@@ -17,6 +19,7 @@ from manyarms_models.rllib._models import (
     ParametricLinearModelThompsonSampling,
     ParametricLinearModelUCB,
 )
+from manyarms_models.rllib._module import LinearBanditModule
 
 __all__ = [
     "DiscreteLinearModel",
@@ -28,8 +31,11 @@ __all__ = [
     "LinUCBConfig",
     "LinearBandit",
     "LinearBanditConfig",
+    "LinearBanditLearner",
+    "LinearBanditModule",
     "OnlineLinearRegression",
     "ParametricLinearModel",
     "ParametricLinearModelThompsonSampling",
     "ParametricLinearModelUCB",
+    "load_bandit",
 ]

@@ -1,11 +1,18 @@
 """LinUCB and LinTS as RLlib algorithms."""
 
+import json
+from collections.abc import Callable
 from typing import Any, Self
 
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.policy.sample_batch import concat_samples
 from ray.rllib.utils.metrics import (
+    ENV_RUNNER_RESULTS,
+    LEARNER_RESULTS,
     NUM_AGENT_STEPS_SAMPLED,
     NUM_AGENT_STEPS_TRAINED,
     NUM_ENV_STEPS_SAMPLED,
@@ -13,8 +20,12 @@ from ray.rllib.utils.metrics import (
 )
 
 from manyarms_models import checks
-from manyarms_models.linear import OnlineLinearRegression
+from manyarms_models.linear import OnlineLinearRegression, runner_stream
+from manyarms_models.rllib._learner import LinearBanditLearner
+from manyarms_models.rllib._module import KINDS, LinearBanditModule
 from manyarms_models.rllib._policy import LinearBanditPolicy
+
+_STREAMS = "random_streams"
 
 
 class LinearBanditConfig(AlgorithmConfig):
@@ -22,6 +33,12 @@ class LinearBanditConfig(AlgorithmConfig):
 
     `training` takes `alpha` and `ridge`, and `train_batch_size` is the number of decisions between
     updates, shared among the env runners. Each runner makes at least one.
+
+    It uses the `TorchModelV2` models. For `LinearBanditModule` and `LinearBanditLearner` in their place, call
+    `api_stack(enable_rl_module_and_learner=True, enable_env_runner_and_connector_v2=True)`.
+
+    Args:
+        algo_class: The algorithm that `build_algo` builds, if it is a subclass of your own.
     """
 
     def __init__(self, algo_class: type[Algorithm] | None = None) -> None:
@@ -50,12 +67,28 @@ class LinearBanditConfig(AlgorithmConfig):
 
     def validate(self) -> None:
         super().validate()
-        checks.one_of("kind", self.kind, ("ucb", "thompson", "greedy"))
+        checks.one_of("kind", self.kind, KINDS)
+        if self.enable_rl_module_and_learner and self.num_learners > 1:
+            raise ValueError("A linear bandit has one posterior, so num_learners may be at most 1.")
         OnlineLinearRegression(1, self.alpha, self.ridge)  # refuses bad values before any runner starts
+
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(module_class=LinearBanditModule)
+
+    def get_default_learner_class(self) -> type[LinearBanditLearner]:
+        return LinearBanditLearner
+
+    @property
+    def _model_config_auto_includes(self) -> dict[str, Any]:
+        return {"kind": self.kind, "alpha": self.alpha, "lambda_": self.ridge}
 
 
 class LinUCBConfig(LinearBanditConfig):
-    """Configures `LinUCB`."""
+    """Configures `LinUCB`, as `LinearBanditConfig` describes.
+
+    Args:
+        algo_class: The algorithm that `build_algo` builds, if it is a subclass of your own.
+    """
 
     def __init__(self, algo_class: type[Algorithm] | None = None) -> None:
         super().__init__(algo_class or LinUCB)
@@ -63,7 +96,11 @@ class LinUCBConfig(LinearBanditConfig):
 
 
 class LinTSConfig(LinearBanditConfig):
-    """Configures `LinTS`."""
+    """Configures `LinTS`, as `LinearBanditConfig` describes.
+
+    Args:
+        algo_class: The algorithm that `build_algo` builds, if it is a subclass of your own.
+    """
 
     def __init__(self, algo_class: type[Algorithm] | None = None) -> None:
         super().__init__(algo_class or LinTS)
@@ -71,7 +108,10 @@ class LinTSConfig(LinearBanditConfig):
 
 
 class LinearBandit(Algorithm):
-    """Env runners decide with the latest posterior; the local policy learns their rows in runner order."""
+    """A linear bandit on either API stack. Build it from a `LinearBanditConfig`.
+
+    Env runners decide with the latest posterior, and their rows are learnt in the runners' order.
+    """
 
     @classmethod
     def get_default_config(cls) -> LinearBanditConfig:
@@ -81,23 +121,42 @@ class LinearBandit(Algorithm):
     def get_default_policy_class(cls, config: AlgorithmConfig) -> type[LinearBanditPolicy]:
         return LinearBanditPolicy
 
-    def training_step(self) -> dict[str, Any]:
-        return self.play(max(self.config.train_batch_size, self.config.num_env_runners))
+    def setup(self, config: AlgorithmConfig) -> None:
+        super().setup(config)
+        if self.config.enable_rl_module_and_learner:  # a policy seeds itself, but a module knows no runner
+            for group in filter(None, (self.env_runner_group, self.eval_env_runner_group)):
+                group.foreach_env_runner(_seed_module)
+
+    def training_step(self) -> dict[str, Any] | None:
+        config = self.config
+        if not config.enable_rl_module_and_learner:
+            return self.play(max(config.train_batch_size, config.num_env_runners))
+        self.play(max(config.total_train_batch_size, config.num_env_runners))
+        return None
 
     def play(self, decisions: int) -> dict[str, Any]:
-        """Make that many decisions, learn from them, and hand the posterior to the runners."""
-        runners = max(1, self.config.num_env_runners)
+        """Make some decisions, learn from them, and hand the posterior to the runners.
 
-        def sample_share(runner: Any) -> list[Any]:
+        Args:
+            decisions: How many, of all runners together.
+
+        Returns:
+            The learner's statistics. On the new API stack they go to `metrics` instead, and this is empty.
+        """
+        if self.config.enable_rl_module_and_learner:
+            self._play_with_learner(decisions)
+            return {}
+        return self._play_with_policy(decisions)
+
+    def _play_with_policy(self, decisions: int) -> dict[str, Any]:
+        def sample(runner: Any, left: int) -> list[Any]:
             batches = []
-            left = len(range(max(0, runner.worker_index - 1), decisions, runners))
             while left > 0:
                 batches.append(runner.sample())
                 left -= batches[-1].env_steps()
             return batches
 
-        group = self.env_runner_group
-        shares = group.foreach_env_runner(sample_share, local_env_runner=not self.config.num_env_runners)
+        shares = self._share_out(decisions, sample)
         if not any(shares):  # RLlib restarts lost runners before the next iteration
             return {}
         batch = concat_samples([fragment for share in shares for fragment in share])
@@ -110,19 +169,55 @@ class LinearBandit(Algorithm):
         ):
             self._counters[counter] += batch.env_steps()
         if self.config.num_env_runners:
-            group.sync_weights(timeout_seconds=None)
+            self.env_runner_group.sync_weights(timeout_seconds=None)
         return results
 
+    def _play_with_learner(self, decisions: int) -> None:
+        shares = self._share_out(
+            decisions, lambda runner, steps: (runner.sample(num_timesteps=steps), runner.get_metrics())
+        )
+        self.metrics.aggregate([metrics for _, metrics in shares], key=ENV_RUNNER_RESULTS)
+        if episodes := [episode for share, _ in shares for episode in share]:
+            self.metrics.aggregate(self.learner_group.update(episodes=episodes), key=LEARNER_RESULTS)
+            self._sync_modules()
+
+    def _share_out(self, decisions: int, sample: Callable[[Any, int], Any]) -> list[Any]:
+        runners = max(1, self.config.num_env_runners)
+        return self.env_runner_group.foreach_env_runner(
+            lambda runner: sample(runner, len(range(max(0, runner.worker_index - 1), decisions, runners))),
+            local_env_runner=not self.config.num_env_runners,
+        )
+
+    def _sync_modules(self) -> None:
+        """RLlib's `sync_weights` does not wait on this stack, and passes over a runner that is busy."""
+        posterior = self.learner_group.get_weights()[DEFAULT_MODULE_ID]
+        self.env_runner_group.foreach_env_runner(lambda runner: runner.module.set_state(posterior))
+
     # Random streams stay out of the weights, which every runner shares, so checkpoints gather them here.
+    # The old API stack stores with the first pair of methods, and the new one with the second.
 
     def __getstate__(self) -> dict[str, Any]:
-        streams = self.env_runner_group.foreach_env_runner(lambda r: (r.worker_index, _stream(r).state))
-        return {**super().__getstate__(), "random_streams": dict(streams)}
+        return {**super().__getstate__(), _STREAMS: self._get_streams()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        streams = state.get("random_streams", {})
+        self._set_streams(state.get(_STREAMS, {}))
 
+    def get_state(self, components: Any = None, *, not_components: Any = None, **options: Any) -> Any:
+        state = super().get_state(components, not_components=not_components, **options)
+        if self._check_component(_STREAMS, components, not_components):
+            state[_STREAMS] = json.dumps(list(self._get_streams().items()))  # msgpack has no 128-bit numbers
+        return state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self._set_streams(dict(json.loads(state.get(_STREAMS, "[]"))))
+        self._sync_modules()
+
+    def _get_streams(self) -> dict[int, Any]:
+        return dict(self.env_runner_group.foreach_env_runner(lambda r: (r.worker_index, _stream(r).state)))
+
+    def _set_streams(self, streams: dict[int, Any]) -> None:
         def restore(runner: Any) -> None:
             if runner.worker_index in streams:
                 _stream(runner).state = streams[runner.worker_index]
@@ -131,7 +226,7 @@ class LinearBandit(Algorithm):
 
 
 class LinUCB(LinearBandit):
-    """Plays the arm with the highest upper confidence bound."""
+    """Plays the arm with the highest upper confidence bound. Tune knows it by this name."""
 
     @classmethod
     def get_default_config(cls) -> LinUCBConfig:
@@ -139,12 +234,24 @@ class LinUCB(LinearBandit):
 
 
 class LinTS(LinearBandit):
-    """Plays the best arm under a draw from the posterior."""
+    """Plays the best arm under a draw from the posterior. Tune knows it by this name."""
 
     @classmethod
     def get_default_config(cls) -> LinTSConfig:
         return LinTSConfig()
 
 
+# Unlike `tune.register_trainable`, this holds for every Ray that the process connects to.
+ALGORITHMS["LinUCB"] = lambda: (LinUCB, LinUCBConfig())
+ALGORITHMS["LinTS"] = lambda: (LinTS, LinTSConfig())
+
+
 def _stream(runner: Any) -> Any:
-    return runner.get_policy().model.regression.rng.bit_generator
+    model = runner.module if runner.config.enable_rl_module_and_learner else runner.get_policy().model
+    return model.regression.rng.bit_generator
+
+
+def _seed_module(runner: Any) -> None:
+    """Each runner needs a stream of its own, or all would make the same Thompson draws."""
+    seed = runner.module.model_config.get("seed", runner.config.seed)
+    runner.module.regression.rng = runner_stream(seed, runner.worker_index)

@@ -3,26 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import numpy as np
-import torch
 from gymnasium import spaces
-from numpy.typing import ArrayLike
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from torch import Tensor, nn
 
-from manyarms_models.linear import BanditShape, OnlineLinearRegression
+from manyarms_models.linear import BanditShape
+from manyarms_models.rllib._scoring import OPTIONS, LinearScoring
 
 
-class LinearModel(TorchModelV2, nn.Module):
-    """Scores every arm from `regression`. It has no parameters: `partial_fit` does the learning.
-
-    The options `alpha`, `lambda_` and `seed` are those of `OnlineLinearRegression`. They may be keyword
-    arguments, or stand in `model_config` or in its `custom_model_config`.
-    """
+class LinearModel(LinearScoring, TorchModelV2, nn.Module):
+    """Scores every arm from `regression`. It has no parameters: `partial_fit` does the learning."""
 
     parametric: ClassVar[bool]
-    samples_theta: ClassVar[bool] = False
-    uses_ucb: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -33,19 +25,29 @@ class LinearModel(TorchModelV2, nn.Module):
         name: str,
         **options: Any,
     ) -> None:
+        """Make a model that knows nothing.
+
+        Args:
+            obs_space: A 1-D `Box` for a discrete model. For a parametric one, a `Dict` with the candidates as
+                `item` or `doc`, and optionally `user`.
+            action_space: `Discrete`; or `MultiDiscrete`, which is an arm for each combination in a discrete
+                model, and a slate in a parametric one.
+            num_outputs: Is ignored: there is an output for each arm or candidate.
+            model_config: RLlib's. It, or its `custom_model_config`, may hold the options too.
+            name: The model's name.
+            **options: `alpha`, `lambda_` and `seed`, as `OnlineLinearRegression` takes them.
+
+        Raises:
+            ValueError: If a space does not suit the model, or an option is unknown or out of range.
+        """
         self.shape = BanditShape.of(getattr(obs_space, "original_space", obs_space), action_space)
         if self.shape.parametric != self.parametric:
             family = "Parametric" if self.shape.parametric else "Discrete"
             raise ValueError(f"{type(self).__name__} cannot read {obs_space}; use a {family}LinearModel.")
         TorchModelV2.__init__(self, obs_space, action_space, self.shape.arms, model_config, name)
         nn.Module.__init__(self)
-        known = ("alpha", "lambda_", "seed")
-        inherited = {key: model_config[key] for key in known if key in model_config}
-        options = inherited | (model_config.get("custom_model_config") or {}) | options
-        if unknown := options.keys() - known:
-            raise ValueError(f"Unknown model option(s) {sorted(unknown)}; there are {', '.join(known)}.")
-        arms = None if self.parametric else self.shape.arms
-        self.regression = OnlineLinearRegression(self.shape.features, arms=arms, **options)
+        inherited = {key: model_config[key] for key in OPTIONS if key in model_config}
+        self._build_regression(inherited | (model_config.get("custom_model_config") or {}) | options)
         self._observation: Any = None
 
     def forward(
@@ -54,11 +56,7 @@ class LinearModel(TorchModelV2, nn.Module):
         return self.predict(input_dict["obs"], self.samples_theta, self.uses_ucb), state
 
     def predict(self, x: Any, sample_theta: bool = False, use_ucb: bool = False) -> Tensor:
-        """Scores shaped (batch, arms) for a batch of observations, with a θ drawn for each if asked."""
-        features = self._features(x)
-        scores = self.regression(features, sample_theta)
-        if use_ucb:
-            scores += self.regression.get_ucbs(features)
+        scores = super().predict(x, sample_theta, use_ucb)
         self._observation = x
         return scores
 
@@ -72,28 +70,11 @@ class LinearModel(TorchModelV2, nn.Module):
             raise ValueError("The model has seen no observation yet; call it first.")
         return self._observation
 
-    def partial_fit(self, x: Any, y: ArrayLike, arm: ArrayLike) -> None:
-        """Learn a batch of observations, with the reward `y` that each one's `arm` earned."""
-        raise NotImplementedError
-
-    def _features(self, x: Any) -> Any:
-        features = self.shape.features_of(x) if isinstance(x, Mapping) else x
-        features = features if isinstance(features, Tensor) else np.asarray(features)
-        row = (self.shape.arms, self.shape.features) if self.parametric else (self.shape.features,)
-        if tuple(features.shape) == row:
-            return features[None]
-        if tuple(features.shape[1:]) != row:
-            raise ValueError(f"x has shape {tuple(features.shape)}; it must be a batch of {row}.")
-        return features
-
 
 class DiscreteLinearModel(LinearModel):
     """One regression an arm, for a 1-D `Box` observation. Scores are the expected rewards."""
 
     parametric = False
-
-    def partial_fit(self, x: Any, y: ArrayLike, arm: ArrayLike) -> None:
-        self.regression.partial_fit(self._features(x), y, arm)
 
 
 class DiscreteLinearModelUCB(DiscreteLinearModel):
@@ -109,20 +90,12 @@ class DiscreteLinearModelThompsonSampling(DiscreteLinearModel):
 
 
 class ParametricLinearModel(LinearModel):
-    """One regression for all candidates, for a `Dict` of `item` and optionally `user`.
+    """One regression for all candidates, for a `Dict` of `item` or `doc`, and optionally `user`.
 
     Scores are the expected rewards. With `user`, a candidate's features are its `cross_features`.
     """
 
     parametric = True
-
-    def partial_fit(self, x: Any, y: ArrayLike, arm: ArrayLike) -> None:
-        features = self._features(x)
-        played = np.atleast_1d(arm.cpu() if isinstance(arm, torch.Tensor) else arm)
-        known = played.dtype.kind in "iu" and ((played >= 0) & (played < self.shape.arms)).all()
-        if not known or played.shape != (len(features),):
-            raise ValueError(f"arm is {arm!r}; give each row's candidate, from 0 to {self.shape.arms - 1}.")
-        self.regression.partial_fit(features[np.arange(len(played)), played.astype(np.int64)], y)
 
 
 class ParametricLinearModelUCB(ParametricLinearModel):

@@ -7,7 +7,7 @@ from ray.rllib.models.modelv2 import restore_original_dimensions
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.policy.torch_policy_v2 import TorchPolicyV2
 
-from manyarms_models.linear import BanditShape, best_of_each, runner_stream
+from manyarms_models.linear import BanditShape, runner_stream
 from manyarms_models.rllib import _models
 
 _MODELS = {
@@ -40,10 +40,10 @@ class LinearBanditPolicy(TorchPolicyV2):
         return self.compute_actions(input_dict[SampleBatch.OBS])
 
     def compute_actions(self, obs_batch: Any, *_: Any, **__: Any) -> Actions:
-        """The best score's arm. The scores hold all the exploration, so `explore` has no effect."""
+        """The best score's action. The scores hold all the exploration, so `explore` has no effect."""
         scores, _state = self.model.forward({SampleBatch.OBS: self._structured(obs_batch)}, [], None)
         self.global_timestep += len(scores)
-        return best_of_each(scores.cpu().numpy(), self.model.regression.rng), [], {}
+        return self.model.best_actions(scores), [], {}
 
     def learn_on_batch(self, samples: SampleBatch) -> dict[str, Any]:
         observations = self._structured(samples[SampleBatch.OBS])
@@ -60,5 +60,5 @@ class LinearBanditPolicy(TorchPolicyV2):
         if isinstance(observations, dict):
             return observations
         if isinstance(observations[0], dict):
-            return {key: np.stack([row[key] for row in observations]) for key in observations[0]}
+            return self.model.shape.batch_of(observations)
         return restore_original_dimensions(np.asarray(observations), self.observation_space, "numpy")

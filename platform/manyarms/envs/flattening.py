@@ -9,9 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from manyarms_models.arms import Arm
-
-_MAX_COMBINATIONS = 100_000
+from manyarms_models.arms import combination_names, count_combinations
 
 
 class FlatEnv(gymnasium.ActionWrapper[Any, Any, Any]):
@@ -23,16 +21,10 @@ class FlatEnv(gymnasium.ActionWrapper[Any, Any, Any]):
 
     def __init__(self, env: gymnasium.Env[Any, Any], ranges: list[range]) -> None:
         super().__init__(env)
-        if (count := math.prod(map(len, ranges))) > _MAX_COMBINATIONS:
-            raise ValueError(
-                f"The action space has {count:,} combinations, and each would be an arm. "
-                f"There may be at most {_MAX_COMBINATIONS:,}."
-            )
+        count = count_combinations(map(len, ranges))
         self._combinations = list(itertools.product(*ranges))
         self.action_space = spaces.Discrete(count)
-        self.arms: list[Arm] = [
-            numbers[0] if len(numbers) == 1 else ",".join(map(str, numbers)) for numbers in self._combinations
-        ]
+        self.arms = combination_names(ranges)
 
     def action(self, action: int) -> Any:
         return _action(self.env.action_space, iter(self._combinations[action]))

@@ -5,14 +5,9 @@ from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from manyarms.envs import LinearBanditEnv, ParametricBanditEnv
-from manyarms_models.rllib import DiscreteLinearModelThompsonSampling, LinTSConfig, LinUCB, LinUCBConfig
+from manyarms_models.rllib import DiscreteLinearModelThompsonSampling, LinTSConfig, LinUCBConfig
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
-
-
-@pytest.fixture(autouse=True)
-def _logs_in_scratch(tmp_path, monkeypatch):
-    monkeypatch.setattr("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(tmp_path / "ray_results"))
 
 
 def regret(algorithm, env):
@@ -85,10 +80,10 @@ def test_ridge_zero_is_refused_before_anything_starts():
         LinUCBConfig().training(ridge=0).validate()
 
 
-def test_it_runs_under_a_plain_tuner(tmp_path):
+def test_it_runs_by_name_under_a_plain_tuner(tmp_path):
     config = LinUCBConfig().environment(LinearBanditEnv).debugging(seed=0)
     results = tune.Tuner(
-        LinUCB,
+        "LinUCB",
         param_space=config.training(alpha=tune.grid_search([0.25, 100.0])),
         run_config=tune.RunConfig(stop={"training_iteration": 3}, storage_path=str(tmp_path), verbose=0),
     ).fit()

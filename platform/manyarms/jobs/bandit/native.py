@@ -9,6 +9,7 @@ from manyarms.errors import RunError
 from manyarms.experiment.settings import Resources
 from manyarms.jobs.bandit.engine import EngineReport
 from manyarms.jobs.bandit.policies import Rows, merge, new_bandit
+from manyarms.jobs.bandit.resumable_env import Action
 from manyarms.jobs.bandit.runner import EnvRunner, RewardStats, RunnerPlan
 from manyarms.jobs.bandit.settings import BanditSettings
 from manyarms.runtime.actors import ActorPool
@@ -47,8 +48,7 @@ class Agent:
             self._runner.simulate(steps, self._batch, self._simulate)
         else:
             for done in range(0, steps, self._batch):
-                for decision in [self._decide() for _ in range(min(self._batch, steps - done))]:
-                    self._learn(*decision)
+                self._learn([self._decide() for _ in range(min(self._batch, steps - done))])
         stats = self._runner.take_stats()
         state = {"arena": self._runner.get_state(), "rng": self._bandit.rng.bit_generator.state}
         return AgentReport(stats, self._rows if self._reports_rows else self._bandit.get_knowledge(), state)
@@ -65,22 +65,32 @@ class Agent:
             self._rows.append(Rows(features, arms, rewards[np.arange(len(arms)), arms]))
         return arms
 
-    def _decide(self) -> tuple[np.ndarray, int, float]:
-        features = np.array(self._shape.features_of(self._runner.observation))  # the env may reuse its array
+    def _decide(self) -> tuple[np.ndarray, Action, float]:
+        """Gives the row to learn, the action and its reward. A slate's row is the sum of its candidates'."""
+        shape = self._shape
+        bandit = self._bandit
+        features = np.array(shape.features_of(self._runner.observation), float)  # the env may reuse its array
         try:
-            arm = self._bandit.choose(features)
+            action = bandit.rank(features, shape.slate) if shape.slate else bandit.choose(features)
         except ValueError as error:
             raise RunError(f"The bandit cannot use a context: {error}") from None
-        return features, arm, self._runner.act(arm)
+        if shape.parametric:
+            features = features[action].sum(axis=0) if shape.slate else features[action]
+        return features, action, self._runner.act(action)
 
-    def _learn(self, features: np.ndarray, arm: int, reward: float) -> None:
-        played = (features[arm],) if self._shape.parametric else (features, arm)
+    def _learn(self, decisions: list[tuple[np.ndarray, Action, float]]) -> None:
+        # One row is faster by itself, and a batch needs fewer transfers to a GPU.
+        x, actions, rewards = decisions[0] if len(decisions) == 1 else _as_rows(decisions)
         try:
-            self._bandit.learn(*played, reward)
+            self._bandit.learn(*((x,) if self._shape.parametric else (x, actions)), rewards)
         except ValueError as error:
             raise RunError(f"The bandit cannot learn from a step: {error}") from None
         if self._reports_rows:
-            self._rows.append(Rows(features[None], np.array([arm]), np.array([reward])))
+            self._rows.append(_as_rows(decisions))
+
+
+def _as_rows(decisions: list[tuple[np.ndarray, Action, float]]) -> Rows:
+    return Rows(*map(np.array, zip(*decisions, strict=True)))
 
 
 class NativeEngine:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from manyarms.data.labelled import Labelled, digest
 from manyarms.envs import TableBanditEnv
@@ -75,6 +76,9 @@ def _environment(name: str, options: dict[str, Any], folder: Path) -> Problem:
 
     def build() -> Env:
         env = make_env(reference, options, "data.options")
+        has_candidates = isinstance(env.observation_space, spaces.Dict)
+        if has_candidates and isinstance(env.action_space, spaces.MultiDiscrete):
+            return env  # its actions are slates
         with as_setting_error("data.env"):
             return flattened(env)
 
@@ -92,4 +96,5 @@ def _environment(name: str, options: dict[str, Any], folder: Path) -> Problem:
         arms: list[Arm] = env.arms if isinstance(env, FlatEnv) else list(range(shape.arms))
     options_name = "candidates" if shape.parametric else "arms"
     description = f"{name}: {shape.features:,} features, {shape.arms:,} {options_name}"
-    return Problem(make, shape, arms, repr(shape), description)
+    slates = f", slates of {shape.slate}" if shape.slate else ""
+    return Problem(make, shape, arms, repr(shape) + slates, description + slates)

@@ -22,6 +22,9 @@ from manyarms_models.state import State
 
 _R = TypeVar("_R")
 
+Action = int | list[int]
+"""An arm, or the candidates of a slate."""
+
 
 @dataclass(frozen=True)
 class EnvMaker:
@@ -51,7 +54,10 @@ class ResumableEnv:
         )
         stores_itself = hasattr(self._own, "get_state") and hasattr(self._own, "set_state")
         replays = "actions" in state if state else not stores_itself
-        self._history = ActionHistory("The environment", self.env.action_space.n) if replays else None
+        actions = self.env.action_space
+        self._slate = actions.shape[0] if actions.shape else 0
+        options = actions.nvec.max() if self._slate else actions.n
+        self._history = ActionHistory("The environment", options) if replays else None
         self._code = _digest_of_source(self.env)
         if state is None:
             return
@@ -62,11 +68,12 @@ class ResumableEnv:
             self.observation = state["observation"]
             self._stream.state = state["stream"]
 
-    def act(self, arm: int) -> tuple[float, float]:
-        """Play an arm. Gives the reward, and the regret or NaN."""
-        reward, regret = self._on_own_stream(self._step, arm)
+    def act(self, action: Action) -> tuple[float, float]:
+        """Play an arm or a slate. Gives the reward, and the regret or NaN."""
+        reward, regret = self._on_own_stream(self._step, action)
         if self._history is not None:
-            self._history.append(arm, reward)
+            for slot, arm in enumerate(action if isinstance(action, list) else [action]):
+                self._history.append(arm, 0.0 if slot else reward)
         return reward, regret
 
     def rollout(self, steps: int) -> Rollout:
@@ -76,7 +83,7 @@ class ResumableEnv:
         return rollout
 
     def act_all(self, arms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Play the arms in turn. Gives their rewards and regrets."""
+        """Play the arms or slates in turn. Gives their rewards and regrets."""
         if self.is_built_in:
             return self.rollout(len(arms)).outcomes(arms)
         rewards, regrets = np.transpose([self.act(arm) for arm in arms.tolist()])
@@ -88,8 +95,8 @@ class ResumableEnv:
         state = {"env": self._own.get_state(), "observation": self.observation, "stream": self._stream.state}
         return copy.deepcopy(state)
 
-    def _step(self, arm: int) -> tuple[float, float]:
-        answer = self.env.step(arm)
+    def _step(self, action: Action) -> tuple[float, float]:
+        answer = self.env.step(np.array(action, self.env.action_space.dtype) if self._slate else action)
         try:
             observation, reward, terminated, truncated, info = answer
             regret = info.get("regret")
@@ -120,7 +127,8 @@ class ResumableEnv:
             return same_rewards
 
         assert self._history is not None
-        self._history.replay(self.act, state["actions"].tolist(), state["total"], confirm)
+        actions = state["actions"].reshape(-1, self._slate) if self._slate else state["actions"]
+        self._history.replay(self.act, actions.tolist(), state["total"], confirm)
 
 
 def _number(value: Any) -> float:

@@ -49,12 +49,10 @@ class _StepwiseWorker(RolloutWorker):
                 self._stream.state = state["rng"]
 
     def sample(self) -> MultiAgentBatch:
-        seen = self._runner.observation
-        observations = (
-            {k: np.array([v]) for k, v in seen.items()} if isinstance(seen, dict) else np.array([seen])
-        )
-        actions = self.get_policy().compute_actions(observations)[0]
-        rewards = np.array([self._runner.act(int(actions[0]))])
+        policy = self.get_policy()
+        observations = policy.model.shape.batch_of([self._runner.observation])
+        actions = policy.compute_actions(observations)[0]
+        rewards = np.array([self._runner.act(actions[0].tolist())])
         return SampleBatch(obs=observations, actions=actions, rewards=rewards).as_multi_agent()
 
     def report(self) -> tuple[RewardStats, State]:

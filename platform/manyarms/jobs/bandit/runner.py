@@ -8,7 +8,7 @@ import numpy as np
 
 from manyarms.errors import RunError
 from manyarms.jobs.bandit.problem import Problem, derived_seed
-from manyarms.jobs.bandit.resumable_env import ResumableEnv
+from manyarms.jobs.bandit.resumable_env import Action, ResumableEnv
 from manyarms_models.checks import LARGEST, as_floats
 from manyarms_models.state import State
 
@@ -73,14 +73,14 @@ class EnvRunner:
         self._check(self._played.observation)
         return self._played.observation
 
-    def act(self, arm: int) -> float:
-        """Play an arm and give its reward."""
-        reward, regret = self._played.act(arm)
+    def act(self, action: Action) -> float:
+        """Play an arm or a slate, and give its reward. A slate counts as a pull of its first candidate."""
+        reward, regret = self._played.act(action)
         if not abs(reward) <= LARGEST:
             raise RunError(
                 f"The environment gave the reward {reward}; it must be finite and within ±{LARGEST:g}."
             )
-        self._stats.pulls[arm] += 1
+        self._stats.pulls[action[0] if isinstance(action, list) else action] += 1
         self._stats.reward += reward
         self._stats.regret += regret
         return reward
@@ -104,7 +104,7 @@ class EnvRunner:
         if self._random is None:
             stats.random_reward = stats.random_regret = np.nan
             return stats
-        arms = self._rng.integers(self._shape.arms, size=stats.steps)
+        arms = self._random_actions(stats.steps)
         for done in range(0, len(arms), self._block):
             rewards, regrets = self._random.act_all(arms[done : done + self._block])
             stats.random_reward = _add_in_order(stats.random_reward, rewards)
@@ -118,6 +118,12 @@ class EnvRunner:
     def close(self) -> None:
         for copy in filter(None, (self._played, self._random)):
             copy.env.close()
+
+    def _random_actions(self, steps: int) -> np.ndarray:
+        shape = self._shape
+        if shape.slate:
+            return np.array([self._rng.choice(shape.arms, shape.slate, replace=False) for _ in range(steps)])
+        return self._rng.integers(shape.arms, size=steps)
 
     def _check(self, observation: Any) -> None:
         shape = self._shape
