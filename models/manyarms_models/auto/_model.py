@@ -50,7 +50,7 @@ class StackedModel(Part):
 
     def __init__(self, arms: int, features: int, forgetting: float, seed: int) -> None:
         self._features = features
-        self._forgetting = forgetting
+        self.forgetting = forgetting
         horizon = 1 / (1 - forgetting) if forgetting < 1 else np.inf
         self._capacity = int(max(64, min(_MAX_ROWS, _MAX_CELLS // features, 4 * horizon)))
         self._max_refit_gap = min(_MAX_REFIT_GAP, horizon / 8)
@@ -148,7 +148,7 @@ class StackedModel(Part):
         self._latest = None
 
     def _refit(self) -> None:
-        discount = max(self._forgetting ** (self.steps - self.last_refit), 1e-12)
+        discount = max(self.forgetting ** (self.steps - self.last_refit), 1e-12)
         self.last_refit = self.steps
         self.rewards.discount(discount)
         self.forest.discount(discount)

@@ -18,6 +18,7 @@ _CONTENDERS = 4
 _REACH = 2.0  # of a contender, in errors of the blend
 _GREED = 100.0
 _SEARCH_PULLS = 48.0  # of all arms but the best, for each e-fold of the rewards
+_FORGETFUL_SEARCH = 0.03  # of the decisions
 _UNEXPLAINED = 0.8  # of the squared error
 
 
@@ -57,7 +58,10 @@ def _min_pulls(model: StackedModel) -> float:
     if model.binary or not model.varying or stacker.blend_error < _UNEXPLAINED * stacker.plain_error:
         return 0.0
     arms = len(model.rows)
-    return _SEARCH_PULLS / max(arms - 1, 4) * math.log(max(model.rewards.total / (8 * arms), 1.0))
+    total = model.rewards.total
+    pulls = _SEARCH_PULLS / max(arms - 1, 4) * math.log(max(total / (8 * arms), 1.0))
+    # Pulls that are forgotten are forced again, so the search would keep its early share for ever.
+    return min(pulls, _FORGETFUL_SEARCH * total / arms) if model.forgetting < 1 else pulls
 
 
 @compiled

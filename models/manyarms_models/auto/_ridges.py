@@ -122,6 +122,7 @@ def _predict(
             packed = inverse[arm, ridge]
             slopes = 0.0
             for i in range(1, size):
+                # Entry (i, 0), which `_kernels` packs in the wrapped diagonal i, or else size - i.
                 first_column = packed[i * size] if 2 * i <= size else packed[(size - i) * size + i]
                 slopes += standardized[i] * (theta[arm, ridge, i] + prior * first_column)
             value = theta[arm, ridge, 0] + prior * packed[0] + shrinks[ridge] * slopes

@@ -31,6 +31,8 @@ class LinearBandit(BaseBandit):
 
     _auto = False
     _alpha_unchecked = False
+    _rewards_seen = 0
+    """By this object, while its α is unchecked. Stored pulls do not count: their rewards are unknown."""
 
     def _build(
         self, arms: int, kind: Kind, alpha: Alpha, ridge: float, forgetting: float, device: Any
@@ -42,7 +44,7 @@ class LinearBandit(BaseBandit):
         self._auto = isinstance(alpha, str)
         self._model = RidgeRegression(self.features, 0 if alpha == "auto" else alpha, ridge, arms, self._seed)
         self._reward_sums = np.zeros(3)
-        self._alpha_unchecked = kind in ("ucb", "thompson") and self._model.alpha > 0
+        self._alpha_unchecked = kind in ("ucb", "thompson") and (self._auto or self._model.alpha > 0)
         if device != "cpu":
             self._as_module(device)
 
@@ -158,7 +160,7 @@ class LinearBandit(BaseBandit):
             self._model.posterior.learn_forgetting(x, targets, arms, self.forgetting)
         if self._auto or self._alpha_unchecked:
             _scale.add_rewards(self._reward_sums, rewards, weights, self.forgetting)
-            self._follow_rewards()
+            self._follow_rewards(len(rewards))
 
     def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
         if self.forgetting < 1:
@@ -167,7 +169,7 @@ class LinearBandit(BaseBandit):
         self._model.posterior.learn_row(x, reward, arm)
         if self._auto or self._alpha_unchecked:
             _scale.add_rewards(self._reward_sums, np.array([reward]), None, 1.0)
-            self._follow_rewards()
+            self._follow_rewards(1)
 
     def _simulate(self, x: np.ndarray, rewards: np.ndarray, batch: int) -> np.ndarray:
         model = self._model
@@ -181,7 +183,7 @@ class LinearBandit(BaseBandit):
         chosen = _simulation.simulate(
             x, rewards, batch, rule, model.posterior.buffers, self._reward_sums, self.rng
         )
-        self._follow_rewards()
+        self._follow_rewards(len(chosen))
         return chosen
 
     def _simulate_on_gpu(self, x: np.ndarray, rewards: np.ndarray, batch: int) -> np.ndarray:
@@ -209,13 +211,20 @@ class LinearBandit(BaseBandit):
         finally:
             self._model.posterior = on_gpu
 
-    def _follow_rewards(self) -> None:
+    def _follow_rewards(self, new_rewards: int = 0) -> None:
         model = self._model
+        sums = self._reward_sums
         if self._auto:
-            model.alpha = _scale.auto_alpha(self._reward_sums)
-        elif self._alpha_unchecked and self._reward_sums[2]:
-            pulls = model.posterior.read("counts")
-            self._alpha_unchecked = not _scale.check_alpha(model.alpha, self._reward_sums, pulls)
+            model.alpha = _scale.auto_alpha(sums)
+        if not self._alpha_unchecked:
+            return
+        self._rewards_seen += new_rewards
+        if self._rewards_seen >= _scale.MIN_REWARDS_TO_WARN and sums[2]:
+            self._alpha_unchecked = False
+            if not self._auto:
+                _scale.check_alpha(model.alpha, sums, model.posterior.read("counts"))
+            elif self.features > 1:  # with one feature, the prior's mean is exact
+                _scale.check_offset(sums)
 
     def _add_sums(self, other: "LinearBandit", arms: Sequence[int]) -> None:
         self._model.add_sums(other._model, arms)

@@ -11,8 +11,9 @@ import numpy as np
 from manyarms_models.compiling import compiled
 
 _WIDTH = 0.5  # α, in standard deviations of the reward
-_MIN_REWARDS_TO_WARN = 100
+MIN_REWARDS_TO_WARN = 100
 _FAR = 16
+_FAR_OFFSET = 25  # in standard deviations of the reward
 
 
 @compiled
@@ -51,12 +52,22 @@ def prior_means(x: np.ndarray, deviations: np.ndarray, ridge: float, sums: np.nd
     return means
 
 
-def check_alpha(alpha: float, sums: np.ndarray, pulls: np.ndarray) -> bool:
-    """Warn if α is far from the size of the rewards. Returns whether there were enough of them to tell."""
-    if pulls.sum() < _MIN_REWARDS_TO_WARN or not sums[2]:
-        return False
+def check_offset(sums: np.ndarray) -> None:
+    """Warn if the rewards lie so far from 0 that the ridge's pull towards it outweighs their differences."""
+    mean = sums[1] / sums[0]
+    deviation = math.sqrt(max(sums[2] / sums[0] - mean**2, 0.0))
+    if 1e-6 * abs(mean) < deviation < abs(mean) / _FAR_OFFSET:
+        warnings.warn(
+            f"The rewards are about {mean:.3g} and vary by only {deviation:.3g}, which misleads a linear "
+            "bandit. Subtract that offset from them, or use AutoBandit (kind: auto).",
+            stacklevel=5,
+        )
+
+
+def check_alpha(alpha: float, sums: np.ndarray, pulls: np.ndarray) -> None:
+    """Warn if α is far from the size of the rewards."""
     size = math.sqrt(sums[2] / sums[0])
-    stuck = size > 5 * alpha and len(pulls) > 1 and np.count_nonzero(pulls) == 1
+    stuck = size > 3 * alpha and len(pulls) > 1 and np.count_nonzero(pulls) == 1
     if stuck or not size / _FAR <= alpha <= size * _FAR:
         effect = "too little" if alpha < size else "too much"
         warnings.warn(
@@ -64,4 +75,3 @@ def check_alpha(alpha: float, sums: np.ndarray, pulls: np.ndarray) -> bool:
             f'{effect}. Set alpha to "auto", which follows their scale.',
             stacklevel=5,
         )
-    return True

@@ -215,3 +215,10 @@ def test_it_makes_far_fewer_mistakes_than_linucb_on_digits():
         mistakes(kind(10, 65, seed=0).simulate(x, rewards), rewards) for kind in (AutoBandit, DiscreteBandit)
     )
     assert auto < 0.9 * ucb
+
+
+def test_forgetting_does_not_keep_it_playing_arms_that_it_knows_are_bad():
+    rng = np.random.default_rng(0)
+    rewards = rng.normal([10, 0, 0, 0, 0], size=(1500, 5))
+    chosen = AutoBandit(5, 2, forgetting=0.995, seed=0).simulate(rng.normal(size=(1500, 2)), rewards)
+    assert np.mean(chosen[500:] != 0) < 0.1

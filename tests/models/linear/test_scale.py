@@ -106,3 +106,24 @@ def test_an_alpha_far_from_the_rewards_warns_once(unit, alpha, warning):
     assert [warning in str(w.message) and '"auto"' in str(w.message) for w in caught] == [True] * bool(
         warning
     )
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_loaded_bandit_judges_its_alpha_by_enough_new_rewards():
+    bandit = DiscreteBandit(2, 1, seed=0)
+    bandit.learn(np.ones((300, 1)), np.arange(300) % 2, np.linspace(0, 1, 300))
+    loaded = DiscreteBandit.from_state(bandit.get_state())
+    loaded.learn([1.0], 0, 0.01)
+    with pytest.warns(UserWarning, match="too little"):
+        loaded.learn(np.ones((99, 1)), [0] * 99, np.full(99, 50.0))
+
+
+def test_a_bandit_that_is_stuck_on_rewards_near_one_warns():
+    with pytest.warns(UserWarning, match="too little"):
+        DiscreteBandit(2, 1, seed=0).simulate(np.ones((150, 1)), np.tile([1.0, 1.1], (150, 1)))
+
+
+def test_auto_alpha_warns_of_an_offset_that_dwarfs_the_rewards_differences():
+    x = np.column_stack([np.sin(np.arange(150)), np.ones(150)])
+    with pytest.warns(UserWarning, match="Subtract that offset"):
+        DiscreteBandit(2, 2, alpha="auto", seed=0).simulate(x, 1000 + x[:, :1] * [1, -1])
