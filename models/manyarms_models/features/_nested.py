@@ -14,7 +14,7 @@ from uuid import UUID
 import numpy as np
 import pandas as pd
 
-from manyarms_models.features._values import as_number, as_text, plain_value
+from manyarms_models.features._values import as_cell, as_number, as_text, plain_value
 
 Item: TypeAlias = Mapping[str, Any]
 ItemId: TypeAlias = str | int
@@ -105,13 +105,14 @@ def stable_hash(text: str) -> int:
     return zlib.crc32(text.encode(errors="surrogatepass"))
 
 
-def hashed_entries(side: str, tree: Any, ignore: Collection[str]) -> bytes:
+def hashed_entries(side: str, tree: Any, ignore: Collection[str], categorical: Collection[str]) -> bytes:
     """A constant and the leaves, as three float64 each: a hash, the quantity or NaN, and the path's hash.
 
     Args:
         side: `context` or `item`. It is part of every hash.
         tree: A `plain_tree`.
         ignore: Paths to leave out, with all that is under them.
+        categorical: Paths whose values are read as a table's cells of text.
 
     Raises:
         ValueError: If there are over `MAX_ENTRIES` leaves.
@@ -124,6 +125,8 @@ def hashed_entries(side: str, tree: Any, ignore: Collection[str]) -> bytes:
         if prefixes and f"{path}.".startswith(prefixes):
             continue
         field = stable_hash(f"{side}\0{path}")
+        if path in categorical and not (value := as_cell(path, value)):
+            continue
         if isinstance(value, str):
             entries.extend((stable_hash(f"{side}\0{path}\0{value}"), math.nan, field))
         else:

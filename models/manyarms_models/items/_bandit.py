@@ -11,17 +11,17 @@ import numpy as np
 from manyarms_models import checks
 from manyarms_models.features import Item, ItemCache, ItemId, hashed_entries, plain_tree
 from manyarms_models.items import _kernels
+from manyarms_models.items._rewards import RewardStats
 from manyarms_models.items._slates import draw, slot_probabilities
 from manyarms_models.state import State
 
 MAX_SLOTS = 100
+MAX_PRODUCTS = 10**7
+"""Of a context's values and its candidates', in one ranking."""
 
-_MAX_PRODUCTS = 2 * 10**7
+_MAX_PRODUCTS_OF_AN_ITEM = 10**6
 _PRIOR_ROWS = 2**14
-_REWARDS_REMEMBERED = 10_000
 _PSEUDO_REWARDS_PER_SLOT = 50
-_REWARDS_BEFORE_OUTLIERS = 30
-_OUTLIER = 4.0
 _FIELD_ROWS = 2**14
 _ENTRY_BYTES = 24
 
@@ -58,6 +58,8 @@ class ItemBandit:
         bits: The logarithm of the number of weights, from 8 to 26. Each weight takes 16 bytes.
         forgetting: Each time that a weight learns, its earlier evidence is multiplied by this.
         ignore: Dotted paths in contexts or items that are no features, such as `user.email`.
+        categorical: Dotted paths that are categories even where they hold numbers, such as `postcode`. They
+            are read as a table's cells are: spaces around them do not count, and `NA` is missing.
         seed: Seeds every random choice.
 
     Attributes:
@@ -79,7 +81,7 @@ class ItemBandit:
     kind: ClassVar[str] = "items"
     limit: ClassVar[float] = checks.LARGEST
     """The largest magnitude of a reward."""
-    _slots: list["_RewardStats"]
+    _slots: list[RewardStats]
 
     def __init__(
         self,
@@ -88,14 +90,14 @@ class ItemBandit:
         bits: int = 18,
         forgetting: float = 0.9995,
         ignore: Iterable[str] = (),
+        categorical: Iterable[str] = (),
         seed: int | None = None,
     ) -> None:
         self.epsilon = checks.number("epsilon", epsilon, at_least=0, at_most=1)
         self.bits = int(checks.number("bits", checks.whole_number("bits", bits, at_least=8), at_most=26))
         self.forgetting = checks.forgetting(forgetting)
-        self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
-        if not all(isinstance(path, str) for path in self.ignore):
-            raise ValueError(f"ignore is {ignore!r}; give a list of dotted paths, such as ['user.email'].")
+        self.ignore = _paths("ignore", ignore)
+        self.categorical = _paths("categorical", categorical)
         self.rng = np.random.default_rng(checks.seed_or_entropy(seed))
         self._forget()
         self._cache: ItemCache[bytes] = ItemCache()
@@ -148,7 +150,7 @@ class ItemBandit:
         _kernels.observe(self._moments, context_entries)
         _kernels.observe(self._moments, item_entries)
         reward = self._overall.winsorized(reward)
-        self._slots += [_RewardStats() for _ in range(len(self._slots), slot + 1)]
+        self._slots += [RewardStats() for _ in range(len(self._slots), slot + 1)]
         for stats in (self._overall, self._slots[slot]):
             stats.add_reward(reward)
 
@@ -243,7 +245,7 @@ class ItemBandit:
         self._forget()
         for name in ("table", "priors", "moments"):
             getattr(self, f"_{name}")[knowledge[f"{name}_rows"]] = knowledge[name]
-        self._overall, *self._slots = (_RewardStats(**stats) for stats in knowledge["rewards"])
+        self._overall, *self._slots = (RewardStats(**stats) for stats in knowledge["rewards"])
         self.learnt = knowledge["learnt"]
 
     def get_state(self) -> State:
@@ -275,13 +277,16 @@ class ItemBandit:
 
     def _arguments(self) -> State:
         names = ("epsilon", "bits", "forgetting")
-        return {name: getattr(self, name) for name in names} | {"ignore": list(self.ignore)}
+        return {name: getattr(self, name) for name in names} | {
+            "ignore": list(self.ignore),
+            "categorical": list(self.categorical),
+        }
 
     def _forget(self) -> None:
         self._table = np.zeros((2**self.bits, 2))
         self._priors = np.tile([1.0, 0.0], (_PRIOR_ROWS, 1))
         self._moments = np.zeros((_FIELD_ROWS, 4))
-        self._overall = _RewardStats()
+        self._overall = RewardStats()
         self._slots = []
         self.learnt = 0
 
@@ -293,14 +298,18 @@ class ItemBandit:
         context = plain_tree("context", {} if context is None else context)
         if not isinstance(context, Mapping):
             raise ValueError(f"context is a {type(context).__name__}; give a dict, which may be nested.")
-        own = np.frombuffer(hashed_entries("context", context, self.ignore)).reshape(-1, 3)
-        hashed = self._cache.lookup(items, lambda item: hashed_entries("item", item, self.ignore))
+        own = np.frombuffer(hashed_entries("context", context, self.ignore, self.categorical)).reshape(-1, 3)
+        hashed = self._cache.lookup(
+            items, lambda item: hashed_entries("item", item, self.ignore, self.categorical)
+        )
         ends = np.fromiter(accumulate(map(len, hashed)), np.int64, len(hashed)) // _ENTRY_BYTES
-        if len(own) * ends[-1] > _MAX_PRODUCTS:
-            raise ValueError(
-                f"{len(own):,} values of the context times {ends[-1]:,} of the items is over "
-                f"{_MAX_PRODUCTS:,}, the limit."
-            )
+        if len(own) * ends[-1] > _MAX_PRODUCTS_OF_AN_ITEM:
+            largest = max(map(len, hashed)) // _ENTRY_BYTES
+            if len(own) * ends[-1] > MAX_PRODUCTS or len(own) * largest > _MAX_PRODUCTS_OF_AN_ITEM:
+                raise ValueError(
+                    f"The context's {len(own):,} values times the items' {ends[-1]:,} are too many. "
+                    f"The limit is {MAX_PRODUCTS:,}, and {_MAX_PRODUCTS_OF_AN_ITEM:,} for one item."
+                )
         return own, np.frombuffer(b"".join(hashed)).reshape(-1, 3), ends
 
     def _slot_effect(self, slot: int) -> tuple[float, float]:
@@ -316,29 +325,8 @@ class ItemBandit:
         return own.mean - gain * (own.effect - overall.effect), gain
 
 
-@dataclass
-class _RewardStats:
-    """Running figures of the latest rewards, and the mean effect that was predicted for their items."""
-
-    count: int = 0
-    mean: float = 0.0
-    variance: float = 0.0
-    effect: float = 0.0
-    reach: float = 0.0
-    """The farthest that a reward has been from the mean."""
-
-    def winsorized(self, reward: float) -> float:
-        """A lone huge reward is held in. Rewards that keep being that large soon count in full."""
-        if self.count < _REWARDS_BEFORE_OUTLIERS or not self.reach:
-            return reward
-        return min(max(reward, self.mean - _OUTLIER * self.reach), self.mean + _OUTLIER * self.reach)
-
-    def add_reward(self, reward: float) -> None:
-        self.count = min(self.count + 1, _REWARDS_REMEMBERED)
-        shift = reward - self.mean
-        self.reach = max(self.reach, abs(shift) * (self.count > 1))
-        self.mean += shift / self.count
-        self.variance = (1 - 1 / self.count) * (self.variance + shift**2 / self.count)
-
-    def add_effect(self, effect: float) -> None:
-        self.effect += (effect - self.effect) / self.count
+def _paths(name: str, given: Iterable[str]) -> list[str]:
+    paths = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(path, str) for path in paths):
+        raise ValueError(f"{name} is {given!r}; give a list of dotted paths, such as ['user.email'].")
+    return paths

@@ -5,6 +5,7 @@ The format is told from the content. Reading a table whole is reading it in a si
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -48,7 +49,8 @@ def table_pieces(
     require_sheets(container, path, sheet)
     if container == "parquet":
         with open_parquet(path) as file:
-            for cells in file.cells(used and columns_used):
+            read_cells = partial(file.cells, used and columns_used)
+            for cells in refusing_totals(iter(read_cells()), read_cells, path, typed=True):
                 if not (named := _named_columns(cells, path)).empty:
                     yield Table(str(path), named)
         return

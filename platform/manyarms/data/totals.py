@@ -9,31 +9,50 @@ import pandas as pd
 from manyarms.data.tables import LARGEST, NUMBER, as_float_array
 from manyarms.errors import InputError
 
-_TOTAL = r"(grand |sub)?totals?:?|sum:?|summe|gesamt|average:?|mean:?"
+_MEAN = r"average:?|mean:?"
+_TOTAL = rf"(grand |sub)?totals?:?|sum:?|summe|gesamt|all|{_MEAN}"
 _MIN_SUMMED = 5
+_MAX_ROWS_OF_TOTALS = 4
 
 
 def refusing_totals(
-    pieces: Iterator[pd.DataFrame], read_again: Callable[[], Iterator[pd.DataFrame]], path: Path
+    pieces: Iterator[pd.DataFrame],
+    read_again: Callable[[], Iterator[pd.DataFrame]],
+    path: Path,
+    *,
+    typed: bool = False,
 ) -> Iterator[pd.DataFrame]:
     """The pieces, with an error in place of the last if it ends in totals.
 
-    A last row is one of totals if it shows two of three signs: the word, a gap in a column that has no other,
-    and a column's sum. The table is read again only if it may show one of the first two.
+    A row at the end is one of totals if it shows two of three signs: the word, a gap in a column that has no
+    other, and a column's sum or mean. The table is read again only if it may show one of the first two.
+    Cells that are `typed`, and not all text, are not searched for gaps.
     """
     if (cells := next(pieces, None)) is None:
         return
-    gaps = 0
+    gaps = np.zeros(cells.shape[1], int)
     for following in pieces:
-        gaps += (cells == "").sum().to_numpy()
+        gaps += 0 if typed else (cells == "").sum().to_numpy(int)
         yield cells
         cells = following
-    gaps += (cells == "").sum().to_numpy()
-    last = cells.iloc[-1]
-    gapped = bool(((last == "").to_numpy(bool) & (gaps == 1)).any())
-    if (gapped or _says_total(last).any()) and _is_totals(last, gapped, read_again()):
-        raise InputError(f"{path}, row {last.name}: this is a row of totals, not of data. Remove it.")
+    gaps += 0 if typed else (cells == "").sum().to_numpy(int)
+    for _, row in _as_text(cells.iloc[::-1][:_MAX_ROWS_OF_TOTALS]).iterrows():
+        gapped = bool(((row == "").to_numpy(bool) & (gaps == 1)).any())
+        worded = _says(_TOTAL, row).any()
+        if (gapped or worded) and _is_totals(row, gapped, map(_as_text, read_again())):
+            raise InputError(f"{path}, row {row.name}: this is a row of totals, not of data. Remove it.")
+        if not worded:
+            break
     yield cells
+
+
+def _as_text(cells: pd.DataFrame) -> pd.DataFrame:
+    """Lists, records and bytes become what Python prints for them."""
+    return (
+        cells.apply(lambda column: column.map(str) if column.dtype == object else column)
+        .astype("string[pyarrow]")
+        .fillna("")
+    )
 
 
 def _is_totals(last: pd.Series, gapped: bool, pieces: Iterator[pd.DataFrame]) -> bool:
@@ -48,15 +67,17 @@ def _is_totals(last: pd.Series, gapped: bool, pieces: Iterator[pd.DataFrame]) ->
         sums += numbers.sum(axis=0)
         largest = np.maximum(largest, np.abs(numbers).max(axis=0, initial=0))
         nonzero += np.count_nonzero(numbers, axis=0)
-    worded = bool((_says_total(last) & ~repeated).any())
+    worded = bool((_says(_TOTAL, last) & ~repeated).any())
     totals = _numbers(last)
     # Numbers of both signs may add up to one of them by chance, but hardly to one beyond them all.
     summed = (nonzero >= _MIN_SUMMED) & np.isclose(sums, totals, 1e-4, 0) & (worded | (abs(totals) > largest))
+    if worded and _says(_MEAN, last).any():
+        summed |= (nonzero >= _MIN_SUMMED) & np.isclose(sums / max(rows, 1), totals, 5e-3, 0)
     return rows >= _MIN_SUMMED and worded + gapped + bool(summed.any()) >= 2
 
 
-def _says_total(row: pd.Series) -> np.ndarray:
-    return row.str.lower().str.fullmatch(_TOTAL).to_numpy(bool)
+def _says(words: str, row: pd.Series) -> np.ndarray:
+    return row.str.lower().str.fullmatch(words).to_numpy(bool)
 
 
 def _numbers(cells: pd.Series) -> np.ndarray:

@@ -122,13 +122,10 @@ class Decider:
         ids = [item["id"] for item in candidates]
         slots = checked_slots(slots, ids)
 
-        first = policies.preferences(ledger.bandit, context, candidates, slots[0].features)
-        preferences = [
-            first
-            if slot.features == slots[0].features
-            else policies.preferences(ledger.bandit, context, candidates, slot.features)
-            for slot in slots
-        ]
+        preferences = policies.slot_preferences(
+            ledger.bandit, context, candidates, [slot.features for slot in slots]
+        )
+        first = preferences[0]
         id = ledger.new_ids(len(slots))
         baseline = self._follows_baseline(id)
         choices = fill(

@@ -11,8 +11,8 @@ from manyarms.live.queries import LoggedReward
 from manyarms.runs.saved import stored_class, stored_name
 from manyarms_models import checks
 from manyarms_models.bandit import Bandit
-from manyarms_models.features import merged
-from manyarms_models.items import ItemBandit, slot_probabilities
+from manyarms_models.features import leaves, merged
+from manyarms_models.items import MAX_PRODUCTS, ItemBandit, slot_probabilities
 from manyarms_models.linear import ParametricBandit
 
 AnyBandit: TypeAlias = Bandit | ParametricBandit | ItemBandit
@@ -72,6 +72,20 @@ def preferences(bandit: AnyBandit, context: Any, items: Sequence[dict[str, Any]]
     return Preferences(bandit.expected_rewards(context)[arms], probabilities)
 
 
+def slot_preferences(
+    bandit: AnyBandit, context: Any, items: Sequence[dict[str, Any]], slots: Sequence[Any]
+) -> list[Preferences]:
+    """The `preferences` for each slot's features. Slots that are alike share theirs."""
+    distinct = [features for index, features in enumerate(slots) if features not in slots[:index]]
+    if len(distinct) == 1 or not isinstance(bandit, ItemBandit):
+        return [preferences(bandit, context, items, slots[0])] * len(slots)
+    values = sum(1 + _count_values(in_slot(context, features)) for features in distinct)
+    if values * (len(items) + _count_values(list(items))) > MAX_PRODUCTS:
+        raise ValueError(f"The slots' contexts times the items have over {MAX_PRODUCTS:,} values, the limit.")
+    found = [preferences(bandit, context, items, features) for features in distinct]
+    return [found[distinct.index(features)] for features in slots]
+
+
 def teach(bandit: AnyBandit, reward: LoggedReward, *, may_not_fit: bool) -> bool:
     """Have the bandit learn a reward.
 
@@ -110,6 +124,10 @@ def teach(bandit: AnyBandit, reward: LoggedReward, *, may_not_fit: bool) -> bool
     else:
         bandit.learn(x, arm, value)
     return True
+
+
+def _count_values(tree: Any) -> int:
+    return sum(1 for _ in leaves(tree))
 
 
 def _arm_indices(bandit: Bandit, ids: Sequence[Any]) -> list[int]:

@@ -218,3 +218,13 @@ def test_a_faulty_line_is_named(text, message):
 def test_an_action_needs_the_feature_that_names_it():
     with pytest.raises(InputError, match="line 2: the action has no feature item=NAME"):
         vowpal(ADF, arm="item")
+
+
+@pytest.mark.parametrize("words", [["Total"], ["All"], ["Total", "Mean"], ["Average"]])
+@pytest.mark.parametrize("form", ["to_csv", "to_parquet"])
+def test_rows_of_totals_are_refused_in_every_form(words, form):
+    rows = pd.DataFrame({"arm": list("ab") * 20, "reward": [0.0, 1.0] * 20, "p": 0.5})
+    figures = {"Total": 20, "All": 20, "Mean": 0.5, "Average": 0.5}
+    totals = pd.DataFrame({"arm": words, "reward": [figures[word] for word in words], "p": 0.5})
+    with pytest.raises(InputError, match="row of totals"):
+        table(getattr(pd.concat([rows, totals]), form)(index=False), ())

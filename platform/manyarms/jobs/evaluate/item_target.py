@@ -1,6 +1,6 @@
 """A target that ranks candidates by their features."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -42,13 +42,18 @@ class ItemTarget(Target):
         summary: LogSummary,
         log: Log,
         catalogue: dict[str, dict[str, Any]],
+        categorical: Sequence[str],
         seed: int,
     ) -> None:
         self.arms = list(summary.arms)
         self.wanted = self.arms
         self._catalogue = [catalogue.get(text, {"id": arm}) for text, arm in summary.arms.items()]
         self._saved = saved
-        self._new = ItemBandit(**settings.options(), seed=seed).get_state()
+        texts = {
+            name for item in catalogue.values() for name, value in item.items() if isinstance(value, str)
+        }
+        categorical = sorted({*categorical, *summary.text_fields, *texts} - {"id"})
+        self._new = ItemBandit(**settings.options(), categorical=categorical, seed=seed).get_state()
         self._batch = settings.batch or 1
         self._first_slot = summary.slots.start
         self._log = log

@@ -97,7 +97,8 @@ def make_plan(settings: EvaluateSettings) -> Plan:
         raise SettingError(
             "data.context", f"{name} has no value in any row of the log. Correct or remove it."
         )
-    for name in set(data.categorical) - {*summary.encoding.fields, *(fields.names or ()), *item_columns}:
+    known = {*summary.encoding.fields, *(fields.names or ()), *item_columns}
+    for name in () if fields.nested and fields.names is None else set(data.categorical) - known:
         raise SettingError("data.categorical", f"{name} is not in data.context. Add it there too.")
 
     settled = log.rows_before_waiting if log.waiting else 0
@@ -105,7 +106,10 @@ def make_plan(settings: EvaluateSettings) -> Plan:
     wanted = _with_defaults(settings.target, log, scored)
     target: Target
     if ranks_items(settings, saved):
-        target = ItemTarget(wanted, saved, summary, log, catalogue, settings.seed)
+        inherited = ranker.categorical if (ranker := _own_ranker(log)) else []
+        target = ItemTarget(
+            wanted, saved, summary, log, catalogue, [*data.categorical, *inherited], settings.seed
+        )
     elif isinstance(saved, Bandit) and wanted.saved:
         target = SavedTarget(saved, wanted.saved, summary, log)
     elif wanted.is_fitted:
@@ -141,11 +145,16 @@ def _scan(
     return fields, replace(summary, encoding=Encoding([{"hashed": width}, {"constant": 1}]))
 
 
+def _own_ranker(log: Log) -> ItemBandit | None:
+    """A store's, whose way of reading features a fitted one keeps."""
+    return log.bandit if isinstance(log, StoreLog) and isinstance(log.bandit, ItemBandit) else None
+
+
 def _with_defaults(target: TargetSettings, log: Log, rows: int) -> TargetSettings:
     if not target.is_fitted:
         return target
     defaults: dict[str, Any] = target.options()
     defaults |= {"batch": min(math.ceil(rows / _UPDATES), _UPDATES), "replay": False}
-    if target.kind == "items" and isinstance(log, StoreLog) and isinstance(log.bandit, ItemBandit):
-        defaults |= {"bits": log.bandit.bits, "ignore": log.bandit.ignore}
+    if target.kind == "items" and (ranker := _own_ranker(log)):
+        defaults |= {"bits": ranker.bits, "ignore": ranker.ignore}
     return target.model_copy(update=defaults | target.model_dump(exclude_none=True))

@@ -4,7 +4,9 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from manyarms.data.logs.log import Batch, Fields, Log
 from manyarms.data.tables import WHOLE_NUMBER, lookalikes
 from manyarms.errors import InputError, SettingError, as_setting_error
 from manyarms_models.arms import Arm
-from manyarms_models.features import MAX_CATEGORIES, Encoding, FieldSurvey
+from manyarms_models.features import MAX_CATEGORIES, Encoding, FieldSurvey, sparse_features
 
 _MAX_ARMS = 10_000
 
@@ -28,6 +30,7 @@ class LogSummary:
     """Of the reward model's features, and a fitted bandit's."""
     empty_fields: list[str]
     """Those with no value in any row."""
+    text_fields: list[str]
     missing: int
     """The empty values among the contexts."""
     incomplete_row: int | None
@@ -99,6 +102,7 @@ def _scan(log: Log, fields: Fields, declared: set[str] | None, key: str) -> LogS
         shown,
         contexts.encoding(),
         empty_fields=[name for name, count in contexts.filled.items() if not count],
+        text_fields=list(contexts.texts),
         missing=0 if log.sparse else rows * len(contexts.filled) - contexts.filled.total(),
         incomplete_row=contexts.incomplete_row,
         forced=forced,
@@ -115,7 +119,8 @@ class _ContextSurvey:
         self._sparse = log.sparse
         self._encodes = not fields.nested
         self._values = FieldSurvey(from_file=log.from_file)
-        self._texts: dict[str, dict[str, None]] = {}
+        self.texts: dict[str, dict[str, None]] = {}
+        self._nested: dict[str, None] = {}
         self.filled = Counter[str]()
         self.incomplete_row: int | None = None
 
@@ -124,9 +129,12 @@ class _ContextSurvey:
             if self._encodes:
                 with as_setting_error("data.context"):
                     self._values.add(name, column)
-            if column.dtype.kind != "f" and len(texts := self._texts.setdefault(name, {})) < MAX_CATEGORIES:
+            if column.dtype.kind != "f" and len(texts := self.texts.setdefault(name, {})) < MAX_CATEGORIES:
                 texts |= dict.fromkeys(column.unique()[:MAX_CATEGORIES])
             self.filled[name] += int((column.notna() & (column != (0 if self._sparse else ""))).sum())
+        if batch.offers is not None and len(self._nested) < MAX_CATEGORIES:
+            for context in batch.offers["context"][:MAX_CATEGORIES]:
+                self._nested |= _categories(context)
         if self.incomplete_row is None and (lacking := batch.context.isna().any(axis=1)).any():
             self.incomplete_row = int(lacking.idxmax())
 
@@ -134,10 +142,19 @@ class _ContextSurvey:
         return _as_given(sorted(self.filled)) if self._sparse else self._values.encoding()
 
     def remarks(self) -> list[str]:
-        found = {name: twins for name, texts in self._texts.items() if (twins := lookalikes(texts))}
+        sparse = [name for name in self.filled if self._sparse and "=" in name]
+        fields = self.texts | {"The context": [*sparse, *self._nested]}
+        found = {name: twins for name, texts in fields.items() if (twins := lookalikes(texts))}
         return [
             f"{name} has both {a!r} and {b!r}, which count as different." for name, (a, b) in found.items()
         ]
+
+
+def _categories(context: dict[str, Any]) -> dict[str, None]:
+    """As `path=text`, less those of a context that is at fault, which its first use reports."""
+    with suppress(ValueError):
+        return {name: None for name, _ in sparse_features(context) if "=" in name}
+    return {}
 
 
 def _require_declared(log: Log, batch: Batch, declared: set[str], key: str) -> None:

@@ -185,6 +185,32 @@ def test_lookalike_values_in_the_context_are_remarked(target):
     assert "'Phone', which count as different" in evaluate(target, context=["device"])["warnings"][-1]
 
 
+@pytest.mark.parametrize("target", [{"kind": "ucb"}, FITTED])
+def test_lookalike_features_of_a_sparse_log_are_remarked(target):
+    Path("log").write_text(
+        "".join(f"0:1:0.5 |a x\n|a y\n\nshared | device={d}\n" for d in ["phone", "Phone"] * 9)
+    )
+    assert "'device=phone'" in str(evaluate(target, "log")["warnings"])
+
+
+def test_a_ranker_from_a_table_serves_codes_and_cells_as_it_learnt_them():
+    log = tables(100)
+    log.assign(code=log.taste.map({"t0": 7, "t1": 8})).to_csv("log.csv")
+    policy = finished(FITTED, context=["code", "taste"], categorical=["code"], **TABLES).artifacts()[
+        "policy.safetensors"
+    ]
+    learnt, served, other = (
+        {"code": "7", "taste": "t0"},
+        {"code": 7, "taste": " t0 "},
+        {"code": 8, "taste": "t0"},
+    )
+    assert (
+        policy.scores(learnt, ITEMS).tolist()
+        == policy.scores(served, ITEMS).tolist()
+        != policy.scores(other, ITEMS).tolist()
+    )
+
+
 @pytest.mark.parametrize("change", ["append", "rewrite", "rewrite longer", "spoil"])
 def test_a_log_may_grow_between_passes_but_not_change(change):
     log = clicks(100)
