@@ -121,6 +121,16 @@ def test_a_table_of_the_training_rows_is_credited_with_their_signal_and_not_thei
     assert comparison.verdict == verdict
 
 
+@pytest.mark.parametrize("features", [2, 8])
+def test_a_log_that_follows_a_rule_does_not_cover_the_action_that_the_rule_withholds(features):
+    seen = np.random.default_rng(0).normal(size=(1500, 2, features))
+    actions = (seen[:, :1, 0] > 0).astype(int)
+    held_out = evaluator(episodes(seen, actions, actions))
+    comparison = held_out.compare(Always(1))
+    assert (comparison.verdict, comparison.coverage) == ("undecided", pytest.approx(0.5, abs=0.1))
+    assert held_out.returns(policy(lambda x: x[:, 0] > 0), fresh=False).mean() > 0.4
+
+
 def test_rounding_in_a_state_that_repeats_is_not_carried_into_the_next():
     states = np.tile(np.arange(41) % 8, (12, 1))
     log = episodes(np.eye(8)[states], np.zeros((12, 40), int), np.ones((12, 40)), terminal=False)
