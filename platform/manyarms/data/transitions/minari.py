@@ -162,9 +162,8 @@ class _Columns:
             raise InputError(f"{path}: every part of a space needs one row for each step.")
         for array, leaf in leaves:
             if array.dtype.kind not in "biuf" and not _is_jpeg(array, leaf):
-                raise InputError(
-                    f"{path}: a {leaf.get('type', 'stored')} space holds no numbers. Leave it out."
-                )
+                kind = leaf.get("type", "stored")
+                raise InputError(f"{path}: a {kind} space holds no numbers. Write the dataset without it.")
         return cls(leaves, path, leaves[0][0].shape[0])
 
     @property

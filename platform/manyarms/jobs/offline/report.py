@@ -36,7 +36,7 @@ def failure(result: Result) -> str | None:
 
 
 def winner_summary(result: Result) -> dict[str, str]:
-    labels = ("Confirmed", "Difference", "Verdict", "Warning")
+    labels = ("Confirmed", "Estimate", "Coverage", "Difference", "Verdict", "Warning")
     return {label: text for label, text in summary(result).items() if label in labels}
 
 
