@@ -67,7 +67,7 @@ def check_offset(sums: np.ndarray) -> None:
 def check_alpha(alpha: float, sums: np.ndarray, pulls: np.ndarray) -> None:
     """Warn if α is far from the size of the rewards."""
     size = math.sqrt(sums[2] / sums[0])
-    stuck = size > 3 * alpha and len(pulls) > 1 and np.count_nonzero(pulls) == 1
+    stuck = size > 4 * alpha and len(pulls) > 1 and np.count_nonzero(pulls) == 1
     if stuck or not size / _FAR <= alpha <= size * _FAR:
         effect = "too little" if alpha < size else "too much"
         warnings.warn(

@@ -120,7 +120,7 @@ def test_a_loaded_bandit_judges_its_alpha_by_enough_new_rewards():
 
 def test_a_bandit_that_is_stuck_on_rewards_near_one_warns():
     with pytest.warns(UserWarning, match="too little"):
-        DiscreteBandit(2, 1, seed=0).simulate(np.ones((150, 1)), np.tile([1.0, 1.1], (150, 1)))
+        DiscreteBandit(2, 1, seed=0).simulate(np.ones((150, 1)), np.tile([1.1, 1.2], (150, 1)))
 
 
 def test_auto_alpha_warns_of_an_offset_that_dwarfs_the_rewards_differences():
