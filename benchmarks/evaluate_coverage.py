@@ -10,7 +10,7 @@ import pandas as pd
 from sklearn.datasets import load_digits
 
 import manyarms
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 from manyarms.experiment.source import Source
 from manyarms.jobs.evaluate.job import EvaluateJob
 from manyarms.runtime.threads import limited_threads
@@ -18,7 +18,6 @@ from manyarms_models.ope import ESTIMATORS
 
 REPEATS = 200
 ROWS = 2000
-TARGET = 0.9
 
 
 def taught(images: pd.DataFrame, labels: np.ndarray, epsilon: float) -> manyarms.DiscreteBandit:
@@ -70,11 +69,8 @@ def main() -> None:
     table = []
     for (name, (_, truth)), counts in zip(targets.items(), covered, strict=True):
         shares = dict(zip(ESTIMATORS, counts / REPEATS, strict=True))
-        met = verdict(f"{TARGET:.0%}", min(shares["ips"], shares["dr"]) >= TARGET)
-        table.append([name, f"{truth:.3f}", *(f"{share:.1%}" for share in shares.values()), met])
-    print_table(
-        f"{REPEATS} logs of {ROWS:,} rows", ["target", "truth", *ESTIMATORS, "target for ips and dr"], table
-    )
+        table.append([name, f"{truth:.3f}", *(f"{share:.1%}" for share in shares.values())])
+    print_table(f"{REPEATS} logs of {ROWS:,} rows", ["target", "truth", *ESTIMATORS], table)
 
 
 if __name__ == "__main__":

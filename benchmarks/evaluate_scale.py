@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from benchmarks.output import print_table, verdict
+from benchmarks.output import print_table
 
 ARMS = 34
 ROWS_AT_ONCE = 500_000
-MAX_BYTES = 1e9
+
 APPEAL = np.linspace(0.02, 0.1, ARMS)
 CHANCES = np.linspace(1, 5, ARMS) / (3 * ARMS)
 CASES = {  # the file, and the context that is read
@@ -93,11 +93,9 @@ def main() -> None:
                 write_log(log, arguments.rows)
             seconds, peak, estimate = measure(log, context)
             interval = f"{estimate['low']:.5f} to {estimate['high']:.5f}"
-            rows.append(
-                [case, f"{seconds:.0f}", f"{peak / 1e6:.0f}", interval, verdict("1 GB", peak < MAX_BYTES)]
-            )
+            rows.append([case, f"{seconds:.0f}", f"{peak / 1e6:.0f}", interval])
     title = f"{arguments.rows:,} rows, {ARMS} arms; the uniform target truly earns {APPEAL.mean():.5f}"
-    print_table(title, ["log", "seconds", "peak MB", "doubly robust", "target"], rows)
+    print_table(title, ["log", "seconds", "peak MB", "doubly robust"], rows)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,3 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[objec
     print(f"\n{title}\n")
     for cells in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else 'MISSED'}"

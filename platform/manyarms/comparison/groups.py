@@ -80,9 +80,9 @@ def _read_run(path: Path) -> Run:
 def _results(group: Sequence[Run]) -> dict[str, dict[str, Any]]:
     """Each run's `values`. Numbers also get their `mean` over the seeds, between `low` and `high`."""
     headlines = [dict(_headlines(run.result)) for run in group]
-    results = {}
+    results: dict[str, dict[str, Any]] = {}
     for key in dict.fromkeys(key for own in headlines for key in own):
-        values = [own.get(key) for own in headlines]
+        values: list[Any] = [own.get(key) for own in headlines]
         results[key] = {"values": values}
         # A run that lacks the number must not make its group look better by dropping out.
         if all(type(value) in (int, float) and math.isfinite(value) for value in values):

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import math
-import statistics
 from typing import Any
 
 from manyarms.experiment.job import Result
@@ -12,6 +11,7 @@ from manyarms.experiment.search import TuneSettings
 from manyarms.grids.outcomes import Outcome
 from manyarms.runs.checkpoint import Checkpoint
 from manyarms.runs.folder import RunFolder
+from manyarms_models.intervals import mean_interval
 
 _STATUS_ORDER = ("finished", "stopped", "unfinished", "failed")
 
@@ -110,8 +110,6 @@ def as_csv(result: Result) -> str:
 
 def _groups(result: Result) -> list[dict[str, Any]]:
     """Finished trials that differ only in seed, with the mean and its 95% Student interval."""
-    from scipy.special import stdtrit
-
     members: dict[str, list[dict[str, Any]]] = {}
     for trial in result["trials"]:
         varied = {key: value for key, value in trial["varied"].items() if key != "seed"}
@@ -122,12 +120,7 @@ def _groups(result: Result) -> list[dict[str, Any]]:
             continue
         values = [value for trial in trials if (value := value_of(trial, result)) is not None]
         # A seed whose metric is not finite must not make its group look better by dropping out.
-        mean = statistics.fmean(values) if len(values) == len(trials) else None
-        low = high = None
-        if mean is not None and len(values) > 1:
-            half = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))
-            low = mean - half
-            high = mean + half
+        mean, low, high = mean_interval(values) if len(values) == len(trials) else (None, None, None)
         names = [trial["name"] for trial in trials]
         groups.append(
             {
