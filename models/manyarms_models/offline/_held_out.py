@@ -65,7 +65,7 @@ class HeldOutEvaluator:
                 f"the log has {len(lengths)} episode(s), and with no env it takes three: to train on, "
                 "to choose by and to test. Give an env, or mark where the episodes end."
             )
-        self._log = log
+        self._log = _with_step_limit(log, self._bounds)
         self._actions = actions
         self._seed = seed
         self._lengths = lengths
@@ -273,6 +273,17 @@ class HeldOutEvaluator:
 
     def _rng(self, stream: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(4, stream)))
+
+
+def _with_step_limit(log: Transitions, bounds: np.ndarray) -> Transitions:
+    """If most episodes end at one greatest length, the clock ended them, which no state can predict."""
+    lengths = np.diff(bounds)
+    is_full = lengths == lengths.max()
+    if lengths.max() == 1 or is_full.mean() <= 0.5:
+        return log
+    by_clock = np.zeros(len(log), bool)
+    by_clock[bounds[1:][is_full] - 1] = True
+    return replace(log, terminals=log.terminals & ~by_clock, timeouts=log.timeouts | by_clock)
 
 
 def _variance_of_mean(returns: np.ndarray) -> float:

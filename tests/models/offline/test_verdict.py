@@ -68,10 +68,12 @@ def test_a_policy_is_followed_for_as_long_as_the_log_s_episodes_were():
     log = episodes(np.ones((50, 3)), np.zeros((50, 2), int), -np.ones((50, 2)), terminal=False)
     assert evaluator(log).returns(Always(0), fresh=False) == pytest.approx(-1.9)
     assert evaluator(log).compare(Always(0)).verdict == "undecided"
-    ending = replace(log, terminals=log.timeouts, timeouts=log.terminals)  # half of the steps end it
-    assert evaluator(ending).returns(Always(0), fresh=False).mean() == pytest.approx(
-        -1 / (1 - 0.45), rel=0.25
-    )
+    flagged = replace(log, terminals=log.timeouts, timeouts=log.terminals)
+    assert evaluator(flagged).returns(Always(0), fresh=False) == pytest.approx(-1.9)
+    ends = np.resize([True, True, False, False, False, True], 100)
+    ending = replace(log, terminals=ends, timeouts=log.terminals)
+    ending.terminals[-1] = True  # half of the steps end an episode, of one length or another
+    assert evaluator(ending).returns(Always(0), fresh=False).mean() == pytest.approx(-1 / 0.55, rel=0.25)
 
 
 def test_continuous_actions_get_a_verdict_where_the_log_covers_them():
