@@ -119,6 +119,22 @@ class Table:
         warn_of_lookalikes(self.name, column, names)
         return indices, names.tolist()
 
+    def distinct(self, column: str) -> "Table":
+        """That column alone, with the first row of each value. Its `classes` are the whole column's."""
+        is_first = ~self._as_text(column).duplicated().to_numpy()
+        return Table(self.name, self.cells.loc[is_first, [column]], self.decimal_comma)
+
+    def indices_in(self, column: str, classes: Iterable[int | str]) -> np.ndarray:
+        """Each row's index into the `classes` of a table that these rows are part of, or -1.
+
+        A class that is spelt as the cell is comes first. Failing that, 2 and 2.0 are the same.
+        """
+        exact = {str(name): index for index, name in enumerate(classes)}
+        short = {re.sub(NEEDLESS_DECIMALS, r"\1", name): index for name, index in exact.items()}
+        rows, texts = pd.factorize(self._as_text(column))
+        found = [exact.get(text, short.get(re.sub(NEEDLESS_DECIMALS, r"\1", text), -1)) for text in texts]
+        return np.array(found, np.int64)[rows]
+
     def refuse(self, column: str, faulty: np.ndarray | pd.Series, advice: str) -> None:
         """Raise an error that names the first faulty row, if there is one."""
         for position in np.flatnonzero(faulty)[:1]:

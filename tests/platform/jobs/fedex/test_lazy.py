@@ -228,3 +228,30 @@ def test_workers_make_and_draw_for_their_own_clients(run, ray_cluster):
     here, remote = (run(experiment, {"data.clients": 300, "workers": workers}) for workers in (0, 2))
     assert figures(remote) == pytest.approx(figures(here), rel=1e-3)
     assert rows_of(remote)[0]["probabilities"]["lr"] == pytest.approx(rows_of(here)[0]["probabilities"]["lr"])
+
+
+@pytest.mark.parametrize(
+    ("usual", "last", "suffix", "classes"),
+    [
+        (["1.0", "2.0"], ["1.0", "2.5"], "csv", ["1.0", "2.0", "2.5"]),
+        (["NA", "NA"], ["EU", "NA"], "csv", ["EU", "NA"]),
+        (["2.0", "10.0"], ["2", "3"], "csv", [2, 3, 10]),
+        ([1, 2], [1.0, 2.5], "parquet", ["1.0", "2.0", "2.5"]),
+    ],
+)
+def test_a_label_means_the_same_whichever_clients_are_read_with_it(usual, last, suffix, classes):
+    held = [usual] * 4 + [last]
+    for client, labels in enumerate(held):
+        frame = pd.DataFrame({"x": range(20), "y": labels * 10})
+        getattr(frame, f"to_{suffix}")(f"d/{client}.{suffix}", index=False)
+    in_memory, on_disk = (load(folder="d", label="y", lazy=flag) for flag in (False, True))
+    assert on_disk.encoding["classes"] == in_memory.encoding["classes"] == classes
+    alone = [on_disk.loader.load([client])[1] for client in range(5)]
+    assert np.concatenate(alone).tolist() == np.asarray(in_memory.y).tolist()
+
+
+def test_a_gap_among_numbered_classes_is_named_by_its_row():
+    for client, labels in enumerate([["1", "2"], ["1", "2"], ["1", "NA"]]):
+        pd.DataFrame({"x": range(20), "y": labels * 10}).to_csv(f"d/{client}.csv", index=False)
+    with pytest.raises(InputError, match="row 3 of 2.csv: y is 'NA'; every row needs one"):
+        load(folder="d", label="y", lazy=True)

@@ -53,8 +53,7 @@ class TableLoader:
         if target := self.encoding.get("target"):
             y = (targets_of(labelled) - target["mean"]) / target["scale"]
             return Rows({"0": x}, y.astype(np.float32), shards)
-        indices, names = labelled.table.classes(labelled.roles["label"])
-        numbers = pd.Index(map(str, self.encoding["classes"])).get_indexer(list(map(str, names)))[indices]
+        numbers = labelled.table.indices_in(labelled.roles["label"], self.encoding["classes"])
         labelled.table.refuse(labelled.roles["label"], numbers < 0, "no file had it when the run began.")
         return Rows({"0": x}, numbers, shards)
 
@@ -124,7 +123,8 @@ class _Survey:
         self._texts: dict[str, set[str]] = {}
         self._numbers: set[str] = set()
         self._with_gaps: set[str] = set()
-        self._classes: set[int | str] = set()
+        self._labels: Table | None = None
+        """A row for each label. Whether they are numbers or words depends on all of them."""
 
     def add(self, labelled: Labelled, training: np.ndarray) -> None:
         """Means and scales come from the rows in the mask `training` alone."""
@@ -135,8 +135,12 @@ class _Survey:
         if "target" in labelled.roles:
             self._target.add("target", pd.Series(targets_of(labelled)[training]))
             return
-        self._classes.update(table.classes(labelled.roles["label"])[1])
-        if len(self._classes) > _MAX_CLASSES:
+        column = labelled.roles["label"]
+        labels = table.distinct(column)
+        if self._labels is not None:
+            labels = replace(labels, cells=pd.concat([self._labels.cells, labels.cells])).distinct(column)
+        self._labels = labels
+        if len(labels.cells) > _MAX_CLASSES and len(self._classes()) > _MAX_CLASSES:
             raise self._wrong_classes(f"over {_MAX_CLASSES:,}")
 
     def encoding(self, *, standardize: bool) -> dict[str, Any]:
@@ -147,11 +151,13 @@ class _Survey:
         features = {"features": sorted(recipe, key=lambda step: self._inputs.index(step["column"]))}
         for step in self._target.encoding(constant=False).recipe:
             return features | {"target": {"mean": step["mean"], "scale": step["scale"]}}
-        are_numbers = all(isinstance(name, int) for name in self._classes)
-        classes = sorted(self._classes if are_numbers else set(map(str, self._classes)))
+        classes = self._classes()
         if len(classes) < 2:
             raise self._wrong_classes("only one")
         return features | {"classes": classes}
+
+    def _classes(self) -> list[int | str]:
+        return [] if self._labels is None else self._labels.classes(self._labels.cells.columns[0])[1]
 
     def _add_feature(self, table: Table, name: str, is_declared: bool, training: np.ndarray) -> None:
         if name not in self._numbers and (is_declared or name in self._texts or table.numbers(name) is None):
