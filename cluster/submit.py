@@ -26,7 +26,7 @@ def main(words: list[str]) -> int:
         from manyarms.cli import app
 
         if options.command == "run" and _continues(options):
-            require_same_experiment(options)
+            prepare_to_continue(options)
         if options.nodes > 1:
             wait_for_nodes(options.nodes, options.wait)
         app(manyarms_arguments(options), prog_name="manyarms")
@@ -73,21 +73,33 @@ def manyarms_arguments(options: argparse.Namespace) -> list[str]:
     return ["run", str(options.file.expanduser()), "--out", folder, *assignments, *common]
 
 
-def require_same_experiment(options: argparse.Namespace) -> None:
-    """Otherwise an edited job that kept its `--out` would pass the old run off as its own."""
+def prepare_to_continue(options: argparse.Namespace) -> None:
+    """Give the stored run the settings that may change, and refuse a change to any other.
+
+    Otherwise an edited job that kept its `--out` would pass the old run off as its own.
+    """
     import manyarms
     from manyarms.experiment.settings import FREE_ON_RESUME
     from manyarms.experiment.source import Source, parse_overrides
+    from manyarms.experiment.yaml_files import dump_yaml
+    from manyarms.runs.files import write_atomically
+    from manyarms.runs.folder import RunFolder
 
+    folder = RunFolder(_folder(options))
     try:
         wanted = manyarms.check(options.file.expanduser(), overrides=parse_overrides(options.set)).settings
-        stored = Source.of(_folder(options) / "experiment.yaml").values
-        keys = (stored.keys() | wanted.keys()) - set(FREE_ON_RESUME)
-        if changed := sorted(key for key in keys if stored.get(key) != wanted.get(key)):
+        stored = Source.of(folder.experiment).values
+        different = {key for key in stored.keys() | wanted.keys() if stored.get(key) != wanted.get(key)}
+        # A range decides which trials a grid has.
+        ranges = {key for key, value in (*stored.items(), *wanted.items()) if isinstance(value, dict)}
+        if changed := sorted(different - (set(FREE_ON_RESUME) - ranges)):
             raise manyarms.InputError(
-                f"{_folder(options)} holds a run with another {', '.join(changed)}. Choose a new --out, or "
+                f"{folder.path} holds a run with another {', '.join(changed)}. Choose a new --out, or "
                 "continue that run as it is with `resume`."
             )
+        if different and not folder.result.exists():
+            with folder.locked():
+                write_atomically(folder.experiment, dump_yaml(wanted).encode())
     except manyarms.InputError as error:
         print(error, file=sys.stderr)
         sys.exit(2)

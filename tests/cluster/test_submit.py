@@ -83,6 +83,24 @@ def test_a_retried_command_starts_a_run_then_continues_it_but_never_another(runs
     assert "holds a run with another seed" in capsys.readouterr().err
 
 
+def test_a_retried_command_passes_on_the_settings_that_may_change(runs):
+    def stored():
+        return yaml.safe_load((runs / "digits" / "experiment.yaml").read_text())
+
+    command = ["run", "digits.yaml", "--resume"]
+    with before_each_step(lambda _, taken: taken == 3 and signal.raise_signal(signal.SIGINT)):
+        assert submit.main([*command, "--set", "gpus_per_worker=0"]) == 130
+    expected = stored() | {"node_wait_seconds": 7200, "device": "cpu"}
+    del expected["gpus_per_worker"]
+
+    waits = set()
+    with before_each_step(lambda run, _: waits.add(run.job.settings.node_wait_seconds)):
+        assert submit.main([*command, "--set", "node_wait_seconds=7200", "--set", "device=cpu"]) == 0
+    assert waits == {7200}
+    assert submit.main(command) == 0  # a finished run keeps the settings that it ran with
+    assert stored() == expected
+
+
 @pytest.mark.usefixtures("runs")
 @pytest.mark.parametrize("command", ["run absent.yaml", "resume absent", "run digits.yaml --ou", "walk"])
 def test_bad_input_ends_with_its_exit_status(command, capsys):
