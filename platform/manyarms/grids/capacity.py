@@ -46,13 +46,27 @@ class CapacityWatch:
             self._wait = None
             return
         pending = [trial.config["index"] for trial in trials if trial.status == trial.PENDING]
-        if not pending or any(has_room(self._bundles[i][-1], self._resources[i].workers) for i in pending):
+        if not pending or any(self._fits(index) for index in pending):
             self._notice.give_if_due()
             self._wait = None
             return
-        resources = self._resources[pending[0]]
-        needed = f"a trial's {describe(self._bundles[pending[0]][-1], resources.workers)}"
+        needed = f"a trial's {self._describe(pending[0])}"
         if not has_autoscaler():
             raise RunError(f"Nodes were lost, and {needed} no longer fit. Add nodes.")
-        self._wait = self._wait or NodeWait(needed, resources.wait_seconds)
+        self._wait = self._wait or NodeWait(needed, self._resources[pending[0]].wait_seconds)
         self._wait.raise_if_overdue()
+
+    def _fits(self, index: int) -> bool:
+        own = self._own(index)
+        workers_fit = has_room(self._bundles[index][-1], self._resources[index].workers)
+        return workers_fit and (not own or has_room(own, 1))
+
+    def _describe(self, index: int) -> str:
+        workers = describe(self._bundles[index][-1], self._resources[index].workers)
+        own = self._own(index)
+        return f"learner of {own['GPU']:g} GPU and {workers}" if own else workers
+
+    def _own(self, index: int) -> Bundle:
+        """What the trial's actor reserves beside its workers."""
+        bundles = self._bundles[index]
+        return bundles[0] if len(bundles) > 1 else {}
