@@ -23,6 +23,10 @@ _POLL_SECONDS = 0.25
 _PLACING_SECONDS = 5
 _REFUSALS = 3
 """The autoscaler's rounds in a row that must refuse. In a single one, a node may be half started or gone."""
+_MAY_NEVER_FIT = (
+    "The autoscaler finds no nodes for {} beside the other jobs. They may not fit even once those have "
+    "ended: compare them with the cluster's maximum."
+)
 
 
 class NodesOverdue(RunError):
@@ -43,17 +47,29 @@ class NodeWait:
         self._needed = needed
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds
+        self._is_refused = False
+        self._has_warned = False
         warnings.warn(
             f"Waiting up to {seconds:,g} s for the autoscaler to start nodes for {needed}.", stacklevel=1
         )
 
+    def note_refusal(self, is_refused: bool) -> None:
+        """Record whether the autoscaler keeps refusing while other jobs run. The first time, warn."""
+        self._is_refused = is_refused
+        if is_refused and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(_MAY_NEVER_FIT.format(self._needed), stacklevel=1)
+
     def raise_if_overdue(self) -> None:
         if time.monotonic() >= self._deadline:
             failures = "".join(f" A node failed to start: {why}." for why in ray_internals.launch_failures())
-            raise NodesOverdue(
-                f"No room came for {self._needed} in {self._seconds:,g} s.{failures} `ray status` shows what "
-                f"the autoscaler is doing. To wait longer, raise {self._setting}."
+            setting = self._setting
+            advice = (
+                f"{_MAY_NEVER_FIT.format('them')} If they are within it, raise {setting}."
+                if self._is_refused
+                else f"`ray status` shows what the autoscaler is doing. To wait longer, raise {setting}."
             )
+            raise NodesOverdue(f"No room came for {self._needed} in {self._seconds:,g} s.{failures} {advice}")
 
 
 def grow_until(
@@ -121,17 +137,23 @@ def live_nodes() -> list[Bundle]:
 
 def _await(arrived: Callable[[], bool], group: Any, bundles: Sequence[Bundle], wait: NodeWait) -> bool:
     refusals: set[float] = set()
+    when_alone: set[float] = set()
     while not arrived():
         raise_if_interrupted()
         wait.raise_if_overdue()
         refusal = ray_internals.autoscaler_refusal(group.id.hex())
-        # The autoscaler also refuses what would fit once other work has ended.
-        if refusal is None or _others_use(bundles[0], group):
+        if refusal is None:
             refusals.clear()
         else:
             refusals.add(refusal)
-        if len(refusals) >= _REFUSALS:
+        # The autoscaler also refuses what would fit once other work has ended.
+        if refusal is None or _others_use(bundles[0], group):
+            when_alone.clear()
+        else:
+            when_alone.add(refusal)
+        if len(when_alone) >= _REFUSALS:
             return False
+        wait.note_refusal(len(refusals) >= _REFUSALS)
         time.sleep(_POLL_SECONDS)
     return True
 
