@@ -19,7 +19,7 @@ import manyarms_models
 from manyarms.errors import InputError
 from manyarms.runtime import ray_internals
 from manyarms.runtime.streams import redirect_fd
-from manyarms.runtime.watchdog import ending_with_us, marked_ending_with_us
+from manyarms.runtime.watchdog import ending_with_us, session_ending_with_us
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +57,11 @@ def connected(address: str | None, cpus: float) -> Iterator[None]:
     with _quiet(), ExitStack() as afterwards:
         try:
             if address == "local":
-                _start(cpus)
+                with ray_internals.named_session() as session:
+                    afterwards.enter_context(session_ending_with_us(session))
+                    _start(cpus)
                 agents = psutil.Process(ray_internals.raylet_pid()).children()
                 afterwards.enter_context(ending_with_us(agents))
-                afterwards.enter_context(marked_ending_with_us(ray_internals.starting_worker_argument()))
             else:
                 _join(address)
             logger.info("Connected to Ray at %s, which has %s.", address, ray.cluster_resources())

@@ -5,9 +5,12 @@ Ray is imported inside the functions, since most runs never start it.
 """
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
+from functools import partial
 from typing import Any
 
 
@@ -42,14 +45,17 @@ def raylet_pid() -> int:
     return raylet.process.pid
 
 
-def starting_worker_argument() -> str:
-    """What only this Ray's workers have on their command lines, until they have connected.
+@contextmanager
+def named_session() -> Iterator[str]:
+    """Name the session of a `ray.init` in this block beforehand, as Ray would. No option does that.
 
-    One that is starting when its driver is killed goes on trying to connect for 30 seconds.
+    The name finds what a killed driver leaves: agents, and starting workers, which retry for 30 seconds.
     """
-    from ray._private import worker
+    from ray._private import parameter
 
-    return f"--raylet-name={worker._global_node.raylet_socket_name}"
+    name = f"session_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_{os.getpid()}"
+    with _replaced(parameter, "RayParams", partial(parameter.RayParams, session_name=name)):
+        yield name
 
 
 def has_autoscaler() -> bool:
@@ -62,7 +68,7 @@ def has_autoscaler() -> bool:
 def autoscaler_refusal(group_id: str) -> float | None:
     """A stamp of the autoscaler's latest round, if it found no nodes for that group and awaits none.
 
-    The public status leaves out what is infeasible. The first autoscaler never says so, and just stays idle.
+    The public status leaves out what is infeasible. Autoscaler v1 never says so, and just stays idle.
     """
     if status := _legacy_status():
         report = status.get("autoscaler_report")
@@ -86,7 +92,7 @@ def launch_failures() -> list[str]:
     else:
         failed = _cluster_status().autoscaling_state.failed_instance_requests
         reasons = {request.ray_node_type_name: request.reason for request in failed}
-    # The second autoscaler only logs most providers' reasons.
+    # Autoscaler v2 only logs most providers' reasons.
     return [f"{name}: {reason.rstrip('.') or '`ray monitor` shows why'}" for name, reason in reasons.items()]
 
 
@@ -99,7 +105,7 @@ def node_resources() -> dict[str, tuple[dict[str, float], dict[str, float]]]:
 
 
 def _cluster_status() -> Any:
-    """The nodes, and the second autoscaler's latest round."""
+    """The nodes, and autoscaler v2's latest round."""
     from ray._private.worker import global_worker
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
@@ -107,7 +113,7 @@ def _cluster_status() -> Any:
 
 
 def _legacy_status() -> dict[str, Any]:
-    """The first autoscaler's latest round. Empty under the second."""
+    """Autoscaler v1's latest round. Empty under v2."""
     from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
     from ray.experimental.internal_kv import _internal_kv_get
 

@@ -16,9 +16,13 @@ if TYPE_CHECKING:
 
 _SWEEP = """
 import contextlib, os, psutil
+session = os.environ["SESSION"]
 for process in psutil.process_iter(["cmdline"]):
-    if os.environ["ARGUMENT"] + " " in " ".join([*(process.info["cmdline"] or ()), ""]):
-        with contextlib.suppress(psutil.Error):
+    command = " ".join([*(process.info["cmdline"] or ()), ""])
+    with contextlib.suppress(psutil.Error):
+        if f"--session-name={session} " in command or (
+            command.startswith("ray::") and any(f"/{session}/" in file.path for file in process.open_files())
+        ):
             process.kill()
 """
 
@@ -35,10 +39,13 @@ def ending_with_us(processes: Iterable["psutil.Process"]) -> Iterator[None]:
 
 
 @contextmanager
-def marked_ending_with_us(argument: str) -> Iterator[None]:
-    """Likewise for processes that start later, known by an argument that no other command line has."""
+def session_ending_with_us(session: str) -> Iterator[None]:
+    """Likewise for the processes of the Ray session of that name, which need not have started yet.
+
+    They are known by an argument, or, once Ray has put a title in its place, by the logs that they hold open.
+    """
     sweep = shlex.join([sys.executable, "-P", "-c", _SWEEP])
-    with _watchdog(f"read line; {sweep}", os.environ | {"ARGUMENT": argument}):
+    with _watchdog(f"read line; {sweep}", os.environ | {"SESSION": session}):
         yield
 
 

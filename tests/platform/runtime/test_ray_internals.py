@@ -36,6 +36,14 @@ def test_ray_init_creates_its_token_with_the_call_that_we_make_first():
     assert "ensure_token_if_auth_enabled(" in inspect.getsource(ray._private.worker)
 
 
+def test_ray_takes_the_sessions_name_from_us_and_gives_it_to_its_workers(ray_cluster):
+    assert "ray._private.parameter.RayParams(" in inspect.getsource(ray.init)
+    assert "self._session_name = ray_params.session_name" in inspect.getsource(ray._private.node.Node)
+    raylet = psutil.Process(ray_internals.raylet_pid()).cmdline()
+    (worker_command,) = (word for word in raylet if word.startswith("--python_worker_command="))
+    assert f"--session-name={ray._private.worker._global_node.session_name}" in worker_command.split()
+
+
 def test_the_raylet_is_found(ray_cluster):
     assert psutil.Process(ray_internals.raylet_pid()).name() == "raylet"
 
