@@ -32,7 +32,8 @@ def load_bandit(
 
     Returns:
         A bandit on the CPU, with the algorithm's posterior, kind, α and ridge. For an observation with
-        candidates, give it `BanditShape.features_of` that, and take a slate with `rank`.
+        candidates, it takes `BanditShape.of(observation_space, action_space).features_of(observation)`,
+        and its `rank` gives a slate.
 
     Raises:
         ValueError: If it is no such checkpoint, or `arms` does not fit it.
