@@ -117,10 +117,16 @@ class EpisodicBandit(Bandit):
             raise ValueError(f"arms × capacity may be at most {_MAX_CELLS:,}. Lower the capacity.")
 
     def _resize(self, kept: Sequence[int], added: int) -> None:
-        stored = len(self._memory)
-        totals = np.zeros((self.capacity, 2, len(kept) + added))
-        totals[:stored, :, : len(kept)] = self._totals[:stored, :, list(kept)]
-        self._totals = totals
+        """`_totals` is a view of an array with spare columns. Those are never written, so they stay 0."""
+        count = len(kept) + added
+        base = self._totals.base
+        storage = base if isinstance(base, np.ndarray) and base.ndim == 3 else self._totals
+        if storage.shape[2] < count or kept != range(self._totals.shape[2]):
+            stored = len(self._memory)
+            columns = min(2 * count, _MAX_CELLS // self.capacity) if added else count
+            storage = np.zeros((self.capacity, 2, columns))
+            storage[:stored, :, : len(kept)] = self._totals[:stored, :, list(kept)]
+        self._totals = storage[..., :count]
 
     def _learn(
         self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray | None

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -191,3 +193,21 @@ def test_a_bad_call_to_the_bandit_changes_nothing(call, message):
     with pytest.raises(ValueError, match=message):
         call(bandit)
     assert_equal(bandit.get_state(), before)
+
+
+def test_new_arms_seldom_copy_the_totals_and_start_from_nothing():
+    bandit = EpisodicBandit(2, features=1, neighbours=2, capacity=8)
+    bandit.learn([[0.0], [1.0]], [0, 1], [1.0, 1.0])
+    copies = 0
+    for arm in range(2, 40):
+        before = bandit._totals
+        bandit.add_arm(arm)
+        copies += not np.shares_memory(before, bandit._totals)
+        assert bandit.pulls.tolist() == [1] * arm + [0]
+        bandit.learn([[arm % 2.0]], [arm], [1.0])
+    assert copies <= 5
+
+    bandit.remove_arm(39)
+    for each in (pickle.loads(pickle.dumps(bandit)), bandit):
+        each.add_arm("new")
+        assert each.pulls.tolist() == [1] * 39 + [0]
