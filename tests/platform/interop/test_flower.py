@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import runpy
 import socket
 import subprocess
@@ -20,7 +21,7 @@ from tests.manual.pages import blocks
 from tests.support import wait_until
 
 pytest.importorskip("flwr")
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from manyarms.interop.flower import AutoStrategy, FedExStrategy, client_reply
@@ -71,6 +72,55 @@ def test_auto_finds_the_optimum_although_a_node_always_fails(manuals_client):
     result = start(AutoStrategy(AutoFedPolicy(rounds=40), fraction_evaluate=0.0), answer, 40)
     assert_allclose(result.arrays.to_numpy_ndarrays()[0], TRUTH, atol=0.01)
     assert {metrics["updates"] for metrics in result.train_metrics_clientapp.values()} == {5}
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda reply: reply.clear(),
+        lambda reply: reply.pop("arrays", None),
+        lambda reply: reply["metrics"].pop("trained-loss", None),
+        lambda reply: reply["metrics"].update({"arrays-loss": [1.0, 2.0]}),
+        lambda reply: reply["metrics"].update({"num-examples": float("nan")}),
+        lambda reply: reply.update(arrays=ArrayRecord([np.zeros(4)])),
+        lambda reply: reply.update(arrays=ArrayRecord([np.array(list("abc"))])),
+        lambda reply: reply.update(arrays=ArrayRecord({"0": Array("float64", (3,), "numpy.ndarray", b"x")})),
+    ],
+)
+@pytest.mark.parametrize("is_auto", [False, True])
+def test_a_malformed_reply_counts_as_a_drop_out(manuals_client, caplog, spoil, is_auto):
+    def trained(fails):
+        def answer(message, node):
+            reply = manuals_client(message, node)
+            if node != 2 or "config" not in message.content:
+                return reply
+            spoil(reply.content)
+            return Message(Error(1, "gone"), reply_to=message) if fails else reply
+
+        strategy = (
+            AutoStrategy(AutoFedPolicy(rounds=2), max_probes=2, fraction_evaluate=0.0)
+            if is_auto
+            else FedExStrategy(FedExPolicy({"lr": [0.1]}), fraction_evaluate=0.0)
+        )
+        random.seed(0)  # Flower samples the nodes with it
+        result = start(strategy, answer, 2)
+        assert result.train_metrics_clientapp[2]["updates"] == 5
+        return result.arrays.to_numpy_ndarrays()[0].tolist()
+
+    assert trained(fails=False) == trained(fails=True)
+    assert "It is left out" in caplog.text
+
+
+@pytest.mark.parametrize("odd", [{"loss": 9.0}, {"num-examples": 1}, {"loss": [9.0], "num-examples": 1}])
+def test_a_malformed_evaluation_is_left_out(manuals_client, odd):
+    def answer(message, node):
+        if message.metadata.message_type == "train":
+            return manuals_client(message, node)
+        metrics = MetricRecord(odd if node == 2 else {"loss": 2.0, "num-examples": 1})
+        return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+    result = start(FedExStrategy(FedExPolicy({"lr": [0.1]})), answer, 1)
+    assert result.evaluate_metrics_clientapp[1]["loss"] == pytest.approx(2)
 
 
 def test_the_range_test_replaces_trainers_that_go_offline(manuals_client):

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from manyarms_models.fedex import ClientReport, FedExPolicy, within_norm
 logger = logging.getLogger(__name__)
 
 _BATCH_NORM_BUFFERS = ("running_mean", "running_var", "moving_mean", "moving_variance")
+_COUNTS = ("num-examples", "num-validation-examples")
 
 
 class _Layout:
@@ -32,10 +34,18 @@ class _Layout:
         ]
         self.buffers = np.repeat(flags, self._sizes)
 
-    def flatten(self, arrays: ArrayRecord) -> np.ndarray:
+    def fault_of(self, arrays: ArrayRecord) -> str | None:
+        """Why these are not the model's arrays, if they are not."""
         for name, (shape, _) in self._arrays.items():
-            if name not in arrays or tuple(arrays[name].shape) != shape:
-                raise ValueError(f"it has no array {name} of shape {shape}")
+            try:
+                array = arrays[name].numpy()
+            except (KeyError, TypeError, ValueError, EOFError):
+                return f"it has no readable array {name}"
+            if array.shape != shape or array.dtype.kind not in "biuf":
+                return f"its {name} is no array of numbers of shape {shape}"
+        return None
+
+    def flatten(self, arrays: ArrayRecord) -> np.ndarray:
         return np.concatenate([arrays[name].numpy().ravel() for name in self._arrays], dtype=np.float64)
 
     def record(self, weights: np.ndarray) -> ArrayRecord:
@@ -59,6 +69,38 @@ class TunedStrategy(FedAvg):
         self._norm_guard = checks.number("norm_guard", norm_guard, at_least=1) if norm_guard else 0.0
         self._buffers = buffers
         self._arms: dict[int, tuple[int, ...]] = {}
+        self._has_answers = False
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        """As in `FedAvg`, without the replies that lack a weight or have other metrics than most do.
+
+        Args:
+            server_round: The round, from 1.
+            replies: What the nodes' evaluate functions gave.
+
+        Returns:
+            The metrics, aggregated.
+        """
+        replies = list(replies)
+        forms = [None if reply.has_error() else self._form(reply.content) for reply in replies]
+        for usual, _ in Counter(filter(None, forms)).most_common(1):
+            kept = []
+            for reply, form in zip(replies, forms, strict=True):
+                if reply.has_error() or form == usual:
+                    kept.append(reply)
+                else:
+                    logger.warning("Node %d is left out: its metrics differ.", reply.metadata.src_node_id)
+            replies = kept
+        return super().aggregate_evaluate(server_round, replies)
+
+    def _form(self, content: RecordDict) -> Hashable:
+        """The names and shapes of an evaluation's metrics, or `None` if `FedAvg` cannot weigh them."""
+        if len(content.metric_records) != 1:
+            return None
+        ((record, metrics),) = content.metric_records.items()
+        if not _is_count(metrics.get(self.weighted_by_key)):
+            return None
+        return record, frozenset((name, np.shape(value)) for name, value in metrics.items())
 
     def _sample(self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid) -> list[int]:
         """The nodes that `FedAvg` would ask."""
@@ -72,6 +114,7 @@ class TunedStrategy(FedAvg):
     ) -> list[Message]:
         """With no `config`, the nodes only measure the models."""
         records = {name: self._layout.record(weights) for name, weights in models.items()}
+        self._losses = [f"{name}-loss" for name in models] + ([] if config is None else ["trained-loss"])
         messages = []
         for node in nodes:
             content = RecordDict({**records})
@@ -83,17 +126,38 @@ class TunedStrategy(FedAvg):
         return messages
 
     def _answers(self, replies: Iterable[Message]) -> dict[int, RecordDict]:
-        """By node, in order. A node that failed is left out, as in `FedAvg`."""
+        """The replies to the latest `_messages`, by node, in order, but for failed and malformed ones.
+
+        Raises:
+            ValueError: If all are malformed, as were any before them: the fault is then the client app's.
+        """
         answers = {}
-        for reply in sorted(replies, key=lambda each: each.metadata.src_node_id):
+        faults = []
+        replies = sorted(replies, key=lambda each: each.metadata.src_node_id)
+        for reply in replies:
             node = reply.metadata.src_node_id
             if reply.has_error():
                 logger.warning("Node %d failed: %s", node, reply.error.reason)
-            elif "arrays-loss" not in reply.content.get("metrics", {}):
-                raise ValueError(f"Node {node} reported no losses. Build its reply with client_reply.")
+            elif fault := self._fault_of(reply.content):
+                faults.append(f"Node {node} {fault}.")
+                logger.warning("%s It is left out.", faults[-1])
             else:
                 answers[node] = reply.content
+                self._has_answers = True
+        if faults and len(faults) == len(replies) and not self._has_answers:
+            raise ValueError(faults[0])
         return answers
+
+    def _fault_of(self, content: RecordDict) -> str | None:
+        metrics = content.metric_records.get("metrics", MetricRecord())
+        missing = [name for name in self._losses if not isinstance(metrics.get(name), int | float)]
+        missing += [name for name in _COUNTS if not _is_count(metrics.get(name))]
+        if missing:
+            return f"reported no valid {missing[0]}. Build its reply with client_reply"
+        if "trained-loss" not in self._losses:
+            return None
+        fault = self._layout.fault_of(content.array_records.get("arrays", ArrayRecord()))
+        return fault and f"sent back another model: {fault}"
 
     def _average(
         self, answers: dict[int, RecordDict], sent: np.ndarray
@@ -103,10 +167,7 @@ class TunedStrategy(FedAvg):
         reports = []
         updates = {}
         for node, answer in answers.items():
-            try:
-                trained = self._layout.flatten(answer.array_records["arrays"])
-            except ValueError as error:
-                raise ValueError(f"Node {node} sent back another model: {error}.") from None
+            trained = self._layout.flatten(answer.array_records["arrays"])
             with np.errstate(all="ignore"):
                 updates[node] = np.where(trained == received, 0, trained - received)  # a mask may hold −∞
                 norm = float(np.linalg.norm(updates[node][~self._layout.buffers]))
@@ -139,6 +200,10 @@ class TunedStrategy(FedAvg):
             "refine-loss": traces["refine"][-1],
             "entropy": self._fedex.entropy,
         }
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < math.inf
 
 
 def figures(answers: Collection[RecordDict], *names: str) -> np.ndarray:

@@ -75,7 +75,7 @@ class FedExStrategy(TunedStrategy):
             The new global model, and the round's losses, entropy and counts.
 
         Raises:
-            ValueError: If a reply is not from `client_reply`, or holds another model.
+            ValueError: If none of the first replies is from `client_reply` and holds this model.
         """
         reports, update, metrics = self._average(self._answers(replies), self._sent)
         metrics.update(self._learn(reports))
@@ -181,7 +181,7 @@ class AutoStrategy(TunedStrategy):
             The averaged model, and the round's rate, vote and counts.
 
         Raises:
-            ValueError: If a reply is not from `client_reply`, or holds another model.
+            ValueError: If none of the first replies is from `client_reply` and holds this model.
         """
         policy = self.policy
         answers = self._answers(replies)
