@@ -6,8 +6,8 @@ from ._aliases import Judge as Judge
 from ._aliases import RewardModel as RewardModel
 from ._aliases import RewardSums as RewardSums
 from ._aliases import Trainee as Trainee
-from ._bandits import Bandit as Bandit
 from ._bandits import BanditLearner as BanditLearner
+from ._bandits import LinearLearner as LinearLearner
 from ._bandits import require_one_step as require_one_step
 from ._bcq import DiscreteBCQ as DiscreteBCQ
 from ._cloning import BehaviourCloning as BehaviourCloning

@@ -9,7 +9,7 @@ from manyarms_models.linear import DiscreteBandit, ParametricBandit
 from manyarms_models.offline._policy import OfflinePolicy
 from manyarms_models.offline._transitions import Transitions
 
-Bandit = DiscreteBandit | ParametricBandit
+LinearLearner = DiscreteBandit | ParametricBandit
 
 
 def require_one_step(log: Transitions) -> None:
@@ -45,7 +45,7 @@ class BanditLearner:
         ValueError: If a row is not terminal, or the log does not fit the bandit.
     """
 
-    def __init__(self, bandit: Bandit, log: Transitions, rows: int) -> None:
+    def __init__(self, bandit: LinearLearner, log: Transitions, rows: int) -> None:
         require_one_step(log)
         if bandit.encoding is not None:
             raise ValueError("the bandit was built from example contexts. Give it their length as features.")

@@ -26,8 +26,8 @@ from manyarms.runs.folder import RunFolder
 from manyarms.runs.saved import load
 from manyarms_models.exporting import Traceable
 from manyarms_models.offline import (
-    Bandit,
     Hooks,
+    LinearLearner,
     NamedTransitions,
     OfflinePolicy,
     Schedule,
@@ -143,7 +143,7 @@ class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings], Exporta
         }
 
     def artifacts(self) -> dict[str, Any]:
-        bandit = {"bandit.safetensors": self._model} if isinstance(self._model, Bandit) else {}
+        bandit = {"bandit.safetensors": self._model} if isinstance(self._model, LinearLearner) else {}
         return {POLICY_FILE: self._learner.artifact(self.training.best_policy)} | bandit
 
     @staticmethod

@@ -10,11 +10,11 @@ from manyarms.jobs.offline.settings import OfflineSettings
 from manyarms_models.linear import DiscreteBandit, Kind, check_size
 from manyarms_models.offline import (
     IQL,
-    Bandit,
     BehaviourCloning,
     DiscreteBCQ,
     DiscreteCQL,
     LearnerAdapter,
+    LinearLearner,
     checked_widths,
     require_one_step,
 )
@@ -81,7 +81,7 @@ def build_learner(settings: OfflineSettings, plan: Plan) -> Any:
 
 
 def _checked(learner: Any) -> Any:
-    if isinstance(learner, Bandit):
+    if isinstance(learner, LinearLearner):
         return learner
     with as_setting_error("algorithm.factory"):
         adapter = LearnerAdapter.of(learner)

@@ -10,9 +10,9 @@ from manyarms.data.transitions.pieces import Fit
 from manyarms.envs.sequential import SequentialEnv
 from manyarms_models import offline
 from manyarms_models.offline import (
-    Bandit,
     BanditLearner,
     LearnerAdapter,
+    LinearLearner,
     Schedule,
     Transitions,
     episode_returns,
@@ -54,7 +54,7 @@ class Plan:
         return self.held_out.logged_reward() if self.held_out else float(episode_returns(self.log).mean())
 
     def adapt(self, learner: Any) -> LearnerAdapter:
-        if isinstance(learner, Bandit):
+        if isinstance(learner, LinearLearner):
             rows = len(self.training_rows)
             drawn = self.schedule.updates * self.schedule.batch_size
             learner = BanditLearner(learner, self.log, rows)

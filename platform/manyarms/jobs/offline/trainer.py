@@ -22,10 +22,10 @@ from manyarms.runtime.local import after_last_step
 from manyarms_models import checks
 from manyarms_models.linear import DiscreteBandit
 from manyarms_models.offline import (
-    Bandit,
     Hooks,
     Learner,
     LearnerAdapter,
+    LinearLearner,
     NeuralLearner,
     OfflineSummary,
     Schedule,
@@ -35,7 +35,7 @@ from manyarms_models.spaces import MAX_ACTIONS, describe_actions
 
 
 def offline_trainer(
-    learner: Learner | Bandit,
+    learner: Learner | LinearLearner,
     transitions: LogSource,
     env: str | Env | Callable[[], Env] | None = None,
     *,
@@ -109,7 +109,7 @@ def offline_trainer(
     factory = _env_factory(env)
     fit = _fit(factory, learner)
     step_limit = factory.step_limit if factory else None
-    log = read_log(transitions, {}, step_limit, fit, one_step=isinstance(learner, Bandit))
+    log = read_log(transitions, {}, step_limit, fit, one_step=isinstance(learner, LinearLearner))
     if log.action_names and isinstance(learner, DiscreteBandit) and isinstance(learner.arms[0], str):
         log = read_log(log, {}, step_limit, with_names(fit, learner.arms))
     schedule.require_room(log.observations.shape[1])
