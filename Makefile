@@ -13,7 +13,7 @@ setup: .venv/.installed
 	touch $@
 
 demo: setup
-	$(BIN)/manyarms run experiments/bandit.yaml
+	$(BIN)/manyarms run experiments/bandit_auto.yaml
 	$(BIN)/manyarms run experiments/bandit.yaml --set engine=rllib
 	$(BIN)/manyarms run experiments/fedex_auto.yaml
 
