@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
 
+from tests.platform.serving.support import ACTIONS, KEY, serving
 from tests.support import ROOT, workbook
 
 BIN = Path(os.environ["INSTALLED"], "bin")
@@ -37,14 +39,12 @@ REDUCED = {
 
 
 def installed(program, *arguments):
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    return subprocess.run(
-        [BIN / program, *arguments], capture_output=True, text=True, env=variables, timeout=500
-    )
+    return subprocess.run([BIN / program, *arguments], capture_output=True, text=True, timeout=500)
 
 
 @pytest.fixture(autouse=True)
-def _examples():
+def _examples(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     assert installed("manyarms", "examples", "mine").returncode == 0
 
 
@@ -75,6 +75,18 @@ def test_the_service_names_its_extra():
     done = installed("manyarms", "serve", "store.sqlite")
     assert done.returncode == 2
     assert "pip install 'manyarms[serve]'" in done.stderr
+
+
+def test_the_service_runs_with_its_extra():
+    def post(url, body):
+        headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+        with urlopen(Request(url, json.dumps(body).encode(), headers)) as answer:
+            return answer.read()
+
+    with serving(python=BIN.parent / "serve/bin/python") as (_, url):
+        ranking = json.loads(post(f"{url}/rank", {"eventId": "e", "actions": ACTIONS}))
+        post(f"{url}/events/e/reward", {"value": 1})
+    assert sorted(action["id"] for action in ranking["ranking"]) == ["a", "b", "c"]
 
 
 def test_a_missing_extra_names_its_command():
