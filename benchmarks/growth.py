@@ -17,21 +17,26 @@ from manyarms.api import copy_examples
 
 # The benchmark's own time would hide the engine's.
 _INSTANT = "benchmark=echo seconds=$((KNOB_CACHE_KIB % 97 + KNOB_PAGE_SIZE % 89))"
+_INSTANT_XZ = "benchmark=echo size $((KNOB_NICE_LEN % 97 + KNOB_LC)); echo time $((100 + KNOB_DEPTH))ms"
 _TEN_LOGS = "data.log=ten_logs.csv"
 
 TENFOLD = {
     "bandit": ("steps", [], ["steps=17970"]),
+    "bandit_auto": ("steps", [], ["steps=17970"]),
     "ranking": ("steps", [], ["steps=50000"]),
     "bandit_grid": ("trials", [], [f"seed={{grid_search: {list(range(30))}}}"]),
     "fedex": ("rounds", [], ["rounds=600"]),
+    "fedex_auto": ("rounds", [], ["rounds=500"]),
     "fedex_cnn": ("rounds", ["evaluation.patience=null"], ["rounds=300"]),
     "fedex_personalised": ("rounds", [], ["rounds=1500"]),
     "fedex_grid": ("trials", [], ["tune.samples=90"]),
     "fedex_search": ("rounds", [], ["rounds=500", "tune.budget=4500"]),
     "knobs": ("trials", [_INSTANT], ["trials=500"]),
+    "knobs_xz": ("trials", [_INSTANT_XZ, "max_seconds=null"], ["trials=400"]),
     "evaluate": ("rows", [], [_TEN_LOGS]),
     "evaluate_grid": ("rows", [], [_TEN_LOGS]),
     "offline": ("rows and updates", [], ["data.record.steps=200000", "epochs=50"]),
+    "offline_control": ("rows and updates", [], ["data.record.steps=300000", "epochs=40"]),
     "offline_grid": ("rows", [], ["data.record.steps=200000"]),
     "episodic": ("steps", [], ["steps=80000"]),
     "episodic_bandit": ("steps", [], ["steps=100000"]),
@@ -65,7 +70,8 @@ def main() -> None:
         copy_examples(folder := Path(temporary))
         header, *lines = (folder / "evaluate_clicks.csv").read_text().splitlines(keepends=True)
         (folder / "ten_logs.csv").write_text(header + "".join(lines) * 10)
-        measure(folder, "bandit", [])  # compiling the kernels takes time, once
+        for name in ("bandit", "bandit_auto"):
+            measure(folder, name, [])  # compiling the kernels takes time, once
         for name in sys.argv[1:] or TENFOLD:
             grows, both, larger = TENFOLD[name]
             (time_1, memory_1), (time_10, memory_10) = (
