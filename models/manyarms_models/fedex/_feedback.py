@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from manyarms_models.fedex.losses import mean_loss
+
 # A larger loss counts as diverged, so that squared gradients stay finite.
 _MAX_LOSS = 1e50
 
@@ -65,8 +67,7 @@ class Feedback:
 
     def mean(self, losses: np.ndarray) -> float:
         """The mean of those that did not diverge, weighted by validation count. NaN if there are none."""
-        finite = self.finite
-        return float(np.average(losses[finite], weights=self.counts[finite])) if finite.any() else np.nan
+        return mean_loss(losses, self.counts, self.finite)
 
 
 def as_counts(counts: ArrayLike) -> np.ndarray:

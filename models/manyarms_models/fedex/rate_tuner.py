@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from manyarms_models.fedex.losses import mean_loss
 from manyarms_models.fedex.lr_range import RangeTest
 
 Action = Literal["average", "step", "roll_back", "restart"]
@@ -89,9 +90,9 @@ class RateTuner:
         counted = (losses.counts > 0) & np.isfinite(losses.averaged)
         reported = np.concatenate([losses.averaged[counted], losses.trained[counted]])
         self.lowest_loss = float(reported.min(initial=self.lowest_loss, where=np.isfinite(reported)))
-        live = _mean(losses.live, losses.counts, counted)
-        averaged = _mean(losses.averaged, losses.counts, counted)
-        trained = _mean(losses.trained, losses.counts, counted & np.isfinite(losses.trained))
+        live = mean_loss(losses.live, losses.counts, counted)
+        averaged = mean_loss(losses.averaged, losses.counts, counted)
+        trained = mean_loss(losses.trained, losses.counts, counted & np.isfinite(losses.trained))
         vote = 0
         action: Action = "step"
         if self.rounds and counted.any():
@@ -146,8 +147,3 @@ class RateTuner:
         else:
             self.density += _DENSITY_SMOOTHING * (density - self.density)
             self.density_deviation += _DENSITY_SMOOTHING * (deviation - self.density_deviation)
-
-
-def _mean(losses: np.ndarray, counts: np.ndarray, counted: np.ndarray) -> float:
-    with np.errstate(all="ignore"):  # a diverged model's losses may overflow
-        return float(np.average(losses[counted], weights=counts[counted])) if counted.any() else math.nan

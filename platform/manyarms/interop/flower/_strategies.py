@@ -13,6 +13,7 @@ from flwr.serverapp.strategy import Result
 
 from manyarms.interop.flower._base import TunedStrategy, figures
 from manyarms_models.fedex import AutoFedPolicy, FedExPolicy
+from manyarms_models.fedex.losses import mean_loss
 from manyarms_models.fedex.lr_range import MAX_PROBES, PROBE_CLIENTS
 
 logger = logging.getLogger(__name__)
@@ -203,12 +204,7 @@ class AutoStrategy(TunedStrategy):
         def evaluate(weights: np.ndarray) -> float:
             answers = self._exchange(self._nodes, None, arrays=weights)
             candidates[:] = candidates or [node for node in self._nodes if node in answers]
-            losses, counts = figures(answers.values(), "arrays-loss", "num-validation-examples")
-            return (
-                float(np.average(losses[counts > 0], weights=counts[counts > 0]))
-                if counts.any()
-                else math.nan
-            )
+            return mean_loss(*figures(answers.values(), "arrays-loss", "num-validation-examples"))
 
         def train(weights: np.ndarray, lr: float) -> np.ndarray:
             while not (

@@ -12,6 +12,7 @@ from manyarms.jobs.fedex.rounds import Rounds
 from manyarms.jobs.fedex.streams import Stream
 from manyarms_models.fedex import AutoFedPolicy
 from manyarms_models.fedex.averaging import AveragedModel
+from manyarms_models.fedex.losses import mean_loss
 from manyarms_models.fedex.lr_range import MAX_PROBES, PROBE_CLIENTS, range_test
 from manyarms_models.fedex.rate_tuner import Decision, Losses, RateTuner
 from manyarms_models.state import State
@@ -66,7 +67,7 @@ class AutoRounds(Rounds):
             key: self._summary[key] + metrics[key] for key in ("roll_backs", "restarts")
         }
         if losses.counts.any():
-            metrics["averaged_loss"] = _mean(losses.averaged, losses.counts)
+            metrics["averaged_loss"] = mean_loss(losses.averaged, losses.counts)
         return metrics
 
     def fine_tuning_assignments(self) -> Assignments:
@@ -118,7 +119,7 @@ class AutoRounds(Rounds):
             return np.full_like(weights, math.nan) if update is None else update
 
         def evaluate(weights: np.ndarray) -> float:
-            return _mean(self._pool.validate(weights, validators), counts)
+            return mean_loss(self._pool.validate(weights, validators), counts)
 
         with as_setting_error("model"):
             test = range_test(
@@ -146,9 +147,3 @@ class AutoRounds(Rounds):
         able = self._roster.with_validation
         size = min(len(able), max(self._cohort_size, _MIN_VALIDATORS))
         return Stream.RANGE_TEST.rng(self._settings.seed, round_index).choice(able, size, replace=False)
-
-
-def _mean(losses: np.ndarray, counts: np.ndarray) -> float:
-    counted = counts > 0
-    with np.errstate(all="ignore"):  # a diverged model's losses may overflow
-        return float(np.average(losses[counted], weights=counts[counted])) if counted.any() else math.nan
