@@ -1,4 +1,5 @@
 from ._aliases import ESTIMATORS as ESTIMATORS
+from ._aliases import Bandit as Bandit
 from ._aliases import Estimate as Estimate
 from ._aliases import Evidence as Evidence
 from ._aliases import HeldOutJudge as HeldOutJudge

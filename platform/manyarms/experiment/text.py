@@ -1,5 +1,6 @@
 """Reading users' text files in the encodings that editors and spreadsheets save."""
 
+import codecs
 import re
 from pathlib import Path
 
@@ -36,6 +37,8 @@ def require_size(path: Path, max_bytes: int) -> None:
 
 def decode(content: bytes, path: Path) -> str:
     """UTF-8, UTF-16 with a byte-order mark, or else Windows-1252."""
+    if content in (b"", codecs.BOM_UTF8):  # UnicodeDammit takes an empty text for a failure
+        return ""
     decoded = UnicodeDammit(content, user_encodings=_ENCODINGS)
     text = decoded.unicode_markup or ""
     encoding = decoded.original_encoding or "utf-8"
