@@ -212,14 +212,15 @@ def test_leaf_keeps_its_split_and_users_held_out_whole_are_unseen():
     assert_allclose(leaf.x[leaf.split.shard(0).test], 9)
 
 
-@pytest.mark.parametrize("kind", ["shakespeare", "sent140"])
+@pytest.mark.parametrize("kind", ["shakespeare", "sent140", "sent140 with its split"])
 def test_leafs_text_trains_an_lstm(run, kind):
     texts = ["abcab", "bcabc", "cabca"] * 20
     if kind == "shakespeare":
         rows = (texts, ["c", "a", "b"] * 20)
     else:
+        split = ["training"] if kind.endswith("split") else []
         rows = (
-            [["1", "Mon", "NO_QUERY", "ann", text[n % 4 :]] for n, text in enumerate(texts)],
+            [["1", "Mon", "NO_QUERY", "ann", text[n % 4 :], *split] for n, text in enumerate(texts)],
             [1, 0, 0] * 20,
         )
     write_leaf("d/all.json", ann=rows, bob=rows)
@@ -234,6 +235,8 @@ def test_leafs_text_trains_an_lstm(run, kind):
         ('{"user_data": {"ann": {"x": [[1]]}}}', "user ann must have the lists x and y"),
         ('{"user_data": {"ann": {"x": [[1]], "y": [1, 2]}}}', "1 inputs and 2 targets"),
         ('{"user_data": {"ann": {"x": ["1.jpg"], "y": [1]}}}', "name images.*data.factory"),
+        ('{"user_data": {"ann": {"x": [["1", "2", "3", "4", "5"]], "y": [1]}}}', "holds text, not numbers"),
+        ('{"user_data": {"ann": {"x": [[1, null]], "y": [1]}}}', "holds gaps"),
         ('{"user_data": {"ann": {"x": [[NaN]], "y": [1]}}}', "ann, example 0: its input is not finite"),
         ('{"user_data": {"ann": {"x": [[1]], "y": [null]}}}', "a number or one character"),
     ],

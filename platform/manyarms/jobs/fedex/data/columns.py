@@ -88,7 +88,8 @@ def as_array(values: Any) -> np.ndarray:
     """Numbers as an array, with floats as float32. Raises `ValueError` for anything else."""
     array = values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"it holds {array.dtype}, not numbers")
+        held = {"U": "text", "S": "text", "O": "gaps or other objects"}.get(array.dtype.kind, array.dtype)
+        raise ValueError(f"it holds {held}, not numbers")
     return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
 
 

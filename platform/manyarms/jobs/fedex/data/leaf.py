@@ -87,13 +87,20 @@ def _read(path: Path) -> Iterator[tuple[str, list[Any], list[Any]]]:
 
 
 def _input(x: Any) -> np.ndarray | str:
-    if isinstance(x, list) and x and all(isinstance(field, str) for field in x):
-        x = x[-1]  # Sent140's id, date, query and author come before its text
+    if _is_tweet(x):
+        return x[4]
     if not isinstance(x, str):
         return as_array(x)
     if x.lower().endswith(_IMAGES) and " " not in x:
         raise ValueError(f"its inputs name images, such as {x}")
     return x
+
+
+def _is_tweet(x: Any) -> bool:
+    """Sent140's fields are id, date, query, author, text and perhaps the original split."""
+    if not (isinstance(x, list) and len(x) in (5, 6) and all(isinstance(field, str) for field in x)):
+        return False
+    return x[0].isdigit() and x[1][:1].isalpha()
 
 
 def _target(y: Any) -> float | str:
