@@ -9,7 +9,7 @@ import manyarms
 from manyarms import InputError
 from manyarms.cli import app
 from manyarms.comparison.groups import grouped, read_runs
-from manyarms.comparison.report import _overlaid
+from manyarms.comparison.report import _labels, _overlaid, table
 from manyarms.runs.metrics import read_rows
 from tests.promises.samples import STORED
 
@@ -75,3 +75,69 @@ def test_what_cannot_be_compared_is_named(runs):
     with pytest.raises(InputError, match=r"ends in \.html"):
         manyarms.compare(runs, out="log.csv")
     assert not Path("comparison.html").exists()
+
+
+def test_more_seeds_on_one_log_do_not_narrow_an_estimates_interval():
+    Path("log.csv").write_text("arm,reward\n" + "a,0\nb,1\na,1\nb,1\nb,0\na,0\n" * 20)
+    experiment = {
+        "job": "evaluate",
+        "data": {"log": "log.csv", "propensity": 0.5},
+        "target": {"kind": "uniform"},
+    }
+    own = [manyarms.run(experiment | {"seed": n}, out=f"e{n}", progress=False) for n in range(3)]
+    (group,) = manyarms.compare(["e0", "e1", "e2"])["groups"]
+    found = group["results"]["estimates.ips"]
+    assert found["intervals"][0] == [own[0]["estimates"]["ips"][side] for side in ("low", "high")]
+    assert found["high"] - found["low"] > 0.15
+    assert " to " in dict(table([group]))["estimates.ips"]
+
+
+def measured(config):
+    return {"size": 100 / config["a"] + config["value"], "ms": 2.0 * config["a"]}
+
+
+def test_knob_runs_show_their_readings_their_winners_and_the_best_so_far():
+    experiment = {
+        "job": "knobs",
+        "objective": f"{__name__}:measured",
+        "knobs": {"a": {"range": [1, 20], "default": 1}, "value": {"options": [1, 2, 1024], "default": 2}},
+        "metrics": {"size": {"goal": "minimize"}, "ms": {"goal": "minimize", "weight": 0, "max": 20}},
+        "trials": 8,
+    }
+    own = [manyarms.run(experiment | {"seed": n}, out=f"k{n}", progress=False) for n in range(2)]
+    results = manyarms.compare(["k0", "k1"])["groups"][0]["results"]
+    assert results["best_config.value"] == {"values": [run["best_config"]["value"] for run in own]}
+    assert results["best_readings.ms"]["values"] == [run["best_readings"]["ms"] for run in own]
+    assert "importance" not in results
+    (chart,) = _overlaid(grouped(read_runs([Path("k0"), Path("k1")])), ["seeds"])
+    best = chart.series["seeds"]
+    assert best == sorted(best, reverse=True)
+    assert (best[0], best[-1]) == pytest.approx((102, results["best_value"]["mean"]))
+
+
+def test_a_group_without_a_curve_keeps_its_colour_and_the_legend_names_the_tuner():
+    experiment = {"job": "fedex", "data": {"builtin": "digits", "clients": 4}, "rounds": 2, "workers": 0}
+    manyarms.run(experiment, out="plain", progress=False)
+    manyarms.run(experiment | {"tuner": "auto"}, out="auto", progress=False)
+    labels = _labels(manyarms.compare(["plain", "auto"])["groups"])
+    assert labels == ["1. tuner fedex", "2. tuner auto"]
+    charts = _overlaid(grouped(read_runs([Path("plain"), Path("auto")])), labels)
+    assert any("Not every group" in chart.caption for chart in charts)
+    assert all(list(chart.series) == labels for chart in charts)
+
+
+def test_settings_print_in_full_and_once():
+    groups = [
+        {"runs": ["a"], "seeds": [0], "settings": {"alpha": alpha}, "results": {"alpha": {"values": [alpha]}}}
+        for alpha in (0.100001, 0.100002)
+    ]
+    assert table(groups)[3:] == [["alpha", "0.100001", "0.100002"]]
+
+
+def test_a_table_that_changed_between_seeds_is_warned_of():
+    experiment = {"job": "bandit", "data": {"table": "rows.csv", "label": "y"}, "steps": 18}
+    for seed, rows in enumerate(["1,a\n2,b\n", "1,a\n2,b\n3,c\n"]):
+        Path("rows.csv").write_text("x,y\n" + rows * 9)
+        manyarms.run(experiment | {"seed": seed}, out=f"t{seed}", progress=False)
+    with pytest.warns(UserWarning, match="t0 and t1 are grouped, but ran on other data"):
+        manyarms.compare(["t0", "t1"])

@@ -23,7 +23,8 @@ def compare(
     Returns:
         The `job`, the path of the `page`, and the `groups`. Each has its `runs`, their `seeds`, the
         `settings` in which the groups differ, and `results`. A result has each run's `values`, and for
-        numbers the `mean` with its 95% interval from `low` to `high`.
+        measurements the `mean` with its 95% interval from `low` to `high`. An estimate also has each
+        run's own interval in `intervals`, and its group's is no narrower than the mean of those.
 
     Raises:
         InputError: If there are under two runs, one is unfinished or a grid, or their jobs differ.

@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from manyarms.runs.folder import RunFolder
 from manyarms_models.intervals import mean_interval
 
 _INCIDENTAL_SETTINGS = ("seed", "folder", "checkpoint_seconds")
+_ESTIMATE = ("value", "low", "high")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,13 @@ def grouped(runs: Sequence[Run]) -> list[list[Run]]:
     groups: dict[str, list[Run]] = {}
     for run in runs:
         groups.setdefault(json.dumps(run.settings, sort_keys=True), []).append(run)
+    for first, *others in groups.values():
+        if other := next((run for run in others if run.result.get("data") != first.result.get("data")), None):
+            warnings.warn(
+                f"{first.name} and {other.name} are grouped, but ran on other data: {first.result['data']}, "
+                f"against {other.result['data']}. Unless the seed draws the data, its file has changed.",
+                stacklevel=1,
+            )
     return list(groups.values())
 
 
@@ -78,40 +87,64 @@ def _read_run(path: Path) -> Run:
 
 
 def _results(group: Sequence[Run]) -> dict[str, dict[str, Any]]:
-    """Each run's `values`. Numbers also get their `mean` over the seeds, between `low` and `high`."""
+    """Each run's `values`. Measurements also get their `mean` over the seeds, between `low` and `high`."""
     headlines = [dict(_headlines(run.result)) for run in group]
+    seeds = [run.seed for run in group]
     results: dict[str, dict[str, Any]] = {}
     for key in dict.fromkeys(key for own in headlines for key in own):
-        values: list[Any] = [own.get(key) for own in headlines]
-        results[key] = {"values": values}
-        # A run that lacks the number must not make its group look better by dropping out.
-        if all(type(value) in (int, float) and math.isfinite(value) for value in values):
-            by_seed: dict[int, list[Any]] = {}
-            for run, value in zip(group, values, strict=True):
-                by_seed.setdefault(run.seed, []).append(value)
-            interval = mean_interval([statistics.fmean(own) for own in by_seed.values()])
-            results[key] |= dict(zip(("mean", "low", "high"), interval, strict=True))
+        entries: list[Any] = [own.get(key) for own in headlines]
+        if key.startswith("best_config."):
+            results[key] = {"values": entries}
+        elif any(map(_is_estimate, entries)):
+            results[key] = _pooled_estimates([entry or {} for entry in entries], seeds)
+        else:
+            results[key] = _pooled(entries, seeds)
     return results
 
 
+def _pooled(values: Sequence[Any], seeds: Sequence[int]) -> dict[str, Any]:
+    # A run that lacks the number must not make its group look better by dropping out.
+    if not all(type(value) in (int, float) and math.isfinite(value) for value in values):
+        return {"values": values}
+    by_seed: dict[int, list[float]] = {}
+    for seed, value in zip(seeds, values, strict=True):
+        by_seed.setdefault(seed, []).append(value)
+    mean, low, high = mean_interval([statistics.fmean(own) for own in by_seed.values()])
+    return {"values": values, "mean": mean, "low": low, "high": high}
+
+
+def _pooled_estimates(estimates: Sequence[Mapping[str, Any]], seeds: Sequence[int]) -> dict[str, Any]:
+    """More seeds on one log add no evidence, so the interval is at least the mean of the runs' own."""
+    pooled, lows, highs = (_pooled([own.get(key) for own in estimates], seeds) for key in _ESTIMATE)
+    pooled["intervals"] = [[own.get("low"), own.get("high")] for own in estimates]
+    if "mean" in pooled:
+        for side, own, outermost in (("low", lows, min), ("high", highs, max)):
+            bounds = [bound for bound in (own.get("mean"), pooled[side]) if bound is not None]
+            pooled[side] = outermost(bounds) if "mean" in own else None
+    return pooled
+
+
 def _headlines(result: Result) -> Iterator[tuple[str, Any]]:
-    """A result's plain entries, its estimates and its best configuration."""
+    """A result's plain entries, its estimates, and its best configuration with the readings of that."""
+    has_several_readings = len(result.get("best_readings", ())) > 1
+    blocks = ("", "best_config", "best_readings") if has_several_readings else ("", "best_config")
     for key, value in _flattened(result):
-        block, _, last = key.rpartition(".")
-        if last == "value" and not block.startswith("held_out."):
-            yield block, value
-        elif (
-            block.partition(".")[0] in ("", "best_config")
-            and key != "job"
-            and not isinstance(value, list | dict)
-        ):
+        block = key.partition(".")[0] if "." in key else ""
+        if _is_estimate(value):
+            if block != "held_out":
+                yield key, value
+        elif block in blocks and key != "job" and not isinstance(value, list | dict):
             yield key, value
     yield "timing.seconds", result["timing"].get("seconds")
 
 
+def _is_estimate(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.keys() >= set(_ESTIMATE)
+
+
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        if isinstance(value, Mapping) and value:
+        if isinstance(value, Mapping) and value and not _is_estimate(value):
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,28 +18,31 @@ from manyarms.runs.metrics import read_rows
 _MAX_POINTS = 300
 _MAX_SERIES_OF_A_CHART = 3
 _MAX_SETTINGS_IN_A_LABEL = 2
+_CAPTION = (
+    "The settings that differ, and the results. ± is the 95% interval of a mean over seeds. "
+    "An interval in brackets also covers the uncertainty within each run."
+)
 
 _Curve = tuple[np.ndarray, np.ndarray]
 
 
 def table(summaries: Sequence[dict[str, Any]]) -> list[list[str]]:
     """A column for each group, under a header: its runs, the settings that differ, and the results."""
-    results = dict.fromkeys(key for group in summaries for key in group["results"])
+    settings = summaries[0]["settings"]
+    results = dict.fromkeys(key for group in summaries for key in group["results"] if key not in settings)
     return [
         ["", *(f"{number}." for number in range(1, len(summaries) + 1))],
         ["runs", *(", ".join(group["runs"]) for group in summaries)],
         ["seed", *(", ".join(map(str, group["seeds"])) for group in summaries)],
-        *([key, *(_text(g["settings"][key]) for g in summaries)] for key in summaries[0]["settings"]),
+        *([key, *(_setting(group["settings"][key]) for group in summaries)] for key in settings),
         *([key, *(_result(group["results"].get(key)) for group in summaries)] for key in results),
     ]
 
 
 def render_comparison(groups: Sequence[Sequence[Run]], summaries: Sequence[dict[str, Any]]) -> bytes:
     first = groups[0][0]
-    labels = [f"{number}. {_label(group)}" for number, group in enumerate(summaries, 1)]
     header, *rows = table(summaries)
-    caption = "The settings that differ, and the results. ± is the 95% interval of a mean over seeds."
-    figures = [*_overlaid(groups, labels), Listing("Side by side", caption, header, rows)]
+    figures = [Listing("Side by side", _CAPTION, header, rows), *_overlaid(groups, _labels(summaries))]
     summary = {
         "Runs": f"{sum(map(len, groups))}, in {len(groups)} group(s) whose runs differ only in their seed",
         "Differ in": ", ".join(summaries[0]["settings"]) or "nothing else",
@@ -66,14 +70,12 @@ def _overlaid(groups: Sequence[Sequence[Run]], labels: Sequence[str]) -> list[Fi
         x = np.unique(np.concatenate([x for own in curves[title, name].values() for x, _ in own]))
         if len(x) > _MAX_POINTS:
             x = np.linspace(x[0], x[-1], _MAX_POINTS)
-        means = {
-            label: np.mean(
-                [np.interp(x, *curve, left=np.nan, right=np.nan) for curve in own], axis=0
-            ).tolist()
-            for label, own in curves[title, name].items()
-        }
+        # A group without this curve keeps its place, so that each has one colour on the whole page.
+        means = {label: _mean_curve(curves[title, name].get(label, []), x) for label in labels}
         heading = title if lines_in[title] == 1 else f"{title}: {name}"
         caption = "Each group's mean over its seeds."
+        if len(curves[title, name]) < len(labels):
+            caption += " Not every group has this curve."
         figures.append(
             Lines(
                 heading, caption, chart.x_label, chart.y_label, x.tolist(), means, log_scale=chart.log_scale
@@ -82,18 +84,36 @@ def _overlaid(groups: Sequence[Sequence[Run]], labels: Sequence[str]) -> list[Fi
     return figures
 
 
+def _mean_curve(curves: Sequence[_Curve], x: np.ndarray) -> list[float]:
+    """NaN wherever one of the curves is not known."""
+    values = [np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves]
+    return np.mean(values, axis=0).tolist() if values else [np.nan] * len(x)
+
+
 def _line_charts(run: Run) -> list[Lines]:
     rows = read_rows(run.folder.metrics)
-    figures = job_type(run.result["job"]).reporter.figures(rows) if rows else []
+    reporter = job_type(run.result["job"]).reporter
+    figures = (reporter.curves or reporter.figures)(rows) if rows else []
     return [figure for figure in figures if isinstance(figure, Lines)]
 
 
-def _label(group: dict[str, Any]) -> str:
-    if 0 < len(group["settings"]) <= _MAX_SETTINGS_IN_A_LABEL:
-        return ", ".join(
-            f"{key.rpartition('.')[2]} {_text(value)}" for key, value in group["settings"].items()
-        )
-    return ", ".join(group["runs"])
+def _labels(summaries: Sequence[dict[str, Any]]) -> list[str]:
+    """By the settings that differ, or those of them that every group has, or else by the folders."""
+    keys = list(summaries[0]["settings"])
+    if len(keys) > _MAX_SETTINGS_IN_A_LABEL:
+        keys = [key for key in keys if all(group["settings"][key] is not None for group in summaries)]
+    if 0 < len(keys) <= _MAX_SETTINGS_IN_A_LABEL:
+        names = [
+            [f"{key.rpartition('.')[2]} {_setting(group['settings'][key])}" for key in keys]
+            for group in summaries
+        ]
+    else:
+        names = [[Path(run).name or run for run in group["runs"]] for group in summaries]
+    return [f"{number}. {', '.join(own)}" for number, own in enumerate(names, 1)]
+
+
+def _setting(value: Any) -> str:
+    return f"{value:.12g}" if isinstance(value, float) else _text(value)
 
 
 def _result(result: dict[str, Any] | None) -> str:
@@ -102,8 +122,10 @@ def _result(result: dict[str, Any] | None) -> str:
     if "mean" not in result:
         counts = Counter(map(_text, result["values"]))
         return ", ".join(text if len(counts) == 1 else f"{text} ×{count}" for text, count in counts.items())
-    if result["low"] is None or result["high"] == result["mean"]:
+    if None in (result["low"], result["high"]) or result["high"] == result["low"]:
         return _text(result["mean"])
+    if "intervals" in result:
+        return f"{_text(result['mean'])} ({_text(result['low'])} to {_text(result['high'])})"
     half = float(f"{result['high'] - result['mean']:.2g}")
     return f"{_text(result['mean'])} ± {_text(half)}"
 

@@ -203,9 +203,9 @@ def test_the_outer_search_spends_its_budget_and_picks_what_plain_halving_does(ru
     assert sorted(t["result"].get("round") or t["result"]["rounds"] for t in result["trials"]) == [3, 3, 5, 8]
     with limited_threads(1):
         expected = winner(Source.of(search))
-    assert result["best"]["result"] == {"job": "fedex"} | {
-        key: value for key, value in expected.items() if key != "timing"
-    }
+    assert expected["updates"] == (3 + 3 + 5 + 8) * 4  # of all trials, with four clients a round
+    del expected["timing"]
+    assert result["best"]["result"] == expected | {"job": "fedex", "updates": 8 * 4}
 
 
 def test_requests_withdrawn_as_soon_as_made_lose_no_cpu():

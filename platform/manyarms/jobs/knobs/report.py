@@ -13,7 +13,7 @@ from manyarms.jobs.knobs.quantities import format_quantity
 from manyarms.jobs.knobs.scoring import COMBINED, Scoring
 from manyarms.jobs.knobs.settings import MetricSettings
 from manyarms.jobs.knobs.trials import Readings, Trial
-from manyarms.reports.figures import Figure, Intervals, Listing, Scatter
+from manyarms.reports.figures import Figure, Intervals, Lines, Listing, Scatter
 from manyarms.reports.reporter import Reporter
 from manyarms_models.knobs import Config
 
@@ -121,6 +121,16 @@ def _verdict(result: Result) -> str:
         misses = "may miss" if result.get("baseline_borderline") else "misses"
         return f"meets {bounds}, which the baseline {misses}; in {result['figure']}, {verdict}"
     return f"{verdict}, with {bounds}" if bounds else verdict
+
+
+def curves(rows: list[Metrics]) -> list[Figure]:
+    """The best value so far, at every trial of the search."""
+    trials = [Trial.from_json(trial) for row in rows for trial in row["trials"]]
+    search = _search(trials, rows[-1])
+    records = search.groups.get("best so far", [])
+    numbers = [trial.number for trial in trials if trial.phase != "final"]
+    best = [next((value for at, value in reversed(records) if at <= number), None) for number in numbers]
+    return [Lines("Best so far", search.caption, search.x_label, search.y_label, numbers, {"best": best})]
 
 
 def _search(trials: list[Trial], last: Metrics) -> Scatter:
@@ -269,4 +279,4 @@ def _value(value: Any) -> str:
     return as_text(value)
 
 
-REPORTER = Reporter(summary=summary, figures=figures)
+REPORTER = Reporter(summary=summary, figures=figures, curves=curves)
