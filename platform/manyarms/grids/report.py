@@ -31,7 +31,7 @@ def report_grid(job_type: type[Job[Any]], folder: RunFolder, result: Result, out
     figures: list[Figure] = []
     leaders = [group for group in groups if group["mean"] is not None][: 2 * _LEADERS]
     if len(leaders) > 1:
-        points = {f"{n}. {_name(g)}": (g["low"], g["mean"], g["high"]) for n, g in enumerate(leaders, 1)}
+        points = {f"#{n}: {_name(g)}": (g["low"], g["mean"], g["high"]) for n, g in enumerate(leaders, 1)}
         caption = "Trials that differ only in seed are one point, with a 95% interval."
         keys = ", ".join(leaders[0]["varied"]) if len(leaders[0]["varied"]) <= _KEYS_IN_A_LABEL else ""
         figures.append(Intervals("Ranking", caption, metric, keys or "settings", points))
@@ -42,11 +42,11 @@ def report_grid(job_type: type[Job[Any]], folder: RunFolder, result: Result, out
         rows = [[str(n), format_config(g["varied"]), _score(g)] for n, g in enumerate(groups, 1)]
         figures.append(Listing("Leaderboard", "Means over seeds.", ["rank", "settings", metric], rows))
     rows = [
-        [t["name"], format_config(t["varied"]), _number(value_of(t, result)), _status(t, job_type.unit)]
+        [t["name"], _number(value_of(t, result)), _status(t, job_type.unit), format_config(t["varied"])]
         for t in ranked(result)
     ]
     caption = "Each has a run folder of its own, under trials/."
-    figures.append(Listing("Trials", caption, ["trial", "settings", metric, "status"], rows))
+    figures.append(Listing("Trials", caption, ["trial", metric, "status", "settings"], rows))
     folder.write_report(f"manyarms: {result['job']} grid", _overview(job_type, result), figures)
 
 
@@ -82,7 +82,7 @@ def _curves(unit: str, metric: str, groups: list[dict[str, Any]], outcomes: list
         values = [stage_value(rows_of[name], unit, metric, (0, amount)) for name in group["trials"]]
         return None if None in values else statistics.fmean(value for value in values if value is not None)
 
-    series = {f"{n}. {_name(g)}": [mean_at(g, amount) for amount in x] for n, g in enumerate(groups, 1)}
+    series = {f"#{n}: {_name(g)}": [mean_at(g, amount) for amount in x] for n, g in enumerate(groups, 1)}
     return Lines(
         "The leaders over the run",
         "Means over seeds. A line that ends early is a trial that was stopped.",
