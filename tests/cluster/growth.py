@@ -199,11 +199,12 @@ class TestTheSecondAutoscaler:
 
     def test_without_quota_a_new_run_fails_and_one_under_way_makes_do(self, head):
         """The last of its class, since the autoscaler avoids a type of node that has failed."""
-        with driver(alone=False):
-            held = placement_group([{"CPU": 1}] * 2)
+        with driver():
+            # With this held, the workers are still within the cluster's maximum, so a launch is tried.
+            held = placement_group([{"CPU": 1}])
             assert held.wait(120)
             Path(head.cwd(), QUOTA_FILE).touch()
-            resources = Resources(3, 1, None, "cpu", wait_seconds=6)
+            resources = Resources(2, 1, None, "cpu", wait_seconds=6)
             with pytest.raises(RunError, match=r"No room came .* failed to start: .pu: \S"):
                 ensure_capacity(resources)
             assert worker_bundle(replace(resources, wait_seconds=0)) == {"CPU": 0.5}
