@@ -27,9 +27,9 @@ def taught(images: pd.DataFrame, labels: np.ndarray, epsilon: float) -> manyarms
     return bandit
 
 
-def estimates(log: Path, target: dict[str, Any], context: list[str]) -> dict[str, Any]:
+def estimates(data: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
     """The job without a run folder, whose report would take most of the time."""
-    experiment = {"job": "evaluate", "data": {"log": log, "context": context}, "target": target}
+    experiment = {"job": "evaluate", "data": data, "target": target}
     with closing(EvaluateJob(Source.of(experiment).settings(EvaluateJob.settings_type))) as job:
         job.start(None)
         while not job.finished:
@@ -64,7 +64,7 @@ def main() -> None:
                 arm=arms, reward=arms == labels[rows], propensity=logging[rows, arms]
             ).to_parquet(log)
             for count, (target, truth) in zip(covered, targets.values(), strict=True):
-                found = estimates(log, target, list(images))
+                found = estimates({"log": log, "context": list(images)}, target)
                 count += [found[name]["low"] <= truth <= found[name]["high"] for name in ESTIMATORS]
     table = []
     for (name, (_, truth)), counts in zip(targets.items(), covered, strict=True):

@@ -2,16 +2,15 @@
 
 import argparse
 import tempfile
-from contextlib import chdir, closing
+from contextlib import chdir
 from typing import Any
 
 import numpy as np
 
 import manyarms
+from benchmarks.evaluate_coverage import estimates
 from benchmarks.output import print_table
 from manyarms import ItemBandit, LiveBandit
-from manyarms.experiment.source import Source
-from manyarms.jobs.evaluate.job import EvaluateJob
 from manyarms_models.items import position_probabilities
 
 ITEMS = [{"id": f"item{n}", "kind": f"k{n % 3}"} for n in range(6)]
@@ -52,15 +51,6 @@ def write_log(path: str, slots: Any, seed: int) -> None:
             live.reward(ranking.id, dict(enumerate(rng.random(3) < chances)))
 
 
-def estimates(log: str, target: dict[str, Any]) -> dict[str, Any]:
-    experiment = {"job": "evaluate", "data": {"log": log}, "target": target}
-    with closing(EvaluateJob(Source.of(experiment).settings(EvaluateJob.settings_type))) as job:
-        job.start(None)
-        while not job.finished:
-            job.step()
-        return job.result()["estimates"]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logs", type=int, default=100)
@@ -78,7 +68,7 @@ def main() -> None:
             for estimator, slots in SLOTS.items():
                 write_log(estimator, slots, seed)
                 for name, (target, truth) in targets.items():
-                    found = estimates(estimator, target)
+                    found = estimates({"log": estimator}, target)
                     holds = [
                         found[key]["low"] <= truth <= found[key]["high"] for key in ("ips", "snips", "dr")
                     ]
