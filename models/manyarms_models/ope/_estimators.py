@@ -14,6 +14,7 @@ import numpy as np
 
 ESTIMATORS = ("ips", "snips", "dm", "dr")
 
+_WEIGHTED = ("ips", "snips", "dr", "gain")
 _TERMS = ("ips", "dm", "dr", "gain", "reward", "weight", "raw_weight", "clipped", "paid", "weight_paid")
 
 
@@ -106,11 +107,14 @@ class Evidence:
             rates = np.minimum(rates, 1 - rates)
         return size * max(0.0, float(rates.max()))
 
-    def estimate(self, name: str, confidence: float) -> Estimate:
+    def estimate(self, name: str, confidence: float, *, heavy_tailed: bool = False) -> Estimate:
         """One of `ESTIMATORS`; the logging policy's `reward`; `gain`, which is DR less that; or `raw_weight`.
 
         When few rows carry the weight, a normal interval covers too little. This one is Student's with the
         effective sample's degrees of freedom, and reaches further on the side to which the terms are skewed.
+
+        `heavy_tailed` is for weights whose largest values are often absent from a log, such as products of
+        weights. The interval then also allows for whatever the absent rows would have earned.
         """
         from scipy.special import stdtrit  # slow to import
 
@@ -126,7 +130,10 @@ class Evidence:
         sample = self.rows if name in ("dm", "reward", "raw_weight") else self.effective_sample_size
         if sample < 1.5:
             return Estimate(value, math.nan, math.nan)
-        error = math.sqrt((squares + self._covariances(**factors)) / (self.rows * (self.rows - 1)))
+        variance = (squares + self._covariances(**factors)) / (self.rows * (self.rows - 1))
+        if heavy_tailed and name in _WEIGHTED:
+            variance += self._absent_row_variance(about_zero=name == "ips")
+        error = math.sqrt(variance)
         quantile = float(stdtrit(sample - 1, (1 + confidence) / 2))
         # No sample is more skewed than 1, but rounding can make a constant seem so.
         skew = min(1.0, abs(cubes) / squares / math.sqrt(squares)) if squares else 0.0
@@ -144,6 +151,15 @@ class Evidence:
         mix = np.array([factors.get(name, 0.0) for name in _TERMS])
         centred = np.append(mix, -mix @ self.means)
         return max(0.0, float(self.within @ centred @ centred))
+
+    def _absent_row_variance(self, *, about_zero: bool) -> float:
+        """What one more row would add, if it had all the weight by which the mean weight falls short of 1.
+
+        IPS takes that row's reward to be 0. The other estimators take it to be about average.
+        """
+        shortfall = max(0.0, 1 - self.mean("weight"))
+        spread = self._sums(reward=1)[0] / self.rows
+        return shortfall**2 * (spread + self.mean("reward") ** 2 if about_zero else spread)
 
     def _about(self, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`scatter` and `cubes`, taken about another point than the means."""

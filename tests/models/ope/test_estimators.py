@@ -62,6 +62,26 @@ def test_intervals_hold_when_a_few_rows_carry_the_reward():
     assert np.mean(normal) < 0.93 < np.mean(ours)
 
 
+@pytest.mark.parametrize("name", ["ips", "snips", "dr"])
+@pytest.mark.parametrize("earned", [0.0, 1.0])
+def test_a_heavy_tailed_interval_allows_for_what_an_absent_row_would_earn(name, earned):
+    # A quarter of the target's choices lie in rows so rare that this log has none.
+    weights = np.tile([0.0, 1.5], 500)
+    rewards = np.repeat([0.0, 1.0], 500)
+    rows = evidence(weights, rewards, *np.full((2, 1000), 0.5))
+    truth = 0.75 * 0.5 + 0.25 * earned
+    plain = rows.estimate(name, 0.95)
+    widened = rows.estimate(name, 0.95, heavy_tailed=True)
+    assert plain.high < 0.75 * 0.5 + 0.25
+    assert widened.low < truth < widened.high
+    assert widened.value == plain.value
+
+
+def test_heavy_tails_widen_no_interval_where_no_weight_is_absent():
+    rows = evidence(np.tile([0.0, 2.0], 50), *np.random.default_rng(0).random((3, 100)))
+    assert rows.estimate("dr", 0.95, heavy_tailed=True) == pytest.approx(rows.estimate("dr", 0.95))
+
+
 def test_what_the_rows_cannot_give_is_nan():
     unmatched = evidence(np.zeros(5), *np.ones((3, 5)))
     single = evidence(*np.ones((4, 1)))

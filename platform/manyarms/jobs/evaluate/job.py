@@ -203,5 +203,6 @@ class EvaluateJob(Tunable[EvaluateSettings]):
             unseen=sum(self._unseen[part] for part in parts) / evidence.rows,
             learnt=self._target.trained_on_log,
             waiting=waiting / (waiting + self.total),
+            cascade=self._summary.conditional,
         )
         return findings(evidence, support, self.settings.confidence)

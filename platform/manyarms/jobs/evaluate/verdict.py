@@ -1,6 +1,7 @@
 """Whether the target beats the logging policy, and whether the log can say."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from manyarms_models.ope import ESTIMATORS, Evidence
@@ -29,11 +30,14 @@ class Support:
     """Whether the target has learnt these very rows."""
     waiting: float
     """The share of the decisions that are missing from the rows, because they have no reward yet."""
+    cascade: bool
+    """Whether a row's weight is a product over slots, whose largest values a log seldom holds."""
 
 
 def findings(evidence: Evidence, support: Support, confidence: float) -> dict[str, Any]:
     """The estimates from some rows, and the `verdict`: `better`, `worse` or `undecided`."""
-    gain = evidence.estimate("gain", confidence)
+    estimate = partial(evidence.estimate, confidence=confidence, heavy_tailed=support.cascade)
+    gain = estimate("gain")
     problems = _support_problems(evidence, support)
     rounding = 1e-12 * abs(evidence.mean("reward"))
     verdict = "better" if gain.low > rounding else "worse" if gain.high < -rounding else "undecided"
@@ -42,8 +46,8 @@ def findings(evidence: Evidence, support: Support, confidence: float) -> dict[st
         warnings.append(_never_shown(support))
     return {
         "rows": evidence.rows,
-        "estimates": {name: evidence.estimate(name, confidence)._asdict() for name in ESTIMATORS},
-        "logging_policy": evidence.estimate("reward", confidence)._asdict(),
+        "estimates": {name: estimate(name)._asdict() for name in ESTIMATORS},
+        "logging_policy": estimate("reward")._asdict(),
         "gain": gain._asdict(),
         "effective_sample_size": evidence.effective_sample_size,
         "mean_weight": evidence.mean("raw_weight"),

@@ -11,6 +11,8 @@ import manyarms
 from manyarms import InputError, ItemBandit, LiveBandit, ParametricBandit, RunError
 from manyarms.experiment.source import Source
 from manyarms.jobs.evaluate.job import EvaluateJob
+from manyarms.jobs.evaluate.verdict import Support, findings
+from manyarms_models.ope import Evidence
 from tests.platform.jobs.evaluate.support import UNIFORM, clicks, evaluate, experiment, finished, value
 from tests.support import ROOT, crash
 
@@ -41,10 +43,10 @@ def tables(pages=700):
     return log
 
 
-def store(slots, epsilon=1.0):
+def store(slots, epsilon=1.0, rankings=700):
     rng = np.random.default_rng(0)
     with LiveBandit("store", ItemBandit(epsilon=epsilon, bits=12, seed=0)) as live:
-        for taste in rng.integers(2, size=700):
+        for taste in rng.integers(2, size=rankings):
             ranking = live.rank({"user": {"taste": f"t{taste}"}}, ITEMS, slots=slots)
             chances = [chance(taste, int(id[1]), slot) for slot, id in enumerate(ranking.items)]
             live.reward(ranking.id, dict(enumerate(rng.random(2) < chances)))
@@ -70,16 +72,27 @@ def test_a_table_with_positions_fits_a_ranker_that_knows_the_items_features():
 
 
 @pytest.mark.parametrize(
-    ("slots", "estimator"), [(2, "item-position"), ([{"features": {"size": "big"}}, {}], "cascade")]
+    ("slots", "estimator", "rankings"),
+    [(2, "item-position", 700), ([{"features": {"size": "big"}}, {}], "cascade", 2000)],
 )
-def test_a_store_of_rankings_judges_fitted_saved_and_uniform_targets(slots, estimator):
-    store(slots, epsilon=0.8)
+def test_a_store_of_rankings_judges_fitted_saved_and_uniform_targets(slots, estimator, rankings):
+    store(slots, epsilon=0.8, rankings=rankings)
     job = finished({"kind": "items"}, "store")
     assert (job.result()["slot_estimator"], job.result()["verdict"]) == (estimator, "better")
     assert covers(job.result(), BEST * 0.95 + RANDOM * 0.05)
     assert covers(evaluate(UNIFORM, "store"), RANDOM)
     manyarms.save(job.artifacts()["policy.safetensors"], "saved")
     assert "learnt these very rows" in evaluate({"saved": "saved"}, "store")["warnings"][0]
+
+
+def test_only_cascade_intervals_allow_for_the_weight_that_a_log_lacks():
+    weights = np.tile([0.0, 1.8], 200)
+    rewards = np.repeat([0.0, 1.0], 200)
+    half = np.full(400, 0.5)
+    rows = Evidence.of(weights=weights, rewards=rewards, modelled_target=half, modelled_logged=half)
+    plain, cascade = (findings(rows, Support(0, [], 0, False, 0, flag), 0.95) for flag in (False, True))
+    assert cascade["gain"]["low"] < plain["gain"]["low"] < plain["gain"]["high"] < cascade["gain"]["high"]
+    assert cascade["logging_policy"] == plain["logging_policy"]
 
 
 def test_a_baseline_share_biases_no_estimate_and_is_remarked():
