@@ -14,7 +14,6 @@ import numpy as np
 
 ESTIMATORS = ("ips", "snips", "dm", "dr")
 
-_WEIGHTED = ("ips", "snips", "dr", "gain")
 _TERMS = ("ips", "dm", "dr", "gain", "reward", "weight", "raw_weight", "clipped", "paid", "weight_paid")
 
 
@@ -102,7 +101,7 @@ class Evidence:
         if not (size := self.effective_sample_size):
             return 0.0
         rates = np.array([self.mean("paid"), self.mean("weight_paid") / self.mean("weight")])
-        mean_square = self._sums(reward=1)[0] / self.rows + self.mean("reward") ** 2
+        mean_square = self._reward_square(about=0.0)
         if math.isclose(mean_square * rates[0], self.mean("reward") ** 2):  # equality in Cauchy-Schwarz
             rates = np.minimum(rates, 1 - rates)
         return size * max(0.0, float(rates.max()))
@@ -127,12 +126,13 @@ class Evidence:
         else:
             return Estimate(math.nan, math.nan, math.nan)
         squares, cubes = self._sums(**factors)
-        sample = self.rows if name in ("dm", "reward", "raw_weight") else self.effective_sample_size
+        weighted = name not in ("dm", "reward", "raw_weight")
+        sample = self.effective_sample_size if weighted else self.rows
         if sample < 1.5:
             return Estimate(value, math.nan, math.nan)
         variance = (squares + self._covariances(**factors)) / (self.rows * (self.rows - 1))
-        if heavy_tailed and name in _WEIGHTED:
-            variance += self._absent_row_variance(about_zero=name == "ips")
+        if heavy_tailed and weighted:
+            variance += self._absent_row_variance(name)
         error = math.sqrt(variance)
         quantile = float(stdtrit(sample - 1, (1 + confidence) / 2))
         # No sample is more skewed than 1, but rounding can make a constant seem so.
@@ -152,14 +152,17 @@ class Evidence:
         centred = np.append(mix, -mix @ self.means)
         return max(0.0, float(self.within @ centred @ centred))
 
-    def _absent_row_variance(self, *, about_zero: bool) -> float:
+    def _absent_row_variance(self, name: str) -> float:
         """What one more row would add, if it had all the weight by which the mean weight falls short of 1.
 
         IPS takes that row's reward to be 0. The other estimators take it to be about average.
         """
         shortfall = max(0.0, 1 - self.mean("weight"))
-        spread = self._sums(reward=1)[0] / self.rows
-        return shortfall**2 * (spread + self.mean("reward") ** 2 if about_zero else spread)
+        return shortfall**2 * self._reward_square(about=0.0 if name == "ips" else self.mean("reward"))
+
+    def _reward_square(self, about: float) -> float:
+        """The mean squared distance of the rewards from a value."""
+        return self._sums(reward=1)[0] / self.rows + (self.mean("reward") - about) ** 2
 
     def _about(self, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`scatter` and `cubes`, taken about another point than the means."""
