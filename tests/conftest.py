@@ -1,4 +1,5 @@
 import itertools
+import tempfile
 from contextlib import nullcontext
 
 import pytest
@@ -18,6 +19,21 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _apart_from_any_other_ray():
+    """A bare `ray.init()` joins `RAY_ADDRESS`, or the last head that left its address in Ray's folder.
+
+    So the tests have a folder of their own. It is not under `tmp_path`, which is too long for Ray's sockets.
+    """
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("RAY_TMPDIR", folder)
+        patch.delenv("RAY_ADDRESS", raising=False)
+        yield
 
 
 @pytest.fixture(autouse=True)
