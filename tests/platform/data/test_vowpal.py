@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import vowpalwabbit
 
@@ -164,10 +165,36 @@ def test_each_slot_of_an_event_is_a_row_among_the_actions_left():
     assert batch.slots["follows"].tolist() == [False, True]
 
 
+@pytest.mark.parametrize("first", ["# exported on Monday", "```json", event()[20:]])
+def test_events_are_found_after_a_line_that_is_none(first):
+    log = opened(f"{first}\n{event()}\n")
+    assert ours(log) == [(1, -2, 0.25, [])]
+    assert "1 line(s) are no JSON object" in log.remarks()[0]
+
+
+def test_a_table_with_events_in_its_cells_is_no_json_log():
+    pd.DataFrame({"arm": [1], "note": [f"sent:\n{json.dumps({'_multi': MULTI})}"]}).to_csv(FILE)
+    assert dialect_of(FILE) is None
+
+
+def test_a_log_that_went_through_pandas_reads_the_same():
+    """Where any event lacks a key, pandas writes null for it, and the others' whole numbers as floats."""
+    slots = [{"_label_cost": -1, "_a": 0, "_p": 0.5}]
+    unlabelled = {"c": {"_multi": MULTI}}
+    texts = [event({"age": 3}), json.dumps(unlabelled), json.dumps(unlabelled | {"_outcomes": slots})]
+    clean = opened("\n".join(texts))
+    expected = ours(clean), clean.remarks()
+    log = opened(pd.DataFrame(map(json.loads, texts)).to_json(orient="records", lines=True))
+    assert (ours(log), log.remarks()) == expected
+    assert len(expected[0]) == 2
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
         ({"_labelIndex": 2}, "_labelIndex is 2"),
+        ({"_labelIndex": 0.5}, "_labelIndex is 0.5"),
+        ({"_labelIndex": True}, "_labelIndex is True"),
         ({"_label_probability": 0}, "the probability is 0"),
         ({"_label_cost": [1]}, "the cost is"),
         ({"c": {"_multi": 3}}, "_multi must be a list"),

@@ -26,11 +26,7 @@ class JsonLog(SparseLog):
         for number, text in numbered_lines(self.path):
             if not text.strip():
                 continue
-            try:
-                event = json.loads(text)
-            except (ValueError, RecursionError):
-                event = None
-            if not isinstance(event, dict):
+            if (event := _object_in(text)) is None:
                 self._note(number, "line(s) are no JSON object, and were left out.")
             elif event.get("_skipLearn") or event.get("pdrop") == 1:
                 self._note(number, "event(s) are marked not to be learnt, and were left out.")
@@ -87,11 +83,11 @@ class JsonLog(SparseLog):
         return found
 
     def _place(self, line: int, key: str, place: Any, actions: int) -> int:
-        if type(place) is not int or not 0 <= place < actions:
+        if type(place) not in (int, float) or not 0 <= place < actions or place % 1:
             raise self._fault(
                 line, f"{key} is {place!r}; it must be the place of one of {actions} action(s), from 0."
             )
-        return place
+        return int(place)
 
     def _features(self, example: _Example) -> list[tuple[str, float]]:
         return self._parsed(example)[1]
@@ -117,6 +113,17 @@ class JsonLog(SparseLog):
             return tree, list(sparse_features(tree))
         except (ValueError, RecursionError, OverflowError) as error:
             raise self._fault(example.number, str(error)) from None
+
+
+def _object_in(line: str) -> dict[str, Any] | None:
+    """A key that is null counts as absent, which is what a data frame means by it."""
+    try:
+        parsed = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(parsed, dict):
+        return None
+    return {key: value for key, value in parsed.items() if value is not None}
 
 
 def _without_remarks(tree: Any) -> Any:

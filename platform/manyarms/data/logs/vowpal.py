@@ -15,6 +15,7 @@ from manyarms.data.tables import NUMBER
 from manyarms_models.features import merged
 
 _JSON = re.compile(r'^\{\s*"', re.MULTILINE)
+_EVENT = re.compile(r'^\{.*"_multi"\s*:', re.MULTILINE)
 _LABELLED = re.compile(r"^[^|\n]*?\d:[^|\n]*\|", re.MULTILINE)
 _SHARED = re.compile(r"^[ \t]*shared\b", re.MULTILINE)
 _BARE = re.compile(r"^[^|:\n]*\|", re.MULTILINE)
@@ -26,7 +27,7 @@ def dialect_of(path: Path) -> str | None:
     """Which of Vowpal Wabbit's formats a file starts like, if any: `cb`, `cb_eval`, `cb_adf` or `dsjson`."""
     with closing(text_chunks(path)) as chunks:
         head = next(chunks, "").strip()
-    if head.startswith(("{", "[{")) and _JSON.search(head):
+    if (head.startswith(("{", "[{")) and _JSON.search(head)) or _EVENT.search(head):
         return "dsjson"
     if not (labelled := _LABELLED.search(head)):
         return None
