@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.bandit_tables import data_block, one_pass, python_loop, vowpal_wabbit
 from benchmarks.output import print_table
 from benchmarks.runs import result_of
-from manyarms.runtime.threads import limited_threads
-from manyarms_models.linear import DiscreteBandit
+from manyarms.core.threads import limited_threads
+from manyarms_models.bandits.linear import DiscreteBandit
 
 TURNS = 5
 LONG = 1_000_000

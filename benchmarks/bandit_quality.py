@@ -9,9 +9,9 @@ import numpy as np
 
 from benchmarks.bandit_tables import TUNED, one_pass, python_loop, vowpal_wabbit
 from benchmarks.output import print_table
-from manyarms.runtime.threads import limited_threads
-from manyarms_models.auto import AutoBandit
-from manyarms_models.linear import DiscreteBandit
+from manyarms.core.threads import limited_threads
+from manyarms_models.bandits.auto import AutoBandit
+from manyarms_models.bandits.linear import DiscreteBandit
 
 NAMES = ("auto", "ucb", "ucb, α auto", "Vowpal Wabbit")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from benchmarks.output import print_table
 from manyarms.envs import BanditEnv, LinearBanditEnv, WheelBanditEnv
-from manyarms_models.auto import AutoBandit
-from manyarms_models.linear import DiscreteBandit
+from manyarms_models.bandits.auto import AutoBandit
+from manyarms_models.bandits.linear import DiscreteBandit
 
 STEPS = 5_000
 ALPHAS = (0.03, 0.1, 0.25, 0.5, 1, 2, 4, 16, 64)

@@ -11,7 +11,7 @@ from functools import partial
 from benchmarks import contenders
 from benchmarks.contenders import BATCH, Play, Problem
 from benchmarks.output import print_table
-from manyarms.runtime.threads import limited_threads
+from manyarms.core.threads import limited_threads
 
 TURNS = 11
 SECONDS_PER_TURN = 0.3

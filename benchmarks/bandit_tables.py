@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from manyarms.jobs.bandit.problem import Problem
-from manyarms.jobs.bandit.settings import BanditSettings
+from manyarms.bandits.simulate.problem import Problem
+from manyarms.bandits.simulate.settings import BanditSettings
 
 TUNED = "--cb_explore_adf --squarecb --gamma_scale 1000 -l 2 --loss0 -1 --loss1 1"
 """The best of about 30 settings of `--cbify` on the twelve tables."""

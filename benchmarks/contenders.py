@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from manyarms import DiscreteBandit, ParametricBandit
-from manyarms_models.linear import Kind
+from manyarms_models.bandits.linear import Kind
 
 ALPHA = 0.25
 BATCH = 1024

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.output import print_table
-from manyarms.jobs.bandit.job import BanditJob
-from manyarms.jobs.bandit.settings import BanditSettings
-from manyarms.runtime.threads import limited_threads
+from manyarms.bandits.simulate.job import BanditJob
+from manyarms.bandits.simulate.settings import BanditSettings
+from manyarms.core.threads import limited_threads
 
 SEEDS = range(5)
 

@@ -12,7 +12,7 @@ from annoy import AnnoyIndex
 
 from benchmarks.output import print_table
 from manyarms import NeuralDictionary
-from manyarms.runtime.threads import limited_threads
+from manyarms.core.threads import limited_threads
 from manyarms_models.episodic._exact import nearest
 from manyarms_models.extras import optional
 

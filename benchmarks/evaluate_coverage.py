@@ -11,10 +11,10 @@ from sklearn.datasets import load_digits
 
 import manyarms
 from benchmarks.output import print_table
-from manyarms.experiment.source import Source
-from manyarms.jobs.evaluate.job import EvaluateJob
-from manyarms.runtime.threads import limited_threads
-from manyarms_models.ope import ESTIMATORS
+from manyarms.bandits.evaluate.job import EvaluateJob
+from manyarms.core.source import Source
+from manyarms.core.threads import limited_threads
+from manyarms_models.estimators import ESTIMATORS
 
 REPEATS = 200
 ROWS = 2000

@@ -11,7 +11,7 @@ import manyarms
 from benchmarks.evaluate_coverage import estimates
 from benchmarks.output import print_table
 from manyarms import ItemBandit, LiveBandit
-from manyarms_models.items import position_probabilities
+from manyarms_models.bandits.items import position_probabilities
 
 ITEMS = [{"id": f"item{n}", "kind": f"k{n % 3}"} for n in range(6)]
 ATTENTION = np.array([1.0, 0.6, 0.4])

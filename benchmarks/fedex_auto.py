@@ -10,8 +10,8 @@ from scipy import stats
 from benchmarks.fedex_search import winner
 from benchmarks.fedex_tasks import MEASURES, final_result, search_of, single_run_of
 from benchmarks.output import print_table
-from manyarms.experiment.job import Result
-from manyarms.runtime.threads import limited_threads
+from manyarms.core.job import Result
+from manyarms.core.threads import limited_threads
 
 HALVING = "successive halving with FedEx"
 WIDE_SPACE = {"lr": [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0], "momentum": [0, 0.5, 0.9]}

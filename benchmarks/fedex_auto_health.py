@@ -8,8 +8,8 @@ import numpy as np
 from benchmarks.fedex_auto_tables import experiment
 from benchmarks.fedex_tasks import finished_job
 from benchmarks.output import print_table
-from manyarms.jobs.fedex.data import load_federation
-from manyarms.runtime.threads import limited_threads
+from manyarms.core.threads import limited_threads
+from manyarms.federated.data import load_federation
 
 FIRST_SEED = 100
 DEAD_SHARE = 0.1

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.fedex_tasks import final_result
 from benchmarks.output import print_table
-from manyarms.runtime.threads import limited_threads
+from manyarms.core.threads import limited_threads
 
 RATES = (0.01, 0.03, 0.1, 0.3, 1)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.fedex_tasks import MEASURES, final_result, single_run_of
 from benchmarks.output import print_table
-from manyarms.runtime.threads import limited_threads
+from manyarms.core.threads import limited_threads
 
 SEEDS = range(5)
 RATES = {

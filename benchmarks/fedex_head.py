@@ -16,7 +16,7 @@ import psutil
 from benchmarks.fedex_speed import experiment
 from benchmarks.output import print_table
 from benchmarks.runs import EXPERIMENTS, step_seconds
-from manyarms.jobs.fedex.availability import Availability
+from manyarms.federated.availability import Availability
 
 WORKERS = 16
 COHORTS = [1000] * 13 + [10_000] * 4 + [100]

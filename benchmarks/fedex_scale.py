@@ -7,7 +7,7 @@ import psutil
 from benchmarks.fedex_speed import experiment
 from benchmarks.output import print_table
 from benchmarks.runs import step_seconds
-from manyarms.runtime.connection import connected
+from manyarms.distributed.connection import connected
 
 SIZES = (1000, 10_000)
 ROUNDS = 100

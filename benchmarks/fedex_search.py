@@ -9,13 +9,13 @@ from scipy import stats
 
 from benchmarks.fedex_tasks import MEASURES, job_of, search_of
 from benchmarks.output import print_table
-from manyarms.experiment.job import Metrics, Result
-from manyarms.experiment.search import tune_settings
-from manyarms.experiment.source import Source
-from manyarms.grids.budgets import milestones
-from manyarms.grids.plan import GridPlan
-from manyarms.jobs.fedex.job import FedExJob
-from manyarms.runtime.threads import limited_threads
+from manyarms.core.job import Metrics, Result
+from manyarms.core.search import tune_settings
+from manyarms.core.source import Source
+from manyarms.core.threads import limited_threads
+from manyarms.federated.job import FedExJob
+from manyarms.tune.budgets import milestones
+from manyarms.tune.plan import GridPlan
 
 SEARCHES = {"none": "random search", "sha": "successive halving"}
 ARMS = (1, 27)

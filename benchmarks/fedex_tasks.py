@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.runs import EXPERIMENTS
-from manyarms.experiment.job import Result
-from manyarms.experiment.source import Source
-from manyarms.jobs.fedex.job import FedExJob
-from manyarms.jobs.fedex.settings import FedExSettings
+from manyarms.core.job import Result
+from manyarms.core.source import Source
+from manyarms.federated.job import FedExJob
+from manyarms.federated.settings import FedExSettings
 
 MEASURES = {"digits": "accuracy", "parkinsons": "rmse", "shakespeare": "accuracy"}
 _FILES = {"parkinsons": ("table", "parkinsons_updrs.csv"), "shakespeare": ("play", "tinyshakespeare.txt")}

@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 from benchmarks.output import print_table
 from benchmarks.shop import Fields, Ours, Ranker, Visit, play, shop, table
 from manyarms import ItemBandit
-from manyarms_models.features import leaves
+from manyarms_models.bandits.features import leaves
 
 VISITS = 20_000
 TURNS = 10

@@ -14,8 +14,8 @@ import numpy as np
 import manyarms
 from benchmarks.offline_problems import PROBLEMS, Problem
 from benchmarks.output import print_table
+from manyarms.core.threads import limited_threads
 from manyarms.envs.sequential import episode_seeds
-from manyarms.runtime.threads import limited_threads
 from manyarms_models.offline import IQL, Comparison, HeldOutEvaluator, episode_returns
 from manyarms_models.offline._transitions import Batches
 

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 import manyarms
-from manyarms.runtime.run import Run
+from manyarms.core.run import Run
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.fedex_speed import experiment
 from benchmarks.output import print_table
 from benchmarks.runs import EXPERIMENTS, step_seconds
-from manyarms.runtime.connection import connected
+from manyarms.distributed.connection import connected
 
 BANDIT = {
     "job": "bandit",

@@ -21,8 +21,8 @@ from fastapi import APIRouter, Response
 
 from benchmarks.output import print_table
 from benchmarks.shop import shop
-from manyarms.serving import app, personalizer, schemas
-from manyarms.serving.guard import LimitedRoute
+from manyarms.bandits.serving import app, personalizer, schemas
+from manyarms.bandits.serving.guard import LimitedRoute
 
 CLIENTS = 8
 ITEMS = 20

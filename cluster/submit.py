@@ -79,11 +79,11 @@ def prepare_to_continue(options: argparse.Namespace) -> None:
     Otherwise an edited job that kept its `--out` would pass the old run off as its own.
     """
     import manyarms
-    from manyarms.experiment.settings import FREE_ON_RESUME
-    from manyarms.experiment.source import Source, parse_overrides
-    from manyarms.experiment.yaml_files import dump_yaml
-    from manyarms.runs.files import write_atomically
-    from manyarms.runs.folder import RunFolder
+    from manyarms.core.files import write_atomically
+    from manyarms.core.folder import RunFolder
+    from manyarms.core.settings import FREE_ON_RESUME
+    from manyarms.core.source import Source, parse_overrides
+    from manyarms.core.yaml_files import dump_yaml
 
     folder = RunFolder(_folder(options))
     try:
@@ -107,9 +107,9 @@ def prepare_to_continue(options: argparse.Namespace) -> None:
 
 def wait_for_nodes(count: int, seconds: float) -> None:
     """`ray up` returns once the head runs. Its workers are still being set up, or start only when asked."""
+    from manyarms.distributed.autoscaling import await_node_count
+    from manyarms.distributed.connection import connected
     from manyarms.errors import InputError, RunError
-    from manyarms.runtime.autoscaling import await_node_count
-    from manyarms.runtime.connection import connected
 
     try:
         with connected(_address(), cpus=0):

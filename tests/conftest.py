@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import manyarms
-from manyarms.runtime.connection import connected
+from manyarms.distributed.connection import connected
 from tests.pretend_cuda import pretend_gpu
 
 settings.register_profile(

@@ -4,8 +4,8 @@ from typing import get_args, get_origin
 
 from pydantic import BaseModel
 
-from manyarms.experiment.search import TuneSettings
-from manyarms.jobs import job_type
+from manyarms.core.kinds import job_type
+from manyarms.core.search import TuneSettings
 
 
 def _block_in(annotation):

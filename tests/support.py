@@ -16,7 +16,7 @@ import torch
 from hypothesis import strategies as st
 
 import manyarms
-from manyarms.runtime.run import Run
+from manyarms.core.run import Run
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"

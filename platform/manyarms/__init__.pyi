@@ -28,17 +28,17 @@ from .api import restore as restore
 from .api import resume as resume
 from .api import run as run
 from .api import trainable as trainable
+from .bandits.live.bandit import LiveBandit as LiveBandit
 from .comparison.compare import compare as compare
-from .data.transitions.reading import read_transitions as read_transitions
+from .core.saved import load as load
+from .core.saved import save as save
 from .errors import InputError as InputError
 from .errors import RunError as RunError
-from .grids.searcher import KnobSearcher as KnobSearcher
 from .interop.federatedscope import export_federatedscope as export_federatedscope
 from .interop.federatedscope import import_federatedscope as import_federatedscope
-from .jobs.knobs.atune.pipe import atune_optimizer as atune_optimizer
-from .jobs.offline.trainer import offline_trainer as offline_trainer
-from .live.bandit import LiveBandit as LiveBandit
-from .runs.saved import load as load
-from .runs.saved import save as save
+from .knobs.atune.pipe import atune_optimizer as atune_optimizer
+from .offline.trainer import offline_trainer as offline_trainer
+from .offline.transitions.reading import read_transitions as read_transitions
+from .tune.searcher import KnobSearcher as KnobSearcher
 
 __version__: str

@@ -11,18 +11,18 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from manyarms.core.checkpoint import Checkpoint
+from manyarms.core.folder import RunFolder
+from manyarms.core.job import Exportable, Job, Result, Reversible, Tunable
+from manyarms.core.kinds import job_type
+from manyarms.core.run import report_run
+from manyarms.core.search import has_ranges, tune_settings, without_tune
+from manyarms.core.source import Source
+from manyarms.distributed.local import run_to_end
 from manyarms.errors import InputError, SettingError, WriteError
-from manyarms.experiment.job import Exportable, Job, Result, Reversible, Tunable
-from manyarms.experiment.search import has_ranges, tune_settings, without_tune
-from manyarms.experiment.source import Source
-from manyarms.grids.leaderboard import grid_result, read_outcomes
-from manyarms.grids.plan import GridPlan
-from manyarms.grids.report import grid_summary, report_grid
-from manyarms.jobs import job_type
-from manyarms.runs.checkpoint import Checkpoint
-from manyarms.runs.folder import RunFolder
-from manyarms.runtime.local import run_to_end
-from manyarms.runtime.run import report_run
+from manyarms.tune.leaderboard import grid_result, read_outcomes
+from manyarms.tune.plan import GridPlan
+from manyarms.tune.report import grid_summary, report_grid
 from manyarms_models.exporting import Traceable
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def resume(folder: StrPath, *, address: str | None = None, progress: bool = True
     if (result := run_folder.read_result()) is None:
         source = Source.of(run_folder.experiment)
         with run_folder.locked(), source.locating_errors(), _resumable(run_folder):
-            return _drive(_plan(source, _old_defaults(source, run_folder)), run_folder, address, progress)
+            return _drive(_plan(source, _pinned(run_folder)), run_folder, address, progress)
     result["timing"]["folder"] = str(run_folder.path)
     return result
 
@@ -142,7 +142,7 @@ def report(folder: StrPath) -> Path:
         InputError: If it is neither, or is damaged.
     """
     if Path(folder).is_file():
-        from manyarms.live.report import report_store
+        from manyarms.bandits.live.report import report_store
 
         return report_store(Path(folder))
     run_folder = RunFolder.open(Path(folder))
@@ -222,7 +222,7 @@ def trainable(experiment: Experiment, *, overrides: Mapping[str, Any] | None = N
     Raises:
         InputError: If the experiment or its data is wrong.
     """
-    from manyarms.grids.trainable import make_trainable
+    from manyarms.tune.trainable import make_trainable
 
     source = Source.of(experiment).overridden(overrides or {})
     if has_ranges(source):
@@ -263,8 +263,8 @@ def copy_examples(folder: StrPath) -> list[Path]:
     return list(copies)
 
 
-def _plan(source: Source, old_defaults: Mapping[str, Any] | None = None) -> Job[Any] | GridPlan:
-    prepare = partial(_prepare, old_defaults=old_defaults)
+def _plan(source: Source, pinned: Mapping[str, Any] | None = None) -> Job[Any] | GridPlan:
+    prepare = partial(_prepare, pinned=pinned)
     with source.locating_errors():
         kind = job_type(source.values.get("job"))
         if has_ranges(source):
@@ -276,14 +276,10 @@ def _plan(source: Source, old_defaults: Mapping[str, Any] | None = None) -> Job[
         return prepare(without_tune(source))
 
 
-def _old_defaults(source: Source, folder: RunFolder) -> dict[str, Any]:
-    """Settings that keep an earlier release's run as it began. No `encoding_version` means 1."""
-    data = job_type(source.values.get("job")).settings_type.model_fields.get("data")
-    if "encoding_version" in getattr(data and data.annotation, "model_fields", ()):
-        with suppress(InputError):  # the runner says what is wrong with a checkpoint
-            began_with = Checkpoint.read(folder.checkpoint).settings
-            if not any(key.endswith("data.encoding_version") for key in began_with):
-                return {"data.encoding_version": 1}
+def _pinned(folder: RunFolder) -> dict[str, Any]:
+    """Return the settings that keep a run as an earlier release began it."""
+    with suppress(InputError):  # the runner says what is wrong with a checkpoint
+        return Checkpoint.read(folder.checkpoint).pinned
     return {}
 
 
@@ -314,16 +310,16 @@ def _tunable(kind: type[Job[Any]]) -> type[Tunable[Any]]:
 def _drive(work: Job[Any] | GridPlan, folder: RunFolder, address: str | None, progress: bool) -> Result:
     if isinstance(work, Job):
         return run_to_end(work, folder, address=address, progress=progress)
-    from manyarms.grids.runner import run_grid  # it imports Tune
+    from manyarms.tune.runner import run_grid  # it imports Tune
 
     return run_grid(work, folder, address=address, progress=progress)
 
 
-def _prepare(source: Source, old_defaults: Mapping[str, Any] | None = None) -> Any:
+def _prepare(source: Source, pinned: Mapping[str, Any] | None = None) -> Any:
     """The job of an experiment without ranges, with its data read and checked."""
     with source.locating_errors():
         kind = job_type(source.values.get("job"))
-        return kind(source.overridden(old_defaults or {}).settings(kind.settings_type))
+        return kind(source.with_defaults(pinned or {}).settings(kind.settings_type))
 
 
 def _resolved(work: Job[Any] | GridPlan) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from typing import Annotated, Any
 import typer
 
 from manyarms import __version__
+from manyarms.core.streams import redirect_fd
 from manyarms.errors import InputError, RunError
-from manyarms.runtime.streams import redirect_fd
 from manyarms_models.extras import MissingExtra, optional
 
 _LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
@@ -90,7 +90,7 @@ def run(
     """Run an experiment."""
     with _outcome():
         from manyarms import api
-        from manyarms.experiment.source import parse_overrides
+        from manyarms.core.source import parse_overrides
 
         result = api.run(file, out=out, overrides=parse_overrides(assignments or []), address=address)
     _show(result, as_json)
@@ -111,8 +111,8 @@ def check(file: File, assignments: Set = None, verbose: Verbose = 0) -> None:
     """Validate an experiment and its data, and print the resolved settings."""
     with _outcome():
         from manyarms import api
-        from manyarms.experiment.source import parse_overrides
-        from manyarms.experiment.yaml_files import dump_yaml
+        from manyarms.core.source import parse_overrides
+        from manyarms.core.yaml_files import dump_yaml
 
         checked = api.check(file, overrides=parse_overrides(assignments or []))
     print(f"# {checked.data}\n{dump_yaml(checked.settings)}", end="")
@@ -202,7 +202,7 @@ def serve(
     with os.fdopen(os.dup(1), "w") as stdout, _outcome():
         for module in ("fastapi", "uvicorn", "prometheus_client"):
             optional(module, "manyarms serve")
-        from manyarms.serving import app as service
+        from manyarms.bandits.serving import app as service
 
         logging.basicConfig(format=_LOG_FORMAT)
         service.serve(store, host, port, options, lambda line: print(line, file=stdout, flush=True))

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from manyarms.runtime.ray_internals import single_node_mode
+from manyarms.distributed.ray_internals import single_node_mode
 from tests.support import ROOT, alive, wait_until
 
 ADDRESS = "127.0.0.1:6379"  # the provider knows no other port

@@ -10,8 +10,8 @@ import ray
 from ray.cluster_utils import Cluster
 
 from manyarms import InputError, RunError
-from manyarms.experiment.settings import Resources
-from manyarms.runtime.actors import ActorPool
+from manyarms.core.settings import Resources
+from manyarms.distributed.actors import ActorPool
 from tests.support import DIGITS, FEDEX, alive, before_each_step, reproducible, wait_until
 
 NODE = {"num_cpus": 2, "num_gpus": 1, "object_store_memory": 2**27}
@@ -99,7 +99,7 @@ def test_a_worker_that_always_dies_ends_the_run(cluster, run):
         "class Dying(LinearBanditEnv):\n    def step(self, arm):\n        os._exit(1)\n"
     )
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError, match="died 2 times"):  # noqa: PT012
-        patch.setattr("manyarms.runtime.run.MAX_ATTEMPTS_PER_STEP", 2)
+        patch.setattr("manyarms.core.run.MAX_ATTEMPTS_PER_STEP", 2)
         run(DIGITS, {"data": {"env": "dying:Dying"}, "workers": 1})
 
 

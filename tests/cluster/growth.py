@@ -18,12 +18,12 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 import manyarms
 from cluster import submit
 from manyarms import InputError, RunError
-from manyarms.experiment.settings import Resources
-from manyarms.grids import runner
-from manyarms.runtime.actors import ActorPool
-from manyarms.runtime.autoscaling import await_node_count, live_nodes
-from manyarms.runtime.placement import ensure_capacity, worker_bundle
-from manyarms.runtime.ray_internals import has_autoscaler
+from manyarms.core.settings import Resources
+from manyarms.distributed.actors import ActorPool
+from manyarms.distributed.autoscaling import await_node_count, live_nodes
+from manyarms.distributed.placement import ensure_capacity, worker_bundle
+from manyarms.distributed.ray_internals import has_autoscaler
+from manyarms.tune import runner
 from manyarms_models.devices import resolve_device
 from tests.cluster.autoscaler import ADDRESS, kill_family, lone_head
 from tests.cluster.provider import QUOTA_FILE
@@ -183,7 +183,7 @@ class TestTheSecondAutoscaler:
 
             ctrl_c = mock.Mock(warn=lambda *_, **__: os.kill(os.getpid(), signal.SIGINT))
             with (
-                mock.patch("manyarms.runtime.autoscaling.warnings", ctrl_c),
+                mock.patch("manyarms.distributed.autoscaling.warnings", ctrl_c),
                 pytest.raises(KeyboardInterrupt),
             ):
                 manyarms.resume("run-0", progress=False)

@@ -13,8 +13,8 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 
 import manyarms
 from cluster import submit
+from manyarms.core.source import parse_overrides
 from manyarms.errors import InputError
-from manyarms.experiment.source import parse_overrides
 from tests.support import ROOT
 
 CLUSTER = ROOT / "cluster"

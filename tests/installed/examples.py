@@ -8,7 +8,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 
-from tests.platform.serving.support import ACTIONS, KEY, serving
+from tests.platform.bandits.serving.support import ACTIONS, KEY, serving
 from tests.support import ROOT, workbook
 
 BIN = Path(os.environ["INSTALLED"], "bin")

@@ -6,8 +6,8 @@ import pytest
 
 import manyarms
 from manyarms.api import copy_examples
-from manyarms.experiment.yaml_files import parse_yaml
-from manyarms.jobs import KINDS
+from manyarms.core.kinds import KINDS
+from manyarms.core.yaml_files import parse_yaml
 from tests.manual.pages import PAGES, blocks, documented_keys, pages_with, prose
 from tests.schema import keys_of
 

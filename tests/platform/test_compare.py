@@ -10,7 +10,7 @@ from manyarms import InputError
 from manyarms.cli import app
 from manyarms.comparison.groups import grouped, read_runs
 from manyarms.comparison.report import _labels, _overlaid, table
-from manyarms.runs.metrics import read_rows
+from manyarms.core.metrics import read_rows
 from tests.promises.samples import STORED
 
 EXPERIMENT = {"job": "bandit", "data": {"builtin": "digits"}, "steps": 120, "log_every": 10}

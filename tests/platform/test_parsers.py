@@ -14,14 +14,14 @@ from numpy.testing import assert_equal
 
 import manyarms
 from manyarms import InputError
-from manyarms.data import files
-from manyarms.data.logs.log import Fields
-from manyarms.data.logs.tabular import TableLog
-from manyarms.data.logs.vowpal import VowpalLog, dialect_of
-from manyarms.data.plays import read_play
-from manyarms.data.reader import read_table
-from manyarms.experiment.source import Source, parse_overrides
-from manyarms.experiment.yaml_files import dump_yaml
+from manyarms.bandits.logs.log import Fields
+from manyarms.bandits.logs.tabular import TableLog
+from manyarms.bandits.logs.vowpal import VowpalLog, dialect_of
+from manyarms.core.source import Source, parse_overrides
+from manyarms.core.yaml_files import dump_yaml
+from manyarms.federated.data.speeches import read_play
+from manyarms.tables import files
+from manyarms.tables.reader import read_table
 from manyarms_models.knobs import magnitude
 from manyarms_models.knobs._rules import Rule
 from tests.support import FIXTURES, ROOT, damaged, workbook

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 import manyarms
-from manyarms.jobs.knobs.system import ORIGINALS_FORMAT
-from manyarms.live.database import FORMAT as STORE_FORMAT
-from manyarms.runs.files import to_json
-from manyarms.runs.store import FORMAT
+from manyarms.bandits.live.database import FORMAT as STORE_FORMAT
+from manyarms.core.files import to_json
+from manyarms.core.migrations import FORMAT
+from manyarms.knobs.system import ORIGINALS_FORMAT
 from manyarms_models.offline import LearnerState
 from tests.support import FEDEX, crash
 

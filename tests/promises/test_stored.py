@@ -9,11 +9,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import manyarms
-from manyarms.jobs import KINDS
-from manyarms.runs.checkpoint import Checkpoint
-from manyarms.runs.saved import _LEARNERS
-from manyarms.runs.store import read_state
-from manyarms_models.kinds import class_paths
+from manyarms.core.checkpoint import Checkpoint
+from manyarms.core.kinds import KINDS
+from manyarms.core.saved import _LEARNERS
+from manyarms.core.state_file import read_state
+from manyarms_models.bandits.kinds import class_paths
 from tests.promises.samples import ITEMS, RUNS, SAVED, STORED, VISITORS, current_samples
 from tests.support import before_each_step
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from manyarms_models.linear import DiscreteBandit, ParametricBandit
+from manyarms_models.bandits.linear import DiscreteBandit, ParametricBandit
 from manyarms_models.offline._policy import OfflinePolicy
 from manyarms_models.offline._transitions import Transitions
 

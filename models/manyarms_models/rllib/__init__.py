@@ -1,6 +1,6 @@
 """Linear bandits as RLlib models and algorithms."""
 
-from manyarms_models.linear import OnlineLinearRegression
+from manyarms_models.bandits.linear import OnlineLinearRegression
 from manyarms_models.rllib._algorithms import (
     LinearBandit,
     LinearBanditConfig,

@@ -20,7 +20,7 @@ from ray.rllib.utils.metrics import (
 )
 
 from manyarms_models import checks
-from manyarms_models.linear import OnlineLinearRegression, runner_stream
+from manyarms_models.bandits.linear import OnlineLinearRegression, runner_stream
 from manyarms_models.rllib._learner import LinearBanditLearner
 from manyarms_models.rllib._module import KINDS, LinearBanditModule
 from manyarms_models.rllib._policy import LinearBanditPolicy

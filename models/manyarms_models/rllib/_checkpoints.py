@@ -9,8 +9,8 @@ from typing import Any
 from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.policy.policy import Policy
 
-from manyarms_models.arms import Arm, combination_names
-from manyarms_models.linear import DiscreteBandit, ParametricBandit
+from manyarms_models.bandits.arms import Arm, combination_names
+from manyarms_models.bandits.linear import DiscreteBandit, ParametricBandit
 from manyarms_models.rllib._scoring import LinearScoring
 
 _MODULE = "learner_group/learner/rl_module/default_policy"

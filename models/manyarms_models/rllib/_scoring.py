@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from manyarms_models.bandits.exploration import best_of_each, top_of_each
+from manyarms_models.bandits.linear import BanditShape, OnlineLinearRegression
 from manyarms_models.checks import as_floats
-from manyarms_models.exploration import best_of_each, top_of_each
-from manyarms_models.linear import BanditShape, OnlineLinearRegression
 
 OPTIONS = ("alpha", "lambda_", "seed")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from manyarms.comparison.groups import grouped, read_runs, summarize
 from manyarms.comparison.report import render_comparison
+from manyarms.core.files import write_atomically
 from manyarms.errors import InputError
-from manyarms.runs.files import write_atomically
 
 
 def compare(

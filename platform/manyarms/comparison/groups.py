@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from manyarms.core.folder import RunFolder
+from manyarms.core.job import Result
+from manyarms.core.source import Source
 from manyarms.errors import InputError
-from manyarms.experiment.job import Result
-from manyarms.experiment.source import Source
-from manyarms.runs.folder import RunFolder
-from manyarms_models.intervals import mean_interval
+from manyarms_models.estimators.intervals import mean_interval
 
 _INCIDENTAL_SETTINGS = ("seed", "folder", "checkpoint_seconds")
 _ESTIMATE = ("value", "low", "high")

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from manyarms.comparison.groups import Run
-from manyarms.experiment.yaml_files import dump_yaml
-from manyarms.grids.plan import format_value
-from manyarms.jobs import job_type
+from manyarms.core.kinds import job_type
+from manyarms.core.metrics import read_rows
+from manyarms.core.yaml_files import dump_yaml
 from manyarms.reports.figures import Figure, Lines, Listing
 from manyarms.reports.page import render_page
-from manyarms.runs.metrics import read_rows
+from manyarms.tune.plan import format_value
 
 _MAX_POINTS = 300
 _MAX_SERIES_OF_A_CHART = 3

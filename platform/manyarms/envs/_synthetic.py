@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from manyarms.envs._base import BanditEnv
 from manyarms_models import checks
+from manyarms_models.bandits.linear import check_size, cross_features
 from manyarms_models.compiling import compiled
-from manyarms_models.linear import check_size, cross_features
 
 _MAX_CELLS = 2**24  # of one decision
 

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from manyarms_models.arms import combination_names, count_combinations
+from manyarms_models.bandits.arms import combination_names, count_combinations
 
 
 class FlatEnv(gymnasium.ActionWrapper[Any, Any, Any]):

@@ -7,9 +7,9 @@ from typing import Any
 
 import gymnasium
 
+from manyarms.core.bundle import driver_object
+from manyarms.core.imports import Reference
 from manyarms.errors import SettingError, as_setting_error
-from manyarms.experiment.bundle import driver_object
-from manyarms.experiment.imports import Reference
 
 Env = gymnasium.Env[Any, Any]
 

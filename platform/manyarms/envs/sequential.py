@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
+from manyarms.core.imports import Reference
 from manyarms.envs.making import Env, first_observation, make_env
 from manyarms.envs.vectors import action_space_of, categories_of, with_vectors
 from manyarms.errors import RunError, SettingError
-from manyarms.experiment.imports import Reference
 from manyarms_models.seeding import seeded_globals
 from manyarms_models.spaces import ActionSpace, Bounds, OneHot, checked_actions
 

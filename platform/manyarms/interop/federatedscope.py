@@ -15,11 +15,11 @@ import numpy as np
 import yaml
 from scipy.special import log_softmax
 
+from manyarms.core.files import write_atomically
+from manyarms.core.text import read_bytes
+from manyarms.core.yaml_files import PlainLoader, read_yaml
 from manyarms.errors import InputError, did_you_mean
-from manyarms.experiment.text import read_bytes
-from manyarms.experiment.yaml_files import PlainLoader, read_yaml
-from manyarms.runs.files import write_atomically
-from manyarms_models.fedex import FedExPolicy, PFedExPolicy
+from manyarms_models.federated import FedExPolicy, PFedExPolicy
 
 _TRACES = ("entropy", "mle", "global", "refine")
 _TRUNK = {"trunk.0": "EncNet.fc_layer.0", "trunk.1": "EncNet.fc_layer.2"}

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from manyarms.core.files import write_atomically
 from manyarms.errors import InputError
-from manyarms.runs.files import write_atomically
 from manyarms_models.exporting import Traceable
 from manyarms_models.extras import optional
 

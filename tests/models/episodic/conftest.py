@@ -1,6 +1,6 @@
 import pytest
 
-from manyarms.runtime.threads import limited_threads
+from manyarms.core.threads import limited_threads
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -7,7 +7,7 @@ from scipy.special import huber, log_softmax
 
 import manyarms
 from manyarms import BehaviourCloning, DiscreteBCQ, DiscreteCQL, OfflinePolicy, Transitions
-from manyarms.runtime.threads import limited_threads
+from manyarms.core.threads import limited_threads
 from manyarms_models.offline import IQL, LearnerAdapter
 from manyarms_models.offline._learner import restored, stored
 from manyarms_models.offline._transitions import Batches

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import manyarms
 from manyarms.cli import app
-from manyarms.jobs.fedex.export import trained_model
+from manyarms.federated.export import trained_model
 from tests.support import EPISODIC, FEDEX, folder_of
 
 RNG = np.random.default_rng(0)

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from manyarms_models import checks
-from manyarms_models.fedex import ClientReport, FedExPolicy, within_norm
+from manyarms_models.federated import ClientReport, FedExPolicy, within_norm
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
 from manyarms.interop.flower._base import TunedStrategy, figures
-from manyarms_models.fedex import AutoFedPolicy, FedExPolicy
-from manyarms_models.fedex.losses import mean_loss
-from manyarms_models.fedex.lr_range import MAX_PROBES, PROBE_CLIENTS
+from manyarms_models.federated import AutoFedPolicy, FedExPolicy
+from manyarms_models.federated.losses import mean_loss
+from manyarms_models.federated.lr_range import MAX_PROBES, PROBE_CLIENTS
 
 logger = logging.getLogger(__name__)
 

@@ -1,5 +1,0 @@
-"""The bandit without settings: ridges, a forest and a local Gaussian process, stacked."""
-
-from manyarms_models.auto._bandit import AutoBandit
-
-__all__ = ["AutoBandit"]

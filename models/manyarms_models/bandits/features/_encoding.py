@@ -1,0 +1,277 @@
+"""Contexts with named fields, as vectors."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from manyarms_models.bandits.features._nested import plain_tree, sparse_features, stable_hash
+from manyarms_models.bandits.features._values import (
+    as_cell,
+    as_number,
+    as_text,
+    distinct_values,
+    number_column,
+    plain_value,
+)
+
+Recipe: TypeAlias = list[dict[str, Any]]
+
+MAX_CATEGORIES = 1000
+
+
+class Encoding:
+    """A fixed rule from fields to features. Each entry of `recipe` gives the next features:
+
+    - `{column, categories}`: one-hot. Missing text is the category "", and an unseen one is all zeros.
+    - `{column, mean, scale, missing}`: (value - mean) / scale, where a missing value stands at `missing`.
+      With `sparse` or `optional`, contexts are expected to leave the field out.
+    - `{hashed}`, which comes first: that many sums of the context's values, by a signed hash of their names.
+    - `{constant}`: that number.
+
+    A field with `from_file` was fitted on a file, and reads values as its cells were read: `?` and `NA` are
+    missing, and spaces around a text do not count. 7 and 7.0 are one category in every field.
+
+    Attributes:
+        recipe: The rule, as JSON values.
+        fields: The names of the fields, in order.
+        texts: For each field of categories, the feature of each.
+        hashed: The number of hashed features.
+        width: The number of features.
+    """
+
+    hashed = 0
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.fields: list[str] = [entry["column"] for entry in recipe if "column" in entry]
+        self.texts: dict[str, dict[str, int]] = {}
+        self._numbers: dict[str, tuple[int, float, float]] = {}
+        self._from_file = {entry["column"] for entry in recipe if entry.get("from_file")}
+        blank: list[float] = []
+        for entry in recipe:
+            if "categories" in entry:
+                name = entry["column"]
+                texts = entry["categories"]
+                keys = texts if name in self._from_file else [as_text(name, text) for text in texts]
+                self.texts[name] = {key: len(blank) + at for at, key in enumerate(keys)}
+                blank += [0.0] * len(texts)
+            elif "column" in entry:
+                self._numbers[entry["column"]] = (len(blank), entry["mean"], entry["scale"])
+                blank.append((entry["missing"] - entry["mean"]) / entry["scale"])
+            elif "hashed" in entry:
+                self.hashed = entry["hashed"]
+                blank += [0.0] * self.hashed
+            else:
+                blank.append(entry["constant"])
+        self._blank = np.array(blank, dtype=np.float64)
+        self._optional = {entry["column"] for entry in recipe if _is_optional(entry)}
+        self._sparse = any("sparse" in entry for entry in recipe)
+        self.width = len(blank)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """All else follows from the recipe, and older pickles lack some of it."""
+        Encoding.__init__(self, state["recipe"])
+
+    def same_as(self, other: "Encoding") -> bool:
+        """Whether both give the same features, to rounding."""
+        return len(self.recipe) == len(other.recipe) and all(map(_same_entry, self.recipe, other.recipe))
+
+    @classmethod
+    def of(cls, examples: Any) -> "Encoding":
+        """From a DataFrame, a list of dicts, or a dict with a list of values for each field."""
+        if isinstance(examples, list | tuple) and examples and all(isinstance(e, Mapping) for e in examples):
+            names = dict.fromkeys(name for example in examples for name in example)
+            examples = {name: [example.get(name) for example in examples] for name in names}
+        if not isinstance(examples, Mapping | pd.DataFrame):
+            raise ValueError(
+                "features must be their number, or example contexts: a DataFrame, a list of dicts, "
+                "or a dict with a list of values for each field."
+            )
+        survey = FieldSurvey()
+        for name, values in examples.items():
+            if not isinstance(name, str):
+                raise ValueError(f"The field {name!r} needs a name that is text.")
+            survey.add(name, _typed(name, values))
+        return survey.encoding()
+
+    def encode(self, x: Any) -> Any:
+        """The vector of a dict, or a row each for a DataFrame or a list of dicts. Arrays are left alone."""
+        if isinstance(x, Mapping):
+            return self._vector(x)
+        if isinstance(x, pd.DataFrame):
+            return self._matrix(x)
+        if isinstance(x, pd.Series):
+            return self._vector(x.to_dict())
+        if isinstance(x, list | tuple) and all(isinstance(context, Mapping) for context in x):
+            return np.array([self._vector(context) for context in x]).reshape(len(x), self.width)
+        return x
+
+    def _vector(self, context: Mapping[str, Any]) -> np.ndarray:
+        self._check_names(context.keys())
+        vector = self._blank.copy()
+        for name, (place, mean, scale) in self._numbers.items():
+            if not math.isnan(value := as_number(name, context.get(name), name in self._from_file)):
+                vector[place] = (value - mean) / scale
+        for name in self.texts:
+            if (hot := self._feature_of(name, context.get(name))) >= 0:
+                vector[hot] = 1.0
+        if self.hashed:
+            for name, value in sparse_features(plain_tree("context", context)):
+                key = stable_hash(name)
+                vector[key % self.hashed] += value if key >> 31 else -value
+        return vector
+
+    def _matrix(self, frame: pd.DataFrame) -> np.ndarray:
+        if not frame.columns.is_unique:
+            raise ValueError(f"Two columns are named {frame.columns[frame.columns.duplicated()][0]!r}.")
+        if self.hashed:
+            return self.encode(frame.to_dict("records"))
+        self._check_names(set(frame.columns))
+        frame = frame.reindex(columns=self.fields)
+        matrix = np.tile(self._blank, (len(frame), 1))
+        for name, (place, mean, scale) in self._numbers.items():
+            values = number_column(name, frame[name], name in self._from_file)
+            np.copyto(matrix[:, place], (values - mean) / scale, where=~np.isnan(values))
+        for name in self.texts:
+            codes, distinct = distinct_values(name, frame[name])
+            hot = np.array([self._feature_of(name, value) for value in distinct], dtype=np.int64)[codes]
+            matrix[hot >= 0, hot[hot >= 0]] = 1.0
+        return matrix
+
+    def _feature_of(self, name: str, value: Any) -> int:
+        """The feature of a category, or -1 for an unseen one."""
+        places = self.texts[name]
+        if name not in self._from_file:
+            return places.get(as_text(name, value), -1)
+        if isinstance(value, str) and value in places:
+            return places[value]
+        return places.get(as_cell(name, value), -1)
+
+    def _check_names(self, names: Any) -> None:
+        """A field may be left out, and others may come along. But both at once is taken for a misspelling.
+
+        For an optional field that is so only if the other name has the very same letters.
+        """
+        if self._sparse or not (lacking := [name for name in self.fields if name not in names]):
+            return
+        unknown = {
+            _letters(name): name for name in names if name not in self._numbers and name not in self.texts
+        }
+        for absent in sorted(lacking) if unknown else ():
+            if absent not in self._optional or _letters(absent) in unknown:
+                found = unknown.get(_letters(absent), next(iter(unknown.values())))
+                raise ValueError(
+                    f"The context has the unknown field {found!r} and lacks {absent!r}. "
+                    "Correct the name, or give None for a value that is missing."
+                )
+
+
+@dataclass
+class _Moments:
+    count: int = 0
+    mean: float = 0.0
+    variance: float = 0.0
+    low: float = math.inf
+    high: float = -math.inf
+    has_gaps: bool = False
+
+    def add(self, values: np.ndarray) -> None:
+        self.count += len(values)
+        share = len(values) / self.count
+        shift = float(values.mean()) - self.mean
+        self.variance = (1 - share) * (self.variance + share * shift**2) + share * float(values.var())
+        self.mean += share * shift
+        self.low = min(self.low, float(values.min()))
+        self.high = max(self.high, float(values.max()))
+
+
+@dataclass
+class FieldSurvey:
+    """Fits an `Encoding` to values that come a column at a time, in any number of pieces.
+
+    Attributes:
+        from_file: The values are a file's cells, so the encoding will read what it is served as cells too.
+        verbatim: Keep 7 and 7.0 apart, and standardise a spread that is only rounding.
+        max_categories: The most that a field may have.
+    """
+
+    from_file: bool = False
+    verbatim: bool = False
+    max_categories: int | None = MAX_CATEGORIES
+    _seen: dict[str, _Moments | set[str]] = field(default_factory=dict)
+
+    def add(self, name: str, column: pd.Series) -> None:
+        """A field is a number if its first column is of a numeric type, and otherwise text."""
+        seen = self._seen.setdefault(name, _Moments() if pd.api.types.is_numeric_dtype(column) else set())
+        if isinstance(seen, set):
+            distinct = distinct_values(name, column)[1]
+            seen.update(distinct if self.verbatim else (as_text(name, value) for value in distinct))
+            if self.max_categories is not None and len(seen) > self.max_categories:
+                raise ValueError(
+                    f"{name} has over {self.max_categories:,} texts, like an id or a date. Leave it out."
+                )
+            return
+        if len(values := number_column(name, column.dropna())):
+            seen.add(values)
+        seen.has_gaps |= len(values) < len(column)
+
+    def encoding(self, *, standardize: bool = True, constant: bool = True) -> Encoding:
+        """Text is one-hot, a missing number is the mean, and a constant 1 comes last."""
+        recipe: Recipe = []
+        for name, seen in self._seen.items():
+            entry: dict[str, Any] = {"column": name}
+            if isinstance(seen, set):
+                entry["categories"] = sorted(seen)
+            else:
+                entry["missing"] = seen.mean
+                entry["mean"] = seen.mean if standardize else 0.0
+                entry["scale"] = self._scale(seen) if standardize else 1.0
+                if seen.has_gaps and not self.verbatim:
+                    entry["optional"] = True
+            recipe.append(entry | {"from_file": True} if self.from_file else entry)
+        return Encoding([*recipe, {"constant": 1}] if constant else recipe)
+
+    def _scale(self, seen: _Moments) -> float:
+        deviation = math.sqrt(seen.variance)
+        rounding = 0.0 if self.verbatim else 1e-12 * abs(seen.mean)
+        return deviation if seen.low < seen.high and deviation > rounding else 1.0
+
+
+def _letters(name: Any) -> str:
+    """Its digits keep their order, since x12 and x21 are no misspellings of each other."""
+    text = str(name).lower()
+    return "".join(sorted(text, key=lambda character: "" if character.isdigit() else character))
+
+
+def _is_optional(entry: dict[str, Any]) -> bool:
+    """Whether the field was missing from some of the examples."""
+    return "optional" in entry or "" in entry.get("categories", ())
+
+
+def _same_entry(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    one = one | {"optional": True}  # it changes no feature
+    other = other | {"optional": True}
+    return one.keys() == other.keys() and all(
+        math.isclose(value, other[key], rel_tol=1e-12) if isinstance(value, float) else value == other[key]
+        for key, value in one.items()
+    )
+
+
+def _typed(name: str, values: Iterable[Any]) -> pd.Series:
+    """Example values as a column whose type says whether they are numbers."""
+    if isinstance(values, str | Mapping) or not isinstance(values, Collection):
+        raise ValueError(f"features[{name!r}] is {values!r}; give a list of values that the field takes.")
+    if isinstance(values, pd.Series) and values.dtype != object and len(values):
+        return values
+    present = [value for value in values if plain_value(name, value) is not None]
+    are_text = {isinstance(value, str) for value in present}
+    if len(are_text) != 1:
+        found = "mix text with other values" if present else "hold no value"
+        raise ValueError(f"The examples of {name} {found}. Give it numbers, or texts.")
+    if True in are_text:
+        return pd.Series(list(values), dtype=object)
+    return pd.Series([as_number(name, value) for value in values])

@@ -1,0 +1,201 @@
+"""Nested contexts and items: checking them, and flattening them to hashed entries."""
+
+import functools
+import math
+import re
+import reprlib
+import zlib
+from array import array
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from datetime import date, time, timedelta
+from typing import Any, Generic, TypeAlias, TypeVar
+from uuid import UUID
+
+import numpy as np
+import pandas as pd
+
+from manyarms_models.bandits.features._values import as_cell, as_number, as_text, plain_value
+
+Item: TypeAlias = Mapping[str, Any]
+ItemId: TypeAlias = str | int
+
+MAX_DEPTH = 16
+MAX_ENTRIES = 5000
+"""The values of one context or one item."""
+
+_MAX_CACHED_ITEMS = 20_000
+_TIMES = (date, time, timedelta, np.datetime64, np.timedelta64)
+_T = TypeVar("_T")
+
+
+def plain_tree(name: str, value: Any, depth: int = 0) -> Any:
+    """Copy a nested value as JSON's types. Arrays and sets become lists, times seconds, and NaN `None`.
+
+    Raises:
+        ValueError: If it is nested too deeply, or holds an object of another type.
+    """
+    if type(value) in (str, int, bool):
+        return value
+    if type(value) is float:
+        return value if value == value else None
+    if depth > MAX_DEPTH:
+        raise ValueError(f"{name[:80]} is nested more than {MAX_DEPTH} deep, the limit.")
+    if isinstance(value, dict | Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise ValueError(f"{name} has a field whose name is not text.")
+        return {key: plain_tree(f"{name}.{key}", inner, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_tree(name, inner, depth + 1) for inner in value]
+    if isinstance(value, set | frozenset):
+        return plain_tree(name, sorted(value, key=repr), depth)
+    if getattr(value, "ndim", 0):
+        return plain_tree(name, value.to_dict() if hasattr(value, "iloc") else value.tolist(), depth)
+    if isinstance(value, UUID):
+        return str(value)
+    return plain_value(name, _in_seconds(value) if isinstance(value, _TIMES) else value)
+
+
+def _in_seconds(value: Any) -> float:
+    """A duration, a time of day, or the time since 1970, in UTC unless it has a zone."""
+    if isinstance(value, time):
+        return 3600 * value.hour + 60 * value.minute + value.second
+    if pd.isna(value):
+        return math.nan
+    if isinstance(value, timedelta | np.timedelta64):
+        return pd.Timedelta(value).total_seconds()
+    return pd.Timestamp(value).timestamp()
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, str | float]]:
+    """The dotted path and the value of each leaf of a `plain_tree`. Text is a category, a float a quantity.
+
+    A number is a category in a field that is named like an id, and in a list of integers without a 0.
+    Any other list of numbers is a vector, whose entries have the paths `path.0`, `path.1` and so on.
+
+    Raises:
+        ValueError: If a quantity is infinite or too large.
+    """
+    if isinstance(tree, str):
+        yield path, tree
+    elif isinstance(tree, dict):
+        for key, inner in tree.items():
+            yield from leaves(inner, f"{path}.{key}" if path else key)
+    elif isinstance(tree, list):
+        is_vector = any(type(member) in (float, bool) or member == 0 for member in tree) and not _names_an_id(
+            path
+        )
+        for index, member in enumerate(tree):
+            if not isinstance(member, int | float):
+                yield from leaves(member, path)
+            elif is_vector:
+                yield f"{path}.{index}", as_number(path, member)
+            else:
+                yield path, as_text(path, member + 0)
+    elif tree is not None:
+        yield path, as_text(path, tree + 0) if _names_an_id(path) else as_number(path, tree)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_an_id(path: str) -> bool:
+    return bool(re.search(r"(^|[._ -])(id|ID)s?$|[a-z](Id|ID)s?$|^Id$", path))
+
+
+def stable_hash(text: str) -> int:
+    """32 bits that are the same in every process and release."""
+    return zlib.crc32(text.encode(errors="surrogatepass"))
+
+
+def hashed_entries(side: str, tree: Any, ignore: Collection[str], categorical: Collection[str]) -> bytes:
+    """A constant and the leaves, as three float64 each: a hash, the quantity or NaN, and the path's hash.
+
+    Args:
+        side: `context` or `item`. It is part of every hash.
+        tree: A `plain_tree`.
+        ignore: Paths to leave out, with all that is under them.
+        categorical: Paths whose values are read as a table's cells of text.
+
+    Raises:
+        ValueError: If there are over `MAX_ENTRIES` leaves.
+    """
+    entries = array("d", (stable_hash(side), math.nan, stable_hash(side)))
+    prefixes = tuple(f"{path}." for path in ignore)
+    for count, (path, value) in enumerate(leaves(tree)):
+        if count == MAX_ENTRIES:
+            raise ValueError(f"The {side} has over {MAX_ENTRIES:,} values, the limit.")
+        if prefixes and f"{path}.".startswith(prefixes):
+            continue
+        field = stable_hash(f"{side}\0{path}")
+        if path in categorical and not (value := as_cell(path, value)):
+            continue
+        if isinstance(value, str):
+            entries.extend((stable_hash(f"{side}\0{path}\0{value}"), math.nan, field))
+        else:
+            entries.extend((field, value, field))
+    return entries.tobytes()
+
+
+class ItemCache(Generic[_T]):
+    """Checks items, and remembers what was computed from the latest version of each."""
+
+    def __init__(self) -> None:
+        self._latest: dict[ItemId, tuple[dict[str, Any], _T]] = {}
+
+    def lookup(self, items: Sequence[Item], compute: Callable[[dict[str, Any]], _T]) -> list[_T]:
+        """`compute` of each item's `plain_tree`, which it must leave unchanged.
+
+        Raises:
+            ValueError: If there is no item, one is no dict or lacks an id, or two share an id.
+        """
+        if not isinstance(items, list | tuple) or not items:
+            raise ValueError(f"items is {reprlib.repr(items)}; give a list of one or more dicts.")
+        found: dict[ItemId, _T] = {}
+        for item in items:
+            try:
+                known, value = self._latest[item["id"]]
+                unchanged = bool(known == item)
+            except (KeyError, IndexError, TypeError, ValueError):  # ValueError: it holds an array
+                unchanged = False
+            if not unchanged:
+                known = _checked_item(item)
+                value = compute(known)
+                if len(self._latest) >= _MAX_CACHED_ITEMS:
+                    self._latest.clear()
+                self._latest[known["id"]] = (known, value)
+            if known["id"] in found:
+                raise ValueError(f"Two items have the id {reprlib.repr(known['id'])}.")
+            found[known["id"]] = value
+        return list(found.values())
+
+
+def _checked_item(item: Any) -> dict[str, Any]:
+    tree = plain_tree("item", item)
+    id = tree.get("id") if isinstance(tree, dict) else None
+    if not (isinstance(id, str) or (type(id) is int and abs(id) < 2**63)):
+        raise ValueError(
+            f"The item {reprlib.repr(item)} needs to be a dict whose id is text or a whole number."
+        )
+    return tree
+
+
+def sparse_features(tree: Any) -> Iterator[tuple[str, float]]:
+    """The leaves as named numbers. A category is the feature `path=text`, with the value 1."""
+    for path, value in leaves(tree):
+        yield (f"{path}={value}", 1.0) if isinstance(value, str) else (path, value)
+
+
+def merged(parts: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
+    """A list of objects as one. A name that several have gets the list of their values."""
+    if parts and len(parts) == 1:
+        return dict(parts[0])
+    values: dict[str, list[Any]] = {}
+    for part in parts or ():
+        for name, value in part.items():
+            values.setdefault(name, []).append(value)
+    return {name: given[0] if len(given) == 1 else given for name, given in values.items()}
+
+
+def as_item(id: ItemId, features: Mapping[str, Any]) -> dict[str, Any]:
+    """An item with those features. One of them that is itself called `id` becomes `features.id`."""
+    if "id" in features:
+        return {**features, "id": id, "features.id": features["id"]}
+    return {**features, "id": id}

@@ -1,0 +1,14 @@
+"""The bandit for items with features: a hashed model of how context and item go together."""
+
+from manyarms_models.bandits.items._bandit import MAX_PRODUCTS, MAX_SLOTS, ItemBandit, Ranking
+from manyarms_models.bandits.items._slates import draw, position_probabilities, slot_probabilities
+
+__all__ = [
+    "MAX_PRODUCTS",
+    "MAX_SLOTS",
+    "ItemBandit",
+    "Ranking",
+    "draw",
+    "position_probabilities",
+    "slot_probabilities",
+]

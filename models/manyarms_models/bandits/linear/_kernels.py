@@ -1,0 +1,340 @@
+"""Compiled CPU loops. Arguments are checked, contiguous float64 arrays.
+
+A symmetric d×d matrix is *packed* by its wrapped diagonals: entry k·d + i holds M[i, (i + k) mod d], for
+k from 0 to d // 2. That is the half of it that says everything, which halves the memory traffic that bounds
+a bandit with many arms and makes xᵀMx one dot product with the packed x xᵀ. Unlike the rows of a triangle,
+these diagonals are all equally long, so loops over them vectorise well.
+
+Inner loops count with unsigned integers, which spares numba's test for negative indices and lets
+them vectorise.
+"""
+
+import numpy as np
+from numpy import uint64
+
+from manyarms_models.bandits.exploration import unique_argmax
+from manyarms_models.compiling import compiled, inlined
+
+# A Sherman-Morrison step loses about log10(xᵀA⁻¹x) digits, and rounding builds up over many steps.
+_MAX_STABLE_VARIANCE = 1e6
+_UPDATES_BETWEEN_SOLVES = 8192
+
+
+def packed_indices(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the column of each packed entry."""
+    diagonals, rows = np.divmod(np.arange((size // 2 + 1) * size), size)
+    return rows, (rows + diagonals) % size
+
+
+@inlined
+def dot(left: np.ndarray, right: np.ndarray) -> float:
+    total = 0.0
+    for i in range(uint64(len(left))):
+        total += left[i] * right[i]
+    return total
+
+
+@inlined
+def _is_own_mirror(diagonal: int, size: uint64) -> bool:
+    """Any other packed diagonal also stands for its mirror image, which is not stored."""
+    return diagonal == 0 or 2 * diagonal == size
+
+
+@inlined
+def _write_twice(x: np.ndarray, twice: np.ndarray) -> None:
+    """With x written twice over, x[(i + k) mod d] is `twice[i + k]`."""
+    size = uint64(len(x))
+    for i in range(size):
+        twice[i] = twice[size + i] = x[i]
+
+
+@inlined
+def _pack_square(x: np.ndarray, twice: np.ndarray, packed: np.ndarray) -> None:
+    """Write x xᵀ, doubled wherever an entry stands for two. `twice` is scratch space."""
+    _write_twice(x, twice)
+    size = uint64(len(x))
+    for k in range(size // uint64(2) + uint64(1)):
+        weight = np.float32(1 if _is_own_mirror(k, size) else 2)
+        start = k * size
+        for i in range(size):
+            packed[start + i] = weight * twice[i] * twice[i + k]
+
+
+@inlined
+def _add_square(packed: np.ndarray, twice: np.ndarray, sign: float) -> None:
+    """M ± x xᵀ, in place."""
+    size = uint64(len(twice) // 2)
+    for k in range(size // uint64(2) + uint64(1)):
+        start = k * size
+        for i in range(size):
+            packed[start + i] += sign * twice[i] * twice[i + k]
+
+
+@inlined
+def _multiply(packed: np.ndarray, twice: np.ndarray, product: np.ndarray) -> None:
+    """Write Mx to the start of `product`, which holds 3d zeros. The rest is scratch space."""
+    size = uint64(len(twice) // 2)
+    for k in range(size // uint64(2) + uint64(1)):
+        start = k * size
+        mirrored = size + k
+        for i in range(size):
+            product[i] += packed[start + i] * twice[i + k]
+        if not _is_own_mirror(k, size):
+            for i in range(size):
+                product[mirrored + i] += packed[start + i] * twice[i]
+    for i in range(size):
+        product[i] += product[size + i] + product[size + size + i]
+
+
+@compiled
+def packed_square(x: np.ndarray) -> np.ndarray:
+    """What makes xᵀMx a `dot` with the packed M."""
+    square = np.empty((len(x) // 2 + 1) * len(x))
+    _pack_square(x, np.empty(2 * len(x)), square)
+    return square
+
+
+@compiled
+def unpack(packed: np.ndarray, size: int) -> np.ndarray:
+    matrix = np.empty((size, size))
+    side = uint64(size)
+    for k in range(side // uint64(2) + uint64(1)):
+        for i in range(side):
+            j = i + k if i + k < side else i + k - side
+            matrix[i, j] = matrix[j, i] = packed[k * side + i]
+    return matrix
+
+
+@compiled
+def _quadratic_forms(x: np.ndarray, packed: np.ndarray, result: np.ndarray) -> None:
+    """Write xᵀMx for every row and matrix, in the precision of `packed`."""
+    matrices, width = packed.shape
+    twice = np.empty(2 * x.shape[1], packed.dtype)
+    # Small blocks of squares stay in cache, but each block reads every matrix again.
+    block = max(2**19 // packed.itemsize // width, min(matrices, 48))
+    squares = np.empty((min(block, len(x)), width), packed.dtype)
+    for first in range(0, len(x), block):
+        count = min(block, len(x) - first)
+        for row in range(count):
+            _pack_square(x[first + row], twice, squares[row])
+        np.dot(squares[:count], packed.T, result[first : first + count])
+
+
+@inlined
+def _deviation(variance: float) -> float:
+    # Rounding can push a tiny variance below zero.
+    return np.sqrt(max(variance, 0.0))
+
+
+@compiled
+def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+    """√(xᵀA⁻¹x), shaped (rows, arms)."""
+    rows, features = x.shape
+    arms = len(inverse)
+    result = np.empty((rows, arms))
+    if rows == 1:
+        square = packed_square(x[0])
+        for arm in range(arms):
+            result[0, arm] = dot(inverse[arm], square)
+    elif arms == 1:
+        projected = x @ unpack(inverse[0], features)
+        for row in range(rows):
+            result[row, 0] = dot(projected[row], x[row])
+    else:
+        _quadratic_forms(x, inverse, result)
+    for row in range(rows):
+        for arm in range(arms):
+            result[row, arm] = _deviation(result[row, arm])
+    return result
+
+
+@compiled
+def means(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+    """xᵀθ, shaped (rows, arms)."""
+    if len(x) > 1 and len(theta) > 1:
+        return x @ theta.T
+    mean = np.empty((len(x), len(theta)))
+    for row in range(len(x)):
+        for arm in range(len(theta)):
+            mean[row, arm] = dot(x[row], theta[arm])
+    return mean
+
+
+@compiled
+def scores(
+    x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float, noise: np.ndarray | None
+) -> np.ndarray:
+    """xᵀθ + α σ(x), shaped (rows, arms). `noise`, of that shape, multiplies the second term."""
+    score = means(x, theta)
+    deviation = deviations(x, inverse)
+    for row in range(score.shape[0]):
+        for arm in range(score.shape[1]):
+            width = alpha if noise is None else alpha * noise[row, arm]
+            score[row, arm] += width * deviation[row, arm]
+    return score
+
+
+@compiled
+def correlate(noise: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Each row of `noise` times the Cholesky factor of a packed covariance.
+
+    Collinear features leave A⁻¹ singular to within rounding. Such directions get no noise, not an error.
+    """
+    size = noise.shape[1]
+    root = unpack(covariance, size)
+    for i in range(size):
+        for j in range(i):
+            rest = root[i, j] - dot(root[i, :j], root[j, :j])
+            root[i, j] = rest / root[j, j] if root[j, j] else 0.0
+        pivot = root[i, i] - dot(root[i, :i], root[i, :i])
+        root[i, i] = np.sqrt(pivot) if pivot > 1e-14 * abs(root[i, i]) else 0.0
+        root[i, i + 1 :] = 0.0
+    return noise @ root.T
+
+
+@compiled
+def best_arm(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
+    """`unique_argmax` of one row's `scores`. Handing those to Python takes longer than computing them."""
+    size = len(x)
+    arms, width = inverse.shape
+    scratch = np.empty(width + 2 * size + arms)
+    square = scratch[:width]
+    bounds = scratch[-arms:]
+    _pack_square(x, scratch[width:], square)
+    for arm in range(arms):
+        bounds[arm] = dot(x, theta[arm]) + alpha * _deviation(dot(inverse[arm], square))
+    return unique_argmax(bounds)
+
+
+@compiled
+def screen_best_arms(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> np.ndarray:
+    """Each row's best arm by `scores`, or -1 where that takes float64 to tell.
+
+    Variances are screened in float32, which is twice as fast. With x and A⁻¹ scaled to unit norm, rounding
+    moves a sum of n terms by at most about n · 2⁻²⁴, so an arm that leads by more is the float64 winner too.
+    """
+    arms, width = inverse.shape
+    unit_x = np.empty(x.shape, np.float32)
+    unit_inverse = np.empty(inverse.shape, np.float32)
+    x_norms = _normalise(x, unit_x)
+    inverse_norms = _normalise(inverse, unit_inverse)
+    rough = np.empty((len(x), arms), np.float32)
+    _quadratic_forms(unit_x, unit_inverse, rough)
+    slack = 2 * (width + 8) * 2.0**-24
+
+    mean = means(x, theta)
+    widths = alpha * np.sqrt(inverse_norms)
+    best = np.empty(len(x), np.int64)
+    highs = np.empty(arms)
+    for row in range(len(x)):
+        for arm in range(arms):
+            highs[arm] = mean[row, arm] + x_norms[row] * widths[arm] * _deviation(rough[row, arm] + slack)
+        leader = np.argmax(highs)
+        low = mean[row, leader] + x_norms[row] * widths[leader] * _deviation(rough[row, leader] - slack)
+        highs[leader] = -np.inf
+        best[row] = leader if low > highs.max() else -1
+    return best
+
+
+@compiled
+def _normalise(rows: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Write each row at unit length, and give the lengths."""
+    norms = np.empty(len(rows))
+    for row in range(len(rows)):
+        norms[row] = np.sqrt(dot(rows[row], rows[row]))
+        scale = 1.0 / norms[row] if norms[row] else 0.0
+        for i in range(uint64(rows.shape[1])):
+            units[row, i] = scale * rows[row, i]
+    return norms
+
+
+@compiled
+def best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
+    """`unique_argmax` of the `scores` of many rows under a single arm.
+
+    σ(x)² is at most ‖A⁻¹‖ |x|², which rules out most rows from their means and lengths alone.
+    """
+    rows, size = items.shape
+    reach = 1.000001 * alpha * (2 * dot(inverse[0], inverse[0])) ** 0.25  # over α √‖A⁻¹‖, by Frobenius' norm
+    means = np.empty(rows)
+    bounds = np.empty(rows)
+    for row in range(uint64(rows)):
+        mean = length = 0.0
+        for i in range(uint64(size)):
+            mean += items[row, i] * theta[0, i]
+            length += items[row, i] * items[row, i]
+        means[row] = mean
+        bounds[row] = mean + reach * np.sqrt(length)
+    leader = np.argmax(means)
+    least = means[leader] + 0.999999 * alpha * deviations(items[leader : leader + 1], inverse)[0, 0]
+    rivals = np.flatnonzero(~(bounds < least))
+    if len(rivals) == 1:
+        return rivals[0]
+    best = unique_argmax(means[rivals] + alpha * deviations(items[rivals], inverse)[:, 0])
+    return rivals[best] if best >= 0 else -1
+
+
+@compiled
+def add_row(x: np.ndarray, reward: float, gram: np.ndarray, moment: np.ndarray) -> None:
+    twice = np.empty(2 * len(x))
+    _write_twice(x, twice)
+    _add_square(gram, twice, 1.0)
+    for i in range(len(x)):
+        moment[i] += reward * x[i]
+
+
+@compiled
+def sherman_morrison(x: np.ndarray, reward: float, inverse: np.ndarray, theta: np.ndarray) -> bool:
+    """Update A⁻¹ and θ for one row. True means that this would be unstable, and nothing was changed."""
+    size = len(x)
+    scratch = np.zeros(5 * size)
+    twice = scratch[: 2 * size]
+    gain = scratch[2 * size :]
+    _write_twice(x, twice)
+    _multiply(inverse, twice, gain)  # A⁻¹x
+    variance = dot(x, gain)
+    if not 0.0 <= variance <= _MAX_STABLE_VARIANCE:
+        return True
+    step = (reward - dot(x, theta)) / (1.0 + variance)
+    shrink = 1.0 / np.sqrt(1.0 + variance)
+    for i in range(size):
+        theta[i] += step * gain[i]
+        twice[i] = twice[size + i] = shrink * gain[i]
+    _add_square(inverse, twice, -1.0)
+    return False
+
+
+@compiled
+def update(
+    x: np.ndarray,
+    reward: float,
+    arm: int,
+    gram: np.ndarray,
+    moment: np.ndarray,
+    inverse: np.ndarray,
+    theta: np.ndarray,
+    count: np.ndarray,
+) -> bool:
+    """Learn one row. True means the arm must be solved afresh from its sums."""
+    add_row(x, reward, gram[arm], moment[arm])
+    count[arm] += 1
+    return count[arm] % _UPDATES_BETWEEN_SOLVES == 0 or sherman_morrison(x, reward, inverse[arm], theta[arm])
+
+
+@compiled
+def update_rows(
+    x: np.ndarray,
+    rewards: np.ndarray,
+    arms: np.ndarray,
+    order: np.ndarray,
+    gram: np.ndarray,
+    moment: np.ndarray,
+    inverse: np.ndarray,
+    theta: np.ndarray,
+    count: np.ndarray,
+) -> int:
+    """Learn rows in `order`, up to the first whose arm must be solved afresh. Gives its place, or -1."""
+    for place, row in enumerate(order):
+        if update(x[row], rewards[row], arms[row], gram, moment, inverse, theta, count):
+            return place
+    return -1

@@ -1,0 +1,215 @@
+"""The linear bandit whose candidates change from one decision to the next."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from manyarms_models import checks
+from manyarms_models.bandits.exploration import as_mask, as_weights, greedy_probabilities, masked
+from manyarms_models.bandits.linear._bandit import Alpha, Kind, LinearBandit
+from manyarms_models.bandits.linear._thompson import quasi_random_normals
+
+if TYPE_CHECKING:
+    import torch
+
+_DRAWS_PER_BLOCK = 256
+
+
+class ParametricBandit(LinearBandit):
+    """A linear bandit over candidates that bring their own features. One ridge regression scores them all.
+
+    `ucb` scores a candidate xᵀθ + α σ(x) (Chu et al. 2011). `thompson` draws one θ from N(θ, α²A⁻¹) for
+    each decision and scores all its candidates with it.
+
+    Args:
+        features: The length of a candidate's vector, or example candidates with named fields.
+        kind: The exploration rule.
+        alpha: The width of exploration, in units of reward. Or `"auto"`, which follows the rewards' mean and
+            deviation, so that their unit does not matter.
+        ridge: The strength of the prior that every weight is 0.
+        forgetting: With each reward learnt, every earlier one's weight is multiplied by this.
+        epsilon: The exploration floor: this share of decisions is uniform over the allowed rows.
+        seed: Seeds Thompson's draws, the floor and the breaking of ties.
+        device: `cpu`, `cuda` or `auto`.
+
+    Raises:
+        ValueError: If an argument is out of range, or the bandit would take more than 4 GiB.
+
+    Example:
+        >>> bandit = ParametricBandit(features=2, seed=0)
+        >>> bandit.learn([0.0, 1.0], 1.0)
+        >>> bandit.choose([[1.0, 0.0], [0.0, 1.0]])
+        1
+    """
+
+    _stacked = False
+    _batch_rank = 3
+
+    def __init__(
+        self,
+        features: Any,
+        *,
+        kind: Kind = "ucb",
+        alpha: Alpha = 0.25,
+        ridge: float = 1.0,
+        forgetting: float = 1.0,
+        epsilon: float = 0.0,
+        seed: int | None = None,
+        device: "str | torch.device" = "cpu",
+    ) -> None:
+        super().__init__(features, epsilon, seed)
+        self._build(1, kind, alpha, ridge, forgetting, device)
+
+    def choose(self, items: Any, allowed: Any = None) -> Any:
+        """Choose a candidate.
+
+        Args:
+            items: A row for each candidate. A 3-D array is a batch of decisions.
+            allowed: The rows to choose from, as a list or a boolean mask; all by default.
+
+        Returns:
+            The row's index, or an array of them for a batch.
+
+        Raises:
+            ValueError: If `items` is empty or does not fit the features, or `allowed` leaves no row.
+        """
+        items = self._items(items)
+        if items.ndim == 2 and allowed is None:
+            return self._choose_one(items)
+        rows = self._choose(*self._decisions(items, allowed))
+        return rows if items.ndim == 3 else int(rows[0])
+
+    def rank(self, items: Any, k: int | None = None, allowed: Any = None) -> Any:
+        """Order the candidates. The first is chosen as by `choose`.
+
+        Args:
+            items: A row for each candidate. A 3-D array is a batch of decisions.
+            k: How many rows to give; by default all that are allowed.
+            allowed: The rows to choose from; all by default.
+
+        Returns:
+            A list of indices, best first, or for a batch an array with a row for each decision.
+
+        Raises:
+            ValueError: As `choose` does, or if `k` is below 1.
+        """
+        items = self._items(items)
+        batch, mask = self._decisions(items, allowed)
+        rows = self._rank(batch, batch.shape[1], k, mask)
+        return rows if items.ndim == 3 else rows[0].tolist()
+
+    def probabilities(self, items: Any, allowed: Any = None) -> np.ndarray:
+        """Compute each candidate's probability of being chosen. Thompson's is estimated, to about 0.01.
+
+        Args:
+            items: A row for each candidate. A 3-D array is a batch of decisions.
+            allowed: The rows to choose from; all by default.
+
+        Returns:
+            A probability for each row of `items`.
+
+        Raises:
+            ValueError: As `choose` does.
+        """
+        items = self._items(items)
+        return self._probabilities(*self._decisions(items, allowed)).reshape(items.shape[:-1])
+
+    def expected_rewards(self, items: Any) -> np.ndarray:
+        """Predict each candidate's reward, with no exploration bonus.
+
+        Args:
+            items: One candidate, a row for each, or a 3-D batch of decisions.
+
+        Returns:
+            A reward for each row of `items`.
+
+        Raises:
+            ValueError: If `items` does not fit the features.
+        """
+        items = self._vectors("items", items, (1, 2, 3))
+        return self._expected_rewards(items.reshape(-1, 1, self.features)).reshape(items.shape[:-1])
+
+    def learn(self, x: Any, reward: ArrayLike, weight: ArrayLike | None = None) -> None:
+        """Learn the reward of a candidate that was played.
+
+        Args:
+            x: The candidate's features, or a batch of candidates.
+            reward: What it earned, or one for each row. Higher is better.
+            weight: Learn it as if this many times. One for all, or one for each row.
+
+        Raises:
+            ValueError: If an argument does not fit. Nothing is learnt then.
+        """
+        played = self._vectors("x", x)
+        if played.ndim == 1 and weight is None:
+            self._learn_one(played, 0, checks.as_reward(reward))
+        else:
+            played = np.atleast_2d(played)
+            rows = len(played)
+            rewards = checks.as_values("reward", reward, rows)
+            self._learn(played, np.zeros(rows, np.int64), rewards, as_weights(weight, rows))
+        self.remember_columns(x)
+
+    def merge(self, other: Self) -> None:
+        """Learn all that another bandit has learnt.
+
+        Args:
+            other: A bandit on the same features.
+
+        Raises:
+            ValueError: If the features differ, or either bandit forgets.
+        """
+        self._require_mergeable(other)
+        self._add_sums(other, [0])
+
+    def _items(self, items: Any) -> np.ndarray:
+        items = self._vectors("items", items, (2, 3))
+        if items.shape[-2] == 0:
+            raise ValueError("items is empty; a decision needs at least one candidate.")
+        return items
+
+    def _decisions(self, items: np.ndarray, allowed: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        batch = items if items.ndim == 3 else items[None]
+
+        def index(row: Any) -> int:
+            if checks.whole_number("An allowed row", row, at_least=0) >= batch.shape[1]:
+                raise ValueError(f"An allowed row is {row}, but items has {batch.shape[1]} row(s).")
+            return row
+
+        return batch, as_mask(allowed, batch.shape[:2], index)
+
+    def _stored_class(self) -> type:
+        return ParametricBandit
+
+    def _shape(self, x: np.ndarray) -> tuple[int, ...]:
+        return x.shape[:2]
+
+    def _choose_one(self, x: np.ndarray) -> int:
+        model = self._model
+        if self._is_plain_ucb and (best := model.posterior.best_candidate(x, model.alpha)) >= 0:
+            return best
+        return super()._choose_one(x)
+
+    def _learn_choice(self, x: np.ndarray, choice: int, reward: float) -> None:
+        self._learn_one(x[choice], 0, reward)
+
+    def _thompson_scores(self, x: np.ndarray) -> np.ndarray:
+        return self._model.draw_ranked(x).reshape(x.shape[:2])
+
+    def _thompson_probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        """One θ ties the candidates' scores together, so there is no closed form. The draws are fixed."""
+        model = self._model
+        thetas = model.posterior.draw_weights(0, model.alpha * quasi_random_normals(self.features))
+        wins = np.zeros(x.shape[:2])
+        all_priors = self._with_prior(np.zeros(x.shape[:2]), x)
+        for row, items in enumerate(x):
+            # Equal rows are scored once, so that they tie exactly.
+            distinct, firsts, copies = np.unique(items, axis=0, return_index=True, return_inverse=True)
+            priors = all_priors[row, firsts]
+            mask = None if allowed is None else allowed[row]
+            for start in range(0, len(thetas), _DRAWS_PER_BLOCK):
+                scores = thetas[start : start + _DRAWS_PER_BLOCK] @ distinct.T + priors
+                scores = scores.take(copies.ravel(), axis=1)
+                wins[row] += greedy_probabilities(masked(scores, mask)).sum(axis=0)
+        return wins / len(thetas)

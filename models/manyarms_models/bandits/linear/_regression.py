@@ -1,0 +1,196 @@
+"""Online ridge regression as a torch module."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from manyarms_models import checks
+from manyarms_models.bandits.arms import as_labels
+from manyarms_models.bandits.linear._posterior import Buffers, Posterior
+from manyarms_models.bandits.linear._ridge import RidgeRegression
+from manyarms_models.bandits.linear._torch_posterior import TorchPosterior, unpack
+from manyarms_models.checks import as_features
+from manyarms_models.devices import resolve_device
+
+
+class OnlineLinearRegression(RidgeRegression, nn.Module):
+    """Bayesian ridge regression that learns a row at a time.
+
+    It keeps A = λI + Σ x xᵀ and b = Σ y x, so that θ = A⁻¹b and σ(x)² = xᵀA⁻¹x. All of it stays float64,
+    whatever the module is cast to. Results are tensors on the module's device.
+
+    Args:
+        feature_dim: The length of x.
+        alpha: The width of exploration: the bonus is α σ(x), and θ is drawn from N(θ, α²A⁻¹).
+        lambda_: The ridge λ.
+        arms: Stack this many independent regressions, which gives every result an axis of that length.
+        seed: Seeds the draws of θ.
+        device: `cpu`, `cuda` or `auto`.
+
+    Raises:
+        ValueError: If an argument is out of range, or the regression would take more than 4 GiB.
+
+    Example:
+        >>> regression = OnlineLinearRegression(2)
+        >>> regression.partial_fit([1.0, 0.0], 3.0)
+        >>> regression.theta.tolist()
+        [1.5, 0.0]
+    """
+
+    gram: Tensor
+    moment: Tensor
+    inverse: Tensor
+    weights: Tensor
+    counts: Tensor
+
+    def __init__(
+        self,
+        feature_dim: int,
+        alpha: float = 1.0,
+        lambda_: float = 1.0,
+        *,
+        arms: int | None = None,
+        seed: int | None = None,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        nn.Module.__init__(self)
+        target = resolve_device(device)
+        super().__init__(feature_dim, alpha, lambda_, 1 if arms is None else arms, seed)
+        self._stacked = arms is not None
+        self._register_buffers(target)
+
+    @property
+    def theta(self) -> Tensor:
+        """The posterior mean θ, shaped ([arms,] features)."""
+        return self._per_arm(self.weights.clone(), axis=0)
+
+    @property
+    def covariance(self) -> Tensor:
+        """A⁻¹, shaped ([arms,] features, features)."""
+        return self._per_arm(unpack(self.inverse, self.feature_dim), axis=0)
+
+    @property
+    def precision(self) -> Tensor:
+        """A, shaped ([arms,] features, features)."""
+        precision = unpack(self.gram, self.feature_dim)
+        precision.diagonal(dim1=1, dim2=2).add_(self.lambda_)
+        return self._per_arm(precision, axis=0)
+
+    def partial_fit(self, x: ArrayLike, y: ArrayLike, arm: ArrayLike | None = None) -> None:
+        """Learn one row, or a batch of rows.
+
+        Args:
+            x: Shaped ([rows,] features).
+            y: Each row's target.
+            arm: Each row's arm, for a stack.
+
+        Raises:
+            ValueError: If a shape does not fit, a value is not finite, or an arm is unknown.
+        """
+        rows = as_features("x", x, self.feature_dim).reshape(-1, self.feature_dim)
+        arms = [0] * len(rows) if arm is None and self.arms == 1 else as_labels(arm, len(rows))
+        for index in arms:
+            if checks.whole_number("arm", index, at_least=0) >= self.arms:
+                raise ValueError(f"arm is {index}; it must be from 0 to {self.arms - 1}.")
+        self.posterior.learn_rows(rows, checks.as_values("reward", y, len(rows)), np.array(arms, np.int64))
+
+    def forward(self, x: ArrayLike, sample_theta: bool = False) -> Tensor:
+        """Predict xᵀθ.
+
+        Args:
+            x: Shaped ([batch,] [candidates,] features).
+            sample_theta: Draw a θ for each row of the batch, which scores all its candidates.
+
+        Returns:
+            A prediction for each row of `x`, and for each arm of a stack.
+
+        Raises:
+            ValueError: If the shape does not fit, or a value is not finite.
+        """
+        x = as_features("x", x, self.feature_dim, (1, 2, 3))
+        rows = x.reshape(-1, self.feature_dim)
+        if not sample_theta:
+            return self._per_row(self.posterior.means(rows), x)
+        return self._per_row(self.draw_ranked(x) if x.ndim == 3 else self.draw_scores(rows), x)
+
+    def get_ucbs(self, x: ArrayLike) -> Tensor:
+        """Compute the exploration bonus α σ(x). Add it to `forward(x)` for the upper confidence bound.
+
+        Args:
+            x: Shaped ([batch,] [candidates,] features).
+
+        Returns:
+            A bonus for each row of `x`, and for each arm of a stack.
+
+        Raises:
+            ValueError: If the shape does not fit, or a value is not finite.
+        """
+        x = as_features("x", x, self.feature_dim, (1, 2, 3))
+        return self._per_row(self.alpha * self.posterior.deviations(x.reshape(-1, self.feature_dim)), x)
+
+    def sample_theta(self) -> Tensor:
+        """Draw from N(θ, α²A⁻¹).
+
+        Returns:
+            One draw, shaped ([arms,] features).
+        """
+        draws = np.concatenate([self._draw_weights(arm, 1) for arm in range(self.arms)])
+        return self._per_arm(torch.from_numpy(draws).to(self.weights.device), axis=0)
+
+    def restack(self, kept: Sequence[int], added: int) -> None:
+        super().restack(kept, added)
+        self._register_buffers(self.weights.device)
+
+    def _per_row(self, values: np.ndarray, x: np.ndarray) -> Tensor:
+        shaped = torch.from_numpy(values.reshape(*x.shape[:-1], self.arms))
+        return self._per_arm(shaped.to(self.weights.device), axis=-1)
+
+    def _per_arm(self, values: Tensor, axis: int) -> Tensor:
+        return values if self._stacked else values.squeeze(axis)
+
+    # The posterior holds views of the buffers, so whatever replaces or copies them must bind it anew.
+
+    def _register_buffers(self, device: torch.device) -> None:
+        for name, array in self.posterior.buffers._asdict().items():
+            self.register_buffer(name, torch.from_numpy(array).to(device))
+        if device.type != "cpu":  # there the tensors share the posterior's arrays, which may have spare rows
+            self._bind()
+
+    def _bind(self) -> None:
+        tensors = Buffers(*(getattr(self, name) for name in Buffers._fields))
+        if self.weights.device.type == "cpu":
+            self.posterior = Posterior(Buffers(*map(Tensor.numpy, tensors)), self.lambda_)
+        else:
+            self.posterior = TorchPosterior(tensors, self.lambda_)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keeping_dtype(buffer: Tensor) -> Tensor:
+            changed = fn(buffer)
+            return changed if changed.dtype == buffer.dtype else buffer.to(changed.device)
+
+        super()._apply(keeping_dtype, recurse)
+        self._bind()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._bind()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "posterior"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._bind()
+
+
+def as_module(ridge: RidgeRegression, *, stacked: bool, device: str | torch.device) -> OnlineLinearRegression:
+    """A module that takes over a plain regression's arrays and random stream."""
+    module = OnlineLinearRegression(1, arms=1 if stacked else None)
+    vars(module).update(vars(ridge))
+    module._register_buffers(resolve_device(device))
+    return module

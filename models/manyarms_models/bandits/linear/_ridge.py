@@ -1,0 +1,151 @@
+"""Online ridge regression with a Gaussian posterior, on numpy arrays."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from manyarms_models import checks
+from manyarms_models.bandits.arms import restacked
+from manyarms_models.bandits.linear._posterior import Buffers, Posterior
+from manyarms_models.checks import LARGEST
+
+_MAX_ENTRIES = 2**29
+_SUMS = ("gram", "moment", "counts")
+
+
+def check_size(arms: int, features: int) -> None:
+    """Refuse a regression that is too large, before any of it is allocated.
+
+    Args:
+        arms: How many regressions are stacked.
+        features: The length of x.
+
+    Raises:
+        ValueError: If it would take more than 4 GiB.
+    """
+    if arms * features**2 > _MAX_ENTRIES:
+        raise ValueError(
+            f"{arms:,} arm(s) with {features:,} features need {arms * features**2 / 2**27:,.1f} GiB; "
+            f"arms × features² may be at most {_MAX_ENTRIES:,}. Use fewer arms or features."
+        )
+
+
+def runner_stream(seed: int | None, runner: int) -> np.random.Generator:
+    """Make the random stream of one of several workers.
+
+    Args:
+        seed: The run's seed.
+        runner: The worker's index. 0 draws as a lone learner with that seed would.
+
+    Returns:
+        A generator that is independent of the other workers'.
+    """
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(runner,) if runner else ()))
+
+
+class RidgeRegression:
+    """A stack of regressions, one for each arm. `OnlineLinearRegression` is this as a torch module."""
+
+    def __init__(self, feature_dim: int, alpha: float, lambda_: float, arms: int, seed: int | None) -> None:
+        self.feature_dim = checks.whole_number("features", feature_dim, at_least=1)
+        self.alpha = checks.number("alpha", alpha, at_least=0, at_most=LARGEST)
+        self.lambda_ = checks.number("ridge (lambda_)", lambda_, at_least=1 / LARGEST, at_most=LARGEST)
+        self.arms = checks.whole_number("arms", arms, at_least=1)
+        self.rng = np.random.default_rng(checks.seed_or_entropy(seed))
+        check_size(self.arms, self.feature_dim)
+        self.posterior = Posterior(Buffers.prior(self.arms, self.feature_dim, self.lambda_), self.lambda_)
+
+    def draw_scores(self, rows: np.ndarray) -> np.ndarray:
+        """Draw Thompson scores. Arms are independent, so no θ need be drawn.
+
+        Args:
+            rows: Contiguous float64, shaped (rows, features). They are not checked.
+
+        Returns:
+            Scores shaped (rows, arms).
+        """
+        return self.posterior.scores(rows, self.alpha, self.rng.standard_normal((len(rows), self.arms)))
+
+    def draw_ranked(self, items: np.ndarray) -> np.ndarray:
+        """Draw Thompson scores, from one θ for all the candidates of a decision.
+
+        Args:
+            items: Float64, shaped (decisions, candidates, features). They are not checked.
+
+        Returns:
+            Scores shaped (decisions, candidates, arms).
+        """
+        draws = [self._draw_weights(arm, len(items)) for arm in range(self.arms)]
+        return items @ np.array(draws).transpose(1, 2, 0)
+
+    def get_arrays(self) -> dict[str, np.ndarray]:
+        """Copy all that was learnt.
+
+        Returns:
+            The buffers by name. The random stream is no part of them.
+        """
+        return {name: self.posterior.read(name) for name in Buffers._fields}
+
+    def set_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Replace all that was learnt, bit for bit.
+
+        Args:
+            arrays: What `get_arrays` gave.
+
+        Raises:
+            ValueError: If one is missing, or of another shape.
+        """
+        for name, buffer in self.posterior.buffers._asdict().items():
+            if name not in arrays or np.shape(arrays[name]) != tuple(buffer.shape):
+                shape = tuple(buffer.shape)
+                raise ValueError(f"The stored {name} does not fit this regression, which needs {shape}.")
+        for name in Buffers._fields:
+            self.posterior.write(name, arrays[name])
+
+    def merge_descendants(self, descendants: Sequence[Mapping[str, np.ndarray]]) -> None:
+        """Learn all that copies of this regression have learnt since they were taken.
+
+        The sums add up exactly, and what they began with, the ridge included, counts once.
+
+        Args:
+            descendants: Each copy's `get_arrays`.
+        """
+        merged = dict(descendants[0])
+        for name in _SUMS:
+            start = self.posterior.read(name)
+            for other in descendants[1:]:
+                merged[name] = merged[name] + (other[name] - start)
+        self.set_arrays(merged)
+        self.posterior.solve(np.flatnonzero(merged["counts"] != descendants[0]["counts"]))
+
+    def add_sums(self, other: "RidgeRegression", arms: Sequence[int]) -> None:
+        """Learn all that another regression has learnt.
+
+        Args:
+            other: A regression on the same features.
+            arms: For each of its arms, the index of that arm here.
+        """
+        for name in _SUMS:
+            sums = self.posterior.read(name)
+            sums[list(arms)] += other.posterior.read(name)
+            self.posterior.write(name, sums)
+        self.posterior.solve(np.array(arms)[other.posterior.read("counts") > 0])
+
+    def restack(self, kept: Sequence[int], added: int) -> None:
+        """Change the arms of the stack.
+
+        Args:
+            kept: The indices of the arms that stay.
+            added: How many arms that know nothing to put after them.
+
+        Raises:
+            ValueError: If the stack would take more than 4 GiB.
+        """
+        check_size(len(kept) + added, self.feature_dim)
+        fresh = Buffers.prior(added, self.feature_dim, self.lambda_)
+        stacks = [restacked(old, kept, new) for old, new in zip(self.posterior.on_host(), fresh, strict=True)]
+        self.posterior = Posterior(Buffers(*stacks), self.lambda_)
+        self.arms = len(kept) + added
+
+    def _draw_weights(self, arm: int, count: int) -> np.ndarray:
+        return self.posterior.draw_weights(arm, self.rng.normal(0.0, self.alpha, (count, self.feature_dim)))

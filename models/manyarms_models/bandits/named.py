@@ -1,0 +1,275 @@
+"""The `Bandit` protocol.
+
+A new kind is a subclass of `Bandit` and a line in `kinds.KINDS`. Jobs, `LiveBandit`, evaluations, `save` and
+`load` know nothing else about it.
+"""
+
+import functools
+import reprlib
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from manyarms_models import checks
+from manyarms_models.bandits.arms import Arm, as_labels, checked_names
+from manyarms_models.bandits.base import BaseBandit
+from manyarms_models.bandits.exploration import as_mask, as_weights
+from manyarms_models.bandits.kinds import KINDS, bandit_class
+from manyarms_models.state import State
+
+
+class Bandit(BaseBandit):
+    """A contextual bandit with named arms.
+
+    A context `x` is a vector, or a dict if the bandit was built from example contexts. A 2-D array, a sparse
+    matrix, a DataFrame or a list of dicts is a batch. `allowed` restricts one call: it lists arms, or is a
+    boolean mask with one row or a row for each context, or a dict from arms to booleans.
+
+    A kind sets `kind`, and implements `_expected_rewards`, `_learn`, `_resize`, `pulls`, `get_knowledge` and
+    `set_knowledge`. To explore by more than `epsilon`, it overrides `_scores`.
+
+    Args:
+        arms: The arms' names, or their number, which names them 0, 1, 2 and so on.
+        features: The length of a context. Or example contexts, as a DataFrame, a list of dicts, or a dict of
+            lists: numbers are then standardised as in the examples, and text is one-hot.
+        epsilon: The exploration floor: this share of decisions is uniform over the allowed arms.
+        seed: Seeds every random choice.
+
+    Raises:
+        ValueError: If an argument is out of range, or two arms share a name.
+    """
+
+    def __init__(
+        self, arms: int | Iterable[Arm], features: Any, *, epsilon: float = 0.0, seed: int | None = None
+    ) -> None:
+        names = checked_names(arms) if isinstance(arms, Iterable) else None
+        count = checks.whole_number("arms", arms if names is None else len(names), at_least=1)
+        super().__init__(features, epsilon, seed)
+        self._check_size(count)
+        self._name_arms(names or tuple(range(count)), numbered=names is None)
+
+    @functools.cached_property
+    def arms(self) -> tuple[Arm, ...]:
+        """The arms' names, in order."""
+        return tuple(self._indices)
+
+    @property
+    @abstractmethod
+    def pulls(self) -> np.ndarray:
+        """How many rewards each arm has learnt, in the order of `arms`."""
+
+    def choose(self, x: Any, allowed: Any = None) -> Any:
+        """Choose an arm.
+
+        Args:
+            x: A context, or a batch of them.
+            allowed: The arms to choose from; all by default.
+
+        Returns:
+            The arm's name, or an array of names for a batch.
+
+        Raises:
+            ValueError: If `x` does not fit the features, or `allowed` has an unknown arm or none.
+        """
+        x = self._vectors("x", x)
+        if x.ndim == 1 and allowed is None:
+            return self.arms[self._choose_one(x)]
+        best = self._choose(*self._decisions(x, allowed))
+        return self._names[best] if x.ndim == 2 else self.arms[best[0]]
+
+    def rank(self, x: Any, k: int | None = None, allowed: Any = None) -> Any:
+        """Order the arms. The first is chosen as by `choose`.
+
+        Args:
+            x: A context, or a batch of them.
+            k: How many arms to give; by default all that are allowed.
+            allowed: The arms to choose from; all by default.
+
+        Returns:
+            A list of names, best first, or for a batch an array with a row for each context.
+
+        Raises:
+            ValueError: As `choose` does, or if `k` is below 1.
+        """
+        x = self._vectors("x", x)
+        batch, mask = self._decisions(x, allowed)
+        names = self._names[self._rank(batch, len(self.arms), k, mask)]
+        return names if x.ndim == 2 else names[0].tolist()
+
+    def probabilities(self, x: Any, allowed: Any = None) -> np.ndarray:
+        """Compute each arm's probability of being chosen. It draws no random number.
+
+        Args:
+            x: A context, or a batch of them.
+            allowed: The arms to choose from; all by default.
+
+        Returns:
+            A probability for each of `arms`, or a row of them for each context.
+
+        Raises:
+            ValueError: As `choose` does.
+        """
+        x = self._vectors("x", x)
+        probabilities = self._probabilities(*self._decisions(x, allowed))
+        return probabilities if x.ndim == 2 else probabilities[0]
+
+    def expected_rewards(self, x: Any) -> np.ndarray:
+        """Predict each arm's reward, with no exploration bonus.
+
+        Args:
+            x: A context, or a batch of them.
+
+        Returns:
+            A reward for each of `arms`, or a row of them for each context.
+
+        Raises:
+            ValueError: If `x` does not fit the features.
+        """
+        x = self._vectors("x", x)
+        return self._expected_rewards(x) if x.ndim == 2 else self._expected_rewards(x[None])[0]
+
+    def learn(self, x: Any, arm: Arm | ArrayLike, reward: ArrayLike, weight: ArrayLike | None = None) -> None:
+        """Learn the reward that an arm earned. It may come at any time after the decision, in any order.
+
+        Args:
+            x: The decision's context, or a batch of them.
+            arm: The arm that was played, or one for each context.
+            reward: What it earned, or one for each context. Higher is better.
+            weight: Learn it as if this many times. One for all, or one for each context.
+
+        Raises:
+            ValueError: If an argument does not fit, or an arm is unknown. Nothing is learnt then.
+        """
+        contexts = self._vectors("x", x)
+        if contexts.ndim == 1 and weight is None:
+            self._learn_one(contexts, self._index(arm), checks.as_reward(reward, self.limit))
+        else:
+            contexts = np.atleast_2d(contexts)
+            rows = len(contexts)
+            arms = self._indices_of(as_labels(arm, rows))
+            rewards = checks.as_values("reward", reward, rows, limit=self.limit)
+            self._learn(contexts, arms, rewards, as_weights(weight, rows))
+        self.remember_columns(x)
+
+    def encode(self, x: Any) -> np.ndarray:
+        """Convert contexts to the vectors that the reward model sees. Every method accepts those too.
+
+        Args:
+            x: A context, or a batch of them.
+
+        Returns:
+            A vector, or a row for each context.
+
+        Raises:
+            ValueError: If `x` does not fit the features.
+        """
+        return self._vectors("x", x)
+
+    def add_arm(self, arm: Arm) -> None:
+        """Add an arm that knows nothing, after the others.
+
+        Args:
+            arm: Its name.
+
+        Raises:
+            ValueError: If the name is taken, or is neither text nor a whole number.
+        """
+        (name,) = checked_names([arm])
+        if name in self._indices:
+            raise ValueError(f"The arm {name!r} is named twice.")
+        count = len(self._indices)
+        self._check_size(count + 1)
+        self._resize(range(count), 1)
+        self._indices[name] = count
+        for listing in ("arms", "_names"):  # built again when needed, so that adding many arms stays linear
+            vars(self).pop(listing, None)
+
+    def remove_arm(self, arm: Arm) -> None:
+        """Remove an arm and all that it has learnt.
+
+        Args:
+            arm: Its name.
+
+        Raises:
+            ValueError: If it is unknown, or the only arm.
+        """
+        gone = self._index(arm)
+        if len(self.arms) == 1:
+            raise ValueError(f"{arm!r} is the only arm. Add another before removing it.")
+        self._resize([index for index in range(len(self.arms)) if index != gone], 0)
+        self._name_arms(self.arms[:gone] + self.arms[gone + 1 :])
+
+    # What a kind implements. Arguments are checked: x is (rows, features), and arms are indices.
+
+    @abstractmethod
+    def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
+        """A new array, shaped (rows, arms)."""
+
+    @abstractmethod
+    def _learn(
+        self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray | None
+    ) -> None:
+        """Learn the rows in order."""
+
+    @abstractmethod
+    def _resize(self, kept: Sequence[int], added: int) -> None:
+        """Keep these arms, and append some that know nothing."""
+
+    def _scores(self, x: np.ndarray) -> np.ndarray:
+        return self._expected_rewards(x)
+
+    def _check_size(self, arms: int) -> None:
+        """Raise `ValueError` if that many arms would take too much memory."""
+
+    def _shape(self, x: np.ndarray) -> tuple[int, ...]:
+        return len(x), len(self.arms)
+
+    def _learn_choice(self, x: np.ndarray, choice: int, reward: float) -> None:
+        self._learn_one(x, choice, reward)
+
+    def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
+        """A kind may shortcut this for speed."""
+        self._learn(x[None], np.array([arm]), np.array([reward]), None)
+
+    @functools.cached_property
+    def _names(self) -> np.ndarray:
+        return np.array(self.arms, dtype=object)
+
+    def _name_arms(self, names: tuple[Arm, ...], *, numbered: bool = False) -> None:
+        self.arms = names
+        self._indices = {name: index for index, name in enumerate(names)}
+        self._names = np.array(names, dtype=None if numbered else object)
+
+    def _decisions(self, x: np.ndarray, allowed: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        batch = x if x.ndim == 2 else x[None]
+        return batch, as_mask(allowed, (len(batch), len(self.arms)), self._index)
+
+    def _index(self, arm: Any) -> int:
+        try:
+            return self._indices[arm]
+        except (KeyError, TypeError):
+            if getattr(arm, "ndim", None) == 0 and hasattr(arm, "item") and not isinstance(arm, np.generic):
+                return self._index(arm.item())
+            raise ValueError(f"Unknown arm {arm!r}. The arms are {reprlib.repr(self.arms)}.") from None
+
+    def _indices_of(self, arms: list[Any]) -> np.ndarray:
+        try:
+            return np.fromiter(map(self._indices.__getitem__, arms), np.int64, len(arms))
+        except (KeyError, TypeError):
+            return np.array([self._index(arm) for arm in arms], np.int64)
+
+    def _arguments(self) -> State:
+        numbered = self._names.dtype != object
+        return {"arms": len(self.arms) if numbered else list(self.arms)} | super()._arguments()
+
+    def _stored_class(self) -> type:
+        return bandit_class(self.kind) if self.kind in KINDS else type(self)
+
+
+def allowed_mask(bandit: Bandit, allowed: Any) -> np.ndarray | None:
+    """One decision's `allowed` as a boolean for each arm, or `None` if it is `None`."""
+    mask = as_mask(allowed, (1, len(bandit.arms)), bandit._index)
+    return None if mask is None else mask[0]

@@ -1,0 +1,1 @@
+"""Bandits at work: simulated, evaluated on logs, live and over HTTP."""

@@ -1,0 +1,191 @@
+"""Vowpal Wabbit's text formats for logged decisions: `--cb`, with or without `--eval`, and `--cb_adf`."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from manyarms.bandits.logs.sparse import Decision, SparseLog
+from manyarms.tables.files import numbered_lines, text_chunks
+from manyarms.tables.tables import NUMBER
+from manyarms_models.bandits.features import merged
+
+_JSON = re.compile(r'^\{\s*"', re.MULTILINE)
+_EVENT = re.compile(r'^\{.*"_multi"\s*:', re.MULTILINE)
+_LABELLED = re.compile(r"^[^|\n]*?\d:[^|\n]*\|", re.MULTILINE)
+_SHARED = re.compile(r"^[ \t]*shared\b", re.MULTILINE)
+_BARE = re.compile(r"^[^|:\n]*\|", re.MULTILINE)
+_NUMBER = re.compile(NUMBER, re.IGNORECASE)
+_LIKE_A_NUMBER = re.compile(r"[-+]?\.?\d")
+
+
+def dialect_of(path: Path) -> str | None:
+    """Which of Vowpal Wabbit's formats a file starts like, if any: `cb`, `cb_eval`, `cb_adf` or `dsjson`."""
+    with closing(text_chunks(path)) as chunks:
+        head = next(chunks, "").strip()
+    if (head.startswith(("{", "[{")) and _JSON.search(head)) or _EVENT.search(head):
+        return "dsjson"
+    if not (labelled := _LABELLED.search(head)):
+        return None
+    if "propensity" in head[: labelled.start()].lower() and not _SHARED.match(head):
+        return None  # a table whose cells are set apart by bars, and start with a time of day
+    labels = [label[:-1].split() for label in _LABELLED.findall(head)]
+    if _SHARED.search(head) or (_BARE.search(head) and _is_in_blocks(head, labels)):
+        return "cb_adf"
+    return "cb_eval" if _is_for_eval(labels) else "cb"
+
+
+def _is_in_blocks(head: str, labels: list[list[str]]) -> bool:
+    """Lines without a label are the other actions of a decision, unless many labelled ones stand together."""
+    blocks = re.split(r"\n\s*\n", head)
+    return len(labels) == 1 or (len(blocks) > 1 and len(labels) <= 1.5 * len(blocks))
+
+
+def _is_for_eval(labels: list[list[str]]) -> bool:
+    """Each label starts with an action that has no cost, which sometimes comes again. No list would."""
+    return all(words[0].isdecimal() for words in labels) and any(
+        word.partition(":")[0] == words[0] for words in labels for word in words[1:]
+    )
+
+
+@dataclass(slots=True)
+class _Line:
+    number: int
+    words: list[str]  # of the label, less the tag
+    features: str
+
+
+def _is_tag(words: list[str]) -> bool:
+    """The word that touches the bar is a tag, unless that would leave the line without its label."""
+    labelled_before = any(":" in word or word == "shared" for word in words[:-1])
+    return labelled_before or not (":" in words[-1] or words[-1] == "shared")
+
+
+class VowpalLog(SparseLog):
+    """An arm of `cb` and `cb_eval` is its action's number."""
+
+    def __init__(self, path: Path, dialect: str, arm: str | None) -> None:
+        super().__init__(path, arm)
+        self._dialect = dialect
+        self.has_items = dialect == "cb_adf"
+        self.first_arm = 0 if self.has_items else 1
+
+    def remarks(self) -> list[str]:
+        remark = "The log is read as one for --eval: the action that leads each line is left out."
+        return super().remarks() + [remark] * (self._dialect == "cb_eval")
+
+    def _decisions(self) -> Iterator[Decision]:
+        if self.has_items:
+            blocks = (
+                list(filter(None, lines))
+                for filled, lines in itertools.groupby(self._lines(), bool)
+                if filled
+            )
+            return filter(None, map(self._block, blocks))
+        return filter(None, map(self._single, filter(None, self._lines())))
+
+    def _lines(self) -> Iterator[_Line | None]:
+        """`None` stands for an empty line. One without a bar has no label, as when it was cut short."""
+        for number, text in numbered_lines(self.path):
+            label, bar, features = text.partition("|")
+            words = label.split()
+            if not bar:
+                yield _Line(number, ["shared"] * (words == ["shared"]), "") if words else None
+                continue
+            if words and (words[-1][0] == "'" or (not label[-1].isspace() and _is_tag(words))):
+                words.pop()
+            yield _Line(number, words, features)
+
+    def _single(self, line: _Line) -> Decision | None:
+        """Beside the label stand the other actions that it could have chosen."""
+        words = line.words[self._dialect == "cb_eval" :]
+        offered = [self._action(line, word) for word in words] if len(words) > 1 else []
+        if not (labels := [word for word in words if ":" in word]):
+            self._note_unlabelled(line.number)
+            return None
+        label = labels[self._observed(line, labels)]
+        return Decision(line.number, self._action(line, label), *self._label(line, label), line, offered)
+
+    def _block(self, lines: list[_Line]) -> Decision | None:
+        shared = lines[0] if lines[0].words[:1] == ["shared"] else None
+        actions = lines[bool(shared) :]
+        chosen = [place for place, line in enumerate(actions) if any(":" in word for word in line.words)]
+        observed = [place for place in chosen if actions[place].words[0].count(":") == 2] or chosen
+        for line in actions:
+            if line.words[:1] == ["shared"] or (len(observed) > 1 and line is actions[observed[1]]):
+                raise self._fault(
+                    line.number, "a second decision starts here. Put an empty line between them."
+                )
+            if len(line.words) > 1 or (line.words and line.words[0].lower() == "shared"):
+                raise self._fault(line.number, f"{' '.join(line.words)!r} is neither one label nor shared.")
+        if not observed:
+            self._note_unlabelled(lines[0].number)
+            return None
+        line = actions[observed[0]]
+        outcome = self._label(line, line.words[0])
+        return Decision(line.number, observed[0], *outcome, shared, range(len(actions)), actions)
+
+    def _observed(self, line: _Line, labels: list[str]) -> int:
+        """Of several labels, the first that has a probability counts."""
+        if len(labels) == 1:
+            return 0
+        self._note(line.number, "line(s) have several costs, of which the first with a probability counts.")
+        return next((at for at, label in enumerate(labels) if re.search(r":.*:.*[1-9]", label)), 0)
+
+    def _action(self, line: _Line, word: str) -> int:
+        action = word.partition(":")[0]
+        if not (action.isdecimal() and len(action) < 19):
+            raise self._fault(line.number, f"the action is {action!r}; those of --cb are whole numbers.")
+        return int(action)
+
+    def _label(self, line: _Line, label: str) -> tuple[float, float]:
+        parts = label.split(":")
+        if len(parts) != 3 or not parts[2]:
+            raise self._fault(line.number, f"the label {label} needs a propensity: ACTION:COST:PROBABILITY.")
+        return self._outcome(line.number, parts[1], parts[2])
+
+    def _features(self, example: _Line) -> Iterator[tuple[str, float]]:
+        """Each is named `namespace^feature`."""
+        for space, name, value in self._words(example):
+            yield f"{space}^{name}" if space else name, 1.0 if value is None else value
+
+    def _tree(self, example: _Line) -> dict[str, Any]:
+        """Each namespace has its `name=text` and `name:number` as fields, and its plain words as `words`."""
+        spaces: dict[str, list[dict[str, Any]]] = {}
+        for space, name, value in self._words(example):
+            key, equals, text = name.partition("=")
+            field = {name: value} if value is not None else {key: text} if equals else {"words": name}
+            spaces.setdefault(space, []).append(field)
+        default = spaces.pop("", [])
+        return merged(default + [{space: merged(fields)} for space, fields in spaces.items()])
+
+    def _id(self, action: _Line) -> str:
+        return hashlib.blake2b(" ".join(action.features.split()).encode(), digest_size=8).hexdigest()
+
+    def _words(self, line: _Line) -> Iterator[tuple[str, str, float | None]]:
+        """The namespace, the name and the value, if one is given. A feature without a name has its place."""
+        for section in line.features.split("|"):
+            words = section.split()
+            heading = words.pop(0) if words and not section[0].isspace() else ""
+            space, colon, factor = heading.partition(":")
+            scale = self._number(line.number, f"the scale of {space}", factor) if colon else None
+            unnamed = itertools.count()
+            for word in words:
+                name, colon, value = word.partition(":")
+                name = name or str(next(unnamed))
+                if not value:
+                    yield space, name, scale
+                elif _NUMBER.fullmatch(value):
+                    yield (
+                        space,
+                        name,
+                        self._number(line.number, name, value) * (1 if scale is None else scale),
+                    )
+                elif value.lower() != "nan":
+                    if _LIKE_A_NUMBER.match(value):
+                        self._note(line.number, "value(s) only start like a number, and were read as text.")
+                    yield space, f"{name}={value}", scale

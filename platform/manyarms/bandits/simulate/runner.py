@@ -1,0 +1,143 @@
+"""Plays a worker's decisions in its environment and counts the outcomes, whichever engine makes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from manyarms.bandits.simulate.problem import Problem, derived_seed
+from manyarms.bandits.simulate.resumable_env import Action, ResumableEnv
+from manyarms.errors import RunError
+from manyarms_models.checks import LARGEST, as_floats
+from manyarms_models.state import State
+
+_CELLS_PER_BLOCK = 2**17
+
+Simulation = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""(each step's features, every arm's reward there) → the arms that are chosen."""
+
+
+@dataclass
+class RewardStats:
+    """Sums over some steps. A sum is NaN where it is unknown: no regret reported, or no baseline played."""
+
+    pulls: np.ndarray
+    reward: float = 0.0
+    regret: float = 0.0
+    random_reward: float = 0.0
+    random_regret: float = 0.0
+
+    @classmethod
+    def empty(cls, arms: int) -> "RewardStats":
+        return cls(np.zeros(arms, np.int64))
+
+    @property
+    def steps(self) -> int:
+        return int(self.pulls.sum())
+
+    def __add__(self, other: "RewardStats") -> "RewardStats":
+        return RewardStats(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class RunnerPlan:
+    """All that a worker needs to build its `EnvRunner`."""
+
+    problem: Problem
+    seed: int
+    workers: int
+    baseline: bool
+
+
+class EnvRunner:
+    """Beside each decision, a random policy plays a second copy of the environment with the same seed."""
+
+    def __init__(self, plan: RunnerPlan, worker: int, state: State | None) -> None:
+        maker = plan.problem.maker(plan.seed, worker, plan.workers)
+        self._played = ResumableEnv(maker, state and state["played"])
+        self._random = ResumableEnv(maker, state and state["random"]) if plan.baseline else None
+        self._rng = np.random.default_rng(derived_seed(plan.seed, worker, 1))
+        if state:
+            self._rng.bit_generator.state = state["rng"]
+        self._shape = shape = plan.problem.shape
+        self._stats = RewardStats.empty(shape.arms)
+        cells = shape.arms * shape.features if shape.parametric else shape.arms + shape.features
+        self._block = max(1, _CELLS_PER_BLOCK // cells)
+        self.spaces = self._played.env.observation_space, self._played.env.action_space
+        self.can_simulate = self._played.is_built_in
+
+    @property
+    def observation(self) -> Any:
+        """What the next decision is about."""
+        self._check(self._played.observation)
+        return self._played.observation
+
+    def act(self, action: Action) -> float:
+        """Play an arm or a slate, and give its reward. A slate counts as a pull of its first candidate."""
+        reward, regret = self._played.act(action)
+        if not abs(reward) <= LARGEST:
+            raise RunError(
+                f"The environment gave the reward {reward}; it must be finite and within ±{LARGEST:g}."
+            )
+        self._stats.pulls[action[0] if isinstance(action, list) else action] += 1
+        self._stats.reward += reward
+        self._stats.regret += regret
+        return reward
+
+    def simulate(self, steps: int, batch: int, simulation: Simulation) -> None:
+        """Play a built-in environment in blocks of whole batches, with the outcome that `act` would have."""
+        stats = self._stats
+        block = batch * max(1, self._block // batch)
+        for done in range(0, steps, block):
+            rollout = self._played.rollout(min(block, steps - done))
+            arms = simulation(self._shape.features_of(rollout.observations), rollout.rewards)
+            rewards, regrets = rollout.outcomes(arms)
+            stats.pulls += np.bincount(arms, minlength=len(stats.pulls))
+            stats.reward = _add_in_order(stats.reward, rewards)
+            stats.regret = _add_in_order(stats.regret, regrets)
+
+    def take_stats(self) -> RewardStats:
+        """The sums since the last call. The random policy catches up here."""
+        stats = self._stats
+        self._stats = RewardStats.empty(self._shape.arms)
+        if self._random is None:
+            stats.random_reward = stats.random_regret = np.nan
+            return stats
+        arms = self._random_actions(stats.steps)
+        for done in range(0, len(arms), self._block):
+            rewards, regrets = self._random.act_all(arms[done : done + self._block])
+            stats.random_reward = _add_in_order(stats.random_reward, rewards)
+            stats.random_regret = _add_in_order(stats.random_regret, regrets)
+        return stats
+
+    def get_state(self) -> State:
+        random = None if self._random is None else self._random.get_state()
+        return {"played": self._played.get_state(), "random": random, "rng": self._rng.bit_generator.state}
+
+    def close(self) -> None:
+        for copy in filter(None, (self._played, self._random)):
+            copy.env.close()
+
+    def _random_actions(self, steps: int) -> np.ndarray:
+        shape = self._shape
+        if shape.slate:
+            return np.array([self._rng.choice(shape.arms, shape.slate, replace=False) for _ in range(steps)])
+        return self._rng.integers(shape.arms, size=steps)
+
+    def _check(self, observation: Any) -> None:
+        shape = self._shape
+        expected = (shape.arms, shape.features) if shape.parametric else (shape.features,)
+        try:
+            features = as_floats("observation", shape.features_of(observation))
+            if features.shape != expected:
+                raise ValueError(f"its shape is {features.shape}, but its space says {expected}.")
+        except (KeyError, ValueError) as error:
+            raise RunError(
+                f"The environment gave an observation that the bandit cannot use: {error}"
+            ) from None
+
+
+def _add_in_order(total: float, terms: np.ndarray) -> float:
+    """`sum` adds in pairs, so its rounding would depend on where the blocks end."""
+    return float(np.append(total, terms).cumsum()[-1])

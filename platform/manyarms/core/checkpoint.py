@@ -1,0 +1,49 @@
+"""What a run needs in order to go on."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from manyarms.core.metrics import LogPosition
+from manyarms.core.state_file import read_state, write_state
+from manyarms.errors import InputError
+from manyarms_models.state import State
+
+_KIND = "checkpoint"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: dict[str, Any]
+    fingerprint: str
+    state: State | None = None
+    """The job's, or `None` before its first step."""
+    metrics: LogPosition = field(default_factory=LogPosition)
+    seconds: float = 0.0
+    recoveries: int = 0
+    pinned: dict[str, Any] = field(default_factory=dict)
+    """Defaults of the release that began the run, by dotted key. They replace today's."""
+
+    def write(self, path: Path) -> None:
+        write_state(path, _KIND, vars(self) | {"metrics": asdict(self.metrics)})
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        kind, stored = read_state(path)
+        if kind != _KIND:
+            raise InputError(f"{path}: it holds a {kind}, not a checkpoint.")
+        stored["metrics"] = LogPosition(**stored["metrics"])
+        return cls(**stored)
+
+    def require_same(self, settings: dict[str, Any], fingerprint: str, experiment: Path) -> None:
+        """Refuse to go on with other settings or data. Settings that a later release adds are let through."""
+        for key, value in self.settings.items():
+            if settings.get(key) != value:
+                raise InputError(
+                    f"{experiment}: {key} is {settings.get(key)!r}, but the run began with {value!r}. "
+                    "Change it back, or start a new run."
+                )
+        if fingerprint != self.fingerprint:
+            raise InputError(
+                f"{experiment}: the data has changed since the run began. Put it back, or start a new run."
+            )

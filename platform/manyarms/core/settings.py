@@ -1,0 +1,190 @@
+"""The settings that every job takes, and the pieces from which a job builds its own."""
+
+import os
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    create_model,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import to_jsonable_python
+
+from manyarms.core.bundle import local_path
+from manyarms.errors import SettingError, as_setting_error
+from manyarms_models.settings import Count as Count
+from manyarms_models.settings import settings_of
+
+if TYPE_CHECKING:
+    import torch
+
+_T = TypeVar("_T")
+
+MAX_WORKERS = 10_000
+NODE_WAIT_SECONDS = 1800  # a new machine installs torch before it joins
+FREE_ON_RESUME = ("checkpoint_seconds", "device", "gpus_per_worker", "node_wait_seconds")
+"""The settings that may change between a run's start and its resumption."""
+
+
+class Block(BaseModel):
+    """A mapping in an experiment file."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_empty_block_is_left_out(cls, given: Any) -> Any:
+        """It is what remains when every line under a key is commented out."""
+        if not isinstance(given, dict):
+            return given
+        optional = {
+            name
+            for name, field in cls.model_fields.items()
+            if isinstance(field.default, Block) or field.default_factory in (list, dict)
+        }
+        return {key: value for key, value in given.items() if value is not None or key not in optional}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError(f"{str(value).lower()} is not a value that this setting takes.")
+        return value
+
+    def require_one_of(self, *keys: str) -> None:
+        given = [key for key in keys if getattr(self, key) is not None]
+        if len(given) != 1:
+            found = f"has {' and '.join(given)}" if given else "has none"
+            raise ValueError(f"give exactly one of {', '.join(keys)}; it {found}.")
+
+    def forbid(self, *keys: str, because: str) -> None:
+        for key in keys:
+            if getattr(self, key) not in (None, [], {}):
+                raise SettingError(key, f"{because}; remove it.")
+
+    def warn_if_changed(self, *keys: str, because: str) -> None:
+        for key in self.model_dump(include=set(keys), exclude_defaults=True):
+            warnings.warn(f"{key} has no effect, since {because}.", stacklevel=1)
+
+
+def block_of(*learners: type, without: Collection[str] = ()) -> Any:
+    """Make a `Block`, to inherit from, whose keys are the settings of these learners' constructors.
+
+    Where learners share a setting, the first gives its type and default.
+    """
+    fields: dict[str, Any] = {}
+    for learner in learners:
+        for name, parameter in settings_of(learner).items():
+            if name not in without:
+                default = ... if parameter.default is parameter.empty else parameter.default
+                fields.setdefault(name, (parameter.annotation, default))
+    return create_model("LearnerSettings", __base__=Block, **fields)
+
+
+def expand_user(path: Path | str) -> Path:
+    """With `~` expanded. Where no such user exists, as with Excel's ~$book.xlsx, it is part of a name."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        return Path(path)
+
+
+def locate(path: Path | str, info: ValidationInfo) -> Path:
+    """A path of the experiment, which is relative to its folder, as an absolute one."""
+    context = info.context or {}
+    # Links stay unresolved, since a machine that was sent the file knows it only by this name.
+    located = Path(os.path.normpath(context.get("folder", Path.cwd()) / expand_user(path)))
+    context.get("files", set()).add(located)
+    return local_path(located)
+
+
+FilePath = Annotated[Path, AfterValidator(locate)]
+OneOrMany = Annotated[list[_T], BeforeValidator(lambda given: given if isinstance(given, list) else [given])]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The Ray actors that a job starts. Actors that take no CPU are not counted."""
+
+    workers: int
+    cpus_each: float
+    gpus_each: float | None
+    """`None` shares out whatever GPUs the cluster has, if `device` can use them."""
+    device: Literal["auto", "cpu", "cuda"]
+    driver_gpus: float = 0
+    """What the job's own process computes on, beside its workers. A grid reserves it for the trial."""
+    wait_seconds: float = NODE_WAIT_SECONDS
+    """How long to wait for nodes from the autoscaler."""
+
+
+class JobSettings(Block):
+    """The keys that every job takes, and what they ask of Ray."""
+
+    job: str
+    seed: int = Field(0, ge=0)
+    workers: int = Field(0, ge=0, le=MAX_WORKERS)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    cpus_per_worker: float = Field(1, ge=0.01, le=4096)
+    gpus_per_worker: float | None = Field(None, ge=0)
+    node_wait_seconds: float = Field(NODE_WAIT_SECONDS, ge=0)
+    checkpoint_seconds: float = Field(10, ge=0)
+    folder: Path = Field(default_factory=Path.cwd)
+
+    @field_validator("cpus_per_worker", "gpus_per_worker")
+    @classmethod
+    def _ray_can_grant(cls, amount: float | None) -> float | None:
+        if amount is not None and amount > 1 and amount % 1:
+            raise ValueError(f"{amount} is neither a fraction of one nor a whole number, as Ray requires.")
+        return amount
+
+    def resources(self) -> Resources | None:
+        """What the job needs of Ray, or `None` if it runs without."""
+        return self.worker_resources(self.workers) if self.workers else None
+
+    def worker_resources(self, workers: int) -> Resources:
+        """What that many of its workers need. In a grid, a job without workers is itself one."""
+        return Resources(
+            workers,
+            self.cpus_per_worker,
+            self.gpus_per_worker,
+            self.device,
+            wait_seconds=self.node_wait_seconds,
+        )
+
+    def device_here(self) -> "torch.device":
+        """What `device` means in this process. A GPU that is missing or does not work is a `SettingError`.
+
+        Call it only where the work runs. A job's constructor also runs on the head, which may have no GPU.
+        """
+        from manyarms_models.devices import resolve_device  # knob tuning starts without torch
+
+        with as_setting_error("device"):
+            return resolve_device(self.device)
+
+    def resolved(self) -> dict[str, Any]:
+        """As an experiment file that repeats the run from any folder."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def defining_values(self) -> dict[str, Any]:
+        """The settings that decide the result, by dotted key. Paths do not: their content does."""
+        flat: dict[str, Any] = {}
+        pending = [item for item in self if item[0] not in FREE_ON_RESUME]
+        while pending:
+            key, value = pending.pop(0)
+            # A free-form mapping stays whole, so that a key added to it counts as a change.
+            if isinstance(value, Block):
+                pending += [(f"{key}.{name}", inner) for name, inner in value]
+            elif not isinstance(value, Path):
+                flat[key] = to_jsonable_python(value)
+        return flat

@@ -1,0 +1,96 @@
+"""The format of stored state: one safetensors file, with everything that is no array as JSON in its header.
+
+The header also holds the format's version, what kind of thing the file is, and a SHA-256 of all of it.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from manyarms.core.files import write_atomically
+from manyarms.core.migrations import FORMAT, migrated
+from manyarms.errors import InputError, newer_format
+from manyarms_models.state import State
+
+_HEADER_KEY = "manyarms"
+
+
+def pack_state(kind: str, state: State) -> tuple[str, dict[str, np.ndarray]]:
+    """Split a state into JSON text and named arrays."""
+    arrays: dict[str, np.ndarray] = {}
+    places: dict[str, list[str | int]] = {}
+
+    def without_arrays(value: Any, place: list[str | int]) -> Any:
+        if isinstance(value, np.ndarray):
+            if value.dtype.kind not in "biuf":
+                raise ValueError(
+                    f"{place} is an array of {value.dtype}; only arrays of numbers can be stored."
+                )
+            name = ".".join(map(str, place))
+            while name in arrays:
+                name += "_"
+            arrays[name] = np.asarray(value, order="C")
+            places[name] = place
+            return None
+        if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            return {key: without_arrays(item, [*place, key]) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [without_arrays(item, [*place, index]) for index, item in enumerate(value)]
+        if isinstance(value, np.generic):
+            return value.item()
+        if value is None or isinstance(value, str | int | float):
+            return value
+        raise ValueError(f"{place} is {value!r}; only JSON values and numpy arrays can be stored.")
+
+    return json.dumps({"kind": kind, "state": without_arrays(state, []), "arrays": places}), arrays
+
+
+def write_state(path: Path, kind: str, state: State) -> None:
+    body, arrays = pack_state(kind, state)
+    header = {"format": FORMAT, "sha256": _checksum(body, arrays), "body": body}
+    write_atomically(path, safetensors.numpy.save(arrays, {_HEADER_KEY: json.dumps(header)}))
+
+
+def read_state(path: Path) -> tuple[str, State]:
+    """Return the kind and the state that `write_state` stored, migrated to the current format."""
+    if not path.is_file():
+        raise InputError(f"{path}: there is no such file.")
+    damaged = InputError(f"{path}: the file is damaged, or manyarms did not write it.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = json.loads(file.metadata()[_HEADER_KEY])
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        newer = header["format"] > FORMAT
+        intact = not newer and header["format"] >= 1 and header["sha256"] == _checksum(header["body"], arrays)
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError):
+        raise damaged from None
+    if newer:
+        raise newer_format(path, header["format"], FORMAT)
+    if not intact:
+        raise damaged
+    kind, state = unpack_state(header["body"], arrays)
+    return kind, migrated(kind, state, header["format"])
+
+
+def unpack_state(text: str, arrays: dict[str, np.ndarray]) -> tuple[str, State]:
+    """The kind and the state that `pack_state` split."""
+    body = json.loads(text)
+    for name, (*parents, last) in body["arrays"].items():
+        holder = body["state"]
+        for key in parents:
+            holder = holder[key]
+        holder[last] = arrays[name]
+    return body["kind"], body["state"]
+
+
+def _checksum(body: str, arrays: dict[str, np.ndarray]) -> str:
+    hashed = hashlib.sha256(body.encode())
+    for name in sorted(arrays):
+        hashed.update(f"{name}{arrays[name].dtype}{arrays[name].shape}".encode())
+        hashed.update(arrays[name].reshape(-1).data)
+    return hashed.hexdigest()

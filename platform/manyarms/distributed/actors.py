@@ -1,0 +1,208 @@
+"""Plain objects kept in Ray actors, or in this process when a job has no workers."""
+
+import os
+import socket
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from manyarms.core.bundle import FileBundle
+from manyarms.core.imports import user_modules
+from manyarms.core.settings import Resources
+from manyarms.distributed.placement import WaitNotice, has_room, worker_bundle
+from manyarms.errors import InputError, RunError, WorkerLost
+
+_FAN_IN = 16
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_P = ParamSpec("_P")
+
+
+class ActorPool(Generic[_T]):
+    """The objects `build(0)`, `build(1)` and so on. Calls run side by side and answer in that order.
+
+    Ray is never asked to restart an actor or retry a call, because it would do so with the state silently
+    reset. A death raises `WorkerLost`, and the runner starts the job again from its last state.
+    """
+
+    def __init__(
+        self, build: Callable[[int], _T], size: int, options: dict[str, Any] | None, name: str
+    ) -> None:
+        """`options` are Ray's for each actor. With `None` the objects live in this process."""
+        self.size = size
+        self._local = [build(index) for index in range(size)] if options is None else []
+        self._actors: list[Any] = []
+        self._still_fits: Callable[[], bool] = lambda: True
+        if options is not None:
+            import ray
+
+            # The subclass gives the actors their name in Ray's dashboard and in `ps`.
+            host = ray.remote(type(name, (_Host,), {})).options(**options)
+            self._actors = [host.remote() for _ in range(size)]
+            shared = ray.put(build)
+            code = ray.put(user_code())
+            self._starting = [
+                actor.build.remote(shared, index, code) for index, actor in enumerate(self._actors)
+            ]
+
+    @classmethod
+    def of_workers(
+        cls, build: Callable[[int], _T], resources: Resources | None, name: str
+    ) -> "ActorPool[_T]":
+        if resources is None:
+            return cls(build, 1, None, name)
+        bundle = worker_bundle(resources)
+        options = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
+        pool = cls(build, resources.workers, options | _spread(), name)
+        pool._still_fits = lambda: has_room(bundle, resources.workers)
+        return pool
+
+    def scatter(self, method: Callable[..., _R], shares: Sequence[Any], *common: Any) -> list[_R]:
+        """Call `method(object, share, *common)` on each object with its own share."""
+        if not self._actors:
+            return [method(one, share, *common) for one, share in zip(self._local, shares, strict=True)]
+        import ray
+
+        pairs = zip(self._actors, shares, strict=True)
+        once = ray.put(common) if self.size > 1 else common
+        return self._gather([actor.call.remote(method, (share,), once) for actor, share in pairs])
+
+    def scatter_sum(self, method: Callable[..., Any], shares: Sequence[Any]) -> Any:
+        """The sum of what `scatter` would give, added in a fixed tree so that few answers come here."""
+        if not self._actors:
+            return sum(self.scatter(method, shares))
+        adders = self._actors
+        sums = [actor.call.remote(method, (share,), ()) for actor, share in zip(adders, shares, strict=True)]
+        while len(sums) > _FAN_IN:
+            adders = adders[::_FAN_IN]
+            groups = [sums[start : start + _FAN_IN] for start in range(0, len(sums), _FAN_IN)]
+            sums = [actor.add.remote(*group) for actor, group in zip(adders, groups, strict=True)]
+        return sum(self._gather(sums))
+
+    def broadcast(
+        self, method: Callable[Concatenate[_T, _P], _R], *args: _P.args, **kwargs: _P.kwargs
+    ) -> list[_R]:
+        """Call `method(object, *args)` on every object."""
+        if not self._actors:
+            return [method(one, *args, **kwargs) for one in self._local]
+        return self._gather([actor.call.remote(method, args, (), kwargs) for actor in self._actors])
+
+    def hosts(self) -> list[str]:
+        return sorted(set(self.broadcast(_host_name)))
+
+    def close(self) -> None:
+        if self._actors:
+            import ray
+
+            for actor in self._actors:
+                ray.kill(actor)
+        self._actors = []
+        self._local = []
+
+    def _gather(self, calls: list[Any]) -> list[Any]:
+        import ray
+
+        with translating_ray_errors():
+            self._await_start()
+            return ray.get(calls)
+
+    def _await_start(self) -> None:
+        import ray
+
+        notice = WaitNotice("the workers")
+        while self._starting:
+            started, self._starting = ray.wait(self._starting, timeout=2)
+            ray.get(started)
+            if started:
+                continue
+            if not self._still_fits():
+                raise WorkerLost("A node was lost while the workers were starting.")
+            notice.give_if_due()
+
+
+def user_code() -> FileBundle:
+    return FileBundle.of(user_modules())
+
+
+def install_bundle(bundle: FileBundle) -> None:
+    """Give this worker the driver's files. Copies go with the rest of the Ray session's."""
+    import ray
+
+    context = ray.get_runtime_context()
+    bundle.install(Path(context.get_temp_dir(), context.get_session_name()))
+
+
+def hide_unreserved_gpus() -> None:
+    """In an actor that reserved no GPU, hide them all. Ray shows it every card, though others hold them.
+
+    CUDA reads the variable once, so this must come before any code that may use a card.
+    """
+    import ray
+
+    if ray.is_initialized() and ray.get_runtime_context().get_actor_id() and not ray.get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@contextmanager
+def translating_ray_errors() -> Iterator[None]:
+    """Tell an error in an actor's code, which a retry would repeat, from the loss of the actor."""
+    from ray import exceptions
+
+    lost = (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError)
+    try:
+        yield
+    except exceptions.RayTaskError as error:
+        if isinstance(error.cause, InputError | RunError):
+            raise error.cause from None
+        if isinstance(error.cause, lost):  # such as an argument that went down with its node
+            raise WorkerLost(str(error.cause)) from None
+        raise RunError(f"A worker failed.\n{error.traceback_str}") from None
+    except lost as error:
+        raise WorkerLost(str(error)) from None
+
+
+def _host_name(_hosted: object) -> str:
+    return socket.gethostname()
+
+
+def _spread() -> dict[str, Any]:
+    """Spread over the nodes, unless a Tune trial has already reserved places."""
+    from ray.util import get_current_placement_group
+
+    return {} if get_current_placement_group() else {"scheduling_strategy": "SPREAD"}
+
+
+class _Host:
+    """The actor. It builds its object in a call, so that an error there is not taken for a death."""
+
+    def __init__(self) -> None:
+        hide_unreserved_gpus()
+
+    def build(self, build: Callable[[int], Any], index: int, code: FileBundle) -> None:
+        install_bundle(code)
+        self._hosted = _keeping_traceback(build, index)
+
+    def add(self, *terms: Any) -> Any:
+        return sum(terms)
+
+    def call(
+        self,
+        method: Callable[..., Any],
+        own: tuple[Any, ...],
+        common: tuple[Any, ...],
+        named: dict[str, Any] | None = None,
+    ) -> Any:
+        return _keeping_traceback(method, self._hosted, *own, *common, **(named or {}))
+
+
+def _keeping_traceback(function: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
+    """Send an error home as text, since the driver may be unable to unpickle the user's exception."""
+    try:
+        return function(*args, **kwargs)
+    except (InputError, RunError):
+        raise
+    except Exception:
+        raise RunError(f"A worker failed.\n{traceback.format_exc().rstrip()}") from None

@@ -1,0 +1,178 @@
+"""How a client trains, and the names under which a space may vary it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from manyarms.core.settings import Block, Count
+from manyarms.errors import SettingError, did_you_mean
+from manyarms_models.federated import SearchSpace
+
+_FEDERATEDSCOPE_NAMES = {
+    "train.optimizer.lr": "lr",
+    "train.optimizer.momentum": "momentum",
+    "train.optimizer.weight_decay": "weight_decay",
+    "train.local_update_steps": "steps",
+    "train.batch_or_epoch": "batch_or_epoch",
+    "dataloader.batch_size": "batch_size",
+    "model.dropout": "dropout",
+    "fedprox.mu": "mu",
+}
+ADAM_LR = 0.01
+"""The default for Adam and AdamW, whose steps are about as long as their rate in every weight."""
+_LENGTHS = ("epochs", "steps")
+_MAX_LENGTH = 100_000
+
+
+class Hyperparameters(Block):
+    """How one client trains in one round."""
+
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    lr: float = Field(0.1, ge=0, le=1e30)
+    momentum: float = Field(0.0, ge=0, le=1)
+    weight_decay: float = Field(0.0, ge=0, le=1e30)
+    epochs: int | None = Field(None, ge=1, le=_MAX_LENGTH)
+    steps: int | None = Field(None, ge=1, le=_MAX_LENGTH)
+    batch_or_epoch: Literal["batch", "epoch"] = "batch"
+    """What `steps` counts."""
+    batch_size: Count = 16
+    dropout: float | None = Field(None, ge=0, lt=1)
+    mu: float = Field(0.0, ge=0, le=1e30)
+    clip: float | None = Field(None, gt=0, le=1e30)
+    beta1: float = Field(0.9, ge=0, lt=1)
+    beta2: float = Field(0.999, ge=0, lt=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_lr_of_adam(cls, given: Any) -> Any:
+        is_adam = isinstance(given, dict) and given.get("optimizer") in ("adam", "adamw")
+        return {"lr": ADAM_LR} | given if is_adam else given
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs is not None and self.steps is not None:
+            raise ValueError("give epochs or steps, not both.")
+        return self
+
+    @property
+    def is_plain_sgd(self) -> bool:
+        """Whether a step is the rate times the gradient, and nothing else."""
+        return self.optimizer == "sgd" and not (self.momentum or self.weight_decay or self.mu or self.clip)
+
+    def local_steps(self, rows: int) -> int:
+        """The gradient steps of a client with so many training rows."""
+        if self.steps is not None and self.batch_or_epoch == "batch":
+            return self.steps
+        return (self.steps or self.epochs or 1) * -(-rows // self.batch_size)
+
+    def varied(self, config: Mapping[str, Any]) -> "Hyperparameters":
+        """With a policy's choices in place of these values."""
+        chosen = {_FEDERATEDSCOPE_NAMES.get(name, name): value for name, value in config.items()}
+        kept = Hyperparameters.model_fields.keys() - (_LENGTHS if chosen.keys() & _LENGTHS else ())
+        return Hyperparameters(**self.model_dump(include=kept) | chosen)
+
+
+class RateSchedule(Block):
+    """A factor on every client's learning rate, which changes from round to round."""
+
+    kind: Literal["constant", "linear", "cosine", "step"] = "constant"
+    warmup: int = Field(0, ge=0, le=10**15)
+    final: float = Field(0.0, ge=0, le=1)
+    decay: float = Field(0.99, gt=0, le=1)
+    every: Count = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _kind_alone(cls, given: Any) -> Any:
+        return {"kind": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _options_of_this_kind(self) -> Self:
+        if self.kind != "step":
+            self.warn_if_changed("decay", "every", because="the schedule's kind is not step")
+        if self.kind not in ("linear", "cosine"):
+            self.warn_if_changed("final", because="the schedule's kind is neither linear nor cosine")
+        return self
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the factor is always 1."""
+        return self.kind == "constant" and not self.warmup
+
+    def factor(self, round_index: int, rounds: int) -> float:
+        """For that round of so many, counted from 0. The decay begins where the warm-up ends."""
+        if round_index < self.warmup:
+            return (round_index + 1) / (self.warmup + 1)
+        elapsed = round_index - self.warmup
+        progress = elapsed / (rounds - self.warmup)
+        match self.kind:
+            case "linear":
+                return self.final + (1 - self.final) * (1 - progress)
+            case "cosine":
+                return self.final + (1 - self.final) * (1 + math.cos(math.pi * progress)) / 2
+            case "step":
+                return self.decay ** (elapsed // self.every)
+        return 1.0
+
+
+class TrainSettings(Hyperparameters):
+    """The `train` block: what the space leaves alone, and the schedule."""
+
+    schedule: RateSchedule = RateSchedule()
+
+    def require_effect(self, space: SearchSpace) -> None:
+        """Refuse a value that the space would replace for every client, or that its optimiser ignores."""
+        changed = set(self.model_dump(exclude_defaults=True))
+        if self.optimizer != "sgd" and self.lr == ADAM_LR:
+            changed.remove("lr")
+        for factor in space.factors:
+            always = set.intersection(*({_slot(name) for name in choice} for choice in factor.choices))
+            for name in sorted(changed):
+                if _slot(name) in always:
+                    raise SettingError(f"train.{name}", "the space always sets this; remove one of the two.")
+        varied = varied_names(space)
+        if "optimizer" not in varied:
+            for name in ("beta1", "beta2") if self.optimizer == "sgd" else ("momentum",):
+                if name in changed | varied:
+                    key = f"train.{name}" if name in changed else "space"
+                    advice = "SGD has momentum, and Adam and AdamW have beta1 and beta2."
+                    raise SettingError(key, f"{self.optimizer} takes no {name}. {advice}")
+
+
+def varied_names(space: SearchSpace) -> set[str]:
+    """Which hyperparameters a space sets. Any name or value that a client could not use is an error."""
+    owners: dict[str, str] = {}
+    for factor in space.factors:
+        for label, choice in zip(factor.labels, factor.choices, strict=True):
+            for name, value in choice.items():
+                key = name if name == factor.name else f"{label}.{name}"
+                _check(key, name, value)
+                slot = _slot(name)
+                rival = next((other for other in choice if other != name and _slot(other) == slot), None)
+                if rival or owners.setdefault(slot, factor.name) != factor.name:
+                    raise SettingError(key, f"{rival or owners[slot]} sets the same thing; keep one of them.")
+    return set(owners)
+
+
+def is_integer(name: str) -> bool:
+    """Whether that hyperparameter takes only whole numbers."""
+    return _slot(name) in ("epochs", "batch_size")
+
+
+def _slot(name: str) -> str:
+    known = _FEDERATEDSCOPE_NAMES.get(name, name)
+    return "epochs" if known in _LENGTHS else known
+
+
+def _check(key: str, name: str, value: Any) -> None:
+    known = _FEDERATEDSCOPE_NAMES.get(name, name)
+    if known not in Hyperparameters.model_fields:
+        options = [*Hyperparameters.model_fields, *(_FEDERATEDSCOPE_NAMES if "." in name else ())]
+        raise SettingError(key, f"clients have no such hyperparameter. {did_you_mean(name, options)}")
+    try:
+        Hyperparameters.model_validate({known: value}, strict=isinstance(value, str))
+    except ValidationError as invalid:
+        advice = invalid.errors()[0]["msg"].replace("Input should", "it must").removeprefix("Value error, ")
+        raise SettingError(key, f"{value!r} cannot be used; {advice.rstrip('.')}.") from None

@@ -1,0 +1,269 @@
+"""The keys of a FedEx experiment."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from manyarms.core.settings import MAX_WORKERS, Block, Count, FilePath, JobSettings, locate
+from manyarms.core.yaml_files import read_yaml
+from manyarms.errors import InputError, SettingError
+from manyarms.federated.arms import SampledArms
+from manyarms.federated.data.settings import FederationData
+from manyarms.federated.hyperparameters import TrainSettings, varied_names
+from manyarms_models.federated import FirstBaseline, Schedule, SearchSpace
+
+_NO_SPACE: dict[str, Any] = {"arm0": {}}
+_AUTO_EPOCHS = 3
+_ADAPTIVE_SERVER_LR = {"adam": 0.01, "yogi": 0.01, "adagrad": 0.1}
+NO_RANGES = (
+    "it moves values within their ranges; give some under train, such as lr: {loguniform: [0.001, 1]}."
+)
+
+
+class ModelSettings(Block):
+    """A built-in model or the user's own, and its loss."""
+
+    kind: Literal["linear", "mlp", "lstm"] | None = None
+    hidden: list[Count] | None = None
+    factory: str | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+    loss: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("factory") is not None:
+            return given
+        kind = given.get("kind") or "mlp"
+        hidden = {"hidden": [64]} if kind != "linear" and given.get("hidden") is None else {}
+        return given | {"kind": kind} | hidden
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if self.factory is not None:
+            self.forbid("kind", "hidden", because="the factory builds the model")
+        else:
+            self.forbid("options", because="only a factory takes options")
+        if self.kind == "linear":
+            self.forbid("hidden", because="a linear model has no hidden layers")
+        return self
+
+
+class PolicySettings(Block):
+    """The options of `FedExPolicy`, or with `psn` of `PFedExPolicy`."""
+
+    sched: Schedule = "aggressive"
+    eta0: float | None = Field(None, le=1e50)
+    gamma: float = Field(0.0, ge=0, le=1)
+    diff: bool = False
+    ratio: bool = False
+    cutoff: float = Field(0.0, ge=0)
+    first_baseline: FirstBaseline = "round"
+    psn: bool = False
+    pi_lr: float = Field(0.01, ge=0, le=1e3)
+    start_from: FilePath | None = None
+
+    @model_validator(mode="after")
+    def _options_of_this_policy(self) -> Self:
+        if self.diff and self.ratio:
+            raise SettingError("ratio", "diff and ratio are two ways to score a client; choose one.")
+        self.warn_if_changed(
+            *(("sched", "eta0") if self.psn else ("pi_lr",)), because=f"psn is {str(self.psn).lower()}"
+        )
+        return self
+
+
+class ServerSettings(Block):
+    """How the server steps by the clients' mean update."""
+
+    optimizer: Literal["sgd", "adam", "yogi", "adagrad"] = "sgd"
+    lr: float = Field(1.0, ge=0, le=1e30)
+    momentum: float = Field(0.0, ge=0, le=1)
+    decay: float = Field(1.0, gt=0, le=1)
+    decay_every: Count = 1
+    noise: float = Field(0.0, ge=0, le=1e30)
+    beta1: float = Field(0.9, ge=0, lt=1)
+    beta2: float = Field(0.99, ge=0, lt=1)
+    tau: float = Field(1e-3, ge=1e-30, le=1e30)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_this_optimizer(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or (name := str(given.get("optimizer"))) not in _ADAPTIVE_SERVER_LR:
+            return given
+        return {"lr": _ADAPTIVE_SERVER_LR[name]} | ({"beta1": 0.0} if name == "adagrad" else {}) | given
+
+    @model_validator(mode="after")
+    def _options_of_this_optimizer(self) -> Self:
+        if self.optimizer != "sgd" and self.momentum:
+            raise SettingError("momentum", f"{self.optimizer} takes beta1 in its place.")
+        unused = {"sgd": ("beta1", "beta2", "tau"), "adagrad": ("beta2",)}.get(self.optimizer, ())
+        self.warn_if_changed(*unused, because=f"the server's optimizer is {self.optimizer}")
+        return self
+
+
+_SET_BY_AUTO = [
+    ("train", "lr"),
+    ("train", "schedule"),
+    *(("server", name) for name in ServerSettings.model_fields if name != "noise"),
+]
+
+
+class EvaluationSettings(Block):
+    """When and how the global model is measured."""
+
+    every: Count | None = None
+    finetune: bool = False
+    metric: str | None = None
+    patience: Count | None = None
+    select_by: Literal["validation_loss", "finetuned_validation_loss"] = "validation_loss"
+
+    @model_validator(mode="after")
+    def _measures_what_it_selects_by(self) -> Self:
+        if self.select_by.startswith("finetuned") and not self.finetune:
+            raise SettingError("select_by", f"{self.select_by} needs finetune: true.")
+        return self
+
+
+class AvailabilitySettings(Block):
+    """How sampled clients fail to answer."""
+
+    drop_out: float = Field(0.0, ge=0, lt=1)
+    deadline: float | None = Field(None, gt=0)
+    spread: float = Field(0.5, ge=0, le=10)
+
+    @model_validator(mode="after")
+    def _speeds_matter(self) -> Self:
+        if self.deadline is None:
+            self.warn_if_changed("spread", because="there is no deadline")
+        return self
+
+
+class Perturbation(Block):
+    """The arms around each trial of an outer search."""
+
+    arms: int = Field(27, ge=1, le=10_000)
+    eps: float = Field(0.1, ge=0, le=1)
+
+
+class FedExSettings(JobSettings):
+    """A whole FedEx experiment."""
+
+    workers: int = Field(2, ge=0, le=MAX_WORKERS)
+    data: FederationData
+    tuner: Literal["fedex", "auto"] = "fedex"
+    rounds: Count = 60
+    clients_per_round: Count | None = None
+    model: ModelSettings = ModelSettings()
+    space: dict[str, Any] = Field(default_factory=_NO_SPACE.copy)
+    arms: SampledArms | None = None
+    perturb: Perturbation | None = None
+    """A search turns this into each trial's `space`."""
+    train: TrainSettings = TrainSettings()
+    fedex: PolicySettings = PolicySettings()
+    server: ServerSettings = ServerSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    availability: AvailabilitySettings = AvailabilitySettings()
+    norm_guard: float | bool = 5.0
+
+    @property
+    def search_space(self) -> dict[str, Any]:
+        """What the policy chooses among: `space`, or the arms that the seed draws from their ranges."""
+        return self.space if self.arms is None else self.arms.sample(self.seed)
+
+    @property
+    def client_defaults(self) -> TrainSettings:
+        """`train`, with the tuner's own default for how long a client trains."""
+        if self.tuner == "auto" and self.train.epochs is None and self.train.steps is None:
+            return self.train.model_copy(update={"epochs": _AUTO_EPOCHS})
+        return self.train
+
+    def resolved(self) -> dict[str, Any]:
+        """Without the defaults that `auto` overrides, which would be errors when the file is read again."""
+        values = super().resolved()
+        for block, name in _SET_BY_AUTO if self.tuner == "auto" else ():
+            del values[block][name]
+        return values
+
+    def loss_unit(self, target_scale: float) -> float:
+        """Squared errors are reported in the target's own units. The user's loss is reported as it is."""
+        return 1.0 if self.model.loss else target_scale**2
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_play_takes_an_lstm(cls, given: Any) -> Any:
+        data = given.get("data")
+        model = {} if given.get("model") is None else given["model"]
+        if (
+            isinstance(data, dict)
+            and data.get("play")
+            and isinstance(model, dict)
+            and not model.get("factory")
+        ):
+            return given | {"model": {"kind": "lstm"} | model}
+        return given
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.perturb is not None:
+            raise SettingError("perturb", NO_RANGES)
+        tabular = self.data.builtin or self.data.table
+        if (self.model.kind == "lstm" and tabular) or (
+            self.model.kind in ("linear", "mlp") and self.data.play
+        ):
+            raise SettingError(
+                "model.kind", "lstm goes with a play or other sequences, and linear and mlp with tables."
+            )
+        if self.arms is not None and self.space != _NO_SPACE:
+            raise SettingError("arms", "its ranges make the space; remove one of the two.")
+        space = SearchSpace(self.search_space)
+        if self.tuner == "auto":
+            self._refuse_what_auto_overrides(space)
+        self.train.require_effect(space)
+        return self
+
+    def _refuse_what_auto_overrides(self, space: SearchSpace) -> None:
+        advice = "Remove it, or use tuner: fedex."
+        if self.train.optimizer != "sgd":
+            raise SettingError("train.optimizer", f"tuner: auto would override it with SGD. {advice}")
+        for block, name in _SET_BY_AUTO:
+            if name in getattr(self, block).model_fields_set:
+                what = "the clients' learning rate" if block == "train" else "the server's step"
+                raise SettingError(
+                    f"{block}.{name}", f"tuner: auto sets {what}, and would override it. {advice}"
+                )
+        for name in sorted(varied_names(space) & {"lr", "optimizer"}):
+            key = "space" if self.arms is None else "arms"
+            raise SettingError(key, f"it varies {name}, which tuner: auto would override. {advice}")
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _inline_and_checked(cls, space: Any, info: ValidationInfo) -> Any:
+        """A file's content replaces its name, so that the run folder does not depend on the file."""
+        if not isinstance(space, str | Path):
+            varied_names(SearchSpace(space))
+            return space
+        file = locate(space, info)
+        document = read_yaml(file)
+        try:
+            varied_names(SearchSpace(document.value))
+        except ValueError as error:
+            key = error.key if isinstance(error, SettingError) else None
+            line = next(
+                (f", line {line}" for path, line in document.lines.items() if ".".join(path) == key), ""
+            )
+            raise InputError(f"{file}{line}: {error}") from None
+        return document.value
+
+    @field_validator("norm_guard", mode="before")
+    @classmethod
+    def _factor_or_off(cls, guard: Any) -> Any:
+        if guard in (None, False, "off", "no"):
+            return False
+        if guard is True or guard in ("on", "yes"):
+            return cls.model_fields["norm_guard"].default
+        if not isinstance(guard, int | float) or not 1 <= guard < math.inf:
+            raise ValueError(f"it is {guard!r}; give a multiple of the median norm, 1 or more, or false.")
+        return float(guard)

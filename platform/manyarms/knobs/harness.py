@@ -1,0 +1,138 @@
+"""What is tuned and how it is measured, whether an experiment says so itself or through A-Tune's files."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from manyarms.core.imports import Reference
+from manyarms.errors import SettingError, as_setting_error
+from manyarms.knobs.control import Control, Setting, as_text
+from manyarms.knobs.settings import KnobsSettings, MetricSettings
+from manyarms.knobs.shell import variable_name
+from manyarms.knobs.substitution import could_run_output
+from manyarms.knobs.system import System
+from manyarms_models.knobs import Config, EngineName, Knob, KnobSpace, magnitude
+
+_BASELINE_DRAWS = 200
+
+
+def plain_settings(config: Config) -> dict[str, Setting]:
+    return {name: Setting(as_text(value)) for name, value in config.items()}
+
+
+@dataclass(frozen=True)
+class Harness:
+    """The knobs, their commands and the metrics."""
+
+    knobs: dict[str, Knob]
+    controls: dict[str, Control]
+    """For the knobs that are set on the system."""
+    metrics: dict[str, MetricSettings]
+    defaults: Config = field(default_factory=dict)
+    """The baseline of each knob that cannot be read."""
+    invented: list[str] = field(default_factory=list)
+    """The knobs whose default is only their first value, since the experiment gives none."""
+    constraints: list[str] = field(default_factory=list)
+    only_if: dict[str, str] = field(default_factory=dict)
+    settings_for: Callable[[Config], Mapping[str, Setting]] = plain_settings
+    benchmark: str | None = None
+    objective: Reference | None = None
+    stop: str | None = None
+    start: str | None = None
+    trials: int = 50
+    engine: EngineName = "bandit"
+    random_starts: int = 10
+    lacks: list[str] = field(default_factory=list)
+    """What only a run needs, and is not there."""
+
+    @classmethod
+    def of(cls, settings: KnobsSettings) -> "Harness":
+        objective = (
+            Reference("objective", settings.objective, settings.folder) if settings.objective else None
+        )
+        if objective:
+            objective.load()
+        for name, metric in settings.metrics.items():
+            if could_run_output(metric.command or ""):
+                raise SettingError(
+                    f"metrics.{name}.command",
+                    "it could run $out as shell code. Pipe it into a filter instead.",
+                )
+        knobs = settings.knobs
+        defaults: dict[str, Any] = {}
+        variables: dict[str, str] = {}
+        domains = {name: knob.domain() for name, knob in knobs.items()}
+        conditions: dict[str, str] = {}
+        for name, knob in knobs.items():
+            if knob.only_if:
+                conditions[name] = knob.only_if
+                with as_setting_error(f"knobs.{name}.only_if"):
+                    KnobSpace(domains, only_if=conditions)
+            if settings.benchmark and (twin := variables.setdefault(variable_name(name), name)) != name:
+                raise SettingError(
+                    "knobs", f"{twin} and {name} would both be {variable_name(name)}. Rename one."
+                )
+            if knob.get is None:
+                defaults[name] = knob.default if knob.has_default else (knob.range or knob.options or [0])[0]
+        return cls(
+            knobs=domains,
+            controls={
+                name: Control(knob.get, knob.set or "", knob.restart)
+                for name, knob in knobs.items()
+                if knob.set or knob.restart
+            },
+            metrics=settings.metrics or {"value": MetricSettings()},
+            defaults=defaults,
+            invented=[name for name in defaults if not knobs[name].has_default],
+            only_if=conditions,
+            benchmark=settings.benchmark,
+            objective=objective,
+            stop=settings.stop,
+            start=settings.start,
+        )
+
+    def baseline(self, system: System | None) -> Config:
+        """The system's values and the defaults. An original that is no number or option is set once."""
+        values = dict(self.defaults)
+        for name, original in system.originals.items() if system else ():
+            if self.controls[name].get is not None:
+                values[name] = _typed(self.knobs[name], self.controls[name], original.value)
+            if system and self.knobs[name].code(values[name]) is None and magnitude(original.value) is None:
+                system.check_restorable(name)
+        return self._allowed({name: values[name] for name in self.knobs})
+
+    def _allowed(self, config: Config) -> Config:
+        """The configuration, with invented defaults moved as little as the constraints need."""
+        space = KnobSpace(self.knobs, self.constraints, self.only_if)
+        free = [name for name in self.invented if any(name in rule.names for rule in space.constraints)]
+        rules = [rule for rule in space.constraints if not rule.names.isdisjoint(free)]
+
+        def holds(candidate: Config) -> bool:
+            active = space.active(config | candidate)
+            return all(rule.holds(active) for rule in rules if rule.names <= active.keys())
+
+        if holds({}):
+            return config
+        choices = KnobSpace({name: self.knobs[name] for name in free})
+        points = (
+            point for point in choices.anything(np.random.default_rng(0)) if holds(choices.config(point))
+        )
+        if not (found := list(islice(points, _BASELINE_DRAWS))):
+            raise SettingError(
+                "constraints", f"no baseline was found that meets them. Give {free[0]} a default."
+            )
+        start = choices.positions(np.array([choices.point({name: config[name] for name in free})]))
+        distances = np.abs(choices.positions(np.array(found, float)) - start).sum(axis=1)
+        return config | choices.config(found[distances.argmin()])
+
+
+def _typed(knob: Knob, control: Control, reading: str) -> Any:
+    """The knob's value that `get` printed, or the text itself if it has no such value."""
+    number = knob.code(magnitude(reading.removesuffix(control.unit)))
+    same = (value for value in knob.samples() if as_text(value) == reading)
+    alike = (value for value in knob.samples() if control.shows(reading, Setting(as_text(value))))
+    in_range = [] if number is None or knob.value(number) is None else [knob.value(number)]
+    return next(chain(same, in_range, alike), reading)

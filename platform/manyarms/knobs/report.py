@@ -1,0 +1,282 @@
+"""The summary and the figures of a knobs run. Runs of version 0.1 lack some of the keys."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import combinations, islice
+from typing import Any
+
+import numpy as np
+
+from manyarms.core.job import Metrics, Result
+from manyarms.knobs.control import as_text
+from manyarms.knobs.quantities import format_quantity
+from manyarms.knobs.scoring import COMBINED, Scoring
+from manyarms.knobs.settings import MetricSettings
+from manyarms.knobs.trials import Readings, Trial
+from manyarms.reports.figures import Figure, Intervals, Lines, Listing, Scatter
+from manyarms.reports.reporter import Reporter
+from manyarms_models.knobs import Config
+
+_MAX_KNOBS_SHOWN = 15
+_MAX_FRONT_CHARTS = 3
+_NOTHING_PREDICTED = "unknown: no model of the knobs predicts trials that it has not seen"
+_SYSTEM = {
+    "restored": "back as it was",
+    "tuned": "the best configuration is in place; `manyarms restore` undoes that",
+}
+
+
+def summary(result: Result) -> dict[str, str]:
+    units = _units(result)
+    lines = {"Task": result["data"], "Trials": _trial_counts(result), "Verdict": _verdict(result)}
+    lines["Baseline"] = format_readings(result["baseline_readings"], units)
+    if result.get("baseline_borderline"):
+        lines["Baseline"] += "; too near a bound to tell whether it meets it"
+    if result["improved"]:
+        lines["Best"] = format_readings(result["best_readings"], units)
+        changes = _changes(result["baseline_config"], result["best_config"])
+        lines["Changes"] = ", ".join(f"{name} {old} → {new}" for name, old, new in changes)
+    if nearest := result.get("nearest"):
+        lines["Nearest"] = f"{format_readings(nearest['readings'], units)}, with {_config(nearest['config'])}"
+    if front := result.get("pareto_front"):
+        lines["Trade-off"] = f"{len(front):,} configuration(s) on the Pareto front"
+    shares = [f"{name} {share:.0%}" for name, share in _ranked(result["importance"])[:3] if share >= 0.05]
+    lines["What mattered"] = ", ".join(shares) if any(result["importance"].values()) else _NOTHING_PREDICTED
+    if warnings := result.get("warnings"):
+        lines["Warnings"] = " ".join(warnings)
+    return lines | ({"System": _SYSTEM[result["system"]]} if result["system"] in _SYSTEM else {})
+
+
+def figures(rows: list[Metrics]) -> list[Figure]:
+    trials = [Trial.from_json(trial) for row in rows for trial in row["trials"]]
+    earlier = list(map(Trial.from_json, rows[0].get("earlier_trials", [])))
+    last = rows[-1]
+    units = _units(last)
+    listed = [
+        [
+            f"{t.number:,}",
+            t.phase,
+            _config(t.config),
+            t.error or format_readings(t.readings or {}, units) or "cut short",
+        ]
+        for t in trials
+    ]
+    return [
+        _search(trials, last),
+        *_fronts([*earlier, *trials], last),
+        *_finalists(last),
+        *_importance(last),
+        Listing("Trials", "In the order run.", ["trial", "phase", "configuration", "outcome"], listed),
+    ]
+
+
+def format_readings(readings: Readings, units: Mapping[str, str]) -> str:
+    return ", ".join(
+        f"{name} {format_quantity(value, units.get(name, ''))}" for name, value in readings.items()
+    )
+
+
+def _trial_counts(result: Result) -> str:
+    notes = {
+        "failed_trials": "failed; see failures/",
+        "slow_trials": "cut short as slow",
+        "earlier_trial_count": "more from earlier runs",
+        "earlier_failed_trials": "of those failed or were slow, and were not tried again",
+    }
+    counts = [f"{result[key]:,} {note}" for key, note in notes.items() if result.get(key)]
+    return f"{result['trial_count']:,}" + (f" ({', '.join(counts)})" if counts else "")
+
+
+def _verdict(result: Result) -> str:
+    bounds = " and ".join(
+        _bound(metric) for metric in result.get("metrics", []) if metric["target"] is not None
+    )
+    if result.get("out_of_time"):
+        return "no improvement was shown: max_seconds ran out before a finalist was measured twice more"
+    if not result.get("bounds_met", True):
+        return f"no configuration was shown to meet {bounds}"
+    if result["trial_count"] == 1 and not result["finalists"]:
+        return "no improvement: only the baseline was measured"
+    if not result["finalists"]:
+        return "no improvement: no other configuration worked every time"
+    if not result["finalists"][0].get("meets_bounds", True):
+        return f"no improvement: no finalist was shown to meet {bounds}"
+    gain = result["finalists"][0]["gain"]
+    value, low, high = (result[f"improvement{end}"] for end in ("", "_low", "_high"))
+    shown: Any = "{:.1%}".format
+    if value is None or (low is None and gain["low"] is not None):  # the baseline's figure is 0
+        value, low, high = (gain[end] for end in ("value", "low", "high"))
+        shown = partial(format_quantity, unit=_units(result).get(result["figure"], ""))
+    interval = "one measurement each, so it may be noise"
+    if low is not None and low == high:
+        interval = "the same in every measurement"
+    elif low is not None:
+        interval = "95%: " + " to ".join(f"{'-' if end < 0 else '+'}{shown(abs(end))}" for end in (low, high))
+    if not result["improved"]:
+        return f"no improvement that stands out from the noise (the best finalist, {interval})"
+    verdict = f"{shown(abs(value))} {'worse' if value < 0 else 'better'} than the baseline ({interval})"
+    if result["figure"] == COMBINED:
+        verdict = f"a weighted gain of {shown(value)} ({interval}); a single metric may be worse"
+    if not result.get("baseline_meets_bounds", True):
+        misses = "may miss" if result.get("baseline_borderline") else "misses"
+        return f"meets {bounds}, which the baseline {misses}; in {result['figure']}, {verdict}"
+    return f"{verdict}, with {bounds}" if bounds else verdict
+
+
+def curves(rows: list[Metrics]) -> list[Figure]:
+    """The best value so far, at every trial of the search."""
+    trials = [Trial.from_json(trial) for row in rows for trial in row["trials"]]
+    search = _search(trials, rows[-1])
+    records = search.groups.get("best so far", [])
+    numbers = [trial.number for trial in trials if trial.phase != "final"]
+    best = [next((value for at, value in reversed(records) if at <= number), None) for number in numbers]
+    return [Lines("Best so far", search.caption, search.x_label, search.y_label, numbers, {"best": best})]
+
+
+def _search(trials: list[Trial], last: Metrics) -> Scatter:
+    """Gains are drawn against the same baseline as the verdict's."""
+    known = last.get("metrics", [])
+    scoring = Scoring({metric["name"]: _settings(metric) for metric in known}) if known else None
+    reference = last.get("baseline_readings") or trials[0].readings or {}
+    sign = 1 if last["goal"] == "maximize" else -1
+    groups: dict[str, list[tuple[float, float]]] = {"a trial": [], "past a bound": [], "best so far": []}
+    best = groups["best so far"]
+    for trial in trials:
+        if trial.readings is None or trial.value is None or trial.phase == "final":
+            continue
+        value = scoring.value(trial.readings, reference) if scoring else trial.value
+        within = not (scoring and scoring.shortfall(trial.readings))
+        groups["a trial" if within else "past a bound"].append((trial.number, value))
+        if within and (not best or sign * value > sign * best[-1][1]):
+            best.append((trial.number, value))
+    baseline: float = last.get("baseline_value", trials[0].value or 0.0)
+    unit = _units(last).get(last["figure"], "")
+    return Scatter(
+        "The search",
+        "Single measurements, so the best so far is flattered by noise. Failed trials are left out.",
+        "trial",
+        _label(last["figure"], unit),
+        {name: points for name, points in groups.items() if points},
+        joined=("best so far",),
+        y_marks={f"baseline, {format_quantity(baseline, unit)}": baseline},
+    )
+
+
+def _fronts(trials: list[Trial], last: Metrics) -> Iterator[Figure]:
+    if not (front := last.get("pareto_front")):
+        return
+    caption = (
+        "On the front, no metric can be bettered without worsening another. Most points are one measurement."
+    )
+    groups = {
+        "a trial": [trial.readings for trial in trials if trial.readings and trial.phase != "final"],
+        "the front": [entry["readings"] for entry in front],
+        "baseline": [last["baseline_readings"]],
+    } | ({"best": [last["best_readings"]]} if last["improved"] else {})
+    for y, x in islice(combinations(last["metrics"], 2), _MAX_FRONT_CHARTS):
+        names = (x["name"], y["name"])
+        yield Scatter(
+            "The Pareto front",
+            caption,
+            _label(x["name"], x["unit"]),
+            _label(y["name"], y["unit"]),
+            {
+                group: sorted(
+                    (each[names[0]], each[names[1]]) for each in readings if each.keys() >= set(names)
+                )
+                for group, readings in groups.items()
+            },
+            joined=("the front",) if len(last["metrics"]) == 2 else (),
+            x_marks={} if x["target"] is None else {_bound(x): x["target"]},
+            y_marks={} if y["target"] is None else {_bound(y): y["target"]},
+        )
+    rows = [[format_readings(entry["readings"], _units(last)), _config(entry["config"])] for entry in front]
+    yield Listing("The configurations on the front", "", ["readings", "configuration"], rows)
+
+
+def _finalists(last: Metrics) -> Iterator[Figure]:
+    if not (finalists := last.get("finalists")):
+        return
+    gains = {
+        _name(finalist) + ("" if finalist.get("meets_bounds", True) else ", bound not confirmed"): tuple(
+            finalist["gain"][end] for end in ("low", "value", "high")
+        )
+        for finalist in finalists
+    }
+    figure = last["figure"]
+    yield Intervals(
+        "The finalists",
+        "Measured afresh, in turn with the baseline. A gain is real if its 95% interval is above 0.",
+        COMBINED if figure == COMBINED else f"gain in {_label(figure, _units(last).get(figure, ''))}",
+        "configuration",
+        gains | {"baseline": (None, 0.0, None)},
+    )
+    title = (
+        "What differs from the baseline"
+        if last["improved"]
+        else "What the best finalist changed, to no clear gain"
+    )
+    changes = _changes(last["baseline_config"], finalists[0]["config"])
+    yield Listing(title, f"{_name(finalists[0]).capitalize()}.", ["knob", "baseline", "new"], changes)
+
+
+def _importance(last: Metrics) -> Iterator[Figure]:
+    title = "Which knobs mattered"
+    if any((importance := last.get("importance", {})).values()):
+        caption = (
+            "Each knob's share of the differences that a model predicts, in trials that it has not seen too."
+        )
+        shares = {
+            name: (0.0, 100 * share, 100 * share) for name, share in _ranked(importance)[:_MAX_KNOBS_SHOWN]
+        }
+        yield Intervals(title, caption, "share, %", "knob", shares)
+    elif importance:
+        yield Listing(
+            title, f"That is {_NOTHING_PREDICTED}. There may be too few trials, or only noise.", [], []
+        )
+
+
+def _settings(metric: dict[str, Any]) -> MetricSettings:
+    bound = {"max" if metric["goal"] == "minimize" else "min": metric["target"]}
+    return MetricSettings(goal=metric["goal"], weight=metric["weight"], **bound)
+
+
+def _units(row: Metrics) -> dict[str, str]:
+    return {metric["name"]: metric["unit"] for metric in row.get("metrics", [])}
+
+
+def _bound(metric: dict[str, Any]) -> str:
+    relation = "≤" if metric["goal"] == "minimize" else "≥"
+    return f"{metric['name']} {relation} {format_quantity(metric['target'], metric['unit'])}"
+
+
+def _label(name: str, unit: str) -> str:
+    return f"{name}, {unit}" if unit else name
+
+
+def _name(finalist: dict[str, Any]) -> str:
+    return f"{'earlier ' * (finalist['trial'] < 0)}trial {abs(finalist['trial'])}"
+
+
+def _ranked(importance: dict[str, float]) -> list[tuple[str, float]]:
+    return sorted(importance.items(), key=lambda item: -item[1])
+
+
+def _changes(baseline: Config, config: Config) -> list[list[str]]:
+    return [
+        [name, _value(baseline[name]), _value(new)] for name, new in config.items() if new != baseline[name]
+    ]
+
+
+def _config(config: Config) -> str:
+    return ", ".join(f"{name}={_value(value)}" for name, value in config.items())
+
+
+def _value(value: Any) -> str:
+    """As it would be typed in a configuration, so without thousands marks."""
+    if isinstance(value, float):
+        return np.format_float_positional(value, precision=6, fractional=False, trim="-")
+    return as_text(value)
+
+
+REPORTER = Reporter(summary=summary, figures=figures, curves=curves)

@@ -1,0 +1,267 @@
+"""The keys of a knobs experiment."""
+
+import ast
+import json
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from manyarms.core.files import to_json
+from manyarms.core.folder import RunFolder
+from manyarms.core.settings import Block, Count, FilePath, JobSettings, OneOrMany, locate
+from manyarms.errors import SettingError, as_setting_error
+from manyarms.knobs.control import Control
+from manyarms.knobs.quantities import Quantity, format_quantity, parse_quantity
+from manyarms.knobs.substitution import VALUE_VARIABLE
+from manyarms_models.knobs import EngineName, Goal, Knob, Options, Range
+
+MAX_TRIALS = 100_000
+
+
+def _run_folder(path: Path, info: ValidationInfo) -> Path:
+    """Of an earlier run, other machines need only the log."""
+    return locate(RunFolder(path).metrics, info).parent
+
+
+def _survives_json(value: Any) -> bool:
+    try:
+        return bool(json.loads(to_json(value)) == value)
+    except TypeError:
+        return False
+
+
+def _as_keys(described: dict[str, Any]) -> dict[str, Any]:
+    """A knob's own description as the keys of an experiment."""
+    if "range" in described:
+        return _as_keys(described["range"]) | {"options": _as_keys(described["options"])["options"]}
+    if "low" in described:
+        return {"range": [described["low"], described["high"]]} | {k: described[k] for k in ("step", "log")}
+    values = described.get("values") or list(map(ast.literal_eval, described["literals"]))
+    return {"options": values, "ordered": described["ordered"]}
+
+
+class KnobSettings(Block):
+    """One knob. A plain list stands for its options."""
+
+    model_config = ConfigDict(allow_inf_nan=True, ser_json_inf_nan="constants")  # an option may be .inf
+
+    range: tuple[int | float, int | float] | None = None
+    step: int | float | None = None
+    log: bool | None = None
+    options: list[Any] | None = None
+    ordered: bool | None = None
+    get: str | None = None
+    set: str | None = None
+    default: bool | Any = None
+    restart: bool = False
+    only_if: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_list_is_options(cls, given: Any) -> Any:
+        """From Python, also what `KnobTuner` takes for a knob."""
+        if isinstance(given, range | tuple):
+            given = list(given)
+        if isinstance(given, Knob):
+            given = _as_keys(given.describe())
+        return {"options": given} if isinstance(given, list) else given
+
+    @property
+    def has_default(self) -> bool:
+        """`default: null` counts only where null is an option."""
+        return self.default is not None or (
+            "default" in self.model_fields_set and None in (self.options or ())
+        )
+
+    @model_validator(mode="after")
+    def _one_domain_and_a_way_back(self) -> Self:
+        if self.range is None:
+            self.require_one_of("range", "options")
+            self.forbid("step", "log", because="only a range takes it")
+        else:
+            self.forbid("ordered", because="a range is always ordered")
+        for value in (*(self.options or ()), self.default):
+            if value not in (math.inf, -math.inf) and not _survives_json(value):
+                raise SettingError(
+                    "options", f"{value!r} cannot be stored as JSON. Give a name for it, in quotes."
+                )
+        if self.set is None:
+            self.forbid("get", because="a knob without set is only passed to the benchmark")
+        elif self.get is None and not self.has_default:
+            raise SettingError(
+                "get", "it is missing, so the original value could not be put back. Give get or default."
+            )
+        elif "$value" not in self.set and VALUE_VARIABLE not in self.set:
+            raise SettingError("set", "it must hold $value, where the value goes.")
+        domain = self.domain()
+        if self.set is not None:
+            with as_setting_error("set"):
+                Control(self.get, self.set, self.restart).require_safe(domain, self.default)
+        return self
+
+    def domain(self) -> Knob:
+        """The values that it may take."""
+        if self.range is None:
+            return Options(self.options or [], ordered=self.ordered)
+        numbers = Range(*self.range, self.step, log=self.log)
+        return numbers.with_options(self.options) if self.options else numbers
+
+
+class MetricSettings(Block):
+    """One metric. A bound on its bad side is a target, and one on its good side marks a failed trial."""
+
+    goal: Goal = "minimize"
+    pattern: str | None = None
+    command: str | None = None
+    weight: float = Field(1.0, ge=0)
+    min: float | str | None = None
+    max: float | str | None = None
+
+    @property
+    def target(self) -> float | None:
+        """The bound on its bad side, in the base unit."""
+        bound = _quantity(self.max if self.goal == "minimize" else self.min)
+        return None if bound is None else bound.value
+
+    @property
+    def unit(self) -> str:
+        """That of its bounds, if they have one."""
+        return next(
+            (bound.unit for bound in map(_quantity, (self.min, self.max)) if bound and bound.unit), ""
+        )
+
+    def impossible(self, reading: float) -> str | None:
+        """Why the reading is too good to be true, if it is."""
+        minimizes = self.goal == "minimize"
+        bound = _quantity(self.min if minimizes else self.max)
+        if bound is None or (reading >= bound.value if minimizes else reading <= bound.value):
+            return None
+        side = "under its min" if minimizes else "over its max"
+        return (
+            f"{format_quantity(reading, bound.unit)}, {side} of {format_quantity(bound.value, bound.unit)}, "
+            f"which with goal: {self.goal} is a check and no target"
+        )
+
+    @field_validator("min", "max")
+    @classmethod
+    def _is_a_quantity(cls, bound: float | str | None) -> float | str | None:
+        if bound is not None and _quantity(bound) is None:
+            raise ValueError(f"{bound!r} is no number. Write it as in 50, 50ms or 2GiB.")
+        return bound
+
+    @model_validator(mode="after")
+    def _bounds_leave_room(self) -> Self:
+        low, high = map(_quantity, (self.min, self.max))
+        if low and high and low.value > high.value:
+            raise SettingError("min", "it is above max, so no reading could meet both.")
+        return self
+
+    @field_validator("pattern")
+    @classmethod
+    def _has_one_group(cls, pattern: str | None) -> str | None:
+        try:
+            groups = 1 if pattern is None else re.compile(pattern).groups
+        except re.error as error:
+            raise ValueError(f"it is no regular expression: {error}.") from None
+        if groups != 1:
+            raise ValueError(r"it must have one group, around the number, as in 'seconds=(\S+)'.")
+        return pattern
+
+
+def _quantity(bound: float | str | None) -> Quantity | None:
+    return parse_quantity(bound) if isinstance(bound, str) else None if bound is None else Quantity(bound)
+
+
+class ATuneSettings(Block):
+    """Where A-Tune's files are, and the devices that they speak of."""
+
+    server: OneOrMany[FilePath] = Field(default_factory=list)
+    client: FilePath | None = None
+    catalogue: FilePath | None = None
+    disk: OneOrMany[str] = Field(default_factory=list)
+    network: OneOrMany[str] = Field(default_factory=list)
+
+
+class KnobsSettings(JobSettings):
+    """The keys of `job: knobs`."""
+
+    checkpoint_seconds: float = Field(0, ge=0)
+    device: Literal["auto", "cpu", "cuda"] = "cpu"
+    trials: Count | None = None
+    engine: EngineName | None = None
+    random_starts: int | None = Field(None, ge=0, le=MAX_TRIALS)
+    knobs: dict[str, KnobSettings] = Field(default_factory=dict)
+    constraints: OneOrMany[str] = Field(default_factory=list)
+    benchmark: str | None = None
+    objective: str | None = None
+    metrics: dict[str, MetricSettings] = Field(default_factory=dict)
+    stop: str | None = None
+    start: str | None = None
+    atune: ATuneSettings | None = None
+    timeout: float | None = Field(None, gt=0, le=1e6)
+    read_back: bool = True
+    independent: bool = False
+    apply: bool = False
+    finalists: Count | None = None
+    repeats: int | None = Field(None, ge=0)
+    max_failures: Count = 10
+    start_from: OneOrMany[Annotated[Path, AfterValidator(_run_folder)]] = Field(default_factory=list)
+    max_seconds: float | None = Field(None, gt=0, le=2e6)
+    cutoff: float | None = Field(None, gt=1)
+
+    def resolved(self) -> dict[str, Any]:
+        """As for any job, but options keep their nulls and infinities."""
+        resolved = super().resolved()
+        for name, knob in self.knobs.items():
+            resolved["knobs"][name] |= {"options": knob.options} if knob.options else {}
+            resolved["knobs"][name] |= {"default": knob.default} if knob.has_default else {}
+        return resolved
+
+    @model_validator(mode="after")
+    def _one_harness(self) -> Self:
+        self.require_one_of("benchmark", "objective", "atune")
+        if self.workers and not self.independent:
+            raise SettingError(
+                "workers",
+                "trials share one system, so they run one at a time. If not, set independent: true.",
+            )
+        if self.repeats == 1:
+            raise SettingError("repeats", "one measurement gives no interval; use 2 or more, or 0 for none.")
+        if self.atune is not None:
+            self.forbid("knobs", "metrics", "stop", "start", because="A-Tune's files give it")
+        elif not self.knobs:
+            raise SettingError("knobs", "it is missing; name one or more, such as level: {range: [1, 9]}.")
+        sets = self.atune is not None or any(knob.set or knob.restart for knob in self.knobs.values())
+        if self.independent and sets:
+            raise SettingError(
+                "independent", "trials that set knobs on one system would disturb each other. Remove it."
+            )
+        for name, knob in self.knobs.items():
+            if knob.restart and not (self.stop or self.start):
+                raise SettingError(f"knobs.{name}.restart", "it needs the commands stop and start.")
+        if self.benchmark is not None and not self.metrics:
+            raise SettingError(
+                "metrics", r"it is missing; add one, such as seconds: {pattern: 'seconds=(\S+)'}."
+            )
+        for name, metric in self.metrics.items():
+            given = (metric.pattern is not None) + (metric.command is not None)
+            if given != (self.objective is None):
+                advice = (
+                    "give either a pattern or a command."
+                    if self.benchmark
+                    else "the objective returns it, so it takes no pattern or command."
+                )
+                raise SettingError(f"metrics.{name}", advice)
+        if self.metrics and not any(metric.weight for metric in self.metrics.values()):
+            raise SettingError("metrics", "one at least must have a weight above 0.")
+        return self

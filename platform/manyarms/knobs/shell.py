@@ -1,0 +1,153 @@
+"""Running the user's commands."""
+
+import logging
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from manyarms.distributed.watchdog import group_ending_with_us
+from manyarms.knobs.substitution import with_output
+
+logger = logging.getLogger(__name__)
+
+_MIN_FREE_BYTES = 2**16
+
+
+class TrialFailed(Exception):
+    """A command or a measurement went wrong."""
+
+    def __init__(self, reason: str, output: str = "") -> None:
+        super().__init__(reason, output)
+        self.reason = reason
+        self.output = output
+
+
+class TimedOut(TrialFailed):
+    """A command or an objective was stopped at its time limit."""
+
+
+class DiskFull(TrialFailed):
+    """A command's output may have been lost, which says nothing about the configuration."""
+
+
+@dataclass(frozen=True)
+class Shell:
+    """Runs commands under `sh`. Each method raises `TrialFailed` unless the command succeeds.
+
+    Output goes to temporary files, since a server that inherited a pipe would hold it open.
+    """
+
+    folder: Path
+    timeout: float
+
+    def run(self, what: str, command: str, variables: Mapping[str, str], *, may_linger: bool = True) -> str:
+        """Standard output and error together. On a time-out its whole process group ends.
+
+        `may_linger` lets what it started in the background live on, as a server must.
+        """
+        scratch = self._scratch_folder()
+        with tempfile.TemporaryFile("a+b", dir=scratch) as file:
+            status = self._wait(what, command, variables, file, file, may_linger)
+            output = _text(file)
+            self._require_success(what, status, output, scratch)
+        return output
+
+    def answer(
+        self, what: str, command: str, variables: Mapping[str, str], *, may_linger: bool = True
+    ) -> str:
+        """Standard output alone, trimmed, so that a warning is never taken for a value."""
+        scratch = self._scratch_folder()
+        with (
+            tempfile.TemporaryFile("a+b", dir=scratch) as out,
+            tempfile.TemporaryFile("a+b", dir=scratch) as errors,
+        ):
+            status = self._wait(what, command, variables, out, errors, may_linger)
+            answer = _text(out).strip()
+            complaint = _text(errors)
+            self._require_success(what, status, f"{answer}\n{complaint}".lstrip(), scratch)
+        if complaint.strip() and not answer:  # a pipeline hides all statuses but its last
+            raise TrialFailed(f"{what} printed only an error", complaint)
+        return answer
+
+    def run_on(self, what: str, command: str, output: str, variables: Mapping[str, str]) -> str:
+        """Run a command in which `$out` is that output. It comes from a file, so it may be of any size."""
+        scratch = self._scratch_folder(len(output.encode()))
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=scratch) as file:
+            file.write(output.replace("\0", ""))
+            file.flush()
+            script = f'out=$(cat "$MANYARMS_OUTPUT")\n{with_output(command)}'
+            return self.answer(what, script, {**variables, "MANYARMS_OUTPUT": file.name}, may_linger=False)
+
+    def _scratch_folder(self, size: int = 0) -> str:
+        """The system must be put back even after a benchmark has filled the temporary folder."""
+        for folder in (tempfile.gettempdir(), "/dev/shm", str(self.folder)):
+            if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= size + _MIN_FREE_BYTES:
+                return folder
+        raise DiskFull(f"there is no space left in {tempfile.gettempdir()}")
+
+    def _wait(
+        self,
+        what: str,
+        command: str,
+        variables: Mapping[str, str],
+        out: IO[bytes],
+        errors: IO[bytes],
+        may_linger: bool,
+    ) -> int | None:
+        """The exit status, or `None` after a time-out."""
+        logger.debug("Running %s: %s", what, command)
+        try:
+            process = subprocess.Popen(
+                ["sh", "-c", command],
+                cwd=self.folder,
+                env={**os.environ, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=errors,
+                start_new_session=True,  # Ctrl-C is ours to handle
+            )
+        except (OSError, ValueError) as error:
+            raise TrialFailed(f"{what} could not start: {error}") from None
+        status = None
+        try:
+            with group_ending_with_us(process.pid), suppress(subprocess.TimeoutExpired):
+                status = process.wait(self.timeout)
+        finally:
+            if status is None or not may_linger:
+                end_group(process.pid)
+            process.wait()
+        return status
+
+    def _require_success(self, what: str, status: int | None, output: str, scratch: str) -> None:
+        # The command's own files are likely to be in the temporary folder too.
+        for folder in (scratch, tempfile.gettempdir()) if status else (scratch,):
+            if shutil.disk_usage(folder).free < _MIN_FREE_BYTES // 2:
+                raise DiskFull(f"there is no space left in {folder}, after {what}", output)
+        if status is None:
+            raise TimedOut(f"{what} took over {self.timeout:g} s", output)
+        if status:
+            ending = f"status {status}" if status > 0 else f"signal {-status}"
+            raise TrialFailed(f"{what} ended with {ending}", output)
+
+
+def _text(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")
+
+
+def variable_name(knob: str) -> str:
+    """The environment variable in which commands find a knob's value."""
+    return "KNOB_" + re.sub(r"\W", "_", knob, flags=re.ASCII).upper()
+
+
+def end_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)

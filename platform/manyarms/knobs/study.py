@@ -1,0 +1,214 @@
+"""Which configuration is measured next: the baseline, the search, and then the finalists again."""
+
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from manyarms.knobs.budget import Budget
+from manyarms.knobs.scoring import Scoring
+from manyarms.knobs.trials import BASELINE, Readings, Trial
+from manyarms_models.knobs import Config, KnobTuner, SpaceExhausted
+from manyarms_models.state import State
+
+logger = logging.getLogger(__name__)
+
+_MAX_SHORTLIST = 500
+_SAFETY = {1: (0.85,), 2: (0.4, 0.9), 3: (0.3, 0.75, 0.95)}
+"""By the number of finalists, the chance that each needs of meeting the bounds: a bold one, then safer."""
+
+
+class Study:
+    """The trials of a run, and of the runs that it starts from.
+
+    Attributes:
+        trials: This run's, in order.
+        earlier: Those of earlier runs, as they were measured.
+        runs: Every measurement of each allowed configuration, by the number of its first.
+        best: The best single trial so far. Meeting the bounds comes before the figure.
+    """
+
+    def __init__(self, tuner: KnobTuner, scoring: Scoring, budget: Budget, earlier: Sequence[Trial]) -> None:
+        self.tuner = tuner
+        self.scoring = scoring
+        self.trials: list[Trial] = []
+        self.earlier = [replace(trial, number=-n, repeats=None) for n, trial in enumerate(earlier, 1)]
+        self.best: Trial | None = None
+        self._budget = budget
+        self.runs: dict[int, list[Trial]] = {}
+        self._numbers: dict[tuple[float, ...] | None, int] = {}
+        self._finals: list[int] | None = None
+        self._stored: State = {}
+
+    @property
+    def min_repeats(self) -> int:
+        return self._budget.min_repeats
+
+    @property
+    def finished(self) -> bool:
+        return self._finals == [] or len(self.trials) >= self._budget.trials
+
+    def next_trials(self, baseline: Config, most: int, *, probe: bool) -> list[Trial]:
+        """`probe` asks for the baseline, to see whether the harness still works. There may be none left."""
+        number = len(self.trials) + 1
+        if number == BASELINE:
+            return [Trial(number, "baseline", None, baseline)]
+        if self._finals is None and (room := self._budget.search_trials_left(len(self.trials))) > 0:
+            if probe or self._needs_noise_probe(room):
+                return [Trial(number, "probe", BASELINE, baseline)]
+            if configs := self._suggestions(min(most, room)):
+                return [Trial(number + n, "search", None, config) for n, config in enumerate(configs)]
+        if self._finals is None:
+            self._finals = self._interleaved()
+        if self._budget.seconds_left() <= 0:
+            self._finals = []
+        due = self._finals[:most]
+        del self._finals[:most]
+        return [Trial(number + n, "final", first, self.runs[first][0].config) for n, first in enumerate(due)]
+
+    def record(self, trial: Trial) -> Trial:
+        """Take in a measured trial, and give it back with its figure."""
+        reference = self.trials[0] if self.trials else trial
+        trial = replace(trial, value=self._value(trial.readings, reference))
+        self.trials.append(trial)
+        point = self._point(trial.config)
+        self._add_run(trial, trial.repeats or self._numbers.setdefault(point, trial.number))
+        if point is not None and trial.phase != "final" and (trial.phase == "search" or trial.readings):
+            self.tuner.tell(trial.config, trial.value, **self.scoring.criteria(trial.readings))
+        if trial.number == BASELINE:
+            for earlier in self.earlier:
+                self._inherit(earlier)
+        return trial
+
+    def depends_on(self, trial: Trial) -> bool:
+        """Whether its failure would leave the baseline in doubt, or with too few measurements."""
+        if not trial.is_baseline or trial.phase != "final":
+            return trial.is_baseline
+        measured = sum(run.phase == "final" and run.readings is not None for run in self.runs[BASELINE])
+        return measured + (self._finals or []).count(BASELINE) < 2
+
+    def finalists(self) -> list[int]:
+        """Those that the finals measured. Before the finals, or without any, those that they would."""
+        if measured := {trial.repeats for trial in self.trials if trial.phase == "final"} - {BASELINE}:
+            return sorted(number for number in measured if number is not None)
+        count = self._budget.finals().finalists
+        working = [n for n, runs in self.runs.items() if n != BASELINE and all(run.readings for run in runs)]
+        ranked = sorted(working, key=self._rank)
+        if not self.scoring.targets or not ranked or self._bounds_are_exact():
+            return ranked[:count]
+        return self._safe_finalists(ranked[:_MAX_SHORTLIST], count)
+
+    def get_state(self) -> State:
+        """It does not grow with the trials, which are in `metrics.jsonl`."""
+        finals = None if self._finals is None else list(self._finals)
+        return self._stored | {
+            "count": len(self.trials),
+            "progress": self.tuner.get_progress(),
+            "finals": finals,
+        }
+
+    def restore(self, state: State, logged: Sequence[Trial]) -> None:
+        """Go on from a state, given the trials in the run's log, which may hold later ones too."""
+        # A checkpoint of version 0.1 holds its trials and its whole tuner.
+        self._stored = {key: state[key] for key in ("trials", "tuner") if key in state}
+        trials = list(map(Trial.from_json, state.get("trials", [])))
+        for trial in [*trials, *logged[len(trials) : state.get("count", 0)]]:
+            self.record(trial)
+        self.tuner.set_progress(state.get("progress") or state["tuner"])
+        self._finals = None if state["finals"] is None else list(state["finals"])
+
+    def _inherit(self, trial: Trial) -> None:
+        """A trial that lies in this space and has every metric counts as if run here. Others are hints."""
+        readings = trial.readings
+        if readings is not None and not readings.keys() >= self.scoring.weighted.keys():
+            return
+        if readings is not None and self.scoring.impossible(readings):
+            readings = None
+        value = self._value(readings, self.trials[0])
+        criteria = self.scoring.criteria(readings)
+        point = self._point(trial.config)
+        if point is None or (readings is not None and not readings.keys() >= self.scoring.metrics.keys()):
+            self.tuner.hint(self.trials[0].config | trial.config, value, **criteria)
+            return
+        config = self.tuner.space.config(point)
+        self.tuner.tell(config, value, **criteria)
+        if self.tuner.space.allows(config) and self._numbers.setdefault(point, trial.number) != BASELINE:
+            own = readings and {name: readings[name] for name in self.scoring.metrics}
+            self._add_run(Trial(trial.number, "search", None, config, value, own), self._numbers[point])
+
+    def _add_run(self, trial: Trial, first: int) -> None:
+        self.runs.setdefault(first, []).append(trial)
+        contends = trial.readings is not None and trial.phase in ("baseline", "search")
+        if contends and (self.best is None or self._order([trial]) < self._order([self.best])):
+            self.best = trial
+
+    def _value(self, readings: Readings | None, reference: Trial) -> float | None:
+        return self.scoring.value(readings, reference.readings) if readings and reference.readings else None
+
+    def _point(self, config: Config) -> tuple[float, ...] | None:
+        with suppress(ValueError):
+            return self.tuner.space.point(config)
+        return None
+
+    def _rank(self, number: int) -> tuple[float, float]:
+        return self._order(self.runs[number])
+
+    def _order(self, runs: Sequence[Trial]) -> tuple[float, float]:
+        """Lower is better."""
+        value = statistics.fmean(run.value or 0.0 for run in runs)
+        return self.scoring.shortfall(mean_readings(runs)), -self.scoring.sign * value
+
+    def _safe_finalists(self, shortlist: list[int], count: int) -> list[int]:
+        """The best reading within a noisy bound is likely to have been lucky, so a model judges them."""
+        shortlist = sorted(shortlist, key=lambda number: self._rank(number)[1])
+        configs = [self.runs[number][0].config for number in shortlist]
+        repeats = max(2, self._budget.finals().repeats)
+        chances = dict(zip(shortlist, self.tuner.chances_within_bounds(configs, repeats), strict=True))
+        thresholds = _SAFETY[min(count, 3)]
+        chosen = []
+        for place in range(min(count, len(shortlist))):
+            safe = (number for number, chance in chances.items() if chance >= thresholds[place % 3])
+            if (number := next(safe, None)) is None:
+                number = max(chances, key=lambda n: (round(chances[n], 2), -self._rank(n)[0]))
+            chosen.append(number)
+            del chances[number]
+        return chosen
+
+    def _needs_noise_probe(self, room: int) -> bool:
+        """A second run of the baseline shows whether the bounded metrics are noisy."""
+        due = len(self.trials) >= 4 and room > 1 and len(self.runs[BASELINE]) == 1
+        return bool(self.scoring.targets) and due and self._budget.finals().repeats > 0
+
+    def _bounds_are_exact(self) -> bool:
+        """Also true where nothing is known about their noise."""
+        readings = [run.readings for run in self.runs[BASELINE] if run.readings]
+        return all(
+            math.isclose(each[name], readings[0][name]) for each in readings for name in self.scoring.targets
+        )
+
+    def _suggestions(self, count: int) -> list[Config]:
+        configs = []
+        with suppress(SpaceExhausted):
+            for _ in range(count):
+                configs.append(self.tuner.ask())
+        return configs
+
+    def _interleaved(self) -> list[int]:
+        """Each pass has its own order, so that a drift or a warm cache favours no one."""
+        finalists = self.finalists()
+        logger.info("The search is over. The finalists are the trials %s", finalists)
+        rng = np.random.default_rng(self.tuner.seed)
+        passes = self._budget.finals().repeats if finalists else 0
+        return [number for _ in range(passes) for number in rng.permutation([BASELINE, *finalists]).tolist()]
+
+
+def mean_readings(trials: Sequence[Trial]) -> Readings:
+    """Of those that have readings. Equal readings give exactly that mean."""
+    readings = [trial.readings for trial in trials if trial.readings]
+    if len(readings) == 1:
+        return dict(readings[0])
+    return {name: statistics.mean(each[name] for each in readings) for name in readings[0]}

@@ -1,0 +1,116 @@
+"""What a finished study has shown."""
+
+import statistics
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from manyarms.knobs.scoring import Gain
+from manyarms.knobs.study import Study, mean_readings
+from manyarms.knobs.trials import BASELINE, Readings, Trial, config_to_json
+from manyarms_models.knobs import Config, pareto_indices
+
+
+@dataclass(frozen=True)
+class _Standing:
+    """How the baseline or a finalist did in the finals."""
+
+    trial: int
+    config: Config
+    value: float
+    readings: Readings
+    gain: Gain
+    meets_bounds: bool
+
+
+def conclude(study: Study) -> dict[str, Any]:
+    """The keys of the result that follow from the trials.
+
+    Only fresh measurements count, since the one that made a finalist was partly luck.
+    """
+    scoring = study.scoring
+    numbers = study.finalists()
+    samples = {number: _sample(study.runs[number]) for number in (BASELINE, *numbers)}
+    # Gains are taken afresh too, since the baseline's first run may have been a cold one.
+    reference = mean_readings(samples[BASELINE])
+    values = {
+        n: [scoring.value(run.readings or {}, reference) for run in runs] for n, runs in samples.items()
+    }
+    working = [number for number in numbers if not _failed(study, number)]
+    measured = [number for number in working if _has_finals(study, number) and _has_finals(study, BASELINE)]
+    baseline, *finalists = (
+        _Standing(
+            trial=number,
+            config=config_to_json(runs[0].config),
+            value=statistics.fmean(values[number]),
+            readings=mean_readings(runs),
+            gain=Gain.of(values[number], values[BASELINE], scoring.sign, max(1, len(numbers))),
+            meets_bounds=scoring.surely_meets([run.readings or {} for run in runs]),
+        )
+        for number, runs in samples.items()
+        if number == BASELINE or number in measured
+    )
+    finalists.sort(key=lambda standing: (not standing.meets_bounds, -standing.gain.value))
+
+    baseline_misses = scoring.shortfall(baseline.readings) > 0
+    baseline_runs = [run.readings or {} for run in samples[BASELINE]]
+    leader = finalists[0] if finalists else None
+    gain = leader.gain if leader else Gain(0.0)
+    stands_out = (gain.value if gain.low is None else gain.low) > 0
+    best = leader if leader and leader.meets_bounds and (baseline_misses or stands_out) else baseline
+    improved = best is not baseline
+    interval = [scoring.relative(end, baseline.value) for end in (gain.low, gain.high)]
+    if leader and not scoring.combined:
+        interval = list(gain.shares(values[leader.trial], values[BASELINE], scoring.sign) or interval)
+    nearest = min([*finalists, baseline], key=lambda standing: scoring.shortfall(standing.readings))
+    bounds_met = improved or not baseline_misses
+    return {
+        "improved": improved,
+        "improvement": scoring.relative(gain.value, baseline.value) if improved else 0.0,
+        "improvement_low": interval[0],
+        "improvement_high": interval[1],
+        "best_config": best.config,
+        "best_value": best.value,
+        "best_readings": best.readings,
+        "baseline_config": baseline.config,
+        "baseline_value": baseline.value,
+        "baseline_readings": baseline.readings,
+        "baseline_meets_bounds": not baseline_misses,
+        "baseline_borderline": not (baseline.meets_bounds or scoring.surely_misses(baseline_runs)),
+        "bounds_met": bounds_met,
+        "out_of_time": bool(working) and not measured,
+        "nearest": None if bounds_met else {"config": nearest.config, "readings": nearest.readings},
+        "finalists": list(map(asdict, finalists)),
+        "pareto_front": _pareto_front(study),
+        "importance": study.tuner.importance(),
+    }
+
+
+def _failed(study: Study, number: int) -> bool:
+    """One that hung has failed too. The very last trial may only have met the end of the run."""
+    return any(run.error or (run.slow and run is not study.trials[-1]) for run in study.runs[number])
+
+
+def _has_finals(study: Study, number: int) -> bool:
+    runs = study.runs[number]
+    return sum(run.phase == "final" and run.readings is not None for run in runs) >= study.min_repeats
+
+
+def _sample(runs: list[Trial]) -> list[Trial]:
+    """The measurements from the finals; or else an earlier run's repeats; or else the first."""
+    measured = [run for run in runs if run.readings]
+    finals = [run for run in measured if run.phase == "final"]
+    return finals or [run for run in measured[1:] if run.number < 0] or measured[:1]
+
+
+def _pareto_front(study: Study) -> list[dict[str, Any]]:
+    if len(study.scoring.metrics) < 2:
+        return []
+    entries: list[dict[str, Any]] = [
+        {"config": config_to_json(runs[0].config), "readings": mean_readings(_sample(runs))}
+        for number, runs in study.runs.items()
+        if runs[0].readings and (number == BASELINE or not any(run.error for run in runs))
+    ]
+    costs = np.array([study.scoring.costs(entry["readings"]) for entry in entries])
+    return [entries[index] for index in pareto_indices(costs)]

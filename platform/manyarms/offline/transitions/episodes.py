@@ -1,0 +1,192 @@
+"""Working out where episodes end, and how, from whichever columns a log has."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+
+from manyarms.errors import InputError
+from manyarms.offline.transitions.checking import Arrays
+from manyarms.offline.transitions.pieces import FLAGS
+from manyarms_models.offline import Transitions, bounds_of
+
+_CHUNK_VALUES = 2**17
+_MIN_SUSPICIOUS_ENDINGS = 3
+
+
+def as_transitions(arrays: Arrays, where: str, step_limit: int | None, one_step: bool) -> Transitions:
+    """Every row becomes a transition. With `one_step`, a log that marks no endings ends at every row."""
+    rows = len(arrays["actions"])
+    one_step = one_step or step_limit == 1
+    if "episode" in arrays:
+        cut = _gather_episodes(arrays, where)
+    elif any(flag in arrays for flag in FLAGS) or one_step:
+        cut = np.zeros(rows, bool)
+    else:
+        raise InputError(
+            f"{where}: nothing says where its episodes end. Add terminals and timeouts, or dones, or "
+            "episode. If every decision stands alone, set max_episode_steps to 1."
+        )
+    if one_step and not any(flag in arrays for flag in FLAGS):
+        arrays["terminals"] = np.ones(rows, bool)
+    terminals, ends = _endings(arrays, cut | (step_limit == 1), where, None if one_step else step_limit)
+    following = arrays.get("next_observations")
+    return Transitions(
+        observations=arrays["observations"],
+        actions=arrays["actions"],
+        rewards=arrays["rewards"],
+        next_observations=_successors(arrays["observations"], ends) if following is None else following,
+        terminals=terminals,
+        timeouts=ends & ~terminals,
+    )
+
+
+def _gather_episodes(arrays: Arrays, where: str) -> np.ndarray:
+    """Bring each episode's rows together and in order, and give the rows that the next does not follow."""
+    if not _in_order(arrays["episode"], arrays.get("step")):
+        order = _order(pd.factorize(arrays["episode"])[0], arrays.get("step"))
+        for role in arrays:
+            arrays[role] = arrays[role][order]
+    cut = _changes(arrays.pop("episode"))
+    joined = "next_observations" not in arrays
+    if "step" in arrays:
+        cut[:-1] |= _broken_counts(arrays["step"], ~cut[:-1], where, joined=joined)
+    elif joined and (flags := [arrays[flag] for flag in FLAGS if flag in arrays]):
+        _warn_if_shuffled(np.logical_or.reduce(flags), cut, where)
+    return cut
+
+
+def _changes(names: np.ndarray) -> np.ndarray:
+    """The last row of each run of one name."""
+    return np.append(names[1:] != names[:-1], True)
+
+
+def _in_order(names: np.ndarray, steps: np.ndarray | None) -> bool:
+    """Most logs are, and this needs far less memory than sorting."""
+    lasts = _changes(names)
+    rising = steps is None or bool(((steps[1:] > steps[:-1]) | lasts[:-1]).all())
+    return rising and len(pd.unique(names[lasts])) == lasts.sum()
+
+
+def _order(episodes: np.ndarray, steps: np.ndarray | None) -> np.ndarray:
+    if steps is not None:
+        by_step = np.lexsort((steps, episodes))
+        # Steps that repeat mean that a name was used again, as by two files that both count from 0.
+        if (_changes(steps[by_step]) | _changes(episodes[by_step])).all():
+            return by_step
+    return np.argsort(episodes, kind="stable")
+
+
+def _warn_if_shuffled(flagged: np.ndarray, cut: np.ndarray, where: str) -> None:
+    """An episode in order ends at its one flag. A name that serves many episodes has many flags."""
+    once = np.diff(np.searchsorted(np.flatnonzero(flagged), bounds_of(cut))) == 1
+    if 2 * (once & ~flagged[cut]).sum() > len(once):
+        warnings.warn(
+            f"{where}: most episodes go on after the row that ends them. If the rows are out of order, each "
+            "gets a wrong next observation. Add step, or next_observations.",
+            stacklevel=1,
+        )
+
+
+def _broken_counts(steps: np.ndarray, within: np.ndarray, where: str, *, joined: bool) -> np.ndarray:
+    """Where the count starts again or, if each row is `joined` to the next, leaves steps out."""
+    restarts = within & (steps[1:] <= steps[:-1])
+    if not joined:
+        return restarts
+    for row in np.flatnonzero(restarts & (steps[1:] > steps.min()))[:1]:
+        raise InputError(
+            f"{where}: an episode has some step twice, and goes from step {steps[row]} to {steps[row + 1]}. "
+            "Remove repeated rows, and give each episode a name of its own."
+        )
+    strides = np.diff(steps)
+    counted = 2 * (within & (strides == 1)).sum() > within.sum()  # or else they are times
+    return restarts | (counted & (strides > 1))
+
+
+def _endings(
+    arrays: Arrays, cut: np.ndarray, where: str, step_limit: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The terminal rows, and all the rows that end an episode."""
+    ends = np.logical_or.reduce([cut, *(arrays[flag] for flag in FLAGS if flag in arrays)])
+    ends[-1] = True
+    if "next_observations" in arrays:
+        jumps = _jumps(arrays, ends, where)
+        if "timeouts" not in arrays and not cut.any():
+            ends |= jumps
+    elif step_limit and "timeouts" not in arrays and "dones" not in arrays and not cut.any():
+        ends |= _at_the_limit(ends, step_limit)
+    if "terminals" in arrays:
+        return arrays["terminals"], ends
+    if "dones" not in arrays:
+        warnings.warn(
+            f"{where} has neither terminals nor dones, so every episode counts as timed out.", stacklevel=1
+        )
+        return np.zeros_like(ends), ends
+    if "timeouts" in arrays:
+        return arrays["dones"] & ~arrays["timeouts"], ends
+    return _terminals_among(arrays["dones"], arrays.get("step"), ends, where, step_limit), ends
+
+
+def _jumps(arrays: Arrays, ends: np.ndarray, where: str) -> np.ndarray:
+    """The rows that end no episode, though their next observation is not the next row's."""
+    found = np.zeros_like(ends)
+    expected = arrays["next_observations"][:-1]
+    actual = arrays["observations"][1:]
+    size = max(1, _CHUNK_VALUES // actual.shape[1])
+    for start in range(0, len(actual), size):
+        block = slice(start, start + size)
+        if not np.array_equal(expected[block], actual[block]):
+            found[:-1][block] = ~np.isclose(expected[block], actual[block], rtol=1e-4, atol=1e-6).all(axis=1)
+    found &= ~ends
+    if 2 * found.sum() > (~ends).sum():
+        warnings.warn(
+            f"{where}: most rows do not lead to the next, so they are shuffled or interleaved. Training "
+            "needs no order, but the log's own return, evaluation with no env, and telling dones apart do. "
+            "Add episode and step.",
+            stacklevel=1,
+        )
+    return found
+
+
+def _at_the_limit(ends: np.ndarray, step_limit: int) -> np.ndarray:
+    found = np.zeros_like(ends)
+    bounds = bounds_of(ends)
+    for long in np.flatnonzero(np.diff(bounds) > step_limit):
+        found[bounds[long] + step_limit - 1 : bounds[long + 1] : step_limit] = True
+    return found
+
+
+def _terminals_among(
+    dones: np.ndarray, steps: np.ndarray | None, ends: np.ndarray, where: str, step_limit: int | None
+) -> np.ndarray:
+    """An episode that is done at the step limit has timed out."""
+    bounds = bounds_of(ends)
+    lengths = np.diff(bounds)
+    lasts = bounds[1:] - 1
+    if steps is not None and np.ptp(steps) + 1 == step_limit:  # they count what a cut episode lacks, too
+        lengths = steps[lasts] - steps.min() + 1
+    longest = int(lengths.max())
+    if step_limit and longest > step_limit:
+        raise InputError(
+            f"{where}: the episode that ends in transition {lasts[lengths.argmax()]} has {longest:,} steps, "
+            f"over the limit of {step_limit:,} that would tell its time-outs from its terminals. "
+            "Set max_episode_steps to the limit under which it was logged."
+        )
+    alike = int((dones[lasts] & (lengths == longest)).sum())
+    if 1 < longest != step_limit and alike >= _MIN_SUSPICIOUS_ENDINGS:
+        warnings.warn(
+            f"{where} has only dones, and {alike:,} episodes end after exactly {longest:,} steps. They "
+            f"count as terminal. If they timed out, set the log's max_episode_steps to {longest}.",
+            stacklevel=1,
+        )
+    terminals = dones.copy()
+    terminals[lasts[lengths == step_limit]] = False
+    return terminals
+
+
+def _successors(observations: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Nothing shows what followed an episode's last step, so that step's own observation stands in."""
+    following = np.empty_like(observations)
+    following[:-1] = observations[1:]
+    np.copyto(following, observations, where=ends[:, None])
+    return following

@@ -1,0 +1,157 @@
+"""Tables with a row for each step: which columns play which role, and reading CSV and xlsx."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from manyarms.errors import InputError, did_you_mean
+from manyarms.offline.transitions.pieces import FLAGS, NAMES, VECTORS, Naming, Piece, Role, find_roles, loose
+from manyarms.tables.reader import table_pieces
+from manyarms.tables.tables import NEEDLESS_DECIMALS, Table
+
+_LISTABLE = (*VECTORS, "actions")
+_PIECES = 150
+_SMALLEST_PIECE = 2**19
+_TRUE = ("true", "t", "yes", "y", "1")
+_FALSE = ("false", "f", "no", "n", "0")
+_LATER = "(?<![a-z])next(?![a-z])"  # obs_next_0 and obs_0_next are no observations
+_IF_TEXT = "it must be a plain number. Categories must be numbered from 0, or one-hot."
+
+
+def column_roles(present: Sequence[str], naming: Naming, where: str) -> dict[Role, list[str]]:
+    """The columns of each role. A vector is one column, or several such as obs_0 and obs_1."""
+    singles = {role: name for role, name in naming.items() if isinstance(name, str) or role not in _LISTABLE}
+    groups = {role: _listed(names, present, where) for role, names in naming.items() if role not in singles}
+    free = [name for name in present if loose(name) not in map(loose, singles.values())]
+    if "observations" not in naming and (family := _family("observations", free)):
+        groups["observations"] = list(family.values())
+        if len({suffix.isdigit() for suffix in family}) > 1:
+            odd = next(name for suffix, name in family.items() if not suffix.isdigit())
+            raise InputError(
+                f"{where}: {odd} is named like the numbered observations, and may be one or not. "
+                "Rename it, or list them in columns.observations."
+            )
+    if "actions" not in naming and (family := _family("actions", free)) and all(map(str.isdigit, family)):
+        groups["actions"] = list(family.values())
+    if "next_observations" not in naming and "observations" in groups:
+        following = _counterparts(groups["observations"], free, where)
+        groups |= {"next_observations": following} if following else {}
+    taken = {name for names in groups.values() for name in names[1:] if name in free}
+    heads = {role: names[0] for role, names in groups.items()}
+    found = find_roles([name for name in present if name not in taken], singles | heads, where)
+    return {role: groups.get(role, [name]) for role, name in found.items()}
+
+
+def _listed(names: Sequence[str], present: Sequence[str], where: str) -> list[str]:
+    spelled = {loose(name): name for name in present}
+    for name in names or [""]:
+        if loose(name) not in spelled:
+            raise InputError(f"{where}: it has no column {name!r}. {did_you_mean(name, present)}")
+    return [name if name in present else spelled[loose(name)] for name in names]
+
+
+def _family(role: Role, present: Sequence[str]) -> dict[str, str]:
+    """The columns that start with the first of the role's usual names to occur, by what follows that."""
+    for prefix in NAMES[role]:
+        if prefix in map(loose, present):
+            return {}  # one column holds the whole vector
+        pattern = rf"{prefix}(?:[_.\[]+(.+?)|([0-9]+))\]?"
+        matches = {name: re.fullmatch(pattern, loose(name)) for name in present}
+        family = {match[1] or match[2]: name for name, match in matches.items() if match}
+        if family := {suffix: name for suffix, name in family.items() if not re.search(_LATER, suffix)}:
+            numbered = all(re.fullmatch("[0-9]{1,9}", suffix) for suffix in family)
+            return dict(sorted(family.items(), key=lambda item: int(item[0]))) if numbered else family
+    return {}
+
+
+def _counterparts(seen: list[str], present: Sequence[str], where: str) -> list[str]:
+    """The next observation's column for each of these: next_obs_0, next_speed or speed_next."""
+    spelled = {loose(name): name for name in present}
+    following = _family("next_observations", present)
+    suffixes = {name: suffix for suffix, name in _family("observations", present).items()}
+    found = {
+        name: following.get(suffixes.get(name, ""))
+        or spelled.get(f"next_{loose(name)}")
+        or spelled.get(f"{loose(name)}_next")
+        for name in seen
+    }
+    if following or any(found.values()):
+        for name in (name for name in seen if not found[name]):
+            raise InputError(
+                f"{where}: it has next observations, but {name} has no next_{name}. "
+                "Add it, or list them in columns.next_observations."
+            )
+    return [name for name in found.values() if name]
+
+
+def table_piece(
+    where: str,
+    columns: Mapping[Role, list[str]],
+    arrays: Mapping[Role, np.ndarray],
+    label: Callable[[int], str],
+) -> Piece:
+    names = {role: parts[0] if len(parts) == 1 else role for role, parts in columns.items()}
+    return Piece(
+        where, arrays, names, label, {role: parts for role, parts in columns.items() if len(parts) > 1}
+    )
+
+
+def text_pieces(path: Path, naming: Naming, sheet: str | None = None) -> Iterator[Piece]:
+    columns: dict[Role, list[str]] = {}
+
+    def used(first: Table) -> list[str]:
+        columns.update(column_roles(list(first.cells.columns), naming, first.name))
+        return list(dict.fromkeys(chain(*columns.values())))
+
+    # Splitting a piece takes some 30 times its size in memory, and a fixed time besides.
+    size = max(_SMALLEST_PIECE, path.stat().st_size // _PIECES)
+    for table in table_pieces(path, sheet, used, size):
+        yield _piece(table, columns)
+
+
+def _piece(table: Table, columns: dict[Role, list[str]]) -> Piece:
+    arrays = {role: _values(table, role, names) for role, names in columns.items()}
+    rows = table.cells.index
+    return table_piece(table.name, columns, arrays, lambda row: f"row {rows[row]}")
+
+
+def _values(table: Table, role: Role, names: list[str]) -> np.ndarray:
+    if role == "episode":
+        episodes = table.texts(names[0])
+        table.refuse(names[0], episodes == "", "every step needs its episode.")
+        return episodes.to_numpy(object)
+    if role in FLAGS:
+        text = table.texts(names[0]).str.lower().str.replace(NEEDLESS_DECIMALS, r"\1", regex=True)
+        table.refuse(names[0], ~text.isin(_TRUE + _FALSE), "it must be true or false, or 1 or 0.")
+        return text.isin(_TRUE).to_numpy(bool)
+    if len(names) == 1 and str(table.cells[names[0]].iloc[0]).lstrip().startswith("["):
+        return _vectors(table, names[0])
+    if role == "actions" and len(names) == 1:
+        try:
+            return _numbers(table, names[0])
+        except InputError:  # names, among which "none" is no missing value
+            return table.cells[names[0]].fillna("").astype(str).to_numpy(object)
+    values = np.empty((len(table.cells), len(names)), np.float32 if role in VECTORS else np.float64)
+    for index, name in enumerate(names):
+        values[:, index] = _numbers(table, name)
+    return values
+
+
+def _numbers(table: Table, name: str) -> np.ndarray:
+    numbers = table.only_numbers(name, _IF_TEXT)
+    table.refuse(name, np.isnan(numbers), "every step needs a number here.")
+    return numbers
+
+
+def _vectors(table: Table, name: str) -> np.ndarray:
+    """A column of cells such as [0.1, 0.2], which is how pandas writes lists and arrays."""
+    entries = table.texts(name).str.strip("[] \n").str.replace(r"\s*,\s*|\s+", " ", regex=True)
+    widths = entries.str.count(" ").to_numpy(int) + 1
+    table.refuse(name, widths != widths[0], f"it must have {widths[0]} values, as the first row has.")
+    cells = entries.str.split(" ", expand=True).rename(columns=lambda index: f"{name}[{index}]")
+    spread = replace(table, cells=cells, decimal_comma=False)
+    return np.column_stack([_numbers(spread, column) for column in cells.columns])

@@ -1,1 +1,0 @@
-"""What a run leaves on disk: its folder, stored state and report."""

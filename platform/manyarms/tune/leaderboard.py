@@ -1,0 +1,150 @@
+"""Ranking a grid's trials."""
+
+import csv
+import io
+import json
+import math
+from typing import Any
+
+from manyarms.core.checkpoint import Checkpoint
+from manyarms.core.folder import RunFolder
+from manyarms.core.job import Result
+from manyarms.core.search import TuneSettings
+from manyarms.tune.outcomes import Outcome
+from manyarms_models.estimators.intervals import mean_interval
+
+_STATUS_ORDER = ("finished", "stopped", "unfinished", "failed")
+
+
+def read_outcomes(folder: RunFolder) -> list[Outcome]:
+    listed = (Checkpoint.read(folder.checkpoint).state or {})["trials"]
+    return [Outcome.read(folder.path, **trial) for trial in listed]
+
+
+def grid_result(job: str, tune: TuneSettings, outcomes: list[Outcome]) -> Result:
+    """`trials` in their own order, `groups` with the best first, and the `best` trial."""
+    trials = [
+        {"name": o.name, "status": o.status, "varied": o.varied, "config": o.config, "result": o.result}
+        | ({"comparisons_passed": o.comparisons_passed} if o.status == "stopped" else {})
+        | ({"diverged": True} if _has_diverged(o, tune.metric) else {})
+        | ({"error": o.error.splitlines()[-1]} if o.error else {})
+        for o in outcomes
+    ]
+    result: Result = {"job": job, "metric": tune.metric, "mode": tune.mode, "trials": trials}
+    leader = next(iter(ranked(result)), {"status": "unfinished"})
+    ended = leader["status"] in ("finished", "stopped")  # a stopped one leads if every survivor failed
+    hosts = sorted({host for outcome in outcomes for host in outcome.timing.get("hosts", ())})
+    return result | {
+        "best": leader if ended and value_of(leader, result) is not None else None,
+        "groups": _groups(result),
+        "timing": {"hosts": hosts, "trials": {o.name: o.timing for o in outcomes if o.timing}},
+    }
+
+
+def _has_diverged(outcome: Outcome, metric: str | None) -> bool:
+    """Whether its loss or its metric became NaN or infinite. It may still rank, by its best before that."""
+    result = outcome.result or {}
+    lost_metric = metric in result and result[metric] is None
+    failed_so = "diverged" in (outcome.error or "").rpartition("\n")[2].lower()
+    return result.get("ended_by") == "nan_loss" or lost_metric or failed_so
+
+
+def value_of(trial: dict[str, Any], result: Result) -> float | None:
+    return (trial["result"] or {}).get(result["metric"])
+
+
+def ranked(result: Result) -> list[dict[str, Any]]:
+    """A trial that was stopped never ranks above one that went further."""
+
+    def order(trial: dict[str, Any]) -> tuple[float, ...]:
+        status = _STATUS_ORDER.index(trial["status"])
+        return status, -trial.get("comparisons_passed", 0), _sort_key(value_of(trial, result), result)
+
+    return sorted(result["trials"], key=order)
+
+
+def as_csv(result: Result) -> str:
+    keys = list(dict.fromkeys(key for trial in result["trials"] for key in trial["varied"]))
+    # A trial that did not finish has a metrics row for a result, whose other names mean other things.
+    figures = {
+        t["name"]: t["result"] if t["status"] == "finished" else {result["metric"]: value_of(t, result)}
+        for t in result["trials"]
+    }
+    numbers = (
+        key for own in figures.values() for key, value in own.items() if isinstance(value, int | float)
+    )
+    metrics = list(dict.fromkeys([result["metric"], *numbers]))
+    group_of = {name: group for group in result["groups"] for name in group["trials"]}
+    rows = [
+        [
+            "rank",
+            "trial",
+            "status",
+            *keys,
+            *metrics,
+            "group_mean",
+            "group_low",
+            "group_high",
+            "error",
+            "diverged",
+        ]
+    ]
+    for rank, trial in enumerate(ranked(result), 1):
+        group = group_of.get(trial["name"], {})
+        rows.append(
+            [
+                rank,
+                f"trials/{trial['name']}",
+                trial["status"],
+                *map(trial["varied"].get, keys),
+                *map(figures[trial["name"]].get, metrics),
+                *map(group.get, ("mean", "low", "high")),
+                trial.get("error"),
+                "yes" if trial.get("diverged") else None,
+            ]
+        )
+    text = io.StringIO()
+    csv.writer(text).writerows([_escaped(cell) for cell in row] for row in rows)
+    return text.getvalue()
+
+
+def _groups(result: Result) -> list[dict[str, Any]]:
+    """Finished trials that differ only in seed, with the mean and its 95% Student interval."""
+    members: dict[str, list[dict[str, Any]]] = {}
+    for trial in result["trials"]:
+        varied = {key: value for key, value in trial["varied"].items() if key != "seed"}
+        members.setdefault(json.dumps(varied), []).append(trial)
+    groups = []
+    for varied_text, planned in members.items():
+        if not (trials := [trial for trial in planned if trial["status"] == "finished"]):
+            continue
+        values = [value for trial in trials if (value := value_of(trial, result)) is not None]
+        # A seed whose metric is not finite must not make its group look better by dropping out.
+        mean, low, high = mean_interval(values) if len(values) == len(trials) else (None, None, None)
+        names = [trial["name"] for trial in trials]
+        groups.append(
+            {
+                "varied": json.loads(varied_text),
+                "trials": names,
+                "seeds": len(planned),
+                "diverged": sum("diverged" in trial for trial in planned),
+                "mean": mean,
+                "low": low,
+                "high": high,
+            }
+        )
+    # The seeds that got through are the lucky ones, so a group that lost some ranks lower.
+    return sorted(
+        groups,
+        key=lambda g: (g["mean"] is None, -len(g["trials"]) / g["seeds"], _sort_key(g["mean"], result)),
+    )
+
+
+def _sort_key(value: float | None, result: Result) -> float:
+    return math.inf if value is None else -value if result["mode"] == "max" else value
+
+
+def _escaped(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    text = json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict | list) else cell
+    return f"'{text}" if isinstance(text, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text

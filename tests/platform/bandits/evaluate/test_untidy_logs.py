@@ -1,0 +1,99 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import manyarms
+from manyarms import DiscreteBandit, InputError, LiveBandit
+from manyarms.bandits.evaluate.job import EvaluateJob
+from tests.platform.bandits.evaluate.support import clicks, evaluate, experiment, finished, value
+
+ALWAYS_B = {"kind": "constant", "arm": "b"}
+
+
+def clicks_only(monkeypatch, window):
+    """A decision a second for 1,000 seconds, of which every fifth gets a click. Nothing else is reported."""
+    clock = SimpleNamespace(now=0, time=lambda: clock.now)
+    monkeypatch.setattr("manyarms.bandits.live.bandit.time", clock)
+    with LiveBandit("store", DiscreteBandit([*"ab"], {}, kind="random", seed=0), window=window) as live:
+        for clock.now in range(1000):
+            decision = live.decide({})
+            if clock.now % 5 == 4:
+                live.reward(decision.id, 1)
+
+
+def test_clicks_that_came_before_the_defaults_are_learnt_but_not_scored(monkeypatch):
+    clicks_only(monkeypatch, window=400)
+    job = finished({"kind": "ucb"}, "store")
+    for result, rows in ((evaluate(ALWAYS_B, "store"), 600), (job.result(), 180)):
+        assert (result["rows"], result["logging_policy"]["value"]) == (rows, pytest.approx(0.2))
+        assert result["supported"]
+    assert job.artifacts()["policy.safetensors"].regression.counts.sum() == 680
+
+
+def test_a_store_that_holds_only_clicks_so_far_gives_no_verdict(monkeypatch):
+    clicks_only(monkeypatch, window=3600)
+    result = evaluate(ALWAYS_B, "store")
+    assert not result["supported"]
+    assert result["warnings"][0].startswith("80% of the decisions have no reward yet")
+    assert "no reward yet" in EvaluateJob.reporter.winner_summary(result)["Warning 1"]
+    with pytest.raises(InputError, match=r"land is not in data\.context"):
+        evaluate({"kind": "ucb"}, "store", categorical=["land"])
+
+
+def test_a_grid_on_an_open_store_is_refused_before_it_starts():
+    with LiveBandit("store", DiscreteBandit(2, {})) as live:
+        live.reward(live.decide({}).id, 1)
+        with pytest.raises(InputError, match=r"data\.log: store is open"):
+            manyarms.run(experiment({"kind": {"grid_search": ["ucb", "greedy"]}}, "store"), out="out")
+
+
+def test_rare_clicks_are_as_rare_when_they_are_the_only_rows_without_a_cost():
+    clicks().assign(reward=lambda log: (log.index % 400 == 0) - 1).to_csv("log.csv")
+    assert "Rewards are too rare" in evaluate()["warnings"][0]
+
+
+def test_clipping_cannot_turn_a_worse_target_into_a_better_one():
+    """Arm b is mostly shown to keen visitors, and is a little worse than a for everyone."""
+    rng = np.random.default_rng(0)
+    keen = rng.random(4000) < 0.5
+    chance = np.where(keen, 0.9, 0.1)
+    b = rng.random(4000) < chance
+    log = {
+        "arm": np.where(b, "b", "a"),
+        "reward": keen - 0.2 * b,
+        "propensity": np.where(b, chance, 1 - chance),
+    }
+    pd.DataFrame(log).to_csv("log.csv")
+    clipped = evaluate(ALWAYS_B, settings={"clip": 2})
+    assert clipped["gain"]["low"] > 0
+    assert (evaluate(ALWAYS_B)["verdict"], clipped["verdict"]) == ("worse", "undecided")
+
+
+def regions():
+    rng = np.random.default_rng(0)
+    log = pd.DataFrame({"region": rng.choice(["NA", "EU"], 200), "arm": rng.integers(2, size=200)})
+    log = log.assign(reward=1 * (log.arm == (log.region == "NA")), propensity=0.5)
+    log.assign(abroad=log.region.map({"NA": "true", "EU": "false"})).to_csv("log.csv")
+    log.to_parquet("parquet")
+    return log
+
+
+@pytest.mark.parametrize("file", ["log.csv", "parquet"])
+def test_a_saved_bandits_category_is_not_taken_for_a_gap(file):
+    taught = regions()[:40]
+    bandit = DiscreteBandit(2, {"region": ["NA", "EU"]}, kind="greedy")
+    bandit.learn(taught, taught.arm, taught.reward - 2 * (taught.arm == 1) * (taught.region == "EU"))
+    manyarms.save(bandit, "saved")
+    assert value(evaluate({"saved": "saved"}, file), "snips") == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("file", "field", "values"), [("log.csv", "abroad", [False, True]), ("parquet", "region", ["EU", "NA"])]
+)
+def test_a_fitted_policy_knows_the_values_that_an_application_gives(file, field, values):
+    regions()
+    policy = finished({"kind": "greedy"}, file, context=[field]).artifacts()["policy.safetensors"]
+    means = policy.regression(policy.encoding.encode([{field: value} for value in values]))
+    assert means.numpy() == pytest.approx(np.eye(2), abs=0.05)

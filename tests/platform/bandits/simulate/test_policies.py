@@ -1,0 +1,117 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import manyarms
+from manyarms import InputError, RunError
+from manyarms.bandits.simulate.policies import Rows, merge, new_bandit
+from manyarms.bandits.simulate.settings import BanditSettings
+from manyarms_models.bandits.linear import BanditShape
+from tests.support import DIGITS, crash, reproducible
+
+EPISODIC = {"policy": {"kind": "episodic"}}
+
+
+def test_the_episodic_bandit_learns_what_no_line_can_and_resumes_exactly(run):
+    points = np.random.default_rng(0).uniform(-1, 1, (500, 2))
+    Path("t.csv").write_text(
+        "x,y,sign\n" + "".join(f"{x},{y},{'same' if x * y > 0 else 'mixed'}\n" for x, y in points)
+    )
+    experiment = {"job": "bandit", "data": {"table": "t.csv", "label": "sign"}, "log_every": 100} | EPISODIC
+    result = run(experiment)
+    assert result["regret"] < 0.25 * result["random_regret"]
+    bandit = manyarms.load("run-0/policy.safetensors")
+    assert bandit.choose([{"x": -0.5, "y": -0.5}, {"x": -0.5, "y": 0.5}]).tolist() == ["same", "mixed"]
+    assert reproducible(manyarms.resume(crash(experiment, "out"))) == reproducible(result)
+
+
+def test_episodic_workers_merge_into_the_bandit_that_learnt_every_row_once():
+    settings = BanditSettings(**DIGITS | EPISODIC, workers=3)
+    driver, alone, *workers = (
+        new_bandit(settings, BanditShape(2, 2, False), worker=worker) for worker in (None, None, 0, 1, 2)
+    )
+    rng = np.random.default_rng(0)
+    for _sync in range(2):
+        updates = []
+        for worker in workers:
+            worker.set_knowledge(driver.get_knowledge())
+            rows = Rows(rng.integers(3, size=(4, 2)), rng.integers(2, size=4), rng.random(4))
+            worker.learn(*rows)
+            alone.learn(*rows)
+            updates.append([rows] if updates else worker.get_knowledge())
+        merge(driver, updates)
+    np.testing.assert_equal(driver.get_knowledge(), alone.get_knowledge())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"x": 1e20, "reward": 1}, "a context: x"), ({"x": 1, "reward": 1e20}, "reward is")],
+)
+def test_a_number_that_only_the_episodic_bandit_cannot_take_stops_the_run(run, options, message):
+    Path("huge.py").write_text(
+        "from gymnasium import Env, spaces\n"
+        "class Huge(Env):\n"
+        "    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)\n"
+        "    def __init__(self, x, reward): self.x, self.reward = [x], reward\n"
+        "    def reset(self, *, seed=None, options=None): return self.x, {}\n"
+        "    def step(self, arm): return self.x, self.reward, False, False, {}\n"
+    )
+    with pytest.raises(RunError, match=message):
+        run({"job": "bandit", "data": {"env": "huge:Huge", "options": options}} | EPISODIC)
+
+
+def test_the_floor_and_forgetting_reach_the_bandit(run):
+    result = run(DIGITS, {"steps": 60, "policy": {"epsilon": 1, "forgetting": 0.5}})
+    bandit = manyarms.load("run-0/policy.safetensors")
+    assert (bandit.epsilon, bandit.forgetting) == (1, 0.5)
+    assert bandit.regression.precision[:, -1, -1].sum() == pytest.approx(10 + 2)  # ridges, and 1 + ½ + ¼ + …
+    assert result["mean_reward"] < 0.25
+
+
+def test_a_key_of_another_kind_is_said_to_have_no_effect():
+    with pytest.warns(UserWarning, match="neighbours has no effect, since policy.kind is ucb"):
+        manyarms.check(DIGITS, overrides={"policy.neighbours": 3})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (EPISODIC | {"engine": "rllib"}, "RLlib has no episodic bandit"),
+        (EPISODIC | {"data": {"env": "manyarms/Parametric-v0"}}, "needs fixed arms"),
+        ({"policy": {"kind": "episodic", "capacity": 10**12}}, "policy: .*Lower the capacity"),
+        ({"policy.epsilon": 0.1, "engine": "rllib"}, "policy.epsilon: RLlib"),
+        ({"policy.forgetting": 0.9, "engine": "rllib"}, "policy.forgetting: RLlib"),
+        ({"policy.alpha": "auto", "engine": "rllib"}, "policy.alpha: RLlib"),
+        ({"policy.alpha": "atuo"}, "give a number, or auto"),
+        ({"policy.kind": "atuo"}, "auto"),
+        ({"policy.forgetting": 0.9, "workers": 2}, "cannot be merged"),
+    ],
+)
+def test_a_policy_that_cannot_be_played_is_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        manyarms.check(DIGITS, overrides=changes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"policy": {"kind": "auto"}},
+        {"policy": {"kind": "thompson", "alpha": "auto"}},
+        pytest.param(
+            {"policy": {"kind": "auto", "forgetting": 0.999}, "workers": 2, "sync_every": 25},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_bandit_without_settings_learns_and_resumes_exactly(run, changes):
+    experiment = {
+        "job": "bandit",
+        "data": {"env": "manyarms/Wheel-v0"},
+        "steps": 600,
+        "log_every": 100,
+    } | changes
+    result = run(experiment)
+    assert result["regret"] < 0.5 * result["random_regret"]
+    assert manyarms.load("run-0/policy.safetensors").pulls.tolist() == list(result["pulls"].values())
+    assert reproducible(manyarms.resume(crash(experiment, "out"))) == reproducible(result)

@@ -1,0 +1,76 @@
+import base64
+import json
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import manyarms
+from manyarms import InputError
+from manyarms.core.folder import RunFolder
+from tests.support import DIGITS, FEDEX, contents, crash, folder_of, reproducible, rows_of
+
+
+def chart_texts(page):
+    images = [base64.b64decode(image) for image in re.findall(r"base64,([^\"]+)", page)]
+    return [{text.strip() for text in ElementTree.fromstring(image).itertext()} for image in images]
+
+
+def test_a_run_folder_holds_what_the_manual_says(run):
+    result = run(DIGITS)
+    folder = folder_of(result)
+    assert json.loads((folder / "result.json").read_text()) == result
+    assert reproducible(run(folder / "experiment.yaml")) == reproducible(result)
+    assert manyarms.load(folder / "policy.safetensors").regression.counts.sum() == 300
+    page = (folder / "report.html").read_text()
+    assert {"random policy", "bandit", "cumulative regret", "step"} <= chart_texts(page)[1]
+    assert not re.search(r"<script|https?://", page)
+
+
+def test_the_fedex_report_shows_losses_entropy_and_every_hyperparameter(run):
+    page = (folder_of(run(FEDEX)) / "report.html").read_text()
+    titles = set(re.findall("<h2>(.*?)</h2>", page))
+    assert {"Validation losses", "Entropy", *(f"Probabilities: {name}" for name in FEDEX["space"])} <= titles
+
+
+@pytest.mark.parametrize("others", [0, 40], ids=["bands", "heat map"])
+def test_text_from_files_is_escaped(run, others):
+    labels = ["!<script>alert(1)</script>", r"$\nope{$", "_日本語", *(f"arm{n}" for n in range(others))]
+    Path("<b>.csv").write_text("x,y\n" + "".join(f"{n},{label}\n" for n in range(3) for label in labels))
+    page = (folder_of(run(DIGITS, {"data": {"table": "<b>.csv", "label": "y"}})) / "report.html").read_text()
+    assert not re.search("<script|<b>", page)
+    assert "&lt;b&gt;.csv" in page
+    assert set(labels[: 1 if others else 3]) <= chart_texts(page)[2]
+
+
+def test_an_unfinished_run_has_a_report_too():
+    folder = crash(DIGITS, "out")
+    with (folder / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 15, "mean_re')
+    assert "stands at step 12" in manyarms.report(folder).read_text()
+
+
+def test_tensorboard_has_each_row_once_after_a_resume():
+    result = manyarms.resume(crash(DIGITS, "out"), progress=False)
+    events = EventAccumulator("out", purge_orphaned_data=False).Reload().Scalars("regret")
+    assert [(event.step, event.value) for event in events] == [
+        (r["step"], r["regret"]) for r in rows_of(result)
+    ]
+
+
+def test_no_run_overwrites_another():
+    folders = {folder_of(manyarms.run(DIGITS | {"steps": 1}, progress=False)) for _ in range(3)}
+    assert {folder.parent.name for folder in folders} == {"runs"}
+    assert len(folders) == 3
+    before = contents("runs")
+    with pytest.raises(InputError, match="already holds"):
+        manyarms.run(DIGITS, out=folders.pop())
+    assert contents("runs") == before
+
+
+def test_a_run_that_is_going_cannot_be_resumed():
+    folder = crash(DIGITS, "out")
+    with RunFolder(folder).locked(), pytest.raises(InputError, match="in use"):
+        manyarms.resume(folder)

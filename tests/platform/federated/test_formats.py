@@ -1,0 +1,255 @@
+"""Clients' data as researchers keep it: folders, LEAF, dict rows, several inputs, sequences and loaders."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_equal
+from torch.utils import data as torch_data
+
+import manyarms
+from manyarms import InputError
+from manyarms.federated.data import load_federation
+from manyarms.federated.data.datasets import read_examples
+from manyarms.federated.data.settings import FederationData
+from manyarms.federated.export import trained_model
+from tests.support import folder_of
+
+JOB = {"job": "fedex", "workers": 0, "rounds": 12, "train": {"lr": 0.5}}
+OWN = """
+import numpy as np, torch
+from torch import nn
+
+def clients(form):
+    def client():
+        a, b = torch.randn(2, 60, 3)
+        y = (b[:, 0] > a[:, 0]).long()
+        rows = list(zip(a, b, y))
+        return {
+            "flat": rows,
+            "columns": (a, b, y),
+            "nested columns": ((a, b), y),
+            "nested": [((a, b), y) for a, b, y in rows],
+            "dicts": [{"text": "hi", "b": b, "id": 7, "a": a, "Label": y} for a, b, y in rows],
+            "dict inputs": [({"b": b, "a": a}, y) for a, b, y in rows],
+            "dict of columns": {"b": b, "a": a, "y": y},
+        }[form]
+    return [client() for _ in range(3)]
+
+class Two(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(3, 2), nn.Linear(3, 2)
+
+    def forward(self, a, b):
+        return self.a(a) + self.b(b)
+
+class Packed(Two):
+    def forward(self, inputs):
+        return super().forward(**inputs) if isinstance(inputs, dict) else super().forward(*inputs)
+
+def sequences(per_position):
+    def row():
+        tokens = np.random.randint(3, size=np.random.randint(1, 9))
+        return tokens, tokens if per_position else tokens[-1]
+    return [[row() for _ in range(60)] for _ in range(3)]
+
+class Last(nn.Embedding):
+    def __init__(self):
+        super().__init__(3, 3)
+
+    def forward(self, tokens, lengths, mask, padding_mask):
+        assert tokens.shape[1] == lengths.max() and (mask.sum(dim=1) == lengths).all()
+        assert (mask != padding_mask).all() and not tokens[padding_mask].any()
+        return super().forward(tokens[torch.arange(len(tokens)), lengths - 1])
+
+class Stacked(nn.LSTM):
+    def __init__(self):
+        super().__init__(1, 3, num_layers=2, batch_first=True)
+
+    def forward(self, x):
+        return super().forward(x[..., None].float())[0]
+"""
+
+
+@pytest.fixture(autouse=True)
+def _own_module(_in_a_scratch_folder):
+    Path("own.py").write_text(OWN)
+    Path("d").mkdir()
+
+
+def load(**data):
+    return load_federation(FederationData(**data), 0, Path.cwd())
+
+
+@pytest.mark.parametrize(
+    ("form", "model"),
+    [
+        *((form, "Two") for form in ("flat", "nested columns", "nested", "dicts", "dict of columns")),
+        ("columns", "Packed"),
+        ("dict inputs", "Packed"),
+        ("dict inputs", None),
+    ],
+)
+def test_several_inputs_reach_the_model(run, form, model):
+    data = {"factory": "own:clients", "options": {"form": form}}
+    result = run(JOB, {"data": data, "model": {"factory": f"own:{model}"} if model else {"kind": "linear"}})
+    assert result["test_accuracy"] > 0.85
+    exported = trained_model(folder_of(result))
+    assert exported.module(*exported.example).shape == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("per_position", "model"), [(False, {"factory": "own:Last"}), (False, None), (True, None)]
+)
+def test_sequences_of_unequal_length(run, per_position, model):
+    data = {"factory": "own:sequences", "options": {"per_position": per_position}}
+    assert (
+        run(JOB | {"data": data} | ({"model": model} if model else {}), {"train.lr": 2})["test_accuracy"] == 1
+    )
+    with pytest.raises(InputError, match="differ in length. Use lstm"):
+        manyarms.check(JOB | {"data": data, "model": {"kind": "mlp"}})
+
+
+def test_dropout_reaches_an_lstms_own_rate(run):
+    data = {"factory": "own:sequences", "options": {"per_position": True}}
+    experiment = JOB | {"data": data, "model": {"factory": "own:Stacked"}, "rounds": 1}
+    losses = [run(experiment, {"train.dropout": rate})["test_loss"] for rate in (None, 0, 0.5)]
+    assert losses[0] == losses[1] != losses[2]
+
+
+class Endless(torch_data.Sampler):
+    def __iter__(self):
+        while True:
+            yield from (7, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [
+        ({"shuffle": True, "batch_size": 4, "drop_last": True}, range(10)),
+        ({"sampler": [4, 1, 1]}, [1, 4]),
+        ({"sampler": torch_data.SubsetRandomSampler([5, 3])}, [5, 3]),
+        ({"sampler": torch_data.WeightedRandomSampler([0, 1, 1e-9, 0], 1)}, [1, 2]),
+        ({"sampler": torch_data.DistributedSampler(range(10), 2, 1, shuffle=False)}, range(1, 10, 2)),
+        ({"sampler": Endless()}, [2, 7]),
+        ({"batch_sampler": [[0, 9], [3]]}, [0, 3, 9]),
+        ({"sampler": torch_data.BatchSampler([6, 7, 8], 2, True), "batch_size": None}, [6, 7, 8]),
+    ],
+)
+def test_a_loader_holds_the_rows_that_its_sampler_can_pick(options, rows):
+    loader = torch_data.DataLoader(torch_data.TensorDataset(torch.zeros(10, 2), torch.arange(10)), **options)
+    assert read_examples(loader, FederationData(factory="own:none")).targets.tolist() == list(rows)
+
+
+def test_a_folder_of_tables_is_one_table_with_a_client_column():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=90).round(2), "kind": rng.choice(["u", "v"], 90)})
+    table = table.assign(y=rng.integers(2, size=90), site=np.repeat(list("abc"), 30))
+    table.to_csv("all.csv", index=False)
+    a, b, c = (rows.drop(columns="site") for _, rows in table.groupby("site"))
+    a.to_csv("d/a.csv.gz", index=False)
+    b[["y", "kind", "x"]].rename(columns=str.upper).to_csv("d/b.csv", index=False, sep=";", decimal=",")
+    c.to_parquet("d/c.parquet", index=False)
+    for other in ("README.txt", ".hidden.csv", "~$b.xlsx", "plot.png"):
+        Path("d", other).write_text("no table")
+    folder = load(folder="d", label="y")
+    assert folder.fingerprint == load(table="all.csv", label="y", client="site").fingerprint
+
+    Path("d/e.csv").write_text("x,kind,y\n1,u,0\n2,u,\n")
+    with pytest.raises(InputError, match="row 3 of e.csv: y is empty"):
+        load(folder="d", label="y")
+    Path("d/e.csv").write_text("x,y\n1,0\n")
+    with pytest.raises(InputError, match="e.csv has no column kind"):
+        load(folder="d", label="y")
+
+
+def test_a_folder_of_archives_may_bring_its_own_split():
+    x = np.arange(40.0).reshape(20, 2)
+    np.savez("d/a.npz", x=x, y=np.arange(20) % 2)
+    np.savez_compressed(
+        "d/b.npz", x_train=x[:10], y_train=np.zeros(10, int), test_x=x[10:13], test_y=[2, 2, 2]
+    )
+    folder = load(folder="d")
+    assert (folder.names, folder.outputs) == (["a", "b"], 3)
+    assert_equal(folder.x[folder.split.shard(1).test], x[10:13])
+    assert not load(folder="d", target="y").classifies
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda: None, "holds no CSV"),
+        (lambda: np.savez("d/a.npz", x=np.array([{}]), y=[1]), "a.npz: this is no archive of plain arrays"),
+        (lambda: Path("d/a.npz").write_text("x,y"), "a.npz: this is no archive of plain arrays"),
+        (lambda: np.savez("d/a.npz", [[1]], [1]), "name the field to predict.*arr_0, arr_1"),
+        (lambda: [Path("d", name).touch() for name in ("a.csv", "b.npz")], "mixes tables with archives"),
+        (lambda: [Path("d", name).touch() for name in ("a.csv", "a.tsv")], "both client a"),
+    ],
+)
+def test_a_faulty_folder_is_named(write, message):
+    write()
+    with pytest.raises(InputError, match=message):
+        load(folder="d")
+
+
+def write_leaf(path, **users):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    rows = {user: {"x": x, "y": y} for user, (x, y) in users.items()}
+    Path(path).write_text(json.dumps({"users": list(users), "num_samples": [], "user_data": rows}))
+
+
+def test_leaf_keeps_its_split_and_users_held_out_whole_are_unseen():
+    write_leaf("d/data/train/0.json", ann=([[0.5, 1]] * 10, [3.0] * 10), nobody=([], []))
+    write_leaf("d/data/train/1.json", bob=([[1, 2]] * 5, [0] * 5))
+    write_leaf("d/data/test/0.json", ann=([[9, 9]] * 2, [1, 1]), cy=([[0.1, 0.2]] * 10, [2] * 10))
+    leaf = load(leaf="d")
+    assert (leaf.names, leaf.outputs, leaf.split.unseen.tolist()) == (["ann", "bob", "cy"], 4, [2])
+    assert list(map(len, leaf.split.shard(0))) == [8, 2, 2]
+    assert_allclose(leaf.x[leaf.split.shard(0).test], 9)
+
+
+@pytest.mark.parametrize("kind", ["shakespeare", "sent140", "sent140 with its split"])
+def test_leafs_text_trains_an_lstm(run, kind):
+    texts = ["abcab", "bcabc", "cabca"] * 20
+    if kind == "shakespeare":
+        rows = (texts, ["c", "a", "b"] * 20)
+    else:
+        split = ["training"] if kind.endswith("split") else []
+        rows = (
+            [["1", "Mon", "NO_QUERY", "ann", text[n % 4 :], *split] for n, text in enumerate(texts)],
+            [1, 0, 0] * 20,
+        )
+    write_leaf("d/all.json", ann=rows, bob=rows)
+    assert run(JOB, {"data": {"leaf": "d"}, "train.lr": 2})["test_accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"user_data": {', "line 1: this is not valid JSON"),
+        ("[1]", "this is no LEAF file"),
+        ('{"user_data": {"ann": {"x": [[1]]}}}', "user ann must have the lists x and y"),
+        ('{"user_data": {"ann": {"x": [[1]], "y": [1, 2]}}}', "1 inputs and 2 targets"),
+        ('{"user_data": {"ann": {"x": ["1.jpg"], "y": [1]}}}', "name images.*data.factory"),
+        ('{"user_data": {"ann": {"x": [["1", "2", "3", "4", "5"]], "y": [1]}}}', "holds text, not numbers"),
+        ('{"user_data": {"ann": {"x": [[1, null]], "y": [1]}}}', "holds gaps"),
+        ('{"user_data": {"ann": {"x": [[NaN]], "y": [1]}}}', "ann, example 0: its input is not finite"),
+        ('{"user_data": {"ann": {"x": [[1]], "y": [null]}}}', "a number or one character"),
+    ],
+)
+def test_a_faulty_leaf_file_is_named(content, message):
+    Path("d/all.json").write_text(content)
+    with pytest.raises(InputError, match=message):
+        load(leaf="d")
+
+
+@pytest.mark.slow
+def test_a_grid_reads_a_folder(run, ray_cluster):
+    for name in "ab":
+        np.savez(f"d/{name}.npz", x=np.eye(2)[np.arange(40) % 2], y=np.arange(40) % 2)
+    result = run(JOB, {"data": {"folder": "d"}, "train.lr": {"grid_search": [0, 1]}})
+    assert len(list(folder_of(result).rglob("model.safetensors"))) >= 2

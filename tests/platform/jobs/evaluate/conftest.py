@@ -1,7 +1,0 @@
-import pytest
-
-
-@pytest.fixture(autouse=True)
-def _few_steps(monkeypatch):
-    monkeypatch.setattr("manyarms.jobs.evaluate.job._STEPS", 5)
-    monkeypatch.setattr("manyarms.jobs.evaluate.plan._UPDATES", 100)
