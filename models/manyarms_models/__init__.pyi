@@ -1,9 +1,9 @@
 from .bandits.auto import AutoBandit as AutoBandit
 from .bandits.items import ItemBandit as ItemBandit
+from .bandits.knn import EpisodicBandit as EpisodicBandit
 from .bandits.linear import DiscreteBandit as DiscreteBandit
 from .bandits.linear import OnlineLinearRegression as OnlineLinearRegression
 from .bandits.linear import ParametricBandit as ParametricBandit
-from .episodic import EpisodicBandit as EpisodicBandit
 from .episodic import NeuralDictionary as NeuralDictionary
 from .episodic import NeuralDictionarySet as NeuralDictionarySet
 from .federated import AutoFedPolicy as AutoFedPolicy

@@ -12,7 +12,7 @@ KINDS: dict[str, str] = {
     "thompson": "manyarms_models.bandits.linear:DiscreteBandit",
     "greedy": "manyarms_models.bandits.linear:DiscreteBandit",
     "random": "manyarms_models.bandits.linear:DiscreteBandit",
-    "episodic": "manyarms_models.episodic:EpisodicBandit",
+    "episodic": "manyarms_models.bandits.knn:EpisodicBandit",
 }
 """Each kind's class, which is imported on first use. Files name the class, so its name never changes."""
 

@@ -1,6 +1,5 @@
 """Episodic memory: the differentiable neural dictionary, and the learners that are built on it."""
 
-from manyarms_models.episodic._bandit import EpisodicBandit
 from manyarms_models.episodic._dictionary import Index, NeuralDictionary
 from manyarms_models.episodic._exporting import traceable_policy
 from manyarms_models.episodic._inputs import LARGEST
@@ -15,7 +14,6 @@ __all__ = [
     "LARGEST",
     "Diverged",
     "Encoder",
-    "EpisodicBandit",
     "EpisodicPolicy",
     "Index",
     "NECConfig",

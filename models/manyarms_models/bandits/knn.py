@@ -9,8 +9,7 @@ import numpy as np
 from manyarms_models import checks
 from manyarms_models.bandits.arms import Arm, as_labels
 from manyarms_models.bandits.named import Bandit
-from manyarms_models.episodic._dictionary import NeuralDictionary
-from manyarms_models.episodic._inputs import LARGEST
+from manyarms_models.episodic import LARGEST, NeuralDictionary
 from manyarms_models.state import State
 
 if TYPE_CHECKING:
