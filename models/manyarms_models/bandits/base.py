@@ -1,57 +1,72 @@
-"""What bandits with fixed arms and bandits over candidates share."""
+"""`Policy`, the one interface through which jobs, stores, services and evaluations use any bandit."""
 
 import functools
-import warnings
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from numbers import Number
-from typing import Any, ClassVar, Protocol, Self, runtime_checkable
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from manyarms_models import checks
-from manyarms_models.bandits.exploration import (
-    best_of,
-    best_of_each,
-    greedy_probabilities,
-    masked,
-    mix_with_uniform,
-    top_of_each,
-)
-from manyarms_models.bandits.features import Encoding
-from manyarms_models.bandits.kinds import keywords
+from manyarms_models.bandits.features import Item
+from manyarms_models.settings import Configured, Probability, checked_settings, settings_of
 from manyarms_models.state import State
 
+Context: TypeAlias = np.ndarray | dict[str, Any]
+"""A context in plain form: a float64 vector, or a dict of JSON values."""
 
-class BaseBandit(ABC):
-    """Reads features, turns a reward model's scores into choices and probabilities, and stores its state.
+Candidates: TypeAlias = Sequence[Item] | None
+"""Dicts with a unique `id`. A named arm is a candidate with only an id, and `None` means all the arms."""
 
-    The keyword-only arguments of the constructor, less `seed` and `device`, are the bandit's options. Each
-    must be kept in an attribute of the same name.
+_WARM_UP_DECISIONS = 40
+
+
+class Scores(ABC):
+    """What a policy makes of one decision's candidates. It is valid until the policy next learns.
+
+    Each result has an entry for each candidate, and none of them draws a random number.
+    """
+
+    @abstractmethod
+    def probabilities(self, allowed: np.ndarray | None = None) -> np.ndarray:
+        """Return each candidate's probability of being chosen from those that a boolean mask allows."""
+
+    @abstractmethod
+    def expected_rewards(self, slot: int = 0) -> np.ndarray:
+        """Return each candidate's predicted reward in this slot, with no exploration bonus."""
+
+    def preferences(self) -> np.ndarray:
+        """Return the values by which to sort the candidates, where higher is better."""
+        return self.expected_rewards()
+
+    def position_probabilities(self, slots: int) -> np.ndarray | None:
+        """Return each candidate's probability of filling each slot, whatever fills the other slots.
+
+        Returns:
+            An array shaped (slots, candidates), or `None` if the policy has no closed form for it.
+        """
+        return None
+
+
+class Policy(Configured, ABC):
+    """A contextual bandit that chooses among the candidates of one decision, and learns from the reward.
+
+    A method that raises `ValueError`, because a context or a candidate does not fit, changes nothing.
 
     Attributes:
         kind: The name by which experiments ask for it.
-        features: The length of a feature vector.
-        encoding: How named fields become vectors, or `None` if only vectors are taken.
-        columns: The column names of the first DataFrame that was learnt as plain vectors, if any.
-        epsilon: The share of decisions that is uniform over the allowed options.
+        epsilon: The share of decisions that is uniform over the allowed candidates.
         limit: The largest magnitude of a feature or a reward.
     """
 
     kind: str
-    features: int = 0
-    columns: list[str] | None = None
+    epsilon: float
     limit: ClassVar[float] = checks.LARGEST
-    _knowledge_key: ClassVar[str] = "knowledge"
-    _batch_rank: ClassVar[int] = 2
+    stored: ClassVar[tuple[str, ...]] = ("rng",)
 
-    def __init__(self, features: Any, epsilon: float, seed: int | None) -> None:
-        self.epsilon = checks.number("epsilon", epsilon, at_least=0, at_most=1)
-        self.encoding: Encoding | None = None
-        if not isinstance(features, Number):
-            self.encoding = features if isinstance(features, Encoding) else Encoding.of(features)
-            features = self.encoding.width
-        self.features = checks.whole_number("features", features, at_least=1)
+    @checked_settings
+    def __init__(self, *, epsilon: Probability = 0.0, seed: int | None = None) -> None:
         self._seed = checks.seed_or_entropy(seed)
 
     @functools.cached_property
@@ -59,182 +74,184 @@ class BaseBandit(ABC):
         """The source of every random choice. Learning never draws from it."""
         return np.random.default_rng(self._seed)
 
+    @property
+    def candidates(self) -> list[Item] | None:
+        """The policy's own arms as candidates, or `None` if each decision must bring its candidates."""
+        return None
+
+    @property
     @abstractmethod
-    def get_knowledge(self) -> State:
+    def learnt(self) -> int:
+        """How many rewards it has learnt. Those of a removed arm no longer count."""
+
+    @abstractmethod
+    def check_context(self, context: Any) -> Context:
+        """Check one decision's context, and return it in the plain form that a log can store."""
+
+    @abstractmethod
+    def check_decision(self, x: Any, allowed: Any = None) -> tuple[Context, Candidates, np.ndarray | None]:
+        """Convert the arguments of the bandit's own `choose` to a context, candidates and any mask."""
+
+    @abstractmethod
+    def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
+        """Score the candidates of one decision.
+
+        Args:
+            context: What `check_context` returned.
+            candidates: What to choose from. The id "7" also names the arm 7.
+            slot_features: A dict that describes the slot. A policy may ignore it.
+
+        Returns:
+            Scores that serve any number of slots with these features.
+        """
+
+    def score_slots(self, context: Context, candidates: Candidates, slots: Sequence[Any]) -> list[Scores]:
+        """Return the `score` for each slot's features. Slots that the policy cannot tell apart share one."""
+        return [self.score(context, candidates)] * len(slots)
+
+    @abstractmethod
+    def update(
+        self,
+        context: Context,
+        candidate: Item,
+        reward: float,
+        *,
+        slot: int = 0,
+        slot_features: Any = None,
+        weight: float = 1.0,
+    ) -> None:
+        """Learn the reward of a candidate that was chosen.
+
+        Args:
+            context: The decision's context.
+            candidate: The chosen candidate, as it was then.
+            reward: What it earned. Higher is better.
+            slot: Where it was shown, from 0.
+            slot_features: As they were given to `score`.
+            weight: Learn it as if this many times.
+        """
+
+    @abstractmethod
+    def revise(
+        self,
+        context: Context,
+        candidate: Item,
+        old: float,
+        new: float,
+        *,
+        slot: int = 0,
+        slot_features: Any = None,
+        age: int = 0,
+    ) -> None:
+        """Correct a reward that `update` has learnt, without counting its decision again.
+
+        Args:
+            context: The decision's context.
+            candidate: The chosen candidate, as it was then.
+            old: The reward that was learnt.
+            new: The reward that it should have been.
+            slot: Where the candidate was shown, from 0.
+            slot_features: As they were given to `update`.
+            age: How many rewards have been learnt since. Only a policy that forgets needs it.
+        """
+
+    def forget_category(self, field: str, value: str) -> None:
+        """Remove a category's text from the encoder, so that no state holds it and it reads as unseen."""
+
+    def probabilities_batch(
+        self, contexts: Any, candidates: Candidates = None, allowed: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Compute the probabilities of many decisions among the same candidates.
+
+        Args:
+            contexts: A list of contexts, a 2-D array or a DataFrame.
+            candidates: What each decision chooses from.
+            allowed: A boolean mask, shaped (decisions, candidates).
+
+        Returns:
+            An array shaped (decisions, candidates).
+        """
+        scores = [self.score(context, candidates) for context in self._each_context(contexts)]
+        masks = [None] * len(scores) if allowed is None else allowed
+        return np.array([each.probabilities(mask) for each, mask in zip(scores, masks, strict=True)])
+
+    def expected_rewards_batch(self, contexts: Any, candidates: Candidates = None) -> np.ndarray:
+        """Predict the rewards of many decisions among the same candidates, as (decisions, candidates)."""
+        scores = (self.score(context, candidates) for context in self._each_context(contexts))
+        return np.array([each.expected_rewards() for each in scores])
+
+    def update_batch(
+        self, contexts: Any, candidates: Sequence[Item], chosen: np.ndarray, rewards: np.ndarray
+    ) -> None:
+        """Learn many decisions in order. `chosen` holds an index into `candidates` for each of them."""
+        for context, index, reward in zip(self._each_context(contexts), chosen, rewards, strict=True):
+            self.update(context, candidates[index], float(reward))
+
+    @abstractmethod
+    def get_posterior(self) -> State:
         """Copy all that was learnt.
 
         Returns:
-            JSON values and numpy arrays. The options and the random stream are no part of them.
+            JSON values and numpy arrays. The settings and the random stream are not part of them.
         """
 
     @abstractmethod
-    def set_knowledge(self, knowledge: State) -> None:
+    def set_posterior(self, posterior: State) -> None:
         """Replace all that was learnt.
 
         Args:
-            knowledge: What `get_knowledge` gave for a bandit with the same arms, features and options.
+            posterior: What `get_posterior` returned for a bandit with the same arms, features and settings.
         """
+
+    def arguments(self) -> State:
+        return {name: getattr(self, name) for name in settings_of(self._stored_class())}
 
     def get_state(self) -> State:
-        """Copy the whole bandit.
+        return super().get_state() | {"posterior": self.get_posterior()}
 
-        Returns:
-            JSON values and numpy arrays, from which `from_state` goes on with identical choices.
-        """
-        return {
-            "arguments": self._arguments(),
-            "encoding": self.encoding and self.encoding.recipe,
-            "columns": self.columns,
-            self._knowledge_key: self.get_knowledge(),
-            "rng": self.rng.bit_generator.state,
-        }
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        self.set_posterior(state["posterior"])
 
-    @classmethod
-    def from_state(cls, state: State, *, device: Any = "cpu") -> Self:
-        """Rebuild a bandit.
+    def copy(self) -> Self:
+        """Return an independent copy on the CPU. A user's subclass is copied as its parent."""
+        return self._stored_class().from_state(self.get_state())
 
-        Args:
-            state: What `get_state` gave.
-            device: `cpu`, `cuda` or `auto`, for a kind that can use a GPU.
+    def blank(self) -> Self:
+        """Return a copy with the same arms, features, settings and random stream that has learnt nothing."""
+        state = Configured.get_state(self)
+        blank = self._stored_class()(**state["arguments"], seed=self._seed)
+        Configured.set_state(blank, state)
+        return blank
 
-        Returns:
-            A bandit that shares nothing with `state`.
-        """
-        encoding = {"features": Encoding(state["encoding"])} if state.get("encoding") else {}
-        placement = {"device": device} if "device" in keywords(cls) else {}
-        bandit = cls(**state["arguments"] | encoding | placement)
-        bandit.columns = state.get("columns")
-        bandit.set_knowledge(state[cls._knowledge_key])
-        bandit.rng.bit_generator.state = state["rng"]
-        return bandit
-
-    def simulate(self, x: Any, rewards: Any, *, batch: int = 1) -> np.ndarray:
-        """Decide and learn in turns, where every option's reward is known but only the chosen one is learnt.
-
-        It does what a loop of `choose` and `learn` would, and is faster.
-
-        Args:
-            x: Each step's context, or its candidates.
-            rewards: What each option would earn, shaped (steps, options).
-            batch: How many decisions are made between updates.
-
-        Returns:
-            The index of the option that was chosen at each step.
-
-        Raises:
-            ValueError: If a shape does not fit, or a value is not finite. Nothing is learnt then.
-        """
-        steps = self._vectors("x", x, (self._batch_rank,))
-        rewards = checks.as_floats("rewards", rewards, limit=self.limit)
-        if rewards.shape != (shape := self._shape(steps)) or not shape[1]:
-            raise ValueError(f"rewards has shape {rewards.shape}; it must be (steps, options), here {shape}.")
-        batch = checks.whole_number("batch", batch, at_least=1)
-        self.remember_columns(x)
-        return self._simulate(steps, rewards, batch) if len(steps) else np.zeros(0, np.int64)
-
-    def remember_columns(self, x: Any) -> None:
-        """Fix the features' order by a DataFrame's column names, once. `learn` calls this.
-
-        Args:
-            x: A DataFrame, or one of its rows. Anything else is ignored.
-        """
-        if type(x) is not np.ndarray and not (self.columns or self.encoding):
-            self.columns = _column_names(x)
+    def warm_up(self) -> None:
+        """Compile every loop that deciding and learning will use, on a small stand-in for this policy."""
+        policy, candidates = self._stand_in()
+        allowed = np.arange(len(candidates)) > 0
+        for step, context in enumerate(np.random.default_rng(0).normal(size=(_WARM_UP_DECISIONS, 2))):
+            scores = policy.score(context, candidates)
+            scores.probabilities()
+            scores.probabilities(allowed)
+            scores.preferences()
+            scores.position_probabilities(2)
+            policy.update(context, candidates[step % 2], float(step % 3 == 0))
+        policy.revise(context, candidates[step % 2], float(step % 3 == 0), 2.0)
+        policy.update(context, candidates[0], 1.0, weight=1e9)  # so large that a regression is solved anew
+        policy.copy()
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items())
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments().items())
         return f"{type(self).__name__}({arguments})"
 
-    def _arguments(self) -> State:
-        names = [name for name in keywords(self._stored_class()) if name not in ("seed", "device")]
-        return {name: getattr(self, name) for name in ("features", *names)}
-
-    def _stored_class(self) -> type:
-        """The class that `load` gives, which for a user's subclass is its parent."""
-        return type(self)
-
     @abstractmethod
-    def _shape(self, x: np.ndarray) -> tuple[int, ...]:
-        """(decisions, options) of a batch."""
+    def _stand_in(self) -> tuple["Policy", Sequence[Item]]:
+        """Return a small policy with the same settings for contexts of two numbers, and three candidates."""
 
-    @abstractmethod
-    def _learn_choice(self, x: np.ndarray, choice: int, reward: float) -> None:
-        """Learn what the option with this index earned in one decision."""
+    def _stored_class(self) -> Any:
+        """Return the class that `load` would give: the first in the line of descent that is not abstract."""
+        ancestors = reversed(type(self).__mro__)
+        return next(cls for cls in ancestors if issubclass(cls, Policy) and not inspect.isabstract(cls))
 
-    @abstractmethod
-    def _scores(self, x: np.ndarray) -> np.ndarray:
-        """What the options are ranked by, as a new array. A kind that samples draws here."""
-
-    def _score_probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        """Each option's probability of having the best score. A kind that samples must override this."""
-        return greedy_probabilities(masked(self._scores(x), allowed))
-
-    def _randomize(self, scores: np.ndarray, rows: np.ndarray) -> None:
-        """Make the marked decisions uniform, in place."""
-        scores[rows] = self.rng.random((int(rows.sum()), scores.shape[1]))
-
-    def _epsilon_scores(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        scores = self._scores(x)
-        if self.epsilon:
-            self._randomize(scores, self.rng.random(len(scores)) < self.epsilon)
-        return masked(scores, allowed)
-
-    def _choose(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        return best_of_each(self._epsilon_scores(x, allowed), self.rng)
-
-    def _choose_one(self, x: np.ndarray) -> int:
-        """A kind may shortcut this for speed."""
-        return best_of(self._epsilon_scores(x[None], None)[0], self.rng)
-
-    def _simulate(self, x: np.ndarray, rewards: np.ndarray, batch: int) -> np.ndarray:
-        chosen: list[int] = []
-        for first in range(0, len(x), batch):
-            steps = range(first, min(first + batch, len(x)))
-            chosen += [self._choose_one(x[step]) for step in steps]
-            for step in steps:
-                self._learn_choice(x[step], chosen[step], rewards[step, chosen[step]])
-        return np.array(chosen)
-
-    def _rank(self, x: np.ndarray, options: int, k: int | None, allowed: np.ndarray | None) -> np.ndarray:
-        fewest = options if allowed is None else int(allowed.sum(axis=1).min(initial=options))
-        k = fewest if k is None else min(fewest, checks.whole_number("k", k, at_least=1))
-        return top_of_each(self._epsilon_scores(x, allowed), k, self.rng)
-
-    def _probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        probabilities = self._score_probabilities(x, allowed)
-        if self.epsilon:
-            mix_with_uniform(probabilities, self.epsilon, allowed)
-        return probabilities
-
-    def _vectors(self, name: str, x: Any, ranks: tuple[int, ...] = (1, 2)) -> np.ndarray:
-        """The caller's contexts or candidates as a checked array."""
-        if self.encoding:
-            x = self.encoding.encode(x)
-        elif self.columns and (names := _column_names(x)) and names != self.columns:
-            if sorted(names) == sorted(self.columns):
-                x = x[self.columns]
-            elif len(names) == self.features:
-                found, known = next(
-                    pair for pair in zip(names, self.columns, strict=True) if len(set(pair)) > 1
-                )
-                warnings.warn(
-                    f"{name} has the column {found!r} where the bandit learnt {known!r}. Columns are being "
-                    "read by position; rename them, or pass an array.",
-                    stacklevel=4,
-                )
-        return checks.as_features(name, x, self.features, ranks, limit=self.limit)
-
-
-@runtime_checkable
-class Additive(Protocol):
-    """A bandit whose knowledge is sums. Workers with any other are merged by learning their rows again."""
-
-    def merge_descendants(self, descendants: Sequence[State]) -> None: ...
-
-
-def _column_names(x: Any) -> list[str] | None:
-    """The names of a DataFrame's columns, or of the fields of one of its rows, if they are distinct texts."""
-    labels = x.columns if hasattr(x, "columns") else x.index if hasattr(x, "iloc") else ()
-    names = list(labels)
-    named = names and all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
-    return names if named else None
+    def _each_context(self, contexts: Any) -> list[Context]:
+        rows = contexts.to_dict("records") if hasattr(contexts, "columns") else contexts
+        return [self.check_context(context) for context in rows]

@@ -4,12 +4,16 @@ Scores have a row for each decision and a column for each option. An option that
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from manyarms_models import checks
 from manyarms_models.compiling import compiled
+
+Forgetting = Annotated[float, Field(gt=0, le=1)]
+"""The factor by which each new reward discounts the earlier ones."""
 
 
 def as_mask(allowed: Any, shape: tuple[int, ...], index: Callable[[Any], int]) -> np.ndarray | None:

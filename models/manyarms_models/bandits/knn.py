@@ -88,19 +88,19 @@ class EpisodicBandit(Bandit):
         """Each arm's rewards in the contexts that are still stored, by weight."""
         return self._totals[: len(self._memory), 0].sum(axis=0)
 
-    def get_knowledge(self) -> State:
+    def get_posterior(self) -> State:
         return {
             "memory": self._memory.get_state(),
             "totals": self._totals[: len(self._memory)].copy(),
             "spread": {"seen": self._seen, "mean": self._mean.copy(), "scatter": self._scatter},
         }
 
-    def set_knowledge(self, knowledge: State) -> None:
-        self._memory = NeuralDictionary.from_state(knowledge["memory"], device=self._memory.device)
-        self._totals[: len(self._memory)] = knowledge["totals"]
-        self._identities = dict(enumerate(map(np.ndarray.tobytes, knowledge["memory"]["keys"])))
+    def set_posterior(self, posterior: State) -> None:
+        self._memory = NeuralDictionary.from_state(posterior["memory"], device=self._memory.device)
+        self._totals[: len(self._memory)] = posterior["totals"]
+        self._identities = dict(enumerate(map(np.ndarray.tobytes, posterior["memory"]["keys"])))
         self._slots = {known: slot for slot, known in self._identities.items()}
-        spread = knowledge["spread"]
+        spread = posterior["spread"]
         self._seen = spread["seen"]
         self._mean = spread["mean"].copy()
         self._scatter = spread["scatter"]
@@ -139,6 +139,11 @@ class EpisodicBandit(Bandit):
             away = weight * (context - self._mean)  # Welford's update
             self._mean += away / self._seen
             self._scatter += float(away @ (context - self._mean))
+
+    def _revise(self, x: np.ndarray, arm: int, old: float, new: float, age: int) -> None:
+        slot = self._slots.get((x.astype(np.float32) + 0).tobytes())
+        if slot is not None and self._totals[slot, 0, arm]:  # otherwise the decision has been forgotten
+            self._totals[slot, 1, arm] += new - old
 
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
         return self._bounds(x, 0.0)

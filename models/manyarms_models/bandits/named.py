@@ -1,13 +1,14 @@
-"""The `Bandit` protocol.
+"""`Bandit`, the base of the policies whose candidates are named arms.
 
 A new kind is a subclass of `Bandit` and a line in `kinds.KINDS`. Jobs, `LiveBandit`, evaluations, `save` and
 `load` know nothing else about it.
 """
 
 import functools
+import re
 import reprlib
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,21 +16,23 @@ from numpy.typing import ArrayLike
 
 from manyarms_models import checks
 from manyarms_models.bandits.arms import Arm, as_labels, checked_names
-from manyarms_models.bandits.base import BaseBandit
+from manyarms_models.bandits.base import Candidates, Context, Policy, Scores
 from manyarms_models.bandits.exploration import as_mask, as_weights
-from manyarms_models.bandits.kinds import KINDS, bandit_class
+from manyarms_models.bandits.features import Item, plain_tree
+from manyarms_models.bandits.vectors import VectorBandit, VectorScores
 from manyarms_models.state import State
 
 
-class Bandit(BaseBandit):
+class Bandit(VectorBandit):
     """A contextual bandit with named arms.
 
     A context `x` is a vector, or a dict if the bandit was built from example contexts. A 2-D array, a sparse
     matrix, a DataFrame or a list of dicts is a batch. `allowed` restricts one call: it lists arms, or is a
     boolean mask with one row or a row for each context, or a dict from arms to booleans.
 
-    A kind sets `kind`, and implements `_expected_rewards`, `_learn`, `_resize`, `pulls`, `get_knowledge` and
-    `set_knowledge`. To explore by more than `epsilon`, it overrides `_scores`.
+    A kind sets `kind`, and implements `_expected_rewards`, `_learn`, `_resize`, `pulls`, `get_posterior` and
+    `set_posterior`. To explore by more than `epsilon`, it overrides `_scores`. To let a live store correct
+    rewards, it overrides `_revise`.
 
     Args:
         arms: The arms' names, or their number, which names them 0, 1, 2 and so on.
@@ -113,7 +116,8 @@ class Bandit(BaseBandit):
             ValueError: As `choose` does.
         """
         x = self._vectors("x", x)
-        probabilities = self._probabilities(*self._decisions(x, allowed))
+        batch, mask = self._decisions(x, allowed)
+        probabilities = self._probabilities(self._choice_rule(batch), mask)
         return probabilities if x.ndim == 2 else probabilities[0]
 
     def expected_rewards(self, x: Any) -> np.ndarray:
@@ -202,11 +206,89 @@ class Bandit(BaseBandit):
         self._resize([index for index in range(len(self.arms)) if index != gone], 0)
         self._name_arms(self.arms[:gone] + self.arms[gone + 1 :])
 
-    # What a kind implements. Arguments are checked: x is (rows, features), and arms are indices.
+    # The `Policy` interface.
 
-    @abstractmethod
-    def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
-        """A new array, shaped (rows, arms)."""
+    @property
+    def candidates(self) -> list[Item]:
+        return [{"id": arm} for arm in self.arms]
+
+    @property
+    def learnt(self) -> int:
+        return round(float(self.pulls.sum()))
+
+    def check_context(self, context: Any) -> Context:
+        # It has fields exactly if the bandit takes them. A log that mixed both forms could not be evaluated.
+        if hasattr(context, "iloc") and context.ndim == 2 and len(context) == 1:
+            context = context.astype(object).iloc[0]
+        if self.encoding is None:
+            vector = self.encode(context)
+            if vector.ndim != 1 and not (len(vector) == 1 and hasattr(context, "toarray")):
+                raise ValueError("A decision takes one context: a 1-D array, or a row of a DataFrame.")
+            self.remember_columns(context)
+            return vector.ravel()
+        if not (isinstance(context, Mapping) or (hasattr(context, "iloc") and context.ndim == 1)):
+            raise ValueError("A decision takes one context with named fields: a dict, or a DataFrame's row.")
+        return plain_tree("context", dict(context))
+
+    def check_decision(self, x: Any, allowed: Any = None) -> tuple[Context, None, np.ndarray | None]:
+        mask = as_mask(allowed, (1, len(self.arms)), self._index)
+        return self.check_context(x), None, None if mask is None else mask[0]
+
+    def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
+        arms = None if candidates is None else self._arms_of(candidates)
+        return VectorScores(self, self._vectors("x", context, (1,))[None], arms)
+
+    def update(
+        self,
+        context: Context,
+        candidate: Item,
+        reward: float,
+        *,
+        slot: int = 0,
+        slot_features: Any = None,
+        weight: float = 1.0,
+    ) -> None:
+        self.learn(context, self.arms[self._arm_of(candidate)], reward, None if weight == 1 else weight)
+
+    def revise(
+        self,
+        context: Context,
+        candidate: Item,
+        old: float,
+        new: float,
+        *,
+        slot: int = 0,
+        slot_features: Any = None,
+        age: int = 0,
+    ) -> None:
+        x = self._vectors("x", context, (1,))
+        old, new = (checks.as_reward(reward, self.limit) for reward in (old, new))
+        self._revise(x, self._arm_of(candidate), old, new, age)
+
+    def probabilities_batch(
+        self, contexts: Any, candidates: Candidates = None, allowed: np.ndarray | None = None
+    ) -> np.ndarray:
+        if candidates is None:
+            return self.probabilities(contexts, allowed)
+        arms = self._arms_of(candidates)
+        mask = np.zeros((len(contexts), len(self.arms)), bool)
+        mask[:, arms] = True if allowed is None else allowed
+        return self.probabilities(contexts, None if mask.all() else mask)[:, arms]
+
+    def expected_rewards_batch(self, contexts: Any, candidates: Candidates = None) -> np.ndarray:
+        rewards = self.expected_rewards(contexts)
+        return rewards if candidates is None else rewards[:, self._arms_of(candidates)]
+
+    def update_batch(
+        self, contexts: Any, candidates: Sequence[Item], chosen: np.ndarray, rewards: np.ndarray
+    ) -> None:
+        self.learn(contexts, self._names[self._arms_of(candidates)[chosen]], rewards)
+
+    def arguments(self) -> State:
+        numbered = self._names.dtype != object
+        return {"arms": len(self.arms) if numbered else list(self.arms)} | super().arguments()
+
+    # What a kind implements. Arguments are checked: x is (rows, features), and arms are indices.
 
     @abstractmethod
     def _learn(
@@ -217,6 +299,10 @@ class Bandit(BaseBandit):
     @abstractmethod
     def _resize(self, kept: Sequence[int], added: int) -> None:
         """Keep these arms, and append some that know nothing."""
+
+    def _revise(self, x: np.ndarray, arm: int, old: float, new: float, age: int) -> None:
+        """Correct a reward. This default learns a second one, so that the two average to `new`."""
+        self._learn_one(x, arm, 2 * new - old)
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
         return self._expected_rewards(x)
@@ -261,12 +347,24 @@ class Bandit(BaseBandit):
         except (KeyError, TypeError):
             return np.array([self._index(arm) for arm in arms], np.int64)
 
-    def _arguments(self) -> State:
-        numbered = self._names.dtype != object
-        return {"arms": len(self.arms) if numbered else list(self.arms)} | super()._arguments()
+    def _arm_of(self, candidate: Item) -> int:
+        """Return the index of the arm that a candidate names. Over HTTP ids are text, so "7" names 7 too."""
+        id = candidate["id"]
+        if id not in self._indices and isinstance(id, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,99}", id):
+            id = int(id) if int(id) in self._indices else id
+        if id not in self._indices:
+            raise ValueError(f"The item {id!r} is none of the bandit's arms. Add it, or use an ItemBandit.")
+        return self._indices[id]
 
-    def _stored_class(self) -> type:
-        return bandit_class(self.kind) if self.kind in KINDS else type(self)
+    def _arms_of(self, candidates: Sequence[Item]) -> np.ndarray:
+        arms = [self._arm_of(candidate) for candidate in candidates]
+        if len(set(arms)) < len(arms):
+            raise ValueError("Two items name the same arm.")
+        return np.array(arms, np.int64)
+
+    def _stand_in(self) -> tuple[Policy, Sequence[Item]]:
+        bandit = self._stored_class()(**self.arguments() | {"arms": 3, "features": 2})
+        return bandit, bandit.candidates
 
 
 def allowed_mask(bandit: Bandit, allowed: Any) -> np.ndarray | None:

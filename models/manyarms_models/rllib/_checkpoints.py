@@ -64,7 +64,7 @@ def load_bandit(
         bandit = DiscreteBandit(unnamed if arms is None else arms, shape.features, **options)
         if len(bandit.arms) != shape.arms:
             raise ValueError(f"The checkpoint has {shape.arms} arms, but arms names {len(bandit.arms)}.")
-    bandit.set_knowledge(model.regression.get_arrays())
+    bandit.set_posterior(model.regression.get_arrays())
     return bandit
 
 

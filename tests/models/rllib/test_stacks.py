@@ -106,7 +106,7 @@ def test_a_checkpoint_opens_as_an_algorithm_and_as_a_bandit_that_goes_live(new, 
 
     bandit = load_bandit(saved)
     assert (bandit.kind, bandit.alpha, bandit.ridge) == ("thompson", 0.5, 2.0)
-    assert_equal(bandit.get_knowledge(), posterior(algorithm))
+    assert_equal(bandit.get_posterior(), posterior(algorithm))
     assert bandit.arms[bandit.pulls.argmax()] == bandit.arms[bandit.expected_rewards([1]).argmax()] == "1,0"
     with manyarms.LiveBandit("live.sqlite", load_bandit("checkpoint", arms=list("abcdef"), seed=0)) as live:
         assert live.decide([1.0]).arm == "d"
@@ -125,7 +125,7 @@ def test_it_plays_rllibs_recommender_and_its_checkpoint_ranks(new, slate, tmp_pa
     algorithm.train()
     bandit = load_bandit(algorithm.save(str(tmp_path / "checkpoint")))
     assert isinstance(bandit, manyarms.ParametricBandit)
-    assert_equal(bandit.get_knowledge(), posterior(algorithm))
+    assert_equal(bandit.get_posterior(), posterior(algorithm))
 
     model = algorithm.get_module() if new else algorithm.get_policy().model
     observation = ParametricRecSys(**options).reset()[0]

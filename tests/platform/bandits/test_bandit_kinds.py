@@ -25,10 +25,10 @@ class MeanBandit(Bandit):
     def pulls(self):
         return self.sums[:, 0]
 
-    def get_knowledge(self):
+    def get_posterior(self):
         return {"sums": self.sums.copy()}
 
-    def set_knowledge(self, knowledge):
+    def set_posterior(self, knowledge):
         self.sums = knowledge["sums"].copy()
 
     def _expected_rewards(self, x):

@@ -11,6 +11,7 @@ from manyarms_models.bandits.auto._model import StackedModel
 from manyarms_models.bandits.auto._policy import scores_and_probabilities
 from manyarms_models.bandits.exploration import mix_with_uniform, sample
 from manyarms_models.bandits.named import Bandit
+from manyarms_models.bandits.vectors import ChoiceRule
 from manyarms_models.state import State
 
 _MAX_ENTRIES = 2**27
@@ -66,11 +67,11 @@ class AutoBandit(Bandit):
     def pulls(self) -> np.ndarray:
         return np.array([rows.seen for rows in self._model.rows])
 
-    def get_knowledge(self) -> State:
+    def get_posterior(self) -> State:
         return self._model.get_state()
 
-    def set_knowledge(self, knowledge: State) -> None:
-        self._model.set_state(knowledge)
+    def set_posterior(self, posterior: State) -> None:
+        self._model.set_state(posterior)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the stored state, so it outlives changes to the model's classes."""
@@ -102,8 +103,11 @@ class AutoBandit(Bandit):
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
         return np.reshape([self._model.expected_rewards(context) for context in x], self._shape(x))
 
-    def _score_probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        return self._policy(x, allowed)[1]
+    def _revise(self, x: np.ndarray, arm: int, old: float, new: float, age: int) -> None:
+        self._model.revise(x, arm, old, new)
+
+    def _choice_rule(self, x: np.ndarray) -> ChoiceRule:
+        return lambda allowed: self._policy(x, allowed)[1]  # the model keeps its latest prediction
 
     def _epsilon_scores(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         """The drawn arm comes first, and a ranking goes on in the order of the scores."""

@@ -65,8 +65,25 @@ class Forest(Part):
             )
             if done == TREES:
                 return
-            room = np.zeros(len(self.nodes) // 2 + 2 * len(rows) + 256, _trees.NODE)
-            self.nodes = np.concatenate([self.nodes.view(np.uint8), room.view(np.uint8)]).view(_trees.NODE)
+            self._make_room(rows)
+
+    def revise(self, arm: int, rows: Rows, slot: int, reward: float, min_scatter: float) -> None:
+        """Give the row in this slot another reward, in `rows` and in every tree that holds it."""
+        change = reward - rows.rewards[slot]
+        rows.rewards[slot] = reward
+        data = (rows.x, rows.rewards, rows.weights, rows.links)
+        done = 0
+        while True:
+            done = _trees.revise_row(
+                self.nodes, self.pool, self.roots[arm], *data, slot, change, min_scatter, done
+            )
+            if done == TREES:
+                return
+            self._make_room(rows)
+
+    def _make_room(self, rows: Rows) -> None:
+        room = np.zeros(len(self.nodes) // 2 + 2 * len(rows) + 256, _trees.NODE)
+        self.nodes = np.concatenate([self.nodes.view(np.uint8), room.view(np.uint8)]).view(_trees.NODE)
 
     def discount(self, factor: float) -> None:
         if factor < 1:

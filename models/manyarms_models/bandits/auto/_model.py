@@ -122,9 +122,29 @@ class StackedModel(Part):
         self.scaler.add(x, weight)
         stale = self.ridges.add(x, prediction.standardized, self.scaler.origin, arm, reward, weight)
         rows.add(x, prediction.squashed, reward, weight)
-        self.forest.add(arm, rows, _MIN_SCATTER * self.rewards.deviation**2)
+        self.forest.add(arm, rows, self._min_scatter)
         if stale or self.steps - self.last_refit > min(_REFIT_GROWTH * self.last_refit, self._max_refit_gap):
             self._refit()
+
+    def revise(self, x: np.ndarray, arm: int, old: float, new: float) -> None:
+        """Correct the reward of a row. The blend's weights keep the error that they saw at the time."""
+        if not self.steps:
+            return
+        self._latest = None
+        rows = self.rows[arm]
+        slot = rows.find(x, old - self.rewards.origin)
+        if slot < 0 and rows.seen <= rows.capacity:  # it was never learnt
+            return
+        weight = float(rows.weights[slot] if slot >= 0 else min(1.0, rows.weights.min()))
+        self.rewards.revise(old, new, weight)
+        self.ridges.shift_reward(x, self.scaler, arm, weight * (new - old))
+        self.mixed = self.mixed or (rows.seen > 1 and old != new)
+        if slot >= 0:
+            self.forest.revise(arm, rows, slot, new - self.rewards.origin, self._min_scatter)
+
+    @property
+    def _min_scatter(self) -> float:
+        return _MIN_SCATTER * self.rewards.deviation**2
 
     def resize(self, kept: Sequence[int], added: int) -> None:
         self.ridges.resize(kept, added)

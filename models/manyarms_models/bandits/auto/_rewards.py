@@ -61,6 +61,14 @@ class RewardStats(Part):
         self.total += weight
         self.mean += away * weight / self.total
 
+    def revise(self, old: float, new: float, weight: float) -> None:
+        """Replace a reward that was added with this weight."""
+        self.add(new, 0.0)
+        change = weight * (new - old)
+        away = (new + old) / 2 - self.origin - self.mean
+        self.scatter = max(0.0, self.scatter + change * (2 * away - change / self.total))
+        self.mean += change / self.total
+
     def discount(self, factor: float) -> None:
         self.total *= factor
         self.scatter *= factor

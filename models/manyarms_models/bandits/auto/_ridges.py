@@ -70,6 +70,14 @@ class Ridges(Part):
         _add_raw(x, origin, reward, weight, self.gram[arm], self.moment[arm])
         return _update(standardized, reward, weight, self.inverse[arm], self.theta[arm], self.shrinks)
 
+    def shift_reward(self, x: np.ndarray, scaler: Scaler, arm: int, change: float) -> None:
+        """Add `change` to the weighted reward of a row that was learnt."""
+        self.moment[arm] += change * np.append(1.0, x - scaler.origin)
+        standardized, _ = scaler.transform(x)
+        for ridge, shrink in enumerate(self.shrinks.tolist()):
+            row = _shrunk(standardized, shrink, change)
+            self.theta[arm, ridge] += _kernels.solve_packed(self.inverse[arm, ridge], row)
+
     def refit(self, scaler: Scaler, discount: float) -> None:
         self.gram *= discount
         self.moment *= discount

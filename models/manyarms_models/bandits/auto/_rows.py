@@ -47,6 +47,12 @@ class Rows:
         self.weights[slot] = max(weight, _MIN_WEIGHT)
         self.seen += 1
 
+    def find(self, x: np.ndarray, reward: float) -> int:
+        """Return the slot of the latest row with these features and this reward, or -1."""
+        slots = np.flatnonzero((self.rewards[: len(self)] == reward) & (self.x[0, : len(self)] == x[0]))
+        slots = slots[(self.x[:, slots] == x[:, None]).all(axis=0)]
+        return int(slots[((slots - self.seen) % self.capacity).argmax()]) if len(slots) else -1
+
     def refit(self, scaler: Scaler, discount: float) -> None:
         self.z[:, : len(self)] = scaler.squash(self.x[:, : len(self)])
         self.weights = np.maximum(self.weights * discount, _MIN_WEIGHT)

@@ -114,6 +114,46 @@ def add_row(
 
 
 @compiled
+def revise_row(
+    nodes: np.ndarray,
+    pool: np.ndarray,
+    roots: np.ndarray,
+    x: np.ndarray,
+    rewards: np.ndarray,
+    weights: np.ndarray,
+    links: np.ndarray,
+    slot: int,
+    change: float,
+    min_scatter: float,
+    first_tree: int,
+) -> int:
+    """Move the means on a row's path by its reward's change, and regrow its leaf. Returns as `add_row`."""
+    members = np.empty(len(rewards), np.int32)
+    for tree in range(first_tree, len(roots)):
+        leaf = roots[tree]
+        path = [leaf]
+        while nodes[leaf].feature >= 0:
+            leaf = nodes[leaf].child + np.int64(x[nodes[leaf].feature, slot] > nodes[leaf].cut)
+            path.append(leaf)
+        count = 0
+        holds_row = False
+        row = nodes[leaf].child
+        while row >= 0:
+            members[count] = row
+            count += 1
+            holds_row |= row == slot
+            row = links[tree, row]
+        if pool[USED] + 2 * count > len(nodes):
+            return tree
+        if holds_row:
+            for place in path:
+                node = nodes[place]
+                node.mean += change * weights[slot] / node.weight
+            _grow(nodes, pool, leaf, members[:count], x, rewards, weights, links[tree], min_scatter)
+    return len(roots)
+
+
+@compiled
 def release(nodes: np.ndarray, pool: np.ndarray, root: int) -> None:
     """Give a tree's nodes back to the pool."""
     if root < 0:

@@ -1,6 +1,7 @@
 """Contexts with named fields, as vectors."""
 
 import math
+import secrets
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -79,6 +80,17 @@ class Encoding:
     def same_as(self, other: "Encoding") -> bool:
         """Whether both give the same features, to rounding."""
         return len(self.recipe) == len(other.recipe) and all(map(_same_entry, self.recipe, other.recipe))
+
+    def without_category(self, field: str, value: str) -> "Encoding":
+        """Return a copy in which that category's feature has a random name, which no context will match."""
+        recipe = [dict(entry) for entry in self.recipe]
+        for entry in recipe:
+            if entry.get("column") == field and "categories" in entry:
+                entry["categories"] = [
+                    f"erased-{secrets.token_hex(8)}" if as_text(field, name) == value else name
+                    for name in entry["categories"]
+                ]
+        return Encoding(recipe)
 
     @classmethod
     def of(cls, examples: Any) -> "Encoding":

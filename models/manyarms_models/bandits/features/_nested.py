@@ -55,6 +55,16 @@ def plain_tree(name: str, value: Any, depth: int = 0) -> Any:
     return plain_value(name, _in_seconds(value) if isinstance(value, _TIMES) else value)
 
 
+def nested_context(context: Any) -> dict[str, Any]:
+    """Copy a context that is a dict or `None` as a `plain_tree`. A vector's entries are named by index."""
+    if isinstance(context, np.ndarray) and context.ndim == 1:
+        context = {str(index): value for index, value in enumerate(context.tolist())}
+    tree = plain_tree("context", {} if context is None else context)
+    if not isinstance(tree, dict):
+        raise ValueError(f"context is a {type(context).__name__}; give a dict, which may be nested.")
+    return tree
+
+
 def _in_seconds(value: Any) -> float:
     """A duration, a time of day, or the time since 1970, in UTC unless it has a zone."""
     if isinstance(value, time):
@@ -140,7 +150,7 @@ class ItemCache(Generic[_T]):
     def __init__(self) -> None:
         self._latest: dict[ItemId, tuple[dict[str, Any], _T]] = {}
 
-    def lookup(self, items: Sequence[Item], compute: Callable[[dict[str, Any]], _T]) -> list[_T]:
+    def lookup(self, items: Sequence[Item] | None, compute: Callable[[dict[str, Any]], _T]) -> list[_T]:
         """`compute` of each item's `plain_tree`, which it must leave unchanged.
 
         Raises:

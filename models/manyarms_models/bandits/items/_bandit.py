@@ -1,18 +1,30 @@
 """A bandit that ranks a changing catalogue."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, NoReturn
 
 import numpy as np
+from pydantic import BeforeValidator, Field
 
 from manyarms_models import checks
-from manyarms_models.bandits.features import Item, ItemCache, ItemId, hashed_entries, plain_tree
+from manyarms_models.bandits.base import Candidates, Context, Policy, Scores
+from manyarms_models.bandits.exploration import Forgetting
+from manyarms_models.bandits.features import (
+    Item,
+    ItemCache,
+    ItemId,
+    hashed_entries,
+    leaves,
+    merged,
+    nested_context,
+)
 from manyarms_models.bandits.items import _kernels
 from manyarms_models.bandits.items._rewards import RewardStats
-from manyarms_models.bandits.items._slates import draw, slot_probabilities
+from manyarms_models.bandits.items._slates import draw, position_probabilities, slot_probabilities
+from manyarms_models.settings import NonNegative, Probability, checked, checked_settings
 from manyarms_models.state import State
 
 MAX_SLOTS = 100
@@ -24,6 +36,13 @@ _PRIOR_ROWS = 2**14
 _PSEUDO_REWARDS_PER_SLOT = 50
 _FIELD_ROWS = 2**14
 _ENTRY_BYTES = 24
+
+
+def _as_list(paths: Any) -> Any:
+    return list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+
+
+Paths = Annotated[list[str], BeforeValidator(_as_list)]
 
 
 @dataclass(frozen=True)
@@ -44,7 +63,30 @@ class Ranking:
     probabilities: dict[ItemId, float] = field(default_factory=dict, repr=False)
 
 
-class ItemBandit:
+class ItemScores(Scores):
+    """The items' effects. The best allowed score fills a slot, or with probability ε any allowed item."""
+
+    def __init__(self, bandit: "ItemBandit", means: np.ndarray, scores: np.ndarray) -> None:
+        self._bandit = bandit
+        self._means = means
+        self._scores = scores
+
+    def probabilities(self, allowed: np.ndarray | None = None) -> np.ndarray:
+        left = np.ones(len(self._scores), bool) if allowed is None else allowed
+        return slot_probabilities(self._scores, left, self._bandit.epsilon)
+
+    def expected_rewards(self, slot: int = 0) -> np.ndarray:
+        level, gain = self._bandit._slot_effect(checks.whole_number("slot", slot, at_least=0))
+        return level + gain * self._means
+
+    def preferences(self) -> np.ndarray:
+        return self._scores
+
+    def position_probabilities(self, slots: int) -> np.ndarray:
+        return position_probabilities(self._scores, slots, self._bandit.epsilon)
+
+
+class ItemBandit(Policy):
     """A contextual bandit for items that have features, and that come and go. It needs no tuning.
 
     Contexts and items are nested dicts in raw units. Text and the members of lists are categories; numbers
@@ -62,9 +104,6 @@ class ItemBandit:
             are read as a table's cells are: spaces around them do not count, and `NA` is missing.
         seed: Seeds every random choice.
 
-    Attributes:
-        learnt: How many rewards it has learnt.
-
     Raises:
         ValueError: If an argument is out of range.
 
@@ -78,27 +117,25 @@ class ItemBandit:
         ['boots', 'sandals']
     """
 
-    kind: ClassVar[str] = "items"
-    limit: ClassVar[float] = checks.LARGEST
-    """The largest magnitude of a reward."""
+    kind = "items"
+    bits: int
+    forgetting: float
+    ignore: list[str]
+    categorical: list[str]
     _slots: list[RewardStats]
 
+    @checked_settings
     def __init__(
         self,
         *,
-        epsilon: float = 0.05,
-        bits: int = 18,
-        forgetting: float = 0.9995,
-        ignore: Iterable[str] = (),
-        categorical: Iterable[str] = (),
+        epsilon: Probability = 0.05,
+        bits: Annotated[int, Field(ge=8, le=26)] = 18,
+        forgetting: Forgetting = 0.9995,
+        ignore: Paths = [],  # noqa: B006 (the check copies it)
+        categorical: Paths = [],  # noqa: B006
         seed: int | None = None,
     ) -> None:
-        self.epsilon = checks.number("epsilon", epsilon, at_least=0, at_most=1)
-        self.bits = int(checks.number("bits", checks.whole_number("bits", bits, at_least=8), at_most=26))
-        self.forgetting = checks.forgetting(forgetting)
-        self.ignore = _paths("ignore", ignore)
-        self.categorical = _paths("categorical", categorical)
-        self.rng = np.random.default_rng(checks.seed_or_entropy(seed))
+        super().__init__(epsilon=epsilon, seed=seed)
         self._forget()
         self._cache: ItemCache[bytes] = ItemCache()
 
@@ -116,7 +153,7 @@ class ItemBandit:
         Raises:
             ValueError: If two items share an id, there are fewer items than slots, or a value is no JSON.
         """
-        scores = self.scores(context, items)
+        scores = self.score(context, items)
         if checks.whole_number("slots", slots, at_least=1) > min(len(items), MAX_SLOTS):
             raise ValueError(
                 f"slots is {slots}; there are {len(items)} item(s), and the limit is {MAX_SLOTS}."
@@ -124,7 +161,7 @@ class ItemBandit:
         ranking = Ranking([], [])
         left = np.ones(len(items), bool)
         for _ in range(slots):
-            probabilities = slot_probabilities(scores, left, self.epsilon)
+            probabilities = scores.probabilities(left)
             index = draw(probabilities, self.rng.random())
             left[index] = False
             ranking.items.append(items[index]["id"])
@@ -143,32 +180,7 @@ class ItemBandit:
         Raises:
             ValueError: If an argument does not fit. Nothing is learnt then.
         """
-        reward = checks.as_reward(reward, self.limit)
-        if checks.whole_number("slot", slot, at_least=0) >= MAX_SLOTS:
-            raise ValueError(f"slot is {slot}; slots are numbered from 0 to {MAX_SLOTS - 1}.")
-        context_entries, item_entries, _ = self._entries(context, [item])
-        _kernels.observe(self._moments, context_entries)
-        _kernels.observe(self._moments, item_entries)
-        reward = self._overall.winsorized(reward)
-        self._slots += [RewardStats() for _ in range(len(self._slots), slot + 1)]
-        for stats in (self._overall, self._slots[slot]):
-            stats.add_reward(reward)
-
-        level, gain = self._slot_effect(slot)
-        target = (reward - level) / gain
-        effect = _kernels.update(
-            self._table,
-            self._priors,
-            self._moments,
-            context_entries,
-            item_entries,
-            target,
-            self._overall.variance,
-            self.forgetting,
-        )
-        for stats in (self._overall, self._slots[slot]):
-            stats.add_effect(effect)
-        self.learnt += 1
+        self.update(context, item, reward, slot=slot)
 
     def scores(self, context: Any, items: Sequence[Item]) -> np.ndarray:
         """Compute what the items are ranked by. It draws no random number.
@@ -183,8 +195,7 @@ class ItemBandit:
         Raises:
             ValueError: As `rank` does.
         """
-        means, deviations = self._effects(context, items)
-        return means + (math.sqrt(self._overall.variance) or 1.0) * deviations
+        return self.score(context, items).preferences()
 
     def probabilities(self, context: Any, items: Sequence[Item]) -> np.ndarray:
         """Compute each item's probability of filling the first slot. It draws no random number.
@@ -199,7 +210,7 @@ class ItemBandit:
         Raises:
             ValueError: As `rank` does.
         """
-        return slot_probabilities(self.scores(context, items), np.ones(len(items), bool), self.epsilon)
+        return self.score(context, items).probabilities()
 
     def expected_rewards(self, context: Any, items: Sequence[Item], slot: int = 0) -> np.ndarray:
         """Predict each item's reward, with no exploration bonus.
@@ -215,10 +226,82 @@ class ItemBandit:
         Raises:
             ValueError: As `rank` does.
         """
-        level, gain = self._slot_effect(checks.whole_number("slot", slot, at_least=0))
-        return level + gain * self._effects(context, items)[0]
+        return self.score(context, items).expected_rewards(slot)
 
-    def get_knowledge(self) -> State:
+    # The `Policy` interface.
+
+    @property
+    def learnt(self) -> int:
+        return self._learnt
+
+    def check_context(self, context: Any) -> Context:
+        return nested_context(context)
+
+    def check_decision(self, x: Any, allowed: Any = None) -> NoReturn:
+        raise ValueError("An ItemBandit chooses among the items that it is given. Call rank(context, items).")
+
+    def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
+        entries = self._entries(context, candidates, slot_features)
+        means, deviations = _kernels.predict(self._table, self._priors, self._moments, *entries)
+        return ItemScores(self, means, means + (math.sqrt(self._overall.variance) or 1.0) * deviations)
+
+    def score_slots(self, context: Context, candidates: Candidates, slots: Sequence[Any]) -> list[Scores]:
+        distinct = [features for index, features in enumerate(slots) if features not in slots[:index]]
+        if len(distinct) > 1 and candidates:
+            context_values = sum(1 + _count_values([context, features]) for features in distinct)
+            if context_values * (len(candidates) + _count_values(list(candidates))) > MAX_PRODUCTS:
+                raise ValueError(
+                    f"The slots' contexts times the items have over {MAX_PRODUCTS:,} values, the limit."
+                )
+        scores = [self.score(context, candidates, features) for features in distinct]
+        return [scores[distinct.index(features)] for features in slots]
+
+    def update(
+        self,
+        context: Context,
+        candidate: Item,
+        reward: float,
+        *,
+        slot: int = 0,
+        slot_features: Any = None,
+        weight: float = 1.0,
+    ) -> None:
+        reward = checks.as_reward(reward, self.limit)
+        weight = 1.0 if weight == 1 else checked("weight", weight, NonNegative)
+        context_entries, item_entries, _ = self._entries(context, [candidate], slot_features)
+        both_stats = self._overall, self._stats_of(slot)
+        if not weight:
+            return
+        _kernels.observe(self._moments, context_entries)
+        _kernels.observe(self._moments, item_entries)
+        reward = self._overall.winsorized(reward)
+        for stats in both_stats:
+            stats.add_reward(reward)
+        level, gain = self._slot_effect(slot)
+        effect = self._step(context_entries, item_entries, (reward - level) / gain, weight)
+        for stats in both_stats:
+            stats.add_effect(effect)
+        self._learnt += 1
+
+    def revise(
+        self,
+        context: Context,
+        candidate: Item,
+        old: float,
+        new: float,
+        *,
+        slot: int = 0,
+        slot_features: Any = None,
+        age: int = 0,
+    ) -> None:
+        old, new = (self._overall.winsorized(checks.as_reward(reward, self.limit)) for reward in (old, new))
+        context_entries, item_entries, _ = self._entries(context, [candidate], slot_features)
+        for stats in (self._overall, self._stats_of(slot)):
+            stats.revise_reward(old, new)
+        _, gain = self._slot_effect(slot)
+        self._step(context_entries, item_entries, (new - old) / gain, 0.0)
+
+    def get_posterior(self) -> State:
         """Copy all that was learnt. It holds hashes and sums, and none of the text that it has seen.
 
         Returns:
@@ -233,54 +316,32 @@ class ItemBandit:
             **{f"{name}_rows": np.flatnonzero(rows).astype(np.int32) for name, rows in learnt.items()},
             **{name: getattr(self, f"_{name}")[rows] for name, rows in learnt.items()},
             "rewards": [vars(stats).copy() for stats in (self._overall, *self._slots)],
-            "learnt": self.learnt,
+            "learnt": self._learnt,
         }
 
-    def set_knowledge(self, knowledge: State) -> None:
-        """Replace all that was learnt.
-
-        Args:
-            knowledge: What `get_knowledge` gave for a bandit with the same `bits`.
-        """
+    def set_posterior(self, posterior: State) -> None:
         self._forget()
         for name in ("table", "priors", "moments"):
-            getattr(self, f"_{name}")[knowledge[f"{name}_rows"]] = knowledge[name]
-        self._overall, *self._slots = (RewardStats(**stats) for stats in knowledge["rewards"])
-        self.learnt = knowledge["learnt"]
+            getattr(self, f"_{name}")[posterior[f"{name}_rows"]] = posterior[name]
+        self._overall, *self._slots = (RewardStats(**stats) for stats in posterior["rewards"])
+        self._learnt = posterior["learnt"]
 
-    def get_state(self) -> State:
-        """Copy the whole bandit.
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the stored state, which leaves out the weights that have learnt nothing."""
+        return type(self).from_state, (self.get_state(),)
 
-        Returns:
-            JSON values and numpy arrays, from which `from_state` goes on with identical choices.
-        """
-        rng = self.rng.bit_generator.state
-        return {"arguments": self._arguments(), "knowledge": self.get_knowledge(), "rng": rng}
+    def _stand_in(self) -> tuple[Policy, Sequence[Item]]:
+        return ItemBandit(bits=8), [{"id": id, "price": float(id)} for id in range(3)]
 
-    @classmethod
-    def from_state(cls, state: State) -> Self:
-        """Rebuild a bandit.
+    def _stats_of(self, slot: int) -> RewardStats:
+        if checks.whole_number("slot", slot, at_least=0) >= MAX_SLOTS:
+            raise ValueError(f"slot is {slot}; slots are numbered from 0 to {MAX_SLOTS - 1}.")
+        self._slots += [RewardStats() for _ in range(len(self._slots), slot + 1)]
+        return self._slots[slot]
 
-        Args:
-            state: What `get_state` gave.
-
-        Returns:
-            A bandit that shares nothing with `state`.
-        """
-        bandit = cls(**state["arguments"])
-        bandit.set_knowledge(state["knowledge"])
-        bandit.rng.bit_generator.state = state["rng"]
-        return bandit
-
-    def __repr__(self) -> str:
-        return f"ItemBandit({', '.join(f'{name}={value!r}' for name, value in self._arguments().items())})"
-
-    def _arguments(self) -> State:
-        names = ("epsilon", "bits", "forgetting")
-        return {name: getattr(self, name) for name in names} | {
-            "ignore": list(self.ignore),
-            "categorical": list(self.categorical),
-        }
+    def _step(self, context: np.ndarray, item: np.ndarray, target: float, weight: float) -> float:
+        model = self._table, self._priors, self._moments
+        return _kernels.update(*model, context, item, target, weight, self._overall.variance, self.forgetting)
 
     def _forget(self) -> None:
         self._table = np.zeros((2**self.bits, 2))
@@ -288,16 +349,15 @@ class ItemBandit:
         self._moments = np.zeros((_FIELD_ROWS, 4))
         self._overall = RewardStats()
         self._slots = []
-        self.learnt = 0
+        self._learnt = 0
 
-    def _effects(self, context: Any, items: Sequence[Item]) -> np.ndarray:
-        return _kernels.predict(self._table, self._priors, self._moments, *self._entries(context, items))
-
-    def _entries(self, context: Any, items: Sequence[Item]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The context's entries, those of all items, and where each item's end."""
-        context = plain_tree("context", {} if context is None else context)
-        if not isinstance(context, Mapping):
-            raise ValueError(f"context is a {type(context).__name__}; give a dict, which may be nested.")
+    def _entries(
+        self, context: Any, items: Candidates, slot_features: Any
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the context's hashed entries, those of all the items, and where each item's entries end."""
+        context = nested_context(context)
+        if slot_features:
+            context = merged([context, nested_context({"slot": slot_features})])
         own = np.frombuffer(hashed_entries("context", context, self.ignore, self.categorical)).reshape(-1, 3)
         hashed = self._cache.lookup(
             items, lambda item: hashed_entries("item", item, self.ignore, self.categorical)
@@ -325,8 +385,5 @@ class ItemBandit:
         return own.mean - gain * (own.effect - overall.effect), gain
 
 
-def _paths(name: str, given: Iterable[str]) -> list[str]:
-    paths = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(isinstance(path, str) for path in paths):
-        raise ValueError(f"{name} is {given!r}; give a list of dotted paths, such as ['user.email'].")
-    return paths
+def _count_values(tree: Any) -> int:
+    return sum(1 for _ in leaves(tree))

@@ -133,10 +133,15 @@ def update(
     context: np.ndarray,
     item: np.ndarray,
     target: float,
+    weight: float,
     reward_variance: float,
     forgetting: float,
 ) -> float:
-    """A step of a diagonal Kalman filter, and one of AdaGrad on the priors. Gives the earlier prediction."""
+    """Make a step of a diagonal Kalman filter and one of AdaGrad on the priors. Return the old prediction.
+
+    With a weight of 0, `target` is the change of a target that was learnt before: the means move, and the
+    precisions stay as they are.
+    """
     context_values = standardized(moments, context)
     item_values = standardized(moments, item)
     shape = (len(item), len(context))
@@ -153,14 +158,15 @@ def update(
             variances[j, i] = 1 / (prior_precisions[j, i] + table[rows[j, i], 1])
             means[j, i] = table[rows[j, i], 0] * variances[j, i]
     prediction = (means * values).sum()
-    error = target - prediction
-    total = 1 + (variances * values**2).sum()
+    error = target - prediction if weight else target
+    total = 1 / (weight or 1.0) + (variances * values**2).sum()
 
     for j in range(len(item)):
         for i in range(len(context)):
             row = rows[j, i]
-            gained = values[j, i] ** 2 / (total - variances[j, i] * values[j, i] ** 2)
-            table[row, 1] = forgetting * table[row, 1] + gained
+            if weight:
+                others = max(total - variances[j, i] * values[j, i] ** 2, 1 / weight)
+                table[row, 1] = forgetting * table[row, 1] + values[j, i] ** 2 / others
             mean = means[j, i] + variances[j, i] * values[j, i] * error / total
             table[row, 0] = mean * (prior_precisions[j, i] + table[row, 1])
     if reward_variance > 0:

@@ -31,5 +31,13 @@ class RewardStats:
         self.mean += shift / self.count
         self.variance = (1 - 1 / self.count) * (self.variance + shift**2 / self.count)
 
+    def revise_reward(self, old: float, new: float) -> None:
+        """Replace a recent reward."""
+        count = max(self.count, 1)
+        self.reach = max(self.reach, abs(new - self.mean))
+        shift = (new - old) / count
+        self.variance = max(0.0, self.variance + shift * (new + old - 2 * self.mean - shift))
+        self.mean += shift
+
     def add_effect(self, effect: float) -> None:
         self.effect += (effect - self.effect) / self.count

@@ -12,7 +12,6 @@ from manyarms_models.bandits.linear._discrete import DiscreteBandit
 from manyarms_models.bandits.linear._parametric import ParametricBandit
 from manyarms_models.bandits.linear._ridge import check_size, runner_stream
 from manyarms_models.bandits.linear._spaces import BanditShape, cross_features
-from manyarms_models.bandits.named import allowed_mask
 from manyarms_models.checks import LARGEST, as_floats, as_reward
 
 if TYPE_CHECKING:
@@ -31,7 +30,6 @@ __all__ = [
     "Kind",
     "OnlineLinearRegression",
     "ParametricBandit",
-    "allowed_mask",
     "as_floats",
     "as_labels",
     "as_reward",

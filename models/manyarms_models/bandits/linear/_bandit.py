@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 import numpy as np
 
 from manyarms_models import checks
-from manyarms_models.bandits.base import BaseBandit
 from manyarms_models.bandits.exploration import greedy_probabilities, masked
 from manyarms_models.bandits.linear import _scale, _simulation
 from manyarms_models.bandits.linear._posterior import Posterior
 from manyarms_models.bandits.linear._ridge import RidgeRegression
+from manyarms_models.bandits.vectors import ChoiceRule, VectorBandit
 from manyarms_models.state import State
 
 if TYPE_CHECKING:
@@ -22,10 +22,9 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 Alpha = float | Literal["auto"]
 
 
-class LinearBandit(BaseBandit):
+class LinearBandit(VectorBandit):
     """An exploration rule, `kind`, on top of a ridge regression."""
 
-    _knowledge_key = "posterior"
     _stacked: ClassVar[bool]
     """Whether each arm has a regression of its own."""
 
@@ -62,6 +61,10 @@ class LinearBandit(BaseBandit):
         """The source of every random choice, which the regression shares."""
         return self._model.rng
 
+    @rng.setter
+    def rng(self, rng: np.random.Generator) -> None:
+        self._model.rng = rng
+
     @property
     def alpha(self) -> Alpha:
         """The width of exploration, as given. `regression.alpha` is what `auto` stands at."""
@@ -72,20 +75,20 @@ class LinearBandit(BaseBandit):
         """The strength of the prior."""
         return self._model.lambda_
 
-    def get_knowledge(self) -> State:
+    def get_posterior(self) -> State:
         return self._model.get_arrays() | ({"reward_sums": self._reward_sums.copy()} if self._auto else {})
 
-    def set_knowledge(self, knowledge: State) -> None:
-        self._model.set_arrays(knowledge)
+    def set_posterior(self, posterior: State) -> None:
+        self._model.set_arrays(posterior)
         if self._auto:
-            self._reward_sums = np.array(knowledge["reward_sums"])
+            self._reward_sums = np.array(posterior["reward_sums"])
             self._follow_rewards()
 
     def merge_descendants(self, descendants: Sequence[State]) -> None:
         """Learn all that copies of this bandit have learnt since they were taken.
 
         Args:
-            descendants: Each copy's `get_knowledge`.
+            descendants: Each copy's `get_posterior`.
         """
         self._model.merge_descendants(descendants)
         if self._auto:
@@ -94,10 +97,7 @@ class LinearBandit(BaseBandit):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._reward_sums = np.array(state.get("_reward_sums", np.zeros(3)))
-        if "regression" in state:  # as the first release pickled it
-            self._model = vars(self).pop("regression")
-            self.features = self._model.feature_dim
+        self._reward_sums = self._reward_sums.copy()  # Ray unpickles arrays as read-only
 
     def _as_module(self, device: Any) -> "OnlineLinearRegression":
         from manyarms_models.bandits.linear._regression import OnlineLinearRegression, as_module
@@ -110,7 +110,7 @@ class LinearBandit(BaseBandit):
     def _thompson_scores(self, x: np.ndarray) -> np.ndarray: ...
 
     @abstractmethod
-    def _thompson_probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray: ...
+    def _thompson_rule(self, x: np.ndarray) -> ChoiceRule: ...
 
     def _with_prior(self, scores: np.ndarray, x: np.ndarray) -> np.ndarray:
         if self._auto:
@@ -138,13 +138,14 @@ class LinearBandit(BaseBandit):
         """Whether the posterior's own shortcuts to the best bound give the choice."""
         return self.kind == "ucb" and not (self.epsilon or self._auto)
 
-    def _score_probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+    def _choice_rule(self, x: np.ndarray) -> ChoiceRule:
         if self.kind == "thompson" and self._model.alpha:
-            return self._thompson_probabilities(x, allowed)
+            return self._thompson_rule(x)
         if self.kind == "random":
-            return greedy_probabilities(masked(np.zeros(self._shape(x)), allowed))
-        scores = self._scores(x) if self.kind == "ucb" else self._expected_rewards(x)
-        return greedy_probabilities(masked(scores, allowed))
+            scores = np.zeros(self._shape(x))
+        else:
+            scores = self._scores(x) if self.kind == "ucb" else self._expected_rewards(x)
+        return lambda allowed: greedy_probabilities(masked(scores, allowed))
 
     def _learn(
         self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray | None
@@ -170,6 +171,12 @@ class LinearBandit(BaseBandit):
         if self._auto or self._alpha_unchecked:
             _scale.add_rewards(self._reward_sums, np.array([reward]), None, 1.0)
             self._follow_rewards(1)
+
+    def _revise(self, x: np.ndarray, arm: int, old: float, new: float, age: int) -> None:
+        weight = self.forgetting**age
+        self._model.posterior.shift_reward(x, weight * (new - old), arm)
+        self._reward_sums[1:] += weight * (new - old), weight * (new**2 - old**2)
+        self._follow_rewards()
 
     def _simulate(self, x: np.ndarray, rewards: np.ndarray, batch: int) -> np.ndarray:
         model = self._model

@@ -11,6 +11,7 @@ from manyarms_models.bandits.linear._bandit import Alpha, Kind, LinearBandit
 from manyarms_models.bandits.linear._ridge import check_size
 from manyarms_models.bandits.linear._thompson import normal_argmax_probabilities
 from manyarms_models.bandits.named import Bandit
+from manyarms_models.bandits.vectors import ChoiceRule
 
 if TYPE_CHECKING:
     import torch
@@ -108,6 +109,7 @@ class DiscreteBandit(LinearBandit, Bandit):
     def _thompson_scores(self, x: np.ndarray) -> np.ndarray:
         return self._model.draw_scores(x)
 
-    def _thompson_probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+    def _thompson_rule(self, x: np.ndarray) -> ChoiceRule:
+        means = self._expected_rewards(x)
         deviations = self._model.alpha * self._model.posterior.deviations(x)
-        return normal_argmax_probabilities(masked(self._expected_rewards(x), allowed), deviations)
+        return lambda allowed: normal_argmax_probabilities(masked(means, allowed), deviations)

@@ -284,6 +284,16 @@ def add_row(x: np.ndarray, reward: float, gram: np.ndarray, moment: np.ndarray) 
 
 
 @compiled
+def solve_packed(inverse: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Return A⁻¹x for a packed A⁻¹."""
+    twice = np.empty(2 * len(x))
+    product = np.zeros(3 * len(x))
+    _write_twice(x, twice)
+    _multiply(inverse, twice, product)
+    return product[: len(x)]
+
+
+@compiled
 def sherman_morrison(x: np.ndarray, reward: float, inverse: np.ndarray, theta: np.ndarray) -> bool:
     """Update A⁻¹ and θ for one row. True means that this would be unstable, and nothing was changed."""
     size = len(x)

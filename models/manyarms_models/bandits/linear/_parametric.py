@@ -1,14 +1,19 @@
 """The linear bandit whose candidates change from one decision to the next."""
 
+import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from manyarms_models import checks
+from manyarms_models.bandits.base import Candidates, Context, Policy, Scores
 from manyarms_models.bandits.exploration import as_mask, as_weights, greedy_probabilities, masked
+from manyarms_models.bandits.features import Item, nested_context
 from manyarms_models.bandits.linear._bandit import Alpha, Kind, LinearBandit
 from manyarms_models.bandits.linear._thompson import quasi_random_normals
+from manyarms_models.bandits.vectors import ChoiceRule, VectorScores
 
 if TYPE_CHECKING:
     import torch
@@ -113,7 +118,8 @@ class ParametricBandit(LinearBandit):
             ValueError: As `choose` does.
         """
         items = self._items(items)
-        return self._probabilities(*self._decisions(items, allowed)).reshape(items.shape[:-1])
+        batch, mask = self._decisions(items, allowed)
+        return self._probabilities(self._choice_rule(batch), mask).reshape(items.shape[:-1])
 
     def expected_rewards(self, items: Any) -> np.ndarray:
         """Predict each candidate's reward, with no exploration bonus.
@@ -163,6 +169,52 @@ class ParametricBandit(LinearBandit):
         self._require_mergeable(other)
         self._add_sums(other, [0])
 
+    # The `Policy` interface.
+
+    @property
+    def learnt(self) -> int:
+        return int(self._model.posterior.read("counts")[0])
+
+    def check_context(self, context: Any) -> Context:
+        return nested_context(context)
+
+    def check_decision(self, x: Any, allowed: Any = None) -> tuple[Context, Candidates, np.ndarray | None]:
+        batch, mask = self._decisions(self._items(self._vectors("items", x, (2,))), allowed)
+        candidates = [{"id": row, "features": vector} for row, vector in enumerate(batch[0].tolist())]
+        return {}, candidates, None if mask is None else mask[0]
+
+    def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
+        if not candidates:
+            raise ValueError("A ParametricBandit has no arms of its own. Give it one or more candidates.")
+        return VectorScores(self, np.array([[self._vector_of(context, each) for each in candidates]]))
+
+    def update(
+        self,
+        context: Context,
+        candidate: Item,
+        reward: float,
+        *,
+        slot: int = 0,
+        slot_features: Any = None,
+        weight: float = 1.0,
+    ) -> None:
+        self.learn(self._vector_of(context, candidate), reward, None if weight == 1 else weight)
+
+    def revise(
+        self,
+        context: Context,
+        candidate: Item,
+        old: float,
+        new: float,
+        *,
+        slot: int = 0,
+        slot_features: Any = None,
+        age: int = 0,
+    ) -> None:
+        self._revise(
+            self._vector_of(context, candidate), 0, checks.as_reward(old), checks.as_reward(new), age
+        )
+
     def _items(self, items: Any) -> np.ndarray:
         items = self._vectors("items", items, (2, 3))
         if items.shape[-2] == 0:
@@ -179,8 +231,24 @@ class ParametricBandit(LinearBandit):
 
         return batch, as_mask(allowed, batch.shape[:2], index)
 
-    def _stored_class(self) -> type:
-        return ParametricBandit
+    def _vector_of(self, context: Context, candidate: Item) -> np.ndarray:
+        """Return a candidate's `features`, or else the encoding of its fields and the context's."""
+        if isinstance(candidate.get("features"), list):
+            vector = np.array(candidate["features"], object)
+        elif self.encoding is not None and isinstance(context, dict):
+            unused = {"id"} - set(self.encoding.fields)
+            vector = self.encoding.encode(
+                context | {name: candidate[name] for name in candidate.keys() - unused}
+            )
+        else:
+            raise ValueError(
+                f"The item {candidate['id']!r} needs `features`, a list of {self.features} numbers."
+            )
+        return checks.as_features("An item's features", vector, self.features, (1,))
+
+    def _stand_in(self) -> tuple[Policy, Sequence[Item]]:
+        candidates = [{"id": id, "features": [1.0, id + 1.0]} for id in range(3)]
+        return ParametricBandit(**self.arguments() | {"features": 2}), candidates
 
     def _shape(self, x: np.ndarray) -> tuple[int, ...]:
         return x.shape[:2]
@@ -196,6 +264,9 @@ class ParametricBandit(LinearBandit):
 
     def _thompson_scores(self, x: np.ndarray) -> np.ndarray:
         return self._model.draw_ranked(x).reshape(x.shape[:2])
+
+    def _thompson_rule(self, x: np.ndarray) -> ChoiceRule:
+        return functools.partial(self._thompson_probabilities, x)
 
     def _thompson_probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         """One θ ties the candidates' scores together, so there is no closed form. The draws are fixed."""

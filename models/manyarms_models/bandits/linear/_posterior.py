@@ -95,6 +95,12 @@ class Posterior:
             self.solve(arms[order[place : place + 1]])
             order = order[place + 1 :]
 
+    def shift_reward(self, x: np.ndarray, change: float, arm: int) -> None:
+        """Add `change` to the reward of a row that was learnt. A⁻¹ does not depend on the rewards."""
+        _, moment, inverse, weights, _ = self.buffers
+        moment[arm] += change * x
+        weights[arm] += change * _kernels.solve_packed(inverse[arm], x)
+
     def learn_forgetting(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray, factor: float) -> None:
         """Multiply every arm's sums by `factor` before each row. The ridge stays, so A⁻¹ has no shortcut."""
         roots = np.sqrt(factor) ** np.arange(len(x) - 1, -1, -1)

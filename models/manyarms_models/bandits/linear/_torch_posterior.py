@@ -74,6 +74,10 @@ class TorchPosterior(Posterior):
             self.buffers.counts[arm].add_(len(rows))
         self.solve(played)
 
+    def shift_reward(self, x: np.ndarray, change: float, arm: int) -> None:
+        self.buffers.moment[arm].add_(self._tensor(change * x))
+        self.solve(np.array([arm]))
+
     def solve(self, arms: np.ndarray) -> None:
         """With the scaling and the jitter that `_solver.solve` explains."""
         size = self._features

@@ -41,7 +41,7 @@ def untrained(bandit: AnyBandit) -> AnyBandit:
     encoding = getattr(bandit, "encoding", None)
     blank = type(bandit)(**state["arguments"] | ({"features": encoding} if encoding else {}))
     copy = type(bandit).from_state(state)
-    copy.set_knowledge(blank.get_knowledge())
+    copy.set_posterior(blank.get_posterior())
     return copy
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from manyarms.core.migrations.v2.bandits import upgrade_bandit
 from manyarms.core.saved import stored_class
 from manyarms.core.state_file import unpack_state
 from manyarms.errors import InputError
@@ -67,8 +68,11 @@ def read_snapshot(db: sqlite3.Connection, path: Path) -> tuple[Any, int]:
         raise InputError(f"{path}: the bandit in it is damaged. Restore the store from a backup.")
     arrays = safetensors.numpy.load(posterior)
     if "arguments" in (state := json.loads(text)):  # version 1 held one class, and did not name it
-        return stored_class("DiscreteBandit", path).from_state(state | {"posterior": arrays}), sequence
-    name, state = unpack_state(text, arrays)
+        name, state = "DiscreteBandit", state | {"posterior": arrays}
+    else:
+        name, state = unpack_state(text, arrays)
+    if "knowledge" in state or "encoding" in state:
+        state = upgrade_bandit(state)
     return stored_class(name, path).from_state(state), sequence
 
 

@@ -73,17 +73,9 @@ def erase(store: Store, field: str, value: str, totals: Totals) -> int:
 
 def without_category(bandit: AnyBandit, field: str, value: str) -> AnyBandit:
     """If the bandit was built from examples that had the value, a copy in which its feature has no name."""
-    state = bandit.get_state()
-    if not state.get("encoding"):
-        return bandit
-    recipe = [dict(entry) for entry in state["encoding"]]
-    for entry in recipe:
-        if entry.get("column") == field and "categories" in entry:
-            entry["categories"] = [
-                f"erased-{secrets.token_hex(8)}" if as_text(field, name) == value else name
-                for name in entry["categories"]
-            ]
-    return type(bandit).from_state(state | {"encoding": recipe})
+    copy = bandit.copy()
+    copy.forget_category(field, value)
+    return copy
 
 
 def rewrite_files(store: Store) -> None:

@@ -91,7 +91,7 @@ class BanditJob(Tunable[BanditSettings]):
         assert self._state is not None
         problem = self._plan.problem
         bandit = new_bandit(self.settings, problem.shape, arms=problem.arms)
-        bandit.set_knowledge(self._state["posterior"])
+        bandit.set_posterior(self._state["posterior"])
         if not problem.encoding:
             return {"policy.safetensors": bandit}
         bandit.encoding = Encoding(problem.encoding)

@@ -13,7 +13,7 @@ from manyarms.bandits.simulate.settings import BanditSettings
 from manyarms.core.settings import Resources
 from manyarms.distributed.actors import ActorPool
 from manyarms.errors import RunError
-from manyarms_models.bandits.base import Additive
+from manyarms_models.bandits.vectors import Additive
 from manyarms_models.state import State
 
 
@@ -42,7 +42,7 @@ class Agent:
     def play(self, steps: int, knowledge: State | None) -> AgentReport:
         """Take over `knowledge` if it is given, and decide and learn for some steps."""
         if knowledge is not None:
-            self._bandit.set_knowledge(knowledge)
+            self._bandit.set_posterior(knowledge)
         self._rows = []
         if self._runner.can_simulate:
             self._runner.simulate(steps, self._batch, self._simulate)
@@ -51,7 +51,7 @@ class Agent:
                 self._learn([self._decide() for _ in range(min(self._batch, steps - done))])
         stats = self._runner.take_stats()
         state = {"arena": self._runner.get_state(), "rng": self._bandit.rng.bit_generator.state}
-        return AgentReport(stats, self._rows if self._reports_rows else self._bandit.get_knowledge(), state)
+        return AgentReport(stats, self._rows if self._reports_rows else self._bandit.get_posterior(), state)
 
     def close(self) -> None:
         self._runner.close()
@@ -103,7 +103,7 @@ class NativeEngine:
         """Knowledge that the workers do not have yet."""
         self._merged = new_bandit(settings, plan.problem.shape) if plan.workers > 1 else None
         if self._merged and self._unsent:
-            self._merged.set_knowledge(self._unsent)
+            self._merged.set_posterior(self._unsent)
         self._arms = plan.problem.shape.arms
         self._steps_per_sync = settings.steps_between_syncs
         build = partial(Agent, settings, plan, state["workers"] if state else None)
@@ -122,7 +122,7 @@ class NativeEngine:
             shares = [len(range(worker, count, workers)) for worker in range(workers)]
             reports = self._pool.scatter(Agent.play, shares, self._unsent)
             merge(self._merged, [report.update for report in reports])
-            self._unsent = knowledge = self._merged.get_knowledge()
+            self._unsent = knowledge = self._merged.get_posterior()
             stats = sum((report.stats for report in reports), stats)
         return EngineReport(stats, knowledge, [report.state for report in reports])
 

@@ -8,8 +8,8 @@ from manyarms.bandits.simulate.settings import BanditSettings
 from manyarms.errors import SettingError
 from manyarms_models.bandits import linear
 from manyarms_models.bandits.arms import Arm
-from manyarms_models.bandits.base import Additive, BaseBandit
 from manyarms_models.bandits.kinds import make_bandit
+from manyarms_models.bandits.vectors import Additive, VectorBandit
 
 
 class Rows(NamedTuple):
@@ -26,12 +26,12 @@ def new_bandit(
     *,
     worker: int | None = None,
     arms: list[Arm] | None = None,
-) -> BaseBandit:
+) -> VectorBandit:
     """One that knows nothing yet: a worker's, or else the driver's. Arms are numbered unless named."""
     kind = settings.policy.kind
     options = settings.policy.options()
     device = settings.device_here().type if settings.device == "cuda" and worker is not None else "cpu"
-    bandit: BaseBandit
+    bandit: VectorBandit
     if not shape.parametric:
         bandit = make_bandit(
             kind, arms or shape.arms, shape.features, options, seed=settings.seed, device=device
@@ -55,7 +55,7 @@ def merge(bandit: Any, updates: list[Any]) -> None:
     if isinstance(bandit, Additive):
         bandit.merge_descendants(updates)
         return
-    bandit.set_knowledge(updates[0])
+    bandit.set_posterior(updates[0])
     for update in updates[1:]:
         for rows in update:
             bandit.learn(*rows)

@@ -10,8 +10,8 @@ from manyarms.bandits.settings import Alpha, BanditKind
 from manyarms.core.settings import Block, Count, JobSettings, Resources
 from manyarms.errors import SettingError
 from manyarms.tables.labelled import LabelledSettings
-from manyarms_models.bandits.base import Additive
 from manyarms_models.bandits.kinds import KINDS, bandit_class, default_options
+from manyarms_models.bandits.vectors import Additive
 
 
 class BanditData(LabelledSettings):

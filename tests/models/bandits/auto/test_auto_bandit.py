@@ -68,7 +68,7 @@ def test_what_it_learns_does_not_depend_on_what_it_was_asked_or_on_batches():
     rewards = np.column_stack([rewards, np.zeros((200, 2))])
     chosen = online.simulate(x, rewards)
     batched.learn(x, chosen, rewards[np.arange(200), chosen])
-    assert_equal(batched.get_knowledge(), online.get_knowledge())
+    assert_equal(batched.get_posterior(), online.get_posterior())
 
 
 def test_asking_changes_nothing():

@@ -89,6 +89,6 @@ def test_reversed_arrays_are_read_as_their_copies_are(rows):
     for device in ("cpu", "cuda"):
         bandit = DiscreteBandit(2, 2, device=device)
         bandit.learn(x, np.arange(rows)[::-1] % 2, x[:, 0])
-        bandit.set_knowledge({name: array[::-1] for name, array in bandit.get_knowledge().items()})
+        bandit.set_posterior({name: array[::-1] for name, array in bandit.get_posterior().items()})
         expected.append(bandit.expected_rewards(x))
     assert_allclose(*expected)

@@ -78,7 +78,7 @@ def test_auto_is_stored_and_merged(parametric):
     first.learn(*(part[:15] for part in played), rewards[:15, 0] + 5)
     second.learn(*(part[15:] for part in played), rewards[15:, 0] + 5)
     synced = make(kind="thompson", alpha="auto")
-    synced.merge_descendants([first.get_knowledge(), second.get_knowledge()])
+    synced.merge_descendants([first.get_posterior(), second.get_posterior()])
     first.merge(second)
     for other in (first, synced, type(whole).from_state(whole.get_state())):
         assert other.alpha == "auto"

@@ -39,7 +39,7 @@ def test_each_slot_is_learnt_as_the_plain_bandit_would_and_outlives_a_crash():
         live.backup("crashed")
     for path in (STORE, "crashed"):
         with LiveBandit(path) as live:
-            assert_equal(live.snapshot().get_knowledge(), expected.get_knowledge())
+            assert_equal(live.snapshot().get_posterior(), expected.get_posterior())
 
 
 @pytest.mark.parametrize("share", [0, 0.4])
@@ -204,7 +204,7 @@ def test_an_erased_value_is_in_no_file_and_a_refit_forgets_its_events():
         assert not in_any_file("-4711")
         assert (live.snapshot().learnt, live.status().waiting) == (4, 2)
         live.refit()
-        assert_equal(live.snapshot().get_knowledge(), expected.get_knowledge())
+        assert_equal(live.snapshot().get_posterior(), expected.get_posterior())
 
 
 def test_a_category_of_the_bandit_is_erased_too():

@@ -35,13 +35,13 @@ def test_episodic_workers_merge_into_the_bandit_that_learnt_every_row_once():
     for _sync in range(2):
         updates = []
         for worker in workers:
-            worker.set_knowledge(driver.get_knowledge())
+            worker.set_posterior(driver.get_posterior())
             rows = Rows(rng.integers(3, size=(4, 2)), rng.integers(2, size=4), rng.random(4))
             worker.learn(*rows)
             alone.learn(*rows)
-            updates.append([rows] if updates else worker.get_knowledge())
+            updates.append([rows] if updates else worker.get_posterior())
         merge(driver, updates)
-    np.testing.assert_equal(driver.get_knowledge(), alone.get_knowledge())
+    np.testing.assert_equal(driver.get_posterior(), alone.get_posterior())
 
 
 @pytest.mark.parametrize(
