@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from manyarms.bandits.logs.sparse import Decision, SparseLog
@@ -126,16 +126,26 @@ def _object_in(line: str) -> dict[str, Any] | None:
     return {key: value for key, value in parsed.items() if value is not None}
 
 
+def request_features(parts: Sequence[dict[str, Any]] | None) -> dict[str, Any]:
+    """Turn a Personalizer feature list into nested features.
+
+    The service and the reader of logs both call this, so a policy is served the features that it was
+    evaluated on. A key that starts with an underscore is no feature, except that `_text` gives its words.
+    """
+    return merged([_without_remarks(part) for part in parts or ()])
+
+
 def _without_remarks(tree: Any) -> Any:
-    """A key that starts with an underscore is no feature, `_text` is its words, and numbers are vectors."""
     if isinstance(tree, list):
-        return [float(inner) if type(inner) is int else _without_remarks(inner) for inner in tree]
-    if not isinstance(tree, dict):
-        return tree
-    kept = {key: _without_remarks(inner) for key, inner in tree.items() if not key.startswith("_")}
+        return [_without_remarks(inner) if isinstance(inner, dict | list) else inner for inner in tree]
+    kept = {
+        key: _without_remarks(inner) if isinstance(inner, dict | list) else inner
+        for key, inner in tree.items()
+        if not key.startswith("_")
+    }
     if isinstance(tree.get("_text"), str):
         kept["words"] = tree["_text"].split()
-    return {key: inner for key, inner in kept.items() if inner != {}}
+    return kept
 
 
 def _first(given: Any) -> Any:

@@ -54,6 +54,12 @@ class Batch:
     """Where rows are slots of rankings: what `slot_frame` gives."""
     offers: pd.DataFrame | None = None
     """Each row's nested `context`, and its candidate `items` in the order of their places, or `None`."""
+    baseline: np.ndarray | None = None
+    """Booleans: whether the row was set aside for the baseline. The verdict is against the other rows."""
+    units: np.ndarray | None = None
+    """Each row's user, as a text or a number, or `None` for a row whose user is unknown."""
+    costs: np.ndarray | None = None
+    """What each decision cost, with NaN where no cost was reported."""
 
 
 def slot_frame(slots: ArrayLike, follows: ArrayLike, conditional: ArrayLike) -> pd.DataFrame:

@@ -8,10 +8,10 @@ from typing import Any
 import pydantic_core
 from fastapi import APIRouter, Request, Response
 
+from manyarms.bandits.logs.dsjson import request_features
 from manyarms.bandits.serving import schemas
 from manyarms.bandits.serving.guard import LimitedRoute
 from manyarms.bandits.serving.service import service_of
-from manyarms_models.bandits.features import merged
 
 router = APIRouter(route_class=LimitedRoute, tags=["Rank and reward"])
 
@@ -68,7 +68,7 @@ async def activate(event_id: str, request: Request) -> Response:
 async def _rank(body: schemas.Event, items: list[dict[str, Any]], slots: Any, request: Request) -> Any:
     # Ids that rise with time keep the store's index compact.
     event_id = body.event_id or await _retry_key(request) or f"{time.time_ns():x}{secrets.token_hex(8)}"
-    context = merged(body.context_features)
+    context = request_features(body.context_features)
     service = service_of(request)
     async with service.turn:
         return service.live.rank(

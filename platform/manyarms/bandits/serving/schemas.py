@@ -6,7 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from manyarms.bandits.live.ids import MAX_ID_LENGTH
-from manyarms_models.bandits.features import as_item, merged
+from manyarms.bandits.logs.dsjson import request_features
+from manyarms_models.bandits.features import as_item
 from manyarms_models.bandits.items import MAX_SLOTS
 
 MAX_ACTIONS = 1000
@@ -25,7 +26,7 @@ class Action(Body):
     features: Features
 
     def as_item(self) -> dict[str, Any]:
-        return as_item(self.id, merged(self.features))
+        return as_item(self.id, request_features(self.features))
 
 
 class Event(Body):
@@ -51,7 +52,7 @@ class SlotRequest(Body):
 
     def as_slot(self) -> dict[str, Any]:
         excluded = self.excluded_actions
-        features = merged(self.features)
+        features = request_features(self.features)
         return {"id": self.id, "features": features, "excluded": excluded, "baseline": self.baseline_action}
 
 
