@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -115,7 +116,7 @@ def check(file: File, assignments: Set = None, verbose: Verbose = 0) -> None:
         from manyarms.core.yaml_files import dump_yaml
 
         checked = api.check(file, overrides=parse_overrides(assignments or []))
-    print(f"# {checked.data}\n{dump_yaml(checked.settings)}", end="")
+    print(f"# {_escaped(checked.data)}\n{dump_yaml(checked.settings)}", end="")
 
 
 @app.command()
@@ -219,7 +220,7 @@ def examples(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where t
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {_escaped(str(message))}\n"
     app(prog_name="manyarms")
 
 
@@ -240,8 +241,14 @@ def _outcome() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
+def _escaped(text: str, keep: str = "") -> str:
+    """Spell out control characters, so that a data file's text cannot start a line or drive the terminal."""
+    controls = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e]"
+    return re.sub(controls, lambda found: found[0] if found[0] in keep else repr(found[0])[1:-1], text)
+
+
 def _stop(status: int, message: str, error: BaseException) -> None:
-    print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    print(_escaped(message, keep="\n"), *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
     raise typer.Exit(status) from None
 
 
@@ -283,4 +290,4 @@ def _print_summary(result: dict[str, Any]) -> None:
     }
     width = max(map(len, lines))
     for label, text in lines.items():
-        print(f"{label:<{width}}  {text}")
+        print(f"{label:<{width}}  {_escaped(text)}")

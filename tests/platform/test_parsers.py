@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -125,16 +126,25 @@ def test_a_condition_means_what_it_does_in_python(text, a, b):
     assert Rule(text, "ab").holds({"a": a, "b": b}) == expected
 
 
-@given(
-    damaged("`a.x` * b <= 64 and b in [1, 'y'] or not -b > 2", [*"`'()[].,=<*\0 ab1", "_quoted7", "1e999"])
-)
-def test_a_damaged_condition_is_refused_or_can_be_judged(text):
-    try:
-        rule = Rule(text, ["a.x", "b"])
-    except ValueError as error:
-        assert "condition" in str(error)  # noqa: PT017 (it may as well be accepted)
-    else:
+def test_a_damaged_condition_is_refused_or_means_what_it_does_in_python():
+    whole = "`a.x` * b <= 64 and b in [1, 'y'] or not -b > 2"
+    refusals = []
+    judged = []
+
+    @given(damaged(whole, [*"`'()[].,=<*\0 ab1", "_quoted7", "1e999"]))
+    def attempt(text):
+        try:
+            rule = Rule(text, ["a.x", "b"])
+        except ValueError as error:
+            refusals.append(str(error))
+            return
         assert rule.holds({"a.x": 2, "b": "auto"}) in (True, False)
+        with suppress(TypeError, SyntaxError, NameError, OverflowError):
+            expected = eval(text.replace("`a.x`", " a "), {"a": 2, "b": -3})
+            judged.append(rule.holds({"a.x": 2, "b": -3}) == bool(expected))
+
+    attempt()
+    assert {"condition" in refusal for refusal in refusals} == set(judged) == {True}
 
 
 @given(st.integers(1, 10**6), st.sampled_from(["{}", "{} ", "{}B", "{}iB"]))

@@ -1,1 +1,1 @@
-"""Readers for the data that jobs run on."""
+"""The one reader of tables, and the encoding of their columns as features."""

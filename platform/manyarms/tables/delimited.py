@@ -1,131 +1,155 @@
-"""Splitting CSV and its relatives into cells of text, as a stream."""
+"""CSV and its relatives: finding the delimiter and the header, and splitting the rows into cells."""
 
+import csv
 import io
-import itertools
+import re
 import unicodedata
-from collections.abc import Iterator
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import dropwhile, islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from manyarms.errors import InputError
-from manyarms.tables.layout import find_layout
+from manyarms.tables.files import MAX_LINE, File
+from manyarms_models.bandits.features import MISSING
 
-_SAMPLE_LINES = 2000
-_SAMPLE_CHARACTERS = 2**22
-_BLOCK_BYTES = 2**16
-_MAX_BLOCK_BYTES = 2**29  # above the longest line, however it was encoded
+_DELIMITERS = "\t;|,"  # on a tie the comma loses, since it may be a decimal mark
+_SAMPLE_ROWS = 200
+_MAX_HEADINGS = 10
+_NUMERAL = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
+_CATEGORY = pa.dictionary(pa.int32(), pa.string())
+_MISSING = [*MISSING, *(text.upper() for text in MISSING), "NaN"]
 
 
 class DelimitedText:
-    """A table's text, to be read once. Titles above the header and empty rows are skipped.
+    """Splits a table's text into cells. Titles above the header and empty rows are skipped.
 
     Attributes:
         delimiter: What separates the cells.
+        header: The names of the columns.
+        row: The number of the next row in the file, from 1.
     """
 
-    def __init__(self, chunks: Iterator[str], path: Path) -> None:
-        """Each of the `chunks` ends where a line does."""
-        chunks = (unicodedata.normalize("NFC", chunk) for chunk in chunks)
-        first = []
-        sample = ""
-        for chunk in chunks:
-            first.append(chunk)
-            sample += chunk[:_SAMPLE_CHARACTERS]
-            if len(sample) >= _SAMPLE_CHARACTERS or sample.count("\n") >= _SAMPLE_LINES:
-                break
-        self.delimiter, self._header_row, self._header = find_layout(sample, path)
-        self._blocks = _Blocks(itertools.chain(first, chunks))
+    def __init__(self, head: str, path: File) -> None:
+        """Find the layout in `head`, the start of the file's text."""
+        head = unicodedata.normalize("NFC", head)
+        self.delimiter, self._header_row, self.header = _find_layout(head, path)
+        self.row = 1
         self._path = path
-        self._next_row = 1
-        self._ragged: list[Any] = []
+        # A quote opens a quoted cell only at the start of a cell, as in Arrow and in Python's csv.
+        row = rb'(?:[^"\n]++|(?<=[^%b\n])"|"(?:[^"]++|"")*+")*+\n' % re.escape(self.delimiter).encode()
+        self._one_row = re.compile(row)
+        self._whole_rows = re.compile(rb"(?:%b)*+" % row)
 
-    def cells(self, size: int | None) -> Iterator[pd.DataFrame]:
-        """The trimmed cells under the header, indexed by their row in the file. No piece is empty.
+    def rows(self, blocks: Iterable[bytes], *, has_header: bool) -> Iterator[bytes]:
+        """Regroup blocks of lines into blocks of whole rows, below the header. A row may span lines.
 
-        Args:
-            size: About how many bytes a piece has. With `None` there is one piece.
+        Pass each block to `cells` or `typed_cells` before taking the next, so that rows are counted.
+        """
+        self.row = 1 if has_header else self._header_row + 1
+        held = b""
+        for block in blocks:
+            held += block if block.isascii() else unicodedata.normalize("NFC", block.decode()).encode()
+            while self.row <= self._header_row and (title := self._one_row.match(held)):
+                held = held[title.end() :]
+                self.row += 1
+            rows = None if _has_plain_quotes(held) else self._whole_rows.match(held)
+            if end := rows.end() if rows else len(held):
+                yield held[:end]
+            held = held[end:]
+            if len(held) > MAX_LINE:
+                break
+        if held:
+            raise InputError(f"{self._path}, row {self.row}: a quote opens here and is never closed.")
+
+    def cells(self, block: bytes) -> pd.DataFrame:
+        """Return every cell of a block as trimmed text, indexed by its row number.
 
         Raises:
             InputError: At a row of another length than the header, a second header, or a stray quote.
         """
-        last_row = None
-        for table in self._tables(size):
-            if len(cells := self._checked(table)):
-                last_row = cells.iloc[-1]
-                yield cells
-        if last_row is not None and self._blocks.quotes % 2 and last_row.str.contains("\n").any():
-            raise self._unclosed_quote(last_row.name)
+        ragged: list[Any] = []
 
-    def _tables(self, size: int | None) -> Iterator[Any]:
-        def on_ragged(row: Any) -> str:
+        def skip(row: Any) -> str:
             ragged.append(row)
             return "skip"
 
-        ragged = self._ragged
-        names = [str(index) for index in range(len(self._header))]
-        batches = []
-        held = 0
         try:
-            reader = pyarrow.csv.open_csv(
-                self._blocks,
-                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=_MAX_BLOCK_BYTES),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self.delimiter,
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=on_ragged,
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-            )
-            for batch in reader:
-                batches.append(batch)
-                held += batch.nbytes
-                if size is not None and held >= size:
-                    yield pa.Table.from_batches(batches)
-                    batches = []
-                    held = 0
+            table = self._parse(block, dict.fromkeys(range(len(self.header)), pa.string()), ".", skip)
         except pa.ArrowInvalid as error:
-            if "straddl" in str(error):  # a row runs on through megabytes of lines
-                rows = sum(batch.num_rows for batch in batches) + len(ragged)
-                raise self._unclosed_quote(self._next_row + rows) from None
             raise InputError(f"{self._path}: cannot be read as CSV: {error}") from None
-        yield pa.Table.from_batches(batches, reader.schema)
-
-    def _checked(self, table: Any) -> pd.DataFrame:
-        cells = table.combine_chunks().to_pandas().apply(lambda column: column.str.strip())
-        cells.index = self._number_rows(len(cells))
-        cells = cells[(cells.index > self._header_row) & (cells != "").any(axis=1)]
-        if self._blocks.quotes:
-            self._refuse_swallowed_rows(cells)
-        for row in cells.index[(cells == self._header).all(axis=1)][:1]:
-            raise InputError(f"{self._path}, row {row}: the header is repeated here. Remove the row.")
-        cells.columns = self._header
-        return cells
-
-    def _number_rows(self, count: int) -> np.ndarray:
-        """The numbers of the next rows, among which Arrow has left out those of another length."""
-        for row in self._ragged:
-            if row.number > self._header_row and row.text.strip(f" \t\r\n\x1a{self.delimiter}"):
+        for row in ragged:
+            if row.text.strip(f" \t\r\n\x1a{self.delimiter}"):
                 raise InputError(
-                    f"{self._path}, row {row.number}: it has {row.actual_columns} cell(s), but the header in "
-                    f"row {self._header_row} has {row.expected_columns}. "
+                    f"{self._path}, row {self.row + row.number - 1}: it has {row.actual_columns} cell(s), "
+                    f"but the header in row {self._header_row} has {row.expected_columns}. "
                     "Complete or remove the row, or check its quotes."
                 )
-        skipped = [row.number for row in self._ragged]
-        candidates = self._next_row + np.arange(count + len(skipped))
-        numbers = candidates[~np.isin(candidates, skipped)][:count]
-        if count:
-            self._next_row = int(numbers[-1]) + 1
-            del self._ragged[: sum(number < self._next_row for number in skipped)]
-        return numbers
+        count = table.num_rows + len(ragged)
+        cells = pa.table(list(map(pc.utf8_trim_whitespace, table.columns)), table.column_names).to_pandas()
+        cells.index = np.delete(self.row + np.arange(count), [row.number - 1 for row in ragged])
+        self.row += count
+        cells = cells[(cells != "").any(axis=1)]
+        if count < _count(block, "\n"):
+            self._refuse_swallowed_rows(cells)
+        for row in cells.index[(cells == self.header).all(axis=1)][:1]:
+            raise InputError(f"{self._path}, row {row}: the header is repeated here. Remove the row.")
+        return cells.set_axis(self.header, axis=1)
+
+    def typed_cells(self, block: bytes, numeric: Mapping[str, bool], point: str) -> pd.DataFrame | None:
+        """Parse only some columns of a tidy block, which is many times faster than `cells`.
+
+        Args:
+            block: Whole rows.
+            numeric: Whether to read each column as floats. The others become categories, untrimmed.
+            point: The decimal mark.
+
+        Returns:
+            The cells, or `None` if the block has anything that `cells` must look at.
+        """
+        types = {self.header.index(name): pa.float64() if numeric[name] else _CATEGORY for name in numeric}
+        try:
+            table = self._parse(block, types, point, None)
+        except pa.ArrowInvalid:
+            return None
+        # A column with a number in every row rules out empty rows and a second header.
+        full = any(column.type == pa.float64() and not column.null_count for column in table.columns)
+        if not full or (b'"' in block and table.num_rows != _count(block, "\n")):
+            return None
+        cells = table.rename_columns(list(numeric)).to_pandas(split_blocks=True, use_threads=False)
+        cells.index += self.row
+        self.row += len(cells)
+        return cells
+
+    def _parse(self, block: bytes, types: dict[int, Any], point: str, on_ragged: Any) -> pa.Table:
+        names = list(map(str, range(len(self.header))))
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(block),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block) + 1),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_ragged,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types={names[index]: kind for index, kind in types.items()},
+                include_columns=[names[index] for index in types],
+                null_values=_MISSING,
+                decimal_point=point,
+                check_utf8=False,
+            ),
+        )
 
     def _refuse_swallowed_rows(self, cells: pd.DataFrame) -> None:
-        """Between two stray quotes in one column, whole rows pass for the lines of a single cell."""
+        """Refuse two stray quotes in one column, between which whole rows would pass for a single cell."""
         width = cells.shape[1]
         for position, (_, column) in enumerate(cells.items()):
             for row, cell in column[column.str.contains("\n", regex=False)].items():
@@ -136,35 +160,72 @@ class DelimitedText:
                         f"{len(counts) - 1} row(s). Remove it, or double it inside a quoted cell."
                     )
 
-    def _unclosed_quote(self, row: int) -> InputError:
-        return InputError(f"{self._path}, row {row}: a quote opens here and is never closed.")
+
+def _count(block: bytes, character: str) -> int:
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(character)))
 
 
-class _Blocks(io.RawIOBase):
-    """The text as a file of UTF-8 whose every read ends where a row does.
+def _has_plain_quotes(block: bytes) -> bool:
+    """Tell cheaply that a block ends outside any quoted cell: its quotes pair up, as do its last line's."""
+    last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
+    return b'"' not in block or not (_count(block, '"') % 2 or last_line.count(b'"') % 2)
 
-    Arrow reads dozens of blocks ahead and lets no row span three, so they are small but grow with a long row.
 
-    Attributes:
-        quotes: How many quotation marks have been read.
+def _find_layout(text: str, path: File) -> tuple[str, int, list[str]]:
+    """Return the delimiter, and the header's row number and cells."""
+    declared = re.match(r"sep=(.)\n", text)
+    best: tuple[int, str, int, list[str]] | None = None
+    for delimiter in declared[1] if declared and declared[1].isascii() else _DELIMITERS:
+        rows = []
+        with suppress(csv.Error):  # at a very long cell, the rows above it must do
+            for row in islice(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), _SAMPLE_ROWS):
+                rows.append([cell.strip() for cell in row])
+        widths = Counter(len(row) for row in rows if len(row) > 1 and any(row))
+        if not widths:
+            continue
+        width, agreeing = widths.most_common(1)[0]
+        index = _below_headings(rows, _below_titles(rows, width), width)
+        if best is None or agreeing > best[0]:
+            best = (agreeing, delimiter, index + 1, rows[index])
+    if best is None:
+        raise InputError(
+            f"{path}: found no table. It needs a header and two or more columns, "
+            "separated by commas, semicolons, tabs or bars."
+        )
+    return best[1:]
+
+
+def _below_titles(rows: list[list[str]], width: int) -> int:
+    """Return the index of the first row that is no title.
+
+    A title fills only a cell or two, or has another width and starts with # or precedes an empty row.
     """
+    filled = [sum(map(bool, row)) for row in rows] + [1]
+    most = max(count for count, row in zip(filled, rows, strict=False) if len(row) == width)
+    return next(
+        index
+        for index, row in enumerate(rows)
+        if (filled[index] >= min(most, max(2, most // 2 + 1)) or _has_unnamed_index(row, width))
+        and (len(row) == width or (filled[index + 1] and not row[0].startswith("#")))
+    )
 
-    def __init__(self, chunks: Iterator[str]) -> None:
-        self._chunks = chunks
-        self._chunk = io.BytesIO()
-        self.quotes = 0
 
-    def readable(self) -> bool:
-        return True
+def _below_headings(rows: list[list[str]], index: int, width: int) -> int:
+    """Skip rows such as `From, 2020, To, 2021`, and headings over groups of columns.
 
-    def read(self, size: int = -1) -> bytes:
-        if not (start := self._chunk.read(_BLOCK_BYTES)):
-            text = next(self._chunks, "")
-            self._chunk = io.BytesIO((text and text.removesuffix("\n") + "\n").encode())
-            start = self._chunk.read(_BLOCK_BYTES)
-        parts = [start + self._chunk.readline()]
-        self.quotes += parts[0].count(b'"')
-        while self.quotes % 2 and (line := self._chunk.readline()):
-            parts.append(line)
-            self.quotes += line.count(b'"')
-        return b"".join(parts)
+    A row with gaps is one of those if the first full row after it is all words, and has numbers under it.
+    """
+    filled = [sum(map(bool, row)) if len(row) == width else 0 for row in rows]
+    fullest = filled.index(max(filled))
+    if fullest <= index or len(rows[index]) != width or _has_unnamed_index(rows[index], width):
+        return index
+    above = rows[fullest : fullest + 1]
+    below = rows[fullest + 1 :]
+    numeric = [any(_NUMERAL.fullmatch(cell) for row in part for cell in row) for part in (above, below)]
+    return fullest if fullest - index <= _MAX_HEADINGS and numeric == [False, True] else index
+
+
+def _has_unnamed_index(row: list[str], width: int) -> bool:
+    """Tell whether a row starts with empty cells and then names every column, which no title does."""
+    names = list(dropwhile(lambda cell: not cell, row))
+    return len(row) == width and len(names) >= 2 and all(names)

@@ -1,4 +1,4 @@
-"""Opening a data file: telling what it is, unzipping it, and reading one that is larger than memory."""
+"""Opening data files, local or remote and gzipped or not, and reading their text a block at a time."""
 
 import codecs
 import gzip
@@ -7,29 +7,83 @@ import io
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
-from manyarms.core.text import decode, mixed_encodings, require_size
+import pyarrow.fs
+
+from manyarms.core.text import decode, require_size
 from manyarms.errors import InputError
 
 MAX_BYTES = 2**32
-"""For a file that is read whole, once it is unpacked."""
+"""The limit for a file that is read whole, once it is unpacked."""
+MAX_LINE = 2**26
 _CHUNK = 2**21
-_MAX_LINE = 2**26
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
+
+@dataclass(frozen=True)
+class FilePart:
+    """A file on any of Arrow's file systems, or a part of one.
+
+    Attributes:
+        name: What messages call the file.
+        path: Its path within `filesystem`.
+        filesystem: `None` for a local file.
+        start: The first byte of a text file, or the first row group of a Parquet file.
+        stop: Where the part ends, in the same unit. `None` is the end of the file.
+        content: The whole file, for a machine that cannot open it.
+    """
+
+    name: str
+    path: str
+    filesystem: pyarrow.fs.FileSystem | None = None
+    start: int = 0
+    stop: int | None = None
+    content: bytes | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, file: "File") -> "FilePart":
+        return file if isinstance(file, FilePart) else cls(str(file), str(file))
+
+    def __str__(self) -> str:
+        return self.name
+
+    def whole(self) -> "FilePart":
+        return replace(self, start=0, stop=None)
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        """Open the whole file as it is stored. An error in reading it becomes an `InputError`."""
+        try:
+            if self.content is not None:
+                raw: Any = io.BytesIO(self.content)
+            else:
+                raw = self.filesystem.open_input_file(self.path) if self.filesystem else io.FileIO(self.path)
+            with io.BufferedReader(raw) as file:
+                yield file
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InputError(f"{self}: the gzip file is damaged ({error}).") from None
+        except UnicodeError:
+            raise InputError(f"{self}: this is not a text file. Save it as UTF-8.") from None
+        except OSError as error:
+            raise InputError(f"{self}: cannot be read: {error.strerror or error}.") from None
+
+
+File: TypeAlias = Path | FilePart
 Container = Literal["parquet", "workbook", "text"]
 
 
 @contextmanager
-def open_unzipped(path: Path) -> Iterator[Any]:
-    """The file's bytes, through gzip if it is gzipped. What goes wrong in reading becomes an `InputError`."""
-    with _as_input_error(path), path.open("rb") as file:
+def open_unzipped(path: File) -> Iterator[Any]:
+    """Open a file for reading bytes, through gzip if it is gzipped."""
+    with FilePart.of(path).open() as file:
         yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
 
 
-def container_at(path: Path) -> Container:
-    """What a file is, going by its first bytes."""
+def container_at(path: File) -> Container:
+    """Tell the type of a file from its first bytes."""
     with open_unzipped(path) as file:
         start = file.read(4)
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
@@ -37,82 +91,107 @@ def container_at(path: Path) -> Container:
     return "parquet" if start == b"PAR1" else "text"
 
 
-def digest(path: Path, size: int | None = None) -> str:
-    """The SHA-256 of the file as it is on the disk, or of its first `size` bytes."""
-    with _as_input_error(path), path.open("rb") as file:
-        if size is None:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-        sha256 = hashlib.sha256()
-        while piece := file.read(min(_CHUNK, size - file.tell())):
-            sha256.update(piece)
-        return sha256.hexdigest()
+def digest(path: File, size: int | None = None) -> str:
+    """Return the SHA-256 of a file as it is stored, or of its first `size` bytes."""
+    sha256 = hashlib.sha256()
+    with FilePart.of(path).open() as file:
+        for chunk in _chunks(file, _CHUNK, size):
+            sha256.update(chunk)
+    return sha256.hexdigest()
 
 
-def whole_file(path: Path) -> bytes:
-    """The file's bytes, unzipped."""
+def whole_file(path: File) -> bytes:
+    """Return the unzipped bytes of a file that is within `MAX_BYTES`."""
     require_whole_fit(path)
     with open_unzipped(path) as file:
         return file.read()
 
 
-def require_whole_fit(path: Path) -> None:
+def require_whole_fit(path: File) -> None:
     """Refuse a file that is too large to read whole."""
-    require_size(path, MAX_BYTES)
+    if isinstance(path, Path):
+        require_size(path, MAX_BYTES)
     with open_unzipped(path) as file:
-        if isinstance(file, gzip.GzipFile):
-            require_fit(file.seek(MAX_BYTES + 1), path)  # seeking measures it and keeps nothing
+        zipped = isinstance(file, gzip.GzipFile)  # seeking measures it and keeps nothing
+        require_fit(file.seek(MAX_BYTES + 1) if zipped else file.seek(0, io.SEEK_END), path)
 
 
-def require_fit(unpacked_bytes: int, path: Path) -> None:
+def require_fit(unpacked_bytes: int, path: File | str) -> None:
     if unpacked_bytes > MAX_BYTES:
         raise InputError(f"{path}: it unpacks to over {MAX_BYTES // 2**30} GiB, the limit. Use fewer rows.")
 
 
-def piece_size(at_most: int | None) -> int:
-    """How many bytes of text to work on at a time."""
-    return min(at_most or _CHUNK, _CHUNK)
+def text_blocks(path: File, size: int | None = None) -> Generator[bytes, None, None]:
+    """Yield a file's text as UTF-8, in blocks of whole lines. Every line ends in a line feed.
+
+    Args:
+        path: The file, or a part of it that `split_text` made.
+        size: Makes the blocks smaller than usual, in bytes.
+    """
+    part = FilePart.of(path)
+    with open_unzipped(part) as file:
+        if file.peek(2).startswith(_UTF16_MARKS):
+            file = codecs.EncodedFile(file, "utf-8", "utf-16")
+        elif part.start:
+            file.seek(part.start)
+        rest = b""
+        for chunk in _chunks(file, min(size or _CHUNK, _CHUNK), part.stop and part.stop - part.start):
+            # A carriage return at the very end may be half of a line break.
+            end = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
+            if len(rest) + len(chunk) > MAX_LINE and len(rest) + len(chunk.splitlines()[0]) > MAX_LINE:
+                raise InputError(f"{part}: a line is over {MAX_LINE // 2**20} MiB long, the limit.")
+            if end:
+                yield _as_utf8(rest + memoryview(chunk)[:end], part)
+                rest = b""
+            rest += chunk[end:]
+        if rest:
+            yield _as_utf8(rest + b"\n", part)
 
 
-def text_chunks(path: Path, size: int | None = None) -> Generator[str, None, None]:
-    """The text, gzipped or not, in pieces that end where a line does. Every line ends in one newline."""
-    with open_unzipped(path) as file:
-        if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            yield from _whole_lines(file, "utf-16", piece_size(size), path)
-            return
-        multibyte = set()
-        # Latin-1 keeps the bytes as they are, for `decode` to judge.
-        for raw in _whole_lines(file, "latin-1", piece_size(size), path):
-            text = decode(raw.encode("latin-1"), path)
-            if not text.isascii():
-                multibyte.add(len(text) < len(raw))
-            if len(multibyte) > 1:
-                raise mixed_encodings(path)
-            yield text
+def text_head(path: File, lines: int = 2000) -> str:
+    """Return the start of a file's text: at least that many lines, unless they take over 4 MiB."""
+    head = b""
+    with closing(text_blocks(FilePart.of(path).whole(), 2**16)) as blocks:
+        for block in blocks:
+            head += block
+            if len(head) >= 2**22 or head.count(b"\n") >= lines:
+                break
+    return head.decode()
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines of `text_chunks`, without their newlines, counted from 1."""
-    with closing(text_chunks(path)) as chunks:
-        yield from enumerate((line for chunk in chunks for line in chunk.removesuffix("\n").split("\n")), 1)
+def numbered_lines(path: File) -> Iterator[tuple[int, str]]:
+    """Yield each line without its line break, with its number from 1."""
+    with closing(text_blocks(path)) as blocks:
+        yield from enumerate((line for block in blocks for line in block.decode().split("\n")[:-1]), 1)
 
 
-def _whole_lines(file: Any, encoding: str, size: int, path: Path) -> Iterator[str]:
-    with io.TextIOWrapper(file, encoding) as lines:
-        while start := lines.read(size):
-            begun = len(start) - start.rfind("\n") - 1
-            rest = lines.readline(_MAX_LINE + 1)
-            if begun + len(rest) - rest.endswith("\n") > _MAX_LINE:
-                raise InputError(f"{path}: a line is over {_MAX_LINE // 2**20} MiB long, the limit.")
-            yield start + rest
+def split_text(file: FilePart, length: int, size: int, *, at_blank_lines: bool = False) -> list[FilePart]:
+    """Cut the first `length` bytes of a text file between lines, into parts of about `size` bytes.
+
+    A file that is gzipped or in UTF-16 cannot be entered in the middle, so it stays whole.
+    """
+    starts = [0]
+    with open_unzipped(file) as stream:
+        if isinstance(stream, gzip.GzipFile) or stream.peek(2).startswith(_UTF16_MARKS):
+            return [file]
+        while starts[-1] + 1.5 * size < length:
+            stream.seek(starts[-1] + size)
+            line = stream.readline(MAX_LINE)
+            while at_blank_lines and (line := stream.readline(MAX_LINE)).strip():
+                continue
+            if not line.endswith(b"\n") or stream.tell() >= length:
+                break
+            starts.append(stream.tell())
+    return [replace(file, start=a, stop=b) for a, b in zip(starts, [*starts[1:], length], strict=True)]
 
 
-@contextmanager
-def _as_input_error(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path}: the gzip file is damaged ({error}).") from None
-    except UnicodeError:
-        raise InputError(f"{path}: this is not a text file. Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+def _chunks(file: Any, size: int, limit: int | None) -> Iterator[bytes]:
+    while chunk := file.read(size if limit is None else min(size, limit)):
+        limit = limit and limit - len(chunk)
+        yield chunk
+
+
+def _as_utf8(block: bytes, file: FilePart) -> bytes:
+    if not block.isascii() or b"\0" in block:
+        block = decode(block, file).encode()
+    return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block

@@ -1,11 +1,13 @@
-"""Rows with something to predict: the `data` keys that jobs share, and what they load."""
+"""Tables with a column to predict: the `data` keys that jobs share, and the encoding of the other columns."""
 
 import functools
 import hashlib
 import importlib.metadata
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -13,11 +15,14 @@ from pydantic import Field, model_validator
 
 from manyarms.core.settings import Block, FilePath, OneOrMany
 from manyarms.errors import InputError, SettingError
-from manyarms.tables.encoding import Encoded, encode
 from manyarms.tables.reader import read_table
-from manyarms.tables.tables import Table
+from manyarms.tables.tables import Table, listed, warn_of_lookalikes
+from manyarms_models.bandits.features import MAX_CATEGORIES, Encoding, FieldSurvey
 
 _MAX_CLASSES = 1000
+_MAX_CELLS = 2**29
+_MANY_VALUES = 50
+_ID_NAME = re.compile(r"(?i:(^|[._ -])(u?id|idx|rowid|rownum|row_?number)$|^(id_.*|index|row)$)|[a-z]I[dD]$")
 
 
 class LabelledSettings(Block):
@@ -27,8 +32,9 @@ class LabelledSettings(Block):
     label: str | None = None
     drop: OneOrMany[str] = Field(default_factory=list)
     categorical: OneOrMany[str] = Field(default_factory=list)
+    numeric: OneOrMany[str] = Field(default_factory=list)
     standardize: bool | None = None
-    encoding_version: Literal[1, 2] = 2
+    encoding_version: Literal[1, 2, 3] = 3
 
     @model_validator(mode="after")
     def _a_sheet_is_of_a_table(self) -> Self:
@@ -38,14 +44,45 @@ class LabelledSettings(Block):
 
 
 @dataclass(frozen=True)
+class Encoded:
+    """An encoding that was fitted to a table. Its width is known before any row is encoded.
+
+    Attributes:
+        encoding: The rule.
+        columns: The table's columns, as numbers or as categories.
+        recipe: For each column in order, its `mean` and `scale`, or its `categories`.
+        missing: How many cells have no value.
+    """
+
+    encoding: Encoding
+    columns: pd.DataFrame
+    recipe: list[dict[str, Any]]
+    missing: int
+
+    @functools.cached_property
+    def features(self) -> np.ndarray:
+        """The encoded rows, as float64."""
+        return self.encoding.encode(self.columns)
+
+    @property
+    def remarks(self) -> str:
+        return encoding_remarks(self.recipe, self.missing)
+
+
+@dataclass(frozen=True)
 class Labelled:
-    """A table, with the columns that a job gave a role to set apart from the features."""
+    """A table whose columns are sorted into features and those with a role, such as the label.
+
+    Attributes:
+        roles: The column of each setting, such as `label`.
+        inputs: The columns that have no role and were not dropped.
+    """
 
     table: Table
     roles: dict[str, str]
-    """The column of each setting, such as `label`."""
     inputs: list[str]
     categorical: list[str]
+    numeric: list[str]
     standardize: bool
     encoding_version: int
 
@@ -53,7 +90,7 @@ class Labelled:
     def load(
         cls, settings: LabelledSettings, roles: Mapping[str, str | None], table: Table | None = None
     ) -> "Labelled":
-        """`roles` names a column for each setting, such as `label`. `table` replaces the settings' own."""
+        """Read the settings' table, unless `table` is given. `roles` names a column for each setting."""
         builtin = table is None and settings.table is None
         if table is None and settings.table is not None:
             table = read_table(settings.table, settings.sheet)
@@ -68,14 +105,15 @@ class Labelled:
         if not inputs:
             raise InputError(f"{table.name}: no column is left to use as a feature.")
         categorical = [table.column("data.categorical", name) for name in settings.categorical]
+        numeric = [table.column("data.numeric", name) for name in settings.numeric]
         standardize = not builtin if settings.standardize is None else settings.standardize
-        return cls(table, columns, inputs, categorical, standardize, settings.encoding_version)
+        return cls(table, columns, inputs, categorical, numeric, standardize, settings.encoding_version)
 
     def labels(self) -> tuple[np.ndarray, list[int | str]]:
-        """Each row's class, and the classes' names."""
+        """Return each row's class, and the names of the classes."""
         column = self.roles["label"]
         indices, names = self.table.classes(column)
-        if not 2 <= len(names) <= min(_MAX_CLASSES, max(50, len(indices) // 2)):
+        if not 2 <= len(names) <= min(_MAX_CLASSES, max(_MANY_VALUES, len(indices) // 2)):
             raise SettingError(
                 "data.label",
                 f"{column} has {len(names):,} different value(s) in {len(indices):,} rows. "
@@ -83,15 +121,110 @@ class Labelled:
             )
         return indices, names
 
+    def features(self) -> list[str]:
+        """Return the `inputs` without numeric ids, which give the label away where rows are sorted by it."""
+        undeclared = [name for name in self.inputs if name not in {*self.categorical, *self.numeric}]
+        ids = [name for name in undeclared if is_numeric_id(name, self.table.numbers(name))]
+        if self.encoding_version < 3 or len(ids) in (0, len(self.inputs)):
+            return self.inputs
+        warnings.warn(
+            f"{self.table.name}: left out {listed(ids)}, which holds ids or row numbers. "
+            "To use it as a quantity, name it in data.numeric.",
+            stacklevel=1,
+        )
+        return [name for name in self.inputs if name not in ids]
+
     def encode(self, fitted_on: np.ndarray | slice = slice(None)) -> Encoded:
         return encode(
             self.table,
-            self.inputs,
+            self.features(),
             categorical=self.categorical,
             standardize=self.standardize,
             fitted_on=fitted_on,
             version=self.encoding_version,
         )
+
+
+def encode(
+    table: Table,
+    columns: Sequence[str],
+    *,
+    categorical: Collection[str] = (),
+    standardize: bool = True,
+    fitted_on: np.ndarray | slice = slice(None),
+    version: int = 3,
+) -> Encoded:
+    """Fit an encoding: numbers are standardised, and text is one-hot.
+
+    A missing number becomes the mean, and missing text is a category of its own.
+
+    Args:
+        table: The cells.
+        columns: Those that become features.
+        categorical: Those to take as text, whatever they hold.
+        standardize: Whether to scale numbers to mean 0 and deviation 1.
+        fitted_on: The rows that give the means and scales, so that held-out rows leak nothing.
+        version: The run's `encoding_version`. For 1, see `FieldSurvey.verbatim`.
+    """
+    survey = FieldSurvey(from_file=True, verbatim=version == 1, max_categories=None)
+    typed = {}
+    missing = 0
+    for name in columns:
+        if (numbers := None if name in categorical else table.numbers(name)) is None:
+            typed[name] = _categories(table, name, name in categorical)
+            missing += int((typed[name] == "").sum())
+            survey.add(name, typed[name])
+        else:
+            typed[name] = pd.Series(numbers, table.cells.index)
+            missing += int(np.isnan(numbers).sum())
+            survey.add(name, pd.Series(numbers[fitted_on]))
+    encoding = survey.encoding(standardize=standardize, constant=False)
+    if (cells := len(table.cells) * encoding.width) > _MAX_CELLS:
+        raise InputError(
+            f"{table.name}: {len(table.cells):,} rows of {encoding.width:,} features need "
+            f"{cells / 2**27:,.1f} GiB, and the limit is {_MAX_CELLS // 2**27} GiB. "
+            "Use fewer rows, or name columns in data.drop."
+        )
+    if version == 1:
+        for entry in encoding.recipe:
+            del entry["from_file"]
+    return Encoded(encoding, pd.DataFrame(typed, copy=False), encoding.recipe, missing)
+
+
+def encoding_remarks(recipe: list[dict[str, Any]], missing: int) -> str:
+    """Describe an encoding in a few words, to follow the description of its table."""
+    texts = [step["column"] for step in recipe if "categories" in step]
+    gaps = f", {missing:,} missing values" if missing else ""
+    return gaps + (f"; one-hot: {listed(texts)}" if texts else "")
+
+
+def is_numeric_id(name: str, values: np.ndarray | None) -> bool:
+    """Tell whether a column of numbers identifies rows or people, and measures nothing.
+
+    It has many different whole numbers, and either a name such as `user_id` or the look of a counter: no
+    value occurs twice, and the values are in order or nearly consecutive.
+    """
+    if values is None or (values % 1 > 0).any():
+        return False
+    values = values[~np.isnan(values)]
+    distinct = len(pd.unique(values))
+    if _ID_NAME.search(name):
+        return distinct > _MANY_VALUES
+    if not distinct == len(values) > 2 * _MANY_VALUES:
+        return False
+    return len(set(np.sign(np.diff(values)))) == 1 or np.ptp(values) < 2 * distinct
+
+
+def _categories(table: Table, column: str, declared: bool) -> pd.Series:
+    values = table.categories(column)
+    names = values.cat.categories
+    warn_of_lookalikes(table.name, column, names)
+    if not declared and len(names) > min(MAX_CATEGORIES, max(_MANY_VALUES, len(values) // 2)):
+        raise InputError(
+            f"{table.name}: {column} has {len(names):,} different texts in {len(values):,} rows, like an id "
+            "or a date. Name it in data.drop, or in data.categorical to get a feature for each text."
+        )
+    return values
 
 
 def digest(*arrays: np.ndarray) -> str:
@@ -104,7 +237,7 @@ def digest(*arrays: np.ndarray) -> str:
 
 @functools.cache
 def _digits() -> Table:
-    """The file behind `sklearn.datasets.load_digits`, whose import would cost every worker a second."""
+    """Read the file behind `sklearn.datasets.load_digits`, whose import would cost every worker a second."""
     file = importlib.metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
     rows = np.loadtxt(str(file), delimiter=",")
     names = [f"pixel_{row}_{column}" for row in range(8) for column in range(8)]

@@ -1,83 +1,205 @@
-"""The one reader of tables: delimited text, gzipped or not, Parquet and xlsx.
+"""The one reader of tables: CSV and its relatives, JSON lines, Parquet, xlsx and data frames.
 
-The format is told from the content. Reading a table whole is reading it in a single piece.
+The format is told from the content. A table that is read whole is read as a single piece.
 """
 
+import io
+import itertools
+import json
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.json
 
 from manyarms.core.read_cache import read_once
 from manyarms.errors import InputError
 from manyarms.tables.delimited import DelimitedText
-from manyarms.tables.files import container_at, piece_size, require_whole_fit, text_chunks, whole_file
+from manyarms.tables.files import (
+    File,
+    FilePart,
+    container_at,
+    require_whole_fit,
+    text_blocks,
+    text_head,
+    whole_file,
+)
 from manyarms.tables.parquet import open_parquet
 from manyarms.tables.tables import Table, has_decimal_commas
-from manyarms.tables.totals import refusing_totals
+from manyarms.tables.totals import refuse_subtotals, refuse_totals
 from manyarms.tables.workbooks import require_sheets, sheet_text
+
+Used: TypeAlias = Callable[[Table], Collection[str]]
+"""Names the columns that will be read, given a table without rows. The others may be left out.
+
+A dict also says of each column whether it holds numbers. Text then comes parsed where it can be, as floats
+and as categories, which is many times faster.
+"""
+
+_CELLS_PER_PIECE = 2**19
+_MAX_ROWS_PER_PIECE = 2**17
+_BLOCKS_AT_ONCE = 32
 
 
 @read_once
 def read_table(path: Path, sheet: str | None = None) -> Table:
-    """All rows and columns. An unnamed first column is an index, and is left out."""
+    """Read all rows and columns. An unnamed first column is an index, and is left out."""
     require_whole_fit(path)
     for table in table_pieces(path, sheet, None):
+        refuse_subtotals(table)
         return table
     raise InputError(f"{path}: the table has no rows.")
 
 
 def table_pieces(
-    path: Path, sheet: str | None, used: Callable[[Table], list[str]] | None, size: int | None = None
+    path: File, sheet: str | None, used: Used | None, size: int | None = None
 ) -> Iterator[Table]:
-    """Consecutive rows, a few megabytes at a time, numbered as in the whole file. No piece is empty.
+    """Yield consecutive rows, a few megabytes at a time, numbered as in the file. No piece is empty.
 
     Args:
-        path: The file.
+        path: The file, or a part of it.
         sheet: A workbook's sheet, if several hold a table.
-        used: From a piece, names the columns that will be read; others may be left out.
-            With `None` there is one piece, of every row and column.
-        size: Makes the pieces of text smaller than usual, in bytes.
+        used: Chooses the columns. With `None` there is one piece, of every row and column.
+        size: Makes the pieces of a text file smaller than usual, in bytes.
     """
+    file = FilePart.of(path)
+    container = container_at(file)
+    require_sheets(container, file, sheet)
+    workbook = sheet_text(whole_file(file), file.name, sheet) if container == "workbook" else None
+    head = text_head(file) if container == "text" else workbook
 
-    def columns_used(cells: pd.DataFrame) -> list[str]:
-        return list(cells.columns) if used is None else used(Table(str(path), _named_columns(cells, path)))
+    def read(used: Used | None) -> Iterator[Table]:
+        if head is None:
+            return _parquet_pieces(file, used)
+        blocks = text_blocks(file, size) if workbook is None else iter([workbook.encode()])
+        if re.match(r'\s*\[\s*\{\s*"', head):
+            raise InputError(f"{file}: this is a JSON array. Save it as JSON lines, CSV or Parquet.")
+        if re.match(r'\s*\{\s*"', head):
+            return _json_pieces(file, head, blocks, used)
+        return _delimited_pieces(file, head[: 2**22], blocks, used)
 
-    container = container_at(path)
-    require_sheets(container, path, sheet)
-    if container == "parquet":
-        with open_parquet(path) as file:
-            read_cells = partial(file.cells, used and columns_used)
-            for cells in refusing_totals(iter(read_cells()), read_cells, path, typed=True):
-                if not (named := _named_columns(cells, path)).empty:
-                    yield Table(str(path), named)
+    for table in read(used):
+        if len(table.cells):
+            # Text is read again as text, since a row of totals may be known by a cell that was not used.
+            again = used if table.has_nulls else lambda header: list(header.cells)
+            refuse_totals(table, None if file.start else lambda again=again: read(again))
+            if not (named := table.with_cells(_named_columns(table.cells, file))).cells.empty:
+                yield named
+
+
+def frame_pieces(frame: pd.DataFrame | pa.Table, name: str, first: int, used: Used) -> Iterator[Table]:
+    """Yield the pieces of a table in memory, whose first row has the number `first`."""
+    is_arrow = isinstance(frame, pa.Table)
+    header = _as_cells(frame.slice(0, 0) if is_arrow else frame.iloc[:0], 1)
+    wanted = used(Table(name, _named_columns(header, name)))
+    rows = _rows_per_piece(wanted)
+    if is_arrow:
+        frame = frame.select([column for column in frame.column_names if column.strip() in wanted])
+    for start in range(0, len(frame), rows):
+        piece = frame.slice(start, rows) if is_arrow else frame.iloc[start : start + rows]
+        yield Table(name, _as_cells(piece, first + start), has_nulls=True)
+
+
+def _delimited_pieces(
+    file: FilePart, head: str, blocks: Iterator[bytes], used: Used | None
+) -> Iterator[Table]:
+    text = DelimitedText(head, file)
+    if used is None:
+        large = iter(lambda: b"".join(itertools.islice(blocks, _BLOCKS_AT_ONCE)), b"")
+        if parts := list(map(text.cells, text.rows(large, has_header=True))):
+            cells = pd.concat(parts)
+            yield Table(file.name, cells, bool(has_decimal_commas(cells, text.delimiter)))
         return
-
-    def read() -> DelimitedText:
-        if container == "workbook":
-            return DelimitedText(iter([sheet_text(whole_file(path), path, sheet)]), path)
-        return DelimitedText(text_chunks(path, size), path)
-
-    text = read()
-    decimal_comma: bool | None = None
-    pieces = text.cells(used and piece_size(size))
-    for cells in refusing_totals(pieces, lambda: read().cells(piece_size(size)), path):
-        if not (named := _named_columns(cells, path)).empty:
-            if decimal_comma is None:  # until a number shows its mark
-                decimal_comma = has_decimal_commas(named[columns_used(named)], text.delimiter)
-            yield Table(str(path), named, bool(decimal_comma))
+    wanted = used(Table(file.name, _named_columns(pd.DataFrame(columns=text.header), file)))
+    comma: bool | None = None  # unknown until a number shows its decimal mark
+    for block in text.rows(blocks, has_header=not file.start):
+        cells = None
+        if isinstance(wanted, Mapping) and not _may_end_in_totals(block):
+            cells = text.typed_cells(block, wanted, "," if comma else ".")
+        if cells is None:
+            cells = text.cells(block)
+            comma = has_decimal_commas(cells[list(wanted)], text.delimiter) if comma is None else comma
+        elif comma is None and any((cells[name] % 1 > 0).any() for name in wanted if wanted[name]):
+            comma = False
+        yield Table(file.name, cells, bool(comma))
 
 
-def _named_columns(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
+def _may_end_in_totals(block: bytes) -> bool:
+    last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
+    return bool(re.search(rb"(?i)\b(total|sum|summe|gesamt|average|mean)\b", last_line))
+
+
+def _parquet_pieces(file: FilePart, used: Used | None) -> Iterator[Table]:
+    with open_parquet(file) as parquet:
+        if used is None:
+            yield Table(file.name, _as_cells(parquet.read(), 1), has_nulls=True)
+            return
+        wanted = used(Table(file.name, _named_columns(_as_cells(parquet.schema.empty_table(), 1), file)))
+        columns = [name for name in parquet.names if name.strip() in wanted]
+        texts = [name for name in columns if "string" in str(parquet.schema.field(name).type)]
+        for first, batch in parquet.batches(columns, _rows_per_piece(wanted), texts):
+            yield Table(file.name, _as_cells(batch, first), has_nulls=True)
+
+
+def _json_pieces(file: FilePart, head: str, blocks: Iterable[bytes], used: Used | None) -> Iterator[Table]:
+    """Read a record from each line. A nested field is the column `outer.inner`."""
+    wanted = used and list(used(Table(file.name, _records(file, head.encode(), 1, None).iloc[:0])))
+    first = 1
+    for block in blocks if used else [b"".join(blocks)]:
+        yield Table(file.name, _records(file, block, first, wanted), has_nulls=True)
+        first += block.count(b"\n")
+
+
+def _records(file: FilePart, block: bytes, first: int, wanted: list[str] | None) -> pd.DataFrame:
+    with suppress(pa.ArrowInvalid):
+        options = pyarrow.json.ReadOptions(use_threads=False, block_size=min(len(block) + 1, 2**27))
+        table = pyarrow.json.read_json(pa.BufferReader(block), options)
+        while any(map(pa.types.is_struct, table.schema.types)):
+            table = table.flatten()
+        table = table.select([name for name in table.column_names if not wanted or name.strip() in wanted])
+        # Arrow would rewrite dates and skip empty lines, and it takes only one type in a column.
+        if table.num_rows == block.count(b"\n") and not any(map(pa.types.is_timestamp, table.schema.types)):
+            return _as_cells(table, first).reindex(columns=wanted)
+    records = {}
+    for number, line in enumerate(io.BytesIO(block), first):
+        if line.strip():
+            with suppress(ValueError, RecursionError):
+                records[number] = json.loads(line)
+            if not isinstance(records.get(number), dict):
+                raise InputError(f"{file}, row {number}: this is no JSON object. Put one on each line.")
+    cells = pd.json_normalize(list(records.values())).set_axis(list(records))
+    return cells.rename(columns=str.strip).reindex(columns=wanted)
+
+
+def _rows_per_piece(wanted: Collection[str]) -> int:
+    return max(1, min(_MAX_ROWS_PER_PIECE, _CELLS_PER_PIECE // max(1, len(wanted))))
+
+
+def _as_cells(rows: Any, first: int) -> pd.DataFrame:
+    """Number a frame's or an Arrow table's rows. An index that has a name counts as columns."""
+    cells = rows if isinstance(rows, pd.DataFrame) else rows.to_pandas(split_blocks=True, use_threads=False)
+    if named := [name for name in cells.index.names if name is not None and name not in cells.columns]:
+        cells = cells.reset_index(named)
+    cells = cells.copy(deep=False)
+    cells.index = pd.RangeIndex(first, first + len(cells))
+    cells.columns = [str(name).strip() for name in cells.columns]
+    return cells
+
+
+def _named_columns(cells: pd.DataFrame, path: object) -> pd.DataFrame:
+    """Leave out an unnamed index and empty columns, and refuse other unnamed or repeated columns."""
     kept = []
     for position, name in enumerate(cells.columns):
         if name and not re.fullmatch(r"Unnamed: 0(\.\d+)?", name):
             kept.append(position)
         elif not name and kept and (cells.iloc[:, position] != "").any():
             raise InputError(f"{path}: column {position + 1} has values but no name. Name it in the header.")
-    cells = cells.iloc[:, kept]
-    for name in cells.columns[cells.columns.duplicated()]:
-        raise InputError(f"{path}: two columns are named {name}. Rename one.")
+    cells = cells if len(kept) == cells.shape[1] else cells.iloc[:, kept]
+    if not cells.columns.is_unique:
+        twice = cells.columns[cells.columns.duplicated()][0]
+        raise InputError(f"{path}: two columns are named {twice}. Rename one.")
     return cells

@@ -4,9 +4,9 @@ import functools
 import re
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -33,6 +33,7 @@ _PLACEHOLDER = r"none|nil|missing|unknown|--?|[–—.]|<na>|\\n|#[a-z/0]+[!?]"
 _TRUTHS = {"true": "1", "false": "0"}
 _MIN_MEASUREMENTS = 20  # fewer different values, such as 2wd and 4wd, may well be names
 _MAX_COMPARED = 1000
+_NESTED = (bytes, dict, list, np.ndarray)
 
 _R = TypeVar("_R")
 
@@ -51,34 +52,44 @@ def _per_column(method: Callable[["Table", str], _R]) -> Callable[["Table", str]
 
 @dataclass(frozen=True)
 class Table:
-    """Cells as the file has them, indexed by row number as a spreadsheet would show it."""
+    """The cells of a table, indexed by the row numbers that a spreadsheet would show.
+
+    Attributes:
+        name: What messages call it.
+        cells: Text, or the types that the format stores.
+        decimal_comma: Whether a comma in a number is its decimal mark.
+        has_nulls: Whether the format has types and missing values of its own, as Parquet does.
+    """
 
     name: str
     cells: pd.DataFrame
     decimal_comma: bool = False
+    has_nulls: bool = False
     parsed: dict[tuple[str, str], Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    def with_cells(self, cells: pd.DataFrame) -> "Table":
+        return replace(self, cells=cells)
+
     def column(self, key: str, wanted: str) -> str:
-        """The column that the setting `key` names, whatever its letter case and spacing."""
-        names = list(self.cells.columns)
-        matches = [wanted] if wanted in names else [name for name in names if _loose(name) == _loose(wanted)]
-        if len(matches) != 1:
-            raise SettingError(key, f"{self.name} has no column {wanted}. {did_you_mean(wanted, names)}")
-        return matches[0]
+        """Return the column that the setting `key` names, whatever its letter case and spacing."""
+        if (found := find_name(wanted, self.cells.columns)) is None:
+            advice = did_you_mean(wanted, self.cells.columns)
+            raise SettingError(key, f"{self.name} has no column {wanted}. {advice}")
+        return found
 
     def texts(self, column: str) -> pd.Series:
-        """A column as text, with "" wherever a value is missing."""
+        """Return a column as text, with "" wherever a value is missing."""
         text = self._as_text(column)
         return text.mask(text.str.lower().isin(MISSING), "")
 
     @_per_column
     def categories(self, column: str) -> pd.Series:
-        """A column's `texts`, with each distinct one held once."""
+        """Return a column's `texts` as a categorical."""
         return self.texts(column).astype("category")
 
     @_per_column
     def numbers(self, column: str) -> np.ndarray | None:
-        """A column as floats, with NaN wherever a value is missing, or `None` if it holds text.
+        """Return a column as floats, with NaN wherever a value is missing, or `None` if it holds text.
 
         A column of true and false is one of 1 and 0, as it is in Parquet.
         A column that is mostly numbers is never taken for text: the first other cell is an error.
@@ -92,7 +103,7 @@ class Table:
         return self._bounded(column, values)
 
     def only_numbers(self, column: str, advice: str = "it must be a plain number.") -> np.ndarray:
-        """The same for a column that may hold no text. True is 1, false is 0, and all else gets `advice`."""
+        """Return a column as floats. True is 1 and false is 0. Any other text is refused with `advice`."""
         cells = self.cells[column]
         if pd.api.types.is_numeric_dtype(cells):
             return self._bounded(column, cells.to_numpy(dtype=np.float64, na_value=np.nan))
@@ -105,7 +116,7 @@ class Table:
 
     @_per_column
     def classes(self, column: str) -> tuple[np.ndarray, list[int | str]]:
-        """Each row's index into the column's sorted distinct values, and those values."""
+        """Return each row's index into the column's sorted distinct values, and those values."""
         text = self._as_text(column)
         values = self.texts(column).str.replace(NEEDLESS_DECIMALS, r"\1", regex=True)
         if (values.str.fullmatch(WHOLE_NUMBER) | (values == "")).all():
@@ -120,12 +131,12 @@ class Table:
         return indices, names.tolist()
 
     def distinct(self, column: str) -> "Table":
-        """That column alone, with the first row of each value. Its `classes` are the whole column's."""
+        """Keep one column, and only the first row of each of its values."""
         is_first = ~self._as_text(column).duplicated().to_numpy()
-        return Table(self.name, self.cells.loc[is_first, [column]], self.decimal_comma)
+        return self.with_cells(self.cells.loc[is_first, [column]])
 
     def indices_in(self, column: str, classes: Iterable[int | str]) -> np.ndarray:
-        """Each row's index into the `classes` of a table that these rows are part of, or -1.
+        """Return each row's index into `classes`, or -1 if its value is none of them.
 
         A class that is spelt as the cell is comes first. Failing that, 2 and 2.0 are the same.
         """
@@ -139,6 +150,8 @@ class Table:
         """Raise an error that names the first faulty row, if there is one."""
         for position in np.flatnonzero(faulty)[:1]:
             cell = self._as_text(column).iloc[position]
+            if pd.api.types.is_float_dtype(self.cells[column]):
+                cell = cell.removesuffix(".0")
             row = self.cells.index[position]
             raise InputError(
                 f"{self.name}, row {row}: {column} is {repr(cell) if cell else 'empty'}; {advice}"
@@ -146,7 +159,7 @@ class Table:
 
     def _as_text(self, column: str) -> pd.Series:
         cells = self.cells[column]
-        if cells.dtype == object and cells.map(lambda c: isinstance(c, bytes | dict | np.ndarray)).any():
+        if cells.dtype == object and cells.map(lambda c: isinstance(c, _NESTED)).any():
             raise InputError(
                 f"{self.name}: {column} holds lists, records or bytes. Give each value a column of its own, "
                 "or leave it out."
@@ -154,11 +167,12 @@ class Table:
         return cells.astype("string[pyarrow]").fillna("").str.strip()
 
     def _bounded(self, column: str, values: np.ndarray) -> np.ndarray:
-        self.refuse(column, np.abs(values) > LARGEST, f"it must be finite and within ±{LARGEST:g}.")
+        if not -LARGEST <= values.min(initial=0) <= values.max(initial=0) <= LARGEST:
+            self.refuse(column, np.abs(values) > LARGEST, f"it must be finite and within ±{LARGEST:g}.")
         return values
 
     def _with_points(self, column: str) -> pd.Series:
-        """Its text in lower case, with a point for each decimal comma."""
+        """Return a column's text in lower case, with a point for each decimal comma."""
         text = self.texts(column).str.lower()
         if not self.decimal_comma:
             return text
@@ -190,7 +204,7 @@ class Table:
 
 
 def has_decimal_commas(cells: pd.DataFrame, delimiter: str) -> bool | None:
-    """Whether commas are decimal, or `None` if no number has a comma or a point.
+    """Tell whether commas are decimal marks, or return `None` if no number has a comma or a point.
 
     Between semicolons a comma is decimal. Elsewhere 1,234 proves nothing, but 1,5 does.
     """
@@ -205,8 +219,19 @@ def has_decimal_commas(cells: pd.DataFrame, delimiter: str) -> bool | None:
     )
 
 
+def find_name(wanted: str, names: Collection[str]) -> str | None:
+    """Return the one name that matches, whatever its letter case and spacing, or `None`."""
+    matches = [wanted] if wanted in names else [name for name in names if _loose(name) == _loose(wanted)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def listed(names: Sequence[str]) -> str:
+    """Join the first five names, and count the rest."""
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+
+
 def lookalikes(values: Iterable[Any]) -> tuple[str, str] | None:
-    """Two values that differ only in letter case, spacing or a final dot, if there are such."""
+    """Find two values that differ only in letter case, spacing or a final dot."""
     firsts: dict[str, str] = {}
     for value in map(str, islice(values, _MAX_COMPARED)):
         if len(value) > 1 and (twin := firsts.setdefault(_loose(value).rstrip("."), value)) != value:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from manyarms.errors import InputError, SettingError, did_you_mean
-from manyarms.tables.files import Container, require_fit
+from manyarms.tables.files import Container, File, require_fit
 from manyarms_models.extras import optional
 
 _MAX_CELLS = 2**27
@@ -22,8 +22,8 @@ _MERGED_DOWN = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):\1(\d+)"')
 
 
 @functools.lru_cache(maxsize=1)  # a log is read three times, and a workbook slowly
-def sheet_text(content: bytes, path: Path, sheet: str | None) -> str:
-    """A line for each row, with tabs between cells. `sheet` may be left out if only one holds a table."""
+def sheet_text(content: bytes, path: str, sheet: str | None) -> str:
+    """Convert a sheet to lines with tabs between cells. `sheet` is needed only if several hold a table."""
     _require_xlsx(content, path)
     openpyxl = optional("openpyxl", f"Reading {path}")
 
@@ -54,18 +54,18 @@ def sheet_text(content: bytes, path: Path, sheet: str | None) -> str:
     return text.getvalue()
 
 
-def require_sheets(container: Container, path: Path, sheet: str | None) -> None:
+def require_sheets(container: Container, path: File, sheet: str | None) -> None:
     if sheet is not None and container != "workbook":
         raise SettingError("data.sheet", f"{path} is no workbook, so it has no sheets; remove it.")
 
 
 def is_workbook(path: Path) -> bool:
-    """Whether it is xlsx, and not some other zip archive."""
+    """Tell whether a file is xlsx, and not some other zip archive."""
     return bool(_parts(path))
 
 
 def _parts(file: Path | io.BytesIO) -> list[zipfile.ZipInfo]:
-    """A workbook's parts. Any other file has none."""
+    """List the members of a workbook's archive. Any other file has none."""
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.infolist() if "xl/workbook.xml" in archive.namelist() else []
@@ -73,7 +73,7 @@ def _parts(file: Path | io.BytesIO) -> list[zipfile.ZipInfo]:
         return []
 
 
-def _require_xlsx(content: bytes, path: Path) -> None:
+def _require_xlsx(content: bytes, path: str) -> None:
     if not (parts := _parts(io.BytesIO(content))):
         raise InputError(
             f"{path}: this is a zip archive, or a workbook that is damaged, has a password or is no xlsx. "
@@ -82,7 +82,7 @@ def _require_xlsx(content: bytes, path: Path) -> None:
     require_fit(sum(part.file_size for part in parts), path)
 
 
-def _chosen(book: Any, path: Path, wanted: str | None) -> str:
+def _chosen(book: Any, path: str, wanted: str | None) -> str:
     names = [sheet.title for sheet in book.worksheets]
     if wanted is not None:
         for name in names:
@@ -105,7 +105,7 @@ def _chosen(book: Any, path: Path, wanted: str | None) -> str:
 
 
 def _rows(sheet: Any) -> Iterator[list[Any]]:
-    """Without their empty cells at the end."""
+    """Yield each row without the empty cells at its end."""
     sheet.reset_dimensions()  # some programs state a wrong size, and rows beyond it would be dropped
     for cells in sheet.iter_rows(values_only=True):
         row = list(cells)
@@ -114,7 +114,7 @@ def _rows(sheet: Any) -> Iterator[list[Any]]:
         yield row
 
 
-def _values(sheet: Any, path: Path) -> list[list[Any]]:
+def _values(sheet: Any, path: str) -> list[list[Any]]:
     rows = []
     width = 1
     for row in _rows(sheet):
@@ -128,16 +128,15 @@ def _values(sheet: Any, path: Path) -> list[list[Any]]:
 
 
 def _fill_merged(rows: list[list[Any]], sheet: Any, column_number: Callable[[str], int]) -> None:
-    """A cell that is merged down a column holds for each of its rows, though only the first stores it."""
+    """Copy the value of a cell that is merged down a column into each of its rows."""
     with sheet._get_source() as source:  # openpyxl tells of merged cells only if it holds every cell's style
         merged = _MERGED_DOWN.findall(source.read())
     for letters, first, last in merged:
         top = int(first) - 1
         column = column_number(letters.decode()) - 1
         if top < len(rows) and _is_filled(rows, top, column):
-            for row in filter(
-                None, rows[top + 1 : int(last)]
-            ):  # an empty row only makes the first one taller
+            # An empty row only makes the first one taller.
+            for row in filter(None, rows[top + 1 : int(last)]):
                 row += [None] * (column + 1 - len(row))
                 row[column] = rows[top][column]
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_equal
 import manyarms
 from manyarms import InputError
 from manyarms.tables import files, reader
-from manyarms.tables.encoding import encode
+from manyarms.tables.labelled import encode
 from manyarms.tables.reader import read_table, table_pieces
 from manyarms_models.bandits.features import Encoding
 
@@ -38,10 +38,9 @@ both_ways = pytest.mark.parametrize("read", [whole, in_pieces])
         (ROWS + ",20000,\n\n", "row 40002: this is a row of totals"),
         (ROWS + "\n \na,1\n", "row 40004: it has 2 cell"),
         (ROWS + 'a,1,"x\n' + "a,1,x\n" * 1_000_000, "row 40002: a quote opens here and is never closed"),
-        (("café,1,x\n" + ROWS).encode() + "café,1,x\n".encode("cp1252"), "mixes encodings"),
-        (b"a,b\n\x81\x8d,\xff\n", "not a text file"),
+        (b"a,b\n\x00\x8d,\xff\n", "not a text file"),
     ],
-    ids=["Total", "gaps", "ragged", "quote", "encodings", "binary"],
+    ids=["Total", "gaps", "ragged", "quote", "binary"],
 )
 def test_the_same_faults_are_refused(read, content, message):
     FILE.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -52,7 +51,7 @@ def test_the_same_faults_are_refused(read, content, message):
 @both_ways
 @pytest.mark.parametrize("before", [ROWS[:16], ROWS], ids=["first", "late"])
 def test_a_line_may_be_as_long_as_the_limit_and_no_longer(read, before, monkeypatch):
-    monkeypatch.setattr(files, "_MAX_LINE", 2**20)
+    monkeypatch.setattr(files, "MAX_LINE", 2**20)
     monkeypatch.setattr(files, "_CHUNK", 2**19)
     FILE.write_text(f"{before}a,1,{'x' * (2**20 - 4)}\n")
     assert len(read()[-1].cells["note"].iloc[-1]) == 2**20 - 4
@@ -107,7 +106,7 @@ def test_a_released_run_on_7_and_7_point_0_resumes_with_its_features():
 @pytest.mark.parametrize("job", ["bandit", "fedex"])
 def test_a_grid_reads_its_table_once_and_a_later_one_again(job, monkeypatch):
     reads = []
-    monkeypatch.setattr(reader, "text_chunks", lambda *a: reads.append(a) or files.text_chunks(*a))
+    monkeypatch.setattr(reader, "text_blocks", lambda *a: reads.append(a) or files.text_blocks(*a))
     FILE.write_text(ROWS[:1216])
     grid = {"job": job, "data": {"table": "t", "label": "arm"}, "seed": {"grid_search": [0, 1, 2]}}
     manyarms.check(grid)

@@ -3,6 +3,7 @@ import io
 import re
 import sys
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_equal
 from sklearn.datasets import load_digits
+from typer.testing import CliRunner
 
+import manyarms
 from manyarms import InputError
+from manyarms.cli import app
 from manyarms.tables import files
-from manyarms.tables.labelled import Labelled, LabelledSettings
+from manyarms.tables.labelled import Encoded, Labelled, LabelledSettings
 from manyarms.tables.reader import read_table
 from tests.support import workbook
 
@@ -65,10 +69,45 @@ def test_files_as_people_save_them(content):
     assert (labels.tolist(), names) == ([0, 1, 2], [1, 2, 10])
 
 
-@pytest.mark.parametrize("word", ["grün", "café", "Öl"])
-def test_two_exports_in_different_encodings_are_not_read_as_different_categories(word):
-    with pytest.raises(InputError, match="mixes encodings"):
-        load(f"colour,label\n{word},1\n".encode() + f"{word},2\n".encode("cp1252"))
+SHUFFLED = np.random.default_rng(0).permutation(300)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_id"),
+    [
+        ("n", np.arange(300), True),
+        ("record", SHUFFLED + 5000, True),
+        ("stamp", np.cumsum(SHUFFLED + 1), True),
+        ("PatientID", np.arange(300) // 3 * 7, True),
+        ("price", SHUFFLED * 37, False),
+        ("age", np.sort(SHUFFLED % 70), False),
+        ("paid", SHUFFLED // 3, False),
+        ("time", np.linspace(0, 1, 300), False),
+    ],
+)
+def test_a_numeric_id_is_no_feature_unless_the_settings_say_so(name, values, is_id):
+    content = pd.DataFrame({name: values, "x": 0.5, "label": np.arange(300) // 100}).to_csv(index=False)
+    with pytest.warns(UserWarning, match=f"left out {name}") if is_id else nullcontext():
+        assert load(content)[0].encoding.fields == (["x"] if is_id else [name, "x"])
+    for options in ({"numeric": name}, {"encoding_version": 2}):
+        assert load(content, **options)[0].encoding.fields == [name, "x"]
+
+
+def test_a_table_that_is_too_wide_for_its_bandit_is_refused_before_its_rows_are_encoded(monkeypatch):
+    codes = {f"c{n}": [f"k{row % 900}" for row in range(2000)] for n in range(8)}
+    pd.DataFrame(codes | {"y": np.arange(2000) % 12}).to_csv("t.csv", index=False)
+    monkeypatch.delattr(Encoded, "features")
+    with pytest.raises(InputError, match="7,201 features"):
+        manyarms.check({"job": "bandit", "data": {"table": "t.csv", "label": "y"}})
+
+
+def test_control_characters_of_a_label_are_spelt_out_in_the_summary():
+    Path("t.csv").write_text(
+        "x,y\n" + '1,"a\x1b[2J\nMean reward 9"\n' * 30 + '2,"a\x1b[2J\nMean reward 98"\n'
+    )
+    Path("run.yaml").write_text("job: bandit\ndata: {table: t.csv, label: y}\npolicy: {kind: greedy}\n")
+    printed = CliRunner().invoke(app, ["run", "run.yaml"]).stdout
+    assert "a\\x1b[2J\\nMean reward 9" in printed
 
 
 @pytest.mark.parametrize("word", ["„Gruß“", "«IRMÃ»", "SÃO"])

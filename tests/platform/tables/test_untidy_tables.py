@@ -1,6 +1,7 @@
 """Tables as people lay them out, which must not be read as something else."""
 
 import io
+from pathlib import Path
 
 import openpyxl
 import pandas as pd
@@ -8,7 +9,7 @@ import pytest
 from numpy.testing import assert_equal
 
 from manyarms import InputError
-from manyarms.tables.encoding import encode
+from manyarms.tables.labelled import encode
 from manyarms.tables.reader import read_table
 from tests.support import workbook
 
@@ -45,6 +46,7 @@ def merged_index():
 FORMS = {
     "csv": lambda: FRAME.to_csv(index=False),
     "parquet": FRAME.to_parquet,
+    "JSON lines": lambda: FRAME.to_json(orient="records", lines=True),
     "parquet, from a csv with an index": lambda: FRAME.assign(**{"Unnamed: 0": range(30)}).to_parquet(),
     "truths, some as text": lambda: workbook(rows=[HEADER, [*ROWS[0][:3], "TRUE"], *ROWS[1:]]),
     "merged cells": merged_index,
@@ -104,7 +106,25 @@ def test_a_hidden_sheet_is_read_only_by_name(features):
         features(edited([HEADER, *ROWS], hide))
 
 
-@pytest.mark.parametrize("lines", [True, False])
-def test_json_is_named(features, lines):
-    with pytest.raises(InputError, match="this is JSON"):
-        features(FRAME.to_json(orient="records", lines=lines))
+def test_a_json_array_is_named(features):
+    with pytest.raises(InputError, match="this is a JSON array"):
+        features(FRAME.to_json(orient="records"))
+
+
+def test_json_lines_keep_dates_as_written_and_name_a_line_that_is_no_record():
+    Path("t").write_text('{"day": "2027-01-02", "user": {"id": 7}}\n\n{"user": {"id": "u8"}}\n')
+    table = read_table(Path("t"))
+    assert table.texts("day").to_dict() == {1: "2027-01-02", 3: ""}
+    assert table.texts("user.id").tolist() == ["7", "u8"]
+    Path("t").write_text('{"a": 1}\n{"a": \n')
+    with pytest.raises(InputError, match="row 2: this is no JSON object"):
+        read_table(Path("t"))
+
+
+def test_subtotals_between_the_rows_are_refused_and_a_category_called_total_is_not(features):
+    def grouped(sums):
+        return [HEADER, *ROWS[:15], sums(ROWS[:15]), *ROWS[15:], sums(ROWS[15:]), *ROWS[:2]]
+
+    with pytest.raises(InputError, match="row 17: this is a row of subtotals"):
+        features(workbook(rows=grouped(lambda rows: ["Oslo Total", sum(row[1] for row in rows), 1, True])))
+    assert len(features(workbook(rows=grouped(lambda rows: ["Total loss", *rows[0][1:]])))) == 34

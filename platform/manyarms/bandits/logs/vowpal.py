@@ -4,13 +4,12 @@ import hashlib
 import itertools
 import re
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from manyarms.bandits.logs.sparse import Decision, SparseLog
-from manyarms.tables.files import numbered_lines, text_chunks
+from manyarms.tables.files import numbered_lines, text_head
 from manyarms.tables.tables import NUMBER
 from manyarms_models.bandits.features import merged
 
@@ -25,8 +24,7 @@ _LIKE_A_NUMBER = re.compile(r"[-+]?\.?\d")
 
 def dialect_of(path: Path) -> str | None:
     """Which of Vowpal Wabbit's formats a file starts like, if any: `cb`, `cb_eval`, `cb_adf` or `dsjson`."""
-    with closing(text_chunks(path)) as chunks:
-        head = next(chunks, "").strip()
+    head = text_head(path).strip()
     if (head.startswith(("{", "[{")) and _JSON.search(head)) or _EVENT.search(head):
         return "dsjson"
     if not (labelled := _LABELLED.search(head)):

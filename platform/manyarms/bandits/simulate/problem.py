@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from manyarms.bandits.simulate.policies import new_bandit
 from manyarms.bandits.simulate.resumable_env import EnvMaker
-from manyarms.bandits.simulate.settings import BanditData, BanditSettings
+from manyarms.bandits.simulate.settings import BanditSettings
 from manyarms.core.imports import Reference
 from manyarms.envs import TableBanditEnv
 from manyarms.envs.flattening import FlatEnv, flattened
@@ -38,7 +39,7 @@ class Problem:
     @classmethod
     def load(cls, settings: BanditSettings) -> "Problem":
         data = settings.data
-        return _table(data) if data.env is None else _environment(data.env, data.options, settings.folder)
+        return _table(settings) if data.env is None else _environment(data.env, data.options, settings.folder)
 
 
 def derived_seed(seed: int, *key: int) -> int:
@@ -46,10 +47,13 @@ def derived_seed(seed: int, *key: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=(0, *key)).generate_state(1)[0])
 
 
-def _table(data: BanditData) -> Problem:
+def _table(settings: BanditSettings) -> Problem:
+    data = settings.data
     labelled = Labelled.load(data, {"label": data.label})
     labels, arms = labelled.labels()
     encoded = labelled.encode()
+    with as_setting_error("data"):  # refuse a bandit that is too wide before the rows take their memory
+        new_bandit(settings, BanditShape(len(arms), encoded.encoding.width + (data.bias is not False), False))
     contexts = encoded.features
     recipe = encoded.recipe
     if data.bias is not False:

@@ -15,9 +15,8 @@ from manyarms.federated.data.lazy import LazyFederation, Rows
 from manyarms.federated.data.settings import FederationData
 from manyarms.federated.data.tables import targets_of
 from manyarms.federated.streams import Stream
-from manyarms.tables.encoding import Encoded
 from manyarms.tables.files import digest
-from manyarms.tables.labelled import Labelled
+from manyarms.tables.labelled import Labelled, encoding_remarks
 from manyarms.tables.tables import Table
 from manyarms_models.bandits.features import MAX_CATEGORIES, Encoding, FieldSurvey
 
@@ -91,7 +90,7 @@ def from_tables(files: ClientFiles, data: FederationData, seed: int) -> LazyFede
     split = Split.of(shards, data.model_copy(update={"unseen_clients": 0}), seed)
     classes = encoding.get("classes")
     task = "regression" if classes is None else f"{len(classes):,} classes"
-    remarks = Encoded(np.empty(0), encoding["features"], survey.missing).remarks
+    remarks = encoding_remarks(encoding["features"], survey.missing)
     description = (
         f"{files.folder.name}: {counts.sum():,} rows ({roster.held_out_rows['test']:,} held out), "
         f"{inputs['0'].shape[1]:,} features, {task}, {roster.clients:,} clients{remarks}"

@@ -116,7 +116,7 @@ def test_a_faulty_row_is_named_however_far_into_the_file(chunk, row, message):
 
 
 def test_a_parquet_row_is_named(monkeypatch):
-    monkeypatch.setattr("manyarms.tables.parquet._VALUES_PER_BATCH", 12)
+    monkeypatch.setattr("manyarms.tables.reader._CELLS_PER_PIECE", 12)
     with pytest.raises(InputError, match="row 12: p is empty"):
         table(FRAME.assign(p=[0.5] * 11 + [None]).to_parquet())
 

@@ -129,6 +129,9 @@ def test_every_format_reads_back_wherever_its_blocks_are_cut(form, episodes, fea
 @pytest.mark.parametrize("form", ["npz", "json batches", "json steps", "parquet lists", "csv lists"])
 def test_damage_is_read_or_refused(form):
     content = written(form, make_log()).read_bytes()
+    Path("log").write_bytes(content)
+    assert_equal(vars(read_transitions("log")), make_log())
+    accepted = 0
     rng = np.random.default_rng(0)
     for _ in range(15):
         at = rng.integers(len(content))
@@ -139,6 +142,8 @@ def test_damage_is_read_or_refused(form):
             log = read_transitions("log")
             assert np.isfinite(log.observations).all()
             assert {len(array) for array in vars(log).values()} == {len(log)}
+            accepted += 1
+    assert accepted < 15
 
 
 @pytest.mark.parametrize(

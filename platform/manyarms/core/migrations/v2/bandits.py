@@ -6,7 +6,7 @@ from manyarms_models.state import State
 
 
 def _pins(settings: State) -> State:
-    return {} if "data.encoding_version" in settings else {"data.encoding_version": 1}
+    return {"data.encoding_version": settings.get("data.encoding_version", 1)}
 
 
 def upgrade_bandit(state: State) -> State:
