@@ -104,9 +104,64 @@ def twenty_knobs(seed: int = 0) -> Problem:
     return function("twenty knobs", cost, knobs, 1.0)
 
 
-def functions() -> list[Problem]:
+def _rosenbrock(z: np.ndarray) -> float:
+    x = 2 * z + 1
+    return np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (x[:-1] - 1) ** 2)
+
+
+def _ackley(z: np.ndarray) -> float:
+    x = 15 * z
+    return 20 + np.e - 20 * np.exp(-0.2 * np.sqrt(np.mean(x**2))) - np.exp(np.mean(np.cos(2 * np.pi * x)))
+
+
+def _levy(z: np.ndarray) -> float:
+    w = 1 + 5 * z
+    middle = np.sum((w[:-1] - 1) ** 2 * (1 + 10 * np.sin(np.pi * w[:-1] + 1) ** 2))
+    return np.sin(np.pi * w[0]) ** 2 + middle + (w[-1] - 1) ** 2 * (1 + np.sin(2 * np.pi * w[-1]) ** 2)
+
+
+def _styblinski_tang(z: np.ndarray) -> float:
+    x = 8 * z - 2.903534
+    return np.sum(x**4 - 16 * x**2 + 5 * x) / 2 + 39.166166 * len(x)
+
+
+_SHAPES: dict[str, tuple[Callable[[np.ndarray], float], bool]] = {
+    "rotated ellipsoid": (lambda z: np.logspace(0, 2, len(z)) @ z**2, True),
+    "rotated Rosenbrock": (_rosenbrock, True),
+    "rotated Ackley": (_ackley, True),
+    "rotated Rastrigin": (lambda z: np.sum(100 * z**2 + 10 - 10 * np.cos(20 * np.pi * z)), True),
+    "Levy": (_levy, False),
+    "Styblinski-Tang": (_styblinski_tang, False),
+}
+"""Functions whose minimum is 0 at the origin, and whether each is rotated."""
+
+
+def smooth(seed: int) -> list[Problem]:
+    """Return problems of six continuous knobs. The seed draws each one's optimum and rotation."""
+    rng = np.random.default_rng([seed, 2])
+    knobs: dict[str, list[Any] | Range] = {f"x{n}": Range(0.0, 1.0) for n in range(6)}
+
+    def moved(name: str, shape: Callable[[np.ndarray], float], rotated: bool) -> Problem:
+        optimum = rng.uniform(0.15, 0.85, 6)
+        rotation = np.linalg.qr(rng.standard_normal((6, 6)))[0] if rotated else np.eye(6)
+        return function(name, lambda c: float(shape(rotation @ (list(c.values()) - optimum))), knobs, 0.0)
+
+    offsets = np.vstack([np.zeros(6), rng.uniform(-0.5, 0.5, (7, 6))])
+    heights = np.append(1.0, rng.uniform(0.4, 0.8, 7))
+    widths = rng.uniform(2, 10, (8, 6))
+
+    def peaks(z: np.ndarray) -> float:
+        return 1 - np.max(heights * np.exp(-np.sum(widths * (z - offsets) ** 2, axis=1)))
+
+    shapes = _SHAPES | {"eight rotated peaks": (peaks, True)}
+    return [
+        function("Hartmann", hartmann, knobs, -3.32237),
+        *(moved(n, *shape) for n, shape in shapes.items()),
+    ]
+
+
+def others() -> list[Problem]:
     return [
         function("Branin", branin, {"x": Range(-5.0, 10.0), "y": Range(0.0, 15.0)}, 0.397887),
-        function("Hartmann", hartmann, {f"x{n}": Range(0.0, 1.0) for n in range(6)}, -3.32237),
         twenty_knobs(),
     ]

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 import optuna
 from threadpoolctl import threadpool_limits
 
-from benchmarks.knob_problems import Problem, functions, table
+from benchmarks.knob_problems import Problem, others, smooth, table
 from benchmarks.output import print_table
 from manyarms_models.knobs import Config, KnobTuner, Range
 
@@ -69,44 +70,59 @@ def search(engine: str, problem: Problem, seed: int, trials: int, noise: float) 
 
 
 def measure(
-    engine: str, problems: list[Problem], seeds: range, cache: Path | None, trials: int = 50, noise: float = 0
+    engine: str,
+    problems: Callable[[int], list[Problem]],
+    seeds: range,
+    cache: Path | None,
+    trials: int = 50,
+    noise: float = 0,
 ) -> Scores:
-    """With a cache, each of a peer's searches is run only once."""
-    runs = np.zeros((len(problems), len(seeds), 2))
-    for row, problem in enumerate(problems):
-        for column, seed in enumerate(seeds):
-            key = f"{engine}-{problem.name}-{len(problem.knobs)}-{seed}-{trials}-{noise:g}.txt"
-            path = cache / key if cache and engine in SAMPLERS else None
-            if path and path.exists():
-                runs[row, column] = np.loadtxt(path)
-                continue
-            runs[row, column] = search(engine, problem, seed, trials, noise)
-            if path:
-                np.savetxt(path, runs[row, column])
-    return Scores(runs[..., 0], runs[..., 1].mean())
+    """Search the problems of each seed. With a cache, each of a peer's searches is run only once."""
+
+    def run(problem: Problem, seed: int) -> tuple[float, float]:
+        if not cache or engine not in SAMPLERS:
+            return search(engine, problem, seed, trials, noise)
+        path = cache / f"{engine}-{problem.name}-{len(problem.knobs)}-{seed}-{trials}-{noise:g}.txt"
+        if not path.exists():
+            np.savetxt(path, search(engine, problem, seed, trials, noise))
+        return tuple(np.loadtxt(path))
+
+    runs = np.array([[run(problem, seed) for problem in problems(seed)] for seed in seeds])
+    return Scores(runs[..., 0].T, runs[..., 1].mean())
 
 
-def compare(peer: str, tables: list[Problem], seeds: range, cache: Path | None, *, variants: bool) -> None:
-    def both(problems: list[Problem], **conditions: Any) -> list[Scores]:
-        return [measure(engine, problems, seeds, cache, **conditions) for engine in ("bandit", peer)]
+def compare(tables: list[Problem], seeds: range, cache: Path | None, *, variants: bool) -> None:
+    engines = ("bandit", *SAMPLERS)
+    rows = []
 
-    overall = both(tables)
-    pairs = {"eight tables": overall}
-    for row, problem in enumerate(tables):
-        pairs[problem.name] = [scores._replace(regrets=scores.regrets[[row]]) for scores in overall]
-    pairs |= {problem.name: both([problem]) for problem in functions()}
+    def add(name: str, problems: Callable[[int], list[Problem]], **conditions: Any) -> list[Scores]:
+        measured = [measure(engine, problems, seeds, cache, **conditions) for engine in engines]
+        rows.append([name, *measured])
+        return measured
+
+    def add_part(name: str, measured: list[Scores], chosen: list[int]) -> None:
+        rows.append([name, *(scores._replace(regrets=scores.regrets[chosen]) for scores in measured)])
+
+    on_tables = add("the tables", lambda _: tables)
+    add_part("without hsmgp", on_tables, [n for n, problem in enumerate(tables) if problem.name != "hsmgp"])
+    for n, problem in enumerate(tables):
+        add_part(problem.name, on_tables, [n])
+    on_smooth = add("the smooth problems", smooth)
+    for n, problem in enumerate(smooth(0)):
+        add_part(problem.name, on_smooth, [n])
     if variants:
-        pairs["tables, 100 trials"] = both(tables, trials=100)
-        pairs["tables, 24 inert knobs"] = both([problem.with_inert_knobs(24) for problem in tables])
-        pairs["tables, 5% noise"] = both(tables, noise=0.05)
-    rows = [[name, ours, theirs] for name, (ours, theirs) in pairs.items()]
-    rows.append(["CPU ms a suggestion", *(f"{scores.milliseconds:.1f}" for scores in overall)])
-    print_table(f"Regret over seeds {seeds[0]} to {seeds[-1]}", ["", "bandit", peer], rows)
+        for problem in others():
+            add(problem.name, lambda _, problem=problem: [problem])
+        add("tables, 100 trials", lambda _: tables, trials=100)
+        add("tables, 24 inert knobs", lambda _: [problem.with_inert_knobs(24) for problem in tables])
+        add("tables, 5% noise", lambda _: tables, noise=0.05)
+    rows.append(["CPU ms a suggestion, on the tables", *(f"{s.milliseconds:.1f}" for s in on_tables)])
+    print_table(f"Regret over seeds {seeds[0]} to {seeds[-1]}", ["", *engines], rows)
 
 
 def compare_engines(tables: list[Problem], seeds: range) -> None:
     engines = ("random", "ppo_direct", "ppo", "bandit")
-    measured = {engine: measure(engine, tables, seeds, None) for engine in engines}
+    measured = {engine: measure(engine, lambda _: tables, seeds, None) for engine in engines}
     rows = [[engine, scores, f"{scores.milliseconds:.1f}"] for engine, scores in measured.items()]
     print_table(f"Regret over {len(seeds)} seeds", ["engine", "regret", "CPU ms a suggestion"], rows)
 
@@ -114,8 +130,7 @@ def compare_engines(tables: list[Problem], seeds: range) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", type=Path, required=True, help="CSV files with the objective last")
-    parser.add_argument("--peer", choices=SAMPLERS, default="TPE")
-    parser.add_argument("--seeds", type=int, default=20, help="how many")
+    parser.add_argument("--seeds", type=int, default=10, help="how many")
     parser.add_argument("--first-seed", type=int, default=5000)
     parser.add_argument("--variants", action="store_true", help="also with more trials, knobs and noise")
     parser.add_argument("--engines", action="store_true", help="compare our own engines instead")
@@ -128,7 +143,7 @@ def main() -> None:
         if arguments.engines:
             compare_engines(tables, seeds)
         else:
-            compare(arguments.peer, tables, seeds, arguments.cache, variants=arguments.variants)
+            compare(tables, seeds, arguments.cache, variants=arguments.variants)
 
 
 if __name__ == "__main__":

@@ -28,10 +28,10 @@ def unpacked(name):
 
 
 def assert_holds(found, stored):
-    """A later release may add keys."""
+    """A later release may add keys, and the clock goes on."""
     if isinstance(stored, dict):
-        for key, value in stored.items():
-            assert_holds(found[key], value)
+        for key in stored.keys() - {"timing"}:
+            assert_holds(found[key], stored[key])
     elif isinstance(stored, list):
         for pair in zip(found, stored, strict=True):
             assert_holds(*pair)

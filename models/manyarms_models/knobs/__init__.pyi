@@ -1,9 +1,6 @@
-from ._acquisition import pareto_indices
-from ._base import Knob
-from ._engines import Engine, History
+from ._engines import Engine, History, pareto_indices
 from ._env import KnobEnv
-from ._knobs import Chain, Options, Range
-from ._magnitude import magnitude
+from ._knobs import Chain, Knob, Options, Range, magnitude, plain
 from ._space import Config, KnobSpace, SpaceExhausted
 from ._surrogate import Surrogate, gaussian_ranks
 from ._tuner import EngineName, Goal, KnobTuner
@@ -26,4 +23,5 @@ __all__ = [
     "gaussian_ranks",
     "magnitude",
     "pareto_indices",
+    "plain",
 ]

@@ -1,20 +1,19 @@
-"""The engines that need no Ray. An engine ranks candidates; the tuner takes the first new, allowed one."""
+"""The search engines that need no Ray, and their acquisition functions.
 
-from collections.abc import Iterable
+An engine ranks candidates, and the tuner takes the first that is new and allowed.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import log_ndtr, ndtr, stdtrit
 
-from manyarms_models.knobs._acquisition import (
-    Acquisition,
-    front_improvement,
-    log_chance_within,
-    log_expected_improvement,
-)
 from manyarms_models.knobs._space import KnobSpace
-from manyarms_models.knobs._surrogate import Surrogate, capped_scores, gaussian_ranks, thinned
-from manyarms_models.state import State
+from manyarms_models.knobs._surrogate import Surrogate, capped_scores, gaussian_ranks, standardised, thinned
+from manyarms_models.state import State, Stateful
 
+Acquisition = Callable[[np.ndarray], np.ndarray]
 _PARENTS = 5
 _MUTANTS = 200
 _RANDOM_CANDIDATES = 100
@@ -22,6 +21,90 @@ _GENERATIONS = 2
 _ELITE = 8
 _OFFSPRING = 120
 _SCORES = {"ranks": gaussian_ranks, "values": capped_scores}
+
+
+def log_expected_improvement(surrogate: Surrogate, incumbent: float) -> Acquisition:
+    """Return log E[max(0, score - incumbent)], after Jones, Schonlau and Welch (1998)."""
+
+    def acquisition(points: np.ndarray) -> np.ndarray:
+        mean, deviation = surrogate.predict(points)
+        z = (mean - incumbent) / deviation
+        near = np.maximum(z, -6)  # beyond that the sum cancels, and the tail's own decay takes over
+        expected = near * ndtr(near) + np.exp(-(near**2) / 2) / np.sqrt(2 * np.pi)
+        return np.log(deviation * expected) - (z**2 - near**2) / 2
+
+    return acquisition
+
+
+def log_chance_within(
+    surrogate: Surrogate, points: np.ndarray, excess: np.ndarray, steps: int, repeats: int = 4
+) -> Acquisition:
+    """Fit a bounded metric, and give the log chance that fresh measurements would confirm the bound.
+
+    They confirm it if so many `repeats` pass a one-sided t-test at 95%. `excess` is above 0 where a trial
+    missed the bound, and NaN where that is not known.
+    """
+    points = points[~np.isnan(excess)]
+    excess = excess[~np.isnan(excess)]
+    if not len(excess) or not (scale := excess.std()):
+        return lambda candidates: np.zeros(len(candidates))
+    # A count bounded at 0 is never under its bound, so the line goes between the counts.
+    bound = excess[excess > 0].min(initial=scale) / 2 if (excess == 0).any() else 0.0
+    surrogate.fit(points, (excess.mean() - excess) / scale, points[:0], steps)
+    t = stdtrit(repeats - 1, 0.95)
+    standard_error = surrogate.noise / np.sqrt(repeats)
+    lowest_score = (excess.mean() - bound) / scale + t * standard_error
+    luck = standard_error * np.sqrt(1 + t**2 / (2 * (repeats - 1)))  # in their mean, and in their spread
+
+    def acquisition(candidates: np.ndarray) -> np.ndarray:
+        mean, deviation = surrogate.predict(candidates)
+        return log_ndtr((mean - lowest_score) / np.hypot(deviation, luck))
+
+    return acquisition
+
+
+def front_improvement(
+    surrogates: Sequence[Surrogate], points: np.ndarray, costs: np.ndarray, pending: np.ndarray, steps: int
+) -> Acquisition:
+    """Fit each metric, and give how far an optimistic prediction stands out from the Pareto front.
+
+    That is the maximin fitness of Balling (2003). It is largest in the front's widest gap or past its ends.
+    """
+    scores = np.column_stack([standardised(-_logarithmic(column)) for column in costs.T])
+    for surrogate, column in zip(surrogates, scores.T, strict=True):
+        surrogate.fit(points, column, pending, steps)
+    front = scores[pareto_indices(-scores)]
+    extent = np.maximum(np.ptp(front, axis=0), 0.5)
+
+    def acquisition(candidates: np.ndarray) -> np.ndarray:
+        optimistic = np.column_stack([np.add(*surrogate.predict(candidates)) for surrogate in surrogates])
+        return ((optimistic[:, None] - front) / extent).max(axis=2).min(axis=1)
+
+    return acquisition
+
+
+def pareto_indices(costs: np.ndarray) -> list[int]:
+    """Find the rows that no other row beats in one column without losing in another.
+
+    Args:
+        costs: As (rows, metrics), lower being better.
+
+    Returns:
+        Their indices, by rising first column. Of equal rows, the first is kept.
+    """
+    remaining = np.lexsort(costs.T[::-1])
+    front = []
+    while len(remaining):
+        front.append(int(remaining[0]))
+        remaining = remaining[(costs[remaining] < costs[front[-1]]).any(axis=1)]
+    return front
+
+
+def _logarithmic(costs: np.ndarray) -> np.ndarray:
+    """Take logarithms of costs that all have one sign. A failure counts as the worst cost."""
+    known = costs[~np.isnan(costs)]
+    costs = np.fmin(costs, known.max() if len(known) else 0.0)
+    return np.sign(costs) * np.log(np.abs(costs)) if (costs > 0).all() or (costs < 0).all() else costs
 
 
 class History(NamedTuple):
@@ -42,7 +125,7 @@ class History(NamedTuple):
     metrics: np.ndarray = np.zeros((0, 0))
 
     def best_first(self) -> "History":
-        """The trials that one fit takes. Those within their bounds come before the others."""
+        """Select the trials to fit, best first. Those within their bounds come before the others."""
         excess, metrics = (
             a if a.size else np.zeros((len(self.costs), 0)) for a in (self.excess, self.metrics)
         )
@@ -51,7 +134,7 @@ class History(NamedTuple):
         return History(self.points[rows], self.costs[rows], self.pending, excess[rows], metrics[rows])
 
 
-class Engine:
+class Engine(Stateful):
     """Random search, and the base of every engine: with no candidates of its own, the tuner draws some.
 
     Args:
@@ -86,17 +169,6 @@ class Engine:
         """
         return ()
 
-    def get_state(self) -> State:
-        """Return what cannot be worked out again from the history."""
-        return {}
-
-    def set_state(self, state: State) -> None:
-        """Go on from a state.
-
-        Args:
-            state: What `get_state` gave.
-        """
-
 
 class SurrogateEngine(Engine):
     """An engine that maximises expected improvement under Gaussian processes.
@@ -112,19 +184,17 @@ class SurrogateEngine(Engine):
         self._surrogates: dict[str, Surrogate] = {}
 
     def openings(self, count: int) -> np.ndarray:
-        """A Latin hypercube, so that no knob's values are left out by bad luck."""
+        """Draw a Latin hypercube, so that no part of a knob's range is left out by chance."""
         rng = np.random.default_rng(self.seed)
         knobs = len(self.space.knobs)
         strata = rng.permuted(np.tile(np.arange(count)[:, None], knobs), axis=0)
-        return self.space.at((strata + rng.random(strata.shape)) / count)
+        return self.space.redrawn(self.space.at((strata + rng.random(strata.shape)) / count), rng)
 
     def get_state(self) -> State:
-        ranks = self._model("ranks")
-        others = {name: model.parameters for name, model in self._surrogates.items() if model is not ranks}
-        return {"parameters": ranks.parameters, "others": others}
+        return {"models": {name: model.parameters.copy() for name, model in self._surrogates.items()}}
 
     def set_state(self, state: State) -> None:
-        for name, parameters in ({"ranks": state["parameters"]} | state.get("others", {})).items():
+        for name, parameters in state["models"].items():
             self._model(name).parameters = np.array(parameters)
 
     def _model(self, name: str) -> Surrogate:
@@ -168,13 +238,14 @@ class BanditEngine(SurrogateEngine):
         acquisition, parents = self._fit(history)
         # Half of the mutants come from the very best.
         chosen = rng.integers(len(parents), size=_MUTANTS) * (rng.random(_MUTANTS) < 0.5)
-        points = np.vstack([self._mutated(parents[chosen], rng), self.space.random(_RANDOM_CANDIDATES, rng)])
+        mutants = self.space.projected(self._mutated(parents[chosen], rng))
+        points = np.vstack([mutants, self.space.random(_RANDOM_CANDIDATES, rng)])
         worth = acquisition(points)
         for _ in range(_GENERATIONS):
             elite = points[np.argsort(-worth, kind="stable")[:_ELITE]]
             mothers, fathers = elite[rng.integers(_ELITE, size=(2, _OFFSPRING))]
             crossed = (rng.random(mothers.shape) < 0.5) & (rng.random((_OFFSPRING, 1)) < 0.5)
-            offspring = np.where(crossed, fathers, self._mutated(mothers, rng))
+            offspring = self.space.projected(np.where(crossed, fathers, self._mutated(mothers, rng)))
             points = np.vstack([points, offspring])
             worth = np.append(worth, acquisition(offspring))
         return points[np.argsort(-worth, kind="stable")]

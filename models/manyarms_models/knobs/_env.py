@@ -1,21 +1,28 @@
-"""Knobs as a Gymnasium environment."""
+"""Knobs as a Gymnasium environment, and the PPO engines that use its spaces."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from manyarms_models import checks
-from manyarms_models.knobs._base import Knob
+from manyarms_models.knobs._engines import Engine, History, SurrogateEngine
+from manyarms_models.knobs._knobs import Knob
 from manyarms_models.knobs._space import Config, KnobSpace
+from manyarms_models.knobs._surrogate import gaussian_ranks
 
 _MAX_LEVELS = 32
+_ROLLOUT = 5
+_EPOCHS = 4
+_SIMULATED_ROLLOUTS = 10
+_SIMULATED_STEPS = 128
 
 
 class Levels:
-    """A `MultiDiscrete` choice of knobs' values. One with over 32 gets that many, even on its own scale."""
+    """The knobs as a `MultiDiscrete` space, each with up to 32 values that are even on its scale."""
 
     def __init__(self, space: KnobSpace) -> None:
         self._codes = [
@@ -32,7 +39,7 @@ class Levels:
         return np.column_stack([codes[column] for codes, column in zip(self._codes, actions.T, strict=True)])
 
     def actions(self, points: np.ndarray) -> np.ndarray:
-        """The nearest to each point."""
+        """Return the action nearest to each point."""
         pairs = zip(self._codes, points.T, strict=True)
         return np.column_stack([np.abs(column[:, None] - codes).argmin(axis=1) for codes, column in pairs])
 
@@ -125,3 +132,55 @@ class KnobEnv(gymnasium.Env[np.ndarray, np.ndarray]):
                 self.best_config = config
                 self.best_value = value
         return self._levels.observations(self._last), reward, True, False, {"config": config, "value": value}
+
+
+def _policy(levels: Levels, **options: float) -> Any:
+    ppo = import_module("manyarms_models.rllib._ppo")  # an optional backend: the other engines need no Ray
+    return ppo.OneStepPPO(levels.observation_space, levels.action_space, **options)
+
+
+class SurrogatePPO(SurrogateEngine):
+    """Before each real trial, a fresh policy is trained on simulated ones, rewarded by the surrogate."""
+
+    def __init__(self, space: KnobSpace, seed: int) -> None:
+        super().__init__(space, seed)
+        self._levels = Levels(space)
+        self._policy = _policy(self._levels, lr=0.05, clip=0.5, seed=seed)
+
+    def candidates(self, history: History, rng: np.random.Generator) -> np.ndarray:
+        levels = self._levels
+        acquisition, best = self._fit(history)
+        observation = levels.observations(levels.actions(best[:1]))
+        observations = np.tile(observation, (_SIMULATED_STEPS, 1))
+        points = []
+        worth = []
+        self._policy.reset()
+        with self._policy.seeded(int(rng.integers(2**63))):
+            for _ in range(_SIMULATED_ROLLOUTS):
+                actions = self._policy.act(observation, _SIMULATED_STEPS)
+                points.append(self.space.projected(levels.points(actions)))
+                worth.append(acquisition(points[-1]))
+                self._policy.learn(observations, actions, gaussian_ranks(-worth[-1]), epochs=1)
+        return np.vstack(points)[np.argsort(-np.concatenate(worth), kind="stable")]
+
+
+class DirectPPO(Engine):
+    """A-Tune's recipe: the policy learns from real trials alone, five at a time. It needs very many."""
+
+    def __init__(self, space: KnobSpace, seed: int) -> None:
+        super().__init__(space, seed)
+        self._levels = Levels(space)
+        self._policy = _policy(self._levels, lr=5e-4, clip=0.3, seed=seed)
+        self._learnt = 0
+
+    def candidates(self, history: History, rng: np.random.Generator) -> np.ndarray:
+        actions = self._levels.actions(history.points)
+        observations = self._levels.observations(np.vstack([np.zeros_like(actions[:1]), actions]))
+        with self._policy.seeded(int(rng.integers(2**63))):
+            # The policy follows from the history, so a restored engine catches up here.
+            while (end := self._learnt + _ROLLOUT) <= len(actions):
+                rollout = slice(self._learnt, end)
+                self._learnt = end
+                rewards = gaussian_ranks(history.costs[:end])[rollout]
+                self._policy.learn(observations[rollout], actions[rollout], rewards, _EPOCHS)
+            return self.space.projected(self._levels.points(self._policy.act(observations[-1], 64)))

@@ -1,7 +1,13 @@
-"""The kinds of knob: options, ranges, and mixtures of the two."""
+"""The kinds of knob: options, ranges, and mixtures of the two.
+
+Engines never see values, only *codes*: a value's index, or for a continuous range the number itself. A
+*position* is where a code lies from 0 to 1, on the knob's own scale.
+"""
 
 import ast
 import math
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from numbers import Integral, Real
@@ -10,11 +16,144 @@ from typing import Any
 import numpy as np
 
 from manyarms_models import checks
-from manyarms_models.knobs._base import Knob
-from manyarms_models.knobs._magnitude import magnitude
 
+_SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?(?:([kmgt])i?b?|b)?", re.IGNORECASE)
+_TIME = re.compile(r"(\d+\.?\d*) ?(ns|us|ms|s|min|h)")
+_SECONDS = {
+    "ns": ("e-9", 1),
+    "us": ("e-6", 1),
+    "ms": ("e-3", 1),
+    "s": ("", 1),
+    "min": ("", 60),
+    "h": ("", 3600),
+}
+_MAX_THERMOMETER = 16
+_RANGE_LENGTH = 2.0  # in feature space, where unrelated options are 1 apart: a range may have several hills
+_HINT_REACH = 0.1  # of the span of a knob's values
 _LOG_RATIO = 1000
 _MAX_VALUES = 2**53  # codes are floats
+
+
+def magnitude(value: Any) -> float | None:
+    """Read a number, a size or a time as configuration files write them.
+
+    Args:
+        value: Such as `4`, `"4"`, `"4k"` or `"20ms"`.
+
+    Returns:
+        The number, in bytes or seconds if it has a unit. `None` for any other value.
+
+    Example:
+        >>> magnitude("4k"), magnitude("20ms"), magnitude("auto")
+        (4096.0, 0.02, None)
+    """
+    if not isinstance(value, str):
+        return float(value) if isinstance(value, Real) and not isinstance(value, bool) else None
+    if size := _SIZE.fullmatch(value.strip()):
+        return float(size[1]) * 1024 ** " kmgt".index((size[2] or " ").lower())
+    if time := _TIME.fullmatch(value.strip()):
+        exponent, factor = _SECONDS[time[2]]  # an exponent, since 9 * 1e-3 is not 0.009
+        return float(time[1] + exponent) * factor
+    return None
+
+
+class Knob(ABC):
+    """The values of one knob.
+
+    Attributes:
+        size: How many values it has; infinite for a continuous range.
+        ordered: Whether neighbouring values are alike.
+    """
+
+    size: float
+    ordered = True
+
+    @abstractmethod
+    def value(self, code: float) -> Any:
+        """Decode a value.
+
+        Args:
+            code: One of the knob's codes.
+
+        Returns:
+            The value.
+        """
+
+    @abstractmethod
+    def code(self, value: Any) -> float | None:
+        """Encode a value.
+
+        Args:
+            value: Anything.
+
+        Returns:
+            Its code, or `None` if the knob has no such value.
+        """
+
+    @abstractmethod
+    def positions(self, codes: np.ndarray) -> np.ndarray:
+        """Place values on the knob's own scale.
+
+        Args:
+            codes: Their codes.
+
+        Returns:
+            Where each lies from 0 to 1.
+        """
+
+    @abstractmethod
+    def codes(self, positions: np.ndarray) -> np.ndarray:
+        """Look up values on the scale. Uniform positions give each part of it a fair share.
+
+        Args:
+            positions: From 0 to 1.
+
+        Returns:
+            The code at each.
+        """
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Return JSON values from which the knob can be built again."""
+
+    def samples(self) -> list[Any]:
+        """Return values that show every form that the knob's take: all its options, or a range's ends."""
+        return [self.value(code) for code in self.codes(np.array([0.0, 1.0]))]
+
+    def nearest(self, value: Any) -> float | None:
+        """Place a value from another space.
+
+        Args:
+            value: Anything.
+
+        Returns:
+            The code that stands for it, or `None` if no value of this knob is near.
+        """
+        if (code := self.code(value)) is not None or not self.ordered or (number := magnitude(value)) is None:
+            return code
+        codes = self.codes(np.linspace(0, 1, 257))
+        numbers = np.array([magnitude(self.value(code)) for code in codes], float)
+        gaps = np.abs(numbers - number)
+        if np.isnan(gaps).all() or np.nanmin(gaps) > _HINT_REACH * (np.nanmax(numbers) - np.nanmin(numbers)):
+            return None
+        return float(codes[np.nanargmin(gaps)])
+
+    def features(self, codes: np.ndarray) -> np.ndarray:
+        """Embed values for the surrogate.
+
+        Args:
+            codes: Their codes.
+
+        Returns:
+            A row for each, such that rows are as far apart as the values.
+        """
+        if not self.ordered:
+            return (codes[:, None] == np.arange(self.size)) * math.sqrt(0.5)
+        if not 2 <= self.size <= _MAX_THERMOMETER:
+            return self.positions(codes)[:, None] * _RANGE_LENGTH
+        last = self.size - 1
+        thermometer = (codes[:, None] > np.arange(last)) / math.sqrt(last)  # one level may differ sharply
+        return np.column_stack([thermometer, codes / last]) * math.sqrt(0.5)
 
 
 class Options(Knob):
@@ -35,7 +174,7 @@ class Options(Knob):
     def __init__(self, values: Iterable[Any], *, ordered: bool | None = None) -> None:
         if isinstance(values, str | set | dict) or not isinstance(values, Iterable):
             raise ValueError(f"Options are a list of values, or a Range, not {values!r}.")
-        self.values = [value.item() if isinstance(value, np.generic) else value for value in values]
+        self.values = list(map(plain, values))
         if not self.values:
             raise ValueError("There must be one option or more.")
         if all(magnitude(value) is not None for value in self.values) and ordered is None:
@@ -59,7 +198,7 @@ class Options(Knob):
         return self.values[int(code)]
 
     def code(self, value: Any) -> float | None:
-        return self._codes.get(_key(value))
+        return self._codes.get(_key(plain(value)))
 
     def positions(self, codes: np.ndarray) -> np.ndarray:
         return (codes + 0.5) / self.size
@@ -271,7 +410,7 @@ class Chain(Knob):
 
 
 def described(description: dict[str, Any]) -> Knob:
-    """The knob whose `describe` gave this."""
+    """Rebuild a knob from what its `describe` returned."""
     if "range" in description:
         special: Any = described(description["options"])
         return RangeWithOptions(Range(**description["range"]), special)
@@ -282,13 +421,29 @@ def described(description: dict[str, Any]) -> Knob:
     return Options(**description) if "values" in description else Range(**description)
 
 
+def plain(value: Any) -> Any:
+    """Replace numpy's numbers and arrays with Python's, at any depth.
+
+    Args:
+        value: Anything.
+
+    Returns:
+        An equal value that JSON and YAML can write.
+    """
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if type(value) is dict:
+        return {plain(key): plain(item) for key, item in value.items()}
+    return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+
+
 def exact(number: Any) -> Fraction:
-    """0.1 as one tenth, so that steps do not drift."""
+    """Convert a number to the fraction that its decimals spell, so that steps of 0.1 do not drift."""
     return Fraction(str(number))
 
 
 def _key(value: Any) -> Any:
-    """True is not 1 here, NaN equals itself, and a list can be an option."""
+    """Return an option's dictionary key. True differs from 1, NaN equals itself, and lists are allowed."""
     return value if magnitude(value) is not None and value == value else repr(value)
 
 

@@ -4,12 +4,12 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
-from manyarms_models.knobs._knobs import exact
-from manyarms_models.knobs._magnitude import magnitude
+from manyarms_models.knobs._knobs import exact, magnitude
 
 Value = Callable[[Mapping[str, Any]], Any]
 
@@ -25,11 +25,30 @@ _NUMERIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_RELATIONS: dict[type, str] = {ast.Eq: "==", ast.Lt: "<", ast.Gt: "<", ast.LtE: "<=", ast.GtE: "<="}
 _MAX_LENGTH = 1000
 
 
 class _NoNumber(ArithmeticError):
     """An option such as `auto`, where a number is needed."""
+
+
+class Linear(NamedTuple):
+    """The comparison `Σ coefficients[name] * value  relation  bound`."""
+
+    coefficients: dict[str, float]
+    relation: str
+    bound: float
+
+    def nearly_holds(self, config: Mapping[str, Any]) -> bool:
+        """Tell whether this is an equation that fractional values miss only by rounding, as thirds do."""
+        terms = [factor * float(_number(config[name])) for name, factor in self.coefficients.items()]
+        is_rounded = any(isinstance(config[name], float) for name in self.coefficients)
+        return (
+            self.relation == "=="
+            and is_rounded
+            and abs(sum(terms) - self.bound) < 1e-11 * sum(map(abs, terms))
+        )
 
 
 class Rule:
@@ -56,6 +75,9 @@ class Rule:
             raise ValueError(
                 f"Cannot read the condition {text!r}. Write it like a * b <= 64 or c == 'x'."
             ) from None
+        self.linear = list(self._linear_parts(root))
+        """The linear comparisons that must hold for the rule to."""
+        self._is_equation = isinstance(root, ast.Compare) and len(self.linear) == len(root.ops) == 1
         if not isinstance(root, ast.Compare | ast.BoolOp | ast.UnaryOp):
             raise ValueError(f"The condition {text!r} compares nothing.")
 
@@ -63,9 +85,9 @@ class Rule:
         return Rule, (self.text, self._known)
 
     def holds(self, config: Mapping[str, Any]) -> bool:
-        """It does not where it is unknown, divides by zero, or takes an option like `auto` for a number."""
+        """Evaluate the rule. It is false if it is unknown, divides by zero, or takes `auto` for a number."""
         try:
-            return bool(self._holds(config))
+            return bool(self._holds(config)) or (self._is_equation and self.linear[0].nearly_holds(config))
         except (ArithmeticError, KeyError):
             return False
 
@@ -96,6 +118,42 @@ class Rule:
                 parts = list(map(self._compile, values))
                 return lambda config: _joined(parts, config, decisive=isinstance(op, ast.Or))
         raise SyntaxError
+
+    def _linear_parts(self, node: ast.expr) -> Iterator[Linear]:
+        match node:
+            case ast.BoolOp(ast.And(), values):
+                for value in values:
+                    yield from self._linear_parts(value)
+            case ast.Compare(first, ops, others):
+                for left, op, right in zip([first, *others], ops, others, strict=False):
+                    sides = (right, left) if isinstance(op, ast.Gt | ast.GtE) else (left, right)
+                    with suppress(ArithmeticError):
+                        terms = self._terms(ast.BinOp(sides[0], ast.Sub(), sides[1]))
+                        bound = -terms.pop("", 0.0)
+                        if type(op) in _RELATIONS and any(terms.values()) and math.isfinite(bound):
+                            yield Linear(terms, _RELATIONS[type(op)], bound)
+
+    def _terms(self, node: ast.expr) -> dict[str, float]:
+        """Return each knob's coefficient, and the constant under `""`. Raise `_NoNumber` if not linear."""
+        match node:
+            case ast.Constant(constant):
+                return {"": float(_number(constant))}
+            case ast.Name() | ast.Attribute() if (name := self._unquoted(ast.unparse(node))) in self.names:
+                return {name: 1.0}
+            case ast.UnaryOp(ast.USub(), operand):
+                return {name: -factor for name, factor in self._terms(operand).items()}
+            case ast.BinOp(left, op, right):
+                first = self._terms(left)
+                second = self._terms(right)
+                if isinstance(op, ast.Add | ast.Sub):
+                    return {
+                        n: _NUMERIC[type(op)](first.get(n, 0.0), second.get(n, 0.0)) for n in first | second
+                    }
+                if isinstance(op, ast.Mult) and first.keys() == {""}:
+                    first, second = second, first
+                if isinstance(op, ast.Mult | ast.Div) and second.keys() == {""}:
+                    return {name: _NUMERIC[type(op)](factor, second[""]) for name, factor in first.items()}
+        raise _NoNumber
 
     def _unquoted(self, name: str) -> str:
         return self._quoted.get(name, name)
@@ -130,7 +188,7 @@ class Rule:
 
 
 def _joined(parts: list[Value], config: Mapping[str, Any], *, decisive: bool) -> bool:
-    """`or` if true is decisive, else `and`. An unknown part matters only if no other decides."""
+    """Evaluate `or` if `decisive`, and else `and`. An unknown part matters only if no other decides."""
     unknown = None
     for part in parts:
         try:

@@ -4,13 +4,15 @@ import graphlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from manyarms_models.knobs._base import Knob
-from manyarms_models.knobs._knobs import Options, Range
+from manyarms_models.knobs._knobs import Knob, Options, Range
 from manyarms_models.knobs._rules import Rule
+
+if TYPE_CHECKING:
+    from manyarms_models.knobs._region import LinearRegion
 
 Config: TypeAlias = dict[str, Any]
 """A value for each active knob, by name."""
@@ -41,7 +43,7 @@ class KnobSpace:
     def __init__(
         self,
         knobs: Mapping[str, Knob | Iterable[Any]],
-        constraints: Sequence[str] = (),
+        constraints: str | Sequence[str] = (),
         only_if: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(knobs, Mapping) or not knobs or not all(isinstance(name, str) for name in knobs):
@@ -67,6 +69,7 @@ class KnobSpace:
                     rule.require_numbers(name, knob.values)
         self.size = math.prod(float(knob.size) for knob in self.knobs)
         self._resting = tuple(float(knob.codes(np.zeros(1))[0]) for knob in self.knobs)
+        self._columns, self._region = self._linear_region()
 
     def config(self, point: Iterable[float]) -> Config:
         """Return a point's configuration. Knobs that are not active are left out."""
@@ -124,13 +127,21 @@ class KnobSpace:
         )
 
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Return so many random points, allowed or not."""
-        return self.at(rng.random((count, len(self.knobs))))
+        """Draw points that meet the linear constraints. They may break the others."""
+        return self.redrawn(self.at(rng.random((count, len(self.knobs)))), rng)
+
+    def redrawn(self, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return the points, with new random values wherever they break a linear constraint."""
+        return self._repaired(points, lambda region, outside: region.sample(len(outside), rng))
+
+    def projected(self, points: np.ndarray) -> np.ndarray:
+        """Return the points, each moved no further than the linear constraints require."""
+        return self._repaired(points, lambda region, outside: region.project(outside))
 
     def anything(self, rng: np.random.Generator) -> Iterator[Iterable[float]]:
         """Yield random points and then, in a space small enough, all of them."""
-        for _ in range(int(min(_MAX_DRAWS, 4 * self.size)) // 16 + 1):
-            yield from self.random(16, rng)
+        for _ in range(int(min(_MAX_DRAWS, 4 * self.size)) // 64 + 1):
+            yield from self.random(64, rng)
         if self.size <= _MAX_LISTED:
             yield from itertools.product(*(rng.permutation(int(knob.size)) for knob in self.knobs))
 
@@ -142,6 +153,31 @@ class KnobSpace:
             "only_if": {name: rule.text for name, rule in self.only_if.items()},
         }
 
+    def _linear_region(self) -> tuple[list[int], "LinearRegion | None"]:
+        """Return the columns of the knobs that have linear constraints, and the region that those allow."""
+        if not any(rule.linear for rule in self.constraints):
+            return [], None
+        from manyarms_models.knobs._region import LinearRegion, is_numeric  # it loads scipy.optimize
+
+        knobs = dict(zip(self.names, self.knobs, strict=True))
+        conditions = {name: rule.text for name, rule in self.only_if.items()}
+        # A constraint on knobs that are not active together holds only at times.
+        rules = [rule for rule in self.constraints if len(set(map(conditions.get, rule.names))) == 1]
+        parts = [part for rule in rules for part in rule.linear]
+        parts = [part for part in parts if all(is_numeric(knobs[name]) for name in part.coefficients)]
+        bound = {name: knob for name, knob in knobs.items() if any(name in p.coefficients for p in parts)}
+        return list(map(self.names.index, bound)), LinearRegion(bound, parts) if parts else None
+
+    def _repaired(
+        self, points: np.ndarray, repair: Callable[["LinearRegion", np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        if self._region is None:
+            return points
+        points = points.astype(float)
+        outside = np.ix_(~self._region.contains(points[:, self._columns]), self._columns)
+        points[outside] = repair(self._region, points[outside])
+        return points
+
     def _inactive(self, config: Mapping[str, Any]) -> set[str]:
         active = dict(config)
         inactive = set()
@@ -152,7 +188,7 @@ class KnobSpace:
         return inactive
 
     def _codes(self, config: Mapping[str, Any], find: Callable[[Knob, Any], float | None]) -> dict[str, Any]:
-        """`None` for a knob whose value is missing or not found. One that is not active has a fixed code."""
+        """Encode a configuration. An unknown value gives `None`, and an inactive knob a constant."""
         inactive = self._inactive(config)
         return {
             name: resting if name in inactive else find(knob, config[name]) if name in config else None

@@ -1,22 +1,21 @@
-"""Asking for configurations and telling how they did."""
+"""The ask-and-tell tuner, and its table of trials."""
 
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+from pydantic import Field
 
 from manyarms_models import checks
-from manyarms_models.knobs._acquisition import log_chance_within
-from manyarms_models.knobs._base import Knob
-from manyarms_models.knobs._engines import BanditEngine, Engine, History
-from manyarms_models.knobs._knobs import described
+from manyarms_models.knobs._engines import BanditEngine, Engine, History, log_chance_within
+from manyarms_models.knobs._knobs import Knob, described
 from manyarms_models.knobs._space import Config, KnobSpace, Point, SpaceExhausted
 from manyarms_models.knobs._surrogate import Surrogate, gaussian_ranks, predicts_out_of_sample
-from manyarms_models.knobs._trials import TrialTable
-from manyarms_models.state import State
+from manyarms_models.settings import Configured, checked_settings
+from manyarms_models.state import State, Stateful
 
 Goal = Literal["minimize", "maximize"]
 """Which way the value should go."""
@@ -27,7 +26,76 @@ EngineName = Literal["bandit", "ppo", "ppo_direct", "random"]
 _FULL_FIT_STEPS = 40
 
 
-class KnobTuner:
+class TrialTable:
+    """The trials as read-only arrays, named as in `History`. Appending one takes constant time.
+
+    Attributes:
+        tried: The points of the exact trials. The others are hints, moved here from another space.
+        best: The row of the lowest cost among the exact trials within their bounds.
+    """
+
+    def __init__(self, knobs: int) -> None:
+        widths = {"points": knobs, "costs": 1, "exact": 1, "excess": 0, "metrics": 0}
+        self._buffers = {name: np.zeros((0, width)) for name, width in widths.items()}
+        self._count = 0
+        self.tried: set[Point] = set()
+        self.best: int | None = None
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        table = cls(arrays["points"].shape[1])
+        lists = (arrays[name].tolist() for name in ("points", "costs", "excess", "metrics", "exact"))
+        for point, cost, excess, metrics, exact in zip(*lists, strict=True):
+            table.append(tuple(point), cost, excess, metrics, exact=exact)
+        return table
+
+    @property
+    def points(self) -> np.ndarray:
+        return self._column("points")
+
+    @property
+    def costs(self) -> np.ndarray:
+        return self._column("costs")[:, 0]
+
+    @property
+    def exact(self) -> np.ndarray:
+        return self._column("exact")[:, 0] == 1
+
+    @property
+    def excess(self) -> np.ndarray:
+        return self._column("excess")
+
+    @property
+    def metrics(self) -> np.ndarray:
+        return self._column("metrics")
+
+    def append(
+        self, point: Point, cost: float, excess: Sequence[float], metrics: Sequence[float], *, exact: bool
+    ) -> None:
+        """Add a trial. An excess or a metric that only other trials have is NaN."""
+        row = {"points": point, "costs": [cost], "exact": [exact], "excess": excess, "metrics": metrics}
+        for name, values in row.items():
+            buffer = self._buffers[name]
+            more_rows = self._count + 1 if self._count == len(buffer) else 0
+            more_columns = max(0, len(values) - buffer.shape[1])
+            if more_rows or more_columns:
+                buffer = np.pad(buffer, ((0, more_rows), (0, more_columns)), constant_values=np.nan)
+                self._buffers[name] = buffer
+            buffer[self._count, : len(values)] = values
+        if exact:
+            self.tried.add(point)
+            lowest = np.inf if self.best is None else self.costs[self.best]
+            if cost < lowest and not any(each > 0 for each in excess):
+                self.best = self._count
+        self._count += 1
+
+    def _column(self, name: str) -> np.ndarray:
+        view = self._buffers[name][: self._count]
+        view.flags.writeable = False
+        return view
+
+
+class KnobTuner(Configured):
     """Suggests configurations, never the same one twice, and learns from how they did.
 
     Args:
@@ -51,21 +119,23 @@ class KnobTuner:
         {'threads': 4, 'codec': 'xz'}
     """
 
+    stored = ("_asked", "_engine")
+
+    @checked_settings
     def __init__(
         self,
         knobs: Mapping[str, Knob | Iterable[Any]],
         *,
         goal: Goal = "minimize",
         engine: EngineName = "bandit",
-        constraints: Sequence[str] = (),
+        constraints: str | Sequence[str] = (),
         only_if: Mapping[str, str] | None = None,
-        random_starts: int = 10,
+        random_starts: Annotated[int, Field(ge=0)] = 10,
         seed: int | None = 0,
     ) -> None:
         self.space = KnobSpace(knobs, constraints, only_if)
-        self.goal = checks.one_of("goal", goal, get_args(Goal))
-        self.engine = checks.one_of("engine", engine, get_args(EngineName))
-        self.random_starts = checks.whole_number("random_starts", random_starts, at_least=0)
+        self.engine = engine
+        self.random_starts = random_starts
         self.seed = checks.seed_or_entropy(seed)
         self._engine = _engine_type(engine)(self.space, self.seed)
         self._sign = 1 if goal == "minimize" else -1
@@ -80,7 +150,7 @@ class KnobTuner:
 
     @property
     def best_config(self) -> Config | None:
-        """That of the best trial within its bounds, which noise flatters. `None` until there is one."""
+        """The best trial's configuration among those within their bounds, or `None` if there is none."""
         return None if self._table.best is None else self._trial(self._table.best)[0]
 
     @property
@@ -209,34 +279,25 @@ class KnobTuner:
         shares = surrogate.importance(np.random.default_rng(0))
         return dict(zip(self.space.names, shares.tolist(), strict=True))
 
+    def arguments(self) -> State:
+        return super().arguments() | self.space.describe() | {"seed": self.seed}
+
     def get_state(self) -> State:
-        """Return everything that `from_state` needs to go on with identical suggestions."""
-        return {
-            "space": self.space.describe(),
-            "options": {name: getattr(self, name) for name in ("goal", "engine", "random_starts", "seed")},
-            "history": self._history()._asdict() | {"exact": self._table.exact},
-        } | self.get_progress()
+        return super().get_state() | {"history": self._history()._asdict() | {"exact": self._table.exact}}
+
+    def set_state(self, state: State) -> None:
+        self.set_progress(state)
+        self._table = TrialTable.from_arrays(state["history"])
+        self._pending = list(map(tuple, state["history"]["pending"].tolist()))
 
     @classmethod
-    def from_state(cls, state: State) -> Self:
-        """Rebuild a tuner.
-
-        Args:
-            state: What `get_state` gave.
-
-        Returns:
-            A tuner that goes on as that one would.
-        """
-        knobs = {name: described(description) for name, description in state["space"]["knobs"].items()}
-        tuner = cls(**state["space"] | {"knobs": knobs}, **state["options"])
-        tuner._table = TrialTable.from_arrays(state["history"])
-        tuner._pending = list(map(tuple, state["history"]["pending"].tolist()))
-        tuner.set_progress(state)
-        return tuner
+    def from_state(cls, state: State, **arguments: Any) -> Self:
+        knobs = {name: described(description) for name, description in state["arguments"]["knobs"].items()}
+        return super().from_state(state, knobs=knobs, **arguments)
 
     def get_progress(self) -> State:
         """Return the part of the state that does not grow, for a caller who keeps the trials itself."""
-        return {"asked": self._asked, "learnt": self._engine.get_state()}
+        return Stateful.get_state(self)
 
     def set_progress(self, progress: State) -> None:
         """Go on as another tuner would, once this one has been told the same trials.
@@ -244,24 +305,15 @@ class KnobTuner:
         Args:
             progress: What that tuner's `get_progress` gave.
         """
-        self._asked = progress["asked"]
-        self._engine.set_state(progress["learnt"])
+        super().set_state(progress)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engine": self._engine.get_state()}  # RLlib's policy does not pickle
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        learnt = state["_engine"]
-        if "_told" in state:  # version 0.1 pickled lists, and the engine itself
-            told = {
-                "points": self._rows(vars(self).pop("_told")),
-                "costs": np.array(vars(self).pop("_costs")),
-            }
-            self._table = TrialTable.from_arrays(told)
-            learnt = {"parameters": learnt._surrogate.parameters} if self.engine == "bandit" else {}
         self._engine = _engine_type(self.engine)(self.space, self.seed)
-        self._engine.set_state(learnt)
+        self._engine.set_state(state["_engine"])
 
     def _figures(
         self, value: Any, excess: Sequence[float], metrics: Sequence[float]
@@ -285,7 +337,7 @@ class KnobTuner:
 
 
 def _number(name: str, value: Any) -> float:
-    """NaN for `None`, and for what is not finite."""
+    """Convert to a float, with NaN for `None` and for what is not finite."""
     if hasattr(value, "shape") and math.prod(value.shape) == 1:
         value = value.item()
     if value is not None and (isinstance(value, bool | complex) or not isinstance(value, Number)):
@@ -296,7 +348,7 @@ def _number(name: str, value: Any) -> float:
 
 def _engine_type(name: str) -> type[Engine]:
     if name.startswith("ppo"):
-        from manyarms_models.knobs._ppo import DirectPPO, SurrogatePPO  # they load Gymnasium
+        from manyarms_models.knobs._env import DirectPPO, SurrogatePPO  # they load Gymnasium
 
         return SurrogatePPO if name == "ppo" else DirectPPO
     return BanditEngine if name == "bandit" else Engine

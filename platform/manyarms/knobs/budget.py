@@ -1,4 +1,4 @@
-"""Sharing a run's trials and seconds between the search and the finals."""
+"""Dividing a run's trials and seconds between the search and the confirmation runs."""
 
 import math
 import time
@@ -16,9 +16,12 @@ _MIN_CUTOFF_SECONDS = 1.0
 _SPARED_SHARE = 0.05  # of max_seconds
 _REPORT_SECONDS = 2.0
 _SLACK = 1.25
+_TRIALS_FOR_REPEATS = (4, 8, 14)  # the fewest trials at which the finals have 1, 2 and 3 repeats
 
 
 class Finals(NamedTuple):
+    """The size of the confirmation runs, in which the best configurations are measured again."""
+
     finalists: int
     repeats: int
     """How often each finalist and the baseline are measured again."""
@@ -30,7 +33,7 @@ class Finals(NamedTuple):
 
 @dataclass
 class _Durations:
-    """In seconds. Those of trials include setting the knobs."""
+    """Seconds spent so far. A trial's include setting the knobs."""
 
     earlier_sessions: float = 0.0
     trials: float = 0.0
@@ -47,7 +50,7 @@ class _Durations:
 
 
 class Budget:
-    """Without `max_seconds` and `cutoff`, nothing here depends on the clock.
+    """Decides when the search ends. Only `max_seconds` and `cutoff` make that depend on the clock.
 
     Raises:
         SettingError: If the finals would leave no trial for the search.
@@ -75,7 +78,7 @@ class Budget:
         return min(2, self._finals_for(self.trials).repeats)
 
     def finals(self) -> Finals:
-        """They shrink with the trials that fit into `max_seconds`, and take half of that at most."""
+        """Plan the confirmation runs. They shrink to fit `max_seconds`, and take half of it at most."""
         durations = self._durations
         if self._settings.max_seconds is None or not durations.trials:
             return self._finals_for(self.trials)
@@ -97,14 +100,14 @@ class Budget:
         return self.trials - done - self.finals().trials
 
     def seconds_left(self, *, keeping_finals: bool = False) -> float:
-        """Less the time to put the system back and write the report."""
+        """Return the time left, less what it takes to restore the system and write the report."""
         if (limit := self._settings.max_seconds) is None:
             return math.inf
         closing = min(_REPORT_SECONDS, limit / 5) + self._durations.longest_setup
         return limit - self._elapsed() - closing - (self._seconds_for(self.finals()) if keeping_finals else 0)
 
     def time_limit(self, phase: str) -> float:
-        """The seconds after which a benchmark that starts now is cut short."""
+        """Return the seconds after which a benchmark that starts now is cut short."""
         settings = self._settings
         spared = max(_MIN_CUTOFF_SECONDS, (settings.max_seconds or math.inf) * _SPARED_SHARE)
         if phase == "final":  # one that hangs must leave time for the others
@@ -121,7 +124,7 @@ class Budget:
     def count_trial(
         self, seconds: float, benchmark: float | None, *, is_baseline: bool, is_best: bool | None
     ) -> None:
-        """`benchmark` is the part of those seconds that was the measurement, if it succeeded.
+        """Record a trial's duration. `benchmark` is the part that was measurement, if it succeeded.
 
         `is_best` is `None` while the best trial is an earlier run's. The slowest one then stands in for it.
         """
@@ -158,5 +161,6 @@ class Budget:
         fewest = 2 if self._has_targets and trials >= 24 else 1  # a bold finalist and a safe one
         finalists = self._settings.finalists or min(3, max(fewest, runs // 4 - 1))
         if (repeats := self._settings.repeats) is None:
-            repeats = 0 if trials < 8 else max(2 if trials < 14 else 3, runs // (finalists + 1))
+            least = sum(trials >= enough for enough in _TRIALS_FOR_REPEATS)
+            repeats = min(max(least, runs // (finalists + 1)), max(0, trials - 2) // (finalists + 1))
         return Finals(finalists, repeats)

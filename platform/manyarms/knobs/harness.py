@@ -9,10 +9,9 @@ import numpy as np
 
 from manyarms.core.imports import Reference
 from manyarms.errors import SettingError, as_setting_error
-from manyarms.knobs.control import Control, Setting, as_text
+from manyarms.knobs.commands import Control, Setting, as_text, could_run_output
 from manyarms.knobs.settings import KnobsSettings, MetricSettings
 from manyarms.knobs.shell import variable_name
-from manyarms.knobs.substitution import could_run_output
 from manyarms.knobs.system import System
 from manyarms_models.knobs import Config, EngineName, Knob, KnobSpace, magnitude
 
@@ -84,7 +83,7 @@ class Harness:
                 for name, knob in knobs.items()
                 if knob.set or knob.restart
             },
-            metrics=settings.metrics or {"value": MetricSettings()},
+            metrics=settings.effective_metrics(),
             defaults=defaults,
             invented=[name for name in defaults if not knobs[name].has_default],
             only_if=conditions,
@@ -95,7 +94,7 @@ class Harness:
         )
 
     def baseline(self, system: System | None) -> Config:
-        """The system's values and the defaults. An original that is no number or option is set once."""
+        """Return the system's values and the defaults. Test first that unusual originals can be set."""
         values = dict(self.defaults)
         for name, original in system.originals.items() if system else ():
             if self.controls[name].get is not None:
@@ -105,7 +104,7 @@ class Harness:
         return self._allowed({name: values[name] for name in self.knobs})
 
     def _allowed(self, config: Config) -> Config:
-        """The configuration, with invented defaults moved as little as the constraints need."""
+        """Move the defaults that the experiment does not give, as little as the constraints require."""
         space = KnobSpace(self.knobs, self.constraints, self.only_if)
         free = [name for name in self.invented if any(name in rule.names for rule in space.constraints)]
         rules = [rule for rule in space.constraints if not rule.names.isdisjoint(free)]
@@ -116,21 +115,22 @@ class Harness:
 
         if holds({}):
             return config
-        choices = KnobSpace({name: self.knobs[name] for name in free})
-        points = (
-            point for point in choices.anything(np.random.default_rng(0)) if holds(choices.config(point))
-        )
-        if not (found := list(islice(points, _BASELINE_DRAWS))):
+        fixed = {name: [config[name]] for rule in rules for name in rule.names}
+        choices = KnobSpace(fixed | {name: self.knobs[name] for name in free}, [rule.text for rule in rules])
+        start = np.array([choices.point({name: config[name] for name in choices.names})])
+        draws = chain(choices.projected(start), choices.anything(np.random.default_rng(0)))
+        allowed = (point for point in draws if holds(choices.config(point)))
+        if not (found := list(islice(allowed, _BASELINE_DRAWS))):
             raise SettingError(
                 "constraints", f"no baseline was found that meets them. Give {free[0]} a default."
             )
-        start = choices.positions(np.array([choices.point({name: config[name] for name in free})]))
-        distances = np.abs(choices.positions(np.array(found, float)) - start).sum(axis=1)
+        moves = choices.positions(np.array(found, float)) - choices.positions(start)
+        distances = np.square(moves).sum(axis=1)
         return config | choices.config(found[distances.argmin()])
 
 
 def _typed(knob: Knob, control: Control, reading: str) -> Any:
-    """The knob's value that `get` printed, or the text itself if it has no such value."""
+    """Return the knob's value that `get` printed, or the text itself if it has no such value."""
     number = knob.code(magnitude(reading.removesuffix(control.unit)))
     same = (value for value in knob.samples() if as_text(value) == reading)
     alike = (value for value in knob.samples() if control.shows(reading, Setting(as_text(value))))

@@ -14,19 +14,17 @@ from manyarms.core.job import Metrics, Result, Reversible, Tunable
 from manyarms.distributed.actors import user_code
 from manyarms.distributed.tasks import run_tasks
 from manyarms.errors import InputError, RunError, SettingError, as_setting_error
-from manyarms.knobs.atune.harness import from_atune
+from manyarms.knobs.atune.files import from_atune
 from manyarms.knobs.budget import Budget
 from manyarms.knobs.harness import Harness
-from manyarms.knobs.measuring import CutShort, Measurement, Meter, variables_for
+from manyarms.knobs.measuring import CutShort, Measurement, Meter, UnitChecker, variables_for
 from manyarms.knobs.quantities import same_unit
 from manyarms.knobs.report import REPORTER, format_readings
-from manyarms.knobs.scoring import Scoring
+from manyarms.knobs.scoring import BASELINE, Scoring, Trial, read_trials, read_units
 from manyarms.knobs.settings import KnobsSettings
 from manyarms.knobs.shell import DiskFull, Shell, TrialFailed
 from manyarms.knobs.study import Study
 from manyarms.knobs.system import System
-from manyarms.knobs.trials import BASELINE, Trial, read_trials, read_units
-from manyarms.knobs.units import UnitChecker
 from manyarms.knobs.verdict import conclude
 from manyarms_models.knobs import KnobTuner, SpaceExhausted
 from manyarms_models.state import State
@@ -90,12 +88,12 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
         if self._harness.lacks:
             raise InputError("\n".join(self._harness.lacks))
         state = state or {}
-        earlier, logged = read_trials(self.folder) if state.get("count") else (self._earlier, [])
+        earlier, logged = read_trials(self.folder) if state else (self._earlier, [])
         self._study = Study(self._new_tuner(self.settings.engine), self._scoring, self._budget, earlier)
         self._units = UnitChecker(self._harness.metrics, state.get("units"))
         if state:
             self._study.restore(state, logged)
-            self._budget.set_state(state.get("durations", {}))
+            self._budget.set_state(state["timing"])
         self.done = len(self._study.trials)
         self._conclusion: Result | None = None
         self._failures_in_a_row = 0
@@ -132,15 +130,18 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
             return None
         return self._study.get_state() | {
             "units": self._units.get_state(),
-            "durations": self._budget.get_state(),
+            "timing": self._budget.get_state(),
         }
 
     def result(self) -> Result:
-        """It also leaves the system as it is to stay, so that a result vouches for that."""
+        """Restore the system or apply the winner, and then return the result."""
         study = self._study
         assert study is not None
         conclusion = self._concluded(study)
-        applies = self.settings.apply and conclusion["improved"] and self._system is not None
+        unconfirmed = (
+            self.settings.repeats == 0 and conclusion["best_config"] != conclusion["baseline_config"]
+        )
+        applies = self.settings.apply and (conclusion["improved"] or unconfirmed) and self._system is not None
         if self._system is not None and applies:
             best = study.runs[conclusion["finalists"][0]["trial"]][0].config
             try:
@@ -149,6 +150,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
                 raise RunError(
                     f"The winner could not be applied: {failure.reason}.\n{failure.output}"
                 ) from None
+            self._system.release()
             self._system = None
         self.close()
         return {
@@ -230,6 +232,9 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
             for t in trials
         ]
         outcomes = run_tasks(calls, self.settings.worker_resources(self.settings.workers))
+        for outcome in outcomes:
+            if isinstance(outcome, SettingError):
+                raise outcome
         return [TrialFailed("its process died") if outcome is None else outcome for outcome in outcomes]
 
     def _record(
@@ -237,7 +242,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
     ) -> Trial:
         if isinstance(outcome, Measurement):
             try:
-                self._units.check(outcome)
+                outcome = self._units.comparable(outcome)
             except TrialFailed as failure:
                 outcome = failure
         if isinstance(outcome, Measurement) and trial.number == BASELINE:
@@ -285,12 +290,12 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
             )
             ending = failure.output.strip()[-1000:]
             raise RunError(
-                f"The harness is broken: {what}. In trial {trial.number}, {failure.reason}; "
+                f"The run cannot go on: {what}. In trial {trial.number}, {failure.reason}; "
                 f"see {log}\n{ending}".strip()
             )
 
     def _measured(self) -> dict[str, Any]:
-        """What the figures in a row or the result are."""
+        """Describe the metrics, for a row or the result."""
         units = self._units.units
         metrics = [
             {"name": name, "goal": m.goal, "weight": m.weight, "unit": units[name], "target": m.target}

@@ -1,4 +1,4 @@
-"""One run of the benchmark or the objective, as a reading for each metric."""
+"""Running the benchmark or the objective once, and reading each metric from it."""
 
 import copy
 import math
@@ -19,12 +19,20 @@ from manyarms.core.bundle import FileBundle
 from manyarms.core.imports import Reference
 from manyarms.distributed.actors import install_bundle
 from manyarms.distributed.watchdog import group_ending_with_us
-from manyarms.knobs.control import as_text
-from manyarms.knobs.quantities import Quantity, parse_quantity
+from manyarms.errors import SettingError
+from manyarms.knobs.commands import as_text
+from manyarms.knobs.quantities import Quantity, format_quantity, parse_quantity, same_unit
+from manyarms.knobs.scoring import Readings
 from manyarms.knobs.settings import MetricSettings
 from manyarms.knobs.shell import Shell, TimedOut, TrialFailed, end_group, variable_name
-from manyarms.knobs.trials import Readings
 from manyarms_models.knobs import Config
+from manyarms_models.state import State
+
+_CUT_BEFORE = re.compile(r"(?:(?<![^\s=:])-)?(?:\d+\.)?\d*$")
+_CUT_AFTER = re.compile(r"\d*(?:\.\d+)?(?:[eE][-+]?\d+)?")
+_UNCLEAR_BEFORE = re.compile(r"(?:\d[,:']|\d(?:h|m|min))$")
+_UNCLEAR_AFTER = re.compile(r"[,'_]\d{3}(?!\d)|,\d\d?(?![\d,])|:\d\d|(?:h|m|min)\d")
+_ADVICE = r"Make the group take the whole figure with its unit, as (\S+) does."
 
 
 class CutShort(TrialFailed):
@@ -35,8 +43,9 @@ class CutShort(TrialFailed):
 class Measurement:
     quantities: dict[str, Quantity]
     seconds: float
-    surroundings: dict[str, tuple[str, str, str]] = field(default_factory=dict)
-    """For a metric with a pattern: the text before its group, in it, and after it."""
+    output: str = ""
+    unit_words: dict[str, str | None] = field(default_factory=dict)
+    """For a metric whose pattern takes a bare number: the word after it, which may be its unit."""
 
     @property
     def readings(self) -> Readings:
@@ -44,7 +53,7 @@ class Measurement:
 
 
 def variables_for(config: Config, number: int) -> dict[str, str]:
-    """What every command of a trial finds in its environment."""
+    """Return the environment variables that every command of a trial gets."""
     knobs = {variable_name(name): as_text(value) for name, value in config.items()}
     return knobs | {"ITERATION": str(number)}
 
@@ -60,7 +69,7 @@ class Meter:
     objective_timeout: float | None
 
     def measure(self, config: Config, number: int, limit: float) -> Measurement:
-        """Raises `CutShort` after `limit` seconds, and `TrialFailed` if it goes wrong."""
+        """Measure once. Raise `CutShort` after `limit` seconds, and `TrialFailed` if it goes wrong."""
         timeout = self.shell.timeout if self.objective is None else self.objective_timeout or math.inf
         seconds = max(0.001, min(limit, timeout))
         objective = self.objective.load() if self.objective else None
@@ -79,17 +88,17 @@ class Meter:
 
     def measure_in_task(
         self, code: FileBundle, config: Config, number: int, limit: float
-    ) -> Measurement | TrialFailed:
-        """As a Ray task, which returns its failure."""
+    ) -> Measurement | TrialFailed | SettingError:
+        """Measure in a Ray task, and return an error instead of raising it."""
         install_bundle(code)
         try:
             return self.measure(config, number, limit)
-        except TrialFailed as failure:
+        except (TrialFailed, SettingError) as failure:
             return failure
 
     def _read(self, output: str, variables: Mapping[str, str], seconds: float) -> Measurement:
         quantities = {}
-        surroundings = {}
+        unit_words = {}
         for name, metric in self.metrics.items():
             found = None
             if metric.pattern is None:
@@ -99,12 +108,10 @@ class Meter:
                     )
                 except TrialFailed as failure:
                     raise type(failure)(failure.reason, output + failure.output) from None
-            elif matches := list(re.finditer(metric.pattern, output, re.MULTILINE)):
-                found = matches[-1][1]
-                start, end = matches[-1].span(1)
-                surroundings[name] = (output[max(0, start - 2) : start], found, output[end : end + 20])
+            elif matches := [m for m in re.finditer(metric.pattern, output, re.MULTILINE) if m[1]]:
+                found, unit_words[name] = _whole_figure(name, matches[-1])
             quantities[name] = self._quantity(name, found, output)
-        return Measurement(quantities, seconds, surroundings)
+        return Measurement(quantities, seconds, output, unit_words)
 
     def _call(self, objective: Callable[..., Any], config: Config, seconds: float) -> Mapping[str, Any]:
         if seconds == math.inf:
@@ -126,8 +133,6 @@ class Meter:
             raise TrialFailed(
                 f"found no {name}" if found is None else f"{name} is {found!r:.80}, not a number", output
             )
-        if fault := self.metrics[name].impossible(quantity.value):
-            raise TrialFailed(f"{name} is {fault}", output)
         return quantity
 
 
@@ -139,11 +144,11 @@ def _guarded(objective: Callable[..., Any], config: Config) -> Any:
 
 
 class _Alarm(BaseException):
-    """No `except Exception` in an objective stops it."""
+    """Interrupts an objective. It is no `Exception`, so that the objective does not catch it."""
 
 
 def _with_alarm(objective: Callable[..., Any], config: Config, seconds: float) -> Any:
-    """The objective stays in this process, with whatever it has cached here."""
+    """Call the objective in this process, which keeps its caches, and interrupt it by a signal."""
 
     def ring(*_: object) -> None:
         raise _Alarm
@@ -162,7 +167,7 @@ def _with_alarm(objective: Callable[..., Any], config: Config, seconds: float) -
 
 
 def _in_a_child(objective: Callable[..., Any], config: Config, seconds: float) -> Any:
-    """Only a process can be stopped whatever it is doing, together with all that it started."""
+    """Call the objective in a forked process, which can be killed with all that it started."""
 
     def work(sender: Connection) -> None:
         os.setsid()
@@ -186,3 +191,103 @@ def _in_a_child(objective: Callable[..., Any], config: Config, seconds: float) -
         end_group(child.pid)
         child.kill()
         child.join()
+
+
+class UnitChecker:
+    """Keeps a metric's readings comparable, by remembering how it was first printed."""
+
+    def __init__(self, metrics: Mapping[str, MetricSettings], state: State | None = None) -> None:
+        self._metrics = metrics
+        units = {name: metric.unit for name, metric in metrics.items() if metric.unit}
+        fresh: State = {"units": units, "dropped": {}, "commas": {}, "warnings": {}}
+        self._seen = copy.deepcopy(state) if state else fresh
+
+    @property
+    def units(self) -> dict[str, str]:
+        return {name: self._seen["units"].get(name, "") for name in self._metrics}
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._seen["warnings"].values())
+
+    def comparable(self, measurement: Measurement) -> Measurement:
+        """Return the measurement with each reading in the unit of the earlier ones.
+
+        Raises:
+            TrialFailed: If a reading's unit is of another kind.
+            SettingError: If the experiment leaves it unclear what a reading or a bound means.
+        """
+        quantities = dict(measurement.quantities)
+        for name, quantity in quantities.items():
+            left_out = measurement.unit_words.get(name)
+            self._metrics[name].require_goal(name, f"{quantity.unit} {left_out or ''}")
+            self._check_unit(name, quantity)
+            if left_out is not None and quantity.value:
+                quantities[name] = quantity._replace(value=quantity.value * self._factor(name, left_out))
+            if fault := self._metrics[name].impossible(quantities[name].value):
+                raise TrialFailed(f"{name} is {fault}", measurement.output)
+        return replace(measurement, quantities=quantities)
+
+    def get_state(self) -> State:
+        return copy.deepcopy(self._seen)
+
+    def _check_unit(self, name: str, quantity: Quantity) -> None:
+        if not (quantity.value or quantity.unit):  # a bare 0 suits every unit
+            return
+        if name not in self._seen["units"]:
+            self._require_clear_bounds(name, quantity)
+        unit = self._seen["units"].setdefault(name, quantity.unit)
+        if not same_unit(unit, quantity.unit):
+            source = "its bound is" if self._metrics[name].unit else "it was"
+            shown = format_quantity(quantity.value, quantity.unit)
+            raise TrialFailed(f"{name} is {shown}, but {source} {f'in {unit}' if unit else 'a plain number'}")
+        if quantity.comma and self._seen["commas"].setdefault(name, quantity.comma) != quantity.comma:
+            raise SettingError(
+                f"metrics.{name}",
+                "a comma marks decimals in one reading, and may mark thousands in another. "
+                "Run the benchmark with LC_ALL=C.",
+            )
+
+    def _require_clear_bounds(self, name: str, quantity: Quantity) -> None:
+        """Refuse a bound without a unit if it is nearer to the printed number than to its base value."""
+        metric = self._metrics[name]
+        for key, bound in (("min", metric.min), ("max", metric.max)):
+            if isinstance(bound, float) and bound and quantity.unit and quantity.value:
+                ratio = abs(bound / quantity.value)
+                if abs(math.log(ratio * quantity.scale)) < abs(math.log(ratio)):
+                    raise SettingError(
+                        f"metrics.{name}.{key}",
+                        f"it means {bound:g} {quantity.unit}, but {name} is printed in another unit. "
+                        "Give the bound its unit, as in 50ms or 2GiB.",
+                    )
+
+    def _factor(self, name: str, word: str) -> float:
+        """Return what converts from a unit that the pattern left out to the first such unit."""
+        first = self._seen["dropped"].setdefault(name, [word])[0]
+        then, now = (parse_quantity(f"1 {each}") or Quantity(1.0) for each in (first, word))
+        if then.scale == now.scale:
+            return 1.0
+        if then.unit and now.unit and not same_unit(then.unit, now.unit):
+            raise TrialFailed(f"{name} is in {word}, but it was in {first}")
+        note = f"metrics.{name}: its unit changes, so readings were converted to {first or 'plain numbers'}."
+        self._seen["warnings"][name] = note
+        return now.scale / then.scale
+
+
+def _whole_figure(name: str, match: re.Match[str]) -> tuple[str, str | None]:
+    """Return the whole number that a pattern's group is in, and the word that follows a bare number."""
+    start, end = match.span(1)
+    figure = match[1]
+    before = match.string[max(0, start - 40) : start] if start == match.start() else ""
+    rest = match.string[end : end + 40]
+    if figure[:1].isdigit() and (cut := _CUT_BEFORE.search(before)):
+        figure = cut[0] + figure
+    if not figure[-1:].isdigit():
+        return figure, None
+    if end == match.end() and (cut := _CUT_AFTER.match(rest)):
+        figure += cut[0]
+        rest = rest[cut.end() :]
+    if _UNCLEAR_BEFORE.search(before) or (end == match.end() and _UNCLEAR_AFTER.match(rest)):
+        line = match.string[max(0, start - 12) : end + 12].strip()
+        raise SettingError(f"metrics.{name}.pattern", f"it reads {figure} out of {line!r}. {_ADVICE}")
+    return figure, re.split(r"[^\w/]|\d", rest.lstrip(" \t"))[0]

@@ -53,7 +53,7 @@ class Quantity(NamedTuple):
 
 
 def parse_quantity(text: str) -> Quantity | None:
-    """Read such as `5,933`, `850ms`, `1.2 GiB/s` or `1m30.5s`. `None` if it is no number."""
+    """Parse text such as `5,933`, `850ms`, `1.2 GiB/s` or `1m30.5s`. Return `None` if it is no number."""
     text = text.strip()
     if clock := _CLOCK.fullmatch(text):
         hours, minutes, seconds = (float(part.replace(",", ".")) for part in clock.groups("0"))
@@ -79,7 +79,7 @@ def parse_quantity(text: str) -> Quantity | None:
 
 
 def known_unit(name: str) -> tuple[Decimal, str] | None:
-    """The scale and the base unit of a time, a size, or a bare prefix such as `k`."""
+    """Return the scale and the base unit of a time, a size, or a bare prefix such as `k`."""
     for spellings, seconds in _TIMES.items():
         if name != "M" and re.fullmatch(spellings, name.lower()):
             return Decimal(seconds), "s"
@@ -94,12 +94,12 @@ def known_unit(name: str) -> tuple[Decimal, str] | None:
 
 
 def same_unit(first: str, second: str) -> bool:
-    """A plural does not count, as in `1 error` and `2 errors`."""
+    """Compare two units, ignoring a plural as in `1 error` and `2 errors`."""
     return len({re.sub(r"(?<=\w\w)s\b", "", unit) for unit in (first, second)}) == 1
 
 
 def format_quantity(value: float, unit: str = "") -> str:
-    """Four significant digits or all the whole ones, as in `558,912`, `0.0001234` or `850 ms`."""
+    """Format with four significant digits or all whole ones, as in `558,912` or `850 ms`."""
     head, slash, per = unit.partition("/")
     if value and head in _DISPLAY:
         fitting = [step for step in _DISPLAY[head] if step[0] <= abs(value)]

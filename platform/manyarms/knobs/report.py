@@ -1,4 +1,4 @@
-"""The summary and the figures of a knobs run. Runs of version 0.1 lack some of the keys."""
+"""The summary and the figures of a knobs run. Results of earlier releases lack some keys."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from manyarms.core.job import Metrics, Result
-from manyarms.knobs.control import as_text
+from manyarms.knobs.commands import as_text
 from manyarms.knobs.quantities import format_quantity
-from manyarms.knobs.scoring import COMBINED, Scoring
+from manyarms.knobs.scoring import COMBINED, Readings, Scoring, Trial
 from manyarms.knobs.settings import MetricSettings
-from manyarms.knobs.trials import Readings, Trial
 from manyarms.reports.figures import Figure, Intervals, Lines, Listing, Scatter
 from manyarms.reports.reporter import Reporter
 from manyarms_models.knobs import Config
@@ -32,7 +31,7 @@ def summary(result: Result) -> dict[str, str]:
     lines["Baseline"] = format_readings(result["baseline_readings"], units)
     if result.get("baseline_borderline"):
         lines["Baseline"] += "; too near a bound to tell whether it meets it"
-    if result["improved"]:
+    if result["best_config"] != result["baseline_config"]:
         lines["Best"] = format_readings(result["best_readings"], units)
         changes = _changes(result["baseline_config"], result["best_config"])
         lines["Changes"] = ", ".join(f"{name} {old} → {new}" for name, old, new in changes)
@@ -107,11 +106,11 @@ def _verdict(result: Result) -> str:
     if value is None or (low is None and gain["low"] is not None):  # the baseline's figure is 0
         value, low, high = (gain[end] for end in ("value", "low", "high"))
         shown = partial(format_quantity, unit=_units(result).get(result["figure"], ""))
-    interval = "one measurement each, so it may be noise"
-    if low is not None and low == high:
+    if low is None:
+        return "no improvement was confirmed, since nothing was measured twice. Raise trials or repeats"
+    interval = "95%: " + " to ".join(f"{'-' if end < 0 else '+'}{shown(abs(end))}" for end in (low, high))
+    if low == high:
         interval = "the same in every measurement"
-    elif low is not None:
-        interval = "95%: " + " to ".join(f"{'-' if end < 0 else '+'}{shown(abs(end))}" for end in (low, high))
     if not result["improved"]:
         return f"no improvement that stands out from the noise (the best finalist, {interval})"
     verdict = f"{shown(abs(value))} {'worse' if value < 0 else 'better'} than the baseline ({interval})"
@@ -124,7 +123,7 @@ def _verdict(result: Result) -> str:
 
 
 def curves(rows: list[Metrics]) -> list[Figure]:
-    """The best value so far, at every trial of the search."""
+    """Plot the best value so far, at every trial of the search."""
     trials = [Trial.from_json(trial) for row in rows for trial in row["trials"]]
     search = _search(trials, rows[-1])
     records = search.groups.get("best so far", [])
@@ -134,7 +133,7 @@ def curves(rows: list[Metrics]) -> list[Figure]:
 
 
 def _search(trials: list[Trial], last: Metrics) -> Scatter:
-    """Gains are drawn against the same baseline as the verdict's."""
+    """Plot the search, with gains relative to the baseline that the verdict uses."""
     known = last.get("metrics", [])
     scoring = Scoring({metric["name"]: _settings(metric) for metric in known}) if known else None
     reference = last.get("baseline_readings") or trials[0].readings or {}
@@ -153,7 +152,7 @@ def _search(trials: list[Trial], last: Metrics) -> Scatter:
     unit = _units(last).get(last["figure"], "")
     return Scatter(
         "The search",
-        "Single measurements, so the best so far is flattered by noise. Failed trials are left out.",
+        "Single measurements, so noise overstates the best so far. Failed trials are left out.",
         "trial",
         _label(last["figure"], unit),
         {name: points for name, points in groups.items() if points},
@@ -166,7 +165,7 @@ def _fronts(trials: list[Trial], last: Metrics) -> Iterator[Figure]:
     if not (front := last.get("pareto_front")):
         return
     caption = (
-        "On the front, no metric can be bettered without worsening another. Most points are one measurement."
+        "On the front, no metric can improve unless another gets worse. Most points are one measurement."
     )
     groups = {
         "a trial": [trial.readings for trial in trials if trial.readings and trial.phase != "final"],
@@ -273,7 +272,7 @@ def _config(config: Config) -> str:
 
 
 def _value(value: Any) -> str:
-    """As it would be typed in a configuration, so without thousands marks."""
+    """Format a value as a configuration file would have it, without thousands marks."""
     if isinstance(value, float):
         return np.format_float_positional(value, precision=6, fractional=False, trim="-")
     return as_text(value)

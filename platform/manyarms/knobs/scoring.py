@@ -1,23 +1,88 @@
-"""One figure from several metrics, and whether a finalist really beats the baseline and meets the targets."""
+"""Trials, the score that their readings give, and whether they meet the targets."""
 
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
 
 from scipy.special import stdtrit
 
+from manyarms.core.folder import RunFolder
+from manyarms.core.metrics import read_rows
+from manyarms.errors import InputError
 from manyarms.knobs.settings import MetricSettings
-from manyarms_models.knobs import Goal
+from manyarms_models.knobs import Config, Goal
 
+BASELINE = 1
+"""The number of the baseline's first trial. A configuration goes by that of its first trial."""
+
+Readings = dict[str, float]
 COMBINED = "gain, %"
 """The name of the figure that several metrics give."""
 
-_ERROR_RATE = 0.05
+ERROR_RATE = 0.05
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of the benchmark. Trials from earlier runs are numbered from -1 down."""
+
+    number: int
+    phase: Literal["baseline", "search", "probe", "final"]
+    repeats: int | None
+    """The trial whose configuration it measures again."""
+    config: Config
+    value: float | None = None
+    readings: Readings | None = None
+    error: str | None = None
+    slow: bool = False
+    """It was cut short, so it has neither readings nor an error."""
+
+    @property
+    def is_baseline(self) -> bool:
+        return BASELINE in (self.number, self.repeats)
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"config": config_to_json(self.config)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        config = {name: _from_json(value) for name, value in stored["config"].items()}
+        return replace(cls(**stored), config=config)
+
+
+def config_to_json(config: Config) -> Config:
+    """Return a configuration as JSON values, with infinity spelt as in YAML."""
+    return {name: _INFINITIES.get(v, v) if isinstance(v, float) else v for name, v in config.items()}
+
+
+_INFINITIES = {math.inf: ".inf", -math.inf: "-.inf"}
+
+
+def _from_json(value: Any) -> Any:
+    return next((number for number, text in _INFINITIES.items() if value == text), value)
+
+
+def read_units(folder: Path) -> dict[str, str]:
+    """Read each metric's unit from the knobs run in a folder."""
+    last = read_rows(RunFolder(folder).metrics)[-1]
+    return {metric["name"]: metric["unit"] for metric in last.get("metrics", [])}
+
+
+def read_trials(folder: Path) -> tuple[list[Trial], list[Trial]]:
+    """Read the trials that a knobs run took over from earlier runs, and its own."""
+    rows = read_rows(RunFolder(folder).metrics)
+    try:
+        earlier = [Trial.from_json(trial) for trial in rows[0].get("earlier_trials", [])]
+        return earlier, [Trial.from_json(trial) for row in rows for trial in row["trials"]]
+    except (AttributeError, IndexError, KeyError, TypeError):
+        raise InputError(f"{folder} holds no trials of a knobs run. Name the folder of one.") from None
 
 
 class Scoring:
-    """One metric with a weight is its own figure. Several give the weighted mean of their gains in %.
+    """Turns readings into a score: the one weighted metric, or the weighted mean of several gains in %.
 
     Attributes:
         targets: By metric, the bound on its bad side.
@@ -34,55 +99,55 @@ class Scoring:
         self.sign = 1 if self.goal == "maximize" else -1
 
     def value(self, readings: Mapping[str, float], baseline: Mapping[str, float]) -> float:
-        """The figure of these readings."""
+        """Return the score of these readings."""
         if not self.combined:
             return readings[self.name]
         gains = [_gain(readings[name], baseline[name], metric.goal) for name, metric in self.weighted.items()]
         return statistics.fmean(gains, [metric.weight for metric in self.weighted.values()])
 
     def relative(self, gain: float | None, baseline: float) -> float | None:
-        """A gain in the figure as a share of the baseline's, unless that is 0."""
+        """Return a gain as a share of the baseline's score, or `None` if that is 0."""
         unit = 100 if self.combined else abs(baseline)
         return gain / unit if unit and gain is not None else None
 
     def costs(self, readings: Mapping[str, float]) -> list[float]:
-        """Each metric's reading, signed so that lower is better. A missing one is NaN."""
+        """Return each metric's reading, signed so that lower is better. A missing one is NaN."""
         return [self._cost(name, readings.get(name, math.nan)) for name in self.metrics]
 
     def criteria(self, readings: Mapping[str, float] | None) -> dict[str, list[float]]:
-        """The keywords for `KnobTuner.tell`."""
+        """Return the `excess` and `metrics` arguments of `KnobTuner.tell`."""
         costs = self.costs(readings or {})
         return {"excess": self._excess(readings or {}), "metrics": costs if len(costs) > 1 else []}
 
     def shortfall(self, readings: Mapping[str, float]) -> float:
-        """How far the readings are from meeting every target. 0 if they do."""
+        """Return how far the readings are from meeting every target, which is 0 if they do."""
         return sum(excess for excess in self._excess(readings) if excess > 0)
 
     def surely_meets(self, runs: Sequence[Mapping[str, float]]) -> bool:
-        """Whether each bounded metric's mean is within its target, by a one-sided t-test at 95%."""
+        """Test that each bounded metric's mean meets its target, by a one-sided t-test at 95%."""
         return all(mean + margin <= target for mean, margin, target in self._bounded_means(runs))
 
     def surely_misses(self, runs: Sequence[Mapping[str, float]]) -> bool:
-        """Whether some bounded metric's mean is past its target, by the same test."""
+        """Test that some bounded metric's mean misses its target, by the same t-test."""
         return any(mean - margin > target for mean, margin, target in self._bounded_means(runs))
 
     def impossible(self, readings: Mapping[str, float]) -> bool:
-        """Whether a reading is past a bound on its good side."""
+        """Tell whether a reading is too good to be true, such as a time under its `min`."""
         return any(m.impossible(readings[name]) for name, m in self.metrics.items() if name in readings)
 
     def _bounded_means(self, runs: Sequence[Mapping[str, float]]) -> Iterator[tuple[float, float, float]]:
-        """As costs: each bounded metric's mean, the t-test's margin, and the target."""
+        """Yield each bounded metric's mean, the t-test's margin and the target, signed as costs."""
         for name, target in self.targets.items():
             costs = [self._cost(name, readings[name]) for readings in runs]
             error = statistics.stdev(costs) / math.sqrt(len(costs)) if len(costs) > 1 else 0.0
-            margin = float(stdtrit(len(costs) - 1, 1 - _ERROR_RATE)) * error if error else 0.0
+            margin = float(stdtrit(len(costs) - 1, 1 - ERROR_RATE)) * error if error else 0.0
             yield statistics.mean(costs), margin, self._cost(name, target)
 
     def _cost(self, name: str, reading: float) -> float:
         return reading if self.metrics[name].goal == "minimize" else -reading
 
     def _excess(self, readings: Mapping[str, float]) -> list[float]:
-        """Near the logarithm of reading / target, on which noise is even, but defined for any sign."""
+        """Return about log(reading / target) for each target, in a form that allows any sign."""
 
         def scaled(name: str, reading: float) -> float:
             return math.asinh(4 * self._cost(name, reading) / (abs(self.targets[name]) or 1.0))
@@ -94,49 +159,6 @@ class Scoring:
 
 
 def _gain(reading: float, baseline: float, goal: Goal) -> float:
-    """Halving a time and doubling a throughput are both +100."""
+    """Return the gain in percent. Halving a time and doubling a throughput both give 100."""
     smaller, larger = sorted((abs(reading), abs(baseline)))
     return 100 * (reading - baseline) * (1 if goal == "maximize" else -1) / (smaller or larger or 1.0)
-
-
-@dataclass(frozen=True)
-class Gain:
-    """How much better than the baseline, in the figure's own units."""
-
-    value: float
-    low: float | None = None
-    high: float | None = None
-
-    @classmethod
-    def of(cls, values: Sequence[float], baseline: Sequence[float], sign: int, finalists: int) -> "Gain":
-        """Welch's interval, widened so that it holds for all the finalists at once, and so for the best."""
-        gain = sign * (statistics.fmean(values) - statistics.fmean(baseline))
-        if min(len(values), len(baseline)) < 2:
-            return cls(gain)
-        parts = [
-            (statistics.variance(sample) / len(sample), len(sample) - 1) for sample in (values, baseline)
-        ]
-        if not (variance := sum(part for part, _ in parts)):
-            return cls(gain, gain, gain)
-        freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
-        half = float(stdtrit(freedom, 1 - _ERROR_RATE / 2 / finalists)) * math.sqrt(variance)
-        return cls(gain, gain - half, gain + half)
-
-    def shares(
-        self, values: Sequence[float], baseline: Sequence[float], sign: int
-    ) -> tuple[float, float] | None:
-        """Fieller's interval for the gain as a share of the baseline, whose own mean is uncertain.
-
-        It holds the shares s with (gain - s |b|)^2 <= t^2 (var f + (1 +- s)^2 var b), for means f and b.
-        `None` where there is no width to divide, or the baseline cannot be told from 0.
-        """
-        if self.high is None or not (half := self.high - self.value):
-            return None
-        own, theirs = (statistics.variance(sample) / len(sample) for sample in (values, baseline))
-        mean = statistics.fmean(baseline)
-        baseline_term = half**2 * theirs / (own + theirs)
-        if (denominator := mean**2 - baseline_term) <= 0:
-            return None
-        middle = (self.value * abs(mean) + math.copysign(baseline_term, sign * mean)) / denominator
-        half_width = math.sqrt(max(0.0, middle**2 - (self.value**2 - half**2) / denominator))
-        return middle - half_width, middle + half_width

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import (
     AfterValidator,
     ConfigDict,
@@ -20,16 +21,21 @@ from manyarms.core.files import to_json
 from manyarms.core.folder import RunFolder
 from manyarms.core.settings import Block, Count, FilePath, JobSettings, OneOrMany, locate
 from manyarms.errors import SettingError, as_setting_error
-from manyarms.knobs.control import Control
+from manyarms.knobs.commands import VALUE_VARIABLE, Control
 from manyarms.knobs.quantities import Quantity, format_quantity, parse_quantity
-from manyarms.knobs.substitution import VALUE_VARIABLE
-from manyarms_models.knobs import EngineName, Goal, Knob, Options, Range
+from manyarms_models.knobs import EngineName, Goal, Knob, Options, Range, plain
 
 MAX_TRIALS = 100_000
+_COST_WORDS = re.compile(r"cost|delay|drop|err|fail|fault|latenc|loss|miss(?!ion)|time|^(m?s|sec|seconds)$")
+_GAIN_WORDS = re.compile(
+    r"accura|bandwidth|efficien|flops|goodput|precision|recall|reward|score|speed|success|th?r(ough)?put"
+    r"|(?<![a-z])(auc|bw|f1|hits?|i?ops|rate|tpmc?|[kmg]?(bit|[bfpqrt])ps)(?![a-z])"
+    r"|(/|per[ _]?)(s|secs?|second|min|minute|h|hour)(?![a-z])"
+)
 
 
 def _run_folder(path: Path, info: ValidationInfo) -> Path:
-    """Of an earlier run, other machines need only the log."""
+    """Locate an earlier run, and mark only its log to be sent to other machines."""
     return locate(RunFolder(path).metrics, info).parent
 
 
@@ -41,7 +47,7 @@ def _survives_json(value: Any) -> bool:
 
 
 def _as_keys(described: dict[str, Any]) -> dict[str, Any]:
-    """A knob's own description as the keys of an experiment."""
+    """Convert what `Knob.describe` returns to the keys of an experiment."""
     if "range" in described:
         return _as_keys(described["range"]) | {"options": _as_keys(described["options"])["options"]}
     if "low" in described:
@@ -69,16 +75,16 @@ class KnobSettings(Block):
     @model_validator(mode="before")
     @classmethod
     def _a_list_is_options(cls, given: Any) -> Any:
-        """From Python, also what `KnobTuner` takes for a knob."""
-        if isinstance(given, range | tuple):
+        """Accept a list, and from Python whatever `KnobTuner` takes for a knob."""
+        if isinstance(given, range | tuple | np.ndarray):
             given = list(given)
         if isinstance(given, Knob):
             given = _as_keys(given.describe())
-        return {"options": given} if isinstance(given, list) else given
+        return plain({"options": given} if isinstance(given, list) else given)
 
     @property
     def has_default(self) -> bool:
-        """`default: null` counts only where null is an option."""
+        """Whether a default is given. `default: null` counts only if null is an option."""
         return self.default is not None or (
             "default" in self.model_fields_set and None in (self.options or ())
         )
@@ -110,7 +116,7 @@ class KnobSettings(Block):
         return self
 
     def domain(self) -> Knob:
-        """The values that it may take."""
+        """Build the knob's set of values."""
         if self.range is None:
             return Options(self.options or [], ordered=self.ordered)
         numbers = Range(*self.range, self.step, log=self.log)
@@ -129,19 +135,19 @@ class MetricSettings(Block):
 
     @property
     def target(self) -> float | None:
-        """The bound on its bad side, in the base unit."""
+        """The bound to meet, in the base unit: `max` when minimising, and `min` when maximising."""
         bound = _quantity(self.max if self.goal == "minimize" else self.min)
         return None if bound is None else bound.value
 
     @property
     def unit(self) -> str:
-        """That of its bounds, if they have one."""
+        """The unit of its bounds, if they have one."""
         return next(
             (bound.unit for bound in map(_quantity, (self.min, self.max)) if bound and bound.unit), ""
         )
 
     def impossible(self, reading: float) -> str | None:
-        """Why the reading is too good to be true, if it is."""
+        """Explain why the reading is too good to be true, or return `None`."""
         minimizes = self.goal == "minimize"
         bound = _quantity(self.min if minimizes else self.max)
         if bound is None or (reading >= bound.value if minimizes else reading <= bound.value):
@@ -149,8 +155,39 @@ class MetricSettings(Block):
         side = "under its min" if minimizes else "over its max"
         return (
             f"{format_quantity(reading, bound.unit)}, {side} of {format_quantity(bound.value, bound.unit)}, "
-            f"which with goal: {self.goal} is a check and no target"
+            f"which marks a reading as impossible when the goal is to {self.goal}"
         )
+
+    def require_goal(self, name: str, printed: str = "") -> None:
+        """Raise `SettingError` if the goal was left out, and the metric looks like one to maximise.
+
+        `printed` is the text around a reading, such as its unit.
+        """
+        if "goal" in self.model_fields_set or not self.weight or _COST_WORDS.search(name.lower()):
+            return
+        words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", f"{name} {self.pattern or ''} {printed}").lower()
+        if self._has_only_a_floor or _GAIN_WORDS.search(words):
+            raise SettingError(
+                f"metrics.{name}",
+                "it has no goal, and higher may be better here. Add goal: maximize or goal: minimize.",
+            )
+
+    @property
+    def is_condition(self) -> bool:
+        """Whether it is given a bound and nothing else to aim for. `min: 0` only checks the readings."""
+        has_no_aim = "goal" not in self.model_fields_set and not (
+            "weight" in self.model_fields_set and self.weight
+        )
+        return has_no_aim and (self.max is not None or self._has_only_a_floor)
+
+    def as_condition(self) -> Self:
+        """Return a copy that counts only for its bound."""
+        return self.model_copy(update={"weight": 0.0, "goal": "maximize" if self.max is None else "minimize"})
+
+    @property
+    def _has_only_a_floor(self) -> bool:
+        floor = _quantity(self.min)
+        return self.max is None and floor is not None and floor.value > 0
 
     @field_validator("min", "max")
     @classmethod
@@ -220,12 +257,24 @@ class KnobsSettings(JobSettings):
     cutoff: float | None = Field(None, gt=1)
 
     def resolved(self) -> dict[str, Any]:
-        """As for any job, but options keep their nulls and infinities."""
+        """Return the settings as a file, keeping null options and leaving out goals that were not given."""
         resolved = super().resolved()
         for name, knob in self.knobs.items():
             resolved["knobs"][name] |= {"options": knob.options} if knob.options else {}
             resolved["knobs"][name] |= {"default": knob.default} if knob.has_default else {}
+        for name, metric in self.metrics.items():
+            for key in {"goal", "weight"} - metric.model_fields_set:
+                del resolved["metrics"][name][key]
         return resolved
+
+    def effective_metrics(self) -> dict[str, MetricSettings]:
+        """Return the metrics. Beside one to improve, one that has only a bound is a condition to meet."""
+        metrics = self.metrics or {"value": MetricSettings()}
+        if any(metric.weight and not metric.is_condition for metric in metrics.values()):
+            metrics = {name: m.as_condition() if m.is_condition else m for name, m in metrics.items()}
+        for name, metric in metrics.items():
+            metric.require_goal(name)
+        return metrics
 
     @model_validator(mode="after")
     def _one_harness(self) -> Self:
@@ -251,7 +300,8 @@ class KnobsSettings(JobSettings):
                 raise SettingError(f"knobs.{name}.restart", "it needs the commands stop and start.")
         if self.benchmark is not None and not self.metrics:
             raise SettingError(
-                "metrics", r"it is missing; add one, such as seconds: {pattern: 'seconds=(\S+)'}."
+                "metrics",
+                r"it is missing; add one, such as seconds: {goal: minimize, pattern: 'seconds=(\S+)'}.",
             )
         for name, metric in self.metrics.items():
             given = (metric.pattern is not None) + (metric.command is not None)

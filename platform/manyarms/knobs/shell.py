@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from manyarms.distributed.watchdog import group_ending_with_us
-from manyarms.knobs.substitution import with_output
+from manyarms.knobs.commands import with_output
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Shell:
     timeout: float
 
     def run(self, what: str, command: str, variables: Mapping[str, str], *, may_linger: bool = True) -> str:
-        """Standard output and error together. On a time-out its whole process group ends.
+        """Run a command and return its output and errors together. A time-out kills its process group.
 
         `may_linger` lets what it started in the background live on, as a server must.
         """
@@ -63,7 +63,7 @@ class Shell:
     def answer(
         self, what: str, command: str, variables: Mapping[str, str], *, may_linger: bool = True
     ) -> str:
-        """Standard output alone, trimmed, so that a warning is never taken for a value."""
+        """Run a command and return only its standard output, trimmed, so that no warning becomes a value."""
         scratch = self._scratch_folder()
         with (
             tempfile.TemporaryFile("a+b", dir=scratch) as out,
@@ -87,7 +87,7 @@ class Shell:
             return self.answer(what, script, {**variables, "MANYARMS_OUTPUT": file.name}, may_linger=False)
 
     def _scratch_folder(self, size: int = 0) -> str:
-        """The system must be put back even after a benchmark has filled the temporary folder."""
+        """Find a folder with free space, so that a full temporary folder cannot prevent a restore."""
         for folder in (tempfile.gettempdir(), "/dev/shm", str(self.folder)):
             if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= size + _MIN_FREE_BYTES:
                 return folder
@@ -102,7 +102,7 @@ class Shell:
         errors: IO[bytes],
         may_linger: bool,
     ) -> int | None:
-        """The exit status, or `None` after a time-out."""
+        """Run a command and return its exit status, or `None` after a time-out."""
         logger.debug("Running %s: %s", what, command)
         try:
             process = subprocess.Popen(
@@ -144,7 +144,7 @@ def _text(file: IO[bytes]) -> str:
 
 
 def variable_name(knob: str) -> str:
-    """The environment variable in which commands find a knob's value."""
+    """Return the environment variable in which commands find a knob's value."""
     return "KNOB_" + re.sub(r"\W", "_", knob, flags=re.ASCII).upper()
 
 

@@ -1,4 +1,4 @@
-"""Which configuration is measured next: the baseline, the search, and then the finalists again."""
+"""Choosing what to measure next: the baseline, the search, and then the confirmation runs ("finals")."""
 
 import logging
 import math
@@ -10,8 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from manyarms.knobs.budget import Budget
-from manyarms.knobs.scoring import Scoring
-from manyarms.knobs.trials import BASELINE, Readings, Trial
+from manyarms.knobs.scoring import BASELINE, Readings, Scoring, Trial
 from manyarms_models.knobs import Config, KnobTuner, SpaceExhausted
 from manyarms_models.state import State
 
@@ -42,7 +41,6 @@ class Study:
         self.runs: dict[int, list[Trial]] = {}
         self._numbers: dict[tuple[float, ...] | None, int] = {}
         self._finals: list[int] | None = None
-        self._stored: State = {}
 
     @property
     def min_repeats(self) -> int:
@@ -53,7 +51,7 @@ class Study:
         return self._finals == [] or len(self.trials) >= self._budget.trials
 
     def next_trials(self, baseline: Config, most: int, *, probe: bool) -> list[Trial]:
-        """`probe` asks for the baseline, to see whether the harness still works. There may be none left."""
+        """Return up to `most` trials. `probe` repeats the baseline, to see that the benchmark still works."""
         number = len(self.trials) + 1
         if number == BASELINE:
             return [Trial(number, "baseline", None, baseline)]
@@ -71,7 +69,7 @@ class Study:
         return [Trial(number + n, "final", first, self.runs[first][0].config) for n, first in enumerate(due)]
 
     def record(self, trial: Trial) -> Trial:
-        """Take in a measured trial, and give it back with its figure."""
+        """Record a measured trial, and return it with its score."""
         reference = self.trials[0] if self.trials else trial
         trial = replace(trial, value=self._value(trial.readings, reference))
         self.trials.append(trial)
@@ -85,14 +83,14 @@ class Study:
         return trial
 
     def depends_on(self, trial: Trial) -> bool:
-        """Whether its failure would leave the baseline in doubt, or with too few measurements."""
+        """Tell whether this trial's failure would leave too few measurements of the baseline."""
         if not trial.is_baseline or trial.phase != "final":
             return trial.is_baseline
         measured = sum(run.phase == "final" and run.readings is not None for run in self.runs[BASELINE])
         return measured + (self._finals or []).count(BASELINE) < 2
 
     def finalists(self) -> list[int]:
-        """Those that the finals measured. Before the finals, or without any, those that they would."""
+        """Return the trials that the confirmation runs measured, or that they would measure."""
         if measured := {trial.repeats for trial in self.trials if trial.phase == "final"} - {BASELINE}:
             return sorted(number for number in measured if number is not None)
         count = self._budget.finals().finalists
@@ -103,9 +101,9 @@ class Study:
         return self._safe_finalists(ranked[:_MAX_SHORTLIST], count)
 
     def get_state(self) -> State:
-        """It does not grow with the trials, which are in `metrics.jsonl`."""
+        """Return the progress. The trials themselves are in `metrics.jsonl`."""
         finals = None if self._finals is None else list(self._finals)
-        return self._stored | {
+        return {
             "count": len(self.trials),
             "progress": self.tuner.get_progress(),
             "finals": finals,
@@ -113,16 +111,13 @@ class Study:
 
     def restore(self, state: State, logged: Sequence[Trial]) -> None:
         """Go on from a state, given the trials in the run's log, which may hold later ones too."""
-        # A checkpoint of version 0.1 holds its trials and its whole tuner.
-        self._stored = {key: state[key] for key in ("trials", "tuner") if key in state}
-        trials = list(map(Trial.from_json, state.get("trials", [])))
-        for trial in [*trials, *logged[len(trials) : state.get("count", 0)]]:
+        for trial in logged[: state["count"]]:
             self.record(trial)
-        self.tuner.set_progress(state.get("progress") or state["tuner"])
+        self.tuner.set_progress(state["progress"])
         self._finals = None if state["finals"] is None else list(state["finals"])
 
     def _inherit(self, trial: Trial) -> None:
-        """A trial that lies in this space and has every metric counts as if run here. Others are hints."""
+        """Take over an earlier run's trial. One outside this space, or without a metric, is only a hint."""
         readings = trial.readings
         if readings is not None and not readings.keys() >= self.scoring.weighted.keys():
             return
@@ -158,12 +153,12 @@ class Study:
         return self._order(self.runs[number])
 
     def _order(self, runs: Sequence[Trial]) -> tuple[float, float]:
-        """Lower is better."""
+        """Return a sort key for a configuration's measurements, the best lowest."""
         value = statistics.fmean(run.value or 0.0 for run in runs)
         return self.scoring.shortfall(mean_readings(runs)), -self.scoring.sign * value
 
     def _safe_finalists(self, shortlist: list[int], count: int) -> list[int]:
-        """The best reading within a noisy bound is likely to have been lucky, so a model judges them."""
+        """Choose finalists by a model of the noisy bounds, since one reading may meet them by luck."""
         shortlist = sorted(shortlist, key=lambda number: self._rank(number)[1])
         configs = [self.runs[number][0].config for number in shortlist]
         repeats = max(2, self._budget.finals().repeats)
@@ -179,12 +174,12 @@ class Study:
         return chosen
 
     def _needs_noise_probe(self, room: int) -> bool:
-        """A second run of the baseline shows whether the bounded metrics are noisy."""
+        """Tell whether to repeat the baseline now, to see if the bounded metrics are noisy."""
         due = len(self.trials) >= 4 and room > 1 and len(self.runs[BASELINE]) == 1
         return bool(self.scoring.targets) and due and self._budget.finals().repeats > 0
 
     def _bounds_are_exact(self) -> bool:
-        """Also true where nothing is known about their noise."""
+        """Tell whether the baseline's bounded metrics have read the same every time."""
         readings = [run.readings for run in self.runs[BASELINE] if run.readings]
         return all(
             math.isclose(each[name], readings[0][name]) for each in readings for name in self.scoring.targets
@@ -198,7 +193,7 @@ class Study:
         return configs
 
     def _interleaved(self) -> list[int]:
-        """Each pass has its own order, so that a drift or a warm cache favours no one."""
+        """Order the confirmation runs, shuffled in each pass so that drift favours no configuration."""
         finalists = self.finalists()
         logger.info("The search is over. The finalists are the trials %s", finalists)
         rng = np.random.default_rng(self.tuner.seed)
@@ -207,7 +202,7 @@ class Study:
 
 
 def mean_readings(trials: Sequence[Trial]) -> Readings:
-    """Of those that have readings. Equal readings give exactly that mean."""
+    """Average each metric over the trials that have readings."""
     readings = [trial.readings for trial in trials if trial.readings]
     if len(readings) == 1:
         return dict(readings[0])

@@ -1,25 +1,31 @@
 """The live system: reading its knobs, changing them, and putting them back."""
 
+import hashlib
 import json
+import os
+import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
 from manyarms.core.files import write_json
 from manyarms.core.interrupts import uninterrupted
+from manyarms.core.migrations.v2.knobs import upgrade_originals
+from manyarms.core.settings import expand_user
 from manyarms.errors import InputError, RunError, newer_format
-from manyarms.knobs.control import Control, Setting, as_text
+from manyarms.knobs.commands import VALUE_VARIABLE, Control, Setting, as_text
 from manyarms.knobs.shell import Shell, TrialFailed, variable_name
 
 ORIGINALS = "originals.json"
-ORIGINALS_FORMAT = 1
+ORIGINALS_FORMAT = 2
 _RESTART = ""
 """Among failures by knob, the key of the restart's."""
 
 
 class System:
-    """Its original values are on disk, with all that is needed to put them back, before anything changes."""
+    """The system being tuned. How to restore it is written to disk before anything changes."""
 
     def __init__(self, stored: dict[str, Any], run_folder: Path, *, fresh: bool) -> None:
         self._shell = Shell(Path(stored["folder"]), stored["timeout"])
@@ -28,11 +34,17 @@ class System:
             name: control.original(stored["knobs"][name]["original"])
             for name, control in self._controls.items()
         }
-        self._variables: dict[str, str] = stored.get("variables", {})
+        self._restore_scripts: dict[str, str] = stored.get("restore_scripts", {})
+        """By knob, a command that replaces its `set` for putting the original back."""
+        self._variables: dict[str, str] = stored["variables"]
         self._stop = stored["stop"]
         self._start = stored["start"]
         self._read_back = stored["read_back"]
         self._run_folder = run_folder
+        self._marker = (
+            _markers() / f"{hashlib.sha256(os.fsencode(run_folder.resolve())).hexdigest()[:16]}.json"
+        )
+        self._record = stored | {"run": str(run_folder.resolve())}
         # A knob that is missing here may hold anything, as after a kill or a failed command.
         self._current = dict(self.originals) if fresh else {}
         self._needs_restart = False
@@ -54,6 +66,7 @@ class System:
         """
         if (run_folder / ORIGINALS).exists():
             return cls.recorded(run_folder)
+        _require_no_unrestored_run(controls, shell)
         knobs = {}
         for name, control in controls.items():
             try:
@@ -63,7 +76,7 @@ class System:
                 _command(f"putting back {name}", control, control.original(original))
             except TrialFailed as failure:
                 raise RunError(
-                    f"The harness is broken: {failure.reason}. Nothing was changed.\n{failure.output}"
+                    f"The run cannot start: {failure.reason}. Nothing was changed.\n{failure.output}"
                 ) from None
             knobs[name] = {"original": original, "control": asdict(control)}
         baseline = {**defaults, **{name: knob["original"] for name, knob in knobs.items()}}
@@ -85,7 +98,7 @@ class System:
         try:
             stored = json.loads(path.read_bytes())
             if stored["format"] <= ORIGINALS_FORMAT:
-                return cls(stored, run_folder, fresh=False)
+                return cls(upgrade_originals(stored), run_folder, fresh=False)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(
                 f"{path}: the file is damaged. Correct it by hand; nothing was changed."
@@ -102,7 +115,7 @@ class System:
             self._confirm(name, original)
         except TrialFailed as failure:
             raise RunError(
-                f"The harness is broken: {name} reads as {original.value!r} and could not be put back, since "
+                f"The run cannot start: {name} reads as {original.value!r} and could not be put back, since "
                 f"{failure.reason}. Its get must print what its set takes. No trial ran.\n{failure.output}"
             ) from None
         finally:
@@ -111,7 +124,11 @@ class System:
             self._touched = False
 
     def apply(self, settings: Mapping[str, Setting], variables: Mapping[str, str]) -> None:
-        """Knobs that are left out get their original values. Raises `TrialFailed`."""
+        """Set these knobs, and the others to their originals. Raise `TrialFailed` if that fails."""
+        if not self._marker.exists():
+            with suppress(OSError):  # a container may have no home folder
+                self._marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                write_json(self._marker, self._record)
         # Those go first, while the condition under which they were changed still holds.
         wanted = {name: original for name, original in self.originals.items() if name not in settings}
         wanted |= {name: setting for name, setting in settings.items() if name in self._controls}
@@ -140,10 +157,16 @@ class System:
                 f"The system is NOT back as it was:\n{lines}\nThe original values are in {ORIGINALS}. "
                 f"Remove the cause, then run: manyarms restore {self._run_folder}"
             )
+        self.release()
         return {name: setting.value for name, setting in self.originals.items()}
 
+    def release(self) -> None:
+        """Declare that the system may stay as it is, so that other runs may start from it."""
+        with suppress(OSError):
+            self._marker.unlink()
+
     def _move_to(self, wanted: Mapping[str, Setting], variables: Mapping[str, str]) -> dict[str, TrialFailed]:
-        """Set what differs, restart if that is needed, and read back what was set. Gives what went wrong."""
+        """Set what differs, restart if needed, and read back what was set. Return the failures."""
         failures = self._set_each({n: s for n, s in wanted.items() if self._current.get(n) != s}, variables)
         while self._needs_restart:
             try:
@@ -158,7 +181,7 @@ class System:
         return failures | self._confirm_each(wanted, unconfirmed)
 
     def _set_each(self, due: Mapping[str, Setting], variables: Mapping[str, str]) -> dict[str, TrialFailed]:
-        """Knobs may bound each other, so those refused are tried again for as long as others get through."""
+        """Set knobs, retrying those that fail while others succeed, since knobs may bound each other."""
         failures = {}
         for name, setting in due.items():
             try:
@@ -181,7 +204,10 @@ class System:
     def _set(self, name: str, setting: Setting, variables: Mapping[str, str]) -> None:
         control = self._controls[name]
         what = f"setting {name} to {setting.value}"
-        script, needed = _command(what, control, setting)
+        if name in self._restore_scripts and setting == self.originals[name]:
+            script, needed = self._restore_scripts[name], {VALUE_VARIABLE: setting.value}
+        else:
+            script, needed = _command(what, control, setting)
         self._current.pop(name, None)
         self._needs_restart |= control.restart
         self._touched = True
@@ -191,7 +217,7 @@ class System:
             self._shell.run(what, script, {**variables, **needed})
 
     def _gained_a_unit(self, name: str, setting: Setting) -> bool:
-        """A bare number may have had no unit, or one that `get` cuts off. Only setting it tells which."""
+        """Tell whether `set` added its unit to an original that had none."""
         control = self._controls[name]
         try:
             return _read(self._shell, name, control) == setting.value + control.unit
@@ -236,3 +262,45 @@ def _read(shell: Shell, name: str, control: Control) -> str:
     if "\N{REPLACEMENT CHARACTER}" in reading:
         raise TrialFailed(f"reading {name} gave bytes that are not UTF-8 text", reading)
     return reading
+
+
+def _markers() -> Path:
+    """Return the folder with a copy of `originals.json` for each run that has not yet put its system back."""
+    return Path(os.environ.get("XDG_STATE_HOME") or expand_user("~/.local/state"), "manyarms", "unrestored")
+
+
+def _require_no_unrestored_run(controls: Mapping[str, Control], shell: Shell) -> None:
+    """Raise `InputError` if another run has changed this system, and not put it back."""
+    ours = {command for control in controls.values() for command in _global_commands(control, shell.folder)}
+    for marker in sorted(_markers().glob("*.json")):
+        try:
+            record = json.loads(marker.read_bytes())
+            folder = Path(record["folder"])
+            knobs = {name: (Control(**k["control"]), k["original"]) for name, k in record["knobs"].items()}
+        except (OSError, ValueError, KeyError, TypeError):  # its run has just ended, or is of a later release
+            continue
+        theirs = {command for control, _ in knobs.values() for command in _global_commands(control, folder)}
+        if folder.resolve() != shell.folder.resolve() and ours.isdisjoint(theirs):
+            continue
+        can_restore = Path(record["run"], ORIGINALS).exists()
+        reader = Shell(folder, shell.timeout)
+        changed = []
+        for name, (control, original) in knobs.items():
+            with suppress(TrialFailed):
+                reading = _read(reader, name, control) if control.get else None
+                if can_restore if reading is None else not control.shows(reading, Setting(original)):
+                    changed.append(f"{name} was {original!r}")
+        if changed:
+            remedy = f"Run: manyarms restore {record['run']}" if can_restore else "Set them back by hand."
+            raise InputError(
+                f"The run in {record['run']} changed this system, and was killed or is still going. "
+                f"Before it, {', '.join(changed)}. {remedy}\n"
+                f"To keep the present values instead, delete {marker}"
+            )
+
+
+def _global_commands(control: Control, folder: Path) -> list[str]:
+    """Return those of a knob's commands that name no file in `folder`, and so do the same from any other."""
+    commands = [command for command in (control.get, control.set) if command]
+    words = re.findall(r"(?<![\w./-])[\w.][\w./-]{0,200}", " ".join(commands))
+    return [] if not folder.is_dir() or any((folder / word).exists() for word in words) else commands

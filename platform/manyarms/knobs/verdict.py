@@ -1,15 +1,60 @@
 """What a finished study has shown."""
 
+import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
-from manyarms.knobs.scoring import Gain
+from manyarms.knobs.scoring import BASELINE, ERROR_RATE, Readings, Trial, config_to_json
 from manyarms.knobs.study import Study, mean_readings
-from manyarms.knobs.trials import BASELINE, Readings, Trial, config_to_json
 from manyarms_models.knobs import Config, pareto_indices
+
+
+@dataclass(frozen=True)
+class Gain:
+    """How much better a finalist's score is than the baseline's, with a confidence interval."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    @classmethod
+    def of(cls, values: Sequence[float], baseline: Sequence[float], sign: int, finalists: int) -> "Gain":
+        """Compute Welch's interval, with Bonferroni's correction for the number of finalists."""
+        gain = sign * (statistics.fmean(values) - statistics.fmean(baseline))
+        if min(len(values), len(baseline)) < 2:
+            return cls(gain)
+        parts = [
+            (statistics.variance(sample) / len(sample), len(sample) - 1) for sample in (values, baseline)
+        ]
+        if not (variance := sum(part for part, _ in parts)):
+            return cls(gain, gain, gain)
+        freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
+        half = float(stdtrit(freedom, 1 - ERROR_RATE / 2 / finalists)) * math.sqrt(variance)
+        return cls(gain, gain - half, gain + half)
+
+    def shares(
+        self, values: Sequence[float], baseline: Sequence[float], sign: int
+    ) -> tuple[float, float] | None:
+        """Compute Fieller's interval for the gain as a share of the baseline's uncertain mean.
+
+        It holds the shares s with (gain - s |b|)^2 <= t^2 (var f + (1 +- s)^2 var b), for means f and b.
+        `None` where there is no width to divide, or the baseline cannot be told from 0.
+        """
+        if self.high is None or not (half := self.high - self.value):
+            return None
+        own, theirs = (statistics.variance(sample) / len(sample) for sample in (values, baseline))
+        mean = statistics.fmean(baseline)
+        baseline_term = half**2 * theirs / (own + theirs)
+        if (denominator := mean**2 - baseline_term) <= 0:
+            return None
+        middle = (self.value * abs(mean) + math.copysign(baseline_term, sign * mean)) / denominator
+        half_width = math.sqrt(max(0.0, middle**2 - (self.value**2 - half**2) / denominator))
+        return middle - half_width, middle + half_width
 
 
 @dataclass(frozen=True)
@@ -25,13 +70,18 @@ class _Standing:
 
 
 def conclude(study: Study) -> dict[str, Any]:
-    """The keys of the result that follow from the trials.
+    """Return the keys of the result that follow from the trials.
 
     Only fresh measurements count, since the one that made a finalist was partly luck.
     """
     scoring = study.scoring
     numbers = study.finalists()
     samples = {number: _sample(study.runs[number]) for number in (BASELINE, *numbers)}
+    comparisons = max(1, len(numbers))
+    if study.min_repeats == 1:
+        # A very short run must use the search's measurement too, so it allows for every trial that could win.
+        samples = {number: [run for run in study.runs[number] if run.readings] for number in samples}
+        comparisons = max(1, len(study.runs) - 1)
     # Gains are taken afresh too, since the baseline's first run may have been a cold one.
     reference = mean_readings(samples[BASELINE])
     values = {
@@ -45,7 +95,7 @@ def conclude(study: Study) -> dict[str, Any]:
             config=config_to_json(runs[0].config),
             value=statistics.fmean(values[number]),
             readings=mean_readings(runs),
-            gain=Gain.of(values[number], values[BASELINE], scoring.sign, max(1, len(numbers))),
+            gain=Gain.of(values[number], values[BASELINE], scoring.sign, comparisons),
             meets_bounds=scoring.surely_meets([run.readings or {} for run in runs]),
         )
         for number, runs in samples.items()
@@ -59,12 +109,12 @@ def conclude(study: Study) -> dict[str, Any]:
     gain = leader.gain if leader else Gain(0.0)
     stands_out = (gain.value if gain.low is None else gain.low) > 0
     best = leader if leader and leader.meets_bounds and (baseline_misses or stands_out) else baseline
-    improved = best is not baseline
+    improved = best is not baseline and gain.low is not None
     interval = [scoring.relative(end, baseline.value) for end in (gain.low, gain.high)]
     if leader and not scoring.combined:
         interval = list(gain.shares(values[leader.trial], values[BASELINE], scoring.sign) or interval)
     nearest = min([*finalists, baseline], key=lambda standing: scoring.shortfall(standing.readings))
-    bounds_met = improved or not baseline_misses
+    bounds_met = best is not baseline or not baseline_misses
     return {
         "improved": improved,
         "improvement": scoring.relative(gain.value, baseline.value) if improved else 0.0,
@@ -88,7 +138,7 @@ def conclude(study: Study) -> dict[str, Any]:
 
 
 def _failed(study: Study, number: int) -> bool:
-    """One that hung has failed too. The very last trial may only have met the end of the run."""
+    """Tell whether a configuration failed or hung. The very last trial may only have run out of time."""
     return any(run.error or (run.slow and run is not study.trials[-1]) for run in study.runs[number])
 
 
@@ -98,7 +148,7 @@ def _has_finals(study: Study, number: int) -> bool:
 
 
 def _sample(runs: list[Trial]) -> list[Trial]:
-    """The measurements from the finals; or else an earlier run's repeats; or else the first."""
+    """Return the confirmation runs; or else an earlier run's repeats; or else the first measurement."""
     measured = [run for run in runs if run.readings]
     finals = [run for run in measured if run.phase == "final"]
     return finals or [run for run in measured[1:] if run.number < 0] or measured[:1]

@@ -128,7 +128,7 @@ def test_a_failed_trial_keeps_its_output_and_never_wins(run, overrides, reason):
 
 
 def test_a_time_out_ends_the_whole_process_group(run):
-    with pytest.raises(RunError, match="harness is broken: the baseline fails.*over 0.5 s"):
+    with pytest.raises(RunError, match="cannot go on: the baseline fails.*over 0.5 s"):
         run(SYSTEM, {"benchmark": "sleep 60 & echo $! > pid; wait", "timeout": 0.5})
     pid = int(Path("pid").read_text())
     wait_until(lambda: not psutil.pid_exists(pid) or not alive(psutil.Process(pid)), "the sleep to end", 5)
@@ -142,7 +142,7 @@ def test_a_time_out_ends_the_whole_process_group(run):
     ],
 )
 def test_failure_upon_failure_stops_the_run_and_restores(run, condition, message):
-    with pytest.raises(RunError, match=f"harness is broken: {message}"):
+    with pytest.raises(RunError, match=f"cannot go on: {message}"):
         run(SYSTEM, {"benchmark": f"[ {condition} ] && exit 3; echo seconds=1", "max_failures": 6})
     assert system() == ("2", "gzip")
 

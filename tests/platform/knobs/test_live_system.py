@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
-from manyarms import RunError
-from manyarms.knobs.control import Control, Setting
+from manyarms import InputError, RunError
+from manyarms.knobs.commands import Control, Setting
 from manyarms.knobs.job import KnobsJob
-from manyarms.knobs.scoring import Gain
 from manyarms.knobs.settings import KnobsSettings
+from manyarms.knobs.verdict import Gain
 
 
 def knob(name, now, options, **more):
@@ -132,3 +132,22 @@ def test_a_noisy_baseline_does_not_let_the_interval_save_over_all_of_the_time():
     assert Gain.of([80] * 4, baseline, 1, 1).shares([80] * 4, baseline, 1) == pytest.approx(
         (80 / most - 1, 80 / least - 1)
     )
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_run_does_not_start_on_a_system_that_another_left_changed(elsewhere):
+    file = str(Path("level").resolve()) if elsewhere else "level"
+    knobs = {"level": knob(file, 3, [3, 4])}
+    settings = KnobsSettings(job="knobs", knobs=knobs, benchmark="echo 1", metrics={"m": {"pattern": "(1)"}})
+    killed = KnobsJob(settings)
+    killed.folder = Path("killed")
+    killed.folder.mkdir()
+    killed.start(None)
+    killed.step()
+    killed.step()
+    Path("other").mkdir()
+    folder = Path("other" if elsewhere else ".").resolve()
+    with pytest.raises(InputError, match="level was '3'. Run: manyarms restore .*killed"):
+        tune(knobs, folder=folder)
+    KnobsJob.undo(killed.folder)
+    assert tune(knobs, folder=folder)[0]["baseline_config"] == {"level": 3}

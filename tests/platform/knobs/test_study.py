@@ -133,7 +133,7 @@ def test_a_run_goes_on_from_earlier_ones_without_repeating_a_trial(experiment, r
 def test_earlier_trials_guide_a_search_with_another_knob(experiment, run):
     run(experiment(bowl, {"x": {"range": [0, 1000], "log": False}}, trials=30))
     knobs = {"x": {"range": [0, 500]}, "y": [0, 1]}
-    _, _, rows = steps(experiment(bowl, knobs, trials=4, random_starts=10, start_from="run-0"))
+    _, _, rows = steps(experiment(bowl, knobs, trials=4, repeats=0, random_starts=10, start_from="run-0"))
     assert min(abs(config["x"] - 31) for config in searched(rows)) < 10
     for change, message in [
         ({"start_from": "nowhere"}, "holds no trials"),
@@ -301,3 +301,45 @@ def test_a_full_temporary_folder_is_named_and_the_system_is_put_back(run, monkey
     with pytest.raises(RunError, match="In trial 3, there is no space left in .*tmp"):
         run({"job": "knobs", "knobs": knobs, "benchmark": benchmark, "metrics": {"s": {"pattern": "(1)"}}})
     assert Path("a").read_text() == "3\n"
+
+
+@pytest.mark.parametrize("trials", [2, 3, 4, 5, 7])
+def test_a_short_run_claims_only_what_it_measured_twice(experiment, trials):
+    rng = np.random.default_rng(trials)
+    noise = experiment(lambda _: rng.normal(10), trials=trials)
+    assert sum(steps(noise | {"seed": seed})[1]["improved"] for seed in range(40)) <= 3 * (trials > 3)
+    result = steps(experiment(lambda config: 5 - config["x"], {"x": [0, 1]}, trials=trials))[1]
+    assert (result["best_config"], result["improved"]) == ({"x": 1}, trials > 3)
+
+
+@pytest.mark.parametrize(("bound", "level"), [({"ms": {"max": 40}}, 10), ({"spare": {"min": 8}}, 12)])
+def test_a_metric_with_only_a_bound_is_a_condition_also_after_resuming(experiment, bound, level):
+    given = experiment(
+        lambda c: compress(c) | {"spare": 20 - c["level"]}, trials=24, metrics={"size": {}} | bound
+    )
+    assert manyarms.resume(crash(given, "out"), progress=False)["best_config"] == {"level": level}
+
+
+def test_a_metric_that_may_be_better_high_needs_a_goal(experiment):
+    for metrics in ({"qps": {}}, {"hitRate": {}}, {"val_accuracy": {}}, {"users": {"min": 9}}):
+        with pytest.raises(InputError, match="Add goal"):
+            manyarms.check(experiment(compress, metrics=metrics))
+    manyarms.check(experiment(compress, metrics={"error_rate": {}, "loops": {}, "qps": {"goal": "minimize"}}))
+
+
+def test_shares_without_defaults_get_a_baseline_that_adds_up(experiment):
+    knobs = {name: {"range": [0.0, 1.0]} for name in "abcd"}
+    result = steps(experiment(lambda config: config["a"], knobs, trials=8, constraints="a + b + c + d == 1"))[
+        1
+    ]
+    assert result["baseline_config"] == dict.fromkeys("abcd", 0.25)
+
+
+def test_options_may_hold_numpy_numbers_at_any_depth(experiment, run):
+    knobs = {
+        "a": Options([list(np.array([0.5, 0.25])), [np.float32(2)]]),
+        "b": np.arange(2),
+        "c": [{"k": np.int64(1)}],
+    }
+    result = run(experiment(lambda config: len(config["a"]) + config["b"], knobs, trials=10))
+    assert result["best_config"] == {"a": [2.0], "b": 0, "c": {"k": 1}}

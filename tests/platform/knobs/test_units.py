@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manyarms import RunError
+from manyarms import InputError, RunError
 from manyarms.knobs.job import KnobsJob
 from manyarms.knobs.quantities import format_quantity, parse_quantity, same_unit
 from manyarms.knobs.settings import KnobsSettings
@@ -100,21 +100,42 @@ def test_changing_units_are_compared_and_reported_as_one_quantity():
 
 
 @pytest.mark.parametrize(
-    ("figures", "metric", "message"),
+    ("figures", "pattern", "best"),
     [
-        (["850.00ms", "1.20s"], {"pattern": r"([\d.]+)"}, "unit that changes: ms and then s"),
-        (["950 ops", "1.2k ops"], {"pattern": r"([\d.]+)"}, "unit that changes"),
-        (["850", "5,933"], {"pattern": r"result ([\d.]+)"}, "reads 5 where the output has 5,933"),
-        (["850", "5,933"], {"pattern": r"(\d+)"}, "reads 933 where"),
-        (["1", "5e-05"], {"pattern": r"result ([\d.]+)"}, "reads 5 where"),
-        (["0,933", "1,250"], {}, "a comma marks decimals"),
-        (["43ms"], {"max": 50}, "its bound means 50 s"),
+        (["850.00ms", "1.20s", "900us"], r"([\d.]+)", 0.9),
+        (["1.2 GiB", "900 MiB"], r"([\d.]+) [MG]iB", 900 / 1024),
+        (["950 B", "1.2k"], r"([\d.]+)", 950),
+        (["1", "5e-05"], r"result ([\d.]+)", 5e-5),
+        (["3.9", "3.25"], r"result (\d+)", 3.25),
+        (["2.5 ms", "10.1 ms"], r"(\d+) ms", 2.5),
+        (["2", "-3"], r"(\d+)", -3),
+        (["12,345", "11,999"], r"(\d+),", 11),
     ],
 )
-def test_a_reading_that_may_be_misread_is_warned_of(figures, metric, message):
-    with pytest.warns(UserWarning, match=message):
-        result = tune(figures, **metric)
-    assert message in KnobsJob.reporter.summary(result)["Warnings"]
+def test_a_pattern_that_takes_part_of_a_figure_still_ranks_it_rightly(figures, pattern, best):
+    result = tune(figures, pattern)
+    assert (result["best_value"], result["failed_trials"]) == (pytest.approx(best), 0)
+
+
+@pytest.mark.parametrize(
+    ("figures", "metric", "message"),
+    [
+        (["850", "5,933"], {"pattern": r"result ([\d.]+)"}, "reads 5 out of 'result 5,933'"),
+        (["850", "5,933"], {"pattern": r"(\d+)"}, "reads 933 out of"),
+        (["0m50.1s", "1m10.0s"], {"pattern": r"([\d.]+)s"}, "reads 50.1 out of"),
+        (["0,933", "1,250"], {}, "a comma marks decimals"),
+        (["43ms"], {"max": 50}, "it means 50 s"),
+        (["250 req/s"], {}, "Add goal"),
+        (["250 tps"], {"pattern": r"(\d+)"}, "Add goal"),
+    ],
+)
+def test_a_reading_that_has_two_meanings_stops_the_run(figures, metric, message):
+    with pytest.raises(InputError, match=message):
+        tune(figures, **metric)
+
+
+def test_a_bound_in_the_base_unit_needs_no_unit():
+    assert tune(["43ms", "20ms"], max=0.05)["bounds_met"]
 
 
 def test_a_unit_that_a_pattern_always_leaves_out_is_no_fault_unless_a_bound_has_one():

@@ -1,5 +1,6 @@
 """Values go through a real shell into the file k. One that ran as code would make the file `ran`."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 
 import manyarms
 from manyarms import InputError, RunError
+from manyarms.knobs.commands import as_text, could_run_output, with_value
 from manyarms.knobs.shell import Shell
-from manyarms.knobs.substitution import UnsafeValue, could_run_output, with_value
+from manyarms.knobs.system import System
 
 PIECES = [
     *("$(touch ran)", "`touch ran`", "; touch ran;", " touch ran", "| touch ran", "$HOME", "$value"),
@@ -27,6 +29,15 @@ ANY_VALUE = [
     f"{PRINT} '$value' > k",
     f'{PRINT} "$UNSET$value" > k',
     f"# don't restart for $value\n{PRINT} $value > k # it's \"$value\"",
+    f"{PRINT} $value | tee k > /dev/null 2>&1 && echo -n",
+    "sh set.sh $value",
+    """sh -c 'printf "%s\\n" "$MANYARMS_VALUE" > k'""",
+    """printf '%s\\n' "$MANYARMS_VALUE" | ssh host 'cat > k'""",
+    "sed -i 's/.*/$value/' k",
+    'sed -i --expression="1,+3s/.*/$value/" k',
+    "sed -i '/^OLD/Is/.*/$value/' k",
+]
+ANY_VALUE_IN_FORMAT_1 = [
     f"cat <<EOF > /dev/null\nit's\nEOF\n{PRINT} $value | tee k > /dev/null",
     f"case 1 in 0) ;; 1) if true; then {PRINT} $value > k; fi;; esac",
     f'sh -c "{PRINT} $value > k"',
@@ -34,22 +45,17 @@ ANY_VALUE = [
     """sh -c 'printf "%s\\n" "$value" > k'""",
     """sh -c 'printf "%s\\n" "$1" > k' sh $value""",
     """V=$value sh -c 'printf "%s\\n" "$V" > k'""",
-    """sh -c 'printf "%s\\n" "$MANYARMS_VALUE" > k'""",
     f'eval "{PRINT} $value > k"',
     f'ssh -p 22 host "{PRINT} $value > k"',
     """ssh host printf "'%s\\n'" $value '>' k""",
     f'''ssh host "sh -c \\"{PRINT} $value > k\\""''',
     f"{PRINT} $value | ssh host 'cat > k'",
-    "sh set.sh $value",
     "sh -e set.sh $value",
     f'sh -c -e "{PRINT} $value > k"',
-    "sed -i 's/.*/$value/' k",
     "sh -c \"sed -i '1s#.*#$value#' k\"",
-    'sed -i --expression="1,+3s/.*/$value/" k',
-    "sed -i '/^OLD/Is/.*/$value/' k",
     f"{PRINT} $value > k; sh -e restart.sh",
 ]
-WORDS_AT_LEAST = [
+WORDS_IN_FORMAT_1 = [
     "echo $value > k",
     'sh -c "echo $value > k"',
     'printf "$value\\n" > k',
@@ -111,7 +117,7 @@ def arrives(command, value):
     """False if it is refused. Otherwise it must arrive exactly."""
     try:
         script, variables = with_value(command, value)
-    except UnsafeValue:
+    except ValueError:
         return False
     Path("k").write_text("old\n")
     subprocess.run(["sh", "-c", script], env=os.environ | variables, check=True)
@@ -124,15 +130,41 @@ def arrives(command, value):
 @given(VALUES)
 def test_a_value_arrives_exactly_or_is_refused(value):
     assert [command for command in ANY_VALUE if not arrives(command, value)] == []
-    for command in WORDS_AT_LEAST + PLAIN_AT_LEAST:
+    for command in ANY_VALUE_IN_FORMAT_1 + WORDS_IN_FORMAT_1 + PLAIN_AT_LEAST * bool(value):
         arrives(command, value)
 
 
 @pytest.mark.usefixtures("_tools")
 def test_ordinary_values_are_not_refused():
-    for value in ("2", "-1", "/var/log/x", "4096\t87380  6291456"):
-        commands = ANY_VALUE + WORDS_AT_LEAST + PLAIN_AT_LEAST * (" " not in value)
-        assert [c for c in commands if not arrives(c, value)] == [WORDS_AT_LEAST[2]] * (value == "-1")
+    for value in ("2", "-1", "/var/log/x"):
+        commands = ANY_VALUE + ANY_VALUE_IN_FORMAT_1 + WORDS_IN_FORMAT_1 + PLAIN_AT_LEAST
+        assert [c for c in commands if not arrives(c, value)] == [WORDS_IN_FORMAT_1[2]] * (value == "-1")
+    through_a_variable = 'option=$(echo $value); sed -i "s#old#$option#" k'
+    assert all(arrives(command, "/var/log/x main") for command in ("echo $value > k", through_a_variable))
+
+
+@pytest.mark.usefixtures("_tools")
+@pytest.mark.parametrize("original", ["4096\t87380  6291456", 'it\'s "$(touch ran)"; a/e & `touch ran` \\n'])
+def test_an_original_that_the_first_format_accepted_is_put_back(original):
+    for command in ANY_VALUE + ANY_VALUE_IN_FORMAT_1 + WORDS_IN_FORMAT_1 * ("$" not in original):
+        control = {"get": "cat k", "set": command, "restart": False, "pasted": False}
+        stored = {"format": 1, "folder": ".", "timeout": 9, "stop": None, "start": None, "read_back": False}
+        knobs = {"k": {"original": original, "control": control}}
+        Path("originals.json").write_text(json.dumps(stored | {"knobs": knobs}))
+        Path("k").write_text("old\n")
+        System.recorded(Path.cwd()).restore()
+        assert (Path("k").read_text(), Path("ran").exists()) == (f"{original}\n", False), command
+
+
+def test_floats_reach_commands_without_an_exponent():
+    values = [1e-5, 2.0, 1e17, [5e-7, "a"], {"rate": 1e-5}]
+    assert list(map(as_text, values)) == [
+        "0.00001",
+        "2.0",
+        "100000000000000000.0",
+        '[0.0000005, "a"]',
+        '{"rate": 0.00001}',
+    ]
 
 
 @pytest.mark.usefixtures("_tools")
@@ -159,14 +191,14 @@ def test_a_number_does_not_extend_a_group_s_number_in_perl(group):
     ],
 )
 def test_what_another_program_would_misread_is_refused(command, value):
-    with pytest.raises(UnsafeValue):
+    with pytest.raises(ValueError, match="MANYARMS_VALUE"):
         with_value(command, value)
     assert "7" in with_value(command, "7")[0]
 
 
 @pytest.mark.parametrize("value", ["-n", "EOF", "a\\tb"])
 def test_a_value_that_looks_harmless_is_refused_where_it_is_not(value):
-    with pytest.raises(UnsafeValue, match="MANYARMS_VALUE"):
+    with pytest.raises(ValueError, match="MANYARMS_VALUE"):
         with_value("echo $value > k; cat > k <<'EOF'\n$value\nEOF", value)
 
 

@@ -1,11 +1,13 @@
-"""The values of an A-Tune knob."""
+"""A-Tune's knobs as ours, and a stand-in for its optimisers."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from multiprocessing.connection import Connection
+from typing import Any
 
-from manyarms_models.knobs import Chain, Knob, Options, Range
+from manyarms_models.knobs import Chain, Config, Knob, KnobTuner, Options, Range, SpaceExhausted
 
 Warn = Callable[[str, str], None]
 """(key, message)"""
@@ -16,6 +18,8 @@ _INT32 = 2**31 - 1
 
 @dataclass(frozen=True)
 class Domain:
+    """The values of a knob, as A-Tune describes them."""
+
     type: str
     dtype: str
     scope: Sequence[Decimal]
@@ -25,7 +29,7 @@ class Domain:
     ref: str
 
     def knob(self, warn: Warn) -> Knob:
-        """Raises `ValueError` if it has no values."""
+        """Build the knob. Raise `ValueError` if it has no values."""
         if self.type not in ("discrete", "continuous") or self.dtype not in ("", "int", "float", "string"):
             raise ValueError("type must be discrete or continuous, and dtype int, float or string.")
         dtype = self.dtype
@@ -92,7 +96,7 @@ class Domain:
         return knob
 
     def _scaled_references(self) -> list[str]:
-        """Without options, each choice is the integers of `ref` times one multiplier."""
+        """Make the options of a knob that lists none: the integers of `ref` times each multiplier."""
         numbers = list(map(int, re.findall(r"\d+", self.ref)))
         if len(self.scope) != 2 or not self.step or self.step < 0 or not numbers:
             raise ValueError("it has no options, nor a scope, step and ref to make them from.")
@@ -111,3 +115,67 @@ def _noted(knob: Range, warn: Warn) -> Range:
     if knob.step and knob.size > 1_000_000:
         warn("scope", f"the range has {knob.size:,} values.")
     return knob
+
+
+def atune_optimizer(
+    knobs: Sequence[Mapping[str, Any]], connection: Connection, max_eval: int, **options: Any
+) -> Config | None:
+    """Speak A-Tune's optimiser protocol on one end of a pipe.
+
+    Each `{"param": ...}` gets comma-separated scores back, whose sum is minimised; any other reply is a
+    failed trial. The last message is `{"finished": True, "param": ...}`, or an exception.
+
+    Args:
+        knobs: As A-Tune passes them: dicts of name, type, dtype, range, step, items, options and ref.
+        connection: The optimiser's end of the pipe.
+        max_eval: The most trials.
+        **options: For `KnobTuner`, such as `engine` and `seed`.
+
+    Returns:
+        The best configuration, or `None` if an exception was sent.
+    """
+    try:
+        tuner = KnobTuner({knob["name"]: _knob(knob) for knob in knobs}, **options)
+        for _ in range(max_eval):
+            try:
+                config = tuner.ask()
+            except SpaceExhausted:
+                break
+            connection.send({"param": config})
+            tuner.tell(config, _score(connection.recv()))
+        if tuner.best_config is None:
+            raise RuntimeError("No trial succeeded.")
+    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        connection.send(error)
+        return None
+    connection.send({"finished": True, "param": tuner.best_config})
+    return tuner.best_config
+
+
+def _knob(given: Mapping[str, Any]) -> Knob:
+    scope, items = (list(map(_decimal, given.get(key) or ())) for key in ("range", "items"))
+    step = _decimal(given["step"]) if given.get("step") else None
+    options = list(map(str, given.get("options") or ()))
+    domain = Domain(
+        given.get("type") or "discrete",
+        given.get("dtype") or "",
+        scope,
+        step,
+        items,
+        options,
+        str(given.get("ref") or ""),
+    )
+    return domain.knob(lambda _key, _message: None)
+
+
+def _decimal(number: float | str) -> Decimal:
+    """Recover the decimal from a float32, in which 0.1 arrives as 0.10000000149."""
+    exact = Decimal(str(number))
+    return exact if exact == exact.to_integral_value() else Decimal(f"{float(number):.7g}")
+
+
+def _score(reply: object) -> float | None:
+    try:
+        return sum(map(float, str(reply).split(",")))
+    except ValueError:
+        return None
