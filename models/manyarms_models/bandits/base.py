@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 
 from manyarms_models import checks
-from manyarms_models.bandits.features import Item
+from manyarms_models.bandits.features import Encoding, Item
 from manyarms_models.settings import Configured, Probability, checked_settings, settings_of
 from manyarms_models.state import State
 
@@ -58,10 +58,16 @@ class Policy(Configured, ABC):
         kind: The name by which experiments ask for it.
         epsilon: The share of decisions that is uniform over the allowed candidates.
         limit: The largest magnitude of a feature or a reward.
+        encoding: How named fields become vectors, or `None` if it takes plain vectors or nested contexts.
+        columns: The column names of the first DataFrame that was learnt as plain vectors, if any.
+        trained_on: Hashes by which an evaluation knows the log that it was fitted from, if it was.
     """
 
     kind: str
     epsilon: float
+    encoding: Encoding | None = None
+    columns: list[str] | None = None
+    trained_on: State | None = None
     limit: ClassVar[float] = checks.LARGEST
     stored: ClassVar[tuple[str, ...]] = ("rng",)
 
@@ -207,11 +213,13 @@ class Policy(Configured, ABC):
         return {name: getattr(self, name) for name in settings_of(self._stored_class())}
 
     def get_state(self) -> State:
-        return super().get_state() | {"posterior": self.get_posterior()}
+        source = {"trained_on": self.trained_on} if self.trained_on else {}
+        return super().get_state() | {"posterior": self.get_posterior()} | source
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
         self.set_posterior(state["posterior"])
+        self.trained_on = state.get("trained_on")
 
     def copy(self) -> Self:
         """Return an independent copy on the CPU. A user's subclass is copied as its parent."""

@@ -34,7 +34,7 @@ class DelimitedText:
     Attributes:
         delimiter: What separates the cells.
         header: The names of the columns.
-        row: The number of the next row in the file, from 1.
+        row: The number of the next row, from 1.
     """
 
     def __init__(self, head: str, path: File) -> None:
@@ -53,11 +53,11 @@ class DelimitedText:
 
         Pass each block to `cells` or `typed_cells` before taking the next, so that rows are counted.
         """
-        self.row = 1 if has_header else self._header_row + 1
+        titles = self._header_row if has_header else 0
         held = b""
         for block in blocks:
             held += block if block.isascii() else unicodedata.normalize("NFC", block.decode()).encode()
-            while self.row <= self._header_row and (title := self._one_row.match(held)):
+            while self.row <= titles and (title := self._one_row.match(held)):
                 held = held[title.end() :]
                 self.row += 1
             rows = None if _has_plain_quotes(held) else self._whole_rows.match(held)

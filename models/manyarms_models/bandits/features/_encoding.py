@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from manyarms_models.bandits.features._nested import plain_tree, sparse_features, stable_hash
+from manyarms_models.bandits.features._nested import flat_features, plain_tree, sparse_features, stable_hash
 from manyarms_models.bandits.features._values import (
     as_cell,
     as_number,
@@ -124,6 +124,8 @@ class Encoding:
 
     def _vector(self, context: Mapping[str, Any]) -> np.ndarray:
         self._check_names(context.keys())
+        if self._sparse:  # its fields are flat names, such as "user.device=phone"
+            context = flat_features(context) | dict(context)
         vector = self._blank.copy()
         for name, (place, mean, scale) in self._numbers.items():
             if not math.isnan(value := as_number(name, context.get(name), name in self._from_file)):
@@ -140,7 +142,7 @@ class Encoding:
     def _matrix(self, frame: pd.DataFrame) -> np.ndarray:
         if not frame.columns.is_unique:
             raise ValueError(f"Two columns are named {frame.columns[frame.columns.duplicated()][0]!r}.")
-        if self.hashed:
+        if self.hashed or (self._sparse and any(dtype.kind not in "biuf" for dtype in frame.dtypes)):
             return self.encode(frame.to_dict("records"))
         self._check_names(set(frame.columns))
         frame = frame.reindex(columns=self.fields)
@@ -192,13 +194,19 @@ class _Moments:
     has_gaps: bool = False
 
     def add(self, values: np.ndarray) -> None:
-        self.count += len(values)
-        share = len(values) / self.count
-        shift = float(values.mean()) - self.mean
-        self.variance = (1 - share) * (self.variance + share * shift**2) + share * float(values.var())
+        self.update(
+            _Moments(len(values), *map(float, (values.mean(), values.var(), values.min(), values.max())))
+        )
+
+    def update(self, other: "_Moments") -> None:
+        self.count += other.count
+        share = other.count / max(1, self.count)
+        shift = other.mean - self.mean
+        self.variance = (1 - share) * (self.variance + share * shift**2) + share * other.variance
         self.mean += share * shift
-        self.low = min(self.low, float(values.min()))
-        self.high = max(self.high, float(values.max()))
+        self.low = min(self.low, other.low)
+        self.high = max(self.high, other.high)
+        self.has_gaps |= other.has_gaps
 
 
 @dataclass
@@ -222,14 +230,24 @@ class FieldSurvey:
         if isinstance(seen, set):
             distinct = distinct_values(name, column)[1]
             seen.update(distinct if self.verbatim else (as_text(name, value) for value in distinct))
-            if self.max_categories is not None and len(seen) > self.max_categories:
-                raise ValueError(
-                    f"{name} has over {self.max_categories:,} texts, like an id or a date. Leave it out."
-                )
+            self._limit_categories(name)
             return
         if len(values := number_column(name, column.dropna())):
             seen.add(values)
         seen.has_gaps |= len(values) < len(column)
+
+    def merge(self, other: "FieldSurvey") -> None:
+        """Take in a survey of later rows, whose fields have the same types."""
+        for name, seen in other._seen.items():
+            own: Any = self._seen.setdefault(name, type(seen)())
+            own.update(seen)
+            self._limit_categories(name)
+
+    def _limit_categories(self, name: str) -> None:
+        if isinstance(seen := self._seen[name], set) and len(seen) > (self.max_categories or math.inf):
+            raise ValueError(
+                f"{name} has over {self.max_categories:,} texts, like an id or a date. Leave it out."
+            )
 
     def encoding(self, *, standardize: bool = True, constant: bool = True) -> Encoding:
         """Text is one-hot, a missing number is the mean, and a constant 1 comes last."""

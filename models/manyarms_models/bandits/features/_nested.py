@@ -193,6 +193,14 @@ def sparse_features(tree: Any) -> Iterator[tuple[str, float]]:
         yield (f"{path}={value}", 1.0) if isinstance(value, str) else (path, value)
 
 
+def flat_features(context: Mapping[str, Any]) -> dict[str, float]:
+    """Return the `sparse_features` of a context by name. A name that occurs twice gets the sum."""
+    flat: dict[str, float] = {}
+    for name, value in sparse_features(plain_tree("context", context)):
+        flat[name] = flat.get(name, 0.0) + value
+    return flat
+
+
 def merged(parts: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
     """A list of objects as one. A name that several have gets the list of their values."""
     if parts and len(parts) == 1:
