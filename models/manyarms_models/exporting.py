@@ -15,7 +15,7 @@ class Traceable:
         module: In evaluation mode.
         example: Its positional inputs by name, with two rows each.
         output: What to call its output.
-        labels: Text to give in place of each number that it outputs.
+        labels: Texts or numbers to give in place of each number that it outputs.
         free_axes: The axes of its inputs, besides the rows, whose length may vary.
         metadata: JSON values that a user of the file needs, such as the order of the features.
     """
@@ -23,6 +23,6 @@ class Traceable:
     module: "nn.Module"
     example: "dict[str, Tensor]"
     output: str
-    labels: list[str] | None = None
+    labels: list[Any] | None = None
     free_axes: tuple[int, ...] = ()
     metadata: dict[str, Any] = field(default_factory=dict)

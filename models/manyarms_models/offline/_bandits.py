@@ -29,12 +29,11 @@ def require_one_step(log: Transitions) -> None:
 
 
 class BanditLearner:
-    """Teaches a bandit the first `rows` rows that it is given, which are one pass over the log.
+    """Trains a bandit on the first `rows` rows that it is given, which are one pass over the log.
 
-    A row that it learnt twice would count as two, and leave the bandit surer than the log allows.
-
-    An action is an index into a `DiscreteBandit`'s arms. For a `ParametricBandit` an observation is every
-    candidate's features, end to end, and an action is the candidate.
+    Learning a row twice would make the bandit overconfident. An action is an index into a `DiscreteBandit`'s
+    arms. For a `ParametricBandit`, an observation is every candidate's features, concatenated, and an action
+    is the index of a candidate.
 
     Args:
         bandit: It is trained in place.
@@ -73,7 +72,7 @@ class BanditLearner:
         self._logged = np.bincount(log.actions, minlength=self.actions) > 0
 
     def update(self, batch: Transitions) -> dict[str, float]:
-        """Teach the bandit the rows of a batch that it has not yet seen.
+        """Update the bandit with the rows of a batch that it has not yet seen.
 
         Args:
             batch: The next rows.
@@ -98,7 +97,7 @@ class BanditLearner:
         return {"loss": float(np.square(expected - batch.rewards).mean())}
 
     def act(self, observations: ArrayLike) -> Any:
-        """As `policy().act`.
+        """Choose actions with the current greedy policy.
 
         Args:
             observations: One observation, or a batch.
@@ -124,7 +123,7 @@ class BanditLearner:
         return OfflinePolicy([layer], np.zeros(self.features), np.ones(self.features), allowed=allowed)
 
     def state_dict(self) -> dict[str, Any]:
-        """Give all that training changes.
+        """Return everything that training changes.
 
         Returns:
             The posterior, and how much of the pass is left.
@@ -132,7 +131,7 @@ class BanditLearner:
         return {"posterior": self.bandit.regression.get_arrays(), "rows_left": self._rows_left}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from another learner's state.
+        """Continue from another learner's state.
 
         Args:
             state: What its `state_dict` gave.

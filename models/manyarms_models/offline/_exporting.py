@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from manyarms_models.exporting import Traceable
-from manyarms_models.offline._networks import as_module
-from manyarms_models.offline._policy import OfflinePolicy
+from manyarms_models.offline._policy import OfflinePolicy, as_module
 
 
 def traceable_policy(policy: OfflinePolicy) -> Traceable:

@@ -12,7 +12,7 @@ from manyarms_models.offline._learner import Policy, actions_of
 from manyarms_models.offline._neighbours import Coverage, Embedding, relevance
 from manyarms_models.offline._simulator import Rollouts, Simulator, replay, roll_out
 from manyarms_models.offline._transitions import Transitions, episode_bounds, episode_returns
-from manyarms_models.offline._verdict import Comparison, margin
+from manyarms_models.offline._verdict import Comparison, LoggedReturns, margin
 from manyarms_models.spaces import ActionSpace, checked_actions
 
 _MAX_ROWS_PER_PART = 50_000
@@ -26,6 +26,7 @@ _STEPS_PER_REPLICATE = 8000
 _RADIUS_QUANTILE = 0.99
 _RADIUS_FACTOR = 3.0
 _MIN_COVERAGE = 0.8
+_MIN_COVERAGE_BESIDE_A_RULE = 0.97  # what a rule withholds may cost more than any logged reward
 _REPLAYED_STEPS = 20
 _MAX_REPRODUCTION_ERROR = 0.5  # in deviations of an episode's return
 
@@ -50,7 +51,7 @@ class HeldOutEvaluator:
         ValueError: If an argument is out of range, or the log has fewer than three episodes.
     """
 
-    name: Literal["fqe"] = "fqe"  # the released value of `evaluated_by` with no environment
+    name: Literal["simulator"] = "simulator"
 
     def __init__(
         self, log: Transitions, actions: ActionSpace, holdout: float, gamma: float, seed: int
@@ -78,7 +79,7 @@ class HeldOutEvaluator:
         )
 
     def returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
-        """Estimate a policy's discounted return, cautiously.
+        """Estimate a lower bound on a policy's discounted return.
 
         Args:
             policy: The policy.
@@ -93,16 +94,15 @@ class HeldOutEvaluator:
         episodes = np.flatnonzero(self._parts == int(fresh))
         repeated = np.repeat(episodes, math.ceil(_MIN_ROLLOUTS / len(episodes)))
         simulator = self._tester if fresh else self._selector
-        horizons = self._horizons[repeated]
-        rollouts = self._roll_out(simulator, policy, repeated, horizons, self._rng(5))
-        worst = rollouts.bounds(horizons, self.gamma, self._reward_range)[:, 0]
+        rollouts = self._roll_out(simulator, policy, repeated, self._horizon, self._rng(5))
+        worst = rollouts.bounds(self._horizon, self.gamma, self._reward_range)[:, 0]
         return worst.reshape(len(episodes), -1).mean(axis=1)
 
     def logged_reward(self) -> float:
-        """Measure the logging policy, on the scale of `returns`.
+        """Estimate the logging policy's return, on the scale of `returns`.
 
         Returns:
-            The mean discounted return of the episodes that choose.
+            The mean discounted return of the episodes by which policies are chosen.
         """
         return float(self._logged[self._parts == 0].mean())
 
@@ -124,7 +124,7 @@ class HeldOutEvaluator:
         """
         held_out = int((self._parts == 1).sum())
         if held_out < 2:
-            return Comparison("undecided", "The log has too few episodes to measure luck. Log more.")
+            return Comparison("undecided", "The log has too few episodes for an interval. Log more.")
         discounted, whole, exits = self._replicate(policy)
         low, high = (discounted.mean(axis=(0, 1)) - self._logged.mean()).tolist()
         variance = _variance_of_mean(discounted[..., 0]) + self._logged.var(ddof=1) / len(self._logged)
@@ -140,11 +140,32 @@ class HeldOutEvaluator:
             reason = f"In {1 - coverage:.0%} of its episodes the policy leaves what the log covers."
         elif error > _MAX_REPRODUCTION_ERROR * self._logged.std() + self._rounding:
             reason = f"On held-out episodes the simulator misses the log's own return by {error:.3g}."
+        elif comparison.verdict == "better" and (doubt := self._doubt_of_a_gain(coverage)):
+            reason = doubt
         elif comparison.verdict != "undecided" and not (whole[0] > 0 if low > 0 else whole[1] < 0):
             reason = "The difference does not hold over whole episodes, without the discount."
         else:
             return comparison
         return replace(comparison, verdict="undecided", reason=reason)
+
+    def _doubt_of_a_gain(self, coverage: float) -> str | None:
+        """Explain why this log cannot show a gain, whatever the simulator estimates."""
+        log = self._log
+        logger = self._coverage.logger
+        if logger.is_deterministic:
+            return (
+                "A fixed rule seems to have chosen the logged actions, so the log cannot show what others "
+                "earn. Log some random actions."
+            )
+        if logger.withholds_actions and coverage < _MIN_COVERAGE_BESIDE_A_RULE:
+            return f"In {1 - coverage:.0%} of its episodes the policy acts where the log has no evidence."
+        are_fragments = (
+            self._lengths.max() == 1
+            and (log.timeouts & (log.observations != log.next_observations).any(axis=1)).mean() > 0.5
+        )
+        if are_fragments or LoggedReturns.of(log, self._horizon).is_mostly_cut:
+            return "Most logged steps are in episodes that were cut short, so later losses could be hidden."
+        return None
 
     def _replicate(self, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Play in several simulators, each fitted to a random half of the rows.
@@ -155,21 +176,17 @@ class HeldOutEvaluator:
         """
         rng = self._rng(6)
         steps = min(int(self._lengths.max()), _MAX_UNDISCOUNTED_STEPS)
-        whole_horizons = np.where(self._timed_out, self._lengths, steps).clip(max=steps)
-        count = max(_MIN_ROLLOUTS, _STEPS_PER_REPLICATE // int(self._horizons.max()))
+        count = max(_MIN_ROLLOUTS, _STEPS_PER_REPLICATE // self._horizon)
         discounted = []
         whole = []
         exits = []
         for simulator in self._replicates:
             episodes = np.resize(rng.permutation(len(self._lengths)), count)
-            horizons = np.maximum(self._horizons, whole_horizons)[episodes]
-            rollouts = self._roll_out(simulator, policy, episodes, horizons, rng)
-            discounted.append(rollouts.bounds(self._horizons[episodes], self.gamma, self._reward_range))
-            whole.append(rollouts.bounds(whole_horizons[episodes], 1.0, self._reward_range))
+            rollouts = self._roll_out(simulator, policy, episodes, max(self._horizon, steps), rng)
+            discounted.append(rollouts.bounds(self._horizon, self.gamma, self._reward_range))
+            whole.append(rollouts.bounds(steps, 1.0, self._reward_range))
             exits.append(rollouts.exits)
-        totals = np.concatenate([[0], np.cumsum(self._log.rewards, dtype=float)])
-        firsts = self._bounds[:-1]
-        logged = (totals[firsts + self._lengths.clip(max=steps)] - totals[firsts]).mean()
+        logged = LoggedReturns.of(self._log, steps).returns.mean()
         return np.array(discounted), np.mean(whole, axis=(0, 1)) - logged, np.concatenate(exits)
 
     def _roll_out(
@@ -177,17 +194,17 @@ class HeldOutEvaluator:
         simulator: Simulator,
         policy: Policy,
         episodes: np.ndarray,
-        horizons: np.ndarray,
+        horizon: int,
         rng: np.random.Generator,
     ) -> Rollouts:
         def act(observations: np.ndarray) -> np.ndarray:
             return checked_actions(actions_of(policy, observations), len(observations), self._actions)
 
         starts = self._log.observations[self._bounds[episodes]]
-        return roll_out(simulator, self._coverage, act, starts, horizons, rng)
+        return roll_out(simulator, self._coverage, act, starts, horizon, rng)
 
     def _share_covered(self, exits: np.ndarray) -> float:
-        """The chance of staying covered for as long as a logged episode lasts. Late exits are discounted."""
+        """Return the chance of staying covered for a logged episode's length. Late exits are discounted."""
         steps = exits[exits < np.inf]
         lasting = 1 - np.searchsorted(np.sort(self._lengths), steps, side="right") / len(self._lengths)
         return 1 - float(lasting @ self.gamma**steps) / len(exits)
@@ -246,21 +263,17 @@ class HeldOutEvaluator:
         return Embedding.fit(known, rng, relevance(known, self.gamma, rng))
 
     @cached_property
-    def _horizons(self) -> np.ndarray:
-        """For how many steps a policy is followed from each episode's start: as long as the log's was."""
-        lengths = self._lengths
+    def _horizon(self) -> int:
+        """The steps that count: up to the log's step limit, or until the discount is negligible."""
         visible = math.ceil(math.log(_NEGLIGIBLE_DISCOUNT, self.gamma)) if self.gamma else 1
-        longest = lengths.max()
-        limited = longest == 1 or self._timed_out[lengths == longest].any()
-        return np.where(self._timed_out, lengths, longest if limited else visible).clip(max=visible)
-
-    @cached_property
-    def _timed_out(self) -> np.ndarray:
-        return ~self._log.terminals[self._bounds[1:] - 1]
+        longest = int(self._lengths.max())
+        timed_out = ~self._log.terminals[self._bounds[1:] - 1]
+        is_limited = longest == 1 or timed_out[self._lengths == longest].any()
+        return min(longest, visible) if is_limited else visible
 
     @cached_property
     def _logged(self) -> np.ndarray:
-        return episode_returns(self._log, self.gamma)
+        return LoggedReturns.of(self._log, self._horizon, self.gamma).returns
 
     @cached_property
     def _rounding(self) -> float:
@@ -276,10 +289,10 @@ class HeldOutEvaluator:
 
 
 def _with_step_limit(log: Transitions, bounds: np.ndarray) -> Transitions:
-    """If most episodes end at one greatest length, the clock ended them, which no state can predict."""
+    """Mark the longest episodes as timed out if most have that length, since no state predicts a clock."""
     lengths = np.diff(bounds)
     is_full = lengths == lengths.max()
-    if lengths.max() == 1 or is_full.mean() <= 0.5:
+    if lengths.max() == 1 or is_full[is_full | log.terminals[bounds[1:] - 1]].mean() <= 0.5:
         return log
     by_clock = np.zeros(len(log), bool)
     by_clock[bounds[1:][is_full] - 1] = True
@@ -287,7 +300,7 @@ def _with_step_limit(log: Transitions, bounds: np.ndarray) -> Transitions:
 
 
 def _variance_of_mean(returns: np.ndarray) -> float:
-    """From (simulators, rollouts). Estimates from random halves vary as much as one from all rows errs."""
+    """Estimate the variance of the mean of (simulators, rollouts), from simulators on random halves."""
     simulators, rollouts = returns.shape
     of_rollouts = returns.var(axis=1, ddof=1).mean() / rollouts
     of_rows = max(0.0, returns.mean(axis=1).var(ddof=1) - of_rollouts)

@@ -58,7 +58,7 @@ class LearnerState:
         self._state = stored(learner.state_dict())
 
     def get_state(self) -> State:
-        """Give what is written to the file.
+        """Return what is written to the file.
 
         Returns:
             JSON values and arrays.
@@ -67,7 +67,7 @@ class LearnerState:
 
     @staticmethod
     def from_state(state: State) -> Any:
-        """Undo `get_state`.
+        """Rebuild the `state_dict` from what a file holds.
 
         Args:
             state: What it gave.
@@ -115,7 +115,7 @@ class LearnerAdapter:
         return hasattr(self.learner, "state_dict") and hasattr(self.learner, "load_state_dict")
 
     def prepare(self, log: Transitions, categories: OneHot | None = None) -> None:
-        """Show a learner of ours what it will be trained on. Its policies then speak the log's terms.
+        """Show a built-in learner its training rows, so that its policies use the log's action names.
 
         Args:
             log: The training rows.
@@ -145,7 +145,7 @@ class LearnerAdapter:
             raise ValueError(f"update gave {answer!r}. It must give a loss, or a dict of losses.") from None
 
     def has_diverged(self, batch: Transitions) -> bool:
-        """Check the weights, which an update may ruin though the loss from before its step was finite.
+        """Check the weights for NaN, which an update can cause even after a finite loss.
 
         Args:
             batch: Rows on which to try them.
@@ -185,10 +185,6 @@ class LearnerAdapter:
         """
         return LearnerState(policy)
 
-    def product(self, policy: Any) -> OfflinePolicy | LearnerState:
-        """The released name of `artifact`."""
-        return self.artifact(policy)
-
     def policy_from(self, state: State) -> Any:
         """Rebuild a policy.
 
@@ -220,7 +216,7 @@ class LearnerAdapter:
             part.load_state_dict(restored(state[name]))
 
     def _parts(self) -> dict[str, Any]:
-        """A module's own `state_dict` leaves out the optimisers that it holds, and resuming needs them."""
+        """Return the learner and the optimisers that it holds, which its own `state_dict` leaves out."""
         held = vars(self.learner) if isinstance(self.learner, torch.nn.Module) else {}
         kinds = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler
         return {"": self.learner} | {name: part for name, part in held.items() if isinstance(part, kinds)}
@@ -268,7 +264,7 @@ def actions_of(policy: Policy, observations: np.ndarray) -> np.ndarray:
 
 
 def stored(value: Any) -> Any:
-    """A copy as JSON values and arrays. Each container is tagged, so that `restored` gives its type back."""
+    """Copy a value as JSON values and arrays, with tags from which `restored` rebuilds its types."""
     if isinstance(value, torch.Tensor):
         exact = value.float() if value.dtype == torch.bfloat16 else value  # numpy lacks that type
         return {"tensor": exact.numpy(force=True).copy(), "bfloat16": exact is not value}

@@ -6,7 +6,7 @@ import statistics
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,13 +15,14 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import torch
 
+from manyarms_models import checks
 from manyarms_models.offline._learner import LearnerAdapter, Policy
-from manyarms_models.offline._schedule import Hooks, Schedule
 from manyarms_models.offline._transitions import Batches, Transitions
 from manyarms_models.offline._verdict import Comparison
 from manyarms_models.seeding import seeded_globals
 from manyarms_models.state import State
 
+_MAX_BATCH_VALUES = 10**8
 logger = logging.getLogger(__name__)
 
 Ending = Literal["epochs", "stop_fn", "nan_loss"]
@@ -30,12 +31,80 @@ _LOSS_WINDOW = 100
 _NOT_COMPARED = Comparison("undecided", "No comparison was made.")
 
 
+@dataclass(frozen=True)
+class Schedule:
+    """How long to train.
+
+    Args:
+        epochs: How many times to train and then evaluate.
+        updates_per_epoch: Updates between two evaluations.
+        batch_size: Rows in each update.
+        log_every: Updates between two rows of metrics.
+        seed: Seeds the batches and the global generators.
+
+    Raises:
+        ValueError: If one is not a whole number in range.
+    """
+
+    epochs: int
+    updates_per_epoch: int
+    batch_size: int
+    log_every: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            checks.whole_number(name, value, at_least=0 if name == "seed" else 1)
+
+    @property
+    def updates(self) -> int:
+        """The updates of all epochs."""
+        return self.epochs * self.updates_per_epoch
+
+    def require_room(self, features: int) -> None:
+        """Check the size of a batch before one is drawn.
+
+        Args:
+            features: The length of an observation.
+
+        Raises:
+            ValueError: If a batch would hold over 10⁸ values.
+        """
+        if self.batch_size > (limit := _MAX_BATCH_VALUES // features):
+            raise ValueError(f"batch_size is {self.batch_size:,}; with these features the most is {limit:,}.")
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Functions that the loop calls.
+
+    Args:
+        test_fn: With the epoch and the updates so far, before each evaluation.
+        save_fn: With each new best policy.
+        stop_fn: With the best reward, after each evaluation. True ends the training.
+        reward_metric: Reduces returns, shaped (episodes, agents), to one for each episode.
+
+    Raises:
+        ValueError: If one cannot be called.
+    """
+
+    test_fn: Callable[[int, int], object] | None = None
+    save_fn: Callable[[Any], object] | None = None
+    stop_fn: Callable[[float], object] | None = None
+    reward_metric: Callable[[np.ndarray], Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name, hook in vars(self).items():
+            if hook is not None and not callable(hook):
+                raise ValueError(f"{name} is {hook!r}; it must be a function.")
+
+
 class Evaluator(Protocol):
     """Measures policies, in an environment or on held-out episodes."""
 
     @property
-    def name(self) -> Literal["env", "fqe"]:
-        """Which of the two."""
+    def name(self) -> Literal["env", "simulator"]:
+        """What `evaluated_by` reports."""
 
     def returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
         """Measure a policy.
@@ -76,14 +145,14 @@ class OfflineSummary:
 
     Attributes:
         policy: The best: an `OfflinePolicy`, or a copy of your own learner as it then stood.
-        best_reward: The highest mean return of any evaluation. As a maximum of noisy means, it flatters.
+        best_reward: The highest mean return of any evaluation. A maximum of noisy means is biased upwards.
         best_reward_std: The deviation of that evaluation's episodes.
         best_epoch: Its epoch.
         confirmed_reward: The best policy's mean on fresh episodes. With no environment it is only a
             cautious estimate: go by `verdict`.
         confirmed_reward_std: The deviation of those episodes.
         evaluations: Each epoch's.
-        evaluated_by: `env`, or `fqe` with no environment.
+        evaluated_by: `env`, or `simulator` with no environment.
         updates: How many were made.
         ended_by: `epochs`, `stop_fn` or `nan_loss`.
         losses: The means of the last 100 updates.
@@ -100,7 +169,7 @@ class OfflineSummary:
     confirmed_reward: float
     confirmed_reward_std: float
     evaluations: tuple[Evaluation, ...]
-    evaluated_by: Literal["env", "fqe"]
+    evaluated_by: Literal["env", "simulator"]
     updates: int
     ended_by: Ending
     losses: dict[str, float]
@@ -121,7 +190,7 @@ class OfflineSummary:
 
 
 class Training:
-    """Evaluate; then for each epoch, update and evaluate again. The best policy is kept.
+    """The training loop. It evaluates before the first epoch and after each, and keeps the best policy.
 
     Args:
         learner: What to train.
@@ -241,7 +310,6 @@ class Training:
             "evaluations": [asdict(evaluation) for evaluation in self._evaluations],
             "recent": {name: list(recent) for name, recent in self._recent.items()},
             "seconds": dict(self._seconds),
-            "cautious": True,
         }
 
     def set_state(self, state: State) -> None:
@@ -258,8 +326,8 @@ class Training:
         self._evaluations = [Evaluation(**evaluation) for evaluation in state["evaluations"]]
         self._recent = {name: deque(recent, _LOSS_WINDOW) for name, recent in state["recent"].items()}
         self._seconds = dict(state["seconds"])
-        if self._evaluator.name == "fqe" and "cautious" not in state:
-            # This checkpoint's estimates ignore coverage, and no cautious one could beat them.
+        if self._evaluator.name == "simulator":
+            # Later epochs must compete with an estimate from the same simulator, whichever release wrote it.
             reward, deviation = _mean_and_std(self._returns(self.best_policy, fresh=False))
             self._evaluations[self._best_epoch] = replace(self.best, reward=reward, reward_std=deviation)
 
@@ -315,7 +383,7 @@ class Training:
         return reduced.ravel()
 
     def _seeded(self, *stream: int) -> AbstractContextManager[None]:
-        """A learner's dropout, say, draws from the global generators, and must do the same after a resume."""
+        """Seed the global generators, so that dropout and the like repeat after a resume."""
         key = np.random.SeedSequence(self._schedule.seed, spawn_key=stream)
         return seeded_globals(int(key.generate_state(1)[0]), self._device)
 

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.spatial import KDTree
 from sklearn.decomposition import TruncatedSVD
 from sklearn.ensemble import ExtraTreesRegressor
-from sklearn.tree import DecisionTreeClassifier
 
+from manyarms_models.offline._logging_policy import LoggingPolicy
 from manyarms_models.offline._transitions import Transitions, moments
 
 SAME_POINT = 1e-3
@@ -20,9 +20,6 @@ _MIN_WEIGHT = 0.1
 _RETURN_STEPS = 10
 _APART = 1e6  # the distance between two discrete actions
 _NEIGHBOURS = 4
-_RULE_ACCURACY = 0.9
-_RULE_LEAF_ROWS = 30
-_MAX_RULE_ACTIONS = 256
 
 
 @dataclass(frozen=True)
@@ -63,10 +60,10 @@ class Embedding:
 
 
 class Coverage:
-    """A pair is covered if it lies about as near to the log as the log's episodes lie to each other.
+    """Tells whether the log has evidence on a state-action pair: a logged step must lie near it.
 
-    With several features that radius spans most of the log. So where a decision tree predicts the logged
-    actions, as it does those of a business rule, the action must also occur in the state's leaf.
+    With several features that radius spans most of the log. So the logging policy must also be one that
+    might take the action.
 
     Args:
         log: The steps that count as known.
@@ -85,23 +82,11 @@ class Coverage:
         distances = self._tree.query(self._embed(others.observations, others.actions))[0]
         distances = distances[distances < _APART / 2]
         self.radius = SAME_POINT + (factor * float(np.quantile(distances, quantile)) if len(distances) else 0)
-        self._rule = _logging_rule(log[_sample(log, rng)], others)
+        self.logger = LoggingPolicy(log[_sample(log, rng)], rng)
 
     def covers(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         distances = self._tree.query(self._embed(observations, actions), distance_upper_bound=self.radius)[0]
-        if self._rule is None:
-            return distances < np.inf
-        chances = self._rule.predict_proba(observations) * (actions[:, None] == self._rule.classes_)
-        return (distances < np.inf) & chances.any(axis=1)
-
-
-def _logging_rule(log: Transitions, others: Transitions) -> DecisionTreeClassifier | None:
-    """A tree of the logging policy, if that is so nearly deterministic that it predicts the other steps."""
-    if log.continuous or len(np.unique(log.actions)) > min(_MAX_RULE_ACTIONS, len(log) // _RULE_LEAF_ROWS):
-        return None
-    tree = DecisionTreeClassifier(min_samples_leaf=_RULE_LEAF_ROWS, random_state=0)
-    tree.fit(log.observations, log.actions)
-    return tree if tree.score(others.observations, others.actions) >= _RULE_ACCURACY else None
+        return (distances < np.inf) & self.logger.might_take(observations, actions)
 
 
 class Neighbours:
@@ -122,7 +107,7 @@ class Neighbours:
 
 
 def relevance(log: Transitions, gamma: float, rng: np.random.Generator) -> np.ndarray:
-    """Each feature's weight, from its importance to a forest that predicts the next few rewards.
+    """Weigh each feature by its importance to a forest that predicts the next few rewards.
 
     Without these, a few irrelevant features would decide which rows are near.
     """
@@ -146,5 +131,5 @@ def relevance(log: Transitions, gamma: float, rng: np.random.Generator) -> np.nd
 
 
 def _sample(log: Transitions, rng: np.random.Generator) -> np.ndarray:
-    """As many rows as a quick fit can take."""
+    """Draw as many row numbers as a quick fit can take."""
     return rng.permutation(len(log))[: np.clip(_MAX_VALUES // log.observations.shape[1], 1000, 10_000)]

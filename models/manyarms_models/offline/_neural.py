@@ -15,15 +15,15 @@ from torch.nn import functional
 
 from manyarms_models import checks
 from manyarms_models.devices import resolve_device
-from manyarms_models.offline._networks import (
+from manyarms_models.offline._policy import (
     CustomNetwork,
     Network,
     NetworkFactory,
+    OfflinePolicy,
     checked_network,
     checked_widths,
     perceptron,
 )
-from manyarms_models.offline._policy import OfflinePolicy
 from manyarms_models.offline._transitions import Transitions, moments
 from manyarms_models.seeding import seeded_globals
 from manyarms_models.spaces import ActionSpace, Bounds
@@ -32,15 +32,14 @@ from manyarms_models.spaces import ActionSpace, Bounds
 class NeuralLearner(ABC):
     """The base of the neural learners: networks by name, which one Adam optimiser trains together.
 
+    A subclass's constructor declares the settings, which include `hidden`, `network` and `lr`.
+
     Args:
         names: The networks' names.
         actions: The number of discrete actions, or the range of continuous ones.
         features: The length of an observation, or example observations to standardise by.
-        hidden: The widths of each network's hidden layers.
-        lr: Adam's learning rate.
         seed: Seeds the first weights.
         device: `cpu`, `cuda` or `auto`.
-        network: Makes each network from (inputs, outputs), in place of a perceptron.
 
     Attributes:
         actions: The number of discrete actions, or the length of a continuous one.
@@ -51,39 +50,31 @@ class NeuralLearner(ABC):
         ValueError: If an argument is out of range, or `network` gives the wrong shape.
     """
 
-    # An unpickled learner may lack these.
-    bounds: Bounds | None = None
-    network: NetworkFactory | None = None
-    _allowed: np.ndarray | None = None
+    hidden: list[int]
+    network: NetworkFactory | None
+    lr: float
 
     def __init__(
         self,
         names: Sequence[str],
         actions: ActionSpace,
         features: int | ArrayLike,
-        hidden: Sequence[int],
-        lr: float,
         seed: int | None,
         device: str | torch.device,
-        network: NetworkFactory | None = None,
     ) -> None:
-        if isinstance(actions, Bounds):
-            self.bounds = actions
-            actions = len(actions.low)
-        self.actions = checks.whole_number("actions", actions, at_least=1)
+        self.bounds = actions if isinstance(actions, Bounds) else None
+        self.actions = len(actions.low) if isinstance(actions, Bounds) else actions
+        self._allowed: np.ndarray | None = None
         examples = None if isinstance(features, Number) else _checked_examples(features)
         width = features if examples is None else examples.shape[1]
         self.features = checks.whole_number("features", width, at_least=1)
-        self.network = network
         self.device = resolve_device(device)
         with seeded_globals(checks.seed_or_entropy(seed)):
-            self._networks = nn.ModuleDict({name: self._build(name, hidden) for name in names}).to(
-                self.device
-            )
+            self._networks = nn.ModuleDict({name: self._build(name) for name in names}).to(self.device)
         self._set_scaling(
             *((np.zeros(self.features), np.ones(self.features)) if examples is None else moments(examples))
         )
-        self._adam = torch.optim.Adam(self._networks.parameters(), lr=positive("lr", lr), fused=True)
+        self._adam = torch.optim.Adam(self._networks.parameters(), lr=self.lr, fused=True)
 
     @property
     def action_space(self) -> ActionSpace:
@@ -118,7 +109,7 @@ class NeuralLearner(ABC):
         return {name: loss.item() for name, loss in losses.items()}
 
     def act(self, observations: ArrayLike) -> Any:
-        """As `policy().act`. For many calls, keep the policy.
+        """Choose actions with the current policy. For many calls, keep `policy()` instead.
 
         Args:
             observations: One observation, or a batch.
@@ -140,7 +131,7 @@ class NeuralLearner(ABC):
         """
 
     def state_dict(self) -> dict[str, Any]:
-        """Give all that training changes.
+        """Return everything that training changes.
 
         Returns:
             The scaling, the weights and the optimiser's state. As in torch, they are not copies.
@@ -152,7 +143,7 @@ class NeuralLearner(ABC):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from another learner's state.
+        """Continue from another learner's state.
 
         Args:
             state: The `state_dict` of a learner that was built in the same way.
@@ -163,16 +154,16 @@ class NeuralLearner(ABC):
 
     @abstractmethod
     def _losses(self, batch: Transitions) -> dict[str, Tensor]:
-        """`loss`, which is minimised, and any parts of it that are worth watching."""
+        """Return `loss`, which is minimised, and any of its parts that are worth logging."""
 
     def _shape(self, name: str) -> tuple[int, int]:
-        """A network's inputs and outputs."""
+        """Return a network's numbers of inputs and outputs."""
         return self.features, self.actions
 
-    def _build(self, name: str, hidden: Sequence[int]) -> nn.Module:
+    def _build(self, name: str) -> nn.Module:
         inputs, outputs = self._shape(name)
         if self.network is None:
-            return perceptron(checked_widths(inputs, hidden, outputs))
+            return perceptron(checked_widths(inputs, self.hidden, outputs))
         return checked_network(self.network, inputs, outputs)
 
     def _set_scaling(self, centre: np.ndarray, scale: np.ndarray) -> None:
@@ -183,7 +174,7 @@ class NeuralLearner(ABC):
         return self._tensor((observations - self._centre) / self._scale)
 
     def _unit_actions(self, actions: np.ndarray) -> Tensor:
-        """Continuous actions, with their range mapped to -1 to 1."""
+        """Scale continuous actions so that their range is -1 to 1."""
         assert self.bounds
         low, high = self.bounds
         shares = (actions.reshape(len(actions), -1).clip(low, high) - low) / np.where(
@@ -215,10 +206,19 @@ class NeuralLearner(ABC):
 class QLearner(NeuralLearner):
     """Adds double Q-learning's temporal-difference loss (van Hasselt et al. 2016) for the network `q`."""
 
-    def _start_q_learning(self, gamma: float, target_sync: int, reward_scale: float) -> None:
-        self.gamma = checks.number("gamma", gamma, at_least=0, at_most=1)
-        self.target_sync = checks.whole_number("target_sync", target_sync, at_least=1)
-        self.reward_scale = positive("reward_scale", reward_scale)
+    gamma: float
+    target_sync: int
+    reward_scale: float
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        actions: int,
+        features: int | ArrayLike,
+        seed: int | None,
+        device: str | torch.device,
+    ) -> None:
+        super().__init__(names, discrete(actions), features, seed, device)
         self._target = copy.deepcopy(self._networks["q"]).eval().requires_grad_(False)
         self._updates = 0
 
@@ -238,7 +238,7 @@ class QLearner(NeuralLearner):
         self._updates = state["updates"]
 
     def _td_loss(self, q: Tensor, batch: Transitions) -> Tensor:
-        """`q` is the value of every action at the batch's observations."""
+        """Return the Huber loss against the double-Q target. `q` has every action's value for the batch."""
         with torch.no_grad():
             following = self._inputs(batch.next_observations)
             future = self._target(following).gather(1, self._greedy(following)[:, None])[:, 0]
@@ -258,7 +258,7 @@ def discrete(actions: Any) -> int:
 
 
 def continuous(actions: Any) -> Bounds:
-    """From a Gymnasium `Box`, or from example actions, one a row."""
+    """Return the range of a Gymnasium `Box`, or of example actions, one a row."""
     rows = [np.ravel(actions.low), np.ravel(actions.high)] if hasattr(actions, "low") else actions
     examples = np.asarray(rows)
     if (
@@ -272,12 +272,6 @@ def continuous(actions: Any) -> Bounds:
             "continuous actions, one a row."
         )
     return Bounds.of(examples.astype(np.float32))
-
-
-def positive(name: str, value: float) -> float:
-    if checks.number(name, value) <= 0:
-        raise ValueError(f"{name} is {value!r}; it must be above 0.")
-    return float(value)
 
 
 def _checked_examples(features: Any) -> np.ndarray:

@@ -1,19 +1,142 @@
-"""A trained policy, apart from the learner that made it."""
+"""A trained policy and its networks: perceptrons that run in numpy, or modules of the user's own."""
 
+import copy
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from manyarms_models import checks
-from manyarms_models.offline._networks import CustomNetwork, Network, NetworkFactory, forward
+from manyarms_models.offline._transitions import ActionName, named
 from manyarms_models.spaces import Bounds, OneHot, describe_actions
 from manyarms_models.state import State
 
+if TYPE_CHECKING:
+    from torch import nn
+
+Layers: TypeAlias = list[list[np.ndarray]]
+"""A perceptron: weights (outputs, inputs) and biases for each layer, with ReLU between layers."""
+
+NetworkFactory: TypeAlias = Callable[[int, int], "nn.Module"]
+"""(inputs, outputs) → a new module that maps (rows, inputs) to (rows, outputs)."""
+
+_MAX_WEIGHTS = 10**8
 _CHUNK_ROWS = 8192
 _CHUNK_SCORES = 2**24
+
+
+@dataclass(frozen=True)
+class CustomNetwork:
+    """A user's network. A file holds its weights and never its code, so a loaded one has no module."""
+
+    inputs: int
+    outputs: int
+    weights: dict[str, np.ndarray]
+    module: "nn.Module | None" = None
+
+    @classmethod
+    def copy_of(cls, module: "nn.Module", inputs: int, outputs: int) -> Self:
+        frozen = copy.deepcopy(module).cpu().eval().requires_grad_(False)
+        return cls(
+            inputs, outputs, {key: value.numpy() for key, value in frozen.state_dict().items()}, frozen
+        )
+
+    def rebuilt(self, factory: NetworkFactory) -> Self:
+        import torch
+
+        with torch.random.fork_rng(devices=[]):
+            module = checked_network(factory, self.inputs, self.outputs)
+        try:
+            module.load_state_dict({key: torch.tensor(value) for key, value in self.weights.items()})
+        except RuntimeError as error:
+            raise ValueError(f"this is not the network that was trained. {error}") from None
+        return replace(self, module=module.eval().requires_grad_(False))
+
+    def get_state(self) -> State:
+        return {"inputs": self.inputs, "outputs": self.outputs, "weights": self.weights}
+
+
+Network: TypeAlias = Layers | CustomNetwork
+
+
+def forward(network: Network, x: np.ndarray) -> np.ndarray:
+    if isinstance(network, CustomNetwork):
+        import torch
+
+        return as_module(network)(torch.from_numpy(x)).numpy(force=True)
+    for depth, (weights, biases) in enumerate(network):
+        x = (np.maximum(x, 0) if depth else x) @ weights.T + biases
+    return x
+
+
+def as_module(network: Network) -> "nn.Module":
+    import torch
+
+    if isinstance(network, CustomNetwork):
+        if network.module is None:
+            raise ValueError(
+                "This policy has a network of your own, and a file holds no code. "
+                "Use manyarms.load(path).with_network(YourNetwork)."
+            )
+        return network.module
+    with torch.device("meta"):
+        module = perceptron([network[0][0].shape[1], *(len(biases) for _, biases in network)])
+    arrays = (torch.tensor(array) for layer in network for array in layer)
+    module.load_state_dict(dict(zip(module.state_dict(), arrays, strict=True)), assign=True)
+    return module
+
+
+def perceptron(widths: Sequence[int]) -> "nn.Module":
+    from torch import nn
+
+    layers = [layer for shape in pairwise(widths) for layer in (nn.Linear(*shape), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def checked_network(factory: NetworkFactory, inputs: int, outputs: int) -> "nn.Module":
+    """Build a network and try it on two rows, which also initialises its lazy layers."""
+    import torch
+
+    module = (
+        factory(inputs, outputs) if callable(factory) and not isinstance(factory, torch.nn.Module) else None
+    )
+    if not isinstance(module, torch.nn.Module):
+        raise ValueError(
+            "network must be a class or function that makes a torch module of (inputs, outputs)."
+        )
+    rule = f"the network must map (rows, {inputs}) to (rows, {outputs})"
+    try:
+        with torch.no_grad():
+            shape = getattr(module.cpu().eval()(torch.zeros(2, inputs)), "shape", "no tensor")
+    except RuntimeError as error:
+        raise ValueError(f"{rule}, but: {error}") from error
+    if shape != (2, outputs):
+        raise ValueError(f"{rule}, but for 2 rows it gave {shape}.")
+    return module.train()
+
+
+def checked_widths(features: int, hidden: Sequence[int], actions: int) -> list[int]:
+    """Check a perceptron's size before it is built.
+
+    Args:
+        features: The width of its input.
+        hidden: The widths of its hidden layers.
+        actions: The width of its output.
+
+    Returns:
+        All the widths, in order.
+
+    Raises:
+        ValueError: If there would be over 10⁸ weights.
+    """
+    widths = [features, *hidden, actions]
+    if (weights := sum(inputs * outputs for inputs, outputs in pairwise(widths))) > _MAX_WEIGHTS:
+        raise ValueError(f"the network would have {weights:,} weights, over {_MAX_WEIGHTS:,}. Narrow it.")
+    return widths
 
 
 class OfflinePolicy:
@@ -40,12 +163,6 @@ class OfflinePolicy:
         'wait'
     """
 
-    # An unpickled policy may lack these.
-    _allowed: np.ndarray | None = None
-    _action_names: list[str] | None = None
-    _bounds: Bounds | None = None
-    _categories: OneHot | None = None
-
     def __init__(
         self,
         scores: Network,
@@ -55,7 +172,7 @@ class OfflinePolicy:
         threshold: float = 0.0,
         *,
         allowed: np.ndarray | None = None,
-        action_names: Sequence[str] | None = None,
+        action_names: Sequence[ActionName] | None = None,
         bounds: Sequence[np.ndarray] | None = None,
         categories: Sequence[np.ndarray] | None = None,
     ) -> None:
@@ -81,8 +198,8 @@ class OfflinePolicy:
         return scores.outputs if isinstance(scores, CustomNetwork) else len(scores[-1][1])
 
     @property
-    def action_names(self) -> list[str] | None:
-        """The name of each action, if the log had names."""
+    def action_names(self) -> list[ActionName] | None:
+        """What the log calls each action, unless it numbers them from 0."""
         return self._action_names
 
     def act(self, observations: ArrayLike) -> Any:
@@ -104,10 +221,10 @@ class OfflinePolicy:
         starts = range(0, max(1, len(rows)), size)
         chosen = np.concatenate([self._choose(rows[start : start + size]) for start in starts])
         if self._action_names is not None:
-            chosen = np.array(self._action_names)[chosen]
+            chosen = named(chosen, self._action_names)
         if x.ndim == 2:
             return chosen
-        return chosen[0] if self._bounds else chosen.item()
+        return chosen[0] if self._bounds else chosen.item(0)
 
     def with_network(self, network: NetworkFactory) -> Self:
         """Give a loaded policy the code of its own network, which no file holds.

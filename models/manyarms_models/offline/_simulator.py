@@ -76,7 +76,7 @@ class Regression:
 def _ridges_by_group(
     basis: np.ndarray, groups: np.ndarray, targets: np.ndarray
 ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-    """Each group's weights and intercepts: those of a shared fit, plus those of a fit to its residuals."""
+    """Fit each group's weights and intercepts: a shared fit, plus a fit to the group's residuals."""
     names, counts = np.unique(groups, return_counts=True)
     shared = np.zeros((basis.shape[1], targets.shape[1]))
     if len(names) > 1:
@@ -88,7 +88,7 @@ def _ridges_by_group(
 
 
 def _ridge(basis: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weights and the intercepts. A few rows, or constant targets, get only the latter."""
+    """Return weights and intercepts. With a few rows, or constant targets, the weights are zero."""
     if len(basis) < _MIN_FITTED_ROWS or not np.ptp(targets, axis=0).any():
         return np.zeros((basis.shape[1], targets.shape[1])), targets.mean(axis=0)
     fitted = RidgeCV(_RIDGES, alpha_per_target=True).fit(basis, targets)
@@ -96,7 +96,7 @@ def _ridge(basis: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 class Simulator:
-    """A step is a regression's prediction, plus the residual of a logged step nearby.
+    """A model of the environment: a regression's prediction, plus a nearby logged step's residual.
 
     That step also says whether the episode ends. The residuals supply the randomness, and correct the
     regression where it errs. Where states repeat, as in a grid world, a step is simply a logged one.
@@ -140,7 +140,7 @@ class Simulator:
     def step(
         self, observations: np.ndarray, actions: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The next observations, the rewards, and whether each is terminal."""
+        """Return the next observations, the rewards, and whether each step is terminal."""
         points = np.column_stack([self._embed(observations, actions), np.zeros(len(actions))])
         rows = self._neighbours.draw(points, rng)
         # A state that repeats is put back on the logged one, or its rounding would grow from step to step.
@@ -157,7 +157,7 @@ class Simulator:
 
 
 def _fit_dynamics(log: Transitions, rng: np.random.Generator) -> Regression:
-    """Each feature's jitter is as large as the error of its prediction, which is what drives a drift."""
+    """Fit the next observation, with as much input noise in each feature as its prediction error."""
     dynamics = Regression(log, log.next_observations, rng, _MIN_JITTER)
     sample = log[rng.permutation(len(log))[:_MAX_SAMPLED_ROWS]]
     errors = dynamics(sample.observations, sample.actions) - sample.next_observations
@@ -169,7 +169,7 @@ def _fit_dynamics(log: Transitions, rng: np.random.Generator) -> Regression:
 
 
 def _signal_share(points: np.ndarray, residuals: np.ndarray, count: int, rng: np.random.Generator) -> float:
-    """How much of the variance of the first `count` residuals recurs in the later rows near them."""
+    """Return the share of the first `count` residuals' variance that recurs in nearby later rows."""
     later = count + rng.permutation(len(points) - count)[:_MAX_SAMPLED_ROWS]
     earlier = Neighbours(points[:count]).draw(points[later], rng)
     noise = np.mean((residuals[later] - residuals[earlier]) ** 2) / 2
@@ -186,10 +186,10 @@ class Rollouts:
     exits: np.ndarray
     """The step at which each left, or infinity."""
 
-    def bounds(self, horizons: np.ndarray, gamma: float, reward_range: np.ndarray) -> np.ndarray:
-        """(episodes, 2): the worst and the best return over each one's horizon, whatever follows its exit."""
+    def bounds(self, horizon: int, gamma: float, reward_range: np.ndarray) -> np.ndarray:
+        """Return each episode's worst and best return, as (episodes, 2), whatever follows its exit."""
         steps = np.arange(self.rewards.shape[1])
-        discounts = gamma**steps * (steps < horizons[:, None])
+        discounts = gamma**steps * (steps < horizon)
         unknown = discounts * (steps >= self.exits[:, None])
         lengths = np.column_stack([unknown.max(axis=1), unknown.sum(axis=1)])  # it may end at once, or go on
         extremes = lengths[:, :, None] * reward_range
@@ -202,11 +202,11 @@ def roll_out(
     coverage: Coverage,
     act: Callable[[np.ndarray], np.ndarray],
     starts: np.ndarray,
-    horizons: np.ndarray,
+    horizon: int,
     rng: np.random.Generator,
 ) -> Rollouts:
     """Play one episode from each first observation, for at most its horizon."""
-    rewards = np.zeros((len(starts), int(horizons.max())))
+    rewards = np.zeros((len(starts), horizon))
     exits = np.full(len(starts), np.inf)
     running = np.arange(len(starts))
     observations = starts
@@ -218,16 +218,15 @@ def roll_out(
         observations, rewards[running, step], ended = simulator.step(
             observations[covered], actions[covered], rng
         )
-        going_on = ~ended & (step + 1 < horizons[running])
-        running = running[going_on]
-        observations = observations[going_on]
+        running = running[~ended]
+        observations = observations[~ended]
         if not len(running):
             break
     return Rollouts(rewards, exits)
 
 
 def replay(simulator: Simulator, log: Transitions, segment: int, rng: np.random.Generator) -> np.ndarray:
-    """The simulator's reward for each of the log's actions, which is zero once it has ended the episode.
+    """Return each logged action's simulated reward, which is zero once the simulator ends the episode.
 
     The state is set back to the logged one every `segment` steps, since no action answers a drift.
     """

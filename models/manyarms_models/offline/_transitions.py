@@ -1,10 +1,14 @@
 """Logged steps, and drawing batches from them."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
+
+ActionName: TypeAlias = str | int | float
+"""An action as the log has it."""
 
 _CHUNK_ROWS = 2**16
 
@@ -38,7 +42,7 @@ class Transitions:
         return np.ndim(self.actions) == 2 and np.asarray(self.actions).dtype.kind == "f"
 
     @property
-    def action_names(self) -> tuple[str, ...] | None:
+    def action_names(self) -> tuple[ActionName, ...] | None:
         """If the log's actions are names, the name for which each number stands."""
         return None
 
@@ -62,7 +66,7 @@ class NamedTransitions(Transitions):
         action_names: The name for which each number in `actions` stands.
     """
 
-    action_names: tuple[str, ...] = ()
+    action_names: tuple[ActionName, ...] = ()
 
 
 def arrays_of(log: Transitions) -> dict[str, np.ndarray]:
@@ -70,7 +74,7 @@ def arrays_of(log: Transitions) -> dict[str, np.ndarray]:
 
 
 def episode_bounds(log: Transitions) -> np.ndarray:
-    """The first row of each episode, and then the number of rows."""
+    """Return the first row of each episode, and then the number of rows."""
     return bounds_of(log.terminals | log.timeouts)
 
 
@@ -128,14 +132,14 @@ def digest(log: Transitions) -> str:
         The SHA-256 of its content, in hexadecimal.
     """
     hashed = hashlib.sha256(str(log.observations.shape).encode())
-    hashed.update("\0".join(log.action_names or ()).encode())
+    hashed.update("\0".join(map(str, log.action_names or ())).encode())
     for array in arrays_of(log).values():
         hashed.update(np.ascontiguousarray(array).data)
     return hashed.hexdigest()
 
 
 def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean and deviation, which is 1 for a constant one. It makes no copy of `x`."""
+    """Return each column's mean and standard deviation (1 for a constant column), without copying `x`."""
     mean = x.mean(axis=0, dtype=np.float64)
     starts = range(0, len(x), _CHUNK_ROWS)
     squares = sum(np.square(x[start : start + _CHUNK_ROWS] - mean).sum(axis=0) for start in starts)
@@ -169,3 +173,17 @@ class Batches:
             self._pass = this_pass
             self._order = rng.permutation(self._rows)
         return self._order
+
+
+def named(actions: np.ndarray, names: Sequence[ActionName]) -> np.ndarray:
+    """Replace the indices of actions with their names.
+
+    Args:
+        actions: Indices into `names`.
+        names: Texts, numbers or both.
+
+    Returns:
+        The names, as objects if texts and numbers are mixed.
+    """
+    is_mixed = len({isinstance(name, str) for name in names}) > 1
+    return np.array(names, object if is_mixed else None)[actions]

@@ -6,10 +6,10 @@ from typing import Literal, Self
 
 import numpy as np
 
-from manyarms_models.offline._transitions import Transitions, episode_bounds, episode_returns
+from manyarms_models.offline._transitions import Transitions, episode_bounds
 
 _CONFIDENCE = 0.95
-_MIN_WHOLE_SHARE = 0.5
+_MAX_CUT_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,65 @@ class Comparison:
 
 
 def margin(variance: float, degrees: float) -> float:
-    """Half the width of a 95% Student interval."""
+    """Return the half-width of a 95% Student t interval."""
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees, (1 + _CONFIDENCE) / 2)) * math.sqrt(variance)
+
+
+@dataclass(frozen=True)
+class LoggedReturns:
+    """The return of the logging policy, from a log in which some episodes were cut short.
+
+    Long episodes are the likelier to be cut, so both dropping those and counting them as whole understate
+    the return. As in the Kaplan-Meier estimator, the episodes that went on stand in for those that were cut.
+
+    Attributes:
+        returns: A value for each episode. Their mean is the estimate, and their spread gives its error.
+            If no episode was cut, they are the episodes' own returns.
+        unseen_steps: The steps by which the mean episode may outlast the longest one in the log.
+        cut_share: The share of the log's steps that are in episodes which were cut.
+    """
+
+    returns: np.ndarray
+    unseen_steps: float
+    cut_share: float
+
+    @classmethod
+    def of(cls, log: Transitions, step_limit: int | None, gamma: float = 1.0) -> Self:
+        """Estimate the return.
+
+        Args:
+            log: Episodes, in order.
+            step_limit: The steps of an episode that count. By default, as many as the longest has.
+            gamma: The discount.
+
+        Returns:
+            The estimate.
+        """
+        bounds = episode_bounds(log)
+        lengths = np.diff(bounds)
+        limit = step_limit or int(lengths.max())
+        is_cut = ~log.terminals[bounds[1:] - 1] & (lengths < limit)
+        ages = np.arange(len(log)) - np.repeat(bounds[:-1], lengths)
+        counted = ages < limit
+        ages = ages[counted]
+        rewards = log.rewards[counted] * np.float64(gamma) ** ages
+        goes_on = ~log.terminals[counted] & (ages + 1 < limit)
+
+        at_risk = np.bincount(ages)
+        survival = np.append(1, np.cumprod(np.bincount(ages, goes_on) / at_risk))
+        earned = survival[:-1] * np.bincount(ages, rewards) / at_risk
+        to_come = np.append(np.cumsum(earned[::-1])[::-1], 0) / np.where(survival > 0, survival, 1)
+        surprises = rewards + goes_on * to_come[ages + 1] - to_come[ages]
+        influence = surprises * (len(lengths) * survival[:-1] / at_risk)[ages]
+        returns = to_come[0] + np.add.reduceat(influence, np.flatnonzero(ages == 0))
+        return cls(returns, survival[-1] * (limit - len(at_risk)), lengths[is_cut].sum() / len(log))
+
+    @property
+    def is_mostly_cut(self) -> bool:
+        """Whether so much is cut that the estimate rests on an assumption more than on the log."""
+        return self.cut_share > _MAX_CUT_SHARE
 
 
 def compare_episodes(returns: np.ndarray, log: Transitions, step_limit: int | None) -> Comparison:
@@ -62,28 +117,24 @@ def compare_episodes(returns: np.ndarray, log: Transitions, step_limit: int | No
 
     Args:
         returns: The policy's return in each fresh episode.
-        log: The log. Episodes that were cut short of the environment's step limit are left out.
-        step_limit: The environment's, if it has one.
+        log: The log. Steps that none of its episodes lasted to see may earn any reward that it shows.
+        step_limit: The environment's.
 
     Returns:
         The comparison of their undiscounted means.
     """
-    bounds = episode_bounds(log)
-    lengths = np.diff(bounds)
-    terminal = log.terminals[bounds[1:] - 1]
-    whole = np.where(terminal, lengths <= (step_limit or math.inf), lengths == step_limit)
+    estimate = LoggedReturns.of(log, step_limit)
+    logged = estimate.returns
     if not np.isfinite(returns).all():
         return Comparison("undecided", "A fresh episode's return is NaN or infinite.")
-    if lengths[whole].sum() < _MIN_WHOLE_SHARE * len(log):
+    if estimate.is_mostly_cut:
         return Comparison(
             "undecided",
-            "Most logged episodes were not played to the environment's step limit, so their returns do not "
-            "compare. Set max_episode_steps to the limit under which they were logged.",
+            "Most logged steps are in episodes that were cut short of the environment's step limit. Set "
+            "max_episode_steps to the limit under which they were logged.",
         )
-    logged = episode_returns(log)[whole]
     if min(len(returns), len(logged)) < 2:
-        return Comparison("undecided", "It takes two fresh episodes and two logged ones to measure luck.")
-
+        return Comparison("undecided", "An interval needs two fresh episodes and two logged ones.")
     # A few episodes may all be alike by chance, so each side gets one more with the other's variance.
     own, theirs = (
         (len(side) * side.var() + other.var()) / (len(side) - 1) / len(side)
@@ -95,4 +146,7 @@ def compare_episodes(returns: np.ndarray, log: Transitions, step_limit: int | No
         half += margin(own + theirs, degrees)
     difference = float(returns.mean() - logged.mean())
     evidence = f"On {len(returns):,} fresh episodes against {len(logged):,} logged ones"
-    return Comparison.of_interval(difference, difference - half, difference + half, evidence)
+    least, most = estimate.unseen_steps * np.array([log.rewards.min(initial=0), log.rewards.max(initial=0)])
+    return Comparison.of_interval(
+        difference, float(difference - half - most), float(difference + half - least), evidence
+    )

@@ -30,7 +30,7 @@ class Checkpoint:
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         kind, stored = read_state(path)
-        if kind != _KIND:
+        if not kind.endswith(_KIND):
             raise InputError(f"{path}: it holds a {kind}, not a checkpoint.")
         stored["metrics"] = LogPosition(**stored["metrics"])
         return cls(**stored)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from manyarms.core.files import write_atomically
@@ -58,14 +59,15 @@ def write_onnx(model: Traceable, path: Path) -> None:
     logger.info("Wrote %s, from %s to %s.", path, ", ".join(model.example), model.output)
 
 
-def _append_labels(onnx: Any, graph: Any, labels: list[str], output: str) -> None:
+def _append_labels(onnx: Any, graph: Any, labels: list[Any], output: str) -> None:
     """torch has no text, so the look-up is added afterwards. The numbers stay, as a second output."""
-    text = onnx.TensorProto.STRING
-    graph.initializer.append(
-        onnx.helper.make_tensor("labels", text, [len(labels)], [s.encode() for s in labels])
-    )
+    is_text = any(isinstance(label, str) for label in labels)
+    table = np.array(list(map(str, labels)), object) if is_text else np.array(labels)
+    graph.initializer.append(onnx.numpy_helper.from_array(table, "labels"))
     graph.node.append(onnx.helper.make_node("Gather", ["labels", graph.output[0].name], [output]))
-    graph.output.insert(0, onnx.helper.make_tensor_value_info(output, text, ["rows"]))
+    graph.output.insert(
+        0, onnx.helper.make_tensor_value_info(output, graph.initializer[-1].data_type, ["rows"])
+    )
 
 
 @contextmanager

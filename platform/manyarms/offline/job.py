@@ -1,10 +1,10 @@
-"""The offline job."""
+"""The offline job, and building the learner that it names."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -15,29 +15,103 @@ from manyarms.core.saved import load
 from manyarms.core.source import Source
 from manyarms.envs.sequential import SequentialEnv
 from manyarms.errors import InputError, SettingError, as_setting_error
-from manyarms.offline.base import POLICY_FILE, TrainingJob
-from manyarms.offline.evaluator import EnvEvaluator
-from manyarms.offline.learners import build_learner, check_learner, network_of, own_code
-from manyarms.offline.plan import Plan, action_space, fit_of_env
 from manyarms.offline.recording import record
 from manyarms.offline.report import REPORTER
-from manyarms.offline.settings import Algorithm, OfflineSettings
+from manyarms.offline.settings import NEURAL, Algorithm, OfflineSettings
+from manyarms.offline.training import POLICY_FILE, EnvEvaluator, Plan, TrainingJob, action_space, fit_of_env
 from manyarms.offline.transitions.pieces import Fit
 from manyarms.offline.transitions.reading import read_log, with_names
+from manyarms_models.bandits.linear import DiscreteBandit, Kind, check_size
 from manyarms_models.exporting import Traceable
 from manyarms_models.offline import (
     Hooks,
+    LearnerAdapter,
     LinearLearner,
     NamedTransitions,
     OfflinePolicy,
     Schedule,
     Transitions,
+    checked_widths,
     described,
     digest,
+    require_one_step,
     traceable_policy,
 )
+from manyarms_models.seeding import seeded_globals
 from manyarms_models.spaces import Bounds, describe_actions
 from manyarms_models.state import State
+
+
+def own_code(settings: OfflineSettings) -> Reference | None:
+    """Return the reference to the user's learner, or else to their network."""
+    algorithm = settings.algorithm
+    key = "network" if algorithm.factory is None else "factory"
+    text = None if algorithm.is_bandit else getattr(algorithm, key)
+    return None if text is None else Reference(f"algorithm.{key}", text, settings.folder)
+
+
+def network_of(settings: OfflineSettings) -> Callable[[int, int], Any] | None:
+    """Return the user's network factory, in the form that the learners take."""
+    if (reference := own_code(settings)) is None:
+        return None
+    options = settings.algorithm.options
+    return lambda inputs, outputs: reference.call(
+        options, "algorithm.options", inputs=inputs, outputs=outputs
+    )
+
+
+def check_learner(settings: OfflineSettings, plan: Plan) -> None:
+    """Raise what `build_learner` would, without building a learner of ours, which would claim the GPU."""
+    algorithm = settings.algorithm
+    actions = len(plan.actions.low) if isinstance(plan.actions, Bounds) else plan.actions
+    features = plan.log.observations.shape[1]
+    if own_code(settings):
+        build_learner(settings.model_copy(update={"device": "cpu"}), plan)
+    elif algorithm.is_bandit:
+        with as_setting_error("algorithm.kind"):
+            require_one_step(plan.log)
+            check_size(actions, features)
+    else:
+        with as_setting_error("algorithm.hidden"):
+            checked_widths(features, algorithm.hidden, actions)
+
+
+def build_learner(settings: OfflineSettings, plan: Plan) -> Any:
+    """Build the learner. It sees no held-out episode, not even to standardise by."""
+    log = plan.training_log()
+    actions = plan.actions
+    algorithm = settings.algorithm
+    features = log.observations.shape[1]
+    seed = settings.seed
+    device = settings.device_here()
+    if algorithm.factory is not None and (factory := own_code(settings)):
+        with seeded_globals(seed, device):
+            offered = {"actions": actions, "features": features, "transitions": log, "seed": seed}
+            return _checked(factory.call(algorithm.options, "algorithm.options", **offered, device=device))
+    arguments: dict[str, Any] = algorithm.arguments() | {"seed": seed, "device": device}
+    with as_setting_error("algorithm.network" if algorithm.network else "algorithm"):
+        if algorithm.is_bandit:
+            count = cast(int, actions)
+            names = [str(name) if isinstance(name, float) else name for name in log.action_names or ()]
+            arms = names if len(names) == count else count
+            return DiscreteBandit(arms, features, kind=cast(Kind, algorithm.kind), **arguments)
+        examples = log.observations if algorithm.standardize else features
+        return NEURAL[algorithm.kind](actions, examples, network=network_of(settings), **arguments)
+
+
+def _checked(learner: Any) -> Any:
+    if isinstance(learner, LinearLearner):
+        return learner
+    with as_setting_error("algorithm.factory"):
+        adapter = LearnerAdapter.of(learner)
+        if not adapter.storable:
+            raise SettingError(
+                "algorithm.factory",
+                "the learner needs state_dict() and load_state_dict(state), so that it can be stored.",
+            )
+        adapter.get_state()
+        adapter.policy()
+    return learner
 
 
 class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings], Exportable):
@@ -54,7 +128,10 @@ class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings], Exporta
         fit = _fit(settings, env)
         log = _read(settings, env, fit)
         if log.continuous and "algorithm" not in settings.model_fields_set:
-            settings = settings.model_copy(update={"algorithm": Algorithm(kind="iql")})
+            if fit.actions is None and _takes_few_values(log.actions):
+                log = _read(settings, env, replace(fit, needs_continuous=False))
+            else:
+                settings = settings.model_copy(update={"algorithm": Algorithm(kind="iql")})
         actions = action_space(log, fit.actions)
         schedule = Schedule(
             settings.epochs,
@@ -163,7 +240,7 @@ class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings], Exporta
 
 
 def _fit(settings: OfflineSettings, env: SequentialEnv | None) -> Fit:
-    """What the environment, the data's keys and the algorithm say of the log. They must agree."""
+    """Combine what the environment, the data keys and the algorithm expect of the log. They must agree."""
     declared = settings.data.actions
     fit = fit_of_env(env) if env else Fit("data.actions")
     if isinstance(declared, list):
@@ -182,7 +259,7 @@ def _fit(settings: OfflineSettings, env: SequentialEnv | None) -> Fit:
             f"{fit.owner} has {describe_actions(fit.actions)}, and {settings.algorithm.kind} takes "
             f"{'continuous ones. Use cql, bcq' if needed else 'discrete ones. Use iql'} or bc.",
         )
-    return replace(fit, needs_continuous=needed)
+    return replace(fit, needs_continuous=needed, infer_cuts=settings.data.infer_cuts)
 
 
 def _read(settings: OfflineSettings, env: SequentialEnv | None, fit: Fit) -> Transitions:
@@ -198,6 +275,11 @@ def _read(settings: OfflineSettings, env: SequentialEnv | None, fit: Fit) -> Tra
     return read_log(
         data.transitions, naming, step_limit, fit, sheet=data.sheet, one_step=settings.algorithm.is_bandit
     )
+
+
+def _takes_few_values(actions: np.ndarray) -> bool:
+    """Tell whether fractional actions are a few fixed choices, such as the doses 0.5, 1 and 2."""
+    return actions.shape[1] == 1 and len(np.unique(actions)) <= min(16, len(actions) // 20)
 
 
 def _function(settings: OfflineSettings, key: str, text: str | None) -> Callable[..., Any] | None:

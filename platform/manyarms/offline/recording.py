@@ -17,7 +17,7 @@ _STREAM = 2  # evaluations play the first two
 
 
 def record(env: SequentialEnv, steps: int, act: Act | None, epsilon: float, seed: int) -> Transitions:
-    """`steps` steps of `act`, with a share `epsilon` of them at random; or all at random, without one."""
+    """Play `act` for `steps` steps, a share `epsilon` of them at random. Without `act`, all are random."""
     space = env.actions
     continuous = isinstance(space, Bounds)
     require_memory(

@@ -41,7 +41,7 @@ def winner_summary(result: Result) -> dict[str, str]:
 
 
 def _verdict(result: Result) -> dict[str, str]:
-    """An older run has no verdict."""
+    """Describe the verdict, which results of the first release lack."""
     if "verdict" not in result:
         return {}
     lines = {}

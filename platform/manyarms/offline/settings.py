@@ -7,37 +7,35 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationInfo, model_validator
 
-from manyarms.core.settings import Block, Count, JobSettings, OneOrMany, Resources, locate
+from manyarms.core.settings import Block, Count, JobSettings, OneOrMany, Resources, block_of, locate
 from manyarms.errors import SettingError
-from manyarms.offline.evaluator import MAX_EPISODES
+from manyarms.offline.training import MAX_EPISODES
 from manyarms.offline.transitions.reading import files_in
+from manyarms_models.offline import IQL, BehaviourCloning, DiscreteBCQ, DiscreteCQL
+from manyarms_models.settings import NonNegative, Positive, settings_of
 from manyarms_models.spaces import MAX_ACTIONS
 
 Kind = Literal["bc", "cql", "bcq", "iql", "ucb", "thompson", "greedy"]
 Episodes = Annotated[int, Field(ge=1, le=MAX_EPISODES)]
 
-_DEFAULTS_BY_KIND: dict[str, dict[str, Any]] = {
-    "cql": {"alpha": 1.0},
-    "iql": {"reward_scale": None},
-    "ucb": {"alpha": 0.25},
-    "thompson": {"alpha": 0.25},
-}
-_NETWORK = ("hidden", "network", "lr", "standardize")
-_Q_LEARNING = (*_NETWORK, "gamma", "target_sync", "reward_scale")
-_KEYS_BY_KIND: dict[Kind | None, tuple[str, ...]] = {
-    "bc": _NETWORK,
-    "cql": (*_Q_LEARNING, "alpha"),
-    "bcq": (*_Q_LEARNING, "threshold"),
-    "iql": (*_NETWORK, "gamma", "reward_scale", "expectile", "temperature", "tau"),
+NEURAL: dict[str | None, type] = {"cql": DiscreteCQL, "bcq": DiscreteBCQ, "iql": IQL, "bc": BehaviourCloning}
+_KEYS_BY_KIND: dict[str | None, tuple[str, ...]] = {
+    **{kind: (*settings_of(learner), "standardize") for kind, learner in NEURAL.items()},
     "ucb": ("alpha", "ridge"),
     "thompson": ("alpha", "ridge"),
     "greedy": ("ridge",),
     None: (),
 }
+_DEFAULTS_BY_KIND: dict[str, dict[str, Any]] = {
+    "cql": {"alpha": settings_of(DiscreteCQL)["alpha"].default},
+    "iql": {"reward_scale": settings_of(IQL)["reward_scale"].default},
+    "ucb": {"alpha": 0.25},
+    "thompson": {"alpha": 0.25},
+}
 
 
 def _locate_log(path: Path, info: ValidationInfo) -> Path:
-    """A worker that lacks a folder is sent the files in it."""
+    """Locate a log. For a folder, mark its files to be sent to the workers."""
     located = locate(path, info)
     files = (info.context or {}).get("files", set())
     if located.is_dir():
@@ -77,7 +75,7 @@ class ActionRange(Block):
 
 
 _ActionCount = Annotated[int, Field(ge=1, le=MAX_ACTIONS)]
-_ActionNames = Annotated[list[str], Field(min_length=1, max_length=MAX_ACTIONS)]
+_ActionNames = Annotated[list[int | float | str], Field(min_length=1, max_length=MAX_ACTIONS)]
 
 
 def _as_declared(given: Any) -> Any:
@@ -85,7 +83,7 @@ def _as_declared(given: Any) -> Any:
     if isinstance(given, list) and any(isinstance(name, bool) for name in given):
         raise ValueError("YAML reads this name as true or false. Put it in quotes.")
     form: Any = _ActionNames if isinstance(given, list) else _ActionCount | None
-    return TypeAdapter(form, config={"coerce_numbers_to_str": True}).validate_python(given)
+    return TypeAdapter(form).validate_python(given)
 
 
 class OfflineData(Block):
@@ -93,9 +91,10 @@ class OfflineData(Block):
     record: Recording | None = None
     columns: Columns | None = None
     sheet: str | None = None
-    actions: Annotated[int | list[str] | None, BeforeValidator(_as_declared)] = None
+    actions: Annotated[int | list[int | float | str] | None, BeforeValidator(_as_declared)] = None
     action_range: ActionRange | None = None
     max_episode_steps: Count | None = None
+    infer_cuts: bool = True
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -112,23 +111,17 @@ class OfflineData(Block):
         return self
 
 
-class Algorithm(Block):
+class Algorithm(block_of(*NEURAL.values(), without=("network", "alpha", "reward_scale"))):  # type: ignore[misc]
+    """The learner. Beside these keys it has those of the neural learners' constructors."""
+
     kind: Kind | None = None
     factory: str | None = None
     options: dict[str, Any] = Field(default_factory=dict)
-    hidden: list[Count] = Field(default_factory=lambda: [64, 64])
     network: str | None = None
-    lr: float = Field(1e-3, gt=0)
     standardize: bool = True
-    gamma: float = Field(0.99, ge=0, le=1)
-    target_sync: Count = 100
-    reward_scale: float | None = Field(1.0, gt=0)
-    alpha: float | None = Field(None, ge=0)
-    threshold: float = Field(0.3, ge=0, le=1)
-    expectile: float = Field(0.7, gt=0, lt=1)
-    temperature: float = Field(3.0, ge=0)
-    tau: float = Field(0.005, gt=0, le=1)
-    ridge: float = Field(1.0, gt=0)
+    alpha: NonNegative | None = None
+    reward_scale: Positive | None = 1.0
+    ridge: Positive = 1.0
 
     @model_validator(mode="before")
     @classmethod
@@ -156,11 +149,11 @@ class Algorithm(Block):
 
     @property
     def needs_continuous(self) -> bool | None:
-        """`None` if it takes either kind of actions."""
+        """Whether the learner needs continuous actions, or `None` if it takes either kind."""
         return None if self.kind in ("bc", None) else self.kind == "iql"
 
     def arguments(self) -> dict[str, Any]:
-        """The keywords for this kind's constructor."""
+        """Return the keyword arguments for this kind's constructor."""
         keys = set(_KEYS_BY_KIND[self.kind]) - {"standardize", "network"}
         return self.model_dump(include=keys, exclude_none=True)
 

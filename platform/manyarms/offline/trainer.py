@@ -1,8 +1,10 @@
 """`offline_trainer`: the job's loop, for a learner and hooks that are Python objects."""
 
 import copy
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
@@ -11,12 +13,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from manyarms.core.checkpoint import Checkpoint
+from manyarms.core.files import as_write_error
+from manyarms.core.folder import RunFolder, new_folder
+from manyarms.core.job import Metrics, Result
+from manyarms.core.settings import JobSettings, Resources
 from manyarms.distributed.local import after_last_step
 from manyarms.envs.making import Env
 from manyarms.envs.sequential import SequentialEnv
-from manyarms.offline.evaluator import MAX_EPISODES
-from manyarms.offline.plan import Plan, action_space, fit_of_env
-from manyarms.offline.trainer_job import TrainerJob, TrainerSettings, trainer_folder
+from manyarms.errors import InputError
+from manyarms.offline.training import MAX_EPISODES, EnvEvaluator, Plan, TrainingJob, action_space, fit_of_env
 from manyarms.offline.transitions.pieces import Fit
 from manyarms.offline.transitions.reading import LogSource, read_log, with_names
 from manyarms_models import checks
@@ -32,6 +38,74 @@ from manyarms_models.offline import (
     digest,
 )
 from manyarms_models.spaces import MAX_ACTIONS, describe_actions
+from manyarms_models.state import State
+
+_MAX_WORKER_RESTARTS = 3
+
+
+class TrainerSettings(JobSettings):
+    job: str = "offline"
+    checkpoint_seconds: float = math.inf  # it is saved at each evaluation
+    episodes: int
+    confirm_episodes: int
+    defining: dict[str, Any]
+    """Whatever must be the same for a checkpoint to be of this training."""
+
+    def resources(self) -> Resources | None:
+        return Resources(self.workers, 1, 0, "cpu") if self.workers else None
+
+    def defining_values(self) -> dict[str, Any]:
+        return self.defining
+
+
+class TrainerJob(TrainingJob[TrainerSettings]):
+    def __init__(self, settings: TrainerSettings, plan: Plan, learner: LearnerAdapter, hooks: Hooks) -> None:
+        super().__init__(settings, plan)
+        self._learner = learner
+        self._hooks = hooks
+
+    def start(self, state: State | None) -> None:
+        settings = self.settings
+        plan = self._plan
+        if plan.env is not None:
+            self._evaluator = EnvEvaluator(
+                plan.env,
+                plan.log,
+                plan.schedule.seed,
+                settings.episodes,
+                settings.confirm_episodes,
+                settings.resources(),
+                retries=_MAX_WORKER_RESTARTS,
+            )
+        self._begin(self._learner, self._hooks, state)
+
+    def step(self) -> Metrics:
+        row = super().step()
+        self.wants_checkpoint = "epoch" in row
+        return row
+
+    def result(self) -> Result:
+        """Return nothing, since the caller takes `training.summary()`, which holds the policy itself."""
+        return {}
+
+
+@contextmanager
+def trainer_folder(out: Path | None, defining: dict[str, Any], *, resume: bool) -> Iterator[RunFolder]:
+    """Lock a folder that is empty, or that holds a checkpoint of the same training."""
+    if out and out.is_file():
+        raise InputError(f"{out} is a file. Choose a new folder.")
+    with as_write_error(out or Path("runs")):
+        folder = RunFolder((out or new_folder("offline")).resolve())
+        folder.path.mkdir(parents=True, exist_ok=True)
+    if any(folder.path.iterdir()) and not (resume and folder.checkpoint.exists()):
+        remedy = "it has no checkpoint to resume" if resume else "resume=True goes on with a training there"
+        raise InputError(f"{out} already holds something. Choose a new folder; {remedy}.")
+    if folder.experiment.exists():
+        raise InputError(f"{folder.path} is an experiment's run. Continue it with manyarms.resume.")
+    with folder.locked():
+        if folder.checkpoint.exists():
+            Checkpoint.read(folder.checkpoint).require_same(defining, "", folder.path)
+        yield folder
 
 
 def offline_trainer(
@@ -110,7 +184,11 @@ def offline_trainer(
     fit = _fit(factory, learner)
     step_limit = factory.step_limit if factory else None
     log = read_log(transitions, {}, step_limit, fit, one_step=isinstance(learner, LinearLearner))
-    if log.action_names and isinstance(learner, DiscreteBandit) and isinstance(learner.arms[0], str):
+    if (
+        log.action_names
+        and isinstance(learner, DiscreteBandit)
+        and learner.arms != tuple(range(len(learner.arms)))
+    ):
         log = read_log(log, {}, step_limit, with_names(fit, learner.arms))
     schedule.require_room(log.observations.shape[1])
     known = fit.actions is not None or log.continuous
@@ -144,7 +222,7 @@ def offline_trainer(
 
 
 def _fit(env: SequentialEnv | None, learner: Any) -> Fit:
-    """What a log must fit: the environment, or else a learner of ours, which must itself fit the former."""
+    """Return what the environment, or else a learner of ours, expects of the log. The two must agree."""
     if isinstance(learner, NeuralLearner):
         own = Fit("the learner", learner.features, learner.action_space)
     elif isinstance(learner, DiscreteBandit):

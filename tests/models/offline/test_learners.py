@@ -184,7 +184,7 @@ def test_a_continuous_learner_goes_on_alike_on_the_other_device(kind, network, d
     [
         ({"actions": 0}, "actions is 0"),
         ({"features": [[1.0, np.nan]]}, "finite observations"),
-        ({"hidden": 64}, "list of widths"),
+        ({"hidden": 64}, "valid list"),
         ({"hidden": [10**6, 10**6]}, "weights, over"),
         ({"actions": [[0.0], [1.0]]}, "use IQL or BehaviourCloning"),
         ({"network": torch.nn.Linear(3, 2)}, "a class or function that makes"),

@@ -8,7 +8,8 @@ import pytest
 from scipy import stats
 
 from manyarms import Transitions
-from manyarms_models.offline import HeldOutEvaluator, compare_episodes
+from manyarms_models.offline import HeldOutEvaluator, LoggedReturns, compare_episodes
+from manyarms_models.offline._logging_policy import LoggingPolicy
 from manyarms_models.offline._simulator import Regression
 from manyarms_models.spaces import Bounds
 from tests.offline import LENGTH, Always, corridor_log
@@ -214,3 +215,60 @@ def test_episodes_that_were_cut_short_are_not_compared():
     log = played([10] * 5, steps=10, terminal=False)
     assert compare_episodes(np.full(5, 20.0), log, step_limit=10).verdict == "better"
     assert "max_episode_steps" in compare_episodes(np.full(5, 20.0), log, step_limit=20).reason
+
+
+def visits(lengths, ended):
+    """Episodes that pay 1 a step."""
+    last = np.zeros(sum(lengths), bool)
+    last[np.cumsum(lengths) - 1] = True
+    terminals = last & np.repeat(ended, lengths)
+    ones = np.ones((len(last), 1), np.float32)
+    return Transitions(ones, np.zeros(len(last), int), ones[:, 0], ones, terminals, last & ~terminals)
+
+
+def test_episodes_that_were_cut_at_random_do_not_bias_the_logged_return():
+    rng = np.random.default_rng(0)
+    lengths, cuts = rng.choice([5, 5, 50], 3000), rng.integers(1, 150, 3000)
+    log = visits(np.minimum(lengths, cuts), lengths <= cuts)
+    assert lengths[lengths <= cuts].mean() < 17.5  # what dropping them would give
+    assert LoggedReturns.of(log, 60).returns.mean() == pytest.approx(20, abs=0.7)
+    assert compare_episodes(rng.choice([5.0, 5, 50], 3000), log, 60).verdict == "undecided"
+    assert LoggedReturns.of(visits([3, 1, 9], [True] * 3), 5).returns == pytest.approx([3, 1, 5])
+
+
+def test_steps_past_the_logger_s_limit_widen_the_interval():
+    log = visits([10, 10, 15] * 100, [True, True, False] * 100)
+    assert compare_episodes(np.full(30, 20.0), log, 45).verdict == "undecided"
+    assert compare_episodes(np.full(30, 25.0), log, 45).verdict == "better"  # the log earns 21.7 at most
+    assert compare_episodes(np.full(30, 9.0), log, 45).verdict == "worse"
+
+
+RULES = {
+    "sum": lambda x: x.sum(axis=1) > 0,
+    "ring": lambda x: np.square(x[:, :3]).sum(axis=1) > 2.4,
+    "xor": lambda x: x[:, 0] * x[:, 1] > 0,
+    "rare": lambda x: x.sum(axis=1) > 4,
+    "argmax": lambda x: (x[:, :4] + x[:, 4:]).argmax(axis=1),
+    "dose": lambda x: np.float32(np.tanh(x[:, :1] * 2 + x[:, 1:2] * x[:, 2:3])),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_fixed_rule_is_told_from_one_that_explores(rule):
+    rng = np.random.default_rng(0)
+    seen = rng.normal(size=(2400, 2, 8))
+    actions = RULES[rule](seen[:, 0]) * 1
+    explored = np.where(
+        rng.random(actions.shape) < 0.15, rng.choice(np.unique(actions), actions.shape), actions
+    )
+    logs = (episodes(seen, each[:, None], np.zeros((2400, 1))) for each in (actions, explored))
+    assert [LoggingPolicy(log, rng).is_deterministic for log in logs] == [True, False]
+
+
+def test_a_gain_counts_only_where_the_rule_left_the_choice_to_chance():
+    rng = np.random.default_rng(0)
+    seen = rng.normal(size=(4000, 2, 3))
+    actions = (seen[:, :1, 0] > 0.4) & (rng.random((4000, 1)) < 0.5)
+    held_out = evaluator(episodes(seen, actions.astype(int), 1.0 * actions))
+    assert held_out.compare(policy(lambda x: x[:, 0] > 0.45)).verdict == "better"
+    assert held_out.compare(policy(lambda x: x[:, 0] > 0)).verdict == "undecided"

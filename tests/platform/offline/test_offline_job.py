@@ -18,8 +18,7 @@ from manyarms.core.source import Source
 from manyarms.distributed.actors import ActorPool
 from manyarms.envs.sequential import SequentialEnv
 from manyarms.errors import WorkerLost
-from manyarms.offline.job import OfflineJob
-from manyarms.offline.learners import build_learner
+from manyarms.offline.job import OfflineJob, build_learner
 from manyarms.offline.recording import record
 from manyarms.offline.report import figures, summary
 from manyarms.offline.settings import OfflineSettings

@@ -191,7 +191,7 @@ def test_with_no_env_held_out_episodes_choose_and_are_never_trained_on():
     episode = np.cumsum(log["terminals"]) - log["terminals"]
     tagged = {name: np.column_stack([log[name], episode]) for name in ("observations", "next_observations")}
     summary = train(Watcher(), log | tagged, epochs=1, batch_size=2000, gamma=0.9, holdout=0.6)
-    assert (summary.evaluated_by, summary.best_epoch, len(drawn)) == ("fqe", 1, 400)
+    assert (summary.evaluated_by, summary.best_epoch, len(drawn)) == ("simulator", 1, 400)
     assert (summary.best_reward, summary.confirmed_reward) == pytest.approx((0.9**3, 0.9**3), abs=0.03)
 
 
@@ -237,7 +237,6 @@ def test_a_checkpoint_in_the_older_layout_is_resumed():
         train(StoredCounter(), log, out="out", test_fn=crash, **options)
     saved = read_state(path := Path("out/checkpoint/state.safetensors"))[1]
     state = saved["state"]
-    del state["cautious"]
     state["evaluations"][state["best_epoch"]]["reward"] = 99  # an estimate that ignored coverage
     older = {"defining": saved["settings"], "state": state, "mark": saved["metrics"]}
     write_state(path, "offline_trainer checkpoint", older)

@@ -14,8 +14,14 @@ _CHUNK_VALUES = 2**17
 _MIN_SUSPICIOUS_ENDINGS = 3
 
 
-def as_transitions(arrays: Arrays, where: str, step_limit: int | None, one_step: bool) -> Transitions:
-    """Every row becomes a transition. With `one_step`, a log that marks no endings ends at every row."""
+def as_transitions(
+    arrays: Arrays, where: str, step_limit: int | None, one_step: bool, file_starts: np.ndarray | None
+) -> Transitions:
+    """Turn every row into a transition.
+
+    With `one_step`, a log that marks no endings ends at every row. `file_starts` has the first row of each
+    later file. If it is `None`, no cut is inferred from the ends of files or from a hidden step limit.
+    """
     rows = len(arrays["actions"])
     one_step = one_step or step_limit == 1
     if "episode" in arrays:
@@ -29,7 +35,9 @@ def as_transitions(arrays: Arrays, where: str, step_limit: int | None, one_step:
         )
     if one_step and not any(flag in arrays for flag in FLAGS):
         arrays["terminals"] = np.ones(rows, bool)
-    terminals, ends = _endings(arrays, cut | (step_limit == 1), where, None if one_step else step_limit)
+    terminals, ends = _endings(
+        arrays, cut | (step_limit == 1), where, None if one_step else step_limit, file_starts
+    )
     following = arrays.get("next_observations")
     return Transitions(
         observations=arrays["observations"],
@@ -42,7 +50,7 @@ def as_transitions(arrays: Arrays, where: str, step_limit: int | None, one_step:
 
 
 def _gather_episodes(arrays: Arrays, where: str) -> np.ndarray:
-    """Bring each episode's rows together and in order, and give the rows that the next does not follow."""
+    """Sort the rows into episodes, and mark each row that the next one does not follow."""
     if not _in_order(arrays["episode"], arrays.get("step")):
         order = _order(pd.factorize(arrays["episode"])[0], arrays.get("step"))
         for role in arrays:
@@ -52,17 +60,17 @@ def _gather_episodes(arrays: Arrays, where: str) -> np.ndarray:
     if "step" in arrays:
         cut[:-1] |= _broken_counts(arrays["step"], ~cut[:-1], where, joined=joined)
     elif joined and (flags := [arrays[flag] for flag in FLAGS if flag in arrays]):
-        _warn_if_shuffled(np.logical_or.reduce(flags), cut, where)
+        _require_ordered(np.logical_or.reduce(flags), cut, where)
     return cut
 
 
 def _changes(names: np.ndarray) -> np.ndarray:
-    """The last row of each run of one name."""
+    """Mark the last row of each run of equal names."""
     return np.append(names[1:] != names[:-1], True)
 
 
 def _in_order(names: np.ndarray, steps: np.ndarray | None) -> bool:
-    """Most logs are, and this needs far less memory than sorting."""
+    """Tell whether the rows are sorted already, which takes far less memory than sorting them."""
     lasts = _changes(names)
     rising = steps is None or bool(((steps[1:] > steps[:-1]) | lasts[:-1]).all())
     return rising and len(pd.unique(names[lasts])) == lasts.sum()
@@ -77,19 +85,18 @@ def _order(episodes: np.ndarray, steps: np.ndarray | None) -> np.ndarray:
     return np.argsort(episodes, kind="stable")
 
 
-def _warn_if_shuffled(flagged: np.ndarray, cut: np.ndarray, where: str) -> None:
-    """An episode in order ends at its one flag. A name that serves many episodes has many flags."""
+def _require_ordered(flagged: np.ndarray, cut: np.ndarray, where: str) -> None:
+    """Refuse a log in which most episodes have their one ending flag before their last row."""
     once = np.diff(np.searchsorted(np.flatnonzero(flagged), bounds_of(cut))) == 1
     if 2 * (once & ~flagged[cut]).sum() > len(once):
-        warnings.warn(
-            f"{where}: most episodes go on after the row that ends them. If the rows are out of order, each "
-            "gets a wrong next observation. Add step, or next_observations.",
-            stacklevel=1,
+        raise InputError(
+            f"{where}: most episodes go on after the row that ends them, so the rows seem out of order. "
+            "Sort them, or add step or next_observations."
         )
 
 
 def _broken_counts(steps: np.ndarray, within: np.ndarray, where: str, *, joined: bool) -> np.ndarray:
-    """Where the count starts again or, if each row is `joined` to the next, leaves steps out."""
+    """Mark where the step count starts again or, if next observations are inferred, skips steps."""
     restarts = within & (steps[1:] <= steps[:-1])
     if not joined:
         return restarts
@@ -104,14 +111,18 @@ def _broken_counts(steps: np.ndarray, within: np.ndarray, where: str, *, joined:
 
 
 def _endings(
-    arrays: Arrays, cut: np.ndarray, where: str, step_limit: int | None
+    arrays: Arrays, cut: np.ndarray, where: str, step_limit: int | None, file_starts: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The terminal rows, and all the rows that end an episode."""
+    """Mark the terminal rows, and all the rows that end an episode."""
     ends = np.logical_or.reduce([cut, *(arrays[flag] for flag in FLAGS if flag in arrays)])
     ends[-1] = True
+    infer_cuts = file_starts is not None
+    if file_starts is not None and not cut.any():
+        ends[_restarts(arrays, ends, file_starts) - 1] = True
     if "next_observations" in arrays:
         jumps = _jumps(arrays, ends, where)
-        if "timeouts" not in arrays and not cut.any():
+        is_shuffled = infer_cuts and 2 * jumps.sum() > (~ends).sum()
+        if ("timeouts" not in arrays or is_shuffled) and not cut.any():
             ends |= jumps
     elif step_limit and "timeouts" not in arrays and "dones" not in arrays and not cut.any():
         ends |= _at_the_limit(ends, step_limit)
@@ -124,11 +135,32 @@ def _endings(
         return np.zeros_like(ends), ends
     if "timeouts" in arrays:
         return arrays["dones"] & ~arrays["timeouts"], ends
-    return _terminals_among(arrays["dones"], arrays.get("step"), ends, where, step_limit), ends
+    return _terminals_among(arrays["dones"], arrays.get("step"), ends, where, step_limit, infer_cuts), ends
+
+
+def _restarts(arrays: Arrays, ends: np.ndarray, file_starts: np.ndarray) -> np.ndarray:
+    """Return the first rows of the files that begin a new episode, though the last one had not ended."""
+    rows = file_starts[~ends[file_starts - 1]]
+    observations = arrays["observations"]
+    if "next_observations" in arrays:
+        return rows[~_same(arrays["next_observations"][rows - 1], observations[rows])]
+    if not len(rows):
+        return rows
+    # Otherwise the files restart if they all begin where episodes do, and that can hardly be chance.
+    known = observations[bounds_of(ends)[:-1]]
+    reach = np.ptp(known, axis=0) * (0.5 + 2 / len(known))
+    middle = (known.min(axis=0) + known.max(axis=0)) / 2
+    sample = observations[np.random.default_rng(0).integers(len(observations), size=1000)]
+    usual, first = ((np.abs(each - middle) <= reach).all(axis=1) for each in (sample, observations[rows]))
+    return rows[first] if first.mean() > 0.75 and usual.mean() ** first.sum() < 0.06 else rows[:0]
+
+
+def _same(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    return np.isclose(expected, actual, rtol=1e-4, atol=1e-6).all(axis=1)
 
 
 def _jumps(arrays: Arrays, ends: np.ndarray, where: str) -> np.ndarray:
-    """The rows that end no episode, though their next observation is not the next row's."""
+    """Mark the rows that end no episode, though their next observation is not the next row's."""
     found = np.zeros_like(ends)
     expected = arrays["next_observations"][:-1]
     actual = arrays["observations"][1:]
@@ -136,7 +168,7 @@ def _jumps(arrays: Arrays, ends: np.ndarray, where: str) -> np.ndarray:
     for start in range(0, len(actual), size):
         block = slice(start, start + size)
         if not np.array_equal(expected[block], actual[block]):
-            found[:-1][block] = ~np.isclose(expected[block], actual[block], rtol=1e-4, atol=1e-6).all(axis=1)
+            found[:-1][block] = ~_same(expected[block], actual[block])
     found &= ~ends
     if 2 * found.sum() > (~ends).sum():
         warnings.warn(
@@ -157,9 +189,14 @@ def _at_the_limit(ends: np.ndarray, step_limit: int) -> np.ndarray:
 
 
 def _terminals_among(
-    dones: np.ndarray, steps: np.ndarray | None, ends: np.ndarray, where: str, step_limit: int | None
+    dones: np.ndarray,
+    steps: np.ndarray | None,
+    ends: np.ndarray,
+    where: str,
+    step_limit: int | None,
+    infer_cuts: bool,
 ) -> np.ndarray:
-    """An episode that is done at the step limit has timed out."""
+    """Mark the `dones` that are terminal. An episode that is done at the step limit has timed out."""
     bounds = bounds_of(ends)
     lengths = np.diff(bounds)
     lasts = bounds[1:] - 1
@@ -173,19 +210,20 @@ def _terminals_among(
             "Set max_episode_steps to the limit under which it was logged."
         )
     alike = int((dones[lasts] & (lengths == longest)).sum())
-    if 1 < longest != step_limit and alike >= _MIN_SUSPICIOUS_ENDINGS:
-        warnings.warn(
-            f"{where} has only dones, and {alike:,} episodes end after exactly {longest:,} steps. They "
-            f"count as terminal. If they timed out, set the log's max_episode_steps to {longest}.",
-            stacklevel=1,
-        )
+    shorter = lengths[dones[lasts] & (lengths < longest)]
+    # A pile of episodes at the greatest length is the mark of a step limit.
+    is_pile = longest > 1 and alike >= max(
+        _MIN_SUSPICIOUS_ENDINGS, 0.02 * len(lengths), (shorter == longest - 1).sum() + 1
+    )
+    if infer_cuts and is_pile and (step_limit or len(shorter)):
+        step_limit = longest
     terminals = dones.copy()
     terminals[lasts[lengths == step_limit]] = False
     return terminals
 
 
 def _successors(observations: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Nothing shows what followed an episode's last step, so that step's own observation stands in."""
+    """Infer next observations. An episode's last step has none, so it keeps its own observation."""
     following = np.empty_like(observations)
     following[:-1] = observations[1:]
     np.copyto(following, observations, where=ends[:, None])

@@ -81,7 +81,7 @@ def _piece(
 
 
 def as_array(values: Any, role: Role, piece: Piece) -> np.ndarray:
-    """Nested lists as an array. If they make none, the error names the first row that is unlike the first."""
+    """Convert nested lists to an array. An error names the first row whose shape differs."""
     try:
         array = np.asarray(values)
         if array.dtype.kind in "biuf" or role == "episode" or not array.ndim:

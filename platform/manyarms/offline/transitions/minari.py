@@ -13,8 +13,8 @@ import numpy as np
 
 from manyarms.core.text import read_bytes
 from manyarms.errors import InputError
+from manyarms.offline.transitions.arrays import checked_dataset, checked_member, opened
 from manyarms.offline.transitions.checking import require_memory
-from manyarms.offline.transitions.hdf5 import checked_dataset, checked_member, opened
 from manyarms.offline.transitions.pieces import Naming, Piece, Role, Rows, find_roles, reporting_damage
 from manyarms_models.spaces import MAX_FEATURES, OneHot
 
@@ -27,7 +27,7 @@ Space = dict[str, Any]
 
 
 def dataset_files(files: Sequence[Path], folder: Path) -> list[Path]:
-    """Those of a folder's files that make up its Minari dataset, if it has one."""
+    """Return those of a folder's files that make up its Minari dataset, if it has one."""
     roots = sorted({root for file in files if (root := _root_of(file))})
     if len(roots) > 1:
         raise InputError(f"{folder} holds {len(roots)} Minari datasets. Name one, such as {roots[0].parent}.")
@@ -39,7 +39,7 @@ def is_minari(file: Path) -> bool:
 
 
 def minari_pieces(files: Sequence[Path], naming: Naming, *, whole: bool) -> Iterator[Piece]:
-    """One piece an episode. With `whole`, the files are all that the dataset's folder holds."""
+    """Yield a piece for each episode. With `whole`, check that no episode's file is missing."""
     files = [file for file in files if file.name != _METADATA]
     metadata = _metadata((_root_of(files[0]) or files[0].parent) / _METADATA)
     if files[0].suffix not in (".arrow", ".parquet"):
@@ -53,7 +53,7 @@ def minari_pieces(files: Sequence[Path], naming: Naming, *, whole: bool) -> Iter
 
 
 def _root_of(file: Path) -> Path | None:
-    """The folder with the dataset's metadata, if this is a file of its steps."""
+    """Return the folder with the dataset's metadata, if this file holds Minari steps."""
     if file.name == _HDF5_FILE:
         return file.parent
     is_part = re.fullmatch(r"part-\d+\.(arrow|parquet)", file.name) and file.parent.name.isdecimal()
@@ -88,7 +88,7 @@ def _hdf5_episodes(path: Path, metadata: dict[str, Any], naming: Naming) -> Iter
 
 
 def _arrow_episode(path: Path, spaces: dict[Role, Space], naming: Naming) -> Piece:
-    """Its last row holds the last observation, and pads the other columns."""
+    """Read an Arrow episode, whose last row has the final observation and pads the other columns."""
     import pyarrow as pa
     import pyarrow.dataset
 
@@ -210,7 +210,7 @@ def _leaves(stored: Any, space: Space) -> Iterator[tuple[Any, Space]]:
 
 
 def _is_jpeg(array: Any, space: Space) -> bool:
-    """Minari stores images so. It can be told without the metadata's flag, which older datasets lack."""
+    """Tell from the shapes whether images are stored as JPEG, since older datasets have no flag for it."""
     shape = space.get("shape", ())
     is_image = space.get("dtype") == "uint8" and len(shape) > 1
     return (
@@ -239,7 +239,7 @@ def _arrow_width(kind: Any) -> int:
 
 
 def _from_arrow(column: Any) -> Any:
-    """A struct as a dict, and fixed-size lists as rows."""
+    """Convert an Arrow column: a struct to a dict, and fixed-size lists to rows."""
     import pyarrow as pa
 
     if isinstance(column, pa.StructArray):

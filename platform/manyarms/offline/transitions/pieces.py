@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 
 from manyarms.errors import InputError, did_you_mean
+from manyarms_models.offline import ActionName
 from manyarms_models.spaces import ActionSpace, Bounds, OneHot
 
 Role = Literal[
@@ -67,12 +68,12 @@ class Rows(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """What the log must fit, where that is known."""
+    """What the environment, the learner or the experiment expects of a log."""
 
     owner: str = ""
     features: int | None = None
     actions: ActionSpace | None = None
-    action_names: tuple[str, ...] | None = None
+    action_names: tuple[ActionName, ...] | None = None
     """In the order of their numbers."""
     categories: OneHot | None = None
     """How to expand observations that are logged as the environment gives them."""
@@ -80,6 +81,9 @@ class Fit:
     """Its actions' numbers already mean something, so names cannot just be sorted."""
     needs_continuous: bool | None = None
     """The learner's kind of actions, for where `actions` is unknown."""
+
+    infer_cuts: bool = True
+    """Whether to look for episodes that were cut short with no flag to say so."""
 
     def __eq__(self, other: object) -> bool:
         return pickle.dumps(self) == pickle.dumps(other)  # it holds arrays, whose == gives no single answer
@@ -106,16 +110,19 @@ class Piece:
     categories: OneHot | None = None
     """How to expand the observations, if the file says."""
 
+    file: Path | None = None
+
     def place(self, row: int) -> str:
         return f"{self.where}, {self.label(row)}"
 
 
 def loose(name: object) -> str:
-    return "_".join(unicodedata.normalize("NFC", str(name)).casefold().replace("-", " ").split())
+    """Normalise a column's name, so that case, blanks, hyphens and a leading `#` do not matter."""
+    return "_".join(unicodedata.normalize("NFC", str(name)).casefold().lstrip("#").replace("-", " ").split())
 
 
 def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Role, str]:
-    """Which of the names in a file plays each role."""
+    """Return the name in the file for each role, such as rewards or terminals."""
     spelled = {loose(name): name for name in present}
     found: dict[Role, str] = {}
     for role, wanted in naming.items():
@@ -132,6 +139,11 @@ def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Rol
         free = [name for name in present if loose(name) in usual and name not in found.values()]
         if free and role not in found:
             found[role], *others = sorted(free, key=lambda name: usual.index(loose(name)))
+            if others and role in _REQUIRED:
+                raise InputError(
+                    f"{where}: both {found[role]} and {others[0]} could be the {role}. "
+                    f"Name one in columns.{role}."
+                )
             if others:
                 warnings.warn(
                     f"{where} has both {found[role]} and {others[0]}, and the first is taken. "
@@ -152,7 +164,7 @@ def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Rol
 
 @contextmanager
 def reporting_damage(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
-    """A library meets a damaged file with any of the usual errors, or with those of its own."""
+    """Turn the errors that a library raises on a damaged file into an `InputError`."""
     expected: tuple[type[Exception], ...] = (
         EOFError,
         KeyError,

@@ -15,19 +15,17 @@ import numpy as np
 
 from manyarms.core.read_cache import file_stamp, read_once
 from manyarms.errors import InputError, did_you_mean
+from manyarms.offline.transitions.arrays import has_episode_groups, hdf5_pieces, npz_pieces
 from manyarms.offline.transitions.checking import Checked, checked_in_place, joined
 from manyarms.offline.transitions.episodes import as_transitions
-from manyarms.offline.transitions.hdf5 import has_episode_groups, hdf5_pieces
 from manyarms.offline.transitions.json_lines import as_array, json_pieces
 from manyarms.offline.transitions.minari import dataset_files, is_minari, minari_pieces
-from manyarms.offline.transitions.npz import npz_pieces
-from manyarms.offline.transitions.parquet import parquet_pieces
 from manyarms.offline.transitions.pieces import Fit, Naming, Piece, Role, find_roles
-from manyarms.offline.transitions.tabular import text_pieces
+from manyarms.offline.transitions.tabular import parquet_pieces, text_pieces
 from manyarms.tables.files import open_unzipped
 from manyarms.tables.workbooks import is_workbook, require_sheets
 from manyarms_models import checks
-from manyarms_models.offline import NamedTransitions, Transitions
+from manyarms_models.offline import ActionName, NamedTransitions, Transitions, named
 from manyarms_models.spaces import describe_actions
 
 logger = logging.getLogger(__name__)
@@ -45,7 +43,7 @@ def read_transitions(
     columns: Naming | None = None,
     sheet: str | None = None,
     max_episode_steps: int | None = None,
-    actions: Sequence[str] | None = None,
+    actions: Sequence[ActionName] | None = None,
 ) -> Transitions:
     """Read and check a log. No step is left out, and nothing is unpickled.
 
@@ -83,15 +81,20 @@ def read_transitions(
 
 
 def with_names(fit: Fit, names: Sequence[object]) -> Fit:
-    """The same fit, for actions that have these names."""
-    listed = () if isinstance(names, str) else tuple(str(name).strip() for name in names)
-    if not listed or len(set(listed)) < len(listed):
+    """Return the same expectations, for actions that have these names."""
+    listed = () if isinstance(names, str) else tuple(map(_as_name, names))
+    if not listed or len(set(map(str, listed))) < len(listed) or len(set(listed)) < len(listed):
         raise ValueError(f"actions is {names!r}; it must be a list of different names.")
     if fit.actions is not None and fit.actions != len(listed):
         raise ValueError(
             f"there are {len(listed)} names, but {fit.owner} has {describe_actions(fit.actions)}."
         )
     return replace(fit, actions=len(listed), action_names=listed)
+
+
+def _as_name(name: object) -> ActionName:
+    name = name.item() if isinstance(name, np.generic) else name
+    return name if isinstance(name, int | float) and not isinstance(name, bool) else str(name).strip()
 
 
 def read_log(
@@ -105,7 +108,7 @@ def read_log(
 ) -> Transitions:
     if isinstance(source, Mapping | Transitions):
         checked = checked_in_place(_in_memory(source, naming), _fit_with_own_names(fit, source))
-        return _assembled(checked, _IN_MEMORY, step_limit, one_step)
+        return _assembled(checked, _IN_MEMORY, step_limit, one_step, fit)
     if not isinstance(source, str | PathLike):
         raise InputError(f"Transitions are a path or a dict of arrays, not a {type(source).__name__}.")
     path = Path(source)
@@ -130,18 +133,20 @@ def _read_files(
         checked = joined(pieces, fit, str(path))
     if list(map(file_stamp, files)) != before:
         raise InputError(f"{path} changed while it was read. Try again, once nothing is writing to it.")
-    return _assembled(checked, str(path), step_limit, one_step)
+    return _assembled(checked, str(path), step_limit, one_step, fit)
 
 
-def _assembled(checked: Checked, where: str, step_limit: int | None, one_step: bool) -> Transitions:
-    arrays, names = checked
-    log = as_transitions(arrays, where, step_limit, one_step)
+def _assembled(checked: Checked, where: str, step_limit: int | None, one_step: bool, fit: Fit) -> Transitions:
+    arrays, names, file_starts = checked
+    log = as_transitions(
+        arrays, where, step_limit, one_step, np.array(file_starts, int) if fit.infer_cuts else None
+    )
     logger.info("Read %s: %r", where, log)
     return NamedTransitions(**vars(log), action_names=names) if names else log
 
 
 def files_in(folder: Path) -> list[Path]:
-    """All that reading a folder opens, in the order of their names."""
+    """List the files that reading a folder opens, in the order of their names."""
     files = [
         file
         for file in sorted(sorted(folder.rglob("*")), key=_counting_order)
@@ -162,7 +167,7 @@ def _pieces(
         yield from minari_pieces(files, naming, whole=path.is_dir() and not path.name.isdecimal())
     else:
         for file in files:
-            yield from _reader(file, sheet)(file, naming)
+            yield from (replace(piece, file=file) for piece in _reader(file, sheet)(file, naming))
 
 
 def _hdf5_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
@@ -172,7 +177,7 @@ def _hdf5_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
 
 
 def _counting_order(file: Path) -> list[Any]:
-    """part-2 comes before part-10, since an episode may run on from one file into the next."""
+    """Return a sort key that puts part-2 before part-10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", str(file)))]
 
 
@@ -204,7 +209,7 @@ def _reader(path: Path, sheet: str | None) -> Callable[[Path, Naming], Iterator[
 def _in_memory(source: Mapping[str, Any] | Transitions, naming: Naming) -> Piece:
     columns = vars(source) if isinstance(source, Transitions) else source
     if isinstance(source, NamedTransitions):
-        columns = {**columns, "actions": np.array(source.action_names)[source.actions]}
+        columns = {**columns, "actions": named(source.actions, source.action_names)}
     continuous = isinstance(source, Transitions) and source.continuous
     arrays: dict[Role, np.ndarray] = {}
     piece = Piece(
@@ -215,7 +220,7 @@ def _in_memory(source: Mapping[str, Any] | Transitions, naming: Naming) -> Piece
 
 
 def _fit_with_own_names(fit: Fit, source: Mapping[str, Any] | Transitions) -> Fit:
-    """A log that was read before keeps the order of its names."""
+    """Keep the order of the action names of a log that was read before."""
     if isinstance(source, NamedTransitions) and not fit.action_names:
         return with_names(fit, source.action_names)
     return fit

@@ -1,17 +1,32 @@
-"""Tables with a row for each step: which columns play which role, and reading CSV and xlsx."""
+"""Tables with a row for each step: which columns play which role, and reading CSV, xlsx and Parquet."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from manyarms.errors import InputError, did_you_mean
-from manyarms.offline.transitions.pieces import FLAGS, NAMES, VECTORS, Naming, Piece, Role, find_roles, loose
+from manyarms.offline.transitions.checking import require_memory
+from manyarms.offline.transitions.pieces import (
+    FLAGS,
+    NAMES,
+    PICKLE_ADVICE,
+    VECTORS,
+    Naming,
+    Piece,
+    Role,
+    find_roles,
+    loose,
+)
+from manyarms.tables.parquet import open_parquet
 from manyarms.tables.reader import table_pieces
-from manyarms.tables.tables import NEEDLESS_DECIMALS, Table
+from manyarms.tables.tables import Table
 
 _LISTABLE = (*VECTORS, "actions")
 _PIECES = 150
@@ -19,11 +34,14 @@ _SMALLEST_PIECE = 2**19
 _TRUE = ("true", "t", "yes", "y", "1")
 _FALSE = ("false", "f", "no", "n", "0")
 _LATER = "(?<![a-z])next(?![a-z])"  # obs_next_0 and obs_0_next are no observations
+_WHOLE_FLAG = r"^(?:np\.)?([01]|true|false)_?(?:[.,]0*)?(?:e[-+]?0+)?$"
+_PYTHON_CALL = re.compile(r"\b(?:np\.\w+|array|tensor)\(|,\s*(?:dtype|device)=[^)]*\)|(?<=[\]\d.])\)")
+"""What Python prints around numbers, as in np.float64(0.5) and array([0.5], dtype=float32)."""
 _IF_TEXT = "it must be a plain number. Categories must be numbered from 0, or one-hot."
 
 
 def column_roles(present: Sequence[str], naming: Naming, where: str) -> dict[Role, list[str]]:
-    """The columns of each role. A vector is one column, or several such as obs_0 and obs_1."""
+    """Return the columns of each role. A vector is one column, or several such as obs_0 and obs_1."""
     singles = {role: name for role, name in naming.items() if isinstance(name, str) or role not in _LISTABLE}
     groups = {role: _listed(names, present, where) for role, names in naming.items() if role not in singles}
     free = [name for name in present if loose(name) not in map(loose, singles.values())]
@@ -55,7 +73,7 @@ def _listed(names: Sequence[str], present: Sequence[str], where: str) -> list[st
 
 
 def _family(role: Role, present: Sequence[str]) -> dict[str, str]:
-    """The columns that start with the first of the role's usual names to occur, by what follows that."""
+    """Find the columns that share one of the role's usual prefixes, keyed by their suffix."""
     for prefix in NAMES[role]:
         if prefix in map(loose, present):
             return {}  # one column holds the whole vector
@@ -69,7 +87,7 @@ def _family(role: Role, present: Sequence[str]) -> dict[str, str]:
 
 
 def _counterparts(seen: list[str], present: Sequence[str], where: str) -> list[str]:
-    """The next observation's column for each of these: next_obs_0, next_speed or speed_next."""
+    """Find each observation column's successor, such as next_obs_0, next_speed or speed_next."""
     spelled = {loose(name): name for name in present}
     following = _family("next_observations", present)
     suffixes = {name: suffix for suffix, name in _family("observations", present).items()}
@@ -124,11 +142,15 @@ def _values(table: Table, role: Role, names: list[str]) -> np.ndarray:
         episodes = table.texts(names[0])
         table.refuse(names[0], episodes == "", "every step needs its episode.")
         return episodes.to_numpy(object)
+    for name in names:
+        if re.search(r"\b(?:np\.\w+|array|tensor)\(", str(table.cells[name].iloc[0])):
+            cells = table.cells.assign(**{name: table.texts(name).str.replace(_PYTHON_CALL, "", regex=True)})
+            table = replace(table, cells=cells)
     if role in FLAGS:
-        text = table.texts(names[0]).str.lower().str.replace(NEEDLESS_DECIMALS, r"\1", regex=True)
+        text = table.texts(names[0]).str.lower().str.replace(_WHOLE_FLAG, r"\1", regex=True)
         table.refuse(names[0], ~text.isin(_TRUE + _FALSE), "it must be true or false, or 1 or 0.")
         return text.isin(_TRUE).to_numpy(bool)
-    if len(names) == 1 and str(table.cells[names[0]].iloc[0]).lstrip().startswith("["):
+    if len(names) == 1 and str(table.cells[names[0]].iloc[0]).lstrip().startswith(("[", "(")):
         return _vectors(table, names[0])
     if role == "actions" and len(names) == 1:
         try:
@@ -148,10 +170,85 @@ def _numbers(table: Table, name: str) -> np.ndarray:
 
 
 def _vectors(table: Table, name: str) -> np.ndarray:
-    """A column of cells such as [0.1, 0.2], which is how pandas writes lists and arrays."""
-    entries = table.texts(name).str.strip("[] \n").str.replace(r"\s*,\s*|\s+", " ", regex=True)
+    """Parse a column of cells such as [0.1, 0.2], as pandas writes lists, tuples and arrays."""
+    entries = (
+        table.texts(name)
+        .str.replace(_PYTHON_CALL, "", regex=True)
+        .str.replace(r"[\]\[(),\s]+", " ", regex=True)
+        .str.strip()
+    )
     widths = entries.str.count(" ").to_numpy(int) + 1
     table.refuse(name, widths != widths[0], f"it must have {widths[0]} values, as the first row has.")
     cells = entries.str.split(" ", expand=True).rename(columns=lambda index: f"{name}[{index}]")
     spread = replace(table, cells=cells, decimal_comma=False)
     return np.column_stack([_numbers(spread, column) for column in cells.columns])
+
+
+def parquet_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
+    with open_parquet(path) as file:
+        if file.names in (["item"], ["bytes"]):
+            raise InputError(
+                f"{path}: it holds RLlib's packed episodes. Write the log again with "
+                "output_write_episodes=False and output_compress_columns=[]."
+            )
+        require_memory(str(path), 1, file.values_per_row)
+        columns = column_roles(file.names, naming, str(path))
+        wanted = list(dict.fromkeys(name for names in columns.values() for name in names))
+        for first, batch in file.batches(wanted):
+            yield _batch_piece(batch, columns, str(path), first)
+
+
+def _batch_piece(batch: Any, columns: dict[Role, list[str]], where: str, first: int) -> Piece:
+    """Convert Parquet rows, each of which is one step or, from RLlib's older writer, a batch of steps."""
+    rewards = _storage(batch[columns["rewards"][0]])
+    owners = pc.list_parent_indices(rewards).to_numpy() if _is_list(rewards) else None
+    arrays: dict[Role, np.ndarray] = {}
+    piece = table_piece(where, columns, arrays, lambda row: f"row {first + _owner(owners, row)}")
+    for role, parts in columns.items():
+        values = [_arrow_values(batch[name], name, role, piece, owners is not None) for name in parts]
+        arrays[role] = values[0] if len(values) == 1 else np.column_stack(values)
+    return piece
+
+
+def _owner(owners: np.ndarray | None, step: int) -> int:
+    return step if owners is None else int(owners[min(step, len(owners) - 1)]) if len(owners) else 0
+
+
+def _arrow_values(column: Any, name: str, role: Role, piece: Piece, batched: bool) -> np.ndarray:
+    column = _storage(column)
+    if batched and _is_list(column):
+        column = _storage(column.flatten())
+    shape = [len(column)]
+    while _is_list(column):
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        shape.append(int(lengths[0]) if len(lengths) else 0)
+        for odd in np.flatnonzero(lengths != shape[-1])[:1]:
+            raise InputError(
+                f"{piece.place(int(odd) * shape[0] // len(lengths))}: {name} has {lengths[odd]} values, but "
+                f"{piece.label(0)} has {shape[-1]}."
+            )
+        column = _storage(column.flatten())
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        column = column.dictionary_decode()
+        kind = kind.value_type
+    is_name = role == "actions" and (pa.types.is_string(kind) or pa.types.is_large_string(kind))
+    if is_name or (role == "episode" and not pa.types.is_nested(kind)):
+        return column.to_numpy(zero_copy_only=False).reshape(shape)
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+        packed = role in VECTORS and not pa.types.is_nested(kind)
+        raise InputError(
+            f"{piece.place(0)}: {name} holds {kind}, not numbers. {PICKLE_ADVICE * packed}".strip()
+        )
+    if column.null_count:
+        column = column.cast(pa.float64())  # where a gap is NaN, which is refused with its row
+    return column.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def _storage(column: Any) -> Any:
+    """Unwrap an Arrow extension type, such as Ray's tensors, without running its code."""
+    return column.storage if isinstance(column, pa.ExtensionArray) else column
+
+
+def _is_list(column: Any) -> bool:
+    return isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)

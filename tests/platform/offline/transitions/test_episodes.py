@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_equal
 
-from manyarms import read_transitions
+from manyarms import InputError, read_transitions
 from tests.platform.offline.transitions.support import EPISODES, endings, make_log, refused, without
 
 
@@ -23,7 +23,6 @@ from tests.platform.offline.transitions.support import EPISODES, endings, make_l
             "next_observations has the shape (3,), but the observations",
         ),
         ({"actions": np.ones((9, 6))}, "A discrete action is one number"),
-        ({"actions": 3 - np.arange(9)}, "row 4: actions is -1"),
         ({"actions": np.full(9, 2**63, np.uint64)}, "Actions are numbered within 0 to 99,999"),
         ({"terminals": np.arange(9)}, "row 2: terminals is 2"),
         ({"episode": [1] * 8 + [None]}, "row 8: episode is None"),
@@ -103,14 +102,14 @@ def test_rows_out_of_order_are_pointed_out():
     with pytest.warns(UserWarning, match="shuffled or interleaved"):
         read_transitions({name: array[::-1] for name, array in log.items()})
     log = without(log, "next_observations") | {"episode": np.arange(18) // 9}
-    with pytest.warns(UserWarning, match="go on after the row that ends them"):
+    with pytest.raises(InputError, match="go on after the row that ends them"):
         read_transitions({name: array[::-1] for name, array in log.items()})
 
 
 def test_two_arrays_that_could_play_one_role_are_pointed_out():
     log = make_log() | {"Rewards": np.zeros(9)}
-    with pytest.warns(UserWarning, match="both rewards and Rewards, and the first is taken"):
-        assert_equal(read_transitions(log).rewards, log["rewards"])
+    refused(log, "both rewards and Rewards could be the rewards")
+    assert_equal(read_transitions(log, columns={"rewards": "rewards"}).rewards, log["rewards"])
     refused(log, "must be different columns", columns={"actions": "actions", "rewards": "actions"})
     refused(log, "observations is 3; give a name", columns={"observations": 3})
 

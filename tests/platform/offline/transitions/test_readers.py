@@ -356,6 +356,6 @@ def test_the_logs_that_other_tools_wrote():
     large = folder / "rllib/cartpole_large.json"
     rllib = read_transitions(large, max_episode_steps=200)
     assert (len(rllib), rllib.terminals.sum(), rllib.timeouts.sum()) == (4137, 1, 20)
-    with pytest.warns(UserWarning, match="20 episodes end after exactly 200 steps"):
-        read_transitions(large, max_episode_steps=500)
+    for wrong_limit in (None, 500):
+        assert_equal(vars(read_transitions(large, max_episode_steps=wrong_limit)), vars(rllib))
     assert endings(folder / "rllib/cartpole_small.json") == ([55, 81, 101], [])

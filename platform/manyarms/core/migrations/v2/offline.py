@@ -4,6 +4,21 @@ from collections.abc import Callable
 
 from manyarms_models.state import State
 
-FILES: dict[str, Callable[[State], State]] = {}
-JOBS: dict[str, Callable[[State, State], State]] = {}
-PINS: dict[str, Callable[[State], State]] = {}
+
+def _trainer_checkpoint(stored: State) -> State:
+    """The first release's `offline_trainer` had a kind of checkpoint of its own."""
+    return {
+        "settings": stored["defining"],
+        "fingerprint": "",
+        "state": stored["state"],
+        "metrics": stored["mark"],
+    }
+
+
+def _run(state: State, _settings: State) -> State:
+    return {key: value for key, value in state.items() if key != "cautious"}
+
+
+FILES: dict[str, Callable[[State], State]] = {"offline_trainer checkpoint": _trainer_checkpoint}
+JOBS: dict[str, Callable[[State, State], State]] = {"offline": _run}
+PINS: dict[str, Callable[[State], State]] = {"offline": lambda _: {"data.infer_cuts": False}}
