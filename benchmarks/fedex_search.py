@@ -14,8 +14,7 @@ from manyarms.core.search import tune_settings
 from manyarms.core.source import Source
 from manyarms.core.threads import limited_threads
 from manyarms.federated.job import FedExJob
-from manyarms.tune.budgets import milestones
-from manyarms.tune.plan import GridPlan
+from manyarms.tune.plan import GridPlan, milestones
 
 SEARCHES = {"none": "random search", "sha": "successive halving"}
 ARMS = (1, 27)

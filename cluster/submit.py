@@ -107,8 +107,8 @@ def prepare_to_continue(options: argparse.Namespace) -> None:
 
 def wait_for_nodes(count: int, seconds: float) -> None:
     """`ray up` returns once the head runs. Its workers are still being set up, or start only when asked."""
-    from manyarms.distributed.autoscaling import await_node_count
     from manyarms.distributed.connection import connected
+    from manyarms.distributed.placement import await_node_count
     from manyarms.errors import InputError, RunError
 
     try:

@@ -20,9 +20,8 @@ from manyarms.core.search import has_ranges, tune_settings, without_tune
 from manyarms.core.source import Source
 from manyarms.distributed.local import run_to_end
 from manyarms.errors import InputError, SettingError, WriteError
-from manyarms.tune.leaderboard import grid_result, read_outcomes
+from manyarms.tune.leaderboard import grid_result, grid_summary, read_outcomes, report_grid
 from manyarms.tune.plan import GridPlan
-from manyarms.tune.report import grid_summary, report_grid
 from manyarms_models.exporting import Traceable
 
 if TYPE_CHECKING:

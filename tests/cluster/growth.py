@@ -20,8 +20,7 @@ from cluster import submit
 from manyarms import InputError, RunError
 from manyarms.core.settings import Resources
 from manyarms.distributed.actors import ActorPool
-from manyarms.distributed.autoscaling import await_node_count, live_nodes
-from manyarms.distributed.placement import ensure_capacity, worker_bundle
+from manyarms.distributed.placement import await_node_count, ensure_capacity, live_nodes, worker_bundle
 from manyarms.distributed.ray_internals import has_autoscaler
 from manyarms.tune import runner
 from manyarms_models.devices import resolve_device
@@ -183,7 +182,7 @@ class TestTheSecondAutoscaler:
 
             ctrl_c = mock.Mock(warn=lambda *_, **__: os.kill(os.getpid(), signal.SIGINT))
             with (
-                mock.patch("manyarms.distributed.autoscaling.warnings", ctrl_c),
+                mock.patch("manyarms.distributed.placement.warnings", ctrl_c),
                 pytest.raises(KeyboardInterrupt),
             ):
                 manyarms.resume("run-0", progress=False)

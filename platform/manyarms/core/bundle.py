@@ -4,7 +4,7 @@ import pickle
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ def driver_object(name: str, find: Callable[[], Any]) -> Any:
 class FileBundle:
     files: dict[Path, bytes]
     objects: dict[str, bytes]
+    working_directory: Path = field(default_factory=Path.cwd)
 
     @classmethod
     def of(cls, paths: Iterable[Path]) -> "FileBundle":

@@ -1,17 +1,19 @@
-"""Plain objects kept in Ray actors, or in this process when a job has no workers."""
+"""Running work on Ray: objects kept in actors, and independent calls as tasks."""
 
 import os
 import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import numpy as np
 
 from manyarms.core.bundle import FileBundle
 from manyarms.core.imports import user_modules
 from manyarms.core.settings import Resources
-from manyarms.distributed.placement import WaitNotice, has_room, worker_bundle
+from manyarms.distributed.placement import WaitNotice, has_room, wanted_bundle, worker_bundle
 from manyarms.errors import InputError, RunError, WorkerLost
 
 _FAN_IN = 16
@@ -19,10 +21,12 @@ _FAN_IN = 16
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _P = ParamSpec("_P")
+_Worker = TypeVar("_Worker")
+_Policy = TypeVar("_Policy")
 
 
 class ActorPool(Generic[_T]):
-    """The objects `build(0)`, `build(1)` and so on. Calls run side by side and answer in that order.
+    """A pool of the objects `build(0)`, `build(1)` and so on. Calls run in parallel, and return in order.
 
     Ray is never asked to restart an actor or retry a call, because it would do so with the state silently
     reset. A death raises `WorkerLost`, and the runner starts the job again from its last state.
@@ -71,7 +75,7 @@ class ActorPool(Generic[_T]):
         return self._gather([actor.call.remote(method, (share,), once) for actor, share in pairs])
 
     def scatter_sum(self, method: Callable[..., Any], shares: Sequence[Any]) -> Any:
-        """The sum of what `scatter` would give, added in a fixed tree so that few answers come here."""
+        """Sum what `scatter` would return, in a fixed tree, so that few results travel to the driver."""
         if not self._actors:
             return sum(self.scatter(method, shares))
         adders = self._actors
@@ -128,11 +132,14 @@ def user_code() -> FileBundle:
 
 
 def install_bundle(bundle: FileBundle) -> None:
-    """Give this worker the driver's files. Copies go with the rest of the Ray session's."""
+    """Give this worker the driver's files and working directory. Copies live in Ray's session folder."""
     import ray
 
     context = ray.get_runtime_context()
     bundle.install(Path(context.get_temp_dir(), context.get_session_name()))
+    # A worker starts where Ray was started, and the driver may have moved since.
+    if bundle.working_directory.is_dir() and not context.runtime_env.get("working_dir"):
+        os.chdir(bundle.working_directory)
 
 
 def hide_unreserved_gpus() -> None:
@@ -169,7 +176,7 @@ def _host_name(_hosted: object) -> str:
 
 
 def _spread() -> dict[str, Any]:
-    """Spread over the nodes, unless a Tune trial has already reserved places."""
+    """Return the option that spreads actors over the nodes, unless a Tune trial has reserved their places."""
     from ray.util import get_current_placement_group
 
     return {} if get_current_placement_group() else {"scheduling_strategy": "SPREAD"}
@@ -199,10 +206,51 @@ class _Host:
 
 
 def _keeping_traceback(function: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
-    """Send an error home as text, since the driver may be unable to unpickle the user's exception."""
+    """Call a function, and re-raise an error as text, since the driver may be unable to unpickle it."""
     try:
         return function(*args, **kwargs)
     except (InputError, RunError):
         raise
     except Exception:
         raise RunError(f"A worker failed.\n{traceback.format_exc().rstrip()}") from None
+
+
+def evaluate_policy(
+    pool: ActorPool[_Worker],
+    play: Callable[[_Worker, list[int], _Policy], np.ndarray],
+    policy: _Policy,
+    seeds: Sequence[int],
+) -> np.ndarray:
+    """Play one episode for each seed on a pool's workers, and return the returns in the seeds' order.
+
+    `play(worker, seeds, policy)` runs on each worker, and gives what `SequentialEnv.play` does.
+    """
+    shares = [share.tolist() for share in np.array_split(seeds, pool.size)]
+    return np.concatenate([returns for returns in pool.scatter(play, shares, policy) if len(returns)])
+
+
+def run_tasks(calls: Sequence[Callable[[], _R]], resources: Resources) -> list[_R | None]:
+    """Run calls as Ray tasks, without retries. A call whose process dies gives `None`."""
+    import ray
+
+    bundle = wanted_bundle(resources)
+    if not has_room(bundle, 1):  # tasks can queue, and those that do are the autoscaler's cue
+        bundle = worker_bundle(resources)
+    task = ray.remote(_call).options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0)
+    answers: list[_R | None] = []
+    for pending in [task.remote(call) for call in calls]:
+        with translating_ray_errors():
+            try:
+                answers.append(ray.get(pending))
+            except (
+                ray.exceptions.WorkerCrashedError,
+                ray.exceptions.NodeDiedError,
+                ray.exceptions.OutOfMemoryError,
+            ):
+                answers.append(None)
+    return answers
+
+
+def _call(call: Callable[[], _R]) -> _R:
+    with chdir("."):  # the call may move, and the worker goes on to run other tasks
+        return call()

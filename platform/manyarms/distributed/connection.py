@@ -107,7 +107,7 @@ def _join(address: str) -> None:
 
 
 def _own_packages() -> dict[str, Any]:
-    """Workers run the driver's copy of manyarms, whichever they have installed, or none."""
+    """Return a runtime environment in which workers run the driver's copy of manyarms."""
     submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
     if (submitted.get("runtime_env") or {}).get("py_modules"):  # Ray refuses two lists
         return {}

@@ -31,14 +31,14 @@ def create_auth_token() -> None:
 
 
 def detected_cpus() -> int:
-    """The CPUs that `ray.init` would give this node. Unlike `os.cpu_count`, it heeds a container's quota."""
+    """Count the CPUs that `ray.init` would give this node, which respects a container's quota."""
     from ray._private.utils import get_num_cpus
 
     return get_num_cpus()
 
 
 def raylet_pid() -> int:
-    """The raylet that `ray.init` started. Its agents outlive a killed driver, and no API names it."""
+    """Return the id of the raylet that `ray.init` started, whose agents outlive a killed driver."""
     from ray._private import worker
 
     (raylet,) = worker._global_node.all_processes["raylet"]
@@ -59,14 +59,14 @@ def named_session() -> Iterator[str]:
 
 
 def has_autoscaler() -> bool:
-    """Whether something may start nodes. Ray runs its autoscaler on every cluster, mostly just to report."""
+    """Tell whether the cluster can start nodes. Ray runs an autoscaler everywhere, mostly to report."""
     if node_types := _legacy_status().get("autoscaler_report", {}).get("active_nodes"):
         return not all(re.fullmatch("node_[0-9a-f]{56}", name) for name in node_types)  # made-up types
     return any(node.instance_id for node in _cluster_status().cluster_resource_state.node_states)
 
 
 def autoscaler_refusal(group_id: str) -> float | None:
-    """A stamp of the autoscaler's latest round, if it found no nodes for that group and awaits none.
+    """Return a stamp of the autoscaler's latest round, if that round found no nodes for the group.
 
     The public status leaves out what is infeasible. Autoscaler v1 never says so, and just stays idle.
     """
@@ -81,7 +81,7 @@ def autoscaler_refusal(group_id: str) -> float | None:
 
 
 def launch_failures() -> list[str]:
-    """Why the autoscaler's nodes did not start, such as a quota, by node type."""
+    """List why the autoscaler's nodes did not start, such as a quota, by node type."""
     if report := _legacy_status().get("autoscaler_report"):
         records = report["node_availability_summary"]["node_availabilities"].values()
         reasons = {name: "its setup failed" for _, name in report["failed_nodes"]} | {
@@ -97,7 +97,7 @@ def launch_failures() -> list[str]:
 
 
 def node_resources() -> dict[str, tuple[dict[str, float], dict[str, float]]]:
-    """Each live node's total and free resources, by its id. Ray's public calls give only the sum."""
+    """Return each live node's total and free resources, by id. Ray's public calls give only the sum."""
     from ray._private.state import available_resources_per_node, total_resources_per_node
 
     free = available_resources_per_node()
@@ -105,7 +105,7 @@ def node_resources() -> dict[str, tuple[dict[str, float], dict[str, float]]]:
 
 
 def _cluster_status() -> Any:
-    """The nodes, and autoscaler v2's latest round."""
+    """Fetch the nodes, and autoscaler v2's latest round."""
     from ray._private.worker import global_worker
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
@@ -113,7 +113,7 @@ def _cluster_status() -> Any:
 
 
 def _legacy_status() -> dict[str, Any]:
-    """Autoscaler v1's latest round. Empty under v2."""
+    """Fetch autoscaler v1's latest round, which is empty under v2."""
     from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
     from ray.experimental.internal_kv import _internal_kv_get
 
@@ -121,7 +121,7 @@ def _legacy_status() -> dict[str, Any]:
 
 
 def no_checkpoint(trainable: Any) -> Any:
-    """An answer to `Trainable.save` that stores nothing.
+    """Return a result for `Trainable.save` that stores nothing.
 
     Tune saves a trial that it pauses, and the public `save_checkpoint` needs storage that all nodes share.
     """

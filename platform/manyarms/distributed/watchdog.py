@@ -40,7 +40,7 @@ def ending_with_us(processes: Iterable["psutil.Process"]) -> Iterator[None]:
 
 @contextmanager
 def session_ending_with_us(session: str) -> Iterator[None]:
-    """Likewise for the processes of the Ray session of that name, which need not have started yet.
+    """Kill the processes of a Ray session when the block is left, or if this process dies.
 
     They are known by an argument, or, once Ray has put a title in its place, by the logs that they hold open.
     """

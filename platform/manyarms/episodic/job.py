@@ -8,8 +8,7 @@ import numpy as np
 
 from manyarms.core.job import Exportable, Metrics, Result, Tunable
 from manyarms.core.saved import load
-from manyarms.distributed.actors import ActorPool
-from manyarms.distributed.rollouts import evaluate_policy
+from manyarms.distributed.actors import ActorPool, evaluate_policy
 from manyarms.envs.sequential import SequentialEnv, episode_seeds
 from manyarms.episodic.episode import warn_if_episodes_start_alike
 from manyarms.episodic.report import REPORTER

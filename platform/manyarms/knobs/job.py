@@ -11,8 +11,7 @@ from typing import Any, ClassVar
 from manyarms.core.bundle import local_path
 from manyarms.core.files import write_atomically
 from manyarms.core.job import Metrics, Result, Reversible, Tunable
-from manyarms.distributed.actors import user_code
-from manyarms.distributed.tasks import run_tasks
+from manyarms.distributed.actors import run_tasks, user_code
 from manyarms.errors import InputError, RunError, SettingError, as_setting_error
 from manyarms.knobs.atune.files import from_atune
 from manyarms.knobs.budget import Budget

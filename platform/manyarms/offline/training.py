@@ -11,8 +11,7 @@ import numpy as np
 from manyarms.core.job import Job, Metrics
 from manyarms.core.saved import save
 from manyarms.core.settings import JobSettings, Resources
-from manyarms.distributed.actors import ActorPool
-from manyarms.distributed.rollouts import evaluate_policy
+from manyarms.distributed.actors import ActorPool, evaluate_policy
 from manyarms.envs.sequential import ENDLESS_STEPS, SequentialEnv, episode_seeds
 from manyarms.errors import RunError, WorkerLost
 from manyarms.offline.transitions.pieces import Fit

@@ -1,20 +1,29 @@
-"""Room for a grid's trials. Those that wait are placement groups, for which the autoscaler starts nodes."""
+"""Reserving room for a grid's trials as placement groups, and giving it back."""
 
+import math
 import time
+from contextlib import AbstractContextManager
 from typing import Any
 
-from manyarms.distributed.autoscaling import Bundle, NodeWait
-from manyarms.distributed.placement import WaitNotice, describe, has_room
-from manyarms.distributed.ray_internals import has_autoscaler
+from ray.util import placement_group_table, remove_placement_group
+from ray.util.placement_group import PlacementGroup
+
+from manyarms.distributed.placement import Bundle, NodeWait, WaitNotice, describe, has_room
+from manyarms.distributed.ray_internals import has_autoscaler, removing_placement_groups_with
 from manyarms.errors import RunError
 from manyarms.tune.plan import GridPlan
 from manyarms.tune.session import trial_bundles
 
 _SECONDS_BETWEEN_CHECKS = 1.0
+_REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")  # the last follows a lost node
+_RETRY_SECONDS = 1.5
+"""Ray tries a waiting group again at least once a second."""
+_MAX_SECONDS = 10.0
+"""Placing never ends if the node dies meanwhile."""
 
 
 def reserved_bundles(plan: GridPlan) -> list[list[Bundle]]:
-    """What each trial reserves, once the cluster has been seen to hold one of each size."""
+    """Return what each trial reserves, after checking that the cluster can hold one of each size."""
     sizes = [(trial.resources, trial.settings.workers > 0) for trial in plan.trials]
     # The largest first: it is the likeliest to be refused, and its nodes serve the others.
     distinct = sorted(dict.fromkeys(sizes), key=lambda size: -size[0].workers * size[0].cpus_each)
@@ -33,7 +42,7 @@ class CapacityWatch:
         self._checked = time.monotonic()
 
     def check(self, trials: list[Any]) -> None:
-        """Look at Tune's trials.
+        """Check that Tune's pending trials can still start.
 
         Raises:
             RunError: If none is running, the next has no room, and no nodes will come, or came in time.
@@ -67,6 +76,37 @@ class CapacityWatch:
         return f"learner of {own['GPU']:g} GPU and {workers}" if own else workers
 
     def _own(self, index: int) -> Bundle:
-        """What the trial's actor reserves beside its workers."""
+        """Return what the trial's own actor reserves, beside its workers."""
         bundles = self._bundles[index]
         return bundles[0] if len(bundles) > 1 else {}
+
+
+def careful_removal() -> AbstractContextManager[None]:
+    """Make Tune wait until Ray has placed a group, or found no room, before it removes that group.
+
+    If a group is removed while Ray is placing it, the node may keep its resources reserved for good. Tune
+    does that when a queued trial takes over another's actor, and a later trial then waits for ever.
+    """
+    return removing_placement_groups_with(_Remover())
+
+
+class _Remover:
+    def __init__(self) -> None:
+        self._freed_at = -math.inf
+
+    def __call__(self, group: PlacementGroup) -> None:
+        deadline = time.monotonic() + _MAX_SECONDS
+        try:
+            while self._may_be_placing(entry := placement_group_table(group)) and time.monotonic() < deadline:
+                time.sleep(0.005)
+        finally:  # Tune has already forgotten the group
+            remove_placement_group(group)
+        if any(entry["bundles_to_node_id"].values()):
+            self._freed_at = time.monotonic()
+
+    def _may_be_placing(self, entry: dict[str, Any]) -> bool:
+        if entry["state"] in ("CREATED", "REMOVED"):
+            return False
+        refused = entry["stats"]["scheduling_state"] in _REFUSED
+        # A group still reads as refused during its next try, which may succeed on what was just freed.
+        return not refused or time.monotonic() - self._freed_at < _RETRY_SECONDS

@@ -25,14 +25,14 @@ def trial_folder(grid: Path, trial: TrialPlan | str) -> RunFolder:
 
 
 def row_at(rows: list[Metrics], unit: str, amount: float) -> Metrics | None:
-    """The first row at or past that amount of work."""
+    """Return the first row at or past that amount of work."""
     return next((row for row in rows if row[unit] >= amount - 1e-9), None)
 
 
 def stage_value(
     rows: list[Metrics], unit: str, metric: str, stage: tuple[float, float], discount: float = 0.0
 ) -> float | None:
-    """The metric's mean over a stage, with each row worth `discount` times the next: at 0, its latest value.
+    """Average the metric over a stage, each row weighing `discount` times the next. 0 takes the last.
 
     A stage in which it was never measured has the value from before. `None` if it is unknown or not finite.
     """

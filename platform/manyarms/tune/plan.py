@@ -1,7 +1,8 @@
-"""A grid whose every trial has been validated."""
+"""A grid's plan: its validated trials, and how far each runs before they are compared."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,9 +14,52 @@ from manyarms.core.search import Point, TuneSettings, points, with_values
 from manyarms.core.settings import JobSettings, Resources
 from manyarms.core.source import Source
 from manyarms.errors import InputError, SettingError
-from manyarms.tune.budgets import milestones, samples_within_budget
 
 Prepare: TypeAlias = Callable[[Source], Tunable[Any]]
+
+
+def samples_within_budget(tune: TuneSettings, total: int, unit: str) -> int:
+    """Return how many trials fit the budget. `total` is the length of a trial that runs to its end."""
+    assert tune.budget is not None
+    if tune.scheduler == "none":
+        least = total
+        most = None
+        samples = tune.budget // total
+    else:
+        costs = _costs(tune)
+        least = total + sum(costs)
+        most = total + sum(costs) * (total - 1) // tune.rungs
+        samples = costs[0] + 1
+    if tune.budget < least:
+        raise SettingError("tune.budget", f"this search needs {least:,} {unit}s or more.")
+    if most is not None and milestones(tune, total)[-2] >= total:
+        raise SettingError(
+            "tune.budget",
+            f"{samples:,} trials of {total:,} {unit}s cannot use so much; give about {most:,} or less. "
+            "For more trials, raise rungs or reduction.",
+        )
+    return samples
+
+
+def milestones(tune: TuneSettings, total: int) -> list[float]:
+    """Return the work that a trial has done at each comparison, and at its end.
+
+    Under a budget the stages are of nearly one length, and spend all that they can (Khodak et al. 2021).
+    """
+    if tune.budget is None or tune.scheduler == "none":
+        return [total * level / tune.levels[-1] for level in tune.levels]
+    costs = _costs(tune)
+    shortest, spare = divmod(tune.budget - total, sum(costs))
+    stages = []
+    for cost in costs:
+        extra, spare = divmod(spare, cost)
+        stages.append(shortest + extra)
+    return [*accumulate(stages), total]
+
+
+def _costs(tune: TuneSettings) -> list[int]:
+    """Count the trials in each stage before the last, without the one that runs to the end."""
+    return [tune.reduction**rung - 1 for rung in range(tune.rungs, 0, -1)]
 
 
 @dataclass(frozen=True)
@@ -62,7 +106,7 @@ class GridPlan:
         return plan
 
     def trial_with(self, number: int, varied: dict[str, Any]) -> TrialPlan:
-        """A trial with values that a search has chosen."""
+        """Plan a trial with the values that a search has chosen."""
         source = with_values(self.source, varied)
         ranges = self.trials[0].point.ranges
         return self._trial(number, Point(source, varied, ranges, number - 1))
@@ -83,13 +127,13 @@ class GridPlan:
 
     @property
     def experiment(self) -> dict[str, Any]:
-        """The file that stands for this grid wherever it is kept."""
+        """The grid as an experiment file that runs from any folder."""
         tune = self.tune.model_dump(exclude_none=True)
         return self.source.values | {"folder": str(self.source.folder), "tune": tune}
 
 
 def bundle_for(source: Source) -> FileBundle:
-    """The files that preparing jobs from this experiment has read."""
+    """Bundle the files that this experiment's jobs read, to send to the workers."""
     paths: set[Path] = {*source.files, *user_modules()}
     return FileBundle.of(sorted(paths))
 

@@ -1,4 +1,4 @@
-"""The runner that drives a grid's trials through Tune."""
+"""Driving a grid's trials through Tune."""
 
 import io
 import json
@@ -22,20 +22,78 @@ from manyarms.core.progress import progress_bar
 from manyarms.core.run import checked_checkpoint
 from manyarms.core.yaml_files import dump_yaml
 from manyarms.distributed.connection import connected, environment
-from manyarms.errors import RunError, WriteError
-from manyarms.tune import leaderboard
-from manyarms.tune.adaptive import AdaptiveTrials
-from manyarms.tune.capacity import CapacityWatch, reserved_bundles
-from manyarms.tune.folder_store import start_folder_store
+from manyarms.errors import InputError, RunError, WriteError
+from manyarms.tune.capacity import CapacityWatch, careful_removal, reserved_bundles
+from manyarms.tune.leaderboard import as_csv, grid_result, read_outcomes, report_grid
 from manyarms.tune.outcomes import ERROR_FILE, STOPPED_FILE, status_of, trial_folder
 from manyarms.tune.plan import GridPlan, TrialPlan, bundle_for
-from manyarms.tune.report import report_grid
-from manyarms.tune.reservations import careful_removal
-from manyarms.tune.schedulers import PatientSearch, scheduler_for
-from manyarms.tune.seed_groups import GroupHalving, seed_groups
+from manyarms.tune.schedulers import GroupHalving, PatientSearch, scheduler_for, seed_groups
+from manyarms.tune.session import start_folder_store
 from manyarms.tune.trial import GridContext, GridTrial
+from manyarms_models.knobs import Knob, KnobTuner, Options, Range, SpaceExhausted
 
+_MAX_REFUSALS = 100
 _MAX_TRIAL_RESTARTS = 3
+
+
+class AdaptiveTrials:
+    """Trials that the knob tuner chooses one by one. Each is stored before it starts, for resuming."""
+
+    def __init__(self, plan: GridPlan, folder: RunFolder, saved: Checkpoint) -> None:
+        self._plan = plan
+        self._folder = folder
+        self.saved = saved
+        state = saved.state or {}
+        self._told: list[int] = list(state.get("told", []))
+        self.trials = [plan.trial_with(n, trial["varied"]) for n, trial in enumerate(state["trials"], 1)]
+        knobs = {key: _knob(*each) for key, each in plan.trials[0].point.ranges.items()}
+        goal: Any = "maximize" if plan.tune.mode == "max" else "minimize"
+        new = KnobTuner(knobs, goal=goal, random_starts=min(10, len(plan.trials) // 3), seed=plan.tune.seed)
+        self._tuner = KnobTuner.from_state(state["tuner"]) if "tuner" in state else new
+
+    def trial(self, index: int) -> TrialPlan | None:
+        """Return that trial, choosing it now if it is the next. Return `None` once the space is used up."""
+        if index < len(self.trials):
+            return self.trials[index]
+        self._learn()
+        for _ in range(_MAX_REFUSALS):
+            try:
+                varied = self._tuner.ask()
+                self.trials.append(self._plan.trial_with(index + 1, varied))
+                break
+            except SpaceExhausted:
+                return None
+            except InputError as error:  # values that are valid apart may not be together
+                self._tuner.tell(varied, None)
+                refusal = error
+        else:
+            raise RunError(f"{_MAX_REFUSALS} suggestions in a row were invalid. The last: {refusal}")
+        state = {
+            "trials": [t.listing for t in self.trials],
+            "tuner": self._tuner.get_state(),
+            "told": self._told,
+        }
+        self.saved = replace(self.saved, state=state)
+        self.saved.write(self._folder.checkpoint)
+        return self.trials[-1]
+
+    def _learn(self) -> None:
+        """Tell the tuner of the trials that have ended. One that failed or was stopped ranks last."""
+        for trial in self.trials:
+            folder = trial_folder(self._folder.path, trial)
+            if trial.number not in self._told and status_of(folder) != "unfinished":
+                self._told.append(trial.number)
+                self._tuner.tell(
+                    trial.point.varied, (folder.read_result() or {}).get(str(self._plan.tune.metric))
+                )
+
+
+def _knob(kind: str, given: list[Any]) -> Knob:
+    if kind == "choice":
+        return Options(given)
+    if kind == "randint":
+        return Range(given[0], given[1] - 1, log=False)
+    return Range(float(given[0]), float(given[1]), log=kind == "loguniform")
 
 
 def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress: bool) -> Result:
@@ -64,10 +122,10 @@ def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress
     if interrupted.is_set():
         raise KeyboardInterrupt
 
-    outcomes = leaderboard.read_outcomes(folder)
-    result = leaderboard.grid_result(plan.trials[0].settings.job, plan.tune, outcomes)
+    outcomes = read_outcomes(folder)
+    result = grid_result(plan.trials[0].settings.job, plan.tune, outcomes)
     result["timing"] |= {"seconds": round(saved.seconds, 3), "folder": str(folder.path)}
-    write_atomically(folder.path / "leaderboard.csv", leaderboard.as_csv(result).encode("utf-8-sig"))
+    write_atomically(folder.path / "leaderboard.csv", as_csv(result).encode("utf-8-sig"))
     report_grid(plan.job_type, folder, result, outcomes)
     if all(outcome.status not in ("finished", "stopped") for outcome in outcomes):
         error = next((outcome.error for outcome in outcomes if outcome.error), "None reported an error.")
@@ -77,7 +135,7 @@ def run_grid(plan: GridPlan, folder: RunFolder, *, address: str | None, progress
 
 
 def _checked_listing(plan: GridPlan, folder: RunFolder) -> Checkpoint:
-    """The grid's checkpoint, which lists its trials."""
+    """Return the grid's checkpoint, which lists its trials, after checking that they are unchanged."""
     settings = {f"tune.{key}": value for key, value in plan.tune.model_dump(exclude={"concurrency"}).items()}
     settings["the number of trials"] = len(plan.trials)
     for trial in plan.trials:
@@ -158,7 +216,7 @@ def _fit(
 
 
 class _Watcher(tune.Callback):
-    """Notes, on the driver, what only Tune knows: that a trial was stopped, or lost for good."""
+    """Records on the driver what only Tune knows: that a trial was stopped, or died too often."""
 
     def __init__(
         self,

@@ -1,19 +1,109 @@
-"""Tune's schedulers, set to the rungs that trials report."""
+"""Tune's schedulers for the rungs that trials report, and halving over groups of seeds."""
 
-from collections.abc import Callable
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, HyperBandScheduler, TrialScheduler
 from ray.tune.search import BasicVariantGenerator
 
 from manyarms.core.search import TuneSettings
 from manyarms.distributed.ray_internals import SingleBracket
-from manyarms.tune.seed_groups import GroupHalving
+from manyarms.tune.outcomes import WORST_SCORE, Outcome, row_at, trial_folder
+from manyarms.tune.plan import GridPlan, milestones
+
+
+def seed_groups(plan: GridPlan) -> list[list[int]]:
+    """Return the indices of each configuration's trials, or nothing unless `seed` is a grid."""
+    if plan.trials[0].point.ranges.get("seed", ("",))[0] != "grid_search":
+        return []
+    groups = defaultdict(list)
+    for index, trial in enumerate(plan.trials):
+        groups[json.dumps(trial.point.varied | {"seed": None}, default=str)].append(index)
+    return list(groups.values()) if len(groups) < len(plan.trials) else []
+
+
+class GroupHalving:
+    """Decides at each rung whether a group goes on, by the mean score of all its seeds.
+
+    `asha` decides once the group's own seeds have arrived, against the groups that came before. `sha` waits
+    for every group that is still in the running.
+
+    Args:
+        tune: The scheduler, its rungs and its reduction.
+        groups: The indices of each group's trials.
+    """
+
+    def __init__(self, tune: TuneSettings, groups: Sequence[Sequence[int]]) -> None:
+        self._tune = tune
+        self._groups = groups
+        self._group_of = {index: group for group, members in enumerate(groups) for index in members}
+        self._rungs = tune.levels[:-1]
+        self._scores: dict[int, dict[int, float]] = {level: {} for level in self._rungs}
+        self._means: dict[int, dict[int, float]] = {level: {} for level in self._rungs}
+        self._kept: dict[int, dict[int, bool]] = {level: {} for level in self._rungs}
+
+    def goes_on(self, index: int, level: int) -> bool | None:
+        """Tell whether that trial passes the rung, or return `None` while that is undecided."""
+        return self._kept[level].get(self._group_of[index]) if level in self._kept else True
+
+    def report(self, index: int, level: int, score: float) -> None:
+        """Take a trial's score at a rung, with higher as better. Only its first counts."""
+        if level not in self._scores or index in self._scores[level]:
+            return
+        scores = self._scores[level]
+        scores[index] = score
+        group = self._group_of[index]
+        members = self._groups[group]
+        stopped = any(self._kept[rung].get(group) is False for rung in self._rungs if rung < level)
+        if not stopped and all(member in scores for member in members):
+            mean = sum(scores[member] / len(members) for member in members)
+            if self._tune.scheduler == "asha":
+                earlier = list(self._means[level].values())
+                cutoff = np.quantile(earlier, 1 - 1 / self._tune.reduction) if earlier else -math.inf
+                self._kept[level].setdefault(group, bool(mean >= cutoff))
+            self._means[level][group] = mean
+            if self._tune.scheduler == "sha":
+                self._halve()
+
+    def retire(self, index: int) -> None:
+        """Note that a trial has ended, and give it the worst score at every rung that it missed."""
+        for level in self._rungs:
+            self.report(index, level, WORST_SCORE)
+
+    def recall(self, plan: GridPlan, grid: Path) -> None:
+        """Reload the decisions from the trials' folders, since a resumed grid runs in another order."""
+        unit = plan.job_type.unit
+        for index, trial in enumerate(plan.trials):
+            if not trial_folder(grid, trial).metrics.exists():
+                continue
+            outcome = Outcome.read(grid, **trial.listing)
+            group = self._group_of[index]
+            for level, amount in zip(self._rungs, milestones(plan.tune, trial.total), strict=False):
+                if (row := row_at(outcome.rows, unit, amount)) and row is not outcome.rows[-1]:
+                    self._kept[level][group] = True
+            if outcome.status == "stopped":
+                self._kept[self._rungs[outcome.comparisons_passed]].setdefault(group, False)
+
+    def _halve(self) -> None:
+        running: Iterable[int] = range(len(self._groups))
+        for level in self._rungs:
+            means = self._means[level]
+            if not all(group in means for group in running):
+                return
+            ranked = sorted(sorted(running), key=means.__getitem__, reverse=True)
+            for place, group in enumerate(ranked):
+                self._kept[level].setdefault(group, place < math.ceil(len(ranked) / self._tune.reduction))
+            running = [group for group in ranked if self._kept[level][group]]
 
 
 def scheduler_for(settings: TuneSettings, trials: int, halving: GroupHalving | None) -> TrialScheduler | None:
-    """`halving` decides for a grid whose trials are compared in groups."""
+    """Build Tune's scheduler. `halving` decides for a grid whose trials are compared in groups of seeds."""
     if halving is not None:
         return _GroupScheduler(halving, settings.concurrency or trials)
     options = {
@@ -31,8 +121,10 @@ def scheduler_for(settings: TuneSettings, trials: int, halving: GroupHalving | N
 
 
 class PatientSearch(BasicVariantGenerator):
-    """Tune ends idle actors once its search has no new trial to give, though paused ones may be about to go
-    on. This search lasts as long as its trials."""
+    """A search that lasts until all its trials have ended.
+
+    Tune ends idle actors once its search has no new trial, even if paused trials are about to continue.
+    """
 
     def __init__(self, concurrency: int | None, complete: Callable[[dict[str, Any]], bool]) -> None:
         """`complete` may add to a trial's config before it is queued, or give false to end the search."""

@@ -109,7 +109,7 @@ def _knob(name: str, domain: sample.Domain) -> Knob:
 
 
 def _copied(value: Any) -> Any:
-    """The containers, but not the user's objects in them."""
+    """Copy nested dicts and lists, but not the user's objects in them."""
     if isinstance(value, dict):
         return {key: _copied(item) for key, item in value.items()}
     return [_copied(item) for item in value] if isinstance(value, list) else value

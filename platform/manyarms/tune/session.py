@@ -1,4 +1,4 @@
-"""A run inside a Tune actor, in a scratch folder whose files come from and go to somewhere else."""
+"""A run inside a Tune actor, and moving its folder between machines that share no disk."""
 
 import os
 import shutil
@@ -12,17 +12,61 @@ from typing import Any
 
 from ray import tune
 
+from manyarms.core.files import PARTIAL, as_write_error, write_atomically
 from manyarms.core.folder import RunFolder
 from manyarms.core.job import Job, Metrics, Result
+from manyarms.core.metrics import EVENTS
 from manyarms.core.run import Run
 from manyarms.core.settings import Resources
 from manyarms.distributed.actors import hide_unreserved_gpus
 from manyarms.distributed.placement import ensure_capacity
-from manyarms.tune.transfer import read_files, write_files
+
+# A checkpoint refers to metrics rows, and a result vouches for everything else.
+_ORDER = {"metrics.jsonl": -1, "result.json": 1}
+
+
+def read_files(folder: Path) -> dict[str, bytes]:
+    paths = (
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and path.suffix != PARTIAL and path.name != "lock"
+    )
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write a run's files in an order that leaves the folder resumable if it is interrupted."""
+    if any(name.startswith(EVENTS) for name in files):
+        for stale in folder.glob(f"{EVENTS}*"):
+            stale.unlink()
+    for name in sorted(files, key=lambda name: _ORDER.get(name, 0)):
+        with as_write_error(folder):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / name, files[name])
+
+
+class FolderStore:
+    """The actor through which trials on any node read and write their folders on the driver's disk."""
+
+    def read(self, folder: Path) -> dict[str, bytes]:
+        return read_files(folder)
+
+    def write(self, folder: Path, files: dict[str, bytes]) -> None:
+        write_files(folder, files)
+
+
+def start_folder_store() -> Any:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    # It has no state, and its calls may safely be repeated.
+    options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 3, "scheduling_strategy": here}
+    return ray.remote(FolderStore).options(**options).remote()
 
 
 def trial_bundles(resources: Resources, has_workers: bool) -> list[dict[str, float]]:
-    """What Tune must reserve: first for the trial's own actor, which needs nothing if workers do the work."""
+    """Return what Tune must reserve: first for the trial's own actor, and then for any workers."""
     own = {"GPU": resources.driver_gpus} if resources.driver_gpus else {}
     if own:
         ensure_capacity(replace(resources, workers=1, cpus_each=0.01, gpus_each=own["GPU"], device="cuda"))
@@ -61,7 +105,7 @@ class TrialSession:
         return self.run.advance()
 
     def finish(self, home: Path | None = None) -> Result:
-        """`home` is where the folder will be kept."""
+        """Finish the run. `home` is where its folder will be kept."""
         timing: dict[str, Any] = {"folder": home and str(home)}
         if not self.job.settings.workers:
             timing["hosts"] = [socket.gethostname()]

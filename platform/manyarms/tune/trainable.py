@@ -14,8 +14,7 @@ from manyarms.core.source import Source
 from manyarms.core.yaml_files import dump_yaml
 from manyarms.distributed.actors import install_bundle
 from manyarms.tune.plan import Prepare, bundle_for
-from manyarms.tune.session import InPlaceTrainable, TrialSession, trial_bundles
-from manyarms.tune.transfer import read_files, write_files
+from manyarms.tune.session import InPlaceTrainable, TrialSession, read_files, trial_bundles, write_files
 
 
 def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
@@ -86,7 +85,7 @@ def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
 
 
 def _dotted(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested keys as dotted ones, so that `{"policy": {"alpha": 1}}` leaves the rest of `policy` alone."""
+    """Flatten nested keys, so that `{"policy": {"alpha": 1}}` leaves the rest of `policy` alone."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= (

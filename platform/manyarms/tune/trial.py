@@ -15,9 +15,8 @@ from manyarms.core.files import to_json
 from manyarms.distributed.actors import install_bundle
 from manyarms.distributed.ray_internals import no_checkpoint
 from manyarms.errors import InputError, RunError, WriteError
-from manyarms.tune.budgets import milestones
 from manyarms.tune.outcomes import ERROR_FILE, STOPPED_FILE, WORST_SCORE, row_at, stage_value, trial_folder
-from manyarms.tune.plan import GridPlan
+from manyarms.tune.plan import GridPlan, milestones
 from manyarms.tune.session import InPlaceTrainable, TrialSession
 
 _SECONDS_BETWEEN_REPORTS = 1.0
@@ -67,7 +66,7 @@ class GridTrial(InPlaceTrainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        """A disk that is full is no fault of the trial's. The driver is told, and stops the grid."""
+        """Work towards the next rung. A full disk is reported to the driver, which stops the grid."""
         if self._unwritable is None:
             try:
                 return self._step()

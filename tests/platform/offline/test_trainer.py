@@ -239,7 +239,8 @@ def test_a_checkpoint_in_the_older_layout_is_resumed():
     state = saved["state"]
     state["evaluations"][state["best_epoch"]]["reward"] = 99  # an estimate that ignored coverage
     older = {"defining": saved["settings"], "state": state, "mark": saved["metrics"]}
-    write_state(path, "offline_trainer checkpoint", older)
+    with mock.patch("manyarms.core.state_file.FORMAT", 1):
+        write_state(path, "offline_trainer checkpoint", older)
     resumed = train(StoredCounter(), log, out="out", **options)
     assert (resumed.evaluations, resumed.best_epoch, resumed.verdict) == (whole.evaluations, 3, "better")
 

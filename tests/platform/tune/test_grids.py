@@ -19,7 +19,7 @@ from manyarms import InputError, RunError
 from manyarms.core.source import Source
 from manyarms.core.threads import limited_threads
 from manyarms.distributed import placement
-from manyarms.tune import capacity, reservations, runner
+from manyarms.tune import capacity, runner
 from manyarms.tune.outcomes import status_of, trial_folder
 from tests.support import DIGITS, FEDEX, FEDEX_SEARCH, contents, reproducible, rows_of
 
@@ -102,7 +102,7 @@ def test_each_trial_gives_the_result_of_its_settings_alone_and_actors_are_reused
 
 
 def test_a_failed_trial_is_recorded_and_the_rest_go_on_in_the_same_actors(run):
-    with mock.patch.object(reservations, "remove_placement_group", wraps=remove_placement_group) as guarded:
+    with mock.patch.object(capacity, "remove_placement_group", wraps=remove_placement_group) as guarded:
         result = run(paying([1, -1, 2, 3], concurrency=1))
     assert guarded.called
     assert [trial["status"] for trial in result["trials"]].count("finished") == 3
@@ -211,7 +211,7 @@ def test_the_outer_search_spends_its_budget_and_picks_what_plain_halving_does(ru
 def test_requests_withdrawn_as_soon_as_made_lose_no_cpu():
     manager = PlacementGroupResourceManager()
     request = ResourceRequest([{"CPU": 0.01}])
-    with reservations.careful_removal():
+    with capacity.careful_removal():
         for _ in range(200):
             manager.request_resources(request)
             manager.cancel_resource_request(request)
@@ -298,3 +298,13 @@ def test_a_folder_that_cannot_be_written_stops_the_grid_and_fails_no_trial():
     next(Path("out").glob("trials/*/metrics.jsonl")).rmdir()
     assert not list(Path("out").rglob("error*"))
     assert steps_by_pay(manyarms.resume("out", progress=False)) == {1: "finished"}
+
+
+def test_trials_run_in_the_driver_s_present_folder(run, monkeypatch):
+    Path("later").mkdir()
+    monkeypatch.chdir("later")
+    Path("cost.txt").write_text("7")
+    Path("reading.py").write_text("def cost(config):\n    return float(open('cost.txt').read())\n")
+    experiment = {"job": "knobs", "trials": 2, "knobs": {"size": [0, 1]}, "objective": "reading:cost"}
+    grid = run(experiment | {"seed": {"grid_search": [0]}})
+    assert grid["trials"][0]["result"]["baseline_value"] == 7

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import ray
 
-from manyarms.tune import reservations
+from manyarms.tune import capacity
 
 
 def entry(state, scheduling, *nodes):
@@ -27,10 +27,10 @@ def fake(monkeypatch):
     fake = SimpleNamespace(now=0, removals=[])
     fake.monotonic = lambda: fake.now
     fake.sleep = lambda seconds: setattr(fake, "now", fake.now + seconds)
-    monkeypatch.setattr(reservations, "time", fake)
-    monkeypatch.setattr(reservations, "placement_group_table", lambda group: group(fake.now))
-    monkeypatch.setattr(reservations, "remove_placement_group", lambda _: fake.removals.append(fake.now))
-    with reservations.careful_removal():
+    monkeypatch.setattr(capacity, "time", fake)
+    monkeypatch.setattr(capacity, "placement_group_table", lambda group: group(fake.now))
+    monkeypatch.setattr(capacity, "remove_placement_group", lambda _: fake.removals.append(fake.now))
+    with capacity.careful_removal():
         yield fake
 
 

@@ -13,7 +13,7 @@ from manyarms.api import _plan
 from manyarms.core.search import TuneSettings
 from manyarms.core.source import Source
 from manyarms.tune.outcomes import STOPPED_FILE, trial_folder
-from manyarms.tune.seed_groups import GroupHalving, seed_groups
+from manyarms.tune.schedulers import GroupHalving, seed_groups
 from tests.support import DIGITS
 
 SEEDS = {"seed": {"grid_search": [0, 1]}}
