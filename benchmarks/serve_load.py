@@ -18,11 +18,11 @@ import numpy as np
 import psutil
 import uvloop
 from fastapi import APIRouter, Response
+from manyarms.bandits.serving.guard import LimitedRoute
 
 from benchmarks.output import print_table
 from benchmarks.shop import shop
 from manyarms.bandits.serving import app, personalizer, schemas
-from manyarms.bandits.serving.guard import LimitedRoute
 
 CLIENTS = 8
 ITEMS = 20

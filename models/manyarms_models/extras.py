@@ -5,13 +5,15 @@ from types import ModuleType
 
 _EXTRAS = {
     "faiss": "faiss",
-    "fastapi": "serve",
     "flwr": "flower",
     "h5py": "hdf5",
+    "httptools": "serve",
     "onnx": "onnx",
     "onnxscript": "onnx",
     "openpyxl": "xlsx",
     "prometheus_client": "serve",
+    "psycopg": "postgres",
+    "starlette": "serve",
     "uvicorn": "serve",
 }
 

@@ -11,6 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from manyarms.core.addresses import is_address
 from manyarms.core.checkpoint import Checkpoint
 from manyarms.core.folder import RunFolder
 from manyarms.core.job import Exportable, Job, Result, Reversible, Tunable
@@ -128,22 +129,23 @@ def check(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None)
     return Checked(_resolved(work), work.description)
 
 
-def report(folder: StrPath) -> Path:
+def report(folder: StrPath, *, bandit: str = "default") -> Path:
     """Write a run's `report.html` again, whether or not it has finished. Or write a page on a live store.
 
     Args:
         folder: The run folder, or a `LiveBandit`'s store, which may be in use.
+        bandit: Which of a store's bandits.
 
     Returns:
-        The path of the page. A store's is its own with `.html` added.
+        The path of the page. A store's is its own with `.html` added, or `store.html` for PostgreSQL.
 
     Raises:
         InputError: If it is neither, or is damaged.
     """
-    if Path(folder).is_file():
+    if is_address(folder) or Path(folder).expanduser().is_file():
         from manyarms.bandits.live.report import report_store
 
-        return report_store(Path(folder))
+        return report_store(folder, bandit)
     run_folder = RunFolder.open(Path(folder))
     source = Source.of(run_folder.experiment)
     with source.locating_errors():

@@ -1,5 +1,6 @@
 """The `manyarms` command. It parses, calls and prints; heavy imports wait until a command needs them."""
 
+import functools
 import json
 import logging
 import os
@@ -64,6 +65,8 @@ Set = Annotated[
 Address = Annotated[
     str | None, typer.Option(metavar="ADDR", help="A running Ray cluster: HOST:PORT, or auto.")
 ]
+Store = Annotated[str, typer.Argument(metavar="STORE", help="An SQLite file, or a postgresql:// address.")]
+Bandit = Annotated[str, typer.Option(metavar="NAME", help="Which of a store's bandits.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
 
 
@@ -121,13 +124,14 @@ def check(file: File, assignments: Set = None, verbose: Verbose = 0) -> None:
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a live store.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A run folder, or a live store.")],
+    bandit: Bandit = "default",
 ) -> None:
     """Rebuild a run's report.html, or write a page on a live store."""
     with _outcome():
         from manyarms import api
 
-        path = api.report(folder)
+        path = api.report(folder, bandit=bandit)
     print(path)
 
 
@@ -174,9 +178,7 @@ def compare(
 
 @app.command()
 def serve(
-    store: Annotated[
-        Path, typer.Argument(metavar="STORE", help="A live store. It is made if it is not there.")
-    ],
+    store: Store,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")] = 8080,
     window: Annotated[float | None, typer.Option(help="Seconds to wait for a reward. At first 3600.")] = None,
@@ -187,10 +189,16 @@ def serve(
     ] = None,
     baseline_share: Annotated[float | None, typer.Option(help="Traffic that gets the first action.")] = None,
     keep_days: Annotated[float | None, typer.Option(help="Delete older decisions.")] = None,
-    fsync: Annotated[bool, typer.Option("--fsync", help="Flush every answer to the disk.")] = False,
+    fsync: Annotated[bool, typer.Option(help="Flush every answer to the disk first.")] = True,
+    bandit: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Add this bandit if the store lacks it.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Let this site's pages call from a browser.")
+    ] = None,
     verbose: Verbose = 0,
 ) -> None:
-    """Rank items over HTTP, in Azure Personalizer's protocol. The store remembers its settings."""
+    """Serve a store's bandits over HTTP. The store is made if need be, and remembers its settings."""
     options = {
         "window": window,
         "default_reward": default_reward,
@@ -201,12 +209,41 @@ def serve(
         "fsync": fsync,
     }
     with os.fdopen(os.dup(1), "w") as stdout, _outcome():
-        for module in ("fastapi", "uvicorn", "prometheus_client"):
+        for module in ("starlette", "uvicorn", "httptools", "prometheus_client"):
             optional(module, "manyarms serve")
-        from manyarms.bandits.serving import app as service
+        from manyarms.bandits.serving import server
 
         logging.basicConfig(format=_LOG_FORMAT)
-        service.serve(store, host, port, options, lambda line: print(line, file=stdout, flush=True))
+        say = functools.partial(print, file=stdout, flush=True)
+        server.serve(store, host, port, options, names=bandit or (), origins=allow_origin or (), say=say)
+
+
+@app.command()
+def copy(
+    store: Store,
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="A postgresql:// address, or a new file.")],
+) -> None:
+    """Copy a live store, whole, such as from SQLite into PostgreSQL."""
+    with _outcome():
+        from manyarms.bandits.live.transfer import copy_store
+
+        decisions = copy_store(store, target)
+    for name, count in decisions.items():
+        print(f"Copied {name}, with {count:,} decisions.")
+
+
+@app.command()
+def log(
+    store: Store,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The Parquet file to write.")],
+    bandit: Bandit = "default",
+) -> None:
+    """Write a live store's decisions and rewards as Parquet."""
+    with _outcome():
+        from manyarms.bandits.live.transfer import write_parquet
+
+        rows = write_parquet(store, bandit, out.expanduser())
+    print(f"Wrote {rows:,} decisions to {out}.")
 
 
 @app.command()

@@ -39,7 +39,11 @@ class WriteError(OSError, RunError):
         return f"{self.filename}: cannot be written: {self.strerror}.{advice}"
 
 
-def newer_format(path: Path, found: int, known: int) -> InputError:
+class Unavailable(ConnectionError, RunError):
+    """A database cannot be reached or used just now. The call is not acknowledged, and may be repeated."""
+
+
+def newer_format(path: Path | str, found: int, known: int) -> InputError:
     return InputError(f"{path}: it has format {found}, and this manyarms reads {known}. Upgrade it.")
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import manyarms
-from manyarms.bandits.live.database import FORMAT as STORE_FORMAT
+from manyarms.bandits.live.opening import FORMAT as STORE_FORMAT
 from manyarms.core.files import to_json
 from manyarms.core.migrations import FORMAT
 from manyarms.knobs.system import ORIGINALS_FORMAT

@@ -26,12 +26,13 @@ def as_write_error(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A new file beside `path`, which takes its place once it is whole and on the disk."""
+def atomic_write(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Open a new file beside `path`, which takes its place once it is whole and on the disk."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
         with as_write_error(path):
-            with partial.open("xb") as file:
+            partial.touch(mode, exist_ok=False)
+            with partial.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

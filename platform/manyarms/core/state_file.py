@@ -5,6 +5,8 @@ The header also holds the format's version, what kind of thing the file is, and 
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,31 +52,54 @@ def pack_state(kind: str, state: State) -> tuple[str, dict[str, np.ndarray]]:
     return json.dumps({"kind": kind, "state": without_arrays(state, []), "arrays": places}), arrays
 
 
-def write_state(path: Path, kind: str, state: State) -> None:
+def state_bytes(kind: str, state: State) -> bytes:
+    """Return the content of a state file."""
     body, arrays = pack_state(kind, state)
     header = {"format": FORMAT, "sha256": _checksum(body, arrays), "body": body}
-    write_atomically(path, safetensors.numpy.save(arrays, {_HEADER_KEY: json.dumps(header)}))
+    return safetensors.numpy.save(arrays, {_HEADER_KEY: json.dumps(header)})
+
+
+def write_state(path: Path, kind: str, state: State) -> None:
+    write_atomically(path, state_bytes(kind, state))
 
 
 def read_state(path: Path) -> tuple[str, State]:
     """Return the kind and the state that `write_state` stored, migrated to the current format."""
     if not path.is_file():
         raise InputError(f"{path}: there is no such file.")
-    damaged = InputError(f"{path}: the file is damaged, or manyarms did not write it.")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            header = json.loads(file.metadata()[_HEADER_KEY])
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-        newer = header["format"] > FORMAT
-        intact = not newer and header["format"] >= 1 and header["sha256"] == _checksum(header["body"], arrays)
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError):
-        raise damaged from None
-    if newer:
-        raise newer_format(path, header["format"], FORMAT)
-    if not intact:
-        raise damaged
+    with _reporting_damage(path), safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+    return _verified(metadata, arrays, path)
+
+
+def parse_state(content: bytes, source: str) -> tuple[str, State]:
+    """Do what `read_state` does, for what `state_bytes` returned."""
+    with _reporting_damage(source):
+        arrays = safetensors.numpy.load(content)
+        header_size = int.from_bytes(content[:8], "little")  # safetensors gives only a file's metadata
+        metadata = json.loads(content[8 : 8 + header_size])["__metadata__"]
+    return _verified(metadata, arrays, source)
+
+
+def _verified(metadata: Any, arrays: dict[str, np.ndarray], source: Path | str) -> tuple[str, State]:
+    with _reporting_damage(source):
+        header = json.loads(metadata[_HEADER_KEY])
+        version = header["format"]
+        if version <= FORMAT and (version < 1 or header["sha256"] != _checksum(header["body"], arrays)):
+            raise ValueError
+    if version > FORMAT:
+        raise newer_format(source, version, FORMAT)
     kind, state = unpack_state(header["body"], arrays)
-    return kind, migrated(kind, state, header["format"])
+    return kind, migrated(kind, state, version)
+
+
+@contextmanager
+def _reporting_damage(source: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{source}: the file is damaged, or manyarms did not write it.") from None
 
 
 def unpack_state(text: str, arrays: dict[str, np.ndarray]) -> tuple[str, State]:

@@ -10,9 +10,9 @@ from manyarms.bandits.evaluate.chunks import Chunk
 from manyarms.bandits.evaluate.scan import LogSummary
 from manyarms.bandits.evaluate.settings import TargetSettings
 from manyarms.bandits.evaluate.targets import Target
-from manyarms.bandits.live import policies
 from manyarms.bandits.logs.log import Log
 from manyarms.errors import InputError, SettingError
+from manyarms_models.bandits.base import Policy
 from manyarms_models.bandits.items import ItemBandit, position_probabilities
 from manyarms_models.state import State
 
@@ -38,7 +38,7 @@ class ItemTarget(Target):
     def __init__(
         self,
         settings: TargetSettings,
-        saved: policies.AnyBandit | None,
+        saved: Policy | None,
         summary: LogSummary,
         log: Log,
         catalogue: dict[str, dict[str, Any]],
@@ -101,10 +101,10 @@ class ItemTarget(Target):
     def _slot_probabilities(self, row: _Row, offered: np.ndarray) -> np.ndarray:
         """Given the slots before, or over all that they might hold, as the row's own propensity is."""
         bandit = self._saved or self._learner
-        preferences = policies.preferences(bandit, row.context, row.items, None)
+        preferences = bandit.score(row.context, row.items)
         if row.conditional or not row.slot or not isinstance(bandit, ItemBandit):
             return preferences.probabilities(offered)
-        return position_probabilities(preferences.scores, row.slot + 1, bandit.epsilon)[row.slot]
+        return position_probabilities(preferences.preferences(), row.slot + 1, bandit.epsilon)[row.slot]
 
     def _learn(self, rows: list[_Row]) -> None:
         for row in rows:

@@ -14,7 +14,7 @@ from manyarms.bandits.evaluate.plan import make_plan
 from manyarms.bandits.evaluate.report import REPORTER
 from manyarms.bandits.evaluate.settings import EvaluateSettings
 from manyarms.bandits.evaluate.verdict import Support, findings
-from manyarms.bandits.live.database import has_journal
+from manyarms.bandits.live.sqlite import has_journal
 from manyarms.core.job import Metrics, Result, Tunable
 from manyarms.core.search import Point, TuneSettings
 from manyarms.core.settings import expand_user

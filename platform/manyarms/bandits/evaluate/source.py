@@ -1,15 +1,15 @@
 """Opening the log that `data` names, and choosing what to read of its contexts."""
 
 from manyarms.bandits.evaluate.settings import EvaluateSettings, LogSettings
-from manyarms.bandits.live.database import is_database
+from manyarms.bandits.live.database import is_store
 from manyarms.bandits.live.log import StoreLog
-from manyarms.bandits.live.policies import AnyBandit
 from manyarms.bandits.logs.dsjson import JsonLog
 from manyarms.bandits.logs.log import Fields, Log
 from manyarms.bandits.logs.tabular import TableLog
 from manyarms.bandits.logs.vowpal import VowpalLog, dialect_of
 from manyarms.errors import SettingError
 from manyarms.tables.files import container_at
+from manyarms_models.bandits.base import Policy as AnyBandit
 from manyarms_models.bandits.named import Bandit
 
 _ROLES = ("arm", "reward", "propensity")
@@ -88,7 +88,7 @@ def fields_for(settings: EvaluateSettings, log: Log, saved: AnyBandit | None) ->
 
 
 def _format_of(data: LogSettings) -> str:
-    if is_database(data.log):
+    if is_store(data.log):
         return "store"
     if container_at(data.log) != "text" or data.reward or data.propensity:
         return "table"

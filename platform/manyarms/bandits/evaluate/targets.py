@@ -10,10 +10,10 @@ import numpy as np
 from manyarms.bandits.evaluate.chunks import Chunk
 from manyarms.bandits.evaluate.scan import LogSummary
 from manyarms.bandits.evaluate.settings import TargetSettings
-from manyarms.bandits.live.policies import AnyBandit
 from manyarms.bandits.logs.log import Log
 from manyarms.core.saved import load
 from manyarms.errors import InputError, SettingError, as_setting_error, did_you_mean
+from manyarms_models.bandits.base import Policy as AnyBandit
 from manyarms_models.bandits.kinds import make_bandit
 from manyarms_models.bandits.named import Bandit
 from manyarms_models.state import State

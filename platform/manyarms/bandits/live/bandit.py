@@ -1,46 +1,68 @@
-"""A bandit whose every decision and reward is written down before it is acknowledged."""
+"""A bandit whose every decision and reward is on the disk before it is acknowledged."""
 
 import os
-import threading
-import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
 
-from manyarms.bandits.live import policies
-from manyarms.bandits.live.decisions import Decider, Decision, Request
-from manyarms.bandits.live.ids import checked_id, find_event, slot_of
-from manyarms.bandits.live.opening import open_ledger
-from manyarms.bandits.live.totals import Status
+from manyarms.bandits.live import transfer
+from manyarms.bandits.live.calls import Activate, Call, Decide, Rank, Reward, checked_name
+from manyarms.bandits.live.choosing import Decision
+from manyarms.bandits.live.decision_log import DEFAULT_NAME
+from manyarms.bandits.live.lift import Tally
+from manyarms.bandits.live.opening import open_log
+from manyarms.bandits.live.replica import Replica
+from manyarms.bandits.live.status import Status
 from manyarms_models.bandits.arms import Arm
+from manyarms_models.bandits.base import Policy
 from manyarms_models.bandits.features import Item, as_text
 from manyarms_models.bandits.items import Ranking
 
-__all__ = ["Decision", "LiveBandit", "Status"]
+
+class Erasure(int):
+    """How many events `erase` deleted.
+
+    Attributes:
+        older_knowledge: Whether the bandit also knows things that are not in the log, and that may come from
+            this user: what it came with, or what it learnt from events that `keep_days` has deleted. `refit`
+            removes all of that.
+    """
+
+    older_knowledge = False
+
+    def __repr__(self) -> str:
+        warning = ", and older knowledge may still include this user; refit() removes it"
+        return f"<{int(self)} event(s) erased and unlearnt{warning * self.older_knowledge}>"
+
+    def __str__(self) -> str:
+        return repr(self) if self.older_knowledge else str(int(self))
 
 
 class LiveBandit:
-    """A bandit of any kind for an application: it decides now, learns later, and forgets nothing in a crash.
+    """A bandit of any kind for an application: it decides now, learns later, and loses nothing in a crash.
 
-    Threads may share one, and `ray.remote(LiveBandit)` shares it between processes. The store remembers the
-    settings from `window` to `keep_days`, so one that is left out stays as it was.
+    Threads may share one. Processes share it as a Ray actor, or each open the same PostgreSQL store.
+    The store remembers the settings from `window` to `keep_days`, so one that is left out stays as it was.
 
     Args:
-        path: The store, an SQLite file. It is made if it is not there.
+        path: The store: an SQLite file or a `postgresql://` address. It is made if it is not there.
         initial: The bandit that a new store starts with a copy of. An existing store goes on with its own.
+        name: Which of the store's bandits this is.
         window: The seconds that a decision waits for its reward; `math.inf` is for ever. At first 3,600.
-        default_reward: What a decision earns that waited in vain. At first 0.
-        combine: With `first`, a decision's first reward stands and is learnt at once. With `sum`, its rewards
-            are added up and learnt when its window ends.
+        default_reward: What a decision earns if no reward comes. At first 0.
+        combine: With `first`, a decision's first reward other than 0 stands. With `sum`, the rewards that
+            come within its window are added up.
         reward_range: The lowest and the highest reward that is accepted.
-        baseline_share: The share of the traffic that gets the caller's own order, for `status().lift`.
+        baseline_share: The share of the users who get the caller's own order, for `status().lift`.
         keep_days: Decisions are deleted after this long. At first they are kept.
-        fsync: Flush every call to the disk, so that a power cut loses nothing either.
+        fsync: With `False`, calls on SQLite are faster, but a power cut may lose the latest.
 
     Raises:
         InputError: If the file is no store, is open elsewhere, or is absent and there is no `initial`.
         ValueError: If an argument is out of range.
+        OSError: If the database cannot be reached.
 
     Example:
         >>> from manyarms import ItemBandit
@@ -53,15 +75,16 @@ class LiveBandit:
     def __init__(
         self,
         path: str | PathLike[str],
-        initial: policies.AnyBandit | None = None,
+        initial: Policy | None = None,
         *,
+        name: str = DEFAULT_NAME,
         window: float | None = None,
         default_reward: float | None = None,
         combine: Literal["first", "sum"] | None = None,
         reward_range: tuple[float, float] | None = None,
         baseline_share: float | None = None,
         keep_days: float | None = None,
-        fsync: bool = False,
+        fsync: bool = True,
     ) -> None:
         given = {
             "window": window,
@@ -71,35 +94,42 @@ class LiveBandit:
             "baseline_share": baseline_share,
             "keep_days": keep_days,
         }
-        self._lock = threading.Lock()
+        checked_name("name", "" if name is None else name)
+        log = open_log(path, name, None if initial is None else _checked_policy(initial), given)
+        try:
+            self._replica = Replica(log, given, fsync=bool(fsync))
+        except BaseException:
+            log.close()
+            raise
         self._process = os.getpid()
         self._closed = False
-        first = None if initial is None else policies.copy_of(initial)
-        self._ledger = open_ledger(Path(path), first, given, fsync=fsync, now=time.time())
-        self._decider = Decider(self._ledger)
 
     def decide(
-        self, x: Any, allowed: Any = None, *, event_id: str | None = None, defer: bool = False
+        self,
+        x: Any,
+        allowed: Any = None,
+        *,
+        event_id: str | None = None,
+        unit: str | int | None = None,
+        defer: bool = False,
     ) -> Decision:
         """Choose an arm, and log the decision.
 
         Args:
             x: One context. For a `ParametricBandit`, a row for each candidate.
             allowed: The arms to choose from; all by default. The first is the baseline.
-            event_id: Your own id for it. A repeated one gives the stored answer, and logs nothing.
-            defer: It teaches nothing unless `activate` is called within its window.
+            event_id: Your own id for it. Repeating the call gives the stored answer, and logs nothing.
+            unit: The id of the user whom it is for. By default a field of the context such as `user_id`.
+            defer: Learn nothing from it unless `activate` is called within its window.
 
         Returns:
             The arm, its propensity, and the id for `reward`.
 
         Raises:
-            ValueError: If `x` does not fit the bandit, or `allowed` has an unknown arm or none.
+            ValueError: If `x` or `allowed` does not fit the bandit, or another request had this `event_id`.
             OSError: If the store cannot be written.
         """
-        with self._lock:
-            return self._decider.decide(
-                x, allowed, Request(self._catch_up(), checked_id(event_id), bool(defer))
-            )
+        return self._call(Decide(x, allowed, event_id, unit, bool(defer)))
 
     def rank(
         self,
@@ -108,6 +138,7 @@ class LiveBandit:
         *,
         slots: int | Sequence[Mapping[str, Any]] = 1,
         event_id: str | None = None,
+        unit: str | int | None = None,
         defer: bool = False,
     ) -> Ranking:
         """Choose an item for each slot, best slot first, and log the ranking.
@@ -117,19 +148,19 @@ class LiveBandit:
             items: The candidates, each a dict with a unique `id`. Their order is the baseline.
             slots: How many. Or a dict for each, with any of: its `id`, its `features`, the ids that are
                 `excluded` from it, and the id of its `baseline`.
-            event_id: Your own id for it. A repeated one gives the stored answer, and logs nothing.
-            defer: It teaches nothing unless `activate` is called within its window.
+            event_id: Your own id for it. Repeating the call gives the stored answer, and logs nothing.
+            unit: The id of the user whom it is for. By default a field of the context such as `user_id`.
+            defer: Learn nothing from it unless `activate` is called within its window.
 
         Returns:
             The chosen items, their propensities, and the id for `reward`.
 
         Raises:
-            ValueError: If two items share an id, a slot has no item, or something does not fit the bandit.
+            ValueError: If two items share an id, a slot has no item, something does not fit the bandit, or
+                another request had this `event_id`.
             OSError: If the store cannot be written.
         """
-        with self._lock:
-            request = Request(self._catch_up(), checked_id(event_id), bool(defer))
-            return self._decider.rank(context, items, slots, request)
+        return self._call(Rank(context, items, slots, event_id, unit, bool(defer)))
 
     def reward(
         self,
@@ -137,51 +168,47 @@ class LiveBandit:
         value: float | Mapping[Any, float],
         *,
         slot: int | str = 0,
+        cost: float | Mapping[Any, float] | None = None,
         key: str | None = None,
     ) -> bool:
         """Log a reward.
 
         Args:
-            id: The decision's or the ranking's.
+            id: The id of the decision or the ranking.
             value: What it earned. Or a dict of rewards by slot, which are logged together or not at all.
             slot: The slot's number, from 0, or its id.
+            cost: What it cost, for a bandit with a `budget`. Or a dict of costs by slot. The first stands.
             key: With `combine="sum"`, an id for this reward, which makes it safe to send again.
 
         Returns:
-            False if it does not count: the decision has its reward, its window is over, or the key is known.
+            Whether it counts. A repeat does not, nor does one that `status()` lists as `late` or `extra`.
 
         Raises:
             ValueError: If the id or the slot is unknown, or the value is out of range.
             OSError: If the store cannot be written.
         """
-        with self._lock:
-            now = self._catch_up()
-            ledger = self._ledger
-            event = find_event(ledger.store, id)
-            rewards = [
-                (slot_of(event, at), ledger.options.checked_reward(reward, ledger.bandit.limit))
-                for at, reward in (value.items() if isinstance(value, Mapping) else [(slot, value)])
-            ]
-            return ledger.reward(rewards, checked_id(key, "key"), now)
+        if not isinstance(slot, str | int) and not hasattr(slot, "__index__"):
+            raise ValueError(f"slot is {slot!r}; give its number or its id.")
+        values = value if isinstance(value, Mapping) else {slot: value}
+        costs = {} if cost is None else cost if isinstance(cost, Mapping) else {slot: cost}
+        return self._call(Reward(id, values, costs, key))
 
     def activate(self, id: int | str) -> bool:
-        """Say that a deferred decision was shown. Rewards that came before this count too.
+        """Report that a deferred decision was shown. Rewards that came before this count too.
 
         Args:
-            id: The decision's or the ranking's.
+            id: The id of the decision or the ranking.
 
         Returns:
-            False if its window ended first, so that it teaches nothing.
+            False if its window ended first, so that nothing is learnt from it.
 
         Raises:
             ValueError: If the id is unknown.
         """
-        with self._lock:
-            now = self._catch_up()
-            return self._ledger.activate(find_event(self._ledger.store, id), now)
+        return self._call(Activate(id))
 
     def add_arm(self, arm: Arm) -> None:
-        """Add an arm that knows nothing.
+        """Add an arm that has learnt nothing yet.
 
         Args:
             arm: Its name.
@@ -189,9 +216,7 @@ class LiveBandit:
         Raises:
             ValueError: If the name is taken.
         """
-        with self._lock:
-            self._catch_up()
-            self._ledger.change_arm("add_arm", arm)
+        self._usable().change_arm("add_arm", arm)
 
     def remove_arm(self, arm: Arm) -> None:
         """Remove an arm. Rewards that are still to come for it are logged, but not learnt.
@@ -202,56 +227,46 @@ class LiveBandit:
         Raises:
             ValueError: If it is unknown, or the only arm.
         """
-        with self._lock:
-            self._catch_up()
-            self._ledger.change_arm("remove_arm", arm)
+        self._usable().change_arm("remove_arm", arm)
 
-    def switch(self, bandit: policies.AnyBandit) -> None:
-        """Go on with a copy of another bandit, in the same log. It learns the rewards that are to come.
+    def switch(self, bandit: Policy) -> None:
+        """Go on with a copy of another bandit. It learns the log from the first decision that still waits.
 
         Args:
-            bandit: Of any kind.
+            bandit: A bandit of any kind.
 
         Raises:
             ValueError: If it is no bandit.
         """
-        successor = policies.copy_of(bandit)
-        with self._lock:
-            self._catch_up()
-            self._ledger.options.require_default_within(successor.limit)
-            self._ledger.replace(successor)
+        self._usable().switch(_checked_policy(bandit))
 
-    def erase(self, field: str, value: str | float) -> int:
-        """Remove a value from every file of the store, with the events that hold it. Other calls wait.
-
-        The bandit keeps the sums that those events went into, until `refit`. Backups keep everything.
+    def erase(self, field: str, value: str | float) -> Erasure:
+        """Delete the events that hold a value, and what the bandit learnt from them. Other calls go on.
 
         Args:
-            field: A dotted path in contexts or items, such as `user.id`.
+            field: A dotted path in contexts or items, such as `user.id`. Or `unit`, for that argument.
             value: What stands there, alone or in a list.
 
         Returns:
-            How many events were deleted.
+            How many events were deleted. Its `older_knowledge` says if the bandit may still know of them.
 
         Raises:
             ValueError: If the value is empty, or neither text nor a number.
-            OSError: If the disk has no room to rewrite the store. Make room, and erase it again.
+            OSError: If the store cannot be written. Make room, and erase it again.
         """
         if not isinstance(field, str) or not (text := as_text("value", value)):
             raise ValueError("Give a field, such as 'user.id', and the value to erase from it.")
-        with self._lock:
-            self._catch_up()
-            self._decider.forget_items()
-            return self._ledger.erase(field, text)
+        events, older_knowledge = self._usable().erase(field, text)
+        erasure = Erasure(events)
+        erasure.older_knowledge = older_knowledge
+        return erasure
 
     def refit(self) -> None:
-        """Start the bandit afresh, and teach it the log as it is now. Other calls wait.
+        """Start the bandit afresh, and have it learn the log as it is now. Other calls go on.
 
-        It loses what it had learnt from erased or expired decisions, and before it came to this store.
+        It loses what it had learnt from expired decisions, and before it came to this store.
         """
-        with self._lock:
-            self._catch_up()
-            self._ledger.refit()
+        self._usable().refit()
 
     def snapshot(self) -> Any:
         """Copy the bandit as it stands.
@@ -259,9 +274,7 @@ class LiveBandit:
         Returns:
             A bandit that the store no longer changes.
         """
-        with self._lock:
-            self._catch_up()
-            return policies.copy_of(self._ledger.bandit)
+        return self._usable().snapshot()
 
     def status(self) -> Status:
         """Count the decisions and their rewards, at a cost that does not grow with the log.
@@ -269,12 +282,12 @@ class LiveBandit:
         Returns:
             The counts, the arms, and the lift over the baseline.
         """
-        with self._lock:
-            self._catch_up()
-            return self._ledger.totals.status(getattr(self._ledger.bandit, "arms", ()))
+        replica = self._usable()
+        with replica.up_to_date() as learner:
+            return Status.of(replica.writer.head, learner, Tally.read(replica.log))
 
     def backup(self, path: str | PathLike[str]) -> None:
-        """Write the store as it stands to a new file, while deciding goes on.
+        """Write the whole store to a new SQLite file. Other calls go on.
 
         Args:
             path: The new file. Once it is opened, its ids go on far beyond any that this store can give.
@@ -282,22 +295,14 @@ class LiveBandit:
         Raises:
             InputError: If it exists, or cannot be written.
         """
-        with self._lock:
-            self._catch_up()
-        self._ledger.store.copy_to(Path(path))
+        with closing(self._usable().log.db.another()) as source:
+            transfer.copy_to_file(source, Path(path).expanduser())
 
     def close(self) -> None:
         """Release the store. Nothing is lost without this, but the next opening is slower."""
-        if self._process != os.getpid():
-            return
-        with self._lock:
-            if not self._closed:
-                try:
-                    self._catch_up()
-                    self._ledger.save(closing=True)
-                finally:
-                    self._closed = True
-                    self._ledger.store.close()
+        if self._process == os.getpid() and not self._closed:
+            self._closed = True
+            self._replica.close()
 
     def __enter__(self) -> Self:
         return self
@@ -308,12 +313,23 @@ class LiveBandit:
     def __reduce__(self) -> NoReturn:
         raise TypeError("A LiveBandit cannot be copied. Share it as an actor: ray.remote(LiveBandit).")
 
-    def _catch_up(self) -> float:
-        """Do what has fallen due, as every call does first. Gives the time."""
+    def _call(self, call: Call) -> Any:
+        (result,) = self._usable().apply([call])
+        if isinstance(result, ValueError):
+            raise result
+        return result
+
+    def _usable(self) -> Replica:
         if self._closed:
-            raise ValueError(f"The LiveBandit on {self._ledger.store.path} is closed.")
+            raise ValueError(f"The LiveBandit on {self._replica.log.db.label} is closed.")
         if self._process != os.getpid():
-            raise RuntimeError("A LiveBandit cannot be used after a fork. Share it as a Ray actor.")
-        now = time.time()
-        self._ledger.catch_up(now)
-        return now
+            raise RuntimeError("A LiveBandit cannot be used after a fork. Open it in each process instead.")
+        return self._replica
+
+
+def _checked_policy(bandit: Any) -> Policy:
+    if not isinstance(bandit, Policy):
+        raise ValueError(
+            f"A LiveBandit takes a bandit, such as an ItemBandit, not a {type(bandit).__name__}."
+        )
+    return bandit

@@ -1,263 +1,302 @@
-"""Keeping a bandit in step with its log: rewards, windows, snapshots and retention.
-
-The log is the truth. The bandit is its last snapshot plus all that was logged since, and learns a new reward
-by reading it back, just as it does after a crash.
-"""
+"""One write transaction: new events, and the rules by which rewards count."""
 
 import hashlib
-import logging
-import math
-import secrets
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import json
+import reprlib
+import zlib
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
 
-from manyarms.bandits.live import policies, queries, retention
-from manyarms.bandits.live.options import Options
-from manyarms.bandits.live.store import DecisionRow, Store
-from manyarms.bandits.live.totals import Totals
-from manyarms.errors import WriteError
-from manyarms_models.bandits.arms import Arm
-from manyarms_models.bandits.named import Bandit
+import numpy as np
 
-logger = logging.getLogger(__name__)
+from manyarms.bandits.live.calls import (
+    Activate,
+    Call,
+    Decide,
+    Rank,
+    ReusedEventId,
+    Reward,
+    UnknownEvent,
+    checked_name,
+    event_key,
+)
+from manyarms.bandits.live.choosing import Decision, Draft, ItemVersion
+from manyarms.bandits.live.decision_log import DecisionLog, Entry, History
+from manyarms.bandits.live.records import (
+    DEFAULTED,
+    DEFERRED,
+    ITEM_ID,
+    REWARDED,
+    WAITING,
+    DecisionRow,
+    Head,
+    Outcome,
+    Standing,
+    unpack_context,
+)
+from manyarms_models import checks
+from manyarms_models.bandits.items import Ranking
 
-_REWARDS_BETWEEN_SNAPSHOTS = 10_000
-_IDS_RESERVED = 100_000
-_BACKUP_ID_GAP = 2**40
-_DEFAULTS_PER_BATCH = 1000
-_SECONDS_A_DAY = 86_400
+ITEM_RENEWAL_SECONDS = 3600
+"""How often an item that stays on offer is marked as in use."""
+
+_SETTLED_PER_TRANSACTION = 2000
 
 
 class Ledger:
-    """A store's state in memory. It is not thread-safe, and every use begins with `catch_up`.
+    """Collects what one transaction adds to a log. The head is locked, and is changed in place.
 
     Attributes:
-        bandit: It has learnt every logged reward.
-        policy: The row in `policies` that new decisions belong to.
-        totals: The counts.
+        now: The store's clock.
     """
 
-    def __init__(self, store: Store, options: Options, now: float) -> None:
-        self.store = store
-        self.options = options
-        settings = queries.read_settings(store.db)
-        self._next_id = self._reserved = settings["next_id"]
-        self._due = -math.inf  # no decision's window ends before this
-        self._purge_due = -math.inf
-        self._load()
-        options.require_default_within(self.bandit.limit)
-        if options.combine == "first" and settings.get("combine") == "sum":
-            self._release_sums(now)
-        changes = options.as_settings()
-        if settings.get("is_backup"):
-            # Beyond the original's ids, and by the clock and by chance beyond those of other restored copies.
-            start = max(self._next_id, int(now * 1e6)) + _BACKUP_ID_GAP + secrets.randbelow(_BACKUP_ID_GAP)
-            self._next_id = self._reserved = start
-            changes |= {"next_id": start, "is_backup": 0}
-        with store.flushed():
-            store.set(changes)
-            if options.baseline_share != Options.read(settings).baseline_share:
-                self.totals.restart_comparison()
-                self._write_snapshot(self.bandit)
+    def __init__(self, log: DecisionLog, head: Head, now: float) -> None:
+        self.log = log
+        self.head = head
+        self.now = now
+        self._ended_by = head.clocks.ended_by(now, head.options.wait)
+        self._events: dict[Any, list[History]] = {}
+        self._decisions: list[DecisionRow] = []
+        self._outcomes: list[Outcome] = []
+        self._offered: list[ItemVersion] = []
+        self._stamp = (head.deletions, now // ITEM_RENEWAL_SECONDS)
 
-    def catch_up(self, now: float) -> None:
-        """Do what has fallen due."""
-        if not self._in_step:
-            self._load()
-        while now >= self._due:
-            self._settle(now)
-        while now >= self._purge_due:
-            self._purge(now)
-        if self._unsaved >= _REWARDS_BETWEEN_SNAPSHOTS:
-            self.save()
+    def apply(
+        self, calls: Sequence[Call], drafts: Sequence[Draft | ValueError | None], limit: float
+    ) -> list[Any]:
+        """Return each call's result, or the `ValueError` that refuses it and leaves the log as it was.
 
-    def new_ids(self, count: int) -> int:
-        """The first of that many. Ids are reserved on disk, so that none is given twice after a power cut."""
-        if self._next_id + count > self._reserved:
-            with self.store.flushed():
-                self.store.set({"next_id": self._next_id + _IDS_RESERVED})
-            self._reserved = self._next_id + _IDS_RESERVED
-        self._next_id += count
-        return self._next_id - count
+        Args:
+            calls: The calls, in order.
+            drafts: For each call that decides, its event or why there is none.
+            limit: The largest reward that the bandit can learn.
+        """
+        keys = [event_key(call) for call in calls]
+        self._events = self.log.events({key for key in keys if key is not None})
+        results: list[Any] = []
+        new = [draft for key, draft in zip(keys, drafts, strict=True) if key not in self._events]
+        self._offer_items([draft for draft in new if isinstance(draft, Draft)])
+        for call, key, draft in zip(calls, keys, drafts, strict=True):
+            event = None if key is None else self._events.get(key)
+            try:
+                if isinstance(call, Decide | Rank):
+                    results.append(self._repeat(call, draft, event) if event else self._add(call, draft))
+                elif event is None:
+                    raise UnknownEvent(
+                        f"There is no decision {reprlib.repr(call.id)}. "
+                        "Give an event_id, or the whole number that came as `id`."
+                    )
+                elif isinstance(call, Activate):
+                    results.append(self._activate(event))
+                else:
+                    results.append(self._reward(call, event, limit))
+            except ValueError as error:
+                results.append(error)
+        return results
 
-    def uniform(self, id: int, purpose: bytes = b"") -> float:
-        """Keyed by the bandit's seed and the id, so that no random state needs writing down."""
-        digest = hashlib.blake2b(id.to_bytes(8), digest_size=8, key=self._key, person=purpose).digest()
-        return (int.from_bytes(digest) >> 12) / 2**52
+    def settle(self) -> float:
+        """Give the default to some of the decisions whose window has ended. Return when more will be due."""
+        head = self.head
+        entries = self.log.entries(head.settled, head.next_id - 1, head.sequence, page=8)
+        for entry in islice(entries, _SETTLED_PER_TRANSACTION):
+            if entry.clock > self._ended_by:
+                return max(entry.clock + head.options.wait, min(head.clocks.grace, self.now + 1))
+            if entry.state == WAITING:
+                self._finish(entry)
+            head.settled = entry.id
+        return self.now if next(entries, None) else self.now + head.options.wait
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """A transaction, which the bandit then catches up with. If anything comes between, it is reloaded."""
-        self._in_step = False
-        self._written = self._sequence
-        try:
-            with self.store.transaction():
-                yield
-        except WriteError:  # nothing was written
-            self._in_step = True
-            raise
-        if self._written > self._sequence:
-            for reward in queries.rewards_after(self.store.db, self._sequence):
-                self._learn(reward)
-        self._in_step = True
+    def release_sums(self) -> None:
+        """Let the sums so far stand as rewards, because rewards are no longer added up."""
+        head = self.head
+        for entry in self.log.entries(head.settled, head.next_id - 1, head.sequence):
+            if entry.state == WAITING and entry.value is not None:
+                self._finish(entry)
 
-    def reward(self, rewards: Sequence[tuple[DecisionRow, float]], key: str | None, now: float) -> bool:
-        """Log rewards for slots of one event. Gives whether any counts."""
-        summed = self.options.combine == "sum"
-        counted = False
-        with self.writing():
-            for row, value in rewards:
-                if row.active and not summed:
-                    counted |= self._add_reward(row.id, now, value)
-                elif row.id > self._settled:
-                    counted |= self.store.hold_reward(row.id, key if summed else "", value)
-        return counted
+    def write(self) -> None:
+        """Add the collected rows to the log."""
+        self.log.append(self._decisions, self._outcomes)
+        self._decisions = []
+        self._outcomes = []
 
-    def activate(self, event: Sequence[DecisionRow], now: float) -> bool:
-        """Gives whether the event is active now."""
-        first = event[0]
-        if first.active or first.id <= self._settled:
-            return bool(first.active)
-        with self.writing():
-            self.store.activate(first.id, event[-1].id)
-            if self.options.combine == "first":
-                for id, value in self.store.take_held_rewards(first.id, event[-1].id).items():
-                    self._add_reward(id, now, value)
-        self.totals.activate(first.id, len(event), first.baseline)
+    def committed(self) -> None:
+        """Remember that the items' rows are in the log, so that later events need not look them up."""
+        for item in self._offered:
+            item.stamp = self._stamp
+
+    def _offer_items(self, drafts: list[Draft]) -> None:
+        stale = {id(item): item for draft in drafts for item in draft.candidates if item.stamp != self._stamp}
+        if not stale:
+            return
+        self._offered = list(stale.values())
+        texts = [json.dumps(item.fields, sort_keys=True, separators=(",", ":")) for item in self._offered]
+        digests = [hashlib.blake2b(text.encode(), digest_size=16).digest() for text in texts]
+        ids = self.log.offer_items(dict(zip(digests, texts, strict=True)), self.head, self.now)
+        for item, digest in zip(self._offered, digests, strict=True):
+            item.id = ids[digest]
+
+    def _add(self, call: Decide | Rank, draft: Any) -> Decision | Ranking:
+        if isinstance(draft, ValueError):
+            raise draft
+        head = self.head
+        rows = draft.rows
+        for row in rows:
+            row.id = head.next_id + row.slot
+            row.time = head.clocks.wall
+            row.clock = self.now
+        for row, item in zip(rows, draft.shown, strict=False):
+            row.item = item.id
+        if draft.candidates:
+            rows[0].candidates = np.array([item.id for item in draft.candidates], ITEM_ID).tobytes()
+        head.next_id += len(rows)
+        head.counts[DEFERRED if call.defer else WAITING] += len(rows)
+        head.unit_field = draft.unit_field or head.unit_field
+        self._decisions += rows
+        self._events[rows[0].id] = self._events[call.event_id or rows[0].id] = [
+            History(row, []) for row in rows
+        ]
+        return _answer(call, rows, [item.fields["id"] for item in draft.candidates], draft.probabilities)
+
+    def _repeat(self, call: Decide | Rank, draft: Any, event: list[History]) -> Decision | Ranking:
+        """Return the logged answer, unless the request is plainly another one."""
+        rows = [history.row for history in event]
+        first = rows[0]
+        ids = []
+        probabilities = []
+        if first.candidates and first.probabilities:
+            item_ids = np.frombuffer(first.candidates, ITEM_ID).tolist()
+            items = self.log.items(item_ids)
+            ids = [items[id]["id"] for id in item_ids]
+            probabilities = np.frombuffer(zlib.decompress(first.probabilities), "<f8").tolist()
+        if isinstance(draft, Draft) and (difference := _difference(draft, rows, ids)):
+            raise ReusedEventId(
+                f"The event_id {reprlib.repr(first.event)} was already used, with {difference}. "
+                "Give each request an id of its own."
+            )
+        return _answer(call, rows, ids or [first.arm], probabilities or [first.propensity])
+
+    def _activate(self, event: list[History]) -> bool:
+        if event[0].standing.state != DEFERRED or not self._is_open(event[0].row):
+            return event[0].standing.state != DEFERRED
+        for history in event:
+            before = history.standing
+            stands = before.value is not None and self.head.options.combine == "first"
+            after = before._replace(state=REWARDED if stands else WAITING)
+            history.outcomes.append(self._record(history.row.id, before, after))
         return True
 
-    def change_arm(self, change: str, arm: Arm) -> None:
-        """`add_arm` or `remove_arm`. Only the change is written, whatever the size of the bandit."""
-        if not isinstance(self.bandit, Bandit):
-            raise ValueError(f"A {type(self.bandit).__name__} has no arms. Give `rank` the items on offer.")
-        self._in_step = False
-        try:
-            getattr(self.bandit, change)(arm)
-        except ValueError:  # it is as it was
-            self._in_step = True
-            raise
-        with self.store.flushed():
-            self.store.add_arm_change(change, arm if isinstance(arm, str) else int(arm), self._sequence)
-        self.policy = queries.latest_policy(self.store.db)
-        self._unsaved += 1
-        self._in_step = True
+    def _reward(self, call: Reward, event: list[History], limit: float) -> bool:
+        key = checked_name("key", call.key)
+        low, high = self.head.options.reward_range
+        if unmatched := [slot for slot in call.costs if slot not in call.values]:
+            raise ValueError(f"Slot {reprlib.repr(unmatched[0])} has a cost, but no reward.")
+        rewards = []
+        for slot, given in call.values.items():
+            if not low <= (value := checks.as_reward(given, limit)) <= high:
+                raise ValueError(
+                    f"The reward is {value:g}; this store's reward_range is {low:g} to {high:g}."
+                )
+            cost = call.costs.get(slot)
+            if cost is not None:
+                cost = checks.number("cost", cost, at_least=0, at_most=limit)
+            rewards.append((_slot_of(event, slot), value, cost))
+        return any([self._credit(history, value, cost, key) for history, value, cost in rewards])  # noqa: C419
 
-    def replace(self, successor: policies.AnyBandit) -> None:
-        """Make this the bandit that later decisions and rewards belong to."""
-        self._in_step = False
-        with self.store.flushed():
-            self.store.add_policy(successor)
-            self._write_snapshot(successor)
-        self._load()
+    def _credit(self, history: History, value: float, cost: float | None, key: str | None) -> bool:
+        """Apply one reward, and return whether it counts. One that neither counts nor repeats is noted."""
+        head = self.head
+        row = history.row
+        before = history.standing
+        summed = head.options.combine == "sum"
+        is_open = self._is_open(row)
+        has_reward = before.value is not None and before.state != DEFAULTED
+        if summed and key is not None and any(outcome.key == key for outcome in history.outcomes):
+            return False
+        if not summed and has_reward and value in (before.value, 0):
+            if cost is not None and before.cost is None:
+                history.outcomes.append(self._record(row.id, before, before._replace(cost=cost)))
+            return False
 
-    def refit(self) -> None:
-        """Replace the bandit with one that has learnt only the rewards that are in the log."""
-        successor = policies.untrained(self.bandit)
-        for reward in queries.rewards_after(self.store.db, 0):
-            policies.teach(successor, reward, may_not_fit=reward.policy != self.policy)
-        self.replace(successor)
+        if is_open and (before.state < REWARDED if summed else not before.value):
+            total = value + (before.value or 0.0)
+            state = before.state if summed or before.state == DEFERRED else REWARDED
+            after = Standing(state, total, cost if before.cost is None else before.cost)
+            delay = self.now - row.clock
+            usual = delay if delay <= head.options.wait else None  # a longer one comes from an outage
+            history.outcomes.append(self._record(row.id, before, after, key, usual))
+            return True
 
-    def erase(self, field: str, value: str) -> int:
-        """Remove a value from the log and the bandit's categories. Gives the events that went with it."""
-        self._in_step = False
-        with self.store.flushed():
-            events = retention.erase(self.store, field, value, self.totals)
-            self._write_snapshot(retention.without_category(self.bandit, field, value))
-        self._load()
-        retention.rewrite_files(self.store)
-        return events
+        if not any((outcome.ignored, outcome.key) == (value, key) for outcome in history.outcomes):
+            head.late += not is_open
+            head.extra += is_open
+            after = before._replace(
+                cost=cost if before.cost is None else before.cost
+            )  # it was spent all the same
+            history.outcomes.append(self._record(row.id, before, after, key, ignored=value))
+        return False
 
-    def save(self, *, closing: bool = False) -> None:
-        with self.store.flushed():
-            self._write_snapshot(self.bandit)
-            if closing:  # the ids that were reserved and not used are free again
-                self.store.set({"next_id": self._next_id})
-        self._unsaved = 0
+    def _finish(self, entry: Entry) -> None:
+        before = Standing(entry.state, entry.value, entry.cost)
+        default = Standing(DEFAULTED, self.head.options.default_reward, entry.cost)
+        self._record(entry.id, before, default if entry.value is None else before._replace(state=REWARDED))
 
-    def _write_snapshot(self, bandit: policies.AnyBandit) -> None:
-        self.store.save(bandit, self._sequence, self.totals)
-        self.store.set({"settled": self._settled})
+    def _is_open(self, row: DecisionRow) -> bool:
+        return row.id > self.head.settled and row.clock > self._ended_by
 
-    def _load(self) -> None:
-        db = self.store.db
-        settings = queries.read_settings(db)
-        self.bandit: policies.AnyBandit
-        self.bandit, self._sequence = queries.read_snapshot(db, self.store.path)
-        self.totals = Totals.read(db)
-        self._settled = settings["settled"]  # every decision up to this id is past its window
-        self._due = -math.inf
-        self._key = hashlib.sha256(repr(self.bandit.rng.bit_generator.state).encode()).digest()
-        self._unsaved = 0
-        self.policy = settings.get("snapshot_policy") or queries.latest_policy(db)
-        changes = deque(queries.arm_changes(db, self.policy))
-        for reward in queries.rewards_after(db, self._sequence):
-            while changes and changes[0][0] < reward.sequence:
-                self._repeat_change(*changes.popleft()[1:])
-            self._learn(reward)
-        for _, change, arm in changes:
-            self._repeat_change(change, arm)
-        self._in_step = True
+    def _record(
+        self,
+        decision: int,
+        before: Standing,
+        after: Standing,
+        key: str | None = None,
+        delay: float | None = None,
+        ignored: float | None = None,
+    ) -> Outcome:
+        head = self.head
+        head.sequence += 1
+        head.counts[before.state] -= 1
+        head.counts[after.state] += 1
+        outcome = Outcome(head.sequence, decision, head.clocks.wall, *after, *before, key, delay, ignored)
+        self._outcomes.append(outcome)
+        return outcome
 
-    def _repeat_change(self, change: str, arm: Arm) -> None:
-        getattr(self.bandit, change)(arm)
-        self.policy += 1
-        self._unsaved += 1
 
-    def _learn(self, reward: queries.LoggedReward) -> None:
-        if not policies.teach(self.bandit, reward, may_not_fit=reward.policy != self.policy):
-            self.totals.skipped += 1
-            logger.info("Decision %d's reward is not learnt: its arm or its features are gone.", reward.id)
-        self.totals.add_reward(reward)
-        self._sequence = reward.sequence
-        self._unsaved += 1
+def _answer(
+    call: Call, rows: list[DecisionRow], ids: list[Any], probabilities: list[float]
+) -> Decision | Ranking:
+    id = rows[0].event or rows[0].id
+    if isinstance(call, Decide):
+        return Decision(id, rows[0].arm, rows[0].propensity)
+    by_id = dict(zip(ids, probabilities, strict=True))
+    return Ranking([row.arm for row in rows], [row.propensity for row in rows], id, by_id)
 
-    def _add_reward(self, id: int, now: float, value: float, *, defaulted: bool = False) -> bool:
-        added = self.store.add_reward(self._written + 1, id, now, value, defaulted=defaulted)
-        self._written += added
-        return added
 
-    def _release_sums(self, now: float) -> None:
-        """Rewards are no longer added up, so the sums so far stand."""
-        with self.writing():
-            for id in self.store.active_with_held_rewards():
-                self._add_reward(id, now, self.store.take_held_rewards(id, id)[id])
+def _difference(draft: Draft, rows: list[DecisionRow], ids: list[Any]) -> str | None:
+    """Say how a logged event differs from a new request. A request may leave out its context and its user."""
+    new, old = draft.rows[0], rows[0]
+    if {item.fields["id"] for item in draft.candidates} != set(ids):
+        return "other items"
+    if not ids and new.policy == old.policy and new.allowed != old.allowed:
+        return "other arms allowed"
+    if new.slots > old.slots:
+        return "fewer slots"
+    if new.context not in ("{}", old.context) and _comparable(new.context) != _comparable(old.context):
+        return "another context"
+    if None not in (new.unit, old.unit) and new.unit != old.unit:
+        return "another unit"
+    return None
 
-    def _settle(self, now: float) -> None:
-        """Give some of the decisions whose window has ended their sum or the default, oldest first."""
-        window = self.options.window
-        if window < math.inf:  # no decision is deleted before it is learnt
-            window = min(window, self.options.keep_days * _SECONDS_A_DAY)
-        unanswered: list[tuple[int, bool]] = []
-        settled = self._settled
-        due = now + window
-        with self.store.decisions_after(settled) as decisions:
-            for id, made, active, answered in decisions:
-                if made + window > now or len(unanswered) == _DEFAULTS_PER_BATCH:
-                    due = made + window
-                    break
-                settled = id
-                if not answered:
-                    unanswered.append((id, active))
-        if unanswered:
-            with self.writing():
-                held = self.store.take_held_rewards(self._settled + 1, settled)
-                for id, active in unanswered:
-                    if active:
-                        value = held.get(id, self.options.default_reward)
-                        self._add_reward(id, now, value, defaulted=id not in held)
-        self._settled = settled
-        self._due = due
 
-    def _purge(self, now: float) -> None:
-        """Delete some of the decisions that are past `keep_days`. The bandit keeps what it learnt of them."""
-        cutoff = now - self.options.keep_days * _SECONDS_A_DAY
-        if (last := retention.last_expired(self.store, cutoff)) is None:
-            self._purge_due = now + min(retention.INTERVAL_SECONDS, (now - cutoff) / 10)
-            return
-        self._in_step = False
-        with self.store.flushed():
-            retention.purge(self.store, last, cutoff, self.totals)
-            self._write_snapshot(self.bandit)
-        self._unsaved = 0
-        self._in_step = True
+def _comparable(stored: bytes | str) -> Any:
+    context = unpack_context(stored)
+    return context if isinstance(context, dict) else context.tolist()
+
+
+def _slot_of(event: list[History], slot: Any) -> History:
+    """Find a slot by its number or its id."""
+    for history in event:
+        if slot == (history.row.slot_name if isinstance(slot, str) else history.row.slot):
+            return history
+    known = [history.row.slot_name or history.row.slot for history in event]
+    raise ValueError(f"The decision has no slot {reprlib.repr(slot)}. Its slots are {reprlib.repr(known)}.")

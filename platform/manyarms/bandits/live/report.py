@@ -1,13 +1,19 @@
 """The page on a store: what it earns beside the baseline, and what it shows."""
 
-import sqlite3
 from datetime import UTC, datetime
 from pathlib import Path
 
-from manyarms.bandits.live import database, queries
-from manyarms.bandits.live.options import Options
-from manyarms.bandits.live.totals import Lift, Totals
-from manyarms.core.files import write_atomically
+import pandas as pd
+
+from manyarms.bandits.live.database import Location
+from manyarms.bandits.live.decision_log import DEFAULT_NAME, DecisionLog
+from manyarms.bandits.live.learner import Learner
+from manyarms.bandits.live.lift import Lift, Tally
+from manyarms.bandits.live.opening import reading
+from manyarms.bandits.live.records import Options
+from manyarms.bandits.live.status import Status
+from manyarms.core.addresses import is_address
+from manyarms.core.files import atomic_write
 from manyarms.core.yaml_files import dump_yaml
 from manyarms.reports.figures import Figure, Intervals, Lines, Listing, Shares
 from manyarms.reports.page import render_page
@@ -17,39 +23,41 @@ _MIN_DECISIONS_PER_PERIOD = 100
 _ITEMS_DRAWN = 8
 _ITEMS_LISTED = 25
 _UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1, "milliseconds": 0.001}
-_IN_PERIOD = "min(CAST((decisions.time - :start) / :width AS INTEGER), :last)"
-_SHOWN = "FROM decisions LEFT JOIN rewards ON decision = id WHERE active"
+_TOTALS = ["period", "baseline", "arm", "decisions", "events", "reward", "latest"]
 
 
-def report_store(path: Path) -> Path:
-    """Write the page beside the store, which may be in use, and give its path."""
-    with database.reading(path) as db:
-        db.execute("BEGIN")  # every figure is of one moment
-        totals = Totals.read(db)
-        bandit, sequence = queries.read_snapshot(db, path)
-        for reward in queries.rewards_after(db, sequence):
-            totals.add_reward(reward)
-        status = totals.status(())
-        options = Options.read(queries.read_settings(db))
+def report_store(location: Location, name: str = DEFAULT_NAME) -> Path:
+    """Write the page on a bandit, which may be in use, and return its path."""
+    with reading(location) as db, db.reading():
+        log = DecisionLog.named(db, name)
+        head = log.head()
+        learner = Learner.load(log, "current", "base")
+        tally = Tally.read(log)
+        if head.options.baseline_share:
+            tally.catch_up(log, head, head.clocks.clock, save=False)
+        status = Status.of(head, learner, tally)
         summary = {
-            "Bandit": f"{type(bandit).__name__}, epsilon {bandit.epsilon:g}",
+            "Bandit": f"{type(learner.policy).__name__}, epsilon {learner.policy.epsilon:g}",
             "Decisions": f"{status.decisions:,}: {status.rewarded:,} rewarded, {status.defaulted:,} took the "
             f"default, {status.waiting:,} wait, {status.deferred:,} were not activated",
-            "Lift": _lift_text(status.lift, options),
+            "Lift": _lift_text(status.lift, head.options),
         }
         figures = _lift_figure(status.lift)
-        start, end, count = db.execute(
-            "SELECT min(time), max(time), count(*) FROM decisions WHERE active"
-        ).fetchone()
-        if count:
+        start, end, count = log.span()
+        if start is not None and end is not None:
             summary["Log"] = f"{_date(start)} to {_date(end)} UTC"
             periods = max(1, min(_PERIODS, count // _MIN_DECISIONS_PER_PERIOD))
-            figures = (
-                _over_time(db, start, max(end - start, 0.001), periods) + figures + [_most_shown(db, count)]
-            )
-    page = path.with_name(f"{path.name}.html")
-    settings = dump_yaml(vars(options) | {"reward_range": list(options.reward_range)})
-    write_atomically(page, render_page(f"manyarms: {path.name}", summary, figures, settings))
+            span = max(end - start, 0.001)
+            totals = pd.DataFrame(log.totals_by_period(start, span / periods, head.sequence), columns=_TOTALS)
+            totals["period"] = totals["period"].astype(int).clip(0, periods - 1)
+            totals["arm"] = totals["arm"].astype(str)
+            if len(totals):
+                figures = [*_over_time(totals, start, span, periods), *figures, _most_shown(totals)]
+    store = Path("store") if is_address(location) else Path(location).expanduser()
+    page = store.with_name(f"{store.name}{log.prefix and '.' + log.prefix[:-1]}.html")
+    title = f"manyarms: {Path(db.label).name}" + f", {name}" * (name != DEFAULT_NAME)
+    with atomic_write(page, mode=0o600) as file:
+        file.write(render_page(title, summary, figures, dump_yaml(head.options._asdict())))
     return page
 
 
@@ -72,30 +80,20 @@ def _lift_figure(lift: Lift | None) -> list[Figure]:
     return [Intervals("Lift over the baseline", caption, "reward per event", "", points)]
 
 
-def _over_time(db: sqlite3.Connection, start: float, span: float, periods: int) -> list[Figure]:
+def _over_time(totals: pd.DataFrame, start: float, span: float, periods: int) -> list[Figure]:
     unit = next((name for name, seconds in _UNITS.items() if span >= 5 * seconds), "milliseconds")
     x = [(period + 0.5) * span / periods / _UNITS[unit] for period in range(periods)]
     x_label = f"{unit} since {_date(start)} UTC"
-    bounds = {"start": start, "width": span / periods, "last": periods - 1}
 
     rewards: dict[str, list[float | None]] = {}
-    for baseline, period, mean in db.execute(
-        f"SELECT baseline, {_IN_PERIOD}, total(value) / max(1, sum(slot = 0)) {_SHOWN} GROUP BY 1, 2", bounds
-    ):
+    for (baseline, period), own in totals.groupby(["baseline", "period"]):
+        mean = own["reward"].sum() / max(1, own["events"].sum())
         rewards.setdefault("baseline" if baseline else "bandit", [None] * periods)[period] = mean
 
-    top = [arm for arm, *_ in _by_item(db, _ITEMS_DRAWN)]
-    counts = {name: [0] * periods for name in (*map(str, top), "all others")}
-    for arm, period, count in db.execute(
-        f"SELECT arm, {_IN_PERIOD}, count(*) {_SHOWN} GROUP BY 1, 2", bounds
-    ):
-        counts[str(arm) if arm in top else "all others"][period] += count
-    sums = [sum(column) or 1 for column in zip(*counts.values(), strict=True)]
-    shares = {
-        name: [count / total for count, total in zip(row, sums, strict=True)]
-        for name, row in counts.items()
-        if any(row)
-    }
+    top = totals.groupby("arm")["decisions"].sum().nlargest(_ITEMS_DRAWN).index
+    shown = totals["arm"].where(totals["arm"].isin(top), "all others")
+    counts = totals.pivot_table("decisions", "period", shown, "sum").reindex(range(periods)).fillna(0)
+    shares = counts.div(counts.sum(axis=1).clip(1), axis=0).to_dict("list")
     caption = "A reward that has yet to come counts as 0, so the latest points may still rise."
     return [
         Lines("Reward over time", caption, x_label, "reward per event", x, rewards, ("baseline",)),
@@ -105,18 +103,15 @@ def _over_time(db: sqlite3.Connection, start: float, span: float, periods: int) 
     ]
 
 
-def _most_shown(db: sqlite3.Connection, decisions: int) -> Listing:
+def _most_shown(totals: pd.DataFrame) -> Listing:
+    items = totals.groupby("arm").agg({"decisions": "sum", "reward": "sum", "latest": "max"})
+    everything = items["decisions"].sum()
     rows = [
-        [str(arm), f"{count:,}", f"{count / decisions:.1%}", f"{mean:.3g}", _date(last)]
-        for arm, count, mean, last in _by_item(db, _ITEMS_LISTED)
+        [arm, f"{count:,}", f"{count / everything:.1%}", f"{reward / count:.3g}", _date(latest)]
+        for arm, count, reward, latest in items.nlargest(_ITEMS_LISTED, "decisions").itertuples()
     ]
     caption = "Items go to different visitors, so their mean rewards are no fair comparison."
     return Listing("Most shown", caption, ["item", "times", "share", "mean reward", "last shown, UTC"], rows)
-
-
-def _by_item(db: sqlite3.Connection, limit: int) -> list[tuple[object, int, float, float]]:
-    query = f"SELECT arm, count(*), total(value) / count(*), max(decisions.time) {_SHOWN}"
-    return db.execute(f"{query} GROUP BY 1 ORDER BY 2 DESC LIMIT ?", (limit,)).fetchall()
 
 
 def _date(seconds: float) -> str:

@@ -1,114 +1,102 @@
-"""Taking things out of a store: decisions that are too old, and all that holds a value."""
+"""Finding and deleting what must go: decisions that are too old, and all that holds a value."""
 
 import json
 import secrets
-import sqlite3
-from collections.abc import Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
-from manyarms.bandits.live import database, queries
-from manyarms.bandits.live.policies import AnyBandit
-from manyarms.bandits.live.store import Store
-from manyarms.bandits.live.totals import Totals
-from manyarms.errors import RunError
+from manyarms.bandits.live.decision_log import DecisionLog
+from manyarms.bandits.live.ledger import ITEM_RENEWAL_SECONDS
+from manyarms.bandits.live.records import DEFERRED, SECONDS_A_DAY, WAITING, Head
+from manyarms.bandits.live.units import unit_hash
 from manyarms_models.bandits.features import as_text
-
-INTERVAL_SECONDS = 3600
-"""How often old decisions are looked for, and an item's time of use is renewed."""
 
 _ROWS_PER_PURGE = 100_000
 
 
-def last_expired(store: Store, cutoff: float) -> int | None:
-    """The id that ends a batch of events older than `cutoff`, if there are any."""
-    last = None
-    with store.decisions_after(0) as decisions:
-        for count, (id, made, _, _) in enumerate(decisions):
-            if made >= cutoff or (count >= _ROWS_PER_PURGE and store.event(id)):
-                break
-            last = id
-    return last
+class Found(NamedTuple):
+    """Where a value stands in a log.
+
+    Attributes:
+        events: The first id and the number of slots of each event that must go.
+        items: The items that have it, as they are without it.
+        units: The hashes of the users whom it names.
+    """
+
+    events: dict[int, int]
+    items: dict[int, str]
+    units: set[int]
 
 
-def purge(store: Store, last: int, cutoff: float, totals: Totals) -> None:
-    """Delete the decisions up to that id, and the items that no later one offered."""
-    _delete(store, [(0, last)], totals)
-    (oldest,) = store.db.execute("SELECT time FROM decisions ORDER BY id LIMIT 1").fetchone() or (cutoff,)
-    store.db.execute("DELETE FROM items WHERE used < ?", (min(oldest, cutoff) - INTERVAL_SECONDS,))
+def last_expired(log: DecisionLog, head: Head, last: int) -> int | None:
+    """Return the id that ends a batch of whole events that are past `keep_days`, up to the id `last`."""
+    clocks = head.clocks
+    cutoff = min(clocks.trusted, clocks.wall) - head.options.keep_days * SECONDS_A_DAY
+    expired = None
+    for entry in islice(log.entries(0, last, head.sequence, page=2), _ROWS_PER_PURGE):
+        if cutoff <= entry.time <= clocks.wall:  # a time in the future came from a wrong clock
+            break
+        if entry.time < cutoff and entry.slot == entry.slots - 1:
+            expired = entry.id
+    return expired
 
 
-def erase(store: Store, field: str, value: str, totals: Totals) -> int:
-    """Delete the events whose context, slot or shown item has the value, and take it out of other items."""
-    db = store.db
-    # A quick first sieve. JSON writes the booleans in lower case.
-    written = value[1:] if value in ("True", "False") else json.dumps(value)[1:-1]
-    scrubbed_items = []
-    for row, fields in db.execute(
-        "SELECT id, fields FROM items WHERE instr(fields, ?)", (written,)
-    ).fetchall():
-        item = json.loads(fields)
-        if (scrubbed := _without(item, field, value)) != item:
-            text = json.dumps({"id": f"erased-{row}"} | scrubbed)
-            db.execute(
-                "UPDATE items SET digest = ?, fields = ? WHERE id = ?", (secrets.token_bytes(16), text, row)
-            )
-            scrubbed_items.append(row)
-
-    query = "SELECT id - slot FROM decisions WHERE item IN (SELECT value FROM json_each(?))"
-    events = {first for (first,) in db.execute(query, (json.dumps(scrubbed_items),))}
-    for first, context, slot in db.execute(
-        "SELECT id - slot, context, slot_features FROM decisions "
-        "WHERE (typeof(context) = 'text' AND instr(context, ?1)) OR instr(slot_features, ?1)",
-        (written,),
-    ):
-        logged = [
-            json.loads(context or "{}") if isinstance(context, str) else {},
-            {"slot": json.loads(slot or "{}")},
-        ]
-        if _without(logged, field, value) != logged:
-            events.add(first)
-    _delete(store, [(first, store.event(first)[-1].id) for first in sorted(events)], totals)
-    return len(events)
+def purge(log: DecisionLog, head: Head, last: int, now: float) -> None:
+    """Delete the decisions up to that id, and the items and the users that no later decision has."""
+    _delete(log, head, 0, last)
+    oldest = next(log.entries(0, head.next_id, head.sequence, page=1), None)
+    log.delete_unused(now + 1 if oldest is None else oldest.clock - ITEM_RENEWAL_SECONDS, last)
 
 
-def without_category(bandit: AnyBandit, field: str, value: str) -> AnyBandit:
-    """If the bandit was built from examples that had the value, a copy in which its feature has no name."""
-    copy = bandit.copy()
-    copy.forget_category(field, value)
-    return copy
+def find(log: DecisionLog, head: Head, field: str, value: str) -> Found:
+    """Find the events whose context, slot, shown item or unit has the value, and the other items with it."""
+    # Only JSON that has this text is parsed. It writes the booleans in lower case.
+    text = value[1:] if value in ("True", "False") else json.dumps(value)[1:-1]
+    items = {}
+    for id, fields in log.all_items():
+        if text in fields and (kept := _without(item := json.loads(fields), field, value)) != item:
+            items[id] = json.dumps({"id": f"erased-{id}"} | kept)
+
+    unit = unit_hash(value, head.salt)
+    found = Found({}, items, set())
+    for entry in log.entries(0, head.next_id - 1, head.sequence):
+        trees = []
+        if isinstance(entry.context, str) and entry.slot == 0 and text in entry.context:
+            trees.append(json.loads(entry.context))
+        if entry.slot_features and text in entry.slot_features:
+            trees.append({"slot": json.loads(entry.slot_features)})
+        is_the_unit = field == "unit" and entry.unit == unit
+        if is_the_unit or entry.item in items or _without(trees, field, value) != trees:
+            found.events[entry.id - entry.slot] = entry.slots
+            found.units.update({unit} & {entry.unit})
+    return found
 
 
-def rewrite_files(store: Store) -> None:
-    """Leave no trace of deleted rows in free pages or in the journal."""
-    try:
-        store.db.execute("VACUUM")
-        busy, _, _ = store.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-    except sqlite3.OperationalError as error:
-        database.raise_if_unwritable(error, store.path)
-        raise
-    if busy:
-        raise RunError(f"{store.path} is being read, so its journal still holds the value. Erase it again.")
+def erase(log: DecisionLog, head: Head, found: Found) -> None:
+    for id, text in found.items.items():
+        log.replace_item(id, secrets.token_bytes(16), text)
+    for first, slots in found.events.items():
+        _delete(log, head, first, first + slots - 1)
+    log.replace_units([*found.units, *(-first for first in found.events)], {})
+    head.deletions += 1
 
 
-def _delete(store: Store, ranges: Sequence[tuple[int, int]], totals: Totals) -> None:
-    """The totals keep what was rewarded, and lose what never will be."""
-    db = store.db
-    for first, last in ranges:
-        for baseline, rows, deferred_events in db.execute(
-            "SELECT baseline, count(*), sum(NOT active AND slot = 0 AND id >= ?) FROM decisions "
-            "LEFT JOIN rewards ON decision = id WHERE id BETWEEN ? AND ? AND sequence IS NULL GROUP BY 1",
-            (totals.compared_from, first, last),
-        ):
-            totals.decisions -= rows
-            totals.events[baseline] -= deferred_events
-    for table, column in (("held_rewards", "decision"), ("rewards", "decision"), ("decisions", "id")):
-        db.executemany(f"DELETE FROM {table} WHERE {column} BETWEEN ? AND ?", ranges)
-    totals.count_deferred(db)
-    store.set({"deletions": queries.read_settings(db).get("deletions", 0) + 1})
+def as_stored(value: str) -> str:
+    """Return the text by which a value shows in stored JSON, in quotes unless it may be a number."""
+    return value if value[-1].isdigit() and not value[0].isalpha() else json.dumps(value)
+
+
+def _delete(log: DecisionLog, head: Head, first: int, last: int) -> None:
+    """Delete a range of decisions. The counts keep those that were rewarded or took the default."""
+    for state, (count, _) in log.count_states(first, last, head.sequence).items():
+        if state in (WAITING, DEFERRED):
+            head.counts[state] -= count
+    log.delete(first, last)
+    head.deletions += 1
 
 
 def _without(tree: Any, field: str, value: str, path: str = "") -> Any:
-    """A copy that lacks the value wherever it stands at that dotted path, alone or in a list."""
+    """Return a copy that lacks the value wherever it stands at that dotted path, alone or in a list."""
 
     def kept(inner: Any, at: str) -> bool:
         return at != field or isinstance(inner, dict | list | None) or as_text(at, inner) != value

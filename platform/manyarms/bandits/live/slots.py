@@ -2,67 +2,74 @@
 
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from manyarms_models import checks
-from manyarms_models.bandits.features import ItemId, plain_tree
+from manyarms_models.bandits.features import Item, ItemId, plain_tree
 from manyarms_models.bandits.items import MAX_SLOTS, draw
+from manyarms_models.settings import Count, checked
 
 _KEYS = ("id", "features", "excluded", "baseline")
 
 
-@dataclass
-class Slot:
+class Slot(NamedTuple):
+    """One place in a ranking.
+
+    Attributes:
+        name: The caller's id for it.
+        features: What describes it.
+        allowed: A mask of the items that may fill it, or `None` for all.
+        baseline: The index of the item that the caller's own order puts here.
+    """
+
     name: str | None
     features: Any
-    allowed: np.ndarray
+    allowed: np.ndarray | None
     baseline: int
-    """The index of the item that the caller's own order puts here."""
 
 
 class Choice(NamedTuple):
+    """The index of the item in a slot, and every item's probability given the slots before."""
+
     item: int
-    """Its index."""
     probabilities: np.ndarray
-    """Of every item, given the slots before."""
 
 
-def checked_slots(slots: int | Sequence[Mapping[str, Any]], ids: Sequence[ItemId]) -> list[Slot]:
-    """`rank`'s argument. However the earlier slots are filled, each of these has an item left."""
-    count = len(slots) if isinstance(slots, list | tuple) else slots
-    if (count := checks.whole_number("slots", count, at_least=1)) > min(len(ids), MAX_SLOTS):
+def checked_slots(slots: Any, items: Sequence[Item]) -> list[Slot]:
+    """Check the `slots` of `rank`. However the earlier slots are filled, each of these has an item left."""
+    described = isinstance(slots, list | tuple)
+    count = checked("slots", len(slots) if described else slots, Count)
+    if count > min(len(items), MAX_SLOTS):
         raise ValueError(
-            f"{count} slots are too many: there are {len(ids)} item(s), and the limit is {MAX_SLOTS}."
+            f"{count} slots are too many: there are {len(items)} item(s), and the limit is {MAX_SLOTS}."
         )
-    if not isinstance(slots, list | tuple):
-        everything = np.ones(len(ids), bool)
-        return [Slot(None, None, everything, index) for index in range(count)]
+    if not described:
+        return [Slot(None, None, None, index) for index in range(count)]
 
-    indices = {id: index for index, id in enumerate(ids)}
-    checked = [_slot(given, indices) for given in slots]
-    names = [slot.name for slot in checked if slot.name is not None]
-    taken = [slot.baseline for slot in checked if slot.baseline >= 0]
-    if len(set(names)) < len(names) or len(set(taken)) < len(taken):
-        raise ValueError("Two slots have the same id, or the same baseline.")
-    for number, slot in sorted(enumerate(checked), key=lambda pair: pair[1].allowed.sum()):
-        if slot.baseline < 0:
-            slot.baseline = next((int(i) for i in np.flatnonzero(slot.allowed) if i not in taken), -1)
-            taken.append(slot.baseline)
-        if slot.baseline < 0:
+    indices = {item["id"]: index for index, item in enumerate(items)}
+    names, features, masks, baselines = map(
+        list, zip(*(_described(slot, indices) for slot in slots), strict=True)
+    )
+    for given in (names, baselines):
+        if len(set(given) - {None}) + given.count(None) < count:
+            raise ValueError("Two slots have the same id, or the same baseline.")
+    for number in sorted(range(count), key=lambda number: masks[number].sum()):
+        if baselines[number] is None:
+            free = (index for index in np.flatnonzero(masks[number]).tolist() if index not in baselines)
+            baselines[number] = next(free, None)
+        if baselines[number] is None:
             raise ValueError(f"No item is left for slot {number}. Exclude fewer.")
-    for number, slot in reversed(list(enumerate(checked))):
-        if slot.allowed.sum() <= number:  # the slots before it could take them all
-            for earlier in checked[:number]:
-                earlier.allowed[slot.baseline] = False
-    return checked
+    for number in reversed(range(count)):
+        if masks[number].sum() <= number:  # the slots before it could take all its items, so reserve one
+            for earlier in masks[:number]:
+                earlier[baselines[number]] = False
+    return list(map(Slot, names, features, [None if mask.all() else mask for mask in masks], baselines))
 
 
 def fill(
     slots: Sequence[Slot],
-    probabilities_of: Callable[[int, np.ndarray], np.ndarray],
+    probabilities_of: Callable[[int, np.ndarray | None], np.ndarray],
     uniforms: Sequence[float],
     baseline_share: float,
     follows_baseline: bool,
@@ -71,30 +78,33 @@ def fill(
 
     Args:
         slots: What to fill.
-        probabilities_of: From a slot's number and the items that may fill it, the bandit's probabilities.
+        probabilities_of: Gives the bandit's probabilities for a slot's number and a mask of its items.
         uniforms: A random number for each slot.
         baseline_share: The probability that `follows_baseline` had of being true.
         follows_baseline: Take the caller's own order.
 
     Returns:
-        The choices. Their probabilities are those of the bandit and the baseline together.
+        The choices. Their probabilities are those of the mixture of the bandit and the baseline.
     """
-    left = np.ones(len(slots[0].allowed), bool)
     share = baseline_share  # the probability that this is the baseline, given the slots so far
-    choices = []
+    choices: list[Choice] = []
     for number, slot in enumerate(slots):
-        probabilities = probabilities_of(number, left & slot.allowed)
+        left = slot.allowed
+        if choices:
+            left = np.ones(len(choices[0].probabilities), bool) if left is None else left.copy()
+            left[[choice.item for choice in choices]] = False
+        probabilities = probabilities_of(number, left)
         index = slot.baseline if follows_baseline else draw(probabilities, uniforms[number])
         if share:
             probabilities = probabilities * (1 - share)
             probabilities[slot.baseline] = min(1.0, probabilities[slot.baseline] + share)
             share = min(1.0, share / probabilities[index]) if index == slot.baseline else 0.0
-        left[index] = False
         choices.append(Choice(index, probabilities))
     return choices
 
 
-def _slot(given: Any, indices: Mapping[ItemId, int]) -> Slot:
+def _described(given: Any, indices: Mapping[ItemId, int]) -> tuple[str | None, Any, np.ndarray, int | None]:
+    """Return the id, the features, the mask and any baseline of a slot that was given as a dict."""
     given = plain_tree("slot", given)
     if not isinstance(given, dict) or given.keys() - _KEYS or not isinstance(given.get("id"), str | None):
         raise ValueError(f"A slot is {reprlib.repr(given)}; give a dict with any of {', '.join(_KEYS)}.")
@@ -103,9 +113,8 @@ def _slot(given: Any, indices: Mapping[ItemId, int]) -> Slot:
         raise ValueError(f"A slot's excluded is {reprlib.repr(excluded)}; give a list of ids.")
     allowed = np.ones(len(indices), bool)
     allowed[[indices[id] for id in excluded if id in indices]] = False
-    baseline = given.get("baseline")
-    if baseline is None:
-        return Slot(given.get("id"), given.get("features"), allowed, -1)
+    if (baseline := given.get("baseline")) is None:
+        return given.get("id"), given.get("features"), allowed, None
     if not isinstance(baseline, str | int) or baseline not in indices or not allowed[indices[baseline]]:
         raise ValueError(f"A slot's baseline is {reprlib.repr(baseline)}, which is not among its items.")
-    return Slot(given.get("id"), given.get("features"), allowed, indices[baseline])
+    return given.get("id"), given.get("features"), allowed, indices[baseline]

@@ -1,148 +1,118 @@
-"""The application, and running it."""
+"""The ASGI application: it finds a request's route, checks its key, and turns failures into replies."""
 
-import asyncio
 import logging
-import shutil
-import signal
-import socket
-import sqlite3
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
-from glob import escape
-from pathlib import Path
+import re
+import time
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
 from typing import Any
 
-import uvicorn
-from fastapi import FastAPI
+import pydantic_core
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from manyarms import __version__
-from manyarms.bandits.live.bandit import LiveBandit
-from manyarms.bandits.serving import operations, personalizer
-from manyarms.bandits.serving.errors import add_error_handlers
-from manyarms.bandits.serving.guard import Guard
-from manyarms.bandits.serving.keys import ADMIN_KEY, API_KEY, Keys
-from manyarms.bandits.serving.schemas import ErrorResponse
+from manyarms.bandits.live.calls import ReusedEventId, UnknownEvent
+from manyarms.bandits.live.decision_log import UnknownBandit
+from manyarms.bandits.serving import native, operations, personalizer
+from manyarms.bandits.serving.routing import Request, Route, Routes, openapi
 from manyarms.bandits.serving.service import Service
-from manyarms.errors import InputError
-from manyarms_models.bandits.items import ItemBandit, position_probabilities
+from manyarms.errors import RunError
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_UPKEEP = 5
-_SECONDS_TO_FINISH = 5
+_CLIENT_PREFIX = re.compile(r"/personalizer(/v\d[^/]*)?(?=/)")
+_MAX_MESSAGE = 500
+_STATUSES: dict[type, int] = {UnknownEvent: 404, UnknownBandit: 404, ReusedEventId: 409}
+
+routes = Routes([*native.routes, *personalizer.routes, *operations.routes])
 
 
-def serve(store: Path, host: str, port: int, options: Mapping[str, Any], say: Callable[[str], None]) -> None:
-    """Serve a store until SIGTERM or Ctrl-C. A new one gets an `ItemBandit`.
-
-    Args:
-        store: The store's file.
-        host: The address to listen on.
-        port: The port, or 0 for a free one.
-        options: Keyword arguments of `LiveBandit`.
-        say: Is told the address and where the key is, once requests can come.
-    """
-    with _listen(host, port) as listener, _open(store, options) as live:
-        for left in store.parent.glob(
-            f".{escape(store.name)}.scratch-*"
-        ):  # by a kill in the middle of a backup
-            shutil.rmtree(left)
-        keys = Keys.for_store(store)
-        _compile_loops()
-        server = uvicorn.Server(server_config(create_app(live, store, keys)))
-        # uvicorn raises a signal again once it has stopped, which would end the process with the store open.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, server.handle_exit)
-        name = f"[{host}]" if ":" in host else host
-        say(f"Serving {store} at http://{name}:{listener.getsockname()[1]}")
-        say(
-            f"The key is in {keys.file or API_KEY}."
-            + (f" Show it with: cat {keys.file}" if keys.file else "")
-        )
-        if keys.admin is None:
-            say(f"The routes under /admin are off. Set {ADMIN_KEY} to turn them on.")
-        server.run([listener])
+@routes.add("GET /openapi.json", "application/json")
+async def schema(request: Request) -> Any:
+    """Describe the routes. Personalizer's also stand under `/personalizer` and `/personalizer/v1.0`."""
+    return openapi(routes)
 
 
-def create_app(live: LiveBandit, path: Path, keys: Keys) -> FastAPI:
-    """The ASGI application over the open store at `path`."""
-    service = Service(live, path.resolve())
+def create_app(service: Service, origins: Sequence[str] = ()) -> ASGIApp:
+    """Return the application over a service. Only web pages of those origins may call it from a browser."""
 
-    @asynccontextmanager
-    async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        upkeep = asyncio.create_task(_keep_up(service))
-        yield
-        upkeep.cancel()
-
-    app = FastAPI(
-        title="manyarms",
-        version=__version__,
-        description="The routes also stand under `/personalizer` and `/personalizer/v1.0`.",
-        lifespan=lifespan,
-        docs_url=None,  # those pages load scripts from elsewhere
-        redoc_url=None,
-        redirect_slashes=False,
-        responses={"4XX": {"model": ErrorResponse}, 503: {"model": ErrorResponse}},
-    )
-    app.state.service = service
-    app.include_router(personalizer.router)
-    app.include_router(operations.router)
-    app.add_middleware(Guard, keys=keys, metrics=service.metrics)
-    add_error_handlers(app)
-    schema = app.openapi()  # FastAPI keeps this dict, and serves it
-    schema["components"]["securitySchemes"] = {
-        "key": {"type": "apiKey", "in": "header", "name": "Ocp-Apim-Subscription-Key"},
-        "bearer": {"type": "http", "scheme": "bearer"},
-    }
-    schema["security"] = [{"key": []}, {"bearer": []}]
-    return app
-
-
-def server_config(app: FastAPI) -> uvicorn.Config:
-    return uvicorn.Config(
-        app,
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        ws="none",
-        timeout_keep_alive=75,  # longer than a load balancer's, which then finds no connection closed
-        timeout_graceful_shutdown=_SECONDS_TO_FINISH,
-    )
-
-
-async def _keep_up(service: Service) -> None:
-    """Windows end and decisions expire when no request comes, too."""
-    while True:
-        await asyncio.sleep(_SECONDS_BETWEEN_UPKEEP)
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        while scope["type"] == "lifespan":
+            event = (await receive())["type"]
+            await send({"type": f"{event}.complete"})
+            if event == "lifespan.shutdown":
+                break
+        if scope["type"] != "http":
+            return
+        began = time.perf_counter()
+        request = Request(service, dict(scope["headers"]), scope["query_string"], receive)
+        route, parameters = _find(scope)
         try:
-            await service.in_thread(service.live.status)
-        except (OSError, sqlite3.OperationalError) as error:
-            logger.warning("The store cannot be used: %s", error)
+            response = await _answer(request, route, parameters)
+        except Exception as error:
+            response = _explained(error)
+        if service.draining:
+            response.headers["Connection"] = "close"
+        name = route.handler.__name__ if isinstance(route, Route) else "none"
+        service.metrics.count(name, response.status_code, time.perf_counter() - began)
+        await response(scope, receive, send)
+
+    if not origins:
+        return app
+    return CORSMiddleware(app, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(
-            f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port."
-        ) from None
+def _find(scope: Scope) -> tuple[Route | HTTPException, dict[str, Any]]:
+    """Return a request's route and the parameters in its path, or else why there is none."""
+    path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+    if prefix := _CLIENT_PREFIX.match(path):
+        path = path[prefix.end() :]
+    methods = []
+    for route in routes:
+        if match := route.pattern.fullmatch(path):
+            if route.method == scope["method"]:
+                return route, match.groupdict()
+            methods.append(route.method)
+    if methods:
+        return HTTPException(
+            405, f"This route takes {' or '.join(methods)}.", {"Allow": ", ".join(methods)}
+        ), {}
+    return HTTPException(404, "There is no such route. GET /openapi.json lists them."), {}
 
 
-def _open(store: Path, options: Mapping[str, Any]) -> LiveBandit:
-    try:
-        return LiveBandit(store, ItemBandit(), **options)
-    except ValueError as error:
-        raise InputError(str(error)) from None
+async def _answer(request: Request, route: Route | HTTPException, parameters: dict[str, Any]) -> Response:
+    key = route.key if isinstance(route, Route) else "api"
+    if key:
+        request.service.keys.check(request.headers, admin=key == "admin")
+    if not isinstance(route, Route):
+        raise route
+    if route.body:
+        parameters["body"] = await request.parsed(route.body)
+    reply = await route.handler(request, **parameters)
+    if reply is None:
+        return Response(status_code=route.status)
+    return reply if isinstance(reply, Response) else _json(reply, route.status)
 
 
-def _compile_loops() -> None:
-    """Spare the first requests the seconds that this takes."""
-    bandit = ItemBandit(bits=8)
-    items = [{"id": "a"}, {"id": "b"}]
-    bandit.rank({}, items)
-    bandit.learn({}, items[0], 0.0)
-    position_probabilities(bandit.scores({}, items), 2, bandit.epsilon)
+def _explained(error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return _refusal(error.status_code, error.detail, error.headers)
+    if isinstance(error, ValueError):
+        return _refusal(_STATUSES.get(type(error), 400), str(error))
+    if isinstance(error, OSError | RunError):
+        logger.info("%s", error)
+        return _refusal(503, str(error), {"Retry-After": "1"})
+    logger.error("A request failed.", exc_info=error)
+    return _refusal(500, "The request failed. The server's log has the cause.")
+
+
+def _refusal(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    code = "BadArgument" if status == 400 else HTTPStatus(status).phrase.title().replace(" ", "")
+    text = message[:_MAX_MESSAGE].encode(errors="replace").decode()
+    return _json({"error": {"code": code, "message": text}}, status, headers)
+
+
+def _json(content: Any, status: int, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(pydantic_core.to_json(content, inf_nan_mode="null"), status, headers, "application/json")

@@ -3,9 +3,11 @@
 import hmac
 import os
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
+
+from starlette.exceptions import HTTPException
 
 from manyarms.core.files import as_write_error
 from manyarms.errors import InputError
@@ -16,36 +18,48 @@ ADMIN_KEY = "MANYARMS_ADMIN_KEY"
 
 @dataclass(frozen=True, repr=False)
 class Keys:
-    """`admin` is `None` while the routes under /admin are off. `file` is where a key that we made is kept."""
+    """`admin` is empty while the routes under /admin are off. `file` holds an API key that we made."""
 
     api: str
-    admin: str | None = None
+    admin: str
     file: Path | None = None
 
-    @classmethod
-    def for_store(cls, store: Path) -> Self:
-        """From the environment. Without an API key there, from a file beside the store, made if need be."""
-        admin = os.environ.get(ADMIN_KEY, "").strip() or None
-        given = os.environ.get(API_KEY, "").strip()
-        file = None if given else store.with_name(f"{store.name}.key")
-        api = given if file is None else _key_in(file)
-        if api == admin:
+    def __post_init__(self) -> None:
+        if self.api and self.api == self.admin:
             raise InputError(f"{ADMIN_KEY} is the API key too, so every client could use it. Choose another.")
-        return cls(api, admin, file)
 
-    def opens_api(self, key: bytes) -> bool:
-        return _matches(key, self.api) | self.opens_admin(key)
+    @classmethod
+    def from_environment(cls, *, required: bool) -> Self:
+        api, admin = (os.environ.get(name, "").strip() for name in (API_KEY, ADMIN_KEY))
+        if required and not api:
+            raise InputError(f"Set {API_KEY} to a secret key, the same for every replica of this store.")
+        return cls(api, admin)
 
-    def opens_admin(self, key: bytes) -> bool:
-        return self.admin is not None and _matches(key, self.admin)
+    def with_file_beside(self, store: Path) -> Self:
+        """If there is no API key yet, use the one in a file beside the store, which is made if need be."""
+        file = store.with_name(f"{store.name}.key")
+        return self if self.api else replace(self, api=_key_in(file), file=file)
+
+    def check(self, headers: dict[bytes, bytes], *, admin: bool) -> None:
+        """Raise `HTTPException` unless a request has the key that it needs. The admin key opens all."""
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        given = headers.get(b"ocp-apim-subscription-key") or token.strip() * (scheme.lower() == b"bearer")
+        is_admin = _matches(given, self.admin)
+        if not (is_admin | _matches(given, self.api)):
+            message = "Give the key as a bearer token, or in the header Ocp-Apim-Subscription-Key."
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        if admin and not self.admin:
+            raise HTTPException(403, f"These routes are off. Start the service with {ADMIN_KEY} set.")
+        if admin and not is_admin:
+            raise HTTPException(403, f"These routes need the key in {ADMIN_KEY}.")
 
 
 def _matches(given: bytes, key: str) -> bool:
-    return hmac.compare_digest(given, os.fsencode(key))
+    return bool(key) and hmac.compare_digest(given, os.fsencode(key))
 
 
 def _key_in(file: Path) -> str:
-    """The caller holds the store's lock, so nobody else makes the file meanwhile."""
+    """Read or make the key. The caller holds the store's lock, so nobody else makes the file meanwhile."""
     with as_write_error(file):
         if not file.exists() or not file.stat().st_size:
             file.unlink(missing_ok=True)

@@ -1,17 +1,30 @@
 """The service's figures, for Prometheus."""
 
 import functools
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import prometheus_client
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 
-from manyarms.bandits.live.totals import Status
+from manyarms.bandits.live.decision_log import DEFAULT_NAME
+from manyarms.bandits.live.status import Status
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_COUNTS = {
+    "rewarded": ("counter", "Decisions that got a reward."),
+    "defaulted": ("counter", "Decisions that took the default reward."),
+    "skipped": ("counter", "Decisions that were logged but not learnt."),
+    "late": ("counter", "Rewards that came after their window."),
+    "extra": ("counter", "Rewards that came after another one, which stands."),
+    "decisions": ("gauge", "Slots filled."),
+    "waiting": ("gauge", "Decisions that wait for a reward."),
+    "deferred": ("gauge", "Decisions that have not been activated."),
+}
 
 
 class Metrics:
+    """The times of this process's requests, and the counts of the whole store."""
+
     def __init__(self) -> None:
         self._registry = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=self._registry)
@@ -23,39 +36,29 @@ class Metrics:
             buckets=_BUCKETS,
         )
         self._series = functools.cache(histogram.labels)
-        self._status: Status | None = None
+        self._statuses: Mapping[str, Status] = {}
         self._registry.register(self)
 
     def count(self, route: str, status: int, seconds: float) -> None:
         self._series(route, status).observe(seconds)
 
-    def text(self, status: Status | None) -> bytes:
-        """The exposition. The store's figures are left out while it cannot give them."""
-        self._status = status
+    def text(self, statuses: Mapping[str, Status]) -> bytes:
+        """Return the exposition. Each bandit but `default` has its name in the label `bandit`."""
+        self._statuses = statuses
         return prometheus_client.generate_latest(self._registry)
 
-    def collect(self) -> list[Metric]:
-        if (status := self._status) is None:
-            return []
-        counters = {
-            "rewarded": "Decisions that got a reward.",
-            "defaulted": "Decisions that took the default reward.",
-            "skipped": "Rewards that were logged but not learnt.",
-        }
-        gauges = {
-            "decisions": "Slots filled.",
-            "waiting": "Decisions that wait for a reward.",
-            "deferred": "Decisions that have not been activated.",
-        }
-        families: list[Any] = [
-            family(f"manyarms_{name}", text, getattr(status, name))
-            for family, names in ((CounterMetricFamily, counters), (GaugeMetricFamily, gauges))
-            for name, text in names.items()
+    def collect(self) -> Iterator[Metric]:
+        labelled = [
+            ({} if name == DEFAULT_NAME else {"bandit": name}, own) for name, own in self._statuses.items()
         ]
-        lift = GaugeMetricFamily(
-            "manyarms_lift", "Reward per event beyond the baseline's.", labels=["estimate"]
-        )
-        for name in ("value", "low", "high"):
-            if (value := getattr(status.lift, name, None)) is not None:
-                lift.add_metric([name], value)
-        return [*families, lift]
+        for name, (kind, meaning) in _COUNTS.items():
+            family = Metric(f"manyarms_{name}", meaning, kind)
+            for labels, status in labelled:
+                family.add_sample(family.name + "_total" * (kind == "counter"), labels, getattr(status, name))
+            yield family
+        lift = Metric("manyarms_lift", "Reward per event beyond the baseline's.", "gauge")
+        for labels, status in labelled:
+            for estimate in ("value", "low", "high"):
+                if (value := getattr(status.lift, estimate, None)) is not None:
+                    lift.add_sample(lift.name, labels | {"estimate": estimate}, value)
+        yield lift

@@ -1,108 +1,156 @@
 """The routes for those who run the service: its health and figures, and under /admin its data and model."""
 
 import asyncio
+import shutil
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from glob import escape
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
+from urllib.parse import parse_qs
 
-from fastapi import APIRouter, Depends, Request, Response
-from fastapi.responses import FileResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import Field
+from starlette.background import BackgroundTask
+from starlette.responses import FileResponse, Response
 
-from manyarms.bandits.live.totals import Status
-from manyarms.bandits.serving.guard import LimitedRoute, limited_stream
-from manyarms.bandits.serving.schemas import EraseRequest
-from manyarms.bandits.serving.service import service_of
-from manyarms.core.saved import load, save
-from manyarms.errors import InputError, RunError
+from manyarms.bandits.live.decision_log import DEFAULT_NAME, snapshot_bytes
+from manyarms.bandits.live.status import Status
+from manyarms.bandits.serving.routing import Body, Number, Request, Routes
+from manyarms.bandits.serving.service import ServedBandit
+from manyarms.core.saved import stored_class
+from manyarms.core.state_file import parse_state
+from manyarms.errors import InputError, RunError, Unavailable
 
 MAX_MODEL_BYTES = 2**30
 
-router = APIRouter(route_class=LimitedRoute, tags=["Operations"])
+routes = Routes()
 
-_A_FILE = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
-
-
-async def _scratch_folder(request: Request) -> AsyncIterator[Path]:
-    """Beside the store, which is where there is room. It lasts until the answer has been sent."""
-    store = service_of(request).path
-    with tempfile.TemporaryDirectory(prefix=f".{store.name}.scratch-", dir=store.parent) as folder:
-        yield Path(folder)
+_FILE = "application/octet-stream"
 
 
-Scratch = Annotated[Path, Depends(_scratch_folder)]
+class Health(Body):
+    status: str
 
 
-@router.get("/healthz", openapi_extra={"security": []})
-async def health() -> dict[str, str]:
-    """Say that the process answers. This route alone needs no key."""
+class EraseRequest(Body):
+    field: str = Field(description="A dotted path in contexts or items, such as user.id, or `unit`.")
+    value: str | int | Number
+    refit: bool = Field(False, description="Also drop all that the bandits know beyond their logs.")
+
+
+class Erased(Body):
+    events: int
+    older_knowledge: str | None = Field(None, description="Present if a bandit may still know of the value.")
+
+
+@routes.add("GET /healthz", Health, key=None)
+async def health(request: Request) -> Any:
+    """Say that the process answers."""
     return {"status": "ok"}
 
 
-@router.get("/status")
+@routes.add("GET /readyz", Health, key=None)
+async def ready(request: Request) -> Any:
+    """Say that the bandits are loaded and compiled, the store works, and the server is not stopping."""
+    if request.service.draining or any(bandit.failure for bandit in request.service.bandits.values()):
+        raise Unavailable("This replica is stopping, or cannot use its store.")
+    return {"status": "ready"}
+
+
+@routes.add("GET /status", Status)
 async def status(request: Request) -> Status:
-    """The store's counts, and the lift over the baseline."""
-    service = service_of(request)
-    async with service.turn:
-        return service.live.status()
+    """Give the status of the bandit `default`."""
+    bandit = await request.service.bandit()
+    return await bandit.read_status()
 
 
-@router.get("/metrics", response_class=PlainTextResponse)
+@routes.add("GET /metrics", "text/plain")
 async def metrics(request: Request) -> Response:
-    """Requests, their times and the status, for Prometheus."""
-    known = None
-    with suppress(OSError):  # a full disk is when the other figures matter most
-        known = await status(request)
-    return Response(service_of(request).metrics.text(known), media_type=CONTENT_TYPE_LATEST)
+    """Give the requests' times and each bandit's status, for Prometheus."""
+    statuses = {}
+    for name, bandit in list(request.service.bandits.items()):
+        with suppress(OSError):  # the other figures matter most while the database is away
+            statuses[name] = await bandit.read_status()
+    return Response(request.service.metrics.text(statuses), media_type=CONTENT_TYPE_LATEST)
 
 
-@router.get("/admin/backup", response_class=FileResponse, responses={200: _A_FILE})
-async def backup(request: Request, scratch: Scratch) -> FileResponse:
-    """Download the store as it stands. Ranking goes on meanwhile."""
-    service = service_of(request)
-    try:
-        await asyncio.to_thread(service.live.backup, scratch / "backup")
-    except InputError as error:  # the path is ours, so the disk is at fault
-        raise RunError(str(error)) from None
-    return FileResponse(scratch / "backup", filename=service.path.name, media_type="application/octet-stream")
-
-
-@router.get("/admin/model", response_class=FileResponse, responses={200: _A_FILE})
-async def read_model(request: Request, scratch: Scratch) -> FileResponse:
-    """Download the bandit, as `manyarms.save` writes it."""
-    service = service_of(request)
-    await asyncio.to_thread(save, await service.in_thread(service.live.snapshot), scratch / "model")
-    return FileResponse(
-        scratch / "model", filename="policy.safetensors", media_type="application/octet-stream"
+@routes.add("GET /admin/backup", _FILE, key="admin")
+async def backup(request: Request) -> Response:
+    """Download the whole store, as an SQLite file."""
+    bandit = await request.service.bandit()
+    store = request.service.file
+    # The store's own disk is the likeliest to have room. When it is full, the data must still get out.
+    for parent in filter(None, [store and store.parent, tempfile.gettempdir(), "/dev/shm"]):
+        with suppress(OSError, InputError), ExitStack() as stack:
+            folder = tempfile.mkdtemp(prefix=_scratch_prefix(store), dir=parent)
+            stack.callback(shutil.rmtree, folder)
+            await asyncio.to_thread(bandit.backup, copy := Path(folder, "backup"))
+            name = store.name if store else "store.sqlite"
+            return FileResponse(
+                copy, filename=name, media_type=_FILE, background=BackgroundTask(stack.pop_all().close)
+            )
+    raise RunError(
+        "The backup failed: the database is away, or no disk has room. Set TMPDIR to one that has."
     )
 
 
-@router.put("/admin/model", status_code=204, openapi_extra={"requestBody": _A_FILE})
-async def replace_model(request: Request, scratch: Scratch) -> Response:
+@routes.add("GET /admin/model", _FILE, key="admin")
+async def read_model(request: Request) -> Response:
+    """Download a bandit, as `manyarms.save` writes it. `?bandit=NAME` says which."""
+    bandit = await _chosen(request)
+    content = await asyncio.to_thread(lambda: snapshot_bytes(bandit.snapshot()))
+    return Response(
+        content,
+        headers={"Content-Disposition": 'attachment; filename="policy.safetensors"'},
+        media_type=_FILE,
+    )
+
+
+@routes.add("PUT /admin/model", status=204, key="admin")
+async def replace_model(request: Request) -> None:
     """Go on with the bandit in the body, a file of `manyarms.save` or of an evaluation."""
-    path = scratch / "model"
-    with path.open("wb") as file:
-        async for chunk in limited_stream(request, MAX_MODEL_BYTES):
-            file.write(chunk)
+    bandit = await _chosen(request)
+    content = b"".join([chunk async for chunk in request.chunks(MAX_MODEL_BYTES)])
     try:
-        bandit = await asyncio.to_thread(load, path)
+        kind, state = await asyncio.to_thread(parse_state, content, "The body")
+        successor = await asyncio.to_thread(stored_class(kind, "The body").from_state, state)
     except (ValueError, KeyError, TypeError, IndexError) as error:
-        reason = str(error).replace(f"{path}: ", "")
+        reason = str(error).removeprefix("The body: ")
         raise ValueError(
             f"The body is no saved bandit: {reason} With curl, send it by --upload-file."
         ) from None
-    service = service_of(request)
-    await service.in_thread(service.live.switch, bandit)
-    return Response(status_code=204)
+    await asyncio.to_thread(bandit.switch, successor)
 
 
-@router.post("/admin/erase")
-async def erase(body: EraseRequest, request: Request) -> dict[str, Any]:
-    """Remove a value from the store's files, with the events that hold it. Other requests wait."""
-    service = service_of(request)
-    events = await service.in_thread(service.live.erase, body.field, body.value)
-    if body.refit:
-        await service.in_thread(service.live.refit)
-    return {"events": events}
+@routes.add("POST /admin/erase", Erased, key="admin")
+async def erase(request: Request, body: EraseRequest) -> Any:
+    """Delete the events that hold a value, and what was learnt from them, in every bandit of the store."""
+    reply: dict[str, Any] = {"events": 0}
+    for name in await asyncio.to_thread(request.service.names):
+        bandit = await request.service.bandit(name)
+        erasure = await asyncio.to_thread(bandit.erase, body.field, body.value)
+        reply["events"] += erasure
+        if erasure.older_knowledge and body.refit:
+            await asyncio.to_thread(bandit.refit)
+        elif erasure.older_knowledge:
+            reply["older_knowledge"] = (
+                "What a bandit came with, or learnt from expired events, may still include this user. "
+                "Erase with refit: true to drop all of that."
+            )
+    return reply
+
+
+def remove_scratch(store: Path) -> None:
+    """Remove what a kill in the middle of a backup has left beside a store."""
+    for folder in store.parent.glob(f"{escape(_scratch_prefix(store))}*"):
+        shutil.rmtree(folder)
+
+
+def _scratch_prefix(store: Path | None) -> str:
+    return f".{store.name if store else 'manyarms'}.scratch-"
+
+
+async def _chosen(request: Request) -> ServedBandit:
+    (name, *_) = parse_qs(request.query.decode("latin-1")).get("bandit", [DEFAULT_NAME])
+    return await request.service.bandit(name)

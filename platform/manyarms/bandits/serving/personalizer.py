@@ -1,94 +1,171 @@
-"""The routes of Azure Personalizer's Rank and Reward protocol."""
+"""The routes of Azure Personalizer's Rank and Reward protocol. They serve the bandit `default`."""
 
-import hashlib
+import functools
 import secrets
 import time
-from typing import Any
+from typing import Annotated, Any
 
-import pydantic_core
-from fastapi import APIRouter, Request, Response
+from pydantic import AliasChoices, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+from typing_extensions import TypedDict
 
+from manyarms.bandits.live.calls import MAX_ID_LENGTH, Activate, Rank, Reward
 from manyarms.bandits.logs.dsjson import request_features
-from manyarms.bandits.serving import schemas
-from manyarms.bandits.serving.guard import LimitedRoute
-from manyarms.bandits.serving.service import service_of
+from manyarms.bandits.serving.native import retry_key
+from manyarms.bandits.serving.routing import Body, Id, Many, Number, Request, Routes
+from manyarms_models.bandits.features import as_item
+from manyarms_models.bandits.items import Ranking
 
-router = APIRouter(route_class=LimitedRoute, tags=["Rank and reward"])
+routes = Routes()
+
+Features = Many[dict[str, Any]]
+Ids = Annotated[list[str], Field(fail_fast=True)]
+_SOME = Field(min_length=1)
 
 
-@router.post("/rank", status_code=201, response_model=schemas.RankResponse)
-async def rank(body: schemas.RankRequest, request: Request) -> Response:
+class Camel(Body):
+    """An object whose keys are in camel case. .NET writes them in other cases, which mean the same."""
+
+    model_config = ConfigDict(alias_generator=to_camel, coerce_numbers_to_str=True)
+
+    @classmethod
+    def read_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
+        known = _keys_by_lower_case(cls)
+        renamed = {known.get(key.lower(), key): value for key, value in given.items()}
+        if len(renamed) < len(given):
+            raise ValueError("it has one key twice, in different letter cases")
+        return renamed
+
+
+@functools.cache
+def _keys_by_lower_case(model: type[Camel]) -> dict[str, str]:
+    return {to_camel(name).lower(): to_camel(name) for name in model.model_fields}
+
+
+class Action(TypedDict):  # a request has many, and a dict is much cheaper than a model
+    id: Annotated[Id, Field(validation_alias=AliasChoices("id", "Id", "ID", "iD"))]
+    features: Annotated[Features, Field(validation_alias=AliasChoices("features", "Features", "FEATURES"))]
+
+
+class RankRequest(Camel):
+    actions: Annotated[Many[Action], _SOME] = Field(description="The first is the baseline.")
+    context_features: Features | None = None
+    excluded_actions: Ids | None = None
+    event_id: str | None = Field(
+        None, max_length=MAX_ID_LENGTH, description="A repeat gets the stored answer."
+    )
+    defer_activation: bool | None = None
+
+
+class SlotRequest(Camel):
+    id: Id
+    baseline_action: Id
+    features: Features | None = None
+    excluded_actions: Ids | None = None
+
+
+class MultiSlotRankRequest(RankRequest):
+    slots: Annotated[Many[SlotRequest], _SOME]
+
+
+class RewardRequest(Camel):
+    value: Number
+
+
+class SlotReward(RewardRequest):
+    slot_id: Id
+
+
+class MultiSlotRewardRequest(Camel):
+    reward: Annotated[Many[SlotReward], _SOME]
+
+
+class RankedAction(Camel):
+    id: str
+    probability: float
+
+
+class RankResponse(Camel):
+    ranking: list[RankedAction] = Field(description="The action to show, and then the others, best first.")
+    event_id: str
+    reward_action_id: str
+
+
+class SlotResponse(Camel):
+    id: str
+    reward_action_id: str
+
+
+class MultiSlotRankResponse(Camel):
+    slots: list[SlotResponse]
+    event_id: str
+
+
+@routes.add("POST /rank", RankResponse, 201)
+async def rank(request: Request, body: RankRequest) -> Any:
     """Choose the action to show."""
-    excluded = set(body.excluded_actions or ())
-    items = [action.as_item() for action in body.actions if action.id not in excluded]
-    if not items:
-        raise ValueError("Every action is excluded.")
-    ranking = await _rank(body, items, 1, request)
+    ranking = await _rank(request, body, 1)
     probabilities = {ranking.items[0]: 0.0} | ranking.probabilities
-    probabilities |= {action.id: 0.0 for action in body.actions if action.id not in probabilities}
+    if body.excluded_actions:
+        probabilities |= {action["id"]: 0.0 for action in body.actions if action["id"] not in probabilities}
     ranked = [{"id": str(id), "probability": probability} for id, probability in probabilities.items()]
-    return _created({"ranking": ranked, "eventId": ranking.id, "rewardActionId": ranked[0]["id"]})
+    return {"ranking": ranked, "eventId": ranking.id, "rewardActionId": ranked[0]["id"]}
 
 
-@router.post("/events/{event_id:path}/reward", status_code=204)
-async def reward(event_id: str, body: schemas.RewardRequest, request: Request) -> Response:
-    """Report what the action earned. One that comes too late or twice is accepted, and changes nothing."""
-    return await _reward(event_id, {0: body.value}, request)
+@routes.add("POST /events/{event_id}/reward", status=204)
+async def reward(request: Request, body: RewardRequest, event_id: str) -> None:
+    """Report what the action earned. A repeat is accepted, and changes nothing."""
+    bandit = await request.service.bandit()
+    await bandit.submit(Reward(event_id, {0: body.value}, {}, retry_key(request)))
 
 
-@router.post("/multislot/rank", status_code=201, response_model=schemas.MultiSlotRankResponse)
-async def rank_slots(body: schemas.MultiSlotRankRequest, request: Request) -> Response:
+@routes.add("POST /multislot/rank", MultiSlotRankResponse, 201)
+async def rank_slots(request: Request, body: MultiSlotRankRequest) -> Any:
     """Choose a different action for each slot."""
-    items = [action.as_item() for action in body.actions]
-    ranking = await _rank(body, items, [slot.as_slot() for slot in body.slots], request)
-    filled = zip(body.slots, ranking.items, strict=False)  # a repeated eventId may come with other slots
-    slots = [{"id": slot.id, "rewardActionId": str(id)} for slot, id in filled]
-    return _created({"slots": slots, "eventId": ranking.id})
+    excluded = set(body.excluded_actions or ())
+    slots = [
+        {
+            "id": slot.id,
+            "features": request_features(slot.features),
+            "excluded": slot.excluded_actions,
+            "baseline": None if slot.baseline_action in excluded else slot.baseline_action,
+        }
+        for slot in body.slots
+    ]
+    ranking = await _rank(request, body, slots)
+    filled = [
+        {"id": slot.id, "rewardActionId": str(id)}
+        for slot, id in zip(body.slots, ranking.items, strict=False)
+    ]
+    return {"slots": filled, "eventId": ranking.id}
 
 
-@router.post("/multislot/events/{event_id:path}/reward", status_code=204)
-async def reward_slots(event_id: str, body: schemas.MultiSlotRewardRequest, request: Request) -> Response:
+@routes.add("POST /multislot/events/{event_id}/reward", status=204)
+async def reward_slots(request: Request, body: MultiSlotRewardRequest, event_id: str) -> None:
     """Report what some of the slots earned."""
     rewards = {reward.slot_id: reward.value for reward in body.reward}
     if len(rewards) < len(body.reward):
         raise ValueError("Two rewards have the same slotId.")
-    return await _reward(event_id, rewards, request)
+    bandit = await request.service.bandit()
+    await bandit.submit(Reward(event_id, rewards, {}, retry_key(request)))
 
 
-@router.post("/events/{event_id:path}/activate", status_code=204)
-@router.post("/multislot/events/{event_id:path}/activate", status_code=204, name="activate_slots")
-async def activate(event_id: str, request: Request) -> Response:
-    """Say that a deferred ranking was shown."""
-    service = service_of(request)
-    async with service.turn:
-        service.live.activate(event_id)
-    return Response(status_code=204)
+@routes.add("POST /events/{event_id}/activate", status=204)
+@routes.add("POST /multislot/events/{event_id}/activate", status=204)
+async def activate(request: Request, event_id: str) -> None:
+    """Report that a deferred ranking was shown."""
+    bandit = await request.service.bandit()
+    await bandit.submit(Activate(event_id))
 
 
-async def _rank(body: schemas.Event, items: list[dict[str, Any]], slots: Any, request: Request) -> Any:
+async def _rank(request: Request, body: RankRequest, slots: Any) -> Ranking:
+    excluded = set(body.excluded_actions or ())
+    offered = [action for action in body.actions if action["id"] not in excluded]
+    if not offered:
+        raise ValueError("Every action is excluded.")
+    items = [as_item(action["id"], request_features(action["features"])) for action in offered]
     # Ids that rise with time keep the store's index compact.
-    event_id = body.event_id or await _retry_key(request) or f"{time.time_ns():x}{secrets.token_hex(8)}"
+    event_id = body.event_id or retry_key(request) or f"{time.time_ns():x}{secrets.token_hex(8)}"
     context = request_features(body.context_features)
-    service = service_of(request)
-    async with service.turn:
-        return service.live.rank(
-            context, items, slots=slots, event_id=event_id, defer=bool(body.defer_activation)
-        )
-
-
-async def _reward(event_id: str, rewards: dict[Any, float], request: Request) -> Response:
-    key = await _retry_key(request)
-    service = service_of(request)
-    async with service.turn:
-        service.live.reward(event_id, rewards, key=key)
-    return Response(status_code=204)
-
-
-async def _retry_key(request: Request) -> str | None:
-    """The same for each attempt at one call, if the client marks them so."""
-    given = request.headers.get("idempotency-key") or request.headers.get("x-ms-client-request-id")
-    return given and hashlib.blake2b(f"{given}\n".encode() + await request.body(), digest_size=16).hexdigest()
-
-
-def _created(content: dict[str, Any]) -> Response:
-    return Response(pydantic_core.to_json(content), 201, media_type="application/json")
+    bandit = await request.service.bandit()
+    return await bandit.submit(Rank(context, items, slots, event_id, None, bool(body.defer_activation)))

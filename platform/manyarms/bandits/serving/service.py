@@ -1,36 +1,153 @@
-"""What the routes share."""
+"""The bandits of one store, as a server uses them."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TypeVar
-
-from fastapi import Request
+from typing import Any
 
 from manyarms.bandits.live.bandit import LiveBandit
+from manyarms.bandits.live.calls import Call
+from manyarms.bandits.live.database import Location, connect
+from manyarms.bandits.live.decision_log import DEFAULT_NAME, DecisionLog
+from manyarms.bandits.live.status import Status
+from manyarms.bandits.serving.keys import Keys
 from manyarms.bandits.serving.metrics import Metrics
+from manyarms.core.addresses import is_address
+from manyarms.errors import Unavailable
+from manyarms_models.bandits.items import ItemBandit
 
-_R = TypeVar("_R")
+_MAX_GROUP = 256
+_SECONDS_TO_COMMIT = 2
 
 
-@dataclass
+class ServedBandit(LiveBandit):
+    """A `LiveBandit` whose calls are committed in groups: those that come during one flush share the next."""
+
+    def start(self) -> None:
+        """Compile the bandit's loops, learn what is due, and keep learning in the background."""
+        with self._replica.up_to_date() as learner:
+            learner.policy.warm_up()
+        self._replica.start_upkeep()
+        self._waiting: list[tuple[Call, asyncio.Future[Any]]] = []
+        self._committing: asyncio.Task[None] | None = None
+        self._stalled: Unavailable | None = None
+        self._thread = ThreadPoolExecutor(1, "manyarms-commit")
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why it cannot answer just now, if it cannot."""
+        return self._stalled or self._replica.failure
+
+    async def submit(self, call: Call) -> Any:
+        """Return a call's result once it is on the disk."""
+        if self._stalled:
+            raise self._silence()
+        loop = asyncio.get_running_loop()
+        self._waiting.append((call, answer := loop.create_future()))
+        if self._committing is None:
+            self._committing = loop.create_task(self._commit_waiting())
+        if isinstance(result := await answer, Exception):
+            raise result
+        return result
+
+    async def read_status(self) -> Status:
+        """Return `status()`, without waiting long for a database that is away."""
+        try:
+            async with asyncio.timeout(_SECONDS_TO_COMMIT if self._replica.log.db.shared else None):
+                return await asyncio.to_thread(self.status)
+        except TimeoutError:
+            raise self._silence() from None
+
+    def _silence(self) -> Unavailable:
+        return Unavailable(f"{self._replica.log.db.label} has not answered for {_SECONDS_TO_COMMIT} seconds.")
+
+    async def _commit_waiting(self) -> None:
+        try:
+            while group := self._waiting[:_MAX_GROUP]:
+                calls = [call for call, _ in group]
+                work = asyncio.get_running_loop().run_in_executor(self._thread, self._apply, calls)
+                await asyncio.wait(
+                    [work], timeout=_SECONDS_TO_COMMIT if self._replica.log.db.shared else None
+                )
+                if work.done():
+                    self._answer(work.result())
+                else:  # refuse every call until the database answers, so that clients try another replica
+                    self._stalled = self._silence()
+                    self._answer([self._stalled] * len(self._waiting))
+                    await work
+                    self._stalled = None
+        finally:
+            self._committing = None
+
+    def _apply(self, calls: list[Call]) -> list[Any]:
+        try:
+            return self._usable().apply(calls)
+        except Exception as error:
+            return [error] * len(calls)
+
+    def _answer(self, results: list[Any]) -> None:
+        for (_, answer), result in zip(self._waiting, results, strict=False):
+            if not answer.done():
+                answer.set_result(result)
+        del self._waiting[: len(results)]
+
+
 class Service:
-    """A store, and whose turn it is to use it.
+    """Every bandit of a store, open and compiled.
 
-    A ranking or a reward is quicker than a hand-over to a thread, so it runs in the event loop. Long work
-    runs in a thread, and requests wait for their `turn` without blocking the loop.
+    Args:
+        store: The store's path or address.
+        options: Keyword arguments of `LiveBandit`, for each bandit.
+        names: Bandits that start as an `ItemBandit` if the store lacks them. `default` always does.
+
+    Attributes:
+        file: The store's path, if it is a file.
+        draining: Whether the server is about to stop, and wants its clients to go elsewhere.
     """
 
-    live: LiveBandit
-    path: Path
-    metrics: Metrics = field(default_factory=Metrics)
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    def __init__(self, store: Location, options: Mapping[str, Any], names: Iterable[str] = ()) -> None:
+        self.file = None if is_address(store) else Path(store).expanduser()
+        self.metrics = Metrics()
+        self.draining = False
+        self.bandits: dict[str, ServedBandit] = {}
+        self._store = store
+        self._options = options
+        self._opening = asyncio.Lock()
+        self.keys = Keys.from_environment(required=self.file is None)
+        try:
+            for name in dict.fromkeys([DEFAULT_NAME, *names]):
+                self._open(name, ItemBandit())
+            for name in self.names() - self.bandits.keys():
+                self._open(name, None)
+            if self.file is not None:
+                self.keys = self.keys.with_file_beside(self.file)
+        except BaseException:
+            self.close()
+            raise
 
-    async def in_thread(self, work: Callable[..., _R], *arguments: object) -> _R:
-        async with self.turn:
-            return await asyncio.to_thread(work, *arguments)
+    def names(self) -> set[str]:
+        """Return the names of the bandits that the store has now."""
+        with closing(connect(self._store, "read")) as db:
+            return set(DecisionLog.all_in(db))
 
+    async def bandit(self, name: str = DEFAULT_NAME) -> ServedBandit:
+        """Return a bandit. One that was added to the store since the start is opened now."""
+        if name not in self.bandits:
+            async with self._opening:
+                if name not in self.bandits:
+                    await asyncio.to_thread(self._open, name, None)
+        return self.bandits[name]
 
-def service_of(request: Request) -> Service:
-    return request.app.state.service
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for bandit in self.bandits.values():
+                stack.callback(bandit.close)
+
+    def _open(self, name: str, initial: ItemBandit | None) -> None:
+        with ExitStack() as stack:
+            bandit = stack.enter_context(ServedBandit(self._store, initial, name=name, **self._options))
+            bandit.start()
+            stack.pop_all()
+        self.bandits[name] = bandit

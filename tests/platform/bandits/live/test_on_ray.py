@@ -12,7 +12,7 @@ from tests.support import ROOT, folder_of
 
 
 def test_many_callers_share_an_actor_whose_store_outlives_it(ray_cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("manyarms.bandits.live.store._LOCK_SECONDS", 60)  # ray.kill does not wait
+    monkeypatch.setattr("manyarms.bandits.live.sqlite._LOCK_SECONDS", 60)  # ray.kill does not wait
     actor = ray.remote(LiveBandit).remote(tmp_path / "store", DiscreteBandit(3, 2))
     with ThreadPoolExecutor(6) as callers:
         ids = list(callers.map(lambda x: ray.get(actor.decide.remote(x)).id, np.ones((60, 2))))
@@ -22,7 +22,7 @@ def test_many_callers_share_an_actor_whose_store_outlives_it(ray_cluster, tmp_pa
     ray.kill(actor)
     with LiveBandit(tmp_path / "store") as live:
         assert [live.reward(id, 1) for id in ids] == [False] * 30 + [True] * 30
-        assert live.snapshot().regression.counts.sum() == 60
+        assert live.snapshot().pulls.sum() == 60
 
 
 def test_a_grid_chooses_forgetting_for_a_drift_and_the_winner_has_a_held_out_score(ray_cluster, run):

@@ -11,9 +11,9 @@ SLOTS = [{"id": "hero", "baselineAction": "a"}, {"id": "side", "baselineAction":
 
 
 @contextmanager
-def serving(*arguments, key=KEY, python=sys.executable):
+def serving(*arguments, store="store.sqlite", key=KEY, python=sys.executable):
     """A real `manyarms serve` on a free port: its process and its address."""
-    command = [python, "-m", "manyarms", "serve", "store.sqlite", "--port", "0", *arguments]
+    command = [python, "-m", "manyarms", "serve", store, "--port", "0", *arguments]
     variables = os.environ | {"MANYARMS_API_KEY": key}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as server:
         try:

@@ -1,32 +1,45 @@
 import json
+import re
+import tracemalloc
+from contextlib import closing
 from pathlib import Path
 
 import pytest
-from fastapi.testclient import TestClient
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from starlette.testclient import TestClient
 
 import manyarms
 from manyarms import DiscreteBandit, InputError, ItemBandit, LiveBandit
+from manyarms.bandits.live.calls import Rank, Reward
 from manyarms.bandits.serving.app import create_app
 from manyarms.bandits.serving.keys import Keys
-from tests.platform.bandits.live.support import STORE, query
+from manyarms.bandits.serving.service import Service
+from tests.platform.bandits.live.support import ITEMS, STORE, query
 from tests.platform.bandits.serving.support import ACTIONS, ADMIN_KEY, KEY, SLOTS
 
 ADMIN = {"Authorization": f"Bearer {ADMIN_KEY}"}
+ON_BOTH = pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)
 
 
 @pytest.fixture
-def live():
-    with LiveBandit(STORE, ItemBandit(bits=10, seed=0)) as live:
-        yield live
+def location(request):
+    return request.getfixturevalue("postgres") if getattr(request, "param", "") == "postgres" else STORE
 
 
 @pytest.fixture
-def client(live):
-    with TestClient(
-        create_app(live, STORE, Keys(KEY, ADMIN_KEY)), headers={"Authorization": f"Bearer {KEY}"}
-    ) as client:
+def service(location, monkeypatch):
+    monkeypatch.setenv("MANYARMS_API_KEY", KEY)
+    monkeypatch.setenv("MANYARMS_ADMIN_KEY", ADMIN_KEY)
+    LiveBandit(location, ItemBandit(bits=10, seed=0)).close()
+    with closing(Service(location, {})) as service:
+        yield service
+
+
+@pytest.fixture
+def client(service):
+    app = create_app(service, ["https://shop.example"])
+    with TestClient(app, headers={"Authorization": f"Bearer {KEY}"}) as client:
         yield client
 
 
@@ -69,15 +82,83 @@ def test_a_retry_with_the_same_request_id_is_one_event(client):
     assert client.get("/status").json()["decisions"] == 1
 
 
-def test_only_the_health_check_is_open_and_admin_routes_need_their_own_key(client, live):
-    paths = client.get("/openapi.json").json()["paths"]
-    routes = [(method, path) for path in paths for method in paths[path]] + [("get", "/openapi.json")]
+@ON_BOTH
+def test_the_own_routes_serve_each_named_bandit(client, location):
+    LiveBandit(location, DiscreteBandit([7, "b"], 2, kind="random"), name="home page").close()
+    ranking = client.post("/v1/bandits/default/rank", json={"context": {}, "items": ITEMS, "slots": 2}).json()
+    assert (ranking["id"], len(ranking["items"])) == (1, 2)
+    reward = {"id": 1, "value": 2, "slot": 1}
+    answers = [client.post("/v1/bandits/default/reward", json=reward).json() for _ in range(2)]
+    assert answers == [{"counted": True}, {"counted": False}]
+
+    home = "/v1/bandits/home page"
+    body = {"context": [1, 2], "allowed": [7], "event_id": "e", "unit": 5, "defer": True}
+    assert client.post(f"{home}/decide", json=body).json() == {"id": "e", "arm": 7, "propensity": 1}
+    assert client.post(f"{home}/decide", json=body | {"context": [3, 4]}).status_code == 409
+    assert client.post(f"{home}/activate", json={"id": "e"}).json() == {"counted": True}
+    status = client.get(f"{home}/status").json()
+    assert (status["arms"], status["waiting"], status["rewarded"]) == ([7, "b"], 1, 0)
+    assert 'manyarms_waiting{bandit="home page"} 1' in client.get("/metrics").text
+    refusals = {
+        "no bandit named 'hom'": client.get("/v1/bandits/hom/status"),
+        "no decision 9": client.post(f"{home}/reward", json={"id": 9, "value": 1}),
+        "eventId: Extra": client.post(f"{home}/decide", json={"eventId": "e"}),
+    }
+    for message, answer in refusals.items():
+        assert message in answer.json()["error"]["message"]
+    assert [answer.status_code for answer in refusals.values()] == [404, 404, 400]
+
+
+@ON_BOTH
+def test_a_request_that_the_database_refuses_does_not_fail_the_others_in_its_group(service):
+    calls = [Rank({}, [{"id": id}], event_id=f"e{n}") for n, id in enumerate(["a", "\ud800\0", "a"])]
+    results = service.bandits["default"]._apply([*calls, calls[0], Reward("e2", {0: 1}, {})])
+    assert [isinstance(result, ValueError) for result in results] == [False, True, False, False, False]
+    assert (results[3], results[4]) == (results[0], True)
+
+
+def test_keys_in_any_letter_case_and_exclusions_beside_the_slots_are_honoured(client):
+    actions = [{"Id": action["id"], "Features": action["features"]} for action in ACTIONS]
+    slots = [{"ID": "hero", "BaselineAction": "a", "EXCLUDEDACTIONS": ["b"]}]
+    answer = client.post(
+        "/multislot/rank", json={"Actions": actions, "Slots": slots, "ExcludedActions": ["a"], "EventId": "e"}
+    )
+    assert answer.json() == {"slots": [{"id": "hero", "rewardActionId": "c"}], "eventId": "e"}
+    assert client.post(
+        "/multislot/events/e/reward", json={"Reward": [{"SlotId": "hero", "Value": 1}]}
+    ).is_success
+    assert rank(client, eventId="one", EventId="other").status_code == 400
+
+
+def test_a_field_that_starts_with_an_underscore_is_no_feature(client):
+    rank(client, contextFeatures=[{"device": "phone", "_note": "a"}])
+    assert query("SELECT context FROM decisions") == [('{"device":"phone"}',)]
+
+
+def test_only_the_named_origins_may_call_from_a_browser(client, service):
+    def allowed(app, origin):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        return TestClient(app).options("/rank", headers=headers).headers.get("access-control-allow-origin")
+
+    assert allowed(client.app, "https://shop.example") == "https://shop.example"
+    assert allowed(client.app, "https://other.example") is None
+    assert allowed(create_app(service), "https://shop.example") is None
+
+
+def test_only_the_health_checks_are_open_and_admin_routes_need_their_own_key(client, service):
+    schema = client.get("/openapi.json").json()
+    assert set(re.findall(r"#/components/schemas/(\w+)", json.dumps(schema))) == set(
+        schema["components"]["schemas"]
+    )
+    routes = [(method, path) for path, methods in schema["paths"].items() for method in methods]
     for key in ("", "wrong", KEY[:-1]):
-        answers = {
-            path: client.request(method, path, headers={"Authorization": f"Bearer {key}"})
+        headers = {"Authorization": f"Bearer {key}"}
+        opened = [
+            path
             for method, path in routes
-        }
-        assert [path for path, answer in answers.items() if answer.status_code != 401] == ["/healthz"]
+            if client.request(method, path, headers=headers).status_code != 401
+        ]
+        assert opened == ["/healthz", "/readyz"]
     admin = [
         (method, prefix + path)
         for method, path in routes
@@ -85,20 +166,35 @@ def test_only_the_health_check_is_open_and_admin_routes_need_their_own_key(clien
         for prefix in ("", "/personalizer")
     ]
     assert [client.request(*route).status_code for route in admin] == [403] * 8
-    without = TestClient(create_app(live, STORE, Keys(KEY)), headers={"Ocp-Apim-Subscription-Key": KEY})
-    assert "are off" in without.get("/admin/backup").json()["error"]["message"]
+    service.keys = Keys(KEY, "")
+    assert "are off" in client.get("/admin/backup").json()["error"]["message"]
+    assert client.get("/admin/backup", headers={"Authorization": ""}).status_code == 401
 
 
-def test_a_key_is_made_once_for_its_owner_alone(monkeypatch):
-    monkeypatch.delenv("MANYARMS_API_KEY", raising=False)
-    keys = Keys.for_store(STORE)
+def test_a_key_is_made_once_for_its_owner_alone():
+    keys = Keys("", "").with_file_beside(STORE)
     assert (keys.file.stat().st_mode & 0o777, len(keys.api)) == (0o600, 43)
-    assert Keys.for_store(STORE).api == keys.api
+    assert Keys("", "").with_file_beside(STORE).api == keys.api
     keys.file.chmod(0o644)
     with pytest.raises(InputError, match="chmod 600"):
-        Keys.for_store(STORE)
+        Keys("", "").with_file_beside(STORE)
 
 
+def test_a_body_with_very_many_faults_is_refused_in_little_memory(client):
+    bodies = {
+        "/rank": {"actions": [{"id": "a", "features": [1] * 200_000}], "excludedActions": [None] * 100_000},
+        "/v1/bandits/default/rank": {"items": ITEMS} | dict.fromkeys(map(str, range(50_000)), 0),
+    }
+    for path, body in bodies.items():
+        content = json.dumps(body)
+        tracemalloc.start()
+        status = client.post(path, content=content).status_code
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert (status, peak < 15 * len(content)) == (400, True)
+
+
+@ON_BOTH
 def test_the_admin_backs_up_erases_and_replaces_the_model(client):
     id = rank(client, contextFeatures=[{"user": {"id": "u7"}}]).json()["eventId"]
     client.post(f"/events/{id}/reward", json={"value": 1})
@@ -117,12 +213,16 @@ def test_the_admin_backs_up_erases_and_replaces_the_model(client):
     assert not list(Path().glob(".*scratch*"))
 
 
-def test_a_full_disk_gives_503_until_there_is_room(client, live):
-    live._ledger.store.db.execute("PRAGMA max_page_count = 1")
+def test_a_full_disk_gives_503_until_there_is_room(client, service):
+    database = service.bandits["default"]._replica.log.db
+    database.query("PRAGMA max_page_count = 1")
     answers = [rank(client, eventId=f"e{n}") for n in range(30)]
     assert {answer.status_code for answer in answers} <= {201, 503}
     assert "No space left" in answers[-1].json()["error"]["message"]
-    live._ledger.store.db.execute("PRAGMA max_page_count = 100000")
+    assert [client.get(f"/admin/{route}", headers=ADMIN).status_code for route in ("backup", "model")] == [
+        200
+    ] * 2
+    database.query("PRAGMA max_page_count = 100000")
     assert client.get("/status").json()["decisions"] == sum(answer.is_success for answer in answers)
     assert {rank(client, eventId=f"e{n}").status_code for n in range(30)} == {201}
     assert query("SELECT count(*) FROM decisions JOIN items ON items.id = item") == [(30,)]
@@ -201,3 +301,16 @@ def test_no_input_gives_a_500_or_stops_the_learning(client, path, body, spoilt, 
 
 def quoted(text):
     return "".join(f"%{byte:02x}" for byte in text.encode())
+
+
+@settings(max_examples=100, phases=[Phase.generate], report_multiple_bugs=False)
+@given(route=st.sampled_from(["rank", "decide", "reward"]), data=st.data())
+def test_no_input_to_the_own_routes_gives_a_500(client, route, data):
+    body = {
+        "rank": {"context": {}, "items": ITEMS, "slots": [{"id": "hero"}], "unit": 1, "event_id": None},
+        "decide": {"context": {}, "allowed": ["a"]},
+        "reward": {"id": 1, "value": 1, "slot": "hero", "cost": 0, "key": "k"},
+    }[route]
+    body[data.draw(st.sampled_from(list(body)))] = data.draw(ANY)
+    answer = client.post(f"/v1/bandits/default/{route}", content=json.dumps(body))
+    assert answer.status_code in (200, 400, 404, 409), answer.text

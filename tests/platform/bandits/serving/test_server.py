@@ -1,20 +1,27 @@
 """The real `manyarms serve`, on loopback."""
 
+import asyncio
+import http.client
 import itertools
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
+import pytest
 from azure.ai.personalizer import PersonalizerClient
 from azure.cognitiveservices import personalizer as older
 from azure.core.credentials import AzureKeyCredential
 from msrest.authentication import CognitiveServicesCredentials
 
 from manyarms import LiveBandit
+from manyarms.bandits.live.calls import Rank
+from manyarms.bandits.serving import server as server_module
+from manyarms.bandits.serving.service import Service
 from tests.platform.bandits.live.support import STORE, query
 from tests.platform.bandits.serving.support import ACTIONS, KEY, SLOTS, serving
 
@@ -43,7 +50,7 @@ def test_microsofts_clients_work_beside_a_stalled_one_and_sigterm_closes_the_sto
         server.terminate()
         assert server.wait(60) == 0
     assert not Path(f"{STORE}-wal").exists()
-    assert query("SELECT value FROM rewards") == [(0.25,), (0.5,), (1,)]
+    assert query("SELECT value FROM rewards ORDER BY sequence") == [(0.25,), (0.5,), (1,)]
 
 
 def test_after_kill_9_under_load_nothing_acknowledged_is_lost_or_learnt_twice():
@@ -65,8 +72,65 @@ def test_after_kill_9_under_load_nothing_acknowledged_is_lost_or_learnt_twice():
         while len(rewarded) < 150 and not any(client.done() for client in clients):
             time.sleep(0.01)
     assert [client.exception() for client in clients] == [None] * 4
-    with LiveBandit(STORE) as live:
-        logged = {id for (id,) in query("SELECT event FROM decisions JOIN rewards ON id = decision")}
+    with LiveBandit(STORE, window=0.001) as live:
+        logged = {
+            id for (id,) in query("SELECT event FROM decisions JOIN rewards ON id = decision WHERE value")
+        }
         assert ranked.items() <= set(query("SELECT event, arm FROM decisions"))
         assert rewarded <= logged
-        assert live.snapshot().learnt == len(logged) >= 150
+        time.sleep(0.01)
+        status = live.status()
+        assert status.rewarded == len(logged) >= 150
+        assert live.snapshot().learnt == status.decisions
+
+
+@pytest.fixture
+def port(monkeypatch):
+    """A server in a thread, whose limits can be patched."""
+    monkeypatch.setenv("MANYARMS_API_KEY", KEY)
+    monkeypatch.setattr(server_module, "MAX_PAUSE_SECONDS", 0.5)
+    with closing(Service(STORE, {})) as service, socket.create_server(("127.0.0.1", 0)) as listener:
+        server = server_module._Server(service, ())
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        yield listener.getsockname()[1]
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.mark.parametrize("first", [b"", b"GET /healthz HTTP/1.1\r\n\r\n"])
+@pytest.mark.parametrize("piece", [b"X-Slow: 1\r\n", b"X-Large: " + b"x" * 30_000], ids=["slow", "large"])
+def test_a_connection_whose_headers_never_end_is_closed(port, first, piece):
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as client, pytest.raises(ConnectionError):  # noqa: PT012
+        client.sendall(first)
+        time.sleep(0.1)
+        client.sendall(b"GET /healthz HTTP/1.1\r\n")
+        for _ in range(500):
+            client.sendall(piece)
+            time.sleep(0.02)
+
+
+def test_an_idle_connection_outlasts_the_limit_on_headers(port):
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as client:
+        for pause in (0.8, 0):
+            client.request("GET", "/readyz")
+            assert client.getresponse().read() == b'{"status":"ready"}'
+            time.sleep(pause)
+
+
+def test_requests_in_hand_share_a_flush_and_none_is_answered_before_it(monkeypatch):
+    monkeypatch.setenv("MANYARMS_API_KEY", KEY)
+
+    async def rank(bandit, number):
+        await bandit.submit(Rank({}, [{"id": "a"}], event_id=f"e{number}"))
+        return query(f"SELECT count(*) FROM decisions WHERE event = 'e{number}'")
+
+    async def crowd(bandit):
+        return await asyncio.gather(*(rank(bandit, number) for number in range(50)))
+
+    with closing(Service(STORE, {})) as service:
+        bandit = service.bandits["default"]
+        assert asyncio.run(crowd(bandit)) == [[(1,)]] * 50
+        with bandit._replica.lock:
+            assert bandit._replica.log.db.query("PRAGMA synchronous") == [(2,)]
+    assert query("SELECT count(DISTINCT clock) FROM decisions") == [(1,)]

@@ -1,0 +1,378 @@
+"""`DecisionLog`: all the SQL of one bandit's log, written once for SQLite and PostgreSQL."""
+
+import json
+import reprlib
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import fields
+from itertools import islice
+from operator import attrgetter
+from typing import Any, NamedTuple, Self
+
+import pydantic_core
+
+from manyarms.bandits.live.clocks import Clocks
+from manyarms.bandits.live.database import Database
+from manyarms.bandits.live.records import (
+    INDEXES_AND_VIEWS,
+    TABLES,
+    DecisionRow,
+    Head,
+    Options,
+    Outcome,
+    Standing,
+)
+from manyarms.core.saved import stored_class, stored_name
+from manyarms.core.state_file import parse_state, state_bytes
+from manyarms.errors import InputError
+from manyarms_models.bandits.arms import Arm
+from manyarms_models.bandits.base import Policy
+
+DEFAULT_NAME = "default"
+
+_PAGE = 2048
+_VALUES_PER_QUERY = 900
+_PART_BYTES = 2**24
+_DECISION_COLUMNS = [each.name for each in fields(DecisionRow)]
+_decision_values = attrgetter(*_DECISION_COLUMNS)
+
+# In these queries `d` is a decision, `f` the first slot of its event, and `o` a row of its history.
+_WITH_EVENT = "JOIN @decisions f ON f.id = d.id - d.slot LEFT JOIN @items i ON i.id = d.item"
+_WITH_STANDING = (
+    "LEFT JOIN @outcomes o ON o.sequence = "
+    "(SELECT max(sequence) FROM @outcomes WHERE decision = d.id AND sequence <= ?)"
+)
+_LATEST = "ORDER BY sequence DESC"
+_ENTRY = (
+    "d.id, d.time, d.clock, d.policy, d.arm, d.slot, d.slots, d.baseline, d.unit, f.context, "
+    "d.slot_features, i.fields, d.propensity, d.position_propensity, d.allowed, d.item, f.candidates, "
+    "f.event, coalesce(o.state, 1 - d.active), o.value, o.cost"
+)
+
+
+class UnknownBandit(InputError):
+    """The store has no bandit of that name."""
+
+
+class Entry(NamedTuple):
+    """A decision as its readers see it: with its event's context, its item, and where it stands."""
+
+    id: int
+    time: float
+    clock: float
+    policy: int
+    arm: Arm
+    slot: int
+    slots: int
+    baseline: int
+    unit: int | None
+    context: bytes | str
+    slot_features: str | None
+    fields: str | None
+    propensity: float
+    position_propensity: float | None
+    allowed: bytes | None
+    item: int | None
+    candidates: bytes | None
+    event: str | None
+    state: int
+    value: float | None
+    cost: float | None
+
+
+class History(NamedTuple):
+    """A decision and all that has happened to it, oldest first."""
+
+    row: DecisionRow
+    outcomes: list[Outcome]
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(*self.outcomes[-1][3:6]) if self.outcomes else Standing(1 - self.row.active)
+
+
+class DecisionLog:
+    """The tables of one named bandit. Methods that write belong inside `db.writing()`, after `lock_head`."""
+
+    def __init__(self, db: Database, name: str, prefix: str) -> None:
+        self.db = db
+        self.name = name
+        self.prefix = prefix
+
+    @staticmethod
+    def all_in(db: Database) -> "dict[str, DecisionLog]":
+        """Return the log of each bandit in a store, by name."""
+        rows = db.query("SELECT name, prefix FROM bandits ORDER BY prefix") if db.version() else []
+        return {name: DecisionLog(db, name, prefix) for name, prefix in rows}
+
+    @staticmethod
+    def named(db: Database, name: str) -> "DecisionLog":
+        if name not in (logs := DecisionLog.all_in(db)):
+            others = f"Its bandits are {reprlib.repr(list(logs))}." if logs else "It is empty."
+            raise UnknownBandit(f"{db.label} has no bandit named {reprlib.repr(name)}. {others}")
+        return logs[name]
+
+    @classmethod
+    def create(cls, db: Database, name: str) -> Self:
+        """Add a bandit's empty tables to a store. Those of `default` have no prefix."""
+        prefix = "" if name == DEFAULT_NAME else f"b{len(cls.all_in(db)) + 1}_"
+        db.insert("bandits", ["name", "prefix"], [(name, prefix)])
+        for table, columns in TABLES.items():
+            db.create(f"CREATE TABLE {prefix}{table} ({columns})")
+        for definition in INDEXES_AND_VIEWS:
+            db.create(definition.replace("@", prefix))
+        db.insert(f"{prefix}head", ["state"], [("",)])
+        return cls(db, name, prefix)
+
+    def another(self) -> Self:
+        """Return the same log on a connection of its own."""
+        return type(self)(self.db.another(), self.name, self.prefix)
+
+    def close(self) -> None:
+        self.db.close()
+
+    # The head.
+
+    def head(self) -> Head:
+        return _parsed_head(self._query("SELECT state FROM @head")[0][0])
+
+    def lock_head(self) -> Head:
+        """Wait for the other writers' transactions to end, and return the head."""
+        return _parsed_head(self._query(f"SELECT state FROM @head{' FOR UPDATE' * self.db.shared}")[0][0])
+
+    def write_head(self, head: Head) -> None:
+        state = vars(head) | {"options": head.options._asdict()}
+        self._query("UPDATE @head SET state = ?", [pydantic_core.to_json(state).decode()])
+
+    # Decisions and their outcomes.
+
+    def append(self, decisions: Sequence[DecisionRow], outcomes: Sequence[Outcome]) -> None:
+        if decisions:
+            self.db.insert(f"{self.prefix}decisions", _DECISION_COLUMNS, map(_decision_values, decisions))
+        if outcomes:
+            self.db.insert(f"{self.prefix}outcomes", Outcome._fields, outcomes)
+
+    def events(self, ids: Collection[int | str]) -> dict[int | str, list[History]]:
+        """Return the slots of the events with those ids, ours or the caller's, under both of their ids."""
+        columns = [f"d.{name}" for name in _DECISION_COLUMNS] + [f"o.{name}" for name in Outcome._fields]
+        sql = (
+            f"SELECT {','.join(columns)} FROM @decisions f "
+            "JOIN @decisions d ON d.id >= f.id AND d.id < f.id + f.slots "
+            "LEFT JOIN @outcomes o ON o.decision = d.id WHERE f.slot = 0 AND f.%s IN ({}) "
+            "ORDER BY d.id, o.sequence"
+        )
+        width = len(_DECISION_COLUMNS)
+        events: dict[int | str, list[History]] = {}
+        for column, kind in (("id", int), ("event", str)):
+            slots: list[History] = []
+            for values in self._query_in(sql % column, [id for id in ids if type(id) is kind]):
+                if not slots or values[0] != slots[-1].row.id:
+                    row = DecisionRow(*values[:width])
+                    if row.slot == 0:
+                        slots = events[row.id] = events[row.event or row.id] = []
+                    slots.append(History(row, []))
+                if values[width] is not None:
+                    slots[-1].outcomes.append(Outcome(*values[width:]))
+        return events
+
+    def entries(self, after: int, last: int, sequence: int, *, page: int = _PAGE) -> Iterator[Entry]:
+        """Yield the decisions in that range of ids, in order, as they stood at that outcome.
+
+        Each page is a query of its own. They start at `page` rows and grow, so stopping early costs little.
+        """
+        sql = (
+            f"SELECT {_ENTRY} FROM @decisions d {_WITH_EVENT} {_WITH_STANDING} "
+            "WHERE d.id > ? AND d.id <= ? ORDER BY d.id LIMIT ?"
+        )
+        while after < last and (rows := self._query(sql, (sequence, after, last, page))):
+            yield from map(Entry._make, rows)
+            after = rows[-1][0]
+            page = min(4 * page, _PAGE)
+
+    def changes(self, after: int, last: int, decisions: int) -> Iterator[tuple[int, Standing, Entry]]:
+        """Yield the outcomes in that range that befell the decisions up to that id.
+
+        Each is its sequence number, where the decision stood before, and the decision as it stood after.
+        """
+        sql = (
+            f"SELECT o.sequence, o.old_state, o.old_value, o.old_cost, {_ENTRY} FROM @outcomes o "
+            f"JOIN @decisions d ON d.id = o.decision {_WITH_EVENT} "
+            "WHERE o.sequence > ? AND o.sequence <= ? AND o.decision + 0 <= ? ORDER BY o.sequence"
+        )
+        for start in range(after, last if decisions else after, _PAGE):
+            for row in self._query(sql, (start, min(start + _PAGE, last), decisions)):
+                yield row[0], Standing(*row[1:4]), Entry(*row[4:])
+
+    def delays(self, after: int, limit: int) -> list[float]:
+        """Return the delays of the latest rewards since that outcome, oldest first."""
+        sql = f"SELECT delay FROM @outcomes WHERE sequence > ? AND delay IS NOT NULL {_LATEST} LIMIT ?"
+        return [delay for (delay,) in reversed(self._query(sql, (after, limit)))]
+
+    def last_reward(self, sequence: int) -> tuple[int, float] | None:
+        """Return the sequence number and the time of the last reward or default up to that outcome."""
+        sql = f"SELECT sequence, time FROM @outcomes WHERE sequence <= ? AND state >= 2 {_LATEST} LIMIT 1"
+        return next(iter(self._query(sql, [sequence])), None)
+
+    def last_decision(self, time: float) -> int:
+        """Return the id of the last decision that was made by that time."""
+        rows = self._query("SELECT id FROM @decisions WHERE time <= ? ORDER BY id DESC LIMIT 1", [time])
+        return rows[0][0] if rows else 0
+
+    def count_states(self, first: int, last: int, sequence: int) -> dict[int, tuple[int, int]]:
+        """Return, for each state, how many decisions in that range of ids are in it and the first of them."""
+        sql = (
+            f"SELECT coalesce(o.state, 1 - d.active), count(*), min(d.id) FROM @decisions d {_WITH_STANDING} "
+            "WHERE d.id BETWEEN ? AND ? GROUP BY 1"
+        )
+        return {state: (count, id) for state, count, id in self._query(sql, (sequence, first, last))}
+
+    def span(self) -> tuple[float | None, float | None, int]:
+        """Return the earliest and the latest time of a decision, and how many there are."""
+        return self._query("SELECT min(time), max(time), count(*) FROM @decisions")[0]
+
+    def totals_by_period(self, start: float, seconds: float, sequence: int) -> list[Any]:
+        """Add up the decisions that were shown, by period, baseline and arm.
+
+        Each row has those three, the decisions, the events, their reward so far, and the latest time.
+        """
+        sql = (
+            "SELECT round((d.time - ?) / ? - 0.5), d.baseline, d.arm, count(*), count(f.id), "
+            "sum(coalesce(o.value, 0)), max(d.time) FROM @decisions d "
+            f"LEFT JOIN @decisions f ON f.id = d.id AND d.slot = 0 {_WITH_STANDING} "
+            "WHERE coalesce(o.state, 1 - d.active) <> 1 GROUP BY 1, 2, 3"
+        )
+        return self._query(sql, (start, seconds, sequence))
+
+    def delete(self, first: int, last: int) -> None:
+        """Delete the decisions in that range of ids, with their outcomes."""
+        self._query("DELETE FROM @outcomes WHERE decision BETWEEN ? AND ?", (first, last))
+        self._query("DELETE FROM @decisions WHERE id BETWEEN ? AND ?", (first, last))
+
+    # Items.
+
+    def items(self, ids: Iterable[int]) -> dict[int, dict[str, Any]]:
+        rows = self._query_in("SELECT id, fields FROM @items WHERE id IN ({})", list(ids))
+        return {id: json.loads(text) for id, text in rows}
+
+    def all_items(self) -> Iterator[tuple[int, str]]:
+        after = 0
+        sql = "SELECT id, fields FROM @items WHERE id > ? ORDER BY id LIMIT ?"
+        while rows := self._query(sql, (after, _PAGE)):
+            yield from rows
+            after = rows[-1][0]
+
+    def offer_items(self, texts: dict[bytes, str], head: Head, clock: float) -> dict[bytes, int]:
+        """Return the id of each item by its digest. New ones are added, and all are marked as in use."""
+        sql = "UPDATE @items SET used = ? WHERE digest IN ({}) RETURNING digest, id"
+        ids = dict(self._query_in(sql, list(texts), clock))
+        new = [digest for digest in texts if digest not in ids]
+        ids |= {digest: head.next_item + index for index, digest in enumerate(new)}
+        head.next_item += len(new)
+        rows = [(ids[digest], digest, texts[digest], clock) for digest in new]
+        self.db.insert(f"{self.prefix}items", ["id", "digest", "fields", "used"], rows)
+        return ids
+
+    def replace_item(self, id: int, digest: bytes, text: str) -> None:
+        self._query("UPDATE @items SET digest = ?, fields = ? WHERE id = ?", (digest, text, id))
+
+    def delete_unused(self, clock: float, decision: int) -> None:
+        """Delete the items last offered before that time, and the users last seen by that decision."""
+        self._query("DELETE FROM @items WHERE used < ?", [clock])
+        self._query("DELETE FROM @units WHERE latest <= ?", [decision])
+
+    # The sums behind the intervals.
+
+    def tally(self) -> str:
+        return next(iter(self._query("SELECT state FROM @tally")), ["{}"])[0]
+
+    def write_tally(self, state: str) -> None:
+        self._query("DELETE FROM @tally")
+        self._query("INSERT INTO @tally VALUES (?)", [state])
+
+    def units(self, units: Collection[int]) -> dict[tuple[int, int], list[float]]:
+        """Return the events, reward and latest decision by user and side."""
+        sql = "SELECT unit, side, events, reward, latest FROM @units WHERE unit IN ({})"
+        return {(unit, side): totals for unit, side, *totals in self._query_in(sql, list(units))}
+
+    def replace_units(self, units: Collection[int], totals: dict[tuple[int, int], list[float]]) -> None:
+        self._query_in("DELETE FROM @units WHERE unit IN ({})", list(units))
+        rows = [(*key, *values) for key, values in totals.items()]
+        self.db.insert(f"{self.prefix}units", ["unit", "side", "events", "reward", "latest"], rows)
+
+    # The bandit and its arms.
+
+    def add_policy(self, head: Head, arms: Sequence[Arm] = (), change: tuple[str, Arm] | None = None) -> None:
+        """Record a new bandit's arms, or one change of them."""
+        head.policy += 1
+        row = (head.policy, time.time(), json.dumps(list(arms)), change and json.dumps(change))
+        self.db.insert(f"{self.prefix}policies", ["id", "time", "arms", "change"], [row])
+
+    def policies(self, after: int, last: int) -> Iterator[tuple[int, str, Any]]:
+        """Yield each row's id, then `add_arm` or `remove_arm` and the arm, or else `arms` and all of them."""
+        sql = "SELECT id, arms, change FROM @policies WHERE id > ? AND id <= ? ORDER BY id"
+        for id, arms, change in self._query(sql, (after, last)):
+            kind, value = json.loads(change) if change else ("arms", json.loads(arms))
+            yield id, kind, value
+
+    def snapshot(self, *names: str) -> tuple[Policy, str]:
+        """Return the first of those snapshots that exists, and the JSON of its progress."""
+        sql = "SELECT progress, content FROM @snapshots WHERE name = ? ORDER BY part"
+        parts = next(filter(None, (self._query(sql, [name]) for name in names)))
+        progress = parts[0][0]
+        content = b"".join(part for _, part in parts)
+        del parts
+        kind, state = parse_state(content, self.db.label)
+        del content
+        return stored_class(kind, self.db.label).from_state(state), progress
+
+    def write_snapshot(self, name: str, content: bytes, progress: str) -> None:
+        self.delete_snapshot(name)
+        starts = range(0, len(content), _PART_BYTES)
+        rows = ((name, part, progress, content[at : at + _PART_BYTES]) for part, at in enumerate(starts))
+        self.db.insert(f"{self.prefix}snapshots", ["name", "part", "progress", "content"], rows)
+
+    def delete_snapshot(self, name: str) -> None:
+        self._query("DELETE FROM @snapshots WHERE name = ?", [name])
+
+    # The whole log.
+
+    def copy_to(self, target: "DecisionLog") -> None:
+        """Copy every row but the head into a log that `create` has just made, a page at a time."""
+        for table, definition in TABLES.items():
+            words = (line.split()[0] for line in definition.strip().splitlines())
+            columns = [word for word in words if word.islower()]
+            key = {"units": "unit, side", "snapshots": "name, part"}.get(table, columns[0])
+            if table != "head":
+                target.db.insert(target.prefix + table, columns, self._all_rows(table, columns, key))
+
+    def _all_rows(self, table: str, columns: list[str], key: str) -> Iterator[Any]:
+        select = f"SELECT {','.join(columns)} FROM @{table}"
+        order = f"ORDER BY {key} LIMIT {1 if table == 'snapshots' else _PAGE}"
+        width = key.count(",") + 1
+        rows = self._query(f"{select} {order}")
+        while rows:
+            yield from rows
+            rows = self._query(
+                f"{select} WHERE ({key}) > ({','.join('?' * width)}) {order}", rows[-1][:width]
+            )
+
+    def _query(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
+        return self.db.query(sql.replace("@", self.prefix), values)
+
+    def _query_in(self, sql: str, members: Sequence[Any], *values: Any) -> list[Any]:
+        """Run a query that has `IN ({})` for any number of members."""
+        rows = []
+        remaining = iter(members)
+        while some := list(islice(remaining, _VALUES_PER_QUERY)):
+            rows += self._query(sql.format(",".join("?" * len(some))), (*values, *some))
+        return rows
+
+
+def snapshot_bytes(policy: Policy) -> bytes:
+    """Return a bandit as `write_snapshot` takes it."""
+    return state_bytes(stored_name(policy), policy.get_state())
+
+
+def _parsed_head(text: str) -> Head:
+    state = pydantic_core.from_json(text)
+    return Head(**state | {"options": Options(**state["options"]), "clocks": Clocks(*state["clocks"])})

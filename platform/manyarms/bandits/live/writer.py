@@ -1,0 +1,83 @@
+"""The write transactions of one process on one bandit's log."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from manyarms.bandits.live.clocks import StoreClock
+from manyarms.bandits.live.decision_log import DecisionLog
+from manyarms.bandits.live.ledger import Ledger
+from manyarms.bandits.live.lift import Tally
+from manyarms.bandits.live.records import Head
+
+_SECONDS_BETWEEN_HEARTBEATS = 60
+
+
+class Writer:
+    """A log, the latest head that was seen of it, and its clock. It is for one thread at a time."""
+
+    def __init__(self, log: DecisionLog) -> None:
+        self.log = log
+        self._head: Head | None = None
+        self._clock = StoreClock(self.head.clocks)
+        self._was_down = True
+        self._due = -math.inf
+
+    @property
+    def head(self) -> Head:
+        if self._head is None:
+            self._head = self.log.head()
+        return self._head
+
+    def refresh(self) -> None:
+        """See what other processes have written."""
+        if self.log.db.shared:
+            self._head = None
+            with self._noting_outage():
+                self._head = self.log.head()
+
+    def now(self) -> float:
+        """Read the store's clock."""
+        return self._clock.read(self.head.clocks)
+
+    @contextmanager
+    def writing(self, *, flush: bool = True) -> Iterator[Ledger]:
+        """Begin a transaction. What the block does to the ledger and its head is committed, or none of it."""
+        log = self.log
+        head, self._head = self._head, None
+        with self._noting_outage(), log.db.writing(flush=flush):
+            if head is None or log.db.shared:
+                head = log.lock_head()
+            now = self._clock.read(head.clocks)
+            if self._was_down:
+                head.clocks = head.clocks.after_outage(now, head.options.wait)
+            head.clocks = head.clocks.advanced(now, self._clock.wall)
+            ledger = Ledger(log, head, now)
+            yield ledger
+            ledger.write()
+            log.write_head(head)
+        self._head = head
+        self._was_down = False
+        ledger.committed()
+
+    def settle(self, patience: float = 0.0) -> None:
+        """End the windows that ended at least `patience` seconds ago, and show that the store is alive."""
+        while self.now() >= self._due + patience:
+            with self.writing(flush=False) as ledger:
+                due = ledger.settle()
+            heartbeat = 1 if self.log.db.shared else _SECONDS_BETWEEN_HEARTBEATS
+            self._due = min(due, ledger.now + heartbeat) if due > ledger.now else -math.inf
+
+    def count(self) -> None:
+        """Bring the sums behind the intervals up to date."""
+        if self.head.options.baseline_share:
+            with self.writing(flush=False) as ledger:
+                Tally.read(self.log).catch_up(self.log, ledger.head, ledger.now, save=True)
+
+    @contextmanager
+    def _noting_outage(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            self._was_down = True
+            raise
