@@ -8,6 +8,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 PASSWORD = "s3cret-w0rd"
@@ -33,6 +34,9 @@ class Server:
     def crash(self):
         """Stop without a checkpoint, so that the next start must recover."""
         self._run("pg_ctl", "stop", "--wait", "--mode=immediate")
+
+    def process(self):
+        return psutil.Process(int((self._folder / "data" / "postmaster.pid").read_text().split()[0]))
 
     def _run(self, program, *arguments):
         command = [self._programs / program, *arguments, "--pgdata=data"]

@@ -1,7 +1,6 @@
 """A store as a log to evaluate. Reading it is safe while a `LiveBandit` goes on writing."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -119,8 +118,7 @@ class StoreLog(Log):
         last = log.last_decision(self._until)
         self.waiting, first = log.count_states(0, last, self.rewards).get(WAITING, (0, 0))
         if self.waiting:
-            end = self._head.next_id if self._head.options.wait == math.inf else first
-            states = log.count_states(0, end, self.rewards)
+            states = log.count_states(0, first, self.rewards)
             self.rows_before_waiting = sum(count for state, (count, _) in states.items() if state >= REWARDED)
 
     def _rewarded(self, log: DecisionLog) -> Iterator[Entry]:
