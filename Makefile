@@ -31,7 +31,7 @@ test-install: setup install-clean
 
 # Needs root, sshd and rsync, and says so. docs/cluster.md describes it.
 test-cluster: .venv-cluster/.installed
-	.venv-cluster/bin/python -m pytest tests/cluster/faults.py tests/cluster/launch.py
+	.venv-cluster/bin/python -m pytest tests/cluster/faults.py tests/cluster/launch.py tests/cluster/ray_serve.py
 	unshare --net --pid --fork --mount-proc --kill-child \
 		sh -c 'ip link set lo up && .venv-cluster/bin/python -m pytest tests/cluster/growth.py'
 
@@ -67,6 +67,7 @@ bench: setup .venv/.peers .venv-flower/.installed .venv-pfl/.installed .venv-d3r
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.live_speed
+	$(BIN)/python -m benchmarks.live_clicks
 	$(BIN)/python -m benchmarks.items
 	$(BIN)/python -m benchmarks.serve_load
 	$(BIN)/python -m benchmarks.evaluate_coverage

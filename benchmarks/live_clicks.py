@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 from unittest import mock
@@ -21,10 +22,14 @@ def clicks(visits: list[Visit], seed: int, *, zeros: bool) -> float:
     """Return the mean chance of a click. Each reward is sent up to `LATEST` decisions late."""
     rng = np.random.default_rng([seed, 1])
     due: dict[int, list[tuple[int, bool]]] = defaultdict(list)
-    chances = []
+    chances: list[float] = []
+
+    def now() -> float:
+        return 1.8e9 + SECONDS_A_VISIT * len(chances)
+
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("time.time", lambda: 1.8e9 + SECONDS_A_VISIT * len(chances)),
+        mock.patch.object(time, "time", new=now),
         LiveBandit(Path(folder, "shop"), ItemBandit(seed=seed), fsync=False) as live,
     ):
         for number, visit in enumerate(visits):

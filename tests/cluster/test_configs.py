@@ -32,6 +32,20 @@ def fields(**types):
 # The fields that we use, as KubeRay's API reference gives them. No package holds its whole schema.
 _GROUP = {"rayStartParams": {"additionalProperties": {"type": "string"}}, "template": fields(spec="object")}
 _SIZES = dict.fromkeys(["replicas", "minReplicas", "maxReplicas"], "integer")
+_CLUSTER = fields(
+    rayVersion={"const": RAY_VERSION},
+    authOptions=fields(mode={"enum": ["disabled", "token"]}),
+    enableInTreeAutoscaling="boolean",
+    autoscalerOptions=fields(version={"enum": ["v1", "v2"]}, idleTimeoutSeconds="integer"),
+    headGroupSpec=fields(**_GROUP),
+    workerGroupSpecs={"type": "array", "items": fields(groupName="string", **_SIZES, **_GROUP)},
+)
+RAYSERVICE = fields(
+    apiVersion="string",
+    kind={"const": "RayService"},
+    metadata="object",
+    spec=fields(serveConfigV2="string", rayClusterConfig=_CLUSTER),
+)
 RAYJOB = fields(
     apiVersion="string",
     kind="string",
@@ -41,14 +55,7 @@ RAYJOB = fields(
         backoffLimit="integer",
         shutdownAfterJobFinishes="boolean",
         ttlSecondsAfterFinished="integer",
-        rayClusterSpec=fields(
-            rayVersion="string",
-            authOptions=fields(mode={"enum": ["disabled", "token"]}),
-            enableInTreeAutoscaling="boolean",
-            autoscalerOptions=fields(version={"enum": ["v1", "v2"]}, idleTimeoutSeconds="integer"),
-            headGroupSpec=fields(**_GROUP),
-            workerGroupSpecs={"type": "array", "items": fields(groupName="string", **_SIZES, **_GROUP)},
-        ),
+        rayClusterSpec=_CLUSTER,
     ),
 )
 
@@ -92,7 +99,6 @@ def check_rayjob(text, dockerfile):
     assert (job["apiVersion"], job["kind"]) == ("ray.io/v1", "RayJob")
     spec = job["spec"]["rayClusterSpec"]
     assert spec["authOptions"] == {"mode": "token"}
-    assert spec["rayVersion"] == RAY_VERSION, "rayVersion is not the pinned one"
     assert f"FROM rayproject/ray:{RAY_VERSION}-py311\n" in dockerfile, "the image has another Ray"
     copies = re.findall(r"^COPY --chown=ray (.+) \S+$", dockerfile, re.MULTILINE)
     require_installable(" ".join(copies).split())
@@ -134,7 +140,13 @@ def broken(name, old, new):
 
 
 def test_every_file_is_checked():
-    assert {file.name for file in CLUSTER.glob("*.yaml")} == {*LAUNCHERS, "rayjob.yaml", "volume.yaml"}
+    assert {file.name for file in CLUSTER.glob("*.yaml")} == {
+        *LAUNCHERS,
+        "rayjob.yaml",
+        "rayservice.yaml",
+        "serve.yaml",
+        "volume.yaml",
+    }
 
 
 @pytest.mark.parametrize("name", LAUNCHERS)
@@ -172,9 +184,22 @@ def test_a_broken_launcher_config_is_caught(name, old, new, complaint):
         check_launcher(text)
 
 
-def test_the_pods_and_the_volume_meet_kubernetes_schema():
+def test_the_rayservice_can_grow_to_as_many_replicas_as_serve_may_ask_for():
+    service = yaml.safe_load(text_of("rayservice.yaml"))
+    jsonschema.validate(service, RAYSERVICE)
+    cluster = {"metadata": {"name": "a", "namespace": "b"}, "spec": service["spec"]["rayClusterConfig"]}
+    workers = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]["replicas"]
+    (deployment,) = yaml.safe_load(service["spec"]["serveConfigV2"])["applications"][0]["deployments"]
+    cpus = deployment["autoscaling_config"]["max_replicas"] * deployment["ray_actor_options"]["num_cpus"]
+    assert workers["max_workers"] * workers["resources"]["CPU"] >= cpus
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("rayjob.yaml", "rayClusterSpec"), ("rayservice.yaml", "rayClusterConfig")]
+)
+def test_the_pods_and_the_volume_meet_kubernetes_schema(name, key):
     schemas = pytest.importorskip("kubernetes_validate")
-    spec = yaml.safe_load(text_of("rayjob.yaml"))["spec"]["rayClusterSpec"]
+    spec = yaml.safe_load(text_of(name))["spec"][key]
     pods = [
         {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}} | group["template"]
         for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])

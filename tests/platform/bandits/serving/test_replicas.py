@@ -82,7 +82,7 @@ class Load:
             address = addresses[(first + attempt) % len(addresses)]
             try:
                 answer = client.post(f"{address}{ROUTES}/{route}", json=body)
-                if answer.status_code != 503:
+                if answer.status_code < 500:
                     return answer.raise_for_status().json()
             except httpx.TransportError:
                 pass
