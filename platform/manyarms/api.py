@@ -7,15 +7,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from manyarms.core.addresses import is_address
 from manyarms.core.checkpoint import Checkpoint
 from manyarms.core.folder import RunFolder
 from manyarms.core.job import Exportable, Job, Result, Reversible, Tunable
 from manyarms.core.kinds import job_type
+from manyarms.core.paths import StrPath, is_address, user_path
 from manyarms.core.run import report_run
 from manyarms.core.search import has_ranges, tune_settings, without_tune
 from manyarms.core.source import Source
@@ -28,7 +27,6 @@ from manyarms_models.exporting import Traceable
 if TYPE_CHECKING:
     from manyarms_models.offline import OfflinePolicy
 
-StrPath: TypeAlias = str | PathLike[str]
 Experiment: TypeAlias = StrPath | Mapping[str, Any]
 
 
@@ -73,8 +71,8 @@ def run(
     """
     source = Source.of(experiment).overridden(overrides or {})
     work = _plan(source)
-    was_there = out is not None and os.path.lexists(out)
-    folder = RunFolder.create(None if out is None else Path(out), source.name, _resolved(work))
+    was_there = out is not None and os.path.lexists(user_path(out))
+    folder = RunFolder.create(None if out is None else user_path(out), source.name, _resolved(work))
     try:
         with folder.locked(), source.locating_errors(), _resumable(folder):
             return _drive(work, folder, address, progress)
@@ -98,7 +96,7 @@ def resume(folder: StrPath, *, address: str | None = None, progress: bool = True
         InputError: If the folder is damaged or in use, or the settings or the data have changed.
         RunError: If the run could not go on.
     """
-    run_folder = RunFolder.open(Path(folder))
+    run_folder = RunFolder.open(user_path(folder))
     if (result := run_folder.read_result()) is None:
         source = Source.of(run_folder.experiment)
         with run_folder.locked(), source.locating_errors(), _resumable(run_folder):
@@ -142,11 +140,11 @@ def report(folder: StrPath, *, bandit: str = "default") -> Path:
     Raises:
         InputError: If it is neither, or is damaged.
     """
-    if is_address(folder) or Path(folder).expanduser().is_file():
+    if is_address(folder) or user_path(folder).is_file():
         from manyarms.bandits.live.report import report_store
 
         return report_store(folder, bandit)
-    run_folder = RunFolder.open(Path(folder))
+    run_folder = RunFolder.open(user_path(folder))
     source = Source.of(run_folder.experiment)
     with source.locating_errors():
         name = source.values.get("job")
@@ -174,7 +172,7 @@ def restore(folder: StrPath) -> dict[str, str]:
         InputError: If it is not the folder of a knobs run.
         RunError: If a value could not be put back.
     """
-    run_folder = RunFolder.open(Path(folder))
+    run_folder = RunFolder.open(user_path(folder))
     kind = job_type(Source.of(run_folder.experiment).values.get("job"))
     if not issubclass(kind, Reversible):
         raise InputError(
@@ -204,9 +202,9 @@ def export(source: "StrPath | OfflinePolicy", out: StrPath) -> Path:
     from manyarms.interop.onnx import write_onnx
     from manyarms_models.offline import OfflinePolicy, traceable_policy
 
-    model = traceable_policy(source) if isinstance(source, OfflinePolicy) else _traceable(Path(source))
-    write_onnx(model, Path(out))
-    return Path(out)
+    model = traceable_policy(source) if isinstance(source, OfflinePolicy) else _traceable(user_path(source))
+    write_onnx(model, user_path(out))
+    return user_path(out)
 
 
 def trainable(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None) -> type[Any]:
@@ -250,12 +248,12 @@ def copy_examples(folder: StrPath) -> list[Path]:
     shipped = (
         package / "_examples" if (package / "_examples").is_dir() else package.parents[1] / "experiments"
     )
-    copies = {Path(folder, file.name): file for file in sorted(shipped.iterdir()) if file.is_file()}
+    copies = {user_path(folder) / file.name: file for file in sorted(shipped.iterdir()) if file.is_file()}
     for copy, file in copies.items():
         if os.path.lexists(copy) and (not copy.is_file() or copy.read_bytes() != file.read_bytes()):
             raise InputError(f"{copy} already exists and differs from the example. Choose another folder.")
     try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        user_path(folder).mkdir(parents=True, exist_ok=True)
         for copy, file in copies.items():
             if not copy.exists():
                 shutil.copyfile(file, copy)

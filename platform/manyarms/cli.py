@@ -242,7 +242,7 @@ def log(
     with _outcome():
         from manyarms.bandits.live.transfer import write_parquet
 
-        rows = write_parquet(store, bandit, out.expanduser())
+        rows = write_parquet(store, bandit, out)
     print(f"Wrote {rows:,} decisions to {out}.")
 
 

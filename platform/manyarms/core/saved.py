@@ -6,6 +6,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from manyarms.core.paths import user_path
 from manyarms.core.state_file import read_state, write_state
 from manyarms.errors import InputError
 from manyarms_models.bandits.kinds import class_paths
@@ -44,7 +45,7 @@ def save(learner: Any, path: str | PathLike[str]) -> None:
         >>> manyarms.load("bandit.safetensors").choose([0.5, 1.0]) in ("a", "b")
         True
     """
-    write_state(Path(path), stored_name(learner), learner.get_state())
+    write_state(user_path(path), stored_name(learner), learner.get_state())
 
 
 def load(path: str | PathLike[str]) -> Any:
@@ -59,7 +60,8 @@ def load(path: str | PathLike[str]) -> Any:
     Raises:
         InputError: If the file is missing or damaged, holds no learner, or is of a later release's format.
     """
-    path = _latest(Path(path)) if Path(path).is_dir() else Path(path)
+    path = user_path(path)
+    path = _latest(path) if path.is_dir() else path
     kind, state = read_state(path)
     return stored_class(kind, path).from_state(state)
 

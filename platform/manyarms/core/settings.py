@@ -21,6 +21,7 @@ from pydantic import (
 from pydantic_core import to_jsonable_python
 
 from manyarms.core.bundle import local_path
+from manyarms.core.paths import user_path
 from manyarms.errors import SettingError, as_setting_error
 from manyarms_models.settings import Count as Count
 from manyarms_models.settings import settings_of
@@ -92,24 +93,20 @@ def block_of(*learners: type, without: Collection[str] = ()) -> Any:
     return create_model("LearnerSettings", __base__=Block, **fields)
 
 
-def expand_user(path: Path | str) -> Path:
-    """With `~` expanded. Where no such user exists, as with Excel's ~$book.xlsx, it is part of a name."""
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:
-        return Path(path)
-
-
 def locate(path: Path | str, info: ValidationInfo) -> Path:
     """A path of the experiment, which is relative to its folder, as an absolute one."""
     context = info.context or {}
     # Links stay unresolved, since a machine that was sent the file knows it only by this name.
-    located = Path(os.path.normpath(context.get("folder", Path.cwd()) / expand_user(path)))
+    located = Path(os.path.normpath(context.get("folder", Path.cwd()) / user_path(path)))
     context.get("files", set()).add(located)
     return local_path(located)
 
 
-FilePath = Annotated[Path, AfterValidator(locate)]
+def _as_local(given: Any) -> Any:
+    return user_path(given) if isinstance(given, str) else given
+
+
+FilePath = Annotated[Path, BeforeValidator(_as_local), AfterValidator(locate)]
 OneOrMany = Annotated[list[_T], BeforeValidator(lambda given: given if isinstance(given, list) else [given])]
 
 

@@ -14,7 +14,8 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from manyarms.core.settings import JobSettings, expand_user
+from manyarms.core.paths import user_path
+from manyarms.core.settings import JobSettings
 from manyarms.core.yaml_files import DEEPEST, parse_yaml, read_yaml
 from manyarms.errors import InputError, SettingError, did_you_mean
 
@@ -42,7 +43,7 @@ class Source:
             return cls(_plain(experiment))
         if not isinstance(experiment, str | PathLike):
             raise InputError(f"An experiment is a file's path or a dict, not {type(experiment).__name__}.")
-        file = Path(experiment)
+        file = user_path(experiment)
         document = read_yaml(file)
         if not isinstance(document.value, dict):
             raise InputError(f"{file}: an experiment file holds settings, starting with `job: bandit`, say.")
@@ -56,7 +57,7 @@ class Source:
     @property
     def folder(self) -> Path:
         """Where relative paths start, and where the user's modules are looked for first."""
-        return Path(os.path.normpath(self.beside / expand_user(str(self.values.get("folder") or "."))))
+        return Path(os.path.normpath(self.beside / user_path(str(self.values.get("folder") or "."))))
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Source":
         """With the values at these dotted keys replaced."""

@@ -16,6 +16,7 @@ import yaml
 from scipy.special import log_softmax
 
 from manyarms.core.files import write_atomically
+from manyarms.core.paths import user_path
 from manyarms.core.text import read_bytes
 from manyarms.core.yaml_files import PlainLoader, read_yaml
 from manyarms.errors import InputError, did_you_mean
@@ -43,8 +44,8 @@ def import_federatedscope(
         InputError: If the file is damaged, or does not fit the space.
         ValueError: If an option is unknown or out of range.
     """
-    path = Path(path)
-    definition = space if isinstance(space, Mapping) else read_yaml(Path(space)).value
+    path = user_path(path)
+    definition = space if isinstance(space, Mapping) else read_yaml(user_path(space)).value
     known = inspect.signature(PFedExPolicy if path.suffix == ".pt" else FedExPolicy).parameters.values()
     names = [parameter.name for parameter in known if parameter.kind == parameter.KEYWORD_ONLY]
     for name in options.keys() - set(names):
@@ -72,7 +73,9 @@ def export_federatedscope(policy: FedExPolicy, path: str | PathLike[str]) -> Non
         "z": [logits.tolist() for logits in state["logits"]],
         "store": list(map(float, state["accumulators"])),
     }
-    write_atomically(Path(path), yaml.safe_dump(stored | {"stop": policy.stopped} | policy.traces).encode())
+    write_atomically(
+        user_path(path), yaml.safe_dump(stored | {"stop": policy.stopped} | policy.traces).encode()
+    )
 
 
 class _Loader(PlainLoader):

@@ -13,7 +13,7 @@ from typing import Any, Self
 from manyarms.core.files import write_json
 from manyarms.core.interrupts import uninterrupted
 from manyarms.core.migrations.v2.knobs import upgrade_originals
-from manyarms.core.settings import expand_user
+from manyarms.core.paths import user_path
 from manyarms.errors import InputError, RunError, newer_format
 from manyarms.knobs.commands import VALUE_VARIABLE, Control, Setting, as_text
 from manyarms.knobs.shell import Shell, TrialFailed, variable_name
@@ -266,7 +266,7 @@ def _read(shell: Shell, name: str, control: Control) -> str:
 
 def _markers() -> Path:
     """Return the folder with a copy of `originals.json` for each run that has not yet put its system back."""
-    return Path(os.environ.get("XDG_STATE_HOME") or expand_user("~/.local/state"), "manyarms", "unrestored")
+    return Path(os.environ.get("XDG_STATE_HOME") or user_path("~/.local/state"), "manyarms", "unrestored")
 
 
 def _require_no_unrestored_run(controls: Mapping[str, Control], shell: Shell) -> None:

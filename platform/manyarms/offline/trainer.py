@@ -17,6 +17,7 @@ from manyarms.core.checkpoint import Checkpoint
 from manyarms.core.files import as_write_error
 from manyarms.core.folder import RunFolder, new_folder
 from manyarms.core.job import Metrics, Result
+from manyarms.core.paths import user_path
 from manyarms.core.settings import JobSettings, Resources
 from manyarms.distributed.local import after_last_step
 from manyarms.envs.making import Env
@@ -215,7 +216,7 @@ def offline_trainer(
     )
     job = TrainerJob(settings, plan, adapter, hooks)
     with (
-        trainer_folder(None if out is None else Path(out), defining, resume=resume) as folder,
+        trainer_folder(None if out is None else user_path(out), defining, resume=resume) as folder,
         after_last_step(job, folder, address=None, progress=progress),
     ):
         return replace(job.training.summary(), folder=folder.path)

@@ -16,8 +16,8 @@ from manyarms.bandits.evaluate.settings import EvaluateSettings
 from manyarms.bandits.evaluate.verdict import Support, findings
 from manyarms.bandits.live.sqlite import has_journal
 from manyarms.core.job import Metrics, Result, Tunable
+from manyarms.core.paths import user_path
 from manyarms.core.search import Point, TuneSettings
-from manyarms.core.settings import expand_user
 from manyarms.errors import InputError, SettingError
 from manyarms_models.estimators import Evidence, RewardModel, RewardSums
 from manyarms_models.state import State
@@ -60,7 +60,7 @@ class EvaluateJob(Tunable[EvaluateSettings]):
     def complete_trial(point: Point, tune: TuneSettings) -> Point:
         """A grid sends its trials the log's bytes, which for an open store are neither whole nor steady."""
         data = point.source.values.get("data")
-        log = expand_user(str(data.get("log") if isinstance(data, dict) else ""))
+        log = user_path(str(data.get("log") if isinstance(data, dict) else ""))
         with point.source.locating_errors():
             if has_journal(point.source.folder / log):
                 raise SettingError(

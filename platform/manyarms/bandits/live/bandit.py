@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from os import PathLike
-from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
 
 from manyarms.bandits.live import transfer
@@ -15,6 +14,7 @@ from manyarms.bandits.live.lift import Tally
 from manyarms.bandits.live.opening import open_log
 from manyarms.bandits.live.replica import Replica
 from manyarms.bandits.live.status import Status
+from manyarms.core.paths import user_path
 from manyarms_models.bandits.arms import Arm
 from manyarms_models.bandits.base import Policy
 from manyarms_models.bandits.features import Item, as_text
@@ -296,7 +296,7 @@ class LiveBandit:
             InputError: If it exists, or cannot be written.
         """
         with closing(self._usable().log.db.another()) as source:
-            transfer.copy_to_file(source, Path(path).expanduser())
+            transfer.copy_to_file(source, user_path(path))
 
     def close(self) -> None:
         """Release the store. Nothing is lost without this, but the next opening is slower."""

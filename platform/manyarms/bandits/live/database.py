@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
-from manyarms.core.addresses import is_address
+from manyarms.core.paths import is_address, user_path
 from manyarms_models.extras import optional
 
 Location: TypeAlias = str | PathLike[str]
@@ -92,7 +92,7 @@ def connect(location: Location, mode: Mode) -> Database:
         return Postgres(str(location))
     from manyarms.bandits.live.sqlite import SQLite
 
-    return SQLite(Path(location).expanduser(), mode)
+    return SQLite(user_path(location), mode)
 
 
 def is_store(location: Location) -> bool:

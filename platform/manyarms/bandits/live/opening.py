@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 
 from manyarms.bandits.live import migrations
@@ -16,7 +15,7 @@ from manyarms.bandits.live.learner import Learner
 from manyarms.bandits.live.progress import Progress
 from manyarms.bandits.live.records import CATALOGUE, Head, Options
 from manyarms.bandits.live.sqlite import SQLite
-from manyarms.core.addresses import is_address
+from manyarms.core.paths import is_address, user_path
 from manyarms.errors import InputError, newer_format
 from manyarms_models.bandits.base import Policy
 
@@ -38,7 +37,7 @@ def reading(location: Location) -> Iterator[Database]:
 
 def open_log(location: Location, name: str, initial: Policy | None, given: dict[str, Any]) -> DecisionLog:
     """Open a bandit's log for writing. If it is not there, it starts with `initial` and the given options."""
-    exists = is_address(location) or Path(location).expanduser().exists()
+    exists = is_address(location) or user_path(location).exists()
     if not exists:  # a mistake leaves no file
         if initial is None:
             raise InputError(f"{location}: there is no store yet. Give the bandit that it starts with.")

@@ -12,7 +12,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from manyarms.bandits.live.database import Database
-from manyarms.core.addresses import without_password
+from manyarms.core.paths import without_password
 from manyarms.errors import InputError, Unavailable
 
 _ANSWER_SECONDS = 20

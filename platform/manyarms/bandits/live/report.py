@@ -12,8 +12,8 @@ from manyarms.bandits.live.lift import Lift, Tally
 from manyarms.bandits.live.opening import reading
 from manyarms.bandits.live.records import Options
 from manyarms.bandits.live.status import Status
-from manyarms.core.addresses import is_address
 from manyarms.core.files import atomic_write
+from manyarms.core.paths import is_address, user_path
 from manyarms.core.yaml_files import dump_yaml
 from manyarms.reports.figures import Figure, Intervals, Lines, Listing, Shares
 from manyarms.reports.page import render_page
@@ -53,7 +53,7 @@ def report_store(location: Location, name: str = DEFAULT_NAME) -> Path:
             totals["arm"] = totals["arm"].astype(str)
             if len(totals):
                 figures = [*_over_time(totals, start, span, periods), *figures, _most_shown(totals)]
-    store = Path("store") if is_address(location) else Path(location).expanduser()
+    store = Path("store") if is_address(location) else user_path(location)
     page = store.with_name(f"{store.name}{log.prefix and '.' + log.prefix[:-1]}.html")
     title = f"manyarms: {Path(db.label).name}" + f", {name}" * (name != DEFAULT_NAME)
     with atomic_write(page, mode=0o600) as file:

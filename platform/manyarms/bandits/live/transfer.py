@@ -13,8 +13,8 @@ from manyarms.bandits.live.decision_log import DecisionLog, Entry
 from manyarms.bandits.live.offers import Offer, Offers
 from manyarms.bandits.live.opening import lock_out_others, prepare, reading
 from manyarms.bandits.live.records import COPY_ID_GAP, REWARDED, unpack_context, unpack_mask
-from manyarms.core.addresses import is_address
 from manyarms.core.files import atomic_write
+from manyarms.core.paths import is_address, user_path
 from manyarms.errors import InputError, WriteError
 
 _STATES = ("waiting", "deferred", "rewarded", "defaulted")
@@ -32,7 +32,7 @@ def copy_store(source: Location, target: Location) -> dict[str, int]:
         for log in logs.values():
             lock_out_others(log, "Stop it first, so that the copy has every decision.")
         if not is_address(target):
-            return copy_to_file(db, Path(target).expanduser())
+            return copy_to_file(db, user_path(target))
         with closing(connect(target, "write")) as copy:
             return _copy(db, copy)
 
@@ -62,7 +62,7 @@ def _copy(source: Database, target: Database) -> dict[str, int]:
     return decisions
 
 
-def write_parquet(store: Location, name: str, path: Path) -> int:
+def write_parquet(store: Location, name: str, path: Location) -> int:
     """Write a row for each decision of a bandit, and return how many. Only the file's owner can read it."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -88,7 +88,7 @@ def write_parquet(store: Location, name: str, path: Path) -> int:
         }
     )
     rows = 0
-    with reading(store) as db, db.reading(), atomic_write(path.absolute(), mode=0o600) as file:
+    with reading(store) as db, db.reading(), atomic_write(user_path(path).absolute(), mode=0o600) as file:
         log = DecisionLog.named(db, name)
         head = log.head()
         entries = log.entries(0, head.next_id, head.sequence)

@@ -10,11 +10,11 @@ from starlette.types import ASGIApp
 
 from manyarms.bandits.serving.app import create_app
 from manyarms.bandits.serving.service import Service
-from manyarms.core.addresses import is_address
+from manyarms.core.paths import is_address
 from manyarms.errors import InputError
 
 STORE = "MANYARMS_STORE"
-"""The variable that holds the store's address. Ray logs and shows its config, so a password cannot go there."""
+"""The variable with the store's address. Ray logs and shows its config, so a password cannot go there."""
 
 
 @serve.deployment
@@ -41,5 +41,5 @@ class Bandits:
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """Build the application from a config's `args`: `bandits`, `allow_origins` and `LiveBandit`'s settings."""
+    """Build the application from `args`: `bandits`, `allow_origins` and `LiveBandit`'s settings."""
     return Bandits.bind(**arguments)  # type: ignore[attr-defined]

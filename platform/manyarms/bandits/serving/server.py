@@ -18,7 +18,7 @@ from manyarms.bandits.serving.keys import ADMIN_KEY, API_KEY
 from manyarms.bandits.serving.operations import remove_scratch
 from manyarms.bandits.serving.routing import MAX_PAUSE_SECONDS
 from manyarms.bandits.serving.service import Service
-from manyarms.core.addresses import without_password
+from manyarms.core.paths import without_password
 from manyarms.errors import InputError
 
 MAX_HEADER_BYTES = 2**16

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 from manyarms.bandits.live.bandit import LiveBandit
@@ -14,7 +13,7 @@ from manyarms.bandits.live.decision_log import DEFAULT_NAME, DecisionLog
 from manyarms.bandits.live.status import Status
 from manyarms.bandits.serving.keys import Keys
 from manyarms.bandits.serving.metrics import Metrics
-from manyarms.core.addresses import is_address
+from manyarms.core.paths import is_address, user_path
 from manyarms.errors import Unavailable
 from manyarms_models.bandits.items import ItemBandit
 
@@ -108,7 +107,7 @@ class Service:
     """
 
     def __init__(self, store: Location, options: Mapping[str, Any], names: Iterable[str] = ()) -> None:
-        self.file = None if is_address(store) else Path(store).expanduser()
+        self.file = None if is_address(store) else user_path(store)
         self.metrics = Metrics()
         self.draining = False
         self.bandits: dict[str, ServedBandit] = {}

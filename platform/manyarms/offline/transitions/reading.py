@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
+from manyarms.core.paths import user_path
 from manyarms.core.read_cache import file_stamp, read_once
 from manyarms.errors import InputError, did_you_mean
 from manyarms.offline.transitions.arrays import has_episode_groups, hdf5_pieces, npz_pieces
@@ -111,7 +112,7 @@ def read_log(
         return _assembled(checked, _IN_MEMORY, step_limit, one_step, fit)
     if not isinstance(source, str | PathLike):
         raise InputError(f"Transitions are a path or a dict of arrays, not a {type(source).__name__}.")
-    path = Path(source)
+    path = user_path(source)
     files = files_in(path) if path.is_dir() else [path]
     return _read_files(
         path, *files, naming=naming, step_limit=step_limit, fit=fit, sheet=sheet, one_step=one_step

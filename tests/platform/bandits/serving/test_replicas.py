@@ -163,9 +163,11 @@ class Cable:
     def _accept(self, port):
         with suppress(OSError):
             while True:
-                ends = [self.listener.accept()[0], socket.create_connection(("127.0.0.1", port))]
-                for pair in (ends, ends[::-1]):
-                    threading.Thread(target=self._relay, args=pair, daemon=True).start()
+                client, _ = self.listener.accept()
+                with suppress(ConnectionError):
+                    server = socket.create_connection(("127.0.0.1", port))
+                    for pair in ((client, server), (server, client)):
+                        threading.Thread(target=self._relay, args=pair, daemon=True).start()
 
     def _relay(self, source, target):
         with suppress(OSError), source:
