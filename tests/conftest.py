@@ -1,4 +1,5 @@
 import itertools
+import shutil
 import tempfile
 from contextlib import nullcontext
 
@@ -64,3 +65,26 @@ def run(tmp_path):
         return manyarms.run(experiment, overrides=overrides, out=next(folders), progress=False)
 
     return run
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if path is None:
+        pytest.skip("needs Chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def browser(chromium):
+    """A Playwright page. An uncaught error, or a breach of its security policy, fails the test."""
+    errors = []
+    with chromium.new_context(timezone_id="Asia/Tokyo") as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.on("console", lambda line: "Content Security Policy" in line.text and errors.append(line.text))
+        yield page
+    assert not errors

@@ -20,8 +20,9 @@ from manyarms.core.search import has_ranges, tune_settings, without_tune
 from manyarms.core.source import Source
 from manyarms.distributed.local import run_to_end
 from manyarms.errors import InputError, SettingError, WriteError
-from manyarms.tune.leaderboard import grid_result, grid_summary, read_outcomes, report_grid
+from manyarms.tune.leaderboard import grid_result, read_outcomes
 from manyarms.tune.plan import GridPlan
+from manyarms.tune.report import grid_summary, report_grid
 from manyarms_models.exporting import Traceable
 
 if TYPE_CHECKING:
@@ -155,7 +156,7 @@ def report(folder: StrPath, *, bandit: str = "default") -> Path:
             result = grid_result(str(name), tune_settings(source, _tunable(kind).objectives), outcomes)
             report_grid(kind, run_folder, result, outcomes)
         else:
-            report_run(kind, str(name), run_folder, result)
+            report_run(kind, run_folder, result)
     return run_folder.report
 
 

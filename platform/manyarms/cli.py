@@ -314,7 +314,7 @@ def _print_comparison(comparison: dict[str, Any]) -> None:
     Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(
         printed
     )
-    print(f"\nPage  {comparison['page']}")
+    print(f"\n{_escaped(comparison['answer'])}\nPage  {comparison['page']}")
 
 
 def _print_summary(result: dict[str, Any]) -> None:

@@ -63,7 +63,7 @@ def test_an_example_runs(name):
     assert done.returncode == 0, done.stderr
     trials = json.loads(done.stdout).get("groups") and json.loads(done.stdout)["trials"]
     assert all(trial["status"] != "failed" for trial in trials or ())
-    assert "<img" in Path("out/report.html").read_text()
+    assert 'class="chart"' in Path("out/report.html").read_text()
 
 
 def test_the_example_script_runs():

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from manyarms.comparison.groups import grouped, read_runs
 from manyarms.comparison.report import _labels, _overlaid, table
 from manyarms.core.metrics import read_rows
 from tests.promises.samples import STORED
+from tests.reading import read_page
 
 EXPERIMENT = {"job": "bandit", "data": {"builtin": "digits"}, "steps": 120, "log_every": 10}
 
@@ -134,10 +136,33 @@ def test_settings_print_in_full_and_once():
     assert table(groups)[3:] == [["alpha", "0.100001", "0.100002"]]
 
 
-def test_a_table_that_changed_between_seeds_is_warned_of():
+def test_runs_between_which_the_table_changed_are_not_averaged():
     experiment = {"job": "bandit", "data": {"table": "rows.csv", "label": "y"}, "steps": 18}
-    for seed, rows in enumerate(["1,a\n2,b\n", "1,a\n2,b\n3,c\n"]):
+    for seed, rows in enumerate(["1,a\n2,b\n", "1,b\n2,a\n", "1,b\n2,a\n"]):
         Path("rows.csv").write_text("x,y\n" + rows * 9)
         manyarms.run(experiment | {"seed": seed}, out=f"t{seed}", progress=False)
-    with pytest.warns(UserWarning, match="t0 and t1 are grouped, but ran on other data"):
-        manyarms.compare(["t0", "t1"])
+    comparison = manyarms.compare(["t0", "t1", "t2"])
+    assert [group["runs"] for group in comparison["groups"]] == [["t0"], ["t1", "t2"]]
+    assert comparison["answer"] == "There is no winner: the runs used different data."
+
+
+def test_the_page_opens_with_the_winner_or_says_that_there_is_none():
+    def answer(*names):
+        comparison = manyarms.compare(names)
+        assert read_page(comparison["page"]).answer == comparison["answer"]
+        return comparison["answer"]
+
+    policies = {
+        "random": {"kind": "random"},
+        "ucb": {"kind": "ucb"},
+        "twin": {"kind": "ucb", "ridge": 1.0001},
+    }
+    for name, policy in policies.items():
+        for seed in range(3):
+            own = {"policy": policy, "seed": seed, "steps": 400}
+            manyarms.run(EXPERIMENT | own, out=f"{name}{seed}", progress=False)
+    random, ucb, twin = ([f"{name}{seed}" for seed in range(3)] for name in policies)
+    assert re.fullmatch(r"“2\. .*ucb.*” wins, with mean_reward 0\.\d+ ± .*", answer(*random, *ucb))
+    assert answer(*ucb, *twin).startswith("There is no clear winner")
+    assert "one seed cannot show" in answer("random0", "ucb0")
+    assert answer(*ucb).startswith("The runs differ only in their seed")

@@ -80,7 +80,7 @@ def test_a_system_is_put_back_from_its_originals(name):
 def test_a_finished_grid_gives_its_result_report_and_policies(name):
     expected = unpacked(name)
     assert_holds(manyarms.resume("run"), expected)
-    assert "<img" in manyarms.report("run").read_text()
+    assert 'class="chart"' in manyarms.report("run").read_text()
     assert manyarms.load(f"run/trials/{expected['best']['name']}/policy.safetensors").arms == (0, 1)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from manyarms.comparison.groups import grouped, read_runs, summarize
-from manyarms.comparison.report import render_comparison
+from manyarms.comparison.report import answer, render_comparison
 from manyarms.core.files import write_atomically
 from manyarms.errors import InputError
 
@@ -17,14 +17,15 @@ def compare(
     """Put finished runs of one kind of job side by side, and write a page with their curves overlaid.
 
     Args:
-        folders: The run folders. Runs that differ only in their seed form a group.
+        folders: The run folders. Runs on the same data that differ only in their seed form a group.
         out: The page, whose name ends in `.html`. One that is there is replaced.
 
     Returns:
-        The `job`, the path of the `page`, and the `groups`. Each has its `runs`, their `seeds`, the
-        `settings` in which the groups differ, and `results`. A result has each run's `values`, and for
-        measurements the `mean` with its 95% interval from `low` to `high`. An estimate also has each
-        run's own interval in `intervals`, and its group's is no narrower than the mean of those.
+        The `job`, the `answer` that says which group won, the path of the `page`, and the `groups`.
+        Each group has its `runs`, their `seeds`, the `settings` in which the groups differ, and `results`.
+        A result has each run's `values`, and for measurements the `mean` with its 95% interval from `low`
+        to `high`. An estimate also has each run's own interval in `intervals`, and its group's interval is
+        no narrower than the mean of those.
 
     Raises:
         InputError: If there are under two runs, one is unfinished or a grid, or their jobs differ.
@@ -46,4 +47,5 @@ def compare(
     groups = grouped(runs)
     summaries = summarize(groups)
     write_atomically(page, render_comparison(groups, summaries))
-    return {"job": runs[0].result["job"], "groups": summaries, "page": str(page)}
+    job = runs[0].result["job"]
+    return {"job": job, "answer": answer(groups, summaries), "groups": summaries, "page": str(page)}

@@ -3,9 +3,8 @@
 import json
 import math
 import statistics
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +24,12 @@ class Run:
     folder: RunFolder
     seed: int
     settings: dict[str, Any]
-    """By dotted key, less those that say nothing of the experiment."""
+    """The settings by dotted key, without the seed and others that leave the experiment the same."""
     result: Result
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
-    """Raises `InputError` unless they are two or more finished runs of one kind of job."""
+    """Read the run folders, which must be two or more finished runs of one kind of job."""
     runs = list({run.folder: run for run in map(_read_run, paths)}.values())
     if len(runs) < 2:
         raise InputError("Give two or more different run folders to compare.")
@@ -45,18 +44,15 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
 
 
 def grouped(runs: Sequence[Run]) -> list[list[Run]]:
-    """In the order in which they were given."""
-    groups: dict[str, list[Run]] = {}
-    for run in runs:
-        groups.setdefault(json.dumps(run.settings, sort_keys=True), []).append(run)
-    for first, *others in groups.values():
-        if other := next((run for run in others if run.result.get("data") != first.result.get("data")), None):
-            warnings.warn(
-                f"{first.name} and {other.name} are grouped, but ran on other data: {first.result['data']}, "
-                f"against {other.result['data']}. Unless the seed draws the data, its file has changed.",
-                stacklevel=1,
-            )
-    return list(groups.values())
+    """Group the runs that differ only in their seed, in the order in which they were given.
+
+    If the data changed between runs of equal settings, its digest counts as one more setting.
+    """
+    groups = _by_settings(runs)
+    if any(len({_data_digest(run) for run in group}) > 1 for group in groups):
+        marked = [replace(run, settings=run.settings | {"data_digest": _data_digest(run)}) for run in runs]
+        return _by_settings(marked)
+    return groups
 
 
 def summarize(groups: Sequence[Sequence[Run]]) -> list[dict[str, Any]]:
@@ -73,6 +69,17 @@ def summarize(groups: Sequence[Sequence[Run]]) -> list[dict[str, Any]]:
         }
         for group in groups
     ]
+
+
+def _by_settings(runs: Sequence[Run]) -> list[list[Run]]:
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(json.dumps(run.settings, sort_keys=True), []).append(run)
+    return list(groups.values())
+
+
+def _data_digest(run: Run) -> str | None:
+    return run.result.get("data_digest", run.result.get("data"))
 
 
 def _read_run(path: Path) -> Run:
@@ -133,7 +140,7 @@ def _headlines(result: Result) -> Iterator[tuple[str, Any]]:
         if _is_estimate(value):
             if block != "held_out":
                 yield key, value
-        elif block in blocks and key != "job" and not isinstance(value, list | dict):
+        elif block in blocks and key not in ("job", "data_digest") and not isinstance(value, list | dict):
             yield key, value
     yield "timing.seconds", result["timing"].get("seconds")
 

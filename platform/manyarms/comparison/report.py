@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from manyarms.comparison.groups import Run
+from manyarms.core.job import Tunable
 from manyarms.core.kinds import job_type
 from manyarms.core.metrics import read_rows
 from manyarms.core.yaml_files import dump_yaml
-from manyarms.reports.figures import Figure, Lines, Listing
+from manyarms.reports.figures import Figure, Intervals, Lines, Listing
 from manyarms.reports.page import render_page
+from manyarms.reports.reporter import Score
 from manyarms.tune.plan import format_value
+from manyarms.tune.report import clearly_differ
 
 _MAX_POINTS = 300
 _MAX_SERIES_OF_A_CHART = 3
@@ -27,7 +30,7 @@ _Curve = tuple[np.ndarray, np.ndarray]
 
 
 def table(summaries: Sequence[dict[str, Any]]) -> list[list[str]]:
-    """A column for each group, under a header: its runs, the settings that differ, and the results."""
+    """Return the rows of a table with a column for each group: runs, differing settings and results."""
     settings = summaries[0]["settings"]
     results = dict.fromkeys(key for group in summaries for key in group["results"] if key not in settings)
     return [
@@ -39,20 +42,80 @@ def table(summaries: Sequence[dict[str, Any]]) -> list[list[str]]:
     ]
 
 
+def answer(groups: Sequence[Sequence[Run]], summaries: Sequence[dict[str, Any]]) -> str:
+    """Say which group won, or why none did."""
+    score = _score(groups[0][0])
+    if score is None or any(_score(group[0]) != score for group in groups):
+        return "There is no winner: these runs have no measure in common."
+    ranking = _ranking(summaries, score)
+    if not ranking:
+        return f"There is no winner: no group has a value for {score.key} in all its runs."
+    (name, leader), *rivals = ranking.items()
+    lead = f"{score.key} {_result(leader['results'][score.key])}"
+    if len(summaries) == 1:
+        return f"The runs differ only in their seed, and have {lead}."
+    if any(key.partition(".")[0] in ("data", "data_digest") for key in leader["settings"]):
+        return "There is no winner: the runs used different data."
+    if not rivals:
+        return f"Only “{name}” has a value in all its runs: {lead}."
+    close = [other for other, rival in rivals if not _is_ahead(leader, rival, score.key)]
+    if not close:
+        return f"“{name}” wins, with {lead}."
+    if min(len(set(group["seeds"])) for group in ranking.values()) == 1:
+        return f"“{name}” did best, with {lead}, but one seed cannot show whether its lead is noise."
+    return f"There is no clear winner: “{name}” leads with {lead}, but is within noise of “{close[0]}”."
+
+
 def render_comparison(groups: Sequence[Sequence[Run]], summaries: Sequence[dict[str, Any]]) -> bytes:
+    """Render the page: the answer, the ranking, the curves, and the table."""
     first = groups[0][0]
+    figures: list[Figure] = []
+    if (score := _score(first)) and len(ranking := _ranking(summaries, score)) > 1:
+        results = {name: group["results"][score.key] for name, group in ranking.items()}
+        points = {name: (own["low"], own["mean"], own["high"]) for name, own in results.items()}
+        caption = "Each group's mean over its seeds, with a 95% interval. The best comes first."
+        figures.append(Intervals("Ranking", caption, score.key, "", points))
     header, *rows = table(summaries)
-    figures = [Listing("Side by side", _CAPTION, header, rows), *_overlaid(groups, _labels(summaries))]
+    figures += [*_overlaid(groups, _labels(summaries)), Listing("Side by side", _CAPTION, header, rows)]
     summary = {
         "Runs": f"{sum(map(len, groups))}, in {len(groups)} group(s) whose runs differ only in their seed",
-        "Differ in": ", ".join(summaries[0]["settings"]) or "nothing else",
+        "Groups differ in": ", ".join(summaries[0]["settings"]) or "nothing",
     }
     shared = {key: value for key, value in first.settings.items() if key not in summaries[0]["settings"]}
-    return render_page(f"manyarms: {first.result['job']} runs compared", summary, figures, dump_yaml(shared))
+    name = f"{first.result['job']} runs compared"
+    return render_page(name, answer(groups, summaries), summary, figures, dump_yaml(shared))
+
+
+def _score(run: Run) -> Score | None:
+    kind = job_type(run.result["job"])
+    objectives = kind.objectives if issubclass(kind, Tunable) else {}
+    measured = (Score(key, mode) for key, mode in objectives.items() if key in run.result)
+    return kind.reporter.score(run.result) or next(measured, None)
+
+
+def _ranking(summaries: Sequence[dict[str, Any]], score: Score) -> dict[str, dict[str, Any]]:
+    """Return the groups that have a mean score, by label, with the best first."""
+    labelled = zip(_labels(summaries), summaries, strict=True)
+    scored = [(name, group) for name, group in labelled if "mean" in group["results"].get(score.key, {})]
+    scored.sort(key=lambda entry: entry[1]["results"][score.key]["mean"], reverse=score.mode == "max")
+    return dict(scored)
+
+
+def _is_ahead(leader: dict[str, Any], rival: dict[str, Any], key: str) -> bool:
+    """Tell whether the leader's score differs from the rival's by more than noise."""
+    first = leader["results"][key]
+    second = rival["results"][key]
+    if "intervals" in first:  # estimates from a log, which more seeds do not make more certain
+        ends = [first["low"], first["high"], second["low"], second["high"]]
+        return None not in ends and (first["low"] > second["high"] or second["low"] > first["high"])
+    return clearly_differ(
+        dict(zip(leader["seeds"], first["values"], strict=True)),
+        dict(zip(rival["seeds"], second["values"], strict=True)),
+    )
 
 
 def _overlaid(groups: Sequence[Sequence[Run]], labels: Sequence[str]) -> list[Figure]:
-    """A chart for each line of the runs' own reports, with each group's mean."""
+    """Return a chart for each line of the runs' own reports, showing each group's mean."""
     charts: dict[tuple[str, str], Lines] = {}
     curves: dict[tuple[str, str], dict[str, list[_Curve]]] = {}
     for label, group in zip(labels, groups, strict=True):
@@ -85,7 +148,7 @@ def _overlaid(groups: Sequence[Sequence[Run]], labels: Sequence[str]) -> list[Fi
 
 
 def _mean_curve(curves: Sequence[_Curve], x: np.ndarray) -> list[float]:
-    """NaN wherever one of the curves is not known."""
+    """Average the curves at each x. The mean is NaN where one of them has no value."""
     values = [np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves]
     return np.mean(values, axis=0).tolist() if values else [np.nan] * len(x)
 
@@ -98,7 +161,7 @@ def _line_charts(run: Run) -> list[Lines]:
 
 
 def _labels(summaries: Sequence[dict[str, Any]]) -> list[str]:
-    """By the settings that differ, or those of them that every group has, or else by the folders."""
+    """Name each group by its differing settings if they are few, and otherwise by its folders."""
     keys = list(summaries[0]["settings"])
     if len(keys) > _MAX_SETTINGS_IN_A_LABEL:
         keys = [key for key in keys if all(group["settings"][key] is not None for group in summaries)]

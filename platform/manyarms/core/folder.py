@@ -123,9 +123,14 @@ class RunFolder:
             raise InputError(f"{self.result}: the file is damaged. Delete it, and resume writes it again.")
         return result
 
-    def write_report(self, title: str, summary: Mapping[str, str], figures: Sequence[Figure]) -> None:
-        experiment = self.experiment.read_text(encoding="utf-8")
-        write_atomically(self.report, render_page(title, summary, figures, experiment))
+    def write_report(
+        self, answer: str, summary: Mapping[str, str], figures: Sequence[Figure], library: str | None = None
+    ) -> None:
+        """Write `report.html`. The arguments are those of `render_page`."""
+        is_trial = self.path.parent.name == "trials"
+        name = f"{self.path.parents[1].name}, trial {self.path.name}" if is_trial else self.path.name
+        settings = self.experiment.read_text(encoding="utf-8")
+        write_atomically(self.report, render_page(name, answer, summary, figures, settings, library=library))
 
     def write_artifact(self, name: str, artifact: Any) -> None:
         path = self.path / name

@@ -60,6 +60,11 @@ class Job(ABC, Generic[_S]):
         """Whether no step is left."""
         return self.done >= self.total
 
+    @property
+    def data_identity(self) -> str:
+        """Text that changes with the data but not with the seed. Only runs that share it are averaged."""
+        return self.fingerprint
+
     @abstractmethod
     def start(self, state: State | None) -> None:
         """Start actors and learners, afresh or from what `get_state` gave."""

@@ -1,5 +1,6 @@
 """One job and its folder: steps, checkpoints, recovery and the files at the end."""
 
+import hashlib
 import logging
 import time
 from collections.abc import Callable
@@ -84,10 +85,11 @@ class Run:
             "recoveries": self._recoveries,
             "folder": str(self.folder.path),
         }
-        result = {"job": self.job.settings.job, **outcome, "timing": measured | timing}
+        digest = hashlib.sha256(ascii(self.job.data_identity).encode()).hexdigest()[:12]
+        result = {"job": self.job.settings.job, **outcome, "data_digest": digest, "timing": measured | timing}
         for name, artifact in artifacts.items():
             self.folder.write_artifact(name, artifact)
-        report_run(type(self.job), self.job.settings.job, self.folder, result)
+        report_run(type(self.job), self.folder, result)
         write_json(self.folder.result, result)
         logger.info("Finished in %.1f s.", self.seconds)
         return self.folder.read_result() or result
@@ -151,12 +153,6 @@ def checked_checkpoint(folder: RunFolder, fresh: Checkpoint) -> Checkpoint:
     return saved
 
 
-def report_run(job_type: type[Job[Any]], name: str, folder: RunFolder, result: Result | None) -> None:
+def report_run(job_type: type[Job[Any]], folder: RunFolder, result: Result | None) -> None:
     """Write the report of a run, finished or not, from what its folder holds."""
-    rows = read_rows(folder.metrics)
-    if result is not None:
-        summary = job_type.reporter.summary(result)
-    else:
-        reached = f"at {job_type.unit} {rows[-1][job_type.unit]:,}" if rows else "before its first step"
-        summary = {"Status": f"Unfinished: the run stands {reached}."}
-    folder.write_report(f"manyarms: {name}", summary, job_type.reporter.figures(rows) if rows else [])
+    folder.write_report(*job_type.reporter.describe(result, read_rows(folder.metrics), job_type.unit))

@@ -1,1 +1,1 @@
-"""Reports: the figures that a job describes, their charts, and the HTML page."""
+"""Reports: the figures that a job describes, their interactive charts, and the HTML page."""

@@ -1,166 +1,222 @@
-"""Drawing a job's charts as SVG."""
+"""Turn figures into the JSON that plotly.js draws."""
 
-import io
+import html
 import itertools
-import warnings
-
-import matplotlib
-import numpy as np
-from matplotlib.artist import Artist
-from matplotlib.axes import Axes
-from matplotlib.axis import Axis
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+import math
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from manyarms.reports.figures import Chart, Intervals, Lines, Scatter, Shares
 
+Spec: TypeAlias = dict[str, Any]
+
 _MAX_BANDS = 12
+_MAX_HEAT_MAP_LABELS = 14
+_MAX_LABEL = 36
+_MAX_TOOLTIP = 80
 _COLOURS = [
     *("#4269d0", "#ef8b2c", "#3ca951", "#e4572e", "#a463f2", "#6cc5b0"),
     *("#ff8ab7", "#9c6b4e", "#97bbf5", "#efc718", "#1b4965", "#9498a0"),
 ]
 _GREY = "#777777"
-_STYLE = {
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "font.family": "sans-serif",
-    "font.size": 10,
-    "legend.frameon": False,
-    "svg.fonttype": "none",  # the browser draws the text, in any script
-    "svg.hashsalt": "manyarms",
-    "text.parse_math": False,  # a $ in a user's label is a dollar
-    "text.usetex": False,
-}
+_STAR = {"symbol": "star", "size": 17, "line": {"color": "white", "width": 1}}
 
 
-def draw(chart: Chart | Intervals | Scatter) -> bytes:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-        axes = figure.add_subplot(xlabel=chart.x_label, ylabel=chart.y_label)
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(_plain_number)
-        if isinstance(chart, Intervals):
-            _intervals(axes, chart)
-        elif isinstance(chart, Scatter):
-            _scatter(axes, chart)
-        else:
-            _series(axes, chart)
-        svg = io.BytesIO()
-        figure.savefig(svg, format="svg", metadata={"Date": None})
-    return svg.getvalue()
+def plotly_spec(chart: Chart | Intervals | Scatter) -> Spec:
+    """Return the chart's `data` and `layout`, in the form that `Plotly.react` takes."""
+    layout: Spec = {
+        "xaxis": _axis(chart.x_label),
+        "yaxis": _axis(chart.y_label),
+        "height": 360,
+        "margin": {"l": 8, "r": 8, "t": 28, "b": 8},
+        "font": {"family": "system-ui, sans-serif", "size": 13, "color": "#1c2330"},
+        "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
+        "hoverlabel": {"bgcolor": "white", "align": "left"},
+        "uirevision": "kept",  # a redraw keeps the zoom and the hidden series
+    }
+    if isinstance(chart, Intervals):
+        data = _intervals(chart, layout)
+    elif isinstance(chart, Scatter):
+        data = _scatter(chart, layout)
+    else:
+        data = _series(chart, layout)
+    entries = [trace for trace in data if "name" in trace] + layout.get("shapes", [])
+    layout["showlegend"] = len(entries) > 1 or bool(layout.get("shapes"))
+    layout["height"] += 10 * min(len(entries), _MAX_BANDS)
+    return {"data": data, "layout": layout}
 
 
-def _intervals(axes: Axes, chart: Intervals) -> None:
-    low, middle, high = np.array(list(chart.points.values()), dtype=float).T
-    rows = np.arange(len(middle))
-    axes.hlines(rows, low, high, color=_COLOURS[8], linewidth=3)
-    axes.plot(middle, rows, "o", color=_COLOURS[0])
-    axes.set_yticks(rows, [_shortened(name) for name in chart.points], fontsize=9)
-    axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_ylabel(_shortened(chart.y_label, 48))
-    axes.grid(alpha=0.25)
-
-
-def _scatter(axes: Axes, chart: Scatter) -> None:
-    handles: dict[str, Artist] = {}
-    for index, (name, points) in enumerate(chart.groups.items()):
-        if points:
-            (handles[name],) = axes.plot(
-                *zip(*points, strict=True),
-                color=_COLOURS[index % len(_COLOURS)],
-                linestyle="-" if name in chart.joined else "",
-                marker="*" if len(points) == 1 else "o",
-                markersize=15 if len(points) == 1 else 6,
-                markeredgecolor="white",
-            )
-    styles = itertools.cycle(["--", ":", "-."])
-    for line, marks in ((axes.axvline, chart.x_marks), (axes.axhline, chart.y_marks)):
-        for name, value in marks.items():
-            handles[name] = line(value, color=_GREY, linestyle=next(styles), linewidth=1)
-    for column, (axis, marks) in enumerate(((axes.xaxis, chart.x_marks), (axes.yaxis, chart.y_marks))):
-        values = [point[column] for points in chart.groups.values() for point in points]
-        if all(isinstance(value, int) for value in values):
-            axis.set_major_locator(_whole_ticks())
-        else:
-            _log_if_wide(axis, np.array([*values, *marks.values()], dtype=float))
-    axes.grid(alpha=0.25)
-    if len(handles) > 1:
-        axes.legend(handles.values(), map(_shortened, handles), fontsize=9)
-
-
-def _whole_ticks() -> MaxNLocator:
-    return MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
-
-
-def _log_if_wide(axis: Axis, values: np.ndarray) -> bool:
-    """Make the axis logarithmic if its values are positive and span a decade, and say whether they do."""
-    shown = values[np.isfinite(values)]
-    if not (len(shown) and 0 < 10 * shown.min() < shown.max()):
-        return False
-    (axis.axes.set_xscale if axis is axis.axes.xaxis else axis.axes.set_yscale)("log")
-    if shown.max() < 1000 * shown.min():  # powers of ten alone could leave a single label
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axis.set_major_formatter(_plain_number)
-    axis.set_minor_formatter(NullFormatter())
-    return True
-
-
-def _plain_number(value: float, _position: float) -> str:
-    """As people write it, such as 558,900, with an exponent only for extremes."""
-    return f"{value + 0.0:,.12g}".replace("-", "−", int(value < 0))
-
-
-def _series(axes: Axes, chart: Chart) -> None:
-    values = np.array(list(chart.series.values()), dtype=float)  # (series, x), NaN for None
+def _series(chart: Chart, layout: Spec) -> list[Spec]:
+    x = _numbers(chart.x)
+    if chart.time:
+        x = [seconds and 1000 * seconds for seconds in x]
+        layout["xaxis"] |= {"type": "date", "hoverformat": "%Y-%m-%d %H:%M:%S UTC"}
+    else:
+        layout["xaxis"] |= _whole_ticks(chart.x)
     if isinstance(chart, Lines):
-        _lines(axes, chart, values)
-    elif isinstance(chart, Shares):
-        (_bands if len(values) <= _MAX_BANDS else _heat_map)(axes, chart, values)
-    axes.xaxis.set_major_locator(_whole_ticks())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,.0f}"))
+        return _lines(chart, x, layout)
+    assert isinstance(chart, Shares)
+    return (_bands if len(chart.series) <= _MAX_BANDS else _heat_map)(chart, x, layout)
 
 
-def _lines(axes: Axes, chart: Lines, values: np.ndarray) -> None:
-    handles: list[Artist] = []
-    for index, (name, y) in enumerate(zip(chart.series, values, strict=True)):
-        known = np.isfinite(y)
-        colour, style = (_GREY, "--") if name in chart.references else (_COLOURS[index % len(_COLOURS)], "-")
-        marker = "o" if known.sum() < 10 else ""
-        handles += axes.plot(np.array(chart.x)[known], y[known], color=colour, linestyle=style, marker=marker)
-    for index, point in enumerate(chart.marks.values()):
-        colour = _COLOURS[(len(values) + index) % len(_COLOURS)]
-        handles += axes.plot(*point, "*", color=colour, markersize=15, markeredgecolor="white")
-    logarithmic = chart.log_scale and _log_if_wide(axes.yaxis, values)
-    if not logarithmic and all(isinstance(y, int) for series in chart.series.values() for y in series):
-        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(alpha=0.25)
-    if len(handles) > 1:
-        axes.legend(handles, [_shortened(name) for name in (*chart.series, *chart.marks)], fontsize=9)
+def _lines(chart: Lines, x: list[float | None], layout: Spec) -> list[Spec]:
+    data = []
+    colours = itertools.cycle(_COLOURS)
+    for (name, values), colour in zip(chart.series.items(), colours, strict=False):
+        points = list(zip(x, _numbers(values), strict=True))
+        known = [point for point in points if point[1] is not None]
+        dashed = name in chart.references
+        style = {
+            "mode": "lines+markers" if chart.gaps or len(known) < 10 else "lines",
+            "line": {"color": _GREY if dashed else colour, "dash": "dash" if dashed else "solid"},
+        }
+        data.append(_trace(name, points if chart.gaps else known) | style)
+    for (name, (at, value)), colour in zip(chart.marks.items(), colours, strict=False):
+        star = {"mode": "markers", "marker": _STAR | {"color": colour}}
+        data.append(_trace(name, [(1000 * at if chart.time else at, value)]) | star)
+    every_y = [y for values in chart.series.values() for y in values]
+    layout["yaxis"] |= (chart.log_scale and _log_if_wide(every_y)) or _whole_ticks(every_y)
+    layout["hovermode"] = "x unified"
+    return data
 
 
-def _bands(axes: Axes, chart: Shares, values: np.ndarray) -> None:
-    x = list(chart.x)
-    if len(x) == 1:
-        x = [0, *x]
-        values = values.repeat(2, axis=1)
-    handles = axes.stackplot(x, values, colors=_COLOURS, linewidth=0)
-    axes.set(xlim=(x[0], x[-1]), ylim=(0, 1))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    names = [_shortened(name) for name in chart.series]
-    axes.legend(handles[::-1], names[::-1], loc="center left", bbox_to_anchor=(1, 0.5), fontsize=9)
+def _bands(chart: Shares, x: list[float | None], layout: Spec) -> list[Spec]:
+    layout["yaxis"] |= {"range": [0, 1], "tickformat": ".0%", "hoverformat": ".2%"}
+    layout |= {"hovermode": "x unified", "barmode": "stack"}
+    data = []
+    for (name, values), colour in zip(chart.series.items(), _COLOURS, strict=False):
+        style: Spec = {"stackgroup": "shares", "mode": "none", "fillcolor": colour}
+        if len(x) == 1 or chart.time:  # an area has no width at a single x, and would span idle periods
+            style = {"type": "bar", "marker": {"color": colour}}
+        data.append(_trace(name, list(zip(x, _numbers(values), strict=True))) | style)
+    return data
 
 
-def _heat_map(axes: Axes, chart: Shares, values: np.ndarray) -> None:
-    names = list(chart.series)
-    extent = (0, chart.x[-1], len(names) - 0.5, -0.5)
-    image = axes.imshow(values, cmap="Blues", aspect="auto", interpolation="nearest", extent=extent, vmin=0)
-    ticks = range(0, len(names), -(-len(names) // 16))
-    axes.set_yticks(ticks, [_shortened(names[tick]) for tick in ticks], fontsize=8)
-    axes.set_ylabel(_shortened(chart.series_label, 48))
-    axes.figure.colorbar(image, label=chart.y_label, format=PercentFormatter(1))
+def _heat_map(chart: Shares, x: list[float | None], layout: Spec) -> list[Spec]:
+    # Plotly keeps categories in a plain object, where a bare "constructor" is taken already.
+    rows = [f"{_text(name, _MAX_TOOLTIP)}\u200b" for name in chart.series]
+    step = math.ceil(len(rows) / _MAX_HEAT_MAP_LABELS)
+    layout["yaxis"] = _axis(chart.series_label) | {
+        "type": "category",
+        "autorange": "reversed",
+        # A tick exactly on its row would put its shortened text in the tooltip too.
+        "tickvals": [row + 0.1 for row in range(0, len(rows), step)],
+        "ticktext": [_text(name, 14) for name in chart.series][::step],
+    }
+    heat_map = {
+        "type": "heatmap",
+        "x": x,
+        "y": rows,
+        "z": [[share and round(share, 5) for share in _numbers(own)] for own in chart.series.values()],
+        "zmin": 0,
+        "colorscale": [[0, "#f7fbff"], [1, "#08306b"]],
+        "colorbar": {"tickformat": "~%", "thickness": 10, "xpad": 2},
+        "hovertemplate": f"%{{y}}<br>%{{x}}: %{{z:.2%}} {_text(chart.y_label)}<extra></extra>",
+    }
+    return [heat_map]
 
 
-def _shortened(name: str, most: int = 32) -> str:
-    printable = "".join(character if character.isprintable() else " " for character in name)
-    return printable if len(printable) <= most else f"{printable[: most - 1]}…"
+def _intervals(chart: Intervals, layout: Spec) -> list[Spec]:
+    """Write each name above its row, which leaves the whole width of a phone to the intervals."""
+    data = []
+    labels = []
+    for row, (name, point) in enumerate(chart.points.items()):
+        low, middle, high = _numbers(point)
+        colour = _GREY if chart.highlighted and name not in chart.highlighted else _COLOURS[0]
+        tooltip = f"{_text(name, _MAX_TOOLTIP)}<br>%{{x}}"
+        shown = {"y": [row, row], "mode": "lines", "line": {"color": colour, "width": 3}}
+        if low is not None and high is not None:
+            tooltip += f" ({low:,.6g} to {high:,.6g})"
+            data.append(shown | {"x": [low, high], "hoverinfo": "skip", "showlegend": False, "opacity": 0.6})
+        dot = {"x": [middle], "y": [row], "mode": "markers", "marker": {"color": colour, "size": 10}}
+        data.append(dot | {"hovertemplate": f"{tooltip}<extra></extra>", "showlegend": False})
+        label = f"<b>{_text(name, 48)}</b>" if name in chart.highlighted else _text(name, 48)
+        place = {"xref": "paper", "x": 0, "xanchor": "left", "y": row, "yshift": 15, "showarrow": False}
+        labels.append(place | {"text": label, "bgcolor": "rgba(255, 255, 255, 0.7)"})
+    layout["yaxis"] |= {"range": [len(labels) - 0.6, -0.7], "showticklabels": False, "fixedrange": True}
+    layout |= {"annotations": labels, "shapes": _rules(chart.x_marks, {}), "hovermode": "y"}
+    layout["height"] = 110 + 40 * len(labels) + 20 * len(chart.x_marks)
+    return data
+
+
+def _scatter(chart: Scatter, layout: Spec) -> list[Spec]:
+    data = []
+    for (name, points), colour in zip(chart.groups.items(), itertools.cycle(_COLOURS)):
+        values = f"{_text(chart.x_label)}: %{{x}}<br>{_text(chart.y_label)}: %{{y}}"
+        style = {
+            "mode": "lines+markers" if name in chart.joined else "markers",
+            "marker": (_STAR if len(points) == 1 else {"size": 8}) | {"color": colour},
+            "hovertemplate": f"{_text(name, _MAX_TOOLTIP)}<br>{values}<extra></extra>",
+        }
+        data += [_trace(name, points) | style] if points else []
+    for column, (axis, marks) in enumerate((("xaxis", chart.x_marks), ("yaxis", chart.y_marks))):
+        own = [point[column] for points in chart.groups.values() for point in points]
+        counted = all(isinstance(value, int) for value in own)
+        layout[axis] |= _whole_ticks(own) if counted else _log_if_wide([*own, *marks.values()])
+    layout["shapes"] = _rules(chart.x_marks, chart.y_marks)
+    return data
+
+
+def _trace(name: str, points: Sequence[tuple[float | None, float | None]]) -> Spec:
+    return {
+        "name": _text(name),
+        "uid": f"series-{zlib.crc32(ascii(name).encode())}",
+        "x": _numbers(x for x, _ in points),
+        "y": _numbers(y for _, y in points),
+        "hovertemplate": f"{_text(name, _MAX_TOOLTIP)}: %{{y}}<extra></extra>",
+    }
+
+
+def _rules(x_marks: Mapping[str, float], y_marks: Mapping[str, float]) -> list[Spec]:
+    """Return a dashed line across the chart for each mark."""
+    dashes = itertools.cycle(["dash", "dot", "dashdot"])
+    return [
+        {"type": "line", "name": _text(name), "showlegend": True}
+        | {"line": {"color": _GREY, "dash": next(dashes), "width": 1.5}}
+        | {f"{at}0": float(value), f"{at}1": float(value)}
+        | {f"{across}ref": "paper", f"{across}0": 0, f"{across}1": 1}
+        for at, across, marks in (("x", "y", x_marks), ("y", "x", y_marks))
+        for name, value in marks.items()
+        if math.isfinite(value)
+    ]
+
+
+def _axis(label: str) -> Spec:
+    return {
+        "title": {"text": _text(label, 48), "standoff": 8},
+        "type": "linear",
+        "automargin": True,
+        "zeroline": False,
+        "gridcolor": "#e6e9ef",
+        "hoverformat": ",.8~g",
+        "separatethousands": True,
+        "exponentformat": "e",
+        "minexponent": 7,
+    }
+
+
+def _whole_ticks(values: Sequence[float | None]) -> Spec:
+    """Keep the ticks on whole numbers for a short run of counts, where Plotly would add fractions."""
+    counts = [value for value in values if value is not None]
+    whole = counts and all(isinstance(value, int) for value in counts)
+    return {"dtick": 1} if whole and max(counts) - min(counts) <= 8 else {}
+
+
+def _log_if_wide(values: Sequence[float | None]) -> Spec:
+    """Make an axis logarithmic if its values are positive and span a decade."""
+    known = [value for value in _numbers(values) if value is not None]
+    wide = known and 0 < 10 * min(known) < max(known)
+    return {"type": "log", "minorloglabels": "complete"} if wide else {}
+
+
+def _numbers(values: Iterable[float | None]) -> list[float | None]:
+    """Convert to what JSON can hold, with `None` for NaN and the infinities."""
+    return [float(value) if value is not None and math.isfinite(value) else None for value in values]
+
+
+def _text(text: str, limit: int = _MAX_LABEL) -> str:
+    """Shorten a label, and escape what Plotly would read as a tag, an entity or a `%{placeholder}`."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    short = printable if len(printable) <= limit else f"{printable[: limit - 1]}…"
+    return html.escape(short, quote=False).replace("%", "&#37;")

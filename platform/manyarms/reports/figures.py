@@ -1,20 +1,24 @@
-"""What a job wants shown in its report. Drawing it is the report's business."""
+"""The charts, tables and text blocks of a page, as plain data. All their text is shown literally."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 Series: TypeAlias = Sequence[float | None]
 
 
 @dataclass(frozen=True)
 class Chart:
+    """Named series that have a value, or `None`, at each x."""
+
     title: str
     caption: str
     x_label: str
     y_label: str
     x: Sequence[float]
     series: Mapping[str, Series]
+    time: bool = field(default=False, kw_only=True)
+    """Whether x is in Unix seconds, and is shown as dates in UTC."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Lines(Chart):
     log_scale: bool = False
     marks: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """Points to single out, such as the best, as (x, y) by name."""
+    gaps: bool = False
+    """Whether `None` breaks a line. By default, the line joins the values on either side."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,10 @@ class Intervals:
     x_label: str
     y_label: str
     points: Mapping[str, tuple[float | None, float, float | None]]
+    highlighted: tuple[str, ...] = ()
+    """The rows to emphasize. If there are any, the others are grey."""
+    x_marks: Mapping[str, float] = field(default_factory=dict)
+    """Dashed grey lines at these values, named in the legend."""
 
 
 @dataclass(frozen=True)
@@ -66,12 +76,30 @@ class Scatter:
     """Dashed grey lines at these values, such as a bound, named in the legend."""
 
 
+class Link(NamedTuple):
+    """A table cell that leads to another file, by its path relative to the page."""
+
+    text: str
+    target: str
+
+
 @dataclass(frozen=True)
 class Listing:
+    """A table."""
+
     title: str
     caption: str
     header: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    rows: Sequence[Sequence[str | Link]]
 
 
-Figure: TypeAlias = Chart | Intervals | Scatter | Listing
+@dataclass(frozen=True)
+class Code:
+    """A block of text, such as a configuration, with a button that copies it."""
+
+    title: str
+    caption: str
+    text: str
+
+
+Figure: TypeAlias = Chart | Intervals | Scatter | Listing | Code

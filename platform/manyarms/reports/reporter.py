@@ -2,29 +2,57 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from manyarms.reports.figures import Figure
 
+_Result: TypeAlias = dict[str, Any]
+_Rows: TypeAlias = list[dict[str, Any]]
 
-def _scalar_entries(result: dict[str, Any]) -> dict[str, str]:
+
+class Score(NamedTuple):
+    """The dotted key of the result that ranks runs, and whether its highest or lowest value is best."""
+
+    key: str
+    mode: Literal["max", "min"]
+
+
+def _scalar_entries(result: _Result) -> dict[str, str]:
     return {key: str(value) for key, value in result.items() if not isinstance(value, dict | list)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reporter:
-    """Functions of a run's result and metrics rows. They need neither the job nor its data.
+    """Functions that describe a run from its result and its metrics rows, without the job or its data.
 
     Attributes:
-        summary: From the result, a few labelled lines for the terminal and the top of the report.
-        figures: From one or more metrics rows, the body of the report.
-        curves: Likewise, the lines that a comparison of runs overlays. By default, those in `figures`.
-        failure: From the result, why the run failed, if it did. The command then exits with 1.
-        winner_summary: From the result of a grid's best trial, lines on data that did not select it.
+        answer: Returns what the run found, in the one sentence that heads its page.
+        summary: Returns a few labelled lines, for the terminal and the top of the page.
+        result_figures: Returns the figures that come first on the page.
+        figures: Returns the other figures, from one or more metrics rows.
+        curves: Returns the lines that a comparison overlays. By default, those among `figures`.
+        failure: Returns why the run failed, or `None`. After a failure, the command exits with 1.
+        winner_summary: Returns lines on how a grid's best trial did on data that did not select it.
+        score: Returns what a comparison picks its winner by. By default, the job's first objective.
     """
 
-    summary: Callable[[dict[str, Any]], dict[str, str]] = _scalar_entries
-    figures: Callable[[list[dict[str, Any]]], list[Figure]] = lambda _rows: []
-    curves: Callable[[list[dict[str, Any]]], list[Figure]] | None = None
-    failure: Callable[[dict[str, Any]], str | None] = lambda _result: None
-    winner_summary: Callable[[dict[str, Any]], dict[str, str]] = lambda _result: {}
+    answer: Callable[[_Result], str] = lambda _result: "The run finished."
+    summary: Callable[[_Result], dict[str, str]] = _scalar_entries
+    result_figures: Callable[[_Result], list[Figure]] = lambda _result: []
+    figures: Callable[[_Rows], list[Figure]] = lambda _rows: []
+    curves: Callable[[_Rows], list[Figure]] | None = None
+    failure: Callable[[_Result], str | None] = lambda _result: None
+    winner_summary: Callable[[_Result], dict[str, str]] = lambda _result: {}
+    score: Callable[[_Result], Score | None] = lambda _result: None
+
+    def describe(
+        self, result: _Result | None, rows: _Rows, unit: str
+    ) -> tuple[str, dict[str, str], list[Figure]]:
+        """Return a page's answer, summary and figures. An unfinished run has no `result`."""
+        figures = self.figures(rows) if rows else []
+        if result is None:
+            reached = f"at {unit} {rows[-1][unit]:,}" if rows else "before its first step"
+            return f"The run has not finished: it stands {reached}.", {}, figures
+        failure = self.failure(result)
+        answer = f"The run failed. {failure}" if failure else self.answer(result)
+        return answer, self.summary(result), [*self.result_figures(result), *figures]

@@ -26,10 +26,11 @@ _ORDER = {"metrics.jsonl": -1, "result.json": 1}
 
 
 def read_files(folder: Path) -> dict[str, bytes]:
+    """Read a run's files, apart from its page, which is large and can be written again from them."""
     paths = (
         path
         for path in folder.rglob("*")
-        if path.is_file() and path.suffix != PARTIAL and path.name != "lock"
+        if path.is_file() and path.suffix != PARTIAL and path.name not in ("lock", "report.html")
     )
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 

@@ -1,8 +1,5 @@
-import base64
 import json
 import re
-from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -10,12 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import manyarms
 from manyarms import InputError
 from manyarms.core.folder import RunFolder
+from tests.reading import read_page
 from tests.support import DIGITS, FEDEX, contents, crash, folder_of, reproducible, rows_of
-
-
-def chart_texts(page):
-    images = [base64.b64decode(image) for image in re.findall(r"base64,([^\"]+)", page)]
-    return [{text.strip() for text in ElementTree.fromstring(image).itertext()} for image in images]
 
 
 def test_a_run_folder_holds_what_the_manual_says(run):
@@ -24,25 +17,16 @@ def test_a_run_folder_holds_what_the_manual_says(run):
     assert json.loads((folder / "result.json").read_text()) == result
     assert reproducible(run(folder / "experiment.yaml")) == reproducible(result)
     assert manyarms.load(folder / "policy.safetensors").regression.counts.sum() == 300
-    page = (folder / "report.html").read_text()
-    assert {"random policy", "bandit", "cumulative regret", "step"} <= chart_texts(page)[1]
-    assert not re.search(r"<script|https?://", page)
+    page = read_page(folder / "report.html")
+    assert page.name == folder.name
+    regret = next(chart for title, chart in page.charts.items() if "egret" in title)
+    assert {trace["name"] for trace in regret["data"]} == {"random policy", "bandit"}
 
 
 def test_the_fedex_report_shows_losses_entropy_and_every_hyperparameter(run):
     page = (folder_of(run(FEDEX)) / "report.html").read_text()
     titles = set(re.findall("<h2>(.*?)</h2>", page))
     assert {"Validation losses", "Entropy", *(f"Probabilities: {name}" for name in FEDEX["space"])} <= titles
-
-
-@pytest.mark.parametrize("others", [0, 40], ids=["bands", "heat map"])
-def test_text_from_files_is_escaped(run, others):
-    labels = ["!<script>alert(1)</script>", r"$\nope{$", "_日本語", *(f"arm{n}" for n in range(others))]
-    Path("<b>.csv").write_text("x,y\n" + "".join(f"{n},{label}\n" for n in range(3) for label in labels))
-    page = (folder_of(run(DIGITS, {"data": {"table": "<b>.csv", "label": "y"}})) / "report.html").read_text()
-    assert not re.search("<script|<b>", page)
-    assert "&lt;b&gt;.csv" in page
-    assert set(labels[: 1 if others else 3]) <= chart_texts(page)[2]
 
 
 def test_an_unfinished_run_has_a_report_too():

@@ -55,9 +55,9 @@ def report_store(location: Location, name: str = DEFAULT_NAME) -> Path:
                 figures = [*_over_time(totals, start, span, periods), *figures, _most_shown(totals)]
     store = Path("store") if is_address(location) else user_path(location)
     page = store.with_name(f"{store.name}{log.prefix and '.' + log.prefix[:-1]}.html")
-    title = f"manyarms: {Path(db.label).name}" + f", {name}" * (name != DEFAULT_NAME)
+    title = Path(db.label).name + f", {name}" * (name != DEFAULT_NAME)
     with atomic_write(page, mode=0o600) as file:
-        file.write(render_page(title, summary, figures, dump_yaml(head.options._asdict())))
+        file.write(render_page(title, summary["Lift"], summary, figures, dump_yaml(head.options._asdict())))
     return page
 
 
