@@ -28,6 +28,7 @@ from .api import restore as restore
 from .api import resume as resume
 from .api import run as run
 from .api import trainable as trainable
+from .bandits.evaluate.api import evaluate as evaluate
 from .bandits.live.bandit import LiveBandit as LiveBandit
 from .comparison.compare import compare as compare
 from .core.saved import load as load

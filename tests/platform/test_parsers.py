@@ -41,7 +41,7 @@ YAML_PIECES = [*"[]{}:,-&*!|>'\"#\n\t 019.", "null", "true", "1e400", ".nan", "<
 def columns_of(log, names):
     batches = list(log.batches(Fields(names)))
     return (
-        [batch.names[arm] for batch in batches for arm in batch.arms],
+        [int(batch.names[arm]) for batch in batches for arm in batch.arms],
         np.concatenate([batch.rewards for batch in batches]).tolist(),
         np.concatenate([batch.propensities for batch in batches]).tolist(),
         *(pd.concat(batch.context[name] for batch in batches).tolist() for name in names),

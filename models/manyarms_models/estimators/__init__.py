@@ -1,6 +1,16 @@
-"""Off-policy evaluation: estimators of a policy's value from logged decisions, and their intervals."""
+"""Estimators of a policy's value from logged decisions, and confidence intervals."""
 
-from manyarms_models.estimators._estimators import ESTIMATORS, Estimate, Evidence
-from manyarms_models.estimators._reward_model import RewardModel, RewardSums
+from manyarms_models.estimators.moments import Estimate, Moments, user_buckets
+from manyarms_models.estimators.off_policy import ESTIMATORS, Evidence, robust_terms
+from manyarms_models.estimators.reward_model import RewardModel, RewardSums
 
-__all__ = ["ESTIMATORS", "Estimate", "Evidence", "RewardModel", "RewardSums"]
+__all__ = [
+    "ESTIMATORS",
+    "Estimate",
+    "Evidence",
+    "Moments",
+    "RewardModel",
+    "RewardSums",
+    "robust_terms",
+    "user_buckets",
+]

@@ -27,12 +27,12 @@ def progress_bar(name: str, unit: str, total: int, *, enabled: bool) -> Iterator
     wrapping = TextColumn("{task.description}", markup=False, table_column=Column())
     after = (TimeElapsedColumn(), TimeRemainingColumn(), wrapping)
     bar = Progress(*columns, *after, console=console, disable=not (enabled and live))
-    task = bar.add_task("", total=total)
+    task = bar.add_task("", total=total or None)
     printed = time.monotonic()
 
-    def update(done: int, status: str = "") -> None:
+    def update(done: int, status: str = "", total: int = total) -> None:
         nonlocal printed
-        bar.update(task, completed=done, description=status)
+        bar.update(task, completed=done, total=total, description=status)
         if enabled and not live and (done >= total or time.monotonic() - printed >= _SECONDS_BETWEEN_LINES):
             line = f"{name}: {done:,}/{total:,} {unit}s ({done / total:.0%}) {status}"
             console.out(line.rstrip(), highlight=False)

@@ -41,5 +41,5 @@ def after_last_step(
                 run.checkpoint()
                 raise KeyboardInterrupt
             run.advance()
-            show(job.done, job.status)
+            show(job.done, job.status, job.total)
         yield run

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -86,7 +87,7 @@ def table_pieces(
         if len(table.cells):
             # Text is read again as text, since a row of totals may be known by a cell that was not used.
             again = used if table.has_nulls else lambda header: list(header.cells)
-            refuse_totals(table, None if file.start else lambda again=again: read(again))
+            refuse_totals(table, None if file.start else partial(read, again))
             if not (named := table.with_cells(_named_columns(table.cells, file))).cells.empty:
                 yield named
 
@@ -115,15 +116,16 @@ def _delimited_pieces(
             yield Table(file.name, cells, bool(has_decimal_commas(cells, text.delimiter)))
         return
     wanted = used(Table(file.name, _named_columns(pd.DataFrame(columns=text.header), file)))
+    numeric = wanted if isinstance(wanted, Mapping) else {}
     comma: bool | None = None  # unknown until a number shows its decimal mark
     for block in text.rows(blocks, has_header=not file.start):
         cells = None
-        if isinstance(wanted, Mapping) and not _may_end_in_totals(block):
-            cells = text.typed_cells(block, wanted, "," if comma else ".")
+        if numeric and not _may_end_in_totals(block):
+            cells = text.typed_cells(block, numeric, "," if comma else ".")
         if cells is None:
             cells = text.cells(block)
             comma = has_decimal_commas(cells[list(wanted)], text.delimiter) if comma is None else comma
-        elif comma is None and any((cells[name] % 1 > 0).any() for name in wanted if wanted[name]):
+        elif comma is None and any((cells[name] % 1 > 0).any() for name in numeric if numeric[name]):
             comma = False
         yield Table(file.name, cells, bool(comma))
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LinearRegression
 
-from manyarms_models.estimators import Evidence, RewardSums
+from manyarms_models.estimators import Evidence, RewardSums, user_buckets
 
 
 def evidence(weights, rewards, modelled_target, modelled_logged, clip=None):
@@ -34,11 +34,11 @@ def test_pieces_add_up_to_the_textbook_formulas_and_intervals(cuts, clip):
     expected = {
         "ips": (w * r, size),
         "snips": (snips + w * (r - snips) / w.mean(), size),
-        "dm": (target, 100),
         "dr": (robust, size),
         "gain": (robust - r, size),
     }
     assert total.effective_sample_size == pytest.approx(size)
+    assert_allclose(total.estimate("dm", 0.9), [target.mean(), np.nan, np.nan])
     assert total.mean("clipped") == pytest.approx((raw > w).mean())
     for name, (terms, sample) in expected.items():
         quantile = stats.t.ppf(0.95, sample - 1)
@@ -92,24 +92,71 @@ def test_what_the_rows_cannot_give_is_nan():
     assert math.isnan(Evidence().estimate("dr", 0.95).value)
 
 
-def test_each_fold_is_predicted_by_a_ridge_regression_on_the_others():
+def test_intervals_by_user_are_those_of_the_users_means():
     rng = np.random.default_rng(0)
-    x = np.column_stack([rng.normal(size=(90, 2)), np.ones(90)])
-    folds = rng.integers(3, size=90)
-    arms = rng.integers(2, size=90)
-    rewards = 5 + rng.normal(size=90)
-    sums = RewardSums(3, 3, 3)  # the last arm has no rows
-    for rows in np.split(np.arange(90), [40]):
+    means = np.tile([-1.0, 1.0], 20)
+    rewards = means.repeat(25) + np.tile(rng.normal(size=25), 40)
+    rewards -= rewards.mean()
+    users = user_buckets(np.arange(40).repeat(25))
+    ones = np.ones(500)
+    halves = [
+        Evidence.of(
+            weights=ones, rewards=rewards[rows], modelled_target=ones, modelled_logged=ones, users=users[rows]
+        )
+        for rows in rng.permutation(1000).reshape(2, 500)
+    ]
+    reach = stats.t.ppf(0.975, 39) * stats.sem(means)
+    assert_allclose((halves[0] + halves[1]).estimate("ips", 0.95), [0, -reach, reach], atol=1e-9)
+
+
+def test_a_row_with_a_count_weighs_as_that_many_rows_and_the_baseline_is_not_compared_with():
+    rng = np.random.default_rng(0)
+    columns = dict(
+        zip(("weights", "rewards", "modelled_target", "modelled_logged"), rng.random((4, 50)), strict=True)
+    )
+    counts = rng.integers(1, 4, 50)
+    baseline = rng.random(50) < 0.3
+    counted = Evidence.of(**columns, counts=1.0 * counts, baseline=baseline)
+    repeated = Evidence.of(**{name: values.repeat(counts) for name, values in columns.items()})
+    for name in ("ips", "snips", "dr", "dm"):
+        assert counted.estimate(name, 0.9).value == pytest.approx(repeated.estimate(name, 0.9).value)
+    own = np.average(columns["rewards"], weights=counts * ~baseline)
+    assert counted.estimate("gain", 0.9).value == pytest.approx(repeated.mean("dr") - own)
+
+
+def fitted(x, folds, arms, rewards, count):
+    sums = RewardSums.empty(3, count, x.shape[1])
+    for rows in np.array_split(np.arange(len(x)), 2):
         sums.add(x[rows], folds[rows], arms[rows], rewards[rows])
-    expected = np.empty((90, 3))
-    for fold in range(3):
-        expected[folds == fold] = mean = rewards[folds != fold].mean()
-        for arm in range(2):
-            rows = (folds != fold) & (arms == arm)
-            ridge = Ridge(fit_intercept=False).fit(x[rows], rewards[rows] - mean)
-            expected[folds == fold, arm] += ridge.predict(x[folds == fold])
-    model = sums.fit()
-    chances = rng.dirichlet(np.ones(3), 90)
-    assert_allclose(model.predict(x, folds, arms), expected[np.arange(90), arms])
-    assert_allclose(model.expect(x, folds, chances), (chances * expected).sum(axis=1))
-    assert_allclose(model.expect(x, folds, chances[0]), expected @ chances[0])
+    return sums.fit()
+
+
+def test_the_reward_model_finds_each_arms_line_and_never_predicts_a_fold_from_itself():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.normal(size=(3000, 2)), np.ones(3000)])
+    folds, arms = rng.integers([3, 2], size=(3000, 2)).T
+    truth = x @ [[1, -2], [0, 3], [5, 4]]
+    rewards = truth[np.arange(3000), arms] + 0.1 * rng.normal(size=3000)
+    model = fitted(x, folds, arms, rewards, 3)  # the last arm has no rows
+    chances = rng.dirichlet(np.ones(2), 3000)
+    assert_allclose(model.predict(x, folds, arms), truth[np.arange(3000), arms], atol=0.1)
+    assert_allclose(model.expect(x, folds, chances, np.arange(2)), (chances * truth).sum(axis=1), atol=0.1)
+    assert_allclose(model.expect(x, folds, chances[0], np.arange(2)), truth @ chances[0], atol=0.1)
+    assert_allclose(model.predict(x, folds, None), model.predict(x, folds, np.full(3000, 2)))
+    moved = fitted(x, folds, arms, rewards + 0.05 * (folds == 0), 3)
+    assert_allclose(moved.thetas[0], model.thetas[0], atol=1e-4)  # only the choice of a penalty may differ
+    assert not np.allclose(moved.thetas[1], model.thetas[1], atol=1e-2)
+
+
+def test_arms_with_few_rows_borrow_from_the_others():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.normal(size=(900, 5)), np.ones(900)])
+    folds, arms = rng.integers([3, 30], size=(900, 2)).T
+    rewards = x[:, 0] + rng.normal(size=900)
+    alone = np.empty(900)
+    for arm in range(30):
+        alone[arms == arm] = (
+            LinearRegression().fit(x[arms == arm], rewards[arms == arm]).predict(x[arms == arm])
+        )
+    ours = fitted(x, folds, arms, rewards, 30).predict(x, folds, arms)
+    assert np.mean((ours - x[:, 0]) ** 2) < 0.2 * np.mean((alone - x[:, 0]) ** 2)

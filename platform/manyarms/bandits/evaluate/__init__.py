@@ -1,1 +1,1 @@
-"""`job: evaluate`: what another policy would have earned, from a log of decisions."""
+"""`job: evaluate` and `manyarms.evaluate`: what another policy would have earned, from a log of decisions."""

@@ -1,40 +1,33 @@
 """The evaluation job."""
 
-import itertools
 import math
-from collections.abc import Generator
-from dataclasses import asdict
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
-
-from manyarms.bandits.evaluate.chunks import Chunk, LogChanged, chunks
-from manyarms.bandits.evaluate.item_target import ItemTarget
-from manyarms.bandits.evaluate.plan import make_plan
+from manyarms.bandits.evaluate.plan import Plan
 from manyarms.bandits.evaluate.report import REPORTER
+from manyarms.bandits.evaluate.scan import LogChanged, Piece
+from manyarms.bandits.evaluate.scoring import Scorer, Tally
 from manyarms.bandits.evaluate.settings import EvaluateSettings
-from manyarms.bandits.evaluate.verdict import Support, findings
+from manyarms.bandits.evaluate.verdict import Support, compared, findings
+from manyarms.bandits.evaluate.workers import map_pieces
 from manyarms.bandits.live.sqlite import has_journal
+from manyarms.bandits.logs.files import is_uri
 from manyarms.core.job import Metrics, Result, Tunable
-from manyarms.core.paths import user_path
+from manyarms.core.paths import is_address, user_path
 from manyarms.core.search import Point, TuneSettings
 from manyarms.errors import InputError, SettingError
-from manyarms_models.estimators import Evidence, RewardModel, RewardSums
 from manyarms_models.state import State
 
-_STEPS = 40
-_MAX_ROWS_PER_STEP = 2**16
-_MAX_NESTED_ROWS_PER_STEP = 2**11
-_MAX_CELLS_PER_STEP = 2**21
 _IN_EVERY_ROW = ("rows", "estimates", "logging_policy", "gain", "effective_sample_size")
-_FOLDS = 0  # the purpose of a chunk's random stream
 
 
 class EvaluateJob(Tunable[EvaluateSettings]):
-    """Three passes over the log: one to check it, one to fit the reward model, and the steps, which score.
+    """Checks every row of a log, fits a reward model to a sample of it, and scores the targets step by step.
 
-    The log has two parts. A grid ranks by the first, `selection`, so the last, `held_out`, stays honest.
-    Rows after the first decision that still waits are in neither: they hold only the rewards that come soon.
+    With workers, the check waits for `start`, so that they can share it. Until then `total` is unknown.
     """
 
     settings_type = EvaluateSettings
@@ -43,166 +36,201 @@ class EvaluateJob(Tunable[EvaluateSettings]):
     reporter = REPORTER
 
     def __init__(self, settings: EvaluateSettings) -> None:
-        self._plan = plan = make_plan(settings)
-        super().__init__(plan.settings)
-        self._summary = plan.summary
-        self._target = plan.target
-        self.total = plan.scored
-        self.fingerprint = plan.fingerprint
-        self.description = plan.description
-        self._model_shape = (settings.folds, len(plan.target.arms), plan.summary.encoding.width)
-        self._selection_rows = self.total - math.ceil(round(settings.holdout * self.total, 6))
-        self._never_shown = [arm for arm in plan.target.wanted if arm not in plan.summary.shown]
-        self._is_unseen = np.isin(plan.target.arms, self._never_shown)
-        self._chunks: Generator[Chunk, None, None] | None = None
+        self._plan = Plan(settings)
+        super().__init__(self._plan.settings)
+        self.fingerprint = self._plan.fingerprint
+        self.total = 0
+        self._scores: Generator[tuple[int, list[Tally]], None, None] | None = None
+        if not self.settings.workers:
+            self._prepare(on_workers=False)
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        self._prepare(on_workers=False)
+        return self._plan.description()
 
     @staticmethod
     def complete_trial(point: Point, tune: TuneSettings) -> Point:
-        """A grid sends its trials the log's bytes, which for an open store are neither whole nor steady."""
+        """Run each trial in one process. It is sent the log's file, so a store must be closed."""
         data = point.source.values.get("data")
-        log = user_path(str(data.get("log") if isinstance(data, dict) else ""))
+        log = data.get("log") if isinstance(data, dict) else None
         with point.source.locating_errors():
-            if has_journal(point.source.folder / log):
+            if is_address(log):
+                raise SettingError(
+                    "data.log", "a grid needs a store that stands still. Make one with `manyarms copy`."
+                )
+            if isinstance(log, str) and not is_uri(log) and has_journal(point.source.folder / user_path(log)):
                 raise SettingError(
                     "data.log",
                     f"{log} is open, or was never closed. Run the grid on a LiveBandit.backup of it.",
                 )
-        return point
+        return replace(point, source=point.source.overridden({"workers": 0}))
 
     def start(self, state: State | None) -> None:
-        self._parts = [Evidence(**part) for part in state["parts"]] if state else [Evidence(), Evidence()]
-        self._unseen = list(state["unseen"]) if state else [0.0, 0.0]
-        self._weight_so_far = state.get("weight_so_far", 1.0) if state else 1.0
-        self._target.start(state and state["target"])
-        self.done = sum(part.rows for part in self._parts)
+        self._prepare(on_workers=True)
+        plan = self._plan
+        first = state["first"] if state else plan.first
+        self._scorer = Scorer(self.settings, plan.fields, plan.summary, plan.targets, first, self.total)
+        self._parts = (
+            list(map(Tally.from_state, state["parts"])) if state else [Tally.empty(len(plan.targets))] * 2
+        )
+        self.done = state["done"] if state else first
+        for number, target in enumerate(plan.targets):
+            target.start(state and state["targets"][number])
+        if state:
+            self._scorer.carried = list(state["carried"])
         if not self.finished:
-            self._models = [] if isinstance(self._target, ItemTarget) else self._fit_reward_models()
-            self._chunks = (chunk for chunk in self._read() if chunk.start >= self.done)
+            with self._watching_the_log():
+                self._scorer.fit_reward_models(plan.summary.pieces)
+            if any(file.has_changed(thorough=False) for file in plan.files):
+                raise LogChanged
+            self._scores = self._score(self.done)
 
     def step(self) -> Metrics:
-        assert self._chunks is not None
-        chunk = next(self._chunks)
-        part = int(chunk.start >= self._selection_rows)
-        probabilities = self._target.probabilities(chunk)
-        by_row = np.broadcast_to(probabilities, (len(chunk), probabilities.shape[-1]))
-        weights = by_row[np.arange(len(chunk)), chunk.arms] / chunk.propensities
-        earlier = self._weights_of_earlier_slots(chunk, weights)
-        modelled_target, modelled_logged = self._modelled(chunk, part, probabilities)
-        self._parts[part] += Evidence.of(
-            weights=earlier * weights,
-            rewards=chunk.rewards,
-            modelled_target=earlier * modelled_target,
-            modelled_logged=modelled_logged,
-            clip=self.settings.clip,
-            follows=None if chunk.slots is None else chunk.slots["follows"].to_numpy(),
-        )
-        self._unseen[part] += float(by_row[:, self._is_unseen].sum())
-        self.done += len(chunk)
-        if self.done == self.total and self.settings.target.is_fitted:
-            for unscored in self._chunks:
-                self._target.learn(unscored)
-        so_far = self._findings(*([part] if self.settings.target.is_fitted else [0, 1]))
-        return {"row": self.done, **self._scores(), **{key: so_far[key] for key in _IN_EVERY_ROW}}
+        assert self._scores is not None
+        end = self._scorer.end_of_step(self.done)
+        while self.done < end:
+            self.done, parts = next(self._scores)
+            self._parts = [old + new for old, new in zip(self._parts, parts, strict=True)]
+        part = int(self.done > self._scorer.held_out)
+        so_far = self._findings(self._parts[part] if self._fits else self._parts[0] + self._parts[1])
+        row = {"row": self.done, **self._part_rewards(so_far), **{key: so_far[key] for key in _IN_EVERY_ROW}}
+        if "targets" in so_far:
+            row["targets"] = {name: each["estimate"] for name, each in so_far["targets"].items()}
+        return row
 
     def get_state(self) -> State:
-        parts = [asdict(part) for part in self._parts]
         return {
-            "parts": parts,
-            "unseen": list(self._unseen),
-            "weight_so_far": self._weight_so_far,
-            "target": self._target.get_state(),
+            "first": self._scorer.first,
+            "done": self.done,
+            "parts": [part.get_state() for part in self._parts],
+            "carried": list(self._scorer.carried),
+            "targets": [target.get_state() for target in self._plan.targets],
         }
 
     def result(self) -> Result:
-        settings = self.settings
-        held_out = self._findings(1)
-        main = held_out if settings.target.is_fitted else self._findings(0, 1)
-        estimator = "cascade" if self._summary.conditional else "item-position"
+        plan = self._plan
+        warnings = plan.warnings()
+        if first := self._scorer.first:
+            warnings.insert(
+                0,
+                f"A saved policy seems to have been trained on the first {first:,} rows, "
+                "so only later rows are scored.",
+            )
+        held_out = self._findings(self._parts[1])
+        main = held_out if self._fits else self._findings(self._parts[0] + self._parts[1])
+        estimator = "cascade" if plan.summary.survey.conditional else "item-position"
         return {
+            **{key: main[key] for key in ("verdict", "estimate", "gain")},
             "data": self.description,
-            "target": self._target.description,
-            "confidence": settings.confidence,
-            "scored_on": "held_out" if settings.target.is_fitted else "all",
-            **({"slot_estimator": estimator} if len(self._summary.slots) > 1 else {}),
+            "confidence": self.settings.confidence,
+            "scored_on": "held_out" if self._fits else "all",
+            **({"slot_estimator": estimator} if len(plan.summary.slots) > 1 else {}),
+            **({"unit": plan.fields.unit} if plan.fields.unit else {}),
+            **({"baseline_left_out": True} if plan.summary.survey.has_baseline else {}),
             **main,
-            "warnings": main["warnings"] + self._plan.warnings,
-            **self._scores(),
-            "held_out": held_out | {"warnings": held_out["warnings"] + self._plan.warnings},
+            "warnings": main["warnings"] + warnings,
+            **self._part_rewards(main),
+            "held_out": held_out | {"warnings": held_out["warnings"] + warnings},
         }
 
     def artifacts(self) -> dict[str, Any]:
-        return {"policy.safetensors": policy} if (policy := self._target.policy()) else {}
+        """Return the fitted policy. Of several, that is the one with the highest estimate."""
+        fitted = [
+            (target, each)
+            for target, each in zip(self._plan.targets, self._parts[1].evidence, strict=True)
+            if target.is_fitted
+        ]
+        if not fitted or not (policy := max(fitted, key=lambda pair: pair[1].mean("dr"))[0].policy()):
+            return {}
+        policy.trained_on = {
+            "rows": self.total,
+            "landmarks": list(map(list, self._plan.summary.survey.landmarks)),
+        }
+        return {"policy.safetensors": policy}
 
     def close(self) -> None:
-        if self._chunks is not None:
-            self._chunks.close()
+        if self._scores is not None:
+            self._scores.close()
 
-    def _read(self) -> Generator[Chunk, None, None]:
-        _, arms, features = self._model_shape
-        most = _MAX_NESTED_ROWS_PER_STEP if self._plan.fields.nested else _MAX_ROWS_PER_STEP
-        size = min(math.ceil(self.total / _STEPS), most, _MAX_CELLS_PER_STEP // max(arms, features))
-        if batch := self.settings.target.batch:
-            size = batch * max(1, size // batch)
-        bounds = (0, self._selection_rows, self.total, self._summary.rows)
-        ends = [
-            min(at + size, end) for start, end in itertools.pairwise(bounds) for at in range(start, end, size)
+    @property
+    def _fits(self) -> bool:
+        return any(target.is_fitted for target in self._plan.targets)
+
+    def _prepare(self, *, on_workers: bool) -> None:
+        if not self.total:
+            self._plan.prepare(self.settings.resources() if on_workers else None)
+            self.settings = self._plan.settings
+            self.total = self._plan.end
+
+    def _score(self, start: int) -> Generator[tuple[int, list[Tally]], None, None]:
+        """Yield the next row and the latest tallies: by the chunk here, or by the piece from Ray."""
+        pieces = [
+            piece
+            for piece in self._plan.summary.pieces
+            if max(start, piece.start) < min(piece.stop, self.total)
         ]
-        log = self._plan.log
+        with self._watching_the_log():
+            if (resources := self.settings.resources()) is None:
+                for piece in pieces:
+                    for stop, parts in self._scorer.scores(piece, start):
+                        self._require_unchanged(piece, stop)
+                        yield stop, parts
+                return
+            states = [target.get_state() for target in self._plan.targets]
+            calls = [(piece.log, piece, start, states if piece.start < start else None) for piece in pieces]
+            with closing(map_pieces(self._scorer.score_piece, calls, resources)) as answers:
+                for piece, answer in zip(pieces, answers, strict=True):
+                    if isinstance(answer, InputError):
+                        raise answer
+                    self._require_unchanged(piece, answer[0])
+                    yield answer
+
+    def _require_unchanged(self, piece: Piece, row: int) -> None:
+        is_last = row == self.total or (piece.ends_file and row == piece.stop)
+        if self._plan.files[piece.file].has_changed(thorough=is_last):
+            raise LogChanged
+
+    @contextmanager
+    def _watching_the_log(self) -> Iterator[None]:
+        """The first pass found no fault in the rows, so one that shows now may come from a change."""
         try:
-            for chunk in chunks(log.batches(self._plan.fields), self._target.arms, ends):
-                if log.has_changed(thorough=chunk.start + len(chunk) in bounds):
-                    raise LogChanged
-                yield chunk
-        except InputError:  # the first pass found no fault
-            if log.has_changed(thorough=True):
+            yield
+        except InputError:
+            if any(file.has_changed(thorough=True) for file in self._plan.files):
                 raise LogChanged from None
             raise
 
-    def _weights_of_earlier_slots(self, chunk: Chunk, weights: np.ndarray) -> np.ndarray:
-        """Where a propensity is given the slots before it, the target must have filled those alike too."""
-        earlier = np.ones(len(chunk))
-        if chunk.slots is not None:
-            for row in np.flatnonzero(chunk.slots["conditional"] & chunk.slots["follows"]):
-                earlier[row] = earlier[row - 1] * weights[row - 1] if row else self._weight_so_far
-        self._weight_so_far = float(earlier[-1] * weights[-1])
-        return earlier
-
-    def _modelled(self, chunk: Chunk, part: int, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rewards that the model expects of the target's choices, and of the logged ones."""
-        if (expected := self._target.expected_rewards) is not None:
-            return (probabilities * expected).sum(axis=1), expected[np.arange(len(chunk)), chunk.arms]
-        x, folds = self._model_inputs(chunk)
-        model = self._models[part]
-        return model.expect(x, folds, probabilities), model.predict(x, folds, chunk.arms)
-
-    def _model_inputs(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
-        folds = chunk.random(self.settings.seed, _FOLDS).integers(self.settings.folds, size=len(chunk))
-        return chunk.encoded(self._summary.encoding), folds
-
-    def _fit_reward_models(self) -> list[RewardModel]:
-        """One for each part. The first learns no held-out reward, so that none can sway a grid's choice."""
-        sums = RewardSums(*self._model_shape)
-        models = []
-        for chunk in self._read():
-            if chunk.start == self.total:
-                break
-            if chunk.start == self._selection_rows:
-                models.append(sums.fit())
-            sums.add(*self._model_inputs(chunk), chunk.arms, chunk.rewards)
-        return [*models, sums.fit()]
-
-    def _scores(self) -> dict[str, float]:
-        return {"selection_reward": self._parts[0].mean("dr"), "held_out_reward": self._parts[1].mean("dr")}
-
-    def _findings(self, *parts: int) -> dict[str, Any]:
-        evidence = sum((self._parts[part] for part in parts), Evidence())
-        waiting = self._plan.log.waiting if self.total > self._plan.log.rows_before_waiting else 0
-        support = Support(
-            forced=self._summary.forced / self._summary.rows if len(self._target.arms) > 1 else 0.0,
-            never_shown=self._never_shown,
-            unseen=sum(self._unseen[part] for part in parts) / evidence.rows,
-            learnt=self._target.trained_on_log,
-            waiting=waiting / (waiting + self.total),
-            cascade=self._summary.conditional,
+    def _part_rewards(self, found: dict[str, Any]) -> dict[str, float]:
+        target = list(self.settings.named_targets).index(found.get("best", "target"))
+        rewards = (
+            part.evidence[target].mean("dr") if self._plan.has_propensities else math.nan
+            for part in self._parts
         )
-        return findings(evidence, support, self.settings.confidence)
+        return dict(zip(("selection_reward", "held_out_reward"), rewards, strict=True))
+
+    def _findings(self, tally: Tally) -> dict[str, Any]:
+        plan = self._plan
+        summary = plan.summary
+        waiting = plan.log.waiting if self.total > plan.log.rows_before_waiting else 0
+        confidence = 1 - (1 - self.settings.confidence) / len(plan.targets)  # Bonferroni
+        found = {}
+        for number, (name, target) in enumerate(zip(self.settings.named_targets, plan.targets, strict=True)):
+            wanted = () if plan.fields.by_place else target.wanted  # a place says nothing of the items there
+            support = Support(
+                has_propensities=plan.has_propensities,
+                knows_all_arms=not self.settings.named_targets[name].column,
+                forced=summary.survey.forced / summary.rows if len({*summary.arms, *wanted}) > 1 else 0.0,
+                never_shown=[
+                    arm
+                    for arm in wanted
+                    if arm not in summary.places or not summary.shown[summary.places[arm]]
+                ],
+                trained_on_rows=plan.trained_on[number] > self._scorer.first,
+                waiting=waiting,
+                cascade=summary.survey.conditional,
+            )
+            found[name] = {"target": target.description} | findings(
+                tally.evidence[number], support, confidence
+            )
+        return found["target"] if self.settings.target else compared(found, tally, self.settings.confidence)

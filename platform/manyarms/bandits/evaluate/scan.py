@@ -1,190 +1,310 @@
-"""The first pass over a log: it checks every row, and finds the arms and the fields."""
+"""The first pass over a log, which checks every row and finds the arms and the fields."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from manyarms.bandits.logs.log import Batch, Fields, Log
-from manyarms.errors import InputError, SettingError, as_setting_error
-from manyarms.tables.tables import WHOLE_NUMBER, lookalikes
+from manyarms.bandits.evaluate.overlap import landmarks_of, thinned
+from manyarms.bandits.evaluate.workers import map_pieces
+from manyarms.bandits.logs.log import Batch, Fields, Log, TooManyFeatures
+from manyarms.core.settings import Resources
+from manyarms.errors import InputError, RunError, SettingError, as_setting_error
+from manyarms.tables.tables import NEEDLESS_DECIMALS, WHOLE_NUMBER, lookalikes
 from manyarms_models.bandits.arms import Arm
 from manyarms_models.bandits.features import MAX_CATEGORIES, Encoding, FieldSurvey, sparse_features
 
 _MAX_ARMS = 10_000
+_PIECES = 256
+_MIN_PIECE_BYTES = 2**23
+_MAX_PIECE_BYTES = 2**27
+
+
+class LogChanged(RunError):
+    def __init__(
+        self, message: str = "The log changed while it was being read. Evaluate a copy of it."
+    ) -> None:
+        super().__init__(message)
+
+
+class Piece(NamedTuple):
+    """The rows from `start` to before `stop` of the whole log, which lie in its file number `file`."""
+
+    log: Log
+    file: int
+    start: int
+    stop: int
+    ends_file: bool
+
+    def batches(self, fields: Fields, start: int, stop: int) -> Iterator[tuple[int, Batch]]:
+        """Yield the batches that reach into these rows of the whole log, each with its first row."""
+        row = self.start
+        stop = min(stop, self.stop)
+        if max(start, row) >= stop:
+            return
+        for batch in self.log.batches(fields):
+            if row + len(batch) > start:
+                yield row, batch
+            if (row := row + len(batch)) >= stop:
+                return
+        raise LogChanged
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What to read and to require in the first pass.
+
+    Attributes:
+        declared: All the arms, if a setting gives them.
+        declared_by: That setting.
+        complete: Whether every field needs a value in every row.
+        with_landmarks: Whether a policy is fitted, which is to remember these rows.
+    """
+
+    fields: Fields
+    declared: frozenset[str] | None
+    declared_by: str
+    complete: bool
+    with_landmarks: bool
+
+
+@dataclass
+class Survey:
+    """What some consecutive rows hold.
+
+    Attributes:
+        values: Fits the encoding of the contexts.
+        named: The arms that were shown or offered.
+        shown: How many rows each arm has, by its name as it is written.
+        filled: How many rows give each field a value.
+        texts: The first texts of each field that holds text.
+        forced: How many rows had a choice, and yet a propensity of 1.
+        conditional: Whether any later slot has only its propensity given the slots before it.
+        landmarks: What `overlap.landmarks_of` gives.
+        notes: `Log.notes`, with the piece in which each first occurred.
+    """
+
+    values: FieldSurvey
+    rows: int = 0
+    named: dict[Arm, None] = field(default_factory=dict)
+    shown: Counter[str] = field(default_factory=Counter)
+    filled: Counter[str] = field(default_factory=Counter)
+    texts: dict[str, dict[str, None]] = field(default_factory=dict)
+    forced: int = 0
+    slots: set[int] = field(default_factory=set)
+    conditional: bool = False
+    has_baseline: bool = False
+    landmarks: list[tuple[int, int]] = field(default_factory=list)
+    notes: dict[str, tuple[int, Log, int]] = field(default_factory=dict)
+
+    def add(self, batch: Batch, log: Log, scan: Scan) -> None:
+        self._add_arms(batch.names)
+        counts = np.bincount(batch.arms, minlength=len(batch.names)).tolist()
+        self.shown.update(
+            {str(name): count for name, count in zip(batch.names, counts, strict=True) if count}
+        )
+        had_choice = True if batch.offered is None else batch.offered.sum(axis=1) != 1
+        self.forced += int(np.count_nonzero((batch.propensities == 1) & had_choice))
+        for name, column in batch.context.items():
+            if not (scan.fields.nested or log.sparse):
+                with as_setting_error("data.context"):
+                    self.values.add(name, column)
+            if column.dtype.kind == "f":
+                values = column.to_numpy()
+                self.filled[name] += int(np.count_nonzero(values if log.sparse else values == values))
+            else:
+                self._add_texts(name, column.unique()[:MAX_CATEGORIES])
+                self.filled[name] += int(np.count_nonzero(column != ""))
+        for context in () if batch.offers is None else batch.offers["context"][:MAX_CATEGORIES]:
+            with suppress(ValueError):  # a context that is at fault is reported when it is first used
+                self._add_texts("", [name for name, _ in sparse_features(context) if "=" in name])
+        if batch.slots is not None:
+            self.slots.update(batch.slots["slot"].unique().tolist())
+            self.conditional |= bool((batch.slots["conditional"] & (batch.slots["slot"] > 0)).any())
+        self.has_baseline |= batch.baseline is not None and bool(batch.baseline.any())
+        if scan.with_landmarks:
+            self._add_landmarks(landmarks_of(batch))
+        self.rows += len(batch)
+
+    def merge(self, later: "Survey") -> None:
+        with as_setting_error("data.context"):
+            self.values.merge(later.values)
+        self._add_arms(later.named)
+        self.shown.update(later.shown)
+        self.filled.update(later.filled)
+        for name, texts in later.texts.items():
+            self._add_texts(name, texts)
+        self.forced += later.forced
+        self.slots |= later.slots
+        self.conditional |= later.conditional
+        self.has_baseline |= later.has_baseline
+        self._add_landmarks(later.landmarks)
+        for what, (count, log, line) in later.notes.items():
+            earlier, log, line = self.notes.get(what, (0, log, line))
+            self.notes[what] = (earlier + count, log, line)
+        self.rows += later.rows
+
+    def _add_arms(self, names: Collection[Arm]) -> None:
+        self.named |= dict.fromkeys(names)
+        if len(self.named) > _MAX_ARMS:
+            raise SettingError("data", f"the log has over {_MAX_ARMS:,} arms. Is data.arm the right column?")
+
+    def _add_texts(self, name: str, texts: Any) -> None:
+        if len(known := self.texts.setdefault(name, {})) < MAX_CATEGORIES:
+            known |= dict.fromkeys(texts)
+
+    def _add_landmarks(self, landmarks: list[tuple[int, int]]) -> None:
+        self.landmarks += [(self.rows + row, hashed) for row, hashed in landmarks]
 
 
 @dataclass(frozen=True)
 class LogSummary:
-    rows: int
+    """What the first pass found.
+
+    Attributes:
+        survey: That of all the rows.
+        pieces: The log, cut up for the workers.
+        arms: Every arm that was shown, offered or declared, by the text that settings call it.
+        places: The index into `arms` of each name in the log, where 1.0 is the arm 1.
+        shown: How many rows each of `arms` has.
+        encoding: That of the reward model's features, and of a fitted bandit's.
+        slots: From the best slot or position to the last.
+    """
+
+    survey: Survey
+    pieces: list[Piece]
     arms: dict[str, Arm]
-    """Every arm that was shown, offered or declared, by the text that settings call it."""
-    shown: Counter[str]
-    """The rows of each arm that has any."""
+    places: dict[str, int]
+    shown: np.ndarray
     encoding: Encoding
-    """Of the reward model's features, and a fitted bandit's."""
-    empty_fields: list[str]
-    """Those with no value in any row."""
-    text_fields: list[str]
-    missing: int
-    """The empty values among the contexts."""
-    incomplete_row: int | None
-    """The first that lacks a number."""
-    forced: int
-    """Rows with a propensity of 1, although they had a choice."""
     slots: range
-    """From the best slot or position to the last."""
-    conditional: bool
-    """Whether any later slot has only its propensity given the slots before it."""
-    remarks: list[str]
 
     @property
-    def lookalike_arms(self) -> list[str]:
-        """Those that differ from another only in letter case, spacing, or how a letter is composed."""
-        looks = {arm: "".join(unicodedata.normalize("NFKC", arm).casefold().split()) for arm in self.arms}
-        counts = Counter(looks.values())
-        return [arm for arm, look in looks.items() if counts[look] > 1]
-
-
-_latest: dict[tuple[object, ...], LogSummary] = {}
-
-
-def scan_log(
-    log: Log, fields: Fields, declared: Collection[str] | None, key: str, reading: str
-) -> LogSummary:
-    """Check every row.
-
-    Args:
-        log: What to read.
-        fields: What to read of it.
-        declared: All the arms, if a setting gives them.
-        key: That setting.
-        reading: Stands for the log's content and how it is read, since a grid's trials all ask the same.
-    """
-    if (reading, fields) not in _latest:
-        summary = _scan(log, fields, None if declared is None else set(declared), key)
-        _latest.clear()
-        _latest[reading, fields] = summary
-    return _latest[reading, fields]
-
-
-def _scan(log: Log, fields: Fields, declared: set[str] | None, key: str) -> LogSummary:
-    named: dict[Arm, None] = {}
-    shown = Counter[str]()
-    contexts = _ContextSurvey(log, fields)
-    slots: set[int] = set()
-    conditional = False
-    forced = 0
-    for batch in log.batches(fields):
-        named |= dict.fromkeys(batch.names)
-        if max(len(named), len(declared or ())) > _MAX_ARMS:
-            raise SettingError("data", f"{log.path} has over {_MAX_ARMS:,} arms. Is data.arm the right one?")
-        if declared is not None:
-            _require_declared(log, batch, declared, key)
-        for index, count in zip(*np.unique(batch.arms, return_counts=True), strict=True):
-            shown[str(batch.names[index])] += int(count)
-        had_choice = True if batch.offered is None else batch.offered.sum(axis=1) != 1
-        forced += int(((batch.propensities == 1) & had_choice).sum())
-        contexts.add(batch)
-        if batch.slots is not None:
-            slots.update(batch.slots["slot"].unique().tolist())
-            conditional |= bool((batch.slots["conditional"] & (batch.slots["slot"] > 0)).any())
-    if not (rows := shown.total()):
-        raise InputError(" ".join([f"{log.path}: the log has no rows.", *log.remarks()]))
-    return LogSummary(
-        rows,
-        _arms(log, list(named), declared, fields.by_place),
-        shown,
-        contexts.encoding(),
-        empty_fields=[name for name, count in contexts.filled.items() if not count],
-        text_fields=list(contexts.texts),
-        missing=0 if log.sparse else rows * len(contexts.filled) - contexts.filled.total(),
-        incomplete_row=contexts.incomplete_row,
-        forced=forced,
-        slots=range(int(log.from_file and min(slots, default=0) > 0), max(slots, default=0) + 1),
-        conditional=conditional,
-        remarks=log.remarks() + contexts.remarks(),
-    )
-
-
-class _ContextSurvey:
-    """What the contexts' columns hold."""
-
-    def __init__(self, log: Log, fields: Fields) -> None:
-        self._sparse = log.sparse
-        self._encodes = not fields.nested
-        self._values = FieldSurvey(from_file=log.from_file)
-        self.texts: dict[str, dict[str, None]] = {}
-        self._nested: dict[str, None] = {}
-        self.filled = Counter[str]()
-        self.incomplete_row: int | None = None
-
-    def add(self, batch: Batch) -> None:
-        for name, column in batch.context.items():
-            if self._encodes:
-                with as_setting_error("data.context"):
-                    self._values.add(name, column)
-            if column.dtype.kind != "f" and len(texts := self.texts.setdefault(name, {})) < MAX_CATEGORIES:
-                texts |= dict.fromkeys(column.unique()[:MAX_CATEGORIES])
-            self.filled[name] += int((column.notna() & (column != (0 if self._sparse else ""))).sum())
-        if batch.offers is not None and len(self._nested) < MAX_CATEGORIES:
-            for context in batch.offers["context"][:MAX_CATEGORIES]:
-                self._nested |= _categories(context)
-        if self.incomplete_row is None and (lacking := batch.context.isna().any(axis=1)).any():
-            self.incomplete_row = int(lacking.idxmax())
-
-    def encoding(self) -> Encoding:
-        return _as_given(sorted(self.filled)) if self._sparse else self._values.encoding()
+    def rows(self) -> int:
+        return self.survey.rows
 
     def remarks(self) -> list[str]:
-        sparse = [name for name in self.filled if self._sparse and "=" in name]
-        fields = self.texts | {"The context": [*sparse, *self._nested]}
-        found = {name: twins for name, texts in fields.items() if (twins := lookalikes(texts))}
-        return [
-            f"{name} has both {a!r} and {b!r}, which count as different." for name, (a, b) in found.items()
+        """List the lines that were left out, and the names that look like misspellings of each other."""
+        remarks = [
+            f"{count:,} {what} The first is in {log.place(line)}."
+            for what, (count, log, line) in self.survey.notes.items()
         ]
+        looks = {arm: "".join(unicodedata.normalize("NFKC", arm).casefold().split()) for arm in self.arms}
+        counts = Counter(looks.values())
+        if alike := [arm for arm, look in looks.items() if counts[look] > 1][:6]:
+            remarks.append(f"These count as different arms, though they look alike: {', '.join(alike)}.")
+        flat = [name for name in self.survey.filled if "=" in name]
+        for name, texts in (self.survey.texts | {"": [*flat, *self.survey.texts.get("", ())]}).items():
+            if twins := lookalikes(texts):
+                remarks.append(
+                    f"{name or 'The context'} has both {twins[0]!r} and {twins[1]!r}, "
+                    "which count as different."
+                )
+        return remarks
 
 
-def _categories(context: dict[str, Any]) -> dict[str, None]:
-    """As `path=text`, less those of a context that is at fault, which its first use reports."""
-    with suppress(ValueError):
-        return {name: None for name, _ in sparse_features(context) if "=" in name}
-    return {}
+def scan_log(files: Sequence[Log], scan: Scan, resources: Resources | None) -> LogSummary:
+    """Check every row of a log's files."""
+    log = files[0]
+    total = Survey(FieldSurvey(from_file=log.from_file))
+    pieces = []
+    for number, surveys in enumerate(_surveys(files, scan, resources)):
+        for piece, survey in surveys:
+            pieces.append(Piece(piece, number, total.rows, total.rows + survey.rows, piece is surveys[-1][0]))
+            total.merge(survey)
+    total.landmarks = thinned(total.landmarks)
+    if not total.rows:
+        notes = [f"{count:,} {what}" for what, (count, *_) in total.notes.items()]
+        raise InputError(" ".join([f"{log.path}: the log has no rows.", *notes]))
+    arms, places = _arms(log, list(total.named), scan)
+    shown = np.bincount([places[name] for name in total.shown], list(total.shown.values()), len(arms))
+    unscaled = {"missing": 0.0, "mean": 0.0, "scale": 1.0, "sparse": True}
+    sparse = Encoding([*({"column": name} | unscaled for name in sorted(total.filled)), {"constant": 1}])
+    slots = range(int(log.from_file and min(total.slots, default=0) > 0), max(total.slots, default=0) + 1)
+    encoding = sparse if log.sparse else total.values.encoding()
+    return LogSummary(total, pieces, arms, places, shown.astype(np.int64), encoding, slots)
 
 
-def _require_declared(log: Log, batch: Batch, declared: set[str], key: str) -> None:
-    undeclared = np.array([str(name) not in declared for name in batch.names])[batch.arms]
-    for row in np.flatnonzero(undeclared)[:1]:
-        arm = batch.names[batch.arms[row]]
-        raise InputError(f"{log.place(batch.context.index[row])}: the arm {arm} is not in {key}. Add it.")
+def _surveys(
+    files: Sequence[Log], scan: Scan, resources: Resources | None
+) -> Iterator[list[tuple[Log, Survey]]]:
+    """Survey each piece of each file. A file is read again from its start if one of its pieces has a fault.
+
+    That gives the fault's true row. And a cut may have fallen inside a quoted cell, which is no fault.
+    """
+    size = sum(getattr(file, "size", 0) for file in files) // _PIECES
+    splits = [file.split(min(max(size, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)) for file in files]
+    calls = [(piece,) for pieces in splits for piece in pieces]
+    with closing(map_pieces(partial(_survey, scan=scan), calls, resources)) as answers:
+        for file, pieces in zip(files, splits, strict=True):
+            surveys = []
+            own = islice(answers, len(pieces))
+            for piece, answer in zip(pieces, own, strict=False):
+                if isinstance(answer, Survey):
+                    surveys.append((piece, answer))
+                    continue
+                if len(pieces) == 1 or isinstance(answer, TooManyFeatures):
+                    raise answer
+                surveys = [(file, _survey(file, scan))]
+                list(own)
+            yield surveys
 
 
-def _arms(log: Log, named: list[Arm], declared: set[str] | None, by_place: bool) -> dict[str, Arm]:
-    texts = {*map(str, named), *(declared or ())}
-    if log.first_arm and declared is None:  # --cb numbers its actions without gaps
-        if (highest := max(map(int, texts))) > _MAX_ARMS:
+def _survey(log: Log, scan: Scan) -> Survey:
+    survey = Survey(FieldSurvey(from_file=log.from_file))
+    for batch in log.batches(scan.fields):
+        if scan.declared is not None:
+            undeclared = [scan.declared.isdisjoint((str(name), _short(str(name)))) for name in batch.names]
+            for row in np.flatnonzero(np.array(undeclared)[batch.arms])[:1]:
+                problem = f"the arm {batch.names[batch.arms[row]]} is not in {scan.declared_by}. Add it."
+                raise InputError(f"{log.place(batch.context.index[row])}: {problem}")
+        for name in batch.context if scan.complete else ():
+            for row in batch.context.index[batch.context[name].isna()][:1]:
+                raise InputError(
+                    f"{log.place(row)}: the saved bandit needs every feature, and {name} is missing."
+                )
+        survey.add(batch, log, scan)
+    survey.notes = {what: (count, log, line) for what, (count, line) in log.notes.items()}
+    return survey
+
+
+def _short(name: str) -> str:
+    return re.sub(NEEDLESS_DECIMALS, r"\1", name)
+
+
+def _arms(log: Log, named: list[Arm], scan: Scan) -> tuple[dict[str, Arm], dict[str, int]]:
+    """Return `LogSummary.arms` and `places`. If all names are whole numbers, so are the arms."""
+    written = {*map(str, named), *(scan.declared or ())}
+    if len(written) > _MAX_ARMS:
+        raise SettingError("data", f"{scan.declared_by} has over {_MAX_ARMS:,} arms, the limit.")
+    if log.first_arm and scan.declared is None:  # --cb numbers its actions without gaps
+        if (highest := max(map(int, written))) > _MAX_ARMS:
             raise SettingError(
                 "data", f"{log.path} has the action {highest:,}. List its actions in data.arms."
             )
-        texts |= set(map(str, range(log.first_arm, highest + 1)))
-    numbered = all(re.fullmatch(WHOLE_NUMBER, text) for text in texts)
-    arms: dict[str, Arm] = {t: int(t) if numbered else t for t in sorted(texts, key=int if numbered else str)}
-    if log.current_arms is None or by_place:
-        return arms
-    exact = dict.fromkeys([*named, *log.current_arms])
-    for text, count in Counter(map(str, exact)).items():
-        if count > 1:
-            raise InputError(
-                f"{log.path}: it has both {text} and {text!r} as arms, which look the same here."
-            )
-    return arms | {str(arm): arm for arm in exact if str(arm) in arms}
-
-
-def _as_given(names: list[str]) -> Encoding:
-    as_it_is = {"missing": 0.0, "mean": 0.0, "scale": 1.0, "sparse": True}
-    return Encoding([*({"column": name} | as_it_is for name in names), {"constant": 1}])
+        written |= set(map(str, range(log.first_arm, highest + 1)))
+    texts = {name: _short(name) if log.from_file else name for name in written}
+    if not (numbered := all(re.fullmatch(WHOLE_NUMBER, text) for text in texts.values())):
+        declared = scan.declared or ()
+        texts = {
+            name: text if name not in declared and text in declared else name for name, text in texts.items()
+        }
+    order = sorted(set(texts.values()), key=int if numbered else str)
+    arms: dict[str, Arm] = {text: int(text) if numbered else text for text in order}
+    if log.current_arms is not None and not scan.fields.by_place:  # a store knows whether 1 is a number
+        exact = dict.fromkeys([*named, *log.current_arms])
+        for text, count in Counter(map(str, exact)).items():
+            if count > 1:
+                raise InputError(
+                    f"{log.path}: it has both {text} and {text!r} as arms, which look the same here."
+                )
+        arms |= {str(arm): arm for arm in exact if str(arm) in arms}
+    places = {text: place for place, text in enumerate(order)}
+    return arms, {name: places[text] for name, text in texts.items()} | places

@@ -1,52 +1,120 @@
 """The policies that can be evaluated. Each says how likely it would have been to choose each arm."""
 
+import itertools
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from manyarms.bandits.evaluate.chunks import Chunk
 from manyarms.bandits.evaluate.scan import LogSummary
 from manyarms.bandits.evaluate.settings import TargetSettings
-from manyarms.bandits.logs.log import Log
-from manyarms.core.saved import load
-from manyarms.errors import InputError, SettingError, as_setting_error, did_you_mean
-from manyarms_models.bandits.base import Policy as AnyBandit
-from manyarms_models.bandits.kinds import make_bandit
-from manyarms_models.bandits.named import Bandit
+from manyarms.bandits.logs.log import Batch, Log, slot_frame
+from manyarms.core.imports import Reference
+from manyarms.errors import InputError, SettingError, did_you_mean
+from manyarms_models.bandits.base import Policy
+from manyarms_models.bandits.features import Encoding
 from manyarms_models.state import State
 
-_REPLAY = 1  # the purpose of a chunk's random stream
+_REPLAY = 1  # the purpose of a random stream
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Rows of a log, as the targets see them.
+
+    Attributes:
+        rows: Their `names` are texts from `LogSummary.arms`, and include every arm that a row could choose.
+        places: The index into `LogSummary.arms` of each name.
+        start: How many rows of the log come before.
+        log: The piece that they are from.
+    """
+
+    rows: Batch
+    places: np.ndarray
+    start: int
+    log: Log
+    _features: list[tuple[Encoding, np.ndarray]] = field(default_factory=list)
+
+    def uniforms(self, seed: int, purpose: int) -> np.ndarray:
+        """Draw a number for each row. It depends on the row's place in the log, not on how that was cut."""
+        stream = np.random.PCG64([seed, purpose])
+        return np.random.Generator(stream.advance(self.start)).random(len(self.rows))
+
+    def features(self, encoding: Encoding) -> np.ndarray:
+        for known, features in self._features:
+            if known.recipe == encoding.recipe:
+                return features
+        is_nested = self.rows.offers is not None and encoding.width > 1
+        features = encoding.encode(self.rows.nested_contexts() if is_nested else self.rows.context)
+        self._features.append((encoding, features))
+        return features
+
+    def contexts_for(self, policy: Policy) -> np.ndarray:
+        if policy.encoding is not None:
+            return self.features(policy.encoding)
+        context = self.rows.context
+        by_name = policy.columns and set(policy.columns) <= set(context.columns)
+        return (context[policy.columns] if by_name else context).to_numpy(np.float64)
+
+
+class Choices(NamedTuple):
+    """What a target would do in the rows of a chunk.
+
+    Attributes:
+        logged: Its probability of choosing each row's logged arm.
+        probabilities: Those of all the chunk's arms, shaped (rows, arms), or (arms,) if they are the same in
+            every row. What is missing from 1 goes to arms that the log lacks. `None` if they are not known.
+        expected_rewards: Shaped (rows, arms), from a target that brings its own reward model.
+    """
+
+    logged: np.ndarray
+    probabilities: np.ndarray | None = None
+    expected_rewards: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls, chunk: Chunk, probabilities: np.ndarray, expected_rewards: np.ndarray | None = None
+    ) -> "Choices":
+        arms = chunk.rows.arms
+        logged = probabilities[arms] if probabilities.ndim == 1 else probabilities[np.arange(len(arms)), arms]
+        return cls(logged, probabilities, expected_rewards)
 
 
 class Target(ABC):
-    arms: list[str]
-    """The log's arms, and then any that only the target has."""
-    wanted: list[str]
-    """Those that it may choose."""
+    """A policy to evaluate.
+
+    Attributes:
+        description: A few words for the result.
+        wanted: The arms that it may choose, as far as is known beforehand.
+        is_fitted: Whether it learns from the log, which it must then see in order.
+        has_reward_model: Whether its `Choices` have `expected_rewards`.
+    """
+
     description: str
-    trained_on_log = False
-    """Whether it seems to have learnt the rows that it is to be scored on."""
-    expected_rewards: np.ndarray | None = None
-    """For the latest chunk, shaped (rows, arms), from a target that brings its own reward model."""
+    wanted: Sequence[str] = ()
+    is_fitted = False
+    has_reward_model = False
 
     @abstractmethod
-    def probabilities(self, chunk: Chunk) -> np.ndarray:
-        """Shaped (rows, arms), or (arms,) if they are the same in every row."""
-
-    def get_state(self) -> State:
-        return {}
+    def choices(self, chunk: Chunk) -> Choices:
+        """Say what it would do in these rows. A target that learns has not yet learnt a row's reward."""
 
     def start(self, state: State | None) -> None:  # noqa: B027 (only a target that learns has state)
         """Go back to the beginning, or to what `get_state` gave."""
 
-    def learn(self, chunk: Chunk) -> None:  # noqa: B027
-        """Teach the policy that is saved some rows that are not scored."""
+    def catch_up(self) -> None:  # noqa: B027
+        """Learn all the rows that were scored so far."""
 
-    def policy(self) -> AnyBandit | None:
-        """The bandit that was fitted, if any."""
+    def get_state(self) -> State:
+        return {}
+
+    def policy(self) -> Policy | None:
+        """Return the bandit that was fitted, if any."""
         return None
 
 
@@ -63,144 +131,308 @@ class FixedTarget(Target):
         else:
             shares = settings.probabilities or {}
             self.description = "fixed probabilities"
-        self.arms = list(dict.fromkeys([*summary.arms, *shares]))
         self.wanted = [arm for arm, share in shares.items() if share]
-        self._shares = np.array([shares.get(arm, 0.0) for arm in self.arms])
+        self._shares = np.array([shares.get(arm, 0.0) for arm in summary.arms]) / sum(shares.values())
 
-    def probabilities(self, chunk: Chunk) -> np.ndarray:
-        if chunk.offered is None:
-            return self._shares / self._shares.sum()
-        return _among(chunk.offered, self._shares * chunk.offered)
+    def choices(self, chunk: Chunk) -> Choices:
+        return Choices.of(chunk, _among_offered(chunk, self._shares[chunk.places]))
+
+
+class ColumnTarget(Target):
+    """A policy whose probability of each logged arm is a column of the log."""
+
+    def __init__(self, column: str) -> None:
+        self._column = column
+        self.description = f"the column {column}"
+
+    def choices(self, chunk: Chunk) -> Choices:
+        assert chunk.rows.chances is not None
+        return Choices(chunk.rows.chances[self._column].to_numpy())
+
+
+class FunctionTarget(Target):
+    """A user's function from a DataFrame of contexts to each arm's probability, or to the chosen arm."""
+
+    def __init__(
+        self, function: Reference | Callable[..., Any], summary: LogSummary, order: Sequence[str]
+    ) -> None:
+        """`order` names the columns of an array that the function returns."""
+        self._function = function
+        self._places = summary.places
+        self._arms = len(summary.arms)
+        self._order = list(order)
+        name = function.text if isinstance(function, Reference) else getattr(function, "__name__", "given")
+        self.description = f"the function {name}"
+
+    def start(self, state: State | None) -> None:
+        self._loaded: Callable[..., Any] | None = None
+
+    def choices(self, chunk: Chunk) -> Choices:
+        if self._loaded is None:
+            self._loaded = self._function.load() if isinstance(self._function, Reference) else self._function
+        contexts = chunk.rows.context if chunk.rows.raw is None else chunk.rows.raw
+        rows = pd.RangeIndex(chunk.start, chunk.start + len(contexts))
+        names, given = self._as_columns(self._loaded(contexts.set_axis(rows).copy()), len(rows))
+        totals = given.sum(axis=1)
+        for row in np.flatnonzero(
+            ~(abs(totals - 1) < 1e-3) | (given.min(initial=0) < 0 and (given < 0).any(axis=1))
+        )[:1]:
+            problem = f"{self.description} gave {given[row, :20].round(4)}; probabilities must add up to 1."
+            raise InputError(f"{chunk.log.place(chunk.rows.context.index[row])}: {problem}")
+        places = [self._places.get(name, self._places.get(name.removesuffix(".0"), -1)) for name in names]
+        if len(names) > 1 and max(places) < 0:
+            advice = did_you_mean(names[0], self._places)
+            raise SettingError(
+                "target.function", f"the log has none of its arms, such as {names[0]}. {advice}"
+            )
+        return Choices.of(
+            chunk, _among_offered(chunk, _rearranged(given / totals[:, None], places, chunk.places))
+        )
+
+    def _as_columns(self, answer: Any, rows: int) -> tuple[list[str], np.ndarray]:
+        """Return the arms that an answer names, and their probabilities in each row."""
+        if isinstance(answer, Mapping):
+            answer = pd.DataFrame({str(arm): np.broadcast_to(value, rows) for arm, value in answer.items()})
+        labels = getattr(answer, "columns", None)
+        values = np.asarray(answer.detach() if hasattr(answer, "detach") else answer)
+        if values.shape == (rows,) and (values.dtype.kind != "f" or not (values % 1).any()):
+            codes, chosen = pd.factorize(values, use_na_sentinel=False)
+            return list(map(str, chosen)), 1.0 * (codes[:, None] == np.arange(len(chosen)))
+        is_unlabelled = labels is None or (isinstance(labels, pd.RangeIndex) and "0" not in self._places)
+        names = self._order if is_unlabelled else list(map(str, labels))  # type: ignore[arg-type]
+        if values.shape != (rows, len(names)) or values.dtype.kind not in "biuf":
+            raise SettingError(
+                "target.function",
+                f"for {rows:,} contexts it gave an array of shape {values.shape} and type {values.dtype}. "
+                f"Give a probability for each context and each of the {self._arms:,} arms, or an arm for "
+                "each context. If it has arms that the log lacks, list all in data.arms.",
+            )
+        return names, values.astype(np.float64, copy=False)
 
 
 class SavedTarget(Target):
-    """A bandit as it was saved. It learns nothing from the log."""
+    """A bandit with named arms, as it is. It learns nothing from the log."""
 
-    def __init__(self, bandit: Bandit, path: Path, summary: LogSummary, log: Log) -> None:
+    def __init__(self, policy: Policy, name: str, summary: LogSummary) -> None:
         composed = {unicodedata.normalize("NFC", arm): arm for arm in summary.arms}
+        own = [str(arm["id"]) for arm in policy.candidates or ()]
         self.wanted = [
             arm if arm in summary.arms else composed.get(unicodedata.normalize("NFC", arm), arm)
-            for arm in map(str, bandit.arms)
+            for arm in own
         ]
         if len(set(self.wanted)) < len(self.wanted):
             raise SettingError("target.saved", "two of its arms, a number and a text, look the same here.")
         if summary.arms.keys().isdisjoint(self.wanted):
-            advice = did_you_mean(self.wanted[0], summary.arms)
-            raise SettingError(
-                "target.saved", f"the log has none of its arms, such as {self.wanted[0]}. {advice}"
-            )
-        if bandit.encoding is None:
-            if bandit.features != len(summary.encoding.fields):
-                found = (
-                    f"it takes {bandit.features} features, and the log has {len(summary.encoding.fields)}."
-                )
-                raise SettingError("target.saved", found)
-            if summary.incomplete_row is not None:
-                raise InputError(
-                    f"{log.place(summary.incomplete_row)}: the saved bandit needs every feature."
-                )
-        self.arms = list(dict.fromkeys([*summary.arms, *self.wanted]))
-        self.description = f"the {bandit.kind} bandit in {path.name}"
-        counts = bandit.pulls.tolist()
-        self.trained_on_log = any(counts) and counts == [summary.shown[arm] for arm in self.wanted]
-        self._bandit = bandit
-        self._places = [self.arms.index(arm) for arm in self.wanted]
+            advice = did_you_mean(own[0], summary.arms)
+            raise SettingError("target.saved", f"the log has none of its arms, such as {own[0]}. {advice}")
+        self.description = f"the {policy.kind} bandit {name}"
+        self._policy = policy
+        self._places = [summary.places.get(arm, -1) for arm in self.wanted]
 
-    def probabilities(self, chunk: Chunk) -> np.ndarray:
-        x = _features(self._bandit, chunk)
-        probabilities = np.zeros((len(chunk), len(self.arms)))
-        if chunk.offered is None:
-            probabilities[:, self._places] = self._bandit.probabilities(x)
-            return probabilities
-        allowed = chunk.offered[:, self._places]
-        able = allowed.any(axis=1)
-        probabilities[np.flatnonzero(able)[:, None], self._places] = self._bandit.probabilities(
-            x[able], allowed[able]
-        )
-        return _among(chunk.offered, probabilities)
+    def choices(self, chunk: Chunk) -> Choices:
+        x = chunk.contexts_for(self._policy)
+        if chunk.rows.offered is None:
+            own = self._policy.probabilities_batch(x)
+        else:
+            allowed = _rearranged(chunk.rows.offered, chunk.places.tolist(), np.array(self._places))
+            able = allowed.any(axis=1)
+            own = np.zeros(allowed.shape)
+            own[able] = self._policy.probabilities_batch(x[able], None, allowed[able])
+        return Choices.of(chunk, _among_offered(chunk, _rearranged(own, self._places, chunk.places)))
 
 
 class FittedTarget(Target):
-    """A bandit that goes through the log in order, and is scored on each batch before it learns from it."""
+    """A bandit with named arms that is scored on each batch of the log, and then learns it.
 
-    def __init__(self, settings: TargetSettings, summary: LogSummary, log: Log, seed: int) -> None:
-        self.arms = self.wanted = list(summary.arms)
-        options = settings.options()
-        features = (
-            len(summary.encoding.fields) if log.vectors and summary.encoding.fields else summary.encoding
-        )
-        with as_setting_error("target"):
-            bandit = make_bandit(str(settings.kind), summary.arms.values(), features, options, seed=seed)
-        self._from_state = type(bandit).from_state
-        self._new = bandit.get_state()
+    Its chunks must name all the arms.
+    """
+
+    is_fitted = True
+
+    def __init__(self, settings: TargetSettings, untrained: Policy, log: Log, seed: int) -> None:
+        self._untrained = untrained
+        self._candidates = untrained.candidates or []
+        self.wanted = [str(arm["id"]) for arm in self._candidates]
         self._batch = settings.batch or 1
         self._replay = settings.replay
         self._seed = seed
-        self._names = np.array(list(summary.arms.values()), dtype=object)
         self._current = log.current_arms
-        shown = ", ".join(
-            f"{name} {value:{'' if value == 'auto' else 'g'}}" for name, value in options.items()
+        options = ", ".join(
+            f"{name} {value:{'g' * isinstance(value, float)}}" for name, value in settings.options().items()
         )
         self.description = (
-            f"{settings.kind} ({shown}), {'replayed on' if self._replay else 'fitted from'} the log"
+            f"{settings.kind} ({options}), {'replayed on' if self._replay else 'fitted from'} the log"
         )
 
     def start(self, state: State | None) -> None:
-        self._whole = self._from_state(state["whole"] if state else self._new)
-        self._scored = self._whole
-        if self._replay:
-            self._scored = self._from_state(state["scored"] if state else self._new)
+        def restored(name: str) -> Policy:
+            return self._untrained.from_state(state[name]) if state else self._untrained.copy()
+
+        self._whole = restored("whole")
+        self._scored = restored("scored") if self._replay else self._whole
+        self._unlearnt: list[tuple[np.ndarray, ...]] = []
 
     def get_state(self) -> State:
         return {"whole": self._whole.get_state()} | (
             {"scored": self._scored.get_state()} if self._replay else {}
         )
 
-    def probabilities(self, chunk: Chunk) -> np.ndarray:
-        x = _features(self._whole, chunk)
-        names = self._names[chunk.arms]
-        probabilities = np.empty((len(chunk), len(self.arms)))
-        draws = chunk.random(self._seed, _REPLAY).random(len(chunk))
-        for first in range(0, len(chunk), self._batch):
-            rows = np.arange(first, min(first + self._batch, len(chunk)))
-            allowed = None if chunk.offered is None else chunk.offered[rows]
-            probabilities[rows] = self._scored.probabilities(x[rows], allowed)
+    def choices(self, chunk: Chunk) -> Choices:
+        batch = chunk.rows
+        x = chunk.contexts_for(self._whole)
+        probabilities = np.empty((len(batch), len(self._candidates)))
+        draws = chunk.uniforms(self._seed, _REPLAY) if self._replay else np.zeros(len(batch))
+        updates = range(-chunk.start % self._batch or self._batch, len(batch), self._batch)
+        for rows in itertools.starmap(slice, itertools.pairwise([0, *updates, len(batch)])):
+            allowed = None if batch.offered is None else batch.offered[rows]
+            probabilities[rows] = own = self._scored.probabilities_batch(x[rows], None, allowed)
+            is_own_choice = draws[rows] < own[np.arange(len(own)), batch.arms[rows]]
+            self._unlearnt.append((x[rows], batch.arms[rows], batch.rewards[rows], is_own_choice))
+            if (chunk.start + rows.stop) % self._batch == 0:
+                self.catch_up()
+        return Choices.of(chunk, probabilities)
+
+    def catch_up(self) -> None:
+        if self._unlearnt:
+            x, arms, rewards, own = map(np.concatenate, zip(*self._unlearnt, strict=True))
+            self._unlearnt = []
+            self._whole.update_batch(x, self._candidates, arms, rewards)
             if self._replay:  # it sees a reward only where it would have chosen the logged arm itself
-                rows = rows[draws[rows] < probabilities[rows, chunk.arms[rows]]]
-            self._scored.learn(x[rows], names[rows], chunk.rewards[rows])
-        if self._replay:
-            self._whole.learn(x, names, chunk.rewards)
-        return probabilities
+                self._scored.update_batch(x[own], self._candidates, arms[own], rewards[own])
 
-    def learn(self, chunk: Chunk) -> None:
-        self._whole.learn(_features(self._whole, chunk), self._names[chunk.arms], chunk.rewards)
-
-    def policy(self) -> Bandit:
-        """The bandit that has learnt every row, with the arms that are on offer now."""
-        bandit = self._from_state(self._whole.get_state())
-        current: Sequence[object] = self._current or bandit.arms
+    def policy(self) -> Policy:
+        """Return the bandit that has learnt every row, with the arms that are on offer now."""
+        bandit: Any = self._whole.copy()
+        known = dict.fromkeys(arm["id"] for arm in self._candidates)
         for arm in self._current or ():
-            if arm not in bandit.arms:
+            if arm not in known:
                 bandit.add_arm(arm)
-        for arm in set(bandit.arms) - set(current):
+        for arm in known.keys() - (self._current or known):
             bandit.remove_arm(arm)
         return bandit
 
 
-def saved_bandit(path: Path) -> AnyBandit:
-    if not isinstance(bandit := load(path), AnyBandit):
-        raise SettingError("target.saved", f"{path} holds no bandit, but a {type(bandit).__name__}.")
-    return bandit
+class _Row(NamedTuple):
+    log: Log
+    number: int
+    context: dict[str, Any]
+    items: list[dict[str, Any]]
+    shown: int
+    reward: float
+    slot: int
+    follows: bool
+    conditional: bool
 
 
-def _features(bandit: Bandit, chunk: Chunk) -> np.ndarray:
-    if bandit.encoding is None:
-        by_name = bandit.columns and set(bandit.columns) == set(chunk.context.columns)
-        return (chunk.context[bandit.columns] if by_name else chunk.context).to_numpy(np.float64)
-    return chunk.encoded(bandit.encoding)
+class ItemTarget(Target):
+    """A policy that judges candidates by their features. Its chunks must name all the arms.
+
+    A learner goes through the log in order, and predicts each batch before it learns from it. It is the
+    reward model, and the target too unless a saved policy is.
+    """
+
+    has_reward_model = True
+
+    def __init__(
+        self,
+        description: str,
+        saved: Policy | None,
+        learner: Policy,
+        items: list[dict[str, Any]],
+        batch: int,
+        first_slot: int,
+    ) -> None:
+        """`items` are the candidates of the rows that list none. `batch` is the rows between updates."""
+        self.description = description
+        self.is_fitted = saved is None
+        self.wanted = [str(item["id"]) for item in items]
+        self._saved = saved
+        self._untrained = learner
+        self._items = items
+        self._batch = batch
+        self._first_slot = first_slot
+
+    def start(self, state: State | None) -> None:
+        self._learner = self._untrained.from_state(state["learner"]) if state else self._untrained.copy()
+        self._unlearnt: list[_Row] = []
+
+    def get_state(self) -> State:
+        return {"learner": self._learner.get_state()}
+
+    def choices(self, chunk: Chunk) -> Choices:
+        probabilities, expected = np.zeros((2, len(chunk.rows), len(chunk.places)))
+        offered = np.ones(expected.shape, bool) if chunk.rows.offered is None else chunk.rows.offered
+        for index, row in enumerate(self._rows(chunk)):
+            if len(self._unlearnt) >= self._batch and not row.follows:
+                self.catch_up()
+            own = (index, slice(len(row.items)))
+            with _blaming(row):
+                modelled = self._learner.score(row.context, row.items)
+                scores = self._saved.score(row.context, row.items) if self._saved else modelled
+                expected[own] = modelled.expected_rewards(row.slot)
+                # As the row's own propensity is: given the slots before, or over all that they might hold.
+                by_slot = (
+                    scores.position_probabilities(row.slot + 1) if row.slot and not row.conditional else None
+                )
+                probabilities[own] = (
+                    scores.probabilities(offered[own]) if by_slot is None else by_slot[row.slot]
+                )
+            self._unlearnt.append(row)
+        return Choices.of(chunk, probabilities, expected)
+
+    def catch_up(self) -> None:
+        for row in self._unlearnt:
+            with _blaming(row):
+                self._learner.update(row.context, row.items[row.shown], row.reward, slot=row.slot)
+        self._unlearnt = []
+
+    def policy(self) -> Policy | None:
+        return None if self._saved else self._learner
+
+    def _rows(self, chunk: Chunk) -> Iterator[_Row]:
+        batch = chunk.rows
+        slots = (
+            slot_frame(np.zeros(len(batch), np.int64), False, False) if batch.slots is None else batch.slots
+        )
+        listed = (
+            batch.offers["items"] if batch.offers is not None and chunk.log.has_items else [None] * len(batch)
+        )
+        return map(
+            _Row,
+            itertools.repeat(chunk.log),
+            batch.context.index,
+            batch.nested_contexts(),
+            (items or self._items for items in listed),
+            batch.arms.tolist(),
+            batch.rewards.tolist(),
+            (slots["slot"] - self._first_slot).tolist(),
+            slots["follows"],
+            slots["conditional"],
+        )
 
 
-def _among(offered: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Shares scaled to add up to 1. A row that offered nothing that the target wants is uniform."""
+@contextmanager
+def _blaming(row: _Row) -> Iterator[None]:
+    """Report a policy's `ValueError` as a fault of this row."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{row.log.place(row.number)}: {error}") from None
+
+
+def _rearranged(values: np.ndarray, places: list[int], wanted: np.ndarray) -> np.ndarray:
+    """Take the columns of the arms `wanted` from those of the arms `places`. An absent arm gets zeros."""
+    if places == wanted.tolist():
+        return values
+    columns = {place: column for column, place in enumerate(places) if place >= 0}
+    padded = np.column_stack([values, np.zeros(len(values), values.dtype)])
+    return padded[:, [columns.get(place, -1) for place in wanted.tolist()]]
+
+
+def _among_offered(chunk: Chunk, shares: np.ndarray) -> np.ndarray:
+    """Share out among the arms that each row offered. A row that offered none that is wanted is uniform."""
+    if (offered := chunk.rows.offered) is None:
+        return shares
+    shares = shares * offered
     shares = np.where(shares.any(axis=1, keepdims=True), shares, offered)
     return shares / shares.sum(axis=1, keepdims=True)

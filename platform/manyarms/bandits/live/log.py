@@ -4,14 +4,13 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from manyarms.bandits.live.database import Location
-from manyarms.bandits.live.decision_log import DEFAULT_NAME, DecisionLog, Entry
+from manyarms.bandits.live.decision_log import DEFAULT_NAME, DecisionLog, Entry, UnknownBandit
 from manyarms.bandits.live.learner import Learner
 from manyarms.bandits.live.offers import Offer, Offers
 from manyarms.bandits.live.opening import reading
@@ -38,11 +37,11 @@ class StoreLog(Log):
     unit = "decision"
     has_own_fields = True
 
-    def __init__(self, location: Location, rewards: int | None, name: str = DEFAULT_NAME) -> None:
+    def __init__(self, location: Location, rewards: int | None, name: str | None = None) -> None:
         self._location = location
-        self._name = name
+        self._name = name or DEFAULT_NAME
         with self._reading() as log, log.db.reading():
-            super().__init__(Path(log.db.label))
+            super().__init__(log.db.label)
             head = self._head = log.head()
             latest, _ = log.last_reward(head.sequence) or (0, None)
             if rewards and rewards > latest > 0:
@@ -105,20 +104,26 @@ class StoreLog(Log):
                     slot_frame(slots, follows, conditional) if slots.any() else None,
                     pd.DataFrame(nested, columns=["context", "items"]) if nested else None,
                     baseline=np.array([row.baseline for row in rows], bool),
-                    units=np.array([row.unit for row in rows], object) if self._head.unit_field else None,
+                    units=np.array([row.unit or row.id - row.slot for row in rows])
+                    if self._head.unit_field
+                    else None,
                     costs=np.array([row.cost for row in rows], float),
                 )
 
     @contextmanager
     def _reading(self) -> Iterator[DecisionLog]:
         with reading(self._location) as db:
-            yield DecisionLog.named(db, self._name)
+            try:
+                log = DecisionLog.named(db, self._name)
+            except UnknownBandit as error:
+                raise SettingError("data.bandit", str(error)) from None
+            yield log
 
     def _count_waiting(self, log: DecisionLog) -> None:
         last = log.last_decision(self._until)
-        self.waiting, first = log.count_states(0, last, self.rewards).get(WAITING, (0, 0))
+        self.waiting, self.first_waiting = log.count_states(0, last, self.rewards).get(WAITING, (0, 0))
         if self.waiting:
-            states = log.count_states(0, first, self.rewards)
+            states = log.count_states(0, self.first_waiting, self.rewards)
             self.rows_before_waiting = sum(count for state, (count, _) in states.items() if state >= REWARDED)
 
     def _rewarded(self, log: DecisionLog) -> Iterator[Entry]:

@@ -1,37 +1,49 @@
-"""What every kind of log gives."""
+"""`Log`, the interface of every log of decisions, and `Batch`, the rows that it gives."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from manyarms.core.read_cache import file_stamp
 from manyarms.errors import InputError
-from manyarms.tables.files import digest
 from manyarms_models.bandits.arms import Arm
 
 PROPENSITY_RULE = "it must be above 0 and at most 1."
 SMALLEST_PROPENSITY = 1e-50  # whose weight can still be squared
 
+_USER_ID = re.compile(r"(?i)(^|[._^ -])((user|customer|visitor|member|account)[._^ -]?id|uid)$")
+
 
 @dataclass(frozen=True)
 class Fields:
-    """Which of the context to read. A field in neither `texts` nor `numbers` is what its values look like."""
+    """What to read of a log, besides each row's arm, reward and propensity.
+
+    Attributes:
+        names: The fields of the context. `None` leaves the choice to a log that `has_own_fields`.
+        texts: Fields to read as text.
+        numbers: Fields to read as numbers. A field in neither set is what its first values look like.
+        categories: Pairs of a field and a text that is a name there, even if it looks like a gap, as NA does.
+        nested: Give `Batch.offers`, if the log's contexts are more than a row of cells.
+        by_place: An arm is its place among the decision's candidates, if the log lists those.
+        unit: The field that names each row's user. A store knows that itself.
+        chances: A table's columns that hold some policy's probability of the logged arm.
+        raw: A table's columns to give as they are.
+    """
 
     names: Sequence[str] | None = ()
-    """`None` is the log's own choice, `Log.has_own_fields`."""
     texts: frozenset[str] = frozenset()
     numbers: frozenset[str] = frozenset()
     categories: frozenset[tuple[str, str]] = frozenset()
-    """Pairs of a field and a text that is a name there, even if it looks like a gap, as NA does."""
     nested: bool = False
-    """Give `Batch.offers`, if the log's contexts are more than a row of cells."""
     by_place: bool = False
-    """An arm is its place among the decision's candidates, if the log lists those."""
+    unit: str | None = None
+    chances: tuple[str, ...] = ()
+    raw: tuple[str, ...] = ()
 
 
 class TooManyFeatures(InputError):
@@ -40,26 +52,57 @@ class TooManyFeatures(InputError):
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive decisions, checked."""
+    """Consecutive decisions, checked. Every attribute but `names` has an entry for each row.
+
+    Attributes:
+        names: The arms that occur in the batch.
+        arms: Indices into `names`.
+        propensities: NaN if the log has none.
+        context: Floats with NaN for missing, or text. The index is the row's number, as errors give it.
+        offered: Booleans (rows, names). A row without any `True` was free to choose among all arms.
+        slots: Where rows are slots of rankings, what `slot_frame` gives.
+        offers: The nested `context`, and the candidate `items` in the order of their places, or `None`.
+        baseline: Whether the row was set aside for the baseline. The verdict is against the other rows.
+        units: An int64 that stands for the row's user.
+        costs: What the decision cost, or NaN if that was not reported.
+        counts: How many decisions the row stands for, where the log is a sample of them.
+        chances: The columns `Fields.chances`.
+        raw: The columns `Fields.raw`.
+    """
 
     names: Sequence[Arm]
-    arms: np.ndarray  # indices into `names`
+    arms: np.ndarray
     rewards: np.ndarray
     propensities: np.ndarray
     context: pd.DataFrame
-    """Floats with NaN for missing, or text. The index is each row's number, as errors give it."""
     offered: np.ndarray | None = None
-    """Booleans (rows, names). A row without any `True` was free to choose among all arms."""
     slots: pd.DataFrame | None = None
-    """Where rows are slots of rankings: what `slot_frame` gives."""
     offers: pd.DataFrame | None = None
-    """Each row's nested `context`, and its candidate `items` in the order of their places, or `None`."""
     baseline: np.ndarray | None = None
-    """Booleans: whether the row was set aside for the baseline. The verdict is against the other rows."""
     units: np.ndarray | None = None
-    """Each row's user, as a text or a number, or `None` for a row whose user is unknown."""
     costs: np.ndarray | None = None
-    """What each decision cost, with NaN where no cost was reported."""
+    counts: np.ndarray | None = None
+    chances: pd.DataFrame | None = None
+    raw: pd.DataFrame | None = None
+
+    def __len__(self) -> int:
+        return len(self.arms)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        columns = {name: value for name, value in vars(self).items() if name != "names" and value is not None}
+        return replace(self, **{name: getattr(value, "iloc", value)[rows] for name, value in columns.items()})
+
+    @property
+    def follows(self) -> np.ndarray | None:
+        """Whether each row is in one ranking with the row before, or `None` if there are no rankings."""
+        return None if self.slots is None else self.slots["follows"].to_numpy()
+
+    def nested_contexts(self) -> list[dict[str, Any]]:
+        if self.offers is not None:
+            return self.offers["context"].tolist()
+        names = self.context.columns.tolist()
+        rows = self.context.to_numpy(object).tolist()
+        return [{name: x for name, x in zip(names, row, strict=True) if x != ""} for row in rows]
 
 
 def slot_frame(slots: ArrayLike, follows: ArrayLike, conditional: ArrayLike) -> pd.DataFrame:
@@ -73,69 +116,89 @@ def slot_frame(slots: ArrayLike, follows: ArrayLike, conditional: ArrayLike) -> 
     return pd.DataFrame({"slot": slots, "follows": follows, "conditional": conditional})
 
 
+def evident_user_id(names: Iterable[str]) -> str | None:
+    """Return the first name that plainly stands for a user's id, such as `user_id` or `visitor.id`."""
+    return next(filter(_USER_ID.search, names), None)
+
+
+def unit_hashes(users: pd.Series) -> np.ndarray:
+    """Convert user ids, as numbers or as text, to `Batch.units`. A row without one is a user of its own."""
+    if pd.api.types.is_numeric_dtype(users):
+        hashes = users.to_numpy(np.float64, na_value=np.nan).view(np.int64)
+        missing = users.isna().to_numpy()
+    else:
+        codes, texts = users.factorize(use_na_sentinel=False)
+        texts = pd.Series(texts).astype("string[pyarrow]").fillna("").str.strip()
+        hashes = pd.util.hash_array(texts.to_numpy(object), categorize=False).view(np.int64)[codes]
+        missing = (texts == "").to_numpy(bool)[codes]
+    return np.where(missing, users.index, hashes) if missing.any() else hashes
+
+
 class Log(ABC):
+    """Decisions in the order they were made, read a batch at a time so that their number does not matter.
+
+    Attributes:
+        path: What messages call the log.
+        unit: What the index of a batch's context counts.
+        has_own_fields: Whether it knows which of its values are the context.
+        has_items: Whether decisions list candidates that have features of their own.
+        sparse: Whether a field that is left out is 0, and values are to be used as they are.
+        vectors: Whether the contexts were plain vectors, whose entries are the fields.
+        from_file: Whether the contexts are a table's cells.
+        first_arm: The lowest number that an arm can have.
+        current_arms: The arms that are still on offer, where the log knows that some have gone.
+        waiting: How many decisions were left out because they have no reward yet.
+        first_waiting: The id of the first of those.
+        rows_before_waiting: How many rows come before that one.
+        notes: For each oddity that the latest pass met, how often it occurred and the first line with it.
+    """
+
     unit = "row"
-    """What the index of a batch's context counts."""
     has_own_fields = False
-    """Whether it knows which of its values are the context."""
+    has_items = False
     sparse = False
-    """Whether a field that is left out is 0, and values are to be used as they are."""
     vectors = False
-    """Whether the contexts were plain vectors, whose entries are the fields."""
+    from_file = False
     first_arm = 0
     current_arms: Sequence[Arm] | None = None
-    """The arms that are still on offer, where the log knows that some have gone."""
     waiting = 0
-    """Decisions that were left out because they have no reward yet."""
+    first_waiting = 0
     rows_before_waiting = 0
-    """The rows that come before the first of those."""
-    has_items = False
-    """Whether decisions list candidates that have features of their own."""
-    from_file = False
-    """Whether the contexts are a table's cells."""
+    notes: Mapping[str, tuple[int, int]] = {}
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Any) -> None:
         self.path = path
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A digest that changes with the rows."""
+        """Return a digest that changes with the rows."""
 
     @abstractmethod
     def has_changed(self, *, thorough: bool) -> bool:
-        """Whether the rows of `fingerprint` are no longer there. Rows that were appended are no change.
+        """Tell whether the rows of `fingerprint` are no longer there. Rows that were appended are no change.
 
-        Unless it is `thorough`, a log that keeps growing may be given the benefit of the doubt.
+        Unless the check is `thorough`, a log that keeps growing may be assumed to be unchanged.
         """
 
     @abstractmethod
     def batches(self, fields: Fields) -> Iterator[Batch]:
-        """Every decision in order. Raises `InputError`, naming the row, at the first that is faulty."""
+        """Yield every decision in order. Raises `InputError`, naming the row, at the first faulty one."""
+
+    def split(self, size: int) -> list["Log"]:
+        """Cut the log into consecutive logs of about `size` bytes, which other processes can read."""
+        return [self]
+
+    def field_names(self) -> list[str]:
+        """List the fields that the first rows have, if the log lets a user choose among them."""
+        return []
+
+    def with_types(self, fields: Fields) -> Fields:
+        """Decide which fields are text, if that depends on the first rows, so that all pieces agree."""
+        return fields
 
     def remarks(self) -> list[str]:
-        """What a user should know of the latest whole pass, such as the lines that were left out."""
+        """List what a user should know of how the log is read."""
         return []
 
     def place(self, number: int) -> str:
         return f"{self.path}, {self.unit} {number}"
-
-
-class FileLog(Log):
-    """A log that is a plain file, which another program may be appending to."""
-
-    def fingerprint(self) -> str:
-        self._stamp = file_stamp(self.path)
-        self._size = self._stamp and self._stamp[1]
-        self._digest = digest(self.path, self._size)
-        return self._digest
-
-    def has_changed(self, *, thorough: bool) -> bool:
-        stamp = file_stamp(self.path)
-        if stamp is None or self._stamp is None or stamp == self._stamp:
-            return stamp != self._stamp
-        inode, size, _ = self._stamp
-        keeps_growing = size != self._size and stamp[0] == inode and stamp[1] > size
-        if keeps_growing and not thorough:
-            return False
-        self._stamp = stamp
-        return digest(self.path, self._size) != self._digest

@@ -1,93 +1,257 @@
-"""A log that is a table, in CSV, Parquet or xlsx. Cells are understood as in any other table."""
+"""Logs that are tables, in files or in memory, and the table of their items."""
 
+import copy
 import re
-from collections.abc import Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from manyarms.bandits.logs.log import PROPENSITY_RULE, SMALLEST_PROPENSITY, Batch, Fields, FileLog, slot_frame
+from manyarms.bandits.logs.files import FileLog
+from manyarms.bandits.logs.log import (
+    PROPENSITY_RULE,
+    SMALLEST_PROPENSITY,
+    Batch,
+    Fields,
+    Log,
+    slot_frame,
+    unit_hashes,
+)
 from manyarms.errors import InputError, SettingError
-from manyarms.tables.files import container_at
-from manyarms.tables.reader import table_pieces
-from manyarms.tables.tables import NEEDLESS_DECIMALS, WHOLE_NUMBER, Table
-from manyarms.tables.workbooks import require_sheets
+from manyarms.tables.files import File
+from manyarms.tables.reader import Used, frame_pieces, read_table, table_pieces
+from manyarms.tables.tables import WHOLE_NUMBER, Table, find_name, warn_of_lookalikes
 from manyarms_models.bandits.arms import Arm
+from manyarms_models.bandits.features import MISSING, as_item
 from manyarms_models.bandits.items import MAX_SLOTS
 
 _IF_TEXT = "it must be a number. If the column holds names, list it in data.categorical."
+_FIRST_BYTES = 2**18
+_BYTES_OF_A_ROW = 32
 
 
-class TableLog(FileLog):
+class _Columns(Log):
+    """A log with a column for each role and field. Its cells are understood as in any other table.
+
+    Attributes:
+        roles: The columns of the `arm` and the `reward`, and perhaps of the `propensity`, the `position` and
+            the `cost`. A propensity that is no column may be a number or a fraction, for every row.
+    """
+
     from_file = True
+    roles: dict[str, str]
 
-    def __init__(self, path: Path, roles: Mapping[str, str], sheet: str | None = None) -> None:
-        """`roles` names the columns of the `arm`, the `reward`, the `propensity` and perhaps the `position`.
+    def field_names(self) -> list[str]:
+        names: list[str] = []
 
-        A propensity that is no column may be a number or a fraction, which then holds for every row.
-        """
-        super().__init__(path)
-        self._roles = roles
-        self._sheet = sheet
-        self._container = container_at(path)
-        require_sheets(self._container, path, sheet)
+        def all_columns(header: Table) -> list[str]:
+            names[:] = header.cells.columns
+            return names
+
+        next(self._tables(all_columns, 2**12), None)
+        return names
+
+    def with_types(self, fields: Fields) -> Fields:
+        """Decide each field by the first rows that give it a value."""
+        loose = {*fields.raw, *filter(None, [fields.unit])} - set(fields.names or ())
+        open_names = {*(fields.names or ()), *loose} - fields.texts - fields.numbers
+        texts = set(fields.texts)
+        if open_names:
+            for table in self._tables(lambda header: list(self._used(header, fields)), _FIRST_BYTES):
+                for name in sorted(open_names):
+                    column = table.column("data.context", name)
+                    try:
+                        numbers = table.numbers(column)
+                    except InputError:
+                        if name not in loose:  # only a feature must be tidy
+                            raise
+                        numbers = None
+                    if numbers is None:
+                        texts.add(name)
+                    if numbers is None or name in loose or not np.isnan(numbers).all():
+                        open_names.remove(name)
+                if not open_names:
+                    break
+        return replace(
+            fields, texts=frozenset(texts), numbers=frozenset({*(fields.names or ()), *loose} - texts)
+        )
 
     def batches(self, fields: Fields) -> Iterator[Batch]:
-        are_text = dict.fromkeys(fields.numbers, False) | dict.fromkeys(fields.texts, True)
-        parquet = self._container == "parquet"
-        numbered = None
-        for table in table_pieces(self.path, self._sheet, lambda first: self._used(first, fields)):
-            roles, columns = self._columns(table, fields)
-            arms, names = _arms(table, roles["arm"], numbered)
-            if numbered is None:
-                numbered = all(isinstance(name, int) for name in names)
+        fields = self.with_types(fields)
+        for table in self._tables(lambda header: self._used(header, fields), None):
+            roles = self._role_columns(table)
+            arms, names = _arms(table, roles["arm"])
             rewards = table.only_numbers(roles["reward"])
-            advice = "every row needs one. Give 0 where nothing was earned."
-            table.refuse(roles["reward"], np.isnan(rewards), advice)
-            propensities = self._propensities(table, roles.get("propensity"))
-            slots = _slots(table, roles["position"]) if "position" in roles else None
-            context = {}
-            for name, column in columns.items():
-                if name not in are_text:  # the first rows decide
-                    are_text[name] = table.numbers(column) is None
-                if are_text[name]:
-                    known = [text for field, text in fields.categories if field == name]
-                    context[name] = _texts(table, column, None if parquet else known)
-                else:
-                    context[name] = table.only_numbers(column, _IF_TEXT)
-            frame = pd.DataFrame(context, index=table.cells.index)
-            yield Batch(names, arms, rewards, propensities, frame, slots=slots)
+            table.refuse(roles["reward"], np.isnan(rewards), "every row needs one. Give 0 for no reward.")
+            context = {name: _field(table, name, fields) for name in fields.names or ()}
+            chances = {name: _chances(table, table.column("target.column", name)) for name in fields.chances}
+            raw = {name: self._raw(table, name, fields) for name in fields.raw}
+            yield Batch(
+                names,
+                arms,
+                rewards,
+                self._propensities(table, roles.get("propensity")),
+                pd.DataFrame(context, table.cells.index, copy=False),
+                slots=_slots(table, roles["position"]) if "position" in roles else None,
+                units=_units(table, fields.unit, fields) if fields.unit else None,
+                costs=_costs(table, roles["cost"]) if "cost" in roles else None,
+                chances=pd.DataFrame(chances, copy=False) if chances else None,
+                raw=pd.DataFrame(raw, copy=False) if raw else None,
+            )
 
-    def _columns(self, table: Table, fields: Fields) -> tuple[dict[str, str], dict[str, str]]:
-        """The column of each role, and that of each field."""
-        named = dict(self._roles)
-        if named["propensity"] not in table.cells and _as_number(named["propensity"]) is not None:
+    @abstractmethod
+    def _tables(self, used: Used, size: int | None) -> Iterator[Table]:
+        """Yield the rows as `table_pieces` does."""
+
+    def _role_columns(self, table: Table) -> dict[str, str]:
+        named = dict(self.roles)
+        if named.get("propensity") not in table.cells and _as_number(named.get("propensity", "")) is not None:
             del named["propensity"]
-        roles = {role: table.column(f"data.{role}", name) for role, name in named.items()}
+        return {role: table.column(f"data.{role}", name) for role, name in named.items()}
+
+    def _used(self, header: Table, fields: Fields) -> dict[str, bool]:
+        """Return the columns to read, and whether each holds numbers."""
+        roles = self._role_columns(header)
         if len(set(roles.values())) < len(roles):
             *others, last = roles
             raise SettingError("data", f"{', '.join(others)} and {last} must be different columns.")
-        columns = {name: table.column("data.context", name) for name in fields.names or ()}
-        for column in set(roles.values()) & set(columns.values()):
+        names = (*fields.raw, *(fields.names or ()))
+        used = {header.column("data.context", name): name in fields.numbers for name in names}
+        for column in used.keys() & roles.values():
             raise SettingError("data.context", f"{column} was not known before the decision. Leave it out.")
-        return roles, columns
-
-    def _used(self, table: Table, fields: Fields) -> list[str]:
-        roles, columns = self._columns(table, fields)
-        return list(dict.fromkeys([*roles.values(), *columns.values()]))
+        if fields.unit:
+            used.setdefault(header.column("data.unit", fields.unit), fields.unit in fields.numbers)
+        used |= {header.column("target.column", name): True for name in fields.chances}
+        return used | {column: role != "arm" for role, column in roles.items()}
 
     def _propensities(self, table: Table, column: str | None) -> np.ndarray:
+        if "propensity" not in self.roles:
+            return np.full(len(table.cells), np.nan)
         if column is None:
-            given = self._roles["propensity"]
+            given = self.roles["propensity"]
             if not SMALLEST_PROPENSITY <= (number := _as_number(given) or 0) <= 1:
                 raise SettingError("data.propensity", f"it is {given}; {PROPENSITY_RULE}")
             return np.full(len(table.cells), number)
         propensities = table.only_numbers(column)
         table.refuse(column, ~((propensities >= SMALLEST_PROPENSITY) & (propensities <= 1)), PROPENSITY_RULE)
         return propensities
+
+    def _raw(self, table: Table, name: str, fields: Fields) -> pd.Series:
+        """Return a column with the type that pandas would give it."""
+        column = table.column("data.context", name)
+        cells = table.cells[column]
+        if table.has_nulls:
+            return cells.astype(cells.cat.categories.dtype) if cells.dtype == "category" else cells
+        with suppress(InputError):
+            if name in fields.numbers:
+                numbers = pd.Series(table.only_numbers(column), cells.index)
+                if cells.dtype != float and str(cells.iloc[0]).strip().lower() in ("true", "false"):
+                    return numbers.astype("boolean" if numbers.hasnans else bool)
+                return (
+                    numbers.astype(np.int64)
+                    if (numbers.abs() < 2**53).all() and not (numbers % 1).any()
+                    else numbers
+                )
+        texts = pd.Series(_texts(table, column, ()), cells.index)
+        return texts.astype(texts.cat.categories.dtype).mask(texts == "")
+
+
+class TableLog(_Columns, FileLog):
+    """A table in a file."""
+
+    def __init__(
+        self,
+        path: File,
+        roles: Mapping[str, str],
+        sheet: str | None = None,
+        partition: Mapping[str, str] | None = None,
+    ) -> None:
+        """`partition` gives columns that the file lacks, each with the value of all its rows."""
+        FileLog.__init__(self, path)
+        self.roles = dict(roles)
+        self._sheet = sheet
+        self._partition = partition or {}
+
+    def _tables(self, used: Used, size: int | None) -> Iterator[Table]:
+        added: dict[str, str] = {}
+
+        def used_in_file(header: Table) -> Collection[str]:
+            added.update({name: value for name, value in self._partition.items() if name not in header.cells})
+            wanted = used(header.with_cells(header.cells.assign(**added)))
+            if isinstance(wanted, Mapping):
+                return {name: numeric for name, numeric in wanted.items() if name not in added}
+            return [name for name in wanted if name not in added]
+
+        for table in table_pieces(self.path, self._sheet, used_in_file, size):
+            codes = np.zeros(len(table.cells), np.int8)
+            constants = {name: pd.Categorical.from_codes(codes, [value]) for name, value in added.items()}
+            yield table.with_cells(table.cells.assign(**constants)) if constants else table
+
+
+class FrameLog(_Columns):
+    """A pandas frame or an Arrow table. Its rows count from 1."""
+
+    def __init__(self, frame: Any, roles: Mapping[str, str]) -> None:
+        super().__init__("the data frame")
+        self.roles = dict(roles)
+        self._frame = frame
+        self._first = 1
+
+    def fingerprint(self) -> str:
+        return ""
+
+    def has_changed(self, *, thorough: bool) -> bool:
+        return False
+
+    def split(self, size: int) -> list[Log]:
+        rows = size // _BYTES_OF_A_ROW
+        pieces = []
+        for start in range(0, len(self._frame), rows):
+            pieces.append(piece := copy.copy(self))
+            piece._frame = getattr(self._frame, "iloc", self._frame)[start : start + rows]
+            piece._first = self._first + start
+        return [*pieces] or [self]
+
+    def _tables(self, used: Used, size: int | None) -> Iterator[Table]:
+        return frame_pieces(self._frame, self.path, self._first, used)
+
+    def _raw(self, table: Table, name: str, fields: Fields) -> pd.Series:
+        return table.cells[table.column("data.context", name)]
+
+
+def read_catalogue(path: Path, id_column: str, categorical: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Read each item with its features, by the text of its id.
+
+    Args:
+        path: A table with a row for each item.
+        id_column: The log's name for the ids. The table may call them `id` instead.
+        categorical: Columns that are names, though they look like numbers.
+    """
+    table = read_table(path)
+    if not (key := find_name(id_column, table.cells.columns) or find_name("id", table.cells.columns)):
+        raise SettingError(
+            "data.items", f"{table.name} needs the items' ids in a column named {id_column} or id."
+        )
+    indices, ids = table.classes(key)
+    table.refuse(key, pd.Series(indices).duplicated(), "an earlier row has that id. Give each item one row.")
+    columns = {}
+    for name in table.cells.columns.drop(key):
+        if not find_name(name, categorical) and (numbers := table.numbers(name)) is not None:
+            columns[name] = np.where(np.isnan(numbers), np.array(None), numbers).tolist()
+        else:
+            texts = table.texts(name)
+            warn_of_lookalikes(table.name, name, texts.unique())
+            columns[name] = [text or None for text in texts]
+    return {
+        str(ids[index]): as_item(ids[index], {name: values[row] for name, values in columns.items()})
+        for row, index in enumerate(indices)
+    }
 
 
 def _as_number(text: str) -> float | None:
@@ -97,43 +261,82 @@ def _as_number(text: str) -> float | None:
         return None
 
 
+def _distinct(table: Table, column: str) -> tuple[np.ndarray, list[str]]:
+    """Return each row's index into the column's distinct values, and those as text. A null is ""."""
+    try:
+        codes, values = pd.factorize(table.cells[column].array)
+        texts = [value if isinstance(value, str) else _printed(value) for value in values.tolist()]
+    except TypeError:
+        raise InputError(f"{table.name}: {column} holds lists or records; a row has one value.") from None
+    return (codes % (len(texts) + 1), [*texts, ""]) if codes.min() < 0 else (codes, texts)
+
+
+def _printed(value: Any) -> str:
+    if isinstance(value, bytes | tuple):
+        raise TypeError
+    return str(value)
+
+
+def _arms(table: Table, column: str) -> tuple[np.ndarray, list[Arm]]:
+    codes, texts = _distinct(table, column)
+    texts = [text.strip() for text in texts]
+    # Among words, NA may well be a name.
+    has_words = any(text.lower() not in MISSING and not re.fullmatch(WHOLE_NUMBER, text) for text in texts)
+    absent = np.array([text.lower() in MISSING and not (text == "NA" and has_words) for text in texts])
+    if absent.any():
+        table.refuse(column, absent[codes], "every row needs one. Fill it in or remove the row.")
+    return _merged(codes, texts)
+
+
+def _texts(table: Table, column: str, known: Collection[str]) -> pd.Categorical:
+    """Return a column as text, with "" for a gap. A format that has nulls keeps its text as it is."""
+    codes, texts = _distinct(table, column)
+    if not table.has_nulls:
+        texts = [text.strip() for text in texts]
+        texts = ["" if text.lower() in MISSING and text not in known else text for text in texts]
+    codes, names = _merged(codes, texts)
+    return pd.Categorical.from_codes(codes, pd.Index(names, dtype=object), validate=False)
+
+
+def _merged(codes: np.ndarray, texts: list[str]) -> tuple[np.ndarray, list[Any]]:
+    """Give equal texts one code."""
+    places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+    return (codes if len(places) == len(texts) else np.array([places[t] for t in texts])[codes]), list(places)
+
+
+def _field(table: Table, name: str, fields: Fields) -> Any:
+    column = table.column("data.context", name)
+    if name in fields.numbers:
+        return table.only_numbers(column, _IF_TEXT)
+    return _texts(table, column, {text for field, text in fields.categories if field == name})
+
+
+def _chances(table: Table, column: str) -> np.ndarray:
+    chances = table.only_numbers(column)
+    advice = "it must be the target's probability of choosing the logged arm, from 0 to 1."
+    table.refuse(column, ~((chances >= 0) & (chances <= 1 + 1e-6)), advice)
+    return chances
+
+
+def _costs(table: Table, column: str) -> np.ndarray:
+    costs = table.only_numbers(column)
+    table.refuse(column, costs < 0, "a cost cannot be negative.")
+    return costs
+
+
+def _units(table: Table, name: str, fields: Fields) -> np.ndarray:
+    users = table.cells[table.column("data.unit", name)]
+    if name not in fields.numbers or pd.api.types.is_numeric_dtype(users):
+        return unit_hashes(users)
+    numbers = pd.to_numeric(users.astype(object), errors="coerce")
+    return np.where(numbers.isna(), unit_hashes(users), unit_hashes(numbers))
+
+
 def _slots(table: Table, column: str) -> pd.DataFrame:
     """Consecutive rows whose positions rise may be one ranking, and the intervals allow for that."""
     advice = f"it must be a whole number, from 0 or 1 for the best position, and under {MAX_SLOTS}."
     positions = table.only_numbers(column, advice)
-    table.refuse(column, ~np.isin(positions, np.arange(MAX_SLOTS)), advice)
+    table.refuse(
+        column, ~((positions >= 0) & (positions < MAX_SLOTS) & (positions == positions.round())), advice
+    )
     return slot_frame(positions.astype(np.int64), np.diff(positions, prepend=np.inf) > 0, False)
-
-
-def _arms(table: Table, column: str, numbered: bool | None) -> tuple[np.ndarray, list[Arm]]:
-    """Only each arm's first row is judged, which is far less work.
-
-    `numbered` is whether the first piece's arms were all whole numbers. Only then is 1.0 the arm 1 here.
-    """
-    try:
-        codes, distinct = table.cells[column].factorize(use_na_sentinel=False)
-    except TypeError:
-        raise InputError(f"{table.name}: {column} holds lists or records; a row has one arm.") from None
-    if isinstance(distinct.dtype, np.dtype) and distinct.dtype.kind == "i":
-        return codes, distinct.tolist()
-    firsts = np.unique(codes, return_index=True)[1]
-    table = replace(table, cells=table.cells[[column]].iloc[firsts])
-    indices, names = table.classes(column)
-    if numbered is not None:
-        texts = _as_written(table, column).str.strip()
-        indices, renamed = (
-            texts.str.replace(NEEDLESS_DECIMALS, r"\1", regex=True) if numbered else texts
-        ).factorize()
-        names = [int(name) if numbered and re.fullmatch(WHOLE_NUMBER, name) else name for name in renamed]
-    return indices[codes], names
-
-
-def _as_written(table: Table, column: str) -> pd.Series:
-    return table.cells[column].astype("string[pyarrow]").fillna("")
-
-
-def _texts(table: Table, column: str, known: list[str] | None) -> pd.Series:
-    """Cells that are `known` names stay as they are. With `None` all do, for a format that has nulls."""
-    texts = table.texts(column)
-    written = _as_written(table, column)
-    return written if known is None else texts.mask(written.isin(known), written)

@@ -3,31 +3,36 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from manyarms.bandits.logs.log import Batch, Fields
 from manyarms.bandits.logs.sparse import Decision, SparseLog
-from manyarms.tables.files import numbered_lines, text_head
+from manyarms.bandits.logs.vowpal_columns import Unusual, plain_batch
+from manyarms.tables.files import File, text_head
 from manyarms.tables.tables import NUMBER
 from manyarms_models.bandits.features import merged
 
-_JSON = re.compile(r'^\{\s*"', re.MULTILINE)
-_EVENT = re.compile(r'^\{.*"_multi"\s*:', re.MULTILINE)
+_JSON = re.compile(r'\{\s*"')
+_EVENT = re.compile(r'^\[?\{.*"(_multi|_outcomes|_label(_?(?i:cost|ca|index))?)"\s*:', re.MULTILINE)
 _LABELLED = re.compile(r"^[^|\n]*?\d:[^|\n]*\|", re.MULTILINE)
 _SHARED = re.compile(r"^[ \t]*shared\b", re.MULTILINE)
 _BARE = re.compile(r"^[^|:\n]*\|", re.MULTILINE)
 _NUMBER = re.compile(NUMBER, re.IGNORECASE)
+_OTHER_KINDS = {"slates": "slates", "ca": "continuous actions", "ccb": "slots as text (--dsjson is read)"}
+_OTHER_LABEL = re.compile(r"^(slates|ccb) (shared|action|slot)\b|^ca \S+:", re.MULTILINE)
 _LIKE_A_NUMBER = re.compile(r"[-+]?\.?\d")
 
 
-def dialect_of(path: Path) -> str | None:
-    """Which of Vowpal Wabbit's formats a file starts like, if any: `cb`, `cb_eval`, `cb_adf` or `dsjson`."""
+def dialect_of(path: File) -> str | None:
+    """Tell which of Vowpal Wabbit's formats a file has, if any: `cb`, `cb_eval`, `cb_adf` or `dsjson`."""
     head = text_head(path).strip()
-    if (head.startswith(("{", "[{")) and _JSON.search(head)) or _EVENT.search(head):
+    if _EVENT.search(head):
         return "dsjson"
-    if not (labelled := _LABELLED.search(head)):
+    if _OTHER_LABEL.search(head):
+        return "cb"  # whose reader says what they are
+    if _JSON.match(head) or not (labelled := _LABELLED.search(head)):
         return None
     if "propensity" in head[: labelled.start()].lower() and not _SHARED.match(head):
         return None  # a table whose cells are set apart by bars, and start with a time of day
@@ -38,13 +43,13 @@ def dialect_of(path: Path) -> str | None:
 
 
 def _is_in_blocks(head: str, labels: list[list[str]]) -> bool:
-    """Lines without a label are the other actions of a decision, unless many labelled ones stand together."""
+    """Tell whether lines without a label are a decision's other actions, and not unlabelled decisions."""
     blocks = re.split(r"\n\s*\n", head)
     return len(labels) == 1 or (len(blocks) > 1 and len(labels) <= 1.5 * len(blocks))
 
 
 def _is_for_eval(labels: list[list[str]]) -> bool:
-    """Each label starts with an action that has no cost, which sometimes comes again. No list would."""
+    """Tell whether each label starts with a bare action that sometimes recurs, as no list of offers would."""
     return all(words[0].isdecimal() for words in labels) and any(
         word.partition(":")[0] == words[0] for words in labels for word in words[1:]
     )
@@ -58,7 +63,7 @@ class _Line:
 
 
 def _is_tag(words: list[str]) -> bool:
-    """The word that touches the bar is a tag, unless that would leave the line without its label."""
+    """Tell whether the word that touches the bar is a tag. It is, unless it is the line's only label."""
     labelled_before = any(":" in word or word == "shared" for word in words[:-1])
     return labelled_before or not (":" in words[-1] or words[-1] == "shared")
 
@@ -66,31 +71,39 @@ def _is_tag(words: list[str]) -> bool:
 class VowpalLog(SparseLog):
     """An arm of `cb` and `cb_eval` is its action's number."""
 
-    def __init__(self, path: Path, dialect: str, arm: str | None) -> None:
+    def __init__(self, path: File, dialect: str, arm: str | None) -> None:
         super().__init__(path, arm)
         self._dialect = dialect
-        self.has_items = dialect == "cb_adf"
+        self.has_items = self.splits_at_blank_lines = dialect == "cb_adf"
         self.first_arm = 0 if self.has_items else 1
 
     def remarks(self) -> list[str]:
         remark = "The log is read as one for --eval: the action that leads each line is left out."
-        return super().remarks() + [remark] * (self._dialect == "cb_eval")
+        return [remark] * (self._dialect == "cb_eval")
 
-    def _decisions(self) -> Iterator[Decision]:
+    def _plain_batch(self, line: int, block: bytes, fields: Fields) -> Batch | None:
+        if self._dialect == "cb_eval" or self._arm or fields.nested:
+            return None
+        try:
+            return plain_batch(line, block, fields, multiline=self.has_items)
+        except Unusual:
+            return None
+
+    def _decisions(self, lines: Iterable[tuple[int, str]]) -> Iterator[Decision]:
         if self.has_items:
-            blocks = (
-                list(filter(None, lines))
-                for filled, lines in itertools.groupby(self._lines(), bool)
-                if filled
+            groups = itertools.groupby(self._lines(lines), bool)
+            return filter(
+                None, (self._block(list(filter(None, group))) for filled, group in groups if filled)
             )
-            return filter(None, map(self._block, blocks))
-        return filter(None, map(self._single, filter(None, self._lines())))
+        return filter(None, map(self._single, filter(None, self._lines(lines))))
 
-    def _lines(self) -> Iterator[_Line | None]:
-        """`None` stands for an empty line. One without a bar has no label, as when it was cut short."""
-        for number, text in numbered_lines(self.path):
+    def _lines(self, lines: Iterable[tuple[int, str]]) -> Iterator[_Line | None]:
+        """Yield `None` for an empty line. A line without a bar has no label, as when it was cut short."""
+        for number, text in lines:
             label, bar, features = text.partition("|")
             words = label.split()
+            if len(words) > 1 and words[0] in _OTHER_KINDS:
+                raise self._unsupported(number, _OTHER_KINDS[words[0]])
             if not bar:
                 yield _Line(number, ["shared"] * (words == ["shared"]), "") if words else None
                 continue
@@ -99,7 +112,7 @@ class VowpalLog(SparseLog):
             yield _Line(number, words, features)
 
     def _single(self, line: _Line) -> Decision | None:
-        """Beside the label stand the other actions that it could have chosen."""
+        """Read a `--cb` line. The words beside its label are the other actions that were on offer."""
         words = line.words[self._dialect == "cb_eval" :]
         offered = [self._action(line, word) for word in words] if len(words) > 1 else []
         if not (labels := [word for word in words if ":" in word]):
@@ -128,7 +141,7 @@ class VowpalLog(SparseLog):
         return Decision(line.number, observed[0], *outcome, shared, range(len(actions)), actions)
 
     def _observed(self, line: _Line, labels: list[str]) -> int:
-        """Of several labels, the first that has a probability counts."""
+        """Return the index of the label that counts: the first that has a probability."""
         if len(labels) == 1:
             return 0
         self._note(line.number, "line(s) have several costs, of which the first with a probability counts.")
@@ -147,7 +160,7 @@ class VowpalLog(SparseLog):
         return self._outcome(line.number, parts[1], parts[2])
 
     def _features(self, example: _Line) -> Iterator[tuple[str, float]]:
-        """Each is named `namespace^feature`."""
+        """Name each feature `namespace^feature`."""
         for space, name, value in self._words(example):
             yield f"{space}^{name}" if space else name, 1.0 if value is None else value
 
@@ -165,7 +178,7 @@ class VowpalLog(SparseLog):
         return hashlib.blake2b(" ".join(action.features.split()).encode(), digest_size=8).hexdigest()
 
     def _words(self, line: _Line) -> Iterator[tuple[str, str, float | None]]:
-        """The namespace, the name and the value, if one is given. A feature without a name has its place."""
+        """Yield each feature's namespace, name and value, if any. One without a name gets its place."""
         for section in line.features.split("|"):
             words = section.split()
             heading = words.pop(0) if words and not section[0].isspace() else ""
@@ -178,11 +191,8 @@ class VowpalLog(SparseLog):
                 if not value:
                     yield space, name, scale
                 elif _NUMBER.fullmatch(value):
-                    yield (
-                        space,
-                        name,
-                        self._number(line.number, name, value) * (1 if scale is None else scale),
-                    )
+                    number = self._number(line.number, name, value)
+                    yield space, name, number if scale is None else number * scale
                 elif value.lower() != "nan":
                     if _LIKE_A_NUMBER.match(value):
                         self._note(line.number, "value(s) only start like a number, and were read as text.")

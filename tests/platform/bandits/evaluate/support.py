@@ -2,6 +2,7 @@ from contextlib import closing
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from manyarms.bandits.evaluate.job import EvaluateJob
 from manyarms.core.source import Source
@@ -29,6 +30,19 @@ def evaluate(*arguments, **data):
 
 def value(result, estimator="ips"):
     return result["estimates"][estimator]["value"]
+
+
+def assert_same(found, expected):
+    """Two results, or parts of them, agree to rounding."""
+    found, expected = (pd.json_normalize(each).iloc[0].to_dict() for each in (found, expected))
+    for numbers in (found, expected):
+        for key in [
+            key for key, value in numbers.items() if not isinstance(value, int | float) or value != value
+        ]:
+            del numbers[key]
+    assert {key: found.get(key) for key in expected if "timing" not in key} == pytest.approx(
+        {key: value for key, value in expected.items() if "timing" not in key}, rel=1e-7, abs=1e-12
+    )
 
 
 def clicks(rows=1500, chances=(0.5, 0.3, 0.2)):

@@ -10,7 +10,15 @@ from sklearn.datasets import load_digits
 import manyarms
 from manyarms import DiscreteBandit, InputError, LiveBandit, ParametricBandit, api
 from manyarms.bandits.evaluate.job import EvaluateJob
-from tests.platform.bandits.evaluate.support import UNIFORM, clicks, evaluate, experiment, finished, value
+from tests.platform.bandits.evaluate.support import (
+    UNIFORM,
+    assert_same,
+    clicks,
+    evaluate,
+    experiment,
+    finished,
+    value,
+)
 from tests.support import ROOT, crash, folder_of, outside_data, reproducible
 
 CONTEXT = ["age", "device"]
@@ -64,14 +72,12 @@ def test_fixed_targets_follow_the_formulas_and_get_a_verdict_in_words(target, ch
         verdict = "undecided"
         assert result["warnings"].pop().startswith("Clipping takes away 40%")
     assert (result["verdict"], result["warnings"]) == (verdict, [])
-    assert (
-        verdict.replace("undecided", "cannot be told apart")
-        in EvaluateJob.reporter.summary(result)["Verdict"]
-    )
+    words = verdict.replace("undecided", "cannot be told apart" if result["supported"] else "cannot support")
+    assert words in EvaluateJob.reporter.summary(result)["Verdict"]
 
 
 def test_intervals_cover_the_truth_of_a_labelled_table(monkeypatch):
-    monkeypatch.setattr("manyarms.bandits.evaluate.job._STEPS", 1)
+    monkeypatch.setattr("manyarms.bandits.evaluate.scoring._STEPS", 1)
     images, labels = load_digits(return_X_y=True)
     x = images[:, [26, 36, 43]] / 16
     teacher = DiscreteBandit(10, 3, kind="greedy", epsilon=0.2)
@@ -110,7 +116,8 @@ def test_every_format_gives_the_same_result():
     results = [evaluate(target, name) for name in ("log.csv", "parquet", "cb")] + [
         evaluate(target, "adf", arm="id")
     ]
-    assert all(result["estimates"] == results[0]["estimates"] for result in results)
+    for result in results:
+        assert_same(result["estimates"], results[0]["estimates"])
 
 
 def test_a_target_keeps_to_the_actions_that_each_decision_offered():
@@ -154,9 +161,10 @@ def test_a_policy_that_only_memorised_noise_gains_nothing():
     job = finished({"kind": "greedy", "batch": 100}, context="who", categorical="who")
     manyarms.save(job.artifacts()["policy.safetensors"], "saved")
     flattered = evaluate({"saved": "saved"})
-    assert job.result()["gain"]["low"] < 0 < flattered["gain"]["low"]
+    assert job.result()["gain"]["low"] < 0 < flattered["gain"]["value"]
+    assert np.isnan(flattered["gain"]["low"])
     assert flattered["verdict"] == "undecided"
-    assert "learnt these very rows" in flattered["warnings"][0]
+    assert "trained on these rows" in flattered["warnings"][0]
 
 
 def test_no_held_out_reward_reaches_the_score_that_a_grid_ranks_by():
@@ -186,7 +194,7 @@ def test_replay_shows_what_exploring_is_worth():
         (lambda log: log, {"kind": "constant", "arm": "z"}, {}, "never shown in the log: z. They get 100"),
         (lambda log: log, UNIFORM, {"arms": [*"abcd"]}, "never shown in the log: d. They get 25"),
         (lambda log: log[:100], {"kind": "constant", "arm": "c"}, {}, "effective sample is tiny"),
-        (lambda log: log[:1], {"kind": "ucb"}, {}, "effective sample is tiny"),
+        (lambda log: log[:1], {"kind": "ucb"}, {"context": []}, "effective sample is tiny"),
         (lambda log: log.assign(reward=log.index % 400 == 0), UNIFORM, {}, "Rewards are too rare"),
         (lambda log: log.assign(propensity=log.propensity / 2), UNIFORM, {}, "propensities are wrong"),
     ],
@@ -198,6 +206,12 @@ def test_a_log_that_cannot_support_an_answer_gives_none(change, target, data, wa
     assert result["verdict"] == "undecided"
     assert "cannot support" in summary["Verdict"]
     assert any(warning in line for line in summary.values())
+
+
+@pytest.mark.parametrize(("other", "arms"), [("2", 2), ("2.5", 3)])
+def test_1_and_1_point_0_are_one_arm_only_among_whole_numbers(other, arms):
+    Path("log.csv").write_text(f"arm,reward,propensity\n1,1,0.5\n1.0,1,0.5\n{other},0,0.5\n")
+    assert f"{arms} arms" in evaluate()["data"]
 
 
 def test_arms_that_look_alike_are_pointed_out():
@@ -292,7 +306,15 @@ def test_the_walk_through_in_the_docs():
         (experiment({"kind": "constant"}), "target.arm: it is missing"),
         (experiment({"kind": "uniform", "alpha": 1}), "target.alpha: only a policy that is fitted"),
         (experiment({"kind": "fixed", "probabilities": {"a": 0.5}}), "add up to 0.5"),
-        (experiment({"saved": "ranker"}), "ParametricBandit needs a log"),
+        (experiment({"saved": "ranker"}, context=[]), "row 2: The item 'a' needs `features`"),
+        (experiment({"kind": "ucb"}), "data.context: the target needs it.*age, device"),
+        (experiment({"column": "age"}), "row 2: age is '..'; it must be the target's probability"),
+        (experiment({"function": "absent:policy"}), "target.function: no module absent"),
+        (experiment(unit="usr"), "data.unit: the log has no field usr"),
+        (experiment(log="logs/*.csv"), "data.log: there is no file at"),
+        (experiment(log=["log.csv", "l*.csv"]), "names .*log.csv twice"),
+        (experiment(log="nostore://a/b"), "nostore://a/b cannot be listed"),
+        (experiment(log="nostore://key:secret@a/b"), "the URI holds a secret"),
         (experiment({"saved": "vectors"}), "Name its 1 features"),
         (experiment({"saved": "vectors"}, context="device"), "row 2: device is .* must be a number"),
         (experiment({"saved": "vectors"}, context="gaps"), "row 3: the saved bandit needs every feature"),

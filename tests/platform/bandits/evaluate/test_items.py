@@ -82,7 +82,7 @@ def test_a_store_of_rankings_judges_fitted_saved_and_uniform_targets(slots, esti
     assert covers(job.result(), BEST * 0.95 + RANDOM * 0.05)
     assert covers(evaluate(UNIFORM, "store"), RANDOM)
     manyarms.save(job.artifacts()["policy.safetensors"], "saved")
-    assert "learnt these very rows" in evaluate({"saved": "saved"}, "store")["warnings"][0]
+    assert "trained on these rows" in evaluate({"saved": "saved"}, "store")["warnings"][0]
 
 
 def test_only_cascade_intervals_allow_for_the_weight_that_a_log_lacks():
@@ -90,12 +90,14 @@ def test_only_cascade_intervals_allow_for_the_weight_that_a_log_lacks():
     rewards = np.repeat([0.0, 1.0], 200)
     half = np.full(400, 0.5)
     rows = Evidence.of(weights=weights, rewards=rewards, modelled_target=half, modelled_logged=half)
-    plain, cascade = (findings(rows, Support(0, [], 0, False, 0, flag), 0.95) for flag in (False, True))
+    plain, cascade = (
+        findings(rows, Support(True, True, 0, [], False, 0, flag), 0.95) for flag in (False, True)
+    )
     assert cascade["gain"]["low"] < plain["gain"]["low"] < plain["gain"]["high"] < cascade["gain"]["high"]
     assert cascade["logging_policy"] == plain["logging_policy"]
 
 
-def test_a_baseline_share_biases_no_estimate_and_is_remarked():
+def test_a_baseline_share_biases_no_estimate_and_the_gain_is_over_the_bandits_own_rows():
     earns = dict(zip(("i0", "i1", "i2", "i3"), (0.5, 0.9, 0.1, 0.1), strict=True))
     with LiveBandit("store", ItemBandit(epsilon=0.3, bits=10, seed=0), baseline_share=0.5) as live:
         for _ in range(2000):
@@ -104,7 +106,9 @@ def test_a_baseline_share_biases_no_estimate_and_is_remarked():
         own = live.status().lift.bandit
     result = evaluate(UNIFORM, "store")
     assert value(result, "dr") == pytest.approx(0.4, abs=0.005)
-    assert f"own rows earned {own:.4g}" in result["warnings"][0]
+    assert (result["logging_policy"]["value"], result["gain"]["value"]) == pytest.approx(
+        (own, 0.4 - own), abs=0.005
+    )
 
 
 def test_a_bandit_with_arms_is_fitted_from_rankings_by_their_ids():
@@ -188,7 +192,7 @@ def test_bad_tables_are_named(items, data, message):
     if items:
         Path("items.csv").write_text(items)
     with pytest.raises(InputError, match=message):
-        manyarms.check(experiment(FITTED, **TABLES | data))
+        manyarms.check(experiment(FITTED, context=[], **TABLES | data))
 
 
 @pytest.mark.parametrize("target", [UNIFORM, FITTED])
@@ -222,6 +226,13 @@ def test_a_ranker_from_a_table_serves_codes_and_cells_as_it_learnt_them():
         == policy.scores(served, ITEMS).tolist()
         != policy.scores(other, ITEMS).tolist()
     )
+
+
+def test_categorical_columns_are_found_whatever_their_letter_case():
+    tables(60).replace({"taste": {"t0": 7, "t1": 8}}).to_csv("log.csv", index=False)
+    pd.DataFrame(ITEMS).assign(Brand=[11, 12, 11, 13]).to_csv("items.csv", index=False)
+    job = finished(FITTED, context=["taste"], categorical=["TASTE", "brand"], **TABLES)
+    assert job.artifacts()["policy.safetensors"].categorical == ["Brand", "kind", "taste"]
 
 
 @pytest.mark.parametrize("change", ["append", "rewrite", "rewrite longer", "spoil"])

@@ -1,13 +1,17 @@
+import math
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+from psycopg.conninfo import conninfo_to_dict
 
 import manyarms
 from manyarms import DiscreteBandit, InputError, LiveBandit
 from manyarms.bandits.evaluate.job import EvaluateJob
-from tests.platform.bandits.evaluate.support import clicks, evaluate, experiment, finished, value
+from tests.platform.bandits.evaluate.support import assert_same, clicks, evaluate, experiment, finished, value
+from tests.support import crash
 
 ALWAYS_B = {"kind": "constant", "arm": "b"}
 
@@ -15,7 +19,7 @@ ALWAYS_B = {"kind": "constant", "arm": "b"}
 def clicks_only(monkeypatch, window):
     """A decision a second for 1,000 seconds, of which every fifth gets a click. Nothing else is reported."""
     clock = SimpleNamespace(now=0, time=lambda: clock.now)
-    monkeypatch.setattr("manyarms.bandits.live.bandit.time", clock)
+    monkeypatch.setattr("time.time", clock.time)
     with LiveBandit("store", DiscreteBandit([*"ab"], {}, kind="random", seed=0), window=window) as live:
         for clock.now in range(1000):
             decision = live.decide({})
@@ -23,23 +27,64 @@ def clicks_only(monkeypatch, window):
                 live.reward(decision.id, 1)
 
 
-def test_clicks_that_came_before_the_defaults_are_learnt_but_not_scored(monkeypatch):
+def test_clicks_that_came_before_the_defaults_are_neither_learnt_nor_scored(monkeypatch):
     clicks_only(monkeypatch, window=400)
     job = finished({"kind": "ucb"}, "store")
     for result, rows in ((evaluate(ALWAYS_B, "store"), 600), (job.result(), 180)):
         assert (result["rows"], result["logging_policy"]["value"]) == (rows, pytest.approx(0.2))
         assert result["supported"]
-    assert job.artifacts()["policy.safetensors"].regression.counts.sum() == 680
+    assert job.artifacts()["policy.safetensors"].regression.counts.sum() == 600
 
 
 def test_a_store_that_holds_only_clicks_so_far_gives_no_verdict(monkeypatch):
     clicks_only(monkeypatch, window=3600)
     result = evaluate(ALWAYS_B, "store")
     assert not result["supported"]
-    assert result["warnings"][0].startswith("80% of the decisions have no reward yet")
+    assert result["warnings"][0].startswith("Some of the earliest decisions have no reward yet")
+    assert math.isnan(result["gain"]["low"])
     assert "no reward yet" in EvaluateJob.reporter.winner_summary(result)["Warning 1"]
     with pytest.raises(InputError, match=r"land is not in data\.context"):
         evaluate({"kind": "ucb"}, "store", categorical=["land"])
+
+
+def test_with_an_endless_window_only_the_rows_before_the_first_gap_count(store):
+    with LiveBandit(store, DiscreteBandit([*"ab"], {}, kind="random", seed=0), window=math.inf) as live:
+        decisions = [live.decide({}) for _ in range(400)]
+        for number, decision in enumerate(decisions):
+            if number != 150:
+                live.reward(decision.id, float(decision.arm == "b"))
+        early = manyarms.evaluate(store, ALWAYS_B)
+        live.reward(decisions[150].id, 0)
+        assert (early["rows"], manyarms.evaluate(store, ALWAYS_B)["rows"]) == (150, 400)
+    assert f"249 row(s) after the first of them, decision {decisions[150].id}," in early["warnings"][0]
+
+
+def test_a_named_bandit_is_read_by_address_and_the_password_is_kept_nowhere(postgres, monkeypatch, capfd):
+    password = conninfo_to_dict(postgres)["password"]
+    with LiveBandit(postgres, DiscreteBandit([*"ab"], {}, kind="random", seed=0), name="home") as live:
+        for _ in range(200):
+            decision = live.decide({})
+            live.reward(decision.id, float(decision.arm == "b"))
+    plan = experiment(ALWAYS_B, postgres, bandit="home")
+    result = manyarms.run(plan, out="run")
+    assert (result["verdict"], result["rows"]) == ("better", 200)
+    said = [manyarms.check(plan)]
+    for wrong, message in (
+        (experiment(ALWAYS_B, postgres), r"data\.bandit: .* Its bandits are \['home'\]"),
+        (experiment(ALWAYS_B, [postgres]), "without a list"),
+        (experiment(ALWAYS_B, postgres, format="table"), "always a store"),
+        (experiment(ALWAYS_B, postgres.replace(":", "+psycopg:", 1)), "holds a secret"),
+        (experiment(ALWAYS_B, {"grid_search": [postgres]}), "manyarms copy"),
+        (plan | {"seed": {"grid_search": [1, 2]}}, "manyarms copy"),
+    ):
+        with pytest.raises(InputError, match=message) as refusal:
+            manyarms.run(wrong, out="refused")
+        said.append(refusal.value)
+    killed = crash(plan, "killed")
+    monkeypatch.setenv("PGPASSWORD", password)
+    assert_same(manyarms.resume(killed, progress=False), result)
+    files = [file.read_bytes() for file in Path().rglob("*") if file.is_file()]
+    assert password not in str([said, files, capfd.readouterr()])
 
 
 def test_a_grid_on_an_open_store_is_refused_before_it_starts():

@@ -1,10 +1,13 @@
 import gzip
 import itertools
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_equal
 
 from manyarms import InputError
@@ -12,6 +15,7 @@ from manyarms.bandits.logs.log import Fields
 from manyarms.bandits.logs.tabular import TableLog
 from manyarms.bandits.logs.vowpal import VowpalLog, dialect_of
 from manyarms.tables import files
+from manyarms.tables.delimited import DelimitedText
 from tests.support import workbook
 
 FILE = Path("log")
@@ -25,9 +29,7 @@ def gathered(log, fields):
     frames = []
     for batch in log.batches(fields):
         names = np.array(batch.names, dtype=object)
-        offered = (
-            [None] * len(batch.arms) if batch.offered is None else [list(names[r]) for r in batch.offered]
-        )
+        offered = [[]] * len(batch) if batch.offered is None else [sorted(names[r]) for r in batch.offered]
         outcome = {"arm": names[batch.arms], "reward": batch.rewards, "p": batch.propensities}
         frames.append(batch.context.assign(**outcome, offered=pd.Series(offered, batch.context.index)))
     return pd.concat(frames)
@@ -40,7 +42,7 @@ def table(content, names=("age", "note")):
 
 def vowpal(text, arm=None, names=None):
     FILE.write_text(text)
-    return gathered(VowpalLog(FILE, dialect_of(FILE), arm), Fields(names))
+    return gathered(VowpalLog(FILE, dialect_of(FILE), arm), Fields(names)).fillna(0)
 
 
 @pytest.fixture(params=[2**21, 90], ids=["whole", "in pieces"])
@@ -75,14 +77,33 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_table_gives_the_same_rows(chunk, form):
-    rows = table(FORMS[form]())
+    rows = table(FORMS[form]()).astype({"arm": float})
     for column in FRAME:
         assert_equal(rows[column].tolist(), FRAME[column].tolist())
 
 
-@pytest.mark.parametrize("arms", [["1.0"] * 20 + ["2.5", "1.0"], ["2.5"] + ["1.0"] * 20])
-def test_an_arm_has_one_name_in_every_piece(chunk, arms):
-    assert table(HEADER + "".join(f"{arm},1,0.5,30,x\n" for arm in arms)).arm.astype(str).nunique() == 2
+CELLS = st.sampled_from(["1", " 2 ", "0.5", "1e-3", "", "NA", "nan", "?", "x", '"3"', '"a,b"', '5"', "true"])
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(CELLS, CELLS, CELLS), min_size=1, max_size=4))
+def test_typed_parsing_gives_the_rows_or_the_error_that_parsing_as_text_does(rows):
+    def outcome():
+        try:
+            return table(HEADER + GOOD * 9 + "".join(f"{a},1,0.5,{b},{c}\n" for a, b, c in rows)).to_csv()
+        except InputError as error:
+            return str(error).partition(" is ")[0]
+
+    with mock.patch.object(DelimitedText, "typed_cells", return_value=None):
+        expected = outcome()
+    assert outcome() == expected
+
+
+def test_a_tidy_table_is_parsed_with_types(monkeypatch):
+    FILE.write_text(HEADER + GOOD * 5)
+    monkeypatch.delattr(DelimitedText, "cells")
+    fields = Fields(("age", "note"), texts=frozenset(["note"]), numbers=frozenset(["age"]))
+    assert gathered(TableLog(FILE, ROLES), fields).age.tolist() == [30] * 5
 
 
 def test_true_and_false_are_rewards():
@@ -203,6 +224,8 @@ CB = "1:1:0.5 | a\n2:1:0.5 | a\n"
         (CB + "1:1:0,5 | a", "line 3: the probability is '0,5'"),
         (CB + "one:1:0.5 | a", "line 3: .* whole numbers"),
         (CB + "1:1:0.5 | a:inf", "line 3: a is 'inf'"),
+        ("ca 18.5:1:0.2 | a", "line 1: this is a log of continuous actions"),
+        ("slates shared 0.8 | a\nslates action 0 | b", "line 1: this is a log of slates"),
         (ADF + "0:1:0.5 | a", "line 9: a second decision starts here"),
         (ADF + "SHARED | a", "line 9: 'SHARED' is neither one label nor shared"),
         (ADF + "shared | a", "line 9: a second decision starts here"),
@@ -213,6 +236,41 @@ CB = "1:1:0.5 | a\n2:1:0.5 | a\n"
 def test_a_faulty_line_is_named(text, message):
     with pytest.raises(InputError, match=message.replace("|", r"\|")):
         vowpal(text)
+
+
+WORDS = st.sampled_from(["a", "b:2", "a:-1e1", "c:paris", "k=v", "é", "u:x:y", "e:nan", ":7", "p:1,5", "z:"])
+SECTIONS = st.builds(
+    "{} {}".format, st.sampled_from(["", "", "u", "u:2"]), st.lists(WORDS, max_size=2).map("  ".join)
+)
+LINES = st.tuples(
+    st.sampled_from(["", " ", " 'tag"]), st.lists(SECTIONS, min_size=1, max_size=2).map("|".join)
+)
+
+
+@pytest.mark.parametrize("dialect", ["cb", "cb_adf"])
+def test_parsing_whole_blocks_gives_what_parsing_lines_does(dialect):
+    were_plain = set()
+
+    @given(st.lists(LINES, min_size=1, max_size=3), st.sampled_from([None, ("a", "u^b", "c=paris")]))
+    def compare(lines, names):
+        form = (
+            "{0}:-1:0.5{1}|{2}\n"
+            if dialect == "cb"
+            else "shared |{2}\n" + "| x\n" * len(lines) + "{0}:2:1{1}| y\n\n"
+        )
+        FILE.write_text("".join(form.format(number, *line) for number, line in enumerate(lines)))
+        log = VowpalLog(FILE, dialect, None)
+        fields = Fields(names, unit="k")
+        were_plain.add(log._plain_batch(1, FILE.read_bytes(), fields) is not None)
+        quick, users = gathered(log, fields), next(log.batches(fields)).units
+        with mock.patch.object(VowpalLog, "_plain_batch", return_value=None):
+            pd.testing.assert_frame_equal(
+                quick, gathered(log, fields), check_like=True, check_column_type=False
+            )
+            assert_equal(users, next(log.batches(fields)).units)
+
+    compare()
+    assert were_plain == {True, False}
 
 
 def test_an_action_needs_the_feature_that_names_it():

@@ -98,6 +98,16 @@ def theirs(options, texts):
             ],
         ),
         (
+            "--cb 4 --json",
+            "\n",
+            [
+                json.dumps({"_label_Action": 2, "_label_Cost": 1, "_label_Probability": 0.5, "age": 3}),
+                json.dumps({"_label": "3:-1:0.25", "u": {"city": "Rome"}}),
+                json.dumps({"_label": {"Action": 1, "Cost": 2, "Probability": 0.5}, "age": 4}),
+                json.dumps({"age": 5}),
+            ],
+        ),
+        (
             "--cb_adf --json",
             "\n",
             [
@@ -107,16 +117,16 @@ def theirs(options, texts):
             ],
         ),
     ],
-    ids=["cb", "cb_adf", "dsjson", "json"],
+    ids=["cb", "cb_adf", "dsjson", "json without _multi", "json"],
 )
 def test_a_log_is_read_as_vowpal_wabbit_reads_it(options, separator, texts):
     log = opened(separator.join(texts))
     expected = theirs(options, texts)
     assert ours(log) == expected
     assert 1 < len(expected) < len(texts)
-    assert sum(int(remark.split()[0]) for remark in log.remarks() if "left out" in remark) == len(
-        texts
-    ) - len(expected)
+    assert sum(count for what, (count, _) in log.notes.items() if "left out" in what) == len(texts) - len(
+        expected
+    )
 
 
 def test_the_leading_action_of_a_file_for_eval_is_not_an_offer():
@@ -130,11 +140,11 @@ def test_the_leading_action_of_a_file_for_eval_is_not_an_offer():
 def test_a_value_that_only_starts_like_a_number_is_remarked():
     log = opened("1:1:0.5 | price:1,5")
     assert list(next(log.batches(Fields(None))).context) == ["price=1,5"]
-    assert "only start like a number" in log.remarks()[0]
+    assert "only start like a number" in str(log.notes)
 
 
 def test_an_action_is_the_same_item_in_any_place():
-    log = opened("shared |u age:3\n0:1:0.5 |a x k=v\n|a y\n\n|a y\n0:1:0.5 |a  x k=v\n|a y\n")
+    log = opened("shared |u age:3\n0:1:0.5 |a x k=v\n|a y\n\n|a y\n0:1:0.5 |a  x k=v\n|a y\n\n")
     first, second = next(log.batches(Fields(None, nested=True, by_place=True))).offers.itertuples()
     assert first.context == {"u": {"age": 3}}
     assert first.items == second.items[1::-1]
@@ -165,11 +175,19 @@ def test_each_slot_of_an_event_is_a_row_among_the_actions_left():
     assert batch.slots["follows"].tolist() == [False, True]
 
 
+@pytest.mark.parametrize("slot", [{"_inc": [0, 2]}, {"sj": [{"size": 1}, {"_inc": [0, 2]}]}])
+def test_a_slot_offers_only_the_actions_that_it_includes(slot):
+    outcomes = [{"_label_cost": -1, "_a": [2, 0], "_p": [0.5, 0.5]}]
+    log = opened(json.dumps({"c": {"_multi": [*MULTI, {"z": 1}], "_slots": [slot]}, "_outcomes": outcomes}))
+    batch = next(log.batches(Fields()))
+    assert sorted(np.array(batch.names)[batch.offered[0]]) == [0, 2]
+
+
 @pytest.mark.parametrize("first", ["# exported on Monday", "```json", event()[20:]])
 def test_events_are_found_after_a_line_that_is_none(first):
     log = opened(f"{first}\n{event()}\n")
     assert ours(log) == [(1, -2, 0.25, [])]
-    assert "1 line(s) are no JSON object" in log.remarks()[0]
+    assert log.notes == {"line(s) are no JSON object, and were left out.": (1, 1)}
 
 
 def test_a_table_with_events_in_its_cells_is_no_json_log():
@@ -183,9 +201,9 @@ def test_a_log_that_went_through_pandas_reads_the_same():
     unlabelled = {"c": {"_multi": MULTI}}
     texts = [event({"age": 3}), json.dumps(unlabelled), json.dumps(unlabelled | {"_outcomes": slots})]
     clean = opened("\n".join(texts))
-    expected = ours(clean), clean.remarks()
+    expected = ours(clean), clean.notes
     log = opened(pd.DataFrame(map(json.loads, texts)).to_json(orient="records", lines=True))
-    assert (ours(log), log.remarks()) == expected
+    assert (ours(log), log.notes) == expected
     assert len(expected[0]) == 2
 
 
@@ -198,7 +216,11 @@ def test_a_log_that_went_through_pandas_reads_the_same():
         ({"_label_probability": 0}, "the probability is 0"),
         ({"_label_cost": [1]}, "the cost is"),
         ({"c": {"_multi": 3}}, "_multi must be a list"),
-        ({"c": {}}, "the event has a label, but lists no actions"),
+        ({"c": {}}, "the event has a label, but only some events list actions"),
+        ({"pdrop": 2}, "pdrop is 2.0"),
+        ({"_original_label_cost": 0}, "the event is from apprentice mode"),
+        ({"_label_ca": {"cost": 1}}, "this is a log of continuous actions"),
+        ({"_outcomes": [{}], "c": {"_multi": [{"_slot_id": 0}]}}, "this is a log of slates"),
     ],
 )
 def test_a_faulty_event_is_named(keys, message):

@@ -4,7 +4,8 @@ Each subject's module has three tables, of functions that work on plain data:
 
 - `FILES`, by the kind of file: the new state, from the old one.
 - `JOBS`, by job: the new state of a checkpoint, from its old state and its settings.
-- `PINS`, by job: from a run's settings, the values that it must keep where its file does not give them.
+- `PINS`, by job: from a run's settings and its `state`, the values that it must keep where its file
+  does not give them.
 """
 
 from manyarms.core.migrations.v2 import bandits, episodic, evaluate, federated, knobs, offline
@@ -34,7 +35,13 @@ def _checkpoint(stored: State) -> State:
     state = stored["state"]
     if state is not None and not is_grid and job in _JOBS:
         state = _JOBS[job](state, settings)
-    pinned = _PINS[job](settings) if job in _PINS else {}
+    pinned = _PINS[job](settings | {"state": state}) if job in _PINS else {}
+    # A setting that the run left open now has its pinned value.
+    recorded = {
+        key: value
+        for key, value in recorded.items()
+        if value is not None or key.rpartition("'s ")[2] not in pinned
+    }
     return stored | {"settings": recorded, "state": state, "pinned": pinned}
 
 

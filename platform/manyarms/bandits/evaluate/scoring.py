@@ -1,0 +1,263 @@
+"""The later passes over a log: fitting the reward model to a sample, and scoring the targets on every row."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+
+from manyarms.bandits.evaluate.scan import LogChanged, LogSummary, Piece
+from manyarms.bandits.evaluate.settings import EvaluateSettings
+from manyarms.bandits.evaluate.targets import Choices, Chunk, Target
+from manyarms.bandits.logs.log import Batch, Fields, Log
+from manyarms_models.estimators import Evidence, Moments, RewardModel, RewardSums, robust_terms, user_buckets
+from manyarms_models.state import State
+
+_STEPS = 40
+_MAX_ROWS_PER_STEP = 2**22
+_MAX_NESTED_ROWS_PER_STEP = 2**13
+_MAX_ROWS_PER_CHUNK = 2**16
+_MAX_CELLS_PER_CHUNK = 2**21
+_MIN_SAMPLE_ROWS = 2**18
+_SAMPLE_ROWS_PER_COEFFICIENT = 200
+_SAMPLE_STRETCHES = 16
+_FOLDS = 0  # the purpose of a random stream
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What some rows say. Adding two joins their rows.
+
+    Attributes:
+        evidence: That of each target.
+        paired: For several targets, the moments of the rows' counts and of each one's doubly robust term.
+    """
+
+    evidence: list[Evidence]
+    paired: Moments
+
+    @classmethod
+    def empty(cls, targets: int) -> "Tally":
+        return cls([Evidence()] * targets, Moments.empty(targets + 1))
+
+    @classmethod
+    def from_state(cls, state: State) -> "Tally":
+        return cls(list(map(Evidence.from_state, state["evidence"])), Moments(**state["paired"]))
+
+    def get_state(self) -> State:
+        return asdict(self)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        evidence = [own + more for own, more in zip(self.evidence, other.evidence, strict=True)]
+        return Tally(evidence, self.paired + other.paired)
+
+
+class Scorer:
+    """Scores the targets on the rows from `first` to before `end`. A worker gets a copy.
+
+    The rows have two parts. A grid ranks by the first, so the last, from `held_out` on, stays unbiased.
+
+    Attributes:
+        carried: For each target, the product of the weights of the latest ranking's slots.
+    """
+
+    def __init__(
+        self,
+        settings: EvaluateSettings,
+        fields: Fields,
+        summary: LogSummary,
+        targets: list[Target],
+        first: int,
+        end: int,
+    ) -> None:
+        self.targets = targets
+        self.first = first
+        self.end = end
+        self.held_out = end - math.ceil(round(settings.holdout * (end - first), 6))
+        self.carried = [1.0] * len(targets)
+        self._seed = settings.seed
+        self._folds = settings.folds
+        self._clip = settings.clip
+        self._by_user = settings.data.unit is not False
+        self._fields = fields
+        self._names = list(summary.arms)
+        self._places = summary.places
+        self._encoding = summary.encoding
+        self._is_shown = (summary.shown > 0) | fields.by_place
+        self._names_all_arms = fields.by_place or any(
+            each.is_fitted or each.has_reward_model for each in targets
+        )
+        self._models: list[RewardModel] = []
+        step = min(
+            math.ceil(end / _STEPS), _MAX_NESTED_ROWS_PER_STEP if fields.nested else _MAX_ROWS_PER_STEP
+        )
+        batch = max(target.batch or 1 for target in settings.named_targets.values())
+        self._step = batch * max(1, step // batch)
+
+    def end_of_step(self, row: int) -> int:
+        """Return the row before which the step ends that this row is in."""
+        return min((row // self._step + 1) * self._step, self.held_out if row < self.held_out else self.end)
+
+    def fit_reward_models(self, pieces: Sequence[Piece]) -> None:
+        """Fit one for each part. The first learns no held-out reward, so that none can sway a grid's choice.
+
+        Of a long log they learn evenly spaced stretches, with enough rows that more would hardly help.
+        """
+        if all(target.has_reward_model for target in self.targets):
+            return
+        shape = (self._folds, len(self._names), self._encoding.width)
+        sample = max(_MIN_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COEFFICIENT * shape[1] * shape[2])
+        stretches = [(0, self.end)]
+        if 2 * sample < self.end:
+            starts = (self.end * number // _SAMPLE_STRETCHES for number in range(_SAMPLE_STRETCHES))
+            stretches = [(start, start + sample // _SAMPLE_STRETCHES) for start in starts]
+        sums = RewardSums.empty(*shape)
+        self._models = []
+        for piece in pieces:
+            for chunk in self._chunks(piece, stretches, replace(self._fields, raw=(), chances=())):
+                if chunk.start >= self.held_out and not self._models:
+                    self._models.append(sums.fit())
+                arms = chunk.places[chunk.rows.arms]
+                sums.add(chunk.features(self._encoding), self._folds_of(chunk), arms, chunk.rows.rewards)
+        self._models += [sums.fit()] * (2 - len(self._models))
+
+    def scores(self, piece: Piece, start: int) -> Iterator[tuple[int, list[Tally]]]:
+        """Score a piece from the row `start` on. Yield the next row, and each part's latest tally."""
+        for target in self.targets:
+            if start <= max(piece.start, self.first) and not target.is_fitted:
+                target.start(None)  # so that the piece gives the same result on any worker
+        for chunk in self._chunks(piece, [(start, self.end)], self._fields):
+            parts = [Tally.empty(len(self.targets))] * 2
+            part = int(chunk.start >= self.held_out)
+            parts[part] = self._tally(chunk, part)
+            stop = chunk.start + len(chunk.rows)
+            for target in self.targets if stop == self.end_of_step(chunk.start) else ():
+                target.catch_up()
+            yield stop, parts
+
+    def score_piece(
+        self, log: Log, piece: Piece, start: int, states: list[State] | None
+    ) -> tuple[int, list[Tally]]:
+        """Add up the `scores` of a piece on a worker. `states` are the targets', if it starts mid-piece."""
+        for target, state in zip(self.targets, states or (), strict=False):
+            target.start(state)
+        total = [Tally.empty(len(self.targets))] * 2
+        for _, parts in self.scores(piece._replace(log=log), start):
+            total = [old + new for old, new in zip(total, parts, strict=True)]
+        return min(piece.stop, self.end), total
+
+    def _chunks(self, piece: Piece, stretches: list[tuple[int, int]], fields: Fields) -> Iterator[Chunk]:
+        """Yield the piece's rows within ascending stretches. No chunk crosses the end of a step."""
+        own = [(start, stop) for start, stop in stretches if start < piece.stop and piece.start < stop]
+        width = max(self._encoding.width, len(self._names))
+        size = max(1, min(_MAX_ROWS_PER_CHUNK, _MAX_CELLS_PER_CHUNK // width))
+        for first, batch in piece.batches(fields, own[0][0], own[-1][1]) if own else ():
+            for start, stop in own:
+                row = max(start, first)
+                while row < (
+                    end := min(stop, first + len(batch), piece.stop, row + size, self.end_of_step(row))
+                ):
+                    yield Chunk(*self._renumbered(batch[row - first : end - first]), row, piece.log)
+                    row = end
+
+    def _renumbered(self, batch: Batch) -> tuple[Batch, np.ndarray]:
+        """Name the arms as the summary does. Where each row lists its offer, the other arms are left out."""
+        try:
+            places = np.array([self._places[str(name)] for name in batch.names])
+        except KeyError:
+            raise LogChanged from None
+        offered = batch.offered
+        if offered is not None and not self._names_all_arms and offered.any(axis=1).all():
+            kept = np.count_nonzero(offered, axis=0) > 0
+            kept[batch.arms] = True
+            names = [self._names[place] for place in places[kept]]
+            return replace(
+                batch, names=names, arms=(kept.cumsum() - 1)[batch.arms], offered=offered[:, kept]
+            ), places[kept]
+        if offered is not None:
+            offered = np.zeros((len(batch), len(self._names)), bool)
+            offered[:, places] = batch.offered
+            offered[~offered.any(axis=1)] = True
+        renumbered = replace(batch, names=self._names, arms=places[batch.arms], offered=offered)
+        return renumbered, np.arange(len(self._names))
+
+    def _folds_of(self, chunk: Chunk) -> np.ndarray:
+        """Keep a user's rows in one fold, so that the model knows none of their rewards."""
+        if (users := self._users(chunk.rows)) is not None:
+            return user_buckets(users + self._seed % 2**32) % self._folds
+        return (chunk.uniforms(self._seed, _FOLDS) * self._folds).astype(np.int64)
+
+    def _users(self, batch: Batch) -> np.ndarray | None:
+        return user_buckets(batch.units) if self._by_user and batch.units is not None else None
+
+    def _tally(self, chunk: Chunk, part: int) -> Tally:
+        batch = chunk.rows
+        users = self._users(batch)
+        folds = self._folds_of(chunk)
+        counts = 1.0 if batch.counts is None else batch.counts
+        evidence = []
+        paired: list[np.ndarray | float] = [counts]
+        for number, target in enumerate(self.targets):
+            choices = target.choices(chunk)
+            weights = choices.logged / batch.propensities
+            if np.isnan(batch.propensities[0]):
+                weights = np.zeros(len(batch))
+            modelled_target, modelled_logged = self._modelled(chunk, choices, part, folds)
+            if batch.slots is None:
+                self.carried[number] = float(weights[-1])
+            else:
+                earlier = self._weights_of_earlier_slots(number, batch, weights)
+                weights = earlier * weights
+                modelled_target = earlier * modelled_target
+            seen = (
+                1.0
+                if choices.probabilities is None
+                else choices.probabilities @ (1.0 * self._is_shown[chunk.places])
+            )
+            evidence.append(
+                Evidence.of(
+                    weights=weights,
+                    rewards=batch.rewards,
+                    modelled_target=modelled_target,
+                    modelled_logged=modelled_logged,
+                    clip=self._clip,
+                    unseen=np.round(1 - seen, 9),
+                    counts=batch.counts,
+                    baseline=batch.baseline,
+                    costs=batch.costs,
+                    follows=batch.follows,
+                    users=users,
+                )
+            )
+            if len(self.targets) > 1:
+                paired.append(
+                    counts
+                    * robust_terms(weights, batch.rewards, modelled_target, modelled_logged, self._clip)
+                )
+        return Tally(
+            evidence, Moments.of(paired, batch.follows, users) if len(paired) > 1 else Moments.empty(2)
+        )
+
+    def _modelled(
+        self, chunk: Chunk, choices: Choices, part: int, folds: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rewards that the model expects of the target's choices, and of the logged ones."""
+        arms = chunk.rows.arms
+        if (expected := choices.expected_rewards) is not None:
+            return (choices.probabilities * expected).sum(axis=1), expected[np.arange(len(arms)), arms]
+        model = self._models[part]
+        x = chunk.features(self._encoding)
+        if choices.probabilities is None:  # the estimate stays unbiased only if the model ignores the arm
+            return (model.predict(x, folds, None),) * 2
+        return model.expect(x, folds, choices.probabilities, chunk.places), model.predict(
+            x, folds, chunk.places[arms]
+        )
+
+    def _weights_of_earlier_slots(self, target: int, batch: Batch, weights: np.ndarray) -> np.ndarray:
+        """Where a propensity is given the slots before it, the target must have filled those alike too."""
+        assert batch.slots is not None
+        earlier = np.ones(len(batch))
+        for row in np.flatnonzero(batch.slots["conditional"] & batch.slots["follows"]):
+            earlier[row] = earlier[row - 1] * weights[row - 1] if row else self.carried[target]
+        self.carried[target] = float(earlier[-1] * weights[-1])
+        return earlier
