@@ -49,6 +49,10 @@ class EvaluateJob(Tunable[EvaluateSettings]):
         self._prepare(on_workers=False)
         return self._plan.description()
 
+    @property
+    def data_identity(self) -> str:
+        return self._plan.log_digest
+
     @staticmethod
     def complete_trial(point: Point, tune: TuneSettings) -> Point:
         """Run each trial in one process. It is sent the log's file, so a store must be closed."""
@@ -94,10 +98,7 @@ class EvaluateJob(Tunable[EvaluateSettings]):
             self._parts = [old + new for old, new in zip(self._parts, parts, strict=True)]
         part = int(self.done > self._scorer.held_out)
         so_far = self._findings(self._parts[part] if self._fits else self._parts[0] + self._parts[1])
-        row = {"row": self.done, **self._part_rewards(so_far), **{key: so_far[key] for key in _IN_EVERY_ROW}}
-        if "targets" in so_far:
-            row["targets"] = {name: each["estimate"] for name, each in so_far["targets"].items()}
-        return row
+        return {"row": self.done, **self._part_rewards(so_far), **{key: so_far[key] for key in _IN_EVERY_ROW}}
 
     def get_state(self) -> State:
         return {

@@ -97,10 +97,11 @@ class Plan:
             digests = list(threads.map(lambda file: file.fingerprint(), self.files))
         if len(digests) > 1:
             digests = [hashlib.sha256(repr(digests).encode()).hexdigest()]
+        self.log_digest = digests[0]
         paths = [
             path for path in (data.items, *(target.saved for target in wanted)) if isinstance(path, Path)
         ]
-        self.fingerprint = " ".join([*digests, *map(digest, paths)])
+        self.fingerprint = " ".join([self.log_digest, *map(digest, paths)])
 
     @property
     def has_propensities(self) -> bool:

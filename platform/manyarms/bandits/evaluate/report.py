@@ -1,12 +1,13 @@
-"""The summary and the figures of an evaluation."""
+"""The answer, the summary and the figures of an evaluation."""
 
 import math
 from typing import Any
 
 from manyarms.core.job import Metrics, Result
 from manyarms.reports.figures import Figure, Intervals, Lines
-from manyarms.reports.reporter import Reporter
+from manyarms.reports.reporter import Reporter, Score
 
+_BELIEVED = "Doubly robust"
 _OTHERS = {"ips": "IPS", "snips": "SNIPS", "dm": "Direct method"}
 _GAIN = {"gain": "value", "upper bound": "high", "lower bound": "low"}
 _SLOT_ESTIMATORS = {
@@ -14,50 +15,49 @@ _SLOT_ESTIMATORS = {
     "cascade": "Cascade weights: a slot's reward is taken not to depend on the items in later slots.",
 }
 _VERDICTS = {
-    "better": "The target is better than the logging policy.",
-    "worse": "The target is worse than the logging policy.",
-    "undecided": "The target cannot be told apart from the logging policy.",
+    "better": "is better than the logging policy",
+    "worse": "is worse than the logging policy",
+    "undecided": "cannot be told apart from the logging policy",
 }
 
 
-def summary(result: Result) -> dict[str, str]:
-    def shown(estimate: dict[str, Any], sign: str = "") -> str:
-        value, low, high = (estimate[key] for key in ("value", "low", "high"))
-        if not _known(low):
-            return f"{value:{sign}.4g} (no interval)" if _known(value) else "unknown"
-        return f"{value:{sign}.4g} ({result['confidence'] * 100:g}%: {low:{sign}.4g} to {high:{sign}.4g})"
-
-    verdict = (
-        _VERDICTS[result["verdict"]]
-        if result["supported"]
-        else "None. This log cannot support an answer; see the warnings."
+def answer(result: Result) -> str:
+    """Give the verdict and the estimate to believe, or the first reason to believe none."""
+    if not result["supported"]:
+        return f"Believe no estimate from this log. {result['warnings'][0]}"
+    target = "The target"
+    if "best" in result:
+        target = f"Of {len(result['targets'])} targets, {result['best']} has the highest estimate, and it"
+    return (
+        f"{target} {_VERDICTS[result['verdict']]}: by the doubly robust estimate, which is the one to "
+        f"believe, it earns {_shown(result['estimates']['dr'], result)} a decision, against "
+        f"{result['logging_policy']['value']:.4g}."
     )
+
+
+def summary(result: Result) -> dict[str, str]:
+    """List the verdict and the estimate to believe first, then what they rest on, then the warnings."""
+    verdict = f"The target {_VERDICTS[result['verdict']]}."
+    if not result["supported"]:
+        verdict = "None. This log cannot support an answer; see the warnings."
     own_rows = ", on the rows that did not follow the baseline" if result.get("baseline_left_out") else ""
     lines = {
         "Verdict": verdict,
-        "Estimate": f"{shown(result['estimates']['dr'])} a decision, doubly robust",
-        "Gain a decision": shown(result["gain"], "+"),
-        "Logging policy": shown(result["logging_policy"]) + own_rows,
-        "Target": result["target"],
+        "Estimate": f"{_shown(result['estimates']['dr'], result)} a decision, doubly robust",
+        "Gain a decision": _shown(result["gain"], result, "+"),
+        "Logging policy": _shown(result["logging_policy"], result) + own_rows,
     }
-    if "best" in result:
-        lines["Target"] = f"{result['best']} ({result['target']}), the best of {len(result['targets'])}"
-    for name, each in result.get("targets", {}).items():
-        if "lead_of_best" in each:
-            verdict = each["verdict"] if each["supported"] else f"not supported. {each['warnings'][0]}"
-            lines[f"Target {name}"] = (
-                f"{shown(each['estimate'])}, behind the best by {shown(each['lead_of_best'])}; {verdict}"
-            )
-    lines["Data"] = result["data"]
     if "cost" in result:
-        lines["Cost a decision"] = f"{shown(result['cost'])}, where the log's is {result['logged_cost']:.4g}"
+        lines["Cost a decision"] = f"{_shown(result['cost'], result)}, against {result['logged_cost']:.4g}"
+    lines |= _targets(result)
+    lines["Data"] = result["data"]
     if result["scored_on"] == "held_out":
         lines["Scored on"] = f"the last {result['rows']:,} rows, each before the policy learnt from it"
     if "slot_estimator" in result:
         lines["Slots"] = f"Each is a decision. {_SLOT_ESTIMATORS[result['slot_estimator']]}"
     if "unit" in result:
         lines["Users"] = f"The intervals count each {result['unit']} once."
-    lines |= {label: shown(result["estimates"][name]) for name, label in _OTHERS.items()}
+    lines |= {label: _shown(result["estimates"][name], result) for name, label in _OTHERS.items()}
     lines["Effective sample"] = f"{result['effective_sample_size'] or 0:,.0f} of {result['rows']:,} rows"
     if result["clipped"]:
         lines["Clipped"] = f"{result['clipped']:.2%} of weights, which biases IPS, SNIPS and doubly robust"
@@ -69,50 +69,94 @@ def summary(result: Result) -> dict[str, str]:
 
 
 def winner_summary(result: Result) -> dict[str, str]:
+    """Give the verdict on the held-out rows, which had no part in choosing a grid's winner."""
     lines = summary(result | result["held_out"])
     warnings = {label: text for label, text in lines.items() if label.startswith("Warning")}
     return {"On held-out rows": f"{lines['Verdict']} Gain a decision: {lines['Gain a decision']}."} | warnings
 
 
+def result_figures(result: Result) -> list[Figure]:
+    """Chart the estimators with the one to believe marked, after the targets if there are several."""
+    if not _known(result["estimates"]["dr"]["value"]):
+        return []
+    logged = result["logging_policy"]["value"]
+    marks = {"logging policy": logged} if _known(logged) else {}
+
+    def chart(title: str, caption: str, estimates: dict[str, Any], marked: str) -> Figure:
+        points = {
+            name: (e["low"], e["value"], e["high"]) for name, e in estimates.items() if _known(e["value"])
+        }
+        highlighted = (marked,) if result["supported"] else ()
+        return Intervals(title, caption, "mean reward", "", points, highlighted, marks)
+
+    caption = (
+        "Believe the doubly robust estimate: it is unbiased, and usually has the narrowest valid interval. "
+        "IPS is noisier, SNIPS is slightly biased, and the direct method has its model's unknown bias."
+        if result["supported"]
+        else "Believe none of these. The warnings say why."
+    )
+    estimates = {label: result["estimates"][name] for name, label in ({"dr": _BELIEVED} | _OTHERS).items()}
+    charts = [chart("Estimates", caption, estimates, _BELIEVED)]
+    if "best" in result:
+        caption = "Each target's doubly robust estimate. The intervals allow for the number of targets."
+        estimates = {name: each["estimate"] for name, each in result["targets"].items()}
+        charts.insert(0, chart("Targets", caption, estimates, result["best"]))
+    return charts
+
+
 def figures(rows: list[Metrics]) -> list[Figure]:
+    """Chart the gain as the rows add up."""
     last = rows[-1]
-    estimates = last.get("targets") or {"Target": last["estimates"]["dr"]}
-    estimates = estimates | {"Logging policy": last["logging_policy"]}
-    others = {label: last["estimates"][name] for name, label in ({"dr": "Doubly robust"} | _OTHERS).items()}
+    if not _known(last["gain"]["value"]):
+        return []
     # A fitted policy's figures start afresh with the held-out rows.
     rows = [row for row in rows if row["row"] - row["rows"] == last["row"] - last["rows"]]
     gains = {name: [row["gain"][key] for row in rows] for name, key in _GAIN.items()}
-    if not _known(last["gain"]["value"]):
-        return []
     return [
-        _intervals(
-            "Estimate", "The doubly robust estimate, which is the one to believe.", "policy", estimates
-        ),
         Lines(
             "Gain over the logging policy",
-            "Doubly robust less the logged reward, from the rows so far. Only the last point is a test.",
+            "The doubly robust estimate minus the logged reward, over the rows so far. "
+            "Only the last point is a valid test.",
             "row",
             "gain a decision",
             [row["row"] for row in rows],
             gains | {"no difference": [0.0] * len(rows)},
             ("no difference",),
-        ),
-        _intervals(
-            "Other estimators",
-            "The direct method has no interval, since its model's bias is unknown.",
-            "estimator",
-            others,
-        ),
+        )
     ]
 
 
-def _intervals(title: str, caption: str, axis: str, estimates: dict[str, Any]) -> Intervals:
-    points = {name: (e["low"], e["value"], e["high"]) for name, e in estimates.items() if _known(e["value"])}
-    return Intervals(title, caption, "mean reward", axis, points)
+def _targets(result: Result) -> dict[str, str]:
+    if "best" not in result:
+        return {"Target": result["target"]}
+    lines = {"Target": f"{result['best']} ({result['target']}), the best of {len(result['targets'])}"}
+    for name, each in result["targets"].items():
+        if name != result["best"]:
+            cost = f" at a cost of {_shown(each['cost'], result)}" if "cost" in each else ""
+            verdict = f"It {_VERDICTS[each['verdict']]}." if each["supported"] else each["warnings"][0]
+            lead = _shown(each["lead_of_best"], result)
+            lines[f"Target {name}"] = (
+                f"{_shown(each['estimate'], result)}{cost}; the best leads by {lead}. {verdict}"
+            )
+    return lines
+
+
+def _shown(estimate: dict[str, Any], result: Result, sign: str = "") -> str:
+    value, low, high = (estimate[key] for key in ("value", "low", "high"))
+    if not _known(low):
+        return f"{value:{sign}.4g} (no interval)" if _known(value) else "unknown"
+    return f"{value:{sign}.4g} ({result['confidence'] * 100:g}%: {low:{sign}.4g} to {high:{sign}.4g})"
 
 
 def _known(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
 
 
-REPORTER = Reporter(summary=summary, winner_summary=winner_summary, figures=figures)
+REPORTER = Reporter(
+    answer=answer,
+    summary=summary,
+    result_figures=result_figures,
+    figures=figures,
+    winner_summary=winner_summary,
+    score=lambda result: Score("estimates.dr.value", "max") if result["supported"] else None,
+)

@@ -52,16 +52,15 @@ class StoreLog(Log):
             _, self._until = last
             self._count_waiting(log)
             self.has_items = next(log.all_items(), None) is not None
-            self.bandit: Any = Learner.load(log, "current", "base").policy
+            self.bandit = Learner.load(log, "current", "base").policy
             self._own_fields: list[str] = []
             self._own_texts: set[str] = set()
             if self.bandit.candidates is not None:
                 self.current_arms = Offers(log).arms(head.policy)
                 encoding = self.bandit.encoding
                 self.vectors = encoding is None
-                self._own_fields = (
-                    encoding.fields if encoding else list(map(str, range(self.bandit.features)))
-                )
+                width = self.bandit.arguments()["features"]
+                self._own_fields = encoding.fields if encoding else list(map(str, range(width)))
                 self._own_texts = set(encoding.texts if encoding else ())
 
     def fingerprint(self) -> str:

@@ -167,7 +167,7 @@ class JsonLog(SparseLog):
     def _parsed(self, example: _Example) -> tuple[dict[str, Any], list[tuple[str, float]]]:
         """Return the features that the service would make of an example, both nested and flat."""
         parts = [example.fields]
-        if wrapped := _parts(example.fields, example.wrapper):
+        if (wrapped := _parts(example.fields, example.wrapper)) or example.fields.get(example.wrapper) == []:
             parts = [*wrapped, {k: v for k, v in example.fields.items() if k not in (example.wrapper, "i")}]
         try:
             tree = plain_tree("features", request_features(parts))

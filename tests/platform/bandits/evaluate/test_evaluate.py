@@ -19,6 +19,7 @@ from tests.platform.bandits.evaluate.support import (
     finished,
     value,
 )
+from tests.reading import read_page
 from tests.support import ROOT, crash, folder_of, outside_data, reproducible
 
 CONTEXT = ["age", "device"]
@@ -224,7 +225,25 @@ def test_a_run_with_nothing_to_estimate_still_has_a_report(run):
     result = run(experiment({"kind": "constant", "arm": "z"}))
     assert result["estimates"]["snips"] == {"value": None, "low": None, "high": None}
     assert api.summary(result)["SNIPS"] == "unknown"
-    assert "never shown" in (folder_of(result) / "report.html").read_text()
+    answer = read_page(folder_of(result) / "report.html").answer
+    assert answer.startswith("Believe no estimate from this log. Arms never shown in the log: z.")
+
+
+def test_the_page_says_which_estimate_to_believe(run):
+    clicks()
+    result = run(experiment([UNIFORM, {"kind": "constant", "arm": "b"}]))
+    page = read_page(folder_of(result) / "report.html")
+    assert page.answer.startswith("Of 2 targets, b has the highest estimate, and it is better than")
+    assert f"the one to believe, it earns {result['estimate']['value']:.4g} (95%" in page.answer
+    assert list(page.charts)[:2] == ["Targets", "Estimates"]
+    assert EvaluateJob.reporter.result_figures(result)[1].highlighted == ("Doubly robust",)
+
+
+def test_a_comparison_groups_seeds_and_keeps_targets_apart(run):
+    clicks(300)
+    plans = [experiment(settings={"seed": 1}), experiment(), experiment({"kind": "constant", "arm": "b"})]
+    groups = manyarms.compare([folder_of(run(plan)) for plan in plans])["groups"]
+    assert [len(group["runs"]) for group in groups] == [2, 1]
 
 
 def test_a_resumed_run_is_an_unbroken_one(run):

@@ -5,15 +5,15 @@ import json
 from pathlib import Path
 from unittest import mock
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from manyarms.bandits.serving.personalizer import MultiSlotRankRequest, rank_slots
 from numpy.testing import assert_equal
 
 from manyarms.bandits.evaluate.scan import Scan, scan_log
 from manyarms.bandits.logs.dsjson import JsonLog
 from manyarms.bandits.logs.log import Fields
-from manyarms_models.bandits.features import hashed_entries, merged
+from manyarms.bandits.serving.personalizer import MultiSlotRankRequest, rank_slots
+from manyarms_models.bandits.features import leaves, merged
 
 KEYS = st.sampled_from(["a", "b", "id", "i", "j", "slot", "userId", "_note", "_text"])
 LEAVES = st.sampled_from([0, 7, 2.5, True, None, "x", "two words", "k=v"])
@@ -24,8 +24,7 @@ FEATURES = st.lists(st.dictionaries(KEYS, VALUES, max_size=3), max_size=2)
 
 
 def entries(tree):
-    hashed = hashed_entries("", tree, (), ())
-    return sorted(hashed[start : start + 24] for start in range(0, len(hashed), 24))
+    return sorted(map(repr, leaves(tree)))
 
 
 def call_of(body):
@@ -36,6 +35,7 @@ def call_of(body):
     return request.service.bandit.return_value.submit.call_args.args[0]
 
 
+@settings(max_examples=150)
 @given(context=FEATURES, action=FEATURES, slot=FEATURES)
 def test_the_log_and_the_service_give_the_same_features(context, action, slot):
     request = MultiSlotRankRequest(
