@@ -22,7 +22,12 @@ ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 COMMAND = [sys.executable, "-m", "manyarms"]
 
-DIGITS = {"job": "bandit", "data": {"builtin": "digits"}, "steps": 300}
+DIGITS = {
+    "job": "bandit",
+    "data": {"builtin": "digits"},
+    "steps": 300,
+    "policy": {"kind": "ucb", "alpha": 0.25},
+}
 FEDEX = {
     "job": "fedex",
     "workers": 0,

@@ -59,7 +59,7 @@ def as_labels(arms: Any, rows: int) -> list[Any]:
 
 
 def count_combinations(sizes: Iterable[int]) -> int:
-    """How many arms an action of several parts makes. Raises `ValueError` if they are too many."""
+    """Count the arms that an action of several parts makes. Raise `ValueError` if they are too many."""
     if (count := math.prod(sizes)) > _MAX_COMBINATIONS:
         raise ValueError(
             f"The action space has {count:,} combinations, and each would be an arm. "
@@ -69,13 +69,13 @@ def count_combinations(sizes: Iterable[int]) -> int:
 
 
 def combination_names(ranges: Iterable[range]) -> list[Arm]:
-    """A name for each combination: its numbers, joined by commas. The last number changes fastest."""
+    """Name each combination by its numbers, joined by commas. The last number changes fastest."""
     combinations = itertools.product(*ranges)
     return [numbers[0] if len(numbers) == 1 else ",".join(map(str, numbers)) for numbers in combinations]
 
 
 def restacked(stack: np.ndarray, kept: Sequence[int], added: np.ndarray) -> np.ndarray:
-    """The `kept` rows of a stack, and then the `added` ones. The stack itself is left as it is.
+    """Return the `kept` rows of an array with a row for each arm, and then the `added` rows.
 
     The result is a view of an array with spare rows, which later calls fill. So adding arms one at a time
     copies each only a few times. Spare rows take no memory until they are written.

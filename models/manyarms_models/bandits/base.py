@@ -1,5 +1,6 @@
 """`Policy`, the one interface through which jobs, stores, services and evaluations use any bandit."""
 
+import copy
 import functools
 import inspect
 from abc import ABC, abstractmethod
@@ -9,8 +10,17 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 
 from manyarms_models import checks
-from manyarms_models.bandits.features import Encoding, Item
-from manyarms_models.settings import Configured, Probability, checked_settings, settings_of
+from manyarms_models.bandits.budget import Pacer, Spending
+from manyarms_models.bandits.exploration import sample
+from manyarms_models.bandits.features import Encoding, Item, plain_tree
+from manyarms_models.settings import (
+    Configured,
+    NonNegative,
+    Probability,
+    checked,
+    checked_settings,
+    settings_of,
+)
 from manyarms_models.state import State
 
 Context: TypeAlias = np.ndarray | dict[str, Any]
@@ -19,7 +29,10 @@ Context: TypeAlias = np.ndarray | dict[str, Any]
 Candidates: TypeAlias = Sequence[Item] | None
 """Dicts with a unique `id`. A named arm is a candidate with only an id, and `None` means all the arms."""
 
+Budget: TypeAlias = NonNegative | None
+
 _WARM_UP_DECISIONS = 40
+_RECENT_CANDIDATES = 64
 
 
 class Scores(ABC):
@@ -48,6 +61,31 @@ class Scores(ABC):
         """
         return None
 
+    def penalized(self, penalties: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
+        """Return what `probabilities` would if each candidate's score were lowered by its penalty."""
+        raise NotImplementedError("This policy cannot keep a budget.")
+
+
+class PricedScores(Scores):
+    """The scores of a policy with a budget, each lowered by the price of the candidate's predicted cost."""
+
+    def __init__(self, scores: Scores, costs: np.ndarray, pacer: Pacer) -> None:
+        self._scores = scores
+        self._penalties = [(price * costs, share) for price, share in pacer.prices]
+
+    def probabilities(self, allowed: np.ndarray | None = None) -> np.ndarray:
+        each = [share * self._scores.penalized(penalties, allowed) for penalties, share in self._penalties]
+        return np.minimum(np.sum(each, axis=0), 1.0)
+
+    def expected_rewards(self, slot: int = 0) -> np.ndarray:
+        return self._scores.expected_rewards(slot)
+
+    def preferences(self) -> np.ndarray:
+        return self._scores.preferences() - sum(share * penalties for penalties, share in self._penalties)
+
+    def penalized(self, penalties: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
+        return self._scores.penalized(penalties, allowed)
+
 
 class Policy(Configured, ABC):
     """A contextual bandit that chooses among the candidates of one decision, and learns from the reward.
@@ -57,6 +95,8 @@ class Policy(Configured, ABC):
     Attributes:
         kind: The name by which experiments ask for it.
         epsilon: The share of decisions that is uniform over the allowed candidates.
+        budget: The most that a decision may cost on average, or `None`.
+        simulates: Whether it has `simulate`, which plays many decisions at once from arrays.
         limit: The largest magnitude of a feature or a reward.
         encoding: How named fields become vectors, or `None` if it takes plain vectors or nested contexts.
         columns: The column names of the first DataFrame that was learnt as plain vectors, if any.
@@ -65,15 +105,19 @@ class Policy(Configured, ABC):
 
     kind: str
     epsilon: float
+    budget: float | None
     encoding: Encoding | None = None
     columns: list[str] | None = None
     trained_on: State | None = None
+    simulates: ClassVar[bool] = False
     limit: ClassVar[float] = checks.LARGEST
-    stored: ClassVar[tuple[str, ...]] = ("rng",)
+    stored: ClassVar[tuple[str, ...]] = ("rng", "_seed")
 
     @checked_settings
-    def __init__(self, *, epsilon: Probability = 0.0, seed: int | None = None) -> None:
+    def __init__(self, *, epsilon: Probability = 0.0, budget: Budget = None, seed: int | None = None) -> None:
         self._seed = checks.seed_or_entropy(seed)
+        self._pacer = None if budget is None else Pacer(budget)
+        self._recent_candidates: list[Item] = []
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
@@ -161,6 +205,52 @@ class Policy(Configured, ABC):
             age: How many rewards have been learnt since. Only a policy that forgets needs it.
         """
 
+    def update_slate(self, context: Context, candidates: Sequence[Item], reward: float) -> None:
+        """Learn one reward that several candidates earned together, each in its slot."""
+        for slot, candidate in enumerate(candidates):
+            self.update(context, candidate, reward / len(candidates), slot=slot)
+
+    def update_cost(self, context: Context, candidate: Item, cost: float) -> None:
+        """Learn what a chosen candidate cost. It may come before or after its reward.
+
+        Without a budget, the cost is checked and then ignored.
+
+        Args:
+            context: The decision's context.
+            candidate: The chosen candidate, as it was then.
+            cost: 0 or more, in the unit of the budget.
+        """
+        cost = checked("cost", cost, NonNegative)
+        if self._pacer is None:
+            return
+        self._cost_model.update(context, candidate, cost)
+        if self.candidates is None:  # the rivals of this candidate are unknown, so recent ones stand in
+            others = [each for each in self._recent_candidates if each["id"] != candidate["id"]]
+            self._recent_candidates = [*others[1 - _RECENT_CANDIDATES :], plain_tree("item", candidate)]
+        if self._pacer.wants_probe:
+            rivals = self._recent_candidates or None
+            costs = self._cost_model.score(context, rivals).expected_rewards()
+            self._pacer.probe(self.score(context, rivals).penalized, costs, self._reward_deviation())
+        self._pacer.add(cost)
+
+    def spending(self) -> Spending | None:
+        """Report how the costs so far stand against the budget.
+
+        Returns:
+            The budget, the mean cost and whether the budget can be met. `None` if there is no budget.
+        """
+        return self._pacer.spending() if self._pacer else None
+
+    def choose_among(self, context: Context, candidates: Candidates = None, slots: int = 1) -> list[int]:
+        """Draw a different candidate for each slot, and return their indices."""
+        scores = self.score(context, candidates)
+        left = np.ones(len(candidates or self.candidates or ()), bool)
+        chosen: list[int] = []
+        for _ in range(slots):
+            chosen.append(sample(scores.probabilities(left), self.rng.random()))
+            left[chosen[-1]] = False
+        return chosen
+
     def forget_category(self, field: str, value: str) -> None:
         """Remove a category's text from the encoder, so that no state holds it and it reads as unseen."""
 
@@ -193,21 +283,40 @@ class Policy(Configured, ABC):
         for context, index, reward in zip(self._each_context(contexts), chosen, rewards, strict=True):
             self.update(context, candidates[index], float(reward))
 
-    @abstractmethod
+    @property
+    def additive(self) -> bool:
+        """Whether `merge_descendants` works, because all that the policy learns is sums."""
+        return False
+
+    def merge_descendants(self, descendants: Sequence[State]) -> None:
+        """Learn all that copies of this policy have learnt since they were taken.
+
+        Args:
+            descendants: Each copy's `get_posterior`.
+        """
+        raise NotImplementedError("Only an additive policy can be merged.")
+
     def get_posterior(self) -> State:
         """Copy all that was learnt.
 
         Returns:
             JSON values and numpy arrays. The settings and the random stream are not part of them.
         """
+        if self._pacer is None:
+            return {}
+        costs = {"costs": self._cost_model.get_posterior(), "recent": copy.deepcopy(self._recent_candidates)}
+        return {"budget": self._pacer.get_state() | costs}
 
-    @abstractmethod
     def set_posterior(self, posterior: State) -> None:
         """Replace all that was learnt.
 
         Args:
             posterior: What `get_posterior` returned for a bandit with the same arms, features and settings.
         """
+        if self._pacer and (stored := posterior.get("budget")):
+            self._pacer.set_state(stored)
+            self._cost_model.set_posterior(stored["costs"])
+            self._recent_candidates = copy.deepcopy(stored["recent"])
 
     def arguments(self) -> State:
         return {name: getattr(self, name) for name in settings_of(self._stored_class())}
@@ -225,10 +334,15 @@ class Policy(Configured, ABC):
         """Return an independent copy on the CPU. A user's subclass is copied as its parent."""
         return self._stored_class().from_state(self.get_state())
 
-    def blank(self) -> Self:
-        """Return a copy with the same arms, features, settings and random stream that has learnt nothing."""
+    def blank(self, **settings: Any) -> Self:
+        """Return a copy with the same arms, features and random stream that has learnt nothing.
+
+        Args:
+            **settings: Settings to change in the copy.
+        """
         state = Configured.get_state(self)
-        blank = self._stored_class()(**state["arguments"], seed=self._seed)
+        features = {"features": self.encoding} if self.encoding else {}
+        blank = self._stored_class()(**state["arguments"] | features | settings, seed=self._seed)
         Configured.set_state(blank, state)
         return blank
 
@@ -245,11 +359,21 @@ class Policy(Configured, ABC):
             policy.update(context, candidates[step % 2], float(step % 3 == 0))
         policy.revise(context, candidates[step % 2], float(step % 3 == 0), 2.0)
         policy.update(context, candidates[0], 1.0, weight=1e9)  # so large that a regression is solved anew
+        policy.update_cost(context, candidates[0], 1.0)
         policy.copy()
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments().items())
         return f"{type(self).__name__}({arguments})"
+
+    @functools.cached_property
+    def _cost_model(self) -> Self:
+        """A policy of the same kind that learns the costs as its rewards. It never chooses."""
+        return self.blank(budget=None)
+
+    def _reward_deviation(self) -> float:
+        """Return the rewards' standard deviation, or 0 if it is unknown."""
+        return 0.0
 
     @abstractmethod
     def _stand_in(self) -> tuple["Policy", Sequence[Item]]:

@@ -4,10 +4,11 @@ Scores have a row for each decision and a column for each option. An option that
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PlainSerializer, WrapValidator
+from pydantic_core import PydanticCustomError
 
 from manyarms_models import checks
 from manyarms_models.compiling import compiled
@@ -16,8 +17,21 @@ Forgetting = Annotated[float, Field(gt=0, le=1)]
 """The factor by which each new reward discounts the earlier ones."""
 
 
+def _number_or_auto(value: Any, as_number: Callable[[Any], float]) -> Any:
+    if isinstance(value, str) and value.isalpha() and value != "auto":
+        raise PydanticCustomError("alpha", 'Input should be a number or "auto"')
+    return value if isinstance(value, str) and value == "auto" else as_number(value)
+
+
+if TYPE_CHECKING:
+    Alpha = float | Literal["auto"]
+else:  # a union would report each of its members' errors
+    _WIDTH = Field(ge=0, le=checks.LARGEST)
+    Alpha = Annotated[float, _WIDTH, WrapValidator(_number_or_auto), PlainSerializer(lambda value: value)]
+
+
 def as_mask(allowed: Any, shape: tuple[int, ...], index: Callable[[Any], int]) -> np.ndarray | None:
-    """`allowed` as booleans (decisions, options). It lists options, or is such a mask, or one row of it."""
+    """Convert `allowed` to booleans (decisions, options). It lists options, or is a mask or one row."""
     if allowed is None:
         return None
     allowed = allowed.numpy(force=True) if hasattr(allowed, "detach") else allowed
@@ -47,8 +61,16 @@ def _are_flags(values: Iterable[Any]) -> bool:
     return all(isinstance(value, bool | np.bool_) for value in values)
 
 
+def as_costs(costs: Any, rows: int) -> list[float]:
+    """Return each row's cost, or no costs for `None`."""
+    array = np.zeros(0) if costs is None else checks.as_values("cost", costs, rows)
+    if (array < 0).any():
+        raise ValueError(f"A cost is {array.min()}; it must be 0 or more.")
+    return array.tolist()
+
+
 def as_weights(weights: Any, rows: int) -> np.ndarray | None:
-    """The weight of each row, from one weight for all or one for each."""
+    """Return the weight of each row, from one weight for all or one for each."""
     if weights is None:
         return None
     array = checks.as_floats("weight", weights)
@@ -64,7 +86,7 @@ def masked(scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
 
 
 def best_of(scores: np.ndarray, rng: np.random.Generator) -> int:
-    """The index of the highest score. Ties are broken at random, so that the order of arms means nothing."""
+    """Return the index of the highest score. Ties are broken at random."""
     best = unique_argmax(scores)
     if best >= 0:
         return best
@@ -89,13 +111,13 @@ def best_of_each(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def top_of_each(scores: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
-    """The indices of each row's `k` highest scores, best first. Ties are broken at random."""
+    """Return the indices of each row's `k` highest scores, best first. Ties are broken at random."""
     return np.lexsort((rng.random(scores.shape), -scores))[:, :k]
 
 
 @compiled
 def unique_argmax(values: np.ndarray) -> int:
-    """The index of the largest value, or -1 if several share it."""
+    """Return the index of the largest value, or -1 if several share it."""
     best = 0
     tied = False
     for i in range(1, len(values)):
@@ -117,7 +139,7 @@ def unique_argmax_rows(values: np.ndarray) -> np.ndarray:
 
 @compiled
 def sample(probabilities: np.ndarray, uniform: float) -> int:
-    """The option that a uniform number in [0, 1) draws. One with no probability is never drawn."""
+    """Return the option that a uniform number in [0, 1) draws. One with no probability is never drawn."""
     chosen = 0
     for option in range(len(probabilities)):
         if probabilities[option] > 0 and uniform >= 0:
@@ -128,7 +150,7 @@ def sample(probabilities: np.ndarray, uniform: float) -> int:
 
 @compiled
 def greedy_probabilities(scores: np.ndarray) -> np.ndarray:
-    """The options that tie for a row's best score share it equally."""
+    """Give all of a row's probability to its best score. Options that tie share it equally."""
     probabilities = np.zeros(scores.shape)
     for row in range(len(scores)):
         best = -np.inf

@@ -6,6 +6,8 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
+from manyarms_models.settings import settings_of
+
 KINDS: dict[str, str] = {
     "auto": "manyarms_models.bandits.auto:AutoBandit",
     "ucb": "manyarms_models.bandits.linear:DiscreteBandit",
@@ -14,36 +16,60 @@ KINDS: dict[str, str] = {
     "random": "manyarms_models.bandits.linear:DiscreteBandit",
     "episodic": "manyarms_models.bandits.knn:EpisodicBandit",
 }
-"""Each kind's class, which is imported on first use. Files name the class, so its name never changes."""
+"""The class of each kind that has named arms. Files name the class, so its name never changes."""
+
+_ITEMS = "manyarms_models.bandits.items:ItemBandit"
+_PARAMETRIC = "manyarms_models.bandits.linear:ParametricBandit"
 
 
 def bandit_class(kind: str) -> Any:
-    """The class of one of `KINDS`."""
-    return pkgutil.resolve_name(KINDS[kind])
+    """Return the class of one of `KINDS`, or of `items`."""
+    return pkgutil.resolve_name(_ITEMS if kind == "items" else KINDS[kind])
 
 
 def default_options(kind: str) -> dict[str, Any]:
-    """The options that a kind takes, with their defaults."""
-    defaults = keywords(bandit_class(kind))
-    return {name: default for name, default in defaults.items() if name not in ("kind", "seed", "device")}
+    """Return the options that a kind takes, with their defaults."""
+    return {name: each.default for name, each in settings_of(bandit_class(kind)).items() if name != "kind"}
 
 
 def make_bandit(
     kind: str, arms: Any, features: Any, options: Mapping[str, Any], *, seed: int, device: str = "cpu"
 ) -> Any:
-    """A new bandit of one of `KINDS`."""
+    """Build a bandit.
+
+    Args:
+        kind: One of `KINDS`, or `items`, which needs neither arms nor features.
+        arms: Their names or their number. `None` means that each decision brings candidates with vectors.
+        features: The length of a vector, example contexts, or an `Encoding`.
+        options: The kind's settings.
+        seed: Seeds its choices.
+        device: Where it computes, if the kind can choose.
+
+    Raises:
+        ValueError: If an option is out of range, or the kind cannot rank candidates.
+    """
     cls = bandit_class(kind)
-    offered = {"kind": kind, "seed": seed, "device": device}
-    return cls(arms, features, **options, **{name: offered[name] for name in offered.keys() & keywords(cls)})
+    if arms is None and kind == "auto":
+        kind, cls = "ucb", pkgutil.resolve_name(_PARAMETRIC)
+    elif arms is None and "kind" in keywords(cls):
+        cls = pkgutil.resolve_name(_PARAMETRIC)
+    elif arms is None and kind != "items":
+        raise ValueError(f"{kind} needs fixed arms, and these are candidates. Leave the kind out.")
+    offered = {"arms": arms, "features": features, "kind": kind, "seed": seed, "device": device}
+    if kind == "items" and hasattr(features, "texts"):
+        options = {"categorical": list(features.texts), **options}
+    return cls(
+        **options, **{name: offered[name] for name in offered.keys() & inspect.signature(cls).parameters}
+    )
 
 
 def class_paths() -> dict[str, str]:
-    """`module:Class` of every kind, by the name under which files store it."""
+    """Return `module:Class` of every kind, by the name under which files store it."""
     return {path.rpartition(":")[2]: path for path in KINDS.values()}
 
 
 @functools.cache
 def keywords(cls: type) -> dict[str, Any]:
-    """The keyword-only arguments of a constructor, with their defaults."""
+    """Return the keyword-only arguments of a constructor, with their defaults."""
     parameters = inspect.signature(cls).parameters.values()
     return {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}

@@ -2,20 +2,27 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from manyarms_models import checks
 from manyarms_models.bandits.arms import Arm, as_labels
+from manyarms_models.bandits.auto._statistics import RewardStats
+from manyarms_models.bandits.base import Budget
+from manyarms_models.bandits.exploration import Alpha
 from manyarms_models.bandits.named import Bandit
-from manyarms_models.episodic import LARGEST, NeuralDictionary
+from manyarms_models.bandits.outliers import OutlierGuard
+from manyarms_models.settings import Count, Probability, checked_settings
 from manyarms_models.state import State
 
 if TYPE_CHECKING:
     import torch
 
+_LARGEST = 1e15  # the memory adds up squares in float32
 _SHARPNESS = 8.0
+_WIDTH = 0.6  # in standard deviations of the reward
 _MAX_CELLS = 2**28
 _ROWS_PER_BLOCK = 256
 
@@ -34,11 +41,13 @@ class EpisodicBandit(Bandit):
     Args:
         arms: The arms' names, or their number, which names them 0, 1, 2 and so on.
         features: The length of a context, or example contexts with named fields, as for `DiscreteBandit`.
-        alpha: The width of exploration, in units of reward.
+        alpha: The width of exploration, in units of reward. `"auto"` follows the scale of the rewards, keeps
+            trying neglected arms, and ignores outliers.
         ridge: The strength of the prior that every reward is 0, in pulls.
         neighbours: How many contexts a decision rests on.
         capacity: How many different contexts it keeps. The one that it learnt from longest ago goes first.
         epsilon: The exploration floor: this share of decisions is uniform.
+        budget: The most that a decision may cost on average. Report each cost to `learn`.
         seed: Seeds the floor and the breaking of ties.
         device: `cpu`, `cuda` or `auto`.
 
@@ -53,26 +62,33 @@ class EpisodicBandit(Bandit):
     """
 
     kind = "episodic"
-    limit = LARGEST
+    limit = _LARGEST
+    alpha: float | Literal["auto"]
+    ridge: float
+    neighbours: int
+    capacity: int
 
+    @checked_settings
     def __init__(
         self,
         arms: int | Iterable[Arm],
         features: Any,
         *,
-        alpha: float = 0.25,
-        ridge: float = 0.1,
-        neighbours: int = 50,
-        capacity: int = 50_000,
-        epsilon: float = 0.0,
+        alpha: Alpha = "auto",
+        ridge: Annotated[float, Field(ge=1 / _LARGEST, le=_LARGEST)] = 0.1,
+        neighbours: Count = 50,
+        capacity: Count = 50_000,
+        epsilon: Probability = 0.0,
+        budget: Budget = None,
         seed: int | None = None,
         device: "str | torch.device" = "cpu",
     ) -> None:
-        self.alpha = checks.number("alpha", alpha, at_least=0, at_most=LARGEST)
-        self.ridge = checks.number("ridge", ridge, at_least=1 / LARGEST, at_most=LARGEST)
-        self.neighbours = checks.whole_number("neighbours", neighbours, at_least=1)
-        self.capacity = checks.whole_number("capacity", capacity, at_least=self.neighbours)
-        super().__init__(arms, features, epsilon=epsilon, seed=seed)
+        from manyarms_models.episodic import NeuralDictionary  # it imports torch
+
+        checks.whole_number("capacity", capacity, at_least=neighbours)
+        super().__init__(arms, features, epsilon=epsilon, budget=budget, seed=seed)
+        self._guard = OutlierGuard(self.features) if alpha == "auto" else None
+        self._rewards = RewardStats(0)
         self._memory = NeuralDictionary(self.capacity, self.features, seed=0, device=device)
         self._totals = np.zeros((self.capacity, 2, len(self.arms)))
         """For each slot of the memory, every arm's pulls and the sum of its rewards."""
@@ -89,14 +105,17 @@ class EpisodicBandit(Bandit):
         return self._totals[: len(self._memory), 0].sum(axis=0)
 
     def get_posterior(self) -> State:
-        return {
+        return super().get_posterior() | {
+            "rewards": self._rewards.get_state(),
             "memory": self._memory.get_state(),
             "totals": self._totals[: len(self._memory)].copy(),
             "spread": {"seen": self._seen, "mean": self._mean.copy(), "scatter": self._scatter},
         }
 
     def set_posterior(self, posterior: State) -> None:
-        self._memory = NeuralDictionary.from_state(posterior["memory"], device=self._memory.device)
+        super().set_posterior(posterior)
+        self._rewards.set_state(posterior["rewards"])
+        self._memory = type(self._memory).from_state(posterior["memory"], device=self._memory.device)
         self._totals[: len(self._memory)] = posterior["totals"]
         self._identities = dict(enumerate(map(np.ndarray.tobytes, posterior["memory"]["keys"])))
         self._slots = {known: slot for slot, known in self._identities.items()}
@@ -135,6 +154,7 @@ class EpisodicBandit(Bandit):
             if not weight:
                 continue
             self._totals[self._slot_of(context), :, arm] += weight, weight * reward
+            self._rewards.add(float(reward), float(weight))
             self._seen += float(weight)
             away = weight * (context - self._mean)  # Welford's update
             self._mean += away / self._seen
@@ -144,17 +164,18 @@ class EpisodicBandit(Bandit):
         slot = self._slots.get((x.astype(np.float32) + 0).tobytes())
         if slot is not None and self._totals[slot, 0, arm]:  # otherwise the decision has been forgotten
             self._totals[slot, 1, arm] += new - old
+            self._rewards.revise(old, new, 1.0)
 
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
-        return self._bounds(x, 0.0)
+        return self._bounds(x, explore=False)
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
-        return self._bounds(x, self.alpha)
+        return self._bounds(x, explore=True)
 
-    def _randomize(self, scores: np.ndarray, rows: np.ndarray) -> None:
-        scores[rows] = 0  # the tie is broken at random, and a seed's draws depend on that
+    def _reward_deviation(self) -> float:
+        return self._rewards.deviation
 
-    def _bounds(self, x: np.ndarray, alpha: float) -> np.ndarray:
+    def _bounds(self, x: np.ndarray, *, explore: bool) -> np.ndarray:
         bounds = np.zeros((len(x), len(self.arms)))
         if not len(self._memory):
             return bounds
@@ -166,11 +187,22 @@ class EpisodicBandit(Bandit):
             weights = np.exp(-_SHARPNESS * squared / np.where(radius > 0, radius, 1))
             pulls, rewards = np.einsum("cn,cnta->tca", weights, self._totals[found.indices])
             sparseness = radius * self._seen / self._scatter if self._scatter else 1.0
-            bounds[block] = rewards / (pulls + self.ridge) + alpha * sparseness / np.sqrt(pulls + self.ridge)
+            prior = self._rewards.origin + self._rewards.lowest if self.alpha == "auto" else 0.0
+            bounds[block] = (rewards + self.ridge * prior) / (pulls + self.ridge)
+            if explore:
+                bounds[block] += self._bonuses(pulls, sparseness)
         return bounds
 
+    def _bonuses(self, pulls: np.ndarray, sparseness: np.ndarray | float) -> np.ndarray:
+        if self.alpha != "auto":
+            return self.alpha * sparseness / np.sqrt(pulls + self.ridge)
+        # Where a context recurs, an arm that has had few of its pulls gets a bonus as in MOSS.
+        neglect = np.log(np.maximum(pulls.sum(axis=1, keepdims=True) / (3 * (pulls + 1)), 1))
+        widths = _WIDTH * sparseness / np.sqrt(pulls + self.ridge) + np.sqrt(2 * neglect / (pulls + 1))
+        return (self._rewards.deviation or abs(self._rewards.origin)) * widths
+
     def _slot_of(self, context: np.ndarray) -> int:
-        """A context that comes again keeps its entry. Copies would crowd out all later evidence."""
+        """Return a context's slot in the memory. One that recurs keeps its slot, or copies would fill it."""
         context = context + 0  # which turns -0.0 into 0.0
         known = context.tobytes()
         if (slot := self._slots.get(known)) is not None:

@@ -17,9 +17,9 @@ from numpy.typing import ArrayLike
 from manyarms_models import checks
 from manyarms_models.bandits.arms import Arm, as_labels, checked_names
 from manyarms_models.bandits.base import Candidates, Context, Policy, Scores
-from manyarms_models.bandits.exploration import as_mask, as_weights
+from manyarms_models.bandits.exploration import as_costs, as_mask, as_weights
 from manyarms_models.bandits.features import Item, plain_tree
-from manyarms_models.bandits.vectors import VectorBandit, VectorScores
+from manyarms_models.bandits.vectors import VectorBandit
 from manyarms_models.state import State
 
 
@@ -30,8 +30,9 @@ class Bandit(VectorBandit):
     matrix, a DataFrame or a list of dicts is a batch. `allowed` restricts one call: it lists arms, or is a
     boolean mask with one row or a row for each context, or a dict from arms to booleans.
 
-    A kind sets `kind`, and implements `_expected_rewards`, `_learn`, `_resize`, `pulls`, `get_posterior` and
-    `set_posterior`. To explore by more than `epsilon`, it overrides `_scores`. To let a live store correct
+    A kind sets `kind`, and implements `_expected_rewards`, `_learn`, `_resize`, `pulls`, and extends
+    `get_posterior` and `set_posterior`.
+    To explore by more than `epsilon`, it overrides `_scores`. To let a live store correct
     rewards, it overrides `_revise`.
 
     Args:
@@ -39,6 +40,7 @@ class Bandit(VectorBandit):
         features: The length of a context. Or example contexts, as a DataFrame, a list of dicts, or a dict of
             lists: numbers are then standardised as in the examples, and text is one-hot.
         epsilon: The exploration floor: this share of decisions is uniform over the allowed arms.
+        budget: The most that a decision may cost on average. Report each cost to `learn`.
         seed: Seeds every random choice.
 
     Raises:
@@ -46,11 +48,17 @@ class Bandit(VectorBandit):
     """
 
     def __init__(
-        self, arms: int | Iterable[Arm], features: Any, *, epsilon: float = 0.0, seed: int | None = None
+        self,
+        arms: int | Iterable[Arm],
+        features: Any,
+        *,
+        epsilon: float = 0.0,
+        budget: float | None = None,
+        seed: int | None = None,
     ) -> None:
         names = checked_names(arms) if isinstance(arms, Iterable) else None
         count = checks.whole_number("arms", arms if names is None else len(names), at_least=1)
-        super().__init__(features, epsilon, seed)
+        super().__init__(features, epsilon, budget, seed)
         self._check_size(count)
         self._name_arms(names or tuple(range(count)), numbered=names is None)
 
@@ -117,7 +125,7 @@ class Bandit(VectorBandit):
         """
         x = self._vectors("x", x)
         batch, mask = self._decisions(x, allowed)
-        probabilities = self._probabilities(self._choice_rule(batch), mask)
+        probabilities = self._probabilities(batch, mask)
         return probabilities if x.ndim == 2 else probabilities[0]
 
     def expected_rewards(self, x: Any) -> np.ndarray:
@@ -135,7 +143,14 @@ class Bandit(VectorBandit):
         x = self._vectors("x", x)
         return self._expected_rewards(x) if x.ndim == 2 else self._expected_rewards(x[None])[0]
 
-    def learn(self, x: Any, arm: Arm | ArrayLike, reward: ArrayLike, weight: ArrayLike | None = None) -> None:
+    def learn(
+        self,
+        x: Any,
+        arm: Arm | ArrayLike,
+        reward: ArrayLike,
+        weight: ArrayLike | None = None,
+        cost: ArrayLike | None = None,
+    ) -> None:
         """Learn the reward that an arm earned. It may come at any time after the decision, in any order.
 
         Args:
@@ -143,19 +158,23 @@ class Bandit(VectorBandit):
             arm: The arm that was played, or one for each context.
             reward: What it earned, or one for each context. Higher is better.
             weight: Learn it as if this many times. One for all, or one for each context.
+            cost: What the decision cost, or one for each context. Only a bandit with a `budget` uses it.
 
         Raises:
             ValueError: If an argument does not fit, or an arm is unknown. Nothing is learnt then.
         """
-        contexts = self._vectors("x", x)
-        if contexts.ndim == 1 and weight is None:
+        contexts = self._vectors("x", x, keep_sentinels=True)
+        if contexts.ndim == 1 and weight is None and cost is None:
             self._learn_one(contexts, self._index(arm), checks.as_reward(reward, self.limit))
         else:
             contexts = np.atleast_2d(contexts)
             rows = len(contexts)
             arms = self._indices_of(as_labels(arm, rows))
             rewards = checks.as_values("reward", reward, rows, limit=self.limit)
-            self._learn(contexts, arms, rewards, as_weights(weight, rows))
+            weights = as_weights(weight, rows)
+            for context, index, spent in zip(contexts, arms, as_costs(cost, rows), strict=False):
+                self.update_cost(context, {"id": self.arms[index]}, spent)
+            self._learn_rows(contexts, arms, rewards, weights)
         self.remember_columns(x)
 
     def encode(self, x: Any) -> np.ndarray:
@@ -170,7 +189,7 @@ class Bandit(VectorBandit):
         Raises:
             ValueError: If `x` does not fit the features.
         """
-        return self._vectors("x", x)
+        return self._vectors("x", x, keep_sentinels=True)
 
     def add_arm(self, arm: Arm) -> None:
         """Add an arm that knows nothing, after the others.
@@ -186,6 +205,8 @@ class Bandit(VectorBandit):
             raise ValueError(f"The arm {name!r} is named twice.")
         count = len(self._indices)
         self._check_size(count + 1)
+        if self._pacer:
+            self._cost_model.add_arm(name)
         self._resize(range(count), 1)
         self._indices[name] = count
         for listing in ("arms", "_names"):  # built again when needed, so that adding many arms stays linear
@@ -203,6 +224,10 @@ class Bandit(VectorBandit):
         gone = self._index(arm)
         if len(self.arms) == 1:
             raise ValueError(f"{arm!r} is the only arm. Add another before removing it.")
+        if self._pacer:
+            self._cost_model.remove_arm(arm)
+        if self._guard:
+            self._guard.renumber_arms(gone)
         self._resize([index for index in range(len(self.arms)) if index != gone], 0)
         self._name_arms(self.arms[:gone] + self.arms[gone + 1 :])
 
@@ -236,7 +261,12 @@ class Bandit(VectorBandit):
 
     def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
         arms = None if candidates is None else self._arms_of(candidates)
-        return VectorScores(self, self._vectors("x", context, (1,))[None], arms)
+        return self._decision(self._vectors("x", context, (1,)), arms)
+
+    def choose_among(self, context: Context, candidates: Candidates = None, slots: int = 1) -> list[int]:
+        if slots == 1 and (candidates is None or candidates == self.candidates):
+            return [self._choose_one(self._vectors("x", context, (1,)))]
+        return super().choose_among(context, candidates, slots)
 
     def update(
         self,
@@ -261,9 +291,7 @@ class Bandit(VectorBandit):
         slot_features: Any = None,
         age: int = 0,
     ) -> None:
-        x = self._vectors("x", context, (1,))
-        old, new = (checks.as_reward(reward, self.limit) for reward in (old, new))
-        self._revise(x, self._arm_of(candidate), old, new, age)
+        self._revise_checked(self._vectors("x", context, (1,)), self._arm_of(candidate), old, new, age)
 
     def probabilities_batch(
         self, contexts: Any, candidates: Candidates = None, allowed: np.ndarray | None = None
@@ -291,18 +319,8 @@ class Bandit(VectorBandit):
     # What a kind implements. Arguments are checked: x is (rows, features), and arms are indices.
 
     @abstractmethod
-    def _learn(
-        self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray | None
-    ) -> None:
-        """Learn the rows in order."""
-
-    @abstractmethod
     def _resize(self, kept: Sequence[int], added: int) -> None:
         """Keep these arms, and append some that know nothing."""
-
-    def _revise(self, x: np.ndarray, arm: int, old: float, new: float, age: int) -> None:
-        """Correct a reward. This default learns a second one, so that the two average to `new`."""
-        self._learn_one(x, arm, 2 * new - old)
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
         return self._expected_rewards(x)
@@ -315,10 +333,6 @@ class Bandit(VectorBandit):
 
     def _learn_choice(self, x: np.ndarray, choice: int, reward: float) -> None:
         self._learn_one(x, choice, reward)
-
-    def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
-        """A kind may shortcut this for speed."""
-        self._learn(x[None], np.array([arm]), np.array([reward]), None)
 
     @functools.cached_property
     def _names(self) -> np.ndarray:
@@ -365,9 +379,3 @@ class Bandit(VectorBandit):
     def _stand_in(self) -> tuple[Policy, Sequence[Item]]:
         bandit = self._stored_class()(**self.arguments() | {"arms": 3, "features": 2})
         return bandit, bandit.candidates
-
-
-def allowed_mask(bandit: Bandit, allowed: Any) -> np.ndarray | None:
-    """One decision's `allowed` as a boolean for each arm, or `None` if it is `None`."""
-    mask = as_mask(allowed, (1, len(bandit.arms)), bandit._index)
-    return None if mask is None else mask[0]

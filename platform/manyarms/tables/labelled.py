@@ -17,7 +17,7 @@ from manyarms.core.settings import Block, FilePath, OneOrMany
 from manyarms.errors import InputError, SettingError
 from manyarms.tables.reader import read_table
 from manyarms.tables.tables import Table, listed, warn_of_lookalikes
-from manyarms_models.bandits.features import MAX_CATEGORIES, Encoding, FieldSurvey
+from manyarms_models.bandits.features import MAX_CATEGORIES, Encoding, FieldSurvey, is_free_text
 
 _MAX_CLASSES = 1000
 _MAX_CELLS = 2**29
@@ -134,7 +134,7 @@ class Labelled:
         )
         return [name for name in self.inputs if name not in ids]
 
-    def encode(self, fitted_on: np.ndarray | slice = slice(None)) -> Encoded:
+    def encode(self, fitted_on: np.ndarray | slice = slice(None), *, free_text: bool = False) -> Encoded:
         return encode(
             self.table,
             self.features(),
@@ -142,6 +142,7 @@ class Labelled:
             standardize=self.standardize,
             fitted_on=fitted_on,
             version=self.encoding_version,
+            free_text=free_text and self.encoding_version >= 3,
         )
 
 
@@ -153,6 +154,7 @@ def encode(
     standardize: bool = True,
     fitted_on: np.ndarray | slice = slice(None),
     version: int = 3,
+    free_text: bool = False,
 ) -> Encoded:
     """Fit an encoding: numbers are standardised, and text is one-hot.
 
@@ -165,15 +167,17 @@ def encode(
         standardize: Whether to scale numbers to mean 0 and deviation 1.
         fitted_on: The rows that give the means and scales, so that held-out rows leak nothing.
         version: The run's `encoding_version`. For 1, see `FieldSurvey.verbatim`.
+        free_text: Whether a column of sentences is hashed as text, and not taken for categories.
     """
     survey = FieldSurvey(from_file=True, verbatim=version == 1, max_categories=None)
     typed = {}
     missing = 0
     for name in columns:
         if (numbers := None if name in categorical else table.numbers(name)) is None:
-            typed[name] = _categories(table, name, name in categorical)
+            is_text = free_text and name not in categorical and is_free_text(table.categories(name))
+            typed[name] = table.categories(name) if is_text else _categories(table, name, name in categorical)
             missing += int((typed[name] == "").sum())
-            survey.add(name, typed[name])
+            survey.add(name, typed[name], may_be_text=is_text)
         else:
             typed[name] = pd.Series(numbers, table.cells.index)
             missing += int(np.isnan(numbers).sum())
@@ -195,7 +199,9 @@ def encoding_remarks(recipe: list[dict[str, Any]], missing: int) -> str:
     """Describe an encoding in a few words, to follow the description of its table."""
     texts = [step["column"] for step in recipe if "categories" in step]
     gaps = f", {missing:,} missing values" if missing else ""
-    return gaps + (f"; one-hot: {listed(texts)}" if texts else "")
+    free = [step["column"] for step in recipe if "text" in step]
+    kinds = {"one-hot": texts, "free text": free}
+    return gaps + "".join(f"; {kind}: {listed(names)}" for kind, names in kinds.items() if names)
 
 
 def is_numeric_id(name: str, values: np.ndarray | None) -> bool:

@@ -35,8 +35,8 @@ def test_columns_are_matched_by_name_even_after_loading(kind):
     loaded = type(bandit).from_state(bandit.get_state())
     assert_equal(loaded.expected_rewards(FRAME[list("cab")]), expected)
     assert_allclose(loaded.expected_rewards(FRAME[list("cab")].iloc[0]), expected[0])
-    with pytest.warns(UserWarning, match="column 'z' where the bandit learnt 'b'"):
-        assert_equal(loaded.expected_rewards(FRAME.rename(columns={"b": "z"})), expected)
+    with pytest.raises(ValueError, match="unknown column 'z' and lacks 'b'"):
+        loaded.expected_rewards(FRAME.rename(columns={"b": "z"}))
 
 
 def test_candidates_columns_are_matched_by_name():
@@ -87,7 +87,7 @@ def test_adding_an_arm_allocates_no_more_beside_many_arms_than_beside_few(kind):
 
 @pytest.mark.parametrize("module", [False, True])
 def test_arms_keep_what_they_know_while_others_are_added(module):
-    bandit = DiscreteBandit(1, 2)
+    bandit = DiscreteBandit(1, 2, alpha=0.25)
     regression = module and bandit.regression
     for arm in range(1, 40):
         bandit.learn([1, 0], arm - 1, 2.0 * arm % 3)

@@ -7,14 +7,22 @@ import numpy as np
 
 from manyarms_models import checks
 from manyarms_models.bandits.arms import Arm
+from manyarms_models.bandits.auto._filters import Block
 from manyarms_models.bandits.auto._model import StackedModel
 from manyarms_models.bandits.auto._policy import scores_and_probabilities
-from manyarms_models.bandits.exploration import mix_with_uniform, sample
+from manyarms_models.bandits.base import Budget
+from manyarms_models.bandits.exploration import Forgetting, sample
 from manyarms_models.bandits.named import Bandit
+from manyarms_models.bandits.outliers import OutlierGuard
 from manyarms_models.bandits.vectors import ChoiceRule
+from manyarms_models.settings import Probability, checked_settings
 from manyarms_models.state import State
 
-_MAX_ENTRIES = 2**27
+_MAX_RIDGE_ENTRIES = 2**27  # arms × features²
+_MAX_FILTER_ENTRIES = 2**25  # arms × features
+_WIDE = 384  # features, from which ridge regressions are too slow
+_SLOW_RIDGE_ENTRIES = 2**22
+_LONG_VECTOR = 64
 _MAX_ARMS = 100_000
 
 
@@ -23,7 +31,8 @@ class AutoBandit(Bandit):
 
     Each arm has three ridge regressions, an online random forest and a local Gaussian process. They are
     blended by how well each has predicted rewards before learning them. The arm is then drawn by inverse-gap
-    weighting, so every allowed arm has a chance, and `probabilities` gives it exactly.
+    weighting, so every allowed arm has a chance, and `probabilities` gives it exactly. With free text or
+    embeddings, Kalman filters take the place of the ridge regressions.
 
     Args:
         arms: The arms' names, or their number, which names them 0, 1, 2 and so on.
@@ -31,10 +40,11 @@ class AutoBandit(Bandit):
             DataFrame, a list of dicts, or a dict of lists. Contexts are then dicts or DataFrames.
         forgetting: With each reward learnt, every earlier one's weight is multiplied by this.
         epsilon: The exploration floor: this share of decisions is uniform over the allowed arms.
+        budget: The most that a decision may cost on average. Report each cost to `learn`.
         seed: Seeds the choices and the forest.
 
     Raises:
-        ValueError: If an argument is out of range, or arms × features² is over 2²⁷.
+        ValueError: If an argument is out of range, or the model would take more than about 2 GiB.
 
     Example:
         >>> bandit = AutoBandit(["tea", "juice"], features={"celsius": [0, 35]}, seed=0)
@@ -49,40 +59,64 @@ class AutoBandit(Bandit):
 
     kind = "auto"
     limit = 1e30  # so that the fourth powers in a tree's gain stay finite
+    forgetting: float
+    _text_width = 4096
 
+    @checked_settings
     def __init__(
         self,
         arms: int | Iterable[Arm],
         features: Any,
         *,
-        forgetting: float = 1.0,
-        epsilon: float = 0.0,
+        forgetting: Forgetting = 1.0,
+        epsilon: Probability = 0.0,
+        budget: Budget = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(arms, features, epsilon=epsilon, seed=seed)
-        self.forgetting = checks.forgetting(forgetting)
-        self._model = StackedModel(len(self.arms), self.features, self.forgetting, self._seed)
+        super().__init__(arms, features, epsilon=epsilon, budget=budget, seed=seed)
+        self._guard = OutlierGuard(self.features)
+        self._model = self._new_model(self._blocks(len(self.arms)))
 
     @property
     def pulls(self) -> np.ndarray:
         return np.array([rows.seen for rows in self._model.rows])
 
     def get_posterior(self) -> State:
-        return self._model.get_state()
+        return super().get_posterior() | self._model.get_state()
 
     def set_posterior(self, posterior: State) -> None:
+        super().set_posterior(posterior)
+        self._model = self._new_model(posterior["blocks"])
         self._model.set_state(posterior)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the stored state, so it outlives changes to the model's classes."""
+        """Pickle the stored state, which outlives changes to the model's classes."""
         return type(self).from_state, (self.get_state(),)
 
+    def _new_model(self, blocks: Sequence[Block] | None) -> StackedModel:
+        return StackedModel(len(self.arms), self.features, self.forgetting, self._seed, blocks)
+
+    def _blocks(self, arms: int) -> list[Block] | None:
+        """List the texts and long vectors among the features. Return `None` if ridge regressions will do."""
+        blocks = []
+        if self.encoding:
+            blocks += [Block(each.start, each.stop, True) for each in self.encoding.free_texts.values()]
+            vectors = [Block(each.start, each.stop, False) for each in self.encoding.vectors.values()]
+            blocks += [each for each in vectors if each.stop - each.start >= _LONG_VECTOR]
+        is_slow = self.features >= _LONG_VECTOR and arms * self.features**2 > _SLOW_RIDGE_ENTRIES
+        return blocks if blocks or self.features >= _WIDE or is_slow else None
+
     def _check_size(self, arms: int) -> None:
-        if arms > _MAX_ARMS or arms * self.features**2 > _MAX_ENTRIES:
+        blocks = self._model.blocks if "_model" in vars(self) else self._blocks(arms)
+        most = _MAX_RIDGE_ENTRIES // self.features if blocks is None else _MAX_FILTER_ENTRIES
+        if arms > (most := min(most // self.features, _MAX_ARMS)):
             raise ValueError(
-                f"{arms:,} arm(s) with {self.features:,} features are too many: the limits are {_MAX_ARMS:,} "
-                f"arms, and arms × features² of {_MAX_ENTRIES:,}. Use fewer arms or features."
+                f"{arms:,} arm(s) with {self.features:,} features are too many: the limit is {most:,} arms. "
+                "Use fewer arms or features."
             )
+
+    def _reward_deviation(self) -> float:
+        return self._model.rewards.deviation
 
     def _resize(self, kept: Sequence[int], added: int) -> None:
         self._model.resize(kept, added)
@@ -97,9 +131,6 @@ class AutoBandit(Bandit):
             if weight > 1 / checks.LARGEST:
                 self._model.learn(context, arm, reward, weight)
 
-    def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
-        self._model.learn(x, arm, float(reward), 1.0)
-
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
         return np.reshape([self._model.expected_rewards(context) for context in x], self._shape(x))
 
@@ -107,27 +138,32 @@ class AutoBandit(Bandit):
         self._model.revise(x, arm, old, new)
 
     def _choice_rule(self, x: np.ndarray) -> ChoiceRule:
-        return lambda allowed: self._policy(x, allowed)[1]  # the model keeps its latest prediction
+        # The model keeps its latest prediction, so several masks for one context cost little.
+        return lambda allowed, penalties: self._policy(x, allowed, penalties)[1]
 
     def _epsilon_scores(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        """The drawn arm comes first, and a ranking goes on in the order of the scores."""
-        scores, probabilities = self._policy(x, allowed)
-        if self.epsilon:
-            mix_with_uniform(probabilities, self.epsilon, allowed)
-        for row, uniform in enumerate(self.rng.random(len(x)).tolist()):
-            scores[row, sample(probabilities[row], uniform)] = np.inf
+        """Put the drawn arm first. A ranking goes on in the order of the scores."""
+        if self.budget is not None:
+            return super()._epsilon_scores(x, allowed)
+        scores, probabilities = self._policy(x, allowed, 0.0)
+        for row, each in enumerate(self._with_floor(probabilities, allowed)):
+            scores[row, sample(each, self.rng.random())] = np.inf
         return scores
 
     def _choose_one(self, x: np.ndarray) -> int:
-        if self.epsilon:
+        if self.epsilon or self.budget is not None:
             return super()._choose_one(x)
         _, probabilities = scores_and_probabilities(self._model, x, np.full(len(self.arms), True))
         return sample(probabilities, self.rng.random())
 
-    def _policy(self, x: np.ndarray, allowed: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    def _policy(
+        self, x: np.ndarray, allowed: np.ndarray | None, penalties: np.ndarray | float
+    ) -> tuple[np.ndarray, np.ndarray]:
         scores = np.empty(self._shape(x))
         probabilities = np.empty(scores.shape)
         allowed = np.ones(scores.shape, bool) if allowed is None else allowed
-        for row in range(len(x)):
-            scores[row], probabilities[row] = scores_and_probabilities(self._model, x[row], allowed[row])
+        for row, context in enumerate(x):
+            scores[row], probabilities[row] = scores_and_probabilities(
+                self._model, context, allowed[row], penalties
+            )
         return scores, probabilities

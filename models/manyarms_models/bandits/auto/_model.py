@@ -1,38 +1,40 @@
 """The reward model: six predictors for each arm, and their blend."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from manyarms_models.bandits.auto._filters import Block, KalmanFilters
 from manyarms_models.bandits.auto._forest import Forest
-from manyarms_models.bandits.auto._neighbours import local_gp
-from manyarms_models.bandits.auto._part import Part
-from manyarms_models.bandits.auto._rewards import RewardStats
+from manyarms_models.bandits.auto._neighbours import Rows, local_gp
 from manyarms_models.bandits.auto._ridges import PENALTIES, Ridges
-from manyarms_models.bandits.auto._rows import Rows
-from manyarms_models.bandits.auto._scaler import Scaler
 from manyarms_models.bandits.auto._stacking import Stacker
-from manyarms_models.state import State
+from manyarms_models.bandits.auto._statistics import SQUARES, TOTAL, WINS, RewardStats, Scaler
+from manyarms_models.state import State, Stateful
 
 _FINE = len(PENALTIES)  # the columns after the ridges: the forest's two readings, and the Gaussian process
 _GP = _FINE + 2
 _CURVED_BLEND = (0.18, 0.1, 0.02, 0.4, 0.0, 0.3)
 _LINEAR_BLEND = (0.5, 0.45, 0.05, 0.0, 0.0, 0.0)
+_SPARSE_BLEND = (0.8, 0.1, 0.0, 0.05, 0.0, 0.05)  # with Kalman filters
+_NOISY_BLEND = (0.1, 0.4, 0.3, 0.0, 0.2, 0.0)
 _MAX_ROWS = 8192
 _MAX_CELLS = 2**21  # of one arm's rows
+_MAX_WIDE_CELLS = 2**22  # of all arms' rows, beside Kalman filters
 _REFIT_GROWTH = 0.25
 _MAX_REFIT_GAP = 2**16
 _MIN_SCATTER = 0.5  # to split a leaf, in variances of the reward
-_PARTS = ("scaler", "rewards", "ridges", "forest", "stacker")
 
 
 class Prediction(NamedTuple):
     """One context, and what is predicted there. Rewards are measured from `RewardStats.origin`."""
 
     x: np.ndarray
-    standardized: np.ndarray
+    """The features that the forest and the Gaussian process read."""
     squashed: np.ndarray
+    linear: Any
+    """The input of the linear predictors."""
     rough: np.ndarray
     """(arms, predictors), from a few trees. Their fine reading stands in for the Gaussian process."""
     leverage: np.ndarray
@@ -40,30 +42,56 @@ class Prediction(NamedTuple):
     """The arms that have been predicted in full so far, and their predictors' values."""
 
 
-class StackedModel(Part):
+class StackedModel(Stateful):
     """Only the played arm's predictors learn, and they need nothing of the decision but its context.
 
     Standardisation and forgetting advance in steps, at each `_refit`.
+
+    Attributes:
+        blocks: `None` if the linear predictors are ridge regressions. Otherwise they are Kalman filters, and
+            this lists the texts and long vectors, which only they read.
+        mixed: Whether any arm has earned two different rewards.
+        varying: How many of the forest's features have varied.
     """
 
-    stored = ("steps", "last_refit", "mixed")
+    stored = (
+        "blocks",
+        "capacity",
+        "steps",
+        "last_refit",
+        "mixed",
+        "scaler",
+        "rewards",
+        "linear",
+        "forest",
+        "stacker",
+        "rows",
+    )
 
-    def __init__(self, arms: int, features: int, forgetting: float, seed: int) -> None:
-        self._features = features
+    def __init__(
+        self, arms: int, features: int, forgetting: float, seed: int, blocks: Sequence[Block] | None = None
+    ) -> None:
+        self.blocks = blocks
         self.forgetting = forgetting
+        self._columns: np.ndarray | slice = slice(None)
+        if blocks:
+            others = np.delete(np.arange(features), np.r_[*(slice(start, stop) for start, stop, _ in blocks)])
+            self._columns = others if len(others) else np.arange(1)
+        self._width = len(np.arange(features)[self._columns])
         horizon = 1 / (1 - forgetting) if forgetting < 1 else np.inf
-        self._capacity = int(max(64, min(_MAX_ROWS, _MAX_CELLS // features, 4 * horizon)))
+        cells = _MAX_CELLS if blocks is None else min(_MAX_CELLS, _MAX_WIDE_CELLS // arms)
+        self.capacity = int(max(64, min(_MAX_ROWS, cells // self._width, 4 * horizon)))
         self._max_refit_gap = min(_MAX_REFIT_GAP, horizon / 8)
         self.steps = 0
         self.last_refit = 0
         self.mixed = False
-        """Whether any arm has earned two different rewards."""
         self.scaler = Scaler(features)
-        self.rewards = RewardStats()
-        self.ridges = Ridges(arms, features)
+        self.rewards = RewardStats(arms)
+        self.linear = Ridges(arms, features) if blocks is None else KalmanFilters(arms, features, blocks)
         self.forest = Forest(arms, seed)
-        self.stacker = Stacker(_CURVED_BLEND, _LINEAR_BLEND)
-        self.rows = [Rows(features, self._capacity) for _ in range(arms)]
+        blends = (_CURVED_BLEND, _LINEAR_BLEND) if blocks is None else (_SPARSE_BLEND, _NOISY_BLEND)
+        self.stacker = Stacker(*blends)
+        self.rows = [Rows(self._width, self.capacity) for _ in range(arms)]
         self.varying = 0
         self._latest: tuple[bytes, Prediction] | None = None
 
@@ -83,15 +111,22 @@ class StackedModel(Part):
         if self._latest and self._latest[0] == key:
             return self._latest[1]
         standardized, squashed = self.scaler.transform(x)
+        linear: Any = self.linear.prepare(x, standardized, squashed)
         rough = np.empty((len(self.rows), _GP + 1))
-        leverage = self.ridges.predict(standardized, self.rewards.mean, self.rewards.plausible, rough)
-        self.forest.screen(x, self.rewards.mean, rough, _FINE)
-        rough[:, _GP] = rough[:, _FINE]
-        self._latest = key, Prediction(x.copy(), standardized, squashed, rough, leverage, {})
+        leverage = self.linear.predict(linear, self.rewards, rough)
+        columns = x[self._columns].copy()
+        if self._linear_only:
+            rough[:, _FINE:] = rough[:, :1]
+        else:
+            self.forest.screen(columns, self.rewards.mean, rough, _FINE)
+            rough[:, _GP] = rough[:, _FINE]
+        self._latest = key, Prediction(columns, squashed[self._columns], linear, rough, leverage, {})
         return self._latest[1]
 
     def refine(self, prediction: Prediction, arm: int) -> np.ndarray:
-        """One arm's predictors, in full."""
+        """Compute one arm's predictors in full."""
+        if self._linear_only:
+            return prediction.rough[arm]
         if arm not in prediction.full:
             each = prediction.rough[arm : arm + 1].copy()
             self.forest.predict(arm, prediction.x, self.rewards.mean, each, _FINE)
@@ -102,7 +137,7 @@ class StackedModel(Part):
         return prediction.full[arm]
 
     def expected_rewards(self, x: np.ndarray) -> np.ndarray:
-        """Every arm's blend, predicted in full."""
+        """Predict every arm in full, and blend its predictors."""
         prediction = self.screen(x)
         each = [self.refine(prediction, arm) for arm in range(len(self.rows))]
         return self.rewards.origin + np.dot(each, self.stacker.weights)
@@ -112,60 +147,63 @@ class StackedModel(Part):
         each = self.refine(prediction, arm)
         self._latest = None
         rows = self.rows[arm]
-        self.rewards.add(reward, weight)
-        reward -= self.rewards.origin
+        rewards = self.rewards
+        rewards.add(reward, weight)
+        reward -= rewards.origin
+        error = 0.0
         if self.steps:  # the first prediction had no origin to start from
-            plain = self.ridges.mean_reward(arm) if self.ridges.pulls[arm] else each[0]
-            self.stacker.add(each, float(plain), reward, weight, self.rewards.total)
+            pulls, total = rewards.arms[arm, : TOTAL + 1].tolist()
+            plain = total / pulls if pulls else float(each[0])
+            error = self.stacker.add(each, plain, reward, weight, rewards.total)
+        rewards.add_to_arm(arm, reward, error, weight)
         self.steps += 1
         self.mixed = self.mixed or bool(rows.seen and rows.rewards[0] != reward)
         self.scaler.add(x, weight)
-        stale = self.ridges.add(x, prediction.standardized, self.scaler.origin, arm, reward, weight)
-        rows.add(x, prediction.squashed, reward, weight)
+        stale = self.linear.add(x, prediction.linear, self.scaler, arm, reward, weight, rewards.early_mean)
+        rows.add(prediction.x, prediction.squashed, reward, weight)
         self.forest.add(arm, rows, self._min_scatter)
         if stale or self.steps - self.last_refit > min(_REFIT_GROWTH * self.last_refit, self._max_refit_gap):
             self._refit()
 
     def revise(self, x: np.ndarray, arm: int, old: float, new: float) -> None:
         """Correct the reward of a row. The blend's weights keep the error that they saw at the time."""
-        if not self.steps:
-            return
-        self._latest = None
         rows = self.rows[arm]
-        slot = rows.find(x, old - self.rewards.origin)
+        slot = rows.find(x[self._columns], old - self.rewards.origin)
         if slot < 0 and rows.seen <= rows.capacity:  # it was never learnt
             return
+        self._latest = None
         weight = float(rows.weights[slot] if slot >= 0 else min(1.0, rows.weights.min()))
         self.rewards.revise(old, new, weight)
-        self.ridges.shift_reward(x, self.scaler, arm, weight * (new - old))
+        squares = (new - old) * (new + old - 2 * self.rewards.origin)
+        self.rewards.arms[arm, [TOTAL, SQUARES, WINS]] += weight * np.array([new - old, squares, new > old])
+        linear: Any = self.linear.prepare(x, *self.scaler.transform(x))
+        self.linear.shift_reward(x, linear, self.scaler, arm, weight * (new - old))
         self.mixed = self.mixed or (rows.seen > 1 and old != new)
         if slot >= 0:
             self.forest.revise(arm, rows, slot, new - self.rewards.origin, self._min_scatter)
 
+    def resize(self, kept: Sequence[int], added: int) -> None:
+        for part in (self.rewards, self.linear, self.forest):
+            part.resize(kept, added)
+        if kept != range(len(self.rows)):
+            self.rows = [self.rows[arm] for arm in kept]
+        self.rows += [Rows(self._width, self.capacity) for _ in range(added)]
+        self._latest = None
+
+    def set_state(self, state: State) -> None:
+        self.rows = [Rows(self._width, state["capacity"]) for _ in state["rows"]]
+        super().set_state(state)
+        self._rescale_rows(1.0)
+        self._latest = None
+
+    @property
+    def _linear_only(self) -> bool:
+        """Whether only texts and long vectors have varied, so that the other predictors would see nothing."""
+        return bool(self.blocks) and not self.varying
+
     @property
     def _min_scatter(self) -> float:
         return _MIN_SCATTER * self.rewards.deviation**2
-
-    def resize(self, kept: Sequence[int], added: int) -> None:
-        self.ridges.resize(kept, added)
-        self.forest.resize(kept, added)
-        if kept != range(len(self.rows)):
-            self.rows = [self.rows[arm] for arm in kept]
-        self.rows += [Rows(self._features, self._capacity) for _ in range(added)]
-        self._latest = None
-
-    def get_state(self) -> State:
-        parts = {name: getattr(self, name).get_state() for name in _PARTS}
-        return super().get_state() | parts | {"rows": [rows.get_state() for rows in self.rows]}
-
-    def set_state(self, state: State) -> None:
-        super().set_state(state)
-        for name in _PARTS:
-            getattr(self, name).set_state(state[name])
-        for rows, stored in zip(self.rows, state["rows"], strict=True):
-            rows.set_state(stored, self.scaler)
-        self.varying = self.scaler.varying
-        self._latest = None
 
     def _refit(self) -> None:
         discount = max(self.forgetting ** (self.steps - self.last_refit), 1e-12)
@@ -173,7 +211,10 @@ class StackedModel(Part):
         self.rewards.discount(discount)
         self.forest.discount(discount)
         self.scaler.refit(discount)
-        self.varying = self.scaler.varying
-        self.ridges.refit(self.scaler, discount)
+        self.linear.refit(self.scaler, discount)
+        self._rescale_rows(discount)
+
+    def _rescale_rows(self, discount: float) -> None:
+        self.varying = int(np.count_nonzero(self.scaler.gain[self._columns]))
         for rows in self.rows:
-            rows.refit(self.scaler, discount)
+            rows.refit(lambda columns: self.scaler.squash(columns, self._columns), discount)

@@ -1,7 +1,7 @@
-"""From the model's predictions to each arm's probability. Every width is in units of the observed rewards.
+"""The exploration rule of `AutoBandit`: from the model's predictions to each arm's probability.
 
-An arm's score is its blend, plus two bonuses: for a context that is unlike its rows, and for having few rows.
-Only the arms that lead on a rough prediction are predicted in full.
+An arm's score is its blend plus bonuses, all in units of the observed rewards. Only the arms that lead on a
+rough prediction are predicted in full.
 """
 
 import math
@@ -9,11 +9,18 @@ import math
 import numpy as np
 
 from manyarms_models.bandits.auto._model import StackedModel
+from manyarms_models.bandits.auto._statistics import PULLS, SHORTFALL_WEIGHT, SHORTFALLS, SQUARES, TOTAL, WINS
 from manyarms_models.compiling import compiled
 
 _LEVERAGE_BONUS = 0.12
 _LINEAR_BONUS = 0.3
+_RISK_BONUS = 0.14
 _COUNT_BONUS = 0.5
+_RETRIES = 0.5  # pulls of every arm where there is no context, times √t
+_FILTER_BONUS = 1.2
+_DISCOVERY_BONUS = 1.2
+_DISCOVERY_WINS = 2.5  # at which that bonus has halved
+_DISCOVERY_PULLS = 16.0  # of one arm, times the number of arms
 _CONTENDERS = 4
 _REACH = 2.0  # of a contender, in errors of the blend
 _GREED = 100.0
@@ -23,50 +30,57 @@ _UNEXPLAINED = 0.8  # of the squared error
 
 
 def scores_and_probabilities(
-    model: StackedModel, x: np.ndarray, allowed: np.ndarray
+    model: StackedModel, x: np.ndarray, allowed: np.ndarray, penalties: np.ndarray | float = 0.0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For one context. An arm that is not allowed scores -inf."""
+    """Score one context's arms, and compute their probabilities. An arm that is not allowed scores -inf."""
     prediction = model.screen(x)
-    total = model.rewards.total
-    deviation = model.rewards.deviation
+    rewards = model.rewards
+    total = rewards.total
+    deviation = rewards.deviation
     noise = max(model.stacker.noise, 1e-3 * deviation)
-    # Two arms map their border by playing greedily. The more there are, the more contexts each never sees.
-    width = _LEVERAGE_BONUS * math.log(min(max(len(allowed), 2), 20) / 2)
-    # Leverage is the true uncertainty only so far as the rewards are linear.
-    leverage_width = noise * (width + _LINEAR_BONUS * model.linearity**2)
-    count_width = _COUNT_BONUS * deviation * math.sqrt(math.log(max(total, 1.0)))
-    pulls = model.ridges.pulls
     weights = model.stacker.weights
     blend = prediction.rough.dot(weights)
-    if model.binary:
-        leverage_width *= _headroom(blend, allowed, model.rewards.lowest, model.rewards.highest)
-    bonuses = _bonuses(prediction.leverage, leverage_width, pulls, count_width, allowed)
+    if model.blocks is None:
+        # Two arms map their border by playing greedily. The more there are, the more contexts each misses.
+        width = _LEVERAGE_BONUS * math.log(min(max(len(allowed), 2), 20) / 2)
+        # Leverage is the true uncertainty only so far as the rewards are linear.
+        leverage_width = noise * (width + _LINEAR_BONUS * model.linearity**2)
+        if model.binary:
+            leverage_width *= _headroom(blend, allowed, rewards.lowest, rewards.highest)
+        widths = leverage_width, _RISK_BONUS * (not model.binary), 0.0
+    else:
+        # The leverage is the first filter's, which overstates the uncertainty if others predict better.
+        widths = _FILTER_BONUS * deviation * max(weights[0], 0.3), 0.0, _DISCOVERY_BONUS * deviation
+    bonuses = _bonuses(prediction.leverage, rewards.arms, total, deviation, *widths, allowed)
+    bonuses -= penalties
     scores = blend + bonuses
     for arm in _contenders(scores, _CONTENDERS, _REACH * noise).tolist():
         scores[arm] = model.refine(prediction, arm).dot(weights) + bonuses[arm]
     greed = _GREED * math.sqrt(total) / noise if deviation else 0.0
-    return scores, _probabilities(scores, greed, pulls, _min_pulls(model))
+    return scores, _probabilities(scores, greed, rewards.arms[:, PULLS], _min_pulls(model))
 
 
 def _min_pulls(model: StackedModel) -> float:
-    """Arms with no more pulls than this are forced.
+    """Return the number of pulls up to which an arm is played regardless of its score.
 
     A rare large reward leaves no trace in the deviation until it is first seen, so no bonus can find it.
-    So the search goes on while the contexts vary but have explained nothing, unless the rewards are binary.
+    So the search goes on while the contexts have explained nothing, unless the rewards are binary.
     """
     stacker = model.stacker
-    if model.binary or not model.varying or stacker.blend_error < _UNEXPLAINED * stacker.plain_error:
+    if model.binary or (model.varying and stacker.blend_error < _UNEXPLAINED * stacker.plain_error):
         return 0.0
     arms = len(model.rows)
     total = model.rewards.total
     pulls = _SEARCH_PULLS / max(arms - 1, 4) * math.log(max(total / (8 * arms), 1.0))
+    if not model.varying:
+        pulls = min(pulls, _RETRIES * math.sqrt(total))
     # Pulls that are forgotten are forced again, so the search would keep its early share for ever.
     return min(pulls, _FORGETFUL_SEARCH * total / arms) if model.forgetting < 1 else pulls
 
 
 @compiled
 def _headroom(blend: np.ndarray, allowed: np.ndarray, lowest: float, highest: float) -> float:
-    """Falls to 0 as the best arm becomes sure of the higher reward: no other could then do better."""
+    """Return a factor that falls from 1 to 0 as the best arm becomes sure to earn the higher reward."""
     best = lowest
     for arm in range(len(blend)):
         if allowed[arm]:
@@ -76,18 +90,45 @@ def _headroom(blend: np.ndarray, allowed: np.ndarray, lowest: float, highest: fl
 
 @compiled
 def _bonuses(
-    leverage: np.ndarray, leverage_width: float, pulls: np.ndarray, count_width: float, allowed: np.ndarray
+    leverage: np.ndarray,
+    arms: np.ndarray,
+    total: float,
+    deviation: float,
+    leverage_width: float,
+    risk_width: float,
+    discovery_width: float,
+    allowed: np.ndarray,
 ) -> np.ndarray:
-    bonuses = np.empty(len(pulls))
-    for arm in range(len(pulls)):
-        bonus = leverage_width * leverage[arm] + count_width / math.sqrt(max(pulls[arm], 1.0))
-        bonuses[arm] = bonus if allowed[arm] else -np.inf
+    """Add up each arm's bonuses.
+
+    - Leverage: for a context that is unlike the arm's rows. It is wider for an arm that disappoints much
+      more than the safest one does, or a few losses would make the safe arm win for ever.
+    - Count: for having few pulls.
+    - Discovery: for having seldom paid. With many arms and texts, finding each arm's first success is most
+      of the work.
+    """
+    noises = np.sqrt(arms[:, SHORTFALLS] / np.maximum(arms[:, SHORTFALL_WEIGHT], 1e-9))
+    calmest = noises.min()
+    confidence = _COUNT_BONUS**2 * math.log(max(total, 1.0))
+    bonuses = np.full(len(arms), -np.inf)
+    for arm in range(len(arms)):
+        if allowed[arm]:
+            pulls = max(arms[arm, PULLS], 1.0)
+            variance = arms[arm, SQUARES] / pulls - (arms[arm, TOTAL] / pulls) ** 2
+            risk = risk_width * max(noises[arm] - 3 * calmest, 0.0)
+            bonuses[arm] = (leverage_width + risk) * leverage[arm]
+            bonuses[arm] += math.sqrt(confidence * max(deviation**2, variance) / pulls)
+            bonuses[arm] += (
+                discovery_width
+                / (1 + arms[arm, WINS] / _DISCOVERY_WINS)
+                / (1 + pulls / (_DISCOVERY_PULLS * len(arms)))
+            )
     return bonuses
 
 
 @compiled
 def _contenders(scores: np.ndarray, most: int, reach: float) -> np.ndarray:
-    """The arms with the best rough scores, as far as those are within `reach` of the best."""
+    """Return the arms with the best rough scores, if those are within `reach` of the best."""
     left = scores.copy()
     floor = left.max() - reach
     arms = np.empty(most, np.int64)
@@ -101,7 +142,7 @@ def _contenders(scores: np.ndarray, most: int, reach: float) -> np.ndarray:
 
 @compiled
 def _probabilities(scores: np.ndarray, greed: float, pulls: np.ndarray, min_pulls: float) -> np.ndarray:
-    """Inverse-gap weighting (Foster and Rakhlin 2020) among the arms that have pulls enough.
+    """Apply inverse-gap weighting (Foster and Rakhlin 2020) among the arms that have pulls enough.
 
     The forced arms share half of the decisions, or more if they are most of the arms. They never get all,
     since their rewards may be an hour away.

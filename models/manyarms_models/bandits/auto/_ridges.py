@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from manyarms_models.bandits.arms import restacked
-from manyarms_models.bandits.auto._part import Part
-from manyarms_models.bandits.auto._scaler import CLIP, Scaler
-from manyarms_models.bandits.linear import _kernels, _solver
+from manyarms_models.bandits.auto._statistics import CLIP, RewardStats, Scaler
+from manyarms_models.bandits.linear import _kernels
 from manyarms_models.compiling import compiled
+from manyarms_models.state import Stateful
 
 PENALTIES = (0.05, 1.0, 30.0)
 """On the slopes, as multiples of the number of features. The intercept's is 1, about the mean reward."""
 
 
-class Ridges(Part):
+class Ridges(Stateful):
     """The sums are of raw features, so `refit` can solve them exactly for any standardisation.
 
     A penalty λ on the slopes is a penalty of 1 on features that are divided by √λ. That is how all three run
@@ -40,40 +40,37 @@ class Ridges(Part):
         self.theta = np.zeros((arms, len(PENALTIES), size))
         self.shrinks = np.ones(len(PENALTIES))
 
-    @property
-    def pulls(self) -> np.ndarray:
-        """The discounted weight of each arm's rows."""
-        return self.gram[:, 0]
+    def prepare(self, x: np.ndarray, standardized: np.ndarray, squashed: np.ndarray) -> np.ndarray:
+        return standardized
 
-    def mean_reward(self, arm: int) -> float:
-        return float(self.moment[arm, 0] / self.gram[arm, 0])
+    def predict(self, standardized: np.ndarray, rewards: RewardStats, out: np.ndarray) -> np.ndarray:
+        """Write the predictions to the first columns of `out`. Return the weakest ridge's √(xᵀA⁻¹x) by arm.
 
-    def predict(
-        self, standardized: np.ndarray, prior: float, bounds: tuple[float, float], out: np.ndarray
-    ) -> np.ndarray:
-        """Write the predictions to the first columns of `out`. Gives the weakest ridge's √(xᵀA⁻¹x) by arm.
-
-        They are held within `bounds`, or one outlying context would outweigh all else in the stacking.
+        Predictions are clipped to a plausible range, or one outlying context would dominate the stacking.
         """
-        return _predict(standardized, prior, *bounds, self.inverse, self.theta, self.shrinks, out)
+        return _predict(
+            standardized, rewards.mean, *rewards.plausible, self.inverse, self.theta, self.shrinks, out
+        )
 
     def add(
         self,
         x: np.ndarray,
         standardized: np.ndarray,
-        origin: np.ndarray,
+        scaler: Scaler,
         arm: int,
         reward: float,
         weight: float,
+        prior: float,
     ) -> bool:
         """Learn a row. True means that it was too far out for an update, and `refit` must follow."""
-        _add_raw(x, origin, reward, weight, self.gram[arm], self.moment[arm])
+        _add_raw(x, scaler.origin, reward, weight, self.gram[arm], self.moment[arm])
         return _update(standardized, reward, weight, self.inverse[arm], self.theta[arm], self.shrinks)
 
-    def shift_reward(self, x: np.ndarray, scaler: Scaler, arm: int, change: float) -> None:
+    def shift_reward(
+        self, x: np.ndarray, standardized: np.ndarray, scaler: Scaler, arm: int, change: float
+    ) -> None:
         """Add `change` to the weighted reward of a row that was learnt."""
         self.moment[arm] += change * np.append(1.0, x - scaler.origin)
-        standardized, _ = scaler.transform(x)
         for ridge, shrink in enumerate(self.shrinks.tolist()):
             row = _shrunk(standardized, shrink, change)
             self.theta[arm, ridge] += _kernels.solve_packed(self.inverse[arm, ridge], row)
@@ -81,21 +78,21 @@ class Ridges(Part):
     def refit(self, scaler: Scaler, discount: float) -> None:
         self.gram *= discount
         self.moment *= discount
-        self.shrinks = 1 / np.sqrt(np.multiply(PENALTIES, max(1, scaler.varying)))
+        self.shrinks = 1 / np.sqrt(np.multiply(PENALTIES, np.count_nonzero(scaler.gain) or 1))
         size = self.moment.shape[1]
         rows, columns = _kernels.packed_indices(size)
         upper = np.minimum(rows, columns), np.maximum(rows, columns)
         centre = np.append(0.0, scaler.centre)
         gains = np.column_stack([np.ones(len(PENALTIES)), np.outer(self.shrinks, scaler.gain)])
         products = gains[:, rows] * gains[:, columns]
-        for arm in np.flatnonzero(self.pulls):
+        for arm in np.flatnonzero(self.gram[:, 0]):
             gram = _kernels.unpack(self.gram[arm], size)
             gram -= np.outer(centre, gram[0])
             gram -= np.outer(gram[:, 0], centre)
             np.fill_diagonal(gram, gram.diagonal().clip(0))  # rounding can take a constant's below 0
             moment = self.moment[arm] - centre * self.moment[arm, 0]
             scaled = np.ascontiguousarray(products * gram[upper]), gains * moment
-            _solver.solve(np.arange(len(PENALTIES)), *scaled, self.inverse[arm], self.theta[arm], 1.0)
+            _kernels.solve(np.arange(len(PENALTIES)), *scaled, self.inverse[arm], self.theta[arm], 1.0)
 
     def resize(self, kept: Sequence[int], added: int) -> None:
         fresh = Ridges(added, self.moment.shape[1] - 1)

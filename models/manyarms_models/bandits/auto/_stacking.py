@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from manyarms_models.bandits.auto._part import Part
 from manyarms_models.compiling import compiled
+from manyarms_models.state import Stateful
 
 _MEMORY = 2000  # rewards
 _PRIOR_STRENGTH = 30.0
 _RIVAL_LOG_ODDS = -2.0
 
 
-class Stacker(Part):
+class Stacker(Stateful):
     """The weights minimise wᵀGw + 30 σ² ‖w - p‖² on the simplex, for all arms, with σ² = min(diag G) / W.
 
     p lies between two blends, `prior` and `rival`, by the posterior odds that their errors so far give them.
@@ -42,14 +42,18 @@ class Stacker(Part):
         """The blend's root mean squared error."""
         return math.sqrt(self.blend_error / self.total) if self.total else 0.0
 
-    def add(self, predictions: np.ndarray, plain: float, reward: float, weight: float, age: float) -> None:
-        """Early errors fade fast: the memory is half of `age`, the weight of all rewards, up to a limit."""
+    def add(self, predictions: np.ndarray, plain: float, reward: float, weight: float, age: float) -> float:
+        """Learn from one reward, and return the blend's error.
+
+        Errors are remembered for half of `age`, the weight of all rewards, so early ones fade fast.
+        """
         decay = (1 - 1 / min(_MEMORY, age / 2 + 1)) ** min(weight, 1.0)
         self.total = decay * self.total + weight
         error = _add_errors(self.errors, self.weights, predictions, reward, weight, decay)
         _sweep(self.errors, self.weights, self._priors, self.total)
         self.blend_error = decay * self.blend_error + weight * error**2
         self.plain_error = decay * self.plain_error + weight * (plain - reward) ** 2
+        return error
 
 
 @compiled
@@ -61,7 +65,7 @@ def _add_errors(
     weight: float,
     decay: float,
 ) -> float:
-    """Update G, and give the blend's error."""
+    """Update G, and return the blend's error."""
     blend_error = 0.0
     for i in range(len(shares)):
         error = predictions[i] - reward

@@ -1,4 +1,4 @@
-"""Contexts with named fields, as vectors."""
+"""The one encoder, which turns contexts with named fields into vectors."""
 
 import math
 import secrets
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from manyarms_models.bandits.features._nested import flat_features, plain_tree, sparse_features, stable_hash
+from manyarms_models.bandits.features._text import is_free_text, text_vector
 from manyarms_models.bandits.features._values import (
     as_cell,
     as_number,
@@ -18,10 +19,16 @@ from manyarms_models.bandits.features._values import (
     number_column,
     plain_value,
 )
+from manyarms_models.bandits.outliers import sentinel_of
+from manyarms_models.checks import as_floats
 
 Recipe: TypeAlias = list[dict[str, Any]]
 
 MAX_CATEGORIES = 1000
+TEXT_WIDTH = 256
+"""The features of a field of free text, for a model whose size grows with the square of its features."""
+
+_LONG_VECTOR = 16  # a longer one is scaled to the length of this many standardised numbers
 
 
 class Encoding:
@@ -30,6 +37,8 @@ class Encoding:
     - `{column, categories}`: one-hot. Missing text is the category "", and an unseen one is all zeros.
     - `{column, mean, scale, missing}`: (value - mean) / scale, where a missing value stands at `missing`.
       With `sparse` or `optional`, contexts are expected to leave the field out.
+    - `{column, text}`: that many features of free text, its hashed character n-grams.
+    - `{column, vector, scale}`: that many numbers, divided by `scale`. A missing vector is all zeros.
     - `{hashed}`, which comes first: that many sums of the context's values, by a signed hash of their names.
     - `{constant}`: that number.
 
@@ -40,16 +49,20 @@ class Encoding:
         recipe: The rule, as JSON values.
         fields: The names of the fields, in order.
         texts: For each field of categories, the feature of each.
+        free_texts: The features of each field of free text.
+        vectors: The features of each field that holds a vector.
         hashed: The number of hashed features.
         width: The number of features.
     """
-
-    hashed = 0
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.fields: list[str] = [entry["column"] for entry in recipe if "column" in entry]
         self.texts: dict[str, dict[str, int]] = {}
+        self.free_texts: dict[str, slice] = {}
+        self.vectors: dict[str, slice] = {}
+        self.hashed = 0
+        self._scales = {entry["column"]: entry["scale"] for entry in recipe if "vector" in entry}
         self._numbers: dict[str, tuple[int, float, float]] = {}
         self._from_file = {entry["column"] for entry in recipe if entry.get("from_file")}
         blank: list[float] = []
@@ -60,6 +73,10 @@ class Encoding:
                 keys = texts if name in self._from_file else [as_text(name, text) for text in texts]
                 self.texts[name] = {key: len(blank) + at for at, key in enumerate(keys)}
                 blank += [0.0] * len(texts)
+            elif width := entry.get("text") or entry.get("vector"):
+                places = self.free_texts if "text" in entry else self.vectors
+                places[entry["column"]] = slice(len(blank), len(blank) + width)
+                blank += [0.0] * width
             elif "column" in entry:
                 self._numbers[entry["column"]] = (len(blank), entry["mean"], entry["scale"])
                 blank.append((entry["missing"] - entry["mean"]) / entry["scale"])
@@ -73,13 +90,15 @@ class Encoding:
         self._sparse = any("sparse" in entry for entry in recipe)
         self.width = len(blank)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """All else follows from the recipe, and older pickles lack some of it."""
-        Encoding.__init__(self, state["recipe"])
-
     def same_as(self, other: "Encoding") -> bool:
-        """Whether both give the same features, to rounding."""
+        """Tell whether both give the same features, to rounding."""
         return len(self.recipe) == len(other.recipe) and all(map(_same_entry, self.recipe, other.recipe))
+
+    def with_text_width(self, width: int) -> "Encoding":
+        """Return an encoding that gives each field of free text this many features."""
+        if not self.free_texts:
+            return self
+        return Encoding([entry | {"text": width} if "text" in entry else entry for entry in self.recipe])
 
     def without_category(self, field: str, value: str) -> "Encoding":
         """Return a copy in which that category's feature has a random name, which no context will match."""
@@ -94,7 +113,7 @@ class Encoding:
 
     @classmethod
     def of(cls, examples: Any) -> "Encoding":
-        """From a DataFrame, a list of dicts, or a dict with a list of values for each field."""
+        """Fit an encoding to a DataFrame, a list of dicts, or a dict with a list for each field."""
         if isinstance(examples, list | tuple) and examples and all(isinstance(e, Mapping) for e in examples):
             names = dict.fromkeys(name for example in examples for name in example)
             examples = {name: [example.get(name) for example in examples] for name in names}
@@ -107,11 +126,12 @@ class Encoding:
         for name, values in examples.items():
             if not isinstance(name, str):
                 raise ValueError(f"The field {name!r} needs a name that is text.")
-            survey.add(name, _typed(name, values))
+            column = _typed(name, values)
+            survey.add(name, column, may_be_text=not isinstance(column.dtype, pd.CategoricalDtype))
         return survey.encoding()
 
     def encode(self, x: Any) -> Any:
-        """The vector of a dict, or a row each for a DataFrame or a list of dicts. Arrays are left alone."""
+        """Encode a dict as a vector, and a DataFrame or a list of dicts as rows. Leave an array as it is."""
         if isinstance(x, Mapping):
             return self._vector(x)
         if isinstance(x, pd.DataFrame):
@@ -133,6 +153,8 @@ class Encoding:
         for name in self.texts:
             if (hot := self._feature_of(name, context.get(name))) >= 0:
                 vector[hot] = 1.0
+        for name, block in (self.free_texts | self.vectors).items():
+            vector[block] = self._block(name, context.get(name))
         if self.hashed:
             for name, value in sparse_features(plain_tree("context", context)):
                 key = stable_hash(name)
@@ -154,10 +176,26 @@ class Encoding:
             codes, distinct = distinct_values(name, frame[name])
             hot = np.array([self._feature_of(name, value) for value in distinct], dtype=np.int64)[codes]
             matrix[hot >= 0, hot[hot >= 0]] = 1.0
+        for name, block in (self.free_texts | self.vectors).items():
+            for row, value in enumerate(frame[name]):
+                matrix[row, block] = self._block(name, value)
         return matrix
 
+    def _block(self, name: str, value: Any) -> np.ndarray | float:
+        """Return the features of a free text or of a vector."""
+        if place := self.free_texts.get(name):
+            return text_vector(as_text(name, value), place.stop - place.start)
+        if not _is_vector(value) and plain_value(name, value) is None:
+            return 0.0
+        vector = as_floats(name, value)
+        if vector.shape != (size := self.vectors[name].stop - self.vectors[name].start,):
+            raise ValueError(
+                f"{name} has shape {vector.shape}; it must be {size} numbers, as in the examples."
+            )
+        return vector / self._scales[name]
+
     def _feature_of(self, name: str, value: Any) -> int:
-        """The feature of a category, or -1 for an unseen one."""
+        """Return the feature of a category, or -1 for an unseen one."""
         places = self.texts[name]
         if name not in self._from_file:
             return places.get(as_text(name, value), -1)
@@ -166,15 +204,14 @@ class Encoding:
         return places.get(as_cell(name, value), -1)
 
     def _check_names(self, names: Any) -> None:
-        """A field may be left out, and others may come along. But both at once is taken for a misspelling.
+        """Refuse a context that both lacks a field and has an unknown one, which is likely a misspelling.
 
-        For an optional field that is so only if the other name has the very same letters.
+        If the missing field is optional, the unknown name must also have the same letters.
         """
         if self._sparse or not (lacking := [name for name in self.fields if name not in names]):
             return
-        unknown = {
-            _letters(name): name for name in names if name not in self._numbers and name not in self.texts
-        }
+        known = set(self.fields)
+        unknown = {_letters(name): name for name in names if name not in known}
         for absent in sorted(lacking) if unknown else ():
             if absent not in self._optional or _letters(absent) in unknown:
                 found = unknown.get(_letters(absent), next(iter(unknown.values())))
@@ -194,9 +231,8 @@ class _Moments:
     has_gaps: bool = False
 
     def add(self, values: np.ndarray) -> None:
-        self.update(
-            _Moments(len(values), *map(float, (values.mean(), values.var(), values.min(), values.max())))
-        )
+        mean, variance, low, high = map(float, (values.mean(), values.var(), values.min(), values.max()))
+        self.update(_Moments(len(values), mean, variance, low, high))
 
     def update(self, other: "_Moments") -> None:
         self.count += other.count
@@ -222,11 +258,21 @@ class FieldSurvey:
     from_file: bool = False
     verbatim: bool = False
     max_categories: int | None = MAX_CATEGORIES
-    _seen: dict[str, _Moments | set[str]] = field(default_factory=dict)
+    _seen: dict[str, _Moments | set[str] | dict[str, Any]] = field(default_factory=dict)
 
-    def add(self, name: str, column: pd.Series) -> None:
-        """A field is a number if its first column is of a numeric type, and otherwise text."""
-        seen = self._seen.setdefault(name, _Moments() if pd.api.types.is_numeric_dtype(column) else set())
+    def add(self, name: str, column: pd.Series, *, may_be_text: bool = False) -> None:
+        """Take in some of a field's values. The first call decides what kind of field it is.
+
+        Args:
+            name: The field.
+            column: Numbers if its type is numeric. Otherwise vectors, or categories.
+            may_be_text: Whether values that look like sentences are free text, and not categories.
+        """
+        if name not in self._seen:
+            self._seen[name] = _survey_of(name, column, may_be_text)
+        seen = self._seen[name]
+        if isinstance(seen, dict):
+            return
         if isinstance(seen, set):
             distinct = distinct_values(name, column)[1]
             seen.update(distinct if self.verbatim else (as_text(name, value) for value in distinct))
@@ -240,7 +286,10 @@ class FieldSurvey:
         """Take in a survey of later rows, whose fields have the same types."""
         for name, seen in other._seen.items():
             own: Any = self._seen.setdefault(name, type(seen)())
-            own.update(seen)
+            if isinstance(own, dict) == isinstance(seen, dict):
+                own.update(seen)
+            elif isinstance(seen, dict):  # a field is free text if it is so in any piece
+                self._seen[name] = seen
             self._limit_categories(name)
 
     def _limit_categories(self, name: str) -> None:
@@ -250,11 +299,13 @@ class FieldSurvey:
             )
 
     def encoding(self, *, standardize: bool = True, constant: bool = True) -> Encoding:
-        """Text is one-hot, a missing number is the mean, and a constant 1 comes last."""
+        """Build the encoding. Categories are one-hot, a missing number is the mean, and a 1 comes last."""
         recipe: Recipe = []
         for name, seen in self._seen.items():
             entry: dict[str, Any] = {"column": name}
-            if isinstance(seen, set):
+            if isinstance(seen, dict):
+                entry |= seen
+            elif isinstance(seen, set):
                 entry["categories"] = sorted(seen)
             else:
                 entry["missing"] = seen.mean
@@ -271,14 +322,34 @@ class FieldSurvey:
         return deviation if seen.low < seen.high and deviation > rounding else 1.0
 
 
+def _survey_of(name: str, column: pd.Series, may_be_text: bool) -> _Moments | set[str] | dict[str, Any]:
+    """Return an empty tally of numbers or of categories, or else the whole recipe of a text or a vector."""
+    if pd.api.types.is_numeric_dtype(column):
+        return _Moments()
+    present = column.dropna()
+    optional = {"optional": True} if len(present) < len(column) else {}
+    if len(present) and _is_vector(present.iloc[0]):
+        vectors = [as_floats(name, vector) for vector in present]
+        if len({vector.shape for vector in vectors}) > 1 or vectors[0].ndim != 1 or not vectors[0].size:
+            raise ValueError(f"The examples of {name} must be lists of numbers that are all equally long.")
+        length = math.sqrt(np.mean([vector @ vector for vector in vectors])) or 1.0
+        size = vectors[0].size
+        return {"vector": size, "scale": length / math.sqrt(min(size, _LONG_VECTOR))} | optional
+    return {"text": TEXT_WIDTH} | optional if may_be_text and is_free_text(present) else set()
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
 def _letters(name: Any) -> str:
-    """Its digits keep their order, since x12 and x21 are no misspellings of each other."""
+    """Sort a name's letters. Its digits keep their order, since x12 is no misspelling of x21."""
     text = str(name).lower()
     return "".join(sorted(text, key=lambda character: "" if character.isdigit() else character))
 
 
 def _is_optional(entry: dict[str, Any]) -> bool:
-    """Whether the field was missing from some of the examples."""
+    """Tell whether the field was missing from some of the examples."""
     return "optional" in entry or "" in entry.get("categories", ())
 
 
@@ -292,11 +363,13 @@ def _same_entry(one: dict[str, Any], other: dict[str, Any]) -> bool:
 
 
 def _typed(name: str, values: Iterable[Any]) -> pd.Series:
-    """Example values as a column whose type says whether they are numbers."""
+    """Convert example values to a column, which has a numeric type if they are numbers."""
     if isinstance(values, str | Mapping) or not isinstance(values, Collection):
         raise ValueError(f"features[{name!r}] is {values!r}; give a list of values that the field takes.")
     if isinstance(values, pd.Series) and values.dtype != object and len(values):
-        return values
+        return _without_sentinel(name, values) if pd.api.types.is_numeric_dtype(values) else values
+    if any(map(_is_vector, values)):
+        return pd.Series(list(values), dtype=object)
     present = [value for value in values if plain_value(name, value) is not None]
     are_text = {isinstance(value, str) for value in present}
     if len(are_text) != 1:
@@ -304,4 +377,10 @@ def _typed(name: str, values: Iterable[Any]) -> pd.Series:
         raise ValueError(f"The examples of {name} {found}. Give it numbers, or texts.")
     if True in are_text:
         return pd.Series(list(values), dtype=object)
-    return pd.Series([as_number(name, value) for value in values])
+    return _without_sentinel(name, pd.Series(list(values), dtype=object))
+
+
+def _without_sentinel(name: str, column: pd.Series) -> pd.Series:
+    """Return a column's numbers without a sentinel such as -9999, which would set their mean and scale."""
+    numbers = number_column(name, column)
+    return pd.Series(numbers[numbers != sentinel_of(numbers[~np.isnan(numbers)])])

@@ -1,12 +1,11 @@
-"""Nested contexts and items: checking them, and flattening them to hashed entries."""
+"""Nested contexts and items: checking them, and flattening them to paths and values."""
 
 import functools
 import math
 import re
 import reprlib
 import zlib
-from array import array
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date, time, timedelta
 from typing import Any, Generic, TypeAlias, TypeVar
 from uuid import UUID
@@ -14,15 +13,15 @@ from uuid import UUID
 import numpy as np
 import pandas as pd
 
-from manyarms_models.bandits.features._values import as_cell, as_number, as_text, plain_value
+from manyarms_models.bandits.features._values import as_number, as_text, plain_value
+from manyarms_models.checks import as_floats
 
 Item: TypeAlias = Mapping[str, Any]
 ItemId: TypeAlias = str | int
 
 MAX_DEPTH = 16
-MAX_ENTRIES = 5000
-"""The values of one context or one item."""
 
+_MAX_PATH = 500
 _MAX_CACHED_ITEMS = 20_000
 _TIMES = (date, time, timedelta, np.datetime64, np.timedelta64)
 _T = TypeVar("_T")
@@ -43,11 +42,20 @@ def plain_tree(name: str, value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict | Mapping):
         if not all(isinstance(key, str) for key in value):
             raise ValueError(f"{name} has a field whose name is not text.")
-        return {key: plain_tree(f"{name}.{key}", inner, depth + 1) for key, inner in value.items()}
+        return {
+            key: plain_tree(f"{name[:_MAX_PATH]}.{key}", inner, depth + 1) for key, inner in value.items()
+        }
     if isinstance(value, list | tuple):
         return [plain_tree(name, inner, depth + 1) for inner in value]
     if isinstance(value, set | frozenset):
         return plain_tree(name, sorted(value, key=repr), depth)
+    if (
+        type(value) is np.ndarray
+        and value.ndim == 1
+        and value.dtype.kind == "f"
+        and not np.isnan(value).any()
+    ):
+        return value.astype(float).tolist()
     if getattr(value, "ndim", 0):
         return plain_tree(name, value.to_dict() if hasattr(value, "iloc") else value.tolist(), depth)
     if isinstance(value, UUID):
@@ -66,7 +74,7 @@ def nested_context(context: Any) -> dict[str, Any]:
 
 
 def _in_seconds(value: Any) -> float:
-    """A duration, a time of day, or the time since 1970, in UTC unless it has a zone."""
+    """Convert a duration, a time of day or a date to seconds. A date without a zone is in UTC."""
     if isinstance(value, time):
         return 3600 * value.hour + 60 * value.minute + value.second
     if pd.isna(value):
@@ -76,27 +84,43 @@ def _in_seconds(value: Any) -> float:
     return pd.Timestamp(value).timestamp()
 
 
-def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, str | float]]:
-    """The dotted path and the value of each leaf of a `plain_tree`. Text is a category, a float a quantity.
+def leaves(tree: Any) -> Iterator[tuple[str, str | float]]:
+    """Yield the dotted path and the value of each leaf of a `plain_tree`.
 
-    A number is a category in a field that is named like an id, and in a list of integers without a 0.
-    Any other list of numbers is a vector, whose entries have the paths `path.0`, `path.1` and so on.
+    Text is a category, and a float is a quantity. A vector's entries have the paths `path.0`, `path.1` and
+    so on.
 
     Raises:
         ValueError: If a quantity is infinite or too large.
     """
+    for path, value in whole_leaves(tree):
+        if isinstance(value, np.ndarray):
+            yield from ((f"{path}.{index}", entry) for index, entry in enumerate(value.tolist()))
+        else:
+            yield path, value
+
+
+def whole_leaves(tree: Any, path: str = "") -> Iterator[tuple[str, str | float | np.ndarray]]:
+    """Yield what `leaves` does, but a vector without gaps as one array.
+
+    A number is a category in a field that is named like an id, and in a list of integers without a 0.
+    Any other list of numbers is a vector.
+    """
+    if len(path) > _MAX_PATH:  # every value under it would hold a copy
+        path = f"{stable_hash(path)}{path[-100:]}"
     if isinstance(tree, str):
         yield path, tree
     elif isinstance(tree, dict):
         for key, inner in tree.items():
-            yield from leaves(inner, f"{path}.{key}" if path else key)
+            yield from whole_leaves(inner, f"{path}.{key}" if path else key)
     elif isinstance(tree, list):
-        is_vector = any(type(member) in (float, bool) or member == 0 for member in tree) and not _names_an_id(
-            path
-        )
+        is_vector = not _names_an_id(path) and any(type(each) in (float, bool) or each == 0 for each in tree)
+        if is_vector and set(map(type, tree)) <= {int, float, bool}:
+            yield path, as_floats(path, tree)
+            return
         for index, member in enumerate(tree):
             if not isinstance(member, int | float):
-                yield from leaves(member, path)
+                yield from whole_leaves(member, path)
             elif is_vector:
                 yield f"{path}.{index}", as_number(path, member)
             else:
@@ -111,37 +135,8 @@ def _names_an_id(path: str) -> bool:
 
 
 def stable_hash(text: str) -> int:
-    """32 bits that are the same in every process and release."""
+    """Hash a text to 32 bits, which are the same in every process and release."""
     return zlib.crc32(text.encode(errors="surrogatepass"))
-
-
-def hashed_entries(side: str, tree: Any, ignore: Collection[str], categorical: Collection[str]) -> bytes:
-    """A constant and the leaves, as three float64 each: a hash, the quantity or NaN, and the path's hash.
-
-    Args:
-        side: `context` or `item`. It is part of every hash.
-        tree: A `plain_tree`.
-        ignore: Paths to leave out, with all that is under them.
-        categorical: Paths whose values are read as a table's cells of text.
-
-    Raises:
-        ValueError: If there are over `MAX_ENTRIES` leaves.
-    """
-    entries = array("d", (stable_hash(side), math.nan, stable_hash(side)))
-    prefixes = tuple(f"{path}." for path in ignore)
-    for count, (path, value) in enumerate(leaves(tree)):
-        if count == MAX_ENTRIES:
-            raise ValueError(f"The {side} has over {MAX_ENTRIES:,} values, the limit.")
-        if prefixes and f"{path}.".startswith(prefixes):
-            continue
-        field = stable_hash(f"{side}\0{path}")
-        if path in categorical and not (value := as_cell(path, value)):
-            continue
-        if isinstance(value, str):
-            entries.extend((stable_hash(f"{side}\0{path}\0{value}"), math.nan, field))
-        else:
-            entries.extend((field, value, field))
-    return entries.tobytes()
 
 
 class ItemCache(Generic[_T]):
@@ -151,7 +146,7 @@ class ItemCache(Generic[_T]):
         self._latest: dict[ItemId, tuple[dict[str, Any], _T]] = {}
 
     def lookup(self, items: Sequence[Item] | None, compute: Callable[[dict[str, Any]], _T]) -> list[_T]:
-        """`compute` of each item's `plain_tree`, which it must leave unchanged.
+        """Return `compute` of each item's `plain_tree`. `compute` must not change its argument.
 
         Raises:
             ValueError: If there is no item, one is no dict or lacks an id, or two share an id.
@@ -188,7 +183,7 @@ def _checked_item(item: Any) -> dict[str, Any]:
 
 
 def sparse_features(tree: Any) -> Iterator[tuple[str, float]]:
-    """The leaves as named numbers. A category is the feature `path=text`, with the value 1."""
+    """Yield the leaves as named numbers. A category is the feature `path=text`, with the value 1."""
     for path, value in leaves(tree):
         yield (f"{path}={value}", 1.0) if isinstance(value, str) else (path, value)
 
@@ -202,7 +197,7 @@ def flat_features(context: Mapping[str, Any]) -> dict[str, float]:
 
 
 def merged(parts: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
-    """A list of objects as one. A name that several have gets the list of their values."""
+    """Merge a list of dicts into one. A name that several have gets the list of their values."""
     if parts and len(parts) == 1:
         return dict(parts[0])
     values: dict[str, list[Any]] = {}
@@ -213,7 +208,7 @@ def merged(parts: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
 
 
 def as_item(id: ItemId, features: Mapping[str, Any]) -> dict[str, Any]:
-    """An item with those features. One of them that is itself called `id` becomes `features.id`."""
+    """Build an item from its id and features. A feature that is itself called `id` becomes `features.id`."""
     if "id" in features:
         return {**features, "id": id, "features.id": features["id"]}
     return {**features, "id": id}

@@ -16,7 +16,7 @@ MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "null")
 
 
 def plain_value(name: str, value: Any) -> str | float | None:
-    """A field's value as Python's own text, bool or number, or `None` if it is missing."""
+    """Convert a field's value to Python's own text, bool or number, or to `None` if it is missing."""
     if type(value) in (str, int, bool):
         return value
     if isinstance(value, float):
@@ -35,7 +35,7 @@ def plain_value(name: str, value: Any) -> str | float | None:
 
 
 def as_text(name: str, value: Any) -> str:
-    """A value as a category. 7 and 7.0 are one, as text too, since a gap turns whole numbers to floats."""
+    """Convert a value to a category. 7.0 becomes "7", since pandas turns a column with gaps to floats."""
     if (value := plain_value(name, value)) is None:
         return ""
     text = str(value)
@@ -43,7 +43,7 @@ def as_text(name: str, value: Any) -> str:
 
 
 def as_cell(name: str, value: Any) -> str:
-    """A value as the category that a cell of a file would be: trimmed, and "" if it marks a gap."""
+    """Convert a value to a category as a file's cell is: it is trimmed, and a missing value becomes empty."""
     if isinstance(value, str):
         value = unicodedata.normalize("NFC", value.strip())
         if value.lower() in MISSING:
@@ -52,7 +52,7 @@ def as_cell(name: str, value: Any) -> str:
 
 
 def as_number(name: str, value: Any, from_file: bool = False) -> float:
-    """A value as a float, NaN if it is missing. With `from_file`, so is a text that marks a gap."""
+    """Convert a value to a float, or to NaN if it is missing. With `from_file`, `NA` is missing too."""
     if (value := plain_value(name, value)) is None:
         return math.nan
     if isinstance(value, str):
@@ -65,7 +65,7 @@ def as_number(name: str, value: Any, from_file: bool = False) -> float:
 
 
 def number_column(name: str, column: pd.Series, from_file: bool = False) -> np.ndarray:
-    """`as_number` of each value."""
+    """Apply `as_number` to each value."""
     if column.dtype.kind in "biuf":
         values = column.to_numpy(np.float64, na_value=np.nan)
         if not (np.abs(values) > LARGEST).any():
@@ -74,7 +74,7 @@ def number_column(name: str, column: pd.Series, from_file: bool = False) -> np.n
 
 
 def distinct_values(name: str, column: pd.Series) -> tuple[np.ndarray, list[Any]]:
-    """Each row's index into the column's distinct values, and those."""
+    """Return each row's index into the column's distinct values, and the list of those values."""
     if column.dtype == object:  # factorising would take True for 1
         column = column.map(lambda value: value if isinstance(value, str) else as_text(name, value))
     codes, values = column.factorize(use_na_sentinel=False)

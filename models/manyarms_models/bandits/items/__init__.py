@@ -1,6 +1,7 @@
 """The bandit for items with features: a hashed model of how context and item go together."""
 
-from manyarms_models.bandits.items._bandit import MAX_PRODUCTS, MAX_SLOTS, ItemBandit, Ranking
+from manyarms_models.bandits.items._bandit import MAX_SLOTS, ItemBandit, Ranking
+from manyarms_models.bandits.items._entries import MAX_PRODUCTS
 from manyarms_models.bandits.items._slates import draw, position_probabilities, slot_probabilities
 
 __all__ = [

@@ -3,39 +3,27 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Annotated, Any, NoReturn
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
 from manyarms_models import checks
-from manyarms_models.bandits.base import Candidates, Context, Policy, Scores
-from manyarms_models.bandits.exploration import Forgetting
-from manyarms_models.bandits.features import (
-    Item,
-    ItemCache,
-    ItemId,
-    hashed_entries,
-    leaves,
-    merged,
-    nested_context,
-)
-from manyarms_models.bandits.items import _kernels
-from manyarms_models.bandits.items._rewards import RewardStats
+from manyarms_models.bandits.base import Budget, Candidates, Context, Policy, PricedScores, Scores
+from manyarms_models.bandits.exploration import Forgetting, as_costs
+from manyarms_models.bandits.features import Item, ItemCache, ItemId, merged, nested_context
+from manyarms_models.bandits.items._entries import MAX_PRODUCTS, Decision, Hashed, hashed
+from manyarms_models.bandits.items._regression import HashedRegression, RewardStats
+from manyarms_models.bandits.items._revenue import SizeModel
 from manyarms_models.bandits.items._slates import draw, position_probabilities, slot_probabilities
 from manyarms_models.settings import NonNegative, Probability, checked, checked_settings
 from manyarms_models.state import State
 
 MAX_SLOTS = 100
-MAX_PRODUCTS = 10**7
-"""Of a context's values and its candidates', in one ranking."""
 
-_MAX_PRODUCTS_OF_AN_ITEM = 10**6
-_PRIOR_ROWS = 2**14
 _PSEUDO_REWARDS_PER_SLOT = 50
-_FIELD_ROWS = 2**14
-_ENTRY_BYTES = 24
+_EXPLAINED = 0.08  # the share of the reward's variance that the features are at first expected to explain
+_SIZED_BONUS = 1.0
 
 
 def _as_list(paths: Any) -> Any:
@@ -64,26 +52,38 @@ class Ranking:
 
 
 class ItemScores(Scores):
-    """The items' effects. The best allowed score fills a slot, or with probability ε any allowed item."""
+    """The best allowed score fills a slot, or with probability ε any allowed item."""
 
-    def __init__(self, bandit: "ItemBandit", means: np.ndarray, scores: np.ndarray) -> None:
+    def __init__(self, bandit: "ItemBandit", decision: Decision) -> None:
         self._bandit = bandit
-        self._means = means
-        self._scores = scores
+        self._means, deviations = bandit._regression.predict(decision)
+        self._sizes = bandit._size_model.factors(decision) if bandit.revenue else None
+        bonuses = (bandit._reward_unit or 1.0) * deviations
+        if self._sizes is None:
+            self._scores = self._means + bonuses
+        else:
+            self._scores = self._sizes * (bandit._overall.mean + self._means + _SIZED_BONUS * bonuses)
 
     def probabilities(self, allowed: np.ndarray | None = None) -> np.ndarray:
-        left = np.ones(len(self._scores), bool) if allowed is None else allowed
-        return slot_probabilities(self._scores, left, self._bandit.epsilon)
+        return self._probabilities(self._scores, allowed)
+
+    def penalized(self, penalties: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
+        return self._probabilities(self._scores - penalties, allowed)
 
     def expected_rewards(self, slot: int = 0) -> np.ndarray:
         level, gain = self._bandit._slot_effect(checks.whole_number("slot", slot, at_least=0))
-        return level + gain * self._means
+        rewards = level + gain * self._means
+        return rewards if self._sizes is None else self._sizes * np.maximum(rewards, 0)
 
     def preferences(self) -> np.ndarray:
         return self._scores
 
     def position_probabilities(self, slots: int) -> np.ndarray:
         return position_probabilities(self._scores, slots, self._bandit.epsilon)
+
+    def _probabilities(self, scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        left = np.ones(len(scores), bool) if allowed is None else allowed
+        return slot_probabilities(scores, left, self._bandit.epsilon)
 
 
 class ItemBandit(Policy):
@@ -102,6 +102,10 @@ class ItemBandit(Policy):
         ignore: Dotted paths in contexts or items that are no features, such as `user.email`.
         categorical: Dotted paths that are categories even where they hold numbers, such as `postcode`. They
             are read as a table's cells are: spaces around them do not count, and `NA` is missing.
+        text: Whether to read the words of titles and other texts, and how similar an item's texts and
+            vectors are to the context's.
+        revenue: Whether to learn the chance of a reward apart from its size, while most rewards are 0.
+        budget: The most that a slot may cost on average. Report each cost to `learn`.
         seed: Seeds every random choice.
 
     Raises:
@@ -122,7 +126,8 @@ class ItemBandit(Policy):
     forgetting: float
     ignore: list[str]
     categorical: list[str]
-    _slots: list[RewardStats]
+    text: bool
+    revenue: bool
 
     @checked_settings
     def __init__(
@@ -133,11 +138,18 @@ class ItemBandit(Policy):
         forgetting: Forgetting = 0.9995,
         ignore: Paths = [],  # noqa: B006 (the check copies it)
         categorical: Paths = [],  # noqa: B006
+        text: bool = True,
+        revenue: bool = True,
+        budget: Budget = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(epsilon=epsilon, seed=seed)
-        self._forget()
-        self._cache: ItemCache[bytes] = ItemCache()
+        super().__init__(epsilon=epsilon, budget=budget, seed=seed)
+        self._regression = HashedRegression(bits, forgetting, _EXPLAINED)
+        self._size_model = SizeModel(forgetting)
+        self._overall = RewardStats()
+        self._slots: list[RewardStats] = []
+        self._learnt = 0
+        self._cache: ItemCache[Hashed] = ItemCache()
 
     def rank(self, context: Any, items: Sequence[Item], *, slots: int = 1) -> Ranking:
         """Choose an item for each slot, best slot first.
@@ -168,7 +180,9 @@ class ItemBandit(Policy):
             ranking.propensities.append(float(probabilities[index]))
         return ranking
 
-    def learn(self, context: Any, item: Item, reward: float, slot: int = 0) -> None:
+    def learn(
+        self, context: Any, item: Item, reward: float, slot: int = 0, cost: float | None = None
+    ) -> None:
         """Learn the reward of an item that was shown. It may come at any time, in any order and any unit.
 
         Args:
@@ -176,11 +190,15 @@ class ItemBandit(Policy):
             item: The item's dict, as it was then.
             reward: What it earned. Higher is better.
             slot: Where it was shown, from 0.
+            cost: What showing it cost. Only a bandit with a `budget` uses it.
 
         Raises:
             ValueError: If an argument does not fit. Nothing is learnt then.
         """
+        costs = as_costs(cost, 1) if cost is not None else ()
         self.update(context, item, reward, slot=slot)
+        for spent in costs:
+            self.update_cost(context, item, spent)
 
     def scores(self, context: Any, items: Sequence[Item]) -> np.ndarray:
         """Compute what the items are ranked by. It draws no random number.
@@ -190,7 +208,7 @@ class ItemBandit(Policy):
             items: The candidates.
 
         Returns:
-            For each item, its expected gain over an average one, plus a bonus for what is unknown of it.
+            A score for each item. It rises with the expected reward, and with how little is known of it.
 
         Raises:
             ValueError: As `rank` does.
@@ -241,19 +259,23 @@ class ItemBandit(Policy):
         raise ValueError("An ItemBandit chooses among the items that it is given. Call rank(context, items).")
 
     def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
-        entries = self._entries(context, candidates, slot_features)
-        means, deviations = _kernels.predict(self._table, self._priors, self._moments, *entries)
-        return ItemScores(self, means, means + (math.sqrt(self._overall.variance) or 1.0) * deviations)
+        return self.score_slots(context, candidates, [slot_features])[0]
 
     def score_slots(self, context: Context, candidates: Candidates, slots: Sequence[Any]) -> list[Scores]:
         distinct = [features for index, features in enumerate(slots) if features not in slots[:index]]
-        if len(distinct) > 1 and candidates:
-            context_values = sum(1 + _count_values([context, features]) for features in distinct)
-            if context_values * (len(candidates) + _count_values(list(candidates))) > MAX_PRODUCTS:
+        decisions = []
+        products = 0
+        for features in distinct:
+            decisions.append(self._decision(context, candidates, features))
+            products += decisions[-1].products().sum() if len(distinct) > 1 else 0
+            if products > MAX_PRODUCTS:
                 raise ValueError(
                     f"The slots' contexts times the items have over {MAX_PRODUCTS:,} values, the limit."
                 )
-        scores = [self.score(context, candidates, features) for features in distinct]
+        scores: list[Scores] = [ItemScores(self, decision) for decision in decisions]
+        if self._pacer:
+            costs = self._cost_model.score(context, candidates).expected_rewards()
+            scores = [PricedScores(each, costs, self._pacer) for each in scores]
         return [scores[distinct.index(features)] for features in slots]
 
     def update(
@@ -268,17 +290,18 @@ class ItemBandit(Policy):
     ) -> None:
         reward = checks.as_reward(reward, self.limit)
         weight = 1.0 if weight == 1 else checked("weight", weight, NonNegative)
-        context_entries, item_entries, _ = self._entries(context, [candidate], slot_features)
+        decision = self._decision(context, [candidate], slot_features)
         both_stats = self._overall, self._stats_of(slot)
         if not weight:
             return
-        _kernels.observe(self._moments, context_entries)
-        _kernels.observe(self._moments, item_entries)
-        reward = self._overall.winsorized(reward)
+        self._regression.observe(decision)
+        if self.revenue:
+            self._size_model.add(decision, reward)
+        reward = self._overall.winsorized(self._size_model.without_size(reward))
         for stats in both_stats:
             stats.add_reward(reward)
         level, gain = self._slot_effect(slot)
-        effect = self._step(context_entries, item_entries, (reward - level) / gain, weight)
+        effect = self._regression.update(decision, (reward - level) / gain, weight, self._overall.variance)
         for stats in both_stats:
             stats.add_effect(effect)
         self._learnt += 1
@@ -294,44 +317,42 @@ class ItemBandit(Policy):
         slot_features: Any = None,
         age: int = 0,
     ) -> None:
-        old, new = (self._overall.winsorized(checks.as_reward(reward, self.limit)) for reward in (old, new))
-        context_entries, item_entries, _ = self._entries(context, [candidate], slot_features)
-        for stats in (self._overall, self._stats_of(slot)):
+        old, new = (checks.as_reward(reward, self.limit) for reward in (old, new))
+        decision = self._decision(context, [candidate], slot_features)
+        both_stats = self._overall, self._stats_of(slot)
+        if self.revenue:
+            self._size_model.add(decision, new, replaces=old)
+        old, new = (self._overall.winsorized(self._size_model.without_size(each)) for each in (old, new))
+        for stats in both_stats:
             stats.revise_reward(old, new)
         _, gain = self._slot_effect(slot)
-        self._step(context_entries, item_entries, (new - old) / gain, 0.0)
+        self._regression.update(decision, (new - old) / gain, 0.0, self._overall.variance)
 
     def get_posterior(self) -> State:
-        """Copy all that was learnt. It holds hashes and sums, and none of the text that it has seen.
+        """Copy all that was learnt. Of the contexts it holds hashes and sums, and no text.
 
         Returns:
             JSON values and numpy arrays.
         """
-        learnt = {
-            "table": self._table.any(axis=1),
-            "priors": self._priors[:, 1] > 0,
-            "moments": self._moments[:, 0] > 0,
-        }
-        return {
-            **{f"{name}_rows": np.flatnonzero(rows).astype(np.int32) for name, rows in learnt.items()},
-            **{name: getattr(self, f"_{name}")[rows] for name, rows in learnt.items()},
-            "rewards": [vars(stats).copy() for stats in (self._overall, *self._slots)],
-            "learnt": self._learnt,
-        }
+        rewards = [stats.get_state() for stats in (self._overall, *self._slots)]
+        sizes = {"sizes": self._size_model.get_state()} if self.revenue else {}
+        own = {"rewards": rewards, "learnt": self._learnt} | sizes
+        return super().get_posterior() | self._regression.get_state() | own
 
     def set_posterior(self, posterior: State) -> None:
-        self._forget()
-        for name in ("table", "priors", "moments"):
-            getattr(self, f"_{name}")[posterior[f"{name}_rows"]] = posterior[name]
+        super().set_posterior(posterior)
+        self._regression.set_state(posterior)
         self._overall, *self._slots = (RewardStats(**stats) for stats in posterior["rewards"])
         self._learnt = posterior["learnt"]
+        if self.revenue:
+            self._size_model.set_state(posterior["sizes"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the stored state, which leaves out the weights that have learnt nothing."""
         return type(self).from_state, (self.get_state(),)
 
     def _stand_in(self) -> tuple[Policy, Sequence[Item]]:
-        return ItemBandit(bits=8), [{"id": id, "price": float(id)} for id in range(3)]
+        return ItemBandit(bits=8, budget=self.budget), [{"id": id, "price": float(id)} for id in range(3)]
 
     def _stats_of(self, slot: int) -> RewardStats:
         if checks.whole_number("slot", slot, at_least=0) >= MAX_SLOTS:
@@ -339,43 +360,29 @@ class ItemBandit(Policy):
         self._slots += [RewardStats() for _ in range(len(self._slots), slot + 1)]
         return self._slots[slot]
 
-    def _step(self, context: np.ndarray, item: np.ndarray, target: float, weight: float) -> float:
-        model = self._table, self._priors, self._moments
-        return _kernels.update(*model, context, item, target, weight, self._overall.variance, self.forgetting)
+    @property
+    def _reward_unit(self) -> float:
+        """The standard deviation of what the regression learns."""
+        return math.sqrt(self._overall.variance)
 
-    def _forget(self) -> None:
-        self._table = np.zeros((2**self.bits, 2))
-        self._priors = np.tile([1.0, 0.0], (_PRIOR_ROWS, 1))
-        self._moments = np.zeros((_FIELD_ROWS, 4))
-        self._overall = RewardStats()
-        self._slots = []
-        self._learnt = 0
+    def _reward_deviation(self) -> float:
+        sizes = self._size_model
+        return self._reward_unit * (
+            sizes.largest / sizes.first_sizes[0] if sizes.applies and sizes.largest else 1
+        )
 
-    def _entries(
-        self, context: Any, items: Candidates, slot_features: Any
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the context's hashed entries, those of all the items, and where each item's entries end."""
+    def _decision(self, context: Any, items: Candidates, slot_features: Any) -> Decision:
         context = nested_context(context)
         if slot_features:
             context = merged([context, nested_context({"slot": slot_features})])
-        own = np.frombuffer(hashed_entries("context", context, self.ignore, self.categorical)).reshape(-1, 3)
-        hashed = self._cache.lookup(
-            items, lambda item: hashed_entries("item", item, self.ignore, self.categorical)
-        )
-        ends = np.fromiter(accumulate(map(len, hashed)), np.int64, len(hashed)) // _ENTRY_BYTES
-        if len(own) * ends[-1] > _MAX_PRODUCTS_OF_AN_ITEM:
-            largest = max(map(len, hashed)) // _ENTRY_BYTES
-            if len(own) * ends[-1] > MAX_PRODUCTS or len(own) * largest > _MAX_PRODUCTS_OF_AN_ITEM:
-                raise ValueError(
-                    f"The context's {len(own):,} values times the items' {ends[-1]:,} are too many. "
-                    f"The limit is {MAX_PRODUCTS:,}, and {_MAX_PRODUCTS_OF_AN_ITEM:,} for one item."
-                )
-        return own, np.frombuffer(b"".join(hashed)).reshape(-1, 3), ends
+        settings = self.ignore, self.categorical, self.text
+        own = hashed("context", context, *settings)
+        return Decision.of(own, self._cache.lookup(items, lambda item: hashed("item", item, *settings)))
 
     def _slot_effect(self, slot: int) -> tuple[float, float]:
-        """The reward of an average item in that slot, and by how much the slot magnifies an item's effect.
+        """Return the reward of an average item in a slot, and the slot's factor on an item's effect.
 
-        Better slots get better items, so what the model expected of a slot's items is not the slot's doing.
+        Better slots get better items, so the predicted effect of a slot's items is not credited to the slot.
         """
         overall = self._overall
         if slot >= len(self._slots) or not (own := self._slots[slot]).count or not overall.variance:
@@ -383,7 +390,3 @@ class ItemBandit(Policy):
         trust = own.count / (own.count + _PSEUDO_REWARDS_PER_SLOT)
         gain = max(0.1, math.sqrt(1 - trust + trust * own.variance / overall.variance))
         return own.mean - gain * (own.effect - overall.effect), gain
-
-
-def _count_values(tree: Any) -> int:
-    return sum(1 for _ in leaves(tree))

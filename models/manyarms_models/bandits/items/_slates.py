@@ -7,21 +7,21 @@ from manyarms_models.compiling import compiled
 
 
 def slot_probabilities(scores: np.ndarray, left: np.ndarray, epsilon: float) -> np.ndarray:
-    """Each item's probability of filling the next slot, where `left` marks those that may."""
+    """Return each item's probability of filling the next slot, where `left` marks those that may."""
     probabilities = greedy_probabilities(masked(scores, left)[None])
     mix_with_uniform(probabilities, epsilon, left[None])
     return probabilities[0]
 
 
 def draw(probabilities: np.ndarray, uniform: float) -> int:
-    """An index. Drawing from the probabilities themselves makes the logged propensity exact."""
+    """Draw an index from the probabilities, given a uniform number in [0, 1)."""
     bounds = probabilities.cumsum()
     return int(bounds.searchsorted(uniform * bounds[-1], "right"))
 
 
 @compiled
 def position_probabilities(scores: np.ndarray, slots: int, epsilon: float) -> np.ndarray:
-    """Each item's probability of filling each slot, whatever fills the others. Shaped (slots, items).
+    """Compute each item's probability of filling each slot, whatever fills the others, as (slots, items).
 
     An item's fate depends only on how many better ones are left, so a recursion over that count is exact.
     Items that tie share their ranks' probabilities.

@@ -1,60 +1,60 @@
-"""What the discrete and the parametric bandit share."""
+"""LinUCB and linear Thompson sampling: what both linear bandits share, and the one with named arms."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
+from pydantic import Field
 
 from manyarms_models import checks
-from manyarms_models.bandits.exploration import greedy_probabilities, masked
+from manyarms_models.bandits.arms import Arm, restacked
+from manyarms_models.bandits.base import Budget
+from manyarms_models.bandits.exploration import Alpha, Forgetting, best_of_each, masked
 from manyarms_models.bandits.linear import _scale, _simulation
-from manyarms_models.bandits.linear._posterior import Posterior
-from manyarms_models.bandits.linear._ridge import RidgeRegression
-from manyarms_models.bandits.vectors import ChoiceRule, VectorBandit
+from manyarms_models.bandits.linear._posterior import Posterior, RidgeRegression, check_size
+from manyarms_models.bandits.linear._thompson import normal_argmax_probabilities
+from manyarms_models.bandits.named import Bandit
+from manyarms_models.bandits.outliers import OutlierGuard
+from manyarms_models.bandits.vectors import ChoiceRule, VectorBandit, greedy_rule
+from manyarms_models.settings import Probability, checked_settings
 from manyarms_models.state import State
 
 if TYPE_CHECKING:
+    import torch
+
     from manyarms_models.bandits.linear._regression import OnlineLinearRegression
 
 Kind = Literal["ucb", "thompson", "greedy", "random"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-Alpha = float | Literal["auto"]
+Ridge = Annotated[float, Field(gt=0, le=checks.LARGEST)]
 
 
 class LinearBandit(VectorBandit):
     """An exploration rule, `kind`, on top of a ridge regression."""
 
+    alpha: float | Literal["auto"]
+    ridge: float
+    forgetting: float
+
     _stacked: ClassVar[bool]
     """Whether each arm has a regression of its own."""
 
-    _auto = False
-    _alpha_unchecked = False
-    _rewards_seen = 0
-    """By this object, while its α is unchecked. Stored pulls do not count: their rewards are unknown."""
-
-    def _build(
-        self, arms: int, kind: Kind, alpha: Alpha, ridge: float, forgetting: float, device: Any
-    ) -> None:
-        self.kind = checks.one_of("kind", kind, KINDS)
-        self.forgetting = checks.forgetting(forgetting)
-        if isinstance(alpha, str) and alpha != "auto":
-            raise ValueError(f'alpha is {alpha!r}; it must be a number or "auto".')
-        self._auto = isinstance(alpha, str)
-        self._model = RidgeRegression(self.features, 0 if alpha == "auto" else alpha, ridge, arms, self._seed)
-        self._reward_sums = np.zeros(3)
-        self._alpha_unchecked = kind in ("ucb", "thompson") and (self._auto or self._model.alpha > 0)
+    def _build(self, arms: int, device: Any) -> None:
+        self._auto = self.alpha == "auto"
+        alpha = 0.0 if self.alpha == "auto" else self.alpha
+        self._model = RidgeRegression(self.features, alpha, self.ridge, arms, self._seed)
+        self._reward_sums = np.zeros((1 + arms, 3))
+        self._guard = OutlierGuard(self.features) if self._auto else None
+        self._rewards_until_check = _scale.MIN_REWARDS_TO_WARN * (alpha > 0 and self.kind in KINDS[:2])
         if device != "cpu":
             self._as_module(device)
 
     @property
     def regression(self) -> "OnlineLinearRegression":
         """The reward model itself, as a torch module. Only asking for it imports torch."""
+        self._update_alpha()
         return self._as_module("cpu")
-
-    @regression.setter
-    def regression(self, regression: "OnlineLinearRegression") -> None:
-        self._model = regression
 
     @property
     def rng(self) -> np.random.Generator:
@@ -66,38 +66,29 @@ class LinearBandit(VectorBandit):
         self._model.rng = rng
 
     @property
-    def alpha(self) -> Alpha:
-        """The width of exploration, as given. `regression.alpha` is what `auto` stands at."""
-        return "auto" if self._auto else self._model.alpha
-
-    @property
-    def ridge(self) -> float:
-        """The strength of the prior."""
-        return self._model.lambda_
+    def additive(self) -> bool:
+        return self.forgetting == 1 and self.budget is None
 
     def get_posterior(self) -> State:
-        return self._model.get_arrays() | ({"reward_sums": self._reward_sums.copy()} if self._auto else {})
+        sums = {"reward_sums": self._reward_sums.copy()} if self._auto else {}
+        return super().get_posterior() | self._model.get_arrays() | sums
 
     def set_posterior(self, posterior: State) -> None:
         self._model.set_arrays(posterior)
+        super().set_posterior(posterior)
         if self._auto:
             self._reward_sums = np.array(posterior["reward_sums"])
-            self._follow_rewards()
 
     def merge_descendants(self, descendants: Sequence[State]) -> None:
-        """Learn all that copies of this bandit have learnt since they were taken.
-
-        Args:
-            descendants: Each copy's `get_posterior`.
-        """
         self._model.merge_descendants(descendants)
+        super().set_posterior(descendants[0])
         if self._auto:
             self._reward_sums += sum(other["reward_sums"] - self._reward_sums for other in descendants)
-            self._follow_rewards()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._reward_sums = self._reward_sums.copy()  # Ray unpickles arrays as read-only
+        super().set_posterior(super().get_posterior())
 
     def _as_module(self, device: Any) -> "OnlineLinearRegression":
         from manyarms_models.bandits.linear._regression import OnlineLinearRegression, as_module
@@ -112,46 +103,73 @@ class LinearBandit(VectorBandit):
     @abstractmethod
     def _thompson_rule(self, x: np.ndarray) -> ChoiceRule: ...
 
-    def _with_prior(self, scores: np.ndarray, x: np.ndarray) -> np.ndarray:
+    def _reward_deviation(self) -> float:
+        return _scale.mean_and_deviation(self._reward_sums)[1] if self._auto else 1.0
+
+    def _update_alpha(self) -> None:
         if self._auto:
-            rows = x.reshape(-1, self.features)
-            priors = _scale.prior_means(
-                rows, self._model.posterior.deviations(rows), self.ridge, self._reward_sums
-            )
-            scores += priors.reshape(scores.shape)
-        return scores
+            theta, moment = map(self._model.posterior.read, ("weights", "moment"))
+            self._model.alpha = _scale.sampling_width(self._reward_sums, theta, moment, self.ridge)
+
+    def _means_and_bonuses(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each option's expected reward and its exploration bonus."""
+        rows = x.reshape(-1, self.features)
+        posterior: Any = self._model.posterior
+        sums = self._reward_sums
+        if self._guard is None:
+            means, bonuses = posterior.means(rows), self._model.alpha * posterior.deviations(rows)
+        else:
+            means, deviations = posterior.means(rows), posterior.deviations(rows)
+            theta = posterior.read("weights")
+            constant = _scale.constant_feature(sums, self._guard.ranges)
+            covariances = posterior.covariances(constant) if constant >= 0 else theta
+            _scale.add_prior(means, deviations, rows, self.ridge, sums, constant, covariances)
+            bonuses = _scale.bonuses(deviations, sums, theta, posterior.read("moment"), self.ridge)
+        return means.reshape(self._shape(x)), bonuses.reshape(self._shape(x))
 
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
-        means = self._model.posterior.means(x.reshape(-1, self.features))
-        return self._with_prior(means.reshape(self._shape(x)), x)
+        if self._auto:
+            return self._means_and_bonuses(x)[0]
+        return self._model.posterior.means(x.reshape(-1, self.features)).reshape(self._shape(x))
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
+        if self.kind == "ucb" and self._auto:
+            return np.add(*self._means_and_bonuses(x))
         if self.kind == "ucb":
             bounds = self._model.posterior.scores(x.reshape(-1, self.features), self._model.alpha)
-            return self._with_prior(bounds.reshape(self._shape(x)), x)
+            return bounds.reshape(self._shape(x))
         if self.kind == "thompson":
-            return self._with_prior(self._thompson_scores(x), x)
+            return self._thompson_scores(x)
         return self._expected_rewards(x) if self.kind == "greedy" else self.rng.random(self._shape(x))
 
     @property
-    def _is_plain_ucb(self) -> bool:
-        """Whether the posterior's own shortcuts to the best bound give the choice."""
-        return self.kind == "ucb" and not (self.epsilon or self._auto)
+    def _takes_best_bound(self) -> bool:
+        """Whether the choice is simply the highest upper confidence bound."""
+        return self.kind == "ucb" and not self.epsilon and self.budget is None
+
+    def _choose_one(self, x: np.ndarray) -> int:
+        best = -1
+        posterior = self._model.posterior
+        if self._takes_best_bound and self._guard is None:
+            best = (posterior.best_arm if self._stacked else posterior.best_candidate)(x, self._model.alpha)
+        elif self._takes_best_bound and self._guard and type(posterior) is Posterior:
+            _, moment, inverse, theta, _ = posterior.buffers
+            state = self._reward_sums, self._guard.ranges
+            best = _simulation.best_option(x, theta, inverse, moment, self.ridge, *state)
+        return best if best >= 0 else super()._choose_one(x)
 
     def _choice_rule(self, x: np.ndarray) -> ChoiceRule:
-        if self.kind == "thompson" and self._model.alpha:
+        if self.kind == "thompson" and self.alpha and self._reward_deviation():
             return self._thompson_rule(x)
         if self.kind == "random":
-            scores = np.zeros(self._shape(x))
-        else:
-            scores = self._scores(x) if self.kind == "ucb" else self._expected_rewards(x)
-        return lambda allowed: greedy_probabilities(masked(scores, allowed))
+            return greedy_rule(np.zeros(self._shape(x)))
+        return greedy_rule(self._scores(x) if self.kind == "ucb" else self._expected_rewards(x))
 
     def _learn(
         self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray | None
     ) -> None:
         targets = rewards
-        if weights is not None:
+        if weights is not None and (weights != 1).any():
             roots = np.sqrt(weights)
             x = x * roots[:, None]
             targets = rewards * roots
@@ -159,55 +177,76 @@ class LinearBandit(VectorBandit):
             self._model.posterior.learn_rows(x, targets, arms)
         elif len(x):
             self._model.posterior.learn_forgetting(x, targets, arms, self.forgetting)
-        if self._auto or self._alpha_unchecked:
-            _scale.add_rewards(self._reward_sums, rewards, weights, self.forgetting)
-            self._follow_rewards(len(rewards))
+        if self._auto or self._rewards_until_check:
+            weights = np.ones(len(x)) if weights is None else weights
+            _scale.add_rewards(self._reward_sums, arms, rewards, weights, self.forgetting)
+            self._check_alpha(len(rewards))
 
     def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
-        if self.forgetting < 1:
-            self._learn(x[None], np.array([arm]), np.array([reward]), None)
+        guard = self._guard
+        if self.forgetting < 1 or self._rewards_until_check or (guard and guard.first_rows is not None):
+            super()._learn_one(x, arm, reward)
             return
+        if guard:
+            x = x.copy()
+            reward, found = _simulation.admit(
+                x, arm, reward, self._reward_sums, guard.ranges, guard.reward_range
+            )
+            guard.has_sentinel |= found
         self._model.posterior.learn_row(x, reward, arm)
-        if self._auto or self._alpha_unchecked:
-            _scale.add_rewards(self._reward_sums, np.array([reward]), None, 1.0)
-            self._follow_rewards(1)
 
     def _revise(self, x: np.ndarray, arm: int, old: float, new: float, age: int) -> None:
         weight = self.forgetting**age
         self._model.posterior.shift_reward(x, weight * (new - old), arm)
-        self._reward_sums[1:] += weight * (new - old), weight * (new**2 - old**2)
-        self._follow_rewards()
+        self._reward_sums[[0, 1 + arm], 1:] += weight * (new - old), weight * (new**2 - old**2)
 
     def _simulate(self, x: np.ndarray, rewards: np.ndarray, batch: int) -> np.ndarray:
         model = self._model
+        if self.budget is not None:
+            return super()._simulate(x, rewards, batch)
         if type(model.posterior) is not Posterior:
             return self._simulate_on_gpu(x, rewards, batch)
-        kind = KINDS.index(self.kind)
-        rule = _simulation.Rule(
-            kind, model.alpha, self._auto, self.ridge, self.forgetting, self.epsilon, self._stacked
-        )
-        x = x.reshape(len(x), -1, self.features)
-        chosen = _simulation.simulate(
-            x, rewards, batch, rule, model.posterior.buffers, self._reward_sums, self.rng
-        )
-        self._follow_rewards(len(chosen))
-        return chosen
+        chosen = []
+        while len(x) and self._guard and self._guard.first_rows is not None:
+            chosen.append(super()._simulate(x[:batch], rewards[:batch], batch))
+            x, rewards = x[batch:], rewards[batch:]
+        if len(x):
+            guard = self._guard or OutlierGuard(1)
+            rule = _simulation.Rule(
+                KINDS.index(self.kind),
+                model.alpha,
+                self._auto,
+                self.ridge,
+                self.forgetting,
+                self.epsilon,
+                self._stacked,
+            )
+            scale = _simulation.Scale(self._reward_sums, guard.ranges, guard.reward_range)
+            steps = x.reshape(len(x), -1, self.features)
+            played, found = _simulation.simulate(
+                steps, rewards, batch, rule, model.posterior.buffers, scale, self.rng
+            )
+            guard.has_sentinel |= found
+            chosen.append(played)
+            self._check_alpha(len(x))
+        return np.concatenate(chosen)
 
     def _simulate_on_gpu(self, x: np.ndarray, rewards: np.ndarray, batch: int) -> np.ndarray:
         chosen = np.empty(len(x), np.int64)
         for first in range(0, len(x), batch):
             steps = np.arange(first, min(first + batch, len(x)))
-            chosen[steps] = choices = self._choose_in_turn(x[steps])
+            chosen[steps] = choices = self._choose_in_turn(self._without_sentinels(x[steps]))
             earned = rewards[steps, choices]
             if self._stacked:
-                self._learn(x[steps], choices, earned, None)
+                self._learn_rows(x[steps], choices, earned, None)
             else:
-                self._learn(x[steps, choices], np.zeros_like(choices), earned, None)
+                self._learn_rows(x[steps, choices], np.zeros_like(choices), earned, None)
         return chosen
 
     def _choose_in_turn(self, x: np.ndarray) -> np.ndarray:
-        """A batch's choices, with the random draws that single calls would make."""
-        draws_twice = self.epsilon or (self.kind == "thompson" and not self._model.alpha)  # then it has ties
+        """Choose for a batch, with the random draws that single calls would make."""
+        has_ties = self.kind == "thompson" and not (self.alpha and self._reward_deviation())
+        draws_twice = self.epsilon or has_ties
         if len(x) == 1 or not draws_twice:
             return self._choose(x, None)
         # A batch would make those draws in another order, so this decides on a copy on the host.
@@ -218,32 +257,27 @@ class LinearBandit(VectorBandit):
         finally:
             self._model.posterior = on_gpu
 
-    def _follow_rewards(self, new_rewards: int = 0) -> None:
-        model = self._model
-        sums = self._reward_sums
-        if self._auto:
-            model.alpha = _scale.auto_alpha(sums)
-        if not self._alpha_unchecked:
-            return
-        self._rewards_seen += new_rewards
-        if self._rewards_seen >= _scale.MIN_REWARDS_TO_WARN and sums[2]:
-            self._alpha_unchecked = False
-            if not self._auto:
-                _scale.check_alpha(model.alpha, sums, model.posterior.read("counts"))
-            elif self.features > 1:  # with one feature, the prior's mean is exact
-                _scale.check_offset(sums)
+    def _check_alpha(self, new_rewards: int) -> None:
+        """Check a fixed α against the rewards, once there are enough of them."""
+        if self._rewards_until_check:
+            self._rewards_until_check = max(
+                self._rewards_until_check - new_rewards, not self._reward_sums[0, 2]
+            )
+            if not self._rewards_until_check:
+                _scale.check_alpha(self._model.alpha, self._reward_sums)
 
     def _add_sums(self, other: "LinearBandit", arms: Sequence[int]) -> None:
         self._model.add_sums(other._model, arms)
         if self._auto:
-            self._reward_sums += other._reward_sums
-            self._follow_rewards()
+            self._reward_sums[[0, *(1 + arm for arm in arms)]] += other._reward_sums
 
     def _require_mergeable(self, other: Any) -> None:
         if type(other) is not type(self) or other is self:
             raise ValueError(f"A {type(self).__name__} merges with another {type(self).__name__} only.")
         if self.forgetting < 1 or other.forgetting < 1:
-            raise ValueError("Bandits that forget cannot be merged: their sums have aged apart.")
+            raise ValueError(
+                "Bandits that forget cannot be merged, since the order of their rewards is unknown."
+            )
         if self._auto and not other._auto:
             raise ValueError(
                 'A bandit with alpha="auto" merges only with another, which knows its rewards\' scale.'
@@ -253,3 +287,109 @@ class LinearBandit(VectorBandit):
         reordered = self.columns != other.columns and set(self.columns or ()) == set(other.columns or ())
         if self.features != other.features or not alike or reordered:
             raise ValueError("The bandits have different features. Build both from the same ones.")
+
+
+class DiscreteBandit(LinearBandit, Bandit):
+    """A linear contextual bandit, with one ridge regression for each arm.
+
+    `ucb` scores an arm xᵀθ + α σ(x) (Li et al. 2010), `thompson` draws the score from N(xᵀθ, α²σ(x)²)
+    (Agrawal and Goyal 2013), `greedy` takes xᵀθ, and `random` learns but chooses uniformly.
+
+    Args:
+        arms: The arms' names, or their number, which names them 0, 1, 2 and so on.
+        features: The length of a context, which is used as given: add a constant 1 for an intercept. Or
+            example contexts, as a DataFrame, a list of dicts, or a dict of lists. Contexts are then dicts
+            or DataFrames: numbers are standardised as in the examples, categories are one-hot, and free
+            text is hashed.
+        kind: The exploration rule.
+        alpha: The width of exploration. `"auto"` follows the scale of the rewards, keeps trying neglected
+            options, and ignores outliers. A number is in units of reward, and gives the textbook's rule.
+        ridge: The strength of the prior that every weight is 0.
+        forgetting: With each reward learnt, every earlier one's weight is multiplied by this.
+        epsilon: The exploration floor: this share of decisions is uniform over the allowed arms.
+        budget: The most that a decision may cost on average. Report each cost to `learn`.
+        seed: Seeds Thompson's draws, the floor and the breaking of ties.
+        device: `cpu`, `cuda` or `auto`.
+
+    Raises:
+        ValueError: If an argument is out of range, or the bandit would take more than 4 GiB.
+
+    Example:
+        >>> bandit = DiscreteBandit(["news", "sport"], features=2, seed=0)
+        >>> for arm, reward in [("news", 20.0), ("sport", 30.0)] * 49:
+        ...     bandit.learn([1.0, 0.0], arm, reward)
+        >>> bandit.choose([1.0, 0.0])
+        'sport'
+        >>> bandit.expected_rewards([1.0, 0.0]).round(1).tolist()
+        [20.1, 29.9]
+    """
+
+    _stacked = True
+
+    @checked_settings
+    def __init__(
+        self,
+        arms: int | Iterable[Arm],
+        features: Any,
+        *,
+        kind: Kind = "ucb",
+        alpha: Alpha = "auto",
+        ridge: Ridge = 1.0,
+        forgetting: Forgetting = 1.0,
+        epsilon: Probability = 0.0,
+        budget: Budget = None,
+        seed: int | None = None,
+        device: "str | torch.device" = "cpu",
+    ) -> None:
+        super().__init__(arms, features, epsilon=epsilon, budget=budget, seed=seed)
+        self._build(len(self.arms), device)
+
+    @property
+    def pulls(self) -> np.ndarray:
+        return self._model.posterior.read("counts")
+
+    def merge(self, other: Self) -> None:
+        """Learn all that another bandit has learnt.
+
+        Args:
+            other: Its arms are matched by name, and those that only it has are added.
+
+        Raises:
+            ValueError: If the features differ, or either bandit forgets.
+        """
+        self._require_mergeable(other)
+        if added := [arm for arm in other.arms if arm not in self._indices]:
+            self._check_size(len(self.arms) + len(added))
+            for arm in added:
+                self.add_arm(arm)
+        self._add_sums(other, [self._indices[arm] for arm in other.arms])
+
+    def _check_size(self, arms: int) -> None:
+        check_size(arms, self.features)
+
+    def _resize(self, kept: Sequence[int], added: int) -> None:
+        self._model.restack(kept, added)
+        unchanged = kept == range(len(self._reward_sums) - 1)
+        rows = range(len(self._reward_sums)) if unchanged else [0, *(1 + arm for arm in kept)]
+        self._reward_sums = restacked(self._reward_sums, rows, np.zeros((added, 3)))
+
+    def _choose(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        if not self._takes_best_bound or self._auto or allowed is not None:
+            return super()._choose(x, allowed)
+        best = self._model.posterior.best_arms(x, self._model.alpha)
+        if (unclear := best < 0).any():
+            best[unclear] = best_of_each(self._scores(x[unclear]), self.rng)
+        return best
+
+    def _thompson_scores(self, x: np.ndarray) -> np.ndarray:
+        if not self._auto:
+            return self._model.draw_scores(x)
+        means, bonuses = self._means_and_bonuses(x)
+        return means + _simulation.SAMPLING_SHARE * bonuses * self.rng.standard_normal(means.shape)
+
+    def _thompson_rule(self, x: np.ndarray) -> ChoiceRule:
+        means, bonuses = self._means_and_bonuses(x)
+        deviations = _simulation.SAMPLING_SHARE * bonuses if self._auto else bonuses
+        return lambda allowed, penalties: normal_argmax_probabilities(
+            masked(means - penalties, allowed), deviations
+        )

@@ -21,7 +21,7 @@ _UPDATES_BETWEEN_SOLVES = 8192
 
 
 def packed_indices(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The row and the column of each packed entry."""
+    """Return the row and the column of each packed entry."""
     diagonals, rows = np.divmod(np.arange((size // 2 + 1) * size), size)
     return rows, (rows + diagonals) % size
 
@@ -36,13 +36,13 @@ def dot(left: np.ndarray, right: np.ndarray) -> float:
 
 @inlined
 def _is_own_mirror(diagonal: int, size: uint64) -> bool:
-    """Any other packed diagonal also stands for its mirror image, which is not stored."""
+    """Tell whether a packed diagonal stands only for itself, and not also for its mirror image."""
     return diagonal == 0 or 2 * diagonal == size
 
 
 @inlined
 def _write_twice(x: np.ndarray, twice: np.ndarray) -> None:
-    """With x written twice over, x[(i + k) mod d] is `twice[i + k]`."""
+    """Write x twice in a row, so that x[(i + k) mod d] is `twice[i + k]`."""
     size = uint64(len(x))
     for i in range(size):
         twice[i] = twice[size + i] = x[i]
@@ -62,7 +62,7 @@ def _pack_square(x: np.ndarray, twice: np.ndarray, packed: np.ndarray) -> None:
 
 @inlined
 def _add_square(packed: np.ndarray, twice: np.ndarray, sign: float) -> None:
-    """M ± x xᵀ, in place."""
+    """Add x xᵀ to M, or subtract it, in place."""
     size = uint64(len(twice) // 2)
     for k in range(size // uint64(2) + uint64(1)):
         start = k * size
@@ -88,7 +88,7 @@ def _multiply(packed: np.ndarray, twice: np.ndarray, product: np.ndarray) -> Non
 
 @compiled
 def packed_square(x: np.ndarray) -> np.ndarray:
-    """What makes xᵀMx a `dot` with the packed M."""
+    """Pack x xᵀ so that xᵀMx is its `dot` with the packed M."""
     square = np.empty((len(x) // 2 + 1) * len(x))
     _pack_square(x, np.empty(2 * len(x)), square)
     return square
@@ -103,6 +103,18 @@ def unpack(packed: np.ndarray, size: int) -> np.ndarray:
             j = i + k if i + k < side else i + k - side
             matrix[i, j] = matrix[j, i] = packed[k * side + i]
     return matrix
+
+
+@compiled
+def column(packed: np.ndarray, index: int, size: int) -> np.ndarray:
+    """Return one column of each packed matrix."""
+    result = np.empty((len(packed), size))
+    for row in range(size):
+        diagonal = (index - row) % size
+        place = diagonal * size + row if 2 * diagonal <= size else (size - diagonal) * size + index
+        for matrix in range(len(packed)):
+            result[matrix, row] = packed[matrix, place]
+    return result
 
 
 @compiled
@@ -128,7 +140,7 @@ def _deviation(variance: float) -> float:
 
 @compiled
 def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
-    """√(xᵀA⁻¹x), shaped (rows, arms)."""
+    """Compute √(xᵀA⁻¹x), shaped (rows, arms)."""
     rows, features = x.shape
     arms = len(inverse)
     result = np.empty((rows, arms))
@@ -150,7 +162,7 @@ def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
 
 @compiled
 def means(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-    """xᵀθ, shaped (rows, arms)."""
+    """Compute xᵀθ, shaped (rows, arms)."""
     if len(x) > 1 and len(theta) > 1:
         return x @ theta.T
     mean = np.empty((len(x), len(theta)))
@@ -164,7 +176,7 @@ def means(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
 def scores(
     x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float, noise: np.ndarray | None
 ) -> np.ndarray:
-    """xᵀθ + α σ(x), shaped (rows, arms). `noise`, of that shape, multiplies the second term."""
+    """Compute xᵀθ + α σ(x), shaped (rows, arms). `noise`, of that shape, multiplies the second term."""
     score = means(x, theta)
     deviation = deviations(x, inverse)
     for row in range(score.shape[0]):
@@ -176,7 +188,7 @@ def scores(
 
 @compiled
 def correlate(noise: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """Each row of `noise` times the Cholesky factor of a packed covariance.
+    """Multiply each row of `noise` by the Cholesky factor of a packed covariance.
 
     Collinear features leave A⁻¹ singular to within rounding. Such directions get no noise, not an error.
     """
@@ -194,7 +206,7 @@ def correlate(noise: np.ndarray, covariance: np.ndarray) -> np.ndarray:
 
 @compiled
 def best_arm(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
-    """`unique_argmax` of one row's `scores`. Handing those to Python takes longer than computing them."""
+    """Return `unique_argmax` of one row's `scores`, without the cost of handing them to Python."""
     size = len(x)
     arms, width = inverse.shape
     scratch = np.empty(width + 2 * size + arms)
@@ -208,7 +220,7 @@ def best_arm(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float
 
 @compiled
 def screen_best_arms(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> np.ndarray:
-    """Each row's best arm by `scores`, or -1 where that takes float64 to tell.
+    """Find each row's best arm by `scores`, or -1 where the lead is too narrow for float32.
 
     Variances are screened in float32, which is twice as fast. With x and A⁻¹ scaled to unit norm, rounding
     moves a sum of n terms by at most about n · 2⁻²⁴, so an arm that leads by more is the float64 winner too.
@@ -250,7 +262,7 @@ def _normalise(rows: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 @compiled
 def best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
-    """`unique_argmax` of the `scores` of many rows under a single arm.
+    """Return `unique_argmax` of the `scores` of many rows under a single arm.
 
     σ(x)² is at most ‖A⁻¹‖ |x|², which rules out most rows from their means and lengths alone.
     """
@@ -343,8 +355,71 @@ def update_rows(
     theta: np.ndarray,
     count: np.ndarray,
 ) -> int:
-    """Learn rows in `order`, up to the first whose arm must be solved afresh. Gives its place, or -1."""
+    """Learn rows in `order`, up to the first whose arm must be solved afresh. Return its place, or -1."""
     for place, row in enumerate(order):
         if update(x[row], rewards[row], arms[row], gram, moment, inverse, theta, count):
             return place
     return -1
+
+
+@inlined
+def _row_dot(left: np.ndarray, i: int, right: np.ndarray, j: int, start: int, stop: int) -> float:
+    total = 0.0
+    for k in range(uint64(start), uint64(stop)):
+        total += left[uint64(i), k] * right[uint64(j), k]
+    return total
+
+
+@compiled
+def _invert_factor(matrix: np.ndarray, root: np.ndarray) -> bool:
+    """Write the upper triangular R with R Rᵀ = M⁻¹. `matrix` is used up. False if it has no such factor."""
+    size = len(matrix)
+    for j in range(size):
+        pivot = matrix[j, j] - _row_dot(matrix, j, matrix, j, 0, j)
+        if not pivot > 0.0:
+            return False
+        matrix[j, j] = reciprocal = 1.0 / np.sqrt(pivot)
+        for i in range(j + 1, size):
+            matrix[i, j] = reciprocal * (matrix[i, j] - _row_dot(matrix, i, matrix, j, 0, j))
+    root[:] = 0.0
+    for i in range(size):
+        root[i, i] = matrix[i, i]
+        for j in range(i):
+            root[j, i] = -matrix[i, i] * _row_dot(matrix, i, root, j, j, i)
+    return True
+
+
+@compiled
+def solve(
+    arms: np.ndarray,
+    gram: np.ndarray,
+    moment: np.ndarray,
+    inverse: np.ndarray,
+    theta: np.ndarray,
+    ridge: float,
+) -> None:
+    """Compute A⁻¹ and θ of these arms from their sums, by Cholesky factorisation.
+
+    Large collinear features round the ridge away. With A scaled to a unit diagonal, a jitter of the size of
+    that rounding puts it back without disturbing features on other scales.
+    """
+    size = moment.shape[1]
+    matrix = np.empty((size, size))
+    root = np.empty((size, size))
+    for arm in arms:
+        scale = 1.0 / np.sqrt(gram[arm, :size] + ridge)
+        for digits in range(16):
+            for k in range(1, size // 2 + 1):
+                for i in range(size):
+                    j = i + k if i + k < size else i + k - size
+                    matrix[max(i, j), min(i, j)] = gram[arm, k * size + i] * scale[i] * scale[j]
+            np.fill_diagonal(matrix, 1.0 + size * 10.0 ** (digits - 15))
+            if _invert_factor(matrix, root):
+                break
+        root *= scale.reshape(size, 1)
+        np.dot(root, root.T, matrix)
+        for k in range(size // 2 + 1):
+            for i in range(size):
+                j = i + k if i + k < size else i + k - size
+                inverse[arm, k * size + i] = matrix[min(i, j), max(i, j)]
+        theta[arm] = root @ (moment[arm] @ root)

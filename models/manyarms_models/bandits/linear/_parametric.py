@@ -8,12 +8,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from manyarms_models import checks
-from manyarms_models.bandits.base import Candidates, Context, Policy, Scores
-from manyarms_models.bandits.exploration import as_mask, as_weights, greedy_probabilities, masked
-from manyarms_models.bandits.features import Item, nested_context
-from manyarms_models.bandits.linear._bandit import Alpha, Kind, LinearBandit
+from manyarms_models.bandits.base import Budget, Candidates, Context, Policy, Scores
+from manyarms_models.bandits.exploration import (
+    Alpha,
+    Forgetting,
+    as_costs,
+    as_mask,
+    as_weights,
+    greedy_probabilities,
+    masked,
+)
+from manyarms_models.bandits.features import Item, nested_context, stable_hash
+from manyarms_models.bandits.linear._bandit import Kind, LinearBandit, Ridge
 from manyarms_models.bandits.linear._thompson import quasi_random_normals
-from manyarms_models.bandits.vectors import ChoiceRule, VectorScores
+from manyarms_models.bandits.vectors import ChoiceRule
+from manyarms_models.settings import Probability, checked_settings
 
 if TYPE_CHECKING:
     import torch
@@ -30,11 +39,12 @@ class ParametricBandit(LinearBandit):
     Args:
         features: The length of a candidate's vector, or example candidates with named fields.
         kind: The exploration rule.
-        alpha: The width of exploration, in units of reward. Or `"auto"`, which follows the rewards' mean and
-            deviation, so that their unit does not matter.
+        alpha: The width of exploration. `"auto"` follows the scale of the rewards, keeps trying neglected
+            options, and ignores outliers. A number is in units of reward, and gives the textbook's rule.
         ridge: The strength of the prior that every weight is 0.
         forgetting: With each reward learnt, every earlier one's weight is multiplied by this.
         epsilon: The exploration floor: this share of decisions is uniform over the allowed rows.
+        budget: The most that a decision may cost on average. Report each cost to `learn`.
         seed: Seeds Thompson's draws, the floor and the breaking of ties.
         device: `cpu`, `cuda` or `auto`.
 
@@ -43,7 +53,7 @@ class ParametricBandit(LinearBandit):
 
     Example:
         >>> bandit = ParametricBandit(features=2, seed=0)
-        >>> bandit.learn([0.0, 1.0], 1.0)
+        >>> bandit.learn([[0.0, 1.0], [1.0, 0.0]], [1.0, 0.0])
         >>> bandit.choose([[1.0, 0.0], [0.0, 1.0]])
         1
     """
@@ -51,20 +61,22 @@ class ParametricBandit(LinearBandit):
     _stacked = False
     _batch_rank = 3
 
+    @checked_settings
     def __init__(
         self,
         features: Any,
         *,
         kind: Kind = "ucb",
-        alpha: Alpha = 0.25,
-        ridge: float = 1.0,
-        forgetting: float = 1.0,
-        epsilon: float = 0.0,
+        alpha: Alpha = "auto",
+        ridge: Ridge = 1.0,
+        forgetting: Forgetting = 1.0,
+        epsilon: Probability = 0.0,
+        budget: Budget = None,
         seed: int | None = None,
         device: "str | torch.device" = "cpu",
     ) -> None:
-        super().__init__(features, epsilon, seed)
-        self._build(1, kind, alpha, ridge, forgetting, device)
+        super().__init__(features, epsilon, budget, seed)
+        self._build(1, device)
 
     def choose(self, items: Any, allowed: Any = None) -> Any:
         """Choose a candidate.
@@ -119,7 +131,7 @@ class ParametricBandit(LinearBandit):
         """
         items = self._items(items)
         batch, mask = self._decisions(items, allowed)
-        return self._probabilities(self._choice_rule(batch), mask).reshape(items.shape[:-1])
+        return self._probabilities(batch, mask).reshape(items.shape[:-1])
 
     def expected_rewards(self, items: Any) -> np.ndarray:
         """Predict each candidate's reward, with no exploration bonus.
@@ -136,25 +148,31 @@ class ParametricBandit(LinearBandit):
         items = self._vectors("items", items, (1, 2, 3))
         return self._expected_rewards(items.reshape(-1, 1, self.features)).reshape(items.shape[:-1])
 
-    def learn(self, x: Any, reward: ArrayLike, weight: ArrayLike | None = None) -> None:
+    def learn(
+        self, x: Any, reward: ArrayLike, weight: ArrayLike | None = None, cost: ArrayLike | None = None
+    ) -> None:
         """Learn the reward of a candidate that was played.
 
         Args:
             x: The candidate's features, or a batch of candidates.
             reward: What it earned, or one for each row. Higher is better.
             weight: Learn it as if this many times. One for all, or one for each row.
+            cost: What the decision cost, or one for each row. Only a bandit with a `budget` uses it.
 
         Raises:
             ValueError: If an argument does not fit. Nothing is learnt then.
         """
-        played = self._vectors("x", x)
-        if played.ndim == 1 and weight is None:
+        played = self._vectors("x", x, keep_sentinels=True)
+        if played.ndim == 1 and weight is None and cost is None:
             self._learn_one(played, 0, checks.as_reward(reward))
         else:
             played = np.atleast_2d(played)
             rows = len(played)
             rewards = checks.as_values("reward", reward, rows)
-            self._learn(played, np.zeros(rows, np.int64), rewards, as_weights(weight, rows))
+            weights = as_weights(weight, rows)
+            for vector, spent in zip(played, as_costs(cost, rows), strict=False):
+                self.update_cost({}, {"id": stable_hash(vector.tobytes().hex()), "features": vector}, spent)
+            self._learn_rows(played, np.zeros(rows, np.int64), rewards, weights)
         self.remember_columns(x)
 
     def merge(self, other: Self) -> None:
@@ -186,7 +204,14 @@ class ParametricBandit(LinearBandit):
     def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
         if not candidates:
             raise ValueError("A ParametricBandit has no arms of its own. Give it one or more candidates.")
-        return VectorScores(self, np.array([[self._vector_of(context, each) for each in candidates]]))
+        return self._decision(self._rows_of(context, candidates))
+
+    def choose_among(self, context: Context, candidates: Candidates = None, slots: int = 1) -> list[int]:
+        rows = self._rows_of(context, candidates or ())
+        return [self.choose(rows)] if slots == 1 else self.rank(rows, slots)
+
+    def update_slate(self, context: Context, candidates: Sequence[Item], reward: float) -> None:
+        self.learn(np.sum([self._vector_of(context, each) for each in candidates], axis=0), reward)
 
     def update(
         self,
@@ -211,9 +236,7 @@ class ParametricBandit(LinearBandit):
         slot_features: Any = None,
         age: int = 0,
     ) -> None:
-        self._revise(
-            self._vector_of(context, candidate), 0, checks.as_reward(old), checks.as_reward(new), age
-        )
+        self._revise_checked(self._vector_of(context, candidate), 0, old, new, age)
 
     def _items(self, items: Any) -> np.ndarray:
         items = self._vectors("items", items, (2, 3))
@@ -231,10 +254,13 @@ class ParametricBandit(LinearBandit):
 
         return batch, as_mask(allowed, batch.shape[:2], index)
 
+    def _rows_of(self, context: Context, candidates: Sequence[Item]) -> np.ndarray:
+        return self._without_sentinels(np.array([self._vector_of(context, each) for each in candidates]))
+
     def _vector_of(self, context: Context, candidate: Item) -> np.ndarray:
         """Return a candidate's `features`, or else the encoding of its fields and the context's."""
-        if isinstance(candidate.get("features"), list):
-            vector = np.array(candidate["features"], object)
+        if isinstance(candidate.get("features"), list | np.ndarray):
+            vector = candidate["features"]
         elif self.encoding is not None and isinstance(context, dict):
             unused = {"id"} - set(self.encoding.fields)
             vector = self.encoding.encode(
@@ -248,32 +274,35 @@ class ParametricBandit(LinearBandit):
 
     def _stand_in(self) -> tuple[Policy, Sequence[Item]]:
         candidates = [{"id": id, "features": [1.0, id + 1.0]} for id in range(3)]
-        return ParametricBandit(**self.arguments() | {"features": 2}), candidates
+        return self._stored_class()(**self.arguments() | {"features": 2}), candidates
 
     def _shape(self, x: np.ndarray) -> tuple[int, ...]:
         return x.shape[:2]
-
-    def _choose_one(self, x: np.ndarray) -> int:
-        model = self._model
-        if self._is_plain_ucb and (best := model.posterior.best_candidate(x, model.alpha)) >= 0:
-            return best
-        return super()._choose_one(x)
 
     def _learn_choice(self, x: np.ndarray, choice: int, reward: float) -> None:
         self._learn_one(x[choice], 0, reward)
 
     def _thompson_scores(self, x: np.ndarray) -> np.ndarray:
-        return self._model.draw_ranked(x).reshape(x.shape[:2])
+        self._update_alpha()
+        return self._model.draw_ranked(x).reshape(x.shape[:2]) + self._priors(x)
+
+    def _priors(self, x: np.ndarray) -> np.ndarray:
+        """Return what the expected rewards have beyond xᵀθ."""
+        plain = self._model.posterior.means(x.reshape(-1, self.features))
+        return self._expected_rewards(x) - plain.reshape(x.shape[:2])
 
     def _thompson_rule(self, x: np.ndarray) -> ChoiceRule:
         return functools.partial(self._thompson_probabilities, x)
 
-    def _thompson_probabilities(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        """One θ ties the candidates' scores together, so there is no closed form. The draws are fixed."""
+    def _thompson_probabilities(
+        self, x: np.ndarray, allowed: np.ndarray | None, penalties: np.ndarray | float
+    ) -> np.ndarray:
+        """Count wins over fixed draws of θ. One θ scores all candidates, so there is no closed form."""
+        self._update_alpha()
         model = self._model
         thetas = model.posterior.draw_weights(0, model.alpha * quasi_random_normals(self.features))
         wins = np.zeros(x.shape[:2])
-        all_priors = self._with_prior(np.zeros(x.shape[:2]), x)
+        all_priors = self._priors(x)
         for row, items in enumerate(x):
             # Equal rows are scored once, so that they tie exactly.
             distinct, firsts, copies = np.unique(items, axis=0, return_index=True, return_inverse=True)
@@ -281,6 +310,6 @@ class ParametricBandit(LinearBandit):
             mask = None if allowed is None else allowed[row]
             for start in range(0, len(thetas), _DRAWS_PER_BLOCK):
                 scores = thetas[start : start + _DRAWS_PER_BLOCK] @ distinct.T + priors
-                scores = scores.take(copies.ravel(), axis=1)
+                scores = scores.take(copies.ravel(), axis=1) - penalties
                 wins[row] += greedy_probabilities(masked(scores, mask)).sum(axis=0)
         return wins / len(thetas)

@@ -1,12 +1,18 @@
-"""A stack of ridge posteriors on the CPU."""
+"""Online ridge regression with a Gaussian posterior for each arm, on numpy arrays."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from manyarms_models import checks
+from manyarms_models.bandits.arms import restacked
 from manyarms_models.bandits.exploration import unique_argmax_rows
-from manyarms_models.bandits.linear import _kernels, _solver
+from manyarms_models.bandits.linear import _kernels
+from manyarms_models.checks import LARGEST
 
+_MAX_ENTRIES = 2**29
+_SUMS = ("gram", "moment", "counts")
 _MIN_ROWS_TO_SCREEN = 32  # fewer do not repay a float32 copy of every matrix
 
 
@@ -44,41 +50,45 @@ class Posterior:
         self.ridge = state["ridge"]
 
     def on_host(self) -> Buffers:
-        """The buffers as numpy arrays, copied only if they are on a GPU."""
+        """Return the buffers as numpy arrays, copied only if they are on a GPU."""
         return self.buffers
 
     def read(self, name: str) -> np.ndarray:
-        """A copy of a buffer."""
+        """Copy a buffer."""
         return getattr(self.buffers, name).copy()
 
     def write(self, name: str, values: np.ndarray) -> None:
         getattr(self.buffers, name)[:] = values
 
     def means(self, x: np.ndarray) -> np.ndarray:
-        """xᵀθ, shaped (rows, arms)."""
+        """Compute xᵀθ, shaped (rows, arms)."""
         return _kernels.means(x, self.buffers.weights)
 
     def deviations(self, x: np.ndarray) -> np.ndarray:
-        """σ(x) = √(xᵀA⁻¹x), shaped (rows, arms)."""
+        """Compute σ(x) = √(xᵀA⁻¹x), shaped (rows, arms)."""
         return self._tie_new_arms(_kernels.deviations(x, self.buffers.inverse))
 
     def scores(self, x: np.ndarray, alpha: float, noise: np.ndarray | None = None) -> np.ndarray:
-        """xᵀθ + α σ(x), shaped (rows, arms). `noise`, of that shape, multiplies the second term."""
+        """Compute xᵀθ + α σ(x), shaped (rows, arms). `noise`, of that shape, multiplies the second term."""
         scores = _kernels.scores(x, self.buffers.weights, self.buffers.inverse, alpha, noise)
         return self._tie_new_arms(scores) if noise is None else scores
 
+    def covariances(self, feature: int) -> np.ndarray:
+        """Return one column of each arm's A⁻¹."""
+        return _kernels.column(self.buffers.inverse, feature, self.buffers.weights.shape[1])
+
     def best_arm(self, x: np.ndarray, alpha: float) -> int:
-        """The arm with the highest xᵀθ + α σ(x) for one context, or -1 if several share it."""
+        """Return the arm with the highest xᵀθ + α σ(x) for one context, or -1 if several share it."""
         return _kernels.best_arm(x, self.buffers.weights, self.buffers.inverse, alpha)
 
     def best_arms(self, x: np.ndarray, alpha: float) -> np.ndarray:
-        """The same for each row of a batch. It may also give -1 where the lead is narrow."""
+        """Return `best_arm` for each row of a batch. It may also be -1 where the lead is narrow."""
         if len(x) < _MIN_ROWS_TO_SCREEN:
             return unique_argmax_rows(self.scores(x, alpha))
         return _kernels.screen_best_arms(x, self.buffers.weights, self.buffers.inverse, alpha)
 
     def best_candidate(self, items: np.ndarray, alpha: float) -> int:
-        """The row with the highest xᵀθ + α σ(x) under the first arm, or -1 if several share it."""
+        """Return the row with the highest xᵀθ + α σ(x) under the first arm, or -1 if several share it."""
         return _kernels.best_candidate(items, self.buffers.weights, self.buffers.inverse, alpha)
 
     def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
@@ -112,12 +122,150 @@ class Posterior:
     def solve(self, arms: np.ndarray) -> None:
         """Compute these arms' A⁻¹ and θ afresh from their sums."""
         gram, moment, inverse, weights, _ = self.buffers
-        _solver.solve(arms, gram, moment, inverse, weights, self.ridge)
+        _kernels.solve(arms, gram, moment, inverse, weights, self.ridge)
 
     def _tie_new_arms(self, values: np.ndarray) -> np.ndarray:
-        """Arms that have learnt nothing tie, but BLAS rounds some columns of a batch differently."""
+        """Give all untrained arms the same value, since BLAS rounds some columns of a batch differently."""
         counts = self.buffers.counts
         if len(values) > 1 and len(counts) - np.count_nonzero(counts) > 1:
             new = np.flatnonzero(counts == 0)
             values[:, new] = values[:, new[:1]]
         return values
+
+
+def check_size(arms: int, features: int) -> None:
+    """Refuse a regression that is too large, before any of it is allocated.
+
+    Args:
+        arms: How many regressions are stacked.
+        features: The length of x.
+
+    Raises:
+        ValueError: If it would take more than 4 GiB.
+    """
+    if arms * features**2 > _MAX_ENTRIES:
+        raise ValueError(
+            f"{arms:,} arm(s) with {features:,} features need {arms * features**2 / 2**27:,.1f} GiB; "
+            f"arms × features² may be at most {_MAX_ENTRIES:,}. Use fewer arms or features."
+        )
+
+
+def runner_stream(seed: int | None, runner: int) -> np.random.Generator:
+    """Make the random stream of one of several workers.
+
+    Args:
+        seed: The run's seed.
+        runner: The worker's index. 0 draws as a lone learner with that seed would.
+
+    Returns:
+        A generator that is independent of the other workers'.
+    """
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(runner,) if runner else ()))
+
+
+class RidgeRegression:
+    """A stack of regressions, one for each arm. `OnlineLinearRegression` is this as a torch module."""
+
+    def __init__(self, feature_dim: int, alpha: float, lambda_: float, arms: int, seed: int | None) -> None:
+        self.feature_dim = checks.whole_number("features", feature_dim, at_least=1)
+        self.alpha = checks.number("alpha", alpha, at_least=0, at_most=LARGEST)
+        self.lambda_ = checks.number("ridge (lambda_)", lambda_, at_least=1 / LARGEST, at_most=LARGEST)
+        self.arms = checks.whole_number("arms", arms, at_least=1)
+        self.rng = np.random.default_rng(checks.seed_or_entropy(seed))
+        check_size(self.arms, self.feature_dim)
+        self.posterior = Posterior(Buffers.prior(self.arms, self.feature_dim, self.lambda_), self.lambda_)
+
+    def draw_scores(self, rows: np.ndarray) -> np.ndarray:
+        """Draw Thompson scores. Arms are independent, so no θ need be drawn.
+
+        Args:
+            rows: Contiguous float64, shaped (rows, features). They are not checked.
+
+        Returns:
+            Scores shaped (rows, arms).
+        """
+        return self.posterior.scores(rows, self.alpha, self.rng.standard_normal((len(rows), self.arms)))
+
+    def draw_ranked(self, items: np.ndarray) -> np.ndarray:
+        """Draw Thompson scores, from one θ for all the candidates of a decision.
+
+        Args:
+            items: Float64, shaped (decisions, candidates, features). They are not checked.
+
+        Returns:
+            Scores shaped (decisions, candidates, arms).
+        """
+        draws = [self._draw_weights(arm, len(items)) for arm in range(self.arms)]
+        return items @ np.array(draws).transpose(1, 2, 0)
+
+    def get_arrays(self) -> dict[str, np.ndarray]:
+        """Copy all that was learnt.
+
+        Returns:
+            The buffers by name. The random stream is no part of them.
+        """
+        return {name: self.posterior.read(name) for name in Buffers._fields}
+
+    def set_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Replace all that was learnt, bit for bit.
+
+        Args:
+            arrays: What `get_arrays` gave.
+
+        Raises:
+            ValueError: If one is missing, or of another shape.
+        """
+        for name, buffer in self.posterior.buffers._asdict().items():
+            if name not in arrays or np.shape(arrays[name]) != tuple(buffer.shape):
+                shape = tuple(buffer.shape)
+                raise ValueError(f"The stored {name} does not fit this regression, which needs {shape}.")
+        for name in Buffers._fields:
+            self.posterior.write(name, arrays[name])
+
+    def merge_descendants(self, descendants: Sequence[Mapping[str, np.ndarray]]) -> None:
+        """Learn all that copies of this regression have learnt since they were taken.
+
+        The sums add up exactly, and what they began with, the ridge included, counts once.
+
+        Args:
+            descendants: Each copy's `get_arrays`.
+        """
+        merged = dict(descendants[0])
+        for name in _SUMS:
+            start = self.posterior.read(name)
+            for other in descendants[1:]:
+                merged[name] = merged[name] + (other[name] - start)
+        self.set_arrays(merged)
+        self.posterior.solve(np.flatnonzero(merged["counts"] != descendants[0]["counts"]))
+
+    def add_sums(self, other: "RidgeRegression", arms: Sequence[int]) -> None:
+        """Learn all that another regression has learnt.
+
+        Args:
+            other: A regression on the same features.
+            arms: For each of its arms, the index of that arm here.
+        """
+        for name in _SUMS:
+            sums = self.posterior.read(name)
+            sums[list(arms)] += other.posterior.read(name)
+            self.posterior.write(name, sums)
+        self.posterior.solve(np.array(arms)[other.posterior.read("counts") > 0])
+
+    def restack(self, kept: Sequence[int], added: int) -> None:
+        """Change the arms of the stack.
+
+        Args:
+            kept: The indices of the arms that stay.
+            added: How many arms that know nothing to put after them.
+
+        Raises:
+            ValueError: If the stack would take more than 4 GiB.
+        """
+        check_size(len(kept) + added, self.feature_dim)
+        fresh = Buffers.prior(added, self.feature_dim, self.lambda_)
+        stacks = [restacked(old, kept, new) for old, new in zip(self.posterior.on_host(), fresh, strict=True)]
+        self.posterior = Posterior(Buffers(*stacks), self.lambda_)
+        self.arms = len(kept) + added
+
+    def _draw_weights(self, arm: int, count: int) -> np.ndarray:
+        return self.posterior.draw_weights(arm, self.rng.normal(0.0, self.alpha, (count, self.feature_dim)))

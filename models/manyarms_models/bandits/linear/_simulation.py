@@ -1,15 +1,19 @@
-"""A linear bandit's loop of deciding and learning, compiled. It draws as `choose` does, number for number."""
+"""A linear bandit's decisions and updates as compiled loops, which draw the same numbers as `choose`."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from manyarms_models.bandits import outliers
 from manyarms_models.bandits.exploration import unique_argmax
-from manyarms_models.bandits.linear import _kernels, _scale, _solver
+from manyarms_models.bandits.linear import _kernels, _scale
 from manyarms_models.bandits.linear._posterior import Buffers
 from manyarms_models.compiling import compiled
 
 UCB, THOMPSON, GREEDY, RANDOM = range(4)  # in the order of `KINDS`
+
+SAMPLING_SHARE = 0.7
+"""With `alpha="auto"`, the deviation of an arm's Thompson score is this share of its UCB bonus."""
 
 
 class Rule(NamedTuple):
@@ -22,6 +26,41 @@ class Rule(NamedTuple):
     stacked: bool
 
 
+class Scale(NamedTuple):
+    """The arrays of `_scale` and of the `OutlierGuard`."""
+
+    sums: np.ndarray
+    ranges: np.ndarray
+    reward_range: np.ndarray
+
+
+@compiled
+def best_option(
+    x: np.ndarray,
+    theta: np.ndarray,
+    inverse: np.ndarray,
+    moment: np.ndarray,
+    ridge: float,
+    sums: np.ndarray,
+    ranges: np.ndarray,
+) -> int:
+    """Return the option with the highest bound under `alpha="auto"`, or -1 if several share it."""
+    rows = x.reshape(-1, theta.shape[1])
+    means, bonuses = _scale.means_and_bonuses(rows, theta, inverse, moment, ridge, sums, ranges)
+    means += bonuses
+    return unique_argmax(means.ravel())
+
+
+@compiled
+def admit(
+    x: np.ndarray, arm: int, reward: float, sums: np.ndarray, ranges: np.ndarray, reward_range: np.ndarray
+) -> tuple[float, bool]:
+    """Replace the outliers of x in place, and count the reward. Return it clipped, and whether x changed."""
+    reward = outliers.admit_reward(reward, reward_range)
+    _scale.add_reward(sums, arm, reward, 1.0, 1.0)
+    return reward, outliers.admit_features(x, ranges)
+
+
 @compiled
 def simulate(
     x: np.ndarray,
@@ -29,58 +68,78 @@ def simulate(
     batch: int,
     rule: Rule,
     buffers: Buffers,
-    sums: np.ndarray,
+    scale: Scale,
     rng: np.random.Generator,
-) -> np.ndarray:
-    """x is (steps, 1, features) for a stack of arms, and (steps, candidates, features) otherwise."""
+) -> tuple[np.ndarray, bool]:
+    """Play the steps. Return the choices, and whether a feature had an outlier.
+
+    x is (steps, 1, features) with a regression for each arm, and (steps, candidates, features) otherwise.
+    """
     gram, moment, inverse, theta, counts = buffers
     chosen = np.empty(len(x), np.int64)
     every_arm = np.arange(len(counts))
     plain_ucb = rule.kind == UCB and not rule.auto and not rule.epsilon
+    seen = np.empty(x.shape[1:])
+    played = np.empty(x.shape[2])
+    found = False
     for first in range(0, len(x), batch):
         last = min(first + batch, len(x))
-        alpha = _scale.auto_alpha(sums) if rule.auto else rule.alpha
         for step in range(first, last):
             best = -1
             if plain_ucb and rule.stacked:
-                best = _kernels.best_arm(x[step, 0], theta, inverse, alpha)
-            chosen[step] = best if best >= 0 else _choose(x[step], alpha, rule, buffers, sums, rng)
+                best = _kernels.best_arm(x[step, 0], theta, inverse, rule.alpha)
+            if best < 0:
+                _copy(x[step].ravel(), seen.ravel())
+                if rule.auto:
+                    outliers.replace_sentinels(seen, scale.ranges)
+                best = _choose(seen, rule, buffers, scale, rng)
+            chosen[step] = best
         for step in range(first, last):
             arm, row = (chosen[step], 0) if rule.stacked else (0, chosen[step])
-            reward = rewards[step, chosen[step] : chosen[step] + 1]
+            reward = rewards[step, chosen[step]]
+            _copy(x[step, row], played)
+            if rule.auto:
+                found |= outliers.admit_features(played, scale.ranges)
+                reward = outliers.admit_reward(reward, scale.reward_range)
             if rule.forgetting < 1:
                 _discount(gram, rule.forgetting)
                 _discount(moment, rule.forgetting)
-            stale = _kernels.update(x[step, row], reward[0], arm, gram, moment, inverse, theta, counts)
+            stale = _kernels.update(played, reward, arm, gram, moment, inverse, theta, counts)
             if stale or rule.forgetting < 1:
                 arms = every_arm if rule.forgetting < 1 else every_arm[arm : arm + 1]
-                _solver.solve(arms, gram, moment, inverse, theta, rule.ridge)
-            _scale.add_rewards(sums, reward, None, rule.forgetting)
-    return chosen
+                _kernels.solve(arms, gram, moment, inverse, theta, rule.ridge)
+            _scale.add_reward(scale.sums, arm, reward, 1.0, rule.forgetting)
+    return chosen, found
 
 
 @compiled
-def _choose(
-    x: np.ndarray, alpha: float, rule: Rule, buffers: Buffers, sums: np.ndarray, rng: np.random.Generator
-) -> int:
-    theta = buffers.weights
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """Copy by a loop, which is many times faster than numba's assignment to a slice."""
+    for i in range(len(source)):
+        target[i] = source[i]
+
+
+@compiled
+def _choose(x: np.ndarray, rule: Rule, buffers: Buffers, scale: Scale, rng: np.random.Generator) -> int:
+    _, moment, inverse, theta, _ = buffers
+    if rule.auto:
+        means, widths = _scale.means_and_bonuses(
+            x, theta, inverse, moment, rule.ridge, scale.sums, scale.ranges
+        )
+    else:
+        means = _kernels.means(x, theta)
+        widths = _kernels.deviations(x, inverse) if rule.kind <= THOMPSON else means
+    scores = means.ravel()
     if rule.kind == THOMPSON and not rule.stacked:
-        theta = np.empty(theta.shape)
+        alpha = _scale.sampling_width(scale.sums, theta, moment, rule.ridge) if rule.auto else rule.alpha
+        noise = np.empty(theta.shape)
         for i in range(theta.shape[1]):
-            theta[0, i] = alpha * rng.standard_normal()
-        theta = _kernels.correlate(theta, buffers.inverse[0])
-        for i in range(theta.shape[1]):
-            theta[0, i] += buffers.weights[0, i]
-    scores = _kernels.means(x, theta).ravel()
-    has_bonus = rule.kind == UCB or (rule.kind == THOMPSON and rule.stacked)
-    if has_bonus or rule.auto:
-        deviations = _kernels.deviations(x, buffers.inverse)
-        priors = _scale.prior_means(x, deviations, rule.ridge, sums).ravel()
-        for option, deviation in enumerate(deviations.ravel()):
-            if has_bonus:
-                scores[option] += (alpha if rule.kind == UCB else alpha * rng.standard_normal()) * deviation
-            if rule.auto:
-                scores[option] += priors[option]
+            noise[0, i] = alpha * rng.standard_normal()
+        scores += _kernels.means(x, _kernels.correlate(noise, inverse[0])).ravel()
+    elif rule.kind <= THOMPSON:
+        alpha = rule.alpha if not rule.auto else 1.0 if rule.kind == UCB else SAMPLING_SHARE
+        for option, width in enumerate(widths.ravel()):
+            scores[option] += (alpha if rule.kind == UCB else alpha * rng.standard_normal()) * width
     if rule.kind == RANDOM:
         _randomize(scores, rng)
     if rule.epsilon and rng.random() < rule.epsilon:

@@ -15,7 +15,7 @@ _DRAWS = 2**13
 
 @compiled
 def normal_argmax_probabilities(means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-    """For (rows, options) of independent normal scores: ∫ φₖ(t) Πⱼ≠ₖ Φⱼ(t) dt, to about 1e-8."""
+    """Compute the probability that each independent normal score is its row's highest, to about 1e-8."""
     options = means.shape[1]
     probabilities = np.zeros(means.shape)
     mean = np.empty(options)
@@ -41,7 +41,7 @@ def _normal_cdf(z: float) -> float:
 
 @compiled
 def _add_fixed(mean: np.ndarray, deviation: np.ndarray, probabilities: np.ndarray) -> None:
-    """The best fixed scores share the chance that every other falls below them."""
+    """Give the best scores without variance the probability that every other score falls below them."""
     best = -np.inf
     tied = 0
     below = 1.0
@@ -61,7 +61,7 @@ def _add_fixed(mean: np.ndarray, deviation: np.ndarray, probabilities: np.ndarra
 
 @compiled
 def _add_varying(mean: np.ndarray, deviation: np.ndarray, probabilities: np.ndarray) -> None:
-    """Gauss-Legendre panels, each as fine as the narrowest score that still reaches it."""
+    """Integrate φₖ(t) Πⱼ≠ₖ Φⱼ(t) by Gauss-Legendre panels, each sized by the narrowest score in it."""
     start = -np.inf
     reaching = np.empty(len(mean), np.int64)
     hazards = np.empty(len(mean))
@@ -92,7 +92,7 @@ def _add_varying(mean: np.ndarray, deviation: np.ndarray, probabilities: np.ndar
 
 @functools.lru_cache(maxsize=4)
 def quasi_random_normals(features: int) -> np.ndarray:
-    """Fixed standard normal points that fill the space more evenly than random ones, (draws, features)."""
+    """Return fixed standard normal points, (draws, features), that are more even than random ones."""
     from scipy.stats import qmc  # slow to import
 
     return np.ascontiguousarray(qmc.MultivariateNormalQMC(np.zeros(features), seed=0).random(_DRAWS))

@@ -1,1 +1,1 @@
-"""`job: bandit`: a linear bandit plays a table or an environment."""
+"""`job: bandit`: a bandit plays a table or an environment."""

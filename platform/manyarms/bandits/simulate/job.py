@@ -4,17 +4,14 @@ import math
 from dataclasses import asdict
 from typing import Any, ClassVar
 
-from manyarms.bandits.simulate.engine import Engine
 from manyarms.bandits.simulate.native import NativeEngine
-from manyarms.bandits.simulate.policies import new_bandit
 from manyarms.bandits.simulate.problem import Problem
 from manyarms.bandits.simulate.report import REPORTER
-from manyarms.bandits.simulate.runner import RewardStats, RunnerPlan
+from manyarms.bandits.simulate.runner import Engine, RewardStats, RunnerPlan
 from manyarms.bandits.simulate.settings import BanditSettings
 from manyarms.core.job import Metrics, Result, Tunable
-from manyarms.errors import SettingError, as_setting_error
-from manyarms_models.bandits import linear
-from manyarms_models.bandits.features import Encoding
+from manyarms.errors import SettingError
+from manyarms_models.bandits.base import Policy
 from manyarms_models.state import State
 
 _DEFAULT_ENV_STEPS = 10_000
@@ -30,7 +27,6 @@ class BanditJob(Tunable[BanditSettings]):
 
     def __init__(self, settings: BanditSettings) -> None:
         problem = Problem.load(settings)
-        _check_policy(settings, problem.shape)
         self.total = settings.steps or problem.rows or _DEFAULT_ENV_STEPS
         self._steps_per_row = _steps_per_row(settings, self.total)
         super().__init__(settings.model_copy(update={"steps": self.total, "log_every": self._steps_per_row}))
@@ -63,7 +59,7 @@ class BanditJob(Tunable[BanditSettings]):
         self.done = self._totals.steps
         self._state = {
             "totals": asdict(self._totals),
-            "posterior": report.knowledge,
+            "posterior": report.posterior,
             "workers": report.workers,
         }
         return {
@@ -82,20 +78,16 @@ class BanditJob(Tunable[BanditSettings]):
             "data": self.description,
             "steps": self.done,
             **self._scores(),
+            **self._budget(),
             "pulls": self._by_arm(self._totals),
             "feedback_delay": self.settings.feedback_delay,
             "timing": {"hosts": self._engine.hosts() if self._engine else []},
         }
 
     def artifacts(self) -> dict[str, Any]:
-        assert self._state is not None
-        problem = self._plan.problem
-        bandit = new_bandit(self.settings, problem.shape, arms=problem.arms)
-        bandit.set_posterior(self._state["posterior"])
-        if not problem.encoding:
-            return {"policy.safetensors": bandit}
-        bandit.encoding = Encoding(problem.encoding)
-        return {"policy.safetensors": bandit, "encoding.json": problem.encoding}
+        policy = self._policy()
+        recipe = {"encoding.json": policy.encoding.recipe} if policy.encoding else {}
+        return {"policy.safetensors": policy} | recipe
 
     def close(self) -> None:
         engine = self._engine
@@ -103,10 +95,21 @@ class BanditJob(Tunable[BanditSettings]):
         if engine is not None:
             engine.close()
 
+    def _policy(self) -> Policy:
+        assert self._state is not None
+        policy = self._plan.problem.new_policy(self.settings)
+        policy.set_posterior(self._state["posterior"])
+        return policy
+
+    def _budget(self) -> dict[str, Any]:
+        spending = None if self.settings.policy.budget is None else self._policy().spending()
+        return {"budget": spending.budget, "budget_feasible": spending.feasible} if spending else {}
+
     def _scores(self) -> dict[str, float]:
         totals = self._totals
         return {
             "mean_reward": totals.reward / totals.steps,
+            **({} if math.isnan(totals.cost) else {"mean_cost": totals.cost / totals.steps}),
             "regret": totals.regret,
             "random_mean_reward": totals.random_reward / totals.steps,
             "random_regret": totals.random_regret,
@@ -116,16 +119,8 @@ class BanditJob(Tunable[BanditSettings]):
         return dict(zip(map(str, self._plan.problem.arms), stats.pulls.tolist(), strict=True))
 
 
-def _check_policy(settings: BanditSettings, shape: linear.BanditShape) -> None:
-    if settings.policy.kind in linear.KINDS:
-        with as_setting_error("data"):
-            linear.check_size(1 if shape.parametric else shape.arms, shape.features)
-    with as_setting_error("policy"):
-        new_bandit(settings, shape)
-
-
 def _steps_per_row(settings: BanditSettings, total: int) -> int:
-    """Rows end where all workers have learnt everything, so that logging never changes a decision."""
+    """Return the steps in a row of metrics. Rows end at syncs, so that logging changes no decision."""
     stride = settings.steps_between_syncs
     if settings.log_every is None:
         return stride * math.ceil(min(total / _ROWS, _MAX_STEPS_PER_ROW) / stride)

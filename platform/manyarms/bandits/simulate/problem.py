@@ -1,16 +1,17 @@
 """What the bandit plays: the `data` block, as environments."""
 
+import functools
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from gymnasium import spaces
 
-from manyarms.bandits.simulate.policies import new_bandit
 from manyarms.bandits.simulate.resumable_env import EnvMaker
 from manyarms.bandits.simulate.settings import BanditSettings
 from manyarms.core.imports import Reference
@@ -19,59 +20,132 @@ from manyarms.envs.flattening import FlatEnv, flattened
 from manyarms.envs.making import Env, first_observation, make_env
 from manyarms.errors import SettingError, as_setting_error
 from manyarms.tables.labelled import Labelled, digest
+from manyarms.tables.tables import listed
 from manyarms_models.bandits.arms import Arm
-from manyarms_models.bandits.linear import BanditShape
+from manyarms_models.bandits.base import Context, Policy
+from manyarms_models.bandits.features import Encoding, Item
+from manyarms_models.bandits.kinds import make_bandit
+from manyarms_models.bandits.linear import BanditShape, runner_stream
 
 _MAX_ARMS = 1_000_000  # every metrics row names them all
 
 
 @dataclass(frozen=True)
 class Problem:
+    """The environments to play, and how their observations become a policy's decisions.
+
+    Attributes:
+        maker: From the run's seed, a worker and the number of workers: how to make that worker's environment.
+        shape: The size of an observation and of an action.
+        rows: The number of a table's rows.
+        encoding: How a table's columns become features.
+        table: Its columns, if they are kept as they are. An observation is then a row's number.
+        costs: Each arm's cost, if `data.costs` gives them.
+    """
+
     maker: Callable[[int, int, int], EnvMaker]
-    """(run's seed, worker, workers) → how to make that worker's environment."""
     shape: BanditShape
     arms: list[Arm]
     fingerprint: str
     description: str
     rows: int | None = None
-    encoding: list[dict[str, Any]] | None = None
+    encoding: Encoding | None = None
+    table: pd.DataFrame | None = None
+    costs: np.ndarray | None = None
 
     @classmethod
     def load(cls, settings: BanditSettings) -> "Problem":
         data = settings.data
-        return _table(settings) if data.env is None else _environment(data.env, data.options, settings.folder)
+        problem = (
+            _table(settings) if data.env is None else _environment(data.env, data.options, settings.folder)
+        )
+        problem.new_policy(settings)  # which refuses one that cannot be built
+        return replace(problem, costs=_costs(data.costs, problem)) if data.costs else problem
+
+    @property
+    def width(self) -> int:
+        """The number of features of an encoded context."""
+        return self.encoding.width if self.encoding else self.shape.features
+
+    def new_policy(self, settings: BanditSettings, worker: int | None = None) -> Policy:
+        """Build a policy that knows nothing yet: a worker's, or else the driver's."""
+        arms = None if self.shape.parametric else self.arms
+        device = settings.device_here().type if settings.device == "cuda" and worker is not None else "cpu"
+        policy = _build(settings, arms, self.encoding or self.shape.features, device)
+        stream = runner_stream(settings.seed, worker + 1 if settings.workers and worker is not None else 0)
+        policy.rng.bit_generator.state = stream.bit_generator.state
+        return policy
+
+    def contexts_of(self, observations: Any) -> Any:
+        """Convert a batch of observations to what a bandit's `simulate` takes."""
+        if self.table is None:
+            return self.shape.features_of(observations)
+        return self.table.iloc[observations[:, 0].astype(int)]
+
+    def decision_of(self, observation: Any) -> tuple[Context, list[Item] | None]:
+        """Convert an observation to a context, and to its candidates if it brings any."""
+        if self.table is not None:
+            return dict(zip(self.table.columns, self._records[int(observation[0])], strict=True)), None
+        features = np.array(self.shape.features_of(observation), float)  # the env may reuse its array
+        if not self.shape.parametric:
+            return features, None
+        return {}, [{"id": row, "features": vector} for row, vector in enumerate(features)]
+
+    @functools.cached_property
+    def _records(self) -> np.ndarray:
+        assert self.table is not None
+        return self.table.to_numpy(object)
 
 
 def derived_seed(seed: int, *key: int) -> int:
-    """A seed that is independent of the run's own, and of those with another key."""
+    """Return a seed that is independent of the run's own, and of those with another key."""
     return int(np.random.SeedSequence(seed, spawn_key=(0, *key)).generate_state(1)[0])
+
+
+def _build(settings: BanditSettings, arms: list[Arm] | None, features: Any, device: str = "cpu") -> Policy:
+    policy = settings.policy
+    with as_setting_error("policy"):
+        return make_bandit(policy.kind, arms, features, policy.options(), seed=settings.seed, device=device)
+
+
+def _costs(given: dict[str, float], problem: Problem) -> np.ndarray:
+    names = list(map(str, problem.arms))
+    if problem.shape.parametric:
+        raise SettingError("data.costs", "candidates have no names; give a `cost` in each step's info.")
+    if given.keys() != set(names):
+        raise SettingError("data.costs", f"it needs a cost for each arm, and for no other: {listed(names)}.")
+    return np.array([given[name] for name in names])
 
 
 def _table(settings: BanditSettings) -> Problem:
     data = settings.data
     labelled = Labelled.load(data, {"label": data.label})
     labels, arms = labelled.labels()
-    encoded = labelled.encode()
-    with as_setting_error("data"):  # refuse a bandit that is too wide before the rows take their memory
-        new_bandit(settings, BanditShape(len(arms), encoded.encoding.width + (data.bias is not False), False))
-    contexts = encoded.features
-    recipe = encoded.recipe
-    if data.bias is not False:
-        contexts = np.column_stack([contexts, np.ones(len(labels))])
-        recipe = [*recipe, {"constant": 1}]
+    encoded = labelled.encode(free_text=True)
+    recipe = encoded.recipe + ([] if data.bias is False else [{"constant": 1}])
+    # The policy is built first, so that one that is too wide is refused before the rows take their memory.
+    encoding = _build(settings, arms, Encoding(recipe)).encoding
+    table = None
+    if encoding is None or (encoding.free_texts and settings.engine == "native"):
+        table = encoded.columns
+        contexts = np.arange(len(labels), dtype=float)[:, None]
+        cells = pd.util.hash_pandas_object(table, index=False).to_numpy()
+    else:
+        cells = contexts = encoded.features
+        if data.bias is not False:
+            cells = contexts = np.column_stack([contexts, np.ones(len(labels))])
 
     def make(seed: int, worker: int, workers: int) -> EnvMaker:
         build = partial(TableBanditEnv, contexts, labels, shard=(worker, workers))
         return EnvMaker(build, build_seed=derived_seed(seed), reset_seed=derived_seed(seed))
 
-    rows, features = contexts.shape
-    description = (
-        f"{Path(labelled.table.name).name}: {rows:,} rows, {features:,} features, {len(arms):,} arms"
-    )
-    description += encoded.remarks
-    fingerprint = digest(contexts, labels, np.array(arms))
+    name = Path(labelled.table.name).name
+    size = f"{encoding.width:,} features" if encoding else f"{len(encoded.columns.columns):,} columns"
+    description = f"{name}: {len(labels):,} rows, {size}, {len(arms):,} arms{encoded.remarks}"
+    shape = BanditShape(len(arms), contexts.shape[1], False)
+    fingerprint = digest(cells, labels, np.array(arms))
     return Problem(
-        make, BanditShape(len(arms), features, False), arms, fingerprint, description, rows, recipe
+        make, shape, arms, fingerprint, description, len(labels), encoding or Encoding(recipe), table
     )
 
 

@@ -8,6 +8,14 @@ _RANDOM = "random policy"
 _MIN_STEPS_PER_POINT = 50
 
 
+def answer(result: Result) -> str:
+    earned = f"The bandit earned {result['mean_reward']:.3g} a step over {result['steps']:,} steps"
+    if "mean_cost" in result:
+        earned += f", at a mean cost of {result['mean_cost']:.3g}"
+    random = result["random_mean_reward"]
+    return f"{earned}." if random is None else f"{earned}, where choosing at random earned {random:.3g}."
+
+
 def summary(result: Result) -> dict[str, str]:
     def beside_random(key: str, digits: str) -> str:
         random = result[f"random_{key}"]
@@ -17,6 +25,10 @@ def summary(result: Result) -> dict[str, str]:
     lines["Mean reward"] = beside_random("mean_reward", ".4g")
     if result["regret"] is not None:
         lines["Regret"] = beside_random("regret", ",.0f" if result["regret"] >= 100 else ",.5g")
+    if "mean_cost" in result:
+        unmet = "" if result.get("budget_feasible") else ", which no choice of arms can meet"
+        budget = f" (budget: {result['budget']:g}{unmet})" if "budget" in result else ""
+        lines["Mean cost"] = f"{result['mean_cost']:.4g}{budget}"
     favourite = max(result["pulls"], key=result["pulls"].get)
     lines["Most chosen arm"] = f"{favourite} ({result['pulls'][favourite] / result['steps']:.0%} of steps)"
     if result["feedback_delay"]:
@@ -76,7 +88,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
 
 
 def _windows(rows: list[Metrics]) -> list[list[Metrics]]:
-    """Runs of rows with enough steps for a steady mean."""
+    """Group the rows so that each group has enough steps for a steady mean."""
     total = rows[-1]["step"]
     least = min(max(_MIN_STEPS_PER_POINT, total / 100), total / 10)
     size = max(1, round(least / _steps(rows[0])))
@@ -94,4 +106,4 @@ def _mean(window: list[Metrics], key: str) -> float:
     return sum(row[key] * _steps(row) for row in window) / sum(map(_steps, window))
 
 
-REPORTER = Reporter(summary=summary, figures=figures)
+REPORTER = Reporter(answer=answer, summary=summary, figures=figures)

@@ -68,13 +68,13 @@ class ResumableEnv:
             self.observation = state["observation"]
             self._stream.state = state["stream"]
 
-    def act(self, action: Action) -> tuple[float, float]:
-        """Play an arm or a slate. Gives the reward, and the regret or NaN."""
-        reward, regret = self._on_own_stream(self._step, action)
+    def act(self, action: Action) -> tuple[float, float, float]:
+        """Play an arm or a slate. Return the reward, the regret and the cost. The last two may be NaN."""
+        reward, regret, cost = self._on_own_stream(self._step, action)
         if self._history is not None:
             for slot, arm in enumerate(action if isinstance(action, list) else [action]):
                 self._history.append(arm, 0.0 if slot else reward)
-        return reward, regret
+        return reward, regret, cost
 
     def rollout(self, steps: int) -> Rollout:
         """Advance a built-in environment by many steps at once."""
@@ -83,10 +83,10 @@ class ResumableEnv:
         return rollout
 
     def act_all(self, arms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Play the arms or slates in turn. Gives their rewards and regrets."""
+        """Play the arms or slates in turn. Return their rewards and regrets."""
         if self.is_built_in:
             return self.rollout(len(arms)).outcomes(arms)
-        rewards, regrets = np.transpose([self.act(arm) for arm in arms.tolist()])
+        rewards, regrets, _ = np.transpose([self.act(arm) for arm in arms.tolist()])
         return rewards, regrets
 
     def get_state(self) -> State:
@@ -95,12 +95,14 @@ class ResumableEnv:
         state = {"env": self._own.get_state(), "observation": self.observation, "stream": self._stream.state}
         return copy.deepcopy(state)
 
-    def _step(self, action: Action) -> tuple[float, float]:
+    def _step(self, action: Action) -> tuple[float, float, float]:
         answer = self.env.step(np.array(action, self.env.action_space.dtype) if self._slate else action)
         try:
             observation, reward, terminated, truncated, info = answer
-            regret = info.get("regret")
-            outcome = _number(reward), math.nan if regret is None else _number(regret)
+            regret, cost = (
+                math.nan if (value := info.get(key)) is None else value for key in ("regret", "cost")
+            )
+            outcome = _number(reward), _number(regret), _number(cost)
         except (AttributeError, TypeError, ValueError):
             raise RunError(
                 "The environment's step must return (observation, reward, terminated, truncated, info), "

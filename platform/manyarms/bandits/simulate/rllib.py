@@ -9,8 +9,7 @@ import numpy as np
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from manyarms.bandits.simulate.engine import EngineReport
-from manyarms.bandits.simulate.runner import EnvRunner, RewardStats, RunnerPlan
+from manyarms.bandits.simulate.runner import EngineReport, EnvRunner, RewardStats, RunnerPlan
 from manyarms.bandits.simulate.settings import BanditSettings
 from manyarms.core.settings import Resources
 from manyarms.distributed.actors import (
@@ -57,7 +56,7 @@ class _StepwiseWorker(RolloutWorker):
         policy = self.get_policy()
         observations = policy.model.shape.batch_of([self._runner.observation])
         actions = policy.compute_actions(observations)[0]
-        rewards = np.array([self._runner.act(actions[0].tolist())])
+        rewards = np.array([self._runner.act(actions[0].tolist())[0]])
         return SampleBatch(obs=observations, actions=actions, rewards=rewards).as_multi_agent()
 
     def report(self) -> tuple[RewardStats, State]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,17 +14,18 @@ from manyarms_models.state import State
 
 _CELLS_PER_BLOCK = 2**17
 
-Simulation = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""(each step's features, every arm's reward there) → the arms that are chosen."""
+Simulation = Callable[[Any, np.ndarray], np.ndarray]
+"""Maps each step's observation, and every arm's reward there, to the arms that are chosen."""
 
 
 @dataclass
 class RewardStats:
-    """Sums over some steps. A sum is NaN where it is unknown: no regret reported, or no baseline played."""
+    """Sums over some steps. A sum is NaN if it is unknown, because it was not reported or not played."""
 
     pulls: np.ndarray
     reward: float = 0.0
     regret: float = 0.0
+    cost: float = 0.0
     random_reward: float = 0.0
     random_regret: float = 0.0
 
@@ -38,6 +39,26 @@ class RewardStats:
 
     def __add__(self, other: "RewardStats") -> "RewardStats":
         return RewardStats(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class EngineReport:
+    """What came of some steps, and where they left the engine."""
+
+    stats: RewardStats
+    posterior: State
+    workers: list[State]
+    """Each worker's `EnvRunner`, stored as `arena`, and its random stream, `rng`."""
+
+
+class Engine(Protocol):
+    """What the job needs of the native engine or of RLlib."""
+
+    def play(self, steps: int) -> EngineReport: ...
+
+    def hosts(self) -> list[str]: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -62,7 +83,8 @@ class EnvRunner:
             self._rng.bit_generator.state = state["rng"]
         self._shape = shape = plan.problem.shape
         self._stats = RewardStats.empty(shape.arms)
-        cells = shape.arms * shape.features if shape.parametric else shape.arms + shape.features
+        cells = shape.arms * shape.features if shape.parametric else shape.arms + plan.problem.width
+        self._costs = plan.problem.costs
         self._block = max(1, _CELLS_PER_BLOCK // cells)
         self.spaces = self._played.env.observation_space, self._played.env.action_space
         self.can_simulate = self._played.is_built_in
@@ -73,9 +95,14 @@ class EnvRunner:
         self._check(self._played.observation)
         return self._played.observation
 
-    def act(self, action: Action) -> float:
-        """Play an arm or a slate, and give its reward. A slate counts as a pull of its first candidate."""
-        reward, regret = self._played.act(action)
+    def act(self, action: Action) -> tuple[float, float]:
+        """Play an arm or a slate, and return its reward and its cost or NaN.
+
+        A slate counts as a pull of its first candidate.
+        """
+        reward, regret, cost = self._played.act(action)
+        if self._costs is not None:
+            cost = float(self._costs[action])
         if not abs(reward) <= LARGEST:
             raise RunError(
                 f"The environment gave the reward {reward}; it must be finite and within ±{LARGEST:g}."
@@ -83,7 +110,8 @@ class EnvRunner:
         self._stats.pulls[action[0] if isinstance(action, list) else action] += 1
         self._stats.reward += reward
         self._stats.regret += regret
-        return reward
+        self._stats.cost += cost
+        return reward, cost
 
     def simulate(self, steps: int, batch: int, simulation: Simulation) -> None:
         """Play a built-in environment in blocks of whole batches, with the outcome that `act` would have."""
@@ -91,14 +119,15 @@ class EnvRunner:
         block = batch * max(1, self._block // batch)
         for done in range(0, steps, block):
             rollout = self._played.rollout(min(block, steps - done))
-            arms = simulation(self._shape.features_of(rollout.observations), rollout.rewards)
+            arms = simulation(rollout.observations, rollout.rewards)
             rewards, regrets = rollout.outcomes(arms)
             stats.pulls += np.bincount(arms, minlength=len(stats.pulls))
             stats.reward = _add_in_order(stats.reward, rewards)
             stats.regret = _add_in_order(stats.regret, regrets)
+            stats.cost = np.nan if self._costs is None else _add_in_order(stats.cost, self._costs[arms])
 
     def take_stats(self) -> RewardStats:
-        """The sums since the last call. The random policy catches up here."""
+        """Return the sums since the last call. The random policy plays its steps now."""
         stats = self._stats
         self._stats = RewardStats.empty(self._shape.arms)
         if self._random is None:
@@ -139,5 +168,5 @@ class EnvRunner:
 
 
 def _add_in_order(total: float, terms: np.ndarray) -> float:
-    """`sum` adds in pairs, so its rounding would depend on where the blocks end."""
+    """Add the terms one by one. `sum` adds in pairs, so its rounding would depend on the blocks."""
     return float(np.append(total, terms).cumsum()[-1])

@@ -6,18 +6,28 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from manyarms.bandits.settings import Alpha, BanditKind
-from manyarms.core.settings import Block, Count, JobSettings, Resources
+from manyarms.bandits.settings import BanditKind
+from manyarms.core.settings import Count, JobSettings, Resources, block_of
 from manyarms.errors import SettingError
 from manyarms.tables.labelled import LabelledSettings
-from manyarms_models.bandits.kinds import KINDS, bandit_class, default_options
-from manyarms_models.bandits.vectors import Additive
+from manyarms_models.bandits.items import ItemBandit
+from manyarms_models.bandits.kinds import KINDS, default_options
+from manyarms_models.bandits.knn import EpisodicBandit
+from manyarms_models.bandits.linear import DiscreteBandit
+from manyarms_models.settings import NonNegative
 
 
 class BanditData(LabelledSettings):
+    """What the bandit plays: a table, where the arm that names a row's label pays 1, or an environment."""
+
     env: str | None = None
+    """In place of a table: a Gymnasium ID, `module:ID` or `module:Class`."""
     options: dict[str, Any] = Field(default_factory=dict)
+    """The environment's keyword arguments."""
     bias: bool | None = None
+    """Whether to append a constant 1 to a table's features, which is the default."""
+    costs: dict[str, NonNegative] = Field(default_factory=dict)
+    """What each arm costs, by name. An environment may give a `cost` in each step's info instead."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -34,21 +44,22 @@ class BanditData(LabelledSettings):
         return self
 
 
-class PolicySettings(Block):
+_LEARNERS = block_of(
+    DiscreteBandit, EpisodicBandit, ItemBandit, without=("kind", "ignore", "categorical", "text", "revenue")
+)
+_FIXED_ALPHA = 0.25  # RLlib's bandits need a number
+
+
+class PolicySettings(_LEARNERS):  # type: ignore[misc, valid-type]
     """The options of every kind. A kind takes those of its constructor, with the defaults there."""
 
-    kind: BanditKind = "ucb"
-    alpha: Alpha = 0.25
-    ridge: float = Field(1.0, gt=0)
-    epsilon: float = Field(0.0, ge=0, le=1)
-    forgetting: float = Field(1.0, gt=0, le=1)
-    neighbours: Count = 50
-    capacity: Count = 50_000
+    kind: BanditKind = "auto"
+    """The learner. A key that `auto` lacks, `engine: rllib` or `device: cuda` makes `ucb` the default."""
 
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_kind(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or str(given.get("kind")) not in KINDS:
+        if not isinstance(given, dict) or str(given.get("kind")) not in (*KINDS, "items"):
             return given
         defaults = default_options(given["kind"])
         return {key: defaults[key] for key in defaults.keys() & cls.model_fields.keys()} | given
@@ -57,38 +68,61 @@ class PolicySettings(Block):
     def _keys_suit_the_kind(self) -> Self:
         # A grid may cross the kinds with these keys, so they are no error.
         unused = type(self).model_fields.keys() - {"kind", *self.options()}
+        if self.alpha == _FIXED_ALPHA:  # as the files of earlier runs have it, whatever their kind
+            unused -= {"alpha"}
         self.warn_if_changed(*unused, because=f"policy.kind is {self.kind}")
         return self
 
     def options(self) -> dict[str, Any]:
-        """The bandit's keyword arguments."""
+        """Return the bandit's keyword arguments."""
         return self.model_dump(include=set(default_options(self.kind)))
 
 
 class BanditSettings(JobSettings):
+    """The keys of `job: bandit`."""
+
     data: BanditData
+    """The table or the environment to play."""
     steps: Count | None = None
+    """The number of decisions: by default a table's rows, or 10,000. A table is reshuffled for each pass."""
     policy: PolicySettings = PolicySettings()
+    """The bandit and its settings."""
     engine: Literal["native", "rllib"] = "native"
+    """What plays it. RLlib has only `ucb`, `thompson` and `greedy`, and its `alpha` defaults to 0.25."""
     batch: Count = 1
+    """How many decisions each worker makes between updates."""
     sync_every: Count = 1000
+    """With several native workers, how many decisions each makes between merges."""
     log_every: Count | None = None
+    """The steps in a row of metrics: by default about a hundredth of `steps`, and at most 20,000."""
     baseline: bool = True
+    """Whether a random policy also plays, on a second copy of the environment."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_learner(cls, given: Any) -> Any:
+        """Choose `auto`, unless the experiment asks for something that only a linear bandit has."""
+        if not isinstance(given, dict) or not isinstance(policy := given.get("policy") or {}, dict):
+            return given
+        uses_rllib = given.get("engine") == "rllib"
+        other_keys = policy.keys() - default_options("auto").keys()
+        is_linear = uses_rllib or given.get("device") == "cuda" or other_keys
+        defaults = {"kind": "ucb" if is_linear else "auto"} | ({"alpha": _FIXED_ALPHA} if uses_rllib else {})
+        return given | {"policy": defaults | policy}
 
     @model_validator(mode="after")
     def _engine_can_play(self) -> Self:
         policy = self.policy
-        forgets = policy.options().get("forgetting", 1) < 1
-        if self.engine == "rllib":
-            if policy.kind not in ("ucb", "thompson", "greedy"):
-                raise SettingError("policy.kind", f"RLlib has no {policy.kind} bandit; use engine: native.")
-            if policy.epsilon or forgets:
-                key = "policy.forgetting" if forgets else "policy.epsilon"
-                raise SettingError(key, "RLlib's bandits do not have it; use engine: native.")
-            if policy.alpha == "auto":
-                raise SettingError("policy.alpha", "RLlib's bandits need a number; or use engine: native.")
-        if self.workers > 1 and forgets and issubclass(bandit_class(policy.kind), Additive):
-            raise SettingError("policy.forgetting", "workers that forget cannot be merged; use at most one.")
+        if policy.budget is not None and self.data.env is None and not self.data.costs:
+            raise SettingError("policy.budget", "it needs each arm's cost, in data.costs.")
+        if self.engine != "rllib":
+            return self
+        if policy.kind not in ("ucb", "thompson", "greedy"):
+            raise SettingError("policy.kind", f"RLlib has no {policy.kind} bandit; use engine: native.")
+        for key in policy.model_dump(include={"epsilon", "forgetting", "budget"}, exclude_defaults=True):
+            raise SettingError(f"policy.{key}", "RLlib's bandits do not have it; use engine: native.")
+        if policy.alpha == "auto":
+            raise SettingError("policy.alpha", "RLlib's bandits need a number; or use engine: native.")
         return self
 
     @property

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
-from manyarms_models.bandits.auto import _neighbours, _ridges, _stacking, _trees
+from manyarms_models.bandits.auto import _forest, _neighbours, _ridges, _stacking
 from manyarms_models.bandits.auto._model import StackedModel
 
 RNG = np.random.default_rng(0)
@@ -70,11 +70,11 @@ def test_every_node_holds_the_rows_that_reach_it_and_none_is_lost(model):
         return 1 + pairs_below(node["child"], rows[~right]) + pairs_below(node["child"] + 1, rows[right])
 
     pairs = sum(1 + pairs_below(root, np.arange(len(X))) for root in model.forest.roots[0])
-    free = model.forest.pool[_trees.FREE]
+    free = model.forest.pool[_forest.FREE]
     while free >= 0:
         pairs += 1
         free = nodes[free]["child"]
-    assert 2 * pairs == model.forest.pool[_trees.USED]
+    assert 2 * pairs == model.forest.pool[_forest.USED]
 
 
 def test_the_stack_converges_to_the_best_weights_on_the_simplex():

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import manyarms
 from manyarms import DiscreteBandit, ParametricBandit
-from manyarms_models.bandits.linear import Encoding, FieldSurvey
+from manyarms_models.bandits.features import Encoding, FieldSurvey
 
 EXAMPLES = [{"age": 20, "land": "de"}, {"age": 40, "land": "fr"}, {"age": None}]
 CONTEXTS = [

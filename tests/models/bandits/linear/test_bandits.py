@@ -57,7 +57,7 @@ def test_parametric_ucb_has_a_bonus_of_exactly_alpha_sigma(device):
 @pytest.mark.parametrize("gap", [1e-10, 1e-6, 1.0])
 def test_a_large_batch_gets_the_float64_winner_however_narrow_its_lead(scale, gap):
     rng = np.random.default_rng(0)
-    bandit = DiscreteBandit(6, 9, ridge=min(1e50, max(1e-50, scale**2 / 100)))
+    bandit = DiscreteBandit(6, 9, alpha=0.25, ridge=min(1e50, max(1e-50, scale**2 / 100)))
     x = scale * rng.normal(size=(40, 9))
     for arm in range(6):
         bandit.learn(x * (1 + gap * rng.normal(size=x.shape)), [arm] * 40, np.zeros(40))
@@ -110,7 +110,7 @@ def test_all_but_random_learn_in_batches(kind):
     ],
 )
 def test_any_array_like_will_do(form):
-    bandit = DiscreteBandit(2, 2, kind="greedy")
+    bandit = DiscreteBandit(2, 2, kind="greedy", alpha=0)
     bandit.learn(form(np.array([1.0, 2.0])), np.int32(1), np.float32(6))
     assert bandit.regression.theta[1].tolist() == pytest.approx([1, 2])
     assert bandit.choose(form(np.array([1.0, 2.0]))) == 1

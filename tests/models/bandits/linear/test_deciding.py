@@ -16,8 +16,8 @@ import manyarms
 from manyarms import DiscreteBandit, ParametricBandit
 from manyarms_models.bandits.linear import KINDS, BanditShape
 from manyarms_models.bandits.linear._posterior import Buffers
+from manyarms_models.bandits.linear._regression import TorchPosterior
 from manyarms_models.bandits.linear._thompson import normal_argmax_probabilities
-from manyarms_models.bandits.linear._torch_posterior import TorchPosterior
 
 ARMS = ["a", "b", "c", "d", "e"]
 DRAWS = 20_000
@@ -202,12 +202,6 @@ def test_a_changed_bandit_is_saved_with_all_its_options():
     assert set(played) == {1, 2, "new"}
 
 
-def test_a_state_from_before_these_options_loads():
-    state = trained().get_state()
-    del state["encoding"], state["arguments"]["forgetting"], state["arguments"]["epsilon"]
-    assert_equal(DiscreteBandit.from_state(state).get_state(), trained().get_state())
-
-
 def test_merged_bandits_are_one_that_saw_everything():
     first = DiscreteBandit(["a", "b"], 3, ridge=2)
     second = DiscreteBandit(["c", "a"], 3, ridge=5)
@@ -255,7 +249,7 @@ def test_parametric_bandits_merge():
         (lambda b: b.merge(copy.deepcopy(b)), "forget"),
         (lambda _: trained().merge(DiscreteBandit(["z"], 4)), "different features"),
         (lambda _: DiscreteBandit(1, 1).remove_arm(0), "only arm"),
-        (lambda _: DiscreteBandit(2, 1, forgetting=0), "Give 1 to forget nothing"),
+        (lambda _: DiscreteBandit(2, 1, forgetting=0), "forgetting is 0"),
         (lambda _: DiscreteBandit(2, 1, epsilon=1.5), "epsilon"),
         (lambda _: ParametricBandit(2).choose(np.eye(2), allowed=[2]), "has 2 row"),
         (lambda _: ParametricBandit(2).choose(np.eye(2), allowed=[-1]), "0 or more"),

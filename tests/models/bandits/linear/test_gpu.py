@@ -32,6 +32,8 @@ def test_a_batch_takes_a_few_transfers_whatever_its_rows_and_arms(parametric, op
     def transfers(steps, arms):
         bandit, x, rewards = problem(parametric, steps, arms, device="cuda", **options)
         played = (x[:, 0],) if parametric else (x, np.arange(steps) % arms)
+        for _ in range(12):  # the first rows are learnt in pieces, while their outliers are judged
+            bandit.learn(*played, rewards[:, 0])
         found = []
         for call in (
             lambda: bandit.learn(*played, rewards[:, 0]),
@@ -47,7 +49,7 @@ def test_a_batch_takes_a_few_transfers_whatever_its_rows_and_arms(parametric, op
     with pretend_gpu() as counts:
         few, many = transfers(3, 2), transfers(40, 12)
     assert few == many
-    assert 0 < max(many) <= 12
+    assert 0 < max(many) <= 15
 
 
 @needs_cuda
@@ -87,7 +89,7 @@ def test_reversed_arrays_are_read_as_their_copies_are(rows):
     x = np.random.default_rng(0).normal(size=(rows, 2))[::-1]
     expected = []
     for device in ("cpu", "cuda"):
-        bandit = DiscreteBandit(2, 2, device=device)
+        bandit = DiscreteBandit(2, 2, alpha=0.25, device=device)
         bandit.learn(x, np.arange(rows)[::-1] % 2, x[:, 0])
         bandit.set_posterior({name: array[::-1] for name, array in bandit.get_posterior().items()})
         expected.append(bandit.expected_rewards(x))

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 from manyarms_models.bandits.linear import OnlineLinearRegression
 from manyarms_models.bandits.linear._posterior import Buffers
-from manyarms_models.bandits.linear._torch_posterior import TorchPosterior
+from manyarms_models.bandits.linear._regression import TorchPosterior
 from tests.support import lacks_cuda, needs_cuda
 
 

@@ -84,7 +84,7 @@ def test_auto_is_stored_and_merged(parametric):
         assert other.alpha == "auto"
         assert_allclose(other.probabilities(x[:2]), whole.probabilities(x[:2]), atol=1e-6)
     with pytest.raises(ValueError, match="merges only with another"):
-        first.merge(make())
+        first.merge(make(alpha=0.25))
 
 
 def test_thompsons_probabilities_with_auto_are_how_often_it_chooses():
@@ -110,7 +110,7 @@ def test_an_alpha_far_from_the_rewards_warns_once(unit, alpha, warning):
 
 @pytest.mark.filterwarnings("error")
 def test_a_loaded_bandit_judges_its_alpha_by_enough_new_rewards():
-    bandit = DiscreteBandit(2, 1, seed=0)
+    bandit = DiscreteBandit(2, 1, alpha=0.25, seed=0)
     bandit.learn(np.ones((300, 1)), np.arange(300) % 2, np.linspace(0, 1, 300))
     loaded = DiscreteBandit.from_state(bandit.get_state())
     loaded.learn([1.0], 0, 0.01)
@@ -120,10 +120,12 @@ def test_a_loaded_bandit_judges_its_alpha_by_enough_new_rewards():
 
 def test_a_bandit_that_is_stuck_on_rewards_near_one_warns():
     with pytest.warns(UserWarning, match="too little"):
-        DiscreteBandit(2, 1, seed=0).simulate(np.ones((150, 1)), np.tile([1.1, 1.2], (150, 1)))
+        DiscreteBandit(2, 1, alpha=0.25, seed=0).simulate(np.ones((150, 1)), np.tile([1.1, 1.2], (150, 1)))
 
 
-def test_auto_alpha_warns_of_an_offset_that_dwarfs_the_rewards_differences():
-    x = np.column_stack([np.sin(np.arange(150)), np.ones(150)])
-    with pytest.warns(UserWarning, match="Subtract that offset"):
-        DiscreteBandit(2, 2, alpha="auto", seed=0).simulate(x, 1000 + x[:, :1] * [1, -1])
+@pytest.mark.parametrize("offset", [1000, -1e5])
+def test_an_offset_that_dwarfs_the_rewards_differences_does_no_harm(offset):
+    x = np.column_stack([np.sin(np.arange(600)), np.ones(600)])
+    rewards = offset + x[:, :1] * [1, -1]
+    chosen = DiscreteBandit(2, 2, seed=0).simulate(x, rewards)
+    assert np.mean(chosen[200:] == rewards[200:].argmax(axis=1)) > 0.9

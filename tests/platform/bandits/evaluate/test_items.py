@@ -123,7 +123,7 @@ def test_a_parametric_bandit_is_judged_on_its_stores_log():
         for _ in range(200):
             decision = live.decide(np.eye(2))
             live.reward(decision.id, decision.arm)
-    second = ParametricBandit(2, kind="greedy")
+    second = ParametricBandit(2, kind="greedy", alpha=0)
     second.learn([0, 1], 1.0)
     manyarms.save(second, "saved")
     assert value(evaluate({"saved": "saved"}, "store"), "snips") == pytest.approx(1)

@@ -11,7 +11,7 @@ from tests.platform.bandits.live.support import ITEMS, STORE, query, shop
 
 def offering_the_new(store=STORE, **options):
     """The baseline is the arm `old`."""
-    bandit = DiscreteBandit(["old", "new"], {}, kind="greedy", seed=0)
+    bandit = DiscreteBandit(["old", "new"], {}, kind="greedy", alpha=0, seed=0)
     bandit.learn({}, "new", 100.0, weight=1e6)
     return LiveBandit(store, bandit, baseline_share=0.5, fsync=False, **options)
 

@@ -92,7 +92,7 @@ def test_a_successor_skips_a_reward_whose_slot_it_cannot_read():
 
 @pytest.mark.parametrize(("items", "slots"), [(1, 1), (40, [{"features": {"at": at}} for at in range(30)])])
 def test_a_ranking_that_would_take_seconds_is_refused(items, slots):
-    candidates = [{"id": id, "v": [0.5] * (1200 // items)} for id in range(items)]
+    candidates = [{"id": id, "v": ["x"] * (1200 // items)} for id in range(items)]
     with shop() as live, pytest.raises(ValueError, match="limit"):
         live.rank({"v": [0.5] * 1000}, candidates, slots=slots)
 

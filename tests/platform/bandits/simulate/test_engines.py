@@ -24,12 +24,13 @@ class Recording(LinearBanditEnv):
             print(arm, reward, *x, file=log)
         return x, reward, *rest
 """
+THOMPSON = {"policy": {"kind": "thompson", "alpha": 0.25}}
 RANKING = {"env": "manyarms/Parametric-v0", "options": {"user_features": 2}}
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"batch": 7, "policy": {"kind": "thompson"}}, {"data": RANKING, "policy": {"kind": "thompson"}}],
+    [{}, {"batch": 7} | THOMPSON, {"data": RANKING} | THOMPSON],
     ids=["ucb", "thompson in batches", "parametric"],
 )
 def test_rllib_makes_the_same_choices_and_learns_the_same_posterior(run, settings):
@@ -46,7 +47,7 @@ def test_two_workers_learn_every_row_exactly_once_and_resume(run, engine, tmp_pa
     experiment = {
         "job": "bandit",
         "data": {"env": "recording:Recording", "options": {"folder": str(tmp_path)}},
-        "policy": {"kind": "thompson"},
+        **THOMPSON,
         "engine": engine,
         "workers": 2,
         "steps": 203,
@@ -59,7 +60,7 @@ def test_two_workers_learn_every_row_exactly_once_and_resume(run, engine, tmp_pa
     assert sorted(map(len, logs)) == [101, 102]
     assert not np.array_equal(logs[0][0], logs[1][0])
     rows = np.concatenate(logs)
-    alone = manyarms.DiscreteBandit(3, 4)
+    alone = manyarms.DiscreteBandit(3, 4, alpha=0.25)
     alone.learn(rows[:, 2:], rows[:, 0].astype(int), rows[:, 1])
     for name, learnt in manyarms.load("run-0/policy.safetensors").regression.get_arrays().items():
         assert_allclose(learnt, alone.regression.get_arrays()[name], atol=1e-11)

@@ -58,7 +58,9 @@ def own_env(name="Counting", seed=0, gain=1, **options):
 
 
 def mistakes(data, steps, seed):
-    job = BanditJob(BanditSettings(job="bandit", data=data, steps=steps, seed=seed, baseline=False))
+    job = BanditJob(
+        BanditSettings(**DIGITS | {"data": data, "steps": steps, "seed": seed, "baseline": False})
+    )
     job.start(None)
     while not job.finished:
         job.step()

@@ -5,9 +5,7 @@ import pytest
 
 import manyarms
 from manyarms import InputError, RunError
-from manyarms.bandits.simulate.policies import Rows, merge, new_bandit
-from manyarms.bandits.simulate.settings import BanditSettings
-from manyarms_models.bandits.linear import BanditShape
+from manyarms.bandits.simulate.native import Block, merge
 from tests.support import DIGITS, crash, reproducible
 
 EPISODIC = {"policy": {"kind": "episodic"}}
@@ -27,18 +25,17 @@ def test_the_episodic_bandit_learns_what_no_line_can_and_resumes_exactly(run):
 
 
 def test_episodic_workers_merge_into_the_bandit_that_learnt_every_row_once():
-    settings = BanditSettings(**DIGITS | EPISODIC, workers=3)
-    driver, alone, *workers = (
-        new_bandit(settings, BanditShape(2, 2, False), worker=worker) for worker in (None, None, 0, 1, 2)
-    )
+    driver, alone, *workers = (manyarms.EpisodicBandit(2, 2, seed=0) for _ in range(5))
     rng = np.random.default_rng(0)
     for _sync in range(2):
         updates = []
         for worker in workers:
             worker.set_posterior(driver.get_posterior())
-            rows = Rows(rng.integers(3, size=(4, 2)), rng.integers(2, size=4), rng.random(4))
-            worker.learn(*rows)
-            alone.learn(*rows)
+            rows = Block(
+                rng.integers(3, size=(4, 2)), alone.candidates, rng.integers(2, size=4), rng.random(4)
+            )
+            rows.teach(worker)
+            alone.learn(rows.contexts, rows.chosen, rows.rewards)
             updates.append([rows] if updates else worker.get_posterior())
         merge(driver, updates)
     np.testing.assert_equal(driver.get_posterior(), alone.get_posterior())
@@ -62,7 +59,7 @@ def test_a_number_that_only_the_episodic_bandit_cannot_take_stops_the_run(run, o
 
 
 def test_the_floor_and_forgetting_reach_the_bandit(run):
-    result = run(DIGITS, {"steps": 60, "policy": {"epsilon": 1, "forgetting": 0.5}})
+    result = run(DIGITS, {"steps": 60, "policy": {"kind": "ucb", "epsilon": 1, "forgetting": 0.5}})
     bandit = manyarms.load("run-0/policy.safetensors")
     assert (bandit.epsilon, bandit.forgetting) == (1, 0.5)
     assert bandit.regression.precision[:, -1, -1].sum() == pytest.approx(10 + 2)  # ridges, and 1 + ½ + ¼ + …
@@ -83,9 +80,10 @@ def test_a_key_of_another_kind_is_said_to_have_no_effect():
         ({"policy.epsilon": 0.1, "engine": "rllib"}, "policy.epsilon: RLlib"),
         ({"policy.forgetting": 0.9, "engine": "rllib"}, "policy.forgetting: RLlib"),
         ({"policy.alpha": "auto", "engine": "rllib"}, "policy.alpha: RLlib"),
-        ({"policy.alpha": "atuo"}, "give a number, or auto"),
+        ({"policy.alpha": "atuo"}, 'a number or "auto"'),
         ({"policy.kind": "atuo"}, "auto"),
-        ({"policy.forgetting": 0.9, "workers": 2}, "cannot be merged"),
+        ({"policy.budget": 1}, "needs each arm's cost"),
+        ({"data.costs": {"0": 1}}, "a cost for each arm"),
     ],
 )
 def test_a_policy_that_cannot_be_played_is_refused(changes, message):

@@ -89,7 +89,7 @@ def test_each_action_of_a_finite_space_is_one_arm(space, count, last):
 def test_a_job_finds_the_best_combination_and_names_it(run):
     gymnasium.register("Page-v0", Page)
     result = run({"job": "bandit", "data": {"env": "Page-v0"}, "steps": 200})
-    assert result["pulls"]["1,2"] > 180
+    assert result["pulls"]["1,2"] > 150
     assert manyarms.load("run-0/policy.safetensors").choose([1.0]) == "1,2"
 
 

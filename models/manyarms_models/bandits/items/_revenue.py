@@ -1,0 +1,139 @@
+"""The size of a reward that is usually 0, such as revenue, learnt apart from its chance.
+
+As one number, such a reward is mostly noise. Its chance is learnt as fast as clicks are, and its size is
+often simply the item's price.
+"""
+
+import math
+import statistics
+
+import numpy as np
+
+from manyarms_models.bandits.items._entries import KEY, QUANTITY, SCALE, Decision
+from manyarms_models.bandits.items._regression import HashedRegression, RewardStats
+from manyarms_models.state import Stateful
+
+_FIRST_SIZES = 5
+_MAX_GROWTH = 8.0  # a size counts as at most this many times the largest before it
+_MAX_FIELDS = 32
+_EXPLAINED = 1.0
+_BITS = 16
+_MIN_SIZE = 0.1  # of the mean
+
+
+class SizeModel(Stateful):
+    """Predicts a positive reward as a multiple of the item's price, or of 1 if no field acts as a price.
+
+    Attributes:
+        balance: The zeros so far, less the positive rewards.
+        has_negative: Whether any reward was below 0. The model is then not used.
+        first_sizes: The first positive rewards. The very first is the unit of `factors`.
+        largest: The largest positive reward, after clipping.
+        fields: For each positive quantity of the items: a count, then the sums and the sums of squares of
+            the logarithms of the quantity, of the reward, and of their ratio.
+        price: The hash of the field that acts as the price, as text, or `None`.
+    """
+
+    stored = ("balance", "has_negative", "first_sizes", "largest", "fields", "price", "ratios", "regression")
+
+    def __init__(self, forgetting: float) -> None:
+        self.balance = 0
+        self.has_negative = False
+        self.first_sizes: list[float] = []
+        self.largest = 0.0
+        self.fields: dict[str, np.ndarray] = {}
+        self.price: str | None = None
+        self._forgetting = forgetting
+        self._restart()
+
+    @property
+    def applies(self) -> bool:
+        """Whether most rewards are 0, and the others are positive."""
+        return self.balance > 0 and not self.has_negative
+
+    def without_size(self, reward: float) -> float:
+        """Return what the model of the chance is to learn: the same value for every positive reward."""
+        return self.first_sizes[0] if self.applies and reward > 0 and self.first_sizes else reward
+
+    def factors(self, decision: Decision) -> np.ndarray | None:
+        """Return each candidate's size as a multiple of `without_size`, or `None` if those are all 1."""
+        if not (self.applies and self.ratios.count):
+            return None
+        unit = self.first_sizes[0]
+        if self.price is None and not self.ratios.variance and self.ratios.mean == unit:
+            return None
+        ratios = self.ratios.mean
+        if self._ratios_vary:
+            effects, _ = self.regression.predict(_item_first(decision))
+            ratios = np.maximum(ratios + effects, _MIN_SIZE * ratios)
+        return self._prices(decision) * ratios / unit
+
+    def add(self, decision: Decision, reward: float, replaces: float | None = None) -> None:
+        """Learn the reward of a decision's only candidate. It may replace one that was learnt before."""
+        self.has_negative |= reward < 0
+        self.balance += -1 if reward else 1
+        if replaces is not None:
+            self.balance -= -1 if replaces else 1
+        if reward <= 0 or self.has_negative:
+            return
+        if len(self.first_sizes) < _FIRST_SIZES:
+            self.first_sizes.append(reward)
+            self.largest = statistics.median_high(self.first_sizes)
+            return
+        reward = min(reward, _MAX_GROWTH * self.largest)
+        self.largest = max(self.largest, reward)
+        if self.balance < -100:  # few rewards are 0, so this would be time lost
+            return
+        self._find_price(decision.items, reward)
+        ratio = self.ratios.winsorized(reward / float(self._prices(decision)[0]))
+        self.ratios.add_reward(ratio)
+        if self._ratios_vary:
+            self.regression.observe(decision)
+            self.regression.update(_item_first(decision), ratio - self.ratios.mean, 1.0, self.ratios.variance)
+
+    @property
+    def _ratios_vary(self) -> bool:
+        return self.ratios.variance > (1e-4 * self.ratios.mean) ** 2
+
+    def _restart(self) -> None:
+        self.ratios = RewardStats()
+        self.regression = HashedRegression(_BITS, self._forgetting, _EXPLAINED)
+
+    def _find_price(self, item: np.ndarray, reward: float) -> None:
+        """Take for the price the field that, divided out, leaves the least variance in the log reward."""
+        for key, quantity in item[(item[:, QUANTITY] > 0) & (item[:, SCALE] == 1), : QUANTITY + 1].tolist():
+            name = str(int(key))
+            if name in self.fields or len(self.fields) < _MAX_FIELDS:
+                logs = np.log([quantity, reward, reward / quantity])
+                self.fields[name] = self.fields.get(name, 0) + np.concatenate([[1], logs, logs**2])
+        gains = {}
+        for name, sums in self.fields.items():
+            _, before, after = sums[4:] / sums[0] - (sums[1:4] / sums[0]) ** 2
+            gain = sums[0] * (before - after)
+            if name == self.price:
+                gains[name] = 2 * gain  # a change of field costs all that the regression has learnt
+            elif sums[0] >= 3 and gain > 8 * after + 1e-3 * sums[0]:
+                gains[name] = gain
+        price = max((name for name in gains if gains[name] > 0), key=gains.__getitem__, default=None)
+        if price != self.price:
+            self.price = price
+            self._restart()
+
+    def _prices(self, decision: Decision) -> np.ndarray:
+        """Return each candidate's price. One that lacks it has the typical price."""
+        if self.price is None:
+            return np.ones(len(decision.ends))
+        count, total = self.fields[self.price][:2]
+        prices = np.full(len(decision.ends), math.exp(total / count))
+        rows = np.flatnonzero(
+            (decision.items[:, KEY] == int(self.price)) & (decision.items[:, QUANTITY] >= 0)
+        )
+        prices[decision.ends.searchsorted(rows, "right")] = decision.items[rows, QUANTITY]
+        return np.maximum(prices, 1e-3 * math.exp(total / count))
+
+
+def _item_first(decision: Decision) -> Decision:
+    """Scale the context down, since a reward's size depends mostly on the item alone."""
+    context = decision.context.copy()
+    context[1:, SCALE] /= math.sqrt(len(context))
+    return decision._replace(context=context)

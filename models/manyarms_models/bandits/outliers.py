@@ -1,0 +1,171 @@
+"""Protection against a mistaken reward, and against a sentinel such as -9999 in a feature.
+
+A value is judged against those that came before it. The first rows have none before them, so they are kept
+until they can be judged against each other.
+"""
+
+import numpy as np
+
+from manyarms_models.compiling import compiled
+from manyarms_models.state import Stateful
+
+REWARD_REACH = 4.0
+"""A reward counts as at most this many times the range of the earlier rewards beyond that range."""
+
+_FEATURE_REACH = 10.0  # times the largest magnitude so far
+_DISCRETE_REACH = 100.0  # the same for a feature with few values, where a far one may well be real
+_MANY_VALUES = 8
+_REVIEWS = (32, 64, 128, 256, 512)  # the numbers of first rows at which they may be judged
+_MIN_UNUSUAL_REWARDS = 3
+
+LOW, HIGH, _REACH, _SENTINEL, _FILL = range(5)  # the rows of `OutlierGuard.ranges`
+
+Rows = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+"""Features, arms, rewards and weights."""
+
+
+class OutlierGuard(Stateful):
+    """Clips a reward or a feature value that is far beyond all earlier ones.
+
+    Outliers widen the accepted range, so values that stay large soon count in full. The exception is a
+    feature value that repeats exactly: it is a sentinel, and is read as the feature's mean.
+
+    Attributes:
+        first_rows: Each row's features, arm, reward and weight, until they are judged. Then `None`.
+        ranges: For each feature: its lowest and highest value, its reach, its sentinel, and its mean. They
+            are NaN while unknown.
+        reward_range: The lowest and the highest reward.
+    """
+
+    stored = ("first_rows", "ranges", "reward_range", "has_sentinel")
+
+    def __init__(self, features: int) -> None:
+        self.first_rows: np.ndarray | None = np.zeros((0, features + 3))
+        self.ranges = np.full((5, features), np.nan)
+        self.reward_range = np.zeros(2)
+        self.has_sentinel = False
+
+    @property
+    def rows_until_review(self) -> int:
+        """How many more rows `keep` takes at most, or 0 once the first rows are judged."""
+        if self.first_rows is None:
+            return 0
+        return next(size for size in _REVIEWS if size > len(self.first_rows)) - len(self.first_rows)
+
+    def keep(self, rows: Rows) -> Rows | None:
+        """Add to the first rows. Once there are enough, set the ranges from them and return them all."""
+        assert self.first_rows is not None
+        self.first_rows = kept = np.vstack([self.first_rows, np.column_stack(rows)[rows[3] > 0]])
+        if len(kept) not in _REVIEWS:
+            return None
+        x = np.ascontiguousarray(kept[:, :-3])
+        arms, rewards, weights = kept[:, -3:].T.copy()
+        if (
+            np.count_nonzero(rewards != np.median(rewards)) < _MIN_UNUSUAL_REWARDS
+            and len(kept) < _REVIEWS[-1]
+        ):
+            return None
+        self.first_rows = None
+        self.ranges = _first_ranges(x)
+        self.ranges[_SENTINEL] = np.nan  # `admit` finds it again, and sees whether it repeats
+        self.reward_range = np.sort(rewards)[[1, -2]]
+        return x, arms.astype(np.int64), rewards, weights
+
+    def admit(self, x: np.ndarray, rewards: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return copies of the features and rewards that are safe to learn, and widen the ranges."""
+        x = x.copy()
+        rewards = rewards.copy()
+        self.has_sentinel |= _admit_rows(x, rewards, weights, self.ranges, self.reward_range)
+        return x, rewards
+
+    def without_sentinels(self, x: np.ndarray) -> np.ndarray:
+        return np.where(x == self.ranges[_SENTINEL], self.ranges[_FILL], x) if self.has_sentinel else x
+
+    def revise(self, x: np.ndarray, arm: int, old: float, new: float) -> tuple[np.ndarray, float, float]:
+        """Return the features and the old reward as they were learnt, and the new reward as it is to be."""
+        if self.first_rows is not None:
+            matches = (self.first_rows[:, :-1] == [*x, arm, old]).all(axis=1)
+            self.first_rows[np.flatnonzero(matches)[-1:], -2] = new
+            return x, old, new
+        x = np.where((x < self.ranges[LOW]) | (x > self.ranges[HIGH]), self.ranges[_FILL], x)
+        return x, float(np.clip(old, *self.reward_range)), admit_reward(new, self.reward_range)
+
+    def renumber_arms(self, removed: int) -> None:
+        """Drop a removed arm's rows, and move the later arms down."""
+        if self.first_rows is not None:
+            self.first_rows = self.first_rows[self.first_rows[:, -3] != removed]
+            self.first_rows[:, -3] -= self.first_rows[:, -3] > removed
+
+
+def sentinel_of(values: np.ndarray) -> float:
+    """Return the value that lies far beyond all the others of a feature, or NaN if there is none."""
+    return float(_first_ranges(values[:, None])[_SENTINEL, 0]) if len(values) >= _REVIEWS[0] else np.nan
+
+
+def _first_ranges(x: np.ndarray) -> np.ndarray:
+    """Fit `OutlierGuard.ranges` to some rows. Only a feature's largest magnitude can be its sentinel."""
+    sizes = np.abs(x)
+    distinct = 1 + np.count_nonzero(np.diff(np.sort(x, axis=0), axis=0), axis=0)
+    reach = np.where(distinct >= _MANY_VALUES, _FEATURE_REACH, _DISCRETE_REACH)
+    extreme = x[sizes.argmax(axis=0), np.arange(x.shape[1])]
+    runner_up = np.where(x == extreme, 0, sizes).max(axis=0)
+    sentinel = np.where((distinct > 2) & (np.abs(extreme) > reach * runner_up), extreme, np.nan)
+    others = np.where(x == sentinel, np.nan, x)
+    return np.array([np.nanmin(others, 0), np.nanmax(others, 0), reach, sentinel, np.nanmean(others, 0)])
+
+
+@compiled
+def admit_reward(reward: float, reward_range: np.ndarray) -> float:
+    """Clip a reward, and widen the range to it. While all rewards have been 0, any other is accepted."""
+    low, high = reward_range
+    reach = REWARD_REACH * (high - low if high > low else abs(high))
+    if reach:
+        reward = min(max(reward, low - reach), high + reach)
+    reward_range[0] = min(low, reward)
+    reward_range[1] = max(high, reward)
+    return reward
+
+
+@compiled
+def admit_features(x: np.ndarray, ranges: np.ndarray) -> bool:
+    """Replace a row's outliers in place, and widen the ranges. Return whether it had any."""
+    found = False
+    for i in range(len(x)):
+        if ranges[LOW, i] <= x[i] <= ranges[HIGH, i]:
+            continue
+        bound = ranges[_REACH, i] * max(-ranges[LOW, i], ranges[HIGH, i])
+        accepted = x[i]
+        if x[i] == ranges[_SENTINEL, i]:
+            x[i] = ranges[_FILL, i]
+            continue
+        if 0 < bound < abs(x[i]):
+            found = True
+            accepted = ranges[LOW, i] if np.isnan(ranges[_SENTINEL, i]) else np.copysign(bound, x[i])
+            ranges[_SENTINEL, i] = x[i]
+            x[i] = min(max(x[i], ranges[LOW, i]), ranges[HIGH, i])
+        ranges[LOW, i] = min(ranges[LOW, i], accepted)
+        ranges[HIGH, i] = max(ranges[HIGH, i], accepted)
+        if abs(ranges[_SENTINEL, i]) <= abs(accepted):
+            ranges[_SENTINEL, i] = np.nan
+    return found
+
+
+@compiled
+def replace_sentinels(x: np.ndarray, ranges: np.ndarray) -> None:
+    """Do in place what `OutlierGuard.without_sentinels` does, to rows of features."""
+    for row in range(len(x)):
+        for i in range(x.shape[1]):
+            if x[row, i] == ranges[_SENTINEL, i]:
+                x[row, i] = ranges[_FILL, i]
+
+
+@compiled
+def _admit_rows(
+    x: np.ndarray, rewards: np.ndarray, weights: np.ndarray, ranges: np.ndarray, reward_range: np.ndarray
+) -> bool:
+    found = False
+    for row in range(len(x)):
+        if weights[row]:
+            found |= admit_features(x[row], ranges)
+            rewards[row] = admit_reward(rewards[row], reward_range)
+    return found
