@@ -3,7 +3,7 @@ BIN := .venv/bin
 FROM ?= wheel
 export INSTALLED ?= $(or $(TMPDIR),/tmp)/manyarms-installed-$(shell id -u)
 
-.PHONY: setup demo test test-slow install-clean test-install test-cluster lint docs bench
+.PHONY: setup pretrained demo test test-slow install-clean test-install test-cluster lint docs bench
 
 setup: .venv/.installed
 
@@ -11,6 +11,11 @@ setup: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
 	touch $@
+
+# The model of the LoRA example, whose test skips without it.
+pretrained: setup
+	$(BIN)/hf download sentence-transformers/all-MiniLM-L6-v2 config.json model.safetensors tokenizer.json \
+		tokenizer_config.json special_tokens_map.json vocab.txt
 
 demo: setup
 	$(BIN)/manyarms run experiments/bandit_auto.yaml

@@ -12,11 +12,11 @@ from unittest import mock
 
 import numpy as np
 import psutil
+from manyarms.federated.availability import Availability
 
 from benchmarks.fedex_speed import experiment
 from benchmarks.output import print_table
 from benchmarks.runs import EXPERIMENTS, step_seconds
-from manyarms.federated.availability import Availability
 
 WORKERS = 16
 COHORTS = [1000] * 13 + [10_000] * 4 + [100]

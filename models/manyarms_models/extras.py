@@ -10,6 +10,7 @@ _EXTRAS = {
     "httptools": "serve",
     "onnx": "onnx",
     "onnxscript": "onnx",
+    "opacus": "privacy",
     "openpyxl": "xlsx",
     "prometheus_client": "serve",
     "psycopg": "postgres",

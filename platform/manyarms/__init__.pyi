@@ -35,6 +35,8 @@ from .core.saved import load as load
 from .core.saved import save as save
 from .errors import InputError as InputError
 from .errors import RunError as RunError
+from .federated.api import federate as federate
+from .federated.training.looped import LocalRound as LocalRound
 from .interop.federatedscope import export_federatedscope as export_federatedscope
 from .interop.federatedscope import import_federatedscope as import_federatedscope
 from .knobs.atune.optimizer import atune_optimizer as atune_optimizer

@@ -27,6 +27,7 @@ REDUCED = {
     "fedex_cnn": "rounds=2",
     "fedex_grid": "rounds=9 tune.samples=3",
     "fedex_personalised": "rounds=3",
+    "fedex_scaffold": "rounds=3",
     "fedex_search": "rounds=6 tune.budget=12 tune.rungs=1",
     "knobs": "trials=5",
     "knobs_atune": "trials=4",

@@ -119,7 +119,7 @@ def test_knob_runs_show_their_readings_their_winners_and_the_best_so_far():
 
 def test_a_group_without_a_curve_keeps_its_colour_and_the_legend_names_the_tuner():
     experiment = {"job": "fedex", "data": {"builtin": "digits", "clients": 4}, "rounds": 2, "workers": 0}
-    manyarms.run(experiment, out="plain", progress=False)
+    manyarms.run(experiment | {"tuner": "fedex"}, out="plain", progress=False)
     manyarms.run(experiment | {"tuner": "auto"}, out="auto", progress=False)
     labels = _labels(manyarms.compare(["plain", "auto"])["groups"])
     assert labels == ["1. tuner fedex", "2. tuner auto"]

@@ -20,7 +20,7 @@ from manyarms.bandits.logs.tabular import TableLog
 from manyarms.bandits.logs.vowpal import VowpalLog, dialect_of
 from manyarms.core.source import Source, parse_overrides
 from manyarms.core.yaml_files import dump_yaml
-from manyarms.federated.data.speeches import read_play
+from manyarms.federated.data.plays import read_play
 from manyarms.tables import files
 from manyarms.tables.reader import read_table
 from manyarms_models.knobs import magnitude
@@ -86,7 +86,7 @@ def test_a_sheet_reads_back(rows):
 def test_every_speech_of_a_play_goes_to_its_speaker(speeches):
     FILE.write_text("A title\n\n" + "\n\n".join(f"{name}:\n{line}" for name, line in speeches))
     expected = {name: "".join(f"{line}\n" for by, line in speeches if by == name) for name, _ in speeches}
-    assert (read_play(FILE).speeches, read_play(FILE).unattributed) == (expected, 1)
+    assert read_play(FILE) == (expected, 1)
 
 
 @given(

@@ -1,5 +1,6 @@
 """The layout of a run folder, and who may write to it."""
 
+import functools
 import itertools
 import json
 import shutil
@@ -136,6 +137,8 @@ class RunFolder:
         path = self.path / name
         if path.suffix == ".json":
             write_json(path, artifact)
+        elif isinstance(artifact, functools.partial):  # a function that writes the path itself
+            artifact(path)
         elif isinstance(artifact, dict):
             write_state(path, path.stem, artifact)
         else:

@@ -1,1 +1,1 @@
-"""`job: fedex`: simulated clients train one model while a policy tunes their hyperparameters."""
+"""`job: fedex`: simulated clients train one model while a tuner chooses their hyperparameters."""

@@ -1,43 +1,63 @@
-"""The clients, as the server sees them: a pool of workers that simulates them."""
+"""The clients as the server sees them: a pool of workers that simulates them within their memory."""
 
 import heapq
-from functools import partial
+import resource
+import socket
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import NamedTuple, Self
 
 import numpy as np
+import psutil
+import torch
 
-from manyarms.core.settings import Resources
 from manyarms.distributed.actors import ActorPool
-from manyarms.federated.assignments import Assignments, Planner
+from manyarms.errors import SettingError
 from manyarms.federated.data.federation import Federation
-from manyarms.federated.memory import Capacity
-from manyarms.federated.messages import Score
 from manyarms.federated.settings import FedExSettings
 from manyarms.federated.streams import Stream
-from manyarms.federated.worker import ClientWorker
-from manyarms_models.federated import Reports
-from manyarms_models.federated.sampling import ArmSampler
+from manyarms.federated.training.looped import LoopedTrainer
+from manyarms.federated.training.tasks import Score
+from manyarms.federated.training.weights import copy_of
+from manyarms.federated.worker import Assignments, ClientWorker, Planner, States
+from manyarms_models.federated.aggregation import Reports
+from manyarms_models.federated.fedex import ArmSampler
 
 # With so many clients each, workers' loads even out whatever the draws are.
 _CLIENTS_PER_WORKER_TO_DRAW = 32
 _VALIDATION_STEPS = 2
+_BYTES_PER_WEIGHT = 4
+_WORKING_COPIES = 4  # as received in float64 and in float32, and in training
 
 
 class ClientPool:
-    """A round has two phases, because the norm guard needs every norm before anything is averaged."""
+    """Runs a round in two phases, because the norm guard needs every norm before anything is averaged.
 
-    def __init__(self, settings: FedExSettings, federation: Federation, resources: Resources | None) -> None:
+    Attributes:
+        states: What the clients keep between rounds. The server holds it, so any worker can play any client.
+    """
+
+    def __init__(self, settings: FedExSettings, federation: Federation, local: LoopedTrainer) -> None:
+        self.states: States = {}
         self._held_out = list(federation.roster.held_out_rows)
         self._planner = Planner(settings, federation.roster.training_rows)
-        self._pool = ActorPool.of_workers(
-            partial(ClientWorker, settings, federation), resources, "FedExClients"
-        )
         self._has_deadline = settings.availability.deadline is not None
         self._shares: list[np.ndarray] = []
+        objects = {key: each for key, each in settings.code.objects.items() if key != "data.factory"}
+        if settings.workers and "model.factory" in objects:  # send it without the weights that Ray shares
+            frozen = local.frozen.tensors
+            bare = copy_of(
+                local.model, lambda name, t: torch.empty(0, dtype=t.dtype) if name in frozen else None
+            )
+            objects["model.factory"] = lambda: bare
+        model = None if settings.workers else local.model
+        build = partial(ClientWorker, settings.with_objects(objects), federation, model, local.frozen)
+        self._pool = ActorPool.of_workers(build, settings.resources(), "FedExClients")
 
     def draw(self, sampler: ArmSampler) -> Assignments:
-        """Each client's configuration. A large cohort's are left for the workers to draw as they train.
+        """Draw each client's configuration. A large cohort's are left for the workers to draw as they train.
 
-        Under a deadline they draw at once, since who is late depends on the draws.
+        Under a deadline the workers draw at once, since who is late depends on the draws.
         """
         size = self._pool.size
         if len(sampler.clients) < _CLIENTS_PER_WORKER_TO_DRAW * size:
@@ -50,7 +70,7 @@ class ClientPool:
         )
 
     def assign(self, clients: np.ndarray, arms: np.ndarray) -> Assignments:
-        """For arms that are chosen already."""
+        """Assign arms that are chosen already."""
         return self._planner.assign(clients, arms)
 
     def train(
@@ -60,41 +80,63 @@ class ClientPool:
         round_index: int,
         stream: Stream = Stream.TRAINING,
     ) -> tuple[np.ndarray, Reports]:
-        """The arms that the clients trained with, and their reports, in the order of the assignments."""
-        self._shares = self._balance(assignments)
-        shares = [assignments[share] for share in self._shares]
-        answers = self._pool.scatter(ClientWorker.train, shares, weights, round_index, stream)
-        figures = np.concatenate(answers)[np.concatenate(self._shares).argsort()]
-        factors = assignments.arms.shape[1]
-        return figures[:, :factors].astype(np.int64), Reports(*figures[:, factors:].T)
+        """Train the clients, and return their arms and reports in the order of the assignments.
 
-    def average(self, reports: Reports, accepted: np.ndarray) -> np.ndarray | None:
-        """The mean, by training rows, of the updates in the mask `accepted`. Each worker adds up its own."""
-        weights = np.where(accepted, reports.training_rows, 0)
-        weights /= weights.sum() or 1
-        total = self._pool.scatter_sum(ClientWorker.weighted_sum, [weights[share] for share in self._shares])
-        return np.asarray(total, np.float64) if accepted.any() else None
+        Only real training changes a client's state, and only if it did not diverge.
+        """
+        self._shares = self._balance(assignments)
+        shares = [(each := assignments[share], self._states_of(each.clients)) for share in self._shares]
+        answers = self._pool.scatter(ClientWorker.train, shares, weights, round_index, stream)
+        figures = np.concatenate([rows for rows, _ in answers])[np.concatenate(self._shares).argsort()]
+        factors = assignments.arms.shape[1]
+        reports = Reports(*figures[:, factors:].T)
+        if stream is Stream.TRAINING:
+            diverged = set(map(str, assignments.clients[reports.diverged]))
+            self.states |= {
+                key: state for _, new in answers for key, state in new.items() if key not in diverged
+            }
+        return figures[:, :factors].astype(np.int64), reports
+
+    def weighted_sum(self, shares: np.ndarray) -> np.ndarray:
+        """Add up the last updates, each times its share. Each worker adds up its own."""
+        total = self._pool.scatter_sum(ClientWorker.weighted_sum, [shares[share] for share in self._shares])
+        return np.asarray(total, np.float64)
+
+    def updates(self, accepted: np.ndarray) -> np.ndarray:
+        """Fetch the last updates that are in the mask, as (clients, weights), in no set order."""
+        answers = self._pool.scatter(ClientWorker.updates, [accepted[share] for share in self._shares])
+        return np.stack([update for answer in answers for update in answer])
 
     def validate(self, weights: np.ndarray, clients: np.ndarray) -> np.ndarray:
-        """Each client's validation loss with these weights. NaN for one without such rows."""
-        shares = np.array_split(clients, self._pool.size)
-        return np.concatenate(self._pool.scatter(ClientWorker.validate, shares, weights))
+        """Measure each client's validation loss with these weights. It is NaN without such rows."""
+        return np.concatenate(self._pool.scatter(ClientWorker.validate, self._dealt(clients), weights))
+
+    def test(self, weights: np.ndarray, clients: np.ndarray) -> list[Score]:
+        """Measure each client on its own test rows."""
+        answers = self._pool.scatter(ClientWorker.test, self._dealt(clients), weights)
+        return [score for answer in answers for score in answer]
 
     def score(self, weights: np.ndarray) -> dict[str, Score]:
-        """The model on each set of held-out rows."""
+        """Measure the model on each set of held-out rows."""
         shares = [slice(worker, None, self._pool.size) for worker in range(self._pool.size)]
-        return self._totals(self._pool.scatter(ClientWorker.score, shares, weights))
+        personal = {
+            key: {"personal": state["personal"]} for key, state in self.states.items() if "personal" in state
+        }
+        return self._totals(self._pool.scatter(ClientWorker.score, shares, weights, personal))
 
     def fine_tune(
         self, weights: np.ndarray, assignments: Assignments, round_index: int
     ) -> tuple[dict[str, Score], int]:
-        """The same once each client has trained a copy of its own, and how many of them diverged."""
-        shares = [assignments[share] for share in self._balance(assignments)]
+        """Measure the same once each client has trained a copy of its own, and count those that diverged."""
+        shares = [
+            (each := assignments[share], self._states_of(each.clients))
+            for share in self._balance(assignments)
+        ]
         answers = self._pool.scatter(ClientWorker.fine_tune, shares, weights, round_index)
         return self._totals([scores for scores, _ in answers]), sum(diverged for _, diverged in answers)
 
-    def capacities(self) -> list[Capacity]:
-        """Each worker's memory."""
+    def capacities(self) -> "list[Capacity]":
+        """Ask each worker how much memory it has."""
         return self._pool.broadcast(Capacity.here)
 
     def hosts(self) -> list[str]:
@@ -103,11 +145,21 @@ class ClientPool:
     def close(self) -> None:
         self._pool.close()
 
+    def _states_of(self, clients: np.ndarray) -> States:
+        return (
+            {key: self.states[key] for key in map(str, clients) if key in self.states} if self.states else {}
+        )
+
+    def _dealt(self, clients: np.ndarray) -> list[tuple[np.ndarray, States]]:
+        return [(share, self._states_of(share)) for share in np.array_split(clients, self._pool.size)]
+
     def _totals(self, answers: list[dict[str, Score]]) -> dict[str, Score]:
-        return {name: sum((a.get(name, Score()) for a in answers), Score()) for name in self._held_out}
+        return {
+            name: reduce(Score.plus, (each.get(name, Score()) for each in answers)) for name in self._held_out
+        }
 
     def _balance(self, assignments: Assignments) -> list[np.ndarray]:
-        """Each worker's places in the assignments: the longest first, each to the least loaded.
+        """Deal the assignments' places to the workers: the longest first, each to the least loaded.
 
         Loads are in steps, never in time, so runs repeat.
         """
@@ -119,3 +171,46 @@ class ClientPool:
             shares[worker].append(place)
             heapq.heapreplace(loads, (load + steps + _VALIDATION_STEPS, worker))
         return [np.array(share, np.int64) for share in shares]
+
+
+class Capacity(NamedTuple):
+    """The memory that one worker can count on, in bytes."""
+
+    host: str
+    shared: int
+    """The machine's, which its other workers use too."""
+    own: float
+    """What the process's own limit leaves."""
+
+    @classmethod
+    def here(cls, _worker: object = None) -> Self:
+        """Measure this process."""
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        own = float("inf") if limit == resource.RLIM_INFINITY else limit - psutil.Process().memory_info().vms
+        return cls(socket.gethostname(), psutil.virtual_memory().total, own)
+
+
+def require_room(workers: Sequence[Capacity], clients_per_round: int, weights: int, row_numbers: int) -> None:
+    """Raise `SettingError` unless each worker can hold its share of a round.
+
+    Args:
+        workers: Each one's memory.
+        clients_per_round: How many clients they share out.
+        weights: The model's size.
+        row_numbers: How many rows all of a round's batches hold together.
+    """
+    copies = -(-clients_per_round // len(workers)) + _WORKING_COPIES
+    updates = _BYTES_PER_WEIGHT * weights * copies
+    batches = 8 * row_numbers // len(workers)
+    for worker in workers:
+        room = min(worker.own, worker.shared / sum(other.host == worker.host for other in workers))
+        if updates + batches <= room:
+            continue
+        need = f"{(updates + batches) / 2**30:,.1f} GiB in a worker that has {room / 2**30:,.1f} GiB"
+        if batches > updates:
+            raise SettingError("train", f"a round's batches would take {need}. Use fewer epochs or steps.")
+        raise SettingError(
+            "clients_per_round",
+            f"{clients_per_round:,} updates of {weights:,} weights would take {need}. "
+            "Use fewer clients a round, a smaller model, or workers on more machines.",
+        )

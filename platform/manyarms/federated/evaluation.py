@@ -6,42 +6,63 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from manyarms.core.imports import Reference
 from manyarms.core.job import Metrics
 from manyarms.errors import SettingError
 from manyarms.federated.data.columns import IGNORED
 from manyarms.federated.data.federation import Federation
-from manyarms.federated.messages import Score
-from manyarms.federated.settings import EvaluationSettings, FedExSettings
-from manyarms_models.state import State
+from manyarms.federated.settings import FedExSettings
+from manyarms.federated.training.tasks import Score
+from manyarms_models.state import Stateful
+
+_MAX_NAMED_CLIENTS = 10
 
 
 class ScoreReader:
     """Turns the workers' sums into the figures that users see."""
 
-    def __init__(self, settings: FedExSettings, federation: Federation) -> None:
-        self._federation = federation
+    def __init__(self, settings: FedExSettings, federation: Federation, has_default_loss: bool) -> None:
+        self._target = federation.encoding.get("target")
         self._loss_unit = settings.loss_unit(federation.target_scale)
-        self._is_squared_error = not (federation.classifies or settings.model.loss)
-        name = settings.evaluation.metric
-        self._metric = None if name is None else Reference("evaluation.metric", name, settings.folder).load()
+        self._is_squared_error = has_default_loss and not federation.rows.classifies
+        self._metric = settings.code.load("evaluation.metric", settings.evaluation.metric)
 
     def metrics(self, scores: dict[str, Score], prefix: str = "") -> Metrics:
-        """For each set of rows: its `_loss`, and where known its `_rmse` or `_accuracy`, and `_metric`."""
-        metrics: Metrics = {}
-        for name, score in scores.items():
-            loss = score.mean_loss(self._loss_unit)
-            metrics[f"{prefix}{name}_loss"] = loss
-            if self._is_squared_error:
-                metrics[f"{prefix}{name}_rmse"] = math.sqrt(loss)
-            elif score.labels and not math.isnan(score.correct):
-                metrics[f"{prefix}{name}_accuracy"] = score.correct / score.labels
-            if score.outputs:
-                metrics[f"{prefix}{name}_metric"] = self._own_metric(score)
-        return metrics
+        """Name each set of rows' figures, such as `test_loss` and `test_accuracy`."""
+        figures = {name: self._figures(score) for name, score in scores.items()}
+        return {f"{prefix}{name}_{key}": value for name, own in figures.items() for key, value in own.items()}
+
+    def spread(self, scores: list[Score], names: list[str]) -> Metrics:
+        """Summarise the clients' own test figures: the accuracy, or else the RMSE or the loss."""
+        figures = list(map(self._figures, scores))
+        measure = next(key for key in ("accuracy", "rmse", "loss") if any(key in each for each in figures))
+        measured = {name: each[measure] for name, each in zip(names, figures, strict=True) if measure in each}
+        values = np.array(list(measured.values()))
+        worst = np.argsort(values if measure == "accuracy" else -values, kind="stable")[
+            : math.ceil(len(values) / 10)
+        ]
+        with np.errstate(invalid="ignore"):  # a diverged model's losses are infinite
+            return {
+                "measure": measure,
+                "clients": len(values),
+                "mean": float(values.mean()),
+                "std": float(values.std()),
+                "worst_tenth": float(values[worst].mean()),
+                "worst_clients": np.array(list(measured))[worst[:_MAX_NAMED_CLIENTS]].tolist(),
+                "deciles": np.percentile(values, range(0, 101, 10)).tolist(),
+            }
+
+    def _figures(self, score: Score) -> dict[str, float]:
+        figures = {"loss": score.mean_loss(self._loss_unit)}
+        if self._is_squared_error:
+            figures["rmse"] = math.sqrt(figures["loss"])
+        elif score.labels and not math.isnan(score.correct):
+            figures["accuracy"] = score.correct / score.labels
+            if score.log_loss:
+                figures["perplexity"] = math.exp(min(score.log_loss / score.labels, 700))
+        return figures | ({"metric": self._own_metric(score)} if score.outputs else {})
 
     def _own_metric(self, score: Score) -> float:
-        """On all the rows at once, since a metric such as AUC is no mean over batches."""
+        """Call the user's metric on all the rows at once, since AUC, say, is no mean over batches."""
         assert self._metric is not None
         rows, outputs, targets = zip(*score.outputs, strict=True)
         order = np.concatenate(rows).argsort(kind="stable")
@@ -51,7 +72,7 @@ class ScoreReader:
             return math.nan
         if output.shape == (*y.shape, 1):
             output = output[..., 0]
-        if target := self._federation.encoding.get("target"):
+        if target := self._target:
             output, y = (values * target["scale"] + target["mean"] for values in (output, y))
         value = self._metric(torch.from_numpy(output), torch.from_numpy(y))
         try:
@@ -63,41 +84,39 @@ class ScoreReader:
 
 
 def _joined(batches: Sequence[np.ndarray], fill: int) -> np.ndarray:
-    """Sequences were padded batch by batch, so pad them all to the longest."""
+    """Join batches of sequences, padding them all to the longest."""
     shape = np.max([batch.shape for batch in batches], axis=0)
     gaps = ([(0, 0), *((0, gap) for gap in (shape - batch.shape)[1:])] for batch in batches)
     return np.concatenate([np.pad(*pair, constant_values=fill) for pair in zip(batches, gaps, strict=True)])
 
 
-class Evaluations:
-    """The best model is the one with the lowest validation loss. The test rows have no say."""
+class Evaluations(Stateful):
+    """Keeps the model with the lowest validation loss. A private run keeps none, since that choice leaks."""
 
-    def __init__(self, settings: EvaluationSettings, state: State | None) -> None:
-        self._settings = settings
-        state = state or {"latest": {}, "best": None, "best_weights": None, "since_best": 0, "updates": 0}
-        self.latest: Metrics = state["latest"]
-        self.best: Metrics | None = state["best"]
-        self.best_weights: np.ndarray | None = state["best_weights"]
-        self._since_best: int = state["since_best"]
-        self._updates: int = state["updates"]
+    stored = ("latest", "best", "best_weights", "_since_best", "_updates")
+
+    def __init__(self, settings: FedExSettings) -> None:
+        self._settings = settings.evaluation
+        self._is_private = settings.privacy is not None
+        self.latest: Metrics = {}
+        self.best: Metrics | None = None
+        self.best_weights: np.ndarray | None = None
+        self._since_best = 0
+        self._updates = 0
 
     @property
     def out_of_patience(self) -> bool:
         return self._settings.patience is not None and self._since_best >= self._settings.patience
 
     def record(self, rounds: int, updates: int, metrics: Metrics, weights: np.ndarray) -> Metrics:
-        """`updates` counts the clients' answers so far. Rounds without any cost no patience."""
+        """Record an evaluation. `updates` counts all answers; a round without any costs no patience."""
         key = self._settings.select_by
         if metrics[key] < (self.best[key] if self.best else math.inf):
             self.best = {"round": rounds} | metrics
-            self.best_weights = weights
+            self.best_weights = None if self._is_private else weights
             self._since_best = 0
         elif updates > self._updates:
             self._since_best += 1
         self._updates = updates
         self.latest = metrics | {"best_validation_loss": self.best[key] if self.best else math.nan}
         return self.latest
-
-    def get_state(self) -> State:
-        best = {"best": self.best, "best_weights": self.best_weights}
-        return {"latest": self.latest, "since_best": self._since_best, "updates": self._updates} | best

@@ -1,8 +1,8 @@
-"""A finished run's model, ready to serve: raw features in, predictions in the target's units out."""
+"""Writing a run's model, and rebuilding it to take raw features and predict in the target's units."""
 
+import errno
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +11,64 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from manyarms.core.files import as_write_error, atomic_write
 from manyarms.core.source import Source
 from manyarms.core.text import read_bytes
+from manyarms.errors import WriteError
 from manyarms.federated.data.columns import Ragged
 from manyarms.federated.data.federation import Dimensions
-from manyarms.federated.preparation import load_for_training
 from manyarms.federated.settings import FedExSettings
 from manyarms.federated.training.inputs import ModelInputs
+from manyarms.federated.training.looped import LoopedTrainer
 from manyarms.federated.training.losses import label_kind, load_loss, logits_of
 from manyarms.federated.training.models import build_model
+from manyarms.federated.training.preparation import load_for_training
+from manyarms.federated.training.tasks import ClientState
+from manyarms.federated.training.weights import copy_of, named_tensors, stored_tensors
+from manyarms_models.exporting import Traceable
 from manyarms_models.seeding import CPU
 
 
-@dataclass(frozen=True)
-class TrainedModel:
-    """A module in evaluation mode, and what a caller must know to use it.
-
-    Attributes:
-        module: It gives logits, or a regression's predictions.
-        example: The module's positional inputs, for two rows.
-        metadata: JSON values: a table's `features`, in input order, and `classes`; a text's `alphabet`;
-            the names of several `inputs`.
-        takes_sequences: Whether the inputs' second axis may have any length.
-    """
-
-    module: nn.Module
-    example: tuple[Tensor, ...]
-    metadata: dict[str, Any]
-    takes_sequences: bool
+def write_model(local: LoopedTrainer, weights: np.ndarray, path: Path) -> None:
+    """Write the model's whole state dict with these weights. Personal parameters are the initial ones."""
+    local.receive(weights)
+    local.become({})
+    _write_tensors(stored_tensors(local.model), path)
 
 
-def trained_model(run_folder: Path) -> TrainedModel:
+def write_adapter(local: LoopedTrainer, weights: np.ndarray, path: Path) -> None:
+    """Write a PEFT model's adapter as a folder that PEFT loads."""
+    local.receive(weights)
+    local.become({})
+    with as_write_error(path):
+        local.model.save_pretrained(path, save_embedding_layers=False)  # type: ignore[operator]
+
+
+def write_personal(local: LoopedTrainer, states: dict[str, ClientState], path: Path) -> None:
+    """Write the personal tensors of each client that has trained, under the names `CLIENT/TENSOR`."""
+    tensors: dict[str, Tensor] = {}
+    for client, state in sorted(states.items()):
+        local.become(state)
+        own = named_tensors(local.model)
+        tensors |= {f"{client}/{name}": own[name].detach().clone() for name in local.personal_names}
+    _write_tensors(tensors, path)
+
+
+def _write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    storages = set()
+    separate = {}
+    for name, tensor in tensors.items():  # the format has no tied weights, and no complex128
+        tensor = tensor.detach().to(torch.complex64 if tensor.is_complex() else tensor.dtype).contiguous()
+        separate[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
+        storages.add(tensor.untyped_storage().data_ptr())
+    with atomic_write(path) as file:
+        try:
+            safetensors.torch.save_file(separate, file.name, {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise WriteError(errno.EIO, str(error), str(path)) from None
+
+
+def traceable_model(run_folder: Path) -> Traceable:
     """Rebuild the last model of a finished run.
 
     A table's model takes one float for each numeric column, unscaled and NaN if missing, and a 0 or 1 for
@@ -52,9 +79,9 @@ def trained_model(run_folder: Path) -> TrainedModel:
     encoding = json.loads(read_bytes(stored)) if stored.exists() else {}
     if "features" in encoding:
         columns = _columns(encoding["features"])
-        is_binary = label_kind(load_loss(settings.model.loss, settings.folder)) == "binary"
+        is_binary = label_kind(load_loss(settings)) == "binary"
         outputs = 1 if is_binary or "target" in encoding else len(encoding["classes"])
-        network = build_model(settings.model, settings.folder, Dimensions(len(columns), outputs))
+        network = _own_model(settings, Dimensions(len(columns), outputs))
         module: nn.Module = _OnRawFeatures(network, list(columns.values()), encoding.get("target"))
         example: tuple[Tensor, ...]
         example = (torch.zeros(2, len(columns)),)
@@ -62,23 +89,27 @@ def trained_model(run_folder: Path) -> TrainedModel:
         metadata = {"features": list(columns), "classes": encoding.get("classes")}
     else:
         settings, federation = load_for_training(settings)
-        network = build_model(settings.model, settings.folder, federation.dimensions)
-        inputs = ModelInputs(network, federation, CPU)
-        longest = federation.x.lengths.argmax() if isinstance(federation.x, Ragged) else -1
+        network = _own_model(settings, federation.dimensions)
+        inputs = ModelInputs(network, federation.rows, CPU)
+        longest = federation.rows.x.lengths.argmax() if isinstance(federation.rows.x, Ragged) else -1
         batch = inputs.load(np.array([0, longest]))[0]
         module = _OnPositionalInputs(network, inputs, list(batch))
         example = tuple(batch.values())
-        takes_sequences = federation.is_ragged or "alphabet" in encoding
+        takes_sequences = federation.rows.is_ragged or "alphabet" in encoding
         metadata = encoding | ({"inputs": list(batch)} if len(batch) > 1 else {})
-    # Extra state is no tensor, so it was not stored.
-    network.load_state_dict(
-        safetensors.torch.load(read_bytes(run_folder / "model.safetensors")), strict=False
-    )
-    return TrainedModel(module.eval(), example, metadata, takes_sequences)
+    saved = safetensors.torch.load(read_bytes(run_folder / "model.safetensors"))
+    network.load_state_dict(saved, strict=False)  # whatever is no tensor was not stored
+    named = {f"inputs_{index}" if index else "inputs": tensor for index, tensor in enumerate(example)}
+    return Traceable(module.eval(), named, "outputs", free_axes=(1,) * takes_sequences, metadata=metadata)
+
+
+def _own_model(settings: FedExSettings, dimensions: Dimensions) -> nn.Module:
+    """Build a copy, since the user's factory may return a module that exists."""
+    return copy_of(build_model(settings, dimensions), lambda *_: None)
 
 
 def _columns(recipe: list[dict[str, Any]]) -> dict[str, tuple[float, float, float]]:
-    """Each input's stand-in for a missing value, its mean and its scale, by name."""
+    """Return each input's stand-in for a missing value, its mean and its scale, by name."""
     columns: dict[str, tuple[float, float, float]] = {}
     for step in recipe:
         if "categories" in step:
@@ -89,7 +120,7 @@ def _columns(recipe: list[dict[str, Any]]) -> dict[str, tuple[float, float, floa
 
 
 def _predict(network: nn.Module, call: Callable[[nn.Module], Any]) -> Any:
-    """Several models predict by their mean output."""
+    """Return the output, or for several models their mean output."""
     if type(network) is nn.ModuleDict:
         return torch.stack([call(member) for member in network.values()]).mean(dim=0)
     return logits_of(call(network))

@@ -1,4 +1,4 @@
-"""How a client trains, and the names under which a space may vary it."""
+"""How a client trains, and the spaces and ranges that may vary it."""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from manyarms.core.settings import Block, Count
 from manyarms.errors import SettingError, did_you_mean
+from manyarms.federated.streams import Stream
 from manyarms_models.federated import SearchSpace
 
 _FEDERATEDSCOPE_NAMES = {
@@ -20,8 +21,14 @@ _FEDERATEDSCOPE_NAMES = {
     "model.dropout": "dropout",
     "fedprox.mu": "mu",
 }
-ADAM_LR = 0.01
-"""The default for Adam and AdamW, whose steps are about as long as their rate in every weight."""
+_ADAPTIVE_LR = 0.01  # the steps of all but SGD are about as long as the rate, in every weight
+OPTIONS_OF = {
+    "sgd": {"momentum"},
+    "adam": {"beta1", "beta2"},
+    "adamw": {"beta1", "beta2"},
+    "layerwise": {"beta2"},
+}
+"""The hyperparameters that only some optimisers take."""
 _LENGTHS = ("epochs", "steps")
 _MAX_LENGTH = 100_000
 
@@ -29,7 +36,7 @@ _MAX_LENGTH = 100_000
 class Hyperparameters(Block):
     """How one client trains in one round."""
 
-    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    optimizer: Literal["sgd", "adam", "adamw", "layerwise"] = "sgd"
     lr: float = Field(0.1, ge=0, le=1e30)
     momentum: float = Field(0.0, ge=0, le=1)
     weight_decay: float = Field(0.0, ge=0, le=1e30)
@@ -44,11 +51,11 @@ class Hyperparameters(Block):
     beta1: float = Field(0.9, ge=0, lt=1)
     beta2: float = Field(0.999, ge=0, lt=1)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _default_lr_of_adam(cls, given: Any) -> Any:
-        is_adam = isinstance(given, dict) and given.get("optimizer") in ("adam", "adamw")
-        return {"lr": ADAM_LR} | given if is_adam else given
+    @model_validator(mode="after")
+    def _default_adaptive_lr(self) -> Self:
+        if self.optimizer != "sgd" and "lr" not in self.model_fields_set:
+            vars(self)["lr"] = _ADAPTIVE_LR  # it must not count as set by the user
+        return self
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -62,13 +69,13 @@ class Hyperparameters(Block):
         return self.optimizer == "sgd" and not (self.momentum or self.weight_decay or self.mu or self.clip)
 
     def local_steps(self, rows: int) -> int:
-        """The gradient steps of a client with so many training rows."""
+        """Count the gradient steps of a client with so many training rows."""
         if self.steps is not None and self.batch_or_epoch == "batch":
             return self.steps
         return (self.steps or self.epochs or 1) * -(-rows // self.batch_size)
 
     def varied(self, config: Mapping[str, Any]) -> "Hyperparameters":
-        """With a policy's choices in place of these values."""
+        """Return a copy with a policy's choices in place of these values."""
         chosen = {_FEDERATEDSCOPE_NAMES.get(name, name): value for name, value in config.items()}
         kept = Hyperparameters.model_fields.keys() - (_LENGTHS if chosen.keys() & _LENGTHS else ())
         return Hyperparameters(**self.model_dump(include=kept) | chosen)
@@ -102,7 +109,7 @@ class RateSchedule(Block):
         return self.kind == "constant" and not self.warmup
 
     def factor(self, round_index: int, rounds: int) -> float:
-        """For that round of so many, counted from 0. The decay begins where the warm-up ends."""
+        """Return the factor of a round, counted from 0. The decay begins where the warm-up ends."""
         if round_index < self.warmup:
             return (round_index + 1) / (self.warmup + 1)
         elapsed = round_index - self.warmup
@@ -122,10 +129,10 @@ class TrainSettings(Hyperparameters):
 
     schedule: RateSchedule = RateSchedule()
 
-    def require_effect(self, space: SearchSpace) -> None:
+    def require_effect(self, space: SearchSpace, optimizer: str) -> None:
         """Refuse a value that the space would replace for every client, or that its optimiser ignores."""
         changed = set(self.model_dump(exclude_defaults=True))
-        if self.optimizer != "sgd" and self.lr == ADAM_LR:
+        if self.optimizer != "sgd" and self.lr == _ADAPTIVE_LR:
             changed.remove("lr")
         for factor in space.factors:
             always = set.intersection(*({_slot(name) for name in choice} for choice in factor.choices))
@@ -134,15 +141,41 @@ class TrainSettings(Hyperparameters):
                     raise SettingError(f"train.{name}", "the space always sets this; remove one of the two.")
         varied = varied_names(space)
         if "optimizer" not in varied:
-            for name in ("beta1", "beta2") if self.optimizer == "sgd" else ("momentum",):
+            for name in sorted({"momentum", "beta1", "beta2"} - OPTIONS_OF[optimizer]):
                 if name in changed | varied:
                     key = f"train.{name}" if name in changed else "space"
-                    advice = "SGD has momentum, and Adam and AdamW have beta1 and beta2."
-                    raise SettingError(key, f"{self.optimizer} takes no {name}. {advice}")
+                    advice = "SGD has momentum, Adam and AdamW have beta1 and beta2, and layerwise has beta2."
+                    raise SettingError(key, f"{optimizer} takes no {name}. {advice}")
+
+
+class SampledArms(Block):
+    """The `arms` block. Each name has a list of options, or `{range: [low, high], log: false}`."""
+
+    count: int = Field(27, ge=1, le=10_000)
+    ranges: dict[str, Any] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _usable_ranges(self) -> Self:
+        extremes = {name: _extremes(name, given) for name, given in self.ranges.items()}
+        try:
+            varied_names(SearchSpace(extremes))
+        except SettingError as error:
+            raise SettingError(f"ranges.{error.key}", error.problem) from None
+        return self
+
+    def sample(self, seed: int) -> dict[str, dict[str, Any]]:
+        """Draw a Latin hypercube: each range is cut into `count` strata, and each stratum goes to one arm."""
+        rng = Stream.ARMS.rng(seed)
+        arms: list[dict[str, Any]] = [{} for _ in range(self.count)]
+        for name in sorted(self.ranges):
+            quantiles = (rng.permutation(self.count) + rng.random(self.count)) / self.count
+            for arm, quantile in zip(arms, quantiles.tolist(), strict=True):
+                arm[name] = _value_at(quantile, name, self.ranges[name])
+        return {f"arm{number}": arm for number, arm in enumerate(arms)}
 
 
 def varied_names(space: SearchSpace) -> set[str]:
-    """Which hyperparameters a space sets. Any name or value that a client could not use is an error."""
+    """List the hyperparameters that a space sets, and refuse any name or value that a client cannot use."""
     owners: dict[str, str] = {}
     for factor in space.factors:
         for label, choice in zip(factor.labels, factor.choices, strict=True):
@@ -154,11 +187,6 @@ def varied_names(space: SearchSpace) -> set[str]:
                 if rival or owners.setdefault(slot, factor.name) != factor.name:
                     raise SettingError(key, f"{rival or owners[slot]} sets the same thing; keep one of them.")
     return set(owners)
-
-
-def is_integer(name: str) -> bool:
-    """Whether that hyperparameter takes only whole numbers."""
-    return _slot(name) in ("epochs", "batch_size")
 
 
 def _slot(name: str) -> str:
@@ -176,3 +204,32 @@ def _check(key: str, name: str, value: Any) -> None:
     except ValidationError as invalid:
         advice = invalid.errors()[0]["msg"].replace("Input should", "it must").removeprefix("Value error, ")
         raise SettingError(key, f"{value!r} cannot be used; {advice.rstrip('.')}.") from None
+
+
+def _extremes(name: str, given: Any) -> list[Any]:
+    """Return the options, or a range's bounds."""
+    if isinstance(given, list):
+        return given
+    key = f"ranges.{name}"
+    if (
+        not isinstance(given, dict)
+        or given.keys() - {"log"} != {"range"}
+        or given.get("log") not in (None, 0, 1)
+    ):
+        raise SettingError(key, "give a list of options, or {range: [low, high]} with perhaps log: true.")
+    match given["range"]:
+        case [int() | float() as low, int() | float() as high] if low < high:
+            if given.get("log") and low <= 0:
+                raise SettingError(key, "a range on the log scale must lie above 0.")
+            return [low, high]
+    raise SettingError(key, "range takes two numbers, [low, high], with low under high.")
+
+
+def _value_at(quantile: float, name: str, given: Any) -> Any:
+    if isinstance(given, list):
+        return given[int(quantile * len(given))]
+    low, high = given["range"]
+    is_integer = _slot(name) in ("epochs", "batch_size")
+    top = high + 1 if is_integer else high  # so that rounding down can give `high`
+    value = low * (top / low) ** quantile if given.get("log") else low + quantile * (top - low)
+    return int(min(value, high)) if is_integer else float(min(value, high))

@@ -1,7 +1,8 @@
-"""The FedEx job: its data and actors, its evaluations, and its result. `rounds.py` runs each round."""
+"""The federated job: its data and actors, its evaluations, and its result. `rounds.py` runs each round."""
 
 import math
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,33 +12,37 @@ from manyarms.core.job import Exportable, Metrics, Result, Tunable
 from manyarms.core.text import read_bytes
 from manyarms.errors import SettingError
 from manyarms.federated.auto import AutoRounds
-from manyarms.federated.clients import ClientPool
+from manyarms.federated.clients import Capacity, ClientPool, require_room
 from manyarms.federated.evaluation import Evaluations, ScoreReader
-from manyarms.federated.export import trained_model
+from manyarms.federated.export import traceable_model, write_adapter, write_model, write_personal
 from manyarms.federated.hyperparameters import varied_names
-from manyarms.federated.initial_policy import initial_policy
-from manyarms.federated.memory import Capacity, require_room
-from manyarms.federated.policy_actor import PolicyActor
-from manyarms.federated.preparation import check_roster, load_for_training
+from manyarms.federated.policy import PolicyActor, initial_policy
 from manyarms.federated.report import REPORTER
-from manyarms.federated.rounds import Rounds
+from manyarms.federated.rounds import FedExRounds, privacy_cost
 from manyarms.federated.search import EVERY_ROUND, complete_trial
 from manyarms.federated.settings import FedExSettings
+from manyarms.federated.training.accuracy import NO_ACCURACY
 from manyarms.federated.training.looped import LoopedTrainer
 from manyarms.federated.training.models import count_built_in_weights
+from manyarms.federated.training.preparation import load_for_training
+from manyarms.federated.training.weights import stored_tensors
 from manyarms.tables.labelled import digest
 from manyarms_models.exporting import Traceable
 from manyarms_models.federated import PFedExPolicy, SearchSpace, restore_policy
 from manyarms_models.seeding import CPU
-from manyarms_models.state import State
+from manyarms_models.state import State, Stateful
 
-_DEFAULT_CLIENTS_PER_ROUND = 10
+_DEFAULT_COHORT = 10
+_PRIVATE_COHORT = (400, 2000)  # a fifth of the clients, within these bounds, because the noise is shared
 _CLIENTS_EVALUATED_PER_CLIENT_TRAINED = 10
+_MAX_CLIENTS_IN_SPREAD = 10_000
 _COUNTS = ("updates", "diverged", "dropped", "drop_outs", "stragglers")
+_COVERED_KEYS = {"tuner", "rounds", "stopped_early", "clients", "privacy", "best_config", "usual_config"}
+_COVERED_KEYS |= {"optimizer", "lr", "initial_lr", "range_test", "roll_backs", "restarts", "entropy", "mle"}
 
 
-class FedExJob(Tunable[FedExSettings], Exportable):
-    """Simulated clients train one model while a policy tunes how they do it."""
+class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
+    """Simulated clients train one model while a tuner chooses how they do it."""
 
     settings_type = FedExSettings
     unit = "round"
@@ -57,50 +62,50 @@ class FedExJob(Tunable[FedExSettings], Exportable):
     }
     reporter = REPORTER
     complete_trial = staticmethod(complete_trial)
+    stored = ("done", "_rounds", "_evaluations", "_latest", "_counts")
 
     def __init__(self, settings: FedExSettings) -> None:
         settings, federation = load_for_training(settings)
-        seen = len(federation.roster.seen)
+        settings = _with_defaults(settings, len(federation.roster.seen))
+        super().__init__(settings)
         self._federation = federation
-        self._cohort_size = settings.clients_per_round or min(_DEFAULT_CLIENTS_PER_ROUND, seen)
-        self._every = settings.evaluation.every or math.ceil(
-            seen / self._cohort_size / _CLIENTS_EVALUATED_PER_CLIENT_TRAINED
-        )
-        evaluation = settings.evaluation.model_copy(update={"every": self._every})
-        super().__init__(
-            settings.model_copy(update={"clients_per_round": self._cohort_size, "evaluation": evaluation})
-        )
-        check_roster(federation.roster, self._cohort_size)
+        self._every = settings.evaluation.every or 1
+        self._check_roster()
         if settings.model.kind is not None and not settings.workers:
             self._require_room(
                 [Capacity.here()], count_built_in_weights(settings.model, federation.dimensions)
             )
-        self._local = LoopedTrainer(settings, federation, CPU)
+        self._local = local = LoopedTrainer(settings, federation, CPU)
+        try:
+            shard = federation.split.shard(int(federation.split.roster.seen[0]))
+            self._has_accuracy = not math.isnan(local.score([shard.training[:2]], detailed=True)[0].correct)
+        finally:
+            local.restore()
         if not settings.workers:
-            self._require_room([Capacity.here()], self._local.weights.size)
+            self._require_room([Capacity.here()], local.weights.size)
         self._check_dropout()
-        self._initial_state: State = {
-            "round": 0,
-            "server": {"weights": self._local.weights.read()},
-            "policy": initial_policy(settings, federation.roster.clients),
-            "evaluations": None,
-            "latest": dict.fromkeys(EVERY_ROUND),
-            "counts": dict.fromkeys(_COUNTS, 0),
-        }
-        self._reader = ScoreReader(settings, federation)
-        self._sample_score = self._local.score(federation.split.pooled.validation[:2])
-        layout = [(name, tuple(tensor.shape)) for name, tensor in self._local.weights.by_name().items()]
-        self.fingerprint = f"{federation.fingerprint} {layout}"
+        if settings.privacy is not None:
+            privacy_cost(settings, len(federation.roster.seen))
+        self._initial_policy = initial_policy(settings, federation.roster.clients)
+        self._reader = ScoreReader(settings, federation, local.objective.is_default)
+        layout = [(name, tuple(tensor.shape)) for name, tensor in stored_tensors(local.model).items()]
+        self.fingerprint = (
+            f"{federation.fingerprint} {layout}{local.frozen.checksum if local.frozen.tensors else ''}"
+        )
         if settings.fedex.start_from is not None:
             self.fingerprint += digest(np.frombuffer(read_bytes(settings.fedex.start_from), np.uint8))
         self.total = settings.rounds
         self.description = federation.description
-        self._evaluations = Evaluations(evaluation, None)
+        self._evaluations = Evaluations(settings)
         self._actors = ExitStack()
 
     @property
     def finished(self) -> bool:
         return super().finished or self._evaluations.out_of_patience
+
+    @property
+    def data_identity(self) -> str:
+        return self._federation.identity
 
     def check_objective(self, metric: str, by: float) -> None:
         if metric not in EVERY_ROUND and min(self._every, self.total) > math.ceil(by):
@@ -112,41 +117,48 @@ class FedExJob(Tunable[FedExSettings], Exportable):
             raise SettingError("tune.metric", f"{metric} needs evaluation.finetune: true.")
         if metric.endswith("metric") and self.settings.evaluation.metric is None:
             raise SettingError("tune.metric", f"{metric} needs a function in evaluation.metric.")
-        if metric.endswith("accuracy") and math.isnan(self._sample_score.correct):
-            raise SettingError(
-                "tune.metric", f"rank by a loss: there is no accuracy, as {self._local.accuracy.reason}"
+        if metric.endswith("accuracy") and not self._has_accuracy:
+            raise SettingError("tune.metric", f"rank by a loss: there is no accuracy, as {self._no_accuracy}")
+        if self.settings.privacy is not None:
+            problem = (
+                "a search compares exact losses, and each trial spends the budget again. Give single values."
             )
+            raise SettingError("privacy", problem)
 
     def start(self, state: State | None) -> None:
-        settings = self.settings
-        state = state or self._initial_state
-        self.done = state["round"]
-        self._latest = state["latest"]
-        self._counts = state["counts"]
-        self._evaluations = Evaluations(settings.evaluation, state["evaluations"])
-        self._pool = ClientPool(settings, self._federation, settings.resources())
+        settings, local = self.settings, self._local
+        self._actors.callback(local.restore)
+        self._pool = ClientPool(settings, self._federation, local)
         self._actors.callback(self._pool.close)
-        self._policy = PolicyActor(state["policy"], state.get("tuner"), remote=settings.workers > 0)
+        self._policy = PolicyActor(
+            state["policy"] if state else self._initial_policy, remote=settings.workers > 0
+        )
         self._actors.callback(self._policy.close)
         if settings.workers:
-            self._require_room(self._pool.capacities(), self._local.weights.size)
-        self._rounds = (AutoRounds if settings.tuner == "auto" else Rounds)(
-            settings,
-            self._federation.roster,
-            self._local.weights.trainable,
-            self._pool,
-            self._policy,
-            state["server"],
+            self._require_room(self._pool.capacities(), local.weights.size)
+        kind = AutoRounds if settings.tuner == "auto" else FedExRounds
+        roster = self._federation.roster
+        self._rounds = kind(
+            settings, roster, local.initial, local.weights.trainable, self._pool, self._policy
         )
+        self.done = 0
+        self._evaluations = Evaluations(settings)
+        self._latest: Metrics = dict.fromkeys(EVERY_ROUND)
+        self._counts = dict.fromkeys(_COUNTS, 0)
+        if state is not None:
+            self.set_state(state)
 
     def step(self) -> Metrics:
         """Run one round, and evaluate the model if that is due."""
         metrics = self._rounds.run(self.done)
         self.done += 1
         self._counts = {name: self._counts[name] + metrics[name] for name in _COUNTS}
-        self._latest = self._latest | {name: metrics[name] for name in EVERY_ROUND if name in metrics}
-        is_due = self.done % self._every == 0 or self.done == self.total
-        return {"round": self.done} | metrics | (self.evaluate() if is_due else {})
+        self._latest |= {name: metrics[name] for name in EVERY_ROUND if name in metrics}
+        if self.done % self._every == 0 or self.done == self.total:
+            metrics |= self.evaluate()
+        if self.finished:
+            metrics["client_spread"] = self._latest["client_spread"] = self._client_spread()
+        return {"round": self.done} | metrics
 
     def evaluate(self) -> Metrics:
         """Measure the global model on the held-out rows, and keep it if it is the best so far."""
@@ -160,15 +172,7 @@ class FedExJob(Tunable[FedExSettings], Exportable):
         return self._evaluations.record(self.done, self._counts["updates"], metrics, weights)
 
     def get_state(self) -> State:
-        return {
-            "round": self.done,
-            "server": self._rounds.get_state(),
-            "policy": self._policy.state,
-            "tuner": self._policy.tuner and vars(self._policy.tuner),
-            "evaluations": self._evaluations.get_state(),
-            "latest": self._latest,
-            "counts": self._counts,
-        }
+        return super().get_state() | {"policy": self._policy.state}
 
     def result(self) -> Result:
         policy = restore_policy(self._policy.state)
@@ -187,55 +191,82 @@ class FedExJob(Tunable[FedExSettings], Exportable):
             "best_config": policy.best_config,
             "usual_config": policy.usual_config,
             "clients": roster.clients,
-            "clients_without_validation": roster.without_validation,
+            "clients_without_validation": len(roster.seen) - len(roster.with_validation),
             "unseen_clients": [federation.names[client] for client in roster.unseen],
+            "federated_weights": self._local.weights.size,
             **{name: self._counts[name] for name in ("updates", "drop_outs", "stragglers")},
             **{f"{name}_updates": self._counts[name] for name in ("diverged", "dropped")},
         }
         if result["test_accuracy"] is None:
-            result["no_accuracy_reason"] = self._local.accuracy.reason
+            result["no_accuracy_reason"] = self._no_accuracy
         if isinstance(policy, PFedExPolicy):
             configs = policy.client_configs
             result["client_configs"] = {federation.names[client]: configs[client] for client in roster.seen}
         if "finetuned_test_rmse" in result:
             result["client_mean_rmse"] = federation.client_mean_rmse()
+        if "privacy" in result:
+            covered = [name for name in self.artifacts() if name.startswith(("model", "policy", "adapter"))]
+            result["privacy"] |= {"covered": covered, "not_covered": sorted(result.keys() - _COVERED_KEYS)}
         return result | {"timing": {"hosts": self._pool.hosts()}}
 
     def artifacts(self) -> dict[str, Any]:
-        models = {"model": self._rounds.weights, "best_model": self._evaluations.best_weights}
-        artifacts: dict[str, Any] = {
-            f"{name}.safetensors": self._state_dict(weights)
-            for name, weights in models.items()
-            if weights is not None
-        }
-        encoding = {"encoding.json": self._federation.encoding} if self._federation.encoding else {}
-        return artifacts | encoding | {"policy.safetensors": self._rounds.saved_policy()}
+        local, weights = self._local, self._rounds.weights
+        artifacts: dict[str, Any] = {"model.safetensors": partial(write_model, local, weights)}
+        if (best := self._evaluations.best_weights) is not None:
+            artifacts["best_model.safetensors"] = partial(write_model, local, best)
+        if hasattr(local.model, "peft_config"):
+            artifacts["adapter"] = partial(write_adapter, local, weights)
+        if local.personal.size:
+            states = {
+                self._federation.names[int(client)]: state for client, state in self._pool.states.items()
+            }
+            artifacts["personal.safetensors"] = partial(write_personal, local, states)
+        if self._federation.encoding:
+            artifacts["encoding.json"] = self._federation.encoding
+        return artifacts | {"policy.safetensors": self._rounds.saved_policy()}
 
     @staticmethod
     def traceable(folder: Path) -> Traceable:
-        model = trained_model(folder)
-        inputs = {
-            f"inputs_{index}" if index else "inputs": tensor for index, tensor in enumerate(model.example)
-        }
-        free_axes = (1,) if model.takes_sequences else ()
-        return Traceable(model.module, inputs, "outputs", free_axes=free_axes, metadata=model.metadata)
+        return traceable_model(folder)
 
     def close(self) -> None:
         self._actors.close()
 
-    def _state_dict(self, weights: np.ndarray) -> dict[str, np.ndarray]:
-        self._local.receive(weights)
-        return {name: tensor.numpy().copy() for name, tensor in self._local.weights.by_name().items()}
+    @property
+    def _no_accuracy(self) -> str:
+        is_regression = self._local.objective.is_default and not self._federation.rows.classifies
+        return "the task is a regression." if is_regression else NO_ACCURACY
+
+    def _client_spread(self) -> Metrics:
+        roster = self._federation.roster
+        tested = roster.seen[roster.counts[roster.seen, 2] > 0]
+        tested = tested[:: math.ceil(len(tested) / _MAX_CLIENTS_IN_SPREAD)]
+        names = [self._federation.names[client] for client in tested]
+        return self._reader.spread(self._pool.test(self._rounds.weights, tested), names)
+
+    def _check_roster(self) -> None:
+        roster, cohort = self._federation.roster, self.settings.clients_per_round or 1
+        if cohort > len(roster.seen):
+            problem = f"it is {cohort}, but there are {len(roster.seen)} clients that train."
+            raise SettingError("clients_per_round", problem)
+        if not len(roster.with_validation):
+            raise SettingError(
+                "data",
+                "no client has enough rows to validate on, so the tuner could learn nothing. "
+                "Use fewer clients, or a larger validation_fraction.",
+            )
+        if not roster.held_out_rows["test"]:
+            raise SettingError("data", "no client that trains has a test row. Use a larger test_fraction.")
 
     def _require_room(self, workers: list[Capacity], weights: int) -> None:
-        roster = self._federation.roster
+        roster, cohort = self._federation.roster, self.settings.clients_per_round or 1
         rows = int(roster.training_rows[roster.seen].mean())
-        space = SearchSpace(self.settings.search_space)
+        factors = SearchSpace(self.settings.search_space).factors
         configs = (
-            self.settings.client_defaults.varied(choice) for each in space.factors for choice in each.choices
+            self.settings.client_defaults.varied(choice) for each in factors for choice in each.choices
         )
         visits = max(config.local_steps(rows) * min(rows, config.batch_size) for config in configs)
-        require_room(workers, self._cohort_size, weights, visits * self._cohort_size)
+        require_room(workers, cohort, weights, visits * cohort)
 
     def _check_dropout(self) -> None:
         varied = "dropout" in varied_names(SearchSpace(self.settings.search_space))
@@ -244,3 +275,12 @@ class FedExJob(Tunable[FedExSettings], Exportable):
                 ("space" if self.settings.arms is None else "arms") if varied else "train.dropout",
                 "dropout would do nothing, as the model has no nn.Dropout, attention or multi-layer RNN.",
             )
+
+
+def _with_defaults(settings: FedExSettings, clients: int) -> FedExSettings:
+    """Fill in the settings whose defaults depend on how many clients train."""
+    usual = int(np.clip(clients // 5, *_PRIVATE_COHORT)) if settings.privacy else _DEFAULT_COHORT
+    cohort = settings.clients_per_round or min(usual, clients)
+    every = settings.evaluation.every or math.ceil(clients / cohort / _CLIENTS_EVALUATED_PER_CLIENT_TRAINED)
+    evaluation = settings.evaluation.model_copy(update={"every": every})
+    return settings.model_copy(update={"clients_per_round": cohort, "evaluation": evaluation})

@@ -1,4 +1,4 @@
-"""The summary and the figures of a FedEx run."""
+"""The summary and the figures of a federated run."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,8 +17,22 @@ _MEASURED = {
 _CONFIGS_SHOWN = 3
 
 
+def answer(result: Result) -> str:
+    """Give the one final figure: that of `model.safetensors` on the test rows."""
+    if not _is_finite(result["test_loss"]):
+        return "The model diverged. Lower lr or server.lr, and keep the norm guard on."
+    if (accuracy := result["test_accuracy"]) is not None:
+        figure = f"accuracy of {accuracy:.1%}"
+    elif "test_rmse" in result:
+        figure = f"RMSE of {result['test_rmse']:.4g}"
+    else:
+        figure = f"loss of {result['test_loss']:.4g}"
+    privacy = f", with privacy at ε = {result['privacy']['epsilon']:.3g}" if "privacy" in result else ""
+    return f"After {result['rounds']:,} rounds, the federated model has a test {figure}{privacy}."
+
+
 def summary(result: Result) -> dict[str, str]:
-    """The labelled lines that a run ends with."""
+    """Return the labelled lines that a run ends with."""
     stopped = ", stopped early: the validation loss had stopped falling" if result["stopped_early"] else ""
     lines = {"Data": result["data"], "Rounds": f"{result['rounds']:,}{stopped}"}
     lines |= {label: _quality(result, name) for name, label in _MEASURED.items() if f"{name}_loss" in result}
@@ -26,27 +40,51 @@ def summary(result: Result) -> dict[str, str]:
         lines["Fine-tuned"] += f"; {diverged:,} client(s) diverged and kept the global model"
     if "client_mean_rmse" in result:
         lines["Each client's own mean"] = f"RMSE {result['client_mean_rmse']:.4g}, with no model"
-    if (best := result["best_model"]) and best["round"] != result["rounds"]:
-        lines["Best by validation"] = f"round {best['round']:,}, test {_quality(best, 'test')}"
+    if (best := result["best_model"]) and best["round"] != result["rounds"] and "privacy" not in result:
+        lines["Lowest validation loss"] = f"in round {best['round']:,}, kept as best_model.safetensors"
     if "no_accuracy_reason" in result and "test_rmse" not in result:
         lines["No accuracy"] = result["no_accuracy_reason"]
-    return lines | _auto(result) | _policy(result) | _clients(result)
+    return lines | _spread(result) | _privacy(result) | _auto(result) | _policy(result) | _clients(result)
 
 
 def winner_summary(result: Result) -> dict[str, str]:
-    """What a grid says of its best trial."""
-    best = result["best_model"]
-    kept = {"Its best model": f"round {best['round']:,}, test {_quality(best, 'test')}"} if best else {}
-    return {"Its last model": f"test {_quality(result, 'test')}"} | kept
+    """Describe a grid's best trial."""
+    return {"Its test figure": _quality(result, "test")}
+
+
+def _is_finite(value: float | None) -> bool:
+    return value is not None and value < float("inf")
 
 
 def _quality(metrics: Metrics, name: str) -> str:
-    if (loss := metrics[f"{name}_loss"]) is None or not loss < float("inf"):
+    if not _is_finite(loss := metrics[f"{name}_loss"]):
         return "not finite: the model diverged. Lower lr or server.lr, and keep the norm guard on."
     own = f", metric {value:.4g}" if (value := metrics.get(f"{name}_metric")) is not None else ""
     if (accuracy := metrics.get(f"{name}_accuracy")) is not None:
-        return f"accuracy {accuracy:.3f} (loss {loss:.4g}){own}"
+        perplexity = f", perplexity {value:.4g}" if (value := metrics.get(f"{name}_perplexity")) else ""
+        return f"accuracy {accuracy:.3f} (loss {loss:.4g}{perplexity}){own}"
     return (f"RMSE {metrics[f'{name}_rmse']:.4g}" if f"{name}_rmse" in metrics else f"loss {loss:.4g}") + own
+
+
+def _spread(result: Result) -> dict[str, str]:
+    spread = result.get("client_spread")
+    if not spread or not all(map(_is_finite, spread["deciles"])):
+        return {}
+    low, *_, high = spread["deciles"]
+    return {
+        "Over clients": f"test {spread['measure']} from {low:.3g} to {high:.3g}, median "
+        f"{spread['deciles'][5]:.3g}; the worst tenth averages {spread['worst_tenth']:.3g}"
+    }
+
+
+def _privacy(result: Result) -> dict[str, str]:
+    if not (privacy := result.get("privacy")):
+        return {}
+    return {
+        "Privacy": f"ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g} for each client, with a noise "
+        f"multiplier of {privacy['noise_multiplier']:.3g}. It covers {', '.join(privacy['covered'])}",
+        "Not covered": "the losses, accuracies and counts here, which the simulation measures exactly",
+    }
 
 
 def _auto(result: Result) -> dict[str, str]:
@@ -54,7 +92,8 @@ def _auto(result: Result) -> dict[str, str]:
         return {}
     restarts = f", and {result['restarts']:,} restart(s) of a dead model" if result["restarts"] else ""
     return {
-        "Learning rate": f"tuned from {result['initial_lr']:.3g} to {result['lr']:.3g}; the range test took "
+        "Learning rate": f"{result.get('optimizer', 'sgd')}, tuned from {result['initial_lr']:.3g} "
+        f"to {result['lr']:.3g}; the range test took "
         f"{result['range_test_updates']:,} of the client updates",
         "Roll-backs": f"{result['roll_backs']:,}{restarts}",
     }
@@ -101,7 +140,7 @@ def _format_config(config: dict[str, object]) -> str:
 
 
 def figures(rows: list[Metrics]) -> list[Figure]:
-    """The report's charts."""
+    """Return the report's charts."""
     rounds = [row["round"] for row in rows]
 
     def columns(labels: dict[str, str]) -> dict[str, Series]:
@@ -116,6 +155,13 @@ def figures(rows: list[Metrics]) -> list[Figure]:
     ]
     charts += _rate_charts(rows)
     charts += _evaluations([row for row in rows if "test_loss" in row])
+    if spread := rows[-1].get("client_spread"):
+        caption = "The last model on each client's own test rows, from the lowest figure to the highest."
+        percentiles, measure = range(0, 101, 10), spread["measure"]
+        deciles = {measure: spread["deciles"]}
+        charts.append(
+            Lines("The spread over clients", caption, "percentile of clients", measure, percentiles, deciles)
+        )
     choices = {factor: labels for factor, labels in rows[-1]["probabilities"].items() if len(labels) > 1}
     if choices:
         caption = "How undecided the policy is. At 0 it has settled on one configuration."
@@ -137,16 +183,8 @@ def _rate_charts(rows: list[Metrics]) -> list[Figure]:
     rounds = [row["round"] for row in rows]
     if "lr_factor" in rows[0]:
         factors = {"factor": [row["lr_factor"] for row in rows]}
-        return [
-            Lines(
-                "Learning-rate schedule",
-                "It multiplies every client's rate.",
-                "round",
-                "factor",
-                rounds,
-                factors,
-            )
-        ]
+        caption = "It multiplies every client's rate."
+        return [Lines("Learning-rate schedule", caption, "round", "factor", rounds, factors)]
     if "lr" not in rows[0]:
         return []
     rates = {"learning rate": [row["lr"] for row in rows]}
@@ -170,19 +208,15 @@ def _rate_charts(rows: list[Metrics]) -> list[Figure]:
 
 
 def _positive(series: Mapping[str, Series]) -> bool:
-    """Whether a log scale can show it. A user's loss may be negative."""
+    """Tell whether a log scale can show it. A user's loss may be negative."""
     return all(value is None or not value < 0 for values in series.values() for value in values)
 
 
 def _evaluations(rows: list[Metrics]) -> list[Figure]:
     charts: list[Figure] = []
     names = {"validation": "validation"} | {name: label.lower() for name, label in _MEASURED.items()}
-    for measure, title in (
-        ("loss", "loss"),
-        ("accuracy", "accuracy"),
-        ("rmse", "RMSE"),
-        ("metric", "metric"),
-    ):
+    for measure in ("loss", "accuracy", "perplexity", "rmse", "metric"):
+        title = measure.replace("rmse", "RMSE")
         keys = {
             f"{name}_{measure}": label
             for name, label in names.items()
@@ -194,11 +228,11 @@ def _evaluations(rows: list[Metrics]) -> list[Figure]:
                 "On all clients' held-out rows. Nothing learns from the test rows or the unseen clients."
             )
             x = [row["round"] for row in rows]
-            log_scale = measure == "loss" and _positive(series)
+            log_scale = measure in ("loss", "perplexity") and _positive(series)
             charts.append(
                 Lines(f"The global model's {title}", caption, "round", title, x, series, log_scale=log_scale)
             )
     return charts
 
 
-REPORTER = Reporter(summary=summary, figures=figures, winner_summary=winner_summary)
+REPORTER = Reporter(answer=answer, summary=summary, figures=figures, winner_summary=winner_summary)

@@ -7,7 +7,7 @@ from manyarms.core.settings import Block
 from manyarms.errors import SettingError
 from manyarms.federated.settings import NO_RANGES, Perturbation
 from manyarms.federated.streams import Stream
-from manyarms_models.federated import neighbours
+from manyarms_models.federated.space import neighbours
 
 EVERY_ROUND = ("global_loss", "refine_loss", "entropy", "mle")
 """The objectives that need no evaluation."""
@@ -18,7 +18,7 @@ class _WithPerturbation(Block):
 
 
 def complete_trial(point: Point, tune: TuneSettings) -> Point:
-    """The trial with its own space, and evaluated every round if a scheduler compares evaluations."""
+    """Give the trial its own space, and evaluate it every round if a scheduler compares evaluations."""
     evaluation = point.source.values.get("evaluation") or {}
     compares_evaluations = tune.scheduler != "none" and tune.metric not in EVERY_ROUND
     if compares_evaluations and isinstance(evaluation, dict) and evaluation.get("every") is None:
@@ -27,7 +27,7 @@ def complete_trial(point: Point, tune: TuneSettings) -> Point:
 
 
 def _with_neighbours(point: Point, tune: TuneSettings) -> Point:
-    """The trial with a flat `space` in place of `perturb`, so that its settings run alone like any others."""
+    """Put a flat `space` in place of `perturb`, so that the trial's settings can run alone."""
     values = dict(point.source.values)
     if (given := values.pop("perturb", None)) is None:
         return point

@@ -1,21 +1,33 @@
 """The keys of a FedEx experiment."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from manyarms.core.settings import MAX_WORKERS, Block, Count, FilePath, JobSettings, locate
+from manyarms.core.settings import (
+    MAX_WORKERS,
+    Block,
+    Count,
+    FilePath,
+    JobSettings,
+    OneOrMany,
+    block_of,
+    locate,
+)
 from manyarms.core.yaml_files import read_yaml
 from manyarms.errors import InputError, SettingError
-from manyarms.federated.arms import SampledArms
 from manyarms.federated.data.settings import FederationData
-from manyarms.federated.hyperparameters import TrainSettings, varied_names
-from manyarms_models.federated import FirstBaseline, Schedule, SearchSpace
+from manyarms.federated.hyperparameters import OPTIONS_OF, SampledArms, TrainSettings, varied_names
+from manyarms.federated.user_code import UserCode
+from manyarms_models.federated import FedExPolicy, SearchSpace
+from manyarms_models.federated.aggregation import Aggregate, ServerOptimizer
 
 _NO_SPACE: dict[str, Any] = {"arm0": {}}
 _AUTO_EPOCHS = 3
+_AUTO_OPTIMIZERS = ("layerwise", "adamw", "sgd")
 _ADAPTIVE_SERVER_LR = {"adam": 0.01, "yogi": 0.01, "adagrad": 0.1}
 NO_RANGES = (
     "it moves values within their ranges; give some under train, such as lr: {loguniform: [0.001, 1]}."
@@ -51,16 +63,9 @@ class ModelSettings(Block):
         return self
 
 
-class PolicySettings(Block):
-    """The options of `FedExPolicy`, or with `psn` of `PFedExPolicy`."""
+class PolicySettings(block_of(FedExPolicy)):  # type: ignore[misc]
+    """The options of `FedExPolicy`, or with `psn` of `PFedExPolicy`, whose `lr` is `pi_lr` here."""
 
-    sched: Schedule = "aggressive"
-    eta0: float | None = Field(None, le=1e50)
-    gamma: float = Field(0.0, ge=0, le=1)
-    diff: bool = False
-    ratio: bool = False
-    cutoff: float = Field(0.0, ge=0)
-    first_baseline: FirstBaseline = "round"
     psn: bool = False
     pi_lr: float = Field(0.01, ge=0, le=1e3)
     start_from: FilePath | None = None
@@ -75,18 +80,10 @@ class PolicySettings(Block):
         return self
 
 
-class ServerSettings(Block):
+class ServerSettings(block_of(ServerOptimizer)):  # type: ignore[misc]
     """How the server steps by the clients' mean update."""
 
-    optimizer: Literal["sgd", "adam", "yogi", "adagrad"] = "sgd"
-    lr: float = Field(1.0, ge=0, le=1e30)
-    momentum: float = Field(0.0, ge=0, le=1)
-    decay: float = Field(1.0, gt=0, le=1)
-    decay_every: Count = 1
     noise: float = Field(0.0, ge=0, le=1e30)
-    beta1: float = Field(0.9, ge=0, lt=1)
-    beta2: float = Field(0.99, ge=0, lt=1)
-    tau: float = Field(1e-3, ge=1e-30, le=1e30)
 
     @model_validator(mode="before")
     @classmethod
@@ -141,6 +138,13 @@ class AvailabilitySettings(Block):
         return self
 
 
+class PrivacySettings(Block):
+    """The budget of a run with client-level differential privacy."""
+
+    epsilon: float = Field(ge=0.01, le=100)
+    delta: float = Field(gt=0, lt=1)
+
+
 class Perturbation(Block):
     """The arms around each trial of an outer search."""
 
@@ -153,7 +157,7 @@ class FedExSettings(JobSettings):
 
     workers: int = Field(2, ge=0, le=MAX_WORKERS)
     data: FederationData
-    tuner: Literal["fedex", "auto"] = "fedex"
+    tuner: Literal["fedex", "auto"] = "auto"
     rounds: Count = 60
     clients_per_round: Count | None = None
     model: ModelSettings = ModelSettings()
@@ -167,6 +171,37 @@ class FedExSettings(JobSettings):
     evaluation: EvaluationSettings = EvaluationSettings()
     availability: AvailabilitySettings = AvailabilitySettings()
     norm_guard: float | bool = 5.0
+    aggregate: Aggregate = "mean"
+    personal: OneOrMany[str] = Field(default_factory=list)
+    client: str | None = None
+    privacy: PrivacySettings | None = None
+    send_frozen: bool = False
+    """Treat frozen weights as buffers, as manyarms 0.1 did. It is set for the runs that that began."""
+    _objects: dict[str, Callable[..., Any]] = PrivateAttr(default_factory=dict)
+
+    @property
+    def code(self) -> UserCode:
+        """Resolves the settings that name the user's code."""
+        return UserCode(self.folder, self._objects)
+
+    def with_objects(self, objects: dict[str, Callable[..., Any]]) -> Self:
+        """Return a copy in which these callables stand for the settings of those keys."""
+        settings = self.model_copy()
+        settings._objects = objects
+        return settings
+
+    @property
+    def optimizers(self) -> list[str]:
+        """Those that `tuner: auto` chooses among: the one that is named, or else all that fit the rest."""
+        if "optimizer" in self.train.model_fields_set or self.tuner != "auto":
+            return [self.train.optimizer]
+        if self.client is not None:  # it may step by `lr` itself
+            return ["sgd"]
+        given = set(self.train.model_dump(exclude_defaults=True)) | varied_names(
+            SearchSpace(self.search_space)
+        )
+        special = given & set.union(*OPTIONS_OF.values())
+        return [name for name in _AUTO_OPTIMIZERS if special <= OPTIONS_OF[name]] or ["sgd"]
 
     @property
     def search_space(self) -> dict[str, Any]:
@@ -181,15 +216,28 @@ class FedExSettings(JobSettings):
         return self.train
 
     def resolved(self) -> dict[str, Any]:
-        """Without the defaults that `auto` overrides, which would be errors when the file is read again."""
+        """Leave out the defaults that `auto` overrides, which would be errors when the file is read again."""
         values = super().resolved()
         for block, name in _SET_BY_AUTO if self.tuner == "auto" else ():
             del values[block][name]
+        if self.tuner == "auto" and "optimizer" not in self.train.model_fields_set:
+            del values["train"]["optimizer"]
         return values
 
     def loss_unit(self, target_scale: float) -> float:
-        """Squared errors are reported in the target's own units. The user's loss is reported as it is."""
+        """Return the factor that puts squared errors in the target's units. It is 1 for the user's loss."""
         return 1.0 if self.model.loss else target_scale**2
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tuning_by_hand_means_fedex(cls, given: Any) -> Any:
+        """Default to `tuner: fedex` if the experiment sets anything that `auto` would choose or ignore."""
+        if given.get("tuner") is not None:
+            return given
+        keys = [*_SET_BY_AUTO, ("train", "optimizer")]
+        by_hand = any(isinstance(given.get(block), dict) and name in given[block] for block, name in keys)
+        by_hand = by_hand or any(given.get(key) for key in ("space", "arms", "perturb", "fedex"))
+        return given | {"tuner": "fedex" if by_hand else "auto"}
 
     @model_validator(mode="before")
     @classmethod
@@ -221,13 +269,28 @@ class FedExSettings(JobSettings):
         space = SearchSpace(self.search_space)
         if self.tuner == "auto":
             self._refuse_what_auto_overrides(space)
-        self.train.require_effect(space)
+        self.train.require_effect(space, self.optimizers[0])
+        if self.privacy is not None:
+            self._refuse_what_privacy_cannot_cover(space)
         return self
+
+    def _refuse_what_privacy_cannot_cover(self, space: SearchSpace) -> None:
+        leaks = {
+            "space" if self.arms is None else "arms": (
+                max(space.sizes) > 1,
+                "FedEx learns from exact losses",
+            ),
+            "aggregate": (self.aggregate != "mean", "the noise is calibrated to the mean"),
+            "evaluation.patience": (self.evaluation.patience, "stopping early would reveal the exact losses"),
+            "availability.deadline": (self.availability.deadline, "who is late depends on the other clients"),
+        }
+        for key, (is_set, reason) in leaks.items():
+            if is_set:
+                raise SettingError(key, f"it cannot go with privacy, because {reason}. Remove it.")
+        self.warn_if_changed("norm_guard", because="a private run clips every update instead")
 
     def _refuse_what_auto_overrides(self, space: SearchSpace) -> None:
         advice = "Remove it, or use tuner: fedex."
-        if self.train.optimizer != "sgd":
-            raise SettingError("train.optimizer", f"tuner: auto would override it with SGD. {advice}")
         for block, name in _SET_BY_AUTO:
             if name in getattr(self, block).model_fields_set:
                 what = "the clients' learning rate" if block == "train" else "the server's step"
@@ -241,7 +304,7 @@ class FedExSettings(JobSettings):
     @field_validator("space", mode="before")
     @classmethod
     def _inline_and_checked(cls, space: Any, info: ValidationInfo) -> Any:
-        """A file's content replaces its name, so that the run folder does not depend on the file."""
+        """Replace a file's name by its content, so that the run folder does not depend on the file."""
         if not isinstance(space, str | Path):
             varied_names(SearchSpace(space))
             return space

@@ -22,4 +22,5 @@ class Stream(IntEnum):
     RANGE_TEST = 10
 
     def rng(self, seed: int, *key: int) -> np.random.Generator:
+        """Return the generator for this purpose and key, such as a round and a client."""
         return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(self), *key)))

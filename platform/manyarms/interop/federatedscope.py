@@ -1,7 +1,6 @@
 """FederatedScope's policy checkpoints: `*_fedex.yaml`, and `*_pfedex.pt` for personalised policies."""
 
 import base64
-import inspect
 import io
 import math
 import pickle
@@ -21,6 +20,7 @@ from manyarms.core.text import read_bytes
 from manyarms.core.yaml_files import PlainLoader, read_yaml
 from manyarms.errors import InputError, did_you_mean
 from manyarms_models.federated import FedExPolicy, PFedExPolicy
+from manyarms_models.settings import settings_of
 
 _TRACES = ("entropy", "mle", "global", "refine")
 _TRUNK = {"trunk.0": "EncNet.fc_layer.0", "trunk.1": "EncNet.fc_layer.2"}
@@ -46,8 +46,7 @@ def import_federatedscope(
     """
     path = user_path(path)
     definition = space if isinstance(space, Mapping) else read_yaml(user_path(space)).value
-    known = inspect.signature(PFedExPolicy if path.suffix == ".pt" else FedExPolicy).parameters.values()
-    names = [parameter.name for parameter in known if parameter.kind == parameter.KEYWORD_ONLY]
+    names = [*settings_of(PFedExPolicy if path.suffix == ".pt" else FedExPolicy), "seed"]
     for name in options.keys() - set(names):
         raise ValueError(f"This policy has no option {name}. {did_you_mean(name, names)}")
     if path.suffix == ".pt":

@@ -53,11 +53,13 @@ def test_the_server_follows_the_formulas_and_buffers_take_the_plain_update():
     assert policy.update(update, [1], [1], [1]) == (0, "step")
     assert_allclose(policy.live, [1.8] * 39 + [1])
     assert policy.update(update, [0.5], [1], [1]) == (1, "average")
-    assert_allclose(policy.averaged, [0.36] * 39 + [0.2])
+    assert_allclose(policy.averaged, [1.8] * 39 + [1])  # the first rounds replace the average
     assert_allclose(policy.live, [1.8 + 1 + 0.8 * 1.8] * 39 + [2])
     assert policy.lr == pytest.approx(lr * math.exp(0.2))
     assert policy.update(update, [1.2], [1], [1]).vote == -1
+    averaged, live = policy.averaged, policy.live
     assert policy.update(update, [0.5], [1], [1], trained=[2]).vote == -1
+    assert_allclose(policy.averaged, averaged + 3 / 4 * (live - averaged))
     assert policy.update(None, [], [], []) == (0, "step")
 
 
@@ -144,10 +146,10 @@ def test_a_range_test_that_finds_nothing_says_so_and_takes_a_usual_rate():
     policy = AutoFedPolicy(10)
     with pytest.warns(UserWarning, match="found no rate"):
         policy.start(np.zeros(2), lambda *_: [math.nan] * 2, lambda _: 1.0)
-    assert policy.lr == 0.01
+    assert policy.lr == 0.1
 
 
-def test_updates_lost_in_rounding_do_not_end_the_range_test():
+def test_a_tiny_loss_whose_first_updates_are_lost_in_rounding_gets_a_high_rate():
     problem = Quadratic(1e-5)
 
     def train(weights, lr):
@@ -155,6 +157,31 @@ def test_updates_lost_in_rounding_do_not_end_the_range_test():
 
     policy = AutoFedPolicy(10)
     weights = np.random.default_rng(0).normal(size=40).astype(np.float32)
-    with pytest.warns(UserWarning, match="hardly changed the loss"):
-        policy.start(weights, train, lambda weights: problem.losses(weights).mean() + 1e-4)
-    assert policy.lr == pytest.approx(10 / 3)
+    policy.start(weights, train, lambda weights: problem.losses(weights).mean() + 1e-4)
+    assert 0.03 < policy.lr * 1e-5 < 1
+
+
+def test_statistics_that_change_at_any_rate_do_not_mislead_the_range_test():
+    problem = Quadratic()
+    policy = AutoFedPolicy(10)
+    policy.start(
+        np.zeros(41),
+        lambda weights, lr: [*problem.train(weights[:40], lr), 1],
+        lambda weights: problem.losses(weights[:40]).mean() + weights[40],
+        buffers=np.arange(41) == 40,
+    )
+    assert policy.lr == problem.started().lr
+
+
+@pytest.mark.parametrize(("reach", "chosen"), [(0.9, "first"), (0.1, "second")])
+def test_the_first_optimiser_is_kept_unless_another_is_clearly_better(reach, chosen):
+    problem = Quadratic(100)
+    policy = AutoFedPolicy(10, optimizers=["first", "second"])
+
+    def train(weights, lr):
+        return problem.train(weights, lr) * (
+            np.arange(40) < 40 * (reach if policy.optimizer == "first" else 1)
+        )
+
+    policy.start(np.zeros(40), train, lambda weights: problem.losses(weights).mean())
+    assert policy.optimizer == chosen

@@ -3,7 +3,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_equal
 
-from manyarms_models.federated import FedExPolicy, PFedExPolicy, neighbours
+from manyarms_models.federated import FedExPolicy, PFedExPolicy
+from manyarms_models.federated.space import neighbours
 from tests.federatedscope import reference_network
 
 SPACE = {"lr": [0.01, 0.1, 1.0], "epochs": [1, 2]}

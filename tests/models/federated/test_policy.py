@@ -1,15 +1,18 @@
 import json
 import math
 from collections import Counter
+from typing import get_args
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from manyarms import FedExPolicy
-from manyarms_models.federated import SCHEDULES, SearchSpace
+from manyarms_models.federated import SearchSpace
+from manyarms_models.federated.fedex import Schedule
 from tests.support import FIXTURES
 
+SCHEDULES = get_args(Schedule)
 VECTORS = json.loads((FIXTURES / "fedex" / "vectors.json").read_text())
 SPACE = {"lr": [0.01, 0.1, 1.0], "epochs": [1, 2]}
 THREE = {"lr": [1, 2, 3]}
@@ -170,7 +173,7 @@ def test_state_is_complete_and_checked_against_the_space():
         play(one, lambda config: config["lr"], 3)
     assert_equal(twin.get_state(), policy.get_state())
     with pytest.raises(ValueError, match="choices"):
-        FedExPolicy.from_state(state | {"space": {"lr": list(range(9)), "epochs": [1, 2]}})
+        FedExPolicy.from_state(state, space={"lr": list(range(9)), "epochs": [1, 2]})
 
 
 @pytest.mark.parametrize(

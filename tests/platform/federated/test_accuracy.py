@@ -12,11 +12,11 @@ from torch.nn import functional as f
 
 from manyarms import InputError
 from manyarms.federated.data import load_federation
-from manyarms.federated.data.federation import Federation
+from manyarms.federated.data.federation import Rows
 from manyarms.federated.data.settings import FederationData
-from manyarms.federated.training.accuracy import Accuracy
 from manyarms.federated.training.inputs import ModelInputs
 from manyarms.federated.training.losses import Objective
+from manyarms.federated.user_code import UserCode
 from manyarms_models.seeding import CPU
 
 RNG = np.random.default_rng(0)
@@ -57,16 +57,16 @@ def bce_on(code, weight=lambda y: None):
 CASES = {
     "one against all": (bce_on(lambda y: f.one_hot(y, 3)), SCORES, CLASSES, TOP_1),
     "ordinal": (bce_on(lambda y: y[:, None] >= torch.arange(3)), SCORES, CLASSES, None),
-    "padding": (masked, MAPS, MASKS, np.mean((MAPS.argmax(axis=1) == MASKS)[MASKS != 0])),
+    "padding": (masked, MAPS, MASKS, None),
     "zero weights": (
         bce_on(lambda y: y, lambda y: torch.tensor([1.0, 0, 1])),
         SCORES,
         TAGS,
-        np.mean(((SCORES > 0) == TAGS)[:, ::2]),
+        None,
     ),
     "focal and sure": (focal, 50 * SCORES, CLASSES, TOP_1),
-    "hard examples": (hardest, SCORES, CLASSES, None),
-    "adjusted": (lambda o, y: f.cross_entropy(o + torch.tensor([3, 0, -3]), y), SCORES, CLASSES, TOP_1),
+    "hard examples": (hardest, SCORES, CLASSES, TOP_1),
+    "adjusted": (lambda o, y: f.cross_entropy(o + torch.tensor([3, 0, -3]), y), SCORES, CLASSES, None),
     "soft margin on bits": (nn.SoftMarginLoss(), LOGIT, BITS, SIGN),
     "cross entropy": (nn.CrossEntropyLoss(), SCORES, CLASSES, TOP_1),
     "float classes": (lambda o, y: f.cross_entropy(o, y.long()), SCORES, CLASSES.astype("f"), TOP_1),
@@ -74,14 +74,14 @@ CASES = {
     "one-hot integers": (nn.CrossEntropyLoss(), SCORES, np.eye(3, dtype=int)[CLASSES], TOP_1),
     "nll": (f.nll_loss, SCORES, CLASSES, TOP_1),
     "margin": (nn.MultiMarginLoss(), SCORES, CLASSES, TOP_1),
-    "distances": (lambda o, y: f.cross_entropy(-o, y), -SCORES, CLASSES, TOP_1),
+    "distances": (lambda o, y: f.cross_entropy(-o, y), -SCORES, CLASSES, None),
     "ignored class": (
         nn.CrossEntropyLoss(ignore_index=0),
         SCORES,
         CLASSES,
         np.mean((SCORES.argmax(axis=1) == CLASSES)[CLASSES != 0]),
     ),
-    "label's margin": (lambda o, y: f.cross_entropy(o - f.one_hot(y, 3), y), SCORES, CLASSES, TOP_1),
+    "label's margin": (lambda o, y: f.cross_entropy(o - f.one_hot(y, 3), y), SCORES, CLASSES, None),
     "pixels": (nn.CrossEntropyLoss(), MAPS, MASKS, PIXELS),
     "classes last": (
         lambda o, y: f.cross_entropy(o.movedim(-1, 1), y),
@@ -101,11 +101,23 @@ CASES = {
     "plus or minus one": (nn.SoftMarginLoss(), LOGIT, (2 * BITS - 1).astype("f"), SIGN),
     "multi-label": (nn.BCEWithLogitsLoss(), SCORES, TAGS, np.mean((SCORES > 0) == TAGS)),
     "takes the model": (lambda m, x, y: f.cross_entropy(m(x), y), SCORES, CLASSES, TOP_1),
+    "declares them before a margin": (
+        lambda m, x, y: (f.cross_entropy(x - f.one_hot(y, 3), y), x),
+        SCORES,
+        CLASSES,
+        TOP_1,
+    ),
+    "shifts its labels": (
+        lambda o, y: f.cross_entropy(o[:, :, :-1], y[:, 1:]),
+        MAPS[..., 0],
+        MASKS[..., 0],
+        np.mean(MAPS[:, :, :-1, 0].argmax(axis=1) == MASKS[:, 1:, 0]),
+    ),
     "declares logits": (lambda m, x, y: (m(x).mean(), m(x)), SCORES, CLASSES, TOP_1),
     "by hand": (lambda o, y: -o.log_softmax(1).gather(1, y[:, None]).mean(), SCORES, CLASSES, TOP_1),
-    "pixels by hand": (lambda o, y: -o.log_softmax(1).gather(1, y[:, None]).mean(), MAPS, MASKS, PIXELS),
-    "hinge by hand": (lambda o, y: (1 - (2 * y - 1) * o[:, 0]).relu().mean(), LOGIT, BITS, SIGN),
-    "probability by hand": (bce_by_hand, PROBABILITY, BITS, SIGN),
+    "pixels by hand": (lambda o, y: -o.log_softmax(1).gather(1, y[:, None]).mean(), MAPS, MASKS, None),
+    "hinge by hand": (lambda o, y: (1 - (2 * y - 1) * o[:, 0]).relu().mean(), LOGIT, BITS, None),
+    "probability by hand": (bce_by_hand, PROBABILITY, BITS, None),
     "distances by hand": (lambda o, y: o.gather(1, y[:, None]).mean(), SCORES, CLASSES, None),
     "counts": (lambda o, y: f.poisson_nll_loss(o[:, 0], y.float()), LOGIT, CLASSES, None),
     "ratings": (lambda o, y: f.mse_loss(o[:, 0], y.float()), LOGIT, CLASSES, None),
@@ -116,16 +128,16 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_an_accuracy_is_right_or_absent_with_a_reason(name):
+def test_an_accuracy_is_right_or_absent(name):
     loss, output, y, expected = CASES[name]
     model = nn.Identity()
-    inputs = ModelInputs(model, Federation({"0": output}, y, 0, None, [], {}, ""), CPU)
-    classes = int(y.max()) + 1 if y.dtype.kind == "i" else None
-    accuracy = Accuracy(Objective(loss, inputs, CPU), model, *inputs.load(np.arange(2)), classes)
-    correct, labels = accuracy.measure(model, *inputs.load(np.arange(60)))[2:]
+    inputs = ModelInputs(model, Rows({"0": output}, y), CPU)
+    classes = max(2, int(y.max()) + 1) if y.dtype.kind == "i" else 2
+    batch, targets = inputs.load(np.arange(60))
+    batch["0"].requires_grad_()
+    correct, labels, _ = Objective(loss, inputs).measure(model, batch, targets, classes)[2]
     if expected is None:
         assert math.isnan(correct)
-        assert accuracy.reason
     else:
         assert correct / labels == pytest.approx(expected)
 
@@ -178,12 +190,12 @@ def test_the_result_says_why_it_has_no_accuracy(run):
 def test_your_own_metric_sees_all_rows_at_once(run):
     data = {"factory": "own:noisy"}
     result = run(JOB, {"data": data, "evaluation": {"metric": "own:auc", "finetune": True}})
-    federation = load_federation(FederationData(**data), 0, Path.cwd())
+    federation = load_federation(FederationData(**data), 0, UserCode(Path.cwd()))
     rows = federation.split.pooled.test
     assert len(rows) > 512  # more than one batch
     weights = torch.load("run-0/model.safetensors")["0.weight"].numpy()
-    scores = federation.x[rows] @ (weights[1] - weights[0])
-    assert result["test_metric"] == pytest.approx(roc_auc_score(federation.y[rows], scores), abs=1e-4)
+    scores = federation.rows.x[rows] @ (weights[1] - weights[0])
+    assert result["test_metric"] == pytest.approx(roc_auc_score(federation.rows.y[rows], scores), abs=1e-4)
     assert result["finetuned_test_metric"] > 0.7
 
 

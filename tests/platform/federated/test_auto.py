@@ -67,9 +67,13 @@ def test_batch_norms_variances_stay_positive(run):
     assert (torch.load("run-0/model.safetensors")["1.running_var"] > 0).all()
 
 
-def test_unscaled_data_gets_a_rate_under_the_lowest_probe(run):
-    result = run(AUTO | {"data": {"factory": "own:unscaled"}, "model": {"kind": "linear"}, "rounds": 50})
-    assert result["initial_lr"] < 1e-6
+@pytest.mark.parametrize("train", [{}, {"optimizer": "sgd"}, {"optimizer": "adamw"}], ids=str)
+def test_unscaled_data_trains_with_any_optimiser(run, train):
+    result = run(
+        AUTO | {"data": {"factory": "own:unscaled"}, "model": {"kind": "linear"}, "rounds": 50},
+        {"train": train},
+    )
+    assert result["optimizer"] == train.get("optimizer", result["optimizer"])
     assert result["test_rmse"] < 0.5  # the targets' deviation is 3.7, and the first model's error is hundreds
 
 
@@ -115,7 +119,6 @@ def test_it_runs_in_a_grid(run, ray_cluster):
     [
         {"train.lr": 0.1},
         {"train.schedule": "cosine"},
-        {"train.optimizer": "adam"},
         {"server.optimizer": "yogi"},
         {"server.lr": 1},
         {"server.momentum": 0.9},

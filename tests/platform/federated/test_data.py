@@ -12,6 +12,7 @@ from manyarms import InputError
 from manyarms.federated.data import load_federation
 from manyarms.federated.data.settings import FederationData
 from manyarms.federated.data.tables import _partition, _shards
+from manyarms.federated.user_code import UserCode
 from tests.support import ROOT, outside_data, reproducible
 
 OWN = """
@@ -97,15 +98,15 @@ def _own_module(_in_a_scratch_folder):
 
 
 def load(**data):
-    return load_federation(FederationData(**data), 0, Path.cwd())
+    return load_federation(FederationData(**data), 0, UserCode(Path.cwd()))
 
 
 @given(rows=st.integers(41, 300), clients=st.integers(1, 40), dirichlet=st.none() | st.floats(0.001, 100))
 def test_every_row_goes_to_one_place_and_every_client_trains(rows, clients, dirichlet):
     data = FederationData(builtin="digits", clients=clients, dirichlet=dirichlet)
     rng = np.random.default_rng(0)
-    owners = _partition(np.arange(rows) % 3, True, data, rng)
-    shards = _shards(owners, data, rng)
+    owners = _partition(np.arange(rows) % 3, data, rng)
+    shards = _shards(owners, data, 0, rng)
     assert sorted(np.concatenate([part for shard in shards for part in shard])) == list(range(rows))
     assert len(shards) == clients
     assert all(len(shard.training) for shard in shards)
@@ -115,7 +116,7 @@ def test_every_row_goes_to_one_place_and_every_client_trains(rows, clients, diri
 def test_a_small_dirichlet_gives_each_client_few_classes():
     def purity(dirichlet):
         rows = load(builtin="digits", clients=10, dirichlet=dirichlet)
-        labels = [rows.y[rows.split.shard(client).training] for client in range(10)]
+        labels = [rows.rows.y[rows.split.shard(client).training] for client in range(10)]
         return np.mean([np.bincount(own).max() / len(own) for own in labels])
 
     assert purity(0.05) > 0.45 > 0.2 > purity(None)
@@ -124,10 +125,12 @@ def test_a_small_dirichlet_gives_each_client_few_classes():
 def test_only_the_training_rows_of_seen_clients_set_the_scale():
     Path("t.csv").write_text("x,y\n" + "".join(f"{n**3},{n}\n" for n in range(60)))
     rows = load(table="t.csv", target="y", clients=4, unseen_clients=1)
-    training = np.concatenate([rows.split.shard(client).training for client in rows.split.seen])
+    training = np.concatenate([rows.split.shard(client).training for client in rows.roster.seen])
     assert len(training) < 45
     assert_allclose(
-        [rows.x[training].mean(), rows.x[training].std(), rows.y[training].mean()], [0, 1, 0], atol=1e-6
+        [rows.rows.x[training].mean(), rows.rows.x[training].std(), rows.rows.y[training].mean()],
+        [0, 1, 0],
+        atol=1e-6,
     )
 
 
@@ -137,8 +140,8 @@ def test_a_factory_may_give_arrays_datasets_or_its_own_split():
     assert [list(map(len, rows.split.shard(client))) for client in (0, 1, 2, 3)] == [[26, 6, 8]] * 3 + [
         [8, 2, 7]
     ]
-    assert sorted(rows.split.rows) == list(range(137))
-    assert_allclose(rows.y, rows.x[:, 0] + rows.x[:, 1], atol=1e-6)
+    assert sorted(rows.split.order) == list(range(137))
+    assert_allclose(rows.rows.y, rows.rows.x[:, 0] + rows.rows.x[:, 1], atol=1e-6)
     assert rows.fingerprint == load(factory="own:mixed").fingerprint
 
 
@@ -180,7 +183,7 @@ def test_no_random_draw_or_scratch_buffer_passes_from_one_client_to_the_next(run
 
 
 def test_a_loader_gives_its_rows_not_its_batches():
-    assert load(factory="own:loaders").x.shape == (80, 3)
+    assert load(factory="own:loaders").rows.x.shape == (80, 3)
 
 
 def test_padding_counts_in_neither_loss_nor_accuracy(run):
@@ -212,7 +215,7 @@ def test_a_play_has_a_client_for_each_speaker_split_by_position(content):
     assert "1 paragraph(s) without a speaker" in rows.description
     own = np.concatenate(rows.split.shard(1))
     said = "cbacba\n" * 60
-    assert ["".join("\nabc"[c] for c in part[own].flat) for part in (rows.x, rows.y)] == [
+    assert ["".join("\nabc"[c] for c in part[own].flat) for part in (rows.rows.x, rows.rows.y)] == [
         said[:410],
         said[1:411],
     ]
@@ -238,4 +241,4 @@ def test_a_text_with_no_clients_is_refused(text, message):
 
 
 def test_shakespeare_has_99_speakers():
-    assert load(play=outside_data("federated/tinyshakespeare.txt")).split.clients == 99
+    assert load(play=outside_data("federated/tinyshakespeare.txt")).roster.clients == 99

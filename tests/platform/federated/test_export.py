@@ -7,7 +7,8 @@ import torch
 
 from manyarms.federated.data import load_federation
 from manyarms.federated.data.settings import FederationData
-from manyarms.federated.export import trained_model
+from manyarms.federated.export import traceable_model
+from manyarms.federated.user_code import UserCode
 from tests.support import FEDEX, ROOT, folder_of
 
 
@@ -19,10 +20,10 @@ def test_a_tables_model_takes_raw_features_and_needs_no_table(run):
     table.to_csv("t.csv", index=False)
     data = {"table": "t.csv", "target": "price", "clients": 4}
     result = run(FEDEX | {"data": data})
-    test = table.iloc[load_federation(FederationData(**data), 0, Path()).split.pooled.test]
+    test = table.iloc[load_federation(FederationData(**data), 0, UserCode(Path.cwd())).split.pooled.test]
     Path("t.csv").unlink()
 
-    model = trained_model(folder_of(result))
+    model = traceable_model(folder_of(result))
     assert model.metadata["features"] == ["size", "kind=a", "kind=b"]
     raw = np.column_stack([test["size"], test["kind"] == "a", test["kind"] == "b"])
     errors = model.module(torch.tensor(raw).float()).detach().numpy()[:, 0] - test["price"]
@@ -30,6 +31,6 @@ def test_a_tables_model_takes_raw_features_and_needs_no_table(run):
 
 
 def test_your_own_model_comes_with_an_example_of_its_input(run):
-    model = trained_model(folder_of(run(ROOT / "experiments/fedex_cnn.yaml", {"workers": 0, "rounds": 1})))
-    assert model.module(*model.example).shape == (2, 10)
+    model = traceable_model(folder_of(run(ROOT / "experiments/fedex_cnn.yaml", {"workers": 0, "rounds": 1})))
+    assert model.module(*model.example.values()).shape == (2, 10)
     assert not any(module.training for module in model.module.modules())

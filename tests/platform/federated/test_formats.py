@@ -15,7 +15,8 @@ from manyarms import InputError
 from manyarms.federated.data import load_federation
 from manyarms.federated.data.datasets import read_examples
 from manyarms.federated.data.settings import FederationData
-from manyarms.federated.export import trained_model
+from manyarms.federated.export import traceable_model
+from manyarms.federated.user_code import UserCode
 from tests.support import folder_of
 
 JOB = {"job": "fedex", "workers": 0, "rounds": 12, "train": {"lr": 0.5}}
@@ -82,7 +83,7 @@ def _own_module(_in_a_scratch_folder):
 
 
 def load(**data):
-    return load_federation(FederationData(**data), 0, Path.cwd())
+    return load_federation(FederationData(**data), 0, UserCode(Path.cwd()))
 
 
 @pytest.mark.parametrize(
@@ -98,8 +99,8 @@ def test_several_inputs_reach_the_model(run, form, model):
     data = {"factory": "own:clients", "options": {"form": form}}
     result = run(JOB, {"data": data, "model": {"factory": f"own:{model}"} if model else {"kind": "linear"}})
     assert result["test_accuracy"] > 0.85
-    exported = trained_model(folder_of(result))
-    assert exported.module(*exported.example).shape == (2, 2)
+    exported = traceable_model(folder_of(result))
+    assert exported.module(*exported.example.values()).shape == (2, 2)
 
 
 @pytest.mark.parametrize(
@@ -175,8 +176,8 @@ def test_a_folder_of_archives_may_bring_its_own_split():
     )
     folder = load(folder="d")
     assert (folder.names, folder.outputs) == (["a", "b"], 3)
-    assert_equal(folder.x[folder.split.shard(1).test], x[10:13])
-    assert not load(folder="d", target="y").classifies
+    assert_equal(folder.rows.x[folder.split.shard(1).test], x[10:13])
+    assert not load(folder="d", target="y").rows.classifies
 
 
 @pytest.mark.parametrize(
@@ -207,9 +208,9 @@ def test_leaf_keeps_its_split_and_users_held_out_whole_are_unseen():
     write_leaf("d/data/train/1.json", bob=([[1, 2]] * 5, [0] * 5))
     write_leaf("d/data/test/0.json", ann=([[9, 9]] * 2, [1, 1]), cy=([[0.1, 0.2]] * 10, [2] * 10))
     leaf = load(leaf="d")
-    assert (leaf.names, leaf.outputs, leaf.split.unseen.tolist()) == (["ann", "bob", "cy"], 4, [2])
+    assert (leaf.names, leaf.outputs, leaf.roster.unseen.tolist()) == (["ann", "bob", "cy"], 4, [2])
     assert list(map(len, leaf.split.shard(0))) == [8, 2, 2]
-    assert_allclose(leaf.x[leaf.split.shard(0).test], 9)
+    assert_allclose(leaf.rows.x[leaf.split.shard(0).test], 9)
 
 
 @pytest.mark.parametrize("kind", ["shakespeare", "sent140", "sent140 with its split"])
@@ -253,3 +254,70 @@ def test_a_grid_reads_a_folder(run, ray_cluster):
         np.savez(f"d/{name}.npz", x=np.eye(2)[np.arange(40) % 2], y=np.arange(40) % 2)
     result = run(JOB, {"data": {"folder": "d"}, "train.lr": {"grid_search": [0, 1]}})
     assert len(list(folder_of(result).rglob("model.safetensors"))) >= 2
+
+
+def write_table(path, label, rows=20, **more):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pd.DataFrame({"x": np.arange(rows) / 7, "y": label} | more).to_csv(path, index=False)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    "pattern",
+    ["{}_{}.csv", "{1}-{0}.csv", "{}.{}.csv", "{}/{}.csv", "{1}/{0}.csv", "{}/{}/rows.csv", "{}/x_{}.csv"],
+)
+def test_a_clients_train_and_test_files_are_its_parts(pattern, lazy):
+    for client in ("ann", "bob"):
+        write_table("d/" + pattern.format(client, "train"), 0)
+        write_table("d/" + pattern.format(client, "Test"), 1, rows=7)
+    federation = load(folder="d", label="y", lazy=lazy)
+    assert (federation.names, federation.roster.counts.tolist()) == (["ann", "bob"], [[16, 4, 7]] * 2)
+    ((rows, split, _),) = federation.load(np.arange(2))
+    assert [set(rows.y[part]) for part in split.pooled] == [{0}, {0}, {1}]
+
+
+def test_a_subfolder_is_one_client_however_many_files_it_has():
+    for path in ("north/may.csv", "north/june.csv", "south/data.csv"):
+        write_table(f"d/{path}", [0, 1] * 10)
+    federation = load(folder="d", label="y")
+    assert (federation.names, federation.roster.counts.sum(axis=1).tolist()) == (["north", "south"], [40, 20])
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["train.csv", "test.csv"], "does not say of which"),
+        (["a_train.csv", "b_test.csv"], "b has no file to train on"),
+        (["summary.csv", "a/data.csv", "b/data.csv"], "both files, such as summary.csv, and subfolders"),
+    ],
+)
+def test_a_folder_whose_clients_are_unclear_is_refused(files, message):
+    for file in files:
+        write_table(f"d/{file}", [0, 1] * 10)
+    with pytest.raises(InputError, match=message):
+        manyarms.check(JOB | {"data": {"folder": "d", "label": "y"}})
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_only_some_files_need_have_a_dropped_column_but_one_must(lazy):
+    write_table("d/a.csv", [0, 1] * 10, notes="first")
+    write_table("d/b.csv", [0, 1] * 10, remark="second")
+    assert load(folder="d", label="y", drop=["notes", "Remark"], lazy=lazy).dimensions.features == 1
+    with pytest.raises(InputError, match="no file has a column xx. Did you mean x"):
+        load(folder="d", label="y", drop=["notes", "remark", "xx"], lazy=lazy)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_true_and_one_are_the_same_in_any_file_and_other_spellings_are_refused(lazy):
+    for name, values in {"a": [False, True], "b": [0, 1], "c": ["FALSE", "TRUE"], "e": [0.0, 1.0]}.items():
+        write_table(f"d/{name}.csv", values * 10, flag=values * 10)
+    pd.DataFrame({"x": [1.0] * 4, "y": [False, True] * 2, "flag": [False, True] * 2}).to_parquet(
+        "d/f.parquet"
+    )
+    federation = load(folder="d", label="y", lazy=lazy)
+    ((rows, _, _),) = federation.load(np.arange(5))
+    assert (federation.outputs, rows.y.tolist()) == (2, [0, 1] * 42)
+    assert_equal(rows.x[:, 1] > 0, rows.y)
+    write_table("d/g.csv", ["no", "yes"] * 10, flag=1)
+    with pytest.raises(InputError, match="y has both 'yes' and '1'"):
+        load(folder="d", label="y", lazy=lazy)

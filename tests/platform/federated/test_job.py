@@ -10,10 +10,11 @@ import manyarms
 from manyarms import InputError
 from manyarms.core.source import Source
 from manyarms.core.threads import limited_threads
+from manyarms.federated.clients import Capacity, require_room
 from manyarms.federated.data import load_federation
 from manyarms.federated.job import FedExJob
-from manyarms.federated.memory import Capacity, require_room
 from manyarms.federated.settings import FederationData, FedExSettings
+from manyarms.federated.user_code import UserCode
 from tests.support import FEDEX, FIXTURES, ROOT, needs_cuda, outside_data, rows_of
 
 MODELS = """
@@ -126,9 +127,9 @@ def test_the_parkinsons_patients(run):
     data = {"table": table, "target": "total_UPDRS", "client": "subject#", "drop": ["motor_UPDRS"]}
     result = run(FEDEX, {"data": data, "space": {"lr": [0.003, 0.01]}, "clients_per_round": 21, "rounds": 20})
     assert result["clients"] == 42
-    rows = load_federation(FederationData(**data), 0, Path())
+    rows = load_federation(FederationData(**data), 0, UserCode(Path.cwd()))
     assert (
-        result["test_rmse"] < rows.y[rows.split.pooled.test].std() * rows.target_scale
+        result["test_rmse"] < rows.rows.y[rows.split.pooled.test].std() * rows.target_scale
     )  # the best constant's
 
 
@@ -183,7 +184,7 @@ def test_a_space_file_is_read_safely_and_checked():
         ({"space": {"arm0": {"lr": 1, "train.optimizer.lr": 2}}}, "sets the same thing"),
         ({"clients_per_round": 13}, "there are 12 clients"),
         ({"data.clients": 5000}, "use fewer"),
-        ({"data.clients": 900, "data.dirichlet": None}, "no client has enough rows"),
+        ({"data.validation_fraction": 1e-9}, "no client has enough rows"),
         ({"model": {"kind": "linear"}}, "dropout would do nothing"),
         ({"model": {"factory": "nets:too_narrow"}}, r"must give a tensor of shape \(2, 10\)"),
         (

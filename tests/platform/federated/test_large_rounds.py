@@ -8,7 +8,7 @@ from manyarms import FedExPolicy, PFedExPolicy
 from manyarms.distributed import actors
 from manyarms.errors import WorkerLost
 from manyarms.federated import clients
-from manyarms_models.federated.sampling import ArmSampler
+from manyarms_models.federated.fedex import ArmSampler
 from tests.support import FEDEX
 
 SPACE = {"epochs": [1, 2, 5], "batch_size": [2, 64]}

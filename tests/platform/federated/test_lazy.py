@@ -12,8 +12,10 @@ from numpy.testing import assert_allclose
 
 import manyarms
 from manyarms import InputError
-from manyarms.federated.data import lazy, lazy_tables, load_federation, settings
+from manyarms.federated.data import federation as federations
+from manyarms.federated.data import folders, load_federation, tables
 from manyarms.federated.data.settings import FederationData
+from manyarms.federated.user_code import UserCode
 from tests.support import before_each_step, crash, reproducible, rows_of
 
 OWN = """
@@ -46,7 +48,14 @@ def network(features, outputs):
 def mean_output(output, y):
     return output[range(len(y)), y].mean()
 """
-JOB = {"job": "fedex", "workers": 0, "rounds": 4, "clients_per_round": 5, "evaluation": {"every": 4}}
+JOB = {
+    "job": "fedex",
+    "tuner": "fedex",
+    "workers": 0,
+    "rounds": 4,
+    "clients_per_round": 5,
+    "evaluation": {"every": 4},
+}
 FACTORY = JOB | {"data": {"factory": "own:client", "clients": 40}}
 
 
@@ -54,12 +63,12 @@ FACTORY = JOB | {"data": {"factory": "own:client", "clients": 40}}
 def _own_module(_in_a_scratch_folder, monkeypatch):
     Path("own.py").write_text(OWN)
     Path("d").mkdir()
-    monkeypatch.setattr(lazy, "_CLIENTS_AT_ONCE", 3)
-    monkeypatch.setattr(lazy_tables, "_FILES_AT_ONCE", 2)
+    monkeypatch.setattr(federations, "_CLIENTS_AT_ONCE", 3)
+    monkeypatch.setattr(tables, "_FILES_AT_ONCE", 2)
 
 
 def load(**data):
-    return load_federation(FederationData(**data), 0, Path.cwd())
+    return load_federation(FederationData(**data), 0, UserCode(Path.cwd()))
 
 
 def write_archives(form):
@@ -119,7 +128,7 @@ def test_neither_the_server_nor_a_worker_holds_the_rows(run):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 6e6
+    assert peak < 12e6  # the report holds the chart library
     assert len(pickle.dumps(load(**data))) < 1e6
 
 
@@ -162,37 +171,37 @@ def test_a_file_that_changes_or_is_not_there_is_named():
 
 def test_a_large_folder_is_lazy_unless_told_otherwise(monkeypatch):
     write_archives("classes")
-    assert not isinstance(load(folder="d"), lazy.LazyFederation)
+    assert load(folder="d").source is None
     for limit in ("_LAZY_FILES", "_LAZY_BYTES"):
         with monkeypatch.context() as patch:
-            patch.setattr(settings, limit, 10)
-            assert isinstance(load(folder="d"), lazy.LazyFederation)
-            assert not isinstance(load(folder="d", lazy=False), lazy.LazyFederation)
+            patch.setattr(folders, limit, 10)
+            assert load(folder="d").source is not None
+            assert load(folder="d", lazy=False).source is None
 
 
 def write_tables():
     """Later files bring a new category and a new class, and the first two leave `late` empty."""
     rng = np.random.default_rng(0)
-    tables = []
+    frames = []
     for client in range(6):
         x = rng.normal(10 * client, 2, 20).round(2)
         late = None if client < 2 else "yes"
         kind = rng.choice(["u", "v" if client < 4 else "a"], 20)
-        tables.append(pd.DataFrame({"late": late, "x": x, "kind": kind, "y": 5 - client // 2, "z": -x}))
+        frames.append(pd.DataFrame({"late": late, "x": x, "kind": kind, "y": 5 - client // 2, "z": -x}))
         style = {"sep": ";", "decimal": ","} if client == 3 else {}
-        tables[-1].iloc[:, :: -1 if client == 4 else 1].to_csv(f"d/{client}.csv", index=False, **style)
-    return tables
+        frames[-1].iloc[:, :: -1 if client == 4 else 1].to_csv(f"d/{client}.csv", index=False, **style)
+    return frames
 
 
 @pytest.mark.parametrize("roles", [{"label": "y", "drop": "z"}, {"target": "z", "drop": "y"}])
 def test_tables_share_one_encoding_fitted_on_the_training_rows(roles):
-    tables = write_tables()
+    frames = write_tables()
     federation = load(folder="d", lazy=True, unseen_clients=1, **roles)
     late, x, kind = federation.encoding["features"]
     assert (late["categories"], kind["categories"]) == (["", "yes"], ["a", "u", "v"])
     training = []
-    for client, table in enumerate(tables):
-        ((part, _),) = federation.load(np.array([client]))
+    for client, table in enumerate(frames):
+        ((part, split, _),) = federation.load(np.array([client]))
         one_hot = [table.kind == name for name in "auv"]
         expected = np.column_stack(
             [table.late.isna(), table.late.notna(), (table.x - x["mean"]) / x["scale"], *one_hot]
@@ -202,7 +211,7 @@ def test_tables_share_one_encoding_fitted_on_the_training_rows(roles):
             assert [federation.encoding["classes"][y] for y in part.y] == table.y.tolist()
         else:
             assert_allclose(part.y, -part.x[:, 2], atol=1e-6)
-        training += table.x[part.split.pooled.training].tolist()
+        training += table.x[split.pooled.training].tolist()
     assert len(training) == 5 * 13
     assert (x["mean"], x["scale"]) == pytest.approx((np.mean(training), np.std(training)))
 
@@ -246,8 +255,8 @@ def test_a_label_means_the_same_whichever_clients_are_read_with_it(usual, last, 
         getattr(frame, f"to_{suffix}")(f"d/{client}.{suffix}", index=False)
     in_memory, on_disk = (load(folder="d", label="y", lazy=flag) for flag in (False, True))
     assert on_disk.encoding["classes"] == in_memory.encoding["classes"] == classes
-    alone = [on_disk.loader.load([client])[1] for client in range(5)]
-    assert np.concatenate(alone).tolist() == np.asarray(in_memory.y).tolist()
+    alone = [on_disk.source.load([client])[0].y for client in range(5)]
+    assert np.concatenate(alone).tolist() == np.asarray(in_memory.rows.y).tolist()
 
 
 def test_a_gap_among_numbered_classes_is_named_by_its_row():
@@ -255,3 +264,15 @@ def test_a_gap_among_numbered_classes_is_named_by_its_row():
         pd.DataFrame({"x": range(20), "y": labels * 10}).to_csv(f"d/{client}.csv", index=False)
     with pytest.raises(InputError, match="row 3 of 2.csv: y is 'NA'; every row needs one"):
         load(folder="d", label="y", lazy=True)
+
+
+def test_tables_are_split_alike_whether_or_not_they_are_in_memory(run):
+    rng = np.random.default_rng(0)
+    for client in range(60):
+        x = rng.normal(size=2 if client else 30).round(3)
+        pd.DataFrame({"x": x, "y": (x > 0) * 1}).to_csv(f"d/{client}.csv", index=False)
+    experiment = JOB | {"data": {"folder": "d", "label": "y"}}
+    in_memory, on_disk = (run(experiment, {"data.lazy": flag}) for flag in (False, True))
+    assert figures(on_disk) == pytest.approx(figures(in_memory), rel=1e-5)
+    counts = load(folder="d", label="y", lazy=True).roster.counts
+    assert counts[1:, 2].sum() == pytest.approx(0.2 * 2 * 59, abs=2)  # clients of two rows are tested too

@@ -8,8 +8,9 @@ from torch.nn.functional import cross_entropy
 
 import manyarms
 from manyarms.federated.data import load_federation
-from manyarms.federated.server import Server, broadcast_noise
-from manyarms.federated.settings import FederationData, ServerSettings
+from manyarms.federated.settings import FederationData
+from manyarms.federated.user_code import UserCode
+from manyarms_models.federated.aggregation import ServerOptimizer
 from tests.support import FEDEX, crash, reproducible, rows_of
 
 EVERYTHING = FEDEX | {
@@ -30,9 +31,8 @@ def clients():
 
 
 def test_the_server_is_torchs_sgd_on_the_mean_change_and_averages_buffers():
-    settings = ServerSettings(lr=2, momentum=0.9, decay=0.5, decay_every=2)
     rng = np.random.default_rng(0)
-    server = Server(settings, 3, {"weights": np.zeros(4)})
+    server = ServerOptimizer(np.zeros(4), 3, lr=2, momentum=0.9, decay=0.5, decay_every=2)
     weights = torch.zeros(3, dtype=torch.float64)
     optimiser = torch.optim.SGD([weights], lr=2, momentum=0.9)
     schedule = torch.optim.lr_scheduler.StepLR(optimiser, 2, 0.5)
@@ -47,13 +47,16 @@ def test_the_server_is_torchs_sgd_on_the_mean_change_and_averages_buffers():
 
 @pytest.mark.parametrize("name", ["adam", "yogi", "adagrad"])
 def test_the_adaptive_servers_are_reddis_algorithm_2(name):
-    settings = ServerSettings(optimizer=name, lr=0.3, beta1=0.7, tau=0.01)
-    state = {"weights": np.zeros(2)}
+    def new():
+        return ServerOptimizer(np.zeros(2), 1, optimizer=name, lr=0.3, beta1=0.7, tau=0.01)
+
+    state = new().get_state()
     x = m = 0
     v = 0.01**2
     deltas = [0.5, -0.02, 0.001, 2.0]
     for round_index, delta in enumerate(deltas):
-        server = Server(settings, 1, state)  # its state carries all that it needs
+        server = new()
+        server.set_state(state)  # its state carries all that it needs
         server.step(np.array([delta, delta]), round_index)
         state = server.get_state()
         m = 0.7 * m + 0.3 * delta
@@ -80,9 +83,6 @@ def test_the_schedule_scales_the_rate_that_the_policy_chose(run):
 
 
 def test_noise_reaches_the_trainable_weights_that_clients_receive(run):
-    noise, other = (broadcast_noise(0.5, 0, round_index, 10_000, 10_001) for round_index in (0, 1))
-    assert (noise[:-1].std(), noise[-1]) == (pytest.approx(0.5, rel=0.03), 0)
-    assert abs(np.corrcoef(noise, other)[0, 1]) < 0.05
     for deviation in (0, 0.5):  # clients that do not train send back what they received
         run(FEDEX, {"space": {"lr": [0]}, "rounds": 1, "server.noise": deviation})
     quiet, noisy = (torch.load(f"run-{n}/model.safetensors")["0.weight"] for n in (0, 1))
@@ -104,9 +104,9 @@ def test_patience_stops_the_run_and_plain_torch_loads_the_best_model(run):
         torch.nn.Linear(64, 16), torch.nn.ReLU(), torch.nn.Dropout(0), torch.nn.Linear(16, 10)
     )
     model.load_state_dict(torch.load("run-0/best_model.safetensors"))
-    data = load_federation(FederationData(**FEDEX["data"]), 0, Path())
+    data = load_federation(FederationData(**FEDEX["data"]), 0, UserCode(Path.cwd()))
     for name, rows in data.split.held_out.items():
-        loss = cross_entropy(model(torch.tensor(data.x[rows])), torch.tensor(data.y[rows]))
+        loss = cross_entropy(model(torch.tensor(data.rows.x[rows])), torch.tensor(data.rows.y[rows]))
         assert result["best_model"][f"{name}_loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 

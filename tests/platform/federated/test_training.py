@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy.stats import trim_mean
 from torch.nn.functional import cross_entropy
 
 from manyarms.federated.clients import ClientPool
@@ -15,7 +16,8 @@ from manyarms.federated.training import stacked
 from manyarms.federated.training.looped import LoopedTrainer
 from manyarms.federated.training.perceptron import PerceptronTrainer
 from manyarms.federated.training.tasks import Task
-from manyarms_models.federated import ClientReport, within_norm
+from manyarms.federated.user_code import UserCode
+from manyarms_models.federated.aggregation import Reports, robust_average
 from manyarms_models.seeding import CPU
 from tests.support import FEDEX, needs_cuda
 
@@ -25,7 +27,7 @@ SOME_ROWS = (np.arange(100, 120),)
 
 @pytest.fixture(scope="module")
 def federation():
-    return load_federation(SETTINGS.data, 0, Path())
+    return load_federation(SETTINGS.data, 0, UserCode(Path.cwd()))
 
 
 @pytest.fixture
@@ -34,7 +36,7 @@ def trainer(federation):
 
 
 def tensors(federation, rows):
-    return torch.tensor(federation.x[rows]), torch.tensor(federation.y[rows])
+    return torch.tensor(federation.rows.x[rows]), torch.tensor(federation.rows.y[rows])
 
 
 def task(rows, eval_rows=SOME_ROWS, **chosen):
@@ -132,7 +134,15 @@ def unlike_tasks(rng, options):
     [
         ([], False, {}),
         ([16], True, {"weight_decay": [0, 0.1], "mu": [0, 0.5]}),
-        ([16], False, {"optimizer": ["sgd", "adam", "adamw"], "weight_decay": [0.1, 0.2], "clip": [0.3, 9]}),
+        (
+            [16],
+            False,
+            {
+                "optimizer": ["sgd", "adam", "adamw", "layerwise"],
+                "weight_decay": [0.1, 0.2],
+                "clip": [0.3, 9],
+            },
+        ),
         (
             [16, 8],
             False,
@@ -145,9 +155,11 @@ def test_stacked_clients_train_as_they_would_one_by_one(monkeypatch, device, hid
     Path("t.csv").write_text("a,b,y\n" + "".join(f"{n % 7},{n % 11},{n % 7 - n % 3}\n" for n in range(700)))
     data = {"table": "t.csv", "target": "y"} if regresses else FEDEX["data"]
     settings = FedExSettings(**FEDEX | {"data": data, "model": {"hidden": hidden}})
-    federation = load_federation(settings.data, 0, Path())
+    federation = load_federation(settings.data, 0, UserCode(Path.cwd()))
     looped = LoopedTrainer(settings, federation, CPU)
-    together = PerceptronTrainer(hidden, federation, torch.device(device))
+    together = PerceptronTrainer(
+        [federation.dimensions.features, *hidden, federation.outputs], federation.rows, torch.device(device)
+    )
     together.receive(looped.weights.read())
 
     def numbers(*scores):
@@ -160,11 +172,13 @@ def test_stacked_clients_train_as_they_would_one_by_one(monkeypatch, device, hid
         )
         assert many.norm == pytest.approx(one.norm, rel=1e-4)
         assert_allclose(numbers(many.before, *many.after), numbers(one.before, *one.after), rtol=1e-4)
-    assert_allclose(numbers(together.score(np.arange(700))), numbers(looped.score(np.arange(700))), rtol=1e-5)
+    assert_allclose(
+        *(numbers(*each.score([np.arange(700)], detailed=True)) for each in (together, looped)), rtol=1e-5
+    )
 
 
 def test_a_diverged_client_does_not_touch_the_rest_of_its_stack(federation, trainer):
-    together = PerceptronTrainer([16], federation, CPU)
+    together = PerceptronTrainer([64, 16, 10], federation.rows, CPU)
     together.receive(trainer.weights.read())
     wild, tame = together.train([task(np.arange(90), lr=1e30), task(np.arange(40))])
     assert not np.isfinite(wild.norm)
@@ -173,7 +187,7 @@ def test_a_diverged_client_does_not_touch_the_rest_of_its_stack(federation, trai
 
 def test_a_round_reports_both_losses_and_averages_by_training_rows(federation, trainer):
     whole = {"lr": 0.5, "batch_size": 10_000}
-    pool = ClientPool(SETTINGS.model_copy(update={"space": {"arm0": whole}}), federation, None)
+    pool = ClientPool(SETTINGS.model_copy(update={"space": {"arm0": whole}}), federation, trainer)
     _, reports = pool.train(
         trainer.weights.read(), pool.assign(np.array([1, 2, 3]), np.zeros((3, 1), int)), 0
     )
@@ -188,23 +202,41 @@ def test_a_round_reports_both_losses_and_averages_by_training_rows(federation, t
 
     # With one full batch each, FedAvg is one gradient step on the pooled rows.
     pooled = np.concatenate([federation.split.shard(client).training for client in (1, 3)])
-    mean = pool.average(reports, np.array([True, False, True]))
+    mean = pool.weighted_sum(reports.shares(np.array([1, 0, 1])))
     assert_allclose(mean, trainer.train([task(pooled, **whole)])[0].update, atol=1e-6)
 
 
+def guarded(factor, *clients):
+    """Each client is (before, after, validation rows, training rows, norm)."""
+    return Reports(*np.array(clients, float).T).guarded(factor).tolist()
+
+
 def test_the_guard_drops_long_and_diverged_updates():
-    norms = [0.0, 1.0, 1.0, 2.0, 10.0, 10.1, float("nan")]
-    reports = [ClientReport(0, (), 1.0, 1.0, 1, 1, norm) for norm in norms] + [
-        ClientReport(0, (), 1.0, np.inf, 1, 1, 1.0)
-    ]
-    assert within_norm(reports, 5) == reports[:5]
-    assert within_norm(reports, 0) == reports[:6]
-    assert within_norm(reports[6:], 5) == []
+    clients = [(1, 1, 1, 1, norm) for norm in (0, 1, 1, 2, 10, 10.1, np.nan)] + [(1, np.inf, 1, 1, 1)]
+    assert guarded(5, *clients) == [1] * 5 + [0] * 3
+    assert guarded(0, *clients) == [1] * 6 + [0] * 2
+    assert guarded(5, *clients[6:]) == [0, 0]
 
 
-def test_the_guard_allows_for_a_large_shard_only_if_training_helped():
-    small = [ClientReport(0, (), 1.0, 0.9, 5, 20, 1.0)] * 5
-    large = [
-        ClientReport(0, (), 1.0, after, 50, 200, norm) for after, norm in ((0.5, 50), (0.5, 51), (1.5, 6))
-    ]
-    assert within_norm(small + large, 5) == [*small, large[0]]
+def test_the_guard_allows_for_many_rows_or_a_high_loss_only_if_training_helped():
+    usual = [(1, 0.9, 5, 20, 1)] * 9
+    large = [(1, 0.5, 50, 200, 50), (1, 0.5, 50, 200, 51), (1, 1.5, 50, 200, 6)]
+    unlearnt = [(8, 1, 5, 20, 40), (8, 1, 5, 20, 41), (8, 9, 5, 20, 6)]
+    unvalidated = (np.nan, np.nan, 0, 3, 20)
+    assert guarded(5, *usual, *large, *unlearnt, unvalidated)[9:] == [1, 0, 0, 1, 0, 0, 0.25]
+
+
+@pytest.mark.parametrize("clients", [1, 2, 5, 10])
+def test_the_robust_averages_are_numpys_and_scipys(clients):
+    updates = np.random.default_rng(0).standard_cauchy((clients, 7))
+    assert_allclose(robust_average(updates, "median"), np.median(updates, axis=0))
+    assert_allclose(robust_average(updates, "trimmed_mean"), trim_mean(updates, 0.2))
+
+
+def test_a_layerwise_step_follows_each_tensors_gradient_at_the_length_of_the_rate(federation, trainer):
+    x, y = tensors(federation, np.arange(16))
+    gradients = torch.autograd.grad(cross_entropy(trainer.model(x), y), list(trainer.model.parameters()))
+    expected = torch.cat([(-0.02 * each / each.square().mean().sqrt()).flatten() for each in gradients])
+    torch.testing.assert_close(
+        trainer.train([task(np.arange(16), optimizer="layerwise", lr=0.02)])[0].update, expected
+    )

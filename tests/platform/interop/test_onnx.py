@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import manyarms
 from manyarms.cli import app
-from manyarms.federated.export import trained_model
+from manyarms.federated.export import traceable_model
 from tests.support import EPISODIC, FEDEX, folder_of
 
 RNG = np.random.default_rng(0)
@@ -91,7 +91,7 @@ def test_a_fedex_model_takes_raw_features(run):
     rows = np.column_stack([SEEN, CHOICES])
     np.savetxt("rows.csv", rows, delimiter=",", header="a,b,c,label", comments="", fmt="%g")
     folder = folder_of(run(FEDEX | {"data": {"table": "rows.csv", "label": "label", "clients": 4}}))
-    expected = trained_model(folder).module(torch.tensor(SEEN)).detach().numpy()
+    expected = traceable_model(folder).module(torch.tensor(SEEN)).detach().numpy()
     assert outputs_of(manyarms.export(folder, "model.onnx"), SEEN) == pytest.approx(expected, abs=1e-4)
     metadata = onnxruntime.InferenceSession("model.onnx").get_modelmeta().custom_metadata_map
     assert json.loads(metadata["features"]) == ["a", "b", "c"]

@@ -1,23 +1,25 @@
-"""Where a federation's rows come from."""
+"""Reading the clients' rows from any source, and splitting them."""
 
-from pathlib import Path
-
-from manyarms.federated.data.clients import from_factory
+from manyarms.federated.data.clients import from_archives, from_factory
 from manyarms.federated.data.federation import Federation
-from manyarms.federated.data.folders import from_folder
-from manyarms.federated.data.lazy_datasets import from_client_factory
+from manyarms.federated.data.folders import ClientFiles, reads_lazily
 from manyarms.federated.data.leaf import from_leaf
 from manyarms.federated.data.plays import from_play
 from manyarms.federated.data.settings import FederationData
-from manyarms.federated.data.tables import from_table
+from manyarms.federated.data.tables import from_table, from_tables
+from manyarms.federated.user_code import UserCode
 
 
-def load_federation(data: FederationData, seed: int, folder: Path) -> Federation:
-    """Read the data and split it. `folder` is where a factory's module is looked for first."""
+def load_federation(data: FederationData, seed: int, code: UserCode) -> Federation:
+    """Read and check the data that the settings name, and split each client's rows."""
     if data.factory is not None:
-        return (from_factory if data.clients is None else from_client_factory)(data, seed, folder)
+        return from_factory(data, seed, code)
     if data.leaf is not None:
         return from_leaf(data, seed)
-    if data.folder is not None:
-        return from_folder(data, seed)
-    return from_table(data, seed) if data.play is None else from_play(data, seed)
+    if data.play is not None:
+        return from_play(data, seed)
+    if data.folder is None:
+        return from_table(data, seed)
+    files = ClientFiles.of(data.folder, data.version)
+    read = from_archives if files.are_archives else from_tables
+    return read(files, data, seed, lazy=reads_lazily(data.folder, data.lazy))

@@ -1,186 +1,334 @@
-"""A federation from a dataset for each client, such as the user's own function gives."""
+"""A federation from a dataset for each client: a factory's, an archive's, or the caller's own."""
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
-from pathlib import Path
+import hashlib
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from manyarms.core.imports import Reference
+from manyarms.core.migrations.v2.federated import seed_numpy_as_released
 from manyarms.errors import InputError, SettingError, did_you_mean
-from manyarms.federated.data.columns import IGNORED, Column, Ragged, concatenate, first_non_finite, values_of
+from manyarms.federated.data.columns import (
+    Column,
+    Ragged,
+    as_classes,
+    concatenate,
+    first_non_finite,
+    is_continuous,
+    values_of,
+)
 from manyarms.federated.data.datasets import TARGET_NAMES, Examples, read_examples
-from manyarms.federated.data.federation import Federation, Shard, Split, client_names, validation_rows
+from manyarms.federated.data.federation import (
+    Federation,
+    Roster,
+    Rows,
+    Shard,
+    Split,
+    Splitter,
+    client_names,
+    row_counts,
+    sample_split,
+    split_client,
+)
+from manyarms.federated.data.folders import KEY, PARTS, ClientFiles
 from manyarms.federated.data.settings import FederationData
 from manyarms.federated.streams import Stream
-from manyarms_models.seeding import seeded_globals
+from manyarms.federated.user_code import UserCode
+from manyarms_models.seeding import CPU, seed_globals, seeded_globals, state_of_globals
 
-PARTS = ("train", "validation", "test")
-_MAX_CLASSES = 2**20
+_MAX_CLIENTS = 10**7
 
 
-def from_factory(data: FederationData, seed: int, folder: Path) -> Federation:
-    """Call the user's function, and read each dataset that it gives."""
+def from_factory(data: FederationData, seed: int, code: UserCode) -> Federation:
+    """Call the user's function: once for all clients, or with `data.clients` whenever one is needed."""
     assert data.factory is not None
-    key = "data.factory"
+    reference = code.reference("data.factory", data.factory)
+    collator = None if data.collator is None else code.reference("data.collator", data.collator)
+    if data.clients is not None and data.clients > _MAX_CLIENTS:
+        raise SettingError("data.clients", f"a federation may have at most {_MAX_CLIENTS:,} clients.")
     with seeded_globals(seed):
-        clients = Reference(key, data.factory, folder).call(data.options, "data.options", seed=seed)
-        if isinstance(clients, str) or not isinstance(clients, Iterable):
-            raise SettingError(key, f"it gave a {type(clients).__name__}, not a list or a dict of datasets.")
-        if not isinstance(clients, Mapping):
-            datasets = list(clients)
-            clients = dict(zip(client_names(len(datasets)), datasets, strict=True))
-        return from_clients(clients, data, seed, key=key, source=data.factory)
+        _seed(seed, data)
+        unused = state_of_globals()
+        if data.clients is None:
+            clients = _by_name(reference.call(data.options, "data.options", seed=seed), reference.key)
+            is_random = state_of_globals() != unused
+            federation = from_datasets(clients, data, seed, reference.key, data.factory, collator=collator)
+        else:
+            make = _ClientFactory(reference, data, seed)
+            make.function(client=0)
+            is_random = state_of_globals() != unused
+            source = DatasetSource(make, client_names(data.clients), data, seed, reference.key, collator)
+            federation = source.federation(data.factory, lazy=True)
+    if is_random or "seed" in inspect.signature(reference.load()).parameters:  # each seed has its own rows
+        return replace(federation, identity=data.factory)
+    return federation
 
 
-def from_clients(
+def _by_name(clients: Any, key: str) -> Mapping[Any, Any]:
+    if isinstance(clients, str) or not isinstance(clients, Iterable):
+        raise SettingError(key, f"it gave a {type(clients).__name__}, not a list or a dict of datasets.")
+    if isinstance(clients, Mapping):
+        return clients
+    datasets = list(clients)
+    return dict(zip(client_names(len(datasets)), datasets, strict=True))
+
+
+def from_datasets(
     clients: Mapping[Any, Any],
     data: FederationData,
     seed: int,
-    *,
     key: str,
-    source: str,
+    title: str,
+    *,
+    collator: Reference | None = None,
     unseen: Collection[str] = (),
 ) -> Federation:
-    """Read every dataset once, whole. Targets of an integer type are classes.
-
-    Args:
-        clients: By name, a dataset, or a dict of datasets under the names in `PARTS`.
-        data: The settings.
-        seed: Decides the split of what comes unsplit.
-        key: The setting to blame in errors.
-        source: What to call the data in its description.
-        unseen: The clients that must never train the global model.
-    """
-    rng = Stream.SPLIT.rng(seed)
-    rows = RowCollector(key, data)
-    shards = [rows.add_client(str(name), dataset, rng) for name, dataset in clients.items()]
-    if not shards:
+    """Read datasets that are in memory already, by client name. See `DatasetSource`."""
+    if not clients:
         raise SettingError(key, "it gave no client.")
     names = list(map(str, clients))
-    split = Split.of(shards, data, seed, [number for number, name in enumerate(names) if name in unseen])
-    return rows.federation(split, names, source)
+    source = DatasetSource(list(clients.values()).__getitem__, names, data, seed, key, collator)
+    return source.federation(title, lazy=False, unseen=[n for n, name in enumerate(names) if name in unseen])
 
 
-def as_classes(y: Column, key: str) -> tuple[Column, int]:
-    """Targets as class numbers, and how many classes there are."""
-    if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
-        y = y[:, 0]
-    values = values_of(y)
-    valid = ((values >= 0) | (values == IGNORED) & (y.ndim > 1)) & (values % 1 == 0)
-    if not valid.all() or values.max() >= _MAX_CLASSES:
-        raise SettingError(
-            key,
-            f"its targets run from {values.min()} to {values.max()}. "
-            "Number classes from 0, or give floats to regress.",
+def from_archives(files: ClientFiles, data: FederationData, seed: int, *, lazy: bool) -> Federation:
+    """Read a folder of npz files."""
+    data.forbid("sheet", "categorical", "numeric", "standardize", because="only tables take it")
+    source = DatasetSource(files.read_archives, files.names, data, seed, KEY)
+    return source.federation(files.folder.name, lazy=lazy)
+
+
+@dataclass
+class DatasetSource:
+    """A `ClientSource` for datasets of any form that `read_examples` takes.
+
+    Attributes:
+        dataset: Returns a client's dataset, or its dict of them under the names in `PARTS`.
+        names: The clients' names.
+        data: The settings.
+        seed: Decides the split.
+        key: The setting to name in errors.
+        collator: The user's function from rows to a batch.
+    """
+
+    dataset: Callable[[int], Any]
+    names: list[str]
+    data: FederationData
+    seed: int
+    key: str
+    collator: Reference | None = None
+
+    def load(self, clients: list[int]) -> tuple[Rows, list[Shard]]:
+        with seeded_globals(self.seed):
+            parts, shards = self._read(clients)
+        return _joined(parts), shards
+
+    def federation(self, title: str, *, lazy: bool, unseen: Collection[int] = ()) -> Federation:
+        """Read and check every client. Keep them all, or if `lazy` only the few that are extreme."""
+        if lazy:
+            with seeded_globals(self.seed):
+                roster, digest, identity, sample = self._survey()
+                parts, shards = self._read(sample)
+            split = sample_split(shards)
+        else:
+            parts, shards = self._read(range(len(self.names)))
+            roster = Roster.of(row_counts(shards), self.data, self.seed, list(unseen))
+            split, digest, identity = Split.of(shards, roster), "", _digest(parts).hex()
+        rows = _joined(parts)
+        y, outputs = self._targets(rows.y)
+        shapes = " and ".join(map(_shape, rows.inputs.values()))
+        task = "regression" if is_continuous(y) else f"{outputs:,} classes"
+        description = (
+            f"{title}: {roster.counts.sum():,} rows of shape {shapes}, {task}, {roster.clients:,} clients"
         )
-    whole = values.astype(np.int64)
-    return Ragged(whole, y.lengths, IGNORED) if isinstance(y, Ragged) else whole, max(
-        2, int(values.max()) + 1
-    )
+        if texts := parts[0].text_fields:
+            description += f"; text left out: {', '.join(texts)}"
+        source = self if lazy else None
+        return Federation(
+            roster, self.names, replace(rows, y=y), split, outputs, description, {}, source, digest, identity
+        )
 
+    def _survey(self) -> tuple[Roster, str, str, list[int]]:
+        """Return the roster, digests of the rows with and without their split, and the extreme clients."""
+        first, _ = self._read([0])
+        if _digest(first) != _digest(self._read([0])[0]):
+            problem = f"it gave different rows for {self.names[0]} when called again."
+            raise SettingError(self.key, f"{problem} Seed it by client and seed.")
+        counts = np.empty((len(self.names), 3), np.int64)
+        hashed = hashlib.sha256()
+        extremes: dict[tuple[str, str], tuple[float, int]] = {}
+        for client in range(len(self.names)):
+            parts, shards = self._read([client], like=first[0])
+            counts[client] = row_counts(shards)[0]
+            hashed.update(_digest(parts))
+            for trait, value in _traits(parts):
+                if trait not in extremes or value > extremes[trait][0]:
+                    extremes[trait] = (value, client)
+        roster = Roster.of(counts, self.data, self.seed)
+        identity = hashed.hexdigest()
+        hashed.update(roster.bounds.tobytes())
+        validating = int(counts[:, 1].astype(bool).argmax())
+        sample = sorted({validating, *(client for _, client in extremes.values())})
+        return roster, hashed.hexdigest(), identity, sample
 
-def _targets(y: Column, data: FederationData, key: str) -> tuple[Column, int]:
-    if data.label is not None or (y.dtype.kind != "f" and data.target is None):
-        return as_classes(y, key)
-    if isinstance(y, Ragged):
-        raise SettingError(key, "its float targets differ in length; only classes may. Pad them yourself.")
-    return y.astype(np.float32, copy=False), y[0].size
+    def _read(
+        self, clients: Iterable[int], like: Examples | None = None
+    ) -> tuple[list[Examples], list[Shard]]:
+        """Read the clients' datasets, which must all be like the first, and split each client's rows."""
+        collate = self.collator.load() if self.collator else None
+        parts: list[Examples] = []
+        shards = []
+        count = 0
+        for client in clients:
+            name = self.names[client]
+            numbers = {}
+            for part, dataset in self._by_part(name, self.dataset(client)).items():
+                examples = self._examples(name, dataset, collate)
+                numbers[part] = count + np.arange(len(examples.targets))
+                if len(examples.targets):
+                    like = like or examples
+                    self._check(name, examples, like)
+                    parts.append(examples)
+                    count += len(examples.targets)
+            if not len(numbers.get("train", ())):
+                raise SettingError(self.key, f"{name} has no rows to train on. Leave that client out.")
+            shards.append(split_client(self._splitter, client, numbers))
+        return parts, shards
 
+    @cached_property
+    def _splitter(self) -> Any:
+        return Splitter.of(self.data, self.seed)
 
-class RowCollector:
-    """The datasets read so far. They must all be like the first, or like `like` if that is given."""
-
-    def __init__(self, key: str, data: FederationData, like: Examples | None = None) -> None:
-        self.key = key
-        self.parts: list[Examples] = []
-        self._data = data
-        self._first = like
-        self._count = 0
-
-    def add_client(self, name: str, dataset: Any, rng: np.random.Generator) -> Shard:
-        """Read a client's dataset, or its dict of them, and split what comes unsplit."""
-        data = self._data
-        targets = (*TARGET_NAMES, str(data.label or data.target).lower())
-        has_parts = isinstance(dataset, Mapping) and not any(str(key).lower() in targets for key in dataset)
-        given = dataset if has_parts else {"train": dataset}
-        for part in given.keys() - set(PARTS):
+    def _by_part(self, name: str, dataset: Any) -> dict[str, Any]:
+        columns = (*TARGET_NAMES, "input_ids", str(self.data.label or self.data.target).lower())
+        if not isinstance(dataset, Mapping) or any(str(key).lower() in columns for key in dataset):
+            return {"train": dataset}
+        for part in dataset.keys() - set(PARTS):
             advice = (
                 f"{did_you_mean(str(part), PARTS)} If it is a column, name the one to predict as data.label."
             )
             raise SettingError(self.key, f"{name} has a part named {part}. {advice}")
-        parts = {part: self._add(name, given[part]) for part in PARTS if part in given}
-        if not len(training := rng.permutation(parts.get("train", 0))):
-            raise SettingError(self.key, f"{name} has no rows to train on. Leave that client out.")
-        if "test" not in parts:
-            kept = len(training) - len(Shard.by_position(training, data).test)
-            parts["test"] = training[kept:]
-            training = training[:kept]
-        if "validation" not in parts:
-            kept = len(training) - validation_rows(len(training), data)
-            parts["validation"] = training[kept:]
-            training = training[:kept]
-        return Shard(training, parts["validation"], parts["test"])
+        return {part: dataset[part] for part in PARTS if part in dataset}
 
-    def columns(self) -> tuple[dict[str, Column], Column]:
-        """The inputs and the targets of all rows."""
-        inputs = {
-            name: concatenate([part.inputs[name] for part in self.parts]) for name in self.parts[0].inputs
-        }
-        return inputs, concatenate([part.targets for part in self.parts])
-
-    def federation(self, split: Split, names: list[str], source: str, rows: int | None = None) -> Federation:
-        """Its description calls it `source`, and counts `rows` if there are more than have been read."""
-        inputs, targets = self.columns()
-        y, outputs = _targets(targets, self._data, self.key)
-        shapes = " and ".join(_shape(column) for column in inputs.values())
-        task = "regression" if y.dtype.kind == "f" else f"{outputs:,} classes"
-        description = f"{source}: {rows or len(y):,} rows of shape {shapes}, {task}, {len(names):,} clients"
-        if texts := self.parts[0].text_fields:
-            description += f"; text left out: {', '.join(texts)}"
-        return Federation(inputs, y, outputs, split, names, {}, description)
-
-    def _add(self, client: str, dataset: Any) -> np.ndarray:
-        """Read a dataset, and give the numbers of its rows."""
+    def _examples(self, name: str, dataset: Any, collate: Callable[..., Any] | None) -> Examples:
         try:
-            part = read_examples(dataset, self._data)
+            examples = read_examples(dataset, self.data, collate)
         except InputError:
             raise
         except (TypeError, ValueError) as error:
-            raise SettingError(
-                self.key,
-                f"{client} must be a tuple or dict of arrays, or a dataset of such rows: {error}",
-            ) from None
-        if count := len(part.targets):
-            if isinstance(y := part.targets, np.ndarray) and y.dtype.kind != "f" and y.shape[1:] == (1,):
-                part = replace(part, targets=y[:, 0])
-            self._check(client, part)
-            self.parts.append(part)
-            self._count += count
-        return np.arange(self._count - count, self._count)
+            problem = f"{name} must be a tuple or dict of arrays, or a dataset of such rows: {error}"
+            raise SettingError(self.key, problem) from None
+        y = examples.targets
+        if isinstance(y, np.ndarray) and not is_continuous(y) and y.shape[1:] == (1,):
+            return replace(examples, targets=y[:, 0])
+        return examples
 
-    def _check(self, client: str, part: Examples) -> None:
-        for role, column in (*(("input", each) for each in part.inputs.values()), ("target", part.targets)):
+    def _check(self, name: str, examples: Examples, first: Examples) -> None:
+        for role, column in (*(("input", x) for x in examples.inputs.values()), ("target", examples.targets)):
             if (row := first_non_finite(column)) is not None:
-                raise SettingError(self.key, f"{client}, example {row}: its {role} is not finite.")
-        first = self._first = self._first or part
-        if not (
-            part.inputs.keys() == first.inputs.keys()
-            and all(_alike(column, first.inputs[name]) for name, column in part.inputs.items())
-            and _alike(part.targets, first.targets)
-        ):
+                raise SettingError(self.key, f"{name}, example {row}: its {role} is not finite.")
+        if bool(examples.originals) != bool(first.originals):
             raise SettingError(
-                self.key, f"{client} has {_layout(part)}, but the first client has {_layout(first)}."
+                self.key, f"only one of {name} and the first client has a collate_fn. Give both."
             )
+        if not (
+            examples.inputs.keys() == first.inputs.keys()
+            and all(_alike(column, first.inputs[field]) for field, column in examples.inputs.items())
+            and _alike(examples.targets, first.targets)
+        ):
+            problem = f"{name} has {_layout(examples)}, but the first client has {_layout(first)}."
+            raise SettingError(self.key, problem)
+
+    def _targets(self, y: Column) -> tuple[Column, int]:
+        """Return the targets and the model's number of outputs. Whole numbers are classes by default."""
+        if self.data.label is not None or (not is_continuous(y) and self.data.target is None):
+            return as_classes(y, self.key)
+        if isinstance(y, Ragged):
+            problem = "its float targets differ in length; only classes may. Pad them yourself."
+            raise SettingError(self.key, problem)
+        return y if is_continuous(y) else y.astype(np.float32), y[0].size
+
+
+class _ClientFactory:
+    """The user's function that makes one client. Each process imports it for itself, once."""
+
+    def __init__(self, reference: Reference, data: FederationData, seed: int) -> None:
+        self._arguments = (reference, data, seed)
+
+    def __call__(self, client: int) -> Any:
+        _, data, seed = self._arguments
+        _seed(int(Stream.SPLIT.rng(seed, client).integers(2**63)), data)
+        return self.function(client=client)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ClientFactory, self._arguments
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        reference, data, seed = self._arguments
+        function = reference.load()
+        signature = inspect.signature(function)
+        given = ({"seed": seed} if "seed" in signature.parameters else {}) | data.options
+        try:
+            signature.bind(client=0, **given)
+        except TypeError as error:
+            raise SettingError(
+                reference.key,
+                f"it takes {signature}. Beside data.clients it makes one client, and is called with that "
+                f"one's number as client, and with data.options, so: {error}.",
+            ) from None
+        return partial(function, **given)
+
+
+def _seed(seed: int, data: FederationData) -> None:
+    seed_globals(seed, CPU)
+    if data.version == 1:
+        seed_numpy_as_released(seed)
+
+
+def _joined(parts: list[Examples]) -> Rows:
+    inputs = {name: concatenate([part.inputs[name] for part in parts]) for name in parts[0].inputs}
+    originals = [original for part in parts for original in part.originals]
+    return Rows(inputs, concatenate([part.targets for part in parts]), originals)
+
+
+def _digest(parts: list[Examples]) -> bytes:
+    hashed = hashlib.sha256()
+    for part in parts:
+        for column in (*part.inputs.values(), part.targets):
+            hashed.update(values_of(column).tobytes())
+            if isinstance(column, Ragged):
+                hashed.update(column.lengths.tobytes())
+    return hashed.digest()
+
+
+def _traits(parts: list[Examples]) -> Iterator[tuple[tuple[str, str], float]]:
+    """Yield how far a client goes in each way that the model, or the form of the columns, must allow for."""
+    for part in parts:
+        for name, column in (part.inputs | {"": part.targets}).items():
+            values = values_of(column)
+            yield (name, values.dtype.str), 0
+            if column.ndim > 1:
+                shortest = column.lengths.min() if isinstance(column, Ragged) else column.shape[1]
+                yield (name, "longest"), column.shape[1]
+                yield (name, "shortest"), -shortest
+            may_count = values.dtype.kind in ("biu" if name else "biuf")  # tokens, or targets
+            if values.size and may_count:
+                yield (name, "highest"), float(values.max())
+                yield (name, "lowest"), -float(values.min())
+                yield (name, "fractional"), float(is_continuous(values) and (values % 1).any())
 
 
 def _alike(one: Column, other: Column) -> bool:
-    """Sequences may differ in length. Vectors of floats, each client's of one width, are no sequences."""
-    if (one.dtype.kind == "f") != (other.dtype.kind == "f") or one.ndim != other.ndim:
+    """Compare shapes and kinds. Sequences may differ in length, but vectors of floats are no sequences."""
+    if is_continuous(one) != is_continuous(other) or one.ndim != other.ndim:
         return False
     ragged = isinstance(one, Ragged) or isinstance(other, Ragged)
-    fixed_from = 2 if ragged or one.dtype.kind != "f" or one.ndim == 3 else 1
+    fixed_from = 2 if ragged or not is_continuous(one) or one.ndim == 3 else 1
     return one.shape[fixed_from:] == other.shape[fixed_from:]
 
 

@@ -8,6 +8,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from manyarms.errors import SettingError
+
+_MAX_CLASSES = 2**20
 IGNORED = -100
 """The target of a padded position, as in torch."""
 
@@ -22,7 +25,7 @@ class Ragged:
 
     @classmethod
     def of(cls, column: "Column") -> Self:
-        """The same rows, with an array's second axis taken for the positions."""
+        """Convert a column. An array's second axis holds the positions."""
         if isinstance(column, np.ndarray):
             return cls(column.reshape(-1, *column.shape[2:]), np.full(len(column), column.shape[1]))
         return cls(column.values, column.lengths)
@@ -33,7 +36,7 @@ class Ragged:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """As if all rows were padded."""
+        """The shape that padding all rows would give."""
         return (len(self), int(self.lengths.max()), *self.values.shape[1:])
 
     @property
@@ -59,12 +62,12 @@ Column = np.ndarray | Ragged
 
 
 def values_of(column: Column) -> np.ndarray:
-    """All of its numbers, with no padding."""
+    """Return all of a column's numbers, with no padding."""
     return column.values if isinstance(column, Ragged) else column
 
 
 def as_column(rows: Any) -> Column:
-    """An array or tensor of rows, or a list of them. Floats become float32. Raises `ValueError`."""
+    """Convert an array or tensor of rows, or a list of rows, or raise `ValueError`."""
     if isinstance(rows, np.ndarray) and rows.dtype == object:
         rows = list(rows)
     if not isinstance(rows, list | tuple):
@@ -85,16 +88,37 @@ def as_column(rows: Any) -> Column:
 
 
 def as_array(values: Any) -> np.ndarray:
-    """Numbers as an array, with floats as float32. Raises `ValueError` for anything else."""
-    array = values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
-    if array.dtype.kind not in "biuf":
+    """Convert numbers to an array in single precision, or raise `ValueError`."""
+    if isinstance(values, torch.Tensor):
+        values = (values.float() if values.is_floating_point() else values).numpy(force=True)
+    array = np.asarray(values)
+    if array.dtype.kind not in "biufc":
         held = {"U": "text", "S": "text", "O": "gaps or other objects"}.get(array.dtype.kind, array.dtype)
         raise ValueError(f"it holds {held}, not numbers")
-    return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+    return array.astype({"f": np.float32, "c": np.complex64}.get(array.dtype.kind, array.dtype), copy=False)
+
+
+def is_continuous(column: Column) -> bool:
+    """Tell real and complex numbers from whole ones."""
+    return column.dtype.kind in "fc"
+
+
+def as_classes(y: Column, key: str) -> tuple[Column, int]:
+    """Convert targets to class numbers, and count the classes. `key` is the setting to name in errors."""
+    if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
+        y = y[:, 0]
+    values = values_of(y)
+    valid = ((values >= 0) | (values == IGNORED) & (y.ndim > 1)) & (values % 1 == 0)
+    if not valid.all() or values.max() >= _MAX_CLASSES:
+        advice = "Number classes from 0, or give floats to regress."
+        raise SettingError(key, f"its targets run from {values.min()} to {values.max()}. {advice}")
+    whole = values.astype(np.int64)
+    classes = max(2, int(values.max()) + 1)
+    return Ragged(whole, y.lengths, IGNORED) if isinstance(y, Ragged) else whole, classes
 
 
 def concatenate(columns: Sequence[Column]) -> Column:
-    """One column from several whose rows differ at most in length."""
+    """Join columns whose rows differ at most in length."""
     arrays = [column for column in columns if isinstance(column, np.ndarray)]
     if len(arrays) == len(columns) and len({array.shape[1:] for array in arrays}) == 1:
         return np.concatenate(arrays)
@@ -103,13 +127,13 @@ def concatenate(columns: Sequence[Column]) -> Column:
 
 
 def side_by_side(columns: Iterable[Column]) -> np.ndarray:
-    """All of each row's numbers as one vector of floats."""
+    """Join all of each row's numbers into one vector of floats."""
     flat = [np.asarray(column).reshape(len(column), -1) for column in columns]
     return np.concatenate(flat, axis=1, dtype=np.float32)
 
 
 def first_non_finite(column: Column) -> int | None:
-    """The first row that holds NaN or infinity."""
+    """Find the first row that holds NaN or infinity."""
     if (finite := np.isfinite(values_of(column))).all():
         return None
     index = np.argwhere(~finite)[0, 0]

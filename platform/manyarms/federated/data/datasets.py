@@ -1,70 +1,100 @@
-"""Reading one client's dataset, in any of the forms that torch, Hugging Face and numpy users keep it in."""
+"""Reading one client's dataset, in any form that torch, Hugging Face, pandas and numpy users keep it in."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch.utils import data as torch_data
 
 from manyarms.errors import SettingError, did_you_mean
-from manyarms.federated.data.columns import Column, as_array, as_column
+from manyarms.federated.data.columns import IGNORED, Column, as_array, as_column
 from manyarms.federated.data.settings import FederationData
 
 TARGET_NAMES = ("label", "labels", "target", "targets", "y")
 _PASSES_OF_AN_ENDLESS_SAMPLER = 20
+_DEFAULT_COLLATORS = (torch_data.default_collate, torch_data.default_convert)
+
+
+@dataclass(frozen=True)
+class Collator:
+    """The user's function from a list of rows to a batch."""
+
+    function: Callable[[list[Any]], Any]
+    data: FederationData
+
+    def __call__(self, rows: list[Any]) -> tuple[dict[str, Any], Any]:
+        """Return a batch's inputs by name, and its targets."""
+        batch = self.function(rows)
+        batch = batch if isinstance(batch, Mapping) else tuple(batch)
+        nested = isinstance(batch, tuple) and len(batch) == 2 and isinstance(batch[0], Mapping | tuple)
+        inputs, targets, _ = _by_role(_fields(batch, nested=nested), self.data)
+        return inputs, targets
+
+
+class Original(NamedTuple):
+    """A row as its dataset gave it, and the collator that makes batches of such rows."""
+
+    row: Any
+    collator: Collator
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Rows by column. Inputs that come without names are called 0, 1 and so on."""
+    """One dataset's rows by column. Inputs that come without names are called 0, 1 and so on."""
 
     inputs: dict[str, Column]
     targets: Column
     text_fields: tuple[str, ...] = ()
-    """Those left out, such as the sentence beside its tokens."""
+    """The fields that are left out, such as the sentence beside its tokens."""
+    originals: tuple[Original, ...] = ()
 
 
-def read_examples(dataset: Any, data: FederationData) -> Examples:
-    """Read every row, once. Raises `ValueError` or `TypeError` with the reason if that cannot be done."""
-    if isinstance(dataset, torch_data.DataLoader):  # its batch size is the policy's business
-        rows = _sampled_rows(dataset)
-        dataset = dataset.dataset if rows is None else torch_data.Subset(dataset.dataset, rows)
-    if isinstance(dataset, torch_data.TensorDataset):
-        dataset = dataset.tensors
-    if isinstance(dataset, tuple) and len(dataset) == 2 and _is_several_columns(*dataset):
-        fields = _fields(dataset, nested=True)
-    elif isinstance(dataset, tuple | Mapping):
-        fields = _fields(dataset, nested=False)
-    else:
-        fields = _transposed(dataset)
-    if not fields:
+def read_examples(dataset: Any, data: FederationData, collate: Callable[..., Any] | None = None) -> Examples:
+    """Read every row once. With a collator, the columns hold what it makes of each row alone.
+
+    Raises:
+        ValueError, TypeError: With the reason, if the dataset has no form that can be read.
+    """
+    if isinstance(dataset, torch_data.DataLoader):
+        if (
+            data.version > 1
+            and dataset.batch_sampler is not None
+            and dataset.collate_fn not in _DEFAULT_COLLATORS
+        ):
+            collate = collate or dataset.collate_fn
+        picked = _sampled_rows(dataset)
+        dataset = dataset.dataset if picked is None else torch_data.Subset(dataset.dataset, picked)
+    if collate is not None:
+        return _collated(_rows_of(dataset), Collator(collate, data))
+    if not (fields := _columns_of(dataset, data)):
         return Examples({}, np.zeros(0))
-    target = _target_name(list(fields), data)
-    targets = as_column(fields.pop(target))
-    for name in data.drop:
-        if name not in fields:
-            raise SettingError("data.drop", f"the rows have no input {name}. {did_you_mean(name, fields)}")
-    kept = {name: rows for name, rows in fields.items() if name not in data.drop}
-    texts = tuple(name for name, rows in kept.items() if not name.isdigit() and _is_text(rows))
-    inputs = {name: as_column(rows) for name, rows in kept.items() if name not in texts}
-    if not inputs:
-        raise ValueError("it has no input made of numbers")
+    kept, labels, texts = _by_role(fields, data)
+    inputs = {name: as_column(rows) for name, rows in kept.items()}
+    targets = as_column(labels)
     for column in inputs.values():
         if len(column) != len(targets):
             raise ValueError(f"it has {len(column):,} inputs and {len(targets):,} targets")
     return Examples(inputs, targets, texts)
 
 
-def _transposed(dataset: Any) -> dict[str, Any]:
-    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    indexed = indexed and not isinstance(dataset, torch_data.IterableDataset)
+def _columns_of(dataset: Any, data: FederationData) -> dict[str, Any]:
+    if isinstance(dataset, torch_data.TensorDataset):
+        dataset = dataset.tensors
+    if isinstance(dataset, pd.DataFrame):
+        inputs, targets, texts = _by_role({str(name): dataset[name] for name in dataset}, data)
+        if texts:
+            raise ValueError(f"its column {texts[0]} holds text; encode it, or name it in data.drop")
+        return {"0": np.column_stack(list(inputs.values())), "": targets} | dict.fromkeys(data.drop)
+    if isinstance(dataset, tuple | Mapping):
+        nested = isinstance(dataset, tuple) and len(dataset) == 2 and _is_several_columns(*dataset)
+        return _fields(dataset, nested=nested)
     fields: dict[str, list[Any]] = {}
-    for number, row in enumerate((dataset[index] for index in range(len(dataset))) if indexed else dataset):
-        if not isinstance(row, Mapping):
-            row = tuple(row)
+    for number, row in enumerate(_rows_of(dataset)):
+        row = row if isinstance(row, Mapping) else tuple(row)
         own = _fields(row, nested=isinstance(row, tuple) and len(row) == 2 and _is_several_inputs(row[0]))
         if number and own.keys() != fields.keys():
             raise ValueError(f"example {number} has the fields {list(own)}, but the first has {list(fields)}")
@@ -73,8 +103,50 @@ def _transposed(dataset: Any) -> dict[str, Any]:
     return fields
 
 
+def _rows_of(dataset: Any) -> Iterable[Any]:
+    if isinstance(dataset, Mapping):
+        return (dict(zip(dataset, row, strict=True)) for row in zip(*dataset.values(), strict=True))
+    if isinstance(dataset, tuple):
+        return zip(*dataset, strict=True)
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if is_indexed and not isinstance(dataset, torch_data.IterableDataset):
+        return (dataset[index] for index in range(len(dataset)))
+    return dataset
+
+
+def _collated(rows: Iterable[Any], collator: Collator) -> Examples:
+    originals = tuple(Original(row, collator) for row in rows)
+    batches = [collator([original.row]) for original in originals]
+    if not batches:
+        return Examples({}, np.zeros(0))
+    inputs = {name: as_column([batch[name][0] for batch, _ in batches]) for name in batches[0][0]}
+    return Examples(inputs, as_column([targets[0] for _, targets in batches]), originals=originals)
+
+
+def _by_role(fields: dict[str, Any], data: FederationData) -> tuple[dict[str, Any], Any, tuple[str, ...]]:
+    """Return the inputs, the targets, and the names of the text fields, which are left out."""
+    target = _target_name(list(fields), data)
+    targets = _own_tokens(fields) if target is None else fields.pop(target)
+    for name in data.drop:
+        if name not in fields:
+            raise SettingError("data.drop", f"the rows have no input {name}. {did_you_mean(name, fields)}")
+    kept = {name: rows for name, rows in fields.items() if name not in data.drop}
+    texts = tuple(name for name, rows in kept.items() if not name.isdigit() and _is_text(rows))
+    if len(texts) == len(kept):
+        raise ValueError("it has no input made of numbers; tokenize its text, or give a data.collator")
+    return {name: rows for name, rows in kept.items() if name not in texts}, targets, texts
+
+
+def _own_tokens(fields: dict[str, Any]) -> Any:
+    """Label a language model's rows with their own tokens, less the padding. The model shifts them."""
+    if "attention_mask" not in fields:
+        return fields["input_ids"]
+    pairs = zip(fields["input_ids"], fields["attention_mask"], strict=True)
+    return [np.where(as_array(mask), as_array(tokens).astype(np.int64), IGNORED) for tokens, mask in pairs]
+
+
 def _fields(row: tuple[Any, ...] | Mapping[Any, Any], *, nested: bool) -> dict[str, Any]:
-    """A row's values, or a dataset's columns, by name. A tuple's last is the target, with no name."""
+    """Name a row's values, or a dataset's columns. A tuple's last item is the target, whose name is empty."""
     if isinstance(row, Mapping):
         return {str(name): value for name, value in row.items()}
     if len(row) < 2:
@@ -85,7 +157,7 @@ def _fields(row: tuple[Any, ...] | Mapping[Any, Any], *, nested: bool) -> dict[s
 
 
 def _is_several_inputs(x: Any) -> bool:
-    """In a row (x, y). A tuple of like things, such as numbers, is one array."""
+    """Tell whether the x of a row (x, y) is several inputs. A tuple of like things is one array."""
     if isinstance(x, tuple):
         arrays = [as_array(part) for part in x]
         return (
@@ -95,7 +167,7 @@ def _is_several_inputs(x: Any) -> bool:
 
 
 def _is_several_columns(x: Any, y: Any) -> bool:
-    """In a dataset (x, y). A tuple with an entry for each target holds rows."""
+    """Tell the same of a whole dataset (x, y). A tuple with an entry for each target holds rows."""
     return isinstance(x, Mapping) or (isinstance(x, tuple) and len(x) != len(y))
 
 
@@ -103,7 +175,8 @@ def _is_text(rows: Any) -> bool:
     return any(isinstance(row, str | bytes) for row in islice(rows, 1))
 
 
-def _target_name(names: list[str], data: FederationData) -> str:
+def _target_name(names: list[str], data: FederationData) -> str | None:
+    """Find the field to predict. Rows of tokens need none."""
     if "" in names:
         return ""
     key = "data.label" if data.target is None else "data.target"
@@ -112,6 +185,8 @@ def _target_name(names: list[str], data: FederationData) -> str:
             raise SettingError(key, f"the rows have no field {given}. {did_you_mean(given, names)}")
         return given
     usual = [name for name in names if name.lower() in TARGET_NAMES and name not in data.drop]
+    if not usual and "input_ids" in names:
+        return None
     if len(usual) != 1:
         raise SettingError(
             key, f"name the field to predict, here or as data.target: one of {', '.join(names)}."
@@ -120,7 +195,7 @@ def _target_name(names: list[str], data: FederationData) -> str:
 
 
 def _sampled_rows(loader: torch_data.DataLoader[Any]) -> Sequence[int] | None:
-    """The rows that a loader can give, or `None` if that is all of them."""
+    """List the rows that a loader can give, or return `None` if that is all of them."""
     if isinstance(loader.dataset, torch_data.IterableDataset):
         return None
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler

@@ -1,18 +1,23 @@
-"""All clients' rows, and which of them each client trains, validates and is tested on."""
+"""A federation: which clients there are, how their rows are split, and where the rows come from."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from manyarms.core.migrations.v2.federated import ReleasedSplitter
 from manyarms.errors import SettingError
-from manyarms.federated.data.columns import Column, Ragged, values_of
+from manyarms.federated.data.columns import Column, Ragged, as_classes, side_by_side, values_of
 from manyarms.federated.data.settings import FederationData
 from manyarms.federated.streams import Stream
 from manyarms.tables.labelled import digest
+
+_CLIENTS_AT_ONCE = 256
+_BYTES_AT_ONCE = 2**24
+_IRRATIONALS = ((math.sqrt(5) - 1) / 2, math.sqrt(2) - 1)
 
 
 class Shard(NamedTuple):
@@ -22,21 +27,51 @@ class Shard(NamedTuple):
     validation: np.ndarray
     test: np.ndarray
 
+
+class Splitter:
+    """Splits a client's rows. The result depends only on the seed, the client's number and its row count.
+
+    A share such as 0.4 rows is rounded up for 40% of the clients, so small clients are tested too.
+    """
+
+    def __init__(self, data: FederationData, seed: int) -> None:
+        self._data = data
+        self._seed = seed
+        self._offsets = Stream.SPLIT.rng(seed).random(2).tolist()
+
     @classmethod
-    def by_position(cls, rows: np.ndarray, data: FederationData) -> Self:
-        """The first rows train, the next validate and the last are the test. One at least trains."""
-        kept = max(1, len(rows) - round(data.test_fraction * len(rows)))
-        training = kept - validation_rows(kept, data)
-        return cls(rows[:training], rows[training:kept], rows[kept:])
+    def of(cls, data: FederationData, seed: int, *, of_tables: bool = False) -> "Splitter | ReleasedSplitter":
+        """Return the splitter of the run's `data.version`."""
+        return cls(data, seed) if data.version > 1 else ReleasedSplitter(data, seed, of_tables)
+
+    def shuffled(self, client: int, rows: np.ndarray) -> np.ndarray:
+        """Return the rows in the client's random order."""
+        return Stream.SPLIT.rng(self._seed, client).permutation(rows)
+
+    def held_out(self, client: int, rows: int, *, needs_test: bool) -> tuple[int, int]:
+        """Return how many of a client's rows are for validation and for the test. One always trains."""
+        # The multiples of an irrational number cover [0, 1) evenly, so the totals are nearly exact.
+        first, second = ((a + client * b) % 1 for a, b in zip(self._offsets, _IRRATIONALS, strict=True))
+        test = min(rows - 1, int(self._data.test_fraction * rows + first)) if needs_test else 0
+        share = self._data.validation_fraction * (rows - test)
+        return min(rows - test - 1, int(share + 1e-9) or int(share + second)), test
 
 
-def validation_rows(rows: int, data: FederationData) -> int:
-    """How many of a client's rows, less the test's, it validates on."""
-    return min(rows - 1, int(data.validation_fraction * rows + 1e-9))
+def split_client(
+    splitter: Splitter | ReleasedSplitter, client: int, parts: dict[str, np.ndarray], *, shuffle: bool = True
+) -> Shard:
+    """Split a client's row numbers. Whichever of `validation` and `test` is missing comes out of `train`."""
+    rows = splitter.shuffled(client, parts["train"]) if shuffle else parts["train"]
+    validation, test = splitter.held_out(client, len(rows), needs_test="test" not in parts)
+    kept = len(rows) - test
+    training = kept if "validation" in parts else kept - validation
+    return Shard(
+        rows[:training], parts.get("validation", rows[training:kept]), parts.get("test", rows[kept:])
+    )
 
 
 def client_names(clients: int) -> list[str]:
-    """For clients that come without names."""
+    """Name clients that come without names."""
     return [f"client_{number}" for number in range(1, clients + 1)]
 
 
@@ -44,38 +79,39 @@ def client_names(clients: int) -> list[str]:
 class Roster:
     """Which clients there are, and how many rows each has. It is all that the server needs of them."""
 
-    bounds: np.ndarray
-    """With all rows end to end, client c's three parts begin at `bounds[3c]`, `[3c + 1]` and `[3c + 2]`."""
+    counts: np.ndarray  # (clients, 3): the training, validation and test rows
     seen: np.ndarray
     unseen: np.ndarray
     """Clients that never train the global model. All their held-out rows are test rows."""
 
-    @staticmethod
-    def of_counts(
-        counts: np.ndarray, data: FederationData, seed: int, known_unseen: Sequence[int] = ()
-    ) -> "Roster":
-        """From each client's three counts. `data.unseen_clients` are drawn from those not `known_unseen`."""
+    @classmethod
+    def of(cls, counts: Any, data: FederationData, seed: int, known_unseen: Sequence[int] = ()) -> Self:
+        """Build it from each client's three counts, and draw `data.unseen_clients` more unseen ones."""
+        counts = np.array(counts, np.int64).reshape(-1, 3)
         clients = np.arange(len(counts))
         others = np.setdiff1d(clients, known_unseen)
         if data.unseen_clients >= len(others):
-            raise SettingError(
-                "data.unseen_clients",
-                f"it is {data.unseen_clients:,}, but there are {len(others):,} clients.",
-            )
+            problem = f"it is {data.unseen_clients:,}, but there are {len(others):,} clients."
+            raise SettingError("data.unseen_clients", problem)
         drawn = Stream.UNSEEN.rng(seed).choice(others, data.unseen_clients, replace=False)
         unseen = np.union1d(drawn, known_unseen).astype(np.int64)
-        bounds = np.concatenate([[0], counts.cumsum()])
-        bounds[3 * unseen + 2] = bounds[3 * unseen + 1]
-        return Roster(bounds, np.setdiff1d(clients, unseen), unseen)
+        counts[unseen, 2] += counts[unseen, 1]
+        counts[unseen, 1] = 0
+        return cls(counts, np.setdiff1d(clients, unseen), unseen)
+
+    def subset(self, clients: Sequence[int] | np.ndarray) -> "Roster":
+        """Return the roster of these clients, numbered anew from 0."""
+        is_unseen = np.isin(clients, self.unseen)
+        return Roster(self.counts[clients], np.flatnonzero(~is_unseen), np.flatnonzero(is_unseen))
 
     @property
     def clients(self) -> int:
-        return len(self.bounds) // 3
+        return len(self.counts)
 
     @cached_property
-    def counts(self) -> np.ndarray:
-        """Each client's training, validation and test rows, as (clients, 3)."""
-        return np.diff(self.bounds).reshape(-1, 3)
+    def bounds(self) -> np.ndarray:
+        """With all rows end to end, client c's parts begin at `bounds[3c]`, `[3c + 1]` and `[3c + 2]`."""
+        return np.concatenate([[0], self.counts.cumsum()])
 
     @property
     def training_rows(self) -> np.ndarray:
@@ -97,47 +133,109 @@ class Roster:
         """The clients that train and have a row to validate on."""
         return self.seen[self.validation_rows[self.seen] > 0]
 
-    @property
-    def without_validation(self) -> int:
-        """How many clients train without one."""
-        return len(self.seen) - len(self.with_validation)
-
 
 @dataclass(frozen=True)
-class Split(Roster):
-    """Every client's `Shard`, in arrays that Ray can share among workers."""
+class Split:
+    """Several clients' shards, in a few arrays that Ray can share among workers."""
 
-    rows: np.ndarray
+    roster: Roster
+    order: np.ndarray
+    """All the shards' row numbers, end to end."""
 
     @classmethod
-    def of(
-        cls, shards: Sequence[Shard], data: FederationData, seed: int, known_unseen: Sequence[int] = ()
-    ) -> Self:
-        """See `Roster.of_counts`."""
-        parts = [part for shard in shards for part in shard]
-        roster = Roster.of_counts(np.reshape(list(map(len, parts)), (-1, 3)), data, seed, known_unseen)
-        return cls(roster.bounds, roster.seen, roster.unseen, np.concatenate(parts))
+    def of(cls, shards: Sequence[Shard], roster: Roster) -> Self:
+        """Join the shards of the roster's clients."""
+        return cls(roster, np.concatenate([part for shard in shards for part in shard]))
+
+    def shard(self, client: int) -> Shard:
+        """Return a client's row numbers."""
+        first, second, third, end = self.roster.bounds[3 * client : 3 * client + 4].tolist()
+        return Shard(self.order[first:second], self.order[second:third], self.order[third:end])
 
     @cached_property
     def pooled(self) -> Shard:
         """The rows of all clients but the unseen ones."""
-        return self._pool(self.seen)
+        return self._pool(self.roster.seen)
 
     @cached_property
     def held_out(self) -> dict[str, np.ndarray]:
         """The rows that the global model is measured on, by the name of that measurement."""
-        unseen = {"unseen": self._pool(self.unseen).test} if len(self.unseen) else {}
+        unseen = {"unseen": self._pool(self.roster.unseen).test} if len(self.roster.unseen) else {}
         return {"validation": self.pooled.validation, "test": self.pooled.test} | unseen
 
-    def shard(self, client: int) -> Shard:
-        first, second, third, end = self.bounds[3 * client : 3 * client + 4].tolist()
-        return Shard(self.rows[first:second], self.rows[second:third], self.rows[third:end])
-
     def _pool(self, clients: np.ndarray) -> Shard:
-        parts = np.full((self.clients, 3), -1, np.int8)
+        parts = np.full((self.roster.clients, 3), -1, np.int8)
         parts[clients] = range(3)
-        part_of_row = parts.ravel().repeat(self.counts.ravel())
-        return Shard(*(self.rows[part_of_row == part] for part in range(3)))
+        part_of_row = parts.ravel().repeat(self.roster.counts.ravel())
+        return Shard(*(self.order[part_of_row == part] for part in range(3)))
+
+
+def row_counts(shards: Sequence[Shard]) -> list[list[int]]:
+    """Count each shard's training, validation and test rows."""
+    return [list(map(len, shard)) for shard in shards]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some clients' rows, by column."""
+
+    inputs: dict[str, Column]
+    """By name, or as `0`, `1` and so on."""
+    y: Column  # (rows, ...): classes as int64, or else float32 targets
+    originals: list[Any] = field(default_factory=list)
+    """If a collator makes the batches: an `Original` for each row."""
+
+    @property
+    def x(self) -> Column:
+        """The first input, and usually the only one."""
+        return next(iter(self.inputs.values()))
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return (*self.inputs.values(), self.y)
+
+    @property
+    def classifies(self) -> bool:
+        return self.y.dtype.kind == "i"
+
+    @property
+    def has_named_inputs(self) -> bool:
+        return not next(iter(self.inputs)).isdigit()
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(isinstance(column, Ragged) for column in self.columns)
+
+    def like(self, sample: "Rows", key: str) -> "Rows":
+        """Convert to the sample's form. A few clients' rows may be of one length, or of a narrower type."""
+        inputs = self.inputs
+        if len(inputs) > len(sample.inputs):
+            inputs = {"0": side_by_side(inputs.values())}
+        y = as_classes(self.y, key)[0] if sample.classifies else self.y
+        converted = {name: _like(inputs[name], column) for name, column in sample.inputs.items()}
+        return replace(self, inputs=converted, y=_like(y, sample.y))
+
+
+def _like(column: Column, sample: Column) -> Column:
+    if isinstance(sample, Ragged):
+        ragged = Ragged.of(column)
+        return replace(ragged, values=ragged.values.astype(sample.dtype, copy=False), fill=sample.fill)
+    return np.asarray(column, sample.dtype)
+
+
+class ClientSource(Protocol):
+    """Loads any client, in any process, with the same result.
+
+    Attributes:
+        key: The setting to name in errors.
+        names: Every client's name, in the order of their numbers.
+    """
+
+    key: str
+    names: list[str]
+
+    def load(self, clients: list[int]) -> tuple[Rows, list[Shard]]:
+        """Read these clients, and return their rows with a shard for each."""
 
 
 class Dimensions(NamedTuple):
@@ -156,76 +254,94 @@ class Dimensions(NamedTuple):
 
 @dataclass(frozen=True)
 class Federation:
-    """The rows of all clients, and whose each is."""
+    """All clients, and either a cache of all their rows or the source from which to load them."""
 
-    inputs: dict[str, Column]
-    """By name, or as `0`, `1` and so on."""
-    y: Column  # (rows, ...): classes as int64, or else float32 targets
-    outputs: int
-    split: Split
+    roster: Roster
     names: list[str]
-    """The clients'."""
-    encoding: dict[str, Any]
+    rows: Rows
+    split: Split
+    """With a `source`, `rows` and `split` are of a few clients, on which the model is built and checked."""
+    outputs: int
     description: str
-    target_scale: float = 1.0
-    """What a unit of `y` is in the user's target."""
+    encoding: dict[str, Any] = field(default_factory=dict)
+    source: ClientSource | None = None
+    source_digest: str = ""
+    identity: str = ""
+    """Text that changes with the rows, but not with the seed that splits them."""
+
+    def load(self, clients: np.ndarray) -> Iterator[tuple[Rows, Split, np.ndarray]]:
+        """Yield these clients in order, some at a time: rows, their split, and the clients' numbers in it."""
+        if self.source is None:
+            yield self.rows, self.split, clients
+            return
+        row_bytes = sum(values_of(column).nbytes for column in self.rows.columns) / len(self.rows.y)
+        sizes = self.roster.counts[clients].sum(axis=1) * row_bytes
+        start = 0
+        while start < len(clients):
+            fitting = sizes[start : start + _CLIENTS_AT_ONCE].cumsum().searchsorted(_BYTES_AT_ONCE)
+            some = clients[start : start + max(1, fitting)]
+            rows, shards = self.source.load(some.tolist())
+            self._require_unchanged(some, shards, self.source.key)
+            split = Split.of(shards, self.roster.subset(some))
+            yield rows.like(self.rows, self.source.key), split, np.arange(len(some))
+            start += len(some)
+
+    def load_held_out(self, share: slice) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
+        """Yield one worker's share of `Split.held_out`, some at a time, with the rows that it indexes."""
+        if self.source is None:
+            yield self.rows, {name: rows[share] for name, rows in self.split.held_out.items()}
+            return
+        for rows, split, _ in self.load(np.arange(self.roster.clients)[share]):
+            yield rows, split.held_out
 
     @property
-    def roster(self) -> Roster:
-        """All clients, whether or not their rows are in memory."""
-        return self.split
-
-    def load(self, clients: np.ndarray) -> Iterator[tuple["Federation", np.ndarray]]:
-        """These clients in order, some at a time: a federation with their rows, and their numbers in it."""
-        yield self, clients
-
-    def load_held_out(self, share: slice) -> Iterator[tuple["Federation", dict[str, np.ndarray]]]:
-        """One worker's share of `Split.held_out`, some at a time, with a federation that has those rows."""
-        yield self, {name: rows[share] for name, rows in self.split.held_out.items()}
-
-    @property
-    def classifies(self) -> bool:
-        return self.y.dtype.kind == "i"
-
-    @property
-    def x(self) -> Column:
-        """The first input, and usually the only one."""
-        return next(iter(self.inputs.values()))
-
-    @property
-    def has_named_inputs(self) -> bool:
-        return not next(iter(self.inputs)).isdigit()
-
-    @property
-    def is_ragged(self) -> bool:
-        return any(isinstance(column, Ragged) for column in (*self.inputs.values(), self.y))
-
-    @property
-    def features(self) -> int:
-        return math.prod(self.x.shape[2 if isinstance(self.x, Ragged) else 1 :])
+    def target_scale(self) -> float:
+        """What a unit of `y` is in the user's target."""
+        return self.encoding.get("target", {}).get("scale", 1.0)
 
     @cached_property
     def dimensions(self) -> Dimensions:
-        x = self.x
+        x = self.rows.x
+        features = math.prod(x.shape[2 if isinstance(x, Ragged) else 1 :])
         tokens = len(self.encoding.get("alphabet", ""))
-        if not tokens and x.ndim == 2 and x.dtype.kind != "f":
+        if not tokens and x.ndim == 2 and x.dtype.kind in "biu":
             tokens = int(values_of(x).max()) + 1
-        per_position = self.classifies and self.y.ndim == 2
-        return Dimensions(self.features, self.outputs, tokens, math.prod(x.shape[2:]), per_position)
+        per_position = self.rows.classifies and self.rows.y.ndim == 2
+        return Dimensions(features, self.outputs, tokens, math.prod(x.shape[2:]), per_position)
 
     @property
     def fingerprint(self) -> str:
-        columns = (*self.inputs.values(), self.y)
+        """A digest of all rows and their split."""
+        columns = self.rows.columns
         lengths = (column.lengths for column in columns if isinstance(column, Ragged))
         described = np.frombuffer(repr((self.encoding, self.names)).encode(), np.uint8)
-        return digest(*map(values_of, columns), *lengths, self.split.rows, self.split.bounds, described)
+        held = digest(
+            *map(values_of, columns), *lengths, self.split.order, self.split.roster.bounds, described
+        )
+        return f"{held} {self.source_digest}".strip()
 
     def client_mean_rmse(self) -> float:
-        """The test error if each client predicted the mean of its own training targets."""
+        """Compute the test error if each client predicted the mean of its own training targets."""
         total = 0.0
-        for part, clients in self.load(self.roster.seen):
-            for shard in map(part.split.shard, clients.tolist()):
-                errors = part.y[shard.test] - part.y[shard.training].mean(axis=0)
-                total += float(np.square(errors, dtype=np.float64).sum())
-        count = self.roster.held_out_rows["test"] * math.prod(self.y.shape[1:])
+        for rows, split, clients in self.load(self.roster.seen):
+            for shard in map(split.shard, clients.tolist()):
+                errors = rows.y[shard.test] - rows.y[shard.training].mean(axis=0)
+                total += float(np.square(np.abs(errors), dtype=np.float64).sum())
+        count = self.roster.held_out_rows["test"] * math.prod(self.rows.y.shape[1:])
         return math.sqrt(total / count) * self.target_scale
+
+    def _require_unchanged(self, clients: np.ndarray, shards: list[Shard], key: str) -> None:
+        for client, shard, expected in zip(
+            clients, shards, self.roster.counts[clients].tolist(), strict=True
+        ):
+            if (len(shard.training), sum(map(len, shard))) != (expected[0], sum(expected)):
+                raise SettingError(
+                    key,
+                    f"{self.names[client]} has {sum(map(len, shard)):,} rows, but had {sum(expected):,} when "
+                    "the run began. A client must be the same whenever it is loaded.",
+                )
+
+
+def sample_split(shards: Sequence[Shard]) -> Split:
+    """Join the shards of a lazy federation's few sample clients, none of which counts as unseen."""
+    return Split.of(shards, Roster(np.array(row_counts(shards)), np.arange(len(shards)), np.arange(0)))

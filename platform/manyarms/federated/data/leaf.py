@@ -10,21 +10,22 @@ import numpy as np
 
 from manyarms.core.text import decode
 from manyarms.errors import InputError, SettingError
-from manyarms.federated.data.clients import from_clients
+from manyarms.federated.data.clients import from_datasets
 from manyarms.federated.data.columns import as_array
 from manyarms.federated.data.federation import Federation
-from manyarms.federated.data.settings import FederationData, leaf_files
+from manyarms.federated.data.folders import leaf_files
+from manyarms.federated.data.settings import FederationData
 from manyarms.tables.files import whole_file
 
 _KEY = "data.leaf"
 _IMAGES = (".jpg", ".jpeg", ".png")
 
-Rows = tuple[list[Any], list[Any]]
+_Pairs = tuple[list[Any], list[Any]]
 """Inputs and targets."""
 
 
 def from_leaf(data: FederationData, seed: int) -> Federation:
-    """Each user is a client. One that appears only among the held-out files is an unseen client.
+    """Make a client of each user. One that appears only among the held-out files is an unseen client.
 
     Whole-number targets are classes. Text is read as characters.
     """
@@ -32,7 +33,7 @@ def from_leaf(data: FederationData, seed: int) -> Federation:
     files = leaf_files(data.leaf)
     if "train" not in files:
         raise SettingError(_KEY, f"{data.leaf} has no JSON files, in itself or in a folder named train.")
-    users: dict[str, dict[str, Rows]] = {}
+    users: dict[str, dict[str, _Pairs]] = {}
     for part, paths in files.items():
         for user, x, y in (entry for path in paths for entry in _read(path)):
             inputs, targets = users.setdefault(user, {}).setdefault(part, ([], []))
@@ -60,12 +61,12 @@ def from_leaf(data: FederationData, seed: int) -> Federation:
         inputs[:] = map(encoded, inputs)
         targets[:] = [float(code_of[y] if isinstance(y, str) else y) for y in targets]
     task = data.model_copy(update={"target" if regresses else "label": "y"})
-    federation = from_clients(users, task, seed, key=_KEY, source=data.leaf.name, unseen=unseen)
+    federation = from_datasets(users, task, seed, _KEY, data.leaf.name, unseen=unseen)
     return replace(federation, encoding={"alphabet": alphabet}) if alphabet else federation
 
 
 def _read(path: Path) -> Iterator[tuple[str, list[Any], list[Any]]]:
-    """Each user who has any rows, with their inputs and their targets."""
+    """Yield each user who has any rows, with their inputs and their targets."""
     try:
         stored = json.loads(decode(whole_file(path), path))
     except json.JSONDecodeError as error:
@@ -97,7 +98,7 @@ def _input(x: Any) -> np.ndarray | str:
 
 
 def _is_tweet(x: Any) -> bool:
-    """Sent140's fields are id, date, query, author, text and perhaps the original split."""
+    """Recognise Sent140's fields: id, date, query, author, text and perhaps the original split."""
     if not (isinstance(x, list) and len(x) in (5, 6) and all(isinstance(field, str) for field in x)):
         return False
     return x[0].isdigit() and x[1][:1].isalpha()

@@ -1,22 +1,20 @@
 """Building the federated model."""
 
 from itertools import pairwise
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from manyarms.core.imports import Reference
 from manyarms.errors import SettingError
 from manyarms.federated.data.federation import Dimensions
-from manyarms.federated.settings import ModelSettings
+from manyarms.federated.settings import FedExSettings, ModelSettings
 
 _MAX_WEIGHTS = 2**29
 _EMBEDDING_WIDTH = 16
 
 
 class Perceptron(nn.Sequential):
-    """Its state dict is that of a plain `nn.Sequential` of Linear, ReLU, Dropout, ..., Linear."""
+    """A perceptron, whose state dict is that of an `nn.Sequential` of Linear, ReLU, Dropout, ..."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.flatten(1).float() if x.ndim > 1 else x[:, None].float())
@@ -60,7 +58,7 @@ class DropoutRates:
         return len(self._own)
 
     def rates(self, chosen: float | None) -> list[float]:
-        """What `set` would make them."""
+        """Return the rates that `set` would give them."""
         return [own if chosen is None else chosen for own in self._own.values()]
 
     def set(self, chosen: float | None) -> None:
@@ -69,10 +67,11 @@ class DropoutRates:
             setattr(module, name, rate)
 
 
-def build_model(settings: ModelSettings, folder: Path, dimensions: Dimensions) -> nn.Module:
-    """The model, with fresh weights from torch's global generator."""
+def build_model(experiment: FedExSettings, dimensions: Dimensions) -> nn.Module:
+    """Build the model, with fresh weights from torch's global generator."""
+    settings = experiment.model
     if settings.factory is not None:
-        reference = Reference("model.factory", settings.factory, folder)
+        reference = experiment.code.reference("model.factory", settings.factory)
         sizes = {"features": dimensions.features, "outputs": dimensions.outputs}
         model = reference.call(settings.options, "model.options", **sizes)
         if not isinstance(model, nn.Module):
@@ -90,7 +89,7 @@ def build_model(settings: ModelSettings, folder: Path, dimensions: Dimensions) -
 
 
 def count_built_in_weights(settings: ModelSettings, dimensions: Dimensions) -> int:
-    """About how many a built-in model has, without building it. Too many are a `SettingError`."""
+    """Estimate a built-in model's weights without building it, and refuse too many."""
     hidden = settings.hidden or []
     if settings.kind == "lstm":
         widths = [_step_width(dimensions), *hidden]

@@ -18,7 +18,10 @@ Coefficient = float | Tensor
 
 
 class ClientOptimizer:
-    """SGD, Adam or AdamW as torch defines them, from a fresh state, on the loss plus FedProx's (μ/2)‖y − x‖².
+    """Minimises the loss plus FedProx's (μ/2)‖y − x‖², from a fresh state.
+
+    SGD, Adam and AdamW are as torch defines them. `layerwise` is AdamW without momentum and with one second
+    moment for each tensor, so a step keeps the direction of that tensor's gradient.
 
     The gradient of that sum is clipped as by `clip_grad_norm_`, before any weight decay.
 
@@ -60,15 +63,21 @@ class ClientOptimizer:
         for index, gradient in present.items():
             weight = weights[index]
             if _differs(self._weight_decay, 0):
-                if self._kind == "adamw":
+                if self._kind in ("adamw", "layerwise"):
                     weight.mul_(_aligned(1 - self._lr * self._weight_decay, weight))
                 else:
                     gradient = _times(weight, self._weight_decay).add_(gradient)
-            direction = self._sgd(index, gradient) if self._kind == "sgd" else self._adam(index, gradient)
-            if isinstance(lr := _aligned(self._lr, weight), Tensor):
-                weight.addcmul_(direction, lr, value=-1)
+            rate = _aligned(self._lr, weight)
+            if self._kind == "layerwise":
+                rate = rate / self._root_mean_square(index, gradient)
+            elif self._kind == "sgd":
+                gradient = self._sgd(index, gradient)
             else:
-                weight.add_(direction, alpha=-lr)
+                gradient = self._adam(index, gradient)
+            if isinstance(rate, Tensor):
+                weight.addcmul_(gradient, rate, value=-1)
+            else:
+                weight.add_(gradient, alpha=-rate)
 
     def _clipped(self, gradients: dict[int, Tensor]) -> dict[int, Tensor]:
         norms = [gradient.reshape(len(gradient), -1).norm(dim=1) for gradient in gradients.values()]
@@ -81,6 +90,13 @@ class ClientOptimizer:
             return gradient
         velocity = _moment(self._means, index, gradient)
         return velocity.mul_(_aligned(self._momentum, gradient)).add_(gradient)
+
+    def _root_mean_square(self, index: int, gradient: Tensor) -> Tensor:
+        self._steps[index] += 1
+        square = gradient.reshape(len(gradient), -1).square().mean(dim=1).view(-1, *[1] * (gradient.ndim - 1))
+        beta2 = _aligned(self._beta2, gradient)
+        mean = _moment(self._squares, index, square).lerp_(square, 1 - beta2)
+        return (mean / (1 - beta2 ** self._steps[index])).sqrt_().add_(_ADAM_EPSILON)
 
     def _adam(self, index: int, gradient: Tensor) -> Tensor:
         self._steps[index] += 1
@@ -103,7 +119,7 @@ def _differs(coefficient: Coefficient, neutral: float) -> bool:
 
 
 def _aligned(coefficient: Coefficient, tensor: Tensor) -> Coefficient:
-    """For the clients that `tensor` covers, and shaped to broadcast against it."""
+    """Take the clients that `tensor` covers, in a shape that broadcasts against it."""
     if isinstance(coefficient, Tensor):
         return coefficient[: len(tensor)].view(-1, *[1] * (tensor.ndim - 1))
     return coefficient

@@ -1,4 +1,4 @@
-"""Training many clients' built-in perceptrons at once, with one batched matrix product a layer."""
+"""Training many clients' perceptrons at once, with one batched matrix product a layer."""
 
 import math
 from collections.abc import Sequence
@@ -9,33 +9,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from manyarms.federated.data.federation import Federation
-from manyarms.federated.messages import Score
+from manyarms.federated.data.federation import Rows
 from manyarms.federated.training.optimizers import ClientOptimizer
 from manyarms.federated.training.stacked import StackedTrainer
 from manyarms.federated.training.tasks import PADDING, Task
 
 
 class PerceptronTrainer(StackedTrainer):
-    """It does the sums of `LoopedTrainer` for a `Perceptron`, in another order, with the same dropout masks.
+    """Gives the results of `LoopedTrainer` for linear layers with ReLU between, with the same dropout masks.
 
     A stack holds each layer's weights as (clients, outputs, inputs) and its bias as (clients, 1, outputs).
     """
 
-    def __init__(self, hidden: Sequence[int], federation: Federation, device: torch.device) -> None:
-        widths = [federation.features, *hidden, federation.outputs]
-        super().__init__(
-            [shape for a, b in pairwise(widths) for shape in ((b, a), (1, b))], max(widths), device
-        )
-        self._classifies = federation.classifies
-        self.use(federation)
+    def __init__(self, widths: Sequence[int], rows: Rows, device: torch.device) -> None:
+        shapes = [shape for a, b in pairwise(widths) for shape in ((b, a), (1, b))]
+        super().__init__(shapes, max(widths), device)
+        self._classifies = rows.classifies
+        self.use(rows)
 
-    def use(self, federation: Federation) -> None:
-        self._x = np.asarray(federation.x).reshape(len(federation.x), -1)
-        self._y = np.asarray(federation.y)
-
-    def score(self, rows: np.ndarray) -> Score:
-        return self.validate([rows])[0]
+    def use(self, rows: Rows) -> None:
+        self._x = np.asarray(rows.x).reshape(len(rows.x), -1)
+        self._y = np.asarray(rows.y)
 
     def _fit(self, stack: list[Tensor], batches: np.ndarray, tasks: list[Task]) -> None:
         chosen = [task.hyperparameters for task in tasks]
@@ -95,7 +89,7 @@ class PerceptronTrainer(StackedTrainer):
 
 
 class _Dropout:
-    """Each client's masks come from its own generator, so its neighbours in the stack make no difference."""
+    """Draws each client's masks from its own generator, so the rest of its stack makes no difference."""
 
     def __init__(self, tasks: list[Task]) -> None:
         self._streams = {

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyarms.federated.messages import Score
-from manyarms.federated.training.tasks import EVAL_BATCH_SIZE, PADDING, Task, TaskResult
+from manyarms.federated.data.federation import Rows
+from manyarms.federated.training.tasks import EVAL_BATCH_SIZE, PADDING, ClientState, Score, Task, TaskResult
 
 # The numbers in one stack's weights, and in any one of its other arrays. On a CPU they should stay in cache.
 _STACK_SIZE = {"cpu": 2**19, "cuda": 2**26}
@@ -17,7 +17,7 @@ _EVAL_PASS_SIZE = 2**23
 
 
 class StackedTrainer(ABC):
-    """Groups clients into stacks and pads their rows. A subclass does the forward and backward passes.
+    """Trains a batch of clients, a stack, at once. A subclass does the forward and backward passes.
 
     A stack's clients are sorted by their number of steps, so those still training are always the first few.
 
@@ -30,7 +30,7 @@ class StackedTrainer(ABC):
     def __init__(self, shapes: Sequence[tuple[int, ...]], row_size: int, device: torch.device) -> None:
         self._shapes = shapes
         self._sizes = [math.prod(shape) for shape in shapes]
-        self._row_size = row_size
+        self.row_size = row_size
         self._device = device
 
     def receive(self, weights: np.ndarray) -> None:
@@ -44,9 +44,15 @@ class StackedTrainer(ABC):
             results.update(zip(members, self._train([tasks[member] for member in members]), strict=True))
         return [results[index] for index in range(len(tasks))]
 
-    def validate(self, rows: Sequence[np.ndarray]) -> list[Score]:
+    def score(
+        self, rows: Sequence[np.ndarray], states: Sequence[ClientState] = (), *, detailed: bool = False
+    ) -> list[Score]:
         stack = [received.expand(len(rows), *received.shape[1:]) for received in self._received]
         return self._scores(stack, rows)
+
+    @abstractmethod
+    def use(self, rows: Rows) -> None:
+        """Make row numbers refer to these rows from now on."""
 
     @abstractmethod
     def _fit(self, stack: list[Tensor], batches: np.ndarray, tasks: list[Task]) -> None:
@@ -54,10 +60,10 @@ class StackedTrainer(ABC):
 
     @abstractmethod
     def _measure(self, stack: list[Tensor], rows: np.ndarray) -> np.ndarray:
-        """For padded (clients, rows): each client's summed loss and right answers, as (2, clients)."""
+        """Sum each client's loss and right answers over padded (clients, rows), as (2, clients)."""
 
     def _stacks(self, tasks: Sequence[Task]) -> Iterator[list[int]]:
-        """Tasks of one optimiser whose batch sizes are within a factor of two, so that little is padding."""
+        """Group tasks of one optimiser whose batch sizes are within a factor of two, to limit padding."""
         groups: dict[tuple[str, int], list[int]] = {}
         for index in sorted(range(len(tasks)), key=lambda index: -len(tasks[index].batches)):
             batch_size = 2 ** (tasks[index].batches.shape[1] - 1).bit_length()
@@ -65,7 +71,7 @@ class StackedTrainer(ABC):
         for (_, batch_size), members in groups.items():
             while members:
                 steps = len(tasks[members[0]].batches)
-                per_client = max(sum(self._sizes), batch_size * steps, batch_size * self._row_size)
+                per_client = max(sum(self._sizes), batch_size * steps, batch_size * self.row_size)
                 count = max(1, _STACK_SIZE[self._device.type] // per_client)
                 yield members[:count]
                 members = members[count:]
@@ -88,10 +94,10 @@ class StackedTrainer(ABC):
         return list(map(TaskResult, before, after, updates, updates.norm(dim=1).tolist()))
 
     def _scores(self, stack: list[Tensor], rows: Sequence[np.ndarray]) -> list[Score]:
-        """Each client's score on its own rows."""
+        """Measure each client's model on its own rows."""
         totals = np.zeros((2, len(rows)))
         longest = max(map(len, rows), default=0)
-        per_client = max(sum(self._sizes), min(longest, EVAL_BATCH_SIZE) * self._row_size)
+        per_client = max(sum(self._sizes), min(longest, EVAL_BATCH_SIZE) * self.row_size)
         at_once = max(1, _EVAL_PASS_SIZE // per_client)
         for first in range(0, len(rows), at_once):
             own_rows = rows[first : first + at_once]

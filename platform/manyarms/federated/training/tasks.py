@@ -1,18 +1,44 @@
 """One client's local training: what goes in, what comes out, and who can do it."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from torch import Tensor
 
-from manyarms.federated.data.federation import Federation
+from manyarms.federated.data.federation import Rows
 from manyarms.federated.hyperparameters import Hyperparameters
-from manyarms.federated.messages import Score
 
 PADDING = -1
 EVAL_BATCH_SIZE = 512
+
+ClientState = dict[str, Any]
+"""What a client keeps between rounds, as arrays: `personal` weights, and a user's client's `own` state."""
+
+
+class Score(NamedTuple):
+    """Sums over some rows."""
+
+    rows: int = 0
+    loss: float = 0.0
+    correct: float = 0.0
+    """NaN where there are no classes to get right."""
+    labels: int = 0
+    """What `correct` is out of. A row may have many labels, or none."""
+    log_loss: float = 0.0
+    """The cross-entropy summed over the labels, where each row is a sequence of them. Otherwise 0."""
+    outputs: tuple[tuple[np.ndarray, np.ndarray, np.ndarray], ...] = ()
+    """For the user's metric: some row numbers, the model's outputs for them, and their targets."""
+
+    def plus(self, other: "Score") -> "Score":
+        """Add the sums over other rows."""
+        return Score(*(own + others for own, others in zip(self, other, strict=True)))  # type: ignore[operator]
+
+    def mean_loss(self, unit: float) -> float:
+        """Return the mean loss times `unit`, or NaN without rows."""
+        return self.loss / self.rows * unit if self.rows else math.nan
 
 
 @dataclass(frozen=True)
@@ -25,6 +51,7 @@ class Task:
     hyperparameters: Hyperparameters
     seed: int
     """For dropout."""
+    state: ClientState = field(default_factory=dict)
 
     @classmethod
     def draw(
@@ -33,8 +60,9 @@ class Task:
         eval_rows: tuple[np.ndarray, ...],
         chosen: Hyperparameters,
         rng: np.random.Generator,
+        state: ClientState | None = None,
     ) -> Self:
-        """Each epoch goes through the rows in a new order."""
+        """Draw the batches. Each epoch goes through the rows in a new order."""
         seed = int(rng.integers(2**63))
         size = min(chosen.batch_size, len(rows))
         steps = chosen.local_steps(len(rows))
@@ -42,11 +70,11 @@ class Task:
         epochs = np.full((-(-steps // steps_per_epoch), steps_per_epoch * size), PADDING)
         for epoch in epochs:
             epoch[: len(rows)] = rng.permutation(rows)
-        return cls(epochs.reshape(-1, size)[:steps], eval_rows, chosen, seed)
+        return cls(epochs.reshape(-1, size)[:steps], eval_rows, chosen, seed, state or {})
 
     @property
     def is_fine_tuning(self) -> bool:
-        """Only then does anyone read more of a score than its loss."""
+        """Whether the test rows are measured too, with accuracy as well as loss."""
         return len(self.eval_rows) > 1
 
 
@@ -59,13 +87,14 @@ class TaskResult(NamedTuple):
     """The change in the flat weights."""
     norm: float
     """The length of its trainable part. Not finite if any of the update is not."""
+    state: ClientState | None = None
 
 
 class Trainer(Protocol):
     """Trains and measures the model on this machine."""
 
-    def use(self, federation: Federation) -> None:
-        """Take row numbers to mean this federation's from now on. Its rows are like the first one's."""
+    def use(self, rows: Rows) -> None:
+        """Make row numbers refer to these rows from now on."""
 
     def receive(self, weights: np.ndarray) -> None:
         """Take the model that is measured, and that every task starts from."""
@@ -73,12 +102,10 @@ class Trainer(Protocol):
     def train(self, tasks: Sequence[Task]) -> list[TaskResult]:
         """Run each task on its own copy of the model."""
 
-    def validate(self, rows: Sequence[np.ndarray]) -> list[Score]:
-        """The model's loss on each set of rows."""
+    def score(
+        self, rows: Sequence[np.ndarray], states: Sequence[ClientState] = (), *, detailed: bool = False
+    ) -> list[Score]:
+        """Measure the model on each set of rows, with the personal weights of its client's state if given.
 
-
-class Scorer(Trainer, Protocol):
-    """A trainer whose scores, in fine-tuning and from `score`, hold more than the loss."""
-
-    def score(self, rows: np.ndarray) -> Score:
-        """The model's loss and accuracy on these rows, with its outputs if a metric needs them."""
+        Unless `detailed`, only the loss need be measured.
+        """

@@ -1,67 +1,227 @@
-"""A model's weights as one vector."""
+"""Sorting a model's tensors into those that travel, those that stay with a client, and frozen ones."""
+
+import copy
+import fnmatch
+import warnings
+import zlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from manyarms.errors import SettingError, did_you_mean
+
+_SMALL_BUFFER = 2**16
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the dense tensors of the state dict, by their names in it."""
+    return {name: value for name, value in model.state_dict(keep_vars=True).items() if _is_dense(value)}
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the dense parameters and buffers by their place in the model. A tied one appears once."""
+    return {
+        name: each for name, each in chain(model.named_parameters(), model.named_buffers()) if _is_dense(each)
+    }
+
+
+def copy_of(model: nn.Module, replacements: Callable[[str, Tensor], Tensor | None]) -> nn.Module:
+    """Copy a model deeply, but use the data that `replacements` returns for a tensor, if it returns any."""
+    memo: dict[int, Any] = {}
+    for name, tensor in named_tensors(model).items():
+        if (data := replacements(name, tensor)) is not None:
+            memo[id(tensor)] = nn.Parameter(data, False) if isinstance(tensor, nn.Parameter) else data
+    for module in model.modules():  # `deepcopy` refuses computed tensors, such as `weight_norm` keeps
+        computed = (each for each in vars(module).values() if isinstance(each, Tensor) and not each.is_leaf)
+        memo |= {id(each): each.detach() for each in computed}
+    return copy.deepcopy(model, memo)
+
+
+@dataclass(frozen=True)
+class FrozenWeights:
+    """The tensors that training leaves as they are. Ray's workers on one node share one copy of them."""
+
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, model: nn.Module, trial_step: Callable[[], object]) -> "FrozenWeights":
+        """Find the parameters without gradients and the large buffers that a trial step does not change."""
+        stored = set(map(id, stored_tensors(model).values()))
+        tensors = named_tensors(model)
+        small = {name: each.clone() for name, each in tensors.items() if _is_small_buffer(each)}
+        marks = {
+            name: _mark(each)
+            for name, each in tensors.items()
+            if id(each) in stored and name not in small and not each.requires_grad
+        }
+        if not marks:
+            return cls({})
+        trial_step()
+        tensors = named_tensors(model)
+        for name, first in small.items():
+            tensors[name].detach().copy_(first)
+        return cls(
+            {name: tensors[name].detach() for name, mark in marks.items() if _mark(tensors[name]) == mark}
+        )
+
+    @property
+    def checksum(self) -> str:
+        """A digest by which a resumed run knows that they are the same."""
+        return str(zlib.crc32(repr([_checksum(each) for each in self.tensors.values()]).encode()))
+
+    def attach(self, model: nn.Module) -> nn.Module:
+        """Make a copy of the model use these tensors in place of its own, and return it."""
+        for name, tensor in named_tensors(model).items():
+            if name in self.tensors and tensor.data_ptr() != self.tensors[name].data_ptr():
+                tensor.data = self.tensors[name]
+        return model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Ray maps numpy arrays from its shared memory, whereas it would copy tensors.
+        return _from_bytes, ({name: (_bytes(t), t.dtype, t.shape) for name, t in self.tensors.items()},)
+
 
 class FlatWeights:
-    """A model's parameters and buffers in one order, with the trainable ones first."""
+    """Reads and writes some of a model's tensors as one real vector, with the trainable ones first.
 
-    def __init__(self, model: nn.Module) -> None:
-        # Tied weights appear under several names, and must be counted once.
-        self._model = model
-        names = {id(tensor): name for name, tensor in self.by_name(keep_vars=True).items()}
-        # Buffers outside the state dict belong to no one's model, so every client finds them as they began.
-        self._scratch = [
-            (module, name, buffer.clone())
-            for module in model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if id(buffer) not in names
+    A parameter of under 32 bits trains in a float32 copy, so that small steps are not rounded away.
+
+    Args:
+        model: The model.
+        names: The tensors, as `named_tensors` calls them.
+        extras: More tensors, which belong to no module and go last.
+
+    Attributes:
+        parameters: The trainable ones.
+        masters: For each of those, the real tensor that an optimiser changes.
+        received: Every tensor's real values as they were last written.
+        trainable: How many numbers of the vector belong to parameters.
+        size: The vector's length.
+    """
+
+    def __init__(self, model: nn.Module, names: Sequence[str], extras: Sequence[Tensor] = ()) -> None:
+        tensors = named_tensors(model)
+        self.parameters = [tensors[name] for name in names if tensors[name].requires_grad]
+        self.masters = [_real(each) for each in self.parameters]
+        self._copied = [
+            (p.detach(), m) for p, m in zip(self.parameters, self.masters, strict=True) if p.itemsize < 4
         ]
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        trained = set(map(id, self.parameters))
-        # Looked up each time, since a module may replace a buffer where it could have changed it in place.
-        places = [name.rpartition(".") for key, name in names.items() if key not in trained]
+        # Buffers are looked up each time, since a module may replace one instead of changing it in place.
+        places = [name.rpartition(".") for name in names if not tensors[name].requires_grad]
         self._others = [(model.get_submodule(owner), name) for owner, _, name in places]
-        self.trainable = sum(parameter.numel() for parameter in self.parameters)
-        self.size = sum(tensor.numel() for tensor in self._tensors())
-        self.received = [tensor.detach().clone() for tensor in self._tensors()]
-
-    def by_name(self, *, keep_vars: bool = False) -> dict[str, Tensor]:
-        """The state dict's tensors."""
-        stored = self._model.state_dict(keep_vars=keep_vars)
-        return {name: value for name, value in stored.items() if not name.endswith("_extra_state")}
+        self._extras = extras
+        self.received = [each.clone() for each in self._values()]
+        self.trainable = sum(each.numel() for each in self.masters)
+        self.size = sum(each.numel() for each in self.received)
 
     def read(self) -> np.ndarray:
-        """The model's weights, as float64."""
-        return torch.cat([tensor.detach().reshape(-1).double() for tensor in self._tensors()]).cpu().numpy()
+        """Return the weights as float64."""
+        return np.concatenate([[], *(each.reshape(-1).cpu().numpy() for each in self._values())], dtype=float)
 
     def write(self, weights: np.ndarray) -> None:
         """Load weights into the model, and keep them as `received`."""
-        pieces = torch.tensor(weights).split([tensor.numel() for tensor in self.received])
-        for tensor, piece in zip(self.received, pieces, strict=True):
+        pieces = (
+            torch.tensor(weights).split([tensor.numel() for tensor in self.received]) if self.size else ()
+        )
+        for tensor, piece in zip(self.received, pieces, strict=False):
             tensor.copy_((piece if tensor.is_floating_point() else piece.round()).view(tensor.shape))
         self.undo()
 
-    @torch.no_grad()
     def undo(self) -> None:
         """Go back to what was last written."""
-        for tensor, received in zip(self._tensors(), self.received, strict=True):
-            tensor.copy_(received)
-        for module, name, first in self._scratch:
-            setattr(module, name, first.clone())
+        for master, received in zip(self.masters, self.received, strict=False):
+            master.copy_(received)
+        self.publish()
+        for tensor, received in zip(self._untrained(), self.received[len(self.masters) :], strict=True):
+            (torch.view_as_real(tensor) if tensor.is_complex() else tensor).copy_(received)
+            received.copy_(_real(tensor))  # as rounded, so that a buffer that stays shows no change
 
-    @torch.no_grad()
+    def publish(self) -> None:
+        """Round the float32 copies into their parameters, after an optimiser's step."""
+        for parameter, master in self._copied:
+            parameter.copy_(master)
+
     def change(self) -> Tensor:
-        """Since the last `write`."""
-        changes = []
-        for now, then in zip(self._tensors(), self.received, strict=True):
-            if now.requires_grad:
-                changes.append(now - then)
+        """Return the vector's change since the last `write`, as float32."""
+        for parameter, master in self._copied:  # a user's client may have changed the parameter itself
+            master.copy_(master.where(parameter == master.to(parameter.dtype), parameter))
+        change = torch.empty(self.size, device=self.received[0].device)
+        pieces = change.split([each.numel() for each in self.received])
+        for index, (now, then, piece) in enumerate(zip(self._values(), self.received, pieces, strict=True)):
+            if index < len(self.masters):
+                torch.sub(now, then, out=piece.view(now.shape))
             else:  # an attention mask holds −∞, and −∞ less −∞ is no change
-                changes.append(torch.where(now == then, 0, now.double() - then.double()).float())
-        return torch.cat([change.reshape(-1) for change in changes])
+                piece.copy_(torch.where(now == then, 0, now.double() - then.double()).reshape(-1))
+        return change
 
-    def _tensors(self) -> list[Tensor]:
-        return [*self.parameters, *(getattr(owner, name) for owner, name in self._others)]
+    def _untrained(self) -> list[Tensor]:
+        return [*(getattr(owner, name).detach() for owner, name in self._others), *self._extras]
+
+    def _values(self) -> list[Tensor]:
+        return [*self.masters, *map(_real, self._untrained())]
+
+
+def travelling_names(
+    model: nn.Module, frozen: Collection[str], personal: list[str]
+) -> tuple[list[str], list[str]]:
+    """Name the tensors that the server holds, and those that match `personal`, in the flat weights' order."""
+    tensors = named_tensors(model)
+    places = {id(tensor): name for name, tensor in tensors.items()}
+    trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
+    stored = (places[id(tensor)] for tensor in stored_tensors(model).values() if id(tensor) in places)
+    names = [name for name in dict.fromkeys([*trained, *stored]) if name not in frozen]
+    kept: set[str] = set()
+    for pattern in personal:
+        if not (matched := {name for name in names if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
+            advice = did_you_mean(pattern, dict.fromkeys(name.rpartition(".")[0] or name for name in trained))
+            raise SettingError("personal", f"the model trains nothing named {pattern}. {advice}")
+        kept |= matched
+    if kept >= set(trained):
+        raise SettingError(
+            "personal", "it names every trainable parameter, which leaves nothing to federate."
+        )
+    return [name for name in names if name not in kept], [name for name in names if name in kept]
+
+
+def _is_dense(value: object) -> bool:
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+        return False
+    return value.layout == torch.strided and not value.is_quantized
+
+
+def _is_small_buffer(tensor: Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter) and tensor.numel() <= _SMALL_BUFFER
+
+
+def _real(tensor: Tensor) -> Tensor:
+    """Return a view of real numbers, or a float32 copy if they have fewer bits."""
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+def _bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(_bytes(tensor).data)
+
+
+def _mark(tensor: Tensor) -> tuple[int, ...]:
+    """Return numbers that change if the tensor is written to or replaced, even by equal values."""
+    return tensor.data_ptr(), tensor._version, _checksum(tensor)
+
+
+def _from_bytes(arrays: dict[str, tuple[np.ndarray, torch.dtype, torch.Size]]) -> FrozenWeights:
+    with warnings.catch_warnings(action="ignore"):  # that the arrays are read-only
+        tensors = {
+            name: torch.from_numpy(a).view(dtype).view(shape) for name, (a, dtype, shape) in arrays.items()
+        }
+    return FrozenWeights(tensors)

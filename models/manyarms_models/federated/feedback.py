@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from manyarms_models.federated.losses import mean_loss
+from manyarms_models.federated.aggregation import mean_loss
 
 # A larger loss counts as diverged, so that squared gradients stay finite.
 _MAX_LOSS = 1e50
@@ -34,7 +34,7 @@ class Feedback:
         probabilities: ArrayLike | None = None,
         senders: tuple[ArrayLike, int] | None = None,
     ) -> "Feedback":
-        """`senders` is each report's client, and how many clients there are."""
+        """Check the reports, or raise `ValueError`. `senders` is each one's client, and the client count."""
         counts = as_counts(counts)
         shape = (len(counts), len(sizes))
         arms = as_numbers("arms", arms, shape)
@@ -66,12 +66,12 @@ class Feedback:
         return (np.abs(self.before) <= _MAX_LOSS) & (np.abs(self.after) <= _MAX_LOSS)
 
     def mean(self, losses: np.ndarray) -> float:
-        """The mean of those that did not diverge, weighted by validation count. NaN if there are none."""
+        """Average over the clients that did not diverge, by validation rows. It is NaN without any."""
         return mean_loss(losses, self.counts, self.finite)
 
 
 def as_counts(counts: ArrayLike) -> np.ndarray:
-    """Each client's number of validation rows."""
+    """Convert each client's number of validation rows, or raise `ValueError`."""
     array = as_numbers("counts", counts)
     if array.ndim != 1 or not (np.isfinite(array) & (array >= 0)).all():
         raise ValueError("counts must hold one finite number, 0 or more, for each client.")
@@ -79,7 +79,7 @@ def as_counts(counts: ArrayLike) -> np.ndarray:
 
 
 def as_numbers(name: str, values: ArrayLike, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """An array in which NaN and infinity are welcome: they are how a client reports divergence."""
+    """Convert to floats, or raise `ValueError`. NaN and infinity are how a client reports divergence."""
     try:
         array = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError):

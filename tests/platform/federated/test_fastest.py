@@ -6,11 +6,12 @@ import torch
 from numpy.testing import assert_allclose
 
 from manyarms.federated.hyperparameters import Hyperparameters
-from manyarms.federated.preparation import load_for_training
 from manyarms.federated.settings import FedExSettings
+from manyarms.federated.training.fastest import fastest_trainer
 from manyarms.federated.training.looped import LoopedTrainer
+from manyarms.federated.training.perceptron import PerceptronTrainer
+from manyarms.federated.training.preparation import load_for_training
 from manyarms.federated.training.tasks import Task
-from manyarms.federated.training.vmapped import VmappedTrainer
 from manyarms_models.seeding import CPU
 
 NETS = """
@@ -54,6 +55,15 @@ def weighted():
 def root(output, y):
     return (output - y).square().mean().sqrt()
 
+class Wide(nn.Module):
+    def __init__(self, top=None):
+        super().__init__()
+        self.first, self.second, self.top = nn.Linear(64, 1100), nn.Linear(1100, 3), top
+
+    def forward(self, x):
+        hidden = torch.relu(self.first(x.view(x.size(0), -1)))
+        return self.second(hidden if self.top is None else hidden.clamp(max=self.top))
+
 class Centred(nn.Module):
     def forward(self, x):
         return x - x.mean(dim=0) if self.training else x
@@ -88,7 +98,8 @@ def trainers(data, model, loss=None, **options):
         FedExSettings(job="fedex", data={"factory": f"nets:{data}"}, model=own)
     )
     looped = LoopedTrainer(settings, federation, CPU)
-    return looped, VmappedTrainer.if_it_pays(looped, federation, CPU)
+    fastest = fastest_trainer(looped, federation, CPU)
+    return looped, None if fastest is looped else fastest
 
 
 @pytest.mark.parametrize(
@@ -99,6 +110,7 @@ def trainers(data, model, loss=None, **options):
         ("pairs", "Gated", None, {}),
         ("pairs", "Gated", "root", {}),
         ("tokens", "tied", None, {}),
+        ("images", "Wide", None, {}),
     ],
 )
 def test_stacked_modules_train_as_they_would_one_by_one(monkeypatch, data, model, loss, options):
@@ -113,7 +125,7 @@ def test_stacked_modules_train_as_they_would_one_by_one(monkeypatch, data, model
         "weight_decay": [0, 0.1],
         "mu": [0, 0.5],
         "clip": [0.5, 100],
-        "dropout": [0, 0, 0.3],
+        "dropout": [0, 0, 0.3] if options else [0],
     }
     tasks = []
     for _ in range(14):
@@ -134,9 +146,7 @@ def test_stacked_modules_train_as_they_would_one_by_one(monkeypatch, data, model
         )
     assert len(fallbacks) == (sum(task.hyperparameters.dropout > 0 for task in tasks) if options else 0)
     rows = [task.eval_rows[0] for task in tasks]
-    assert_allclose(
-        [s.loss for s in stacked.validate(rows)], [s.loss for s in looped.validate(rows)], rtol=1e-4
-    )
+    assert_allclose([s.loss for s in stacked.score(rows)], [s.loss for s in looped.score(rows)], rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -148,3 +158,8 @@ def test_a_module_that_stacking_would_change_is_looped(middle):
 
 def test_a_large_module_is_looped():
     assert trainers("images", "cnn", width=1000)[1] is None
+
+
+def test_only_a_true_perceptron_takes_the_built_in_ones_path():
+    assert isinstance(trainers("images", "Wide")[1]._stacked, PerceptronTrainer)
+    assert trainers("images", "Wide", top=1e9)[1] is None

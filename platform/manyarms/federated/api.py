@@ -1,0 +1,159 @@
+"""`manyarms.federate`: the federated job, for a model and datasets that are objects already."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, jit, nn
+
+from manyarms.core.checkpoint import Checkpoint
+from manyarms.core.folder import RunFolder
+from manyarms.core.job import Result
+from manyarms.core.run import checked_checkpoint
+from manyarms.core.source import Source
+from manyarms.distributed.local import run_to_end
+from manyarms.errors import InputError
+from manyarms.federated.job import FedExJob
+from manyarms.federated.settings import FedExSettings
+from manyarms.federated.training.weights import copy_of, stored_tensors
+from manyarms.federated.user_code import GIVEN
+
+_MIN_SHARED_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class FederatedRun:
+    """What `federate` returns.
+
+    Attributes:
+        model: A trained copy of the model, on the CPU and in evaluation mode.
+        result: What the run's `result.json` holds.
+        folder: The run folder, with the report, the metrics and the saved model.
+    """
+
+    model: nn.Module
+    result: Result
+    folder: Path
+
+
+def federate(
+    model: nn.Module,
+    clients: Iterable[Any] | Mapping[Any, Any],
+    *,
+    loss: Callable[..., Any] | str | None = None,
+    collator: Callable[[list[Any]], Any] | str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    address: str | None = None,
+    progress: bool = True,
+    **keys: Any,
+) -> FederatedRun:
+    """Train a copy of a model on simulated clients, as `job: fedex` does.
+
+    Args:
+        model: Any torch module. Only what it trains is federated, and it is left as it is.
+        clients: Each client's dataset, in a list or in a dict by name: a torch or Hugging Face dataset, a
+            `DataLoader`, a `DataFrame`, a list of rows, or a tuple or dict of arrays.
+        loss: A function of (output, y) or of (model, x, y). By default it is the model's own if it takes
+            `labels`, and otherwise cross-entropy or squared error.
+        collator: A function from a list of rows to a batch, such as Hugging Face's data collators.
+        out: The run folder; by default a new one under `runs/`. If the same call was made with this folder
+            before, its run is resumed, or if it has finished, returned.
+        address: The Ray cluster for `workers`, which is 0 by default.
+        progress: Show progress on standard error.
+        **keys: The job's keys, such as `rounds`, `train` and `privacy`. `client` may be a class, and
+            `evaluation["metric"]` a function.
+
+    Returns:
+        The trained model, the result and the run folder.
+
+    Raises:
+        InputError: If a key, the model or the data is wrong, or `out` holds another run.
+        RunError: If the run could not go on. The same call continues it from its last checkpoint.
+
+    Example:
+        >>> import manyarms, torch
+        >>> clients = [(x, (x[:, 0] > 0).long()) for x in torch.randn(6, 100, 4)]
+        >>> run = manyarms.federate(torch.nn.Linear(4, 2), clients, rounds=10, out="signs", progress=False)
+        >>> run.result["test_accuracy"] > 0.9
+        True
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
+    if isinstance(clients, str) or not isinstance(clients, Iterable):
+        raise InputError(f"clients is a {type(clients).__name__}; it must be a list or a dict of datasets.")
+    trained = _working_copy(model)
+    experiment = {"job": "fedex", "workers": 0} | keys
+    given: dict[str, Any] = {
+        "model.factory": lambda: trained,
+        "data.factory": lambda: clients,
+        "model.loss": loss,
+    }
+    given |= {"data.collator": collator, "client": experiment.pop("client", None)}
+    for block, name in (("evaluation", "metric"), ("data", "collator")):
+        if isinstance(inner := experiment.get(block), Mapping) and callable(inner.get(name)):
+            given[f"{block}.{name}"] = inner[name]
+            experiment[block] = {**inner, name: None}
+    objects = {key: each for key, each in given.items() if callable(each)}
+    named = {key: GIVEN if key in objects else each for key, each in given.items() if each is not None}
+    source = Source(Source.of(experiment).overridden(named).values)
+    with source.locating_errors():
+        with _refusing_calls(model):
+            job = FedExJob(source.settings(FedExSettings).with_objects(objects))
+        folder, result = _run(job, None if out is None else Path(out), address, progress)
+    # The file is mapped copy-on-write, so the result takes no memory and shares none with the caller's model.
+    saved = safetensors.torch.load_file(folder.path / "model.safetensors")
+    for name, tensor in stored_tensors(trained).items():
+        tensor.data = saved[name].to(tensor.dtype)
+    return FederatedRun(trained.eval(), result, folder.path)
+
+
+def _run(job: FedExJob, out: Path | None, address: str | None, progress: bool) -> tuple[RunFolder, Result]:
+    was_there = out is not None and os.path.lexists(out)
+    resumes = out is not None and RunFolder(out).experiment.is_file()
+    folder = (
+        RunFolder.open(out) if out and resumes else RunFolder.create(out, "federate", job.settings.resolved())
+    )
+    try:
+        with folder.locked():
+            if (result := folder.read_result()) is None:
+                return folder, run_to_end(job, folder, address=address, progress=progress)
+            checked_checkpoint(folder, Checkpoint(job.settings.defining_values(), job.fingerprint))
+            return folder, result
+    except InputError:
+        if not resumes:
+            folder.abandon(was_there=was_there)
+        raise
+
+
+def _working_copy(model: nn.Module) -> nn.Module:
+    """Copy a model to the CPU. Frozen parameters that take much memory are shared with it instead."""
+    is_large = sum(each.nbytes for each in model.parameters() if not each.requires_grad) >= _MIN_SHARED_BYTES
+
+    def shared(_name: str, tensor: Tensor) -> Tensor | None:
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        return tensor.detach().cpu() if is_frozen and is_large else None
+
+    return copy_of(model, shared).cpu()
+
+
+@contextmanager
+def _refusing_calls(model: nn.Module) -> Iterator[None]:
+    """Refuse a copy that still calls the original's layers, which would then never be trained."""
+
+    def refuse(module: nn.Module, _inputs: Any) -> None:
+        raise InputError(
+            f"A copy of the model still calls the original's {type(module).__name__}, as it does if a lambda "
+            "or the loss refers to the model. Use a method, or a loss of (model, x, y)."
+        )
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if any(each.requires_grad for each in module.parameters(recurse=False)) and not isinstance(
+                module, jit.ScriptModule
+            ):
+                hooks.enter_context(module.register_forward_pre_hook(refuse))
+        yield

@@ -1,0 +1,101 @@
+"""The FedEx policy of a run: how it begins, and the actor that holds it."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from manyarms.core.job import Metrics
+from manyarms.core.saved import load
+from manyarms.distributed.actors import ActorPool
+from manyarms.errors import SettingError
+from manyarms.federated.settings import FedExSettings
+from manyarms.interop.federatedscope import import_federatedscope
+from manyarms_models.federated import AutoFedPolicy, FedExPolicy, PFedExPolicy, restore_policy
+from manyarms_models.federated.aggregation import Reports
+from manyarms_models.federated.fedex import ArmSampler
+from manyarms_models.settings import settings_of
+from manyarms_models.state import State
+
+_KEY = "fedex.start_from"
+
+
+def initial_policy(settings: FedExSettings, clients: int) -> State:
+    """Return a new policy's state, or a file's. The options are always the experiment's."""
+    given = settings.fedex
+    kind: Any = PFedExPolicy if given.psn else FedExPolicy
+    options = {name: getattr(given, "pi_lr" if name == "lr" else name) for name in settings_of(kind)}
+    options["seed"] = settings.seed
+    new = kind(settings.search_space, *[clients] * given.psn, **options)
+    if (path := given.start_from) is None:
+        return new.get_state()
+    if path.suffix == ".safetensors":
+        stored = load(path)
+        stored = stored.fedex or stored if isinstance(stored, AutoFedPolicy) else stored
+    elif (path.suffix == ".pt") != given.psn:
+        raise SettingError(
+            _KEY, "a *_pfedex.pt file goes with psn: true, and a *_fedex.yaml file with psn: false."
+        )
+    else:
+        stored = import_federatedscope(path, settings.search_space, **options)
+    if type(stored) is not kind:
+        raise SettingError(_KEY, f"it holds a {type(stored).__name__}, but psn asks for a {kind.__name__}.")
+    if stored.space.factors != new.space.factors:
+        raise SettingError(_KEY, f"its policy has another space: {stored.space.definition}.")
+    if isinstance(stored, PFedExPolicy) and stored.clients != clients:
+        raise SettingError(_KEY, f"its policy has {stored.clients:,} clients, but the data has {clients:,}.")
+    return stored.get_state() | {"arguments": new.arguments()}
+
+
+class PolicyActor:
+    """The server's handle on the policy, which lives in this process unless `remote`.
+
+    Attributes:
+        state: The policy's state after the last round that it learnt. A lost actor is built again from it.
+    """
+
+    def __init__(self, state: State, *, remote: bool) -> None:
+        self.state = state
+        # It computes next to nothing, so it takes no CPU away from the clients.
+        self._actor = ActorPool(
+            partial(_restored, state), 1, {"num_cpus": 0} if remote else None, "FedExPolicy"
+        )
+
+    def sampler(self, clients: np.ndarray) -> ArmSampler:
+        """Fetch this round's probabilities for these clients."""
+        return self._actor.broadcast(ArmSampler.of, clients)[0]
+
+    def learn(self, clients: np.ndarray, arms: np.ndarray, reports: Reports) -> Metrics:
+        """Update the policy, and return its entropy and probabilities."""
+        metrics, self.state = self._actor.broadcast(_learn, clients, arms, reports)[0]
+        return metrics
+
+    def likeliest(self, seen: np.ndarray, unseen: int) -> np.ndarray:
+        """Return the likeliest arms of each client that trains, then the likeliest overall for the unseen."""
+        policy = restore_policy(self.state)
+        arms = np.tile([theta.argmax() for theta in policy.mean_theta], (len(seen) + unseen, 1))
+        if isinstance(policy, PFedExPolicy):
+            arms[: len(seen)] = np.column_stack([theta[seen].argmax(axis=1) for theta in policy.theta])
+        return arms
+
+    def close(self) -> None:
+        self._actor.close()
+
+
+def _restored(state: State, _index: int) -> FedExPolicy | PFedExPolicy:
+    return restore_policy(state)
+
+
+def _learn(
+    policy: FedExPolicy | PFedExPolicy, clients: np.ndarray, arms: np.ndarray, reports: Reports
+) -> tuple[Metrics, State]:
+    feedback = (arms, reports.before, reports.after, reports.validation_rows)
+    if isinstance(policy, PFedExPolicy):
+        policy.update(*feedback, clients=clients)
+    else:
+        policy.update(*feedback)
+    probabilities = {
+        factor.name: dict(zip(factor.labels, theta.tolist(), strict=True))
+        for factor, theta in zip(policy.space.factors, policy.mean_theta, strict=True)
+    }
+    return {"entropy": policy.entropy, "mle": policy.mle, "probabilities": probabilities}, policy.get_state()

@@ -1,0 +1,86 @@
+"""A private run's noise has no seed, so these tests allow a chance of about one in a million to fail."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+from opacus.accountants import PRVAccountant
+from scipy import stats
+from torch import nn
+
+import manyarms
+from manyarms import InputError
+from tests.support import FEDEX
+
+PLANTED = 300
+BUDGET = {"epsilon": 1, "delta": 1e-5}
+PRIVATE = {key: value for key, value in FEDEX.items() if key != "space"} | {"privacy": BUDGET, "rounds": 3}
+
+
+def audited_epsilon(**keys):
+    """Plant clients that each push one weight as hard as they can, and try to tell which weights have one."""
+    model = nn.Linear(2 * PLANTED, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    clients = [(row.repeat(10, 1), torch.full((10,), 1e3)) for row in torch.eye(2 * PLANTED)[:PLANTED]]
+    run = manyarms.federate(model, clients, rounds=3, privacy=BUDGET, progress=False, **keys)
+    present, absent = run.model.weight.detach().view(2, PLANTED)
+    threshold = (present.mean() + absent.mean()) / 2
+    hits, alarms = int((present > threshold).sum()), int((absent > threshold).sum())
+    least_hit_rate = stats.binomtest(hits, PLANTED).proportion_ci(1 - 1e-6).low
+    most_alarm_rate = stats.binomtest(alarms, PLANTED).proportion_ci(1 - 1e-6).high
+    return math.log(max(least_hit_rate - BUDGET["delta"], 1e-9) / most_alarm_rate)
+
+
+@pytest.mark.parametrize("keys", [{}, {"train": {"lr": 0.1}}], ids=["auto", "fedex"])
+def test_a_planted_client_cannot_be_found_unless_the_noise_is_too_low(keys):
+    assert audited_epsilon(**keys) < BUDGET["epsilon"]
+    with mock.patch("manyarms.federated.rounds.noise_multiplier", return_value=(0.1, 1.0)):
+        assert audited_epsilon(**keys) > BUDGET["epsilon"]
+
+
+def test_another_accountant_confirms_the_budget_for_every_sample_that_was_drawn(run):
+    from manyarms_models.federated.privacy import PrivateAggregator
+
+    with mock.patch.object(
+        PrivateAggregator, "sample", autospec=True, side_effect=PrivateAggregator.sample
+    ) as sample:
+        privacy = run(PRIVATE)["privacy"]
+    aggregator = sample.call_args.args[0]
+    # A client adds a clipped update and three votes from -1 to 1, and their precisions add up.
+    noise = (privacy["noise_multiplier"] ** -2 + 3 * (4 * aggregator.vote_error) ** -2) ** -0.5
+    accountant = PRVAccountant()
+    accountant.history = [(noise, 4 / 12, sample.call_count)]
+    assert 0.7 < accountant.get_epsilon(1e-5) <= privacy["epsilon"] <= 1
+
+
+def test_the_seed_does_not_give_the_noise_and_exact_figures_are_marked(run, tmp_path):
+    first, second = run(PRIVATE), run(PRIVATE)
+    assert first["test_loss"] != second["test_loss"]
+    assert {"test_accuracy", "best_model", "client_spread"} <= set(first["privacy"]["not_covered"])
+    assert first["privacy"]["covered"] == ["model.safetensors", "policy.safetensors"]
+    assert not (tmp_path / "run-0/best_model.safetensors").exists()
+    policy = manyarms.load("run-0/policy.safetensors")
+    assert all(map(math.isnan, policy.fedex.traces["global"]))
+
+
+def test_batch_norms_statistics_stay_with_the_clients():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+    clients = [(x + 100, x[:, 0]) for x in torch.randn(8, 20, 2)]
+    run = manyarms.federate(model, clients, rounds=2, privacy=BUDGET, progress=False)
+    assert run.model[0].running_mean.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"space": {"epochs": [1, 2]}},
+        {"aggregate": "median"},
+        {"evaluation.patience": 2},
+        {"availability.deadline": 2},
+    ],
+    ids=str,
+)
+def test_what_would_learn_from_exact_figures_is_refused(overrides):
+    with pytest.raises(InputError, match="cannot go with privacy"):
+        manyarms.check(PRIVATE, overrides=overrides)
