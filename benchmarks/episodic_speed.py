@@ -13,7 +13,7 @@ from annoy import AnnoyIndex
 from benchmarks.output import print_table
 from manyarms import NeuralDictionary
 from manyarms.core.threads import limited_threads
-from manyarms_models.episodic._exact import nearest
+from manyarms_models.episodic._search import nearest
 from manyarms_models.extras import optional
 
 WIDTH = 64

@@ -1,15 +1,14 @@
 """The differentiable neural dictionary."""
 
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from manyarms_models import checks
 from manyarms_models.devices import resolve_device
-from manyarms_models.episodic._exact import Nearest
-from manyarms_models.episodic._indexed import IndexedTable
 from manyarms_models.episodic._inputs import (
     LARGEST,
     as_extras,
@@ -18,16 +17,16 @@ from manyarms_models.episodic._inputs import (
     as_values,
     check_size,
 )
-from manyarms_models.episodic._ivf import InvertedLists
-from manyarms_models.episodic._neighbours import DELTA, Neighbours, kernel_mean
+from manyarms_models.episodic._search import DELTA, InvertedLists, Nearest, Neighbours, kernel_mean
 from manyarms_models.episodic._slots import Slots
-from manyarms_models.episodic._table import Table, stored_extras
+from manyarms_models.episodic._table import IndexedTable, Table, stored_extras
+from manyarms_models.settings import Configured, Probability, checked_settings
 from manyarms_models.state import State
 
 Index = Literal["exact", "faiss"]
 
 
-class NeuralDictionary(IndexedTable):
+class NeuralDictionary(IndexedTable, Configured):
     """A fixed number of keys with values, searched by distance and read with gradients (Pritzel et al. 2017).
 
     Keys are one vector or a batch, as arrays, tensors or lists. A batch does what its rows would do one by
@@ -55,14 +54,17 @@ class NeuralDictionary(IndexedTable):
         [20.0]
     """
 
+    stored = ("_rng",)
+
+    @checked_settings
     def __init__(
         self,
         capacity: int,
         key_width: int,
         *,
         merge: bool = False,
-        merge_threshold: float = 0.01,
-        merge_rate: float = 0.1,
+        merge_threshold: Annotated[float, Field(ge=0, le=LARGEST)] = 0.01,
+        merge_rate: Probability = 0.1,
         index: Index = "exact",
         dtype: Any = "float32",
         seed: int | None = None,
@@ -70,14 +72,6 @@ class NeuralDictionary(IndexedTable):
     ) -> None:
         self.capacity = checks.whole_number("capacity", capacity, at_least=1)
         self.key_width = checks.whole_number("key_width", key_width, at_least=1)
-        if not isinstance(merge, bool):
-            raise ValueError(
-                f"merge is {merge!r}; it must be True or False. The distance is merge_threshold."
-            )
-        self.merge = merge
-        self.merge_threshold = checks.number("merge_threshold", merge_threshold, at_least=0, at_most=LARGEST)
-        self.merge_rate = checks.number("merge_rate", merge_rate, at_least=0, at_most=1)
-        self.index = checks.one_of("index", index, get_args(Index))
         name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
         self.dtype = checks.one_of("dtype", name, ("float32", "float64"))
         self.device = resolve_device("cpu" if index == "faiss" and device == "auto" else device)
@@ -256,49 +250,20 @@ class NeuralDictionary(IndexedTable):
         self._slots = Slots(self.capacity)
         self._lists = self._lists and InvertedLists()
 
+    def arguments(self) -> State:
+        return {"capacity": self.capacity, "key_width": self.key_width} | super().arguments()
+
     def get_state(self) -> State:
-        """Take a snapshot, without gradients.
-
-        Returns:
-            All that `from_state` needs to go on identically, as JSON values and arrays.
-        """
         self._sync_external_writes()
-        return {
-            "arguments": self._arguments(),
-            **self._table.get_state(len(self)),
-            "order": self._slots.order(),
-            "lists": self._lists and self._lists.get_state(),
-            "rng": self._rng.bit_generator.state,
-        }
+        search = {"order": self._slots.order(), "lists": self._lists and self._lists.get_state()}
+        return super().get_state() | self._table.get_state(len(self)) | search
 
-    @classmethod
-    def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
-        """Rebuild one from a snapshot.
-
-        Args:
-            state: What `get_state` gave.
-            device: `cpu`, `cuda` or `auto`.
-
-        Returns:
-            An object that goes on as the original would.
-        """
-        memory = cls(**state["arguments"], device=device)
-        memory._restore(state)
-        return memory
-
-    def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items())
-        return f"<NeuralDictionary({arguments}) with {len(self):,} entries>"
-
-    def _arguments(self) -> State:
-        names = ("capacity", "key_width", "merge", "merge_threshold", "merge_rate", "index", "dtype")
-        return {name: getattr(self, name) for name in names}
-
-    def _restore(self, state: State) -> None:
+    def set_state(self, state: State) -> None:
         keys = self._rows(state["keys"])[0]
         table = self._table
         if len(keys) > self.capacity:
             raise ValueError(f"{len(keys):,} stored keys do not fit the stored capacity, {self.capacity:,}.")
+        self.clear()
         slots = np.arange(len(keys))
         self._slots.restore(state["order"], len(keys))
         table.keys.write(slots, keys)
@@ -307,7 +272,11 @@ class NeuralDictionary(IndexedTable):
             table.set_extras(slots, texts)
         if self._lists:
             self._lists.restore(keys, state["lists"])
-        self._rng.bit_generator.state = state["rng"]
+        super().set_state(state)
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments().items())
+        return f"<NeuralDictionary({arguments}) with {len(self):,} entries>"
 
     def _rows(self, keys: Any) -> tuple[np.ndarray, bool]:
         return as_rows("keys", keys, self.key_width, self._table.dtype)

@@ -35,13 +35,13 @@ as_values = partial(checks.as_values, limit=LARGEST)
 
 
 def as_rows(name: str, given: Any, width: int, dtype: np.dtype) -> tuple[np.ndarray, bool]:
-    """One vector or a batch of them as (rows, width), and whether it was a batch."""
+    """Convert one vector or a batch to (rows, width), and tell whether it was a batch."""
     array = checks.as_features(name, given, width, dtype=dtype, limit=LARGEST)
     return array.reshape(-1, width), array.ndim == 2
 
 
 def as_indices(name: str, given: Any, count: int, rows: int | None = None) -> np.ndarray:
-    """Numbers of slots or actions, each below `count`. With `rows`, a single one stands for every row."""
+    """Convert slot or action numbers, each below `count`. With `rows`, a single one is repeated."""
     array = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
     if array.size and array.dtype.kind not in "iu":
         raise ValueError(f"{name} must hold whole numbers only.")
@@ -55,7 +55,7 @@ def as_indices(name: str, given: Any, count: int, rows: int | None = None) -> np
 
 
 def as_extras(given: Any, rows: int, *, batch: bool) -> Texts | None:
-    """Each row's extra data as JSON text, which no later change to the caller's objects can reach."""
+    """Convert each row's extra data to JSON text, so that later changes by the caller leave it alone."""
     if given is None:
         return None
     items = _plain(given) if batch else [given]

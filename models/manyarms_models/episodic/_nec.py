@@ -1,52 +1,32 @@
-"""Neural Episodic Control (Pritzel et al. 2017)."""
+"""Neural Episodic Control (Pritzel et al. 2017), with returns that are revised as the policy improves."""
 
+import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import Field
 
-from manyarms_models.episodic._policy import Encoder, EpisodicPolicy, as_array
-from manyarms_models.episodic._replay import Experience, Replay
-from manyarms_models.state import State
+from manyarms_models.episodic._backups import MemoryGraph
+from manyarms_models.episodic._policy import Encoder, EpisodicPolicy
+from manyarms_models.episodic._search import kernel_mean
+from manyarms_models.settings import Count, NonNegative, Probability, checked_settings
+from manyarms_models.state import State, Stateful
 
 _MAX_BOUND = 100  # in deviations
 _ROUNDING = 2 * np.finfo(np.float32).eps
+_MAX_REPLAY_BYTES = 2**34
+_MIN_BACKUP_STEPS = 500
+_NOVELTY_EPSILON = 0.3
+_NOVELTY_GAMMA = 0.97
+_SAME_VISIT_STEPS = 20
 
 
 class Diverged(ArithmeticError):
     """A key, a value or a gradient is no longer a usable number."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class NECConfig:
-    """The hyperparameters of `NeuralEpisodicControl`.
-
-    Attributes:
-        gamma: The discount.
-        horizon: How many rewards a return sums before it bootstraps.
-        lr: Adam's learning rate for the encoder.
-        memory_lr: The rate of gradient descent on stored keys and values. At 0 they are left alone.
-        batch_size: Replayed steps in each gradient step.
-        train_every: Environment steps between two gradient steps.
-        replay_capacity: How many of the latest steps are kept for replay.
-        warmup: The random steps at the start.
-        epsilon: The final share of random actions.
-        epsilon_steps: After the warm-up, the share falls from 1 to `epsilon` over this many steps.
-    """
-
-    gamma: float
-    horizon: int
-    lr: float
-    memory_lr: float
-    batch_size: int
-    train_every: int
-    replay_capacity: int
-    warmup: int
-    epsilon: float
-    epsilon_steps: int
 
 
 class Transition(NamedTuple):
@@ -65,48 +45,118 @@ class Transition(NamedTuple):
         return self.terminated or self.truncated
 
 
-class NeuralEpisodicControl:
-    """Neural Episodic Control: Q(s, a) is read from action a's memory at the key of s.
+class Exploration:
+    """The schedule of ε-greedy exploration.
 
-    N-step returns are written there and into a replay buffer, from which the encoder and the memories learn
-    by gradient. The first `warmup` steps are random. They fix the scale of the observations, and only then is
-    anything written, since a later change of scale would leave every stored key stale.
+    Args:
+        warmup: The random steps at the start.
+        epsilon: The final share of random steps.
+        decay_steps: After the warm-up, the share falls from 1 to `epsilon` over this many steps.
+
+    Raises:
+        ValueError: If a setting is out of range.
+    """
+
+    warmup: int
+    epsilon: float
+    decay_steps: int
+
+    @checked_settings
+    def __init__(
+        self,
+        *,
+        warmup: Count = 500,
+        epsilon: Probability = 0.1,
+        decay_steps: Annotated[int, Field(ge=0)] = 3000,
+    ) -> None:
+        pass
+
+    def epsilon_at(self, step: int) -> float:
+        """Return the share of random steps, after that many steps."""
+        if step < self.warmup:
+            return 1.0
+        left = max(0.0, 1 - (step - self.warmup + 1) / (self.decay_steps + 1))
+        return self.epsilon + left * (1 - self.epsilon)
+
+
+class NeuralEpisodicControl(Stateful):
+    """Learns a policy that reads each action's value from a memory of the steps taken.
+
+    The paper writes each return once, so the memory stays full of what early, random play earned. Here a
+    *backup* rewrites it from the replay every few hundred steps, by value iteration over the memory itself.
+    Until some step has earned or ended differently from the others, the agent seeks out unvisited states.
 
     Args:
         policy: The encoder and the memories, which are trained in place.
         bounds: The lowest and the highest observation, which may be infinite.
-        training: The hyperparameters.
+        exploration: When to act at random.
+        gamma: The discount.
+        horizon: How many rewards a return sums, on average, before it bootstraps.
+        lr: Adam's learning rate for the encoder.
+        memory_lr: The rate of gradient descent on stored keys and values. At 0 they are left alone.
+        batch_size: Replayed steps in each gradient step.
+        every: Environment steps for each gradient step.
+        replay: How many of the latest steps are kept.
         seed: Seeds exploration and replay.
 
     Raises:
-        ValueError: If the replay buffer would take over 16 GiB.
+        ValueError: If a setting is out of range, or the replay would take over 16 GiB.
     """
 
+    stored = ("steps", "_rng", "_encoder", "_optimiser", "_replay", "_returns", "_novelty")
+    gamma: float
+    horizon: int
+    memory_lr: float
+    batch_size: int
+    every: int
+    replay: int
+
+    @checked_settings
     def __init__(
-        self, policy: EpisodicPolicy, bounds: tuple[np.ndarray, np.ndarray], training: NECConfig, seed: int
+        self,
+        policy: EpisodicPolicy,
+        bounds: tuple[np.ndarray, np.ndarray],
+        exploration: Exploration,
+        *,
+        gamma: Probability = 0.99,
+        horizon: Count = 2,
+        lr: NonNegative = 2.5e-4,
+        memory_lr: NonNegative = 0.0,
+        batch_size: Annotated[int, Field(ge=1, le=16_384)] = 32,
+        every: Count = 16,
+        replay: Count = 100_000,
+        seed: int = 0,
     ) -> None:
+        if replay * (8 * len(bounds[0]) + 24) > _MAX_REPLAY_BYTES:
+            raise ValueError(
+                f"A replay of {replay:,} steps with {len(bounds[0]):,} features needs more than "
+                f"{_MAX_REPLAY_BYTES // 2**30} GiB. Lower its capacity."
+            )
         self.policy = policy
+        self.exploration = exploration
         self.steps = 0
         self._bounds = bounds
-        self._config = training
         self._rng = np.random.default_rng(seed)
-        self._optimiser = torch.optim.Adam(policy.encoder.parameters(), lr=training.lr, fused=True)
-        for parameter in policy.memories.parameters():
-            parameter.requires_grad_(training.memory_lr > 0)
-        self._replay = Replay(training.replay_capacity, len(bounds[0]))
+        # The policy's encoder changes only in a backup, together with the keys that it made.
+        self._encoder = copy.deepcopy(policy.encoder)
+        self._optimiser = torch.optim.Adam(self._encoder.parameters(), lr=lr, fused=True)
+        self._replay: list[np.ndarray] = []
+        """A column for each field of `Transition`."""
+        self._returns = np.zeros(0)
+        self._novelty: list[np.ndarray] = []
+        """For each action's entries, the advantage in reaching unvisited states. Empty once rewards guide."""
         self._unwritten: list[Transition] = []
 
     @property
     def epsilon(self) -> float:
-        """The current share of random actions."""
-        config = self._config
-        if self.steps < config.warmup:
-            return 1.0
-        left = max(0.0, 1 - (self.steps - config.warmup + 1) / (config.epsilon_steps + 1))
-        return config.epsilon + left * (1 - config.epsilon)
+        """The current share of random steps."""
+        scheduled = self.exploration.epsilon_at(self.steps)
+        if not self._novelty:
+            return scheduled
+        return min(scheduled, max(_NOVELTY_EPSILON, self.exploration.epsilon))
 
     def explore(self, observation: np.ndarray) -> int:
-        """Choose an ε-greedy action. Unlike the policy's `act`, it counts as use of the entries read.
+        """Choose an action for training.
 
         Args:
             observation: One float32 vector.
@@ -117,140 +167,142 @@ class NeuralEpisodicControl:
         Raises:
             Diverged: If a key or a value is no longer finite.
         """
+        policy = self.policy
         if self._rng.random() < self.epsilon:
-            return int(self._rng.integers(self.policy.memories.actions))
+            return int(self._rng.integers(policy.memories.actions))
         with _detecting_divergence():
-            values = self.policy.values_of(self.policy.keys_of(observation[None]), touch=True)[0]
-        best = np.flatnonzero(values == values.max())
-        return int(best[self._rng.integers(len(best))])
+            neighbourhood = policy.neighbourhood(policy.keys_of(observation[None]))
+        values = neighbourhood.by_action(self._novelty or policy.advantages())[0]
+        return int(self._rng.choice(np.flatnonzero(values == values.max())))
 
-    def observe(self, transition: Transition) -> float | None:
-        """Learn from one step.
+    def observe(self, transition: Transition, *, is_last: bool = False) -> float | None:
+        """Record one step, and make a backup if one is due.
 
         Args:
             transition: The step that follows the last one observed.
+            is_last: Whether training ends here.
 
         Returns:
-            The loss, if a gradient step was due.
+            After a backup, the encoder's mean loss.
 
         Raises:
             Diverged: If a key or a value is no longer finite.
         """
         self._unwritten.append(transition)
         self.steps += 1
-        if self.steps < self._config.warmup:
+        warmup = self.exploration.warmup
+        # A backup's cost grows with the replay, so there are eight each time that the steps double.
+        interval = (
+            _MIN_BACKUP_STEPS * 2 ** (min(self.steps, self.replay) // (16 * _MIN_BACKUP_STEPS)).bit_length()
+        )
+        if self.steps < warmup or not (self.steps == warmup or self.steps % interval == 0 or is_last):
             return None
-        if self.steps == self._config.warmup:
-            seen = np.array([step.observation for step in self._unwritten], float)
-            _fix_scale(self.policy.encoder, seen, *self._bounds)
         with _detecting_divergence():
-            if transition.ends or self.steps == self._config.warmup:
-                self._write_ended_episodes()
-            # Waiting for twice the horizon lets a batch of returns share one search.
-            if len(self._unwritten) >= 2 * self._config.horizon:
-                self._write(self._unwritten, len(self._unwritten) - self._config.horizon)
-            return self._train() if len(self._replay) and self.steps % self._config.train_every == 0 else None
+            return self._back_up()
 
     def cut_episode(self) -> None:
-        """The episode under way will get no more steps. It counts as truncated."""
+        """Mark the episode under way as truncated, since it will get no more steps."""
         if self._unwritten:
             self._unwritten[-1] = self._unwritten[-1]._replace(truncated=True)
-        if self.steps >= self._config.warmup:
-            self._write_ended_episodes()
+        elif self._replay:
+            self._replay[Transition._fields.index("truncated")][-1] = True
 
     def get_state(self) -> State:
-        """Take a snapshot.
-
-        Returns:
-            All that `restore` needs, as JSON values and arrays.
-        """
-        moments = self._optimiser.state_dict()["state"]
-        return {
+        return super().get_state() | {
             "policy": self.policy.get_state(),
-            "optimiser": [
-                {name: as_array(value) for name, value in moments[i].items()} for i in sorted(moments)
-            ],
-            "replay": self._replay.get_state(),
-            "unwritten": [np.array(column) for column in zip(*self._unwritten, strict=True)],
-            "steps": self.steps,
-            "rng": self._rng.bit_generator.state,
+            "unwritten": _columns(self._unwritten),
         }
 
-    def restore(self, state: State) -> None:
-        """Go on from a snapshot.
+    def set_state(self, state: State) -> None:
+        """Continue from a state.
 
         Args:
-            state: What `get_state` gave. This learner must have been built on that state's `policy`.
+            state: What `get_state` returned. This learner must have been built on that state's `policy`.
         """
-        moments = [{name: torch.tensor(array) for name, array in own.items()} for own in state["optimiser"]]
-        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": dict(enumerate(moments))})
-        self._replay.set_state(state["replay"])
+        super().set_state(state)
         self._unwritten = [Transition(*row) for row in zip(*state["unwritten"], strict=True)]
-        self.steps = state["steps"]
-        self._rng.bit_generator.state = state["rng"]
 
-    def _write_ended_episodes(self) -> None:
-        ends = [place + 1 for place, step in enumerate(self._unwritten) if step.ends]
-        for length in np.diff([0, *ends]).tolist():
-            self._write(self._unwritten[:length], length)
-
-    def _write(self, steps: list[Transition], count: int) -> None:
-        """Write the returns of the first `count` of `steps`, the oldest unwritten ones of one episode."""
+    def _back_up(self) -> float | None:
+        """Rewrite the memories from the replay, and then train the encoder on the new returns."""
         policy = self.policy
-        config = self._config
-        observations = np.array([step.observation for step in steps] + [steps[-1].next_observation])
-        keys = policy.keys_of(observations)
-        first = min(config.horizon, len(steps))  # no return bootstraps from an earlier state
-        values = np.zeros(len(keys))
-        values[first:] = np.nan_to_num(policy.values_of(keys[first:], touch=False).max(axis=1), neginf=0)
-        if steps[-1].terminated:
-            values[-1] = 0
-        rewards = np.array([step.reward for step in steps])
-        returns = n_step_returns(rewards, values, config.gamma, config.horizon)[:count]
-        actions = np.array([step.action for step in steps[:count]])
-        policy.memories.add(keys[:count], actions, returns)
-        self._replay.add(Experience(observations[:count], actions, returns))
-        del self._unwritten[:count]
+        gradient_steps = self.steps // self.every - (self.steps - len(self._unwritten)) // self.every
+        self._extend_replay()
+        observations, actions, rewards, next_observations, terminated, truncated = self._replay
+        _standardise(self._encoder, observations, *self._bounds)
+        policy.encoder.load_state_dict(self._encoder.state_dict())
+        graph = MemoryGraph(policy, observations, actions, next_observations, terminated, truncated)
 
-    def _train(self) -> float:
-        policy = self.policy
-        config = self._config
-        observations, actions, returns = self._replay.sample(config.batch_size, self._rng)
-        values = policy.read(observations, actions)
-        loss = torch.nn.functional.mse_loss(values, torch.as_tensor(returns, device=values.device))
+        trace = 1 - 1 / self.horizon
+        self._returns = graph.returns(rewards, self._returns, self.gamma, trace)
+        advantages = graph.advantages(self._returns)
+        policy.write(graph.by_entry(advantages), graph.by_entry(self._returns - advantages))
+        self._novelty = []
+        if not terminated.any() and not np.ptp(rewards):
+            novelty = graph.returns(graph.sparsity(), np.zeros(len(rewards)), _NOVELTY_GAMMA, trace)
+            self._novelty = graph.by_entry(graph.advantages(novelty))
+
+        batches = self._rng.integers(len(actions), size=(gradient_steps, self.batch_size))
+        losses = [self._train_encoder(rows, graph.neighbour_rows(rows)) for rows in batches]
+        for rows in batches if self.memory_lr else ():
+            values = policy.read(observations[rows], actions[rows])
+            torch.nn.functional.mse_loss(values, values.new_tensor(advantages[rows])).backward()
+            policy.memories.step(self.memory_lr)
+        return float(np.mean(losses)) if losses else None
+
+    def _extend_replay(self) -> None:
+        """Move the unwritten steps into the replay, and drop the oldest that it or a memory cannot hold."""
+        new = _columns(self._unwritten)
+        columns = list(map(np.concatenate, zip(self._replay, new, strict=True))) if self._replay else new
+        guess = self._returns.mean() if len(self._returns) else 0.0
+        returns = np.append(self._returns, np.full(len(self._unwritten), guess))
+        actions = columns[Transition._fields.index("action")]
+        first = max(0, len(actions) - self.replay)
+        for action, memory in enumerate(self.policy.memories):
+            first = np.flatnonzero(actions == action)[: -memory.capacity].max(initial=first - 1) + 1
+        self._replay = [column[first:] for column in columns]
+        self._returns = returns[first:]
+        self._unwritten = []
+
+    def _train_encoder(self, rows: np.ndarray, neighbours: np.ndarray) -> float:
+        """Take a gradient step on predicting these rows' returns from those of their neighbours."""
+        observations = self._replay[0]
+        keys = self._encoder(observations[np.column_stack([rows, neighbours])])
+        squared = (keys[:, 1:] - keys[:, :1]).square().sum(-1)
+        # Steps of the same visit share their return, and would predict it under any encoder.
+        is_excluded = np.abs(neighbours - rows[:, None]) <= _SAME_VISIT_STEPS
+        squared = squared + keys.new_tensor(1e6 * is_excluded)
+        predicted = kernel_mean(squared, keys.new_tensor(self._returns[neighbours]), self.policy.delta)
+        loss = torch.nn.functional.mse_loss(predicted, keys.new_tensor(self._returns[rows]))
         self._optimiser.zero_grad()
         loss.backward()
-        policy.memories.step(config.memory_lr)
         self._optimiser.step()
-        return loss.item()
+        if not math.isfinite(value := loss.item()):
+            raise Diverged("the encoder's loss became NaN or infinite.")
+        return value
 
 
-def n_step_returns(rewards: np.ndarray, values: np.ndarray, gamma: float, horizon: int) -> np.ndarray:
-    """Each step's next `horizon` rewards, or all that are left, and the value of the state after those.
-
-    `values` has one more entry than `rewards`, for the last state.
-    """
-    steps = np.arange(len(rewards))
-    ends = np.minimum(steps + min(horizon, len(rewards)), len(rewards))
-    sums = np.convolve(rewards[::-1], gamma ** steps[:horizon])[: len(rewards)][::-1]
-    return sums + gamma ** (ends - steps) * values[ends]
+def _columns(steps: list[Transition]) -> list[np.ndarray]:
+    return [np.array(column) for column in zip(*steps, strict=True)]
 
 
 @contextmanager
 def _detecting_divergence() -> Iterator[None]:
-    """The memories refuse NaN and huge numbers. Nothing else that they are given here can be wrong."""
+    """Report the memories' refusal of a NaN or huge number as `Diverged`."""
     try:
         yield
     except ValueError as error:
         raise Diverged("a key or a value became NaN or huge.") from error
 
 
-def _fix_scale(encoder: Encoder, seen: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
-    """Random play seldom nears the bounds that matter later, so a declared range wins over what it saw."""
-    mean = seen.mean(axis=0)
-    deviation = seen.std(axis=0)
+def _standardise(encoder: Encoder, observations: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+    """Scale each feature by its deviation, or by an eighth of its declared range if that is larger.
+
+    Early play seldom nears the bounds that matter later, so the deviation alone would be too small.
+    """
+    mean = observations.mean(axis=0, dtype=float)
+    deviation = observations.std(axis=0, dtype=float)
     declared = high.astype(float) / 8 - low.astype(float) / 8
-    scale = np.where((declared > 0) & (declared <= _MAX_BOUND * deviation), declared, deviation)
+    scale = np.where(declared <= _MAX_BOUND * deviation, np.maximum(declared, deviation), deviation)
     # A constant that varies by rounding, such as sin² + cos², must not be blown up into noise.
     scale = np.where((scale > 0) & (scale <= _ROUNDING * np.abs(mean)), np.abs(mean), scale)
     encoder.centre.copy_(torch.tensor(mean))

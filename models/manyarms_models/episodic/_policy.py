@@ -1,8 +1,9 @@
-"""The part of Neural Episodic Control that acts."""
+"""The part of Neural Episodic Control that acts, and its export as a torch module."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 
 from manyarms_models.devices import resolve_device
 from manyarms_models.episodic._inputs import as_rows
-from manyarms_models.episodic._neighbours import kernel_mean
+from manyarms_models.episodic._search import kernel_mean
 from manyarms_models.episodic._set import NeuralDictionarySet
+from manyarms_models.exporting import Traceable
 from manyarms_models.state import State
 
 TIE_TOLERANCE = 1e-6
@@ -65,19 +67,42 @@ class Encoder(nn.Module):
         return self.encode(torch.tensor(observations, device=self.centre.device))
 
     def encode(self, observations: Tensor) -> Tensor:
-        """As `forward`, for a tensor on the encoder's device."""
+        """Encode observations that are a tensor on the encoder's device."""
         hidden = (observations - self.centre) / self.scale
         for weight, bias in self._layers[:-1]:
             hidden = nn.functional.linear(hidden, weight, bias).relu()
         return nn.functional.linear(hidden, *self._layers[-1])
 
 
+class Neighbourhood(NamedTuple):
+    """For each action, the slots of some keys' nearest entries and their kernel weights, as (keys, k)."""
+
+    slots: list[np.ndarray]
+    weights: list[np.ndarray]
+
+    def by_action(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        """Average each action's values, given by slot, as (keys, actions). An action with none gets -inf."""
+        means = np.full((len(self.slots[0]), len(values)), -np.inf)
+        for action, (slots, weights) in enumerate(zip(*self, strict=True)):
+            if slots.size:
+                means[:, action] = np.average(values[action][slots], axis=1, weights=weights)
+        return means
+
+    def overall(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the nearest entries of any action, numbered from `starts[action]`, and their weights."""
+        entries = np.hstack([start + slots for start, slots in zip(starts, self.slots, strict=True)])
+        weights = np.hstack(self.weights)
+        count = 1 + max(each.shape[1] for each in self.slots)
+        nearest = np.argsort(-weights, axis=1, kind="stable")[:, :count]
+        return np.take_along_axis(entries, nearest, 1), np.take_along_axis(weights, nearest, 1)
+
+
 class EpisodicPolicy:
-    """The policy that `job: episodic` saves: an encoder, and for each action a memory of returns.
+    """The policy that `job: episodic` saves: an encoder, and for each action a memory of advantages.
 
     Args:
         encoder: From observations to keys.
-        memories: The returns that followed each action.
+        memories: By how much the return after each action beat those of the steps around it.
         neighbours: How many entries make up a value.
         delta: Keeps the weight of an exact match finite.
     """
@@ -89,6 +114,7 @@ class EpisodicPolicy:
         self.memories = memories
         self.neighbours = neighbours
         self.delta = delta
+        self._baselines = [np.zeros(len(memory)) for memory in memories]
 
     def act(self, observations: Any) -> Any:
         """Choose the action with the highest value. It changes nothing.
@@ -102,12 +128,12 @@ class EpisodicPolicy:
         Raises:
             ValueError: If an observation has the wrong length, or is not finite.
         """
-        values = self.q_values(observations)
+        rows, batch = self._rows(observations)
+        values = self.neighbourhood(self.keys_of(rows)).by_action(self.advantages())
         # Equal values round differently in batches of different sizes, which must not decide a tie.
-        best = np.isclose(values, values.max(axis=-1, keepdims=True), rtol=TIE_TOLERANCE, atol=0).argmax(
-            axis=-1
-        )
-        return best if best.ndim else int(best)
+        is_best = np.isclose(values, values.max(axis=-1, keepdims=True), rtol=TIE_TOLERANCE, atol=0)
+        best = is_best.argmax(axis=-1)
+        return best if batch else int(best[0])
 
     def q_values(self, observations: Any) -> np.ndarray:
         """Estimate each action's return.
@@ -121,8 +147,14 @@ class EpisodicPolicy:
         Raises:
             ValueError: If an observation has the wrong length, or is not finite.
         """
-        rows, batch = as_rows("observations", observations, self.encoder.sizes[0], np.dtype(np.float32))
-        values = self.values_of(self.keys_of(rows), touch=False)
+        rows, batch = self._rows(observations)
+        near = self.neighbourhood(self.keys_of(rows))
+        values = near.by_action(self.advantages())
+        entries, weights = near.overall(np.cumsum([0, *map(len, self._baselines)])[:-1])
+        if entries.size:
+            values += np.average(
+                np.concatenate(self._baselines)[entries], axis=1, weights=weights, keepdims=True
+            )
         return values if batch else values[0]
 
     @torch.no_grad()
@@ -137,25 +169,41 @@ class EpisodicPolicy:
         """
         return self.encoder(observations).numpy(force=True)
 
-    def values_of(self, keys: np.ndarray, *, touch: bool) -> np.ndarray:
-        """Estimate each action's return at some keys.
+    def neighbourhood(self, keys: np.ndarray) -> Neighbourhood:
+        """Find each action's nearest entries.
 
         Args:
             keys: One a row.
-            touch: Whether this counts as use of the entries found, which delays their eviction.
 
         Returns:
-            The estimates, shaped (keys, actions).
+            Their slots and weights.
         """
-        values = np.full((len(keys), self.memories.actions), -np.inf)
-        for action, memory in enumerate(self.memories):
-            if len(memory):
-                found = memory.query(keys, min(self.neighbours, len(memory)), touch=touch)
-                values[:, action] = kernel_mean(np.square(found.distances), found.values, self.delta)
-        return values
+        near = Neighbourhood([], [])
+        nothing = np.zeros((len(keys), 0), int)
+        for memory in self.memories:
+            k = min(self.neighbours, len(memory))
+            slots, squared = memory._find(memory._rows(keys)[0], k, touch=False) if k else (nothing, nothing)
+            near.slots.append(slots)
+            near.weights.append(1 / (squared + self.delta))
+        return near
+
+    def advantages(self) -> list[np.ndarray]:
+        """Return each action's stored values, by slot."""
+        return [memory.values.data[: len(memory)].numpy(force=True) for memory in self.memories]
+
+    def write(self, advantages: list[np.ndarray], baselines: list[np.ndarray]) -> None:
+        """Replace the values of all entries.
+
+        Args:
+            advantages: For each action, an array by slot. These decide the action.
+            baselines: Likewise, what each return exceeds its advantage by. `q_values` adds their local mean.
+        """
+        for memory, values in zip(self.memories, advantages, strict=True):
+            memory.update(np.arange(len(memory)), values=values)
+        self._baselines = baselines
 
     def read(self, observations: np.ndarray, actions: np.ndarray) -> Tensor:
-        """Estimate the returns of the actions taken, with gradients.
+        """Estimate the advantages of the actions taken, with gradients.
 
         Args:
             observations: float32, one a row.
@@ -181,15 +229,18 @@ class EpisodicPolicy:
         """
         return {
             "sizes": self.encoder.sizes,
-            "encoder": {name: as_array(tensor) for name, tensor in self.encoder.state_dict().items()},
+            "encoder": {
+                name: tensor.numpy(force=True).copy() for name, tensor in self.encoder.state_dict().items()
+            },
             "memories": self.memories.get_state(),
+            "baselines": [each.copy() for each in self._baselines],
             "neighbours": self.neighbours,
             "delta": self.delta,
         }
 
     @classmethod
     def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
-        """Rebuild one from a snapshot.
+        """Rebuild a policy from a snapshot.
 
         Args:
             state: What `get_state` gave.
@@ -201,16 +252,57 @@ class EpisodicPolicy:
         encoder = Encoder(state["sizes"]).to(resolve_device(device))
         encoder.load_state_dict({name: torch.tensor(array) for name, array in state["encoder"].items()})
         memories = NeuralDictionarySet.from_state(state["memories"], device=device)
-        return cls(encoder, memories, state["neighbours"], state["delta"])
+        policy = cls(encoder, memories, state["neighbours"], state["delta"])
+        policy._baselines = list(state["baselines"])
+        return policy
 
     def __repr__(self) -> str:
         return f"<EpisodicPolicy with the encoder {self.encoder.sizes} and {self.memories!r}>"
 
-
-def as_array(tensor: Tensor) -> np.ndarray:
-    """A copy on the host."""
-    return tensor.numpy(force=True).copy()
+    def _rows(self, observations: Any) -> tuple[np.ndarray, bool]:
+        return as_rows("observations", observations, self.encoder.sizes[0], np.dtype(np.float32))
 
 
 def _signs(*, hidden: bool) -> Tensor:
     return torch.tensor([1.0, -1.0] if hidden else [1.0])
+
+
+def traceable_policy(policy: EpisodicPolicy) -> Traceable:
+    """Express a policy in torch, for export. Its memories become constants, which are searched exactly.
+
+    Args:
+        policy: The policy, on the CPU.
+
+    Returns:
+        A module from float32 observations, one a row, to their actions.
+    """
+    return Traceable(
+        _Actor(policy).eval(), {"observations": torch.zeros(2, policy.encoder.sizes[0])}, "actions"
+    )
+
+
+class _Actor(nn.Module):
+    """The steps of `EpisodicPolicy.act`."""
+
+    def __init__(self, policy: EpisodicPolicy) -> None:
+        super().__init__()
+        self.encoder = policy.encoder
+        self.neighbours = policy.neighbours
+        self.delta = policy.delta
+        self.memories = [
+            (memory.keys.data[: len(memory)].double(), memory.values.data[: len(memory)].double())
+            for memory in policy.memories
+        ]
+
+    def forward(self, observations: Tensor) -> Tensor:
+        keys = self.encoder.encode(observations).double()  # so that the expanded square does not cancel
+        values = torch.stack([self._value(keys, *memory) for memory in self.memories], dim=1)
+        best = values.amax(dim=1, keepdim=True)
+        return (values >= best - TIE_TOLERANCE * best.abs()).float().argmax(dim=1)
+
+    def _value(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if not len(keys):
+            return torch.full_like(queries[:, 0], -math.inf)
+        squared = queries.square().sum(1, keepdim=True) - 2 * queries @ keys.T + keys.square().sum(1)
+        squared, slots = squared.topk(min(self.neighbours, len(keys)), largest=False)
+        return kernel_mean(squared, values[slots], self.delta)

@@ -1,7 +1,7 @@
 """A dictionary for each action."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from manyarms_models import checks
 from manyarms_models.episodic._dictionary import NeuralDictionary
 from manyarms_models.episodic._inputs import as_extras, as_indices, as_values, check_size
-from manyarms_models.episodic._neighbours import Neighbours
+from manyarms_models.episodic._search import Neighbours
+from manyarms_models.settings import Configured
 from manyarms_models.state import State
 
 _MAX_ACTIONS = 10_000
 
 
-class NeuralDictionarySet:
+class NeuralDictionarySet(Configured):
     """A `NeuralDictionary` for each of the actions 0, 1, 2 and so on. `memories[action]` is that one.
 
     A call that fails changes none of them.
@@ -37,6 +38,8 @@ class NeuralDictionarySet:
         >>> memories.read([0.0], k=1).tolist()
         [1.0, 5.0]
     """
+
+    stored = ("_memories", "_rng")
 
     def __init__(
         self, actions: int, capacity: int, key_width: int, *, seed: int | None = None, **options: Any
@@ -115,7 +118,7 @@ class NeuralDictionarySet:
         return self[action].query(keys, k, touch=touch)
 
     def read(self, keys: Any, actions: Any = None, k: int = 50, **options: Any) -> Tensor:
-        """`NeuralDictionary.read` each key under its action.
+        """Read each key's weighted mean value from its action's dictionary.
 
         Args:
             keys: One key, or a batch of them.
@@ -197,36 +200,14 @@ class NeuralDictionarySet:
         for memory in self:
             memory.clear()
 
-    def get_state(self) -> State:
-        """Take a snapshot, without gradients.
-
-        Returns:
-            All that `from_state` needs to go on identically, as JSON values and arrays.
-        """
-        return {"memories": [memory.get_state() for memory in self], "rng": self._rng.bit_generator.state}
-
-    @classmethod
-    def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
-        """Rebuild one from a snapshot.
-
-        Args:
-            state: What `get_state` gave.
-            device: `cpu`, `cuda` or `auto`.
-
-        Returns:
-            An object that goes on as the original would.
-        """
-        memories = cls(len(state["memories"]), **state["memories"][0]["arguments"], device=device)
-        for memory, stored in zip(memories, state["memories"], strict=True):
-            memory._restore(stored)
-        memories._rng.bit_generator.state = state["rng"]
-        return memories
+    def arguments(self) -> State:
+        return {"actions": self.actions} | self._memories[0].arguments()
 
     def __repr__(self) -> str:
         return f"<NeuralDictionarySet of {self.actions} actions with {sum(map(len, self)):,} entries>"
 
     def _groups(self, actions: Any, rows: int) -> dict[int, np.ndarray]:
-        """The rows of each action that has any."""
+        """Return the rows of each action that has any."""
         chosen = as_indices("action", actions, self.actions, rows)
         return {action: np.flatnonzero(chosen == action) for action in np.unique(chosen).tolist()}
 

@@ -21,7 +21,7 @@ class Placed(NamedTuple):
 
 
 class Slots:
-    """Slots fill from 0, and form a linked ring in their order of use. Using or evicting one takes O(1)."""
+    """Least-recently-used eviction in O(1). Slots fill from 0, and form a linked ring in order of use."""
 
     def __init__(self, capacity: int) -> None:
         self.taken = 0
@@ -33,7 +33,7 @@ class Slots:
         _use_all(self._links, slots.ravel())
 
     def claim(self, count: int) -> np.ndarray:
-        """Free slots, and then the least recently used. They all differ if `count` is within the capacity."""
+        """Take free slots, and then the least recently used. Up to the capacity, all are different."""
         slots = np.empty(count, np.int64)
         self.taken = _claim_all(self._links, self.taken, slots)
         return slots
@@ -59,7 +59,7 @@ class Slots:
         return Placed(*(column[:rows] for column in placed))
 
     def order(self) -> np.ndarray:
-        """The taken slots, the least recently used first."""
+        """Return the taken slots, the least recently used first."""
         order = np.empty(self.taken, np.int64)
         _walk(self._links, order)
         return order

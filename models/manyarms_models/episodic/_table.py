@@ -1,4 +1,4 @@
-"""The entries of a dictionary by slot, and the gradients that reach them."""
+"""A dictionary's entries: their storage, their gradients, and keeping the search index in step."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,12 +8,74 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from manyarms_models.episodic._column import Column
-from manyarms_models.episodic._inputs import as_numbers
+from manyarms_models import checks
+from manyarms_models.episodic._inputs import Texts, as_numbers
+from manyarms_models.episodic._search import InvertedLists, Nearest, nearest, nearest_on_device
+from manyarms_models.episodic._slots import Placed, Slots
 from manyarms_models.state import State
+
+_WATCHED_OF_A_READ = 64
+_MAX_WATCHED = 256
+Step = tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""(slots, their new keys), (slots, their new values)"""
+
+_MERGING_BLOCK = 256  # a block's rows are all compared with each other
+
+
+class Column:
+    """A torch parameter that is read and written by slot, and that notices when others change it.
+
+    Most changes in place advance torch's version counter. A fused optimiser's do not, nor does a write
+    through `data`. So it also keeps a copy of a few rows that gradients have recently reached.
+    """
+
+    @torch.inference_mode(False)  # a tensor made in inference mode would have no version counter
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, device: torch.device) -> None:
+        # numpy's zeros take no memory until they are written.
+        self.parameter = nn.Parameter(torch.from_numpy(np.zeros(shape, dtype)).to(device))
+        self._watched = np.empty(0, np.int64)
+        self._changed = False
+        self._copy = b""
+        self._version: int = self.parameter._version
+
+    def read(self, slots: np.ndarray | slice) -> np.ndarray:
+        data = self.parameter.data
+        return data.numpy()[slots] if data.is_cpu else data[slots].numpy(force=True)
+
+    def write(self, slots: np.ndarray, rows: np.ndarray) -> None:
+        self._changed = self.changed_externally()
+        data = self.parameter.data
+        if data.is_cpu:
+            data.numpy()[slots] = rows
+        else:
+            data[slots] = torch.tensor(rows, device=data.device)
+        self._copy = self._watched_bytes()
+
+    def watch(self, slots: np.ndarray) -> None:
+        """Keep a copy of some of these slots, which have a gradient that an optimiser may apply."""
+        self._changed = self.changed_externally()
+        spread = np.linspace(0, slots.size - 1, min(slots.size, _WATCHED_OF_A_READ), dtype=np.int64)
+        self._watched = np.concatenate([self._watched, slots.ravel()[spread]])[-_MAX_WATCHED:]
+        self._copy = self._watched_bytes()
+
+    def changed_externally(self) -> bool:
+        """Tell whether anything but `write` has changed the parameter since `accept_changes`."""
+        return (
+            self._changed or self.parameter._version != self._version or self._watched_bytes() != self._copy
+        )
+
+    def accept_changes(self) -> None:
+        self._changed = False
+        self._version = self.parameter._version
+        self._copy = self._watched_bytes()
+
+    def _watched_bytes(self) -> bytes:
+        return self.read(self._watched).tobytes() if len(self._watched) else b""
 
 
 class Table:
+    """The entries of a dictionary by slot, and the gradients that reach them."""
+
     def __init__(self, capacity: int, key_width: int, dtype: np.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self.keys = Column((capacity, key_width), dtype, device)
@@ -42,7 +104,7 @@ class Table:
                     gradient.data[index] = 0
 
     def gather(self, slots: np.ndarray, *, sparse: bool) -> tuple[Tensor, Tensor]:
-        """The keys and the values in these slots, through which gradients reach the parameters."""
+        """Return the keys and the values in these slots, as tensors that carry gradients."""
         all_keys = self.keys.parameter
         all_values = self.values.parameter
         index = torch.as_tensor(slots, device=all_keys.device)
@@ -54,7 +116,7 @@ class Table:
         return keys, values
 
     def descended(self, name: str, rate: float) -> tuple[np.ndarray, np.ndarray]:
-        """The slots in which the `keys` or the `values` have a gradient, and what a step would make them."""
+        """Return the slots whose `keys` or `values` have a gradient, and their values after a step."""
         column: Column = getattr(self, name)
         if (gradient := column.parameter.grad) is None:
             slots = np.empty(0, np.int64)
@@ -94,10 +156,106 @@ class Table:
 
 
 def stored_extras(state: State) -> list[str | None] | None:
-    """The texts that `Table.get_state` packed."""
+    """Unpack the extra data that `Table.get_state` packed."""
     if state["extras"] is None:
         return None
     texts = [line or None for line in state["extras"].tobytes().decode().split("\n")]
     if len(texts) != len(state["keys"]):
         raise ValueError("The stored extra data does not fit the stored keys.")
     return texts
+
+
+class IndexedTable:
+    """The base of `NeuralDictionary`. It keeps the table, its slots and its search index in agreement."""
+
+    capacity: int
+    merge: bool
+    merge_threshold: float
+    merge_rate: float
+    _table: Table
+    _slots: Slots
+    _lists: InvertedLists | None
+
+    def _add(self, keys: np.ndarray, values: np.ndarray, extras: Texts | None) -> np.ndarray:
+        # Within a block no larger than the capacity, no row can evict an earlier one.
+        block = min(self.capacity, _MERGING_BLOCK) if self.merge else self.capacity
+        slots = np.empty(len(keys), np.int64)
+        done = 0
+        while done < len(keys):
+            placed = self._place(keys[done : done + block], values[done : done + block])
+            rows = slice(done, done + len(placed.slots))
+            self._store(placed, keys[rows], extras and extras[rows])
+            slots[rows] = placed.slots
+            done = rows.stop
+        return slots
+
+    def _place(self, keys: np.ndarray, values: np.ndarray) -> Placed:
+        if self.merge and self._slots.taken:
+            slots, squared = (column[:, 0] for column in self._nearest(keys, 1))
+            return self._slots.claim_or_merge(
+                keys,
+                values,
+                slots,
+                squared,
+                self._table.values.read(slots),
+                self.merge_threshold,
+                self.merge_rate,
+            )
+        count = 1 if self.merge else len(keys)  # the very first key has nothing to merge with
+        return Placed(self._slots.claim(count), values[:count], np.ones(count, bool))
+
+    def _store(self, placed: Placed, keys: np.ndarray, extras: Texts | None) -> None:
+        slots, values, new = placed
+        self._table.vacate(slots[new])
+        self._set_keys(slots[new], keys if new.all() else keys[new])
+        if extras and (texts := {slot: text for slot, text in zip(slots, extras, strict=True) if text}):
+            self._table.set_extras(np.array(list(texts)), list(texts.values()))
+        if not new.all():  # of the rows that share a slot, the last one stands
+            last = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
+            slots = slots[last]
+            values = values[last]
+        self._table.values.write(slots, values)
+
+    def _set_keys(self, slots: np.ndarray, keys: np.ndarray) -> None:
+        self._table.keys.write(slots, keys)
+        # After a change by others the index is built anew anyway, once the keys have been checked.
+        if self._lists and len(slots) and not self._table.keys.changed_externally():
+            self._lists.written(self._held_keys(), slots)
+
+    def _planned_step(self, rate: float) -> Step:
+        rate = checks.number("rate", rate, at_least=0)
+        return self._table.descended("keys", rate), self._table.descended("values", rate)
+
+    def _take(self, step: Step) -> None:
+        keys, values = step
+        self._set_keys(*keys)
+        self._table.values.write(*values)
+        self._table.keys.parameter.grad = None
+        self._table.values.parameter.grad = None
+
+    def _nearest(self, keys: np.ndarray, k: int) -> Nearest:
+        self._sync_external_writes()
+        if self._lists:
+            return self._lists.nearest(self._held_keys(), keys, k)
+        stored = self._table.keys.parameter.data
+        if stored.is_cpu:
+            return nearest(self._held_keys(), keys, k)
+        return nearest_on_device(stored[: self._slots.taken], torch.tensor(keys, device=stored.device), k)
+
+    def _held_keys(self) -> np.ndarray:
+        return self._table.keys.read(slice(self._slots.taken))
+
+    def _sync_external_writes(self) -> None:
+        """Check what an optimiser has written, and bring the index up to date with it."""
+        table = self._table
+        for name, column in (("keys", table.keys), ("values", table.values)):
+            if column.changed_externally():
+                try:
+                    held = as_numbers(name, column.read(slice(self._slots.taken)), table.dtype)
+                except ValueError as error:
+                    raise ValueError(
+                        f"The dictionary's {error} Check the loss, and update() or clear() the entries."
+                    ) from None
+                if self._lists and column is table.keys:
+                    self._lists.train(held)
+                column.accept_changes()

@@ -174,7 +174,7 @@ class KnobSpace:
         if self._region is None:
             return points
         points = points.astype(float)
-        outside = np.ix_(~self._region.contains(points[:, self._columns]), self._columns)
+        outside = np.ix_(~self._region.contains(points[:, self._columns]), np.array(self._columns))
         points[outside] = repair(self._region, points[outside])
         return points
 

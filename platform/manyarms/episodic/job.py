@@ -10,10 +10,9 @@ from manyarms.core.job import Exportable, Metrics, Result, Tunable
 from manyarms.core.saved import load
 from manyarms.distributed.actors import ActorPool, evaluate_policy
 from manyarms.envs.sequential import SequentialEnv, episode_seeds
-from manyarms.episodic.episode import warn_if_episodes_start_alike
 from manyarms.episodic.report import REPORTER
 from manyarms.episodic.settings import EpisodicSettings
-from manyarms.episodic.worker import Worker, new_learner
+from manyarms.episodic.worker import Worker, new_learner, warn_if_episodes_start_alike
 from manyarms.errors import RunError, SettingError
 from manyarms_models.episodic import EpisodicPolicy, traceable_policy
 from manyarms_models.exporting import Traceable
@@ -128,7 +127,7 @@ class EpisodicJob(Tunable[EpisodicSettings], Exportable):
             pool.close()
 
     def _evaluate(self, policy: State, stream: int, episodes: int) -> tuple[float, float]:
-        """The mean and the deviation of the returns. The workers share the episodes."""
+        """Return the mean and the deviation of the returns. The workers share the episodes."""
         assert self._pool is not None
         seeds = episode_seeds(self.settings.seed, stream, episodes)
         returns = evaluate_policy(self._pool, Worker.evaluate, policy, seeds)

@@ -2,10 +2,21 @@
 
 from manyarms.core.job import Metrics, Result
 from manyarms.reports.figures import Figure, Lines
-from manyarms.reports.reporter import Reporter
+from manyarms.reports.reporter import Reporter, Score
 
 _MAX_LINES = 12
 _TRAINING = "while exploring"
+
+
+def answer(result: Result) -> str:
+    after = f"After {result['steps']:,} steps, the best policy earns a mean return of"
+    if "confirmed_reward" not in result:
+        return f"{after} {result['best_reward']:.4g}, which was not confirmed on fresh episodes."
+    return f"{after} {result['confirmed_reward']:.4g} on {result['confirmed_episodes']:,} fresh episodes."
+
+
+def score(result: Result) -> Score:
+    return Score("confirmed_reward" if "confirmed_reward" in result else "best_reward", "max")
 
 
 def summary(result: Result) -> dict[str, str]:
@@ -62,7 +73,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
         ),
         Lines(
             "Loss",
-            "The error of the values read from memory. It can grow as the returns do.",
+            "The error with which a step's neighbours predict its return. It can grow as the returns do.",
             "step",
             "mean squared error",
             steps,
@@ -79,4 +90,4 @@ def figures(rows: list[Metrics]) -> list[Figure]:
     ]
 
 
-REPORTER = Reporter(summary=summary, figures=figures, winner_summary=confirmation)
+REPORTER = Reporter(answer=answer, summary=summary, figures=figures, winner_summary=confirmation, score=score)

@@ -5,22 +5,27 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from manyarms.core.settings import Block, Count, JobSettings, Resources
+from manyarms.core.settings import Block, Count, JobSettings, Resources, block_of
 from manyarms.errors import SettingError
-from manyarms_models.episodic import LARGEST, Index
+from manyarms_models.episodic import LARGEST, Exploration, NeuralDictionary, NeuralEpisodicControl
+from manyarms_models.settings import Probability
 
 Episodes = Annotated[int, Field(ge=1, le=100_000)]
 
 
-class MemorySettings(Block):
+class MemorySettings(block_of(NeuralDictionary, without=("dtype", "merge", "merge_rate"))):  # type: ignore[misc]
     capacity: Count = 50_000
+    """The most entries for each action. Older steps are dropped."""
     key_width: Count = 16
-    neighbours: int = Field(50, ge=1, le=4096)
+    """The length of a key."""
+    neighbours: int = Field(10, ge=1, le=4096)
+    """How many of the nearest entries a value is read from."""
     delta: float = Field(1e-3, ge=1 / LARGEST, le=LARGEST)
+    """The δ in the kernel's weights, 1 / (distance² + δ)."""
     merge: bool = True
-    merge_threshold: float = Field(0.01, ge=0, le=LARGEST)
-    merge_rate: float = Field(0.1, ge=0, le=1)
-    index: Index = "exact"
+    """Whether steps with nearly the same key share one entry."""
+    merge_rate: Probability = 0.0
+    """How much less each older step of a shared entry counts. At 0 all count alike."""
 
     @model_validator(mode="after")
     def _holds_the_neighbours(self) -> Self:
@@ -33,40 +38,45 @@ class EncoderSettings(Block):
     hidden: list[Annotated[int, Field(ge=2, multiple_of=2)]] = Field(
         default_factory=lambda: [64], max_length=100
     )
+    """The widths of the hidden layers, which must be even. `[]` gives a linear encoder."""
 
 
-class TrainSettings(Block):
-    gamma: float = Field(0.99, ge=0, le=1)
-    horizon: Count = 100
-    lr: float = Field(2.5e-4, ge=0)
-    memory_lr: float = Field(0.0, ge=0)
-    batch_size: int = Field(32, ge=1, le=16_384)
-    every: Count = 16
-    replay: Count = 100_000
+class TrainSettings(block_of(NeuralEpisodicControl)):  # type: ignore[misc]
+    """The keys under `train`."""
 
 
-class ExplorationSettings(Block):
-    warmup: Count = 500
-    epsilon: float = Field(0.02, ge=0, le=1)
-    decay_steps: int = Field(3000, ge=0)
+class ExplorationSettings(block_of(Exploration)):  # type: ignore[misc]
+    """The keys under `exploration`."""
 
 
 class EvaluationSettings(Block):
     every: Count | None = None
+    """Steps between evaluations of the greedy policy. By default `steps` / 50, within 500 to 20,000."""
     episodes: Episodes = 5
+    """Episodes in each evaluation. They do not count towards `steps`, and nothing is learnt from them."""
     confirm_episodes: Episodes = 20
+    """Fresh episodes that the best policy plays at the end."""
 
 
 class EpisodicSettings(JobSettings):
     env: str
+    """A Gymnasium ID, `module:ID` or `module:Class`, with discrete actions."""
     env_options: dict[str, Any] = Field(default_factory=dict)
+    """The environment's keyword arguments."""
     max_episode_steps: Count | None = None
+    """Where an episode times out. By default the environment's own limit, or else 10,000."""
     steps: Count = 8000
+    """Training steps in all, the warm-up included."""
     memory: MemorySettings = MemorySettings()
+    """The dictionary that each action has."""
     encoder: EncoderSettings = EncoderSettings()
+    """The network that turns an observation into a key."""
     train: TrainSettings = TrainSettings()
+    """How returns are computed, and how the encoder learns."""
     exploration: ExplorationSettings = ExplorationSettings()
+    """When the agent acts at random."""
     evaluation: EvaluationSettings = EvaluationSettings()
+    """How the greedy policy is tested."""
 
     def worker_resources(self, workers: int) -> Resources:
         resources = super().worker_resources(workers)

@@ -1,28 +1,137 @@
-"""Where the learner and its environment live: in this process, or in an actor."""
+"""The learner and its training episode, in this process or in an actor."""
 
 import statistics
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
+from manyarms.envs.making import Env
+from manyarms.envs.replay import ActionHistory
 from manyarms.envs.sequential import SequentialEnv
-from manyarms.episodic.episode import Episode, checked_observation
 from manyarms.episodic.settings import EpisodicSettings
 from manyarms.errors import RunError, as_setting_error
 from manyarms_models.devices import resolve_device
 from manyarms_models.episodic import (
+    LARGEST,
     Diverged,
     Encoder,
     EpisodicPolicy,
-    NECConfig,
+    Exploration,
     NeuralDictionarySet,
     NeuralEpisodicControl,
+    Transition,
 )
+from manyarms_models.seeding import seeded_globals
 from manyarms_models.state import State
 
+_STARTS_COMPARED = 6
 _DIVERGENCE_ADVICE = "Lower train.lr and train.memory_lr, or scale the rewards down."
+
+
+class Episode:
+    """One episode in a new copy of the environment, with a seed of its own. It is stored as its actions.
+
+    Its steps fall into segments, between which the policy is evaluated. The global generators, which an
+    environment may draw from, are seeded anew for each segment.
+    """
+
+    def __init__(self, factory: SequentialEnv, run_seed: int, number: int) -> None:
+        self.number = number
+        self.over = False
+        self.history = ActionHistory(factory.name, cast(int, factory.actions))
+        self._factory = factory
+        self._run_seed = run_seed
+        self._segment_starts: list[int] = []
+        self._env: Env = factory.make()
+        with seeded_globals(self._seed(0)):
+            self.observation = checked_observation(factory, self._env.reset(seed=self._seed(1))[0])
+
+    @contextmanager
+    def segment(self) -> Iterator[None]:
+        """Seed the global generators for the steps that are taken inside the block."""
+        self._segment_starts.append(len(self.history))
+        with seeded_globals(self._seed(1 + len(self._segment_starts))):
+            yield
+
+    def step(self, action: int) -> Transition:
+        before = self.observation
+        observation, reward, terminated, truncated, _ = self._env.step(action)
+        rewards = np.asarray(reward, float)
+        if rewards.size != 1 or not abs(earned := rewards.item()) <= LARGEST:
+            raise RunError(
+                f"{self._factory.name} gave the reward {reward}; "
+                f"it must be one finite number within ±{LARGEST:g}."
+            )
+        self.observation = checked_observation(self._factory, observation)
+        self.over = bool(terminated or truncated)
+        self.history.append(action, earned)
+        return Transition(before, action, earned, self.observation, bool(terminated), bool(truncated))
+
+    def get_state(self) -> State:
+        return {
+            "number": self.number,
+            "segments": np.split(self.history.actions, self._segment_starts)[1:],
+            "observation": self.observation,
+            "total": self.history.total,
+        }
+
+    def replay(self, state: State) -> bool:
+        """Take the stored actions again, and tell whether they led where they did before."""
+
+        def actions() -> Iterator[int]:
+            for stored in state["segments"]:
+                with self.segment():
+                    yield from (action for action in stored.tolist() if not self.over)
+
+        def confirm(same_return: bool) -> bool:
+            return same_return and not self.over and np.array_equal(self.observation, state["observation"])
+
+        return self.history.replay(self.step, actions(), state["total"], confirm)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _seed(self, purpose: int) -> int:
+        stream = np.random.SeedSequence(self._run_seed, spawn_key=(0, self.number, purpose))
+        return int(stream.generate_state(1)[0])
+
+
+def checked_observation(factory: SequentialEnv, observation: Any) -> np.ndarray:
+    array = np.asarray(observation, float)
+    shape = factory.observation_space.shape
+    if array.shape != shape or not (np.abs(array) <= LARGEST).all():
+        raise RunError(
+            f"{factory.name} gave the observation {array}; it must have the shape {shape}, "
+            f"and be finite and within ±{LARGEST:g}."
+        )
+    return array.astype(np.float32)
+
+
+def warn_if_episodes_start_alike(factory: SequentialEnv) -> None:
+    """Warn of an environment that varies its starts by a generator or counter that each copy restarts."""
+
+    def start(env: Env, seed: int) -> bytes:
+        with seeded_globals(seed):
+            return np.asarray(env.reset(seed=seed)[0]).tobytes()
+
+    with closing(factory.make()) as env:
+        starts = [start(env, 0) for _ in range(_STARTS_COMPARED)]
+    if len(set(starts)) == 1:
+        return
+    for seed in range(1, _STARTS_COMPARED):
+        with closing(factory.make()) as env:
+            if start(env, seed) != starts[0]:
+                return
+    warnings.warn(
+        f"{factory.name} ignores the seed of its reset, and each episode is played in a new copy, so all "
+        "will start alike. Call super().reset(seed=seed) there, and draw from self.np_random.",
+        stacklevel=1,
+    )
 
 
 @dataclass(frozen=True)
@@ -53,7 +162,7 @@ class Worker:
         return self._trainer.train(steps) if self._trainer else None
 
     def evaluate(self, seeds: list[int], policy: State) -> np.ndarray:
-        """The greedy return of an episode for each seed. It plays a copy, so training is untouched."""
+        """Play a copy of the greedy policy for one episode a seed, and return the returns."""
         act = partial(self._act, EpisodicPolicy.from_state(policy, device=self._device))
         return self._env.play(act, seeds).ravel()
 
@@ -78,6 +187,7 @@ class _Trainer:
     ) -> None:
         self._env = env
         self._seed = settings.seed
+        self._total = settings.steps
         self._learner = new_learner(settings, env, state and state["learner"], device)
         self.episode = Episode(env, settings.seed, state["episode"]["number"] if state else 0)
         if state and not self.episode.replay(state["episode"]):
@@ -107,7 +217,8 @@ class _Trainer:
 
     def _step(self) -> float | None:
         try:
-            return self._learner.observe(self.episode.step(self._learner.explore(self.episode.observation)))
+            transition = self.episode.step(self._learner.explore(self.episode.observation))
+            return self._learner.observe(transition, is_last=self._learner.steps + 1 == self._total)
         except Diverged as error:
             raise RunError(
                 f"Training diverged at step {self._learner.steps:,}: {error} {_DIVERGENCE_ADVICE}"
@@ -121,16 +232,6 @@ class _Trainer:
 def new_learner(
     settings: EpisodicSettings, env: SequentialEnv, state: State | None = None, device: str = "cpu"
 ) -> NeuralEpisodicControl:
-    train = settings.train
-    exploration = settings.exploration
-    config = NECConfig(
-        **train.model_dump(exclude={"every", "replay"}),
-        train_every=train.every,
-        replay_capacity=train.replay,
-        warmup=exploration.warmup,
-        epsilon=exploration.epsilon,
-        epsilon_steps=exploration.decay_steps,
-    )
     policy_seed, learner_seed = np.random.SeedSequence(settings.seed).generate_state(2).tolist()
     if state:
         policy = EpisodicPolicy.from_state(state["policy"], device=device)
@@ -138,9 +239,12 @@ def new_learner(
         policy = _new_policy(settings, env, policy_seed, device)
     with as_setting_error("train.replay"):
         bounds = env.observation_space.low, env.observation_space.high
-        learner = NeuralEpisodicControl(policy, bounds, config, learner_seed)
+        exploration = Exploration(**settings.exploration.model_dump())
+        learner = NeuralEpisodicControl(
+            policy, bounds, exploration, **settings.train.model_dump(), seed=learner_seed
+        )
     if state:
-        learner.restore(state)
+        learner.set_state(state)
     return learner
 
 

@@ -230,11 +230,12 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
             )
             for t in trials
         ]
-        outcomes = run_tasks(calls, self.settings.worker_resources(self.settings.workers))
-        for outcome in outcomes:
+        outcomes: list[Measurement | TrialFailed] = []
+        for outcome in run_tasks(calls, self.settings.worker_resources(self.settings.workers)):
             if isinstance(outcome, SettingError):
                 raise outcome
-        return [TrialFailed("its process died") if outcome is None else outcome for outcome in outcomes]
+            outcomes.append(TrialFailed("its process died") if outcome is None else outcome)
+        return outcomes
 
     def _record(
         self, study: Study, trial: Trial, outcome: Measurement | TrialFailed, seconds: float

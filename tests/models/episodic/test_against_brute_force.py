@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import manyarms
 from manyarms import NeuralDictionary
-from manyarms_models.episodic._exact import nearest, nearest_on_device
+from manyarms_models.episodic._search import nearest, nearest_on_device
 from tests.support import needs_cuda
 
 THRESHOLD = 1.5

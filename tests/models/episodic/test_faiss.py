@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import manyarms
 from manyarms import NeuralDictionary
-from manyarms_models.episodic._exact import nearest
+from manyarms_models.episodic._search import nearest
 
 pytest.importorskip("faiss")
 

@@ -7,29 +7,20 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import manyarms
 from manyarms import EpisodicBandit, NeuralDictionarySet
-from manyarms_models.episodic import Encoder, EpisodicPolicy, NeuralEpisodicControl, Training, Transition
-from manyarms_models.episodic._nec import n_step_returns
+from manyarms_models.episodic import Encoder, EpisodicPolicy, Exploration, NeuralEpisodicControl, Transition
 
 UNBOUNDED = np.full(2, -np.inf), np.full(2, np.inf)
 
 
-def learner(bounds=UNBOUNDED, actions=1, capacity=50, neighbours=1, **changes):
-    training = {
-        "gamma": 0.5,
-        "horizon": 2,
-        "lr": 0.0,
-        "memory_lr": 0.0,
-        "batch_size": 32,
-        "train_every": 1000,
-        "replay_capacity": 1000,
-        "warmup": 1,
-        "epsilon": 0.0,
-        "epsilon_steps": 0,
-    }
-    policy = EpisodicPolicy(
-        Encoder([2, 16, 4]), NeuralDictionarySet(actions, capacity, 4, seed=0), neighbours, 1e-3
-    )
-    return NeuralEpisodicControl(policy, bounds, Training(**training | changes), seed=0)
+def trained(steps, bounds=UNBOUNDED, actions=1, capacity=1000, neighbours=1, merge=False, **changes):
+    memories = NeuralDictionarySet(actions, capacity, 4, merge=merge, merge_rate=0, seed=0)
+    policy = EpisodicPolicy(Encoder([2, 16, 4]), memories, neighbours, 1e-3)
+    exploration = Exploration(warmup=len(steps), epsilon=0, decay_steps=0)
+    nec = NeuralEpisodicControl(policy, bounds, exploration, **{"gamma": 0.5, "lr": 0} | changes)
+    for each in steps:
+        assert not any(map(len, memories))
+        nec.observe(each)
+    return nec
 
 
 def step(place, reward, after=0, *, action=0, terminated=False, truncated=False):
@@ -37,82 +28,81 @@ def step(place, reward, after=0, *, action=0, terminated=False, truncated=False)
     return Transition(here, action, reward, there, terminated, truncated)
 
 
-@pytest.mark.parametrize(("gamma", "horizon"), [(0.9, 1), (0.9, 3), (1.0, 7), (0.0, 2), (0.5, 10**30)])
-def test_n_step_returns_match_the_recursion(gamma, horizon):
-    rewards, values = np.random.default_rng(0).normal(size=(2, 8))
-
-    def recursive(t, left):
-        return values[t] if t == 7 or not left else rewards[t] + gamma * recursive(t + 1, left - 1)
-
-    assert_allclose(
-        n_step_returns(rewards[:7], values, gamma, horizon), [recursive(t, horizon) for t in range(7)]
-    )
-
-
 @pytest.mark.parametrize(
     ("terminated", "truncated", "expected"), [(True, False, 1), (False, True, 1 + 0.5 * 8), (True, True, 1)]
 )
 def test_a_time_out_bootstraps_and_an_end_does_not(terminated, truncated, expected):
-    nec = learner()
-    nec.observe(step(9, 8, terminated=True))
-    nec.observe(step(1, 1, after=9, terminated=terminated, truncated=truncated))
-    assert nec.policy.q_values([1, 1]) == pytest.approx([expected])
+    nec = trained(
+        [step(9, 8, terminated=True), step(1, 1, after=9, terminated=terminated, truncated=truncated)]
+    )
+    assert nec.policy.q_values([1, 1]) == pytest.approx([expected], abs=0.01)
 
 
-def test_an_endless_episode_is_written_as_it_goes_with_full_returns():
-    nec = learner()
-    nec.observe(step(0, 8, terminated=True))
-    for place, reward in enumerate([1, 2, 4, 16], 1):
-        nec.observe(step(place, reward, after=place + 1))
-    assert_allclose(nec.policy.memories[0].values.detach()[:4], [8, 1 + 1 + 0.25 * 8, 2 + 2 + 0.25 * 8, 0])
+def test_backups_reach_the_optimal_values_of_a_table_from_random_play():
+    rng = np.random.default_rng(0)
+    following = rng.integers(6, size=(6, 2))
+    rewards = rng.normal(size=(6, 2))
+    optimal = np.zeros((6, 2))
+    for _ in range(100):
+        optimal = rewards + 0.8 * optimal.max(axis=1)[following]
+    pairs = zip(rng.integers(6, size=200), rng.integers(2, size=200), strict=True)
+    steps = [step(s, rewards[s, a], following[s, a], action=a, truncated=True) for s, a in pairs]
+    policy = trained(steps, actions=2, merge=True, gamma=0.8).policy
+    states = np.tile(np.arange(6.0)[:, None], 2)
+    assert_allclose(policy.q_values(states), optimal, atol=0.01)
+    assert_array_equal(policy.act(states), optimal.argmax(axis=1))
 
 
-def test_the_warmup_writes_nothing_and_fixes_the_scale_from_believable_bounds():
-    nec = learner(bounds=(np.array([-4, -3e38]), np.array([4, 3e38])), warmup=4)
-    for count, place in enumerate([[0, 0], [1, 6], [0, 0], [1, 6], [50, 50]]):
-        assert len(nec.policy.memories[0]) == (count if count == 4 else 0)
-        nec.observe(step(place, 1, terminated=True))
+@pytest.mark.parametrize(("horizon", "expected"), [(1, 0.5 * 8), (2, 0.5 * 4), (10**9, 0)])
+def test_the_horizon_weighs_what_followed_against_the_best_action(horizon, expected):
+    steps = [step(0, 0, after=5), step(5, 0, terminated=True), step(5, 8, action=1, terminated=True)]
+    nec = trained(steps, actions=2, horizon=horizon)
+    assert nec._returns[0] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_full_memory_drops_the_oldest_steps():
+    nec = trained([step(place, place, terminated=True) for place in range(10)], capacity=4)
+    assert nec.policy.q_values([[0, 0], [9, 9]]).ravel() == pytest.approx([6, 9], abs=1e-3)
+
+
+def test_until_a_reward_differs_it_heads_for_unvisited_states():
+    def walk(reward_for_staying):
+        staying = [step(0.001 * n, reward_for_staying, 0.001 * n, truncated=True) for n in range(20)]
+        leaving = [step(0.001 * n, -1, after=5, action=1, truncated=True) for n in range(20)]
+        nec = trained(staying + leaving, actions=2, neighbours=3)
+        return {nec.explore(np.full(2, 0.01, np.float32)) for _ in range(20)}
+
+    assert (walk(-1), walk(0)) == ({1}, {0})
+
+
+def test_the_scale_is_a_believable_range_or_else_the_deviation():
+    steps = [step(place, 1, terminated=True) for place in [[0, 0], [1, 6]] * 2]
+    nec = trained(steps, bounds=(np.array([-4, -3e38]), np.array([4, 3e38])))
     assert_allclose(nec.policy.encoder.scale, [1, 3])
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_constant_is_not_scaled_up_by_its_rounding():
-    nec = learner(bounds=(np.full(2, np.finfo(float).min), np.full(2, np.finfo(float).max)), warmup=2)
-    for place in ([3, 7], [np.nextafter(np.float32(3), 4), 7]):
-        nec.observe(step(place, 1, terminated=True))
+    steps = [step(place, 1, terminated=True) for place in ([3, 7], [np.nextafter(np.float32(3), 4), 7])]
+    nec = trained(steps, bounds=(np.full(2, np.finfo(float).min), np.full(2, np.finfo(float).max)))
     assert_allclose(nec.policy.encoder.scale, [3, 1], rtol=1e-6)
 
 
-def test_a_seldom_taken_action_does_not_stop_the_encoder_from_learning():
-    nec = learner(actions=2, neighbours=5, warmup=20, lr=0.01, capacity=10)
-    for number, place in enumerate(np.random.default_rng(0).normal(size=(20, 2))):
-        nec.observe(step(place, place[0], action=int(number == 0), terminated=True))
-    nec._train()
-    assert nec.policy.encoder.weight0.grad.abs().max() > 1e-3
+def test_the_encoder_learns_which_feature_predicts_the_return():
+    places = np.random.default_rng(0).normal(size=(150, 2))
+    steps = [step(place, place[0], terminated=True) for place in places]
+    encoder = trained(steps, neighbours=10, lr=0.01, every=1)._encoder
+    origin, relevant, irrelevant = encoder(np.float32([[0, 0], [1, 0], [0, 1]]))
+    assert (relevant - origin).norm() > 2 * (irrelevant - origin).norm()
 
 
-def test_memories_that_do_not_learn_are_not_written_by_a_gradient_step(monkeypatch):
-    nec = learner(neighbours=2, lr=0.01)
-    for place in range(3):
-        nec.observe(step(place, place, terminated=True))
-    written = []
-    monkeypatch.setattr(nec.policy.memories[0], "_set_keys", lambda slots, keys: written.extend(slots))
-    nec._train()
-    assert not written  # faiss would count them as turnover, and train again
-
-
-@pytest.mark.parametrize("rate", [{"lr": 0.01}, {"memory_lr": 0.3}])
-def test_gradients_lower_the_error_on_the_replay(rate):
-    places = np.random.default_rng(0).normal(size=(100, 2))
-    nec = learner(capacity=12, neighbours=5, warmup=100, **rate)
-    errors = []
-    for place in places:
-        nec.observe(step(place, place[0], terminated=True))
-    for updates in (0, 40):
-        for _ in range(updates):
-            nec._train()
-        errors.append(np.square(nec.policy.q_values(places)[:, 0] - places[:, 0]).mean())
-    assert errors[1] < 0.6 * errors[0]
+def test_stored_values_learn_only_with_a_rate():
+    steps = [
+        step(place, place[0], terminated=True) for place in np.random.default_rng(0).normal(size=(50, 2))
+    ]
+    fixed, same, learnt = (trained(steps, neighbours=5, memory_lr=rate).policy for rate in (0, 0, 0.3))
+    assert_array_equal(fixed.advantages(), same.advantages())
+    assert not np.allclose(fixed.advantages(), learnt.advantages())
 
 
 @pytest.mark.parametrize("hidden", [[], [8], [6, 12]])
@@ -122,16 +112,15 @@ def test_a_new_encoder_keeps_distances(hidden):
     torch.testing.assert_close(torch.pdist(keys), torch.pdist(torch.tensor(observations)))
 
 
-def test_acting_leaves_the_order_of_eviction_and_exploring_uses_it():
-    nec = learner(actions=3)
-    for place, action in enumerate([0, 0, 1, 1]):
-        nec.observe(step(place, -action - 1, action=action, terminated=True))
-    before = nec.policy.get_state()
+def test_acting_changes_nothing_and_never_takes_an_untried_action():
+    steps = [
+        step(place, -action - 1, action=action, terminated=True) for action in (0, 1) for place in (0, 1)
+    ]
+    policy = trained(steps, actions=3).policy
+    before = policy.get_state()
     generator = torch.get_rng_state()
-    assert (nec.policy.act([0, 0]), nec.policy.q_values([0, 0]).tolist()) == (0, [-1, -2, -np.inf])
-    assert_equal(EpisodicPolicy.from_state(before).get_state(), nec.policy.get_state())
-    assert nec.explore(np.zeros(2, np.float32)) == 0
-    assert nec.policy.memories[0].get_state()["order"].tolist() == [1, 0]
+    assert (policy.act([0, 0]), policy.q_values([0, 0])[2]) == (0, -np.inf)
+    assert_equal(EpisodicPolicy.from_state(before).get_state(), policy.get_state())
     assert torch.equal(torch.get_rng_state(), generator)
 
 

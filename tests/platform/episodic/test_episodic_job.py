@@ -14,6 +14,7 @@ from manyarms.distributed.actors import ActorPool
 from manyarms.envs.sequential import SequentialEnv, episode_seeds
 from manyarms.episodic.job import EpisodicJob
 from manyarms.episodic.settings import EpisodicSettings
+from tests.reading import read_page
 from tests.support import EPISODIC, crash, folder_of, lacks_cuda, needs_cuda, reproducible, rows_of
 
 ENV = """
@@ -64,10 +65,19 @@ def test_it_learns_cartpole_and_saves_the_policy_that_it_confirmed(run):
     rows = rows_of(result)
     policy = manyarms.load(folder_of(result) / "policy.safetensors")
     assert result["confirmed_reward"] > 120  # random play earns 22
+    assert (
+        f"{result['confirmed_reward']:.4g} on 4 fresh" in read_page(folder_of(result) / "report.html").answer
+    )
     assert result["best_reward"] == max(row["reward"] for row in rows)
     env = SequentialEnv.load("CartPole-v1", Path())
     assert env.play(policy.act, episode_seeds(0, 0, 4)).mean() == result["confirmed_reward"]
     assert env.play(policy.act, episode_seeds(0, result["best_step"], 2)).mean() == result["best_reward"]
+
+
+def test_it_finds_the_goal_of_mountain_car_which_random_play_never_does(run):
+    evaluation = {"every": 5000, "episodes": 2, "confirm_episodes": 2}
+    result = run({"job": "episodic", "env": "MountainCar-v0", "steps": 5000, "evaluation": evaluation})
+    assert result["best_reward"] > -190
 
 
 def test_a_killed_run_resumes_to_the_same_result_and_policy(run):
@@ -80,7 +90,7 @@ def test_a_killed_run_resumes_to_the_same_result_and_policy(run):
 def test_a_state_from_the_middle_of_an_episode_goes_on_bit_for_bit(rows):
     experiment = walk() | {"steps": 150, "evaluation": {"every": 30, "episodes": 1}}
     state = final_state(experiment, rows=rows)
-    assert len(state["training"]["episode"]["sittings"]) > 0
+    assert len(state["training"]["episode"]["segments"]) > 0
     write_state(Path("state"), "test", state)
     assert_equal(final_state(experiment, read_state(Path("state"))[1]), final_state(experiment))
 
@@ -129,7 +139,6 @@ def test_an_environment_that_never_repeats_still_resumes():
         ({"env_options.fault": "observation"}, r"gave the observation \[nan nan\]"),
         ({"env_options.fault": "late"}, r"gave the observation \[1.0*\d*e\+20"),
         ({"train.lr": 1e30}, "diverged at step .* Lower train.lr"),
-        ({"train.lr": 1e30, "steps": 40}, "diverged: in an evaluation .* Lower train.lr"),
         ({"train.memory_lr": 1e30}, "diverged at step"),
     ],
 )

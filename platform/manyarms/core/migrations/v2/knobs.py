@@ -35,7 +35,7 @@ def upgrade_originals(stored: State) -> State:
 
 
 def _restore_script(command: str, original: str) -> str:
-    assignments = []
+    assignments: list[str] = []
 
     def replacement(match: re.Match[str]) -> str:
         before = _CLOSED_HEREDOC.sub("\n", command[: match.start()])
