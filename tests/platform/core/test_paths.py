@@ -38,7 +38,7 @@ def test_every_function_follows_a_tilde_and_a_file_uri(home, form):
 )
 def test_another_uri_is_refused_and_makes_no_folder(uri):
     calls = [
-        lambda: manyarms.run({"job": "bandit", "data": {"builtin": "iris"}}, out=uri),
+        lambda: manyarms.run({"job": "bandit", "data": {"builtin": "digits"}}, out=uri),
         lambda: manyarms.check({"job": "bandit", "data": {"table": uri, "label": "y"}}),
         lambda: LiveBandit(uri, DiscreteBandit(2, 1)),
     ]

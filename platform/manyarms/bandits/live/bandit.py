@@ -10,10 +10,10 @@ from manyarms.bandits.live import transfer
 from manyarms.bandits.live.calls import Activate, Call, Decide, Rank, Reward, checked_name
 from manyarms.bandits.live.choosing import Decision
 from manyarms.bandits.live.decision_log import DEFAULT_NAME
-from manyarms.bandits.live.lift import Tally
 from manyarms.bandits.live.opening import open_log
 from manyarms.bandits.live.replica import Replica
 from manyarms.bandits.live.status import Status
+from manyarms.bandits.live.tally import Tally
 from manyarms.core.paths import user_path
 from manyarms_models.bandits.arms import Arm
 from manyarms_models.bandits.base import Policy

@@ -15,6 +15,7 @@ from manyarms.bandits.live.calls import Decide, Rank, checked_name
 from manyarms.bandits.live.learner import Learner
 from manyarms.bandits.live.records import DecisionRow, Head, pack_context
 from manyarms.bandits.live.slots import Choice, Slot, checked_slots, fill
+from manyarms.bandits.live.tally import MAX_COMPARED_ARMS
 from manyarms.bandits.live.units import find_unit
 from manyarms_models.bandits.arms import Arm
 from manyarms_models.bandits.base import Context, Scores
@@ -104,6 +105,8 @@ class Chooser:
         row.baseline = int(baseline)
         row.active = int(not call.defer)
         row.unit = unit
+        if row.propensity < 1 and len(arms) <= MAX_COMPARED_ARMS:
+            row.probabilities = _packed(probabilities)
         return Draft([row], [], [], [], unit_field)
 
     def _among_items(
@@ -147,8 +150,8 @@ class Chooser:
             )
             for number, (slot, (index, probabilities)) in enumerate(zip(slots, choices, strict=True))
         ]
-        of_first_slot = choices[0].probabilities[order].astype("<f8")
-        rows[0].probabilities = zlib.compress(of_first_slot.tobytes(), 1, 9)
+        of_first_slot = choices[0].probabilities[order]
+        rows[0].probabilities = _packed(of_first_slot)
         ordered = [versions[index] for index in order.tolist()]
         shown = [versions[choice.item] for choice in choices]
         return Draft(rows, ordered, shown, of_first_slot.tolist(), unit_field)
@@ -165,6 +168,10 @@ class Chooser:
     def _uniform(self, number: int, purpose: bytes) -> float:
         digest = hashlib.blake2b(number.to_bytes(8), digest_size=8, key=self._key, person=purpose).digest()
         return (int.from_bytes(digest) >> 12) / 2**52
+
+
+def _packed(probabilities: np.ndarray) -> bytes:
+    return zlib.compress(probabilities.astype("<f8").tobytes(), 1, 9)
 
 
 def _first_allowed(arms: tuple[Arm, ...], allowed: Any, mask: np.ndarray | None) -> int:

@@ -46,7 +46,7 @@ _LATEST = "ORDER BY sequence DESC"
 _ENTRY = (
     "d.id, d.time, d.clock, d.policy, d.arm, d.slot, d.slots, d.baseline, d.unit, f.context, "
     "d.slot_features, i.fields, d.propensity, d.position_propensity, d.allowed, d.item, f.candidates, "
-    "f.event, coalesce(o.state, 1 - d.active), o.value, o.cost"
+    "d.probabilities, f.event, coalesce(o.state, 1 - d.active), o.value, o.cost"
 )
 
 
@@ -74,6 +74,7 @@ class Entry(NamedTuple):
     allowed: bytes | None
     item: int | None
     candidates: bytes | None
+    probabilities: bytes | None
     event: str | None
     state: int
     value: float | None
@@ -289,15 +290,15 @@ class DecisionLog:
         self._query("DELETE FROM @tally")
         self._query("INSERT INTO @tally VALUES (?)", [state])
 
-    def units(self, units: Collection[int]) -> dict[tuple[int, int], list[float]]:
-        """Return the events, reward and latest decision by user and side."""
-        sql = "SELECT unit, side, events, reward, latest FROM @units WHERE unit IN ({})"
-        return {(unit, side): totals for unit, side, *totals in self._query_in(sql, list(units))}
+    def units(self, units: Collection[int]) -> dict[int, Any]:
+        rows = self._query_in("SELECT unit, totals FROM @units WHERE unit IN ({})", list(units))
+        return {unit: pydantic_core.from_json(totals) for unit, totals in rows}
 
-    def replace_units(self, units: Collection[int], totals: dict[tuple[int, int], list[float]]) -> None:
-        self._query_in("DELETE FROM @units WHERE unit IN ({})", list(units))
-        rows = [(*key, *values) for key, values in totals.items()]
-        self.db.insert(f"{self.prefix}units", ["unit", "side", "events", "reward", "latest"], rows)
+    def replace_units(self, old: Collection[int], new: dict[int, Any], latest: int) -> None:
+        """Delete the totals of some users, and add those of some."""
+        self._query_in("DELETE FROM @units WHERE unit IN ({})", list(old))
+        if rows := [(unit, json.dumps(totals), latest) for unit, totals in new.items()]:
+            self.db.insert(f"{self.prefix}units", ["unit", "totals", "latest"], rows)
 
     # The bandit and its arms.
 
@@ -341,7 +342,7 @@ class DecisionLog:
         for table, definition in TABLES.items():
             words = (line.split()[0] for line in definition.strip().splitlines())
             columns = [word for word in words if word.islower()]
-            key = {"units": "unit, side", "snapshots": "name, part"}.get(table, columns[0])
+            key = "name, part" if table == "snapshots" else columns[0]
             if table != "head":
                 target.db.insert(target.prefix + table, columns, self._all_rows(table, columns, key))
 

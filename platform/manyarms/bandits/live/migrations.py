@@ -17,7 +17,6 @@ from manyarms.bandits.live.clocks import Clocks
 from manyarms.bandits.live.database import Database
 from manyarms.bandits.live.decision_log import DEFAULT_NAME, DecisionLog
 from manyarms.bandits.live.learner import Learner
-from manyarms.bandits.live.lift import Sums, Tally
 from manyarms.bandits.live.progress import Progress
 from manyarms.bandits.live.records import (
     CATALOGUE,
@@ -31,6 +30,7 @@ from manyarms.bandits.live.records import (
     Outcome,
     unpack_context,
 )
+from manyarms.bandits.live.tally import Sums, Tally
 from manyarms.bandits.live.units import find_unit
 from manyarms.core.migrations import migrated
 from manyarms.core.saved import stored_class
@@ -193,7 +193,7 @@ def _old_tally(db: Database, totals: dict[str, Any], sequence: int) -> Tally:
     """Start the tally with the deleted events. Those that are still in the log are counted again, by user."""
     start = max(totals.get("compared_from", 0) - 1, 0)
     tally = Tally(start, Progress(start))
-    for side in (0, 1) if totals else ():
+    for side, name in enumerate(("bandit", "baseline") if totals else ()):
         ((events, reward, squares),) = db.query(
             """SELECT count(*), total(reward), total(reward * reward) FROM (
                 SELECT total(value) AS reward FROM old_decisions
@@ -204,5 +204,5 @@ def _old_tally(db: Database, totals: dict[str, Any], sequence: int) -> Tally:
         )
         if (count := totals["events"][side] - events) > 0:
             reward = totals["sums"][side] - reward
-            tally.sides[side] = Sums(count, count, reward, count, reward, totals["squares"][side] - squares)
+            tally.groups[name] = Sums(count, count, reward, count, reward, totals["squares"][side] - squares)
     return tally

@@ -49,7 +49,7 @@ TABLES = {
         active INTEGER NOT NULL,  -- 0 if it was deferred
         event TEXT,  -- the caller's id. Only slot 0 has it, and the next two
         candidates BLOB,  -- uint32 ids in items, best first
-        probabilities BLOB,  -- zlib of a float64 for each candidate
+        probabilities BLOB,  -- zlib of a float64 for each candidate, or for each of up to 20 arms
         item INTEGER,  -- the id in items of the one that was shown
         slot_name TEXT,
         slot_features TEXT,  -- JSON
@@ -74,12 +74,9 @@ TABLES = {
     """,
     "tally": "state TEXT NOT NULL /* one row of JSON: the sums behind the intervals */",
     "units": """
-        unit INTEGER NOT NULL,  -- each user's totals, for the intervals
-        side INTEGER NOT NULL,
-        events REAL NOT NULL,
-        reward REAL NOT NULL,
-        latest INTEGER NOT NULL,  -- the id of the user's latest decision
-        PRIMARY KEY (unit, side)
+        unit INTEGER PRIMARY KEY,  -- a row for each user, for the intervals
+        totals TEXT NOT NULL,  -- JSON
+        latest INTEGER NOT NULL  -- no decision of the user has a later id
     """,
     "snapshots": """
         name TEXT NOT NULL,  -- current, or base: the bandit before it learnt what is in the log

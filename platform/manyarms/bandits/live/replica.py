@@ -24,9 +24,9 @@ from manyarms.bandits.live.choosing import Chooser, Draft
 from manyarms.bandits.live.decision_log import DecisionLog
 from manyarms.bandits.live.learner import Learner, arms_of
 from manyarms.bandits.live.ledger import Ledger
-from manyarms.bandits.live.lift import Tally
 from manyarms.bandits.live.progress import Progress
 from manyarms.bandits.live.records import COPY_ID_GAP, SECONDS_A_DAY, WAITING, Head
+from manyarms.bandits.live.tally import Tally
 from manyarms.bandits.live.writer import Writer
 from manyarms.errors import RunError
 from manyarms_models.bandits.arms import Arm
@@ -93,8 +93,9 @@ class Replica:
             self.writer.refresh()
             with suppress(OSError):
                 self.writer.settle()
-                self.writer.count()
             self._learn()
+            with suppress(OSError):
+                self.writer.count(self._learner.arms)
             yield self._learner
 
     def snapshot(self) -> Policy:
@@ -212,7 +213,7 @@ class Replica:
         writer.settle(patience=1.0)
         more = self._learn(limit)
         if writer.head.next_id + writer.head.settled >= self._counted + _DECISIONS_BETWEEN_COUNTS:
-            writer.count()
+            writer.count(self._learner.arms)
             self._counted = writer.head.next_id + writer.head.settled
         if self.log.db.shared:
             due = self._learner.unsaved and time.monotonic() >= self._publication_due

@@ -8,10 +8,10 @@ import pandas as pd
 from manyarms.bandits.live.database import Location
 from manyarms.bandits.live.decision_log import DEFAULT_NAME, DecisionLog
 from manyarms.bandits.live.learner import Learner
-from manyarms.bandits.live.lift import Lift, Tally
 from manyarms.bandits.live.opening import reading
 from manyarms.bandits.live.records import Options
-from manyarms.bandits.live.status import Status
+from manyarms.bandits.live.status import Lift, Status
+from manyarms.bandits.live.tally import Tally
 from manyarms.core.files import atomic_write
 from manyarms.core.paths import is_address, user_path
 from manyarms.core.yaml_files import dump_yaml
@@ -33,8 +33,8 @@ def report_store(location: Location, name: str = DEFAULT_NAME) -> Path:
         head = log.head()
         learner = Learner.load(log, "current", "base")
         tally = Tally.read(log)
-        if head.options.baseline_share:
-            tally.catch_up(log, head, head.clocks.clock, save=False)
+        if Tally.is_needed(head, learner.arms):
+            tally.catch_up(log, head, learner.arms, head.clocks.clock, save=False)
         status = Status.of(head, learner, tally)
         summary = {
             "Bandit": f"{type(learner.policy).__name__}, epsilon {learner.policy.epsilon:g}",

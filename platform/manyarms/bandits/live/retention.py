@@ -77,7 +77,7 @@ def erase(log: DecisionLog, head: Head, found: Found) -> None:
         log.replace_item(id, secrets.token_bytes(16), text)
     for first, slots in found.events.items():
         _delete(log, head, first, first + slots - 1)
-    log.replace_units([*found.units, *(-first for first in found.events)], {})
+    log.replace_units([*found.units, *(-first for first in found.events)], {}, 0)
     head.deletions += 1
 
 

@@ -1,12 +1,72 @@
 """What a store says about itself, at a cost that does not grow with its log."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 from manyarms.bandits.live.learner import Learner
-from manyarms.bandits.live.lift import Lift, Tally
 from manyarms.bandits.live.records import DEFAULTED, DEFERRED, REWARDED, WAITING, Head
+from manyarms.bandits.live.tally import Sums, Tally
 from manyarms_models.bandits.arms import Arm
+from manyarms_models.estimators.intervals import mixture_radius
+
+_ALPHA = 0.05
+_MIN_EVENTS = 30
+_MIN_USERS = 5
+_PLAUSIBLE_EFFECT = 0.1
+"""An interval is tightest for an effect of this many standard deviations of a reward."""
+
+
+@dataclass(frozen=True)
+class Lift:
+    """What the bandit earns beyond the caller's own order, since `baseline_share` was last changed.
+
+    An event is one call of `rank` or `decide`, with all its slots. It counts once it and all earlier events
+    have a reward or have ended.
+
+    Attributes:
+        value: The bandit's mean reward for an event, less the baseline's.
+        low: The lower end of a 95% interval that holds however often it is looked at. It is `None` until
+            both sides have 30 events and 5 users, and not all rewards are the same.
+        high: The upper end.
+        relative: `value` as a share of the baseline's mean, or `None` if that is 0.
+        bandit: The bandit's mean.
+        baseline: The baseline's mean.
+        bandit_events: How many events the bandit has had.
+        baseline_events: How many the baseline has had.
+        unit: What names a user: `unit`, or a field of the context. With `None`, each event counts as a user.
+    """
+
+    value: float
+    low: float | None
+    high: float | None
+    relative: float | None
+    bandit: float
+    baseline: float
+    bandit_events: int
+    baseline_events: int
+    unit: str | None = None
+
+
+@dataclass(frozen=True)
+class ArmReward:
+    """What an arm has earned on the traffic that it got.
+
+    Attributes:
+        arm: Its name.
+        decisions: How many of its decisions count so far.
+        value: Their mean reward.
+        low: The lower end of an interval. With 95% probability, all arms' intervals hold at all times.
+        high: The upper end.
+        beaten: Whether it is known to earn less than another arm would have, at the same times.
+    """
+
+    arm: Arm
+    decisions: int
+    value: float | None
+    low: float | None
+    high: float | None
+    beaten: bool
 
 
 @dataclass(frozen=True)
@@ -27,6 +87,8 @@ class Status:
             the `window`.
         extra: Rewards that differ from an earlier one for their decision, and did not count. To add them up,
             set `combine="sum"`.
+        rewards: Each arm's reward, for up to 20 arms.
+        winner: The only arm that is not beaten, or `None` while that is not known.
     """
 
     arms: tuple[Arm, ...]
@@ -39,10 +101,13 @@ class Status:
     lift: Lift | None = None
     late: int = 0
     extra: int = 0
+    rewards: tuple[ArmReward, ...] = field(default=(), compare=False)
+    winner: Arm | None = None
 
     @classmethod
     def of(cls, head: Head, learner: Learner, tally: Tally) -> Self:
         counts = head.counts
+        rewards = arm_rewards(tally, learner.arms)
         return cls(
             learner.arms,
             decisions=sum(counts),
@@ -51,7 +116,55 @@ class Status:
             waiting=counts[WAITING],
             skipped=learner.skipped,
             deferred=counts[DEFERRED],
-            lift=tally.lift(head.unit_field),
+            lift=_lift(tally, head.unit_field) if head.options.baseline_share else None,
             late=head.late,
             extra=head.extra,
+            rewards=rewards,
+            winner=winner(rewards),
         )
+
+
+def arm_rewards(tally: Tally, arms: Sequence[Arm]) -> tuple[ArmReward, ...]:
+    if not any(f"arm {arm}" in tally.groups for arm in arms):
+        return ()
+    pooled = tally.decisions.variance
+    rewards = []
+    for arm in arms:
+        own, gap = (tally.groups.get(f"{kind} {arm}", Sums()) for kind in ("arm", "gap"))
+        radius = _radius([own], pooled, _ALPHA / len(arms)) if own.n >= _MIN_EVENTS else None
+        low, high = (None, None) if radius is None else (own.mean - radius, own.mean + radius)
+        # A false winner needs a best arm to be beaten, so this test needs no allowance for the number of arms.
+        margin = _radius([gap], pooled, _ALPHA)
+        beaten = margin is not None and gap.mean + margin < 0
+        rewards.append(ArmReward(arm, round(own.n), own.mean if own.n else None, low, high, beaten))
+    return tuple(rewards)
+
+
+def winner(rewards: Sequence[ArmReward]) -> Arm | None:
+    unbeaten = [each.arm for each in rewards if not each.beaten]
+    return unbeaten[0] if len(unbeaten) == 1 < len(rewards) else None
+
+
+def _lift(tally: Tally, unit: str | None) -> Lift | None:
+    bandit, baseline = sides = [tally.groups.get(side, Sums()) for side in ("bandit", "baseline")]
+    if min(bandit.n, baseline.n) < 1:
+        return None
+    value = bandit.mean - baseline.mean
+    pooled = sum(side.variance * side.n for side in sides) / (bandit.n + baseline.n) or value**2 / 4
+    radius = _radius(sides, pooled, _ALPHA) if min(bandit.n, baseline.n) >= _MIN_EVENTS else None
+    low, high = (None, None) if radius is None else (value - radius, value + radius)
+    relative = value / abs(baseline.mean) if baseline.mean else None
+    return Lift(
+        value, low, high, relative, bandit.mean, baseline.mean, round(bandit.n), round(baseline.n), unit
+    )
+
+
+def _radius(groups: Sequence[Sums], pooled: float, alpha: float) -> float | None:
+    """Return the half-width of the interval for a group's mean, or for the difference of two groups' means.
+
+    No group's variance is taken to be below `pooled`. A small one with no click yet would seem certain.
+    """
+    if not pooled or any(group.users < _MIN_USERS or group.n <= 0 for group in groups):
+        return None
+    variance = sum(max(group.variance, pooled) / group.n for group in groups)
+    return mixture_radius(variance, _PLAUSIBLE_EFFECT**2 * pooled, alpha)

@@ -1,14 +1,15 @@
 """The write transactions of one process on one bandit's log."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from manyarms.bandits.live.clocks import StoreClock
 from manyarms.bandits.live.decision_log import DecisionLog
 from manyarms.bandits.live.ledger import Ledger
-from manyarms.bandits.live.lift import Tally
 from manyarms.bandits.live.records import Head
+from manyarms.bandits.live.tally import Tally
+from manyarms_models.bandits.arms import Arm
 
 _SECONDS_BETWEEN_HEARTBEATS = 60
 
@@ -68,11 +69,11 @@ class Writer:
             heartbeat = 1 if self.log.db.shared else _SECONDS_BETWEEN_HEARTBEATS
             self._due = min(due, ledger.now + heartbeat) if due > ledger.now else -math.inf
 
-    def count(self) -> None:
+    def count(self, arms: Sequence[Arm]) -> None:
         """Bring the sums behind the intervals up to date."""
-        if self.head.options.baseline_share:
+        if Tally.is_needed(self.head, arms):
             with self.writing(flush=False) as ledger:
-                Tally.read(self.log).catch_up(self.log, ledger.head, ledger.now, save=True)
+                Tally.read(self.log).catch_up(self.log, ledger.head, arms, ledger.now, save=True)
 
     @contextmanager
     def _noting_outage(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ import pytest
 
 import manyarms
 from manyarms import DiscreteBandit, LiveBandit
-from manyarms.bandits.live.lift import mixture_radius
+from manyarms_models.estimators.intervals import mixture_radius
 from tests.platform.bandits.live.support import ITEMS, STORE, query, shop
 
 
