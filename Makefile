@@ -73,6 +73,7 @@ bench: setup .venv/.peers .venv-flower/.installed .venv-pfl/.installed .venv-d3r
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.live_speed
 	$(BIN)/python -m benchmarks.live_clicks
+	$(BIN)/python -m benchmarks.live_winner
 	$(BIN)/python -m benchmarks.items
 	$(BIN)/python -m benchmarks.serve_load
 	$(BIN)/python -m benchmarks.evaluate_coverage

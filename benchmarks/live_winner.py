@@ -1,6 +1,6 @@
 """How soon, and how often wrongly, a store's status names the winner of an A/B/n test.
 
-The store's own tally reads the decisions from memory, since thousands of runs through SQLite would take hours.
+The store's own tally reads the decisions from memory, since hundreds of runs through SQLite would take hours.
 """
 
 import argparse

@@ -81,6 +81,7 @@ class Link(NamedTuple):
 
     text: str
     target: str
+    query: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)

@@ -280,7 +280,7 @@ class LiveBandit:
         """Count the decisions and their rewards, at a cost that does not grow with the log.
 
         Returns:
-            The counts, the arms, and the lift over the baseline.
+            The counts, the lift over the baseline, each arm's reward, the winner, and the spending.
         """
         replica = self._usable()
         with replica.up_to_date() as learner:

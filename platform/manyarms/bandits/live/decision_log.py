@@ -227,22 +227,27 @@ class DecisionLog:
         )
         return {state: (count, id) for state, count, id in self._query(sql, (sequence, first, last))}
 
-    def span(self) -> tuple[float | None, float | None, int]:
-        """Return the earliest and the latest time of a decision, and how many there are."""
-        return self._query("SELECT min(time), max(time), count(*) FROM @decisions")[0]
+    def id_before_latest(self, count: int) -> int:
+        """Return the id that the latest `count` decisions come after, or 0 if they are all."""
+        rows = self._query("SELECT id FROM @decisions ORDER BY id DESC LIMIT 1 OFFSET ?", [count])
+        return rows[0][0] if rows else 0
 
-    def totals_by_period(self, start: float, seconds: float, sequence: int) -> list[Any]:
-        """Add up the decisions that were shown, by period, baseline and arm.
+    def span(self, after: int = 0) -> tuple[float | None, float | None, int]:
+        """Return the earliest and the latest time of the decisions after that id, and how many they are."""
+        return self._query("SELECT min(time), max(time), count(*) FROM @decisions WHERE id > ?", [after])[0]
+
+    def totals_by_period(self, after: int, start: float, seconds: float, sequence: int) -> list[Any]:
+        """Add up the decisions after that id that were shown, by period, baseline and arm.
 
         Each row has those three, the decisions, the events, their reward so far, and the latest time.
         """
         sql = (
-            "SELECT round((d.time - ?) / ? - 0.5), d.baseline, d.arm, count(*), count(f.id), "
-            "sum(coalesce(o.value, 0)), max(d.time) FROM @decisions d "
-            f"LEFT JOIN @decisions f ON f.id = d.id AND d.slot = 0 {_WITH_STANDING} "
-            "WHERE coalesce(o.state, 1 - d.active) <> 1 GROUP BY 1, 2, 3"
+            "SELECT round((d.time - ?) / ? - 0.4999999), d.baseline, d.arm, count(*), "
+            "count(*) FILTER (WHERE d.slot = 0), sum(coalesce(o.value, 0)), max(d.time) "
+            f"FROM @decisions d {_WITH_STANDING} "
+            "WHERE d.id > ? AND coalesce(o.state, 1 - d.active) <> 1 GROUP BY 1, 2, 3"
         )
-        return self._query(sql, (start, seconds, sequence))
+        return self._query(sql, (start, seconds, sequence, after))
 
     def delete(self, first: int, last: int) -> None:
         """Delete the decisions in that range of ids, with their outcomes."""

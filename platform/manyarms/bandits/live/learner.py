@@ -99,8 +99,8 @@ class Learner:
         self.unsaved += 1
 
     def _learn(self, log: DecisionLog, change: Change) -> None:
-        entry, old, new, _ = change
-        if new is None or new == old:
+        entry, old, new, cost = change
+        if cost is None and (new is None or new == old):
             return
         self.change_arms(log, entry.policy)
         policy = self.policy
@@ -109,6 +109,10 @@ class Learner:
         features = entry.slot_features and json.loads(entry.slot_features)
         self.unsaved += 1
         try:
+            if cost is not None and policy.spending():
+                policy.update_cost(context, candidate, cost)
+            if new is None or new == old:
+                return
             if old is None:
                 policy.update(context, candidate, self._clipped(new), slot=entry.slot, slot_features=features)
             else:

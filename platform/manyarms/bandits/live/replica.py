@@ -71,6 +71,11 @@ class Replica:
             self._leads = log.db.try_lock(log.prefix)
             self.start_upkeep()
 
+    @property
+    def learnt_up_to(self) -> int:
+        """The sequence number of the last outcome that the model has read."""
+        return self._learner.progress.sequence
+
     def apply(self, calls: Sequence[Call]) -> list[Any]:
         """Commit calls together. Return each one's result, or the `ValueError` that refuses it."""
         self._maintain_inline()

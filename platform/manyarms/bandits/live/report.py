@@ -1,4 +1,4 @@
-"""The page on a store: what it earns beside the baseline, and what it shows."""
+"""The page on a live bandit: whether it beats the baseline, which arm wins, and what it shows."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,7 +9,7 @@ from manyarms.bandits.live.database import Location
 from manyarms.bandits.live.decision_log import DEFAULT_NAME, DecisionLog
 from manyarms.bandits.live.learner import Learner
 from manyarms.bandits.live.opening import reading
-from manyarms.bandits.live.records import Options
+from manyarms.bandits.live.records import Head, Options
 from manyarms.bandits.live.status import Lift, Status
 from manyarms.bandits.live.tally import Tally
 from manyarms.core.files import atomic_write
@@ -18,11 +18,23 @@ from manyarms.core.yaml_files import dump_yaml
 from manyarms.reports.figures import Figure, Intervals, Lines, Listing, Shares
 from manyarms.reports.page import render_page
 
-_PERIODS = 30
-_MIN_DECISIONS_PER_PERIOD = 100
+_MIN_PERIODS = 12
+_MAX_PERIODS = 90
+_DECISIONS_PER_PERIOD = 100
 _ITEMS_DRAWN = 8
 _ITEMS_LISTED = 25
-_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1, "milliseconds": 0.001}
+_PERIODS = {
+    "second": 1,
+    "10 seconds": 10,
+    "minute": 60,
+    "10 minutes": 600,
+    "hour": 3600,
+    "6 hours": 6 * 3600,
+    "day": 86_400,
+    "week": 7 * 86_400,
+    "30 days": 30 * 86_400,
+    "year": 365 * 86_400,
+}
 _TOTALS = ["period", "baseline", "arm", "decisions", "events", "reward", "latest"]
 
 
@@ -32,85 +44,160 @@ def report_store(location: Location, name: str = DEFAULT_NAME) -> Path:
         log = DecisionLog.named(db, name)
         head = log.head()
         learner = Learner.load(log, "current", "base")
+        if learner.policy.spending():
+            learner.catch_up(log, head, head.clocks.clock)
+        learner.change_arms(log, head.policy)
         tally = Tally.read(log)
         if Tally.is_needed(head, learner.arms):
             tally.catch_up(log, head, learner.arms, head.clocks.clock, save=False)
         status = Status.of(head, learner, tally)
-        summary = {
-            "Bandit": f"{type(learner.policy).__name__}, epsilon {learner.policy.epsilon:g}",
-            "Decisions": f"{status.decisions:,}: {status.rewarded:,} rewarded, {status.defaulted:,} took the "
-            f"default, {status.waiting:,} wait, {status.deferred:,} were not activated",
-            "Lift": _lift_text(status.lift, head.options),
-        }
-        figures = _lift_figure(status.lift)
-        start, end, count = log.span()
-        if start is not None and end is not None:
-            summary["Log"] = f"{_date(start)} to {_date(end)} UTC"
-            periods = max(1, min(_PERIODS, count // _MIN_DECISIONS_PER_PERIOD))
-            span = max(end - start, 0.001)
-            totals = pd.DataFrame(log.totals_by_period(start, span / periods, head.sequence), columns=_TOTALS)
-            totals["period"] = totals["period"].astype(int).clip(0, periods - 1)
-            totals["arm"] = totals["arm"].astype(str)
-            if len(totals):
-                figures = [*_over_time(totals, start, span, periods), *figures, _most_shown(totals)]
+        figures = [*status_figures(status), *log_figures(log, head)]
     store = Path("store") if is_address(location) else user_path(location)
     page = store.with_name(f"{store.name}{log.prefix and '.' + log.prefix[:-1]}.html")
     title = Path(db.label).name + f", {name}" * (name != DEFAULT_NAME)
+    lines = {"Bandit": f"{type(learner.policy).__name__}, epsilon {learner.policy.epsilon:g}"}
+    lines |= summary(status, head.options)
+    settings = dump_yaml(head.options._asdict())
     with atomic_write(page, mode=0o600) as file:
-        file.write(render_page(title, summary["Lift"], summary, figures, dump_yaml(head.options._asdict())))
+        file.write(render_page(title, answer(status, head.options), lines, figures, settings))
     return page
+
+
+def answer(status: Status, options: Options) -> str:
+    """Say how the bandit compares with the baseline, and which arm has won."""
+    if not status.decisions:
+        return "The bandit has made no decision yet."
+    sentences = [_verdict(status.lift)] if options.baseline_share else []
+    if status.winner is not None:
+        sentences.append(f"The arm “{status.winner}” has won: it earns more than every other arm.")
+    elif len(status.rewards) > 1:
+        sentences.append("Which arm is best is not known yet.")
+    unmeasured = "What the bandit gains is not known, since no traffic is kept for a baseline."
+    return " ".join(sentences) or unmeasured
+
+
+def summary(status: Status, options: Options) -> dict[str, str]:
+    """Return the counts, the lift and the spending as labelled lines."""
+    lines = {
+        "Decisions": f"{status.decisions:,}: {status.rewarded:,} rewarded, {status.defaulted:,} took the "
+        f"default, {status.waiting:,} wait, {status.deferred:,} were not activated",
+        "Late rewards": f"{status.late:,}" + "; to count them, lengthen the window" * bool(status.late),
+        "Lift": _lift_text(status.lift, options),
+    }
+    if status.extra:
+        lines["Extra rewards"] = f"{status.extra:,} followed another one; to add them up, set combine to sum"
+    if spending := status.spending:
+        cost = "no cost reported" if spending.mean_cost is None else f"{spending.mean_cost:.3g} a decision"
+        lines["Spend"] = f"{cost}, against a budget of {spending.budget:g}"
+        lines["Spend"] += "" if spending.feasible else ", which even the cheapest choices exceed"
+    return lines
+
+
+def status_figures(status: Status) -> list[Figure]:
+    """Return the charts of the lift and of the arms' rewards."""
+    figures: list[Figure] = []
+    if lift := status.lift:
+        caption = "The bandit's reward less the baseline's. The 95% interval holds however often you look."
+        point = {"lift": (lift.low, lift.value, lift.high)}
+        marks = {"no difference": 0.0}
+        figures.append(Intervals("Lift over the baseline", caption, "reward per event", "", point, (), marks))
+    points = {}
+    for each in status.rewards:
+        if each.value is not None:
+            label = f"{each.arm} ({each.decisions:,} decisions{', beaten' * each.beaten})"
+            points[label] = (each.low, each.value, each.high)
+    if points:
+        caption = "Mean rewards, with 95% intervals that hold at any time. An arm is beaten once it has "
+        caption += "earned less than another arm at the same times, even if their intervals overlap."
+        figures.append(Intervals("Arms", caption, "reward per decision", "", points))
+    return figures
+
+
+def log_figures(log: DecisionLog, head: Head, latest: int | None = None) -> list[Figure]:
+    """Return the charts of reward and traffic, and the table of items.
+
+    Args:
+        log: The log, inside a read transaction.
+        head: Its head.
+        latest: Read only this many of the latest decisions.
+    """
+    after = log.id_before_latest(latest) if latest else 0
+    start, end, count = log.span(after)
+    if start is None or end is None:
+        return []
+    most = min(max(count // _DECISIONS_PER_PERIOD, _MIN_PERIODS), _MAX_PERIODS)
+    unit = next((name for name, seconds in _PERIODS.items() if end - start <= most * seconds), "year")
+    seconds = _PERIODS[unit]
+    start -= start % seconds
+    periods = int((end - start) // seconds) + 1
+    totals = pd.DataFrame(log.totals_by_period(after, start, seconds, head.sequence), columns=_TOTALS)
+    if totals.empty:
+        return []
+    totals["period"] = totals["period"].astype(int).clip(0, periods - 1)
+    totals["arm"] = totals["arm"].astype(str)
+    x = [start + period * seconds for period in range(periods)]
+    scope = f"From the latest {count:,} decisions. " if after else ""
+    chosen = totals[totals["baseline"] == 0]
+    items = [_shares(chosen, x), _most_shown(chosen, scope)] if len(chosen) else []
+    return [*_reward_and_traffic(totals, x, unit, scope), *items]
+
+
+def _verdict(lift: Lift | None) -> str:
+    if lift is None or lift.low is None or lift.high is None or lift.low <= 0 <= lift.high:
+        return "Whether the bandit earns more than the baseline is not known yet."
+    amount = f"{abs(lift.value):.3g} an event" if lift.relative is None else f"{abs(lift.relative):,.1%}"
+    return f"The bandit earns {amount} {'more' if lift.value > 0 else 'less'} than the baseline."
 
 
 def _lift_text(lift: Lift | None, options: Options) -> str:
     if lift is None:
         return "not known yet" if options.baseline_share else "not measured; set baseline_share, such as 0.1"
-    relative = "" if lift.relative is None else f", or {lift.relative:+.1%}"
     interval = "too few for an interval" if lift.low is None else f"95%: {lift.low:+.3g} to {lift.high:+.3g}"
+    users = (
+        f"Users are told apart by {lift.unit}." if lift.unit else "Each event counts as one user."
+    )
     return (
-        f"{lift.value:+.3g} per event ({interval}){relative}. The bandit earns {lift.bandit:.3g} over "
-        f"{lift.bandit_events:,} events, and the baseline {lift.baseline:.3g} over {lift.baseline_events:,}."
+        f"{lift.value:+.3g} per event ({interval}). The bandit earns {lift.bandit:.3g} over "
+        f"{lift.bandit_events:,} events, and the baseline {lift.baseline:.3g} over "
+        f"{lift.baseline_events:,}. {users}"
     )
 
 
-def _lift_figure(lift: Lift | None) -> list[Figure]:
-    if lift is None:
-        return []
-    points = {"lift": (lift.low, lift.value, lift.high), "no difference": (None, 0.0, None)}
-    caption = "The bandit's reward less the baseline's, with its 95% interval."
-    return [Intervals("Lift over the baseline", caption, "reward per event", "", points)]
-
-
-def _over_time(totals: pd.DataFrame, start: float, span: float, periods: int) -> list[Figure]:
-    unit = next((name for name, seconds in _UNITS.items() if span >= 5 * seconds), "milliseconds")
-    x = [(period + 0.5) * span / periods / _UNITS[unit] for period in range(periods)]
-    x_label = f"{unit} since {_date(start)} UTC"
-
-    rewards: dict[str, list[float | None]] = {}
-    for (baseline, period), own in totals.groupby(["baseline", "period"]):
-        mean = own["reward"].sum() / max(1, own["events"].sum())
-        rewards.setdefault("baseline" if baseline else "bandit", [None] * periods)[period] = mean
-
-    top = totals.groupby("arm")["decisions"].sum().nlargest(_ITEMS_DRAWN).index
-    shown = totals["arm"].where(totals["arm"].isin(top), "all others")
-    counts = totals.pivot_table("decisions", "period", shown, "sum").reindex(range(periods)).fillna(0)
-    shares = counts.div(counts.sum(axis=1).clip(1), axis=0).to_dict("list")
-    caption = "A reward that has yet to come counts as 0, so the latest points may still rise."
+def _reward_and_traffic(totals: pd.DataFrame, x: list[float], unit: str, scope: str) -> list[Figure]:
+    rewards = {}
+    traffic = {}
+    for baseline, own in totals.groupby("baseline"):
+        side = "baseline" if baseline else "bandit"
+        sums = own.groupby("period")[["reward", "events"]].sum().reindex(range(len(x)))
+        rewards[side] = (sums["reward"] / sums["events"]).tolist()
+        traffic[side] = sums["events"].fillna(0).astype(int).tolist()
+    caption = f"{scope}A reward that has yet to come counts as 0, so the latest points may still rise."
+    counted = f"{scope}An event is one call of rank or decide."
+    dashed = ("baseline",)
     return [
-        Lines("Reward over time", caption, x_label, "reward per event", x, rewards, ("baseline",)),
-        Shares(
-            "What is shown", "The items that were shown most.", x_label, "share of slots", x, shares, "item"
-        ),
+        Lines("Reward", caption, "UTC", "reward per event", x, rewards, dashed, gaps=True, time=True),
+        Lines("Traffic", counted, "UTC", f"events per {unit}", x, traffic, dashed, gaps=True, time=True),
     ]
 
 
-def _most_shown(totals: pd.DataFrame) -> Listing:
+def _shares(totals: pd.DataFrame, x: list[float]) -> Shares:
+    top = totals.groupby("arm")["decisions"].sum().nlargest(_ITEMS_DRAWN).index
+    shown = totals["arm"].where(totals["arm"].isin(top), "all others")
+    counts = totals.pivot_table("decisions", "period", shown, "sum").reindex(range(len(x))).fillna(0)
+    shares = counts.div(counts.sum(axis=1).clip(1), axis=0).to_dict("list")
+    caption = "The items that the bandit chose most, without the baseline's traffic."
+    return Shares("What the bandit shows", caption, "UTC", "share of slots", x, shares, "item", time=True)
+
+
+def _most_shown(totals: pd.DataFrame, scope: str) -> Listing:
     items = totals.groupby("arm").agg({"decisions": "sum", "reward": "sum", "latest": "max"})
     everything = items["decisions"].sum()
     rows = [
         [arm, f"{count:,}", f"{count / everything:.1%}", f"{reward / count:.3g}", _date(latest)]
         for arm, count, reward, latest in items.nlargest(_ITEMS_LISTED, "decisions").itertuples()
     ]
-    caption = "Items go to different visitors, so their mean rewards are no fair comparison."
+    caption = f"{scope}The baseline's traffic is left out. "
+    caption += "Items go to different visitors, so their mean rewards are no fair comparison."
     return Listing("Most shown", caption, ["item", "times", "share", "mean reward", "last shown, UTC"], rows)
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from manyarms_models.bandits.budget import Spending
+
 from manyarms.bandits.live.learner import Learner
 from manyarms.bandits.live.records import DEFAULTED, DEFERRED, REWARDED, WAITING, Head
 from manyarms.bandits.live.tally import Sums, Tally
@@ -89,6 +91,7 @@ class Status:
             set `combine="sum"`.
         rewards: Each arm's reward, for up to 20 arms.
         winner: The only arm that is not beaten, or `None` while that is not known.
+        spending: For a bandit with a `budget`: that, the `mean_cost` so far, and whether it is `feasible`.
     """
 
     arms: tuple[Arm, ...]
@@ -103,6 +106,7 @@ class Status:
     extra: int = 0
     rewards: tuple[ArmReward, ...] = field(default=(), compare=False)
     winner: Arm | None = None
+    spending: Spending | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, head: Head, learner: Learner, tally: Tally) -> Self:
@@ -121,6 +125,7 @@ class Status:
             extra=head.extra,
             rewards=rewards,
             winner=winner(rewards),
+            spending=learner.policy.spending(),
         )
 
 
@@ -133,7 +138,7 @@ def arm_rewards(tally: Tally, arms: Sequence[Arm]) -> tuple[ArmReward, ...]:
         own, gap = (tally.groups.get(f"{kind} {arm}", Sums()) for kind in ("arm", "gap"))
         radius = _radius([own], pooled, _ALPHA / len(arms)) if own.n >= _MIN_EVENTS else None
         low, high = (None, None) if radius is None else (own.mean - radius, own.mean + radius)
-        # A false winner needs a best arm to be beaten, so this test needs no allowance for the number of arms.
+        # A false winner needs a best arm to be beaten, so this test need not allow for the number of arms.
         margin = _radius([gap], pooled, _ALPHA)
         beaten = margin is not None and gap.mean + margin < 0
         rewards.append(ArmReward(arm, round(own.n), own.mean if own.n else None, low, high, beaten))

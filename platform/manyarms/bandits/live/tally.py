@@ -136,11 +136,10 @@ class Tally:
             self.groups[name].move(before, *own[name])
 
     def _gaps(self, entry: Entry, offer: Offer, names: set[str]) -> list[tuple[str, float, float, float]]:
-        _, leader, centre = next(
-            (each for each in reversed(self.leaders) if entry.id > each[0]), (0, "", 0.0)
-        )
-        if not entry.probabilities:
+        earlier = [each for each in self.leaders if entry.id > each[0]]
+        if not earlier or not entry.probabilities:
             return []
+        _, leader, centre = earlier[-1]
         logged = np.frombuffer(zlib.decompress(entry.probabilities), "<f8").tolist()
         chances = {str(id): chance for id, chance in zip(offer.ids, logged, strict=True) if chance}
         chosen = str(entry.arm)

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from manyarms.bandits.live.calls import ReusedEventId, UnknownEvent
 from manyarms.bandits.live.decision_log import UnknownBandit
-from manyarms.bandits.serving import native, operations, personalizer
+from manyarms.bandits.serving import dashboard, native, operations, personalizer
 from manyarms.bandits.serving.routing import Request, Route, Routes, openapi
 from manyarms.bandits.serving.service import Service
 from manyarms.errors import RunError
@@ -26,7 +26,7 @@ _CLIENT_PREFIX = re.compile(r"/personalizer(/v\d[^/]*)?(?=/)")
 _MAX_MESSAGE = 500
 _STATUSES: dict[type, int] = {UnknownEvent: 404, UnknownBandit: 404, ReusedEventId: 409}
 
-routes = Routes([*native.routes, *personalizer.routes, *operations.routes])
+routes = Routes([*native.routes, *personalizer.routes, *operations.routes, *dashboard.routes])
 
 
 @routes.add("GET /openapi.json", "application/json")
@@ -85,7 +85,7 @@ def _find(scope: Scope) -> tuple[Route | HTTPException, dict[str, Any]]:
 async def _answer(request: Request, route: Route | HTTPException, parameters: dict[str, Any]) -> Response:
     key = route.key if isinstance(route, Route) else "api"
     if key:
-        request.service.keys.check(request.headers, admin=key == "admin")
+        request.service.keys.check(request.headers, key)
     if not isinstance(route, Route):
         raise route
     if route.body:

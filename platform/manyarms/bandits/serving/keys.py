@@ -1,11 +1,14 @@
 """The keys that guard the service."""
 
+import base64
+import binascii
 import hmac
 import os
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self, TypeAlias
 
 from starlette.exceptions import HTTPException
 
@@ -14,6 +17,8 @@ from manyarms.errors import InputError
 
 API_KEY = "MANYARMS_API_KEY"
 ADMIN_KEY = "MANYARMS_ADMIN_KEY"
+
+Access: TypeAlias = Literal["api", "browser", "admin"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,17 +45,24 @@ class Keys:
         file = store.with_name(f"{store.name}.key")
         return self if self.api else replace(self, api=_key_in(file), file=file)
 
-    def check(self, headers: dict[bytes, bytes], *, admin: bool) -> None:
+    def check(self, headers: dict[bytes, bytes], access: Access) -> None:
         """Raise `HTTPException` unless a request has the key that it needs. The admin key opens all."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         given = headers.get(b"ocp-apim-subscription-key") or token.strip() * (scheme.lower() == b"bearer")
+        # A browser repeats a password by itself, also at another site's bidding, so only a page accepts one.
+        if access == "browser" and scheme.lower() == b"basic":
+            with suppress(binascii.Error):
+                given = base64.b64decode(token).partition(b":")[2]
         is_admin = _matches(given, self.admin)
         if not (is_admin | _matches(given, self.api)):
+            if access == "browser":
+                challenge = {"WWW-Authenticate": 'Basic realm="manyarms", charset="UTF-8"'}
+                raise HTTPException(401, "Give the key as the password, with any user name.", challenge)
             message = "Give the key as a bearer token, or in the header Ocp-Apim-Subscription-Key."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-        if admin and not self.admin:
+        if access == "admin" and not self.admin:
             raise HTTPException(403, f"These routes are off. Start the service with {ADMIN_KEY} set.")
-        if admin and not is_admin:
+        if access == "admin" and not is_admin:
             raise HTTPException(403, f"These routes need the key in {ADMIN_KEY}.")
 
 

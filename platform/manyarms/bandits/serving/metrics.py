@@ -62,3 +62,8 @@ class Metrics:
                 if (value := getattr(status.lift, estimate, None)) is not None:
                     lift.add_sample(lift.name, labels | {"estimate": estimate}, value)
         yield lift
+        cost = Metric("manyarms_mean_cost", "The mean cost of a decision, if there is a budget.", "gauge")
+        for labels, status in labelled:
+            if status.spending and status.spending.mean_cost is not None:
+                cost.add_sample(cost.name, labels, status.spending.mean_cost)
+        yield cost

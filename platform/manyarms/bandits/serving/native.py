@@ -102,7 +102,7 @@ async def v1_activate(request: Request, body: ActivateBody, name: str) -> Any:
 
 @routes.add("GET /v1/bandits/{name}/status", Status)
 async def v1_status(request: Request, name: str) -> Status:
-    """Give the counts of decisions and rewards, and the lift over the baseline."""
+    """Give the counts of decisions and rewards, the lift, the winning arm and the spending."""
     bandit = await request.service.bandit(name)
     return await bandit.read_status()
 

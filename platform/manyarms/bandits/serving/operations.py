@@ -7,7 +7,6 @@ from contextlib import ExitStack, suppress
 from glob import escape
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qs
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import Field
@@ -152,5 +151,4 @@ def _scratch_prefix(store: Path | None) -> str:
 
 
 async def _chosen(request: Request) -> ServedBandit:
-    (name, *_) = parse_qs(request.query.decode("latin-1")).get("bandit", [DEFAULT_NAME])
-    return await request.service.bandit(name)
+    return await request.service.bandit(request.parameter("bandit") or DEFAULT_NAME)

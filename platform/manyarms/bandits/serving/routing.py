@@ -6,7 +6,8 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
+from urllib.parse import parse_qs
 
 import pydantic_core
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
@@ -15,6 +16,7 @@ from starlette.types import Receive
 
 from manyarms import __version__
 from manyarms.bandits.live.calls import MAX_ID_LENGTH
+from manyarms.bandits.serving.keys import Access
 from manyarms.bandits.serving.service import Service
 from manyarms_models.bandits.features import MAX_DEPTH
 
@@ -66,6 +68,10 @@ class Request:
     receive: Receive
     content: bytes = b""
 
+    def parameter(self, name: str) -> str | None:
+        """Return a parameter of the query string."""
+        return parse_qs(self.query.decode("latin-1")).get(name, [None])[0]
+
     async def chunks(self, max_bytes: int) -> AsyncIterator[bytes]:
         """Yield the body. It is refused as soon as it is known to be too large, or when the client stalls."""
         size = 0
@@ -108,7 +114,7 @@ class Route(NamedTuple):
     Attributes:
         body: The model of its JSON body, which is the annotation of the handler's argument `body`.
         reply: The type of its JSON reply, or else the media type of what it sends.
-        key: The key that it needs.
+        key: The key that it needs. `browser` is the API key, which a browser may also send as a password.
     """
 
     method: str
@@ -118,14 +124,14 @@ class Route(NamedTuple):
     body: type[Body] | None
     reply: Any
     status: int
-    key: Literal["api", "admin"] | None
+    key: Access | None
 
 
 class Routes(list[Route]):
     """Some routes, in the order in which they are tried."""
 
     def add(
-        self, line: str, reply: Any = None, status: int = 200, key: Literal["api", "admin"] | None = "api"
+        self, line: str, reply: Any = None, status: int = 200, key: Access | None = "api"
     ) -> Callable[[_Handler], _Handler]:
         """Declare the handler of a line such as `POST /events/{id}/reward`. A parameter may hold slashes."""
         method, path = line.split()

@@ -39,6 +39,16 @@ class ServedBandit(LiveBandit):
         """Why it cannot answer just now, if it cannot."""
         return self._stalled or self._replica.failure
 
+    @property
+    def log(self) -> DecisionLog:
+        """Its log. To read it, take `another`."""
+        return self._replica.log
+
+    @property
+    def learnt_up_to(self) -> int:
+        """The sequence number of the last outcome that its model has read."""
+        return self._replica.learnt_up_to
+
     async def submit(self, call: Call) -> Any:
         """Return a call's result once it is on the disk."""
         if self._stalled:
@@ -54,22 +64,20 @@ class ServedBandit(LiveBandit):
     async def read_status(self) -> Status:
         """Return `status()`, without waiting long for a database that is away."""
         try:
-            async with asyncio.timeout(_SECONDS_TO_COMMIT if self._replica.log.db.shared else None):
+            async with asyncio.timeout(_SECONDS_TO_COMMIT if self.log.db.shared else None):
                 return await asyncio.to_thread(self.status)
         except TimeoutError:
             raise self._silence() from None
 
     def _silence(self) -> Unavailable:
-        return Unavailable(f"{self._replica.log.db.label} has not answered for {_SECONDS_TO_COMMIT} seconds.")
+        return Unavailable(f"{self.log.db.label} has not answered for {_SECONDS_TO_COMMIT} seconds.")
 
     async def _commit_waiting(self) -> None:
         try:
             while group := self._waiting[:_MAX_GROUP]:
                 calls = [call for call, _ in group]
                 work = asyncio.get_running_loop().run_in_executor(self._thread, self._apply, calls)
-                await asyncio.wait(
-                    [work], timeout=_SECONDS_TO_COMMIT if self._replica.log.db.shared else None
-                )
+                await asyncio.wait([work], timeout=_SECONDS_TO_COMMIT if self.log.db.shared else None)
                 if work.done():
                     self._answer(work.result())
                 else:  # refuse every call until the database answers, so that clients try another replica
