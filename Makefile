@@ -3,7 +3,7 @@ BIN := .venv/bin
 FROM ?= wheel
 export INSTALLED ?= $(or $(TMPDIR),/tmp)/manyarms-installed-$(shell id -u)
 
-.PHONY: setup pretrained demo test test-slow install-clean test-install test-cluster lint docs bench
+.PHONY: setup pretrained demo test test-slow install-clean test-install test-cluster test-lowest lint docs bench
 
 setup: .venv/.installed
 
@@ -48,6 +48,16 @@ test-cluster: .venv-cluster/.installed
 	.venv-cluster/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
 	touch $@
 
+# The tests on the oldest version of each dependency that pyproject.toml allows.
+test-lowest: .venv-lowest/.installed
+	.venv-lowest/bin/pytest --numprocesses 2 --dist loadfile -m 'not slow' tests/models tests/platform tests/promises
+
+.venv-lowest/.installed: pyproject.toml tests/installed/lowest.py
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) tests/installed/lowest.py > .venv-lowest/lowest.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt --editable '.[all,test]'
+	touch $@
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -55,7 +65,8 @@ lint: setup
 	$(BIN)/lint-imports --no-cache --no-logo
 
 docs: setup
-	$(BIN)/mkdocs build --quiet
+	$(BIN)/python -m manual.settings
+	$(BIN)/python -m manual.site
 
 bench: setup .venv/.peers .venv-flower/.installed .venv-pfl/.installed .venv-d3rlpy/.installed
 	$(BIN)/python -m benchmarks.bandit_speed

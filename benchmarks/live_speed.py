@@ -1,25 +1,29 @@
-"""Decide-and-reward pairs a second through `LiveBandit`, and its memory as the log grows."""
+"""Decisions and rewards a second through `LiveBandit`, beside release 0.1, and its memory."""
 
 import argparse
+import subprocess
+import sys
 import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import numpy as np
 import psutil
 
 from benchmarks.output import print_table
+from benchmarks.release import release_environment
 from manyarms import DiscreteBandit, LiveBandit
 
 ARMS = 10
 FEATURES = 32
 LATE_BY = 100  # decisions
 PAIRS_A_TURN = 1000
-TURNS = 25
+TURNS = 15
 LOG_SIZES = (50_000, 150_000, 400_000)
 
 
@@ -49,32 +53,47 @@ def fields() -> list[dict[str, Any]]:
     ]
 
 
-def speed(folder: Path) -> None:
-    """By the wall clock. The cases take turns, so that a drift in the machine's speed meets them all."""
-    cases: dict[str, tuple[list[Any], dict[str, Any], bool]] = {  # contexts, the bandit's options, fsync
-        "UCB": (vectors(), {}, False),
-        "Thompson": (vectors(), {"kind": "thompson"}, False),
-        "UCB, dicts of 7 fields": (fields(), {}, False),
-        "UCB with `forgetting`": (vectors(), {"forgetting": 0.9999}, False),
-        "UCB with `fsync=True`": (vectors(), {}, True),
-    }
+CASES: dict[str, tuple[Any, dict[str, Any], bool]] = {  # the contexts, the bandit's options, and fsync
+    "UCB": (vectors, {}, True),
+    "UCB, `fsync=False`": (vectors, {}, False),
+    "Thompson, `fsync=False`": (vectors, {"kind": "thompson"}, False),
+    "UCB on dicts of 7 fields, `fsync=False`": (fields, {}, False),
+}
+
+
+def play(folder: Path) -> None:
+    """For each name of a case on standard input, play one turn and print its seconds."""
     players = {}
-    seconds = dict.fromkeys(cases, 0.0)
     with ExitStack() as stack:
-        for index, (name, (contexts, options, fsync)) in enumerate(cases.items()):
+        for index, (name, (make, options, fsync)) in enumerate(CASES.items()):
+            contexts = make()
             features = contexts if isinstance(contexts[0], dict) else FEATURES
             bandit = DiscreteBandit(ARMS, features, epsilon=0.05, seed=0, **options)
             live = stack.enter_context(LiveBandit(folder / str(index), bandit, fsync=fsync))
             players[name] = turns(live, contexts)
             next(players[name])
-        for _ in range(TURNS):
-            for name, playing in players.items():
-                began = time.perf_counter()
-                next(playing)
-                seconds[name] += time.perf_counter() - began
-    rates = {name: TURNS * PAIRS_A_TURN / total for name, total in seconds.items()}
-    rows = [[name, f"{rate:,.0f}"] for name, rate in rates.items()]
-    print_table(f"{ARMS} arms × {FEATURES} features", ["bandit", "pairs a second"], rows)
+        for name in sys.stdin:
+            began = time.perf_counter()
+            next(players[name.strip()])
+            print(time.perf_counter() - began, flush=True)
+
+
+def speed(folder: Path) -> None:
+    """Time by the wall clock. The cases take turns, so that a drift in the machine's speed meets them all."""
+    seconds = {name: [0.0, 0.0] for name in CASES}
+    with ExitStack() as stack:
+        players = []
+        for environment in (None, release_environment(folder)):
+            command = [sys.executable, "-m", "benchmarks.live_speed", "--play", "--disk", str(folder)]
+            player = subprocess.Popen(command, env=environment, stdin=PIPE, stdout=PIPE, text=True)
+            players.append(stack.enter_context(player))
+        for name in list(CASES) * TURNS:
+            for side, player in enumerate(players):
+                print(name, file=player.stdin, flush=True)
+                seconds[name][side] += float(player.stdout.readline())
+    pairs = TURNS * PAIRS_A_TURN
+    rows = [[name, f"{pairs / now:,.0f}", f"{then / now:.2f}"] for name, (now, then) in seconds.items()]
+    print_table(f"{ARMS} arms × {FEATURES} features", ["bandit", "pairs a second", "times 0.1's"], rows)
 
 
 def growth(folder: Path) -> None:
@@ -82,7 +101,7 @@ def growth(folder: Path) -> None:
     rows = []
     memory = []
     done = 0
-    with LiveBandit(path, DiscreteBandit(ARMS, FEATURES, epsilon=0.05, seed=0)) as live:
+    with LiveBandit(path, DiscreteBandit(ARMS, FEATURES, epsilon=0.05, seed=0), fsync=False) as live:
         playing = turns(live, vectors())
         for size in LOG_SIZES:
             began = time.perf_counter()
@@ -102,9 +121,11 @@ def main() -> None:
     parser.add_argument(
         "--disk", type=Path, help="a folder on the disk to measure; by default the temporary one"
     )
-    with tempfile.TemporaryDirectory(dir=parser.parse_args().disk) as folder:
-        speed(Path(folder))
-        growth(Path(folder))
+    parser.add_argument("--play", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.disk) as folder:
+        for part in [play] if arguments.play else [speed, growth]:
+            part(Path(folder))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def number(name: str, value: object, *, at_least: float = -math.inf, at_most: fl
 
 
 def forgetting(value: object) -> float:
-    """The factor by which each new reward discounts the earlier ones."""
+    """Check the factor by which each new reward discounts the earlier ones."""
     if (factor := number("forgetting", value, at_most=1)) <= 0:
         raise ValueError(f"forgetting is {value!r}; it must be above 0. Give 1 to forget nothing.")
     return factor
@@ -44,14 +44,14 @@ def one_of(name: str, value: object, options: Collection[str]) -> str:
 
 
 def seed_or_entropy(seed: object) -> int:
-    """The seed given, or a fresh one for `None`."""
+    """Return the given seed, or a new random one for `None`."""
     if seed is None:
         return int(np.random.default_rng().integers(2**63))
     return whole_number("seed", seed, at_least=0)
 
 
 def actions(chosen: np.ndarray, observations: int, count: int) -> np.ndarray:
-    """What a policy's `act` gave for so many observations, where there are `count` actions."""
+    """Check that a policy's `act` returned one of `count` discrete actions for each observation."""
     whole = chosen.shape == (observations,) and chosen.dtype.kind in "iub"
     if not whole or chosen.min() < 0 or chosen.max() >= count:
         raise ValueError(
@@ -134,7 +134,7 @@ def as_reward(reward: Any, limit: float = LARGEST) -> float:
 
 
 def _to_numpy(name: str, values: Any) -> np.ndarray:
-    """Tensors and sparse matrices are known by their methods, so that their libraries are not imported."""
+    """Convert a tensor or a sparse matrix. Duck typing avoids importing their libraries."""
     if hasattr(values, "toarray") or getattr(values, "is_sparse", False) is True:
         if math.prod(values.shape) > _MAX_DENSE_ENTRIES:
             raise ValueError(

@@ -8,7 +8,7 @@ logger = logging.getLogger(__name__)
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
-    """The device of that name, once a GPU has been seen to compute. Call it where the work runs.
+    """Resolve a device name, and test a GPU with a small computation. Call it where the work runs.
 
     Args:
         device: `cpu`, `cuda`, `cuda:N`, or `auto` for CUDA where it works and otherwise the CPU.
@@ -38,7 +38,7 @@ def resolve_device(device: str | torch.device) -> torch.device:
 
 
 def _fault_of(gpu: torch.device) -> str | None:
-    """What goes wrong in a small product. Torch also lists cards for which its build has no kernels."""
+    """Return the error of a small computation, if any. Torch also lists GPUs that it has no kernels for."""
     try:
         ones = torch.ones(2, 2, device=gpu)
         (ones @ ones).sum().item()

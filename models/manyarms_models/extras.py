@@ -24,7 +24,7 @@ class MissingExtra(ValueError):
 
 
 def optional(module: str, purpose: str) -> ModuleType:
-    """The module, which `purpose`, such as "Reading rows.xlsx", needs."""
+    """Import a module, or raise `MissingExtra`. `purpose` starts the message, as in "Reading rows.xlsx"."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -18,11 +18,11 @@ class Bounds(NamedTuple):
 
     @classmethod
     def of(cls, actions: np.ndarray) -> "Bounds":
-        """The smallest box that holds these actions, one a row."""
+        """Return the smallest bounds that contain these actions, given one in each row."""
         return cls(actions.min(axis=0), actions.max(axis=0))
 
     def closed_by(self, actions: np.ndarray) -> "Bounds":
-        """These bounds, with the range of `actions` in place of any that are infinite."""
+        """Replace each infinite bound with the range of `actions`."""
         return Bounds(*np.where(np.isfinite(self), self, Bounds.of(actions.clip(*self))))
 
 
@@ -31,14 +31,14 @@ ActionSpace: TypeAlias = int | Bounds
 
 
 def describe_actions(space: ActionSpace) -> str:
-    """A few words on an action space, such as "3 actions"."""
+    """Describe an action space in a few words, such as "3 actions"."""
     if isinstance(space, Bounds):
         return f"continuous actions of length {len(space.low):,}"
     return f"{space:,} actions"
 
 
 def checked_actions(chosen: np.ndarray, observations: int, space: ActionSpace) -> np.ndarray:
-    """What a policy's `act` gave for so many observations. Continuous actions are clipped to their range."""
+    """Check the actions that a policy's `act` returned. Continuous actions are clipped to their range."""
     if not isinstance(space, Bounds):
         return checks.actions(chosen, observations, space)
     width = len(space.low)
@@ -65,7 +65,7 @@ class OneHot(NamedTuple):
         return int(np.maximum(self.counts, 1).sum())
 
     def unknown(self, rows: np.ndarray) -> np.ndarray:
-        """Which of these values are none of their column's categories."""
+        """Mark the values that are not among their column's categories."""
         codes = rows - self.starts
         return (self.counts > 0) & ~((codes >= 0) & (codes < self.counts) & (codes == np.trunc(codes)))
 

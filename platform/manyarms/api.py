@@ -22,7 +22,7 @@ from manyarms.distributed.local import run_to_end
 from manyarms.errors import InputError, SettingError, WriteError
 from manyarms.tune.leaderboard import grid_result, read_outcomes
 from manyarms.tune.plan import GridPlan
-from manyarms.tune.report import grid_summary, report_grid
+from manyarms.tune.report import grid_answer, grid_summary, report_grid
 from manyarms_models.exporting import Traceable
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ Experiment: TypeAlias = StrPath | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Checked:
+    """What `check` found."""
+
     settings: dict[str, Any]
     """The experiment with every default filled in and every path absolute."""
     data: str
@@ -91,7 +93,7 @@ def resume(folder: StrPath, *, address: str | None = None, progress: bool = True
         progress: Show progress on standard error.
 
     Returns:
-        The result that an unbroken run would have given.
+        The result that the run would have given without the interruption.
 
     Raises:
         InputError: If the folder is damaged or in use, or the settings or the data have changed.
@@ -209,7 +211,7 @@ def export(source: "StrPath | OfflinePolicy", out: StrPath) -> Path:
 
 
 def trainable(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None) -> type[Any]:
-    """The experiment as a `ray.tune.Trainable`, for your own `tune.Tuner`.
+    """Wrap an experiment as a `ray.tune.Trainable`, for your own `tune.Tuner`.
 
     Args:
         experiment: A file, or a dict with the same content. It may have no search ranges.
@@ -233,13 +235,15 @@ def trainable(experiment: Experiment, *, overrides: Mapping[str, Any] | None = N
 
 
 def summary(result: Result) -> dict[str, str]:
-    """A few labelled lines on a result."""
+    """Describe a result in a few labelled lines, of which the first is its answer."""
     kind = job_type(result["job"])
-    return grid_summary(kind, result) if "groups" in result else kind.reporter.summary(result)
+    if "groups" in result:
+        return {"Result": grid_answer(result)} | grid_summary(kind, result)
+    return {"Result": kind.reporter.headline(result)} | kind.reporter.summary(result)
 
 
 def failure(result: Result) -> str | None:
-    """Why a run with this result failed, if it did. A grid outlives the failures of its trials."""
+    """Return why the run failed, or `None`. A grid does not fail when only some of its trials do."""
     return None if "groups" in result else job_type(result["job"]).reporter.failure(result)
 
 
@@ -316,7 +320,7 @@ def _drive(work: Job[Any] | GridPlan, folder: RunFolder, address: str | None, pr
 
 
 def _prepare(source: Source, pinned: Mapping[str, Any] | None = None) -> Any:
-    """The job of an experiment without ranges, with its data read and checked."""
+    """Build the job of an experiment without ranges, which reads and checks its data."""
     with source.locating_errors():
         kind = job_type(source.values.get("job"))
         return kind(source.with_defaults(pinned or {}).settings(kind.settings_type))
@@ -328,7 +332,7 @@ def _resolved(work: Job[Any] | GridPlan) -> dict[str, Any]:
 
 @contextmanager
 def _resumable(folder: RunFolder) -> Iterator[None]:
-    """Tell whoever sees the run end early how to go on with it."""
+    """Add the command that resumes the run to any error that ends it early."""
     try:
         yield
     except InputError:

@@ -263,7 +263,7 @@ def main() -> None:
 
 @contextmanager
 def _outcome() -> Iterator[None]:
-    """Turn errors into a message and an exit status, and keep standard output for the answer."""
+    """Turn errors into a message and an exit status. Meanwhile, all output goes to standard error."""
     try:
         with redirect_fd(1, 2), redirect_stdout(sys.stderr):  # the user's code may print
             yield

@@ -12,7 +12,7 @@ class InputError(ValueError):
 
 
 class SettingError(InputError):
-    """A setting does not suit the data or the machine. Whoever knows the file adds its name and line."""
+    """A setting does not suit the data or the machine. `Source.locating_errors` adds its file and line."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)
@@ -24,7 +24,7 @@ class SettingError(InputError):
 
 
 class RunError(RuntimeError):
-    """A run could not go on. Its last checkpoint stands."""
+    """A run failed. It can be resumed from its last checkpoint."""
 
 
 class WorkerLost(RunError):
@@ -32,7 +32,7 @@ class WorkerLost(RunError):
 
 
 class WriteError(OSError, RunError):
-    """The disk is full, or the folder is read-only. What was stored before is whole."""
+    """The disk is full, or the folder is read-only. What was stored before is intact."""
 
     def __str__(self) -> str:
         advice = " Make room, and try again." if self.errno in (errno.ENOSPC, errno.EDQUOT) else ""
@@ -59,7 +59,7 @@ def as_setting_error(key: str) -> Iterator[None]:
 
 
 def did_you_mean(wrong: str, options: Iterable[str]) -> str:
-    """A sentence that names the nearest option, or the options when none is near."""
+    """Suggest the option that is closest to a wrong name, or list the options if none is close."""
     known = list(options)
     lowered = {option.lower(): option for option in known}
     if near := difflib.get_close_matches(wrong.lower(), lowered, n=1):

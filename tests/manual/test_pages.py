@@ -5,46 +5,16 @@ import re
 import pytest
 
 import manyarms
+from manual import settings
 from manyarms.api import copy_examples
-from manyarms.core.kinds import KINDS
 from manyarms.core.yaml_files import parse_yaml
-from tests.manual.pages import PAGES, blocks, documented_keys, pages_with, prose
-from tests.schema import keys_of
-
-SHARED = ["experiments", "tune"]
-REFERENCE = {
-    "bandit": ["bandits", "tables"],
-    "fedex": ["fedex", "fedex-policies", "tables"],
-    "knobs": ["knobs", "atune"],
-    "evaluate": ["evaluate"],
-    "offline": ["offline"],
-    "episodic": ["episodic"],
-}
+from tests.manual.pages import PAGES, blocks, pages_with, prose
 
 
-def reference(kind):
-    return [entry for page in SHARED + REFERENCE[kind] for entry in documented_keys(page)]
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_reference_has_every_setting_and_no_other(kind):
-    schema = set(keys_of(kind))
-    documented = {key for key, _ in reference(kind)}
-    blocks_of_keys = {key.rsplit(".", depth)[0] for key in schema for depth in (1, 2)}
-    assert not schema - documented
-    assert not documented - schema - blocks_of_keys
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_reference_gives_the_schemas_defaults(kind):
-    fields = keys_of(kind)
-    stated = {key: parse_yaml(text, key).value for key, text in reference(kind) if text and key in fields}
-    actual = {key: fields[key].get_default(call_default_factory=True) for key in stated}
-    fixed = {
-        key: default for key, default in actual.items() if default is not None
-    }  # the rest follow the data
-    assert len(fixed) > 5
-    assert {key: stated[key] for key in fixed} == fixed
+def test_the_reference_of_settings_is_current_and_explains_every_key():
+    text = settings.page()
+    assert re.findall(r"^\| `(\S+)` .*\|  \|$", text, re.MULTILINE) == []
+    assert settings.PAGE.read_text() == text, "run `make docs`"
 
 
 @pytest.mark.parametrize("page", pages_with("yaml"))

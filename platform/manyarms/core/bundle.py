@@ -1,4 +1,4 @@
-"""Carrying the user's files and objects to a process that does not have them."""
+"""Sending the user's files and objects to workers on machines that do not have them."""
 
 import pickle
 import tempfile
@@ -14,12 +14,15 @@ _received: dict[str, bytes] = {}
 
 
 def local_path(path: Path) -> Path:
-    """Where this machine has the file or folder that is at `path` on the driver's."""
+    """Map a path on the driver's machine to this machine's copy of that file or folder."""
     return _local_copies.get(path, path)
 
 
 def driver_object(name: str, find: Callable[[], Any]) -> Any:
-    """What only the driver can `find`, such as a function in its script or notebook. Workers get a copy."""
+    """Return an object that is defined in the driver's script or notebook.
+
+    The driver calls `find` for it. A worker returns the copy that came with its `FileBundle`.
+    """
     if name in _received:
         return pickle.loads(_received[name])
     _found[name] = find()
@@ -28,6 +31,8 @@ def driver_object(name: str, find: Callable[[], Any]) -> Any:
 
 @dataclass(frozen=True)
 class FileBundle:
+    """The contents of the user's files, and the pickled objects of `driver_object`."""
+
     files: dict[Path, bytes]
     objects: dict[str, bytes]
     working_directory: Path = field(default_factory=Path.cwd)
@@ -43,7 +48,7 @@ class FileBundle:
         return cls({path: local_path(path).read_bytes() for path in paths}, objects)
 
     def install(self, scratch: Path) -> None:
-        """Unless this machine has the same files already, put copies under `scratch` for `local_path`."""
+        """Write copies of the files under `scratch`, unless this machine has the same files already."""
         _received.update(self.objects)
         if all(
             local_path(path).is_file() and local_path(path).read_bytes() == data

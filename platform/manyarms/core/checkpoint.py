@@ -1,4 +1,4 @@
-"""What a run needs in order to go on."""
+"""A run's checkpoint: the state, settings and metrics position that it resumes from."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ class Checkpoint:
     settings: dict[str, Any]
     fingerprint: str
     state: State | None = None
-    """The job's, or `None` before its first step."""
+    """The job's state, or `None` before its first step."""
     metrics: LogPosition = field(default_factory=LogPosition)
     seconds: float = 0.0
     recoveries: int = 0
@@ -36,7 +36,7 @@ class Checkpoint:
         return cls(**stored)
 
     def require_same(self, settings: dict[str, Any], fingerprint: str, experiment: Path) -> None:
-        """Refuse to go on with other settings or data. Settings that a later release adds are let through."""
+        """Raise `InputError` if the settings or the data have changed. Settings may have been added."""
         for key, value in self.settings.items():
             if settings.get(key) != value:
                 raise InputError(

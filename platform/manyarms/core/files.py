@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old one or the new one, never a part."""
+"""Atomic writes: a crash leaves the old file or the new one, never half of one."""
 
 import json
 import math
@@ -27,7 +27,7 @@ def as_write_error(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """Open a new file beside `path`, which takes its place once it is whole and on the disk."""
+    """Open a temporary file beside `path`. When the block ends, flush it and rename it to `path`."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
         with as_write_error(path):
@@ -44,7 +44,7 @@ def atomic_write(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 
 def sync_folder(folder: Path) -> None:
-    """Flush a folder's list of names, without which a power cut can undo a rename or lose a new file."""
+    """Call `fsync` on a folder, so that a rename or a new file in it survives a power cut."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
@@ -58,7 +58,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def to_json(value: Any, *, indent: int | None = None) -> str:
-    """Strict JSON, which any parser reads: NaN and infinity become null."""
+    """Serialize as strict JSON, in which NaN and infinity become null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 

@@ -1,4 +1,4 @@
-"""The layout of a run folder, and who may write to it."""
+"""A run folder: the paths of its files, and the lock that keeps out a second run."""
 
 import functools
 import itertools
@@ -49,7 +49,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, out: Path | None, name: str, experiment: Mapping[str, Any]) -> "RunFolder":
-        """Claim `out`, which must be new or empty, or else a new folder under `runs/`."""
+        """Create the run folder at `out`, which must be new or empty. By default it is under `runs/`."""
         text = dump_yaml(dict(experiment))
         try:
             folder = cls((out or new_folder(name)).resolve())
@@ -87,7 +87,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other processes out. The lock ends with its process, however that ends."""
+        """Lock the folder against other processes. The system releases the lock if this one is killed."""
         lock = FileLock(self.checkpoint.parent / "lock", timeout=2, thread_local=False)
         with as_write_error(self.path):
             self.checkpoint.parent.mkdir(exist_ok=True)

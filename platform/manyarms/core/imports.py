@@ -18,7 +18,7 @@ _versions: dict[str, int] = {}
 
 
 def user_modules() -> list[Path]:
-    """The source files beside those that references have loaded, and in the packages imported from there."""
+    """List the user's source files that workers need: those in the folders that references loaded from."""
     files = set()
     for original in set(_loaded_from.values()):
         folder = local_path(original)
@@ -35,7 +35,7 @@ def user_modules() -> list[Path]:
 
 @dataclass(frozen=True)
 class Reference:
-    """A class or function, named by the setting `key`. Modules in `folder` come before installed ones."""
+    """A class or function that the setting `key` names as `module:name`. `folder` is searched first."""
 
     key: str
     text: str
@@ -45,9 +45,9 @@ class Reference:
         return driver_object(self.text, self._find) if self.text.startswith("__main__:") else self._find()
 
     def call(self, options: Mapping[str, Any], options_key: str, **offered: Any) -> Any:
-        """Call it with the user's `options`, and with those of the `offered` values that it asks for.
+        """Call the function with the user's `options`, and with the `offered` values that it has names for.
 
-        It asks by name. Or it has just as many other parameters with no default, which get them in order.
+        If it has as many other required parameters as there are offered values, they get those in order.
         """
         function = self.load()
         signature = inspect.signature(function)
@@ -63,7 +63,7 @@ class Reference:
             signature.bind(**given, **options)
         except TypeError as error:
             raise SettingError(
-                self.key, f"it takes {signature}, and is called with {options_key}, so: {error}."
+                self.key, f"its parameters {signature} do not match {options_key}: {error}."
             ) from None
         return function(**given, **options)
 

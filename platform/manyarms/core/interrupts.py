@@ -1,4 +1,4 @@
-"""Stopping between two steps, not in the middle of one."""
+"""Handling Ctrl-C and signals so that a run stops between two steps."""
 
 import signal
 import threading
@@ -12,7 +12,7 @@ _requested: ContextVar[threading.Event | None] = ContextVar("requested", default
 
 @contextmanager
 def deferred_interrupts() -> Iterator[threading.Event]:
-    """The first Ctrl-C, SIGTERM or SIGHUP sets the event, for the caller. A second interrupts at once."""
+    """Yield an event that the first Ctrl-C, SIGTERM or SIGHUP sets. A second raises `KeyboardInterrupt`."""
     requested = threading.Event()
 
     def on_signal(number: int, frame: FrameType | None) -> None:
@@ -29,14 +29,14 @@ def deferred_interrupts() -> Iterator[threading.Event]:
 
 
 def raise_if_interrupted() -> None:
-    """For a long wait, in which there is no step to finish: act on a deferred interrupt now."""
+    """Raise `KeyboardInterrupt` if one was deferred. Call this during a long wait."""
     if (requested := _requested.get()) and requested.is_set():
         raise KeyboardInterrupt
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """For work that must not be left half done, however often Ctrl-C is pressed."""
+    """Ignore Ctrl-C and signals, for work that must not be left half done."""
     with _handling(lambda _number, _frame: None):
         yield
 
@@ -46,8 +46,8 @@ def _handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
         numbers.append(signal.SIGHUP)
-    in_charge = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number in numbers if in_charge}
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
         yield
     finally:

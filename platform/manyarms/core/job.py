@@ -67,7 +67,7 @@ class Job(ABC, Generic[_S]):
 
     @abstractmethod
     def start(self, state: State | None) -> None:
-        """Start actors and learners, afresh or from what `get_state` gave."""
+        """Start the actors and learners, from a state that `get_state` returned or else from scratch."""
 
     @abstractmethod
     def step(self) -> Metrics:
@@ -75,18 +75,18 @@ class Job(ABC, Generic[_S]):
 
     @abstractmethod
     def get_state(self) -> State | None:
-        """A snapshot that later steps leave unchanged. Before the first step, `None` will do."""
+        """Return a snapshot that later steps leave unchanged. Before the first step it may be `None`."""
 
     @abstractmethod
     def result(self) -> Result:
-        """The outcome, as JSON values. All but `timing` is the same in every run of one seed."""
+        """Return the outcome as JSON values. All but `timing` is the same in every run of one seed."""
 
     def artifacts(self) -> dict[str, Any]:
-        """What was learnt, by file name: JSON values, a state, or an object that `manyarms.save` takes."""
+        """Return the files to write, by name: JSON values, a state, or what `manyarms.save` takes."""
         return {}
 
     def close(self) -> None:
-        """End whatever `start` began. Safe at any time, and more than once."""
+        """Stop the actors that `start` started. It is safe to call at any time, and more than once."""
 
 
 class Tunable(Job[_S]):
@@ -114,7 +114,7 @@ class Reversible(ABC):
     @staticmethod
     @abstractmethod
     def undo(folder: Path) -> dict[str, str]:
-        """Put back whatever the run in that folder changed, and give the restored values by name."""
+        """Undo the changes of the run in that folder, and return the restored values by name."""
 
 
 class Exportable(ABC):

@@ -1,4 +1,4 @@
-"""The kinds of job. Each is one folder here and one line below."""
+"""The registry of job kinds. A job's class is imported when it is first needed."""
 
 from pkgutil import resolve_name
 from typing import Any

@@ -21,14 +21,14 @@ EVENTS = "events.out.tfevents."
 
 @dataclass(frozen=True)
 class LogPosition:
-    """How far the log went when a checkpoint was taken."""
+    """The size and the digest of `metrics.jsonl` when a checkpoint was taken."""
 
     size: int = 0
     sha256: str = hashlib.sha256().hexdigest()
 
 
 def read_rows(path: Path) -> list[Metrics]:
-    """The complete rows. A killed run may have left half of one more."""
+    """Read the rows, ignoring a last line that a kill left incomplete."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     rows = []
     for number, line in enumerate(lines, 1):
@@ -80,7 +80,7 @@ class MetricsLog:
         self._size += len(line)
 
     def mark(self) -> LogPosition:
-        """Where the log stands, once all of it is on the disk."""
+        """Flush the file to the disk, and return its position."""
         with as_write_error(self._path):
             os.fsync(self._file.fileno())
         return LogPosition(self._size, self._hash.hexdigest())

@@ -1,4 +1,4 @@
-"""Letting the trials of a grid share what they read, so that its data is read once."""
+"""A cache that lets the trials of a grid read their data only once."""
 
 import functools
 from collections.abc import Callable
@@ -31,9 +31,9 @@ class SharedReads(Generic[_P, _R]):
 
 
 def read_once(reader: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Within `SharedReads`, give the latest result again for equal arguments and unchanged `Path` files.
+    """Cache a reader's latest result, inside a `SharedReads` call. Callers must not modify the result.
 
-    Callers must leave the result as it is.
+    The cache is used while the arguments are equal and the `Path` files among them are unchanged.
     """
 
     @functools.wraps(reader)
@@ -50,7 +50,7 @@ def read_once(reader: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def file_stamp(path: Path) -> tuple[int, int, int] | None:
-    """The inode, the size and the time of the last change, or `None` if there is no such file."""
+    """Return a file's inode, size and change time, or `None` if there is no such file."""
     try:
         status = path.stat()
     except OSError:

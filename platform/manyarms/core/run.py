@@ -1,4 +1,4 @@
-"""One job and its folder: steps, checkpoints, recovery and the files at the end."""
+"""The run loop: it steps a job, writes checkpoints, recovers from lost workers and writes the result."""
 
 import hashlib
 import logging
@@ -23,7 +23,7 @@ _R = TypeVar("_R")
 
 
 class Run:
-    """Construction checks the folder and changes nothing that is in it; `start` begins the work."""
+    """A job in its run folder. The constructor only checks the folder, and `start` begins the work."""
 
     def __init__(
         self, job: Job[Any], folder: RunFolder, on_checkpoint: Callable[[], None] | None = None
@@ -43,7 +43,7 @@ class Run:
 
     @property
     def seconds(self) -> float:
-        """Time at work, over every start that reached a checkpoint."""
+        """The running time so far, including that before the run was resumed."""
         return self._saved.seconds + time.monotonic() - self._began
 
     def start(self) -> None:
@@ -127,7 +127,7 @@ class Run:
                 if self._log is not None and self._has_workers:
                     self.checkpoint()  # the wait for another node may be long, or in vain
         raise RunError(
-            f"A worker died {MAX_ATTEMPTS_PER_STEP} times over the same step. The last time: {cause}"
+            f"A worker died {MAX_ATTEMPTS_PER_STEP} times during the same step. The last time: {cause}"
         )
 
     def _open_log(self) -> MetricsLog:
@@ -138,7 +138,7 @@ class Run:
 
 
 def checked_checkpoint(folder: RunFolder, fresh: Checkpoint) -> Checkpoint:
-    """The folder's checkpoint, once known to be whole and of the same run. A new folder gets `fresh`."""
+    """Read the checkpoint, and check that it is intact and matches `fresh`. A new folder gets `fresh`."""
     if not folder.checkpoint.exists() and not folder.metrics.exists():
         fresh.write(folder.checkpoint)
     try:

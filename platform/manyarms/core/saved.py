@@ -55,7 +55,7 @@ def load(path: str | PathLike[str]) -> Any:
         path: The file. In a folder, the `.safetensors` file with the highest number at the end of its name.
 
     Returns:
-        The learner, on the CPU. It goes on exactly as the saved one would.
+        The learner, on the CPU. It continues exactly as the saved one would.
 
     Raises:
         InputError: If the file is missing or damaged, holds no learner, or is of a later release's format.
@@ -67,7 +67,7 @@ def load(path: str | PathLike[str]) -> Any:
 
 
 def stored_name(learner: Any) -> str:
-    """The name under which files store a learner's class. A user's subclass is stored as its parent."""
+    """Return the name that files give a learner's class. A user's subclass is stored as its parent."""
     classes = class_paths() | _LEARNERS
     for base in type(learner).__mro__:
         if base.__name__ in classes and resolve_name(classes[base.__name__]) is base:
@@ -76,7 +76,7 @@ def stored_name(learner: Any) -> str:
 
 
 def stored_class(name: str, path: Path | str) -> Any:
-    """The class that the file at `path` names."""
+    """Return the class for a name that was read from the file at `path`."""
     classes = class_paths() | _LEARNERS
     if name not in classes:
         raise InputError(f"{path}: it holds a {name}, not one of {', '.join(classes)}.")

@@ -21,21 +21,35 @@ _MAX_TRIALS = 10_000
 
 
 class TuneSettings(Block):
+    """How a grid is run and ranked."""
+
     metric: str | None = None
+    """What trials are ranked by. By default the job's first metric."""
     mode: Mode | None = None
+    """Whether the highest or the lowest value is best. By default the metric's own direction."""
     samples: Count | None = None
+    """How many times the random ranges are drawn. By default once."""
     budget: Count | None = None
+    """In place of `samples`: the steps or rounds of all trials together."""
     search: Literal["random", "bandit"] = "random"
+    """With `bandit`, the knob tuner chooses each sample from the results so far. That takes no `grid_search`
+    and no `sha`, and can differ between runs if trials run side by side."""
     scheduler: Literal["none", "asha", "sha"] | None = None
+    """Stop weak trials early, by asynchronous or synchronous successive halving. By default `none`."""
     reduction: int = Field(3, ge=2, le=100)
+    """At each rung, one trial in this many goes on."""
     rungs: int = Field(2, ge=1, le=10)
+    """How many times trials are compared. With the defaults, after a ninth and a third of their length."""
     discount: float = Field(0.0, ge=0, le=1)
+    """A rung scores a mean over the stage, in which each row weighs this times the next. 0 is the latest."""
     concurrency: Count | None = None
+    """The most trials at once. By default as many as fit."""
     seed: int | None = Field(None, ge=0)
+    """Seeds the draws. By default the experiment's seed, or 0 if that is a range."""
 
     @property
     def levels(self) -> list[int]:
-        """The names under which Tune's schedulers know each comparison, and a trial's end."""
+        """The iteration numbers that Tune's schedulers see at each rung, and at a trial's end."""
         return [self.reduction**rung for rung in range(self.rungs + 1)] if self.scheduler != "none" else [1]
 
 
@@ -56,7 +70,7 @@ class Point:
 
 
 def tune_settings(source: Source, objectives: Mapping[str, Mode]) -> TuneSettings:
-    """The `tune` block with its defaults filled in. The first objective is the default metric."""
+    """Validate the `tune` block and fill in its defaults. The first objective is the default metric."""
     given = replace(source, values={"tune": source.values.get("tune") or {}}).validated(_WithTune).tune
     metric = given.metric or next(iter(objectives))
     if metric not in objectives:
@@ -64,7 +78,10 @@ def tune_settings(source: Source, objectives: Mapping[str, Mode]) -> TuneSetting
             "tune.metric", f"this job has no metric {metric}. {did_you_mean(metric, objectives)}"
         )
     if given.budget and (given.samples or given.scheduler == "asha"):
-        raise SettingError("tune.budget", "it sets the samples itself, and its scheduler is none or sha.")
+        raise SettingError(
+            "tune.budget",
+            "a budget sets the samples itself. Remove samples, and use the scheduler none or sha.",
+        )
     seed = source.values.get("seed")
     defaults = {
         "mode": objectives[metric],
@@ -83,7 +100,7 @@ def has_ranges(source: Source) -> bool:
 
 
 def points(source: Source, tune: TuneSettings, samples: int) -> list[Point]:
-    """Every grid point for each random sample, from Tune's own variant generator. Repeats are dropped."""
+    """List the trials: every grid point for each random sample, without repeats. Tune generates them."""
     from ray.tune.search.variant_generator import generate_variants
 
     source = without_tune(source)
@@ -122,7 +139,7 @@ def points(source: Source, tune: TuneSettings, samples: int) -> list[Point]:
 
 
 def with_values(source: Source, varied: Mapping[str, Any]) -> Source:
-    """The experiment with these values, by dotted key, in place of its ranges."""
+    """Return the experiment with these values, by dotted key, in place of its ranges."""
 
     def filled(value: Any, path: KeyPath) -> Any:
         if _kind(value):
@@ -173,7 +190,7 @@ def _as_tune_space(value: Any, path: KeyPath) -> Any:
     key = ".".join(path)
     if kind is None:
         if isinstance(value, dict) and list(value) == ["eval"]:  # Tune would run it as Python
-            raise SettingError(key, "a mapping whose only key is eval cannot stand in a search.")
+            raise SettingError(key, "Tune would run a mapping whose only key is eval as code. Rename it.")
         converted = {name: _as_tune_space(inner, (*path, str(name))) for name, inner in _children(value)}
         if isinstance(value, dict):
             return converted

@@ -45,7 +45,7 @@ class Block(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _an_empty_block_is_left_out(cls, given: Any) -> Any:
-        """It is what remains when every line under a key is commented out."""
+        """Give an empty block its defaults. YAML reads one as null when all its lines are commented out."""
         if not isinstance(given, dict):
             return given
         optional = {
@@ -90,11 +90,12 @@ def block_of(*learners: type, without: Collection[str] = ()) -> Any:
             if name not in without:
                 default = ... if parameter.default is parameter.empty else parameter.default
                 fields.setdefault(name, (parameter.annotation, default))
-    return create_model("LearnerSettings", __base__=Block, **fields)
+    arguments = "\n".join(learner.__doc__ or "" for learner in learners)  # the manual's reference reads it
+    return create_model("LearnerSettings", __base__=Block, __doc__=arguments, **fields)
 
 
 def locate(path: Path | str, info: ValidationInfo) -> Path:
-    """A path of the experiment, which is relative to its folder, as an absolute one."""
+    """Make a path absolute, starting from the experiment's folder, and record it for the workers."""
     context = info.context or {}
     # Links stay unresolved, since a machine that was sent the file knows it only by this name.
     located = Path(os.path.normpath(context.get("folder", Path.cwd()) / user_path(path)))
@@ -129,14 +130,23 @@ class JobSettings(Block):
     """The keys that every job takes, and what they ask of Ray."""
 
     job: str
+    """The kind of job: `bandit`, `fedex`, `knobs`, `evaluate`, `offline` or `episodic`."""
     seed: int = Field(0, ge=0)
+    """Seeds every random choice."""
     workers: int = Field(0, ge=0, le=MAX_WORKERS)
+    """How many Ray actors do the work. With 0, it is done in this process."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to compute. `auto` takes a GPU for FedEx's clients, and never for a bandit."""
     cpus_per_worker: float = Field(1, ge=0.01, le=4096)
+    """The CPUs that Ray reserves for each worker, and the threads that it computes with."""
     gpus_per_worker: float | None = Field(None, ge=0)
+    """The GPUs of each worker, which may be a fraction. By default the cluster's are shared evenly."""
     node_wait_seconds: float = Field(NODE_WAIT_SECONDS, ge=0)
+    """How long to wait for nodes from the autoscaler."""
     checkpoint_seconds: float = Field(10, ge=0)
+    """The time between checkpoints. With 0, one follows every metrics row."""
     folder: Path = Field(default_factory=Path.cwd)
+    """Where relative paths start, and where `module:name` is looked for first. By default the file's."""
 
     @field_validator("cpus_per_worker", "gpus_per_worker")
     @classmethod
@@ -146,11 +156,11 @@ class JobSettings(Block):
         return amount
 
     def resources(self) -> Resources | None:
-        """What the job needs of Ray, or `None` if it runs without."""
+        """Return the Ray resources that the job needs, or `None` if it runs without Ray."""
         return self.worker_resources(self.workers) if self.workers else None
 
     def worker_resources(self, workers: int) -> Resources:
-        """What that many of its workers need. In a grid, a job without workers is itself one."""
+        """Return the resources of that many workers. In a grid, a job without workers counts as one."""
         return Resources(
             workers,
             self.cpus_per_worker,
@@ -160,7 +170,7 @@ class JobSettings(Block):
         )
 
     def device_here(self) -> "torch.device":
-        """What `device` means in this process. A GPU that is missing or does not work is a `SettingError`.
+        """Resolve `device` in this process. A GPU that is missing or broken raises `SettingError`.
 
         Call it only where the work runs. A job's constructor also runs on the head, which may have no GPU.
         """
@@ -170,11 +180,11 @@ class JobSettings(Block):
             return resolve_device(self.device)
 
     def resolved(self) -> dict[str, Any]:
-        """As an experiment file that repeats the run from any folder."""
+        """Return the settings as an experiment that repeats the run from any folder."""
         return self.model_dump(mode="json", exclude_none=True)
 
     def defining_values(self) -> dict[str, Any]:
-        """The settings that decide the result, by dotted key. Paths do not: their content does."""
+        """Return the settings that decide the result, by dotted key. Paths are left out: files may move."""
         flat: dict[str, Any] = {}
         pending = [item for item in self if item[0] not in FREE_ON_RESUME]
         while pending:

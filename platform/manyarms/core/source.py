@@ -1,7 +1,8 @@
-"""An experiment as the user wrote it, which knows where each value came from."""
+"""An experiment before validation, with the file and line of each value for error messages."""
 
 import copy
 import os
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from manyarms.core.paths import user_path
+from manyarms.core.paths import user_path, without_password
 from manyarms.core.settings import JobSettings
 from manyarms.core.yaml_files import DEEPEST, parse_yaml, read_yaml
 from manyarms.errors import InputError, SettingError, did_you_mean
@@ -33,9 +34,9 @@ class Source:
     file: Path | None = None
     places: dict[KeyPath, str] = field(default_factory=dict)
     beside: Path = field(default_factory=Path.cwd)
-    """Fixed when it is read, since a trial may use it from another working directory."""
+    """The folder of its file. It is absolute, since a trial may run in another working directory."""
     files: set[Path] = field(default_factory=set)
-    """The files that validating it, or any variant of it, has come across."""
+    """The paths that validation has found in it or in its trials. Workers get copies of these files."""
 
     @classmethod
     def of(cls, experiment: str | PathLike[str] | Mapping[str, Any]) -> "Source":
@@ -46,7 +47,7 @@ class Source:
         file = user_path(experiment)
         document = read_yaml(file)
         if not isinstance(document.value, dict):
-            raise InputError(f"{file}: an experiment file holds settings, starting with `job: bandit`, say.")
+            raise InputError(f"{file}: an experiment file must be a mapping of keys, such as `job: bandit`.")
         places = {path: f"{file}, line {line}" for path, line in document.lines.items()}
         return cls(_plain(document.value), file, places, file.parent.resolve())
 
@@ -60,7 +61,7 @@ class Source:
         return Path(os.path.normpath(self.beside / user_path(str(self.values.get("folder") or "."))))
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Source":
-        """With the values at these dotted keys replaced."""
+        """Return a copy with the values at these dotted keys replaced."""
         values = copy.deepcopy(self.values)
         places = dict(self.places)
         for key, value in overrides.items():
@@ -101,7 +102,8 @@ class Source:
         except ValidationError as invalid:
             # A misspelt key is the likeliest cause of whatever else is wrong, so it comes first.
             errors = sorted(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
-            raise InputError("\n".join(self._explain(error, schema) for error in errors[:10])) from None
+            message = "\n".join(self._explain(error, schema) for error in errors[:10])
+            raise InputError(_without_passwords(message)) from None
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
@@ -147,23 +149,29 @@ class Source:
 
 
 def parse_overrides(assignments: list[str]) -> dict[str, Any]:
-    """`KEY=VALUE` texts as a mapping. Each value is YAML."""
+    """Parse `KEY=VALUE` assignments, whose values are YAML."""
     overrides = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals or not all(key.strip().split(".")):
-            raise InputError(f"--set {assignment}: write KEY=VALUE, such as policy.alpha=0.5.")
+            raise InputError(
+                f"--set {_without_passwords(assignment)}: write KEY=VALUE, such as policy.alpha=0.5."
+            )
         overrides[key.strip()] = parse_yaml(value, f"--set {key}").value
     return overrides
 
 
+def _without_passwords(message: str) -> str:
+    return re.sub(r"postgres(ql)?://\S*", lambda address: without_password(address[0]), message)
+
+
 def _takes_dotted_name(block: dict[str, Any], key: str) -> bool:
-    """Beside names that hold dots, as those in a FedEx space may, a new one is a name and not a path."""
+    """Tell whether a dotted key is one name rather than a path, as in a FedEx space with dotted names."""
     return key.partition(".")[0] not in block and any("." in str(name) for name in block)
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """A copy that shares nothing, so that changing one place cannot change its alias."""
+    """Make a deep copy in plain Python types, in which YAML aliases no longer share objects."""
     if depth > DEEPEST:
         raise InputError(f"experiment: values are nested more than {DEEPEST} deep, or hold themselves.")
     if isinstance(value, Mapping):

@@ -103,7 +103,7 @@ def _reporting_damage(source: Path | str) -> Iterator[None]:
 
 
 def unpack_state(text: str, arrays: dict[str, np.ndarray]) -> tuple[str, State]:
-    """The kind and the state that `pack_state` split."""
+    """Rebuild the kind and the state from what `pack_state` returned."""
     body = json.loads(text)
     for name, (*parents, last) in body["arrays"].items():
         holder = body["state"]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def redirect_fd(descriptor: int, target: int) -> Iterator[None]:
-    """Whatever is written to the file `descriptor` goes to `target`."""
+    """Redirect one file descriptor to another while the block runs."""
     _flush()
     original = os.dup(descriptor)
     os.dup2(target, descriptor)

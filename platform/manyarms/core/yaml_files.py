@@ -71,7 +71,7 @@ def parse_yaml(text: str, origin: str, loader_type: type[PlainLoader] = PlainLoa
 
 
 def compose_leniently(text: str, origin: str) -> yaml.Node | None:
-    """The nodes of another program's file, as libyaml reads them. Keys may repeat; the limits still hold."""
+    """Parse another program's YAML into nodes. Keys may repeat, but the size limits still apply."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     with _explaining_errors(text, origin):
         depth = 0
@@ -131,7 +131,7 @@ def _key_lines(root: yaml.Node) -> dict[tuple[str, ...], int]:
 
 
 def _keys(root: yaml.Node) -> Iterator[tuple[tuple[str, ...], yaml.Node]]:
-    """Every key with its path, aliases expanded. A document of runaway size or depth is refused."""
+    """Yield every key with its path, with aliases expanded. Refuse a document that is too large or deep."""
     pending: list[tuple[tuple[str, ...], yaml.Node]] = [((), root)]
     values = characters = 0
     while pending:

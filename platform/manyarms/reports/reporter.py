@@ -45,6 +45,11 @@ class Reporter:
     winner_summary: Callable[[_Result], dict[str, str]] = lambda _result: {}
     score: Callable[[_Result], Score | None] = lambda _result: None
 
+    def headline(self, result: _Result) -> str:
+        """Return why the run failed, or else its answer."""
+        failure = self.failure(result)
+        return f"The run failed. {failure}" if failure else self.answer(result)
+
     def describe(
         self, result: _Result | None, rows: _Rows, unit: str
     ) -> tuple[str, dict[str, str], list[Figure]]:
@@ -53,6 +58,4 @@ class Reporter:
         if result is None:
             reached = f"at {unit} {rows[-1][unit]:,}" if rows else "before its first step"
             return f"The run has not finished: it stands {reached}.", {}, figures
-        failure = self.failure(result)
-        answer = f"The run failed. {failure}" if failure else self.answer(result)
-        return answer, self.summary(result), [*self.result_figures(result), *figures]
+        return self.headline(result), self.summary(result), [*self.result_figures(result), *figures]

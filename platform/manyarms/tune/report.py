@@ -62,7 +62,7 @@ def report_grid(job_type: type[Job[Any]], folder: RunFolder, result: Result, out
     ]
     caption = "The best comes first. A trial's number leads to its own report."
     figures.append(Listing("Trials", caption, ["trial", metric, "settings", "status"], rows))
-    folder.write_report(_answer(result), _overview(job_type, result), figures)
+    folder.write_report(grid_answer(result), _overview(job_type, result), figures)
 
 
 def clearly_differ(first: Mapping[int, float], second: Mapping[int, float]) -> bool:
@@ -113,7 +113,7 @@ def _report_trials(
     return cells
 
 
-def _answer(result: Result) -> str:
+def grid_answer(result: Result) -> str:
     """Say which settings did best, and whether their lead is more than noise."""
     metric = result["metric"]
     groups = [group for group in result["groups"] if group["mean"] is not None]

@@ -77,7 +77,7 @@ def test_windows_files(encoding):
         (HEAD + "policy:\n  kind: ucb\n   alpha: 1\n", "check the indentation"),
         ("job: bandit\ndata: {table: 2024, label: y}\n", "data.table is 2024; it must be a file's path"),
         ("job: bandit\nfolder: ~no-one\ndata: {table: ~no-one/t, label: y}\n", "~no-one/t: cannot be read"),
-        ("", "an experiment file holds settings"),
+        ("", "an experiment file must be a mapping"),
     ],
 )
 def test_mistakes_are_named_with_their_line(text, message):

@@ -65,3 +65,10 @@ def test_an_odd_name_is_still_a_path(name):
 )
 def test_an_address_is_shown_without_its_password(address, shown):
     assert without_password(address) == shown
+
+
+@pytest.mark.parametrize("key", ["data", "steps"])
+def test_an_address_in_the_wrong_place_is_refused_without_its_password(key):
+    experiment = {"job": "bandit", "data": {"builtin": "digits"}, key: "postgresql://me:s3cret@db/shop"}
+    with pytest.raises(manyarms.InputError, match="postgresql://me@db/shop"):
+        manyarms.check(experiment)

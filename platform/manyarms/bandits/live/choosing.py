@@ -171,7 +171,8 @@ class Chooser:
 
 
 def _packed(probabilities: np.ndarray) -> bytes:
-    return zlib.compress(probabilities.astype("<f8").tobytes(), 1, 9)
+    compressor = zlib.compressobj(1, wbits=9, memLevel=1)  # a small state is quick to set up
+    return compressor.compress(probabilities.astype("<f8").tobytes()) + compressor.flush()
 
 
 def _first_allowed(arms: tuple[Arm, ...], allowed: Any, mask: np.ndarray | None) -> int:

@@ -48,6 +48,12 @@ _ENTRY = (
     "d.slot_features, i.fields, d.propensity, d.position_propensity, d.allowed, d.item, f.candidates, "
     "d.probabilities, f.event, coalesce(o.state, 1 - d.active), o.value, o.cost"
 )
+_HISTORY = [f"d.{name}" for name in _DECISION_COLUMNS] + [f"o.{name}" for name in Outcome._fields]
+_EVENTS = (
+    f"SELECT {','.join(_HISTORY)} FROM @decisions f "
+    "JOIN @decisions d ON d.id >= f.id AND d.id < f.id + f.slots "
+    "LEFT JOIN @outcomes o ON o.decision = d.id WHERE f.slot = 0 AND f.%s IN ({}) ORDER BY d.id, o.sequence"
+)
 
 
 class UnknownBandit(InputError):
@@ -142,7 +148,7 @@ class DecisionLog:
         return _parsed_head(self._query(f"SELECT state FROM @head{' FOR UPDATE' * self.db.shared}")[0][0])
 
     def write_head(self, head: Head) -> None:
-        state = vars(head) | {"options": head.options._asdict()}
+        state = vars(head) | {"options": head.options._asdict(), "clocks": list(head.clocks)}
         self._query("UPDATE @head SET state = ?", [pydantic_core.to_json(state).decode()])
 
     # Decisions and their outcomes.
@@ -155,18 +161,11 @@ class DecisionLog:
 
     def events(self, ids: Collection[int | str]) -> dict[int | str, list[History]]:
         """Return the slots of the events with those ids, ours or the caller's, under both of their ids."""
-        columns = [f"d.{name}" for name in _DECISION_COLUMNS] + [f"o.{name}" for name in Outcome._fields]
-        sql = (
-            f"SELECT {','.join(columns)} FROM @decisions f "
-            "JOIN @decisions d ON d.id >= f.id AND d.id < f.id + f.slots "
-            "LEFT JOIN @outcomes o ON o.decision = d.id WHERE f.slot = 0 AND f.%s IN ({}) "
-            "ORDER BY d.id, o.sequence"
-        )
         width = len(_DECISION_COLUMNS)
         events: dict[int | str, list[History]] = {}
         for column, kind in (("id", int), ("event", str)):
             slots: list[History] = []
-            for values in self._query_in(sql % column, [id for id in ids if type(id) is kind]):
+            for values in self._query_in(_EVENTS % column, [id for id in ids if type(id) is kind]):
                 if not slots or values[0] != slots[-1].row.id:
                     row = DecisionRow(*values[:width])
                     if row.slot == 0:

@@ -73,7 +73,8 @@ class Ledger:
             limit: The largest reward that the bandit can learn.
         """
         keys = [event_key(call) for call in calls]
-        self._events = self.log.events({key for key in keys if key is not None})
+        if given := {key for key in keys if key is not None}:
+            self._events = self.log.events(given)
         results: list[Any] = []
         new = [draft for key, draft in zip(keys, drafts, strict=True) if key not in self._events]
         self._offer_items([draft for draft in new if isinstance(draft, Draft)])
@@ -230,9 +231,8 @@ class Ledger:
         if not any((outcome.ignored, outcome.key) == (value, key) for outcome in history.outcomes):
             head.late += not is_open
             head.extra += is_open
-            after = before._replace(
-                cost=cost if before.cost is None else before.cost
-            )  # it was spent all the same
+            # The cost was spent, whether or not the reward counts.
+            after = before._replace(cost=cost if before.cost is None else before.cost)
             history.outcomes.append(self._record(row.id, before, after, key, ignored=value))
         return False
 

@@ -153,9 +153,7 @@ def _lift_text(lift: Lift | None, options: Options) -> str:
     if lift is None:
         return "not known yet" if options.baseline_share else "not measured; set baseline_share, such as 0.1"
     interval = "too few for an interval" if lift.low is None else f"95%: {lift.low:+.3g} to {lift.high:+.3g}"
-    users = (
-        f"Users are told apart by {lift.unit}." if lift.unit else "Each event counts as one user."
-    )
+    users = f"Users are told apart by {lift.unit}." if lift.unit else "Each event counts as one user."
     return (
         f"{lift.value:+.3g} per event ({interval}). The bandit earns {lift.bandit:.3g} over "
         f"{lift.bandit_events:,} events, and the baseline {lift.baseline:.3g} over "

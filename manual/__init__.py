@@ -1,0 +1,1 @@
+"""The scripts behind `make docs`. The pages themselves are in `docs/`."""
