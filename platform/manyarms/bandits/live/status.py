@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from manyarms_models.bandits.budget import Spending
-
 from manyarms.bandits.live.learner import Learner
 from manyarms.bandits.live.records import DEFAULTED, DEFERRED, REWARDED, WAITING, Head
 from manyarms.bandits.live.tally import Sums, Tally
 from manyarms_models.bandits.arms import Arm
+from manyarms_models.bandits.budget import Spending
 from manyarms_models.estimators.intervals import mixture_radius
 
 _ALPHA = 0.05
