@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import example as example_input
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_equal
@@ -202,16 +203,21 @@ def test_a_damaged_file_is_read_or_refused_by_name(name):
     read, text, pieces = READERS[name]
     shutil.copytree(ROOT / "experiments", "examples", ignore=shutil.ignore_patterns("runs"))
     refusals = []
+    accepted = set()
 
     @given(damaged(text, pieces))
+    @example_input(text)
+    @example_input(text + "\n")
+    @example_input(text + "\0")
     def attempt(content):
         FILE.write_text(content)
         try:
             read(FILE)
+            accepted.add(content)
         except InputError as error:
             refusals.append(str(error))
 
-    FILE.write_text(text)
-    read(FILE)
     attempt()
+    assert {text, text + "\n"} <= accepted
+    assert text + "\0" not in accepted
     assert [text for text in refusals if FILE.name not in text and not text.startswith("experiment: ")] == []

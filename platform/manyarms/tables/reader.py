@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.json
@@ -125,9 +126,13 @@ def _delimited_pieces(
         if cells is None:
             cells = text.cells(block)
             comma = has_decimal_commas(cells[list(wanted)], text.delimiter) if comma is None else comma
-        elif comma is None and any((cells[name] % 1 > 0).any() for name in numeric if numeric[name]):
+        elif comma is None and any(_has_fraction(cells[name]) for name in numeric if numeric[name]):
             comma = False
         yield Table(file.name, cells, bool(comma))
+
+
+def _has_fraction(numbers: pd.Series) -> bool:
+    return bool((np.floor(numbers.to_numpy()) < numbers.to_numpy()).any())
 
 
 def _may_end_in_totals(block: bytes) -> bool:

@@ -263,12 +263,22 @@ def _as_number(text: str) -> float | None:
 
 def _distinct(table: Table, column: str) -> tuple[np.ndarray, list[str]]:
     """Return each row's index into the column's distinct values, and those as text. A null is ""."""
+    cells = table.cells[column].array
     try:
-        codes, values = pd.factorize(table.cells[column].array)
+        codes, values = _category_codes(cells) or pd.factorize(cells)
         texts = [value if isinstance(value, str) else _printed(value) for value in values.tolist()]
     except TypeError:
         raise InputError(f"{table.name}: {column} holds lists or records; a row has one value.") from None
     return (codes % (len(texts) + 1), [*texts, ""]) if codes.min() < 0 else (codes, texts)
+
+
+def _category_codes(cells: Any) -> tuple[np.ndarray, Any] | None:
+    """Return what `factorize` would without its hashing, if these are categories that all occur."""
+    if not isinstance(cells, pd.Categorical):
+        return None
+    codes = cells.codes.astype(np.intp)
+    counts = np.bincount(codes + 1, minlength=len(cells.categories) + 1)
+    return (codes, cells.categories) if counts[1:].all() else None
 
 
 def _printed(value: Any) -> str:
