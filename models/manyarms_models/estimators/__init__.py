@@ -2,7 +2,7 @@
 
 from manyarms_models.estimators.moments import Estimate, Moments, user_buckets
 from manyarms_models.estimators.off_policy import ESTIMATORS, Evidence, robust_terms
-from manyarms_models.estimators.reward_model import RewardModel, RewardSums
+from manyarms_models.estimators.reward_model import RewardModel, RewardSums, random_projection
 
 __all__ = [
     "ESTIMATORS",
@@ -11,6 +11,7 @@ __all__ = [
     "Moments",
     "RewardModel",
     "RewardSums",
+    "random_projection",
     "robust_terms",
     "user_buckets",
 ]

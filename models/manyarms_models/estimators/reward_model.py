@@ -7,6 +7,7 @@ import numpy as np
 
 _RIDGES = (1.0, 10.0, 100.0, 1000.0)
 _MAX_ENTRIES = 2**25
+_PROJECTED_FEATURES = 256
 
 
 @dataclass(frozen=True)
@@ -58,23 +59,12 @@ class RewardSums:
 
     @classmethod
     def empty(cls, folds: int, arms: int, features: int) -> "RewardSums":
-        cls.check_size(folds, arms, features)
         return cls(np.zeros((folds, arms, features, features)), np.zeros((folds, arms, features)))
 
     @staticmethod
     def max_features(folds: int, arms: int) -> int:
+        """Return the most features whose sums fit the memory limit."""
         return math.isqrt(_MAX_ENTRIES // (folds * arms))
-
-    @staticmethod
-    def check_size(folds: int, arms: int, features: int) -> None:
-        if folds * arms * features**2 > _MAX_ENTRIES:
-            raise ValueError(
-                f"the reward model would have {folds} folds, {arms:,} arms and {features:,} features, and "
-                f"folds × arms × features² may be at most {_MAX_ENTRIES:,}. Name fewer fields."
-            )
-
-    def __add__(self, other: "RewardSums") -> "RewardSums":
-        return RewardSums(self.gram + other.gram, self.moment + other.moment)
 
     def add(self, x: np.ndarray, folds: np.ndarray, arms: np.ndarray, rewards: np.ndarray) -> None:
         cells = np.ravel_multi_index((folds, arms), self.moment.shape[:2])
@@ -100,6 +90,20 @@ class RewardSums:
         for features in (slice(-1, None), slice(None)):
             thetas = _with_stage(thetas, self.gram, self.moment, features)
         return RewardModel(thetas, shared[:, 0])
+
+
+def random_projection(features: int, limit: int) -> np.ndarray | None:
+    """Return a matrix that shrinks too many features and keeps the last, or `None` if they are few enough.
+
+    A coarser reward model widens the doubly robust interval, but biases nothing.
+    """
+    if features <= limit:
+        return None
+    width = min(limit, _PROJECTED_FEATURES)
+    matrix = np.random.default_rng(0).normal(0, width**-0.5, (features, width))
+    matrix[-1] = 0
+    matrix[:, -1] = np.arange(features) == features - 1
+    return matrix
 
 
 def _with_stage(thetas: np.ndarray, gram: np.ndarray, moment: np.ndarray, features: slice) -> np.ndarray:

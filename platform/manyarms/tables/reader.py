@@ -98,7 +98,7 @@ def frame_pieces(frame: pd.DataFrame | pa.Table, name: str, first: int, used: Us
     is_arrow = isinstance(frame, pa.Table)
     header = _as_cells(frame.slice(0, 0) if is_arrow else frame.iloc[:0], 1)
     wanted = used(Table(name, _named_columns(header, name)))
-    rows = _rows_per_piece(wanted)
+    rows = _rows_per_piece(len(wanted))
     if is_arrow:
         frame = frame.select([column for column in frame.column_names if column.strip() in wanted])
     for start in range(0, len(frame), rows):
@@ -148,7 +148,9 @@ def _parquet_pieces(file: FilePart, used: Used | None) -> Iterator[Table]:
         wanted = used(Table(file.name, _named_columns(_as_cells(parquet.schema.empty_table(), 1), file)))
         columns = [name for name in parquet.names if name.strip() in wanted]
         texts = [name for name in columns if "string" in str(parquet.schema.field(name).type)]
-        for first, batch in parquet.batches(columns, _rows_per_piece(wanted), texts):
+        has_lists = any("list" in str(parquet.schema.field(name).type) for name in columns)
+        rows = _rows_per_piece(parquet.values_per_row // 4 if has_lists else len(wanted))
+        for first, batch in parquet.batches(columns, rows, texts):
             yield Table(file.name, _as_cells(batch, first), has_nulls=True)
 
 
@@ -182,8 +184,8 @@ def _records(file: FilePart, block: bytes, first: int, wanted: list[str] | None)
     return cells.rename(columns=str.strip).reindex(columns=wanted)
 
 
-def _rows_per_piece(wanted: Collection[str]) -> int:
-    return max(1, min(_MAX_ROWS_PER_PIECE, _CELLS_PER_PIECE // max(1, len(wanted))))
+def _rows_per_piece(width: int) -> int:
+    return max(1, min(_MAX_ROWS_PER_PIECE, _CELLS_PER_PIECE // max(1, width)))
 
 
 def _as_cells(rows: Any, first: int) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """A table's cells, and how they are understood as numbers, classes and categories."""
 
 import functools
+import json
 import re
 import unicodedata
 import warnings
@@ -113,6 +114,25 @@ class Table:
         text = self._with_points(column).replace(_TRUTHS)
         self.refuse(column, (text != "") & ~text.str.fullmatch(NUMBER), advice)
         return self._bounded(column, as_float_array(text.mask(text == "", "nan")))
+
+    def vector_length(self, column: str) -> int:
+        """Return the length of a column's first value if that is a list of numbers, and otherwise 0."""
+        first = next((cell for cell in self.cells[column].dropna() if not _is_gap(cell)), None)
+        return 0 if (vector := _as_vector(first)) is None else len(vector)
+
+    def vectors(self, column: str, length: int) -> pd.Series:
+        """Return a column of lists, or of their JSON text, as arrays. A missing one is `None`."""
+        cells = self.cells[column].astype(object)
+        vectors = np.full(len(cells), None)
+        for position, (cell, is_null) in enumerate(zip(cells, cells.isna(), strict=True)):
+            if not is_null and not _is_gap(cell):
+                vectors[position] = vector = _as_vector(cell)
+                if vector is None or len(vector) != length or not np.abs(vector).max() <= LARGEST:
+                    raise InputError(
+                        f"{self.name}, row {cells.index[position]}: {column} must be a list of {length:,} "
+                        "finite numbers, as in the first rows."
+                    )
+        return pd.Series(vectors, cells.index)
 
     @_per_column
     def classes(self, column: str) -> tuple[np.ndarray, list[int | str]]:
@@ -247,6 +267,18 @@ def warn_of_lookalikes(file: str, column: str, values: Iterable[Any]) -> None:
 
 def as_float_array(text: pd.Series) -> np.ndarray:
     return pa.array(text).cast(pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def _is_gap(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.strip().lower() in MISSING
+
+
+def _as_vector(cell: Any) -> np.ndarray | None:
+    with suppress(ValueError, RecursionError):
+        vector = np.asarray(json.loads(cell) if isinstance(cell, str) else cell)
+        if vector.ndim == 1 and vector.size and vector.dtype.kind in "biuf":
+            return vector
+    return None
 
 
 def _loose(name: str) -> str:

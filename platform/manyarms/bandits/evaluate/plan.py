@@ -42,7 +42,7 @@ from manyarms.errors import SettingError, as_setting_error, did_you_mean
 from manyarms.tables.files import container_at, digest
 from manyarms.tables.tables import find_name, listed
 from manyarms_models.bandits.base import Policy
-from manyarms_models.bandits.features import Encoding
+from manyarms_models.bandits.features import Encoding, is_free_text
 from manyarms_models.bandits.items import ItemBandit
 from manyarms_models.bandits.kinds import make_bandit
 from manyarms_models.estimators import RewardSums
@@ -120,8 +120,6 @@ class Plan:
                 raise SettingError(
                     "data.context", f"{name} has no value in any row of the log. Correct or remove it."
                 )
-        with as_setting_error("data.context"):
-            RewardSums.check_size(self.settings.folds, len(summary.arms), summary.encoding.width)
         settled = self.log.rows_before_waiting if self.log.waiting else summary.rows
         self.end = settled if settled >= min(_MIN_ROWS, summary.rows / 2) else summary.rows
         wanted = {name: self._with_defaults(target) for name, target in self.settings.named_targets.items()}
@@ -178,6 +176,10 @@ class Plan:
             warnings.append(
                 f"The fitted policy uses no features of the actions. It knows them by {known_by}. "
                 "With target.kind: items it would use them."
+            )
+        if self._store_arguments().get("budget") is not None and any(each.is_fitted for each in self.targets):
+            warnings.append(
+                "The store's bandit has a budget, and the fitted policy has none. Check its cost."
             )
         return warnings + self.log.remarks() + self.summary.remarks()
 
@@ -285,6 +287,7 @@ class Plan:
             "data.items" if self._catalogue else "data.arms",
             any(each.candidates and not each.encoding for each in self._saved.values()),
             any(target.is_fitted for target in self.settings.named_targets.values()),
+            frozenset(self._categorical()),
         )
         if isinstance(data.log, InMemory):
             return scan_log(self.files, scan, resources)
@@ -292,6 +295,11 @@ class Plan:
             _latest_summary.clear()
             _latest_summary[key] = scan_log(self.files, scan, resources)
         return _latest_summary[key]
+
+    def _categorical(self) -> set[str]:
+        """Return the fields that `data.categorical` names, as the context or the items spell them."""
+        names = {*(self.fields.names or ()), *next(iter(self._catalogue.values()), ())}
+        return {find_name(name, names) or name for name in self.settings.data.categorical}
 
     def _declared_arms(self) -> list[str] | None:
         arms = self.settings.data.arms
@@ -353,8 +361,10 @@ class Plan:
                 "data.position", f"it has {len(summary.slots)} positions for {len(summary.arms)} items."
             )
         items = [self._catalogue.get(text, {"id": arm}) for text, arm in summary.arms.items()]
-        texts = {name for item in items for name, value in item.items() if isinstance(value, str)}
-        texts |= {*self.fields.texts, *summary.survey.texts, *self._store_arguments().get("categorical", ())}
+        columns = {name: [item.get(name) for item in items] for name in items[0]} | summary.survey.texts
+        texts = {name for name, values in columns.items() if any(isinstance(each, str) for each in values)}
+        texts = {name for name in texts | self.fields.texts if not is_free_text(columns.get(name, ()))}
+        texts |= {*self._categorical(), *self._store_arguments().get("categorical", ())}
         learner = ItemBandit(
             **wanted.options(), categorical=sorted(texts - {"id", ""}), seed=self.settings.seed
         )
@@ -446,14 +456,16 @@ def _with_fields_of(policy: Policy, fields: Fields, given: list[str] | None, log
         return replace(fields, nested=True)
     for name in set(encoding.fields) - set(encoding.fields if given is None else given):
         raise SettingError("data.context", f"the saved bandit needs {name}. Add it, or remove the list.")
+    texts = {*encoding.texts, *encoding.free_texts}
     return replace(
         fields,
         names=(
             *(fields.names or ()),
             *(name for name in encoding.fields if name not in (fields.names or ())),
         ),
-        texts=fields.texts | set(encoding.texts),
-        numbers=fields.numbers | (set(encoding.fields) - set(encoding.texts)),
+        texts=fields.texts | texts,
+        numbers=fields.numbers | (set(encoding.fields) - texts - encoding.vectors.keys()),
+        vectors=fields.vectors | {(name, at.stop - at.start) for name, at in encoding.vectors.items()},
         categories=fields.categories
         | {(name, text) for name, known in encoding.texts.items() for text in known},
     )

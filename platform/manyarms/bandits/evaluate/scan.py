@@ -19,7 +19,13 @@ from manyarms.core.settings import Resources
 from manyarms.errors import InputError, RunError, SettingError, as_setting_error
 from manyarms.tables.tables import NEEDLESS_DECIMALS, WHOLE_NUMBER, lookalikes
 from manyarms_models.bandits.arms import Arm
-from manyarms_models.bandits.features import MAX_CATEGORIES, Encoding, FieldSurvey, sparse_features
+from manyarms_models.bandits.features import (
+    MAX_CATEGORIES,
+    Encoding,
+    FieldSurvey,
+    is_free_text,
+    sparse_features,
+)
 
 _MAX_ARMS = 10_000
 _PIECES = 256
@@ -64,6 +70,7 @@ class Scan:
     Attributes:
         declared: All the arms, if a setting gives them.
         declared_by: That setting.
+        categorical: The fields that hold categories even if those look like sentences.
         complete: Whether every field needs a value in every row.
         with_landmarks: Whether a policy is fitted, which is to remember these rows.
     """
@@ -73,6 +80,7 @@ class Scan:
     declared_by: str
     complete: bool
     with_landmarks: bool
+    categorical: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -115,10 +123,12 @@ class Survey:
         for name, column in batch.context.items():
             if not (scan.fields.nested or log.sparse):
                 with as_setting_error("data.context"):
-                    self.values.add(name, column)
+                    self.values.add(name, column, may_be_text=name not in scan.categorical)
             if column.dtype.kind == "f":
                 values = column.to_numpy()
                 self.filled[name] += int(np.count_nonzero(values if log.sparse else values == values))
+            elif column.dtype == object:
+                self.filled[name] += int(column.count())
             else:
                 self._add_texts(name, column.unique()[:MAX_CATEGORIES])
                 self.filled[name] += int(np.count_nonzero(column != ""))
@@ -202,7 +212,7 @@ class LogSummary:
             remarks.append(f"These count as different arms, though they look alike: {', '.join(alike)}.")
         flat = [name for name in self.survey.filled if "=" in name]
         for name, texts in (self.survey.texts | {"": [*flat, *self.survey.texts.get("", ())]}).items():
-            if twins := lookalikes(texts):
+            if not is_free_text(texts) and (twins := lookalikes(texts)):
                 remarks.append(
                     f"{name or 'The context'} has both {twins[0]!r} and {twins[1]!r}, "
                     "which count as different."

@@ -10,7 +10,15 @@ from manyarms.bandits.evaluate.scan import LogChanged, LogSummary, Piece
 from manyarms.bandits.evaluate.settings import EvaluateSettings
 from manyarms.bandits.evaluate.targets import Choices, Chunk, Target
 from manyarms.bandits.logs.log import Batch, Fields, Log
-from manyarms_models.estimators import Evidence, Moments, RewardModel, RewardSums, robust_terms, user_buckets
+from manyarms_models.estimators import (
+    Evidence,
+    Moments,
+    RewardModel,
+    RewardSums,
+    random_projection,
+    robust_terms,
+    user_buckets,
+)
 from manyarms_models.state import State
 
 _STEPS = 40
@@ -88,6 +96,8 @@ class Scorer:
             each.is_fitted or each.has_reward_model for each in targets
         )
         self._models: list[RewardModel] = []
+        limit = RewardSums.max_features(settings.folds, len(self._names))
+        self._projection = random_projection(self._encoding.width, limit)
         step = min(
             math.ceil(end / _STEPS), _MAX_NESTED_ROWS_PER_STEP if fields.nested else _MAX_ROWS_PER_STEP
         )
@@ -105,7 +115,8 @@ class Scorer:
         """
         if all(target.has_reward_model for target in self.targets):
             return
-        shape = (self._folds, len(self._names), self._encoding.width)
+        width = self._encoding.width if self._projection is None else self._projection.shape[1]
+        shape = (self._folds, len(self._names), width)
         sample = max(_MIN_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COEFFICIENT * shape[1] * shape[2])
         stretches = [(0, self.end)]
         if 2 * sample < self.end:
@@ -118,7 +129,7 @@ class Scorer:
                 if chunk.start >= self.held_out and not self._models:
                     self._models.append(sums.fit())
                 arms = chunk.places[chunk.rows.arms]
-                sums.add(chunk.features(self._encoding), self._folds_of(chunk), arms, chunk.rows.rewards)
+                sums.add(self._features(chunk), self._folds_of(chunk), arms, chunk.rows.rewards)
         self._models += [sums.fit()] * (2 - len(self._models))
 
     def scores(self, piece: Piece, start: int) -> Iterator[tuple[int, list[Tally]]]:
@@ -149,7 +160,7 @@ class Scorer:
     def _chunks(self, piece: Piece, stretches: list[tuple[int, int]], fields: Fields) -> Iterator[Chunk]:
         """Yield the piece's rows within ascending stretches. No chunk crosses the end of a step."""
         own = [(start, stop) for start, stop in stretches if start < piece.stop and piece.start < stop]
-        width = max(self._encoding.width, len(self._names))
+        width = max(self._encoding.width, len(self._names), *(target.width for target in self.targets))
         size = max(1, min(_MAX_ROWS_PER_CHUNK, _MAX_CELLS_PER_CHUNK // width))
         for first, batch in piece.batches(fields, own[0][0], own[-1][1]) if own else ():
             for start, stop in own:
@@ -180,6 +191,10 @@ class Scorer:
             offered[~offered.any(axis=1)] = True
         renumbered = replace(batch, names=self._names, arms=places[batch.arms], offered=offered)
         return renumbered, np.arange(len(self._names))
+
+    def _features(self, chunk: Chunk) -> np.ndarray:
+        features = chunk.features(self._encoding)
+        return features if self._projection is None else features @ self._projection
 
     def _folds_of(self, chunk: Chunk) -> np.ndarray:
         """Keep a user's rows in one fold, so that the model knows none of their rewards."""
@@ -246,7 +261,7 @@ class Scorer:
         if (expected := choices.expected_rewards) is not None:
             return (choices.probabilities * expected).sum(axis=1), expected[np.arange(len(arms)), arms]
         model = self._models[part]
-        x = chunk.features(self._encoding)
+        x = self._features(chunk)
         if choices.probabilities is None:  # the estimate stays unbiased only if the model ignores the arm
             return (model.predict(x, folds, None),) * 2
         return model.expect(x, folds, choices.probabilities, chunk.places), model.predict(

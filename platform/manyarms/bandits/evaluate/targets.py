@@ -15,7 +15,7 @@ from manyarms.bandits.evaluate.scan import LogSummary
 from manyarms.bandits.evaluate.settings import TargetSettings
 from manyarms.bandits.logs.log import Batch, Log, slot_frame
 from manyarms.core.imports import Reference
-from manyarms.errors import InputError, SettingError, did_you_mean
+from manyarms.errors import InputError, SettingError, as_setting_error, did_you_mean
 from manyarms_models.bandits.base import Policy
 from manyarms_models.bandits.features import Encoding
 from manyarms_models.state import State
@@ -50,7 +50,8 @@ class Chunk:
             if known.recipe == encoding.recipe:
                 return features
         is_nested = self.rows.offers is not None and encoding.width > 1
-        features = encoding.encode(self.rows.nested_contexts() if is_nested else self.rows.context)
+        with as_setting_error("data.context"):
+            features = encoding.encode(self.rows.nested_contexts() if is_nested else self.rows.context)
         self._features.append((encoding, features))
         return features
 
@@ -91,12 +92,14 @@ class Target(ABC):
     Attributes:
         description: A few words for the result.
         wanted: The arms that it may choose, as far as is known beforehand.
+        width: How many features it makes of a context, which limits the rows of a chunk.
         is_fitted: Whether it learns from the log, which it must then see in order.
         has_reward_model: Whether its `Choices` have `expected_rewards`.
     """
 
     description: str
     wanted: Sequence[str] = ()
+    width = 0
     is_fitted = False
     has_reward_model = False
 
@@ -226,6 +229,7 @@ class SavedTarget(Target):
             advice = did_you_mean(own[0], summary.arms)
             raise SettingError("target.saved", f"the log has none of its arms, such as {own[0]}. {advice}")
         self.description = f"the {policy.kind} bandit {name}"
+        self.width = policy.encoding.width if policy.encoding else 0
         self._policy = policy
         self._places = [summary.places.get(arm, -1) for arm in self.wanted]
 
@@ -250,6 +254,7 @@ class FittedTarget(Target):
     is_fitted = True
 
     def __init__(self, settings: TargetSettings, untrained: Policy, log: Log, seed: int) -> None:
+        self.width = untrained.encoding.width if untrained.encoding else 0
         self._untrained = untrained
         self._candidates = untrained.candidates or []
         self.wanted = [str(arm["id"]) for arm in self._candidates]

@@ -1,6 +1,7 @@
 """A store as a log to evaluate. Reading it is safe while a `LiveBandit` goes on writing."""
 
 import json
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -19,10 +20,12 @@ from manyarms.bandits.logs.log import Batch, Fields, Log, slot_frame
 from manyarms.errors import InputError, SettingError
 from manyarms_models.bandits.arms import Arm
 from manyarms_models.bandits.features import as_text, merged, nested_context
-from manyarms_models.checks import LARGEST
+from manyarms_models.checks import LARGEST, as_floats
 
 _BATCH = 8192
 _BATCH_OF_RANKINGS = 1024
+_EXPECTED = {float: "a number, or listed in data.categorical", str: "text", list: "a list of numbers"}
+_COLUMN_TYPES = {float: "float64", str: "category", list: "object"}
 
 
 class StoreLog(Log):
@@ -54,14 +57,17 @@ class StoreLog(Log):
             self.has_items = next(log.all_items(), None) is not None
             self.bandit = Learner.load(log, "current", "base").policy
             self._own_fields: list[str] = []
-            self._own_texts: set[str] = set()
+            self._own_kinds: dict[str, type] = {}
             if self.bandit.candidates is not None:
                 self.current_arms = Offers(log).arms(head.policy)
                 encoding = self.bandit.encoding
                 self.vectors = encoding is None
                 width = self.bandit.arguments()["features"]
                 self._own_fields = encoding.fields if encoding else list(map(str, range(width)))
-                self._own_texts = set(encoding.texts if encoding else ())
+                self._own_kinds = dict.fromkeys(self._own_fields, float)
+                if encoding:
+                    self._own_kinds |= dict.fromkeys([*encoding.texts, *encoding.free_texts], str)
+                    self._own_kinds |= dict.fromkeys(encoding.vectors, list)
 
     def fingerprint(self) -> str:
         deletions = f" {self._head.deletions}" if self._head.deletions else ""
@@ -74,9 +80,8 @@ class StoreLog(Log):
 
     def batches(self, fields: Fields) -> Iterator[Batch]:
         names = () if fields.nested else self._own_fields if fields.names is None else fields.names
-        are_text = {name: name in self._own_texts for name in self._own_fields}
-        are_text |= dict.fromkeys(fields.numbers, False) | dict.fromkeys(fields.texts, True)
-        are_text = {name: are_text[name] if name in are_text else self._holds_text(name) for name in names}
+        known = self._own_kinds | dict.fromkeys(fields.numbers, float) | dict.fromkeys(fields.texts, str)
+        kinds = {name: known.get(name) or self._kind_of(name) for name in names}
         event = 0
         with self._reading() as log:
             finder = Offers(log)
@@ -98,7 +103,7 @@ class StoreLog(Log):
                     arms,
                     np.array([row.value for row in rows]),
                     np.array([row.position_propensity or row.propensity for row in rows]),
-                    self._context(rows, are_text),
+                    self._context(rows, kinds),
                     offered,
                     slot_frame(slots, follows, conditional) if slots.any() else None,
                     pd.DataFrame(nested, columns=["context", "items"]) if nested else None,
@@ -130,34 +135,29 @@ class StoreLog(Log):
             entry for entry in log.entries(0, self._head.next_id, self.rewards) if entry.state >= REWARDED
         )
 
-    def _holds_text(self, name: str) -> bool:
-        """Return whether the first value of a field that the bandit itself does not use is text."""
+    def _kind_of(self, name: str) -> type:
+        """Return `str`, `list` or `float`, by the first value of a field that the bandit does not use."""
         with self._reading() as log:
             contexts = (unpack_context(entry.context) for entry in self._rewarded(log))
             values = (context.get(name) for context in contexts if isinstance(context, dict))
-            return isinstance(next((value for value in values if value is not None), None), str)
+            first = next((value for value in values if value is not None), None)
+        return type(first) if isinstance(first, str | list) else float
 
-    def _context(self, rows: list[Entry], are_text: dict[str, bool]) -> pd.DataFrame:
+    def _context(self, rows: list[Entry], kinds: dict[str, type]) -> pd.DataFrame:
         index = [row.id for row in rows]
-        if not are_text:
-            return pd.DataFrame(index=index)
-        logged = [self._fields(row) for row in rows]
-        columns: dict[str, Any] = {}
-        for name, is_text in are_text.items():
-            values = [context.get(name) for context in logged]
-            for id, value in zip(index, values, strict=True):
-                if isinstance(value, dict | list):
+        contexts = [self._fields(row) for row in rows] if kinds else []
+        columns = {}
+        for name, kind in kinds.items():
+            values = []
+            for id, context in zip(index, contexts, strict=True):
+                try:
+                    values.append(_as_kind(name, context.get(name), kind))
+                except ValueError:
                     raise InputError(
-                        f"{self.place(id)}: {name} is nested. Only target.kind: items reads that."
-                    )
-                if not is_text and (isinstance(value, str) or abs(value or 0) > LARGEST):
-                    raise InputError(
-                        f"{self.place(id)}: {name} is {value!r}; it must be a number. "
-                        "If the field holds names, list it in data.categorical."
-                    )
-            columns[name] = (
-                [as_text(name, value) for value in values] if is_text else np.array(values, np.float64)
-            )
+                        f"{self.place(id)}: {name} is {reprlib.repr(context[name])}; it must be "
+                        f"{_EXPECTED[kind]}. Only target.kind: items reads nested fields."
+                    ) from None
+            columns[name] = pd.Series(values, index, _COLUMN_TYPES[kind])
         return pd.DataFrame(columns, index=index)
 
     def _fields(self, row: Entry) -> dict[str, Any]:
@@ -170,6 +170,16 @@ class StoreLog(Log):
             f"{self.place(row.id)}: its context is of another form than the store's bandit now takes. "
             "Set data.context to [] to evaluate without contexts."
         )
+
+
+def _as_kind(name: str, value: Any, kind: type) -> Any:
+    if kind is list:
+        return None if value is None else as_floats(name, value)
+    if kind is str:
+        return as_text(name, value)
+    if isinstance(value, str | list | dict) or abs(value or 0) > LARGEST:
+        raise ValueError(f"{name} is no number.")
+    return value
 
 
 def _nested(row: Entry, fields: Fields) -> dict[str, Any]:

@@ -26,7 +26,8 @@ class Fields:
     Attributes:
         names: The fields of the context. `None` leaves the choice to a log that `has_own_fields`.
         texts: Fields to read as text.
-        numbers: Fields to read as numbers. A field in neither set is what its first values look like.
+        numbers: Fields to read as numbers. Any other field is what its first values look like.
+        vectors: Pairs of a table's field that holds vectors, and their length.
         categories: Pairs of a field and a text that is a name there, even if it looks like a gap, as NA does.
         nested: Give `Batch.offers`, if the log's contexts are more than a row of cells.
         by_place: An arm is its place among the decision's candidates, if the log lists those.
@@ -38,6 +39,7 @@ class Fields:
     names: Sequence[str] | None = ()
     texts: frozenset[str] = frozenset()
     numbers: frozenset[str] = frozenset()
+    vectors: frozenset[tuple[str, int]] = frozenset()
     categories: frozenset[tuple[str, str]] = frozenset()
     nested: bool = False
     by_place: bool = False
@@ -58,7 +60,8 @@ class Batch:
         names: The arms that occur in the batch.
         arms: Indices into `names`.
         propensities: NaN if the log has none.
-        context: Floats with NaN for missing, or text. The index is the row's number, as errors give it.
+        context: Floats with NaN for missing, text, or vectors with `None` for missing. The index is the row's
+            number, as errors give it.
         offered: Booleans (rows, names). A row without any `True` was free to choose among all arms.
         slots: Where rows are slots of rankings, what `slot_frame` gives.
         offers: The nested `context`, and the candidate `items` in the order of their places, or `None`.
@@ -102,7 +105,10 @@ class Batch:
             return self.offers["context"].tolist()
         names = self.context.columns.tolist()
         rows = self.context.to_numpy(object).tolist()
-        return [{name: x for name, x in zip(names, row, strict=True) if x != ""} for row in rows]
+        return [
+            {name: x for name, x in zip(names, row, strict=True) if not isinstance(x, str) or x}
+            for row in rows
+        ]
 
 
 def slot_frame(slots: ArrayLike, follows: ArrayLike, conditional: ArrayLike) -> pd.DataFrame:

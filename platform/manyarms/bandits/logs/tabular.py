@@ -59,27 +59,27 @@ class _Columns(Log):
 
     def with_types(self, fields: Fields) -> Fields:
         """Decide each field by the first rows that give it a value."""
-        loose = {*fields.raw, *filter(None, [fields.unit])} - set(fields.names or ())
-        open_names = {*(fields.names or ()), *loose} - fields.texts - fields.numbers
+        features = set(fields.names or ())
+        others = {*fields.raw, *filter(None, [fields.unit])} - features
         texts = set(fields.texts)
-        if open_names:
-            for table in self._tables(lambda header: list(self._used(header, fields)), _FIRST_BYTES):
-                for name in sorted(open_names):
-                    column = table.column("data.context", name)
-                    try:
-                        numbers = table.numbers(column)
-                    except InputError:
-                        if name not in loose:  # only a feature must be tidy
-                            raise
-                        numbers = None
-                    if numbers is None:
-                        texts.add(name)
-                    if numbers is None or name in loose or not np.isnan(numbers).all():
-                        open_names.remove(name)
-                if not open_names:
-                    break
+        vectors = dict(fields.vectors)
+        undecided = (features | others) - texts - fields.numbers - vectors.keys()
+        tables = self._tables(lambda header: list(self._used(header, fields)), _FIRST_BYTES)
+        while undecided and (table := next(tables, None)):
+            for name in sorted(undecided):
+                column = table.column("data.context", name)
+                if name in features and (length := table.vector_length(column)):
+                    vectors[name] = length
+                elif (numbers := _numbers_or_none(table, column, strict=name in features)) is None:
+                    texts.add(name)
+                elif name in features and np.isnan(numbers).all():
+                    continue
+                undecided.remove(name)
         return replace(
-            fields, texts=frozenset(texts), numbers=frozenset({*(fields.names or ()), *loose} - texts)
+            fields,
+            texts=frozenset(texts),
+            numbers=frozenset((features | others) - texts - vectors.keys()),
+            vectors=frozenset(vectors.items()),
         )
 
     def batches(self, fields: Fields) -> Iterator[Batch]:
@@ -242,7 +242,10 @@ def read_catalogue(path: Path, id_column: str, categorical: Collection[str]) -> 
     table.refuse(key, pd.Series(indices).duplicated(), "an earlier row has that id. Give each item one row.")
     columns = {}
     for name in table.cells.columns.drop(key):
-        if not find_name(name, categorical) and (numbers := table.numbers(name)) is not None:
+        is_declared = find_name(name, categorical)
+        if not is_declared and (length := table.vector_length(name)):
+            columns[name] = [None if each is None else each.tolist() for each in table.vectors(name, length)]
+        elif not is_declared and (numbers := table.numbers(name)) is not None:
             columns[name] = np.where(np.isnan(numbers), np.array(None), numbers).tolist()
         else:
             texts = table.texts(name)
@@ -252,6 +255,16 @@ def read_catalogue(path: Path, id_column: str, categorical: Collection[str]) -> 
         str(ids[index]): as_item(ids[index], {name: values[row] for name, values in columns.items()})
         for row, index in enumerate(indices)
     }
+
+
+def _numbers_or_none(table: Table, column: str, *, strict: bool) -> np.ndarray | None:
+    """Return `Table.numbers`. Unless `strict`, a column that mixes numbers and text counts as text."""
+    try:
+        return table.numbers(column)
+    except InputError:
+        if strict:
+            raise
+        return None
 
 
 def _as_number(text: str) -> float | None:
@@ -318,6 +331,8 @@ def _field(table: Table, name: str, fields: Fields) -> Any:
     column = table.column("data.context", name)
     if name in fields.numbers:
         return table.only_numbers(column, _IF_TEXT)
+    if length := dict(fields.vectors).get(name):
+        return table.vectors(column, length)
     return _texts(table, column, {text for field, text in fields.categories if field == name})
 
 
