@@ -104,7 +104,7 @@ def test_a_fault_in_a_later_piece_is_named_by_its_row_in_the_file(monkeypatch):
 def test_a_column_a_function_and_a_bandit_are_valued_by_the_formula():
     log = with_chances(clicks())
     ips = (log.p_new * log.reward / log.propensity).mean()
-    bandit = DiscreteBandit([*"cba"], log[["device"]], kind="greedy", epsilon=0.3)
+    bandit = DiscreteBandit([*"cba"], log[["device"]], kind="greedy", alpha=0, epsilon=0.3)
     bandit.learn([{"device": "phone"}, {"device": "desk"}], ["b", "a"], [1, 1])
 
     def labelled(contexts):
