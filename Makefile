@@ -90,6 +90,7 @@ bench: setup .venv/.peers .venv-flower/.installed .venv-pfl/.installed .venv-d3r
 	$(BIN)/python -m benchmarks.evaluate_coverage
 	$(BIN)/python -m benchmarks.evaluate_slots
 	$(BIN)/python -m benchmarks.evaluate_scale
+	$(BIN)/python -m benchmarks.evaluate_peer
 	$(BIN)/python -m benchmarks.offline_quality
 	$(BIN)/python -m benchmarks.offline_verdict
 	$(BIN)/python -m benchmarks.offline_speed --d3rlpy .venv-d3rlpy/bin/python

@@ -47,6 +47,7 @@ nav:
       - benchmarks-bandits.md
       - benchmarks-live.md
       - benchmarks-evaluate.md
+      - benchmarks-evaluate.md
       - benchmarks-fedex.md
       - benchmarks-knobs.md
       - benchmarks-offline.md

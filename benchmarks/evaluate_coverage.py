@@ -1,8 +1,5 @@
 """How often the 95% intervals hold the truth, on scikit-learn's digits turned into logs."""
 
-import tempfile
-from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,13 +8,11 @@ from sklearn.datasets import load_digits
 
 import manyarms
 from benchmarks.output import print_table
-from manyarms.bandits.evaluate.job import EvaluateJob
-from manyarms.core.source import Source
 from manyarms.core.threads import limited_threads
-from manyarms_models.estimators import ESTIMATORS
 
 REPEATS = 200
 ROWS = 2000
+ESTIMATORS = ("ips", "snips", "dr")
 
 
 def taught(images: pd.DataFrame, labels: np.ndarray, epsilon: float) -> manyarms.DiscreteBandit:
@@ -27,29 +22,16 @@ def taught(images: pd.DataFrame, labels: np.ndarray, epsilon: float) -> manyarms
     return bandit
 
 
-def estimates(data: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
-    """The job without a run folder, whose report would take most of the time."""
-    experiment = {"job": "evaluate", "data": data, "target": target}
-    with closing(EvaluateJob(Source.of(experiment).settings(EvaluateJob.settings_type))) as job:
-        job.start(None)
-        while not job.finished:
-            job.step()
-        return job.result()["estimates"]
-
-
 def main() -> None:
     digits = load_digits(as_frame=True)
     images = digits.data.iloc[:, 18:46:2]
     labels = digits.target.to_numpy()
     logging = taught(images[:40], labels[:40], epsilon=0.3).probabilities(images)
     candidate = taught(images, labels, epsilon=0.05)
-    with tempfile.TemporaryDirectory() as folder, limited_threads(1):
-        log = Path(folder, "log.parquet")
-        saved = Path(folder, "candidate")
-        manyarms.save(candidate, saved)
+    with limited_threads(1):
         targets: dict[str, tuple[dict[str, Any], float]] = {
             "a better classifier": (
-                {"saved": saved},
+                {"saved": candidate},
                 candidate.probabilities(images)[np.arange(len(labels)), labels].mean(),
             ),
             "uniform": ({"kind": "uniform"}, 0.1),
@@ -60,11 +42,11 @@ def main() -> None:
             rng = np.random.default_rng(seed)
             rows = rng.integers(len(labels), size=ROWS)
             arms = rng.multinomial(1, logging[rows]).argmax(axis=1)
-            images.iloc[rows].assign(
+            log = images.iloc[rows].assign(
                 arm=arms, reward=arms == labels[rows], propensity=logging[rows, arms]
-            ).to_parquet(log)
+            )
             for count, (target, truth) in zip(covered, targets.values(), strict=True):
-                found = estimates({"log": log, "context": list(images)}, target)
+                found = manyarms.evaluate(log, target, context=list(images))["estimates"]
                 count += [found[name]["low"] <= truth <= found[name]["high"] for name in ESTIMATORS]
     table = []
     for (name, (_, truth)), counts in zip(targets.items(), covered, strict=True):

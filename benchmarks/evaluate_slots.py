@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 import manyarms
-from benchmarks.evaluate_coverage import estimates
 from benchmarks.output import print_table
 from manyarms import ItemBandit, LiveBandit
 from manyarms_models.bandits.items import position_probabilities
@@ -68,7 +67,7 @@ def main() -> None:
             for estimator, slots in SLOTS.items():
                 write_log(estimator, slots, seed)
                 for name, (target, truth) in targets.items():
-                    found = estimates({"log": estimator}, target)
+                    found = manyarms.evaluate(estimator, target)["estimates"]
                     holds = [
                         found[key]["low"] <= truth <= found[key]["high"] for key in ("ips", "snips", "dr")
                     ]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import pyarrow.fs
+from bs4.dammit import EncodingDetector
 
 from manyarms.core.text import decode, require_size
 from manyarms.errors import InputError
@@ -20,7 +21,6 @@ MAX_BYTES = 2**32
 """The limit for a file that is read whole, once it is unpacked."""
 MAX_LINE = 2**26
 _CHUNK = 2**21
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 @dataclass(frozen=True)
@@ -130,8 +130,8 @@ def text_blocks(path: File, size: int | None = None) -> Generator[bytes, None, N
     """
     part = FilePart.of(path)
     with open_unzipped(part) as file:
-        if file.peek(2).startswith(_UTF16_MARKS):
-            file = codecs.EncodedFile(file, "utf-8", "utf-16")
+        if wide := _wide_encoding(file):
+            file = codecs.EncodedFile(file, "utf-8", wide)
         elif part.start:
             file.seek(part.start)
         rest = b""
@@ -172,7 +172,7 @@ def split_text(file: FilePart, length: int, size: int, *, at_blank_lines: bool =
     """
     starts = [0]
     with open_unzipped(file) as stream:
-        if isinstance(stream, gzip.GzipFile) or stream.peek(2).startswith(_UTF16_MARKS):
+        if isinstance(stream, gzip.GzipFile) or _wide_encoding(stream):
             return [file]
         while starts[-1] + 1.5 * size < length:
             stream.seek(starts[-1] + size)
@@ -191,7 +191,12 @@ def _chunks(file: Any, size: int, limit: int | None) -> Iterator[bytes]:
         yield chunk
 
 
+def _wide_encoding(file: Any) -> str | None:
+    """Return the encoding that a byte-order mark declares, if its line feed is more than one byte."""
+    _, encoding = EncodingDetector.strip_byte_order_mark(file.peek(4))
+    return None if encoding == "utf-8" else encoding
+
+
 def _as_utf8(block: bytes, file: FilePart) -> bytes:
-    if not block.isascii() or b"\0" in block:
-        block = decode(block, file).encode()
+    block = decode(block, file).encode()
     return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block

@@ -27,14 +27,23 @@ _ID_NAME = re.compile(r"(?i:(^|[._ -])(u?id|idx|rowid|rownum|row_?number)$|^(id_
 
 class LabelledSettings(Block):
     builtin: Literal["digits"] | None = None
+    """`digits` in place of a file: scikit-learn's 1,797 images of 8 × 8 pixels, divided by 16."""
     table: FilePath | None = None
+    """The file: CSV or its relatives, JSON lines, Parquet or xlsx."""
     sheet: str | None = None
+    """A workbook's sheet, if several hold a table."""
     label: str | None = None
+    """The column of classes."""
     drop: OneOrMany[str] = Field(default_factory=list)
+    """Columns that are not features."""
     categorical: OneOrMany[str] = Field(default_factory=list)
+    """Columns to one-hot encode, whatever they hold."""
     numeric: OneOrMany[str] = Field(default_factory=list)
+    """Columns to use as quantities, though they look like ids."""
     standardize: bool | None = None
+    """Scale numbers to mean 0 and deviation 1. By default a `table` is scaled, and a `builtin` is not."""
     encoding_version: Literal[1, 2, 3] = 3
+    """2 keeps numeric ids as features, and 1 also keeps `7` and `7.0` apart. A resumed run keeps its own."""
 
     @model_validator(mode="after")
     def _a_sheet_is_of_a_table(self) -> Self:

@@ -98,7 +98,7 @@ def test_a_table_that_is_too_wide_for_its_bandit_is_refused_before_its_rows_are_
     pd.DataFrame(codes | {"y": np.arange(2000) % 12}).to_csv("t.csv", index=False)
     monkeypatch.delattr(Encoded, "features")
     with pytest.raises(InputError, match="7,201 features"):
-        manyarms.check({"job": "bandit", "data": {"table": "t.csv", "label": "y"}})
+        manyarms.check({"job": "bandit", "data": {"table": "t.csv", "label": "y"}, "policy": {"kind": "ucb"}})
 
 
 def test_control_characters_of_a_label_are_spelt_out_in_the_summary():

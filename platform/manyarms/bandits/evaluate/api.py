@@ -68,7 +68,7 @@ def evaluate(
     Raises:
         InputError: If the log, the target or a key is wrong.
 
-    Example:
+    Examples:
         >>> import manyarms, pandas
         >>> log = pandas.DataFrame({"arm": ["a", "b"] * 100, "reward": [1, 0, 1, 1] * 50, "propensity": 0.5})
         >>> log["p_new"] = (log["arm"] == "a") * 1.0
