@@ -112,7 +112,7 @@ def _cells(name: str, results: np.ndarray, robust: np.ndarray) -> list[Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--logs", type=int, default=50)
+    parser.add_argument("--logs", type=int, default=20)
     parser.add_argument("--open-bandit", nargs="*", type=Path, default=[], help="the dataset's CSV files")
     arguments = parser.parse_args()
     names = ["manyarms", *(f"obp, {model}" for model in MODELS)]

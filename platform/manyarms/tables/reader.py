@@ -83,7 +83,7 @@ def table_pieces(
         blocks = text_blocks(file, size) if workbook is None else iter([workbook.encode()])
         if re.match(r'\s*\[\s*\{\s*"', head):
             raise InputError(f"{file}: this is a JSON array. Save it as JSON lines, CSV or Parquet.")
-        if re.match(r'\s*\{\s*"', head):
+        if re.match(r'(\s*(#|//|```).*\n)*\s*\{\s*"', head):  # a comment above is then refused by its row
             return _json_pieces(file, head, blocks, used)
         return _delimited_pieces(file, head[: 2**22], blocks, used)
 

@@ -74,7 +74,15 @@ class EvaluateJob(Tunable[EvaluateSettings]):
         self._prepare(on_workers=True)
         plan = self._plan
         first = state["first"] if state else plan.first
-        self._scorer = Scorer(self.settings, plan.fields, plan.summary, plan.targets, first, self.total)
+        self._scorer = Scorer(
+            self.settings,
+            plan.fields,
+            plan.summary,
+            plan.targets,
+            first,
+            self.total,
+            charted=hasattr(self, "folder"),
+        )
         self._parts = (
             list(map(Tally.from_state, state["parts"])) if state else [Tally.empty(len(plan.targets))] * 2
         )

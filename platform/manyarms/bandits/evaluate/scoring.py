@@ -77,7 +77,10 @@ class Scorer:
         targets: list[Target],
         first: int,
         end: int,
+        *,
+        charted: bool,
     ) -> None:
+        """`charted` asks for many short steps. A target that learns gets those anyway, since they pace it."""
         self.targets = targets
         self.first = first
         self.end = end
@@ -98,9 +101,8 @@ class Scorer:
         self._models: list[RewardModel] = []
         limit = RewardSums.max_features(settings.folds, len(self._names))
         self._projection = random_projection(self._encoding.width, limit)
-        step = min(
-            math.ceil(end / _STEPS), _MAX_NESTED_ROWS_PER_STEP if fields.nested else _MAX_ROWS_PER_STEP
-        )
+        steps = _STEPS if charted or any(each.is_fitted or each.has_reward_model for each in targets) else 1
+        step = min(math.ceil(end / steps), _MAX_NESTED_ROWS_PER_STEP if fields.nested else _MAX_ROWS_PER_STEP)
         batch = max(target.batch or 1 for target in settings.named_targets.values())
         self._step = batch * max(1, step // batch)
 

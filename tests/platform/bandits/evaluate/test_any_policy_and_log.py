@@ -255,5 +255,7 @@ def test_a_chunk_of_a_log_whose_arms_come_and_go_names_only_its_own(monkeypatch)
     widths = []
     original = scoring.Scorer._tally
     monkeypatch.setattr(scoring.Scorer, "_tally", lambda *a: widths.append(len(a[1].places)) or original(*a))
-    assert manyarms.evaluate("log", UNIFORM, arm="story")["estimates"]["ips"]["value"] == pytest.approx(1)
+    assert manyarms.evaluate("log", UNIFORM, arm="story", out="run")["estimates"]["ips"][
+        "value"
+    ] == pytest.approx(1)
     assert max(widths) == 101

@@ -39,7 +39,9 @@ def test_workers_give_one_process_s_result_and_a_lost_one_costs_only_its_piece()
                 os._exit(1)
         return np.where(contexts["device"] == "phone", "b", "a")
 
-    alone, shared = (manyarms.evaluate(log, [policy, UNIFORM], context=CONTEXT, workers=n) for n in (0, 2))
+    alone, shared = (
+        manyarms.evaluate(log, [policy, UNIFORM], context=CONTEXT, workers=n, out=f"run{n}") for n in (0, 2)
+    )
     assert_same(shared, alone)
     firsts = list(map(int, calls.read_text().split()))
     assert sorted(first for first in set(firsts) if firsts.count(first) > 1) == [372, 400]
