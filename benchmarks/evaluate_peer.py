@@ -67,17 +67,17 @@ def theirs(log: pd.DataFrame, x: np.ndarray, target: np.ndarray, model: str) -> 
     ]
 
 
-def contest(log: pd.DataFrame, x: np.ndarray, target: np.ndarray) -> np.ndarray:
+def contest(log: pd.DataFrame, x: np.ndarray, target: np.ndarray, models: list[str]) -> np.ndarray:
     """Return IPS, SNIPS, DR and the CPU seconds: ours, and then obp's with each model."""
     rows = []
-    for model in (None, *MODELS):
+    for model in (None, *models):
         began = time.process_time()
         estimates = theirs(log, x, target, model) if model else ours(log, x, target)
         rows.append([*estimates, time.process_time() - began])
     return np.array(rows)
 
 
-def synthetic(problem: Callable[[np.random.Generator], Problem], logs: int) -> list[Any]:
+def synthetic(problem: Callable[[np.random.Generator], Problem], logs: int, models: list[str]) -> list[Any]:
     found = []
     for seed in range(logs):
         rng = np.random.default_rng(seed)
@@ -88,19 +88,19 @@ def synthetic(problem: Callable[[np.random.Generator], Problem], logs: int) -> l
         shown = (np.arange(ROWS), arms)
         rewards = 1 * (rng.random(ROWS) < chances[shown])
         log = pd.DataFrame({"arm": arms, "reward": rewards, "propensity": logging[shown]})
-        found.append(contest(log, x, target) - [0, 0, (target * chances).sum(axis=1).mean(), 0])
+        found.append(contest(log, x, target, models) - [0, 0, (target * chances).sum(axis=1).mean(), 0])
     results = np.array(found)
     errors = np.sqrt((results[..., 2] ** 2).mean(axis=0))
     return _cells(problem.__name__.replace("_", " "), results, errors)
 
 
-def open_bandit(file: Path) -> list[Any]:
+def open_bandit(file: Path, models: list[str]) -> list[Any]:
     """Estimate the uniform policy, with the users' four categories as the context."""
     table = pd.read_csv(file)
     log = table[["item_id", "click", "propensity_score"]].set_axis(["arm", "reward", "propensity"], axis=1)
     x = pd.get_dummies(table.filter(like="user_feature"), dtype=float).to_numpy()
     arms = log["arm"].max() + 1
-    results = contest(log, x, np.full((len(log), arms), 1 / arms))
+    results = contest(log, x, np.full((len(log), arms), 1 / arms), models)
     return _cells(file.name, results[None], results[:, 2])
 
 
@@ -114,16 +114,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logs", type=int, default=20)
     parser.add_argument("--open-bandit", nargs="*", type=Path, default=[], help="the dataset's CSV files")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     arguments = parser.parse_args()
-    names = ["manyarms", *(f"obp, {model}" for model in MODELS)]
+    names = ["manyarms", *(f"obp, {model}" for model in arguments.models)]
     header = ["log", "IPS and SNIPS differ by", *names, *(f"ms: {name}" for name in names)]
+    problems = (shared_slopes, own_slopes, digits)
     with limited_threads(1):
-        rows = [synthetic(problem, arguments.logs) for problem in (shared_slopes, own_slopes, digits)]
+        rows = [synthetic(problem, arguments.logs, arguments.models) for problem in problems]
         print_table(
             f"The doubly robust estimate's RMSE over {arguments.logs} logs of {ROWS:,} rows", header, rows
         )
         if arguments.open_bandit:
-            print_table("The doubly robust estimate", header, list(map(open_bandit, arguments.open_bandit)))
+            rows = [open_bandit(file, arguments.models) for file in arguments.open_bandit]
+            print_table("The doubly robust estimate", header, rows)
 
 
 if __name__ == "__main__":
