@@ -26,7 +26,10 @@ ROWS_AT_ONCE = 500_000
 CHANCES = np.linspace(1, 5, ARMS) / (3 * ARMS)
 APPEAL = np.linspace(0.02, 0.1, ARMS)
 CONTEXTS = {"csv": ["age", "device"], "parquet": ["age", "device"], "vw": ["age", "phone"]}
-TARGETS = {"fixed": {"kind": "uniform"}, "fitted": {"kind": "ucb", "epsilon": 0.05}}
+TARGETS: dict[str, dict[str, Any]] = {
+    "fixed": {"kind": "uniform"},
+    "fitted": {"kind": "ucb", "alpha": 0.25, "epsilon": 0.05},  # the learner that is the release's default
+}
 
 # The first run is of a tiny log, and pays for the imports and the compiling.
 TIMED_RUNS = """

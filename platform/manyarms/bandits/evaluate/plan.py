@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from manyarms.bandits.evaluate.overlap import rows_trained_on
-from manyarms.bandits.evaluate.scan import LogSummary, Scan, scan_log
+from manyarms.bandits.evaluate.scan import LogSummary, Scan, Spool, scan_log
 from manyarms.bandits.evaluate.settings import (
     Address,
     EvaluateSettings,
@@ -282,7 +282,7 @@ class Plan:
             raise SettingError("data.arms", "the items say what was on offer; remove it.")
         declared = self._catalogue or self._declared_arms()
         scan = Scan(
-            replace(self.fields, unit=None, raw=()),
+            replace(self.fields, raw=()),
             None if declared is None else frozenset(declared),
             "data.items" if self._catalogue else "data.arms",
             any(each.candidates and not each.encoding for each in self._saved.values()),
@@ -291,10 +291,12 @@ class Plan:
         )
         if isinstance(data.log, InMemory):
             return scan_log(self.files, scan, resources)
+        spool = None if self.settings.workers or self.fields.raw else Spool()
         if (key := (self.fingerprint, repr(data), scan)) not in _latest_summary:
             _latest_summary.clear()
-            _latest_summary[key] = scan_log(self.files, scan, resources)
-        return _latest_summary[key]
+            _latest_summary[key] = scan_log(self.files, scan, resources, spool)
+        summary = _latest_summary[key]  # it outlives the run, so it does not hold the spool
+        return replace(summary, pieces=[piece._replace(spool=spool) for piece in summary.pieces])
 
     def _categorical(self) -> set[str]:
         """Return the fields that `data.categorical` names, as the context or the items spell them."""

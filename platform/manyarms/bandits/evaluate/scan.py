@@ -1,7 +1,10 @@
 """The first pass over a log, which checks every row and finds the arms and the fields."""
 
+import pickle
 import re
+import tempfile
 import unicodedata
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
@@ -31,6 +34,7 @@ _MAX_ARMS = 10_000
 _PIECES = 256
 _MIN_PIECE_BYTES = 2**23
 _MAX_PIECE_BYTES = 2**27
+_MAX_SPOOL_BYTES = 2**30
 
 
 class LogChanged(RunError):
@@ -38,6 +42,49 @@ class LogChanged(RunError):
         self, message: str = "The log changed while it was being read. Evaluate a copy of it."
     ) -> None:
         super().__init__(message)
+
+
+class Spool:
+    """Keeps the first pass's batches in a private temporary file, so that later passes need not parse them.
+
+    Pieces that come after the file has reached its limit, or the disk has filled, are parsed again.
+    """
+
+    def __init__(self) -> None:
+        self._file: Any = None
+        self._size = 0
+        self._offsets: dict[Log, list[int]] = {}
+
+    def keeping(self, log: Log, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Yield a piece's batches, and keep them if they all fit."""
+        offsets = []
+        for batch in batches:
+            offsets.append(self._size)
+            if self._size < _MAX_SPOOL_BYTES:
+                self._append(batch)
+            yield batch
+        if self._size < _MAX_SPOOL_BYTES:
+            self._offsets[log] = offsets
+
+    def batches(self, log: Log, fields: Fields) -> Iterator[Batch]:
+        """Yield a piece's batches. Those that were kept have all the fields of the first pass."""
+        if log not in self._offsets:
+            yield from log.batches(fields)
+        for offset in self._offsets.get(log, ()):
+            self._file.seek(offset)
+            yield pickle.load(self._file)
+
+    def _append(self, batch: Batch) -> None:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0)
+                weakref.finalize(self, self._file.close)
+            content = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+            self._file.seek(self._size)
+            is_whole = self._file.write(content) == len(content)
+        except OSError:
+            is_whole = False
+        self._size = self._size + len(content) if is_whole else _MAX_SPOOL_BYTES
 
 
 class Piece(NamedTuple):
@@ -48,6 +95,7 @@ class Piece(NamedTuple):
     start: int
     stop: int
     ends_file: bool
+    spool: Spool | None = None
 
     def batches(self, fields: Fields, start: int, stop: int) -> Iterator[tuple[int, Batch]]:
         """Yield the batches that reach into these rows of the whole log, each with its first row."""
@@ -55,7 +103,7 @@ class Piece(NamedTuple):
         stop = min(stop, self.stop)
         if max(start, row) >= stop:
             return
-        for batch in self.log.batches(fields):
+        for batch in self.spool.batches(self.log, fields) if self.spool else self.log.batches(fields):
             if row + len(batch) > start:
                 yield row, batch
             if (row := row + len(batch)) >= stop:
@@ -220,12 +268,14 @@ class LogSummary:
         return remarks
 
 
-def scan_log(files: Sequence[Log], scan: Scan, resources: Resources | None) -> LogSummary:
-    """Check every row of a log's files."""
+def scan_log(
+    files: Sequence[Log], scan: Scan, resources: Resources | None, spool: Spool | None = None
+) -> LogSummary:
+    """Check every row of a log's files. A `spool` is for a pass without workers."""
     log = files[0]
     total = Survey(FieldSurvey(from_file=log.from_file))
     pieces = []
-    for number, surveys in enumerate(_surveys(files, scan, resources)):
+    for number, surveys in enumerate(_surveys(files, scan, resources, spool)):
         for piece, survey in surveys:
             pieces.append(Piece(piece, number, total.rows, total.rows + survey.rows, piece is surveys[-1][0]))
             total.merge(survey)
@@ -243,7 +293,7 @@ def scan_log(files: Sequence[Log], scan: Scan, resources: Resources | None) -> L
 
 
 def _surveys(
-    files: Sequence[Log], scan: Scan, resources: Resources | None
+    files: Sequence[Log], scan: Scan, resources: Resources | None, spool: Spool | None
 ) -> Iterator[list[tuple[Log, Survey]]]:
     """Survey each piece of each file. A file is read again from its start if one of its pieces has a fault.
 
@@ -252,7 +302,7 @@ def _surveys(
     size = sum(getattr(file, "size", 0) for file in files) // _PIECES
     splits = [file.split(min(max(size, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)) for file in files]
     calls = [(piece,) for pieces in splits for piece in pieces]
-    with closing(map_pieces(partial(_survey, scan=scan), calls, resources)) as answers:
+    with closing(map_pieces(partial(_survey, scan=scan, spool=spool), calls, resources)) as answers:
         for file, pieces in zip(files, splits, strict=True):
             surveys = []
             own = islice(answers, len(pieces))
@@ -262,14 +312,15 @@ def _surveys(
                     continue
                 if len(pieces) == 1 or isinstance(answer, TooManyFeatures):
                     raise answer
-                surveys = [(file, _survey(file, scan))]
+                surveys = [(file, _survey(file, scan, spool))]
                 list(own)
             yield surveys
 
 
-def _survey(log: Log, scan: Scan) -> Survey:
+def _survey(log: Log, scan: Scan, spool: Spool | None) -> Survey:
     survey = Survey(FieldSurvey(from_file=log.from_file))
-    for batch in log.batches(scan.fields):
+    batches = log.batches(scan.fields)
+    for batch in spool.keeping(log, batches) if spool else batches:
         if scan.declared is not None:
             undeclared = [scan.declared.isdisjoint((str(name), _short(str(name)))) for name in batch.names]
             for row in np.flatnonzero(np.array(undeclared)[batch.arms])[:1]:

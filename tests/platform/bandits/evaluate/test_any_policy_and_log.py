@@ -72,6 +72,19 @@ def test_every_form_of_a_log_gives_the_same_result_however_it_is_cut(form, monke
     assert found.policy.regression.theta == pytest.approx(expected.policy.regression.theta)
 
 
+@pytest.mark.parametrize("room", [0, 9000, "a full disk"])
+def test_pieces_that_the_spool_cannot_keep_are_parsed_again(room, monkeypatch):
+    log = clicks(900).assign(user_id=lambda log: log.index // 3)
+    as_csv(log, "log.csv")
+    monkeypatch.setattr("manyarms.bandits.evaluate.scan._MIN_PIECE_BYTES", 3000)
+    monkeypatch.setattr("manyarms.bandits.evaluate.plan._latest_summary", {})
+    if room == "a full disk":
+        monkeypatch.setattr("tempfile.TemporaryFile", lambda buffering: Path("/dev/full").open("r+b", 0))
+    else:
+        monkeypatch.setattr("manyarms.bandits.evaluate.scan._MAX_SPOOL_BYTES", room)
+    assert_same(*(manyarms.evaluate(each, ALWAYS_B, context=CONTEXT) for each in ("log.csv", log)))
+
+
 def test_a_uri_is_opened_by_arrows_file_system(monkeypatch):
     log = clicks(300)
     daily(log, pd.DataFrame.to_parquet)
