@@ -28,10 +28,10 @@ APPEAL = np.linspace(0.02, 0.1, ARMS)
 CONTEXTS = {"csv": ["age", "device"], "parquet": ["age", "device"], "vw": ["age", "phone"]}
 TARGETS: dict[str, dict[str, Any]] = {
     "fixed": {"kind": "uniform"},
-    "fitted": {"kind": "ucb", "alpha": 0.25, "epsilon": 0.05},  # the learner that is the release's default
+    "fitted": {"kind": "ucb", "alpha": 0.25, "batch": 1000},  # the release's defaults
 }
 
-# The first run is of a tiny log, and pays for the imports and the compiling.
+# The first run is of a tiny log, and pays for the imports.
 TIMED_RUNS = """
 import json, re, sys, time, manyarms
 seconds = []
@@ -97,6 +97,8 @@ def measure(logs: list[Path], target: dict[str, Any], environment: Mapping[str, 
 
 def speed(folder: Path, formats: list[str], rows: int) -> None:
     release = release_environment(folder)
+    for environment in (release, os.environ):  # compile into the caches
+        measure([write_log(folder, "csv", 5000)] * 2, TARGETS["fitted"], environment)
     table = []
     for format in formats:
         count = rows // 5 if format == "vw" else rows  # the release takes minutes on more
