@@ -77,7 +77,7 @@ class Spool:
     def _append(self, batch: Batch) -> None:
         try:
             if self._file is None:
-                self._file = tempfile.TemporaryFile(buffering=0)
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as the spool)
                 weakref.finalize(self, self._file.close)
             content = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
             self._file.seek(self._size)

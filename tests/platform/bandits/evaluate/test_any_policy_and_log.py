@@ -1,6 +1,7 @@
 """`manyarms.evaluate`: logs in any form and number of pieces, and a user's own policies."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +80,7 @@ def test_pieces_that_the_spool_cannot_keep_are_parsed_again(room, monkeypatch):
     monkeypatch.setattr("manyarms.bandits.evaluate.scan._MIN_PIECE_BYTES", 3000)
     monkeypatch.setattr("manyarms.bandits.evaluate.plan._latest_summary", {})
     if room == "a full disk":
-        monkeypatch.setattr("tempfile.TemporaryFile", lambda buffering: Path("/dev/full").open("r+b", 0))
+        monkeypatch.setattr("tempfile.TemporaryFile", partial(open, "/dev/full", "r+b"))
     else:
         monkeypatch.setattr("manyarms.bandits.evaluate.scan._MAX_SPOOL_BYTES", room)
     assert_same(*(manyarms.evaluate(each, ALWAYS_B, context=CONTEXT) for each in ("log.csv", log)))
