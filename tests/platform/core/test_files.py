@@ -149,7 +149,7 @@ def test_overrides_take_dotted_keys_and_yaml_values():
     settings = manyarms.check(DIGITS, overrides=overrides).settings
     policy = manyarms.check(DIGITS).settings["policy"] | {"kind": "thompson", "alpha": 0.1, "ridge": 1.0}
     assert (settings["policy"], settings["steps"]) == (policy, 7)
-    assert "policy" not in DIGITS
+    assert DIGITS["policy"]["kind"] == "ucb"
 
 
 def test_an_override_reaches_a_key_that_holds_dots():

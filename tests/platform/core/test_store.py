@@ -40,9 +40,9 @@ def test_no_flipped_bit_or_cut_gives_a_wrong_state():
 
 def test_a_later_format_asks_for_an_upgrade(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(store, "FORMAT", 2)
+        patch.setattr(store, "FORMAT", 99)
         store.write_state(FILE, "thing", {})
-    with pytest.raises(InputError, match="format 2.*Upgrade"):
+    with pytest.raises(InputError, match="format 99.*Upgrade"):
         store.read_state(FILE)
 
 
