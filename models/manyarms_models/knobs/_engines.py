@@ -17,8 +17,9 @@ Acquisition = Callable[[np.ndarray], np.ndarray]
 _PARENTS = 5
 _MUTANTS = 200
 _RANDOM_CANDIDATES = 100
-_GENERATIONS = 2
+_GENERATIONS = 3
 _ELITE = 8
+_NUDGED_SHARE = 0.4
 _OFFSPRING = 120
 _SCORES = {"ranks": gaussian_ranks, "values": capped_scores}
 
@@ -184,11 +185,13 @@ class SurrogateEngine(Engine):
         self._surrogates: dict[str, Surrogate] = {}
 
     def openings(self, count: int) -> np.ndarray:
-        """Draw a Latin hypercube, so that no part of a knob's range is left out by chance."""
+        """Draw a Latin hypercube, so that no part of a range is left out. Dense knobs start at the centre."""
         rng = np.random.default_rng(self.seed)
         knobs = len(self.space.knobs)
         strata = rng.permuted(np.tile(np.arange(count)[:, None], knobs), axis=0)
-        return self.space.redrawn(self.space.at((strata + rng.random(strata.shape)) / count), rng)
+        positions = (strata + rng.random(strata.shape)) / count
+        positions[:1, self.space.is_dense] = 0.5
+        return self.space.redrawn(self.space.at(positions), rng)
 
     def get_state(self) -> State:
         return {"models": {name: model.parameters.copy() for name, model in self._surrogates.items()}}
@@ -203,7 +206,7 @@ class SurrogateEngine(Engine):
         return self._surrogates[name]
 
     def _fit(self, history: History) -> tuple[Acquisition, np.ndarray]:
-        """This turn's acquisition, and the points of the trials near which its maximum is likely."""
+        """Return this turn's acquisition, and the trials near which its maximum is likely."""
         count = len(history.costs) + len(history.pending)
         history = history.best_first()
         points = history.points
@@ -226,7 +229,8 @@ class SurrogateEngine(Engine):
         if feasible.any():
             scores = _SCORES[turn](history.costs)
             self._model(turn).fit(points, scores, history.pending, steps)
-            incumbent = scores[feasible & ~outside.any(axis=1)].max(initial=scores.min())
+            fitted = self._model(turn).predict(points)[0]  # the best score itself is partly noise
+            incumbent = fitted[feasible & ~outside.any(axis=1)].max(initial=fitted.min())
             terms.append(log_expected_improvement(self._model(turn), incumbent))
         return lambda candidates: np.sum([term(candidates) for term in terms], axis=0), parents[:_PARENTS]
 
@@ -251,14 +255,18 @@ class BanditEngine(SurrogateEngine):
         return points[np.argsort(-worth, kind="stable")]
 
     def _mutated(self, parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Each changes one knob or a few: to any value, or if the knob is ordered, as often to a near one."""
+        """Change one knob or a few of each parent, to any value or a near one. Or nudge all dense knobs."""
         count, knobs = parents.shape
         changed = rng.random(parents.shape) < rng.choice([0, 1, 3], (count, 1)) / max(knobs, 3)
         changed[np.arange(count), rng.integers(knobs, size=count)] = True
-        finest = np.array([max(0.01, 1 / knob.size) for knob in self.space.knobs])
-        reach = np.maximum(finest, 10 ** rng.uniform(-2, -0.5, (count, 1)))
+        finest = np.array([1 / knob.size for knob in self.space.knobs])
+        reach = np.maximum(finest, 10 ** rng.uniform(-2.5, -0.5, (count, 1)))
         near = self.space.positions(parents) + reach * rng.standard_normal(parents.shape)
         has_neighbours = [knob.ordered and knob.size > 2 for knob in self.space.knobs]
         stays_near = (rng.random((count, 1)) < 0.5) & has_neighbours
         positions = np.where(stays_near, near, rng.random(parents.shape))
+        # A valley that runs across the axes can be followed only by moving several knobs at once.
+        nudged = rng.random(count) < _NUDGED_SHARE * self.space.is_dense.mean()
+        changed[nudged] = self.space.is_dense
+        positions[nudged] = near[nudged]
         return np.where(changed, self.space.at(positions), parents)

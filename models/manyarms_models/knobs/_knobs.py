@@ -68,6 +68,11 @@ class Knob(ABC):
     size: float
     ordered = True
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has so many ordered values that they count as a continuum."""
+        return self.ordered and self.size > _MAX_THERMOMETER
+
     @abstractmethod
     def value(self, code: float) -> Any:
         """Decode a value.
@@ -346,6 +351,10 @@ class RangeWithOptions(Knob):
         indices = self._special.codes((positions - self._share) / (1 - self._share)).astype(int)
         numbers = self._numbers.codes(positions / self._share)
         return np.where(positions < self._share, numbers, self._codes[indices])
+
+    @property
+    def is_dense(self) -> bool:
+        return False  # the special values lie on no smooth curve
 
     def describe(self) -> dict[str, Any]:
         return {"range": self._numbers.describe(), "options": self._special.describe()}

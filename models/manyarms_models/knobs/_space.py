@@ -68,6 +68,7 @@ class KnobSpace:
                 for rule in (*self.constraints, *self.only_if.values()):
                     rule.require_numbers(name, knob.values)
         self.size = math.prod(float(knob.size) for knob in self.knobs)
+        self.is_dense = np.array([knob.is_dense for knob in self.knobs])
         self._resting = tuple(float(knob.codes(np.zeros(1))[0]) for knob in self.knobs)
         self._columns, self._region = self._linear_region()
 

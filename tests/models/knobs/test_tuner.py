@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_equal
 import manyarms
 from manyarms import KnobEnv, KnobTuner, Options, Range, SpaceExhausted
 from manyarms_models.knobs import Chain, KnobSpace, Surrogate, pareto_indices
+from manyarms_models.knobs._surrogate import capped_scores
 
 ENGINES = ["bandit", "ppo", "ppo_direct", "random"]
 KNOBS = {
@@ -75,6 +76,22 @@ def test_the_first_trials_cover_every_option_and_a_smooth_optimum_is_found_close
     assert sorted("".join(value for _ in range(5) for value in tuner.ask().values())) == list("abcdevwxyz")
     bowl = KnobTuner({"x": Range(0.0, 1.0), "y": Range(0.0, 1.0)})
     assert search(bowl, lambda c: (c["x"] - 0.3) ** 2 + (c["y"] - 0.8) ** 2, 40).best_value < 2e-4
+
+
+def test_the_surrogate_extends_a_valley_that_runs_across_the_axes():
+    space = KnobSpace({name: Range(0.0, 1.0) for name in "wxyz"})
+    points = space.random(300, np.random.default_rng(0))
+    scores = -np.square((points - 0.4) @ [1, -1, 1, 0.5])
+    scores /= scores.std()
+    surrogate = Surrogate(space)
+    surrogate.fit(points[:25], scores[:25], points[:0], steps=60)
+    assert np.square(surrogate.predict(points[25:])[0] - scores[25:]).mean() < 0.02
+
+
+def test_a_sentinel_cost_does_not_flatten_the_other_scores():
+    scores = capped_scores(np.array([*range(20), 1e300, np.nan]))
+    assert scores[0] - scores[19] > 0.1
+    assert scores[-1] == scores[-2] == scores.min()
 
 
 def test_failures_teach_it_to_stay_away():
@@ -149,9 +166,9 @@ def test_any_position_gives_a_value_of_the_range_that_maps_back(low, span, step,
 
 
 def test_the_surrogates_gradient_is_that_of_its_log_posterior():
-    from manyarms_models.knobs._surrogate import _PRIOR_DEVIATION, _distances, _kernel
+    from manyarms_models.knobs._surrogate import _PRIOR_DEVIATION
 
-    space = KnobSpace(KNOBS)
+    space = KnobSpace({"x": Range(0.0, 1.0), "y": Range(1, 500), "few": [1, 2, 4], "kind": list("abc")})
     rng = np.random.default_rng(0)
     surrogate = Surrogate(space)
     scores = rng.normal(size=15)
@@ -159,13 +176,12 @@ def test_the_surrogates_gradient_is_that_of_its_log_posterior():
 
     def log_posterior(parameters):
         surrogate.parameters = parameters
-        scaled = features * surrogate._scales()
-        inverse = surrogate._inverted(_kernel(_distances(scaled, scaled)))
+        inverse = surrogate._inverted(surrogate._covariance(features, features))
         prior = np.square((parameters - surrogate._prior) / _PRIOR_DEVIATION).sum()
         return (np.linalg.slogdet(inverse)[1] - len(scores) * np.log(scores @ inverse @ scores) - prior) / 2
 
-    at = surrogate.parameters + rng.normal(size=5)
-    numeric = [(log_posterior(at + step) - log_posterior(at - step)) / 2e-5 for step in 1e-5 * np.eye(5)]
+    at = surrogate.parameters + rng.normal(size=8)
+    numeric = [(log_posterior(at + step) - log_posterior(at - step)) / 2e-5 for step in 1e-5 * np.eye(8)]
     surrogate.parameters = at
     assert_allclose(surrogate._gradient(features, scores), numeric, rtol=1e-3, atol=1e-4)
 

@@ -15,6 +15,7 @@ _SECOND_SHELL = re.compile(
 _SED_PART = r"(?:\\.|(?!\2)[^\\])*"
 _IN_REPLACEMENT = re.compile(rf"\b(sed|perl)\b.*?(?<![a-zA-HJ-Z_-])s([^\w\s\\'\"]){_SED_PART}\2{_SED_PART}$")
 _CLOSED_HEREDOC = re.compile(r"(?s)<<-?\s*\W?(\w+).*?\n\t*\1\n")
+_TREND = (-1.0, -1.0, 1.5)  # the surrogate's new parameters, at their prior means
 _REFERENCES = {"": '"${%s}"', "'": """'"${%s}"'""", '"': "${%s}"}
 
 
@@ -87,6 +88,7 @@ def _tuner(state: State) -> State:
 def _progress(state: State) -> State:
     learnt = state["learnt"]
     models = {"ranks": learnt["parameters"]} | learnt.get("others", {}) if learnt else {}
+    models = {name: np.insert(parameters, -1, _TREND) for name, parameters in models.items()}
     return {"asked": state["asked"], "engine": {"models": models} if learnt else {}}
 
 
