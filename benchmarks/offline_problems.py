@@ -1,7 +1,7 @@
 """Environments, controllers and logs for the verdict's benchmark."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
@@ -14,6 +14,7 @@ from experiments.offline_control import swing_up
 from manyarms import Transitions
 from manyarms.envs.sequential import Act, SequentialEnv
 from manyarms.offline.recording import record
+from manyarms_models.offline._transitions import episode_bounds
 
 TORQUES = np.linspace(-2, 2, 5, dtype=np.float32)
 
@@ -55,6 +56,43 @@ class Stock(gymnasium.Env[Any, Any]):
         return np.float32([self.units]), 3 * sold - action - 0.4 * self.units, False, False, {}
 
 
+class Loans(Offers):
+    """A loan earns 1 if the features add up to more than 0, and otherwise loses 3."""
+
+    action_space = spaces.Discrete(2)
+
+    def step(self, action: int) -> Any:
+        profit = (1 if self.x.sum() > 0 else -3) + 0.1 * self.np_random.normal()
+        return self.x, action * profit, True, False, {}
+
+
+class Debt(gymnasium.Env[Any, Any]):
+    """Borrowing earns 1 at once. On the twentieth day, which ends the episode, each loan costs 2."""
+
+    observation_space = spaces.Box(0, 20, (2,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.day = 0
+        self.loans = 0
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action: int) -> Any:
+        self.day += 1
+        self.loans += action
+        is_due = self.day == 20
+        return np.float32([self.day, self.loans]), action - 2.0 * self.loans * is_due, is_due, False, {}
+
+
+def cut_short(log: Transitions, share: float, seed: int) -> Transitions:
+    """Cut that share of the episodes at a random step, as a logger that crashes does."""
+    rng = np.random.default_rng(seed)
+    lengths = np.diff(bounds := episode_bounds(log))
+    limits = np.where(rng.random(len(lengths)) < share, rng.integers(1, lengths.max(), len(lengths)), lengths)
+    left = np.repeat(bounds[:-1] + limits, lengths) - np.arange(len(log))
+    return replace(log, timeouts=log.timeouts | ((left == 1) & ~log.terminals))[np.flatnonzero(left > 0)]
+
+
 def five_torques() -> gymnasium.Env[Any, Any]:
     return TransformAction(gymnasium.make("Pendulum-v1"), lambda index: TORQUES[[index]], spaces.Discrete(5))
 
@@ -82,6 +120,8 @@ class Problem:
     step_limit: int | None = None
     episodes: int = 30
     """How many it takes to know a policy's mean return."""
+    cut_share: float = 0.0
+    """The share of the logged episodes that are cut short."""
 
     def env(self) -> SequentialEnv:
         return SequentialEnv.of("it", self.build, self.step_limit)
@@ -102,6 +142,10 @@ def offering(observations: np.ndarray) -> np.ndarray:
     return np.column_stack([observations[:, 0], -observations[:, 0], observations[:, 1]]).argmax(axis=1)
 
 
+def borrowing(observations: np.ndarray) -> np.ndarray:
+    return (observations[:, 0] % 4 > 0).astype(int)
+
+
 ALL_LOGS = ("random", "mixed", "noisy", "expert")
 PROBLEMS = {
     "CartPole": Problem(registered("CartPole-v1"), balancing, ALL_LOGS),
@@ -114,4 +158,8 @@ PROBLEMS = {
     "Stock": Problem(Stock, lambda x: (3 - x[:, 0]).clip(0, 3).astype(int), ("random", "expert"), 30, 200),
     "Offers": Problem(lambda: Offers(0.5), offering, ("random", "noisy"), 1, 2000),
     "Offers, no signal": Problem(lambda: Offers(0), offering, ("random",), 1, 2000),
+    "Loans, by a fixed rule": Problem(lambda: Loans(0), lambda x: (x.sum(1) > 0) * 1, ("expert",), 1, 2000),
+    "CartPole, half cut": Problem(registered("CartPole-v1"), balancing, ("noisy",), cut_share=0.5),
+    "Debt, half cut": Problem(Debt, borrowing, ("random",), 20, 2, cut_share=0.5),
+    "Debt, nearly all cut": Problem(Debt, borrowing, ("random",), 20, 2, cut_share=0.98),
 }

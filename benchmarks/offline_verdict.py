@@ -12,15 +12,16 @@ from types import SimpleNamespace
 import numpy as np
 
 import manyarms
-from benchmarks.offline_problems import PROBLEMS, Problem
+from benchmarks.offline_problems import PROBLEMS, Problem, cut_short
 from benchmarks.output import print_table
 from manyarms.core.threads import limited_threads
 from manyarms.envs.sequential import episode_seeds
 from manyarms_models.offline import IQL, Comparison, HeldOutEvaluator, episode_returns
 from manyarms_models.offline._transitions import Batches
+from manyarms_models.offline._verdict import compare_episodes
 
 PUBLISHED_SEED = 4000
-"""The estimator's constants were chosen with the seeds 0 and 3000."""
+"""The estimator's constants were chosen with other seeds."""
 WIDE = 1.0  # in deviations of a logged episode's return
 
 
@@ -35,6 +36,7 @@ class Pair:
     comparison: Comparison
     estimate: float
     """By which epochs are chosen."""
+    verdict_with_env: str
 
     @property
     def truth(self) -> str:
@@ -71,11 +73,12 @@ def pairs(name: str, kind: str, seed: int, cache: Path) -> Iterator[Pair]:
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "log.npz").exists():
         np.savez(folder / "log.npz", **vars(problem.log(kind, seed)))
-    log = manyarms.Transitions(**np.load(folder / "log.npz"))
+    whole = manyarms.Transitions(**np.load(folder / "log.npz"))
+    log = cut_short(whole, problem.cut_share, seed) if problem.cut_share else whole
     evaluator = HeldOutEvaluator(log, problem.env().actions, holdout=0.3, gamma=0.99, seed=seed)
     if not (folder / "returns.npz").exists():
         train(problem, log, evaluator.training_rows, seed, folder)
-    logged = episode_returns(log)[:-1]  # the last is cut short
+    logged = episode_returns(whole)[:-1]  # the last is cut short
     played = dict(np.load(folder / "returns.npz"))
     policies = {name: manyarms.load(folder / f"{name}.safetensors") for name in played}
     if kind != "expert":
@@ -87,12 +90,13 @@ def pairs(name: str, kind: str, seed: int, cache: Path) -> Iterator[Pair]:
         wide = abs(gap) > max(WIDE * logged.std(), 3 * error, 0.1 * abs(logged.mean()))
         comparison = evaluator.compare(policies[policy])
         estimate = evaluator.returns(policies[policy], fresh=False).mean()
-        yield Pair(name, kind, policy, gap, bool(wide), comparison, estimate)
+        in_env = compare_episodes(returns.ravel(), log, problem.env().step_limit).verdict
+        yield Pair(name, kind, policy, gap, bool(wide), comparison, estimate, in_env)
 
 
 def counts(label: str, group: list[Pair]) -> list[object]:
     wide = [pair for pair in group if pair.wide]
-    covered = [pair for pair in wide if pair.log in ("random", "mixed")]
+    covered = [pair for pair in wide if pair.log != "expert"]
     return [
         label,
         len(group),
@@ -147,13 +151,15 @@ def main() -> None:
             "Pairs", ["problem", "log", "policy", "gap", "verdict", "interval", "coverage", "reason"], rows
         )
     header = ["problem", "pairs", "better", "worse", "undecided", "wrong `better`", "wrong `worse`"]
-    header += ["right, of wide gaps on random and mixed logs", "of all wide gaps"]
+    header += ["right, of wide gaps on logs that explore", "of all wide gaps"]
     names = dict.fromkeys(pair.problem for pair in found)
     rows = [counts(name, [pair for pair in found if pair.problem == name]) for name in names]
     print_table("Verdicts", header, [*rows, counts("all", found)])
+    wrong = sum(pair.verdict_with_env not in (pair.truth, "undecided") for pair in found)
+    print(f"\nWith the environment, {wrong} of the {len(found)} verdicts are wrong.")
     gains = [pair for pair in found if pair.wide and pair.gap > 0 and pair.log == "random"]
     better = sum(pair.has("better") for pair in gains)
-    print(f"\nOf {len(gains)} wide gains over a random log, {better} are better.")
+    print(f"Of {len(gains)} wide gains over a random log, {better} are better.")
     shares = np.array(shares_of_the_best(found))
     print(
         f"Choosing on {len(shares)} logs: a mean share of {shares.mean():.2f}, at least {shares.min():.2f}."

@@ -12,7 +12,7 @@ from manyarms_models.offline._learner import Policy, actions_of
 from manyarms_models.offline._neighbours import Coverage, Embedding, relevance
 from manyarms_models.offline._simulator import Rollouts, Simulator, replay, roll_out
 from manyarms_models.offline._transitions import Transitions, episode_bounds, episode_returns
-from manyarms_models.offline._verdict import Comparison, LoggedReturns, margin
+from manyarms_models.offline._verdict import Comparison, LoggedReturns, welch_margin
 from manyarms_models.spaces import ActionSpace, checked_actions
 
 _MAX_ROWS_PER_PART = 50_000
@@ -26,9 +26,11 @@ _STEPS_PER_REPLICATE = 8000
 _RADIUS_QUANTILE = 0.99
 _RADIUS_FACTOR = 3.0
 _MIN_COVERAGE = 0.8
+_MIN_COVERAGE_OF_A_LOSS = 0.4
 _MIN_COVERAGE_BESIDE_A_RULE = 0.97  # what a rule withholds may cost more than any logged reward
 _REPLAYED_STEPS = 20
 _MAX_REPRODUCTION_ERROR = 0.5  # in deviations of an episode's return
+_SPARE_ERRORS = 2  # past that, the interval must clear zero by so many more errors
 
 
 class HeldOutEvaluator:
@@ -127,18 +129,20 @@ class HeldOutEvaluator:
             return Comparison("undecided", "The log has too few episodes for an interval. Log more.")
         discounted, whole, exits = self._replicate(policy)
         low, high = (discounted.mean(axis=(0, 1)) - self._logged.mean()).tolist()
-        variance = _variance_of_mean(discounted[..., 0]) + self._logged.var(ddof=1) / len(self._logged)
-        error = self._reproduction_error
-        half = margin(variance, min(held_out, _REPLICATES) - 1) + error + self._rounding
+        below, above = (self._margin(discounted[..., end], held_out) for end in (0, 1))
         evidence = f"By an estimate from {held_out:,} held-out episodes"
         coverage = self._share_covered(exits)
         comparison = replace(
-            Comparison.of_interval(low, low - half, high + half, evidence), coverage=coverage
+            Comparison.of_interval(low, low - below, high + above, evidence), coverage=coverage
         )
 
-        if coverage < _MIN_COVERAGE:
+        error = self._reproduction_error
+        is_faithful = error <= _MAX_REPRODUCTION_ERROR * self._logged.std() + self._rounding
+        # A loss is judged by the best case outside the log. Only a log that explored shows what that is.
+        is_clear_loss = comparison.verdict == "worse" and self._coverage.logger.explores_everywhere
+        if coverage < (_MIN_COVERAGE_OF_A_LOSS if is_clear_loss else _MIN_COVERAGE):
             reason = f"In {1 - coverage:.0%} of its episodes the policy leaves what the log covers."
-        elif error > _MAX_REPRODUCTION_ERROR * self._logged.std() + self._rounding:
+        elif not is_faithful and max(low - below, -high - above) < _SPARE_ERRORS * error:
             reason = f"On held-out episodes the simulator misses the log's own return by {error:.3g}."
         elif comparison.verdict == "better" and (doubt := self._doubt_of_a_gain(coverage)):
             reason = doubt
@@ -147,6 +151,12 @@ class HeldOutEvaluator:
         else:
             return comparison
         return replace(comparison, verdict="undecided", reason=reason)
+
+    def _margin(self, returns: np.ndarray, held_out: int) -> float:
+        """Return the margin of error of the mean of (simulators, rollouts), less the log's mean."""
+        simulated = _variance_of_mean(returns), min(held_out, _REPLICATES) - 1
+        logged = self._logged.var(ddof=1) / len(self._logged), len(self._logged) - 1
+        return welch_margin(simulated, logged) + self._reproduction_error + self._rounding
 
     def _doubt_of_a_gain(self, coverage: float) -> str | None:
         """Explain why this log cannot show a gain, whatever the simulator estimates."""

@@ -48,6 +48,11 @@ class LoggingPolicy:
         else:
             self._classify(rng, one_step=bool((log.terminals | log.timeouts).all()))
 
+    @property
+    def explores_everywhere(self) -> bool:
+        """Whether any action seems to have had a chance in any state."""
+        return not (self.is_deterministic or self.withholds_actions)
+
     def might_take(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Tell for each pair whether the action is about as likely as the rarest that the log has."""
         if not self.withholds_actions:

@@ -50,11 +50,14 @@ class Comparison:
         return cls("undecided", f"{evidence}, the interval includes zero.", difference, (low, high))
 
 
-def margin(variance: float, degrees: float) -> float:
-    """Return the half-width of a 95% Student t interval."""
+def welch_margin(*parts: tuple[float, int]) -> float:
+    """Return the half-width of a 95% interval for a sum, from each part's variance and degrees of freedom."""
     from scipy.special import stdtrit
 
-    return float(stdtrit(degrees, (1 + _CONFIDENCE) / 2)) * math.sqrt(variance)
+    if not (total := sum(variance for variance, _ in parts)):
+        return 0.0
+    degrees = 1 / sum((variance / total) ** 2 / freedom for variance, freedom in parts)
+    return float(stdtrit(degrees, (1 + _CONFIDENCE) / 2)) * math.sqrt(total)
 
 
 @dataclass(frozen=True)
@@ -141,9 +144,7 @@ def compare_episodes(returns: np.ndarray, log: Transitions, step_limit: int | No
         for side, other in ((returns, logged), (logged, returns))
     )
     half = 1e-6 * float(np.abs(logged).mean())  # the log's rewards were rounded to float32
-    if own + theirs:
-        degrees = (own + theirs) ** 2 / (own**2 / (len(returns) - 1) + theirs**2 / (len(logged) - 1))
-        half += margin(own + theirs, degrees)
+    half += welch_margin((own, len(returns) - 1), (theirs, len(logged) - 1))
     difference = float(returns.mean() - logged.mean())
     evidence = f"On {len(returns):,} fresh episodes against {len(logged):,} logged ones"
     least, most = estimate.unseen_steps * np.array([log.rewards.min(initial=0), log.rewards.max(initial=0)])
