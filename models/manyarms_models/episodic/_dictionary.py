@@ -18,8 +18,7 @@ from manyarms_models.episodic._inputs import (
     check_size,
 )
 from manyarms_models.episodic._search import DELTA, InvertedLists, Nearest, Neighbours, kernel_mean
-from manyarms_models.episodic._slots import Slots
-from manyarms_models.episodic._table import IndexedTable, Table, stored_extras
+from manyarms_models.episodic._table import IndexedTable, Slots, Table, stored_extras
 from manyarms_models.settings import Configured, Probability, checked_settings
 from manyarms_models.state import State
 

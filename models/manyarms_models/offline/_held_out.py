@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from manyarms_models import checks
+from manyarms_models.offline._coverage import Coverage, Embedding, relevance
 from manyarms_models.offline._learner import Policy, actions_of
-from manyarms_models.offline._neighbours import Coverage, Embedding, relevance
 from manyarms_models.offline._simulator import Rollouts, Simulator, replay, roll_out
 from manyarms_models.offline._transitions import Transitions, episode_bounds, episode_returns
 from manyarms_models.offline._verdict import Comparison, LoggedReturns, welch_margin

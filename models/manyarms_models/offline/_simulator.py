@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.linear_model import RidgeCV
 
-from manyarms_models.offline._neighbours import Coverage, Embedding, Neighbours
+from manyarms_models.offline._coverage import Coverage, Embedding, Neighbours
 from manyarms_models.offline._transitions import Transitions, arrays_of, bounds_of, moments
 
 _WAVES = 192

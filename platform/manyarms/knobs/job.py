@@ -13,8 +13,7 @@ from manyarms.core.files import write_atomically
 from manyarms.core.job import Metrics, Result, Reversible, Tunable
 from manyarms.distributed.actors import run_tasks, user_code
 from manyarms.errors import InputError, RunError, SettingError, as_setting_error
-from manyarms.knobs.atune.files import from_atune
-from manyarms.knobs.budget import Budget
+from manyarms.knobs.atune import from_atune
 from manyarms.knobs.harness import Harness
 from manyarms.knobs.measuring import CutShort, Measurement, Meter, UnitChecker, variables_for
 from manyarms.knobs.quantities import same_unit
@@ -22,7 +21,7 @@ from manyarms.knobs.report import REPORTER, format_readings
 from manyarms.knobs.scoring import BASELINE, Scoring, Trial, read_trials, read_units
 from manyarms.knobs.settings import KnobsSettings
 from manyarms.knobs.shell import DiskFull, Shell, TrialFailed
-from manyarms.knobs.study import Study
+from manyarms.knobs.study import Budget, Study
 from manyarms.knobs.system import System
 from manyarms.knobs.verdict import conclude
 from manyarms_models.knobs import KnobTuner, SpaceExhausted

@@ -6,15 +6,16 @@ from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
+import yaml
 
 from manyarms.core.job import Metrics, Result
 from manyarms.knobs.commands import as_text
 from manyarms.knobs.quantities import format_quantity
-from manyarms.knobs.scoring import COMBINED, Readings, Scoring, Trial
+from manyarms.knobs.scoring import COMBINED, Readings, Scoring, Trial, config_from_json
 from manyarms.knobs.settings import MetricSettings
-from manyarms.reports.figures import Figure, Intervals, Lines, Listing, Scatter
+from manyarms.reports.figures import Code, Figure, Intervals, Lines, Listing, Scatter
 from manyarms.reports.reporter import Reporter
-from manyarms_models.knobs import Config
+from manyarms_models.knobs import Config, pareto_indices
 
 _MAX_KNOBS_SHOWN = 15
 _MAX_FRONT_CHARTS = 3
@@ -25,9 +26,28 @@ _SYSTEM = {
 }
 
 
+def answer(result: Result) -> str:
+    verdict = _verdict(result)
+    return f"The best configuration {verdict}." if result["improved"] else f"{verdict}."
+
+
+def best_configuration(result: Result) -> list[Figure]:
+    caption = (
+        "Every knob that was tuned, as YAML. A knob whose only_if does not hold keeps its original value."
+    )
+    if result["best_config"] == result["baseline_config"]:
+        caption = "This is the baseline, since nothing was shown to beat it."
+    elif not result["improved"]:
+        caption = "This is the best single trial. It was not measured again, so it may have been lucky."
+    config = config_from_json(result["baseline_config"] | result["best_config"])
+    return [
+        Code("The best configuration", caption, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    ]
+
+
 def summary(result: Result) -> dict[str, str]:
     units = _units(result)
-    lines = {"Task": result["data"], "Trials": _trial_counts(result), "Verdict": _verdict(result)}
+    lines = {"Task": result["data"], "Trials": _trial_counts(result)}
     lines["Baseline"] = format_readings(result["baseline_readings"], units)
     if result.get("baseline_borderline"):
         lines["Baseline"] += "; too near a bound to tell whether it meets it"
@@ -54,7 +74,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
     listed = [
         [
             f"{t.number:,}",
-            t.phase,
+            {"final": "confirmation"}.get(t.phase, t.phase),
             _config(t.config),
             t.error or format_readings(t.readings or {}, units) or "cut short",
         ]
@@ -87,19 +107,20 @@ def _trial_counts(result: Result) -> str:
 
 
 def _verdict(result: Result) -> str:
+    """Return what the best configuration achieves, or else a sentence on why there is no improvement."""
     bounds = " and ".join(
         _bound(metric) for metric in result.get("metrics", []) if metric["target"] is not None
     )
     if result.get("out_of_time"):
-        return "no improvement was shown: max_seconds ran out before a finalist was measured twice more"
+        return "No improvement was shown: max_seconds ran out before a finalist was measured twice more"
     if not result.get("bounds_met", True):
-        return f"no configuration was shown to meet {bounds}"
+        return f"No configuration was shown to meet {bounds}"
     if result["trial_count"] == 1 and not result["finalists"]:
-        return "no improvement: only the baseline was measured"
+        return "Only the baseline was measured"
     if not result["finalists"]:
-        return "no improvement: no other configuration worked every time"
+        return "The baseline is best: no other configuration worked every time"
     if not result["finalists"][0].get("meets_bounds", True):
-        return f"no improvement: no finalist was shown to meet {bounds}"
+        return f"The baseline is best: no finalist was shown to meet {bounds}"
     gain = result["finalists"][0]["gain"]
     value, low, high = (result[f"improvement{end}"] for end in ("", "_low", "_high"))
     shown: Any = "{:.1%}".format
@@ -107,18 +128,18 @@ def _verdict(result: Result) -> str:
         value, low, high = (gain[end] for end in ("value", "low", "high"))
         shown = partial(format_quantity, unit=_units(result).get(result["figure"], ""))
     if low is None:
-        return "no improvement was confirmed, since nothing was measured twice. Raise trials or repeats"
+        return "No improvement was confirmed, since nothing was measured twice; raise trials or repeats"
     interval = "95%: " + " to ".join(f"{'-' if end < 0 else '+'}{shown(abs(end))}" for end in (low, high))
     if low == high:
         interval = "the same in every measurement"
     if not result["improved"]:
-        return f"no improvement that stands out from the noise (the best finalist, {interval})"
-    verdict = f"{shown(abs(value))} {'worse' if value < 0 else 'better'} than the baseline ({interval})"
+        return f"No improvement stands out from the noise (the best finalist, {interval})"
+    verdict = f"is {shown(abs(value))} {'worse' if value < 0 else 'better'} than the baseline ({interval})"
     if result["figure"] == COMBINED:
-        verdict = f"a weighted gain of {shown(value)} ({interval}); a single metric may be worse"
+        verdict = f"has a weighted gain of {shown(value)} ({interval}), though one metric may be worse"
     if not result.get("baseline_meets_bounds", True):
         misses = "may miss" if result.get("baseline_borderline") else "misses"
-        return f"meets {bounds}, which the baseline {misses}; in {result['figure']}, {verdict}"
+        return f"meets {bounds}, which the baseline {misses}; in {result['figure']}, it {verdict}"
     return f"{verdict}, with {bounds}" if bounds else verdict
 
 
@@ -134,8 +155,7 @@ def curves(rows: list[Metrics]) -> list[Figure]:
 
 def _search(trials: list[Trial], last: Metrics) -> Scatter:
     """Plot the search, with gains relative to the baseline that the verdict uses."""
-    known = last.get("metrics", [])
-    scoring = Scoring({metric["name"]: _settings(metric) for metric in known}) if known else None
+    scoring = _scoring(last["metrics"]) if "metrics" in last else None
     reference = last.get("baseline_readings") or trials[0].readings or {}
     sign = 1 if last["goal"] == "maximize" else -1
     groups: dict[str, list[tuple[float, float]]] = {"a trial": [], "past a bound": [], "best so far": []}
@@ -162,30 +182,45 @@ def _search(trials: list[Trial], last: Metrics) -> Scatter:
 
 
 def _fronts(trials: list[Trial], last: Metrics) -> Iterator[Figure]:
+    """Plot each configuration once, with the readings by which the front was found."""
     if not (front := last.get("pareto_front")):
         return
-    caption = (
-        "On the front, no metric can improve unless another gets worse. Most points are one measurement."
-    )
-    groups = {
-        "a trial": [trial.readings for trial in trials if trial.readings and trial.phase != "final"],
-        "the front": [entry["readings"] for entry in front],
-        "baseline": [last["baseline_readings"]],
-    } | ({"best": [last["best_readings"]]} if last["improved"] else {})
-    for y, x in islice(combinations(last["metrics"], 2), _MAX_FRONT_CHARTS):
-        names = (x["name"], y["name"])
+    metrics = last["metrics"]
+    scoring = _scoring(metrics)
+    costs = np.array([scoring.costs(entry["readings"]) for entry in front])
+    measured = {_key(trial.config): trial.readings for trial in reversed(trials) if trial.readings}
+    measured |= {_key(entry["config"]): entry["readings"] for entry in (*last["finalists"], *front)}
+    measured[_key(last["baseline_config"])] = last["baseline_readings"]
+    # What the front does not beat is either on it, or failed later, or lies outside this run's space.
+    beaten = [
+        readings
+        for readings in measured.values()
+        if (costs <= scoring.costs(readings)).all(axis=1).any()
+        and scoring.costs(readings) not in costs.tolist()
+    ]
+    for pair in islice(combinations(range(len(metrics)), 2), _MAX_FRONT_CHARTS):
+        y, x = (metrics[index] for index in pair)
+        leading = pareto_indices(costs[:, pair])
+        groups = {
+            "beaten": beaten,
+            "on the front in other metrics": [e["readings"] for n, e in enumerate(front) if n not in leading],
+            "the front": [front[n]["readings"] for n in leading],
+            "baseline": [last["baseline_readings"]],
+            "best": [last["best_readings"]] if last["improved"] else [],
+        }
+        better = [f"{'lower' if m['goal'] == 'minimize' else 'higher'} {m['name']}" for m in (x, y)]
         yield Scatter(
-            "The Pareto front",
-            caption,
+            "The Pareto front" + (f" of {y['name']} and {x['name']}" if len(metrics) > 2 else ""),
+            f"No configuration beats a point on the line with both {' and '.join(better)}. "
+            "The finalists and the baseline are means, and the other points are single measurements.",
             _label(x["name"], x["unit"]),
             _label(y["name"], y["unit"]),
             {
-                group: sorted(
-                    (each[names[0]], each[names[1]]) for each in readings if each.keys() >= set(names)
-                )
+                group: sorted((each[x["name"]], each[y["name"]]) for each in readings)
                 for group, readings in groups.items()
+                if readings
             },
-            joined=("the front",) if len(last["metrics"]) == 2 else (),
+            joined=("the front",),
             x_marks={} if x["target"] is None else {_bound(x): x["target"]},
             y_marks={} if y["target"] is None else {_bound(y): y["target"]},
         )
@@ -205,7 +240,7 @@ def _finalists(last: Metrics) -> Iterator[Figure]:
     figure = last["figure"]
     yield Intervals(
         "The finalists",
-        "Measured afresh, in turn with the baseline. A gain is real if its 95% interval is above 0.",
+        "Each was measured again, in turn with the baseline. A gain is real if its 95% interval is above 0.",
         COMBINED if figure == COMBINED else f"gain in {_label(figure, _units(last).get(figure, ''))}",
         "configuration",
         gains | {"baseline": (None, 0.0, None)},
@@ -235,9 +270,12 @@ def _importance(last: Metrics) -> Iterator[Figure]:
         )
 
 
-def _settings(metric: dict[str, Any]) -> MetricSettings:
-    bound = {"max" if metric["goal"] == "minimize" else "min": metric["target"]}
-    return MetricSettings(goal=metric["goal"], weight=metric["weight"], **bound)
+def _scoring(metrics: list[dict[str, Any]]) -> Scoring:
+    def settings(metric: dict[str, Any]) -> MetricSettings:
+        bound = {"max" if metric["goal"] == "minimize" else "min": metric["target"]}
+        return MetricSettings(goal=metric["goal"], weight=metric["weight"], **bound)
+
+    return Scoring({metric["name"]: settings(metric) for metric in metrics})
 
 
 def _units(row: Metrics) -> dict[str, str]:
@@ -267,6 +305,10 @@ def _changes(baseline: Config, config: Config) -> list[list[str]]:
     ]
 
 
+def _key(config: Config) -> str:
+    return repr(config_from_json(config))
+
+
 def _config(config: Config) -> str:
     return ", ".join(f"{name}={_value(value)}" for name, value in config.items())
 
@@ -278,4 +320,6 @@ def _value(value: Any) -> str:
     return as_text(value)
 
 
-REPORTER = Reporter(summary=summary, figures=figures, curves=curves)
+REPORTER = Reporter(
+    answer=answer, summary=summary, result_figures=best_configuration, figures=figures, curves=curves
+)

@@ -23,6 +23,7 @@ COMBINED = "gain, %"
 """The name of the figure that several metrics give."""
 
 ERROR_RATE = 0.05
+_INFINITIES = {math.inf: ".inf", -math.inf: "-.inf"}
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ class Trial:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        config = {name: _from_json(value) for name, value in stored["config"].items()}
-        return replace(cls(**stored), config=config)
+        return replace(cls(**stored), config=config_from_json(stored["config"]))
 
 
 def config_to_json(config: Config) -> Config:
@@ -58,11 +58,10 @@ def config_to_json(config: Config) -> Config:
     return {name: _INFINITIES.get(v, v) if isinstance(v, float) else v for name, v in config.items()}
 
 
-_INFINITIES = {math.inf: ".inf", -math.inf: "-.inf"}
-
-
-def _from_json(value: Any) -> Any:
-    return next((number for number, text in _INFINITIES.items() if value == text), value)
+def config_from_json(config: Config) -> Config:
+    """Undo `config_to_json`."""
+    numbers = {text: number for number, text in _INFINITIES.items()}
+    return {name: numbers.get(v, v) if isinstance(v, str) else v for name, v in config.items()}
 
 
 def read_units(folder: Path) -> dict[str, str]:

@@ -62,15 +62,25 @@ class KnobSettings(Block):
     model_config = ConfigDict(allow_inf_nan=True, ser_json_inf_nan="constants")  # an option may be .inf
 
     range: tuple[int | float, int | float] | None = None
+    """The lowest and the highest value, both included. Integers step by 1, and floats are continuous."""
     step: int | float | None = None
+    """The distance between a range's values."""
     log: bool | None = None
+    """Search each decade alike. By default, if the top is at least 1,000 times the bottom."""
     options: list[Any] | None = None
+    """The values to choose from. Beside a `range`, they are special values such as `-1` or `auto`."""
     ordered: bool | None = None
+    """Whether the options' order matters. By default numbers, sizes and times are ordered by magnitude."""
     get: str | None = None
+    """A command that prints the current value, as one line."""
     set: str | None = None
+    """A command that sets the knob to `$value`. Without it, commands get the value only in `KNOB_NAME`."""
     default: bool | Any = None
+    """The baseline's value where there is no `get`. By default the first value that the constraints allow."""
     restart: bool = False
+    """Whether a change needs `stop` and `start`."""
     only_if: str | None = None
+    """A condition on other knobs. Where it does not hold, this knob keeps its original value."""
 
     @model_validator(mode="before")
     @classmethod
@@ -127,11 +137,17 @@ class MetricSettings(Block):
     """One metric. A bound on its bad side is a target, and one on its good side marks a failed trial."""
 
     goal: Goal = "minimize"
+    """Which way is better. It is required if the name, pattern or unit suggests that higher is better."""
     pattern: str | None = None
+    """A regular expression with one group. Its last match in the benchmark's output is the reading."""
     command: str | None = None
+    """In place of `pattern`, a command that prints the reading. The benchmark's output is in `$out`."""
     weight: float = Field(1.0, ge=0)
+    """Its share of the score. It is 0 by default for a metric that has a bound and no goal."""
     min: float | str | None = None
+    """A lower bound, with the metric's unit if it has one."""
     max: float | str | None = None
+    """An upper bound, such as `50ms`."""
 
     @property
     def target(self) -> float | None:
@@ -223,38 +239,66 @@ class ATuneSettings(Block):
     """Where A-Tune's files are, and the devices that they speak of."""
 
     server: OneOrMany[FilePath] = Field(default_factory=list)
+    """One server file or a list. The first gives the workload's commands."""
     client: FilePath | None = None
+    """The client file: the benchmark, the evaluations, and defaults for `trials` and the engine."""
     catalogue: FilePath | None = None
+    """A file such as `tuning_params_all.yaml`, whose entries complete or replace knobs of the same name."""
     disk: OneOrMany[str] = Field(default_factory=list)
+    """The devices for `{disk}`. With several, a knob becomes one for each, `NAME-DEVICE`."""
     network: OneOrMany[str] = Field(default_factory=list)
+    """The devices for `{network}`, likewise."""
 
 
 class KnobsSettings(JobSettings):
     """The keys of `job: knobs`."""
 
     checkpoint_seconds: float = Field(0, ge=0)
+    """The least time between checkpoints. At 0 there is one after every trial."""
     device: Literal["auto", "cpu", "cuda"] = "cpu"
+    """What an independent trial reserves on the cluster."""
     trials: Count | None = None
+    """All runs of the benchmark: the baseline, the search and the confirmation runs. 50 by default."""
     engine: EngineName | None = None
+    """How the next trial is chosen. `bandit` by default."""
     random_starts: int | None = Field(None, ge=0, le=MAX_TRIALS)
+    """Trials before the engine's model takes over. By default 10, or a quarter of `trials` if fewer."""
     knobs: dict[str, KnobSettings] = Field(default_factory=dict)
+    """The knobs, by name. A plain list stands for a knob's `options`."""
     constraints: OneOrMany[str] = Field(default_factory=list)
+    """Conditions that every trial meets, such as `workers * buffer <= 4096`."""
     benchmark: str | None = None
+    """The command whose output holds the metrics."""
     objective: str | None = None
+    """In place of `benchmark`, a `module:function` from a configuration to a number or a dict of them."""
     metrics: dict[str, MetricSettings] = Field(default_factory=dict)
+    """What to measure, by name."""
     stop: str | None = None
+    """A command that stops the system."""
     start: str | None = None
+    """A command that starts the system, and returns once it is ready."""
     atune: ATuneSettings | None = None
+    """A-Tune's files, in place of `knobs`, `benchmark` and `metrics`."""
     timeout: float | None = Field(None, gt=0, le=1e6)
+    """Seconds for each command, 3,600 by default. An objective has no limit, or with one runs in a fork."""
     read_back: bool = True
+    """Check each `set` with its `get`."""
     independent: bool = False
+    """Trials set no knobs on a system, so `workers` of them, 2 by default, run at once as Ray tasks."""
     apply: bool = False
+    """Leave the winner in place, if there is one."""
     finalists: Count | None = None
+    """How many of the best trials are measured again. At 50 trials 2, or 3 if a metric has a target."""
     repeats: int | None = Field(None, ge=0)
+    """How often each is. By default that takes a quarter of the trials, or a third with a target."""
     max_failures: Count = 10
+    """The run stops after this many failed trials in a row."""
     start_from: OneOrMany[Annotated[Path, AfterValidator(_run_folder)]] = Field(default_factory=list)
+    """The folder of an earlier run to learn from, or a list of them."""
     max_seconds: float | None = Field(None, gt=0, le=2e6)
+    """A limit on the whole run's time."""
     cutoff: float | None = Field(None, gt=1)
+    """Stop a benchmark that has run this many times as long as the best trial's."""
 
     def resolved(self) -> dict[str, Any]:
         """Return the settings as a file, keeping null options and leaving out goals that were not given."""

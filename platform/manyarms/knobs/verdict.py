@@ -59,7 +59,7 @@ class Gain:
 
 @dataclass(frozen=True)
 class _Standing:
-    """How the baseline or a finalist did in the finals."""
+    """How the baseline or a finalist did in the confirmation runs."""
 
     trial: int
     config: Config
@@ -76,12 +76,9 @@ def conclude(study: Study) -> dict[str, Any]:
     """
     scoring = study.scoring
     numbers = study.finalists()
-    samples = {number: _sample(study.runs[number]) for number in (BASELINE, *numbers)}
-    comparisons = max(1, len(numbers))
-    if study.min_repeats == 1:
-        # A very short run must use the search's measurement too, so it allows for every trial that could win.
-        samples = {number: [run for run in study.runs[number] if run.readings] for number in samples}
-        comparisons = max(1, len(study.runs) - 1)
+    samples = {number: _sample(study, number) for number in (BASELINE, *numbers)}
+    # A very short run must use the search's measurement too, so it allows for every trial that could win.
+    comparisons = max(1, len(study.runs) - 1 if study.min_repeats == 1 else len(numbers))
     # Gains are taken afresh too, since the baseline's first run may have been a cold one.
     reference = mean_readings(samples[BASELINE])
     values = {
@@ -147,9 +144,11 @@ def _has_finals(study: Study, number: int) -> bool:
     return sum(run.phase == "final" and run.readings is not None for run in runs) >= study.min_repeats
 
 
-def _sample(runs: list[Trial]) -> list[Trial]:
+def _sample(study: Study, number: int) -> list[Trial]:
     """Return the confirmation runs; or else an earlier run's repeats; or else the first measurement."""
-    measured = [run for run in runs if run.readings]
+    measured = [run for run in study.runs[number] if run.readings]
+    if study.min_repeats == 1:
+        return measured
     finals = [run for run in measured if run.phase == "final"]
     return finals or [run for run in measured[1:] if run.number < 0] or measured[:1]
 
@@ -158,7 +157,7 @@ def _pareto_front(study: Study) -> list[dict[str, Any]]:
     if len(study.scoring.metrics) < 2:
         return []
     entries: list[dict[str, Any]] = [
-        {"config": config_to_json(runs[0].config), "readings": mean_readings(_sample(runs))}
+        {"config": config_to_json(runs[0].config), "readings": mean_readings(_sample(study, number))}
         for number, runs in study.runs.items()
         if runs[0].readings and (number == BASELINE or not any(run.error for run in runs))
     ]

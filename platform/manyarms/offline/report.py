@@ -2,10 +2,23 @@
 
 from manyarms.core.job import Metrics, Result
 from manyarms.reports.figures import Figure, Lines, Listing
-from manyarms.reports.reporter import Reporter
+from manyarms.reports.reporter import Reporter, Score
 
 _LOGGED = "the log's own episodes"
 _MAX_EPOCHS_LISTED = 50
+
+
+def answer(result: Result) -> str:
+    if "verdict" not in result:
+        return f"The best policy earns a mean return of {_number(result['confirmed_reward'])}."
+    if result["verdict"] == "undecided":
+        return "It is not known whether the learnt policy is better or worse than the one that made the log."
+    low, high = map(_number, sorted(map(abs, result["interval"])))
+    unit = "return" if result["evaluated_by"] == "env" else "estimated discounted return"
+    return (
+        f"The learnt policy is {result['verdict']} than the one that made the log, "
+        f"by {low} to {high} in mean {unit}."
+    )
 
 
 def summary(result: Result) -> dict[str, str]:
@@ -103,4 +116,11 @@ def _number(value: float | None, digits: int = 4) -> str:
     return f"{value:,.0f}" if abs(value) >= 10**digits else f"{value:.{digits}g}"
 
 
-REPORTER = Reporter(summary=summary, winner_summary=winner_summary, failure=failure, figures=figures)
+REPORTER = Reporter(
+    answer=answer,
+    score=lambda _: Score("confirmed_reward", "max"),
+    summary=summary,
+    winner_summary=winner_summary,
+    failure=failure,
+    figures=figures,
+)

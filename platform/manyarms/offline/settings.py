@@ -46,26 +46,41 @@ def _locate_log(path: Path, info: ValidationInfo) -> Path:
 
 class Recording(Block):
     steps: Count = 20_000
+    """The log's length."""
     policy: str | None = None
+    """A `module:function` from a batch of observations to their actions. By default they are random."""
     epsilon: float = Field(0.0, ge=0, le=1)
+    """The share of that policy's steps that are random."""
     seed: int = Field(0, ge=0)
+    """Seeds the log apart from the run, so that runs of several seeds share it."""
 
 
 class Columns(Block):
     observations: str | list[str] | None = None
+    """A column or a list. By default `observations`, `observation`, `obs`, `states` or `state`."""
     actions: str | list[str] | None = None
+    """A column or a list. By default `actions`, `action` or `act`."""
     rewards: str | None = None
+    """By default `rewards`, `reward` or `rew`."""
     next_observations: str | list[str] | None = None
+    """By default a name like `next_obs`, `obs_next`, `new_obs` or `next_state`, or else the next row's."""
     terminals: str | None = None
+    """The state has no future. By default `terminal(s)`, `terminated(s)` or `terminations`."""
     timeouts: str | None = None
+    """The episode was cut short. By default `timeout(s)`, `truncated(s)` or `truncations`."""
     dones: str | None = None
+    """A terminal or a time-out. By default `dones` or `done`."""
     episode: str | None = None
+    """Gathers rows that are interleaved. By default `episode`, `episode_id` or `eps_id`."""
     step: str | None = None
+    """Whole numbers that order an episode's rows. By default `step`, `timestep` or `t`."""
 
 
 class ActionRange(Block):
     low: OneOrMany[float]
+    """A number, or a list with one for each of an action's values."""
     high: OneOrMany[float]
+    """Likewise."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -88,13 +103,21 @@ def _as_declared(given: Any) -> Any:
 
 class OfflineData(Block):
     transitions: Annotated[Path, AfterValidator(_locate_log)] | None = None
+    """The log: a file or a folder."""
     record: Recording | None = None
+    """In place of `transitions`, make the log by playing `env`."""
     columns: Columns | None = None
+    """The names of the log's arrays or columns, where they are unusual."""
     sheet: str | None = None
+    """A workbook's sheet, if several hold a table."""
     actions: Annotated[int | list[int | float | str] | None, BeforeValidator(_as_declared)] = None
+    """How many actions there are, or a list of their names. By default the env's, or else the log's."""
     action_range: ActionRange | None = None
+    """With no env, the range of continuous actions. By default the log's lowest and highest."""
     max_episode_steps: Count | None = None
+    """The step limit under which the log was made. By default `max_episode_steps`."""
     infer_cuts: bool = True
+    """Look for episodes that were cut short without a flag."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -115,13 +138,21 @@ class Algorithm(block_of(*NEURAL.values(), without=("network", "alpha", "reward_
     """The learner. Beside these keys it has those of the neural learners' constructors."""
 
     kind: Kind | None = None
+    """The learner, `cql` by default. With no `algorithm` block, continuous actions get `iql`."""
     factory: str | None = None
+    """In place of `kind`, the `module:name` of your own learner."""
     options: dict[str, Any] = Field(default_factory=dict)
+    """The keyword arguments of the factory or the network."""
     network: str | None = None
+    """The `module:name` of your own network."""
     standardize: bool = True
+    """Scale a network's observations by the mean and deviation of the training rows."""
     alpha: NonNegative | None = None
+    """For `cql`, the conservative term's weight, 1 by default. For a bandit, its exploration, 0.25."""
     reward_scale: Positive | None = 1.0
+    """Multiplies rewards in training. `iql` by default divides them by their deviation."""
     ridge: Positive = 1.0
+    """The strength of a bandit's prior."""
 
     @model_validator(mode="before")
     @classmethod
@@ -160,24 +191,40 @@ class Algorithm(block_of(*NEURAL.values(), without=("network", "alpha", "reward_
 
 class EvaluationSettings(Block):
     episodes: Episodes = 10
+    """Episodes in each evaluation, from the same seeds every time."""
     confirm_episodes: Episodes = 30
+    """Fresh episodes that the best policy plays at the end."""
     holdout: float = Field(0.3, gt=0, lt=1)
+    """With no env, the share of episodes that is held out of training."""
     gamma: float = Field(0.99, ge=0, le=0.9999)
+    """With no env, the discount of the estimates."""
     reward_metric: str | None = None
+    """For several agents, a `module:function` from (episodes, agents) to one return an episode."""
 
 
 class OfflineSettings(JobSettings):
     data: OfflineData
+    """The log."""
     env: str | None = None
+    """A Gymnasium ID or `module:Class` to evaluate in. Without one, policies are evaluated on the log."""
     env_options: dict[str, Any] = Field(default_factory=dict)
+    """The environment's keyword arguments."""
     max_episode_steps: Count | None = None
+    """Replaces the environment's step limit."""
     algorithm: Algorithm = Algorithm()
+    """The learner."""
     epochs: Count = 5
+    """How many epochs to train. Each ends in an evaluation."""
     updates_per_epoch: Count = 1000
+    """Gradient steps in an epoch."""
     batch_size: Count = 64
+    """Rows in a batch. Batches are shuffled passes over the log."""
     log_every: Count = 100
+    """Updates between rows of metrics."""
     evaluation: EvaluationSettings = EvaluationSettings()
+    """How policies are evaluated."""
     stop_reward: float | None = None
+    """Stop once the best reward reaches this."""
 
     @model_validator(mode="after")
     def _env_where_needed(self) -> Self:

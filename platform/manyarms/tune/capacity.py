@@ -12,7 +12,7 @@ from manyarms.distributed.placement import Bundle, NodeWait, WaitNotice, describ
 from manyarms.distributed.ray_internals import has_autoscaler, removing_placement_groups_with
 from manyarms.errors import RunError
 from manyarms.tune.plan import GridPlan
-from manyarms.tune.session import trial_bundles
+from manyarms.tune.trainable import trial_bundles
 
 _SECONDS_BETWEEN_CHECKS = 1.0
 _REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")  # the last follows a lost node

@@ -10,8 +10,7 @@ from manyarms.core.folder import RunFolder
 from manyarms.core.job import Job, Result
 from manyarms.reports.figures import Figure, Intervals, Lines, Link, Listing
 from manyarms.reports.page import chart_library
-from manyarms.tune.leaderboard import ranked, value_of
-from manyarms.tune.outcomes import ERROR_FILE, Outcome, stage_value, trial_folder
+from manyarms.tune.leaderboard import ERROR_FILE, Outcome, ranked, stage_value, trial_folder, value_of
 from manyarms.tune.plan import format_config, format_value
 from manyarms_models.estimators.intervals import mean_interval
 

@@ -24,12 +24,19 @@ from manyarms.core.yaml_files import dump_yaml
 from manyarms.distributed.connection import connected, environment
 from manyarms.errors import InputError, RunError, WriteError
 from manyarms.tune.capacity import CapacityWatch, careful_removal, reserved_bundles
-from manyarms.tune.leaderboard import as_csv, grid_result, read_outcomes
-from manyarms.tune.outcomes import ERROR_FILE, STOPPED_FILE, status_of, trial_folder
+from manyarms.tune.leaderboard import (
+    ERROR_FILE,
+    STOPPED_FILE,
+    as_csv,
+    grid_result,
+    read_outcomes,
+    status_of,
+    trial_folder,
+)
 from manyarms.tune.plan import GridPlan, TrialPlan, bundle_for
 from manyarms.tune.report import report_grid
 from manyarms.tune.schedulers import GroupHalving, PatientSearch, scheduler_for, seed_groups
-from manyarms.tune.session import start_folder_store
+from manyarms.tune.trainable import start_folder_store
 from manyarms.tune.trial import GridContext, GridTrial
 from manyarms_models.knobs import Knob, KnobTuner, Options, Range, SpaceExhausted
 

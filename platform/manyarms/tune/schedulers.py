@@ -14,7 +14,7 @@ from ray.tune.search import BasicVariantGenerator
 
 from manyarms.core.search import TuneSettings
 from manyarms.distributed.ray_internals import SingleBracket
-from manyarms.tune.outcomes import WORST_SCORE, Outcome, row_at, trial_folder
+from manyarms.tune.leaderboard import WORST_SCORE, Outcome, row_at, trial_folder
 from manyarms.tune.plan import GridPlan, milestones
 
 

@@ -15,9 +15,9 @@ from manyarms.core.files import to_json
 from manyarms.distributed.actors import install_bundle
 from manyarms.distributed.ray_internals import no_checkpoint
 from manyarms.errors import InputError, RunError, WriteError
-from manyarms.tune.outcomes import ERROR_FILE, STOPPED_FILE, WORST_SCORE, row_at, stage_value, trial_folder
+from manyarms.tune.leaderboard import ERROR_FILE, STOPPED_FILE, WORST_SCORE, row_at, stage_value, trial_folder
 from manyarms.tune.plan import GridPlan, milestones
-from manyarms.tune.session import InPlaceTrainable, TrialSession
+from manyarms.tune.trainable import InPlaceTrainable, TrialSession
 
 _SECONDS_BETWEEN_REPORTS = 1.0
 

@@ -9,7 +9,7 @@ from scipy import stats
 
 from manyarms import Transitions
 from manyarms_models.offline import HeldOutEvaluator, LoggedReturns, compare_episodes
-from manyarms_models.offline._logging_policy import LoggingPolicy
+from manyarms_models.offline._coverage import LoggingPolicy
 from manyarms_models.offline._simulator import Regression
 from manyarms_models.spaces import Bounds
 from tests.offline import LENGTH, Always, corridor_log

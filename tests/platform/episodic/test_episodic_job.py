@@ -113,6 +113,11 @@ def test_numbered_states_are_one_hot():
     assert state["best"]["policy"]["sizes"][0] == 16
 
 
+def test_a_comparison_groups_seeds(run):
+    folders = [folder_of(run(EPISODIC, {"seed": seed, "steps": 50})) for seed in (1, 2)]
+    assert [len(group["runs"]) for group in manyarms.compare(folders)["groups"]] == [2]
+
+
 def test_the_seed_reaches_the_learner():
     first, second = (final_state(EPISODIC | {"seed": seed}, rows=1)["latest"] for seed in (1, 2))
     assert first["loss"] != second["loss"]

@@ -5,7 +5,7 @@ from manyarms import InputError
 from manyarms.api import _plan
 from manyarms.core.search import TuneSettings
 from manyarms.core.source import Source
-from manyarms.tune.outcomes import stage_value
+from manyarms.tune.leaderboard import stage_value
 from manyarms.tune.plan import milestones, samples_within_budget
 from tests.support import FEDEX_SEARCH
 

@@ -11,7 +11,7 @@ import pytest
 import manyarms
 from manyarms import InputError
 from manyarms.core.yaml_files import dump_yaml
-from manyarms.knobs.atune.optimizer import Domain
+from manyarms.knobs.atune import Domain
 from tests.support import outside_data, rows_of
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:.*line \d+")

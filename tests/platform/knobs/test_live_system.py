@@ -118,7 +118,7 @@ def test_a_cold_first_run_does_not_inflate_a_combined_gain():
     benchmark = "[ $ITERATION = 1 ] && echo 1000 || echo $KNOB_X"
     result, _ = tune({"x": {"options": [100, 110], "default": 110}}, benchmark, metrics=metrics, repeats=2)
     assert result["improvement"] == pytest.approx(0.1)
-    assert "a weighted gain of 10.0%" in KnobsJob.reporter.summary(result)["Verdict"]
+    assert "a weighted gain of 10.0%" in KnobsJob.reporter.answer(result)
 
 
 def test_a_noisy_baseline_does_not_let_the_interval_save_over_all_of_the_time():

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import manyarms
 from manyarms import InputError, Options, RunError
-from manyarms.knobs import budget, measuring
 from manyarms.knobs import job as job_module
+from manyarms.knobs import measuring, study
 from manyarms.knobs.job import KnobsJob
 from manyarms.knobs.settings import KnobsSettings
 from manyarms.reports.figures import Scatter
@@ -22,6 +23,7 @@ from tests.support import crash, reproducible, rows_of
 
 LEVEL = {"level": {"range": [1, 19], "default": 2}}
 summary = KnobsJob.reporter.summary
+answer = KnobsJob.reporter.answer
 
 
 @pytest.fixture
@@ -57,8 +59,8 @@ def test_a_baseline_that_misses_a_bound_is_tuned_until_it_meets_it(experiment):
         experiment(compress, trials=24, metrics={"ms": {}, "size": {"weight": 0, "max": 79}})
     )
     assert (result["best_config"], result["improved"], result["failed_trials"]) == ({"level": 7}, True, 0)
-    assert summary(result)["Verdict"].startswith(
-        "meets size ≤ 79, which the baseline misses; in ms, 250.0% worse"
+    assert answer(result).startswith(
+        "The best configuration meets size ≤ 79, which the baseline misses; in ms, it is 250.0% worse"
     )
     assert job.status == "best so far: ms 28, size 79"
     assert job.artifacts()["tuner.safetensors"].best_config == {"level": 7}
@@ -68,7 +70,7 @@ def test_a_bound_that_nothing_meets_is_said_with_the_nearest(experiment):
     metrics = {"size": {}, "ms": {"goal": "maximize", "weight": 0, "min": 100}}
     _, result, _ = steps(experiment(compress, trials=20, metrics=metrics))
     assert (result["improved"], result["bounds_met"], result["best_config"]) == (False, False, {"level": 2})
-    assert summary(result)["Verdict"] == "no configuration was shown to meet ms ≥ 100"
+    assert answer(result) == "No configuration was shown to meet ms ≥ 100."
     assert summary(result)["Nearest"] == "size 43, ms 76, with level=19"
 
 
@@ -98,6 +100,33 @@ def test_the_front_holds_what_no_trial_beats_and_is_drawn(experiment):
     assert result["pareto_front"] == [{"config": config, "readings": wasteful(config)} for config in configs]
     (chart,) = (each for each in KnobsJob.reporter.figures(rows) if each.title == "The Pareto front")
     assert chart.groups["the front"] == [(75, 85), (76, 88), (77, 91), (78, 94), (79, 97)]
+
+
+@pytest.mark.parametrize(("names", "trials"), [("ab", 30), ("abc", 30), ("ab", 6)])
+def test_no_point_of_a_chart_beats_its_front_however_noisy_the_readings(experiment, names, trials):
+    rng = np.random.default_rng(0)
+
+    def noisy(config):
+        return {name: 50 + (-1) ** n * config["level"] + 5 * rng.normal() for n, name in enumerate(names)}
+
+    _, _, rows = steps(experiment(noisy, metrics={name: {} for name in names}, trials=trials))
+    charts = [each for each in KnobsJob.reporter.figures(rows) if each.title.startswith("The Pareto front")]
+    assert len(charts) == len(names) * (len(names) - 1) // 2
+    for chart in charts:
+        points = np.array([point for group in chart.groups.values() for point in group])
+        assert not any((points < point).all(axis=1).any() for point in chart.groups["the front"])
+
+
+def test_the_page_has_the_whole_best_configuration_to_the_last_digit(experiment):
+    knobs = {"rate": {"range": [0.0, 1.0]}, "mode": ["on"], "limit": [math.inf]}
+    _, result, _ = steps(experiment(lambda config: 2 - config["rate"], knobs, trials=14))
+    (block,) = KnobsJob.reporter.result_figures(result)
+    assert yaml.safe_load(block.text) == {
+        "rate": result["best_config"]["rate"],
+        "mode": "on",
+        "limit": math.inf,
+    }
+    assert answer(result).startswith(f"The best configuration is {result['improvement']:.1%} better")
 
 
 def test_the_report_gives_figures_as_people_write_them_and_says_when_no_knob_matters(experiment):
@@ -159,7 +188,7 @@ def test_max_seconds_bounds_the_run_and_keeps_time_for_the_finals(experiment, cl
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    for module in (budget, measuring, job_module):
+    for module in (study, measuring, job_module):
         monkeypatch.setattr(module, "time", namedtuple("Clock", "monotonic")(lambda: now[0]))
     return now
 
@@ -177,8 +206,8 @@ def test_a_continued_run_keeps_time_for_an_earlier_best_that_is_slow(experiment,
 
 
 def test_a_finalist_that_hangs_does_not_win_on_its_lucky_first_reading(experiment, monkeypatch):
-    monkeypatch.setattr(budget, "_MIN_CUTOFF_SECONDS", 0.1)
-    monkeypatch.setattr(budget, "_SPARED_SHARE", 0)
+    monkeypatch.setattr(study, "_MIN_CUTOFF_SECONDS", 0.1)
+    monkeypatch.setattr(study, "_SPARED_SHARE", 0)
     seen = set()
 
     def hangs_when_repeated(config):
@@ -198,7 +227,7 @@ def test_no_gain_is_claimed_if_the_time_runs_out_before_the_finals(experiment, c
 
     _, result, _ = steps(experiment(slowing, trials=50, max_seconds=100))
     assert (result["improved"], result["out_of_time"]) == (False, True)
-    assert "max_seconds ran out" in summary(result)["Verdict"]
+    assert "max_seconds ran out" in answer(result)
 
 
 def test_a_baseline_within_the_noise_of_its_bound_is_said_to_be(experiment):
@@ -209,7 +238,7 @@ def test_a_baseline_within_the_noise_of_its_bound_is_said_to_be(experiment):
 
     metrics = {"cost": {}, "ms": {"weight": 0, "max": 50}}
     _, result, _ = steps(experiment(near, {"x": [1, 2]}, repeats=4, metrics=metrics))
-    assert "which the baseline may miss" in summary(result)["Verdict"]
+    assert "which the baseline may miss" in answer(result)
     assert "too near a bound" in summary(result)["Baseline"]
 
 
@@ -244,7 +273,7 @@ def test_a_job_takes_a_tuner_s_kinds_of_knob(experiment):
 
 @pytest.mark.parametrize("how", ["objective", "benchmark"])
 def test_a_trial_that_cannot_win_is_cut_short_and_is_not_broken(experiment, monkeypatch, how):
-    monkeypatch.setattr(budget, "_MIN_CUTOFF_SECONDS", 0.5)
+    monkeypatch.setattr(study, "_MIN_CUTOFF_SECONDS", 0.5)
     given = experiment(lambda config: time.sleep(config["x"]) or config["x"], {"x": [0, 600]}, max_failures=1)
     if how == "benchmark":
         metrics = {"s": {"pattern": r"(\d+)"}}

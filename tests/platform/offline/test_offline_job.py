@@ -232,7 +232,7 @@ def test_dones_are_told_apart_by_the_setting_or_else_the_env_s_limit():
         ({"algorithm.hidden": [10**6, 10**6]}, "algorithm.hidden: the network would have"),
         ({"algorithm": {"kind": "ucb"}}, "algorithm.kind: a bandit learns from one-step logs"),
         ({"algorithm": {"factory": "own:Learner"}}, "algorithm.factory: the learner needs state_dict()"),
-        ({"algorithm": {"factory": "own:Learner", "options": {"x": 1}}}, "algorithm.factory: it takes"),
+        ({"algorithm": {"factory": "own:Learner", "options": {"x": 1}}}, "algorithm.factory: its parameters"),
         (
             {"seed": {"grid_search": [1, 2]}, "tune.scheduler": "asha"},
             "updates_per_epoch: trials are compared after 3 updates",
@@ -277,3 +277,21 @@ def test_cql_leaves_the_random_policy_far_behind_on_its_own_logs(run):
     experiment = {"job": "offline", "data": data, "env": "CartPole-v1", "evaluation": {"confirm_episodes": 5}}
     result = run(experiment, {"epochs": 10, "updates_per_epoch": 500, "stop_reward": 100})
     assert result["logged_reward"] < 25 < 100 <= result["best_reward"]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "interval", "words"),
+    [
+        ("better", [2, 3.5], "is better than the one that made the log, by 2 to 3.5"),
+        ("worse", [-3.5, -2], "is worse than the one that made the log, by 2 to 3.5"),
+        ("undecided", None, "not known"),
+    ],
+)
+def test_the_page_opens_with_the_verdict(verdict, interval, words):
+    result = {"verdict": verdict, "interval": interval, "evaluated_by": "env"}
+    assert words in OfflineJob.reporter.answer(result)
+
+
+def test_a_comparison_groups_seeds(run):
+    folders = [folder_of(run(SMALL, {"seed": seed})) for seed in (1, 2)]
+    assert [len(group["runs"]) for group in manyarms.compare(folders)["groups"]] == [2]

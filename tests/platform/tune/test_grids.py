@@ -20,7 +20,7 @@ from manyarms.core.source import Source
 from manyarms.core.threads import limited_threads
 from manyarms.distributed import placement
 from manyarms.tune import capacity, runner
-from manyarms.tune.outcomes import status_of, trial_folder
+from manyarms.tune.leaderboard import status_of, trial_folder
 from tests.support import DIGITS, FEDEX, FEDEX_SEARCH, contents, reproducible, rows_of
 
 ENV = """

@@ -5,8 +5,7 @@ import pytest
 from scipy import stats
 
 from manyarms.core.search import TuneSettings
-from manyarms.tune.leaderboard import as_csv, grid_result
-from manyarms.tune.outcomes import Outcome
+from manyarms.tune.leaderboard import Outcome, as_csv, grid_result
 
 
 def board(*trials, mode="max"):

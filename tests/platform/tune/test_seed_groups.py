@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from manyarms.api import _plan
 from manyarms.core.search import TuneSettings
 from manyarms.core.source import Source
-from manyarms.tune.outcomes import STOPPED_FILE, trial_folder
+from manyarms.tune.leaderboard import STOPPED_FILE, trial_folder
 from manyarms.tune.schedulers import GroupHalving, seed_groups
 from tests.support import DIGITS
 

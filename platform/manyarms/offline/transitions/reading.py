@@ -16,13 +16,18 @@ import numpy as np
 from manyarms.core.paths import user_path
 from manyarms.core.read_cache import file_stamp, read_once
 from manyarms.errors import InputError, did_you_mean
-from manyarms.offline.transitions.arrays import has_episode_groups, hdf5_pieces, npz_pieces
+from manyarms.offline.transitions.arrays import (
+    dataset_files,
+    has_episode_groups,
+    hdf5_pieces,
+    is_minari,
+    minari_pieces,
+    npz_pieces,
+)
 from manyarms.offline.transitions.checking import Checked, checked_in_place, joined
 from manyarms.offline.transitions.episodes import as_transitions
-from manyarms.offline.transitions.json_lines import as_array, json_pieces
-from manyarms.offline.transitions.minari import dataset_files, is_minari, minari_pieces
 from manyarms.offline.transitions.pieces import Fit, Naming, Piece, Role, find_roles
-from manyarms.offline.transitions.tabular import parquet_pieces, text_pieces
+from manyarms.offline.transitions.tabular import as_array, json_pieces, parquet_pieces, text_pieces
 from manyarms.tables.files import open_unzipped
 from manyarms.tables.workbooks import is_workbook, require_sheets
 from manyarms_models import checks

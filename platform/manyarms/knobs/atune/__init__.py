@@ -1,1 +1,0 @@
-"""A-Tune's files and its optimisers' pipe."""
