@@ -140,69 +140,69 @@ def budget(table: Path, seeds: int) -> None:
     print_table(f"Routing under a budget, {seeds} seeds", header, rows)
 
 
-def revenue(_file: None, seeds: int) -> None:
-    """The shop, with log-normal prices. A purchase earns the price."""
-
-    def earnings(seed: int, by_hand: bool) -> list[float]:
-        bandit = ItemBandit(seed=seed)
-        rng = np.random.default_rng([seed, 1])
-        earned = []
-        for visit in shop(seed, VISITS):
+def priced_shop(seed: int) -> list[tuple[Visit, np.ndarray]]:
+    """The shop with log-normal prices, where dearer items sell less. Each visit comes with its prices."""
+    visits = []
+    for number, visit in enumerate(shop(seed, VISITS)):
+        if number % 100 == 0:
             prices = 30 * np.exp((np.array([item["price"] for item in visit.items]) - 120) / 30)
             items = [
-                item | {"price": price} for item, price in zip(visit.items, prices.tolist(), strict=True)
+                each | {"price": price} for each, price in zip(visit.items, prices.tolist(), strict=True)
             ]
-            chances = visit.means * (prices / 30) ** -0.7
-            if not by_hand:
-                index = [item["id"] for item in items].index(bandit.rank(visit.context, items).items[0])
-            elif rng.random() < bandit.epsilon:
-                index = int(rng.integers(len(items)))
-            else:
-                means = bandit.expected_rewards(visit.context, items)
-                scores = bandit.scores(visit.context, items)
-                index = int(np.argmax(prices * (scores + bandit._overall.mean if by_hand > 1 else means)))
-            bought = rng.random() < chances[index]
-            bandit.learn(visit.context, items[index], bought * (1.0 if by_hand else prices[index]))
-            values = chances * prices
-            earned.append([values[index], values.mean(), values.max()])
-        return np.mean(earned, axis=0).tolist()
+        visits.append((Visit(visit.context, items, visit.means * (prices / 30) ** -0.7), prices))
+    return visits
 
-    (ours, random, oracle), (plain, *_), (optimistic, *_) = (
-        np.mean([earnings(seed, by_hand) for seed in range(seeds)], axis=0) for by_hand in range(3)
-    )
-    found = {
-        "`ItemBandit` on revenue": ours,
-        "on purchases: expected purchases × price": plain,
-        "on purchases: the same with its exploration bonus": optimistic,
-        "random": random,
-        "an oracle": oracle,
-    }
-    rows = [[name, f"{each:.2f}"] for name, each in found.items()]
+
+def earnings(visits: list[tuple[Visit, np.ndarray]], seed: int, by_hand: bool) -> float:
+    """Train on revenue, or else on purchases and rank by expected purchases times the price."""
+    bandit = ItemBandit(seed=seed)
+    earned = 0.0
+    for (visit, prices), (explores, drawn, buys) in zip(
+        visits, np.random.default_rng([seed, 1]).random((VISITS, 3)), strict=True
+    ):
+        if explores < bandit.epsilon:
+            index = int(drawn * len(prices))
+        elif by_hand:
+            index = np.argmax(prices * bandit.expected_rewards(visit.context, visit.items))
+        else:
+            index = np.argmax(bandit.scores(visit.context, visit.items))
+        bought = buys < visit.means[index]
+        bandit.learn(visit.context, visit.items[index], bought * (1.0 if by_hand else prices[index]))
+        earned += visit.means[index] * prices[index]
+    return earned / VISITS
+
+
+def revenue(_file: None, seeds: int) -> None:
+    found = []
+    for seed, visits in enumerate(map(priced_shop, range(seeds))):
+        values = np.array([visit.means * prices for visit, prices in visits])
+        learners = [earnings(visits, seed, by_hand) for by_hand in (False, True)]
+        found.append([*learners, values.mean(), values.max(axis=1).mean()])
+    names = ["`ItemBandit` on revenue", "on purchases, times the price", "random", "an oracle"]
+    rows = [[name, f"{each:.2f}"] for name, each in zip(names, np.mean(found, axis=0), strict=True)]
     print_table(f"Revenue in the shop, {seeds} seeds", ["ranker", "revenue a visit"], rows)
 
 
+def titled_shop(seed: int) -> list[Visit]:
+    """The shop, where an item's category stands only among the four words of its title."""
+    rng = np.random.default_rng([seed, 2])
+    titled: dict[str, dict[str, Any]] = {}
+    visits = list(shop(seed, VISITS))
+    for item in (item for visit in visits[::100] for item in visit.items if item["id"] not in titled):
+        words = [f"{item['category']}kind", *(f"word{each}" for each in rng.integers(300, size=3))]
+        fields = {name: value for name, value in item.items() if name != "category"}
+        titled[item["id"]] = fields | {"title": " ".join(rng.permutation(words))}
+    return [Visit(each.context, [titled[item["id"]] for item in each.items], each.means) for each in visits]
+
+
 def titles(_file: None, seeds: int) -> None:
-    """The shop, where an item's category stands only among the words of its title."""
-
-    def with_titles(seed: int) -> list[Visit]:
-        rng = np.random.default_rng([seed, 2])
-        titled: dict[str, dict[str, Any]] = {}
-        visits = list(shop(seed, VISITS))
-        for item in (item for visit in visits[::100] for item in visit.items if item["id"] not in titled):
-            words = [f"{item['category']}kind", *(f"word{each}" for each in rng.integers(300, size=3))]
-            fields = {name: value for name, value in item.items() if name != "category"}
-            titled[item["id"]] = fields | {"title": " ".join(rng.permutation(words))}
-        return [
-            Visit(each.context, [titled[item["id"]] for item in each.items], each.means) for each in visits
-        ]
-
     rankers: dict[str, Callable[[int], ItemBandit]] = {
         "`ItemBandit`": lambda seed: ItemBandit(seed=seed),
         "with the titles ignored": lambda seed: ItemBandit(ignore=["title"], seed=seed),
     }
     clicks = [
         [play(Ours(make(seed)), iter(visits), seed).mean() for make in rankers.values()]
-        for seed, visits in enumerate(map(with_titles, range(seeds)))
+        for seed, visits in enumerate(map(titled_shop, range(seeds)))
     ]
     rows = [[name, f"{each:.1%}"] for name, each in zip(rankers, np.mean(clicks, axis=0), strict=True)]
     print_table(f"Categories only in titles, {seeds} seeds", ["ranker", "clicks"], rows)

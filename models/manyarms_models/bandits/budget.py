@@ -19,7 +19,8 @@ _PRICES = np.concatenate([[0], 2.0 ** np.arange(-6, 5), [2.0**7, 2.0**12]])
 _MEMORY = 100  # decisions that the spending at each price is averaged over
 _REPAYMENT = 300  # decisions over which an overspend is paid back
 _MAX_SAVING = 0.2  # of the budget, while paying back
-_MAX_CATCHING_UP = 0.1  # of the budget, after spending too little
+_MAX_CATCHING_UP = 0.15  # of the budget, after spending too little
+_MAX_CREDIT = 150  # decisions whose budget may be saved up
 _PROBE_EVERY = 4
 
 
@@ -101,8 +102,11 @@ class Pacer(Stateful):
         self.bias += self._rate(3 * _MEMORY) * float(cost - planned - self.bias)
         self.count += 1
         self.total += cost
-        self.debt = max(self.debt + cost - self.budget, -_MAX_CATCHING_UP * _REPAYMENT * self.budget)
-        target = self.budget - min(self.debt / _REPAYMENT, _MAX_SAVING * self.budget) - self.bias
+        self.debt = max(self.debt + cost - self.budget, -_MAX_CREDIT * self.budget)
+        repayment = min(
+            max(self.debt / _REPAYMENT, -_MAX_CATCHING_UP * self.budget), _MAX_SAVING * self.budget
+        )
+        target = self.budget - repayment - self.bias
         affordable = np.flatnonzero(self.curve <= target)
         if not len(affordable):
             self.level = len(_PRICES) - 1.0

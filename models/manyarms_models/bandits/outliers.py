@@ -4,6 +4,8 @@ A value is judged against those that came before it. The first rows have none be
 until they can be judged against each other.
 """
 
+import math
+
 import numpy as np
 
 from manyarms_models.compiling import compiled
@@ -75,8 +77,18 @@ class OutlierGuard(Stateful):
         """Return copies of the features and rewards that are safe to learn, and widen the ranges."""
         x = x.copy()
         rewards = rewards.copy()
-        self.has_sentinel |= _admit_rows(x, rewards, weights, self.ranges, self.reward_range)
+        if len(x) > _REVIEWS[0]:
+            self.has_sentinel |= _admit_rows(x, rewards, weights, self.ranges, self.reward_range)
+            return x, rewards
+        for row in np.flatnonzero(weights):  # so few are not worth compiling a loop
+            x[row], rewards[row] = self.admit_one(x[row], rewards[row])
         return x, rewards
+
+    def admit_one(self, x: np.ndarray, reward: float) -> tuple[np.ndarray, float]:
+        """Do the same for one row."""
+        x = x.copy()
+        self.has_sentinel |= admit_features(x, self.ranges)
+        return x, admit_reward(reward, self.reward_range)
 
     def without_sentinels(self, x: np.ndarray) -> np.ndarray:
         return np.where(x == self.ranges[_SENTINEL], self.ranges[_FILL], x) if self.has_sentinel else x
@@ -117,7 +129,7 @@ def _first_ranges(x: np.ndarray) -> np.ndarray:
 @compiled
 def admit_reward(reward: float, reward_range: np.ndarray) -> float:
     """Clip a reward, and widen the range to it. While all rewards have been 0, any other is accepted."""
-    low, high = reward_range
+    low, high = reward_range[0], reward_range[1]
     reach = REWARD_REACH * (high - low if high > low else abs(high))
     if reach:
         reward = min(max(reward, low - reach), high + reach)
@@ -140,7 +152,7 @@ def admit_features(x: np.ndarray, ranges: np.ndarray) -> bool:
             continue
         if 0 < bound < abs(x[i]):
             found = True
-            accepted = ranges[LOW, i] if np.isnan(ranges[_SENTINEL, i]) else np.copysign(bound, x[i])
+            accepted = ranges[LOW, i] if math.isnan(ranges[_SENTINEL, i]) else math.copysign(bound, x[i])
             ranges[_SENTINEL, i] = x[i]
             x[i] = min(max(x[i], ranges[LOW, i]), ranges[HIGH, i])
         ranges[LOW, i] = min(ranges[LOW, i], accepted)

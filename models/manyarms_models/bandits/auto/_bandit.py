@@ -11,7 +11,7 @@ from manyarms_models.bandits.auto._filters import Block
 from manyarms_models.bandits.auto._model import StackedModel
 from manyarms_models.bandits.auto._policy import scores_and_probabilities
 from manyarms_models.bandits.base import Budget
-from manyarms_models.bandits.exploration import Forgetting, sample
+from manyarms_models.bandits.exploration import Forgetting, masked, sample
 from manyarms_models.bandits.named import Bandit
 from manyarms_models.bandits.outliers import OutlierGuard
 from manyarms_models.bandits.vectors import ChoiceRule
@@ -131,6 +131,13 @@ class AutoBandit(Bandit):
             if weight > 1 / checks.LARGEST:
                 self._model.learn(context, arm, reward, weight)
 
+    def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
+        if self._guard and self._guard.first_rows is None:
+            x, reward = self._guard.admit_one(x, reward)
+            self._model.learn(x, arm, reward, 1.0)
+        else:
+            super()._learn_one(x, arm, reward)
+
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
         return np.reshape([self._model.expected_rewards(context) for context in x], self._shape(x))
 
@@ -153,17 +160,16 @@ class AutoBandit(Bandit):
     def _choose_one(self, x: np.ndarray) -> int:
         if self.epsilon or self.budget is not None:
             return super()._choose_one(x)
-        _, probabilities = scores_and_probabilities(self._model, x, np.full(len(self.arms), True))
-        return sample(probabilities, self.rng.random())
+        return sample(
+            scores_and_probabilities(self._model, x, np.zeros(len(self.arms)))[1], self.rng.random()
+        )
 
     def _policy(
         self, x: np.ndarray, allowed: np.ndarray | None, penalties: np.ndarray | float
     ) -> tuple[np.ndarray, np.ndarray]:
         scores = np.empty(self._shape(x))
         probabilities = np.empty(scores.shape)
-        allowed = np.ones(scores.shape, bool) if allowed is None else allowed
+        offsets = masked(np.zeros(scores.shape) - penalties, allowed)
         for row, context in enumerate(x):
-            scores[row], probabilities[row] = scores_and_probabilities(
-                self._model, context, allowed[row], penalties
-            )
+            scores[row], probabilities[row] = scores_and_probabilities(self._model, context, offsets[row])
         return scores, probabilities

@@ -64,12 +64,12 @@ class KalmanFilters(Stateful):
         for part in parts:
             values = row[1:][part]
             row[1:][part] = values / (np.sqrt(values @ values) or 1.0)
-        indices = np.flatnonzero(row)
+        indices = np.flatnonzero(row != 0)
         return SparseRow(indices, row[indices])
 
-    def predict(self, row: SparseRow, rewards: RewardStats, out: np.ndarray) -> np.ndarray:
-        """Write the predictions to the first columns of `out`. Return each arm's uncertainty."""
-        return _predict(*row, self.weights, rewards.early_mean, *rewards.plausible, out)
+    def predict(self, row: SparseRow, rewards: RewardStats, out: np.ndarray) -> None:
+        """Write the predictions to the first columns of `out`, and each arm's uncertainty to its last."""
+        _predict(*row, self.weights, rewards.early_mean, *rewards.plausible, out)
 
     def add(
         self,
@@ -81,7 +81,8 @@ class KalmanFilters(Stateful):
         weight: float,
         prior: float,
     ) -> bool:
-        self.usage += weight * x * x
+        used = row.indices[1:] - 1
+        self.usage[used] += weight * x[used] ** 2
         _update(*row, self.weights[arm], reward - prior, weight)
         return False
 
@@ -92,6 +93,7 @@ class KalmanFilters(Stateful):
     def refit(self, scaler: Scaler, discount: float) -> None:
         self.usage *= discount
         for text in self._texts:
+            scaler.gain[text] = 0  # so that no time is spent on standardising it
             if typical := self.usage[text].mean():
                 self.gains[text] = (self.usage[text] / typical + _RARE) ** -0.25
         if discount < 1:
@@ -111,8 +113,7 @@ def _predict(
     lowest: float,
     highest: float,
     out: np.ndarray,
-) -> np.ndarray:
-    deviations = np.empty(len(weights))
+) -> None:
     for arm in range(len(weights)):
         own = weights[arm]
         first = second = third = prior
@@ -126,8 +127,7 @@ def _predict(
             variance += value * value * own[feature, 0, 1]
         for column, mean in enumerate((first, second, third)):
             out[arm, column] = min(max(mean, lowest), highest)
-        deviations[arm] = np.sqrt(variance)
-    return deviations
+        out[arm, -1] = np.sqrt(variance)
 
 
 @compiled

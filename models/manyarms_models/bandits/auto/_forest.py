@@ -10,7 +10,7 @@ import numpy as np
 from numpy import uint64
 
 from manyarms_models.bandits.arms import restacked
-from manyarms_models.bandits.auto._neighbours import TREES, Rows
+from manyarms_models.bandits.auto._neighbours import Rows
 from manyarms_models.compiling import compiled, inlined
 from manyarms_models.state import State, Stateful
 
@@ -25,12 +25,16 @@ NODE = np.dtype(
     ]
 )
 USED, FREE, STREAM = range(3)  # in `pool`: the nodes ever taken, the first free pair, and the random state
+_TASKS, _MEMBERS, _STACK = range(3)  # the rows of `Forest._indices`. A task is a tree, then its leaf or -1
+FINE, COARSE = 3, 4  # the columns of a prediction that hold the two readings
 
+TREES = 48
 GROWTH = 1.5
 _CUTS = 12  # the best of this many valid cuts is taken
 _DRAWS = 32
-_FINE = 4.0
-_COARSE = 40.0
+_MASK = uint64(0xFFFF)
+_FINE_SHRINKAGE = 4.0
+_COARSE_SHRINKAGE = 40.0
 _SCREENING_TREES = 12
 
 
@@ -49,56 +53,47 @@ class Forest(Stateful):
 
     stored = ("pool", "roots", "due")
 
-    def __init__(self, arms: int, seed: int) -> None:
+    def __init__(self, arms: int, seed: int, capacity: int) -> None:
         self.nodes = np.zeros(0, NODE)
         self.pool = np.array([0, -1, np.random.default_rng([seed, 1]).integers(2**63)])
         self.roots = np.zeros((0, TREES), np.int64)
         self.due = np.zeros((0, TREES))
+        self._indices = np.empty(
+            (3, 2 * capacity + 2 * TREES), np.int64
+        )  # this and the next are scratch space
+        self._numbers = np.empty((2, capacity))
         self.resize([], arms)
 
-    def screen(self, x: np.ndarray, prior: float, out: np.ndarray, column: int) -> None:
-        """Write every arm's fine and coarse reading of a few trees to this column of `out` and the next."""
-        _predict(self.nodes, self.roots, _SCREENING_TREES, x, prior, out, column)
+    def screen(self, x: np.ndarray, prior: float, out: np.ndarray) -> None:
+        """Write each arm's readings of a few trees to its row of `out`."""
+        _predict(self.nodes, self.roots, 0, len(out), _SCREENING_TREES, x, prior, self._indices, out)
 
-    def predict(self, arm: int, x: np.ndarray, prior: float, out: np.ndarray, column: int) -> None:
-        """Write one arm's readings of all its trees. `out` has one row."""
-        _predict(self.nodes, self.roots[arm : arm + 1], TREES, x, prior, out, column)
+    def predict(self, arm: int, x: np.ndarray, prior: float, out: np.ndarray) -> None:
+        """Write one arm's readings of all its trees to its row of `out`."""
+        _predict(self.nodes, self.roots, arm, arm + 1, self.roots.shape[1], x, prior, self._indices, out)
 
-    def add(self, arm: int, rows: Rows, min_scatter: float) -> None:
+    def add(self, arm: int, rows: Rows, x: np.ndarray, min_scatter: float) -> None:
         """Learn the arm's latest row. A leaf splits once its rewards' squared error is over `min_scatter`."""
-        data = (rows.x, rows.rewards, rows.weights, rows.links)
-        done = 0
-        while True:
-            done = _add_row(
-                self.nodes,
-                self.pool,
-                self.roots[arm],
-                self.due[arm],
-                *data,
-                rows.seen,
-                rows.capacity,
-                min_scatter,
-                done,
-            )
-            if done == TREES:
-                return
-            self._make_room(rows)
+        slot = (rows.seen - 1) % rows.capacity
+        trees = self.roots[arm], self.due[arm]
+        row = x, slot, rows.rewards[slot], rows.weights[slot]
+        if count := _descend(self.nodes, *trees, rows.links, *row, rows.seen, min_scatter, self._indices):
+            self._regrow(arm, rows, count, min_scatter)
 
     def revise(self, arm: int, rows: Rows, slot: int, reward: float, min_scatter: float) -> None:
         """Give the row in this slot another reward, in `rows` and in every tree that holds it."""
-        change = reward - rows.rewards[slot]
+        change = rows.weights[slot] * (reward - rows.rewards[slot])
         rows.rewards[slot] = reward
-        data = (rows.x, rows.rewards, rows.weights, rows.links)
-        done = 0
-        while True:
-            done = _revise_row(self.nodes, self.pool, self.roots[arm], *data, slot, change, min_scatter, done)
-            if done == TREES:
-                return
-            self._make_room(rows)
+        count = _shift_means(self.nodes, self.roots[arm], rows.x, rows.links, slot, change, self._indices)
+        self._regrow(arm, rows, count, min_scatter)
 
-    def _make_room(self, rows: Rows) -> None:
-        room = np.zeros(len(self.nodes) // 2 + 2 * len(rows) + 256, NODE)
-        self.nodes = np.concatenate([self.nodes.view(np.uint8), room.view(np.uint8)]).view(NODE)
+    def _regrow(self, arm: int, rows: Rows, count: int, min_scatter: float) -> None:
+        """Grow anew the first `count` leaves and trees that `_indices` lists."""
+        data = rows.x, rows.rewards, rows.weights, rows.links, rows.seen, rows.capacity
+        trees = self.pool, self.roots[arm], self.due[arm]
+        while count := _regrow(self.nodes, *trees, *data, count, min_scatter, self._indices, self._numbers):
+            room = np.zeros(len(self.nodes) // 2 + 2 * len(rows) + 256, NODE)
+            self.nodes = np.concatenate([self.nodes.view(np.uint8), room.view(np.uint8)]).view(NODE)
 
     def discount(self, factor: float) -> None:
         if factor < 1:
@@ -108,9 +103,10 @@ class Forest(Stateful):
     def resize(self, kept: Sequence[int], added: int) -> None:
         if len(kept) < len(self.roots):
             for root in np.delete(self.roots, list(kept), axis=0).ravel().tolist():
-                _release(self.nodes, self.pool, root)
-        staggered = GROWTH ** (np.arange(TREES) / TREES - 1)
-        self.roots = restacked(self.roots, kept, np.full((added, TREES), -1))
+                _release(self.nodes, self.pool, root, self._indices[_STACK])
+        trees = self.roots.shape[1]
+        staggered = GROWTH ** (np.arange(trees) / trees - 1)
+        self.roots = restacked(self.roots, kept, np.full((added, trees), -1))
         self.due = restacked(self.due, kept, np.tile(staggered, (added, 1)))
 
     def get_state(self) -> State:
@@ -125,18 +121,20 @@ class Forest(Stateful):
 def _predict(
     nodes: np.ndarray,
     roots: np.ndarray,
+    first_arm: int,
+    end_arm: int,
     trees: int,
     x: np.ndarray,
     prior: float,
+    indices: np.ndarray,
     out: np.ndarray,
-    column: int,
 ) -> None:
     """Read each arm's trees. Each step down a path adds its change of mean, shrunk by its weight.
 
     An arm's trees go down a level at a time, so that their cache misses overlap.
     """
-    places = np.empty(trees, np.uint64)
-    for arm in range(len(roots)):
+    places = indices[_STACK]
+    for arm in range(first_arm, end_arm):
         active = trees if roots[arm, 0] >= 0 else 0
         fine = 0.0
         for tree in range(active):
@@ -146,23 +144,107 @@ def _predict(
         coarse = fine
         while active:
             going_on = 0
-            for tree in range(active):
-                node = nodes[places[tree]]
+            for tree in range(uint64(active)):
+                node = nodes[uint64(places[tree])]
                 if node.feature >= 0:
-                    place = uint64(node.child + (x[uint64(node.feature)] > node.cut))
-                    child = nodes[place]
+                    place = node.child + (x[uint64(node.feature)] > node.cut)
+                    child = nodes[uint64(place)]
                     change = child.mean - node.mean
-                    fine += change * node.weight / (node.weight + _FINE)
-                    coarse += change * child.weight / (child.weight + _COARSE)
-                    places[going_on] = place
+                    fine += change * node.weight / (node.weight + _FINE_SHRINKAGE)
+                    coarse += change * child.weight / (child.weight + _COARSE_SHRINKAGE)
+                    places[uint64(going_on)] = place
                     going_on += 1
             active = going_on
-        out[arm, column] = prior + fine / trees
-        out[arm, column + 1] = prior + coarse / trees
+        out[arm, FINE] = prior + fine / trees
+        out[arm, COARSE] = prior + coarse / trees
 
 
 @compiled
-def _add_row(
+def _descend(
+    nodes: np.ndarray,
+    roots: np.ndarray,
+    due: np.ndarray,
+    links: np.ndarray,
+    x: np.ndarray,
+    slot: int,
+    reward: float,
+    weight: float,
+    seen: int,
+    min_scatter: float,
+    indices: np.ndarray,
+) -> int:
+    """Add a row to the nodes on its paths. List and count the leaves to split and the trees to rebuild."""
+    tasks = indices[_TASKS]
+    trees = indices[_MEMBERS]
+    places = indices[_STACK]
+    count = active = 0
+    for tree in range(len(roots)):
+        if seen >= due[tree]:
+            tasks[2 * count] = tree
+            tasks[2 * count + 1] = -1
+            count += 1
+        else:
+            trees[active] = tree
+            places[active] = roots[tree]
+            active += 1
+    while active:
+        going_on = 0
+        for index in range(uint64(active)):
+            node = nodes[uint64(places[index])]
+            away = reward - node.mean
+            node.weight += weight
+            node.mean += away * weight / node.weight
+            if node.feature >= 0:
+                trees[uint64(going_on)] = trees[index]
+                places[uint64(going_on)] = node.child + (x[uint64(node.feature)] > node.cut)
+                going_on += 1
+                continue
+            node.scatter += weight * away * (reward - node.mean)
+            links[trees[index], slot] = node.child
+            node.child = slot
+            if node.scatter > min_scatter and node.weight >= node.cut:
+                tasks[2 * count] = trees[index]
+                tasks[2 * count + 1] = places[index]
+                count += 1
+        active = going_on
+    return count
+
+
+@compiled
+def _shift_means(
+    nodes: np.ndarray,
+    roots: np.ndarray,
+    x: np.ndarray,
+    links: np.ndarray,
+    slot: int,
+    change: float,
+    indices: np.ndarray,
+) -> int:
+    """Move the means on a row's paths by the change of its weighted reward. List and count its leaves."""
+    path = indices[_STACK]
+    count = 0
+    for tree in range(len(roots)):
+        depth = 0
+        path[0] = roots[tree]
+        while nodes[path[depth]].feature >= 0:
+            node = nodes[path[depth]]
+            depth += 1
+            path[depth] = node.child + (x[node.feature, slot] > node.cut)
+        row = nodes[path[depth]].child
+        while row >= 0 and row != slot:
+            row = links[tree, row]
+        if row == slot:
+            for place in path[:depth]:
+                node = nodes[place]
+                node.mean += change / node.weight
+            indices[_TASKS, 2 * count] = tree
+            indices[_TASKS, 2 * count + 1] = path[depth]
+            count += 1
+    return count
+
+
+@compiled
+def _regrow(
     nodes: np.ndarray,
     pool: np.ndarray,
     roots: np.ndarray,
@@ -173,212 +255,142 @@ def _add_row(
     links: np.ndarray,
     seen: int,
     capacity: int,
+    count: int,
     min_scatter: float,
-    first_tree: int,
+    indices: np.ndarray,
+    numbers: np.ndarray,
 ) -> int:
-    """Add the latest row to the trees from `first_tree` on, until the pool may fill. Return the next one."""
-    new = (seen - 1) % capacity
+    """Do the listed tasks from the last, until the pool may fill. Return how many are left."""
+    members = indices[_MEMBERS]
+    stack = indices[_STACK]
     window = int(capacity / GROWTH)
-    members = np.empty(min(seen, capacity), np.int32)
-    for tree in range(first_tree, len(roots)):
-        if pool[USED] + 2 * len(members) > len(nodes):
-            return tree
-        count = 0
-        if seen >= due[tree]:
+    while count and pool[USED] + 2 * min(seen, capacity) <= len(nodes):
+        count -= 1
+        tree = indices[_TASKS, 2 * count]
+        place = indices[_TASKS, 2 * count + 1]
+        end = 0
+        if place < 0:
             while due[tree] <= seen:
-                due[tree] += min((GROWTH - 1) * due[tree], capacity - window - 1)
-            _release(nodes, pool, roots[tree])
+                due[tree] += min((GROWTH - 1) * due[tree], capacity - window - 1.0)
+            _release(nodes, pool, roots[tree], stack)
             roots[tree] = place = _take_pair(nodes, pool)
-            for row in range(max(0, seen - window), seen):
-                members[count] = row % capacity
-                count += 1
+            end = min(seen, window)
+            for index in range(end):
+                members[index] = (seen - end + index) % capacity
         else:
-            place = _descend(nodes, roots[tree], x, new, rewards[new], weights[new])
-            leaf = nodes[place]
-            links[tree, new] = leaf.child
-            leaf.child = new
-            row = new if leaf.scatter > min_scatter and leaf.weight >= leaf.cut else -1
+            row = nodes[place].child
             while row >= 0:
-                members[count] = row
-                count += 1
+                members[end] = row
+                end += 1
                 row = links[tree, row]
-        if count:
-            _grow(nodes, pool, place, members[:count], x, rewards, weights, links[tree], min_scatter)
-    return len(roots)
+
+        # The node's rows are members[start:end]. Each right sibling waits on the stack, with its end.
+        start = waiting = 0
+        while True:
+            node = nodes[place]
+            _choose_cut(node, members[start:end], x, rewards, weights, min_scatter, numbers, pool)
+            if node.feature >= 0:
+                left = start
+                for index in range(uint64(start), uint64(end)):
+                    row = members[index]
+                    members[index] = members[uint64(left)]
+                    members[uint64(left)] = row
+                    left += x[uint64(node.feature), uint64(row)] <= node.cut
+                node.child = place = _take_pair(nodes, pool)
+                stack[waiting] = place + 1
+                stack[waiting + 1] = end
+                waiting += 2
+                end = left
+                continue
+            node.child = -1
+            for index in range(start, end):
+                links[tree, members[index]] = node.child
+                node.child = members[index]
+            if not waiting:
+                break
+            waiting -= 2
+            place, start, end = stack[waiting], end, stack[waiting + 1]
+    return count
 
 
-@compiled
-def _revise_row(
-    nodes: np.ndarray,
-    pool: np.ndarray,
-    roots: np.ndarray,
-    x: np.ndarray,
-    rewards: np.ndarray,
-    weights: np.ndarray,
-    links: np.ndarray,
-    slot: int,
-    change: float,
-    min_scatter: float,
-    first_tree: int,
-) -> int:
-    """Move the means on a row's path by its reward's change, and regrow its leaf. Return the next tree."""
-    members = np.empty(len(rewards), np.int32)
-    for tree in range(first_tree, len(roots)):
-        leaf = roots[tree]
-        path = [leaf]
-        while nodes[leaf].feature >= 0:
-            leaf = nodes[leaf].child + np.int64(x[nodes[leaf].feature, slot] > nodes[leaf].cut)
-            path.append(leaf)
-        count = 0
-        holds_row = False
-        row = nodes[leaf].child
-        while row >= 0:
-            members[count] = row
-            count += 1
-            holds_row |= row == slot
-            row = links[tree, row]
-        if pool[USED] + 2 * count > len(nodes):
-            return tree
-        if holds_row:
-            for place in path:
-                node = nodes[place]
-                node.mean += change * weights[slot] / node.weight
-            _grow(nodes, pool, leaf, members[:count], x, rewards, weights, links[tree], min_scatter)
-    return len(roots)
-
-
-@compiled
-def _release(nodes: np.ndarray, pool: np.ndarray, root: int) -> None:
-    """Give a tree's nodes back to the pool."""
-    if root < 0:
-        return
-    nodes[root + 1].feature = -1
-    pairs = [np.int64(root)]
-    while pairs:
-        pair = pairs.pop()
+@inlined
+def _release(nodes: np.ndarray, pool: np.ndarray, root: int, pairs: np.ndarray) -> None:
+    """Give a tree's nodes back to the pool. `pairs` is scratch space."""
+    waiting = 0
+    if root >= 0:
+        nodes[root + 1].feature = -1
+        pairs[0] = root
+        waiting = 1
+    while waiting:
+        waiting -= 1
+        pair = pairs[waiting]
         for place in range(pair, pair + 2):
-            if nodes[place].feature >= 0:
-                pairs.append(np.int64(nodes[place].child))
+            pairs[waiting] = nodes[place].child
+            waiting += nodes[place].feature >= 0
         nodes[pair].child = pool[FREE]
         pool[FREE] = pair
 
 
-@compiled
+@inlined
 def _take_pair(nodes: np.ndarray, pool: np.ndarray) -> int:
     pair = pool[FREE]
     if pair >= 0:
         pool[FREE] = nodes[pair].child
-        return pair
-    pool[USED] += 2
-    return pool[USED] - 2
-
-
-@inlined
-def _descend(nodes: np.ndarray, place: int, x: np.ndarray, row: int, reward: float, weight: float) -> int:
-    """Add a row to the nodes on its path, and return its leaf."""
-    while True:
-        node = nodes[place]
-        away = reward - node.mean
-        node.weight += weight
-        node.mean += away * weight / node.weight
-        if node.feature < 0:
-            node.scatter += weight * away * (reward - node.mean)
-            return place
-        place = node.child + (x[node.feature, row] > node.cut)
-
-
-@compiled
-def _grow(
-    nodes: np.ndarray,
-    pool: np.ndarray,
-    top: int,
-    members: np.ndarray,
-    x: np.ndarray,
-    rewards: np.ndarray,
-    weights: np.ndarray,
-    links: np.ndarray,
-    min_scatter: float,
-) -> None:
-    """Grow a subtree over these rows at the node `top`."""
-    scratch = np.empty((3, len(members)))
-    pending = [(top, 0, len(members))]
-    while pending:
-        place, start, end = pending.pop()
-        rows = members[start:end]
-        node = nodes[place]
-        _summarize(node, rows, rewards, weights, scratch)
-        node.feature = -1
-        node.cut = 0.0
-        if node.scatter > min_scatter:
-            _choose_cut(node, rows, x, scratch, pool)
-        if node.feature < 0:
-            node.child = -1
-            for row in rows:
-                links[row] = node.child
-                node.child = row
-            continue
-        left = 0
-        for i in range(len(rows)):
-            row = rows[i]
-            rows[i] = rows[left]
-            rows[left] = row
-            left += x[node.feature, row] <= node.cut
-        children = _take_pair(nodes, pool)
-        node.child = children
-        pending.append((children, start, start + left))
-        pending.append((children + 1, start + left, end))
-
-
-@inlined
-def _summarize(
-    node: np.record, rows: np.ndarray, rewards: np.ndarray, weights: np.ndarray, scratch: np.ndarray
-) -> None:
-    """Set the node's statistics, and write its rows' weights and weighted residuals to `scratch`."""
-    weight = 0.0
-    total = 0.0
-    for i in range(uint64(len(rows))):
-        scratch[0, i] = weights[uint64(rows[i])]
-        scratch[1, i] = rewards[uint64(rows[i])]
-        weight += scratch[0, i]
-        total += scratch[0, i] * scratch[1, i]
-    mean = total / weight
-    scatter = 0.0
-    for i in range(uint64(len(rows))):
-        residual = scratch[1, i] - mean
-        scratch[1, i] = scratch[0, i] * residual
-        scatter += scratch[1, i] * residual
-    node.weight = weight
-    node["mean"] = mean
-    node.scatter = scatter
+    else:
+        pair = pool[USED]
+        pool[USED] += 2
+    return pair
 
 
 @compiled
 def _choose_cut(
-    node: np.record, rows: np.ndarray, x: np.ndarray, scratch: np.ndarray, pool: np.ndarray
+    node: np.record,
+    rows: np.ndarray,
+    x: np.ndarray,
+    rewards: np.ndarray,
+    weights: np.ndarray,
+    min_scatter: float,
+    numbers: np.ndarray,
+    pool: np.ndarray,
 ) -> None:
-    """Draw cuts between two random rows' values, and keep the one that lowers the squared error most."""
+    """Set a node's statistics. If its rewards vary, take the best of some cuts between two rows' values."""
     size = len(rows)
+    weight = total = scatter = 0.0
+    for i in range(uint64(size)):
+        numbers[0, i] = weights[uint64(rows[i])]
+        numbers[1, i] = rewards[uint64(rows[i])]
+        weight += numbers[0, i]
+        total += numbers[0, i] * numbers[1, i]
+    mean = total / weight
+    for i in range(uint64(size)):
+        residual = numbers[1, i] - mean
+        numbers[1, i] = numbers[0, i] * residual
+        scatter += numbers[1, i] * residual
+    node.weight = weight
+    node["mean"] = mean
+    node.scatter = scatter
+    node.feature = -1
+    # This stays if no cut is found, so that many equal rows are not scanned at every step.
+    node.cut = 1.1 * weight if size > 16 and scatter > min_scatter else 0.0
     best = 0.0
     valid = 0
-    # This stays if no cut is found, so that many equal rows are not scanned at every step.
-    node.cut = 1.1 * node.weight if size > 16 else 0.0
-    for _ in range(_DRAWS):
-        feature = uint64(_uniform(pool) * len(x))
-        first = x[feature, rows[int(_uniform(pool) * size)]]
-        second = x[feature, rows[int(_uniform(pool) * size)]]
-        cut = first + (second - first) * _uniform(pool)
+    for _ in range(_DRAWS if scatter > min_scatter else 0):
+        bits = _random_bits(pool)  # which are enough for four draws
+        feature = (bits >> uint64(40)) * uint64(len(x)) >> uint64(24)
+        first = x[feature, uint64(rows[(bits & _MASK) * uint64(size) >> uint64(16)])]
+        second = x[feature, uint64(rows[(bits >> uint64(16) & _MASK) * uint64(size) >> uint64(16)])]
+        cut = first + (second - first) * ((np.int64(bits >> uint64(32) & uint64(255)) + 0.5) / 256)
         count = 0
-        left = 0.0
-        residual = 0.0
+        left = residual = 0.0
         for i in range(uint64(size)):
             below = x[feature, uint64(rows[i])] <= cut
             count += below
-            left += below * scratch[0, i]
-            residual += below * scratch[1, i]
+            left += below * numbers[0, i]
+            residual += below * numbers[1, i]
         if count == 0 or count == size:
             continue
-        gain = residual**2 / (left * max(node.weight - left, 1e-12 * node.weight))
-        rounding = 1e-6 * best + 1e-9 * node.scatter / node.weight  # which would depend on the rewards' unit
+        gain = residual * residual / (left * max(weight - left, 1e-12 * weight))
+        rounding = 1e-6 * best + 1e-9 * scatter / weight  # which would depend on the rewards' unit
         if not valid or gain > best + rounding:
             best = gain
             node.feature = feature
@@ -389,10 +401,10 @@ def _choose_cut(
 
 
 @inlined
-def _uniform(pool: np.ndarray) -> float:
+def _random_bits(pool: np.ndarray) -> uint64:
     """Draw by SplitMix64. Its state is one number, which is stored with the forest."""
     bits = uint64(pool[STREAM]) + uint64(0x9E3779B97F4A7C15)
     pool[STREAM] = bits
     bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
-    return np.int64((bits ^ (bits >> uint64(31))) >> uint64(11)) * 2.0**-53
+    return bits ^ (bits >> uint64(31))

@@ -6,15 +6,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manyarms_models.bandits.auto._filters import Block, KalmanFilters
-from manyarms_models.bandits.auto._forest import Forest
-from manyarms_models.bandits.auto._neighbours import Rows, local_gp
-from manyarms_models.bandits.auto._ridges import PENALTIES, Ridges
+from manyarms_models.bandits.auto._forest import FINE, Forest
+from manyarms_models.bandits.auto._neighbours import LocalProcess, Rows
+from manyarms_models.bandits.auto._ridges import Ridges
 from manyarms_models.bandits.auto._stacking import Stacker
-from manyarms_models.bandits.auto._statistics import SQUARES, TOTAL, WINS, RewardStats, Scaler
+from manyarms_models.bandits.auto._statistics import (
+    PULLS,
+    SQUARES,
+    TOTAL,
+    WINS,
+    RewardStats,
+    Scaler,
+    add_to_arm,
+)
 from manyarms_models.state import State, Stateful
 
-_FINE = len(PENALTIES)  # the columns after the ridges: the forest's two readings, and the Gaussian process
-_GP = _FINE + 2
+GP, LEVERAGE = 5, 6  # the columns of a prediction after the three ridges and the forest's two readings
+
 _CURVED_BLEND = (0.18, 0.1, 0.02, 0.4, 0.0, 0.3)
 _LINEAR_BLEND = (0.5, 0.45, 0.05, 0.0, 0.0, 0.0)
 _SPARSE_BLEND = (0.8, 0.1, 0.0, 0.05, 0.0, 0.05)  # with Kalman filters
@@ -36,10 +44,10 @@ class Prediction(NamedTuple):
     linear: Any
     """The input of the linear predictors."""
     rough: np.ndarray
-    """(arms, predictors), from a few trees. Their fine reading stands in for the Gaussian process."""
-    leverage: np.ndarray
-    full: dict[int, np.ndarray]
-    """The arms that have been predicted in full so far, and their predictors' values."""
+    """Each arm's predictors from a few trees, without the Gaussian process, and then its leverage."""
+    full: np.ndarray
+    """The same with all predictors, for the arms in `refined`."""
+    refined: set[int]
 
 
 class StackedModel(Stateful):
@@ -73,11 +81,11 @@ class StackedModel(Stateful):
     ) -> None:
         self.blocks = blocks
         self.forgetting = forgetting
-        self._columns: np.ndarray | slice = slice(None)
+        self._columns: np.ndarray | None = None
         if blocks:
             others = np.delete(np.arange(features), np.r_[*(slice(start, stop) for start, stop, _ in blocks)])
             self._columns = others if len(others) else np.arange(1)
-        self._width = len(np.arange(features)[self._columns])
+        self._width = features if self._columns is None else len(self._columns)
         horizon = 1 / (1 - forgetting) if forgetting < 1 else np.inf
         cells = _MAX_CELLS if blocks is None else min(_MAX_CELLS, _MAX_WIDE_CELLS // arms)
         self.capacity = int(max(64, min(_MAX_ROWS, cells // self._width, 4 * horizon)))
@@ -88,10 +96,11 @@ class StackedModel(Stateful):
         self.scaler = Scaler(features)
         self.rewards = RewardStats(arms)
         self.linear = Ridges(arms, features) if blocks is None else KalmanFilters(arms, features, blocks)
-        self.forest = Forest(arms, seed)
+        self.forest = Forest(arms, seed, _MAX_ROWS)
         blends = (_CURVED_BLEND, _LINEAR_BLEND) if blocks is None else (_SPARSE_BLEND, _NOISY_BLEND)
         self.stacker = Stacker(*blends)
-        self.rows = [Rows(self._width, self.capacity) for _ in range(arms)]
+        self.rows = self._new_rows(arms)
+        self._process = LocalProcess(self._width, _MAX_ROWS)
         self.varying = 0
         self._latest: tuple[bytes, Prediction] | None = None
 
@@ -100,11 +109,6 @@ class StackedModel(Stateful):
         """Whether the rewards take two values, and not just because each arm has a constant one."""
         return len(self.rewards.levels) == 2 and self.mixed
 
-    @property
-    def linearity(self) -> float:
-        """The share of the blend that the two weaker ridges have."""
-        return float(self.stacker.weights[0] + self.stacker.weights[1])
-
     def screen(self, x: np.ndarray) -> Prediction:
         """Predict every arm roughly. The answer is kept until the next `learn`, which often needs it."""
         key = x.tobytes()
@@ -112,63 +116,63 @@ class StackedModel(Stateful):
             return self._latest[1]
         standardized, squashed = self.scaler.transform(x)
         linear: Any = self.linear.prepare(x, standardized, squashed)
-        rough = np.empty((len(self.rows), _GP + 1))
-        leverage = self.linear.predict(linear, self.rewards, rough)
-        columns = x[self._columns].copy()
+        rough = np.empty((len(self.rows), LEVERAGE + 1))
+        self.linear.predict(linear, self.rewards, rough)
+        columns = self._forest_part(x).copy()
         if self._linear_only:
-            rough[:, _FINE:] = rough[:, :1]
+            rough[:, FINE:LEVERAGE] = rough[:, :1]
         else:
-            self.forest.screen(columns, self.rewards.mean, rough, _FINE)
-            rough[:, _GP] = rough[:, _FINE]
-        self._latest = key, Prediction(columns, squashed[self._columns], linear, rough, leverage, {})
-        return self._latest[1]
+            self.forest.screen(columns, self.rewards.mean, rough)
+        prediction = Prediction(columns, self._forest_part(squashed), linear, rough, rough.copy(), set())
+        self._latest = key, prediction
+        return prediction
 
-    def refine(self, prediction: Prediction, arm: int) -> np.ndarray:
+    def refine(self, prediction: Prediction, arm: int) -> None:
         """Compute one arm's predictors in full."""
-        if self._linear_only:
-            return prediction.rough[arm]
-        if arm not in prediction.full:
-            each = prediction.rough[arm : arm + 1].copy()
-            self.forest.predict(arm, prediction.x, self.rewards.mean, each, _FINE)
-            each[0, _GP] = local_gp(
-                self.rows[arm], prediction.squashed, self.varying, self.rewards.modest_mean
+        if arm not in prediction.refined and not self._linear_only:
+            prediction.refined.add(arm)
+            self.forest.predict(arm, prediction.x, self.rewards.mean, prediction.full)
+            prior = self.rewards.modest_mean
+            prediction.full[arm, GP] = self._process.predict(
+                self.rows[arm], prediction.squashed, self.varying, prior
             )
-            prediction.full[arm] = each[0]
-        return prediction.full[arm]
 
     def expected_rewards(self, x: np.ndarray) -> np.ndarray:
         """Predict every arm in full, and blend its predictors."""
         prediction = self.screen(x)
-        each = [self.refine(prediction, arm) for arm in range(len(self.rows))]
-        return self.rewards.origin + np.dot(each, self.stacker.weights)
+        for arm in range(len(self.rows)):
+            self.refine(prediction, arm)
+        return self.rewards.origin + prediction.full[:, :LEVERAGE] @ self.stacker.weights
 
     def learn(self, x: np.ndarray, arm: int, reward: float, weight: float) -> None:
         prediction = self.screen(x)
-        each = self.refine(prediction, arm)
+        self.refine(prediction, arm)
         self._latest = None
+        each = prediction.full[arm]
         rows = self.rows[arm]
         rewards = self.rewards
         rewards.add(reward, weight)
         reward -= rewards.origin
+        sums = rewards.arms[arm]
         error = 0.0
         if self.steps:  # the first prediction had no origin to start from
-            pulls, total = rewards.arms[arm, : TOTAL + 1].tolist()
-            plain = total / pulls if pulls else float(each[0])
+            pulls = sums.item(PULLS)
+            plain = sums.item(TOTAL) / pulls if pulls else each.item(0)
             error = self.stacker.add(each, plain, reward, weight, rewards.total)
-        rewards.add_to_arm(arm, reward, error, weight)
+        add_to_arm(sums, reward, error, weight, rewards.mean)
         self.steps += 1
         self.mixed = self.mixed or bool(rows.seen and rows.rewards[0] != reward)
         self.scaler.add(x, weight)
         stale = self.linear.add(x, prediction.linear, self.scaler, arm, reward, weight, rewards.early_mean)
         rows.add(prediction.x, prediction.squashed, reward, weight)
-        self.forest.add(arm, rows, self._min_scatter)
+        self.forest.add(arm, rows, prediction.x, self._min_scatter)
         if stale or self.steps - self.last_refit > min(_REFIT_GROWTH * self.last_refit, self._max_refit_gap):
             self._refit()
 
     def revise(self, x: np.ndarray, arm: int, old: float, new: float) -> None:
         """Correct the reward of a row. The blend's weights keep the error that they saw at the time."""
         rows = self.rows[arm]
-        slot = rows.find(x[self._columns], old - self.rewards.origin)
+        slot = rows.find(self._forest_part(x), old - self.rewards.origin)
         if slot < 0 and rows.seen <= rows.capacity:  # it was never learnt
             return
         self._latest = None
@@ -187,11 +191,11 @@ class StackedModel(Stateful):
             part.resize(kept, added)
         if kept != range(len(self.rows)):
             self.rows = [self.rows[arm] for arm in kept]
-        self.rows += [Rows(self._width, self.capacity) for _ in range(added)]
+        self.rows += self._new_rows(added)
         self._latest = None
 
     def set_state(self, state: State) -> None:
-        self.rows = [Rows(self._width, state["capacity"]) for _ in state["rows"]]
+        self.rows = [Rows(self._width, state["capacity"], 0) for _ in state["rows"]]
         super().set_state(state)
         self._rescale_rows(1.0)
         self._latest = None
@@ -205,6 +209,12 @@ class StackedModel(Stateful):
     def _min_scatter(self) -> float:
         return _MIN_SCATTER * self.rewards.deviation**2
 
+    def _forest_part(self, features: np.ndarray) -> np.ndarray:
+        return features if self._columns is None else features[self._columns]
+
+    def _new_rows(self, arms: int) -> list[Rows]:
+        return [Rows(self._width, self.capacity, self.forest.roots.shape[1]) for _ in range(arms)]
+
     def _refit(self) -> None:
         discount = max(self.forgetting ** (self.steps - self.last_refit), 1e-12)
         self.last_refit = self.steps
@@ -215,6 +225,6 @@ class StackedModel(Stateful):
         self._rescale_rows(discount)
 
     def _rescale_rows(self, discount: float) -> None:
-        self.varying = int(np.count_nonzero(self.scaler.gain[self._columns]))
+        self.varying = int(np.count_nonzero(self._forest_part(self.scaler.gain)))
         for rows in self.rows:
-            rows.refit(lambda columns: self.scaler.squash(columns, self._columns), discount)
+            rows.refit(self.scaler, self._columns, discount)

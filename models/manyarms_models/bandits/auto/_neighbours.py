@@ -1,15 +1,13 @@
 """An arm's latest rows, and a Gaussian process on those that lie nearest to a context."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 from numpy import uint64
 
+from manyarms_models.bandits.auto._statistics import Scaler
 from manyarms_models.compiling import compiled, inlined
 from manyarms_models.state import State
-
-TREES = 48
 
 _MIN_WEIGHT = 1e-60  # forgetting stops here, so that no mean divides by 0
 _STORED = ("x", "rewards", "weights", "links")
@@ -24,18 +22,18 @@ class Rows:
     Attributes:
         seen: How many rows were ever added.
         x: Raw features, (features, slots).
-        z: The same after `Scaler.squash`.
+        z: The asinh of their standardised values.
         links: For each tree, the next row in the same leaf, or -1.
     """
 
-    def __init__(self, features: int, capacity: int) -> None:
+    def __init__(self, features: int, capacity: int, trees: int) -> None:
         self.capacity = capacity
         self.seen = 0
         self.x = np.zeros((features, 0))
         self.z = np.zeros((features, 0), np.float32)
         self.rewards = np.zeros(0)
         self.weights = np.zeros(0)
-        self.links = np.zeros((TREES, 0), np.int16)
+        self.links = np.zeros((trees, 0), np.int16)
 
     def __len__(self) -> int:
         return min(self.seen, self.capacity)
@@ -46,9 +44,8 @@ class Rows:
             extra = min(max(16, slot), self.capacity - slot)
             for name in (*_STORED, "z"):
                 array = getattr(self, name)
-                setattr(
-                    self, name, np.concatenate([array, np.zeros((*array.shape[:-1], extra), array.dtype)], -1)
-                )
+                room = np.zeros((*array.shape[:-1], extra), array.dtype)
+                setattr(self, name, np.concatenate([array, room], axis=-1))
         self.x[:, slot] = x
         self.z[:, slot] = z
         self.rewards[slot] = reward
@@ -61,8 +58,8 @@ class Rows:
         slots = slots[(self.x[:, slots] == x[:, None]).all(axis=0)]
         return int(slots[((slots - self.seen) % self.capacity).argmax()]) if len(slots) else -1
 
-    def refit(self, squash: Callable[[np.ndarray], np.ndarray], discount: float) -> None:
-        self.z[:, : len(self)] = squash(self.x[:, : len(self)])
+    def refit(self, scaler: Scaler, features: np.ndarray | None, discount: float) -> None:
+        self.z[:, : len(self)] = scaler.transform(self.x[:, : len(self)].T, features)[1].T
         self.weights = np.maximum(self.weights * discount, _MIN_WEIGHT)
 
     def get_state(self) -> State:
@@ -75,78 +72,126 @@ class Rows:
         self.z = np.zeros(self.x.shape, np.float32)  # `refit` fills it
 
 
-def local_gp(rows: Rows, z: np.ndarray, features: int, prior: float) -> float:
-    """Return the posterior mean at z, under the kernel exp(-‖z - z′‖ / length)."""
-    length = _LENGTH * math.sqrt(max(features, 1))
-    return _posterior_mean(rows.z, rows.rewards, rows.weights, len(rows), rows.seen, z, length, prior)
+class LocalProcess:
+    """A Gaussian process on an arm's nearest rows, with the kernel exp(-‖z - z′‖ / length).
+
+    It holds only scratch space.
+    """
+
+    def __init__(self, features: int, capacity: int) -> None:
+        squares = np.empty(capacity, np.float32)
+        self._distances = squares, squares.view(np.int32)  # the same order, but a minimum of these vectorises
+        self._slots = np.empty(_NEIGHBOURS, np.int64)
+        self._near = np.zeros((_NEIGHBOURS, features))
+        self._matrix = np.zeros((_NEIGHBOURS + 2, _NEIGHBOURS))
+
+    def predict(self, rows: Rows, z: np.ndarray, varying: int, prior: float) -> float:
+        """Return the posterior mean at z. `varying` of the features have varied."""
+        near = self._near
+        size = _nearest(rows.z, len(rows), rows.seen, z, *self._distances, self._slots, near)
+        length = _LENGTH * math.sqrt(varying or 1)
+        return _posterior_mean(
+            near.dot(near.T), self._slots, size, rows.rewards, rows.weights, length, prior, self._matrix
+        )
 
 
 @compiled
-def _nearest(points: np.ndarray, count: int, seen: int, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the nearest slots and their squared distances. At equal distance the latest row wins."""
-    squares = np.zeros(count, np.float32)
-    for i in range(len(z)):
-        column = points[i]
-        value = z[i]
+def _nearest(
+    points: np.ndarray,
+    count: int,
+    seen: int,
+    z: np.ndarray,
+    squares: np.ndarray,
+    ranks: np.ndarray,
+    slots: np.ndarray,
+    near: np.ndarray,
+) -> int:
+    """Write the nearest slots and their points less z, and count them. Of equals, the latest row wins."""
+    last = len(z) - 1
+    for i in range(0, len(z), 3):  # three features at a time, which saves most of the writing
+        j, k = min(i + 1, last), min(i + 2, last)
+        first, second, third = z[i], z[j], z[k]
+        has_second, has_third = np.float32(j > i), np.float32(k > j)
         for slot in range(uint64(count)):
-            squares[slot] += (column[slot] - value) * (column[slot] - value)
-    size = min(count, _NEIGHBOURS)
-    slots = np.zeros(size, np.int64)
-    best = np.full(size, np.inf, np.float32)
-    worst = np.float32(np.inf)
-    slot = seen % max(count, 1)
-    for _ in range(count):
-        slot = (slot if slot else count) - 1
-        if squares[uint64(slot)] < worst:
-            place = size - 1
-            while place and best[place - 1] > squares[slot]:
-                best[place] = best[place - 1]
-                slots[place] = slots[place - 1]
-                place -= 1
-            best[place] = squares[slot]
-            slots[place] = slot
-            worst = best[size - 1]
-    return slots, best
+            a = points[uint64(i), slot] - first
+            b = (points[uint64(j), slot] - second) * has_second
+            c = (points[uint64(k), slot] - third) * has_third
+            squares[slot] = (squares[slot] if i else np.float32(0)) + a * a + b * b + c * c
+    # The farthest of 20 groups' nearest rows bounds the 20 nearest, which spares most insertions.
+    worst = np.int32(0 if count >= _NEIGHBOURS else 2**31 - 2)
+    group = count // _NEIGHBOURS
+    for start in range(0, _NEIGHBOURS * group, group or 1):
+        least = np.int32(2**31 - 2)
+        for slot in range(uint64(start), uint64(start + group)):
+            least = min(least, ranks[slot])
+        worst = max(worst, least)
+    worst += np.int32(1)
+    size = 0
+    newest = seen % count if count else 0
+    for start, end in ((0, newest), (newest, count)):
+        for slot in range(end - 1, start - 1, -1):
+            if ranks[uint64(slot)] < worst:
+                key = (np.int64(ranks[uint64(slot)]) << 16) + slot  # the distance, with the slot below it
+                size += size < _NEIGHBOURS
+                place = size - 1
+                while place and slots[uint64(place - 1)] >> 16 > key >> 16:
+                    slots[uint64(place)] = slots[uint64(place - 1)]
+                    place -= 1
+                slots[place] = key
+                if size == _NEIGHBOURS:
+                    worst = np.int32(slots[size - 1] >> 16)
+    for place in range(size):
+        slots[place] &= 0xFFFF
+    for i in range(uint64(len(z))):
+        for place in range(uint64(size)):
+            near[place, i] = points[i, uint64(slots[place])] - z[i]
+    return size
 
 
 @compiled
 def _posterior_mean(
-    points: np.ndarray,
+    products: np.ndarray,
+    slots: np.ndarray,
+    size: int,
     rewards: np.ndarray,
     weights: np.ndarray,
-    count: int,
-    seen: int,
-    z: np.ndarray,
     length: float,
     prior: float,
+    matrix: np.ndarray,
 ) -> float:
-    """Compute prior + kᵀK⁻¹(r - prior) as (L⁻¹k) · (L⁻¹(r - prior)), factorising K = LLᵀ row by row."""
-    slots, squares = _nearest(points, count, seen, z)
-    size = len(slots)
-    near = np.empty((size, len(z)), np.float32)
-    for i in range(len(z)):
-        for p in range(size):
-            near[p, i] = points[i, slots[p]]
-    factor = np.empty((size + 2, size))
-    kernel = factor[size]
-    residual = factor[size + 1]
-    mean = prior
-    for p in range(size):
+    """Compute prior + kᵀK⁻¹(r - prior) as (L⁻¹k) · (L⁻¹(r - prior)), where K = LLᵀ.
+
+    `products` are the dot products of the nearest points. `matrix` gets K, with k and r - prior below it.
+    """
+    for p in range(uint64(size)):
         for q in range(p):
-            square = np.float32(0)
-            for i in range(uint64(len(z))):
-                square += (near[p, i] - near[q, i]) * (near[p, i] - near[q, i])
-            factor[p, q] = _rest(math.exp(-math.sqrt(square) / length), factor, p, q) / factor[q, q]
+            matrix[p, q] = products[p, p] + products[q, q] - 2 * products[p, q]
+        matrix[size, p] = products[p, p]
+    entries = matrix.ravel()
+    for at in range(uint64(len(entries))):
+        entries[at] = _exp(-math.sqrt(abs(entries[at])) / length)
+    mean = prior
+    for p in range(uint64(size)):
         noise = max(_NUGGET / weights[slots[p]], 1e-4)  # the floor covers the rounding of float32 distances
-        factor[p, p] = math.sqrt(max(_rest(1.0 + noise, factor, p, p), noise))
-        kernel[p] = _rest(math.exp(-math.sqrt(squares[p]) / length), factor, size, p) / factor[p, p]
-        residual[p] = _rest(rewards[slots[p]] - prior, factor, size + 1, p) / factor[p, p]
-        mean += kernel[p] * residual[p]
+        matrix[p, p] = 1 + noise
+        matrix[size + 1, p] = rewards[slots[p]] - prior
+        scale = 0.0
+        for row in range(p, uint64(size + 2)):
+            rest = matrix[row, p]
+            for q in range(p):
+                rest -= matrix[row, q] * matrix[p, q]
+            if row == p:
+                scale = 1 / math.sqrt(max(rest, noise))
+            matrix[row, p] = rest * scale
+        mean += matrix[size, p] * matrix[size + 1, p]
     return mean
 
 
 @inlined
-def _rest(value: float, factor: np.ndarray, p: int, q: int) -> float:
-    for j in range(uint64(q)):
-        value -= factor[p, j] * factor[q, j]
+def _exp(x: float) -> float:
+    """Compute eˣ for x ≤ 0 to 1e-9, as (e^(x / 64))⁶⁴. Unlike `math.exp`, this vectorises."""
+    y = max(x, -40.0) / 64
+    value = 1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y / 720)))))
+    for _ in range(6):
+        value *= value
     return value

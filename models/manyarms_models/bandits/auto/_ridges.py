@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy import uint64
+from scipy.linalg import lapack
 
 from manyarms_models.bandits.arms import restacked
 from manyarms_models.bandits.auto._statistics import CLIP, RewardStats, Scaler
@@ -39,18 +41,19 @@ class Ridges(Stateful):
         self.inverse[..., :size] = 1
         self.theta = np.zeros((arms, len(PENALTIES), size))
         self.shrinks = np.ones(len(PENALTIES))
+        self._scratch = np.empty(6 * size + self.gram.shape[1])
 
     def prepare(self, x: np.ndarray, standardized: np.ndarray, squashed: np.ndarray) -> np.ndarray:
         return standardized
 
-    def predict(self, standardized: np.ndarray, rewards: RewardStats, out: np.ndarray) -> np.ndarray:
-        """Write the predictions to the first columns of `out`. Return the weakest ridge's √(xᵀA⁻¹x) by arm.
+    def predict(self, standardized: np.ndarray, rewards: RewardStats, out: np.ndarray) -> None:
+        """Write the predictions to the first columns of `out`, and the weakest ridge's √(xᵀA⁻¹x) to its last.
 
         Predictions are clipped to a plausible range, or one outlying context would dominate the stacking.
         """
-        return _predict(
-            standardized, rewards.mean, *rewards.plausible, self.inverse, self.theta, self.shrinks, out
-        )
+        lowest, highest = rewards.plausible
+        model = self.inverse, self.theta, self.shrinks, self._scratch
+        _predict(standardized, rewards.mean, lowest, highest, *model, out)
 
     def add(
         self,
@@ -63,8 +66,8 @@ class Ridges(Stateful):
         prior: float,
     ) -> bool:
         """Learn a row. True means that it was too far out for an update, and `refit` must follow."""
-        _add_raw(x, scaler.origin, reward, weight, self.gram[arm], self.moment[arm])
-        return _update(standardized, reward, weight, self.inverse[arm], self.theta[arm], self.shrinks)
+        model = self.gram[arm], self.moment[arm], self.inverse[arm], self.theta[arm], self.shrinks
+        return _update(x, scaler.origin, standardized, reward, weight, *model, self._scratch)
 
     def shift_reward(
         self, x: np.ndarray, standardized: np.ndarray, scaler: Scaler, arm: int, change: float
@@ -72,7 +75,7 @@ class Ridges(Stateful):
         """Add `change` to the weighted reward of a row that was learnt."""
         self.moment[arm] += change * np.append(1.0, x - scaler.origin)
         for ridge, shrink in enumerate(self.shrinks.tolist()):
-            row = _shrunk(standardized, shrink, change)
+            row = change * np.append(1.0, shrink * standardized)
             self.theta[arm, ridge] += _kernels.solve_packed(self.inverse[arm, ridge], row)
 
     def refit(self, scaler: Scaler, discount: float) -> None:
@@ -81,18 +84,19 @@ class Ridges(Stateful):
         self.shrinks = 1 / np.sqrt(np.multiply(PENALTIES, np.count_nonzero(scaler.gain) or 1))
         size = self.moment.shape[1]
         rows, columns = _kernels.packed_indices(size)
-        upper = np.minimum(rows, columns), np.maximum(rows, columns)
+        upper = np.minimum(rows, columns) * size + np.maximum(rows, columns)
         centre = np.append(0.0, scaler.centre)
         gains = np.column_stack([np.ones(len(PENALTIES)), np.outer(self.shrinks, scaler.gain)])
-        products = gains[:, rows] * gains[:, columns]
+        gram = np.empty((size, size))
         for arm in np.flatnonzero(self.gram[:, 0]):
-            gram = _kernels.unpack(self.gram[arm], size)
+            gram[rows, columns] = gram[columns, rows] = self.gram[arm]
             gram -= np.outer(centre, gram[0])
             gram -= np.outer(gram[:, 0], centre)
-            np.fill_diagonal(gram, gram.diagonal().clip(0))  # rounding can take a constant's below 0
             moment = self.moment[arm] - centre * self.moment[arm, 0]
-            scaled = np.ascontiguousarray(products * gram[upper]), gains * moment
-            _kernels.solve(np.arange(len(PENALTIES)), *scaled, self.inverse[arm], self.theta[arm], 1.0)
+            for ridge, gain in enumerate(gains):
+                root = _inverse_root(gram, gain)
+                self.inverse[arm, ridge] = (root.T @ root).take(upper)
+                self.theta[arm, ridge] = root.T @ (root @ (gain * moment))
 
     def resize(self, kept: Sequence[int], added: int) -> None:
         fresh = Ridges(added, self.moment.shape[1] - 1)
@@ -100,13 +104,19 @@ class Ridges(Stateful):
             setattr(self, name, restacked(getattr(self, name), kept, getattr(fresh, name)))
 
 
-@compiled
-def _shrunk(standardized: np.ndarray, shrink: float, factor: float) -> np.ndarray:
-    row = np.empty(len(standardized))
-    row[0] = factor
-    for i in range(1, len(row)):
-        row[i] = factor * shrink * standardized[i]
-    return row
+def _inverse_root(gram: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    """Return R with RᵀR = (I + gain · gram · gain)⁻¹, by the scaling and the jitter of `_kernels.solve`.
+
+    That loop would take longer to compile than LAPACK takes for all the refits of a run.
+    """
+    scale = 1 / np.sqrt(1 + gain**2 * gram.diagonal().clip(0))  # rounding can take a constant's below 0
+    matrix = gram * np.outer(gain * scale, gain * scale)
+    for digits in range(-15, 2):
+        matrix.flat[:: len(gain) + 1] = 1 + len(gain) * 10.0**digits
+        factor, failed = lapack.dpotrf(matrix.T, lower=True)
+        if not failed:
+            return lapack.dtrtri(factor, lower=True)[0] * scale
+    return np.diag(scale)
 
 
 @compiled
@@ -118,53 +128,53 @@ def _predict(
     inverse: np.ndarray,
     theta: np.ndarray,
     shrinks: np.ndarray,
+    scratch: np.ndarray,
     out: np.ndarray,
-) -> np.ndarray:
+) -> None:
     """A prior mean μ for the intercept adds μ A⁻¹e₀ to θ, so μ can move without any refit."""
-    size = len(standardized)
+    size = len(standardized) + 1
+    row = scratch[:size]
+    square = scratch[6 * size :]
+    for i in range(size):
+        row[i] = shrinks[0] * standardized[i - 1] if i else 1.0
+    _kernels.pack_square(row, scratch[size:], square)
     for arm in range(len(theta)):
         for ridge in range(len(shrinks)):
-            packed = inverse[arm, ridge]
             slopes = 0.0
             for i in range(1, size):
                 # Entry (i, 0), which `_kernels` packs in the wrapped diagonal i, or else size - i.
-                first_column = packed[i * size] if 2 * i <= size else packed[(size - i) * size + i]
-                slopes += standardized[i] * (theta[arm, ridge, i] + prior * first_column)
-            value = theta[arm, ridge, 0] + prior * packed[0] + shrinks[ridge] * slopes
+                place = i * size if 2 * i <= size else (size - i) * size + i
+                slope = theta[arm, ridge, uint64(i)] + prior * inverse[arm, ridge, uint64(place)]
+                slopes += standardized[uint64(i - 1)] * slope
+            value = theta[arm, ridge, 0] + prior * inverse[arm, ridge, 0] + shrinks[ridge] * slopes
             out[arm, ridge] = min(max(value, lowest), highest)
-    square = _kernels.packed_square(_shrunk(standardized, shrinks[0], 1.0))
-    leverage = np.empty(len(theta))
-    for arm in range(len(theta)):
-        leverage[arm] = math.sqrt(max(_kernels.dot(inverse[arm, 0], square), 0.0))
-    return leverage
-
-
-@compiled
-def _add_raw(
-    x: np.ndarray, origin: np.ndarray, reward: float, weight: float, gram: np.ndarray, moment: np.ndarray
-) -> None:
-    root = math.sqrt(weight)
-    row = np.empty(len(x) + 1)
-    row[0] = root
-    for i in range(len(x)):
-        row[i + 1] = root * (x[i] - origin[i])
-    _kernels.add_row(row, root * reward, gram, moment)
+        out[arm, -1] = math.sqrt(max(_kernels.dot(square, inverse[arm, 0]), 0.0))
 
 
 @compiled
 def _update(
+    x: np.ndarray,
+    origin: np.ndarray,
     standardized: np.ndarray,
     reward: float,
     weight: float,
+    gram: np.ndarray,
+    moment: np.ndarray,
     inverse: np.ndarray,
     theta: np.ndarray,
     shrinks: np.ndarray,
+    scratch: np.ndarray,
 ) -> bool:
-    root = math.sqrt(weight)
+    row = scratch[: len(moment)]
+    rest = scratch[len(moment) :]
+    row[0] = root = math.sqrt(weight)
     stale = False
-    for value in standardized:
-        stale |= abs(value) == CLIP
+    for i in range(len(x)):
+        row[i + 1] = root * (x[i] - origin[i])
+        stale |= abs(standardized[i]) == CLIP
+    _kernels.add_row(row, root * reward, gram, moment, rest)
     for ridge in range(len(shrinks)):
-        row = _shrunk(standardized, shrinks[ridge], root)
-        stale |= _kernels.sherman_morrison(row, root * reward, inverse[ridge], theta[ridge])
+        for i in range(len(x)):
+            row[i + 1] = root * shrinks[ridge] * standardized[i]
+        stale |= _kernels.sherman_morrison(row, root * reward, inverse[ridge], theta[ridge], rest)
     return stale

@@ -49,55 +49,48 @@ class Stacker(Stateful):
         """
         decay = (1 - 1 / min(_MEMORY, age / 2 + 1)) ** min(weight, 1.0)
         self.total = decay * self.total + weight
-        error = _add_errors(self.errors, self.weights, predictions, reward, weight, decay)
-        _sweep(self.errors, self.weights, self._priors, self.total)
+        error = _learn(
+            self.errors, self.weights, self._priors, predictions, reward, weight, decay, self.total
+        )
         self.blend_error = decay * self.blend_error + weight * error**2
         self.plain_error = decay * self.plain_error + weight * (plain - reward) ** 2
         return error
 
 
 @compiled
-def _add_errors(
+def _learn(
     errors: np.ndarray,
     shares: np.ndarray,
+    priors: np.ndarray,
     predictions: np.ndarray,
     reward: float,
     weight: float,
     decay: float,
+    total: float,
 ) -> float:
-    """Update G, and return the blend's error."""
+    """Update G, and make an exact step between each pair of weights. Return the blend's error before."""
     blend_error = 0.0
+    variance = np.inf
+    rivals_lead = 0.0
     for i in range(len(shares)):
         error = predictions[i] - reward
         blend_error += shares[i] * error
         for j in range(len(shares)):
             errors[i, j] = decay * errors[i, j] + weight * error * (predictions[j] - reward)
-    return blend_error
-
-
-@compiled
-def _sweep(errors: np.ndarray, shares: np.ndarray, priors: np.ndarray, total: float) -> None:
-    """Make an exact step between each pair of weights."""
-    size = len(shares)
-    variance = np.inf
-    rivals_lead = 0.0
-    for i in range(size):
-        variance = min(variance, errors[i, i] / total)
-        for j in range(size):
             rivals_lead += errors[i, j] * (priors[0, i] * priors[0, j] - priors[1, i] * priors[1, j])
+        variance = min(variance, errors[i, i] / total)
     log_odds = _RIVAL_LOG_ODDS + (rivals_lead / (2 * variance) if variance > 0 else 0.0)
     belief = 0.5 + 0.5 * math.tanh(log_odds / 2)
-    prior = np.empty(size)
-    for i in range(size):
-        prior[i] = priors[0, i] + belief * (priors[1, i] - priors[0, i])
     penalty = _PRIOR_STRENGTH * variance
-    for i in range(size):
+    for i in range(len(shares)):
         for j in range(i):
-            slope = penalty * (shares[i] - prior[i] - shares[j] + prior[j])
-            for k in range(size):
+            prior_gap = (1 - belief) * (priors[0, i] - priors[0, j]) + belief * (priors[1, i] - priors[1, j])
+            slope = penalty * (shares[i] - shares[j] - prior_gap)
+            for k in range(len(shares)):
                 slope += (errors[i, k] - errors[j, k]) * shares[k]
             curvature = errors[i, i] + errors[j, j] - 2 * errors[i, j] + 2 * penalty
             if curvature > 0:
                 step = min(max(slope / curvature, -shares[j]), shares[i])
                 shares[i] -= step
                 shares[j] += step
+    return blend_error

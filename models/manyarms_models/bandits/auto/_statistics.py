@@ -80,10 +80,6 @@ class RewardStats(Stateful):
         if self.total <= _EARLY_PULLS * max(len(self.arms), 5):
             self.early_mean = self.mean
 
-    def add_to_arm(self, arm: int, reward: float, error: float, weight: float) -> None:
-        """Count a reward, measured from `origin`, and the error with which it was predicted."""
-        _add_to_arm(self.arms[arm], reward, error, weight, self.mean)
-
     def revise(self, old: float, new: float, weight: float) -> None:
         """Replace a reward that was added with this weight."""
         self.add(new, 0.0)
@@ -135,24 +131,28 @@ class Scaler(Stateful):
         varies = deviation > np.maximum(1e-14 * np.abs(self.origin + self.mean), 1e-100)
         self.gain = np.divide(1, deviation, out=np.zeros_like(deviation), where=varies)
 
-    def transform(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return a constant 1 followed by the standardised features, and also `squash` of the features."""
-        return _standardize(x, self.origin, self.centre, self.gain)
+    def transform(self, x: np.ndarray, features: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Standardise a row, or rows, of all features or of the listed ones.
 
-    def squash(self, columns: np.ndarray, features: np.ndarray | slice) -> np.ndarray:
-        """Standardise (features, rows) and take the asinh, in float32, so no outlier dominates a distance."""
-        return _squash(
-            np.ascontiguousarray(columns), self.origin[features], self.centre[features], self.gain[features]
-        )
+        Returns:
+            The standardised values, and their asinh in float32, in which no outlier dominates a distance.
+        """
+        frozen = self.origin, self.centre, self.gain
+        origin, centre, gain = frozen if features is None else (each[features] for each in frozen)
+        standardized = np.empty(x.shape)
+        squashed = np.empty(x.shape, np.float32)
+        _standardize(x.ravel(), origin, centre, gain, standardized.ravel(), squashed.ravel())
+        return standardized, squashed
 
 
 @compiled
-def _add_to_arm(sums: np.ndarray, reward: float, error: float, weight: float, mean: float) -> None:
+def add_to_arm(sums: np.ndarray, reward: float, error: float, weight: float, mean: float) -> None:
+    """Count a reward, measured from the origin, and the error with which it was predicted."""
     decay = 1 - min(weight, 1.0) / (sums[PULLS] / 2 + 2)  # early errors fade
     sums[PULLS] += weight
     sums[TOTAL] += weight * reward
-    sums[SQUARES] += weight * reward**2
-    sums[SHORTFALLS] = decay * sums[SHORTFALLS] + weight * max(error, 0.0) ** 2
+    sums[SQUARES] += weight * reward * reward
+    sums[SHORTFALLS] = decay * sums[SHORTFALLS] + (weight * error * error if error > 0 else 0.0)
     sums[SHORTFALL_WEIGHT] = decay * sums[SHORTFALL_WEIGHT] + weight
     sums[WINS] += weight * (reward > mean)
 
@@ -169,20 +169,17 @@ def _welford(
 
 @compiled
 def _standardize(
-    x: np.ndarray, origin: np.ndarray, centre: np.ndarray, gain: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    result = np.ones(len(x) + 1)
-    for i in range(len(x)):
-        result[i + 1] = min(max((x[i] - origin[i] - centre[i]) * gain[i], -CLIP), CLIP)
-    return result, _squash(x.reshape(-1, 1), origin, centre, gain).ravel()
-
-
-@compiled
-def _squash(columns: np.ndarray, origin: np.ndarray, centre: np.ndarray, gain: np.ndarray) -> np.ndarray:
-    result = np.empty(columns.shape, np.float32)
-    for i in range(len(columns)):
-        for row in range(columns.shape[1]):
-            value = (columns[i, row] - origin[i] - centre[i]) * gain[i]
+    x: np.ndarray,
+    origin: np.ndarray,
+    centre: np.ndarray,
+    gain: np.ndarray,
+    standardized: np.ndarray,
+    squashed: np.ndarray,
+) -> None:
+    for start in range(0, len(x), len(gain)):
+        for i in range(len(gain)):
+            value = (x[start + i] - origin[i] - centre[i]) * gain[i]
             size = min(abs(value), CLIP)
-            result[i, row] = math.copysign(math.log(size + math.sqrt(1.0 + size * size)), value)
-    return result
+            standardized[start + i] = math.copysign(size, value)
+            asinh = math.log(size + math.sqrt(1.0 + size * size)) if size else 0.0
+            squashed[start + i] = math.copysign(asinh, value)

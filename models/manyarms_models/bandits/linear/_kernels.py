@@ -35,35 +35,24 @@ def dot(left: np.ndarray, right: np.ndarray) -> float:
 
 
 @inlined
-def _is_own_mirror(diagonal: int, size: uint64) -> bool:
-    """Tell whether a packed diagonal stands only for itself, and not also for its mirror image."""
-    return diagonal == 0 or 2 * diagonal == size
+def pack_square(x: np.ndarray, twice: np.ndarray, packed: np.ndarray) -> None:
+    """Write x xᵀ, doubled wherever an entry stands for two, so that xᵀMx is its `dot` with the packed M.
 
-
-@inlined
-def _write_twice(x: np.ndarray, twice: np.ndarray) -> None:
-    """Write x twice in a row, so that x[(i + k) mod d] is `twice[i + k]`."""
+    `twice` is scratch space for x twice in a row, so that x[(i + k) mod d] is `twice[i + k]`.
+    """
     size = uint64(len(x))
     for i in range(size):
         twice[i] = twice[size + i] = x[i]
-
-
-@inlined
-def _pack_square(x: np.ndarray, twice: np.ndarray, packed: np.ndarray) -> None:
-    """Write x xᵀ, doubled wherever an entry stands for two. `twice` is scratch space."""
-    _write_twice(x, twice)
-    size = uint64(len(x))
     for k in range(size // uint64(2) + uint64(1)):
-        weight = np.float32(1 if _is_own_mirror(k, size) else 2)
+        weight = np.float32(1 if k == 0 or k + k == size else 2)
         start = k * size
         for i in range(size):
             packed[start + i] = weight * twice[i] * twice[i + k]
 
 
 @inlined
-def _add_square(packed: np.ndarray, twice: np.ndarray, sign: float) -> None:
+def _add_square(packed: np.ndarray, twice: np.ndarray, size: uint64, sign: float) -> None:
     """Add x xᵀ to M, or subtract it, in place."""
-    size = uint64(len(twice) // 2)
     for k in range(size // uint64(2) + uint64(1)):
         start = k * size
         for i in range(size):
@@ -71,15 +60,18 @@ def _add_square(packed: np.ndarray, twice: np.ndarray, sign: float) -> None:
 
 
 @inlined
-def _multiply(packed: np.ndarray, twice: np.ndarray, product: np.ndarray) -> None:
-    """Write Mx to the start of `product`, which holds 3d zeros. The rest is scratch space."""
-    size = uint64(len(twice) // 2)
+def _multiply(packed: np.ndarray, x: np.ndarray, twice: np.ndarray, product: np.ndarray) -> None:
+    """Write Mx to the start of `product`, which has room for 3d numbers."""
+    size = uint64(len(x))
+    for i in range(size):
+        twice[i] = twice[size + i] = x[i]
+        product[i] = product[size + i] = product[size + size + i] = 0.0
     for k in range(size // uint64(2) + uint64(1)):
         start = k * size
         mirrored = size + k
         for i in range(size):
             product[i] += packed[start + i] * twice[i + k]
-        if not _is_own_mirror(k, size):
+        if k != 0 and k + k != size:
             for i in range(size):
                 product[mirrored + i] += packed[start + i] * twice[i]
     for i in range(size):
@@ -90,7 +82,7 @@ def _multiply(packed: np.ndarray, twice: np.ndarray, product: np.ndarray) -> Non
 def packed_square(x: np.ndarray) -> np.ndarray:
     """Pack x xᵀ so that xᵀMx is its `dot` with the packed M."""
     square = np.empty((len(x) // 2 + 1) * len(x))
-    _pack_square(x, np.empty(2 * len(x)), square)
+    pack_square(x, np.empty(2 * len(x)), square)
     return square
 
 
@@ -128,7 +120,7 @@ def _quadratic_forms(x: np.ndarray, packed: np.ndarray, result: np.ndarray) -> N
     for first in range(0, len(x), block):
         count = min(block, len(x) - first)
         for row in range(count):
-            _pack_square(x[first + row], twice, squares[row])
+            pack_square(x[first + row], twice, squares[row])
         np.dot(squares[:count], packed.T, result[first : first + count])
 
 
@@ -212,7 +204,7 @@ def best_arm(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float
     scratch = np.empty(width + 2 * size + arms)
     square = scratch[:width]
     bounds = scratch[-arms:]
-    _pack_square(x, scratch[width:], square)
+    pack_square(x, scratch[width:], square)
     for arm in range(arms):
         bounds[arm] = dot(x, theta[arm]) + alpha * _deviation(dot(inverse[arm], square))
     return unique_argmax(bounds)
@@ -286,43 +278,44 @@ def best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarray, al
     return rivals[best] if best >= 0 else -1
 
 
-@compiled
-def add_row(x: np.ndarray, reward: float, gram: np.ndarray, moment: np.ndarray) -> None:
-    twice = np.empty(2 * len(x))
-    _write_twice(x, twice)
-    _add_square(gram, twice, 1.0)
-    for i in range(len(x)):
+@inlined
+def add_row(x: np.ndarray, reward: float, gram: np.ndarray, moment: np.ndarray, scratch: np.ndarray) -> None:
+    """Add a row to an arm's sums. `scratch` holds 5d numbers, here and below."""
+    size = uint64(len(x))
+    for i in range(size):
         moment[i] += reward * x[i]
+        scratch[i] = scratch[size + i] = x[i]
+    _add_square(gram, scratch, size, 1.0)
 
 
 @compiled
 def solve_packed(inverse: np.ndarray, x: np.ndarray) -> np.ndarray:
     """Return A⁻¹x for a packed A⁻¹."""
-    twice = np.empty(2 * len(x))
-    product = np.zeros(3 * len(x))
-    _write_twice(x, twice)
-    _multiply(inverse, twice, product)
-    return product[: len(x)]
+    scratch = np.empty(5 * len(x))
+    _multiply(inverse, x, scratch, scratch[2 * len(x) :])
+    return scratch[2 * len(x) : 3 * len(x)]
 
 
-@compiled
-def sherman_morrison(x: np.ndarray, reward: float, inverse: np.ndarray, theta: np.ndarray) -> bool:
+@inlined
+def sherman_morrison(
+    x: np.ndarray, reward: float, inverse: np.ndarray, theta: np.ndarray, scratch: np.ndarray
+) -> bool:
     """Update A⁻¹ and θ for one row. True means that this would be unstable, and nothing was changed."""
-    size = len(x)
-    scratch = np.zeros(5 * size)
-    twice = scratch[: 2 * size]
-    gain = scratch[2 * size :]
-    _write_twice(x, twice)
-    _multiply(inverse, twice, gain)  # A⁻¹x
-    variance = dot(x, gain)
+    size = uint64(len(x))
+    gain = scratch[2 * len(x) :]
+    _multiply(inverse, x, scratch, gain)
+    variance = 0.0
+    error = reward
+    for i in range(size):
+        variance += x[i] * gain[i]
+        error -= x[i] * theta[i]
     if not 0.0 <= variance <= _MAX_STABLE_VARIANCE:
         return True
-    step = (reward - dot(x, theta)) / (1.0 + variance)
     shrink = 1.0 / np.sqrt(1.0 + variance)
     for i in range(size):
-        theta[i] += step * gain[i]
-        twice[i] = twice[size + i] = shrink * gain[i]
-    _add_square(inverse, twice, -1.0)
+        theta[i] += error / (1.0 + variance) * gain[i]
+        scratch[i] = scratch[size + i] = shrink * gain[i]
+    _add_square(inverse, scratch, size, -1.0)
     return False
 
 
@@ -338,9 +331,12 @@ def update(
     count: np.ndarray,
 ) -> bool:
     """Learn one row. True means the arm must be solved afresh from its sums."""
-    add_row(x, reward, gram[arm], moment[arm])
+    scratch = np.empty(5 * len(x))
+    add_row(x, reward, gram[arm], moment[arm], scratch)
     count[arm] += 1
-    return count[arm] % _UPDATES_BETWEEN_SOLVES == 0 or sherman_morrison(x, reward, inverse[arm], theta[arm])
+    if count[arm] % _UPDATES_BETWEEN_SOLVES == 0:
+        return True
+    return sherman_morrison(x, reward, inverse[arm], theta[arm], scratch)
 
 
 @compiled

@@ -33,7 +33,8 @@ def standardized(model, x):
 
 
 def predictions(model):
-    return model.refine(model.screen(PROBE), 0) + model.rewards.origin
+    model.refine(prediction := model.screen(PROBE), 0)
+    return prediction.full[0, :-1] + model.rewards.origin
 
 
 def test_the_ridges_are_weighted_least_squares_about_the_mean_reward(model):
