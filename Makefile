@@ -74,6 +74,8 @@ bench: setup .venv/.peers .venv-flower/.installed .venv-pfl/.installed .venv-d3r
 	$(BIN)/python -m benchmarks.bandit_quality
 	$(BIN)/python -m benchmarks.bandit_regret
 	$(BIN)/python -m benchmarks.bandit_job_speed
+	$(BIN)/python -m benchmarks.bandit_signals
+	$(BIN)/python -m benchmarks.bandit_release
 	$(BIN)/python -m benchmarks.fedex_quality
 	$(BIN)/python -m benchmarks.fedex_auto digits
 	$(BIN)/python -m benchmarks.fedex_speed --flower .venv-flower/bin/python --pfl .venv-pfl/bin/python

@@ -23,7 +23,8 @@ def main() -> None:
 
     def job(steps: int) -> float:
         began = time.process_time()
-        result_of({"job": "bandit", "data": data_block(table and table.resolve()), "steps": steps}, {})
+        data = data_block(table and table.resolve())
+        result_of({"job": "bandit", "data": data, "steps": steps, "policy": {"kind": "ucb"}}, {})
         return (time.process_time() - began) / steps
 
     contenders = {

@@ -11,6 +11,7 @@ from benchmarks.output import print_table
 STEPS = (10_000, 100_000, 1_000_000, 4_000_000)
 EXPERIMENT = (
     "job: bandit\ndata: {env: manyarms/Linear-v0, options: {arms: 10, features: 32}}\nbaseline: false\n"
+    "policy: {kind: ucb}\n"
 )
 
 

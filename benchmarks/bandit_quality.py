@@ -13,15 +13,15 @@ from manyarms.core.threads import limited_threads
 from manyarms_models.bandits.auto import AutoBandit
 from manyarms_models.bandits.linear import DiscreteBandit
 
-NAMES = ("auto", "ucb", "ucb, α auto", "Vowpal Wabbit")
+NAMES = ("auto", "ucb, α 0.25", "ucb", "Vowpal Wabbit")
 
 
 def contest(x: np.ndarray, rewards: np.ndarray, seed: int) -> list[tuple[float, float]]:
     shape = rewards.shape[1], x.shape[1]
     bandits = (
         AutoBandit(*shape, seed=seed),
+        DiscreteBandit(*shape, alpha=0.25, seed=seed),
         DiscreteBandit(*shape, seed=seed),
-        DiscreteBandit(*shape, alpha="auto", seed=seed),
     )
     return [*(python_loop(bandit, x, rewards) for bandit in bandits), vowpal_wabbit(x, rewards, TUNED, seed)]
 
@@ -58,8 +58,8 @@ def main() -> None:
             [
                 table.name.removesuffix(".csv.gz") if table else "digits",
                 *(f"{100 * share:.1f}" for share in mistakes),
-                *(f"{1e6 * seconds[index]:.0f}" for index in (0, 1, 3)),
-                f"{seconds[0] / seconds[1]:.0f}×",
+                *(f"{1e6 * seconds[index]:.0f}" for index in (0, 2, 3)),
+                f"{seconds[0] / seconds[2]:.0f}×",
                 f"{1e3 * slowest_call(*passes[0]):.1f}",
             ]
         )

@@ -46,7 +46,7 @@ def main() -> None:
         best = min(ALPHAS, key=ucb.__getitem__)
         regrets = (mean_regret(problem, AutoBandit, seeds), ucb["auto"], ucb[0.25], ucb[best])
         rows.append([name, *(f"{regret:,.0f}" for regret in regrets), f"{best:g}"])
-    header = ["problem", "auto", "ucb, α auto", "ucb, α 0.25", "ucb, best α", "that α"]
+    header = ["problem", "auto", "ucb", "ucb, α 0.25", "ucb, best α", "that α"]
     print_table(f"Regret after {STEPS:,} steps, mean of {seeds} seeds", header, rows)
 
 

@@ -28,6 +28,7 @@ class Work:
 def works() -> list[Work]:
     online = {
         "manyarms": contenders.manyarms_online,
+        "manyarms, α auto": partial(contenders.manyarms_online, alpha="auto"),
         "manyarms, Thompson": partial(contenders.manyarms_online, kind="thompson"),
         "river": contenders.river,
         "contextualbandits": partial(contenders.contextualbandits, batch=1),
@@ -36,11 +37,13 @@ def works() -> list[Work]:
     }
     batched = {
         "manyarms": contenders.manyarms_batched,
+        "manyarms, α auto": partial(contenders.manyarms_batched, alpha="auto"),
         "contextualbandits": partial(contenders.contextualbandits, batch=BATCH),
         "MABWiser": partial(contenders.mabwiser, batch=BATCH),
     }
     ranking = {
         "manyarms": contenders.manyarms_ranking,
+        "manyarms, α auto": partial(contenders.manyarms_ranking, alpha="auto"),
         "manyarms, Thompson": partial(contenders.manyarms_ranking, kind="thompson"),
         "Vowpal Wabbit": contenders.vowpal_wabbit,
     }

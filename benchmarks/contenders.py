@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from manyarms import DiscreteBandit, ParametricBandit
+from manyarms_models.bandits.exploration import Alpha
 from manyarms_models.bandits.linear import Kind
 
 ALPHA = 0.25
@@ -38,18 +39,18 @@ class Problem:
         return self.rewards.shape[1]
 
 
-def manyarms_online(problem: Problem, kind: Kind = "ucb") -> Play:
-    bandit = DiscreteBandit(problem.arms, problem.x.shape[1], kind=kind, alpha=ALPHA, seed=0)
+def manyarms_online(problem: Problem, kind: Kind = "ucb", alpha: Alpha = ALPHA) -> Play:
+    bandit = DiscreteBandit(problem.arms, problem.x.shape[1], kind=kind, alpha=alpha, seed=0)
     return _online(list(problem.x), problem, bandit.choose, bandit.learn)
 
 
-def manyarms_batched(problem: Problem) -> Play:
-    bandit = DiscreteBandit(problem.arms, problem.x.shape[1], alpha=ALPHA, seed=0)
+def manyarms_batched(problem: Problem, alpha: Alpha = ALPHA) -> Play:
+    bandit = DiscreteBandit(problem.arms, problem.x.shape[1], alpha=alpha, seed=0)
     return _batched(problem, BATCH, bandit.choose, bandit.learn)
 
 
-def manyarms_ranking(problem: Problem, kind: Kind = "ucb") -> Play:
-    bandit = ParametricBandit(problem.x.shape[2], kind=kind, alpha=ALPHA, seed=0)
+def manyarms_ranking(problem: Problem, kind: Kind = "ucb", alpha: Alpha = ALPHA) -> Play:
+    bandit = ParametricBandit(problem.x.shape[2], kind=kind, alpha=alpha, seed=0)
     return _online(
         list(problem.x), problem, bandit.choose, lambda x, row, reward: bandit.learn(x[row], reward)
     )

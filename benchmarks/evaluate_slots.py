@@ -10,7 +10,7 @@ import numpy as np
 import manyarms
 from benchmarks.output import print_table
 from manyarms import ItemBandit, LiveBandit
-from manyarms_models.bandits.items import position_probabilities
+from manyarms_models.bandits.exploration import position_probabilities
 
 ITEMS = [{"id": f"item{n}", "kind": f"k{n % 3}"} for n in range(6)]
 ATTENTION = np.array([1.0, 0.6, 0.4])

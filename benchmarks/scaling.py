@@ -15,6 +15,7 @@ from manyarms.distributed.connection import connected
 BANDIT = {
     "job": "bandit",
     "data": {"env": "manyarms/Linear-v0", "options": {"arms": 10, "features": 32}},
+    "policy": {"kind": "ucb", "alpha": 0.25},
     "baseline": False,
     "sync_every": 5000,
     "log_every": 10_000,

@@ -1,4 +1,4 @@
-# Handwritten digits as a bandit: guess each image's digit, and learn only whether the guess was right.
+# The digits with LinUCB, which takes microseconds a step and also runs on RLlib.
 job: bandit
 seed: 0
 data: {builtin: digits}     # your own: {table: rows.csv, label: COLUMN}

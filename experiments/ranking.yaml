@@ -5,4 +5,4 @@ data:
   env: manyarms/Parametric-v0     # your own: module:Class
   options: {candidates: 20, features: 8, user_features: 4, noise: 0.5}
 steps: 5000
-policy: {kind: thompson, alpha: 0.5}
+policy: {kind: thompson}

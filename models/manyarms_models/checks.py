@@ -30,13 +30,6 @@ def number(name: str, value: object, *, at_least: float = -math.inf, at_most: fl
     return float(value)
 
 
-def forgetting(value: object) -> float:
-    """Check the factor by which each new reward discounts the earlier ones."""
-    if (factor := number("forgetting", value, at_most=1)) <= 0:
-        raise ValueError(f"forgetting is {value!r}; it must be above 0. Give 1 to forget nothing.")
-    return factor
-
-
 def one_of(name: str, value: object, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(options)}.")

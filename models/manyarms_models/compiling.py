@@ -20,10 +20,10 @@ import numba
 _F = TypeVar("_F", bound=Callable[..., object])
 
 
-def compiled(function: _F, inline: str = "never") -> _F:
+def compiled(function: _F, **more: object) -> _F:
     # Sums may be reordered, but NaN and infinity keep their meaning.
     options = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
-    loop = numba.njit(inline=inline, **options)(function)
+    loop = numba.njit(**options, **more)(function)
     try:
         loop.enable_caching()
     except RuntimeError:  # neither the installation nor the home folder can be written to
@@ -35,6 +35,11 @@ def compiled(function: _F, inline: str = "never") -> _F:
 
 def inlined(function: _F) -> _F:
     return compiled(function, inline="always")
+
+
+def in_place(function: _F) -> _F:
+    """Compile a loop that allocates and returns no array. It counts no references, which is much faster."""
+    return compiled(function, _nrt=False)
 
 
 def _private_folder() -> Path:

@@ -67,8 +67,9 @@ def test_an_example_runs(name):
     assert 'class="chart"' in Path("out/report.html").read_text()
 
 
-def test_the_example_script_runs():
-    done = installed("python", "mine/fedex_own_loop.py")
+@pytest.mark.parametrize("script", ["fedex_own_loop", "routing"])
+def test_an_example_script_runs(script):
+    done = installed("python", f"mine/{script}.py")
     assert done.returncode == 0, done.stderr
 
 

@@ -361,6 +361,8 @@ class Policy(Configured, ABC):
         policy.update(context, candidates[0], 1.0, weight=1e9)  # so large that a regression is solved anew
         policy.update_cost(context, candidates[0], 1.0)
         policy.copy()
+        if self.encoding and self.encoding.free_texts:
+            self.encoding.encode({})
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments().items())

@@ -11,7 +11,7 @@ from pydantic import Field, PlainSerializer, WrapValidator
 from pydantic_core import PydanticCustomError
 
 from manyarms_models import checks
-from manyarms_models.compiling import compiled
+from manyarms_models.compiling import compiled, in_place
 
 Forgetting = Annotated[float, Field(gt=0, le=1)]
 """The factor by which each new reward discounts the earlier ones."""
@@ -104,7 +104,7 @@ def best_of_each(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     Returns:
         An option's index for each decision.
     """
-    best = unique_argmax_rows(scores)
+    best = _unique_argmax_rows(scores)
     for row in np.flatnonzero(best < 0):
         best[row] = best_of(scores[row], rng)
     return best
@@ -115,7 +115,7 @@ def top_of_each(scores: np.ndarray, k: int, rng: np.random.Generator) -> np.ndar
     return np.lexsort((rng.random(scores.shape), -scores))[:, :k]
 
 
-@compiled
+@in_place
 def unique_argmax(values: np.ndarray) -> int:
     """Return the index of the largest value, or -1 if several share it."""
     best = 0
@@ -130,14 +130,14 @@ def unique_argmax(values: np.ndarray) -> int:
 
 
 @compiled
-def unique_argmax_rows(values: np.ndarray) -> np.ndarray:
+def _unique_argmax_rows(values: np.ndarray) -> np.ndarray:
     best = np.empty(len(values), np.int64)
     for row in range(len(values)):
         best[row] = unique_argmax(values[row])
     return best
 
 
-@compiled
+@in_place
 def sample(probabilities: np.ndarray, uniform: float) -> int:
     """Return the option that a uniform number in [0, 1) draws. One with no probability is never drawn."""
     chosen = 0
@@ -172,3 +172,39 @@ def mix_with_uniform(probabilities: np.ndarray, share: float, allowed: np.ndarra
         for option in range(options):
             if allowed is None or allowed[row, option]:
                 probabilities[row, option] = min(1.0, (1.0 - share) * probabilities[row, option] + floor)
+
+
+@compiled
+def position_probabilities(scores: np.ndarray, slots: int, epsilon: float) -> np.ndarray:
+    """Compute each item's probability of filling each slot, whatever fills the others, as (slots, items).
+
+    Slots are filled in turn, each with the best item left or, with probability ε, any that is left.
+    An item's fate depends only on how many better ones are left, so a recursion over that count is exact.
+    Items that tie share their ranks' probabilities.
+    """
+    items = len(scores)
+    by_rank = np.empty((slots, items))
+    for rank in range(min(items, slots + 1)):
+        better = np.zeros(rank + 2)  # the probability that it is still left, with this many better items
+        better[rank] = 1.0
+        for slot in range(slots):
+            left = items - slot
+            by_rank[slot, rank] = (1 - epsilon) * better[0] + epsilon / left * better.sum()
+            for count in range(rank + 1):
+                worse_one_goes = epsilon * max(0, left - 1 - count) / left
+                better_one_goes = 1 - epsilon + epsilon * (count + 1) / left
+                better[count] = better[count] * worse_one_goes + better[count + 1] * better_one_goes
+    for rank in range(slots + 1, items):  # none of these is ever the best that is left
+        by_rank[:, rank] = by_rank[:, slots]
+
+    order = np.argsort(-scores)
+    probabilities = np.empty((slots, items))
+    first = 0
+    for end in range(1, items + 1):
+        if end == items or scores[order[end]] != scores[order[first]]:
+            for slot in range(slots):
+                shared = by_rank[slot, first:end].mean()
+                for rank in range(first, end):
+                    probabilities[slot, order[rank]] = shared
+            first = end
+    return probabilities

@@ -54,7 +54,7 @@ class EpisodicBandit(Bandit):
     Raises:
         ValueError: If an argument is out of range, or arms × capacity is over 2²⁸.
 
-    Example:
+    Examples:
         >>> bandit = EpisodicBandit(["left", "right"], features=1, seed=0)
         >>> bandit.learn([[-1.0], [1.0]], ["left", "right"], [1.0, 1.0])
         >>> bandit.expected_rewards([1.0]).round(1).tolist()

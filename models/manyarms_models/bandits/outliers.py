@@ -8,7 +8,8 @@ import math
 
 import numpy as np
 
-from manyarms_models.compiling import compiled
+from manyarms_models.checks import LARGEST
+from manyarms_models.compiling import in_place
 from manyarms_models.state import Stateful
 
 REWARD_REACH = 4.0
@@ -16,6 +17,7 @@ REWARD_REACH = 4.0
 
 _FEATURE_REACH = 10.0  # times the largest magnitude so far
 _DISCRETE_REACH = 100.0  # the same for a feature with few values, where a far one may well be real
+_GROSS = 500.0  # times the range of the other rewards
 _MANY_VALUES = 8
 _REVIEWS = (32, 64, 128, 256, 512)  # the numbers of first rows at which they may be judged
 _MIN_UNUSUAL_REWARDS = 3
@@ -47,6 +49,14 @@ class OutlierGuard(Stateful):
         self.reward_range = np.zeros(2)
         self.has_sentinel = False
 
+    @classmethod
+    def accepting_all(cls, features: int) -> "OutlierGuard":
+        """Return a guard whose ranges hold every value that a bandit accepts."""
+        guard = cls(features)
+        guard.ranges[LOW] = guard.reward_range[0] = -LARGEST
+        guard.ranges[HIGH] = guard.reward_range[1] = LARGEST
+        return guard
+
     @property
     def rows_until_review(self) -> int:
         """How many more rows `keep` takes at most, or 0 once the first rows are judged."""
@@ -72,6 +82,13 @@ class OutlierGuard(Stateful):
         self.ranges[_SENTINEL] = np.nan  # `admit` finds it again, and sees whether it repeats
         self.reward_range = np.sort(rewards)[[1, -2]]
         return x, arms.astype(np.int64), rewards, weights
+
+    def without_mistakes(self, rewards: np.ndarray) -> np.ndarray:
+        """Replace a gross outlier among the first rewards by their median, or it could bury its arm."""
+        low, high = self.reward_range
+        median = np.median(rewards)
+        is_gross = abs(rewards - median) > _GROSS * (high - low or abs(high) or np.inf)
+        return np.where(is_gross, median, rewards)
 
     def admit(self, x: np.ndarray, rewards: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return copies of the features and rewards that are safe to learn, and widen the ranges."""
@@ -126,7 +143,7 @@ def _first_ranges(x: np.ndarray) -> np.ndarray:
     return np.array([np.nanmin(others, 0), np.nanmax(others, 0), reach, sentinel, np.nanmean(others, 0)])
 
 
-@compiled
+@in_place
 def admit_reward(reward: float, reward_range: np.ndarray) -> float:
     """Clip a reward, and widen the range to it. While all rewards have been 0, any other is accepted."""
     low, high = reward_range[0], reward_range[1]
@@ -138,7 +155,7 @@ def admit_reward(reward: float, reward_range: np.ndarray) -> float:
     return reward
 
 
-@compiled
+@in_place
 def admit_features(x: np.ndarray, ranges: np.ndarray) -> bool:
     """Replace a row's outliers in place, and widen the ranges. Return whether it had any."""
     found = False
@@ -162,7 +179,7 @@ def admit_features(x: np.ndarray, ranges: np.ndarray) -> bool:
     return found
 
 
-@compiled
+@in_place
 def replace_sentinels(x: np.ndarray, ranges: np.ndarray) -> None:
     """Do in place what `OutlierGuard.without_sentinels` does, to rows of features."""
     for row in range(len(x)):
@@ -171,7 +188,7 @@ def replace_sentinels(x: np.ndarray, ranges: np.ndarray) -> None:
                 x[row, i] = ranges[_FILL, i]
 
 
-@compiled
+@in_place
 def _admit_rows(
     x: np.ndarray, rewards: np.ndarray, weights: np.ndarray, ranges: np.ndarray, reward_range: np.ndarray
 ) -> bool:

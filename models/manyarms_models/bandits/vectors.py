@@ -162,7 +162,7 @@ class VectorBandit(Policy):
     def _review(self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray) -> None:
         """If the first rows held an outlier, and nothing else was learnt, learn them again without it."""
         assert self._guard
-        clean_x, clean_rewards = self._guard.admit(x, rewards, weights)
+        clean_x, clean_rewards = self._guard.admit(x, self._guard.without_mistakes(rewards), weights)
         if self.learnt == len(x) and ((clean_x != x).any() or (clean_rewards != rewards).any()):
             self.set_posterior(self.blank().get_posterior() | VectorBandit.get_posterior(self))
             self._learn(clean_x, arms, clean_rewards, weights)

@@ -23,7 +23,7 @@ class LinearBanditModule(LinearScoring, TorchRLModule):
     Every forward method gives the chosen `actions`, and all arms' `scores`. The scores hold the exploration,
     so `forward_inference` explores too. Its state is the posterior in float64, without the random stream.
 
-    Example:
+    Examples:
         >>> from gymnasium.spaces import Box, Discrete
         >>> module = LinearBanditModule(observation_space=Box(0, 1, (2,)), action_space=Discrete(3))
         >>> module.partial_fit([1.0, 0.0], 5.0, 2)

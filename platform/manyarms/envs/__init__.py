@@ -2,9 +2,13 @@
 
 import gymnasium
 
-from manyarms.envs._base import BanditEnv
-from manyarms.envs._synthetic import LinearBanditEnv, ParametricBanditEnv, WheelBanditEnv
-from manyarms.envs._table import TableBanditEnv
+from manyarms.envs._base import (
+    BanditEnv,
+    LinearBanditEnv,
+    ParametricBanditEnv,
+    TableBanditEnv,
+    WheelBanditEnv,
+)
 
 __all__ = ["BanditEnv", "LinearBanditEnv", "ParametricBanditEnv", "TableBanditEnv", "WheelBanditEnv"]
 

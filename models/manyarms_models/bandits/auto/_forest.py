@@ -11,7 +11,7 @@ from numpy import uint64
 
 from manyarms_models.bandits.arms import restacked
 from manyarms_models.bandits.auto._neighbours import Rows
-from manyarms_models.compiling import compiled, inlined
+from manyarms_models.compiling import in_place, inlined
 from manyarms_models.state import State, Stateful
 
 NODE = np.dtype(
@@ -75,9 +75,9 @@ class Forest(Stateful):
     def add(self, arm: int, rows: Rows, x: np.ndarray, min_scatter: float) -> None:
         """Learn the arm's latest row. A leaf splits once its rewards' squared error is over `min_scatter`."""
         slot = (rows.seen - 1) % rows.capacity
-        trees = self.roots[arm], self.due[arm]
-        row = x, slot, rows.rewards[slot], rows.weights[slot]
-        if count := _descend(self.nodes, *trees, rows.links, *row, rows.seen, min_scatter, self._indices):
+        trees = self.nodes, self.roots[arm], self.due[arm], rows.links
+        row = x, slot, rows.rewards[slot], rows.weights[slot], rows.seen, min_scatter, self._indices
+        if count := _descend(*(trees + row)):
             self._regrow(arm, rows, count, min_scatter)
 
     def revise(self, arm: int, rows: Rows, slot: int, reward: float, min_scatter: float) -> None:
@@ -90,8 +90,8 @@ class Forest(Stateful):
     def _regrow(self, arm: int, rows: Rows, count: int, min_scatter: float) -> None:
         """Grow anew the first `count` leaves and trees that `_indices` lists."""
         data = rows.x, rows.rewards, rows.weights, rows.links, rows.seen, rows.capacity
-        trees = self.pool, self.roots[arm], self.due[arm]
-        while count := _regrow(self.nodes, *trees, *data, count, min_scatter, self._indices, self._numbers):
+        trees_and_rows = self.pool, self.roots[arm], self.due[arm], *data
+        while count := _regrow(self.nodes, *trees_and_rows, count, min_scatter, self._indices, self._numbers):
             room = np.zeros(len(self.nodes) // 2 + 2 * len(rows) + 256, NODE)
             self.nodes = np.concatenate([self.nodes.view(np.uint8), room.view(np.uint8)]).view(NODE)
 
@@ -117,7 +117,7 @@ class Forest(Stateful):
         self.nodes = np.array(state["nodes"]).view(NODE)
 
 
-@compiled
+@in_place
 def _predict(
     nodes: np.ndarray,
     roots: np.ndarray,
@@ -159,7 +159,7 @@ def _predict(
         out[arm, COARSE] = prior + coarse / trees
 
 
-@compiled
+@in_place
 def _descend(
     nodes: np.ndarray,
     roots: np.ndarray,
@@ -210,7 +210,7 @@ def _descend(
     return count
 
 
-@compiled
+@in_place
 def _shift_means(
     nodes: np.ndarray,
     roots: np.ndarray,
@@ -243,7 +243,7 @@ def _shift_means(
     return count
 
 
-@compiled
+@in_place
 def _regrow(
     nodes: np.ndarray,
     pool: np.ndarray,
@@ -342,7 +342,7 @@ def _take_pair(nodes: np.ndarray, pool: np.ndarray) -> int:
     return pair
 
 
-@compiled
+@in_place
 def _choose_cut(
     node: np.record,
     rows: np.ndarray,

@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from manyarms_models.bandits.auto._filters import Block, KalmanFilters
 from manyarms_models.bandits.auto._forest import FINE, Forest
+from manyarms_models.bandits.auto._linear import Block, KalmanFilters, Ridges
 from manyarms_models.bandits.auto._neighbours import LocalProcess, Rows
-from manyarms_models.bandits.auto._ridges import Ridges
-from manyarms_models.bandits.auto._stacking import Stacker
 from manyarms_models.bandits.auto._statistics import (
     PULLS,
     SQUARES,
@@ -17,6 +15,7 @@ from manyarms_models.bandits.auto._statistics import (
     WINS,
     RewardStats,
     Scaler,
+    Stacker,
     add_to_arm,
 )
 from manyarms_models.state import State, Stateful

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import uint64
 
 from manyarms_models.bandits.auto._statistics import Scaler
-from manyarms_models.compiling import compiled, inlined
+from manyarms_models.compiling import in_place, inlined
 from manyarms_models.state import State
 
 _MIN_WEIGHT = 1e-60  # forgetting stops here, so that no mean divides by 0
@@ -83,7 +83,8 @@ class LocalProcess:
         self._distances = squares, squares.view(np.int32)  # the same order, but a minimum of these vectorises
         self._slots = np.empty(_NEIGHBOURS, np.int64)
         self._near = np.zeros((_NEIGHBOURS, features))
-        self._matrix = np.zeros((_NEIGHBOURS + 2, _NEIGHBOURS))
+        matrix = np.zeros((_NEIGHBOURS + 2, _NEIGHBOURS))
+        self._matrix = matrix, matrix.ravel()
 
     def predict(self, rows: Rows, z: np.ndarray, varying: int, prior: float) -> float:
         """Return the posterior mean at z. `varying` of the features have varied."""
@@ -91,11 +92,11 @@ class LocalProcess:
         size = _nearest(rows.z, len(rows), rows.seen, z, *self._distances, self._slots, near)
         length = _LENGTH * math.sqrt(varying or 1)
         return _posterior_mean(
-            near.dot(near.T), self._slots, size, rows.rewards, rows.weights, length, prior, self._matrix
+            near.dot(near.T), self._slots, size, rows.rewards, rows.weights, length, prior, *self._matrix
         )
 
 
-@compiled
+@in_place
 def _nearest(
     points: np.ndarray,
     count: int,
@@ -148,7 +149,7 @@ def _nearest(
     return size
 
 
-@compiled
+@in_place
 def _posterior_mean(
     products: np.ndarray,
     slots: np.ndarray,
@@ -158,16 +159,17 @@ def _posterior_mean(
     length: float,
     prior: float,
     matrix: np.ndarray,
+    entries: np.ndarray,
 ) -> float:
     """Compute prior + kᵀK⁻¹(r - prior) as (L⁻¹k) · (L⁻¹(r - prior)), where K = LLᵀ.
 
     `products` are the dot products of the nearest points. `matrix` gets K, with k and r - prior below it.
+    `entries` is a flat view of it.
     """
     for p in range(uint64(size)):
         for q in range(p):
             matrix[p, q] = products[p, p] + products[q, q] - 2 * products[p, q]
         matrix[size, p] = products[p, p]
-    entries = matrix.ravel()
     for at in range(uint64(len(entries))):
         entries[at] = _exp(-math.sqrt(abs(entries[at])) / length)
     mean = prior

@@ -2,14 +2,5 @@
 
 from manyarms_models.bandits.items._bandit import MAX_SLOTS, ItemBandit, Ranking
 from manyarms_models.bandits.items._entries import MAX_PRODUCTS
-from manyarms_models.bandits.items._slates import draw, position_probabilities, slot_probabilities
 
-__all__ = [
-    "MAX_PRODUCTS",
-    "MAX_SLOTS",
-    "ItemBandit",
-    "Ranking",
-    "draw",
-    "position_probabilities",
-    "slot_probabilities",
-]
+__all__ = ["MAX_PRODUCTS", "MAX_SLOTS", "ItemBandit", "Ranking"]

@@ -10,12 +10,19 @@ from pydantic import BeforeValidator, Field
 
 from manyarms_models import checks
 from manyarms_models.bandits.base import Budget, Candidates, Context, Policy, PricedScores, Scores
-from manyarms_models.bandits.exploration import Forgetting, as_costs
+from manyarms_models.bandits.exploration import (
+    Forgetting,
+    as_costs,
+    greedy_probabilities,
+    masked,
+    mix_with_uniform,
+    position_probabilities,
+    sample,
+)
 from manyarms_models.bandits.features import Item, ItemCache, ItemId, merged, nested_context
 from manyarms_models.bandits.items._entries import MAX_PRODUCTS, Decision, Hashed, hashed
 from manyarms_models.bandits.items._regression import HashedRegression, RewardStats
 from manyarms_models.bandits.items._revenue import SizeModel
-from manyarms_models.bandits.items._slates import draw, position_probabilities, slot_probabilities
 from manyarms_models.settings import NonNegative, Probability, checked, checked_settings
 from manyarms_models.state import State
 
@@ -23,7 +30,9 @@ MAX_SLOTS = 100
 
 _PSEUDO_REWARDS_PER_SLOT = 50
 _EXPLAINED = 0.08  # the share of the reward's variance that the features are at first expected to explain
-_SIZED_BONUS = 1.0
+_SIZED_BONUS = 0.3  # in deviations; a full one would chase dear items that seldom sell
+_FIRST_REWARDS = 8  # that are not 0
+_MISTAKEN = 30.0  # times the next largest of those
 
 
 def _as_list(paths: Any) -> Any:
@@ -82,8 +91,10 @@ class ItemScores(Scores):
         return position_probabilities(self._scores, slots, self._bandit.epsilon)
 
     def _probabilities(self, scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        left = np.ones(len(scores), bool) if allowed is None else allowed
-        return slot_probabilities(scores, left, self._bandit.epsilon)
+        mask = None if allowed is None else allowed[None]
+        probabilities = greedy_probabilities(masked(scores[None], mask))
+        mix_with_uniform(probabilities, self._bandit.epsilon, mask)
+        return probabilities[0]
 
 
 class ItemBandit(Policy):
@@ -111,7 +122,7 @@ class ItemBandit(Policy):
     Raises:
         ValueError: If an argument is out of range.
 
-    Example:
+    Examples:
         >>> bandit = ItemBandit(seed=0)
         >>> items = [{"id": "boots", "price": 89.0}, {"id": "sandals", "price": 25.0, "tags": ["sale"]}]
         >>> winter = {"weather": {"snow": True}}
@@ -128,6 +139,8 @@ class ItemBandit(Policy):
     categorical: list[str]
     text: bool
     revenue: bool
+    _slots: list[RewardStats]
+    _first_rewards: list[float]
 
     @checked_settings
     def __init__(
@@ -144,10 +157,7 @@ class ItemBandit(Policy):
         seed: int | None = None,
     ) -> None:
         super().__init__(epsilon=epsilon, budget=budget, seed=seed)
-        self._regression = HashedRegression(bits, forgetting, _EXPLAINED)
-        self._size_model = SizeModel(forgetting)
-        self._overall = RewardStats()
-        self._slots: list[RewardStats] = []
+        self._start_afresh()
         self._learnt = 0
         self._cache: ItemCache[Hashed] = ItemCache()
 
@@ -174,7 +184,7 @@ class ItemBandit(Policy):
         left = np.ones(len(items), bool)
         for _ in range(slots):
             probabilities = scores.probabilities(left)
-            index = draw(probabilities, self.rng.random())
+            index = sample(probabilities, self.rng.random())
             left[index] = False
             ranking.items.append(items[index]["id"])
             ranking.propensities.append(float(probabilities[index]))
@@ -291,9 +301,11 @@ class ItemBandit(Policy):
         reward = checks.as_reward(reward, self.limit)
         weight = 1.0 if weight == 1 else checked("weight", weight, NonNegative)
         decision = self._decision(context, [candidate], slot_features)
-        both_stats = self._overall, self._stats_of(slot)
+        self._stats_of(slot)  # which checks it
         if not weight:
             return
+        self._review_first_rewards(reward)
+        both_stats = self._overall, self._stats_of(slot)
         self._regression.observe(decision)
         if self.revenue:
             self._size_model.add(decision, reward)
@@ -320,6 +332,8 @@ class ItemBandit(Policy):
         old, new = (checks.as_reward(reward, self.limit) for reward in (old, new))
         decision = self._decision(context, [candidate], slot_features)
         both_stats = self._overall, self._stats_of(slot)
+        if self._review_first_rewards(new):
+            return
         if self.revenue:
             self._size_model.add(decision, new, replaces=old)
         old, new = (self._overall.winsorized(self._size_model.without_size(each)) for each in (old, new))
@@ -336,7 +350,7 @@ class ItemBandit(Policy):
         """
         rewards = [stats.get_state() for stats in (self._overall, *self._slots)]
         sizes = {"sizes": self._size_model.get_state()} if self.revenue else {}
-        own = {"rewards": rewards, "learnt": self._learnt} | sizes
+        own = {"rewards": rewards, "learnt": self._learnt, "first_rewards": [*self._first_rewards]} | sizes
         return super().get_posterior() | self._regression.get_state() | own
 
     def set_posterior(self, posterior: State) -> None:
@@ -344,6 +358,7 @@ class ItemBandit(Policy):
         self._regression.set_state(posterior)
         self._overall, *self._slots = (RewardStats(**stats) for stats in posterior["rewards"])
         self._learnt = posterior["learnt"]
+        self._first_rewards = [*posterior["first_rewards"]]
         if self.revenue:
             self._size_model.set_state(posterior["sizes"])
 
@@ -353,6 +368,25 @@ class ItemBandit(Policy):
 
     def _stand_in(self) -> tuple[Policy, Sequence[Item]]:
         return ItemBandit(bits=8, budget=self.budget), [{"id": id, "price": float(id)} for id in range(3)]
+
+    def _start_afresh(self) -> None:
+        self._regression = HashedRegression(self.bits, self.forgetting, _EXPLAINED)
+        self._size_model = SizeModel(self.forgetting)
+        self._overall = RewardStats()
+        self._slots = []
+        self._first_rewards = []
+
+    def _review_first_rewards(self, reward: float) -> bool:
+        """Start afresh, and return True, if one of the first rewards dwarfs the others.
+
+        It could not be clipped when it came, and it would set the scale of all later ones.
+        """
+        if not reward or len(self._first_rewards) >= _FIRST_REWARDS:
+            return False
+        self._first_rewards = sizes = sorted([*self._first_rewards, abs(reward)])
+        if is_mistaken := len(sizes) == _FIRST_REWARDS and sizes[-1] > _MISTAKEN * sizes[-2]:
+            self._start_afresh()
+        return is_mistaken
 
     def _stats_of(self, slot: int) -> RewardStats:
         if checks.whole_number("slot", slot, at_least=0) >= MAX_SLOTS:

@@ -14,6 +14,7 @@ _REMEMBERED = 10_000  # rewards, or values of one field
 _FEW = 4  # of them, before which nothing counts as an outlier
 _ENOUGH = 30  # and before which only a gross one does
 _GROSS = 300.0
+_DWARFED = 20.0
 _CLIP = 3.0
 _OUTLIER = 6.0
 _ROWS = 2**14  # of the priors, and of the fields' moments
@@ -140,14 +141,17 @@ def _observe(moments: np.ndarray, entries: np.ndarray) -> None:
         count = min(moments[row, 1] + 1, _REMEMBERED)
         shift = value - moments[row, 2]
         deviation = math.sqrt(moments[row, 3])
-        if count > _FEW and 0 < deviation * (_OUTLIER if count > _ENOUGH else _GROSS) < abs(shift):
+        if (count == _FEW + 2 or count == 3 * _FEW) and 0 < _DWARFED * abs(value) < deviation:
+            # One of the first values, which nothing could be judged against, may have been a sentinel.
+            count = 1.0
+        elif count > _FEW and 0 < deviation * (_OUTLIER if count > _ENOUGH else _GROSS) < abs(shift):
             if abs(shift) > 4 * _OUTLIER * deviation and value and value == moments[row, 4]:
                 continue
             moments[row, 4] = value
             shift = math.copysign(_OUTLIER * deviation, shift)
         moments[row, 0] = key + 1
         moments[row, 1] = count
-        moments[row, 2] += shift / count
+        moments[row, 2] = value if count == 1 else moments[row, 2] + shift / count
         moments[row, 3] = (1 - 1 / count) * (moments[row, 3] + shift * shift / count)
 
 

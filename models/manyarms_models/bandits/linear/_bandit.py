@@ -1,5 +1,6 @@
 """LinUCB and linear Thompson sampling: what both linear bandits share, and the one with named arms."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
@@ -11,7 +12,7 @@ from manyarms_models import checks
 from manyarms_models.bandits.arms import Arm, restacked
 from manyarms_models.bandits.base import Budget
 from manyarms_models.bandits.exploration import Alpha, Forgetting, best_of_each, masked
-from manyarms_models.bandits.linear import _scale, _simulation
+from manyarms_models.bandits.linear import _kernels, _scale, _simulation
 from manyarms_models.bandits.linear._posterior import Posterior, RidgeRegression, check_size
 from manyarms_models.bandits.linear._thompson import normal_argmax_probabilities
 from manyarms_models.bandits.named import Bandit
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 Kind = Literal["ucb", "thompson", "greedy", "random"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 Ridge = Annotated[float, Field(gt=0, le=checks.LARGEST)]
+
+_FLOAT64: np.dtype = np.dtype(np.float64)
+_MIN_ROWS_TO_SCREEN = 32  # fewer do not repay a float32 copy of every matrix
 
 
 class LinearBandit(VectorBandit):
@@ -46,6 +50,8 @@ class LinearBandit(VectorBandit):
         self._model = RidgeRegression(self.features, alpha, self.ridge, arms, self._seed)
         self._reward_sums = np.zeros((1 + arms, 3))
         self._guard = OutlierGuard(self.features) if self._auto else None
+        self._no_guard = OutlierGuard.accepting_all(self.features)
+        self._takes_best_bound = self.kind == "ucb" and self.budget is None
         self._rewards_until_check = _scale.MIN_REWARDS_TO_WARN * (alpha > 0 and self.kind in KINDS[:2])
         if device != "cpu":
             self._as_module(device)
@@ -88,6 +94,7 @@ class LinearBandit(VectorBandit):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._reward_sums = self._reward_sums.copy()  # Ray unpickles arrays as read-only
+        self._no_guard = OutlierGuard.accepting_all(self.features)
         super().set_posterior(super().get_posterior())
 
     def _as_module(self, device: Any) -> "OnlineLinearRegression":
@@ -108,24 +115,37 @@ class LinearBandit(VectorBandit):
 
     def _update_alpha(self) -> None:
         if self._auto:
-            theta, moment = map(self._model.posterior.read, ("weights", "moment"))
+            theta, moment = map(self._model.posterior.on_cpu, ("weights", "moment"))
             self._model.alpha = _scale.sampling_width(self._reward_sums, theta, moment, self.ridge)
+
+    @property
+    def _fixed_alpha(self) -> float:
+        return math.nan if self._auto else self._model.alpha
+
+    def _score_terms(self) -> tuple[np.ndarray, int]:
+        """Return what `_scale.score_terms` writes, and what it returns."""
+        terms = np.empty((self._model.arms, 5))
+        posterior = self._model.posterior
+        theta, moment = map(posterior.on_cpu, ("weights", "moment")) if self._auto else (terms, terms)
+        state = self._reward_sums, (self._guard or self._no_guard).ranges
+        return terms, _scale.score_terms(self._fixed_alpha, self.ridge, *state, theta, moment, terms)
 
     def _means_and_bonuses(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each option's expected reward and its exploration bonus."""
         rows = x.reshape(-1, self.features)
-        posterior: Any = self._model.posterior
-        sums = self._reward_sums
-        if self._guard is None:
-            means, bonuses = posterior.means(rows), self._model.alpha * posterior.deviations(rows)
-        else:
-            means, deviations = posterior.means(rows), posterior.deviations(rows)
-            theta = posterior.read("weights")
-            constant = _scale.constant_feature(sums, self._guard.ranges)
-            covariances = posterior.covariances(constant) if constant >= 0 else theta
-            _scale.add_prior(means, deviations, rows, self.ridge, sums, constant, covariances)
-            bonuses = _scale.bonuses(deviations, sums, theta, posterior.read("moment"), self.ridge)
-        return means.reshape(self._shape(x)), bonuses.reshape(self._shape(x))
+        posterior = self._model.posterior
+        if len(rows) == 1 and self._stacked and type(posterior) is Posterior:
+            _, moment, inverse, theta, _ = posterior.buffers
+            state = self._reward_sums, (self._guard or self._no_guard).ranges, self._fixed_alpha, self.ridge
+            return _simulation.means_and_bonuses(rows, theta, inverse, moment, *state)
+        means = posterior.means(rows)
+        variances = posterior.variances(rows)
+        terms, constant = self._score_terms()
+        if self._auto:
+            inverse = posterior.on_cpu("inverse") if constant >= 0 else terms
+            _scale.add_priors(rows, means, variances, terms, constant, inverse)
+        shape = self._shape(x)
+        return means.reshape(shape), _scale.bonuses(variances, terms).reshape(shape)
 
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
         if self._auto:
@@ -133,30 +153,28 @@ class LinearBandit(VectorBandit):
         return self._model.posterior.means(x.reshape(-1, self.features)).reshape(self._shape(x))
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
-        if self.kind == "ucb" and self._auto:
-            return np.add(*self._means_and_bonuses(x))
         if self.kind == "ucb":
-            bounds = self._model.posterior.scores(x.reshape(-1, self.features), self._model.alpha)
-            return bounds.reshape(self._shape(x))
+            return np.add(*self._means_and_bonuses(x))
         if self.kind == "thompson":
             return self._thompson_scores(x)
         return self._expected_rewards(x) if self.kind == "greedy" else self.rng.random(self._shape(x))
 
-    @property
-    def _takes_best_bound(self) -> bool:
-        """Whether the choice is simply the highest upper confidence bound."""
-        return self.kind == "ucb" and not self.epsilon and self.budget is None
-
     def _choose_one(self, x: np.ndarray) -> int:
-        best = -1
-        posterior = self._model.posterior
-        if self._takes_best_bound and self._guard is None:
-            best = (posterior.best_arm if self._stacked else posterior.best_candidate)(x, self._model.alpha)
-        elif self._takes_best_bound and self._guard and type(posterior) is Posterior:
-            _, moment, inverse, theta, _ = posterior.buffers
-            state = self._reward_sums, self._guard.ranges
-            best = _simulation.best_option(x, theta, inverse, moment, self.ridge, *state)
-        return best if best >= 0 else super()._choose_one(x)
+        if self._takes_best_bound and (best := self._best_bound(x.ravel())) >= 0:
+            return best
+        return super()._choose_one(x)
+
+    def _best_bound(self, x: np.ndarray) -> int:
+        """Return the option with the highest upper confidence bound, or -1 where that is not the choice."""
+        model = self._model
+        if self.epsilon or type(model.posterior) is not Posterior:
+            return -1
+        _, moment, inverse, theta, _ = model.posterior.buffers
+        ranges = (self._guard or self._no_guard).ranges
+        alpha = math.nan if self._auto else model.alpha
+        return _simulation.best_option(
+            x, theta, inverse, moment, self._reward_sums, ranges, alpha, self.ridge
+        )
 
     def _choice_rule(self, x: np.ndarray) -> ChoiceRule:
         if self.kind == "thompson" and self.alpha and self._reward_deviation():
@@ -183,17 +201,32 @@ class LinearBandit(VectorBandit):
             self._check_alpha(len(rewards))
 
     def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
-        guard = self._guard
-        if self.forgetting < 1 or self._rewards_until_check or (guard and guard.first_rows is not None):
+        if not self._learn_if_usual(x, arm, reward):
             super()._learn_one(x, arm, reward)
-            return
-        if guard:
-            x = x.copy()
-            reward, found = _simulation.admit(
-                x, arm, reward, self._reward_sums, guard.ranges, guard.reward_range
-            )
-            guard.has_sentinel |= found
-        self._model.posterior.learn_row(x, reward, arm)
+
+    def _learn_if_usual(self, x: np.ndarray, arm: int, reward: float) -> bool:
+        """Learn a row in one compiled call, if it needs no other care. Return whether it was learnt."""
+        posterior = self._model.posterior
+        if self.forgetting < 1 or self._rewards_until_check or type(posterior) is not Posterior:
+            return False
+        guard = self._guard or self._no_guard
+        gram, moment, inverse, theta, counts = posterior.buffers
+        outcome = _simulation.learn_if_usual(
+            x,
+            reward,
+            arm,
+            gram,
+            moment,
+            inverse,
+            theta,
+            counts,
+            self._reward_sums,
+            guard.ranges,
+            guard.reward_range,
+        )
+        if outcome > 0:
+            posterior.solve(np.array([arm]))
+        return outcome >= 0
 
     def _revise(self, x: np.ndarray, arm: int, old: float, new: float, age: int) -> None:
         weight = self.forgetting**age
@@ -211,10 +244,10 @@ class LinearBandit(VectorBandit):
             chosen.append(super()._simulate(x[:batch], rewards[:batch], batch))
             x, rewards = x[batch:], rewards[batch:]
         if len(x):
-            guard = self._guard or OutlierGuard(1)
+            guard = self._guard or self._no_guard
             rule = _simulation.Rule(
                 KINDS.index(self.kind),
-                model.alpha,
+                self._fixed_alpha,
                 self._auto,
                 self.ridge,
                 self.forgetting,
@@ -314,7 +347,7 @@ class DiscreteBandit(LinearBandit, Bandit):
     Raises:
         ValueError: If an argument is out of range, or the bandit would take more than 4 GiB.
 
-    Example:
+    Examples:
         >>> bandit = DiscreteBandit(["news", "sport"], features=2, seed=0)
         >>> for arm, reward in [("news", 20.0), ("sport", 30.0)] * 49:
         ...     bandit.learn([1.0, 0.0], arm, reward)
@@ -348,6 +381,19 @@ class DiscreteBandit(LinearBandit, Bandit):
     def pulls(self) -> np.ndarray:
         return self._model.posterior.read("counts")
 
+    # These two spare a plain float64 vector all of Python's checks, since the compiled loops make them too.
+
+    def choose(self, x: Any, allowed: Any = None) -> Any:
+        is_plain = self._takes_best_bound and allowed is None and self._is_plain(x)
+        if is_plain and (best := self._best_bound(x)) >= 0:
+            return self.arms[best]
+        return super().choose(x, allowed)
+
+    def learn(self, x: Any, arm: Any, reward: Any, weight: Any = None, cost: Any = None) -> None:
+        is_plain = weight is None and cost is None and isinstance(reward, float) and self._is_plain(x)
+        if not (is_plain and self._learn_if_usual(x, self._index(arm), reward)):
+            super().learn(x, arm, reward, weight, cost)
+
     def merge(self, other: Self) -> None:
         """Learn all that another bandit has learnt.
 
@@ -364,6 +410,10 @@ class DiscreteBandit(LinearBandit, Bandit):
                 self.add_arm(arm)
         self._add_sums(other, [self._indices[arm] for arm in other.arms])
 
+    def _is_plain(self, x: Any) -> bool:
+        is_vector = type(x) is np.ndarray and x.dtype is _FLOAT64 and x.shape == (self.features,)
+        return is_vector and x.flags.carray and not (self._guard and self._guard.has_sentinel)
+
     def _check_size(self, arms: int) -> None:
         check_size(arms, self.features)
 
@@ -374,22 +424,34 @@ class DiscreteBandit(LinearBandit, Bandit):
         self._reward_sums = restacked(self._reward_sums, rows, np.zeros((added, 3)))
 
     def _choose(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        if not self._takes_best_bound or self._auto or allowed is not None:
+        posterior = self._model.posterior
+        if (
+            not self._takes_best_bound
+            or self.epsilon
+            or allowed is not None
+            or type(posterior) is not Posterior
+        ):
             return super()._choose(x, allowed)
-        best = self._model.posterior.best_arms(x, self._model.alpha)
+        inverse = posterior.buffers.inverse
+        model = inverse, *self._score_terms(), self.ridge
+        best = _simulation.best_arms(x, posterior.means(x), *model, np.zeros((0, 0)))
+        if len(rest := x[best < 0]) >= _MIN_ROWS_TO_SCREEN:
+            bounds = _kernels.variance_bounds(rest, inverse)
+            best[best < 0] = _simulation.best_arms(rest, posterior.means(rest), *model, bounds)
         if (unclear := best < 0).any():
             best[unclear] = best_of_each(self._scores(x[unclear]), self.rng)
         return best
 
     def _thompson_scores(self, x: np.ndarray) -> np.ndarray:
-        if not self._auto:
-            return self._model.draw_scores(x)
-        means, bonuses = self._means_and_bonuses(x)
-        return means + _simulation.SAMPLING_SHARE * bonuses * self.rng.standard_normal(means.shape)
+        means, deviations = self._thompson_moments(x)
+        return means + self.rng.standard_normal(means.shape) * deviations
 
     def _thompson_rule(self, x: np.ndarray) -> ChoiceRule:
-        means, bonuses = self._means_and_bonuses(x)
-        deviations = _simulation.SAMPLING_SHARE * bonuses if self._auto else bonuses
+        means, deviations = self._thompson_moments(x)
         return lambda allowed, penalties: normal_argmax_probabilities(
             masked(means - penalties, allowed), deviations
         )
+
+    def _thompson_moments(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        means, bonuses = self._means_and_bonuses(x)
+        return means, _simulation.SAMPLING_SHARE * bonuses if self._auto else bonuses

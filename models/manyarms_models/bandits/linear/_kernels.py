@@ -12,8 +12,7 @@ them vectorise.
 import numpy as np
 from numpy import uint64
 
-from manyarms_models.bandits.exploration import unique_argmax
-from manyarms_models.compiling import compiled, inlined
+from manyarms_models.compiling import compiled, in_place, inlined
 
 # A Sherman-Morrison step loses about log10(xᵀA⁻¹x) digits, and rounding builds up over many steps.
 _MAX_STABLE_VARIANCE = 1e6
@@ -79,14 +78,6 @@ def _multiply(packed: np.ndarray, x: np.ndarray, twice: np.ndarray, product: np.
 
 
 @compiled
-def packed_square(x: np.ndarray) -> np.ndarray:
-    """Pack x xᵀ so that xᵀMx is its `dot` with the packed M."""
-    square = np.empty((len(x) // 2 + 1) * len(x))
-    pack_square(x, np.empty(2 * len(x)), square)
-    return square
-
-
-@compiled
 def unpack(packed: np.ndarray, size: int) -> np.ndarray:
     matrix = np.empty((size, size))
     side = uint64(size)
@@ -97,16 +88,16 @@ def unpack(packed: np.ndarray, size: int) -> np.ndarray:
     return matrix
 
 
-@compiled
-def column(packed: np.ndarray, index: int, size: int) -> np.ndarray:
-    """Return one column of each packed matrix."""
-    result = np.empty((len(packed), size))
+@inlined
+def column_dot(packed: np.ndarray, index: int, x: np.ndarray) -> float:
+    """Multiply x by one column of a packed matrix."""
+    size = len(x)
+    total = 0.0
     for row in range(size):
-        diagonal = (index - row) % size
+        diagonal = index - row + (size if row > index else 0)
         place = diagonal * size + row if 2 * diagonal <= size else (size - diagonal) * size + index
-        for matrix in range(len(packed)):
-            result[matrix, row] = packed[matrix, place]
-    return result
+        total += x[uint64(row)] * packed[uint64(place)]
+    return total
 
 
 @compiled
@@ -124,20 +115,15 @@ def _quadratic_forms(x: np.ndarray, packed: np.ndarray, result: np.ndarray) -> N
         np.dot(squares[:count], packed.T, result[first : first + count])
 
 
-@inlined
-def _deviation(variance: float) -> float:
-    # Rounding can push a tiny variance below zero.
-    return np.sqrt(max(variance, 0.0))
-
-
 @compiled
-def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
-    """Compute √(xᵀA⁻¹x), shaped (rows, arms)."""
+def variances(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+    """Compute xᵀA⁻¹x, shaped (rows, arms)."""
     rows, features = x.shape
     arms = len(inverse)
     result = np.empty((rows, arms))
     if rows == 1:
-        square = packed_square(x[0])
+        square = np.empty(inverse.shape[1])
+        pack_square(x[0], np.empty(2 * features), square)
         for arm in range(arms):
             result[0, arm] = dot(inverse[arm], square)
     elif arms == 1:
@@ -148,7 +134,7 @@ def deviations(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
         _quadratic_forms(x, inverse, result)
     for row in range(rows):
         for arm in range(arms):
-            result[row, arm] = _deviation(result[row, arm])
+            result[row, arm] = max(result[row, arm], 0.0)  # rounding can push it below zero
     return result
 
 
@@ -162,20 +148,6 @@ def means(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         for arm in range(len(theta)):
             mean[row, arm] = dot(x[row], theta[arm])
     return mean
-
-
-@compiled
-def scores(
-    x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float, noise: np.ndarray | None
-) -> np.ndarray:
-    """Compute xᵀθ + α σ(x), shaped (rows, arms). `noise`, of that shape, multiplies the second term."""
-    score = means(x, theta)
-    deviation = deviations(x, inverse)
-    for row in range(score.shape[0]):
-        for arm in range(score.shape[1]):
-            width = alpha if noise is None else alpha * noise[row, arm]
-            score[row, arm] += width * deviation[row, arm]
-    return score
 
 
 @compiled
@@ -197,47 +169,18 @@ def correlate(noise: np.ndarray, covariance: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def best_arm(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
-    """Return `unique_argmax` of one row's `scores`, without the cost of handing them to Python."""
-    size = len(x)
-    arms, width = inverse.shape
-    scratch = np.empty(width + 2 * size + arms)
-    square = scratch[:width]
-    bounds = scratch[-arms:]
-    pack_square(x, scratch[width:], square)
-    for arm in range(arms):
-        bounds[arm] = dot(x, theta[arm]) + alpha * _deviation(dot(inverse[arm], square))
-    return unique_argmax(bounds)
+def variance_bounds(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+    """Bound xᵀA⁻¹x / |x|² from above, shaped (rows, arms), by a product in float32, which is twice as fast.
 
-
-@compiled
-def screen_best_arms(x: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> np.ndarray:
-    """Find each row's best arm by `scores`, or -1 where the lead is too narrow for float32.
-
-    Variances are screened in float32, which is twice as fast. With x and A⁻¹ scaled to unit norm, rounding
-    moves a sum of n terms by at most about n · 2⁻²⁴, so an arm that leads by more is the float64 winner too.
+    With x and A⁻¹ scaled to unit norm, rounding moves a sum of n terms by at most about n · 2⁻²⁴.
     """
-    arms, width = inverse.shape
     unit_x = np.empty(x.shape, np.float32)
     unit_inverse = np.empty(inverse.shape, np.float32)
-    x_norms = _normalise(x, unit_x)
-    inverse_norms = _normalise(inverse, unit_inverse)
-    rough = np.empty((len(x), arms), np.float32)
+    _normalise(x, unit_x)
+    norms = _normalise(inverse, unit_inverse)
+    rough = np.empty((len(x), len(inverse)), np.float32)
     _quadratic_forms(unit_x, unit_inverse, rough)
-    slack = 2 * (width + 8) * 2.0**-24
-
-    mean = means(x, theta)
-    widths = alpha * np.sqrt(inverse_norms)
-    best = np.empty(len(x), np.int64)
-    highs = np.empty(arms)
-    for row in range(len(x)):
-        for arm in range(arms):
-            highs[arm] = mean[row, arm] + x_norms[row] * widths[arm] * _deviation(rough[row, arm] + slack)
-        leader = np.argmax(highs)
-        low = mean[row, leader] + x_norms[row] * widths[leader] * _deviation(rough[row, leader] - slack)
-        highs[leader] = -np.inf
-        best[row] = leader if low > highs.max() else -1
-    return best
+    return (rough + 2 * (inverse.shape[1] + 8) * 2.0**-24) * norms
 
 
 @compiled
@@ -250,32 +193,6 @@ def _normalise(rows: np.ndarray, units: np.ndarray) -> np.ndarray:
         for i in range(uint64(rows.shape[1])):
             units[row, i] = scale * rows[row, i]
     return norms
-
-
-@compiled
-def best_candidate(items: np.ndarray, theta: np.ndarray, inverse: np.ndarray, alpha: float) -> int:
-    """Return `unique_argmax` of the `scores` of many rows under a single arm.
-
-    σ(x)² is at most ‖A⁻¹‖ |x|², which rules out most rows from their means and lengths alone.
-    """
-    rows, size = items.shape
-    reach = 1.000001 * alpha * (2 * dot(inverse[0], inverse[0])) ** 0.25  # over α √‖A⁻¹‖, by Frobenius' norm
-    means = np.empty(rows)
-    bounds = np.empty(rows)
-    for row in range(uint64(rows)):
-        mean = length = 0.0
-        for i in range(uint64(size)):
-            mean += items[row, i] * theta[0, i]
-            length += items[row, i] * items[row, i]
-        means[row] = mean
-        bounds[row] = mean + reach * np.sqrt(length)
-    leader = np.argmax(means)
-    least = means[leader] + 0.999999 * alpha * deviations(items[leader : leader + 1], inverse)[0, 0]
-    rivals = np.flatnonzero(~(bounds < least))
-    if len(rivals) == 1:
-        return rivals[0]
-    best = unique_argmax(means[rivals] + alpha * deviations(items[rivals], inverse)[:, 0])
-    return rivals[best] if best >= 0 else -1
 
 
 @inlined
@@ -319,7 +236,7 @@ def sherman_morrison(
     return False
 
 
-@compiled
+@in_place
 def update(
     x: np.ndarray,
     reward: float,
@@ -329,9 +246,9 @@ def update(
     inverse: np.ndarray,
     theta: np.ndarray,
     count: np.ndarray,
+    scratch: np.ndarray,
 ) -> bool:
     """Learn one row. True means the arm must be solved afresh from its sums."""
-    scratch = np.empty(5 * len(x))
     add_row(x, reward, gram[arm], moment[arm], scratch)
     count[arm] += 1
     if count[arm] % _UPDATES_BETWEEN_SOLVES == 0:
@@ -352,10 +269,29 @@ def update_rows(
     count: np.ndarray,
 ) -> int:
     """Learn rows in `order`, up to the first whose arm must be solved afresh. Return its place, or -1."""
+    scratch = np.empty(5 * x.shape[1])
     for place, row in enumerate(order):
-        if update(x[row], rewards[row], arms[row], gram, moment, inverse, theta, count):
+        if update(x[row], rewards[row], arms[row], gram, moment, inverse, theta, count, scratch):
             return place
     return -1
+
+
+@compiled
+def add_rows(
+    x: np.ndarray, rewards: np.ndarray, rows: np.ndarray, gram: np.ndarray, moment: np.ndarray
+) -> None:
+    """Add the listed rows to an arm's sums, by one matrix product."""
+    size = uint64(x.shape[1])
+    block = np.empty((len(rows), x.shape[1]))
+    for place, row in enumerate(rows):
+        for i in range(size):
+            block[place, i] = x[row, i]
+            moment[i] += rewards[row] * x[row, i]
+    products = block.T @ block
+    for k in range(size // uint64(2) + uint64(1)):
+        for i in range(size):
+            j = i + k if i + k < size else i + k - size
+            gram[k * size + i] += products[min(i, j), max(i, j)]
 
 
 @inlined
@@ -366,7 +302,7 @@ def _row_dot(left: np.ndarray, i: int, right: np.ndarray, j: int, start: int, st
     return total
 
 
-@compiled
+@in_place
 def _invert_factor(matrix: np.ndarray, root: np.ndarray) -> bool:
     """Write the upper triangular R with R Rᵀ = M⁻¹. `matrix` is used up. False if it has no such factor."""
     size = len(matrix)
@@ -377,7 +313,6 @@ def _invert_factor(matrix: np.ndarray, root: np.ndarray) -> bool:
         matrix[j, j] = reciprocal = 1.0 / np.sqrt(pivot)
         for i in range(j + 1, size):
             matrix[i, j] = reciprocal * (matrix[i, j] - _row_dot(matrix, i, matrix, j, 0, j))
-    root[:] = 0.0
     for i in range(size):
         root[i, i] = matrix[i, i]
         for j in range(i):
@@ -409,13 +344,16 @@ def solve(
                 for i in range(size):
                     j = i + k if i + k < size else i + k - size
                     matrix[max(i, j), min(i, j)] = gram[arm, k * size + i] * scale[i] * scale[j]
-            np.fill_diagonal(matrix, 1.0 + size * 10.0 ** (digits - 15))
+            for i in range(size):
+                matrix[i, i] = 1.0 + size * 10.0 ** (digits - 15)
             if _invert_factor(matrix, root):
                 break
-        root *= scale.reshape(size, 1)
+        for i in range(size):
+            for j in range(size):
+                root[i, j] = root[i, j] * scale[i] if j >= i else 0.0
         np.dot(root, root.T, matrix)
         for k in range(size // 2 + 1):
             for i in range(size):
                 j = i + k if i + k < size else i + k - size
                 inverse[arm, k * size + i] = matrix[min(i, j), max(i, j)]
-        theta[arm] = root @ (moment[arm] @ root)
+        np.dot(root, moment[arm] @ root, theta[arm])

@@ -51,7 +51,7 @@ class ParametricBandit(LinearBandit):
     Raises:
         ValueError: If an argument is out of range, or the bandit would take more than 4 GiB.
 
-    Example:
+    Examples:
         >>> bandit = ParametricBandit(features=2, seed=0)
         >>> bandit.learn([[0.0, 1.0], [1.0, 0.0]], [1.0, 0.0])
         >>> bandit.choose([[1.0, 0.0], [0.0, 1.0]])
@@ -284,7 +284,8 @@ class ParametricBandit(LinearBandit):
 
     def _thompson_scores(self, x: np.ndarray) -> np.ndarray:
         self._update_alpha()
-        return self._model.draw_ranked(x).reshape(x.shape[:2]) + self._priors(x)
+        drawn = self._model.draw_ranked(x).reshape(x.shape[:2])
+        return drawn + self._priors(x) if self._auto else drawn
 
     def _priors(self, x: np.ndarray) -> np.ndarray:
         """Return what the expected rewards have beyond xᵀθ."""

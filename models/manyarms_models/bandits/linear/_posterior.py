@@ -7,13 +7,12 @@ import numpy as np
 
 from manyarms_models import checks
 from manyarms_models.bandits.arms import restacked
-from manyarms_models.bandits.exploration import unique_argmax_rows
 from manyarms_models.bandits.linear import _kernels
 from manyarms_models.checks import LARGEST
 
 _MAX_ENTRIES = 2**29
 _SUMS = ("gram", "moment", "counts")
-_MIN_ROWS_TO_SCREEN = 32  # fewer do not repay a float32 copy of every matrix
+_MIN_BLOCK = 32  # rows of one arm
 
 
 class Buffers(NamedTuple):
@@ -38,7 +37,8 @@ class Buffers(NamedTuple):
 class Posterior:
     """Reads and changes `buffers` in place. Arguments are checked numpy arrays, and so are results.
 
-    A batch is learnt row by row, so how rows are grouped into calls does not change one bit.
+    An arm learns a batch row by row, with the bits that single calls would give, unless it has so many rows
+    that solving afresh is quicker.
     """
 
     def __init__(self, buffers: Buffers, ridge: float) -> None:
@@ -49,13 +49,16 @@ class Posterior:
         self.buffers = Buffers(*map(np.array, state["buffers"]))  # Ray unpickles arrays as read-only
         self.ridge = state["ridge"]
 
+    def on_cpu(self, name: str) -> np.ndarray:
+        """Return a buffer as a numpy array, copied only if it is on a GPU."""
+        return getattr(self.buffers, name)
+
     def on_host(self) -> Buffers:
-        """Return the buffers as numpy arrays, copied only if they are on a GPU."""
-        return self.buffers
+        return Buffers(*map(self.on_cpu, Buffers._fields))
 
     def read(self, name: str) -> np.ndarray:
         """Copy a buffer."""
-        return getattr(self.buffers, name).copy()
+        return self.on_cpu(name).copy()
 
     def write(self, name: str, values: np.ndarray) -> None:
         getattr(self.buffers, name)[:] = values
@@ -64,43 +67,32 @@ class Posterior:
         """Compute xᵀθ, shaped (rows, arms)."""
         return _kernels.means(x, self.buffers.weights)
 
-    def deviations(self, x: np.ndarray) -> np.ndarray:
-        """Compute σ(x) = √(xᵀA⁻¹x), shaped (rows, arms)."""
-        return self._tie_new_arms(_kernels.deviations(x, self.buffers.inverse))
-
-    def scores(self, x: np.ndarray, alpha: float, noise: np.ndarray | None = None) -> np.ndarray:
-        """Compute xᵀθ + α σ(x), shaped (rows, arms). `noise`, of that shape, multiplies the second term."""
-        scores = _kernels.scores(x, self.buffers.weights, self.buffers.inverse, alpha, noise)
-        return self._tie_new_arms(scores) if noise is None else scores
-
-    def covariances(self, feature: int) -> np.ndarray:
-        """Return one column of each arm's A⁻¹."""
-        return _kernels.column(self.buffers.inverse, feature, self.buffers.weights.shape[1])
-
-    def best_arm(self, x: np.ndarray, alpha: float) -> int:
-        """Return the arm with the highest xᵀθ + α σ(x) for one context, or -1 if several share it."""
-        return _kernels.best_arm(x, self.buffers.weights, self.buffers.inverse, alpha)
-
-    def best_arms(self, x: np.ndarray, alpha: float) -> np.ndarray:
-        """Return `best_arm` for each row of a batch. It may also be -1 where the lead is narrow."""
-        if len(x) < _MIN_ROWS_TO_SCREEN:
-            return unique_argmax_rows(self.scores(x, alpha))
-        return _kernels.screen_best_arms(x, self.buffers.weights, self.buffers.inverse, alpha)
-
-    def best_candidate(self, items: np.ndarray, alpha: float) -> int:
-        """Return the row with the highest xᵀθ + α σ(x) under the first arm, or -1 if several share it."""
-        return _kernels.best_candidate(items, self.buffers.weights, self.buffers.inverse, alpha)
+    def variances(self, x: np.ndarray) -> np.ndarray:
+        """Compute σ(x)² = xᵀA⁻¹x, shaped (rows, arms)."""
+        values = _kernels.variances(x, self.buffers.inverse)
+        counts = self.buffers.counts
+        if len(values) > 1 and len(counts) - np.count_nonzero(counts) > 1:
+            new = np.flatnonzero(counts == 0)
+            values[:, new] = values[:, new[:1]]  # BLAS rounds some columns differently, and these must tie
+        return values
 
     def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
         """Turn rows of N(0, s²I) noise into draws from N(θ, s²A⁻¹)."""
         return self.buffers.weights[arm] + _kernels.correlate(noise, self.buffers.inverse[arm])
 
-    def learn_row(self, x: np.ndarray, reward: float, arm: int) -> None:
-        if _kernels.update(x, reward, arm, *self.buffers):
-            self.solve(np.array([arm]))
-
     def learn_rows(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray) -> None:
         order = arms.argsort(kind="stable")  # an arm's matrices stay in cache for all its rows
+        if len(x) >= (least := max(_MIN_BLOCK, x.shape[1])):
+            gram, moment, _, _, counts = self.buffers
+            added = np.bincount(arms, minlength=len(counts))
+            ends = added.cumsum().tolist()
+            for arm in (busy := np.flatnonzero(added >= least)).tolist():
+                _kernels.add_rows(
+                    x, rewards, order[ends[arm] - added[arm] : ends[arm]], gram[arm], moment[arm]
+                )
+            counts[busy] += added[busy]
+            self.solve(busy)
+            order = order[(added < least).repeat(added)]
         while (place := _kernels.update_rows(x, rewards, arms, order, *self.buffers)) >= 0:
             self.solve(arms[order[place : place + 1]])
             order = order[place + 1 :]
@@ -123,14 +115,6 @@ class Posterior:
         """Compute these arms' A⁻¹ and θ afresh from their sums."""
         gram, moment, inverse, weights, _ = self.buffers
         _kernels.solve(arms, gram, moment, inverse, weights, self.ridge)
-
-    def _tie_new_arms(self, values: np.ndarray) -> np.ndarray:
-        """Give all untrained arms the same value, since BLAS rounds some columns of a batch differently."""
-        counts = self.buffers.counts
-        if len(values) > 1 and len(counts) - np.count_nonzero(counts) > 1:
-            new = np.flatnonzero(counts == 0)
-            values[:, new] = values[:, new[:1]]
-        return values
 
 
 def check_size(arms: int, features: int) -> None:
@@ -184,7 +168,10 @@ class RidgeRegression:
         Returns:
             Scores shaped (rows, arms).
         """
-        return self.posterior.scores(rows, self.alpha, self.rng.standard_normal((len(rows), self.arms)))
+        means = self.posterior.means(rows)
+        return means + self.rng.standard_normal(means.shape) * self.alpha * np.sqrt(
+            self.posterior.variances(rows)
+        )
 
     def draw_ranked(self, items: np.ndarray) -> np.ndarray:
         """Draw Thompson scores, from one θ for all the candidates of a decision.

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from manyarms_models import checks
 from manyarms_models.bandits.arms import as_labels
-from manyarms_models.bandits.exploration import unique_argmax, unique_argmax_rows
 from manyarms_models.bandits.linear import _kernels
 from manyarms_models.bandits.linear._posterior import Buffers, Posterior, RidgeRegression
 from manyarms_models.checks import as_features
@@ -37,7 +36,7 @@ class OnlineLinearRegression(RidgeRegression, nn.Module):
     Raises:
         ValueError: If an argument is out of range, or the regression would take more than 4 GiB.
 
-    Example:
+    Examples:
         >>> regression = OnlineLinearRegression(2)
         >>> regression.partial_fit([1.0, 0.0], 3.0)
         >>> regression.theta.tolist()
@@ -133,7 +132,8 @@ class OnlineLinearRegression(RidgeRegression, nn.Module):
             ValueError: If the shape does not fit, or a value is not finite.
         """
         x = as_features("x", x, self.feature_dim, (1, 2, 3))
-        return self._per_row(self.alpha * self.posterior.deviations(x.reshape(-1, self.feature_dim)), x)
+        variances = self.posterior.variances(x.reshape(-1, self.feature_dim))
+        return self._per_row(self.alpha * np.sqrt(variances), x)
 
     def sample_theta(self) -> Tensor:
         """Draw from N(θ, α²A⁻¹).
@@ -213,44 +213,26 @@ class TorchPosterior(Posterior):
         self._places = unpack(torch.arange(len(self._rows)), self._features).to(self._device)
         """Where each entry of a matrix is packed."""
 
-    def on_host(self) -> Buffers:
-        return Buffers(*map(self.read, Buffers._fields))
-
-    def read(self, name: str) -> np.ndarray:
-        return getattr(self.buffers, name).cpu().numpy().copy()
+    def on_cpu(self, name: str) -> np.ndarray:
+        return getattr(self.buffers, name).cpu().numpy()
 
     def write(self, name: str, values: np.ndarray) -> None:
         getattr(self.buffers, name).copy_(self._tensor(values))
 
     def means(self, x: np.ndarray) -> np.ndarray:
-        return self._means(self._tensor(x)).cpu().numpy()
+        return _with_exact_ties(self._tensor(x) @ self.buffers.weights.T).cpu().numpy()
 
-    def deviations(self, x: np.ndarray) -> np.ndarray:
-        return self._deviations(self._tensor(x)).cpu().numpy()
-
-    def scores(self, x: np.ndarray, alpha: float, noise: np.ndarray | None = None) -> np.ndarray:
-        rows = self._tensor(x)
-        width = alpha if noise is None else alpha * self._tensor(noise)
-        return (self._means(rows) + width * self._deviations(rows)).cpu().numpy()
-
-    def covariances(self, feature: int) -> np.ndarray:
-        return np.ascontiguousarray(self.buffers.inverse[:, self._places[feature]].cpu().numpy())
-
-    def best_arm(self, x: np.ndarray, alpha: float) -> int:
-        return unique_argmax(self.scores(x[None], alpha)[0])
-
-    def best_arms(self, x: np.ndarray, alpha: float) -> np.ndarray:
-        return unique_argmax_rows(self.scores(x, alpha))
-
-    def best_candidate(self, items: np.ndarray, alpha: float) -> int:
-        return unique_argmax(self.scores(items, alpha)[:, 0].copy())
+    def variances(self, x: np.ndarray) -> np.ndarray:
+        has_mirror = 2 * (self._columns - self._rows) % self._features != 0
+        inverse = self.buffers.inverse * (1 + has_mirror)
+        blocks = self._tensor(x).split(max(1, _CELLS_PER_BLOCK // inverse.shape[1]))
+        variance = torch.cat([(rows[:, self._rows] * rows[:, self._columns]) @ inverse.T for rows in blocks])
+        # Rounding can push a tiny variance below zero.
+        return _with_exact_ties(variance).clamp_min(0).cpu().numpy()
 
     def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
         covariance = self.buffers.inverse[arm].cpu().numpy()
         return self.buffers.weights[arm].cpu().numpy() + _kernels.correlate(noise, covariance)
-
-    def learn_row(self, x: np.ndarray, reward: float, arm: int) -> None:
-        self.learn_rows(x[None], np.array([reward]), np.array([arm]))
 
     def learn_rows(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray) -> None:
         if not len(x):
@@ -285,17 +267,6 @@ class TorchPosterior(Posterior):
             root = torch.linalg.solve_triangular(factor, identity, upper=False) * scale  # A⁻¹ = rootᵀ root
             self.buffers.weights[block] = (root.mT @ (root @ self.buffers.moment[block][..., None]))[..., 0]
             self.buffers.inverse[block] = self._pack(root.mT @ root)
-
-    def _means(self, x: Tensor) -> Tensor:
-        return _with_exact_ties(x @ self.buffers.weights.T)
-
-    def _deviations(self, x: Tensor) -> Tensor:
-        has_mirror = 2 * (self._columns - self._rows) % self._features != 0
-        inverse = self.buffers.inverse * (1 + has_mirror)
-        blocks = x.split(max(1, _CELLS_PER_BLOCK // inverse.shape[1]))
-        variance = torch.cat([(x[:, self._rows] * x[:, self._columns]) @ inverse.T for x in blocks])
-        # Rounding can push a tiny variance below zero.
-        return _with_exact_ties(variance).clamp_min(0).sqrt()
 
     def _pack(self, matrices: Tensor) -> Tensor:
         # Always from the upper triangle, so that an entry that is stored twice is the same both times.

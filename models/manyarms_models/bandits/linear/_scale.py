@@ -11,7 +11,7 @@ import numpy as np
 
 from manyarms_models.bandits.linear import _kernels
 from manyarms_models.bandits.outliers import HIGH, LOW
-from manyarms_models.compiling import compiled, inlined
+from manyarms_models.compiling import compiled, in_place, inlined
 
 MIN_REWARDS_TO_WARN = 100
 
@@ -22,8 +22,10 @@ _RETRIES = 0.25  # pulls of every arm, times √t
 _LARGE_OFFSET = 4.0  # in standard deviations of the reward
 _FAR = 16
 
+PRIOR, WIDTH, NEGLECT, SHARE, COUNT = range(5)  # the columns of `score_terms`
 
-@compiled
+
+@inlined
 def add_reward(sums: np.ndarray, arm: int, reward: float, weight: float, forgetting: float) -> None:
     for row in range(len(sums) if forgetting < 1 else 0):
         for power in range(3):
@@ -34,7 +36,7 @@ def add_reward(sums: np.ndarray, arm: int, reward: float, weight: float, forgett
         weight *= reward
 
 
-@compiled
+@in_place
 def add_rewards(
     sums: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray, forgetting: float
 ) -> None:
@@ -42,50 +44,16 @@ def add_rewards(
         add_reward(sums, arms[row], rewards[row], weights[row], forgetting)
 
 
-@compiled
+@in_place
 def mean_and_deviation(sums: np.ndarray) -> tuple[float, float]:
-    """Return those of all rewards. The deviation is at least |mean| / count, in case all are equal."""
-    count, total, squares = sums[0]
+    """Return those of all rewards. While they are few or all equal, the deviation is widened."""
+    count, total, squares = sums[0, 0], sums[0, 1], sums[0, 2]
     if not count:
         return 0.0, 0.0
     mean = total / count
-    return mean, math.sqrt(max(squares / count - mean**2, 0.0) + (mean / max(count, 1.0)) ** 2)
-
-
-@compiled
-def constant_feature(sums: np.ndarray, ranges: np.ndarray) -> int:
-    """Return the index of a constant feature if the rewards' offset is large enough to need it, or -1."""
-    mean, deviation = mean_and_deviation(sums)
-    for feature in range(ranges.shape[1] if abs(mean) > _LARGE_OFFSET * deviation else 0):
-        if ranges[LOW, feature] == ranges[HIGH, feature] != 0:
-            return feature
-    return -1
-
-
-@compiled
-def add_prior(
-    means: np.ndarray,
-    deviations: np.ndarray,
-    x: np.ndarray,
-    ridge: float,
-    sums: np.ndarray,
-    constant: int,
-    covariances: np.ndarray,
-) -> None:
-    """Make xᵀθ, shaped (rows, arms), shrink towards the mean reward and not towards 0, in place.
-
-    The share of the prior that is left along x is ridge · σ(x)² / |x|². It is 1 for a new arm and falls as
-    1 / pulls, so the model is linear in the limit. That is approximate, so with a large offset the prior is
-    put on the `constant` feature instead. `covariances` then holds that column of each arm's A⁻¹.
-    """
-    mean, _ = mean_and_deviation(sums)
-    for row in range(len(x)):
-        length = _kernels.dot(x[row], x[row])
-        for arm in range(means.shape[1] if length else 0):
-            if constant >= 0 and x[row, constant]:
-                means[row, arm] += mean * ridge * _kernels.dot(covariances[arm], x[row]) / x[row, constant]
-            else:
-                means[row, arm] += mean * ridge * deviations[row, arm] ** 2 / length
+    variance = max(squares / count - mean**2, 0.0)
+    doubt = (mean / max(count, 1.0)) ** 2
+    return mean, math.sqrt(variance + (min(doubt, variance) if variance > 1e-13 * mean**2 else doubt))
 
 
 @inlined
@@ -99,18 +67,62 @@ def _doubt(sums: np.ndarray, theta: np.ndarray, moment: np.ndarray, ridge: float
     return min(max(residual, 0.0) / (sums[0, 0] * deviation**2), 1.0) ** 4 if deviation > 1e-100 else 1.0
 
 
-@compiled
+@in_place
 def sampling_width(sums: np.ndarray, theta: np.ndarray, moment: np.ndarray, ridge: float) -> float:
     """Return the α with which one θ is drawn for all candidates."""
     _, deviation = mean_and_deviation(sums)
     return deviation * (_WIDTH + (1 - _WIDTH) * _doubt(sums, theta, moment, ridge))
 
 
-@compiled
-def bonuses(
-    deviations: np.ndarray, sums: np.ndarray, theta: np.ndarray, moment: np.ndarray, ridge: float
-) -> np.ndarray:
-    """Turn σ(x), shaped (rows, arms), into exploration bonuses.
+@in_place
+def score_terms(
+    alpha: float,
+    ridge: float,
+    sums: np.ndarray,
+    ranges: np.ndarray,
+    theta: np.ndarray,
+    moment: np.ndarray,
+    terms: np.ndarray,
+) -> int:
+    """Write each arm's coefficients for `add_priors` and `bonus`. `alpha` is NaN for "auto".
+
+    Estimates shrink towards the mean reward and not towards 0. The share of that prior that is left along x
+    is about ridge · σ(x)² / |x|². With a large offset that is too rough, so the prior is then put on a
+    constant feature, where it is exact.
+
+    Returns:
+        The index of that feature, or -1.
+    """
+    arms, features = len(terms), theta.shape[1]
+    if not math.isnan(alpha):
+        for arm in range(arms):
+            terms[arm, PRIOR] = terms[arm, NEGLECT] = terms[arm, SHARE] = terms[arm, COUNT] = 0.0
+            terms[arm, WIDTH] = alpha
+        return -1
+    count = sums[0, 0]
+    mean, deviation = mean_and_deviation(sums)
+    neglect_width = _NEGLECT_WIDTH * deviation * _doubt(sums, theta, moment, ridge)
+    confidence = _COUNT_WIDTH**2 * math.log(count + 1)
+    retries = _RETRIES * math.sqrt(count)
+    for arm in range(arms):
+        pulls, total, squares = sums[1 + arm, 0], sums[1 + arm, 1], sums[1 + arm, 2]
+        own_mean = total / pulls if pulls else mean
+        variance = max(deviation**2, (squares - total * own_mean + deviation**2) / (pulls + 1))
+        gap = max(mean - own_mean, 0.0)
+        terms[arm, PRIOR] = mean * ridge
+        terms[arm, WIDTH] = _WIDTH * math.sqrt(variance)
+        terms[arm, NEGLECT] = neglect_width
+        terms[arm, SHARE] = count / (2 * features)
+        terms[arm, COUNT] = math.sqrt(max(confidence * variance, retries * gap**2) / (pulls + 1)) * (arms > 1)
+    for feature in range(features if abs(mean) > _LARGE_OFFSET * deviation else 0):
+        if ranges[LOW, feature] == ranges[HIGH, feature] != 0:
+            return feature
+    return -1
+
+
+@inlined
+def bonus(terms: np.ndarray, arm: int, variance: float) -> float:
+    """Turn σ(x)² into an exploration bonus.
 
     - α σ(x) suffices where varied contexts make every arm win somewhere.
     - α grows where an arm has had less than its share of such contexts, as in MOSS (Audibert and Bubeck
@@ -118,45 +130,40 @@ def bonuses(
     - An arm with few pulls gets a bonus as in UCB1, and one that lets it close its gap to the mean reward
       until it has √t / 4 pulls. That finds a reward that is usually 0.
     """
-    arms, features = theta.shape
-    count = sums[0, 0]
-    mean, deviation = mean_and_deviation(sums)
-    neglect_width = _NEGLECT_WIDTH * deviation * _doubt(sums, theta, moment, ridge)
-    share = count / (2 * features)
-    confidence = _COUNT_WIDTH**2 * math.log(count + 1)
-    retries = _RETRIES * math.sqrt(count)
-    result = np.empty(deviations.shape)
-    for arm in range(arms):
-        pulls, total, squares = sums[1 + arm]
-        own_mean = total / pulls if pulls else mean
-        variance = max(deviation**2, (squares - total * own_mean + deviation**2) / (pulls + 1))
-        gap = max(mean - own_mean, 0.0)
-        count_bonus = math.sqrt(max(confidence * variance, retries * gap**2) / (pulls + 1)) * (arms > 1)
-        width = _WIDTH * math.sqrt(variance)
-        for row in range(len(deviations)):
-            neglect = share * deviations[row, arm] ** 2
-            alpha = width + neglect_width * math.sqrt(math.log(neglect)) if neglect > 1 else width
-            result[row, arm] = alpha * deviations[row, arm] + count_bonus
-    return result
+    alpha = terms[arm, WIDTH]
+    neglect = terms[arm, SHARE] * variance
+    if neglect > 1:
+        alpha += terms[arm, NEGLECT] * math.sqrt(math.log(neglect))
+    return alpha * math.sqrt(variance) + terms[arm, COUNT]
+
+
+@in_place
+def add_priors(
+    x: np.ndarray,
+    means: np.ndarray,
+    variances: np.ndarray,
+    terms: np.ndarray,
+    constant: int,
+    inverse: np.ndarray,
+) -> None:
+    """Add the prior to xᵀθ, shaped (rows, arms). `inverse` is read only if there is a constant feature."""
+    for row in range(len(x)):
+        length = _kernels.dot(x[row], x[row])
+        for arm in range(len(terms) if length else 0):
+            if constant >= 0 and x[row, constant]:
+                share = _kernels.column_dot(inverse[arm], constant, x[row]) / x[row, constant]
+            else:
+                share = variances[row, arm] / length
+            means[row, arm] += terms[arm, PRIOR] * share
 
 
 @compiled
-def means_and_bonuses(
-    x: np.ndarray,
-    theta: np.ndarray,
-    inverse: np.ndarray,
-    moment: np.ndarray,
-    ridge: float,
-    sums: np.ndarray,
-    ranges: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Do `add_prior` and `bonuses` for a posterior on the CPU, in one call."""
-    means = _kernels.means(x, theta)
-    deviations = _kernels.deviations(x, inverse)
-    constant = constant_feature(sums, ranges)
-    covariances = _kernels.column(inverse, constant, x.shape[1]) if constant >= 0 else theta
-    add_prior(means, deviations, x, ridge, sums, constant, covariances)
-    return means, bonuses(deviations, sums, theta, moment, ridge)
+def bonuses(variances: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    result = np.empty(variances.shape)
+    for row in range(len(variances)):
+        for arm in range(len(terms)):
+            result[row, arm] = bonus(terms, arm, variances[row, arm])
+    return result
 
 
 def check_alpha(alpha: float, sums: np.ndarray) -> None:

@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy import uint64
 
 from manyarms_models.bandits import outliers
 from manyarms_models.bandits.exploration import unique_argmax
 from manyarms_models.bandits.linear import _kernels, _scale
 from manyarms_models.bandits.linear._posterior import Buffers
-from manyarms_models.compiling import compiled
+from manyarms_models.checks import LARGEST
+from manyarms_models.compiling import compiled, in_place, inlined
 
 UCB, THOMPSON, GREEDY, RANDOM = range(4)  # in the order of `KINDS`
 
@@ -35,30 +37,179 @@ class Scale(NamedTuple):
 
 
 @compiled
+def means_and_bonuses(
+    x: np.ndarray,
+    theta: np.ndarray,
+    inverse: np.ndarray,
+    moment: np.ndarray,
+    sums: np.ndarray,
+    ranges: np.ndarray,
+    alpha: float,
+    ridge: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Do what `LinearBandit._means_and_bonuses` does, in one call."""
+    terms = np.empty((len(theta), 5))
+    constant = _scale.score_terms(alpha, ridge, sums, ranges, theta, moment, terms)
+    means = _kernels.means(x, theta)
+    variances = _kernels.variances(x, inverse)
+    _scale.add_priors(x, means, variances, terms, constant, inverse)
+    return means, _scale.bonuses(variances, terms)
+
+
+@compiled
 def best_option(
     x: np.ndarray,
     theta: np.ndarray,
     inverse: np.ndarray,
     moment: np.ndarray,
-    ridge: float,
     sums: np.ndarray,
     ranges: np.ndarray,
+    alpha: float,
+    ridge: float,
 ) -> int:
-    """Return the option with the highest bound under `alpha="auto"`, or -1 if several share it."""
-    rows = x.reshape(-1, theta.shape[1])
-    means, bonuses = _scale.means_and_bonuses(rows, theta, inverse, moment, ridge, sums, ranges)
-    means += bonuses
-    return unique_argmax(means.ravel())
+    """Return the arm, or the row of candidates, with the highest upper confidence bound.
+
+    Returns -1 if several share it, or if x is not finite.
+    """
+    arms, size = theta.shape
+    rows = x.reshape(-1, size)
+    options = max(arms, len(rows))
+    scratch = np.empty(6 * arms + 3 * options + inverse.shape[1] + 2 * size)
+    terms = scratch[: 5 * arms].reshape(arms, 5)
+    constant = _scale.score_terms(alpha, ridge, sums, ranges, theta, moment, terms)
+    bounds = scratch[5 * arms : 6 * arms]
+    means = scratch[6 * arms : 6 * arms + options]
+    _loose_bounds(inverse, size, ridge, bounds)
+    for row in range(len(rows)):
+        for arm in range(arms):
+            means[row + arm] = _kernels.dot(rows[row], theta[arm])
+    return _search(rows, means, bounds, inverse, terms, constant, options, scratch[6 * arms + options :])
 
 
 @compiled
-def admit(
-    x: np.ndarray, arm: int, reward: float, sums: np.ndarray, ranges: np.ndarray, reward_range: np.ndarray
-) -> tuple[float, bool]:
-    """Replace the outliers of x in place, and count the reward. Return it clipped, and whether x changed."""
-    reward = outliers.admit_reward(reward, reward_range)
+def best_arms(
+    x: np.ndarray,
+    means: np.ndarray,
+    inverse: np.ndarray,
+    terms: np.ndarray,
+    constant: int,
+    ridge: float,
+    tight_bounds: np.ndarray,
+) -> np.ndarray:
+    """Do the same for each context, from its xᵀθ and `variance_bounds`.
+
+    With no rows of those, it returns -1 wherever computing them would be quicker than going on.
+    """
+    arms = len(inverse)
+    best = np.empty(len(x), np.int64)
+    scratch = np.empty(2 * arms + inverse.shape[1] + 2 * x.shape[1])
+    loose = np.empty(arms)
+    _loose_bounds(inverse, x.shape[1], ridge, loose)
+    patience = arms if len(tight_bounds) else 3 + arms // 12
+    for row in range(len(x)):
+        bounds = tight_bounds[row] if len(tight_bounds) else loose
+        best[row] = _search(x[row : row + 1], means[row], bounds, inverse, terms, constant, patience, scratch)
+    return best
+
+
+@inlined
+def _loose_bounds(inverse: np.ndarray, size: int, ridge: float, bounds: np.ndarray) -> None:
+    """Bound each arm's xᵀA⁻¹x / |x|² for any x. A⁻¹'s eigenvalues are below its trace and below 1 / ridge."""
+    for arm in range(len(inverse)):
+        trace = 0.0
+        for i in range(uint64(size)):
+            trace += inverse[arm, i]
+        bounds[arm] = 1.000001 * min(abs(trace), 1 / ridge)
+
+
+@in_place
+def _search(
+    x: np.ndarray,
+    means: np.ndarray,
+    bounds: np.ndarray,
+    inverse: np.ndarray,
+    terms: np.ndarray,
+    constant: int,
+    patience: int,
+    scratch: np.ndarray,
+) -> int:
+    """Find the best option by branch and bound: σ(x) is computed only for those that could win.
+
+    An option is an arm if x has one row, and otherwise a row. The search gives up with -1 if it would have
+    to compute more than `patience` of them.
+    """
+    options = len(means)
+    is_row = len(x) > 1
+    highs = scratch[:options]
+    priors = scratch[options : 2 * options]  # each option's factor on σ(x)²
+    square = scratch[2 * options : 2 * options + inverse.shape[1]]
+    length = 0.0
+    leader = 0
+    runner_up = -np.inf
+    for option in range(options):
+        row = option * is_row
+        arm = option - row
+        if is_row or not option:
+            length = _kernels.dot(x[row], x[row])
+            if not length <= LARGEST * LARGEST:
+                return -1
+        priors[option] = terms[arm, _scale.PRIOR] / length if terms[arm, _scale.PRIOR] and length else 0.0
+        if constant >= 0 and x[row, constant]:
+            share = _kernels.column_dot(inverse[arm], constant, x[row]) / x[row, constant]
+            means[option] += terms[arm, _scale.PRIOR] * share
+            priors[option] = 0.0
+        most = bounds[arm] * length
+        highs[option] = means[option] + max(priors[option], 0.0) * most + _scale.bonus(terms, arm, most)
+        if option:
+            runner_up = max(runner_up, min(highs[option], highs[leader]))
+            leader = option if highs[option] > highs[leader] else leader
+    if priors[leader] >= 0 and means[leader] + terms[0 if is_row else leader, _scale.COUNT] > runner_up:
+        return leader
+
+    best = -1
+    best_score = -np.inf
+    for turn in range(-1, options):
+        option = leader if turn < 0 else turn
+        if turn == leader or highs[option] < best_score:
+            continue
+        row = option * is_row
+        arm = option - row
+        if is_row or turn < 0:
+            _kernels.pack_square(x[row], scratch[2 * options + len(square) :], square)
+        variance = max(_kernels.dot(square, inverse[arm]), 0.0)
+        score = means[option] + priors[option] * variance + _scale.bonus(terms, arm, variance)
+        if score >= best_score:
+            best = option if score > best_score else -1
+            best_score = score
+        for rival in range(options if turn < 0 else 0):
+            patience -= highs[rival] >= best_score
+        if patience < 0:
+            return -1
+    return best
+
+
+@compiled
+def learn_if_usual(
+    x: np.ndarray,
+    reward: float,
+    arm: int,
+    gram: np.ndarray,
+    moment: np.ndarray,
+    inverse: np.ndarray,
+    theta: np.ndarray,
+    counts: np.ndarray,
+    sums: np.ndarray,
+    ranges: np.ndarray,
+    reward_range: np.ndarray,
+) -> int:
+    """Learn a row, or return -1 if it lies outside the ranges. 1 means that the arm must be solved afresh."""
+    usual = reward_range[0] <= reward <= reward_range[1]
+    for i in range(uint64(len(x))):
+        usual &= (ranges[outliers.LOW, i] <= x[i]) & (x[i] <= ranges[outliers.HIGH, i])
+    if not usual:
+        return -1
     _scale.add_reward(sums, arm, reward, 1.0, 1.0)
-    return reward, outliers.admit_features(x, ranges)
+    return int(_kernels.update(x, reward, arm, gram, moment, inverse, theta, counts, np.empty(5 * len(x))))
 
 
 @compiled
@@ -78,22 +229,22 @@ def simulate(
     gram, moment, inverse, theta, counts = buffers
     chosen = np.empty(len(x), np.int64)
     every_arm = np.arange(len(counts))
-    plain_ucb = rule.kind == UCB and not rule.auto and not rule.epsilon
+    takes_best_bound = rule.kind == UCB and not rule.epsilon
     seen = np.empty(x.shape[1:])
     played = np.empty(x.shape[2])
+    scratch = np.empty(5 * x.shape[2])
     found = False
     for first in range(0, len(x), batch):
         last = min(first + batch, len(x))
         for step in range(first, last):
+            _copy(x[step].ravel(), seen.ravel())
+            if rule.auto:
+                outliers.replace_sentinels(seen, scale.ranges)
             best = -1
-            if plain_ucb and rule.stacked:
-                best = _kernels.best_arm(x[step, 0], theta, inverse, rule.alpha)
-            if best < 0:
-                _copy(x[step].ravel(), seen.ravel())
-                if rule.auto:
-                    outliers.replace_sentinels(seen, scale.ranges)
-                best = _choose(seen, rule, buffers, scale, rng)
-            chosen[step] = best
+            if takes_best_bound:
+                state = scale.sums, scale.ranges
+                best = best_option(seen.ravel(), theta, inverse, moment, *state, rule.alpha, rule.ridge)
+            chosen[step] = best if best >= 0 else _choose(seen, rule, buffers, scale, rng)
         for step in range(first, last):
             arm, row = (chosen[step], 0) if rule.stacked else (0, chosen[step])
             reward = rewards[step, chosen[step]]
@@ -104,7 +255,7 @@ def simulate(
             if rule.forgetting < 1:
                 _discount(gram, rule.forgetting)
                 _discount(moment, rule.forgetting)
-            stale = _kernels.update(played, reward, arm, gram, moment, inverse, theta, counts)
+            stale = _kernels.update(played, reward, arm, gram, moment, inverse, theta, counts, scratch)
             if stale or rule.forgetting < 1:
                 arms = every_arm if rule.forgetting < 1 else every_arm[arm : arm + 1]
                 _kernels.solve(arms, gram, moment, inverse, theta, rule.ridge)
@@ -122,13 +273,11 @@ def _copy(source: np.ndarray, target: np.ndarray) -> None:
 @compiled
 def _choose(x: np.ndarray, rule: Rule, buffers: Buffers, scale: Scale, rng: np.random.Generator) -> int:
     _, moment, inverse, theta, _ = buffers
-    if rule.auto:
-        means, widths = _scale.means_and_bonuses(
-            x, theta, inverse, moment, rule.ridge, scale.sums, scale.ranges
-        )
+    if rule.auto or rule.kind == UCB or (rule.kind == THOMPSON and rule.stacked):
+        state = scale.sums, scale.ranges
+        means, widths = means_and_bonuses(x, theta, inverse, moment, *state, rule.alpha, rule.ridge)
     else:
-        means = _kernels.means(x, theta)
-        widths = _kernels.deviations(x, inverse) if rule.kind <= THOMPSON else means
+        means = widths = _kernels.means(x, theta)
     scores = means.ravel()
     if rule.kind == THOMPSON and not rule.stacked:
         alpha = _scale.sampling_width(scale.sums, theta, moment, rule.ridge) if rule.auto else rule.alpha
@@ -137,9 +286,9 @@ def _choose(x: np.ndarray, rule: Rule, buffers: Buffers, scale: Scale, rng: np.r
             noise[0, i] = alpha * rng.standard_normal()
         scores += _kernels.means(x, _kernels.correlate(noise, inverse[0])).ravel()
     elif rule.kind <= THOMPSON:
-        alpha = rule.alpha if not rule.auto else 1.0 if rule.kind == UCB else SAMPLING_SHARE
+        share = SAMPLING_SHARE if rule.auto else 1.0
         for option, width in enumerate(widths.ravel()):
-            scores[option] += (alpha if rule.kind == UCB else alpha * rng.standard_normal()) * width
+            scores[option] += width if rule.kind == UCB else share * rng.standard_normal() * width
     if rule.kind == RANDOM:
         _randomize(scores, rng)
     if rule.epsilon and rng.random() < rule.epsilon:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from manyarms_models.bandits.exploration import sample
 from manyarms_models.bandits.features import Item, ItemId, plain_tree
-from manyarms_models.bandits.items import MAX_SLOTS, draw
+from manyarms_models.bandits.items import MAX_SLOTS
 from manyarms_models.settings import Count, checked
 
 _KEYS = ("id", "features", "excluded", "baseline")
@@ -94,7 +95,7 @@ def fill(
             left = np.ones(len(choices[0].probabilities), bool) if left is None else left.copy()
             left[[choice.item for choice in choices]] = False
         probabilities = probabilities_of(number, left)
-        index = slot.baseline if follows_baseline else draw(probabilities, uniforms[number])
+        index = slot.baseline if follows_baseline else sample(probabilities, uniforms[number])
         if share:
             probabilities = probabilities * (1 - share)
             probabilities[slot.baseline] = min(1.0, probabilities[slot.baseline] + share)

@@ -28,6 +28,7 @@ from manyarms_models.bandits.kinds import make_bandit
 from manyarms_models.bandits.linear import BanditShape, runner_stream
 
 _MAX_ARMS = 1_000_000  # every metrics row names them all
+_MAX_ENCODED_CELLS = 2**26  # a larger table is encoded a block at a time
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ def _table(settings: BanditSettings) -> Problem:
     # The policy is built first, so that one that is too wide is refused before the rows take their memory.
     encoding = _build(settings, arms, Encoding(recipe)).encoding
     table = None
-    if encoding is None or (encoding.free_texts and settings.engine == "native"):
+    is_large = encoding and (encoding.free_texts or len(labels) * encoding.width > _MAX_ENCODED_CELLS)
+    if encoding is None or (is_large and settings.engine == "native" and settings.data.encoding_version >= 3):
         table = encoded.columns
         contexts = np.arange(len(labels), dtype=float)[:, None]
         cells = pd.util.hash_pandas_object(table, index=False).to_numpy()

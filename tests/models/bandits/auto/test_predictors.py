@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
-from manyarms_models.bandits.auto import _forest, _neighbours, _ridges, _stacking
+from manyarms_models.bandits.auto import _forest, _linear, _neighbours, _statistics
 from manyarms_models.bandits.auto._model import StackedModel
 
 RNG = np.random.default_rng(0)
@@ -40,7 +40,7 @@ def predictions(model):
 def test_the_ridges_are_weighted_least_squares_about_the_mean_reward(model):
     design = np.column_stack([np.ones(len(X)), standardized(model, X)])
     mean = np.average(REWARDS, weights=WEIGHTS)
-    for ridge, penalty in enumerate(_ridges.PENALTIES):
+    for ridge, penalty in enumerate(_linear.PENALTIES):
         precision = np.diag([1] + [3 * penalty] * 3) + design.T * WEIGHTS @ design
         theta = np.linalg.solve(precision, design.T * WEIGHTS @ (REWARDS - mean))
         assert predictions(model)[ridge] == pytest.approx(
@@ -79,11 +79,11 @@ def test_every_node_holds_the_rows_that_reach_it_and_none_is_lost(model):
 
 
 def test_the_stack_converges_to_the_best_weights_on_the_simplex():
-    stacker = _stacking.Stacker(prior := [0.1, 0.2, 0.3, 0.4], prior)
+    stacker = _statistics.Stacker(prior := [0.1, 0.2, 0.3, 0.4], prior)
     for age, errors in enumerate(RNG.normal(size=(1500, 4)) * [1, 2, 1, 9] + RNG.normal(size=(1500, 1))):
         stacker.add(errors, 0.0, 0.0, 1.0, age + 1)
     errors = stacker.errors / stacker.total
-    penalty = _stacking._PRIOR_STRENGTH / stacker.total * errors.diagonal().min()
+    penalty = _statistics._PRIOR_STRENGTH / stacker.total * errors.diagonal().min()
     best = minimize(
         lambda w: w @ errors @ w + penalty * (w - prior) @ (w - prior),
         np.full(4, 0.25),
@@ -95,7 +95,7 @@ def test_the_stack_converges_to_the_best_weights_on_the_simplex():
 
 @pytest.mark.parametrize(("errors", "winner"), [([1.0, 1.2], 0), ([1.2, 1.0], 1)])
 def test_the_stack_soon_follows_whichever_of_its_two_priors_predicts_better(errors, winner):
-    stacker = _stacking.Stacker([1.0, 0.0], [0.0, 1.0])
+    stacker = _statistics.Stacker([1.0, 0.0], [0.0, 1.0])
     for age in range(100):
         stacker.add(np.multiply(errors, (-1) ** age), 0.0, 0.0, 1.0, age + 1)
     assert stacker.weights[winner] > 0.95

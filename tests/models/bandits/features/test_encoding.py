@@ -75,7 +75,7 @@ def test_a_bandit_learns_from_fields_and_is_saved_with_their_encoding():
 
 def test_candidates_may_have_fields():
     items = [{"price": 5, "shelf": "top"}, {"price": 9, "shelf": "low"}]
-    ranker = ParametricBandit(items, kind="greedy")
+    ranker = ParametricBandit(items, kind="greedy", alpha=0)
     ranker.learn(items[1], 1.0)
     assert ranker.choose(items) == ranker.choose(pd.DataFrame(items)) == 1
 

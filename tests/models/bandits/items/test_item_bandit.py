@@ -13,8 +13,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from benchmarks.shop import Ours, Visit, play, shop
+from manyarms_models.bandits.exploration import position_probabilities
 from manyarms_models.bandits.features import plain_tree
-from manyarms_models.bandits.items import ItemBandit, position_probabilities, slot_probabilities
+from manyarms_models.bandits.items import ItemBandit
 
 ITEMS = [{"id": f"i{n}", "price": 10.0 * n, "tags": ["a", f"t{n % 2}"]} for n in range(4)]
 VISITOR = {"user": {"age": 31, "country": "fr"}, "device": "phone"}
@@ -68,7 +69,11 @@ def test_position_probabilities_are_sums_over_all_slates(scores):
     expected = np.zeros((3, 5))
     for slate in itertools.permutations(range(5), 3):
         left = [~np.isin(range(5), slate[:slot]) for slot in range(3)]
-        steps = [slot_probabilities(scores, left[slot], 0.3)[item] for slot, item in enumerate(slate)]
+        best = [each & (scores == scores[each].max()) for each in left]
+        steps = [
+            0.7 * best[slot][item] / best[slot].sum() + 0.3 / left[slot].sum()
+            for slot, item in enumerate(slate)
+        ]
         expected[range(3), slate] += math.prod(steps)
     assert_allclose(position_probabilities(scores, 3, 0.3), expected)
 

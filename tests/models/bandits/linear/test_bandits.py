@@ -223,3 +223,18 @@ def test_the_chosen_candidate_has_the_highest_bound_of_all(features, alpha):
         gram = gram + np.outer(x, x)
         moment = moment + reward * x
     assert {bandit.choose(items[[row, row]]) for _ in range(40)} == {0, 1}
+
+
+@pytest.mark.parametrize("offset", [0, -3, 100])
+@pytest.mark.parametrize(("alpha", "scale"), [("auto", 0.1), ("auto", 3), (0.25, 0.1), (2, 3)])
+def test_the_search_that_skips_arms_finds_the_best_of_all_bounds(alpha, scale, offset):
+    rng = np.random.default_rng(0)
+    bandit = DiscreteBandit(30, 6, alpha=alpha, seed=0)
+    theta = rng.normal(size=(6, 30))
+    for x in scale * rng.normal(size=(12, 100, 6)):
+        x[:, -1] = 1
+        chances = bandit.probabilities(x)  # which scores every arm
+        arms = bandit.choose(x)
+        assert chances[np.arange(100), arms].all()
+        assert chances[np.arange(100), [bandit.choose(row) for row in x]].all()
+        bandit.learn(x, arms, offset + (x @ theta)[np.arange(100), arms])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_equal
+from numpy.testing import assert_allclose
 
 from manyarms_models.bandits.linear import OnlineLinearRegression
 from manyarms_models.bandits.linear._posterior import Buffers
@@ -38,7 +38,7 @@ def test_it_is_the_closed_form_ridge_solution(backend, features, arms, rows, rid
     y = rng.normal(size=rows)
     played = rng.integers(arms, size=rows)
     regression = backend(OnlineLinearRegression(features, 0.3, ridge, arms=arms))
-    regression.posterior.learn_row(x[0], y[0], played[0])
+    regression.posterior.learn_rows(x[:1], y[:1], played[:1])
     regression.partial_fit(x[1:], y[1:], played[1:])
 
     probes = rng.normal(size=(5, features))
@@ -52,9 +52,6 @@ def test_it_is_the_closed_form_ridge_solution(backend, features, arms, rows, rid
         assert_allclose(regression(probes)[:, arm].cpu(), probes @ theta, atol=1e-8)
         assert_allclose(regression.get_ucbs(probes)[:, arm].cpu(), bonus, atol=1e-8)
         assert_allclose(regression.get_ucbs(probes[0])[arm].cpu(), bonus[0], atol=1e-8)
-    bounds = (regression(probes) + regression.get_ucbs(probes)).cpu()
-    sole = (bounds[0] == bounds[0].max()).sum() == 1
-    assert regression.posterior.best_arm(probes[0], 0.3) == (bounds[0].argmax() if sole else -1)
 
 
 def test_a_large_batch_scores_as_its_rows_do():
@@ -65,17 +62,19 @@ def test_a_large_batch_scores_as_its_rows_do():
     assert_allclose(regression.get_ucbs(x), np.stack([regression.get_ucbs(row) for row in x]), rtol=1e-11)
 
 
-def test_grouping_rows_into_batches_changes_no_bit():
+@pytest.mark.parametrize(("rows", "tolerance"), [(30, 0), (300, 1e-6)])
+def test_a_small_batch_changes_no_bit_and_a_large_one_only_the_rounding(rows, tolerance):
     rng = np.random.default_rng(0)
-    x = 1e3 * rng.normal(size=(90, 5))
-    y = rng.normal(size=90)
-    arms = rng.integers(3, size=90)
+    x = 1e3 * rng.normal(size=(rows, 5))
+    y = rng.normal(size=rows)
+    arms = rng.choice(3, size=rows, p=[0.5, 0.05, 0.45])
     batched = OnlineLinearRegression(5, arms=3)
     single = OnlineLinearRegression(5, arms=3)
     batched.partial_fit(x, y, arms)
     for row in zip(x, y, arms, strict=True):
         single.partial_fit(*row)
-    assert_equal(batched.get_arrays(), single.get_arrays())
+    for name, array in single.get_arrays().items():
+        assert_allclose(batched.get_arrays()[name], array, rtol=tolerance)
 
 
 def test_a_long_stream_does_not_drift():

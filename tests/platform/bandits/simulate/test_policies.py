@@ -6,6 +6,7 @@ import pytest
 import manyarms
 from manyarms import InputError, RunError
 from manyarms.bandits.simulate.native import Block, merge
+from manyarms.bandits.simulate.settings import BanditSettings
 from tests.support import DIGITS, crash, reproducible
 
 EPISODIC = {"policy": {"kind": "episodic"}}
@@ -112,4 +113,63 @@ def test_a_bandit_without_settings_learns_and_resumes_exactly(run, changes):
     result = run(experiment)
     assert result["regret"] < 0.5 * result["random_regret"]
     assert manyarms.load("run-0/policy.safetensors").pulls.tolist() == list(result["pulls"].values())
+    assert reproducible(manyarms.resume(crash(experiment, "out"))) == reproducible(result)
+
+
+@pytest.mark.parametrize(
+    ("given", "kind", "alpha"),
+    [
+        ({}, "auto", "auto"),
+        ({"policy": {"epsilon": 0.1}}, "auto", "auto"),
+        ({"policy": {"alpha": 0.5}}, "ucb", 0.5),
+        ({"policy": {"ridge": 2}}, "ucb", "auto"),
+        ({"policy": {"kind": "thompson"}}, "thompson", "auto"),
+        ({"engine": "rllib"}, "ucb", 0.25),
+    ],
+)
+def test_the_default_learner_is_auto_unless_a_key_asks_for_a_linear_one(given, kind, alpha):
+    policy = BanditSettings(job="bandit", data={"builtin": "digits"}, **given).policy
+    assert (policy.kind, policy.alpha) == (kind, alpha)
+
+
+def tickets(rows=400):
+    rng = np.random.default_rng(0)
+    topics = rng.choice(["refund", "parcel", "password"], rows)
+    fillers = ["my", "the", "please", "about", "today", "help", "again", "need", "why", "still"]
+    lines = (f"{' '.join(rng.permutation([topic, *rng.choice(fillers, 4)]))},{topic}\n" for topic in topics)
+    Path("tickets.csv").write_text("message,team\n" + "".join(lines))
+    return {"job": "bandit", "data": {"table": "tickets.csv", "label": "team"}, "log_every": 50}
+
+
+@pytest.mark.parametrize("kind", ["auto", "ucb", "items"])
+def test_a_column_of_sentences_is_read_as_text_and_the_run_resumes_exactly(run, kind):
+    experiment = tickets() | {"policy": {"kind": kind}}
+    result = run(experiment)
+    assert result["mean_reward"] > 0.75
+    assert "free text: message" in result["data"]
+    policy = manyarms.load("run-0/policy.safetensors")
+    teams = [{"id": team} for team in ("refund", "parcel")]
+    assert policy.score({"message": "where is my parcel now"}, teams).expected_rewards().argmax() == 1
+    assert reproducible(manyarms.resume(crash(experiment, "out"))) == reproducible(result)
+
+
+def test_an_item_bandit_plays_an_environment_with_candidates(run):
+    result = run(
+        {
+            "job": "bandit",
+            "data": {"env": "manyarms/Parametric-v0"},
+            "steps": 500,
+            "policy": {"kind": "items"},
+        }
+    )
+    assert result["regret"] < 0.4 * result["random_regret"]
+
+
+def test_a_budget_holds_the_mean_cost_and_the_run_resumes_exactly(run):
+    experiment = tickets(600) | {"policy": {"budget": 0.2}}
+    experiment["data"]["costs"] = {"refund": 1, "parcel": 0, "password": 0}
+    result = run(experiment)
+    assert result["mean_cost"] == result["pulls"]["refund"] / 600 == pytest.approx(0.2, rel=0.1)
+    assert (result["budget"], result["budget_feasible"]) == (0.2, True)
+    assert f"at a mean cost of {result['mean_cost']:.3g}" in manyarms.report("run-0").read_text()
     assert reproducible(manyarms.resume(crash(experiment, "out"))) == reproducible(result)

@@ -25,7 +25,7 @@ def _posterior(old: State, forgetting: float) -> State:
         shares = old["counts"] / max(old["counts"].sum(), 1)
         return old | {"reward_sums": np.outer([1, *shares], old["reward_sums"])}
     if "table" in old:
-        return old | {"moments": np.pad(old["moments"], ((0, 0), (0, 1)))}
+        return old | {"moments": np.pad(old["moments"], ((0, 0), (0, 1))), "first_rewards": [1.0] * 8}
     if "memory" in old:
         zeros = dict.fromkeys(("origin", "total", "mean", "scatter", "lowest", "highest", "early_mean"), 0.0)
         return old | {"rewards": zeros | {"levels": [], "arms": np.zeros((0, 6))}}
