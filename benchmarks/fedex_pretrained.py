@@ -86,10 +86,12 @@ def banking(data: Path, intents: range, rows: int) -> tuple[Any, ...]:
     )
     real = tokens["attention_mask"]
     batches = zip(tokens["input_ids"].split(128), real.split(128), strict=True)
-    states = [body(*batch, output_hidden_states=True).hidden_states[-2:] for batch in batches]
-    below, top = map(torch.cat, zip(*states, strict=True))
+    inputs: list[Tensor] = []
+    with body.encoder.layer[-1].register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+        top = torch.cat([body(*batch).last_hidden_state for batch in batches])
     embeddings = (top * real[..., None]).sum(dim=1) / real.sum(dim=1, keepdim=True)
-    return body.encoder.layer[-1], below, real, embeddings, torch.tensor(table["intent"].to_numpy())
+    labels = torch.tensor(table["intent"].to_numpy())
+    return body.encoder.layer[-1], torch.cat(inputs), real, embeddings, labels
 
 
 @cached

@@ -103,6 +103,14 @@ class ServerOptimizer(Stateful):
         weights: The initial model, as one vector.
         trainable: How many of the weights, from the first, are parameters. The rest are buffers, which take
             the plain Δ, because a longer step could make a variance negative.
+        optimizer: The server's optimiser. `sgd` at its defaults is FedAvg.
+        lr: Its rate. In a job, the default is 0.01 for `adam` and `yogi`, and 0.1 for `adagrad`.
+        momentum: The momentum of `sgd`.
+        decay: What the rate is multiplied by after every `decay_every` rounds.
+        decay_every: The rounds between those multiplications.
+        beta1: The adaptive optimisers' β₁. In a job, the default for `adagrad` is 0.
+        beta2: Their β₂.
+        tau: Their τ, which is added to the root of the second moment.
     """
 
     stored = ("weights", "_velocity", "_second_moment")

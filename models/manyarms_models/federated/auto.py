@@ -76,7 +76,7 @@ class AutoFedPolicy(Configured):
     Raises:
         ValueError: If `rounds` is not a whole number above 0, or `space` is malformed or sets `lr`.
 
-    Example:
+    Examples:
         >>> optima = np.array([[1.0, 2.0], [3.0, 2.0]])  # two clients, each with a quadratic loss
         >>> def losses(weights):
         ...     return np.square(weights - optima).sum(axis=1)

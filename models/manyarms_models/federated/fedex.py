@@ -202,7 +202,7 @@ class FedExPolicy(HyperparameterPolicy):
     Raises:
         ValueError: If the space is malformed, or an option is out of range.
 
-    Example:
+    Examples:
         >>> policy = FedExPolicy({"lr": [0.01, 0.1, 1.0]})
         >>> for _ in range(20):
         ...     draws = [policy.sample(client) for client in range(10)]

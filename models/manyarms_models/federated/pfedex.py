@@ -48,7 +48,7 @@ class PFedExPolicy(HyperparameterPolicy):
     Raises:
         ValueError: If the space is malformed, or an option is out of range.
 
-    Example:
+    Examples:
         >>> policy = PFedExPolicy({"lr": [0.01, 0.1]}, clients=3)
         >>> arms = [policy.sample(client).arms for client in (0, 2)]
         >>> policy.update(arms, before=[1, 1], after=[0.9, 0.4], counts=[50, 50], clients=[0, 2])

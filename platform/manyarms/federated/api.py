@@ -74,7 +74,7 @@ def federate(
         InputError: If a key, the model or the data is wrong, or `out` holds another run.
         RunError: If the run could not go on. The same call continues it from its last checkpoint.
 
-    Example:
+    Examples:
         >>> import manyarms, torch
         >>> clients = [(x, (x[:, 0] > 0).long()) for x in torch.randn(6, 100, 4)]
         >>> run = manyarms.federate(torch.nn.Linear(4, 2), clients, rounds=10, out="signs", progress=False)

@@ -37,19 +37,31 @@ class Hyperparameters(Block):
     """How one client trains in one round."""
 
     optimizer: Literal["sgd", "adam", "adamw", "layerwise"] = "sgd"
+    """The clients' optimiser. `tuner: auto` chooses one unless it is named."""
     lr: float = Field(0.1, ge=0, le=1e30)
+    """The learning rate; 0.01 by default for an optimiser other than SGD."""
     momentum: float = Field(0.0, ge=0, le=1)
+    """SGD's momentum."""
     weight_decay: float = Field(0.0, ge=0, le=1e30)
+    """As in torch's optimisers."""
     epochs: int | None = Field(None, ge=1, le=_MAX_LENGTH)
+    """Passes over a client's rows in a round; by default 3 under `tuner: auto`, and otherwise 1."""
     steps: int | None = Field(None, ge=1, le=_MAX_LENGTH)
+    """The number of batches in a round, in place of `epochs`."""
     batch_or_epoch: Literal["batch", "epoch"] = "batch"
     """What `steps` counts."""
     batch_size: Count = 16
+    """The rows in a batch."""
     dropout: float | None = Field(None, ge=0, lt=1)
+    """The rate of all the model's dropout. By default it keeps its own."""
     mu: float = Field(0.0, ge=0, le=1e30)
+    """The strength of FedProx's pull towards the global model."""
     clip: float | None = Field(None, gt=0, le=1e30)
+    """The longest gradient, as in `clip_grad_norm_`."""
     beta1: float = Field(0.9, ge=0, lt=1)
+    """Adam's decay of the mean gradient."""
     beta2: float = Field(0.999, ge=0, lt=1)
+    """The decay of the mean squared gradient, for all optimisers but SGD."""
 
     @model_validator(mode="after")
     def _default_adaptive_lr(self) -> Self:
@@ -85,10 +97,15 @@ class RateSchedule(Block):
     """A factor on every client's learning rate, which changes from round to round."""
 
     kind: Literal["constant", "linear", "cosine", "step"] = "constant"
+    """How the factor on every client's rate falls after the warm-up."""
     warmup: int = Field(0, ge=0, le=10**15)
+    """The rounds over which that factor first rises linearly to 1."""
     final: float = Field(0.0, ge=0, le=1)
+    """For `linear` and `cosine`: the factor that the round after the last would have."""
     decay: float = Field(0.99, gt=0, le=1)
+    """For `step`: what the factor is multiplied by."""
     every: Count = 1
+    """For `step`: the rounds between those multiplications."""
 
     @model_validator(mode="before")
     @classmethod
@@ -152,7 +169,9 @@ class SampledArms(Block):
     """The `arms` block. Each name has a list of options, or `{range: [low, high], log: false}`."""
 
     count: int = Field(27, ge=1, le=10_000)
+    """In place of `space`: how many configurations to draw."""
     ranges: dict[str, Any] = Field(min_length=1)
+    """For each hyperparameter, a list of options or `{range: [low, high], log: false}`."""
 
     @model_validator(mode="after")
     def _usable_ranges(self) -> Self:

@@ -38,10 +38,15 @@ class ModelSettings(Block):
     """A built-in model or the user's own, and its loss."""
 
     kind: Literal["linear", "mlp", "lstm"] | None = None
+    """A built-in model. The default is `mlp`, or `lstm` for text and sequences of unequal length."""
     hidden: list[Count] | None = None
+    """The widths of its hidden layers, `[64]` by default. Dropout follows each."""
     factory: str | None = None
+    """`module:name` of a function that builds your own torch module."""
     options: dict[str, Any] = Field(default_factory=dict)
+    """The keyword arguments of that function."""
     loss: str | None = None
+    """`module:name` of your own loss."""
 
     @model_validator(mode="before")
     @classmethod
@@ -67,8 +72,11 @@ class PolicySettings(block_of(FedExPolicy)):  # type: ignore[misc]
     """The options of `FedExPolicy`, or with `psn` of `PFedExPolicy`, whose `lr` is `pi_lr` here."""
 
     psn: bool = False
+    """Use pFedEx, which gives each client its own distribution."""
     pi_lr: float = Field(0.01, ge=0, le=1e3)
+    """pFedEx's learning rate."""
     start_from: FilePath | None = None
+    """A `policy.safetensors`, `*_fedex.yaml` or `*_pfedex.pt` over the same space, to begin from."""
 
     @model_validator(mode="after")
     def _options_of_this_policy(self) -> Self:
@@ -84,6 +92,7 @@ class ServerSettings(block_of(ServerOptimizer)):  # type: ignore[misc]
     """How the server steps by the clients' mean update."""
 
     noise: float = Field(0.0, ge=0, le=1e30)
+    """The deviation of Gaussian noise on the weights that clients receive. It gives no privacy."""
 
     @model_validator(mode="before")
     @classmethod
@@ -112,10 +121,15 @@ class EvaluationSettings(Block):
     """When and how the global model is measured."""
 
     every: Count | None = None
+    """The rounds between evaluations; by default clients / (10 × `clients_per_round`), rounded up."""
     finetune: bool = False
+    """Also let every client train a copy with its likeliest configuration, and measure that."""
     metric: str | None = None
+    """`module:name` of a function of (output, y), to report beside the loss."""
     patience: Count | None = None
+    """Stop after so many evaluations without a new best model."""
     select_by: Literal["validation_loss", "finetuned_validation_loss"] = "validation_loss"
+    """What makes a model the best."""
 
     @model_validator(mode="after")
     def _measures_what_it_selects_by(self) -> Self:
@@ -128,8 +142,11 @@ class AvailabilitySettings(Block):
     """How sampled clients fail to answer."""
 
     drop_out: float = Field(0.0, ge=0, lt=1)
+    """The chance that a sampled client never answers."""
     deadline: float | None = Field(None, gt=0)
+    """A client is late if it takes longer than this many times the round's median."""
     spread: float = Field(0.5, ge=0, le=10)
+    """The σ of the two log-normal factors on a client's time: its device's, and the round's."""
 
     @model_validator(mode="after")
     def _speeds_matter(self) -> Self:
@@ -142,41 +159,53 @@ class PrivacySettings(Block):
     """The budget of a run with client-level differential privacy."""
 
     epsilon: float = Field(ge=0.01, le=100)
+    """The whole run's privacy budget, for each client."""
     delta: float = Field(gt=0, lt=1)
+    """The chance that this bound fails. Keep it well under 1 / clients."""
 
 
 class Perturbation(Block):
     """The arms around each trial of an outer search."""
 
     arms: int = Field(27, ge=1, le=10_000)
+    """In an outer search, how many configurations each trial's space has."""
     eps: float = Field(0.1, ge=0, le=1)
+    """How far those lie from the trial's own, as a share of each range."""
 
 
 class FedExSettings(JobSettings):
     """A whole FedEx experiment."""
 
     workers: int = Field(2, ge=0, le=MAX_WORKERS)
+    """How many Ray actors simulate the clients. With 0, this process does."""
     data: FederationData
     tuner: Literal["fedex", "auto"] = "auto"
+    """It is `fedex` if the experiment sets a space, a rate, an optimiser, `server` or `fedex`."""
     rounds: Count = 60
+    """How many rounds to train for."""
     clients_per_round: Count | None = None
+    """By default 10; with `privacy`, a fifth of the clients, but from 400 to 2,000. At most all."""
     model: ModelSettings = ModelSettings()
     space: dict[str, Any] = Field(default_factory=_NO_SPACE.copy)
+    """The hyperparameters that FedEx chooses among: a mapping, or the path of a YAML file."""
     arms: SampledArms | None = None
-    perturb: Perturbation | None = None
-    """A search turns this into each trial's `space`."""
+    perturb: Perturbation | None = None  # a search turns this into each trial's `space`
     train: TrainSettings = TrainSettings()
     fedex: PolicySettings = PolicySettings()
     server: ServerSettings = ServerSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     availability: AvailabilitySettings = AvailabilitySettings()
     norm_guard: float | bool = 5.0
+    """Drop an update longer than this many times the round's median. `false` drops none."""
     aggregate: Aggregate = "mean"
+    """How updates are combined. `trimmed_mean` leaves out each weight's top and bottom fifth."""
     personal: OneOrMany[str] = Field(default_factory=list)
+    """Parameters that never leave a client: names of modules or parameters, which may hold `*`."""
     client: str | None = None
+    """`module:Class` of your own local training."""
     privacy: PrivacySettings | None = None
     send_frozen: bool = False
-    """Treat frozen weights as buffers, as manyarms 0.1 did. It is set for the runs that that began."""
+    """Send frozen weights as if they were buffers. A run that version 0.1 began resumes with it."""
     _objects: dict[str, Callable[..., Any]] = PrivateAttr(default_factory=dict)
 
     @property
@@ -197,11 +226,15 @@ class FedExSettings(JobSettings):
             return [self.train.optimizer]
         if self.client is not None:  # it may step by `lr` itself
             return ["sgd"]
+        # On scaled features, a perceptron ends about a point better with SGD, which also trains it faster.
+        is_scaled = self.data.builtin or (self.data.table and self.data.standardize is not False)
+        candidates = _AUTO_OPTIMIZERS[::-1] if is_scaled and self.model.kind else _AUTO_OPTIMIZERS
         given = set(self.train.model_dump(exclude_defaults=True)) | varied_names(
             SearchSpace(self.search_space)
         )
         special = given & set.union(*OPTIONS_OF.values())
-        return [name for name in _AUTO_OPTIMIZERS if special <= OPTIONS_OF[name]] or ["sgd"]
+        fitting = [name for name in candidates if special <= OPTIONS_OF[name]] or ["sgd"]
+        return fitting[:1] if fitting[0] == "sgd" else fitting
 
     @property
     def search_space(self) -> dict[str, Any]:

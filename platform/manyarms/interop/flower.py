@@ -270,7 +270,7 @@ class FedExStrategy(_TunedStrategy):
     Raises:
         ValueError: If the policy is of another kind, or `norm_guard` is under 1.
 
-    Example:
+    Examples:
         >>> strategy = FedExStrategy(FedExPolicy({"lr": [0.01, 0.1, 1.0]}), fraction_evaluate=0.0)
     """
 
@@ -340,7 +340,7 @@ class AutoStrategy(_TunedStrategy):
     Raises:
         ValueError: If the policy is of another kind, or `norm_guard` is under 1.
 
-    Example:
+    Examples:
         >>> strategy = AutoStrategy(AutoFedPolicy(rounds=50), fraction_train=0.2, fraction_evaluate=0.0)
     """
 

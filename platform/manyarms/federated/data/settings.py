@@ -14,21 +14,37 @@ class FederationData(LabelledSettings):
     """One source of rows, and how they are split among and within the clients."""
 
     target: str | None = None
+    """The column or field to regress, in place of `label`."""
     client: str | None = None
+    """The column that says whose each row is."""
     clients: Count | None = None
+    """How many clients to deal a table to, 30 by default; or how many a `factory` makes one by one."""
     dirichlet: float | None = Field(None, gt=0)
+    """Deal each class in Dirichlet proportions, not evenly. A smaller value gives more skew."""
     play: FilePath | None = None
+    """A play's text, with a client for each speaker."""
     window: Count | None = None
+    """For a play: the characters in a row, 40 by default."""
     min_characters: Count | None = None
+    """For a play: the fewest characters that make a speaker a client, 2,000 by default."""
     lazy: bool | None = None  # before `folder`, whose validator reads it
+    """Let workers read a `folder` themselves. That is the default from 5,000 files or 64 MiB."""
     folder: Path | None = None
+    """A folder of tables or npz archives, with a file or a subfolder for each client."""
     leaf: Path | None = None
+    """A folder of LEAF's JSON files."""
     factory: str | None = None
+    """`module:name` of a function that returns the clients' datasets."""
     options: dict[str, Any] = Field(default_factory=dict)
+    """The keyword arguments of that function."""
     collator: str | None = None
+    """`module:name` of a function from a list of a factory's rows to a batch."""
     test_fraction: float = Field(0.2, gt=0, lt=1)
+    """The share of each client's rows that is held out for the test."""
     validation_fraction: float = Field(0.2, gt=0, lt=1)
+    """The share of each client's other rows that it validates on."""
     unseen_clients: int = Field(0, ge=0)
+    """How many clients, drawn at random, never train the global model."""
     version: Literal[1, 2] = 2
     """1 reads and splits the rows as manyarms 0.1 did, for the runs that it began."""
 
