@@ -79,6 +79,8 @@ bench: setup .venv/.peers .venv-flower/.installed .venv-pfl/.installed .venv-d3r
 	$(BIN)/python -m benchmarks.fedex_quality
 	$(BIN)/python -m benchmarks.fedex_auto digits
 	$(BIN)/python -m benchmarks.fedex_speed --flower .venv-flower/bin/python --pfl .venv-pfl/bin/python
+	$(BIN)/python -m benchmarks.fedex_pfl --pfl .venv-pfl/bin/python
+	$(BIN)/python -m benchmarks.fedex_privacy
 	$(BIN)/python -m benchmarks.fedex_scale
 	$(BIN)/python -m benchmarks.fedex_head
 	$(BIN)/python -m benchmarks.fedex_memory

@@ -1,4 +1,4 @@
-"""`tuner: auto` beside the defaults and FedEx alone, each in one run, and beside successive halving."""
+"""`tuner: auto` beside FedAvg and FedEx alone, each in one run, and beside successive halving."""
 
 import argparse
 import statistics
@@ -21,7 +21,7 @@ def methods(task: str) -> dict[str, dict[str, Any]]:
     """Shakespeare's clients always train for one epoch, as in the FedEx paper."""
     one_epoch = task == "shakespeare"
     return {
-        "the defaults": {},
+        "FedAvg": {"tuner": "fedex"},
         "FedEx over a wide space": {"space": WIDE_SPACE | ({} if one_epoch else {"epochs": [1, 2, 4]})},
         "auto": {"tuner": "auto"} | ({"train": {"epochs": 1}} if one_epoch else {}),
     }

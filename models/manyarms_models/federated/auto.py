@@ -25,7 +25,6 @@ _VOTE_STEP = 0.2  # in ln lr, as are the next three
 _ROLL_BACK_STEP = 0.35
 _RESTART_STEP = 1.2
 _CEILING_STEP = 0.05
-_FIRST_CEILING = 3
 _MAX_GROWTH = 100
 _VOTE_TOLERANCE = 0.08
 _LOCAL_TOLERANCE = 0.5
@@ -192,7 +191,7 @@ class AutoFedPolicy(Configured):
         initial, trainable = self._checked_start(weights, buffers)
         self.optimizer = test.optimizer
         first = (test.lr, test.initial_loss, test.density)
-        self._tuner = _RateTuner(self.total_rounds, *first, test.lr, _FIRST_CEILING * test.lr, *first[1:])
+        self._tuner = _RateTuner(self.total_rounds, *first, test.lr, _MAX_GROWTH * test.lr, *first[1:])
         self._model = _AveragedModel(initial, initial, initial, np.zeros_like(initial), trainable)
 
     def update(

@@ -43,6 +43,10 @@ class ClientPool:
         self._planner = Planner(settings, federation.roster.training_rows)
         self._has_deadline = settings.availability.deadline is not None
         self._shares: list[np.ndarray] = []
+        is_single = all(each.dtype == torch.float32 for each in local.weights.received)
+        self._sent = partial(
+            np.asarray, dtype=np.float32 if is_single else np.float64
+        )  # it halves the traffic
         objects = {key: each for key, each in settings.code.objects.items() if key != "data.factory"}
         if settings.workers and "model.factory" in objects:  # send it without the weights that Ray shares
             frozen = local.frozen.tensors
@@ -86,7 +90,7 @@ class ClientPool:
         """
         self._shares = self._balance(assignments)
         shares = [(each := assignments[share], self._states_of(each.clients)) for share in self._shares]
-        answers = self._pool.scatter(ClientWorker.train, shares, weights, round_index, stream)
+        answers = self._pool.scatter(ClientWorker.train, shares, self._sent(weights), round_index, stream)
         figures = np.concatenate([rows for rows, _ in answers])[np.concatenate(self._shares).argsort()]
         factors = assignments.arms.shape[1]
         reports = Reports(*figures[:, factors:].T)
@@ -109,11 +113,13 @@ class ClientPool:
 
     def validate(self, weights: np.ndarray, clients: np.ndarray) -> np.ndarray:
         """Measure each client's validation loss with these weights. It is NaN without such rows."""
-        return np.concatenate(self._pool.scatter(ClientWorker.validate, self._dealt(clients), weights))
+        return np.concatenate(
+            self._pool.scatter(ClientWorker.validate, self._dealt(clients), self._sent(weights))
+        )
 
     def test(self, weights: np.ndarray, clients: np.ndarray) -> list[Score]:
         """Measure each client on its own test rows."""
-        answers = self._pool.scatter(ClientWorker.test, self._dealt(clients), weights)
+        answers = self._pool.scatter(ClientWorker.test, self._dealt(clients), self._sent(weights))
         return [score for answer in answers for score in answer]
 
     def score(self, weights: np.ndarray) -> dict[str, Score]:
@@ -122,7 +128,7 @@ class ClientPool:
         personal = {
             key: {"personal": state["personal"]} for key, state in self.states.items() if "personal" in state
         }
-        return self._totals(self._pool.scatter(ClientWorker.score, shares, weights, personal))
+        return self._totals(self._pool.scatter(ClientWorker.score, shares, self._sent(weights), personal))
 
     def fine_tune(
         self, weights: np.ndarray, assignments: Assignments, round_index: int
@@ -132,7 +138,7 @@ class ClientPool:
             (each := assignments[share], self._states_of(each.clients))
             for share in self._balance(assignments)
         ]
-        answers = self._pool.scatter(ClientWorker.fine_tune, shares, weights, round_index)
+        answers = self._pool.scatter(ClientWorker.fine_tune, shares, self._sent(weights), round_index)
         return self._totals([scores for scores, _ in answers]), sum(diverged for _, diverged in answers)
 
     def capacities(self) -> "list[Capacity]":

@@ -1,6 +1,7 @@
 """Hugging Face's models as they come. All but the example's are tiny and random, and need no download."""
 
 import math
+from unittest import mock
 
 import huggingface_hub
 import peft
@@ -9,6 +10,8 @@ import torch
 import transformers
 
 import manyarms
+from manyarms.federated.training import inputs, looped
+from manyarms.federated.training.inputs import ModelInputs
 from tests.support import ROOT
 
 
@@ -61,6 +64,7 @@ def test_the_perplexity_and_the_accuracy_are_those_of_each_row_alone(collates):
     )
 
 
+@pytest.mark.slow
 def test_the_lora_example_learns_and_its_adapter_loads_with_peft(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "experiments")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
@@ -71,7 +75,7 @@ def test_the_lora_example_learns_and_its_adapter_loads_with_peft(monkeypatch):
     torch.manual_seed(0)
     model = example.lora_model(labels=4)
     clients = example.clients_of(example.made_up_questions()[::3], count=4)
-    run = federate(model, clients, rounds=5, train={"optimizer": "adamw", "lr": 0.003, "epochs": 2})
+    run = federate(model, clients, rounds=6)
     assert run.result["test_accuracy"] > 0.8
     assert run.result["federated_weights"] == sum(
         each.numel() for each in model.parameters() if each.requires_grad
@@ -80,3 +84,29 @@ def test_the_lora_example_learns_and_its_adapter_loads_with_peft(monkeypatch):
     loaded = peft.PeftModel.from_pretrained(base, run.folder / "adapter")
     tokens = torch.tensor([clients[0][0]["input_ids"]])
     torch.testing.assert_close(loaded(input_ids=tokens).logits, run.model(input_ids=tokens).logits)
+
+
+@pytest.mark.parametrize("kind", ["causal", "classifier", "blind to padding"])
+def test_running_a_batch_in_groups_of_similar_length_changes_no_result(monkeypatch, kind):
+    config = transformers.GPT2Config(vocab_size=12, n_embd=16, n_layer=1, n_head=2, pad_token_id=11)
+    config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0
+    clients = counting(2)
+    if kind == "causal":
+        model = transformers.GPT2LMHeadModel(config)
+    else:
+        clients = [
+            [(torch.tensor(row["input_ids"]) % 11, row["input_ids"][0] % 2) for row in own] for own in clients
+        ]
+        model = transformers.GPT2ForSequenceClassification(config)
+    if kind == "blind to padding":
+        model = torch.nn.Sequential(torch.nn.EmbeddingBag(12, 2))
+    keys = {"rounds": 1, "clients_per_round": 2, "train": {"lr": 0.1}}
+    whole = federate(model, clients, **keys)
+    monkeypatch.setattr(looped, "_LARGE_MODEL", 0)
+    monkeypatch.setattr(inputs, "_COST_OF_A_PASS", 0)
+    with mock.patch.object(
+        ModelInputs, "by_length", autospec=True, side_effect=ModelInputs.by_length
+    ) as split:
+        grouped = federate(model, clients, **keys)
+    assert split.called == (kind != "blind to padding")
+    torch.testing.assert_close(grouped.model.state_dict(), whole.model.state_dict())

@@ -14,6 +14,7 @@ from manyarms.federated.data.federation import Rows
 Batch = dict[str, Tensor]
 
 _LENGTH_ARGUMENTS = ("lengths", "mask", "attention_mask", "padding_mask")
+_COST_OF_A_PASS = 40  # in positions of a large model, whose weights each pass reads from memory
 _Parameter = inspect.Parameter
 
 
@@ -84,6 +85,17 @@ class ModelInputs:
             special = {"lengths": torch.from_numpy(lengths), "padding_mask": ~mask}
             batch |= {name: special.get(name, mask) for name in self._derived}
         return batch, self._tensor(self._rows.y[rows])
+
+    def by_length(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Split rows into groups of similar length, wherever that saves more padding than a pass costs."""
+        if self._sequences is None:
+            return [rows]
+        rows = rows[self._sequences.lengths[rows].argsort(kind="stable")]
+        lengths = self._sequences.lengths[rows]
+        saved = np.arange(1, len(rows) + 1) * (lengths[-1] - lengths)
+        if saved.max() <= _COST_OF_A_PASS:
+            return [rows]
+        return [group for part in np.split(rows, [saved.argmax() + 1]) for group in self.by_length(part)]
 
     def as_given(self, batch: Batch) -> Any:
         """Return the inputs in the form of the dataset's rows: one tensor, a tuple or a dict."""

@@ -28,6 +28,7 @@ from manyarms.federated.training.weights import (
 )
 from manyarms_models.seeding import seed_globals, seeded_globals
 
+_TOLERANCE = 1e-4
 _LARGE_MODEL = 2**20  # weights
 _LARGE_MODELS_EVAL_BATCH_SIZE = 32
 _MAX_EVAL_OUTPUTS = 2**24
@@ -125,6 +126,8 @@ class LoopedTrainer:
             for name, buffer in module.named_buffers(recurse=False)
             if id(buffer) not in stored
         ]
+        with seeded_globals(settings.seed, device):
+            self._first_label = self._find_first_label()
 
     @property
     def is_plain(self) -> bool:
@@ -211,20 +214,17 @@ class LoopedTrainer:
         try:
             if self._client is not None:
                 return self._fit_by_client(task, step_by_grad)
-            for batch, y in self._batches(task):
-                step(
-                    torch.autograd.grad(
-                        self.objective(self.model, batch, y)[0], parameters, allow_unused=True
-                    )
-                )
+            for rows in self._batches(task):
+                step(torch.autograd.grad(self._loss(rows), parameters, allow_unused=True))
             return {}
         finally:
             self.model.eval()
 
     def _fit_by_client(self, task: Task, step: Callable[[], None]) -> ClientState:
         assert self._settings.clients_per_round is not None
+        batches = map(self.inputs.load, self._batches(task))
         local = LocalRound(
-            (LocalBatch(self.inputs.as_given(batch), y, batch) for batch, y in self._batches(task)),
+            (LocalBatch(self.inputs.as_given(batch), y, batch) for batch, y in batches),
             lambda batch: self.objective(self.model, batch.fields, batch.y)[0],
             step,
             task.hyperparameters,
@@ -242,7 +242,7 @@ class LoopedTrainer:
             tensor.copy_(local.shared[name].detach())
         return {"own": {name: _as_numpy(torch.as_tensor(each)).copy() for name, each in local.state.items()}}
 
-    def _batches(self, task: Task) -> Iterator[tuple[Batch, Tensor]]:
+    def _batches(self, task: Task) -> Iterator[np.ndarray]:
         waiting = None
         for padded in task.batches:
             rows = padded[padded != PADDING] if padded[-1] == PADDING else padded
@@ -251,7 +251,51 @@ class LoopedTrainer:
             if len(rows) == 1 and self._has_batch_norm and not self._fixed:
                 waiting = rows  # batch norm cannot train on a single row, so it joins the next batch
             else:
-                yield self.inputs.load(rows)
+                yield rows
+
+    def _loss(self, rows: np.ndarray) -> Tensor:
+        groups = [rows] if self._first_label is None else self.inputs.by_length(rows)
+        return self._joint_loss(groups, self._first_label or 0)
+
+    def _joint_loss(self, groups: list[np.ndarray], first_label: int) -> Tensor:
+        """Compute a batch's mean loss with one pass for each group of its rows."""
+        batches = list(map(self.inputs.load, groups))
+        if len(batches) > 1:
+            counts = [int((y.reshape(len(y), -1)[:, first_label:] != IGNORED).sum()) for _, y in batches]
+            if all(counts):
+                losses = torch.stack([self.objective(self.model, *batch)[0].reshape(()) for batch in batches])
+                return losses @ losses.new_tensor(counts) / sum(counts)
+            batches = [self.inputs.load(np.concatenate(groups))]
+        return self.objective(self.model, *batches[0])[0]
+
+    def _find_first_label(self) -> int | None:
+        """Test whether a batch may be run in groups, which spares a large model most of the padding.
+
+        Returns:
+            The first position whose label counts in the mean loss, which is 1 for a causal model. `None` if
+            a trial's gradient differs from the whole batch's, as when rows affect each other.
+        """
+        x = self._federation.rows.x
+        if (
+            not self._is_large
+            or not isinstance(x, Ragged)
+            or self._has_batch_norm
+            or self._settings.model.loss
+        ):
+            return None
+
+        def gradient(groups: list[np.ndarray], first_label: int) -> Tensor:
+            loss = self._joint_loss(groups, first_label)
+            parts = torch.autograd.grad(loss, self.weights.parameters, materialize_grads=True)
+            return torch.cat([_real_gradient(part).flatten() for part in parts])
+
+        rows = x.lengths.argsort(kind="stable")[[0, len(x) // 2, -1]]
+        whole = gradient([rows], 0)
+        gaps = [
+            (gradient([rows[:2], rows[2:]], first) - whole).norm()
+            for first in range(min(2, self._federation.rows.y.ndim))
+        ]
+        return gaps.index(min(gaps)) if min(gaps) < _TOLERANCE * whole.norm() else None
 
     def _set_training(self) -> None:
         self.model.train()
@@ -269,8 +313,9 @@ class LoopedTrainer:
 
     def _score(self, rows: np.ndarray, *, detailed: bool) -> Score:
         total = Score()
-        for start in range(0, len(rows), self._eval_batch_size):
-            part = rows[start : start + self._eval_batch_size]
+        size = self._eval_batch_size
+        groups = self.inputs.by_length(rows) if len(rows) and self._first_label is not None else [rows]
+        for part in (group[start : start + size] for group in groups for start in range(0, len(group), size)):
             batch, y = self.inputs.load(part)
             if y.ndim > 1 and (y == IGNORED).all():  # its mean loss would be 0 / 0
                 total = total.plus(Score(len(y)))
@@ -327,14 +372,14 @@ class LoopedTrainer:
             raise SettingError("model", "it has no parameters to train.")
         if not mean.requires_grad:
             raise SettingError("model.loss", "it is detached from the model, so nothing could be learnt.")
-        is_large = sum(parameter.numel() for parameter in self.model.parameters()) > _LARGE_MODEL
+        self._is_large = sum(parameter.numel() for parameter in self.model.parameters()) > _LARGE_MODEL
         fitting = (
             2 * _MAX_EVAL_OUTPUTS // logits.numel()
             if isinstance(logits := logits_of(output), Tensor)
             else math.inf
         )
         self._eval_batch_size = int(
-            max(1, min(fitting, _LARGE_MODELS_EVAL_BATCH_SIZE if is_large else EVAL_BATCH_SIZE))
+            max(1, min(fitting, _LARGE_MODELS_EVAL_BATCH_SIZE if self._is_large else EVAL_BATCH_SIZE))
         )
         return objective
 
