@@ -1,4 +1,4 @@
-"""The CPU time that a large round takes of the head: the driver's and the policy actor's, with 16 workers."""
+"""The CPU time that a large round takes of the head: the driver's and the policy actor's, with 5 workers."""
 
 import time
 from typing import Any
@@ -12,7 +12,7 @@ from benchmarks.output import print_table
 from benchmarks.runs import step_seconds
 from manyarms.federated.rounds import Rounds
 
-WORKERS = 16
+WORKERS = 5  # as many as the head calls itself in a large pool
 COHORTS = [1000] * 13 + [10_000] * 4 + [100]
 """The clients in each round. One run has both sizes, since starting the workers takes most of its time.
 

@@ -5,8 +5,9 @@ import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -16,8 +17,10 @@ from manyarms.core.settings import Resources
 from manyarms.distributed.placement import WaitNotice, has_room, wanted_bundle, worker_bundle
 from manyarms.errors import InputError, RunError, WorkerLost
 
-_FAN_IN = 16
+_MAX_DIRECT_CALLS = 16
+_FAN_OUT = 5  # in a larger pool: the calls that the driver, or any one actor, sends
 
+_Join = Callable[[list[Any]], Any]
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _P = ParamSpec("_P")
@@ -30,6 +33,9 @@ class ActorPool(Generic[_T]):
 
     Ray is never asked to restart an actor or retry a call, because it would do so with the state silently
     reset. A death raises `WorkerLost`, and the runner starts the job again from its last state.
+
+    One process sends its calls one after another, and has one network link. So the actors of a large pool
+    form a fixed tree, in which each passes calls and arguments down, and results or their sum back up.
     """
 
     def __init__(
@@ -48,9 +54,17 @@ class ActorPool(Generic[_T]):
             self._actors = [host.remote() for _ in range(size)]
             shared = ray.put(build)
             code = ray.put(user_code())
-            self._starting = [
-                actor.build.remote(shared, index, code) for index, actor in enumerate(self._actors)
-            ]
+            self._starting: list[Any] = []
+
+            def plant(first: int, end: int) -> list[_Branch]:
+                count = end - first if size <= _MAX_DIRECT_CALLS else min(_FAN_OUT, end - first)
+                bounds = np.linspace(first, end, count + 1).round().astype(int).tolist()
+                for root, last in pairwise(bounds):
+                    below = plant(root + 1, last)
+                    self._starting.append(self._actors[root].build.remote(shared, root, code, below))
+                return [_Branch(self._actors[root], last - root) for root, last in pairwise(bounds)]
+
+            self._branches = plant(0, size)
 
     @classmethod
     def of_workers(
@@ -68,23 +82,13 @@ class ActorPool(Generic[_T]):
         """Call `method(object, share, *common)` on each object with its own share."""
         if not self._actors:
             return [method(one, share, *common) for one, share in zip(self._local, shares, strict=True)]
-        import ray
-
-        pairs = zip(self._actors, shares, strict=True)
-        once = ray.put(common) if self.size > 1 else common
-        return self._gather([actor.call.remote(method, (share,), once) for actor, share in pairs])
+        return self._relay(method, shares, common, _concatenate)
 
     def scatter_sum(self, method: Callable[..., Any], shares: Sequence[Any]) -> Any:
         """Sum what `scatter` would return, in a fixed tree, so that few results travel to the driver."""
         if not self._actors:
             return sum(self.scatter(method, shares))
-        adders = self._actors
-        sums = [actor.call.remote(method, (share,), ()) for actor, share in zip(adders, shares, strict=True)]
-        while len(sums) > _FAN_IN:
-            adders = adders[::_FAN_IN]
-            groups = [sums[start : start + _FAN_IN] for start in range(0, len(sums), _FAN_IN)]
-            sums = [actor.add.remote(*group) for actor, group in zip(adders, groups, strict=True)]
-        return sum(self._gather(sums))
+        return self._relay(method, shares, (), sum)
 
     def broadcast(
         self, method: Callable[Concatenate[_T, _P], _R], *args: _P.args, **kwargs: _P.kwargs
@@ -92,7 +96,7 @@ class ActorPool(Generic[_T]):
         """Call `method(object, *args)` on every object."""
         if not self._actors:
             return [method(one, *args, **kwargs) for one in self._local]
-        return self._gather([actor.call.remote(method, args, (), kwargs) for actor in self._actors])
+        return self._gather([actor.call.remote(method, args, kwargs) for actor in self._actors])
 
     def hosts(self) -> list[str]:
         return sorted(set(self.broadcast(_host_name)))
@@ -105,6 +109,10 @@ class ActorPool(Generic[_T]):
                 ray.kill(actor)
         self._actors = []
         self._local = []
+
+    def _relay(self, method: Callable[..., Any], shares: Sequence[Any], common: Any, join: _Join) -> Any:
+        self._gather([])  # a call that another actor passes on could overtake the call that builds
+        return join(self._gather(_send(self._branches, method, shares, common, join)))
 
     def _gather(self, calls: list[Any]) -> list[Any]:
         import ray
@@ -182,27 +190,50 @@ def _spread() -> dict[str, Any]:
     return {} if get_current_placement_group() else {"scheduling_strategy": "SPREAD"}
 
 
+class _Branch(NamedTuple):
+    """An actor, and how many actors it answers for: itself and those that follow it in the pool."""
+
+    actor: Any
+    size: int
+
+
+def _send(
+    branches: list[_Branch], method: Callable[..., Any], shares: Sequence[Any], common: Any, join: _Join
+) -> list[Any]:
+    import ray
+
+    once = ray.put(common) if common and len(branches) > 1 else common
+    bounds = pairwise(accumulate((size for _, size in branches), initial=0))
+    pairs = zip(branches, bounds, strict=True)
+    return [actor.relay.remote(method, shares[first:end], once, join) for (actor, _), (first, end) in pairs]
+
+
+def _concatenate(lists: list[list[Any]]) -> list[Any]:
+    return [result for results in lists for result in results]
+
+
 class _Host:
     """The actor. It builds its object in a call, so that an error there is not taken for a death."""
 
     def __init__(self) -> None:
         hide_unreserved_gpus()
 
-    def build(self, build: Callable[[int], Any], index: int, code: FileBundle) -> None:
+    def build(
+        self, build: Callable[[int], Any], index: int, code: FileBundle, branches: list[_Branch]
+    ) -> None:
+        self._branches = branches
         install_bundle(code)
         self._hosted = _keeping_traceback(build, index)
 
-    def add(self, *terms: Any) -> Any:
-        return sum(terms)
+    def relay(self, method: Callable[..., Any], shares: Sequence[Any], common: Any, join: _Join) -> Any:
+        import ray
 
-    def call(
-        self,
-        method: Callable[..., Any],
-        own: tuple[Any, ...],
-        common: tuple[Any, ...],
-        named: dict[str, Any] | None = None,
-    ) -> Any:
-        return _keeping_traceback(method, self._hosted, *own, *common, **(named or {}))
+        calls = _send(self._branches, method, shares[1:], common, join)
+        own = _keeping_traceback(method, self._hosted, shares[0], *common)
+        return join([own if join is sum else [own], *(ray.get(calls) if calls else ())])
+
+    def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _keeping_traceback(method, self._hosted, *args, **kwargs)
 
 
 def _keeping_traceback(function: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:

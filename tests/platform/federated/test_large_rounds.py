@@ -6,7 +6,7 @@ import ray
 
 from manyarms import FedExPolicy, PFedExPolicy
 from manyarms.distributed import actors
-from manyarms.errors import WorkerLost
+from manyarms.errors import RunError, WorkerLost
 from manyarms.federated import clients
 from manyarms_models.federated.fedex import ArmSampler
 from tests.support import FEDEX
@@ -46,12 +46,16 @@ def test_a_run_is_the_same_wherever_the_arms_are_drawn(run, monkeypatch, availab
 
 @pytest.mark.slow
 def test_sums_are_added_in_a_fixed_tree_and_a_lost_actor_is_noticed(monkeypatch, ray_cluster):
-    monkeypatch.setattr(actors, "_FAN_IN", 2)
+    monkeypatch.setattr(actors, "_MAX_DIRECT_CALLS", 2)
+    monkeypatch.setattr(actors, "_FAN_OUT", 2)
     pool = actors.ActorPool(float, 3, {"num_cpus": 0}, "Terms")
     try:
         # Only (a + b) + c keeps the last term.
         assert pool.scatter_sum(lambda index, term: term + 0 * index, [1e30, -1e30, 1.0]) == 1
         assert pool.scatter_sum(lambda index, term: np.full(50_000, term * index), [1, 10, 100])[-1] == 210
+        assert pool.scatter(lambda *given: given, "abc", "z") == [(0, "a", "z"), (1, "b", "z"), (2, "c", "z")]
+        with pytest.raises(RunError, match="ZeroDivisionError"):
+            pool.scatter(lambda index, term: 1 / term, [1, 0, 1])
         ray.kill(pool._actors[1])
         with pytest.raises(WorkerLost):
             pool.scatter_sum(lambda index, term: term, [1, 2, 3])
