@@ -25,7 +25,11 @@ GPT2 = "distilbert/distilgpt2"
 CLIENTS = 30
 TOKENS = 16
 VOCABULARY = 1000
-RATES = {"sgd": (0.03, 0.1, 0.3, 1, 3, 10), "adamw": (0.001, 0.003, 0.01, 0.03, 0.1)}
+RATES = {
+    "lora": {"sgd": (0.1, 0.3, 1), "adamw": (0.003, 0.01, 0.03)},
+    "causal": {"sgd": (0.3, 1, 3), "adamw": (0.001, 0.003, 0.01)},
+    "head": {"sgd": (0.3, 1, 3, 10), "adamw": (0.01, 0.03, 0.1, 0.3)},
+}
 RUN = {"rounds": 20, "clients_per_round": 5, "evaluation": {"every": 20}, "progress": False}
 
 cached = joblib.Memory(Path(tempfile.gettempdir(), "manyarms-benchmarks"), verbose=0).cache
@@ -151,13 +155,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path(), help="holds text/ and federated/")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("tasks", nargs="*", default=["lora", "causal", "head"])
+    parser.add_argument("tasks", nargs="*", default=list(RATES))
     arguments = parser.parse_args()
-    methods: dict[str, tuple[str, dict[str, Any]]] = {"auto": ("auto", {})}
-    for optimizer, rates in RATES.items():
-        methods[f"auto with {optimizer}"] = ("auto", {"optimizer": optimizer})
-        methods |= {f"{optimizer} at {lr}": ("fedex", {"optimizer": optimizer, "lr": lr}) for lr in rates}
     for task in arguments.tasks:
+        methods = {"auto": ("auto", {}), "auto with adamw": ("auto", {"optimizer": "adamw"})}
+        for optimizer, rates in RATES[task].items():
+            methods |= {f"{optimizer} at {lr}": ("fedex", {"optimizer": optimizer, "lr": lr}) for lr in rates}
         rows = []
         for label, (tuner, train) in methods.items():
             results = [

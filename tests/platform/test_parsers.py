@@ -21,7 +21,7 @@ from manyarms.bandits.logs.tabular import TableLog
 from manyarms.bandits.logs.vowpal import VowpalLog, dialect_of
 from manyarms.core.source import Source, parse_overrides
 from manyarms.core.yaml_files import dump_yaml
-from manyarms.federated.data.plays import read_play
+from manyarms.federated.data.corpora import read_play
 from manyarms.tables import files
 from manyarms.tables.reader import read_table
 from manyarms_models.knobs import magnitude

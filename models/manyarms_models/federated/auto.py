@@ -11,8 +11,7 @@ from pydantic import Field
 
 from manyarms_models import checks
 from manyarms_models.federated.aggregation import mean_loss
-from manyarms_models.federated.fedex import FedExPolicy
-from manyarms_models.federated.feedback import as_counts, as_numbers
+from manyarms_models.federated.fedex import FedExPolicy, as_counts, as_numbers
 from manyarms_models.federated.pfedex import PFedExPolicy, restore_policy
 from manyarms_models.federated.range_test import MAX_PROBES, RangeTest, range_test
 from manyarms_models.settings import Configured, checked_settings

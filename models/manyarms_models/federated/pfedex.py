@@ -11,8 +11,7 @@ from pydantic import Field
 from scipy.special import log_softmax
 
 from manyarms_models import checks
-from manyarms_models.federated.fedex import Draw, FedExPolicy, FirstBaseline, HyperparameterPolicy
-from manyarms_models.federated.feedback import Feedback
+from manyarms_models.federated.fedex import Draw, FedExPolicy, Feedback, FirstBaseline, HyperparameterPolicy
 from manyarms_models.settings import NonNegative, Probability, checked_settings
 from manyarms_models.state import State, Stateful
 

@@ -21,8 +21,7 @@ from manyarms.federated.settings import FedExSettings
 from manyarms.federated.training.inputs import ModelInputs
 from manyarms.federated.training.looped import LoopedTrainer
 from manyarms.federated.training.losses import label_kind, load_loss, logits_of
-from manyarms.federated.training.models import build_model
-from manyarms.federated.training.preparation import load_for_training
+from manyarms.federated.training.models import build_model, load_for_training
 from manyarms.federated.training.tasks import ClientState
 from manyarms.federated.training.weights import copy_of, named_tensors, stored_tensors
 from manyarms_models.exporting import Traceable

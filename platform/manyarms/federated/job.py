@@ -11,20 +11,18 @@ import numpy as np
 from manyarms.core.job import Exportable, Metrics, Result, Tunable
 from manyarms.core.text import read_bytes
 from manyarms.errors import SettingError
-from manyarms.federated.auto import AutoRounds
 from manyarms.federated.clients import Capacity, ClientPool, require_room
 from manyarms.federated.evaluation import Evaluations, ScoreReader
 from manyarms.federated.export import traceable_model, write_adapter, write_model, write_personal
 from manyarms.federated.hyperparameters import varied_names
 from manyarms.federated.policy import PolicyActor, initial_policy
 from manyarms.federated.report import REPORTER
-from manyarms.federated.rounds import FedExRounds, privacy_cost
+from manyarms.federated.rounds import AutoRounds, FedExRounds, privacy_cost
 from manyarms.federated.search import EVERY_ROUND, complete_trial
 from manyarms.federated.settings import FedExSettings
-from manyarms.federated.training.accuracy import NO_ACCURACY
 from manyarms.federated.training.looped import LoopedTrainer
-from manyarms.federated.training.models import count_built_in_weights
-from manyarms.federated.training.preparation import load_for_training
+from manyarms.federated.training.losses import NO_ACCURACY
+from manyarms.federated.training.models import count_built_in_weights, load_for_training
 from manyarms.federated.training.weights import stored_tensors
 from manyarms.tables.labelled import digest
 from manyarms_models.exporting import Traceable
@@ -207,6 +205,9 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         if "privacy" in result:
             covered = [name for name in self.artifacts() if name.startswith(("model", "policy", "adapter"))]
             result["privacy"] |= {"covered": covered, "not_covered": sorted(result.keys() - _COVERED_KEYS)}
+            result["privacy"]["public"] = ["the number of clients"] + ["encoding.json"] * bool(
+                federation.encoding
+            )
         return result | {"timing": {"hosts": self._pool.hosts()}}
 
     def artifacts(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from manyarms.federated.settings import FedExSettings
 from manyarms.federated.streams import Stream
 from manyarms.federated.training.fastest import fastest_trainer
 from manyarms.federated.training.looped import LoopedTrainer
-from manyarms.federated.training.perceptron import PerceptronTrainer
+from manyarms.federated.training.stacked import PerceptronTrainer
 from manyarms.federated.training.tasks import ClientState, Score, Task, Trainer
 from manyarms.federated.training.weights import FrozenWeights
 from manyarms_models.devices import resolve_device

@@ -9,8 +9,8 @@ from manyarms.federated.hyperparameters import Hyperparameters
 from manyarms.federated.settings import FedExSettings
 from manyarms.federated.training.fastest import fastest_trainer
 from manyarms.federated.training.looped import LoopedTrainer
-from manyarms.federated.training.perceptron import PerceptronTrainer
-from manyarms.federated.training.preparation import load_for_training
+from manyarms.federated.training.models import load_for_training
+from manyarms.federated.training.stacked import PerceptronTrainer
 from manyarms.federated.training.tasks import Task
 from manyarms_models.seeding import CPU
 

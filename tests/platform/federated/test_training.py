@@ -14,7 +14,7 @@ from manyarms.federated.hyperparameters import Hyperparameters, RateSchedule
 from manyarms.federated.settings import FedExSettings
 from manyarms.federated.training import stacked
 from manyarms.federated.training.looped import LoopedTrainer
-from manyarms.federated.training.perceptron import PerceptronTrainer
+from manyarms.federated.training.stacked import PerceptronTrainer
 from manyarms.federated.training.tasks import Task
 from manyarms.federated.user_code import UserCode
 from manyarms_models.federated.aggregation import Reports, robust_average

@@ -1,10 +1,9 @@
 """Reading the clients' rows from any source, and splitting them."""
 
 from manyarms.federated.data.clients import from_archives, from_factory
+from manyarms.federated.data.corpora import from_leaf, from_play
 from manyarms.federated.data.federation import Federation
 from manyarms.federated.data.folders import ClientFiles, reads_lazily
-from manyarms.federated.data.leaf import from_leaf
-from manyarms.federated.data.plays import from_play
 from manyarms.federated.data.settings import FederationData
 from manyarms.federated.data.tables import from_table, from_tables
 from manyarms.federated.user_code import UserCode

@@ -18,8 +18,7 @@ from manyarms.federated.hyperparameters import Hyperparameters
 from manyarms.federated.training.looped import LoopedTrainer
 from manyarms.federated.training.losses import logits_of
 from manyarms.federated.training.optimizers import ClientOptimizer
-from manyarms.federated.training.perceptron import PerceptronTrainer
-from manyarms.federated.training.stacked import StackedTrainer
+from manyarms.federated.training.stacked import PerceptronTrainer, StackedTrainer
 from manyarms.federated.training.tasks import PADDING, ClientState, Score, Task, TaskResult, Trainer
 from manyarms_models.seeding import seeded_globals, state_of_globals
 
