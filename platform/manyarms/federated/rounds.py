@@ -93,6 +93,11 @@ class Rounds(Stateful, ABC):
             self._aggregator = PrivateAggregator(
                 privacy_cost(settings, seen)[0], seen, self._cohort_size / seen
             )
+        self._set_up(settings, initial, trainable)
+
+    @abstractmethod
+    def _set_up(self, settings: FedExSettings, initial: np.ndarray, trainable: int) -> None:
+        """Build the tuner's own state."""
 
     @property
     @abstractmethod
@@ -235,16 +240,7 @@ class FedExRounds(Rounds):
 
     stored = ("_server", "_aggregator")
 
-    def __init__(
-        self,
-        settings: FedExSettings,
-        roster: Roster,
-        initial: np.ndarray,
-        trainable: int,
-        pool: ClientPool,
-        policy: PolicyActor,
-    ) -> None:
-        super().__init__(settings, roster, initial, trainable, pool, policy)
+    def _set_up(self, settings: FedExSettings, initial: np.ndarray, trainable: int) -> None:
         self._server = ServerOptimizer(initial, trainable, **settings.server.model_dump(exclude={"noise"}))
 
     @property
@@ -281,16 +277,7 @@ class AutoRounds(Rounds):
 
     stored = ("_auto", "_summary", "_aggregator")
 
-    def __init__(
-        self,
-        settings: FedExSettings,
-        roster: Roster,
-        initial: np.ndarray,
-        trainable: int,
-        pool: ClientPool,
-        policy: PolicyActor,
-    ) -> None:
-        super().__init__(settings, roster, initial, trainable, pool, policy)
+    def _set_up(self, settings: FedExSettings, initial: np.ndarray, trainable: int) -> None:
         self._auto = AutoFedPolicy(settings.rounds, optimizers=settings.optimizers)
         self._buffers = np.arange(len(initial)) >= trainable
         self._summary: Result = {"roll_backs": 0, "restarts": 0}
