@@ -125,7 +125,8 @@ def _intervals(chart: Intervals, layout: Spec) -> list[Spec]:
         low, middle, high = _numbers(point)
         colour = _GREY if chart.highlighted and name not in chart.highlighted else _COLOURS[0]
         tooltip = f"{_text(name, _MAX_TOOLTIP)}<br>%{{x}}"
-        shown = {"y": [row, row], "mode": "lines", "line": {"color": colour, "width": 3}}
+        ends = {"symbol": "line-ns-open", "size": 8, "color": colour}
+        shown = {"y": [row, row], "mode": "lines+markers", "line": {"color": colour}, "marker": ends}
         if low is not None and high is not None:
             tooltip += f" ({low:,.6g} to {high:,.6g})"
             data.append(shown | {"x": [low, high], "hoverinfo": "skip", "showlegend": False, "opacity": 0.6})
@@ -134,7 +135,7 @@ def _intervals(chart: Intervals, layout: Spec) -> list[Spec]:
         label = f"<b>{_text(name, 48)}</b>" if name in chart.highlighted else _text(name, 48)
         place = {"xref": "paper", "x": 0, "xanchor": "left", "y": row, "yshift": 15, "showarrow": False}
         labels.append(place | {"text": label, "bgcolor": "rgba(255, 255, 255, 0.7)"})
-    layout["yaxis"] |= {"range": [len(labels) - 0.6, -0.7], "showticklabels": False, "fixedrange": True}
+    layout["yaxis"] |= {"range": [len(labels) - 0.6, -0.7], "visible": False, "fixedrange": True}
     layout |= {"annotations": labels, "shapes": _rules(chart.x_marks, {}), "hovermode": "y"}
     layout["height"] = 110 + 40 * len(labels) + 20 * len(chart.x_marks)
     return data
