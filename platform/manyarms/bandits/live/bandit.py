@@ -6,7 +6,7 @@ from contextlib import closing
 from os import PathLike
 from typing import Any, Literal, NoReturn, Self
 
-from manyarms.bandits.live import transfer
+from manyarms.bandits.live import retention, transfer
 from manyarms.bandits.live.calls import Activate, Call, Decide, Rank, Reward, checked_name
 from manyarms.bandits.live.choosing import Decision
 from manyarms.bandits.live.decision_log import DEFAULT_NAME
@@ -28,16 +28,19 @@ class Erasure(int):
         older_knowledge: Whether the bandit also knows things that are not in the log, and that may come from
             this user: what it came with, or what it learnt from events that `keep_days` has deleted. `refit`
             removes all of that.
+        other_bandits: The store's other bandits whose logs also hold the value. Erase it in each of them.
     """
 
     older_knowledge = False
+    other_bandits: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         warning = ", and older knowledge may still include this user; refit() removes it"
-        return f"<{int(self)} event(s) erased and unlearnt{warning * self.older_knowledge}>"
+        elsewhere = f"; erase it in the bandits {list(self.other_bandits)} too" * bool(self.other_bandits)
+        return f"<{int(self)} event(s) erased and unlearnt{warning * self.older_knowledge}{elsewhere}>"
 
     def __str__(self) -> str:
-        return repr(self) if self.older_knowledge else str(int(self))
+        return repr(self) if self.older_knowledge or self.other_bandits else str(int(self))
 
 
 class LiveBandit:
@@ -248,7 +251,8 @@ class LiveBandit:
             value: What stands there, alone or in a list.
 
         Returns:
-            How many events were deleted. Its `older_knowledge` says if the bandit may still know of them.
+            How many events were deleted. Its `older_knowledge` says if the bandit may still know of them,
+            and its `other_bandits` which of the store's other bandits hold the value.
 
         Raises:
             ValueError: If the value is empty, or neither text nor a number.
@@ -259,6 +263,8 @@ class LiveBandit:
         events, older_knowledge = self._usable().erase(field, text)
         erasure = Erasure(events)
         erasure.older_knowledge = older_knowledge
+        with closing(self._replica.log.another()) as log:
+            erasure.other_bandits = retention.other_holders(log, field, text)
         return erasure
 
     def refit(self) -> None:

@@ -213,6 +213,13 @@ class DecisionLog:
         sql = f"SELECT sequence, time FROM @outcomes WHERE sequence <= ? AND state >= 2 {_LATEST} LIMIT 1"
         return next(iter(self._query(sql, [sequence])), None)
 
+    def last_reported(self, after: int, last: int) -> float | None:
+        """Return the time of the last reward in that range of outcomes. A default is no reward here."""
+        sql = (
+            f"SELECT time FROM @outcomes WHERE sequence > ? AND sequence <= ? AND state = 2 {_LATEST} LIMIT 1"
+        )
+        return next((time for (time,) in self._query(sql, (after, last))), None)
+
     def last_decision(self, time: float) -> int:
         """Return the id of the last decision that was made by that time."""
         rows = self._query("SELECT id FROM @decisions WHERE time <= ? ORDER BY id DESC LIMIT 1", [time])

@@ -30,7 +30,7 @@ from manyarms.bandits.live.records import (
     Outcome,
     unpack_context,
 )
-from manyarms.bandits.live.tally import Sums, Tally
+from manyarms.bandits.live.tally import Group, Tally
 from manyarms.bandits.live.units import find_unit
 from manyarms.core.migrations import migrated
 from manyarms.core.saved import stored_class
@@ -192,7 +192,7 @@ def _add_units(log: DecisionLog, head: Head) -> None:
 def _old_tally(db: Database, totals: dict[str, Any], sequence: int) -> Tally:
     """Start the tally with the deleted events. Those that are still in the log are counted again, by user."""
     start = max(totals.get("compared_from", 0) - 1, 0)
-    tally = Tally(start, Progress(start))
+    tally = Tally(Progress(start), {side: Group(start=start) for side in ("bandit", "baseline")})
     for side, name in enumerate(("bandit", "baseline") if totals else ()):
         ((events, reward, squares),) = db.query(
             """SELECT count(*), total(reward), total(reward * reward) FROM (
@@ -204,5 +204,6 @@ def _old_tally(db: Database, totals: dict[str, Any], sequence: int) -> Tally:
         )
         if (count := totals["events"][side] - events) > 0:
             reward = totals["sums"][side] - reward
-            tally.groups[name] = Sums(count, count, reward, count, reward, totals["squares"][side] - squares)
+            squares = totals["squares"][side] - squares
+            tally.sides[name] = Group(count, count, reward, count, reward, squares, start)
     return tally

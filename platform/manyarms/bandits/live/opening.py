@@ -72,7 +72,8 @@ def prepare(db: Database) -> None:
 def lock_out_others(log: DecisionLog, advice: str) -> None:
     """Make sure that no other process writes this bandit, unless the database allows several."""
     if not log.db.shared and not log.db.try_lock(log.prefix):
-        raise InputError(f"{log.db.label} is open in another LiveBandit or server. {advice}")
+        named = f"The bandit {log.name!r} of " * (log.name != DEFAULT_NAME)
+        raise InputError(f"{named}{log.db.label} is open in another LiveBandit or server. {advice}")
 
 
 def _checked_version(db: Database) -> int:

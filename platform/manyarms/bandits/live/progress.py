@@ -59,7 +59,7 @@ class Progress:
         for sequence, before, entry in log.changes(self.sequence, head.sequence, self.cursor):
             self.sequence = sequence
             cost = entry.cost if before.cost is None or before.state == DEFERRED else None
-            yield self._change(entry, self._reward(entry.id, before), cost)
+            yield self._change(entry, self.reward_of(entry.id, before), cost)
         self.sequence = max(self.sequence, head.sequence)
         last = head.next_id - 1 if last is None else last
         for entry in log.entries(self.cursor, last, self.sequence, page=2):
@@ -69,10 +69,11 @@ class Progress:
             yield self._change(entry, None, entry.cost)
 
     def _change(self, entry: Entry, old: float | None, cost: float | None) -> Change:
-        new = self._reward(entry.id, entry)
+        new = self.reward_of(entry.id, entry)
         return Change(entry, old, new, None if entry.state == DEFERRED else cost)
 
-    def _reward(self, id: int, standing: Standing | Entry) -> float | None:
+    def reward_of(self, id: int, standing: Standing | Entry) -> float | None:
+        """Return the reward that the reader has for a decision: its own, or else the assumed one."""
         if standing.state == DEFERRED:
             return None
         if standing.value is not None:

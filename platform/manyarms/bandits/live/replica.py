@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from manyarms.bandits.live import retention
@@ -41,6 +42,7 @@ _SECONDS_BETWEEN_PUBLICATIONS = 1.0
 _SECONDS_BETWEEN_UPKEEP = 0.25
 _SECONDS_BETWEEN_PURGES = 3600
 _LEARNT_PER_TURN = 256
+_ERASED_PER_TURN = 50
 _UNFLUSHED_ID_GAP = 10**6
 
 
@@ -137,13 +139,21 @@ class Replica:
         self._reload()
 
     def erase(self, field: str, value: str) -> tuple[int, bool]:
-        """Remove a value. Return how many events went, and whether the bandit knows more than its log."""
+        """Remove a value. Return how many events went, and whether the bandit knows more than its log.
+
+        The events go in short transactions, so that other calls can come between them.
+        """
         with self._long_work, closing(self.log.another()) as aside:
             found = retention.find(aside, aside.head(), field, value)
+            remaining = iter(found.events.items())
+            while events := dict(islice(remaining, _ERASED_PER_TURN)):
+                with self.lock, self.writer.writing(flush=False) as ledger:
+                    retention.erase_events(self.log, ledger.head, events)
+                time.sleep(0.001)  # let waiting calls have the lock
             with self._changing() as (_, head):
                 base = Learner.load(self.log, "base")
                 base.policy.forget_category(field, value)
-                retention.erase(self.log, head, found)
+                retention.erase_items_and_users(self.log, head, found)
                 self._restart_from(base, head)
                 self._chooser.items = ItemCache()
             self._reload()
@@ -193,8 +203,9 @@ class Replica:
             if (old.combine, head.options.combine) == ("sum", "first"):
                 ledger.release_sums()
             if head.options.baseline_share != old.baseline_share:
-                self.log.delete_unused(-math.inf, head.next_id)
-                Tally(head.next_id - 1, Progress(head.next_id - 1, head.sequence)).write(self.log)
+                tally = Tally.read(self.log)
+                tally.restart_lift(head)
+                tally.write(self.log)
 
     def _draft(self, call: Call) -> Draft | ValueError | None:
         if not isinstance(call, Decide | Rank):

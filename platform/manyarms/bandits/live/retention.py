@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from manyarms.bandits.live.decision_log import DecisionLog
 from manyarms.bandits.live.ledger import ITEM_RENEWAL_SECONDS
 from manyarms.bandits.live.records import DEFERRED, SECONDS_A_DAY, WAITING, Head
+from manyarms.bandits.live.tally import Tally
 from manyarms.bandits.live.units import unit_hash
 from manyarms_models.bandits.features import as_text
 
@@ -72,13 +73,25 @@ def find(log: DecisionLog, head: Head, field: str, value: str) -> Found:
     return found
 
 
-def erase(log: DecisionLog, head: Head, found: Found) -> None:
+def erase_events(log: DecisionLog, head: Head, events: dict[int, int]) -> None:
+    """Delete some of the events that `find` found, and take them out of the lift and the arms' rewards."""
+    Tally.read(log).forget(log, events)
+    for first, slots in events.items():
+        _delete(log, head, first, first + slots - 1)
+    log.replace_units([-first for first in events], {}, 0)
+
+
+def erase_items_and_users(log: DecisionLog, head: Head, found: Found) -> None:
     for id, text in found.items.items():
         log.replace_item(id, secrets.token_bytes(16), text)
-    for first, slots in found.events.items():
-        _delete(log, head, first, first + slots - 1)
-    log.replace_units([*found.units, *(-first for first in found.events)], {}, 0)
+    log.replace_units(found.units, {}, 0)
     head.deletions += 1
+
+
+def other_holders(log: DecisionLog, field: str, value: str) -> tuple[str, ...]:
+    """Return the names of the store's other bandits whose logs hold the value."""
+    others = [other for name, other in DecisionLog.all_in(log.db).items() if name != log.name]
+    return tuple(other.name for other in others if any(find(other, other.head(), field, value)))
 
 
 def as_stored(value: str) -> str:

@@ -112,8 +112,8 @@ def _described(given: Any, indices: Mapping[ItemId, int]) -> tuple[str | None, A
     excluded = given.get("excluded") or []
     if not isinstance(excluded, list) or not all(isinstance(id, str | int) for id in excluded):
         raise ValueError(f"A slot's excluded is {reprlib.repr(excluded)}; give a list of ids.")
-    allowed = np.ones(len(indices), bool)
-    allowed[[indices[id] for id in excluded if id in indices]] = False
+    texts = set(map(str, excluded))  # an id that went through JSON or a form may have become text
+    allowed = np.array([str(id) not in texts for id in indices]) if texts else np.ones(len(indices), bool)
     if (baseline := given.get("baseline")) is None:
         return given.get("id"), given.get("features"), allowed, None
     if not isinstance(baseline, str | int) or baseline not in indices or not allowed[indices[baseline]]:

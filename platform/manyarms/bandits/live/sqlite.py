@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -25,6 +26,7 @@ _ERROR_NUMBERS = {
     sqlite3.SQLITE_IOERR: errno.EIO,
     sqlite3.SQLITE_BUSY: errno.EBUSY,
 }
+_SECONDS_FOR_READERS = 60
 _WRITER_PRAGMAS = (
     "page_size = 1024",  # every call writes a few pages whole, so small pages are faster
     "wal_autocheckpoint = 8000",
@@ -153,11 +155,18 @@ class SQLite(Database):
         return self
 
     def _empty_journal(self) -> None:
-        ((busy, _, _),) = self.query("PRAGMA wal_checkpoint(TRUNCATE)")
-        if busy:
-            raise RunError(
-                f"{self.label} is being read, so its journal still holds the value. Erase it again."
-            )
+        """Wait for the readers between attempts, since a checkpoint that waits also blocks the writers."""
+        deadline = time.monotonic() + _SECONDS_FOR_READERS
+        self.query("PRAGMA busy_timeout = 20")
+        try:
+            while self.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                if time.monotonic() > deadline:
+                    raise RunError(
+                        f"{self.label} is being read, so its journal still holds the value. Erase it again."
+                    )
+                time.sleep(0.2)
+        finally:
+            self.query(f"PRAGMA busy_timeout = {1000 * _BUSY_SECONDS}")
 
     def _file_holds(self, text: bytes) -> bool:
         descriptor = _descriptor(self.path, self.path.stat().st_ino)

@@ -6,16 +6,12 @@ from typing import Self
 
 from manyarms.bandits.live.learner import Learner
 from manyarms.bandits.live.records import DEFAULTED, DEFERRED, REWARDED, WAITING, Head
-from manyarms.bandits.live.tally import Sums, Tally
+from manyarms.bandits.live.tally import ALPHA, Group, Tally
 from manyarms_models.bandits.arms import Arm
 from manyarms_models.bandits.budget import Spending
-from manyarms_models.estimators.intervals import mixture_radius
+from manyarms_models.estimators.intervals import anytime_radius
 
-_ALPHA = 0.05
 _MIN_EVENTS = 30
-_MIN_USERS = 5
-_PLAUSIBLE_EFFECT = 0.1
-"""An interval is tightest for an effect of this many standard deviations of a reward."""
 
 
 @dataclass(frozen=True)
@@ -129,46 +125,33 @@ class Status:
 
 
 def arm_rewards(tally: Tally, arms: Sequence[Arm]) -> tuple[ArmReward, ...]:
-    if not any(f"arm {arm}" in tally.groups for arm in arms):
+    if not tally.arms:
         return ()
-    pooled = tally.decisions.variance
     rewards = []
     for arm in arms:
-        own, gap = (tally.groups.get(f"{kind} {arm}", Sums()) for kind in ("arm", "gap"))
-        radius = _radius([own], pooled, _ALPHA / len(arms)) if own.n >= _MIN_EVENTS else None
-        low, high = (None, None) if radius is None else (own.mean - radius, own.mean + radius)
-        # A false winner needs a best arm to be beaten, so this test need not allow for the number of arms.
-        margin = _radius([gap], pooled, _ALPHA)
-        beaten = margin is not None and gap.mean + margin < 0
-        rewards.append(ArmReward(arm, round(own.n), own.mean if own.n else None, low, high, beaten))
+        own = tally.arms.get(str(arm), Group())
+        radius = anytime_radius([own], tally.decisions.variance, ALPHA / len(arms))
+        bounds = (own.mean - radius, own.mean + radius) if radius and own.n >= _MIN_EVENTS else (None, None)
+        mean = own.mean if own.n else None
+        rewards.append(ArmReward(arm, round(own.n), mean, *bounds, tally.is_beaten(str(arm))))
     return tuple(rewards)
 
 
 def winner(rewards: Sequence[ArmReward]) -> Arm | None:
-    unbeaten = [each.arm for each in rewards if not each.beaten]
-    return unbeaten[0] if len(unbeaten) == 1 < len(rewards) else None
+    """Return the only arm that is not beaten, once it has an interval of its own."""
+    unbeaten = [each for each in rewards if not each.beaten]
+    return unbeaten[0].arm if len(unbeaten) == 1 < len(rewards) and unbeaten[0].low is not None else None
 
 
 def _lift(tally: Tally, unit: str | None) -> Lift | None:
-    bandit, baseline = sides = [tally.groups.get(side, Sums()) for side in ("bandit", "baseline")]
+    bandit, baseline = sides = [tally.sides["bandit"], tally.sides["baseline"]]
     if min(bandit.n, baseline.n) < 1:
         return None
     value = bandit.mean - baseline.mean
     pooled = sum(side.variance * side.n for side in sides) / (bandit.n + baseline.n) or value**2 / 4
-    radius = _radius(sides, pooled, _ALPHA) if min(bandit.n, baseline.n) >= _MIN_EVENTS else None
+    radius = anytime_radius(sides, pooled, ALPHA) if min(bandit.n, baseline.n) >= _MIN_EVENTS else None
     low, high = (None, None) if radius is None else (value - radius, value + radius)
     relative = value / abs(baseline.mean) if baseline.mean else None
     return Lift(
         value, low, high, relative, bandit.mean, baseline.mean, round(bandit.n), round(baseline.n), unit
     )
-
-
-def _radius(groups: Sequence[Sums], pooled: float, alpha: float) -> float | None:
-    """Return the half-width of the interval for a group's mean, or for the difference of two groups' means.
-
-    No group's variance is taken to be below `pooled`. A small one with no click yet would seem certain.
-    """
-    if not pooled or any(group.users < _MIN_USERS or group.n <= 0 for group in groups):
-        return None
-    variance = sum(max(group.variance, pooled) / group.n for group in groups)
-    return mixture_radius(variance, _PLAUSIBLE_EFFECT**2 * pooled, alpha)

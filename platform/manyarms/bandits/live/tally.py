@@ -3,162 +3,223 @@
 import json
 import math
 import zlib
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import islice
-from typing import Self, TypeAlias
-
-import numpy as np
+from typing import NamedTuple, Self, TypeAlias
 
 from manyarms.bandits.live.decision_log import DecisionLog, Entry
 from manyarms.bandits.live.offers import Offer, Offers
 from manyarms.bandits.live.progress import Change, Progress
 from manyarms.bandits.live.records import Head
 from manyarms_models.bandits.arms import Arm
+from manyarms_models.estimators.intervals import ClusterSums, anytime_radius
 
+ALPHA = 0.05
 MAX_COMPARED_ARMS = 20
 
 _WAIT_OF_AN_ENDLESS_WINDOW = 3600
 _BATCH = 256
+_LEADERS_KEPT = 200
+_KINDS = ("sides", "arms", "gaps")
 
 Totals: TypeAlias = dict[str, tuple[float, float]]
-"""A weight and a weighted reward, by group."""
+"""One user's weight and weighted reward in each group."""
 
 
 @dataclass(slots=True)
-class Sums:
-    """Sums over users of their weight `n` and their total reward `r`, for a cluster-robust variance."""
+class Group(ClusterSums):
+    """Sums by user over the decisions after the id `start`."""
 
-    users: float = 0.0
-    n: float = 0.0
-    r: float = 0.0
-    nn: float = 0.0
-    nr: float = 0.0
-    rr: float = 0.0
+    start: int = 0
 
-    def move(self, old: tuple[float, float], n: float, r: float) -> None:
-        """Replace one user's totals."""
-        old_n, old_r = old
-        self.users += (n > 0) - (old_n > 0)
-        self.n += n - old_n
-        self.r += r - old_r
-        self.nn += n * n - old_n * old_n
-        self.nr += n * r - old_n * old_r
-        self.rr += r * r - old_r * old_r
 
-    @property
-    def mean(self) -> float:
-        return self.r / self.n
+class _Term(NamedTuple):
+    """A decision adds `weight`, and `factor * (reward - centre)`, to one group."""
 
-    @property
-    def variance(self) -> float:
-        """The variance of `mean`, times `n`."""
-        scatter = self.rr - 2 * self.mean * self.nr + self.mean**2 * self.nn if self.users > 1 else 0.0
-        return scatter / self.n * self.users / (self.users - 1) if scatter > 1e-9 * self.rr else 0.0
+    kind: str
+    name: str
+    weight: float = 1.0
+    factor: float = 1.0
+    centre: float = 0.0
 
 
 @dataclass
 class Tally:
-    """Sums by group, over the decisions after the id `start`.
-
-    The groups are `bandit` and `baseline`, and for each arm `arm NAME` and `gap NAME`. A gap is the arm's
-    reward less the leader's, from the decisions that went to one of the two. Each is weighted by the other's
-    probability, so a base rate that drifts cancels out.
+    """The sums of the lift and of an A/B/n test, which follow the log.
 
     Attributes:
-        decisions: The sums of the decisions among arms, each taken as a user of its own.
+        sides: The rewards of `bandit` and `baseline`.
+        arms: Each arm's rewards.
+        gaps: Each arm's reward less the leader's, from the decisions that went to one of the two. Each is
+            weighted by the other's probability, so a base rate that drifts cancels out.
+        decisions: The rewards of all arms, with each decision taken as a user of its own.
         leaders: From each id on, the arm that had earned most so far, and the mean reward so far.
+        restarted: The `start` of groups that are yet to be made.
     """
 
-    start: int = 0
     progress: Progress = field(default_factory=Progress)
-    groups: dict[str, Sums] = field(default_factory=dict)
-    decisions: Sums = field(default_factory=Sums)
+    sides: dict[str, Group] = field(default_factory=dict)
+    arms: dict[str, Group] = field(default_factory=dict)
+    gaps: dict[str, Group] = field(default_factory=dict)
+    decisions: Group = field(default_factory=Group)
     leaders: list[tuple[int, str, float]] = field(default_factory=list)
+    restarted: int = 0
+
+    def __post_init__(self) -> None:
+        self.sides = self.sides or {"bandit": Group(), "baseline": Group()}
 
     @classmethod
     def read(cls, log: DecisionLog) -> Self:
         if not (stored := json.loads(log.tally())):
             return cls()
-        groups = {name: Sums(**sums) for name, sums in stored["groups"].items()}
-        parts = {"progress": Progress(**stored["progress"]), "decisions": Sums(**stored["decisions"])}
-        return cls(**stored | parts | {"groups": groups})
+        for kind in _KINDS:
+            stored[kind] = {name: Group(**sums) for name, sums in stored[kind].items()}
+        stored["progress"] = Progress(**stored["progress"])
+        stored["decisions"] = Group(**stored["decisions"])
+        return cls(**stored)
 
     def write(self, log: DecisionLog) -> None:
         log.write_tally(json.dumps(asdict(self)))
 
     @staticmethod
     def is_needed(head: Head, arms: Sequence[Arm]) -> bool:
-        return bool(head.options.baseline_share) or 0 < len(arms) <= MAX_COMPARED_ARMS
+        return bool(head.options.baseline_share or _compared(arms))
+
+    def is_beaten(self, arm: str) -> bool:
+        """Tell whether an arm is known to earn less than another one.
+
+        A false winner needs a best arm to be beaten, so this test need not allow for the number of arms.
+        """
+        gap = self.gaps.get(arm, Group())
+        margin = anytime_radius([gap], self.decisions.variance, ALPHA)
+        return margin is not None and gap.mean + margin < 0
+
+    def restart_lift(self, head: Head) -> None:
+        """Compare the two sides only from the next decision on."""
+        last = head.next_id - 1
+        self.sides = {side: Group(start=last) for side in self.sides}
+        if not self.arms:
+            self.progress = Progress(last, head.sequence)
 
     def catch_up(self, log: DecisionLog, head: Head, arms: Sequence[Arm], now: float, *, save: bool) -> None:
         """Count the events that have become complete. With `save`, call it inside a write transaction."""
-        names = set(map(str, arms)) if len(arms) <= MAX_COMPARED_ARMS else set()
-        self.groups = {key: sums for key, sums in self.groups.items() if key[4:] in names or key[0] == "b"}
+        names = _compared(arms)
+        self._drop_arms(self.arms.keys() - names)
         waited = now - _WAIT_OF_AN_ENDLESS_WINDOW if head.options.wait == math.inf else -math.inf
         changes = self.progress.follow(log, head, head.options.default_reward, waited)
         offers = Offers(log)
         totals: dict[int, Totals] = {}
-        while True:
-            self._choose_leader(names)
-            if not (batch := list(islice(changes, _BATCH))):
-                break
-            batch = [change for change in batch if change.new is not None and change.entry.id > self.start]
-            totals = log.units({user for change in batch if (user := _user(change.entry))}) | totals
-            offered = offers.of([change.entry for change in batch]) if names else [None] * len(batch)
-            for change, offer in zip(batch, offered, strict=True):
-                self._count(change, offer, names, totals)
+        while batch := list(islice(changes, _BATCH)):
+            totals = self._count_all(log, batch, offers, names, totals)
+            self._choose_leader()
             if save:
                 log.replace_units(totals, totals, self.progress.cursor)
                 totals = {}
-        # A decision whose window has ended cannot change, so its leader is no longer needed.
-        while len(self.leaders) > 1 and self.leaders[1][0] <= head.settled:
-            del self.leaders[0]
         if save:
             self.write(log)
 
-    def _count(self, change: Change, offer: Offer | None, names: set[str], totals: dict[int, Totals]) -> None:
-        entry, old, new, _ = change
-        assert new is not None
-        # Each group gets a weight, and a linear function of the reward.
-        terms = [("baseline" if entry.baseline else "bandit", float(entry.slot == 0), 1.0, 0.0)]
-        if offer and entry.slots == 1 and str(entry.arm) in names:
-            terms += [(f"arm {entry.arm}", 1.0, 1.0, 0.0), *self._gaps(entry, offer, names)]
-            self.decisions.move((0.0, 0.0) if old is None else (1.0, old), 1.0, new)
-        user = _user(entry)
-        own = totals.setdefault(user, {}) if user else {}
-        for name, weight, factor, centre in terms:
-            counted = (0.0, 0.0) if old is None else (weight, factor * (old - centre))
-            before = own.get(name, counted)
-            if name not in self.groups:
-                self.groups[name] = Sums()
-            own[name] = (before[0] + weight - counted[0], before[1] + factor * (new - centre) - counted[1])
-            self.groups[name].move(before, *own[name])
+    def forget(self, log: DecisionLog, events: dict[int, int]) -> None:
+        """Subtract events that are about to be erased, given by their first id and their number of slots."""
+        progress = self.progress
+        ranges = ((first - 1, min(first + slots - 1, progress.cursor)) for first, slots in events.items())
+        entries = [entry for ids in ranges for entry in log.entries(*ids, progress.sequence)]
+        changes = [Change(entry, progress.reward_of(entry.id, entry), None, None) for entry in entries]
+        squares = self.decisions.rr + sum(side.rr for side in self.sides.values())
+        totals = self._count_all(log, changes, Offers(log), set(self.arms), {})
+        log.replace_units(totals, totals, progress.cursor)
+        # After a huge reward has been subtracted, what is left of the sums is rounding error.
+        if self.decisions.rr + sum(side.rr for side in self.sides.values()) < 1e-12 * squares:
+            self.sides = {side: Group(start=progress.cursor) for side in self.sides}
+            self.decisions = Group()
+            self._drop_arms(set(self.arms))
+        self.write(log)
 
-    def _gaps(self, entry: Entry, offer: Offer, names: set[str]) -> list[tuple[str, float, float, float]]:
-        earlier = [each for each in self.leaders if entry.id > each[0]]
-        if not earlier or not entry.probabilities:
-            return []
-        _, leader, centre = earlier[-1]
-        logged = np.frombuffer(zlib.decompress(entry.probabilities), "<f8").tolist()
-        chances = {str(id): chance for id, chance in zip(offer.ids, logged, strict=True) if chance}
+    def _drop_arms(self, gone: set[str]) -> None:
+        """Forget arms that are no longer on offer. If one may have been the best, the comparison restarts."""
+        if not gone:
+            return
+        if not all(map(self.is_beaten, gone)) or gone == self.arms.keys():
+            self.gaps = {}
+            self.leaders = []
+        self.arms = {name: group for name, group in self.arms.items() if name not in gone}
+        self.gaps = {name: group for name, group in self.gaps.items() if name not in gone}
+        self.restarted = self.progress.cursor
+        self._choose_leader()
+
+    def _count_all(
+        self,
+        log: DecisionLog,
+        changes: list[Change],
+        offers: Offers,
+        names: set[str],
+        known: dict[int, Totals],
+    ) -> dict[int, Totals]:
+        """Apply changes, and return the totals of their users and of those in `known`."""
+        changes = [change for change in changes if change.old != change.new]
+        totals = log.units({user for change in changes if (user := _user(change.entry))}) | known
+        offered = offers.of([change.entry for change in changes]) if names else [None] * len(changes)
+        for (entry, old, new, _), offer in zip(changes, offered, strict=True):
+            own = totals.setdefault(user, {}) if (user := _user(entry)) else {}
+            for term in self._terms(entry, offer, names):
+                self._count(term, entry.id, old, new, own)
+        return totals
+
+    def _count(self, term: _Term, id: int, old: float | None, new: float | None, own: Totals) -> None:
+        groups = getattr(self, term.kind)
+        group = groups.get(term.name) or groups.setdefault(term.name, Group(start=self.restarted))
+        if id <= group.start:
+            return
+        old_n, old_r = counted = _contribution(term, old)
+        new_n, new_r = _contribution(term, new)
+        key = f"{term.kind} {group.start} {term.name}"
+        before = own.get(key, counted)
+        n = before[0] + new_n - old_n
+        own[key] = (n, before[1] + new_r - old_r) if n > 1e-12 else (0.0, 0.0)
+        group.move(before, own[key])
+        if term.kind == "arms":
+            self.decisions.move(counted, (new_n, new_r))
+
+    def _terms(self, entry: Entry, offer: Offer | None, names: set[str]) -> Iterator[_Term]:
+        yield _Term("sides", "baseline" if entry.baseline else "bandit", float(entry.slot == 0))
         chosen = str(entry.arm)
-        terms = []
-        for arm in chances.keys() & names - {leader} if chosen == leader else [chosen] * (leader in chances):
-            share = chances[arm] / (chances[arm] + chances[leader])
-            terms.append((f"gap {arm}", share * (1 - share), (arm == chosen) - share, centre))
-        return terms
+        if offer is None or entry.slots > 1 or chosen not in names:
+            return
+        yield _Term("arms", chosen)
+        standing = next((each for each in reversed(self.leaders) if entry.id > each[0]), None)
+        if standing is None or not entry.probabilities:
+            return
+        _, leader, centre = standing
+        chances = dict(
+            zip(map(str, offer.ids), array("d", zlib.decompress(entry.probabilities)), strict=True)
+        )
+        rivals = names - {leader} if chosen == leader else {chosen}
+        for arm in rivals:
+            if chances.get(arm) and chances.get(leader):
+                share = chances[arm] / (chances[arm] + chances[leader])
+                yield _Term("gaps", arm, share * (1 - share), (arm == chosen) - share, centre)
 
-    def _choose_leader(self, names: set[str]) -> None:
-        """Name the leader for the decisions to come. It must not depend on their rewards."""
-        arms = {name: sums for name in sorted(names) if (sums := self.groups.get(f"arm {name}")) and sums.n}
+    def _choose_leader(self) -> None:
+        """Name the leader for the decisions that are yet to be read. It must not depend on their rewards."""
+        arms = {name: group for name, group in sorted(self.arms.items()) if group.n}
         if not arms:
             return
         deviation = math.sqrt(self.decisions.variance)
         leader = max(arms, key=lambda name: arms[name].mean - deviation / math.sqrt(arms[name].n))
-        _, former, centre = self.leaders[-1] if self.leaders else (0, None, 0.0)
-        if leader != former or abs(self.decisions.mean - centre) > deviation / 4:
-            self.leaders.append((self.progress.cursor, leader, self.decisions.mean))
+        _, former, centre = self.leaders[-1] if self.leaders else (0, None, math.inf)
+        has_drifted = abs(self.decisions.mean - centre) > deviation / 4
+        if leader != former or has_drifted:
+            latest = (self.progress.cursor, leader, self.decisions.mean if has_drifted else centre)
+            self.leaders = [*self.leaders[1 - _LEADERS_KEPT :], latest]
+
+
+def _compared(arms: Sequence[Arm]) -> set[str]:
+    return set(map(str, arms)) if len(arms) <= MAX_COMPARED_ARMS else set()
+
+
+def _contribution(term: _Term, reward: float | None) -> tuple[float, float]:
+    return (0.0, 0.0) if reward is None else (term.weight, term.factor * (reward - term.centre))
 
 
 def _user(entry: Entry) -> int | None:

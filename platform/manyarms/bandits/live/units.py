@@ -4,18 +4,21 @@ import functools
 import hashlib
 import re
 import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 from manyarms_models.bandits.features import as_text, plain_tree
 
 _MAX_DEPTH = 3
-_USER_ID = re.compile(r"(^|[._ -])((user|customer|visitor|member|account)[._ -]?id|uid)$", re.IGNORECASE)
+_NAMES = ("user", "uid", "visitor", "customer", "member")  # the most telling first
+_USER_ID = re.compile(r"(?:^|[._ -])(user|visitor|customer|member)[._ -]?id$|^(?:user[._ -])?(uid)$")
+_NOBODY = {"", "-1", "anon", "anonymous", "guest", "none", "null", "undefined", "unknown"}
 
 
 def find_unit(unit: Any, context: Any, salt: str) -> tuple[int | None, str | None]:
     """Return a keyed hash of the user, and what named the user: `unit`, or else a field of the context."""
     if unit is None:
-        field, unit = _evident_user(context, "", _MAX_DEPTH)
+        *_, field, unit = min(_user_fields(context, "", _MAX_DEPTH), default=(None, None))
     elif isinstance(unit := plain_tree("unit", unit), str | int) and unit != "":
         field = "unit"
     else:
@@ -28,17 +31,19 @@ def unit_hash(text: str, salt: str) -> int:
     return int.from_bytes(digest) >> 1
 
 
-def _evident_user(tree: Any, path: str, depth: int) -> tuple[str | None, Any]:
-    """Find a field such as `user_id`, `userId` or `user.id`."""
+def _user_fields(tree: Any, path: str, depth: int) -> Iterator[tuple[int, int, str, str]]:
+    """Yield the fields such as `user_id` or `user.id`, and their values. The best one sorts first."""
     for key, value in tree.items() if depth and isinstance(tree, dict) else ():
+        field = path + key[-64:]
         if isinstance(value, dict):
-            if (found := _evident_user(value, f"{path}{key[-64:]}.", depth - 1))[0]:
-                return found
-        elif isinstance(value, str | int | float) and value != "" and _names_a_user(path + key[-64:]):
-            return path + key, value
-    return None, None
+            yield from _user_fields(value, f"{field}.", depth - 1)
+        elif (rank := _rank_of(field)) is not None and isinstance(value, str | int | float):
+            text = as_text(field, value)
+            if text.lower() not in _NOBODY:
+                yield rank, len(field), field, text
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_a_user(path: str) -> bool:
-    return bool(_USER_ID.search(path))
+def _rank_of(field: str) -> int | None:
+    found = _USER_ID.search(field.lower())
+    return None if found is None else _NAMES.index(found[1] or found[2])

@@ -72,7 +72,7 @@ def _find(scope: Scope) -> tuple[Route | HTTPException, dict[str, Any]]:
     methods = []
     for route in routes:
         if match := route.pattern.fullmatch(path):
-            if route.method == scope["method"]:
+            if route.method == scope["method"] or (scope["method"] == "HEAD" and route.key is None):
                 return route, match.groupdict()
             methods.append(route.method)
     if methods:

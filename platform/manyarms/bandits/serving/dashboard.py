@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import timedelta
 
 from starlette.responses import HTMLResponse, Response
@@ -13,6 +13,7 @@ from manyarms.bandits.live.status import Status
 from manyarms.bandits.serving.routing import Request, Routes
 from manyarms.bandits.serving.service import ServedBandit
 from manyarms.core.yaml_files import dump_yaml
+from manyarms.errors import InputError
 from manyarms.reports.figures import Figure, Link, Listing
 from manyarms.reports.page import render_content, render_page
 
@@ -44,8 +45,11 @@ async def dashboard(request: Request) -> Response:
     """
     service = request.service
     names = sorted(await asyncio.to_thread(service.names), key=lambda name: (name != DEFAULT_NAME, name))
-    statuses = {name: await (await service.bandit(name)).read_status() for name in names}
-    name = request.parameter("bandit") or max(names, key=lambda each: statuses[each].decisions)
+    statuses = {}
+    for name in names:
+        with suppress(InputError):  # another process has this bandit open
+            statuses[name] = await (await service.bandit(name)).read_status()
+    name = request.parameter("bandit") or max(statuses, key=lambda each: statuses[each].decisions)
     bandit = await service.bandit(name)
     whole = not request.parameter("content")
     page = await asyncio.to_thread(_render, name, bandit, statuses, whole=whole)
@@ -58,11 +62,11 @@ def _render(name: str, bandit: ServedBandit, statuses: dict[str, Status], *, who
     with closing(bandit.log.another()) as log, log.db.reading():
         head = log.head()
         figures += [*report.status_figures(status), *report.log_figures(log, head, LATEST_DECISIONS)]
-        learnt = log.last_reward(bandit.learnt_up_to)
+        learnt = log.last_reported(bandit.learnt_up_to - LATEST_DECISIONS, bandit.learnt_up_to)
     summary = report.summary(status, head.options)
-    summary["Age of the model"] = "it has had no reward yet"
+    summary["Age of the model"] = "it has read no recent reward"
     if learnt:
-        age = timedelta(seconds=max(0, round(time.time() - learnt[1])))
+        age = timedelta(seconds=max(0, round(time.time() - learnt)))
         summary["Age of the model"] = f"{age} since the latest reward that it has read"
     content = (name, report.answer(status, head.options), summary, figures, dump_yaml(head.options._asdict()))
     return render_page(*content, script=_REFRESH) if whole else render_content(*content)

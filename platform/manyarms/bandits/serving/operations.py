@@ -126,8 +126,8 @@ async def replace_model(request: Request) -> None:
 async def erase(request: Request, body: EraseRequest) -> Any:
     """Delete the events that hold a value, and what was learnt from them, in every bandit of the store."""
     reply: dict[str, Any] = {"events": 0}
-    for name in await asyncio.to_thread(request.service.names):
-        bandit = await request.service.bandit(name)
+    names = await asyncio.to_thread(request.service.names)
+    for bandit in [await request.service.bandit(name) for name in names]:
         erasure = await asyncio.to_thread(bandit.erase, body.field, body.value)
         reply["events"] += erasure
         if erasure.older_knowledge and body.refit:

@@ -106,7 +106,7 @@ class Service:
 
     Args:
         store: The store's path or address.
-        options: Keyword arguments of `LiveBandit`, for each bandit.
+        options: Keyword arguments of `LiveBandit`, for `default` and `names`. Other bandits keep their own.
         names: Bandits that start as an `ItemBandit` if the store lacks them. `default` always does.
 
     Attributes:
@@ -153,8 +153,9 @@ class Service:
                 stack.callback(bandit.close)
 
     def _open(self, name: str, initial: ItemBandit | None) -> None:
+        options = {"fsync": self._options.get("fsync", True)} if initial is None else self._options
         with ExitStack() as stack:
-            bandit = stack.enter_context(ServedBandit(self._store, initial, name=name, **self._options))
+            bandit = stack.enter_context(ServedBandit(self._store, initial, name=name, **options))
             bandit.start()
             stack.pop_all()
         self.bandits[name] = bandit

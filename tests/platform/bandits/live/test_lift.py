@@ -5,6 +5,7 @@ import pytest
 
 import manyarms
 from manyarms import DiscreteBandit, LiveBandit
+from manyarms.bandits.live.units import find_unit
 from manyarms_models.estimators.intervals import mixture_radius
 from tests.platform.bandits.live.support import ITEMS, STORE, query, shop
 
@@ -102,3 +103,16 @@ def test_another_baseline_share_starts_the_comparison_again():
             live.reward(live.decide({}).id, 2)
         lift = live.status().lift
     assert (lift.bandit, lift.baseline, lift.bandit_events + lift.baseline_events) == (2, 2, 20)
+
+
+@pytest.mark.parametrize(
+    ("context", "field"),
+    [
+        ({"customer_id": "acme", "page": {"user_id": 1}, "userId": 7}, "userId"),
+        ({"account_id": "acme", "author": {"uid": 3}}, None),
+        ({"user_id": "Anonymous", "visitor_id": "v1"}, "visitor_id"),
+    ],
+)
+def test_the_evident_user_does_not_depend_on_the_order_of_the_fields(context, field):
+    for ordered in (context, dict(reversed(context.items()))):
+        assert find_unit(None, ordered, "salt")[1] == field

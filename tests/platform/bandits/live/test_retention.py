@@ -149,3 +149,10 @@ def test_calls_go_on_while_the_log_is_learnt_again(store, monkeypatch):
         release.set()
         eraser.join()
         assert live.snapshot().learnt == 1
+
+
+def test_an_erasure_names_the_other_bandits_that_hold_the_value():
+    with shop() as first, shop(name="second") as second, shop(name="third"):
+        for live in (first, second):
+            live.rank({"user": "u7"}, ITEMS)
+        assert [live.erase("user", "u7").other_bandits for live in (first, second)] == [("second",), ()]

@@ -111,3 +111,51 @@ def test_the_page_gives_a_verdict_leaves_the_baseline_out_of_the_items_and_break
     assert shown == dict(query("SELECT arm, count(*) FROM decisions WHERE NOT baseline GROUP BY arm"))
     line = next(trace["y"] for trace in page.charts["Reward"]["data"] if trace["name"] == "bandit")
     assert [value is not None for value in line[-5:]] == [True, False, False, False, True]
+
+
+def play(live, rates, visits, rng):
+    for _ in range(visits):
+        decision = live.decide({})
+        live.reward(decision.id, float(rng.random() < rates[decision.arm]))
+        if decision.id % 25 == 0:
+            live.status()
+    return live.status()
+
+
+def test_removing_a_beaten_arm_keeps_the_winner_and_removing_the_winner_starts_again():
+    rng = np.random.default_rng(0)
+    rates = {"a": 0.9, "b": 0.4, "c": 0.1, "new": 0.0}
+    with recipe() as live:
+        assert play(live, rates, 500, rng).winner == "a"
+        live.remove_arm("c")
+        assert live.status().winner == "a"
+        live.remove_arm("a")
+        live.add_arm("new")
+        assert live.status().winner is None
+        assert play(live, rates, 500, rng).winner == "b"
+
+
+def test_another_baseline_share_restarts_the_lift_but_not_the_test():
+    with recipe(baseline_share=0.2) as live:
+        before = play(live, {"a": 0.9, "b": 0.4, "c": 0.1}, 500, np.random.default_rng(0))
+    with LiveBandit(STORE, baseline_share=0.3) as live:
+        assert (live.status().lift, live.status().rewards, before.winner) == (None, before.rewards, "a")
+
+
+@pytest.mark.parametrize("sentinel", [999_999, 1e30])
+def test_erasing_a_sentinel_takes_it_out_of_the_lift_and_the_test(sentinel):
+    rng = np.random.default_rng(0)
+    rates = {"a": 0.1, "b": 0.9, "c": 0.4}
+    with recipe(baseline_share=0.3) as live:
+        before = play(live, rates, 700, rng)
+        live.reward(live.decide({}, unit="bot").id, sentinel)
+        assert live.status().winner is None
+        assert live.erase("unit", "bot") == 1
+        if sentinel < 1e9:
+            assert (live.status().winner, live.status().lift.low) == (
+                "b",
+                pytest.approx(before.lift.low, 0.01),
+            )
+        after = play(live, rates, 700, rng)
+    assert after.winner == "b"
+    assert 0 < after.lift.low < after.lift.high < 1

@@ -314,3 +314,17 @@ def test_no_input_to_the_own_routes_gives_a_500(client, route, data):
     body[data.draw(st.sampled_from(list(body)))] = data.draw(ANY)
     answer = client.post(f"/v1/bandits/default/{route}", content=json.dumps(body))
     assert answer.status_code in (200, 400, 404, 409), answer.text
+
+
+def test_a_probe_may_use_head_and_an_excluded_id_may_be_text(client):
+    assert client.head("/readyz", headers={"Authorization": ""}).status_code == 200
+    body = {"items": [{"id": n} for n in range(9)], "slots": [{"excluded": list("01234567")}]}
+    assert client.post("/v1/bandits/default/rank", json=body).json()["items"] == [8]
+
+
+def test_the_servers_options_leave_the_other_bandits_alone(monkeypatch):
+    monkeypatch.setenv("MANYARMS_API_KEY", KEY)
+    LiveBandit(STORE, DiscreteBandit(2, {}), name="test", window=86_400).close()
+    with closing(Service(STORE, {"window": 5})) as service:
+        windows = {name: bandit.log.head().options.window for name, bandit in service.bandits.items()}
+    assert windows == {"default": 5, "test": 86_400}
