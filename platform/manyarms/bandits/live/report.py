@@ -138,7 +138,7 @@ def log_figures(log: DecisionLog, head: Head, latest: int | None = None) -> list
     x = [start + period * seconds for period in range(periods)]
     scope = f"From the latest {count:,} decisions. " if after else ""
     chosen = totals[totals["baseline"] == 0]
-    items = [_shares(chosen, x), _most_shown(chosen, scope)] if len(chosen) else []
+    items: list[Figure] = [_shares(chosen, x), _most_shown(chosen, scope)] if len(chosen) else []
     return [*_reward_and_traffic(totals, x, unit, scope), *items]
 
 

@@ -131,9 +131,10 @@ def arm_rewards(tally: Tally, arms: Sequence[Arm]) -> tuple[ArmReward, ...]:
     for arm in arms:
         own = tally.arms.get(str(arm), Group())
         radius = anytime_radius([own], tally.decisions.variance, ALPHA / len(arms))
-        bounds = (own.mean - radius, own.mean + radius) if radius and own.n >= _MIN_EVENTS else (None, None)
+        known = own.n >= _MIN_EVENTS
+        low, high = (own.mean - radius, own.mean + radius) if radius and known else (None, None)
         mean = own.mean if own.n else None
-        rewards.append(ArmReward(arm, round(own.n), mean, *bounds, tally.is_beaten(str(arm))))
+        rewards.append(ArmReward(arm, round(own.n), mean, low, high, tally.is_beaten(str(arm))))
     return tuple(rewards)
 
 
