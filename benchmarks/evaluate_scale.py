@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
@@ -115,6 +116,14 @@ def speed(folder: Path, formats: list[str], rows: int) -> None:
     print_table(f"CPU seconds, with {ARMS} arms and two context fields", header, table)
 
 
+def clocks() -> np.ndarray:
+    """Return the wall time, this process's CPU time, and that of Ray's workers."""
+    workers = [each for each in psutil.Process().children(recursive=True) if each.name().startswith("ray::")]
+    return np.array(
+        [time.perf_counter(), time.process_time(), sum(sum(each.cpu_times()[:2]) for each in workers)]
+    )
+
+
 def scale(folder: Path, rows: int) -> None:
     import ray
 
@@ -126,13 +135,15 @@ def scale(folder: Path, rows: int) -> None:
     ray.init(num_cpus=2, include_dashboard=False)
     table = []
     for number, workers in enumerate((2, 0, 1, 2)):
-        wall, cpu = time.perf_counter(), time.process_time()
+        began_at = clocks()
         # Another `arms` keeps each run from using the first pass of the one before.
         arms = [str(arm) for arm in np.roll(np.arange(1, ARMS + 1), number)]
         manyarms.evaluate(large, TARGETS["fixed"], context=CONTEXTS["csv"], arms=arms, workers=workers)
-        table.append([workers, f"{time.perf_counter() - wall:.1f}", f"{time.process_time() - cpu:.1f}"])
+        table.append([workers, *(f"{seconds:.1f}" for seconds in clocks() - began_at)])
     title = f"{4 * rows:,} rows of CSV: {peak / 1e3:.0f} MB at the peak, and {hashing:.1f} s to hash the file"
-    print_table(title, ["workers", "seconds", "the driver's CPU seconds"], table[1:])  # the first warms up
+    print_table(
+        title, ["workers", "seconds", "the driver's CPU", "the workers' CPU"], table[1:]
+    )  # one warms up
 
 
 def main() -> None:

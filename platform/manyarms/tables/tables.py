@@ -108,9 +108,8 @@ class Table:
         cells = self.cells[column]
         if pd.api.types.is_numeric_dtype(cells):
             return self._bounded(column, cells.to_numpy(dtype=np.float64, na_value=np.nan))
-        if not self.decimal_comma and isinstance(cells.dtype, pd.StringDtype):
-            with suppress(pa.ArrowInvalid):  # nearly always, every cell is a plain number
-                return self._bounded(column, as_float_array(cells))
+        if (plain := self._plain_numbers(column)) is not None:
+            return self._bounded(column, plain)
         text = self._with_points(column).replace(_TRUTHS)
         self.refuse(column, (text != "") & ~text.str.fullmatch(NUMBER), advice)
         return self._bounded(column, as_float_array(text.mask(text == "", "nan")))
@@ -200,7 +199,16 @@ class Table:
         self.refuse(column, unclear, "beside decimal commas its point is unclear. Remove thousands marks.")
         return text.mask(text.str.fullmatch(_DECIMAL_COMMA), text.str.replace(",", "."))
 
+    def _plain_numbers(self, column: str) -> np.ndarray | None:
+        """Return the floats of a column whose every cell is a plain number, as is nearly always so."""
+        if not self.decimal_comma and isinstance(self.cells[column].dtype, pd.StringDtype):
+            with suppress(pa.ArrowInvalid):
+                return as_float_array(self.cells[column])
+        return None
+
     def _parse(self, column: str) -> np.ndarray | None:
+        if (numbers := self._plain_numbers(column)) is not None:
+            return numbers
         text = self._with_points(column)
         present = text != ""
         if (text.isin(_TRUTHS) | ~present).all():
@@ -229,7 +237,8 @@ def has_decimal_commas(cells: pd.DataFrame, delimiter: str) -> bool | None:
     Between semicolons a comma is decimal. Elsewhere 1,234 proves nothing, but 1,5 does.
     """
     for _, column in cells.items():
-        with_comma = column[column.str.fullmatch(_DECIMAL_COMMA, case=False)]
+        with_comma = column[column.str.contains(",", regex=False)]
+        with_comma = with_comma[with_comma.str.fullmatch(_DECIMAL_COMMA, case=False)]
         if len(with_comma) and (delimiter == ";" or not with_comma.str.fullmatch(_GROUPED).all()):
             numeric = len(with_comma) + column.str.lower().str.fullmatch(NUMBER).sum()
             if 2 * numeric > (~column.str.lower().isin(MISSING)).sum():
