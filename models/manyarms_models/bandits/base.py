@@ -136,11 +136,26 @@ class Policy(Configured, ABC):
 
     @abstractmethod
     def check_context(self, context: Any) -> Context:
-        """Check one decision's context, and return it in the plain form that a log can store."""
+        """Check one decision's context.
+
+        Args:
+            context: As the user gave it.
+
+        Returns:
+            The plain form that a log can store.
+        """
 
     @abstractmethod
     def check_decision(self, x: Any, allowed: Any = None) -> tuple[Context, Candidates, np.ndarray | None]:
-        """Convert the arguments of the bandit's own `choose` to a context, candidates and any mask."""
+        """Check the arguments of the bandit's own `choose`.
+
+        Args:
+            x: One context, or one decision's candidates.
+            allowed: As `choose` takes it.
+
+        Returns:
+            The context, the candidates, and a boolean mask or `None`.
+        """
 
     @abstractmethod
     def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
@@ -156,7 +171,16 @@ class Policy(Configured, ABC):
         """
 
     def score_slots(self, context: Context, candidates: Candidates, slots: Sequence[Any]) -> list[Scores]:
-        """Return the `score` for each slot's features. Slots that the policy cannot tell apart share one."""
+        """Score one decision's candidates for several slots.
+
+        Args:
+            context: What `check_context` returned.
+            candidates: What to choose from.
+            slots: Each slot's features, or `None`.
+
+        Returns:
+            Each slot's scores. Slots that the policy cannot tell apart share them.
+        """
         return [self.score(context, candidates)] * len(slots)
 
     @abstractmethod
@@ -206,7 +230,13 @@ class Policy(Configured, ABC):
         """
 
     def update_slate(self, context: Context, candidates: Sequence[Item], reward: float) -> None:
-        """Learn one reward that several candidates earned together, each in its slot."""
+        """Learn one reward that several candidates earned together.
+
+        Args:
+            context: The decision's context.
+            candidates: The chosen candidates, in the order of their slots.
+            reward: What they earned in all.
+        """
         for slot, candidate in enumerate(candidates):
             self.update(context, candidate, reward / len(candidates), slot=slot)
 
@@ -242,7 +272,16 @@ class Policy(Configured, ABC):
         return self._pacer.spending() if self._pacer else None
 
     def choose_among(self, context: Context, candidates: Candidates = None, slots: int = 1) -> list[int]:
-        """Draw a different candidate for each slot, and return their indices."""
+        """Draw a different candidate for each slot.
+
+        Args:
+            context: What `check_context` returned.
+            candidates: What to choose from.
+            slots: How many to draw.
+
+        Returns:
+            Their indices, best slot first.
+        """
         scores = self.score(context, candidates)
         left = np.ones(len(candidates or self.candidates or ()), bool)
         chosen: list[int] = []
@@ -252,7 +291,12 @@ class Policy(Configured, ABC):
         return chosen
 
     def forget_category(self, field: str, value: str) -> None:
-        """Remove a category's text from the encoder, so that no state holds it and it reads as unseen."""
+        """Remove a category's text from the encoder, so that no state holds it and it reads as unseen.
+
+        Args:
+            field: The field's name.
+            value: The category.
+        """
 
     def probabilities_batch(
         self, contexts: Any, candidates: Candidates = None, allowed: np.ndarray | None = None
@@ -272,14 +316,29 @@ class Policy(Configured, ABC):
         return np.array([each.probabilities(mask) for each, mask in zip(scores, masks, strict=True)])
 
     def expected_rewards_batch(self, contexts: Any, candidates: Candidates = None) -> np.ndarray:
-        """Predict the rewards of many decisions among the same candidates, as (decisions, candidates)."""
+        """Predict the rewards of many decisions among the same candidates.
+
+        Args:
+            contexts: A list of contexts, a 2-D array or a DataFrame.
+            candidates: What each decision chooses from.
+
+        Returns:
+            An array shaped (decisions, candidates).
+        """
         scores = (self.score(context, candidates) for context in self._each_context(contexts))
         return np.array([each.expected_rewards() for each in scores])
 
     def update_batch(
         self, contexts: Any, candidates: Sequence[Item], chosen: np.ndarray, rewards: np.ndarray
     ) -> None:
-        """Learn many decisions in order. `chosen` holds an index into `candidates` for each of them."""
+        """Learn many decisions in order.
+
+        Args:
+            contexts: A list of contexts, a 2-D array or a DataFrame.
+            candidates: What each decision chose from.
+            chosen: Each decision's index into `candidates`.
+            rewards: What each earned.
+        """
         for context, index, reward in zip(self._each_context(contexts), chosen, rewards, strict=True):
             self.update(context, candidates[index], float(reward))
 

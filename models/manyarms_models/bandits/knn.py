@@ -56,7 +56,7 @@ class EpisodicBandit(Bandit):
 
     Examples:
         >>> bandit = EpisodicBandit(["left", "right"], features=1, seed=0)
-        >>> bandit.learn([[-1.0], [1.0]], ["left", "right"], [1.0, 1.0])
+        >>> bandit.learn([[1.0], [1.0]], ["left", "right"], [0.0, 1.0])
         >>> bandit.expected_rewards([1.0]).round(1).tolist()
         [0.0, 0.9]
     """

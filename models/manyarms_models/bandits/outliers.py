@@ -24,7 +24,7 @@ _MIN_UNUSUAL_REWARDS = 3
 
 LOW, HIGH, _REACH, _SENTINEL, _FILL = range(5)  # the rows of `OutlierGuard.ranges`
 
-Rows = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+Batch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """Features, arms, rewards and weights."""
 
 
@@ -64,7 +64,7 @@ class OutlierGuard(Stateful):
             return 0
         return next(size for size in _REVIEWS if size > len(self.first_rows)) - len(self.first_rows)
 
-    def keep(self, rows: Rows) -> Rows | None:
+    def keep(self, rows: Batch) -> Batch | None:
         """Add to the first rows. Once there are enough, set the ranges from them and return them all."""
         assert self.first_rows is not None
         self.first_rows = kept = np.vstack([self.first_rows, np.column_stack(rows)[rows[3] > 0]])

@@ -61,18 +61,18 @@ class LinearModel(LinearScoring, TorchModelV2, nn.Module):
         return scores
 
     def value_function(self) -> Tensor:
-        """The best arm's expected reward, for each row of the latest batch."""
+        """Return the best arm's expected reward, for each row of the latest batch."""
         return self.regression(self._features(self.current_obs())).amax(dim=-1)
 
     def current_obs(self) -> Any:
-        """The latest batch of observations."""
+        """Return the latest batch of observations."""
         if self._observation is None:
             raise ValueError("The model has seen no observation yet; call it first.")
         return self._observation
 
 
 class DiscreteLinearModel(LinearModel):
-    """One regression an arm, for a 1-D `Box` observation. Scores are the expected rewards."""
+    """One regression for each arm, for a 1-D `Box` observation. Scores are the expected rewards."""
 
     parametric = False
 

@@ -14,7 +14,7 @@ KINDS = ("ucb", "thompson", "greedy")
 
 
 class LinearBanditModule(LinearScoring, TorchRLModule):
-    """The twin of the six `TorchModelV2` models. It has no parameters: `partial_fit` does the learning.
+    """A linear bandit as an `RLModule`. It has no parameters: `partial_fit` does the learning.
 
     It takes `RLModule`'s arguments, and is discrete or parametric as the observation space is. `model_config`
     may hold `kind`, which is `ucb` (the default), `thompson` or `greedy`, and the `alpha`, `lambda_` and

@@ -20,7 +20,7 @@ Actions = tuple[np.ndarray, list[Any], dict[str, Any]]
 
 
 class LinearBanditPolicy(TorchPolicyV2):
-    """Goes round RLlib's tensor conversion wherever that would round float64 to float32."""
+    """A policy that bypasses RLlib's tensor conversion, which would round float64 to float32."""
 
     def __init__(self, observation_space: Any, action_space: Any, config: dict[str, Any]) -> None:
         shape = BanditShape.of(getattr(observation_space, "original_space", observation_space), action_space)
@@ -40,7 +40,7 @@ class LinearBanditPolicy(TorchPolicyV2):
         return self.compute_actions(input_dict[SampleBatch.OBS])
 
     def compute_actions(self, obs_batch: Any, *_: Any, **__: Any) -> Actions:
-        """The best score's action. The scores hold all the exploration, so `explore` has no effect."""
+        """Play the best score. The scores include all the exploration, so `explore` has no effect."""
         scores, _state = self.model.forward({SampleBatch.OBS: self._structured(obs_batch)}, [], None)
         self.global_timestep += len(scores)
         return self.model.best_actions(scores), [], {}

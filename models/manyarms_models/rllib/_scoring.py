@@ -105,7 +105,7 @@ class LinearScoring:
         return features
 
     def _checked_actions(self, arm: ArrayLike, rows: int) -> np.ndarray:
-        """Shaped (rows, numbers in an action)."""
+        """Check the played actions, and return them shaped (rows, numbers in an action)."""
         played = np.asarray(arm.cpu() if isinstance(arm, Tensor) else arm)
         action = (len(self.shape.action_sizes),) if self.shape.action_sizes else ()
         sizes = self.shape.action_sizes or (self.shape.arms,)

@@ -37,7 +37,7 @@ class Rollout(NamedTuple):
     expected: np.ndarray
 
     def outcomes(self, arms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The reward and the regret of playing these arms."""
+        """Return the rewards and the regrets of playing these arms."""
         steps = np.arange(len(arms))
         return self.rewards[steps, arms], self.expected.max(axis=1) - self.expected[steps, arms]
 
@@ -106,7 +106,7 @@ class BanditEnv(gymnasium.Env[Any, Any], ABC):
         return Rollout(observations, expected + self._noise * noise if self._noise else expected, expected)
 
     def _draw_many(self, steps: int) -> tuple[np.ndarray, Any, np.ndarray]:
-        """Each step's standard normal noise, (steps, 1), and the `draw` that follows it, stacked."""
+        """Return each step's standard normal noise, (steps, 1), and the stacked results of `draw`."""
         draws = [(self.np_random.standard_normal(int(self._noise > 0)), *self.draw()) for _ in range(steps)]
         noise, observations, expected = zip(*draws, strict=True)
         space = self.observation_space
@@ -137,7 +137,7 @@ class BanditEnv(gymnasium.Env[Any, Any], ABC):
 
 
 def _shift(current: Any, drawn: Any) -> tuple[Any, Any]:
-    """The current value with all drawn ones but the last, and that last."""
+    """Put the current value before the drawn ones, and split off the last as the next current value."""
     if isinstance(drawn, dict):
         pairs = {key: _shift(current[key], drawn[key]) for key in drawn}
         return {key: pairs[key][0] for key in pairs}, {key: pairs[key][1] for key in pairs}
@@ -320,7 +320,7 @@ def _normal_and_two_uniforms(rng: np.random.Generator, steps: int, noisy: bool) 
 def _normals(
     rng: np.random.Generator, steps: int, width: int, *, noisy: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each step's noise, if there is any, and the numbers that are drawn after it."""
+    """Draw each step's noise, if there is any, and the numbers that follow it in the stream."""
     draws = rng.standard_normal((steps, noisy + width))
     return draws[:, :-width], draws[:, -width:]
 
@@ -394,7 +394,7 @@ class TableBanditEnv(BanditEnv):
         return np.zeros((steps, 1)), self._contexts.take(rows, axis=0), expected
 
     def _order(self, number: int) -> np.ndarray:
-        """The rows of the pass with this number."""
+        """Return the order of the rows in the pass with this number."""
         if self._shuffle_seed is None:
             self._shuffle_seed = int(self.np_random.integers(2**63))
         if self._order_of_pass is None or self._order_of_pass[0] != number:

@@ -31,7 +31,7 @@ class FlatEnv(gymnasium.ActionWrapper[Any, Any, Any]):
 
 
 def flattened(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
-    """A `FlatEnv`, or the environment itself if its actions are already arms or are not finite."""
+    """Wrap an environment as a `FlatEnv`, unless its actions are already arms or are not finite."""
     space = env.action_space
     if isinstance(space, spaces.Discrete) and space.start == 0:
         return env
@@ -42,7 +42,7 @@ def flattened(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
 
 
 def _ranges(space: spaces.Space[Any]) -> list[range]:
-    """The values that each number of an action can take."""
+    """List the values that each number of an action can take."""
     match space:
         case spaces.Discrete():
             return [range(int(space.start), int(space.start) + int(space.n))]

@@ -15,7 +15,7 @@ Env = gymnasium.Env[Any, Any]
 
 
 def make_env(reference: Reference, options: dict[str, Any], options_key: str) -> Env:
-    """From a registered ID, `module:ID` or `module:Class`. The setting `options_key` gave `options`."""
+    """Build an environment from an ID, `module:ID` or `module:Class`. Errors name `options_key`."""
     _, colon, name = reference.text.rpartition(":")
     if colon and name.isidentifier():
         env = _call(reference.load(), options, options_key)

@@ -21,7 +21,7 @@ class ActionHistory:
 
     @property
     def actions(self) -> np.ndarray:
-        """A copy, in order."""
+        """A copy of the actions, in order."""
         return np.array(self._actions)
 
     def append(self, action: int, reward: float) -> None:
@@ -42,7 +42,7 @@ class ActionHistory:
             step: Takes one action in a new copy of the environment, and appends it to this history.
             actions: The stored actions.
             total: What they earned before.
-            confirm: Is told whether they earned that again, and has the last word. It may check more.
+            confirm: Is given whether they earned the same again, and returns whether to accept the replay.
 
         Returns:
             Whether the environment repeated itself.

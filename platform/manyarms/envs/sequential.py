@@ -46,7 +46,7 @@ class SequentialEnv:
     def load(
         cls, name: str, folder: Path, options: dict[str, Any] | None = None, step_limit: int | None = None
     ) -> Self:
-        """From the settings `env`, `env_options` and `max_episode_steps`, which replaces an ID's limit."""
+        """Build it from the settings `env`, `env_options` and `max_episode_steps`."""
         reference = Reference("env", name, folder)
         options = dict(options or {})
         _, colon, last = name.rpartition(":")
@@ -56,7 +56,7 @@ class SequentialEnv:
 
     @classmethod
     def of(cls, name: str, build: Callable[[], Env], step_limit: int | None = None) -> Self:
-        """From a function that makes one. It takes a trial step, and a misfit is a `SettingError`."""
+        """Check an environment by one trial step. Raise `SettingError` if it cannot be used."""
         with seeded_globals(0), closing(build()) as env:
             actions = action_space_of(env, name)
             categories = categories_of(env, name)
@@ -83,12 +83,12 @@ class SequentialEnv:
         return self.observation_space.shape[0]
 
     def make(self) -> Env:
-        """A new copy, whose episodes always end. Copies of one that is built at random are all alike."""
+        """Make a copy whose episodes always end. Building is seeded, so all copies are alike."""
         with seeded_globals(0):
             return TimeLimit(with_vectors(self.build()), self.step_limit or ENDLESS_STEPS)
 
     def play(self, act: Act, seeds: Sequence[int]) -> np.ndarray:
-        """The return of one episode for each seed, shaped (episodes,), or (episodes, agents).
+        """Play an episode for each seed. The returns are shaped (episodes,) or (episodes, agents).
 
         Episodes run side by side in new copies, so the answer depends on nothing that was played before.
         """

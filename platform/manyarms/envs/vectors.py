@@ -24,7 +24,7 @@ def with_vectors(env: Env) -> Env:
 
 
 def action_space_of(env: Env, name: str) -> ActionSpace:
-    """The number or the range of its actions. Any other kind is a `SettingError`."""
+    """Return the number or the range of the actions. Raise `SettingError` for any other space."""
     space = env.action_space
     if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
         return Bounds(space.low.ravel().astype(np.float32), space.high.ravel().astype(np.float32))
@@ -39,7 +39,7 @@ def action_space_of(env: Env, name: str) -> ActionSpace:
 
 
 def categories_of(env: Env, name: str) -> OneHot | None:
-    """How `with_vectors` expands its observations, if they hold categories. Misfits are refused."""
+    """Return how `with_vectors` one-hot encodes observations, or `None` if they hold no categories."""
     leaves = list(_leaves(env.observation_space, name))
     if (features := sum(map(spaces.flatdim, leaves))) > MAX_FEATURES:
         raise SettingError(
@@ -62,7 +62,7 @@ def _leaves(space: spaces.Space[Any], name: str) -> Iterator[spaces.Space[Any]]:
 
 
 def _categories(leaf: spaces.Space[Any]) -> np.ndarray:
-    """(2, columns): each column's number of categories, and the first of them."""
+    """Return each column's number of categories and its first category, shaped (2, columns)."""
     if isinstance(leaf, spaces.Discrete):
         return np.array([[leaf.n], [leaf.start]], np.int64)
     if isinstance(leaf, spaces.MultiDiscrete):

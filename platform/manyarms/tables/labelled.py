@@ -132,7 +132,10 @@ class Labelled:
 
     def features(self) -> list[str]:
         """Return the `inputs` without numeric ids, which give the label away where rows are sorted by it."""
-        undeclared = [name for name in self.inputs if name not in {*self.categorical, *self.numeric}]
+        declared = {*self.categorical, *self.numeric}
+        undeclared = [
+            name for name in self.inputs if name not in declared and not self.table.vector_length(name)
+        ]
         ids = [name for name in undeclared if is_numeric_id(name, self.table.numbers(name))]
         if self.encoding_version < 3 or len(ids) in (0, len(self.inputs)):
             return self.inputs
@@ -176,13 +179,16 @@ def encode(
         standardize: Whether to scale numbers to mean 0 and deviation 1.
         fitted_on: The rows that give the means and scales, so that held-out rows leak nothing.
         version: The run's `encoding_version`. For 1, see `FieldSurvey.verbatim`.
-        free_text: Whether a column of sentences is hashed as text, and not taken for categories.
+        free_text: Whether a column of sentences is hashed as text, and one of lists is read as vectors.
     """
     survey = FieldSurvey(from_file=True, verbatim=version == 1, max_categories=None)
     typed = {}
     missing = 0
     for name in columns:
-        if (numbers := None if name in categorical else table.numbers(name)) is None:
+        if free_text and name not in categorical and (length := table.vector_length(name)):
+            typed[name] = table.vectors(name, length)
+            survey.add(name, typed[name])
+        elif (numbers := None if name in categorical else table.numbers(name)) is None:
             is_text = free_text and name not in categorical and is_free_text(table.categories(name))
             typed[name] = table.categories(name) if is_text else _categories(table, name, name in categorical)
             missing += int((typed[name] == "").sum())
@@ -209,7 +215,11 @@ def encoding_remarks(recipe: list[dict[str, Any]], missing: int) -> str:
     texts = [step["column"] for step in recipe if "categories" in step]
     gaps = f", {missing:,} missing values" if missing else ""
     free = [step["column"] for step in recipe if "text" in step]
-    kinds = {"one-hot": texts, "free text": free}
+    kinds = {
+        "one-hot": texts,
+        "free text": free,
+        "vectors": [step["column"] for step in recipe if "vector" in step],
+    }
     return gaps + "".join(f"; {kind}: {listed(names)}" for kind, names in kinds.items() if names)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import uint64
 
 from manyarms_models.bandits.arms import restacked
-from manyarms_models.bandits.auto._neighbours import Rows
+from manyarms_models.bandits.auto._neighbours import ArmRows
 from manyarms_models.compiling import in_place, inlined
 from manyarms_models.state import State, Stateful
 
@@ -42,7 +42,7 @@ class Forest(Stateful):
     """All arms' trees, in one pool of nodes.
 
     Each tree is rebuilt when its arm's rows have grown by half, from as many of the latest as will stay in
-    `Rows` until the next time. The trees take turns, so no call rebuilds many.
+    `ArmRows` until the next time. The trees take turns, so no call rebuilds many.
 
     Attributes:
         nodes: The pool. Nodes are taken from it in pairs, so a right child follows its sibling.
@@ -72,7 +72,7 @@ class Forest(Stateful):
         """Write one arm's readings of all its trees to its row of `out`."""
         _predict(self.nodes, self.roots, arm, arm + 1, self.roots.shape[1], x, prior, self._indices, out)
 
-    def add(self, arm: int, rows: Rows, x: np.ndarray, min_scatter: float) -> None:
+    def add(self, arm: int, rows: ArmRows, x: np.ndarray, min_scatter: float) -> None:
         """Learn the arm's latest row. A leaf splits once its rewards' squared error is over `min_scatter`."""
         slot = (rows.seen - 1) % rows.capacity
         trees = self.nodes, self.roots[arm], self.due[arm], rows.links
@@ -80,14 +80,14 @@ class Forest(Stateful):
         if count := _descend(*(trees + row)):
             self._regrow(arm, rows, count, min_scatter)
 
-    def revise(self, arm: int, rows: Rows, slot: int, reward: float, min_scatter: float) -> None:
+    def revise(self, arm: int, rows: ArmRows, slot: int, reward: float, min_scatter: float) -> None:
         """Give the row in this slot another reward, in `rows` and in every tree that holds it."""
         change = rows.weights[slot] * (reward - rows.rewards[slot])
         rows.rewards[slot] = reward
         count = _shift_means(self.nodes, self.roots[arm], rows.x, rows.links, slot, change, self._indices)
         self._regrow(arm, rows, count, min_scatter)
 
-    def _regrow(self, arm: int, rows: Rows, count: int, min_scatter: float) -> None:
+    def _regrow(self, arm: int, rows: ArmRows, count: int, min_scatter: float) -> None:
         """Grow anew the first `count` leaves and trees that `_indices` lists."""
         data = rows.x, rows.rewards, rows.weights, rows.links, rows.seen, rows.capacity
         trees_and_rows = self.pool, self.roots[arm], self.due[arm], *data

@@ -7,7 +7,7 @@ import numpy as np
 
 from manyarms_models.bandits.auto._forest import FINE, Forest
 from manyarms_models.bandits.auto._linear import Block, KalmanFilters, Ridges
-from manyarms_models.bandits.auto._neighbours import LocalProcess, Rows
+from manyarms_models.bandits.auto._neighbours import ArmRows, LocalProcess
 from manyarms_models.bandits.auto._statistics import (
     PULLS,
     SQUARES,
@@ -194,7 +194,7 @@ class StackedModel(Stateful):
         self._latest = None
 
     def set_state(self, state: State) -> None:
-        self.rows = [Rows(self._width, state["capacity"], 0) for _ in state["rows"]]
+        self.rows = [ArmRows(self._width, state["capacity"], 0) for _ in state["rows"]]
         super().set_state(state)
         self._rescale_rows(1.0)
         self._latest = None
@@ -211,8 +211,8 @@ class StackedModel(Stateful):
     def _forest_part(self, features: np.ndarray) -> np.ndarray:
         return features if self._columns is None else features[self._columns]
 
-    def _new_rows(self, arms: int) -> list[Rows]:
-        return [Rows(self._width, self.capacity, self.forest.roots.shape[1]) for _ in range(arms)]
+    def _new_rows(self, arms: int) -> list[ArmRows]:
+        return [ArmRows(self._width, self.capacity, self.forest.roots.shape[1]) for _ in range(arms)]
 
     def _refit(self) -> None:
         discount = max(self.forgetting ** (self.steps - self.last_refit), 1e-12)

@@ -16,7 +16,7 @@ _LENGTH = 0.5  # times √features
 _NUGGET = 0.3
 
 
-class Rows:
+class ArmRows:
     """A ring buffer that doubles until it reaches `capacity`. The last axis of each array is the slot.
 
     Attributes:
@@ -86,7 +86,7 @@ class LocalProcess:
         matrix = np.zeros((_NEIGHBOURS + 2, _NEIGHBOURS))
         self._matrix = matrix, matrix.ravel()
 
-    def predict(self, rows: Rows, z: np.ndarray, varying: int, prior: float) -> float:
+    def predict(self, rows: ArmRows, z: np.ndarray, varying: int, prior: float) -> float:
         """Return the posterior mean at z. `varying` of the features have varied."""
         near = self._near
         size = _nearest(rows.z, len(rows), rows.seen, z, *self._distances, self._slots, near)

@@ -20,8 +20,8 @@ from manyarms_models.bandits.exploration import (
     sample,
 )
 from manyarms_models.bandits.features import Item, ItemCache, ItemId, merged, nested_context
-from manyarms_models.bandits.items._entries import MAX_PRODUCTS, Decision, Hashed, hashed
-from manyarms_models.bandits.items._regression import HashedRegression, RewardStats
+from manyarms_models.bandits.items._entries import MAX_PRODUCTS, Entries, Hashed, hashed
+from manyarms_models.bandits.items._regression import HashedRegression, RecentRewards
 from manyarms_models.bandits.items._revenue import SizeModel
 from manyarms_models.settings import NonNegative, Probability, checked, checked_settings
 from manyarms_models.state import State
@@ -63,7 +63,7 @@ class Ranking:
 class ItemScores(Scores):
     """The best allowed score fills a slot, or with probability ε any allowed item."""
 
-    def __init__(self, bandit: "ItemBandit", decision: Decision) -> None:
+    def __init__(self, bandit: "ItemBandit", decision: Entries) -> None:
         self._bandit = bandit
         self._means, deviations = bandit._regression.predict(decision)
         self._sizes = bandit._size_model.factors(decision) if bandit.revenue else None
@@ -139,7 +139,7 @@ class ItemBandit(Policy):
     categorical: list[str]
     text: bool
     revenue: bool
-    _slots: list[RewardStats]
+    _slots: list[RecentRewards]
     _first_rewards: list[float]
 
     @checked_settings
@@ -356,7 +356,7 @@ class ItemBandit(Policy):
     def set_posterior(self, posterior: State) -> None:
         super().set_posterior(posterior)
         self._regression.set_state(posterior)
-        self._overall, *self._slots = (RewardStats(**stats) for stats in posterior["rewards"])
+        self._overall, *self._slots = (RecentRewards(**stats) for stats in posterior["rewards"])
         self._learnt = posterior["learnt"]
         self._first_rewards = [*posterior["first_rewards"]]
         if self.revenue:
@@ -372,7 +372,7 @@ class ItemBandit(Policy):
     def _start_afresh(self) -> None:
         self._regression = HashedRegression(self.bits, self.forgetting, _EXPLAINED)
         self._size_model = SizeModel(self.forgetting)
-        self._overall = RewardStats()
+        self._overall = RecentRewards()
         self._slots = []
         self._first_rewards = []
 
@@ -388,10 +388,10 @@ class ItemBandit(Policy):
             self._start_afresh()
         return is_mistaken
 
-    def _stats_of(self, slot: int) -> RewardStats:
+    def _stats_of(self, slot: int) -> RecentRewards:
         if checks.whole_number("slot", slot, at_least=0) >= MAX_SLOTS:
             raise ValueError(f"slot is {slot}; slots are numbered from 0 to {MAX_SLOTS - 1}.")
-        self._slots += [RewardStats() for _ in range(len(self._slots), slot + 1)]
+        self._slots += [RecentRewards() for _ in range(len(self._slots), slot + 1)]
         return self._slots[slot]
 
     @property
@@ -405,13 +405,13 @@ class ItemBandit(Policy):
             sizes.largest / sizes.first_sizes[0] if sizes.applies and sizes.largest else 1
         )
 
-    def _decision(self, context: Any, items: Candidates, slot_features: Any) -> Decision:
+    def _decision(self, context: Any, items: Candidates, slot_features: Any) -> Entries:
         context = nested_context(context)
         if slot_features:
             context = merged([context, nested_context({"slot": slot_features})])
         settings = self.ignore, self.categorical, self.text
         own = hashed("context", context, *settings)
-        return Decision.of(own, self._cache.lookup(items, lambda item: hashed("item", item, *settings)))
+        return Entries.of(own, self._cache.lookup(items, lambda item: hashed("item", item, *settings)))
 
     def _slot_effect(self, slot: int) -> tuple[float, float]:
         """Return the reward of an average item in a slot, and the slot's factor on an item's effect.

@@ -36,7 +36,7 @@ class Hashed(NamedTuple):
     compared: dict[str, np.ndarray | frozenset[str]]
 
 
-class Decision(NamedTuple):
+class Entries(NamedTuple):
     """The entries of a context and of its candidates. `ends` says where each candidate's entries end."""
 
     context: np.ndarray
@@ -44,7 +44,7 @@ class Decision(NamedTuple):
     ends: np.ndarray
 
     @classmethod
-    def of(cls, context: Hashed, items: Sequence[Hashed]) -> "Decision":
+    def of(cls, context: Hashed, items: Sequence[Hashed]) -> "Entries":
         """Join the entries, and give each item its similarities to the context.
 
         Raises:

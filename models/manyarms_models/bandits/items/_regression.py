@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from manyarms_models.bandits.items._entries import FIELD, KEY, QUANTITY, SCALE, Decision
+from manyarms_models.bandits.items._entries import FIELD, KEY, QUANTITY, SCALE, Entries
 from manyarms_models.bandits.outliers import REWARD_REACH
 from manyarms_models.compiling import compiled, inlined
 from manyarms_models.state import State, Stateful
@@ -25,7 +25,7 @@ _PRIOR_DAMPING = 1e-4
 
 
 @dataclass
-class RewardStats(Stateful):
+class RecentRewards(Stateful):
     """Running figures of the latest rewards, and the mean effect that was predicted for their items."""
 
     stored = ("count", "mean", "variance", "effect", "reach")
@@ -82,16 +82,16 @@ class HashedRegression:
         self._explained = explained
         self._clear(bits)
 
-    def predict(self, decision: Decision) -> np.ndarray:
+    def predict(self, decision: Entries) -> np.ndarray:
         """Return the mean and the deviation of each candidate's effect, shaped (2, candidates)."""
         return _predict(self.table, self.priors, self.moments, *decision, self._explained)
 
-    def observe(self, decision: Decision) -> None:
+    def observe(self, decision: Entries) -> None:
         """Add a decision's quantities to their fields' running means and variances."""
         _observe(self.moments, decision.context)
         _observe(self.moments, decision.items)
 
-    def update(self, decision: Decision, target: float, weight: float, variance: float) -> float:
+    def update(self, decision: Entries, target: float, weight: float, variance: float) -> float:
         """Learn the target of a decision's only candidate, and return what was predicted for it.
 
         With a weight of 0, `target` is the change of one that was learnt before.

@@ -9,8 +9,8 @@ import statistics
 
 import numpy as np
 
-from manyarms_models.bandits.items._entries import KEY, QUANTITY, SCALE, Decision
-from manyarms_models.bandits.items._regression import HashedRegression, RewardStats
+from manyarms_models.bandits.items._entries import KEY, QUANTITY, SCALE, Entries
+from manyarms_models.bandits.items._regression import HashedRegression, RecentRewards
 from manyarms_models.state import Stateful
 
 _FIRST_SIZES = 5
@@ -55,7 +55,7 @@ class SizeModel(Stateful):
         """Return what the model of the chance is to learn: the same value for every positive reward."""
         return self.first_sizes[0] if self.applies and reward > 0 and self.first_sizes else reward
 
-    def factors(self, decision: Decision) -> np.ndarray | None:
+    def factors(self, decision: Entries) -> np.ndarray | None:
         """Return each candidate's size as a multiple of `without_size`, or `None` if those are all 1."""
         if not (self.applies and self.ratios.count):
             return None
@@ -68,7 +68,7 @@ class SizeModel(Stateful):
             ratios = np.maximum(ratios + effects, _MIN_SIZE * ratios)
         return self._prices(decision) * ratios / unit
 
-    def add(self, decision: Decision, reward: float, replaces: float | None = None) -> None:
+    def add(self, decision: Entries, reward: float, replaces: float | None = None) -> None:
         """Learn the reward of a decision's only candidate. It may replace one that was learnt before."""
         self.has_negative |= reward < 0
         self.balance += -1 if reward else 1
@@ -96,7 +96,7 @@ class SizeModel(Stateful):
         return self.ratios.variance > (1e-4 * self.ratios.mean) ** 2
 
     def _restart(self) -> None:
-        self.ratios = RewardStats()
+        self.ratios = RecentRewards()
         self.regression = HashedRegression(_BITS, self._forgetting, _EXPLAINED)
 
     def _find_price(self, item: np.ndarray, reward: float) -> None:
@@ -119,7 +119,7 @@ class SizeModel(Stateful):
             self.price = price
             self._restart()
 
-    def _prices(self, decision: Decision) -> np.ndarray:
+    def _prices(self, decision: Entries) -> np.ndarray:
         """Return each candidate's price. One that lacks it has the typical price."""
         if self.price is None:
             return np.ones(len(decision.ends))
@@ -132,7 +132,7 @@ class SizeModel(Stateful):
         return np.maximum(prices, 1e-3 * math.exp(total / count))
 
 
-def _item_first(decision: Decision) -> Decision:
+def _item_first(decision: Entries) -> Entries:
     """Scale the context down, since a reward's size depends mostly on the item alone."""
     context = decision.context.copy()
     context[1:, SCALE] /= math.sqrt(len(context))

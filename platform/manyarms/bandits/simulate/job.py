@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from manyarms.bandits.simulate.native import NativeEngine
 from manyarms.bandits.simulate.problem import Problem
 from manyarms.bandits.simulate.report import REPORTER
-from manyarms.bandits.simulate.runner import Engine, RewardStats, RunnerPlan
+from manyarms.bandits.simulate.runner import Engine, RunnerPlan, Totals
 from manyarms.bandits.simulate.settings import BanditSettings
 from manyarms.core.job import Metrics, Result, Tunable
 from manyarms.errors import SettingError
@@ -39,9 +39,7 @@ class BanditJob(Tunable[BanditSettings]):
         if not self.settings.workers and self.settings.device == "cuda":
             self.settings.device_here()
         self._state = state
-        self._totals = (
-            RewardStats(**state["totals"]) if state else RewardStats.empty(self._plan.problem.shape.arms)
-        )
+        self._totals = Totals(**state["totals"]) if state else Totals.empty(self._plan.problem.shape.arms)
         self.done = self._totals.steps
         resources = self.settings.resources()
         if resources and self.settings.engine == "rllib":
@@ -115,7 +113,7 @@ class BanditJob(Tunable[BanditSettings]):
             "random_regret": totals.random_regret,
         }
 
-    def _by_arm(self, stats: RewardStats) -> dict[str, int]:
+    def _by_arm(self, stats: Totals) -> dict[str, int]:
         return dict(zip(map(str, self._plan.problem.arms), stats.pulls.tolist(), strict=True))
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from manyarms.bandits.simulate.runner import EngineReport, EnvRunner, RewardStats, RunnerPlan
+from manyarms.bandits.simulate.runner import EngineReport, EnvRunner, RunnerPlan, Totals
 from manyarms.bandits.simulate.settings import BanditSettings
 from manyarms.core.settings import Resources
 from manyarms.distributed.actors import ActorPool
@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
     reward: float
     cost: float
 
-    def teach(self, policy: Policy) -> None:
+    def update(self, policy: Policy) -> None:
         if len(self.chosen) == 1:
             policy.update(self.context, self.chosen[0], self.reward)
         else:
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
             policy.update_cost(self.context, candidate, self.cost / len(self.chosen))
 
 
-class Block(NamedTuple):
+class Outcomes(NamedTuple):
     """Many decisions among named arms, and their rewards."""
 
     contexts: Any
@@ -41,14 +41,14 @@ class Block(NamedTuple):
     chosen: np.ndarray
     rewards: np.ndarray
 
-    def teach(self, policy: Policy) -> None:
+    def update(self, policy: Policy) -> None:
         policy.update_batch(*self)
 
 
 class WorkerReport(NamedTuple):
-    stats: RewardStats
+    stats: Totals
     update: Any
-    """What `merge` needs of this worker: its posterior, or a list of `Outcome` and `Block`."""
+    """What `merge` needs of this worker: its posterior, or a list of `Outcome` and `Outcomes`."""
     state: State
 
 
@@ -67,7 +67,7 @@ class Worker:
         self._arms: list[Item] = [{"id": arm} for arm in problem.arms]
         self._has_arms = self._policy.candidates is not None
         self._reports_outcomes = worker > 0 and not self._policy.additive
-        self._outcomes: list[Outcome | Block] = []
+        self._outcomes: list[Outcome | Outcomes] = []
         needs_each_step = self._policy.budget is not None or (self._reports_outcomes and not self._has_arms)
         self._simulates = self._runner.can_simulate and self._policy.simulates and not needs_each_step
 
@@ -98,7 +98,7 @@ class Worker:
             raise RunError(f"The bandit cannot use a step: {error}") from None
         if self._reports_outcomes:
             self._outcomes.append(
-                Block(contexts, self._arms, chosen, rewards[np.arange(len(chosen)), chosen])
+                Outcomes(contexts, self._arms, chosen, rewards[np.arange(len(chosen)), chosen])
             )
         return chosen
 
@@ -118,7 +118,7 @@ class Worker:
     def _learn(self, outcomes: list[Outcome]) -> None:
         try:
             for outcome in outcomes:
-                outcome.teach(self._policy)
+                outcome.update(self._policy)
         except ValueError as error:
             raise RunError(f"The bandit cannot learn from a step: {error}") from None
         if self._reports_outcomes:
@@ -137,7 +137,7 @@ def merge(policy: Policy, updates: list[Any]) -> None:
     policy.set_posterior(updates[0])
     for outcomes in updates[1:]:
         for outcome in outcomes:
-            outcome.teach(policy)
+            outcome.update(policy)
 
 
 class NativeEngine:
@@ -162,7 +162,7 @@ class NativeEngine:
             (report,) = self._pool.scatter(Worker.play, [steps], self._unsent)
             self._unsent = None
             return EngineReport(report.stats, report.update, [report.state])
-        stats = RewardStats.empty(self._arms)
+        stats = Totals.empty(self._arms)
         workers = self._pool.size
         for done in range(0, steps, self._steps_per_sync):
             count = min(self._steps_per_sync, steps - done)

@@ -131,7 +131,10 @@ def _table(settings: BanditSettings) -> Problem:
     if encoding is None or (is_large and settings.engine == "native" and settings.data.encoding_version >= 3):
         table = encoded.columns
         contexts = np.arange(len(labels), dtype=float)[:, None]
-        cells = pd.util.hash_pandas_object(table, index=False).to_numpy()
+        hashable = table.assign(
+            **{name: table[name].map(np.ndarray.tobytes, "ignore") for name in encoded.encoding.vectors}
+        )
+        cells = pd.util.hash_pandas_object(hashable, index=False).to_numpy()
     else:
         cells = contexts = encoded.features
         if data.bias is not False:

@@ -93,7 +93,7 @@ class ResumableEnv:
         if self._history is not None:
             return {"actions": self._history.actions, "total": self._history.total, "code": self._code}
         state = {"env": self._own.get_state(), "observation": self.observation, "stream": self._stream.state}
-        return copy.deepcopy(state)
+        return state if self.is_built_in else copy.deepcopy(state)  # another may reuse its arrays
 
     def _step(self, action: Action) -> tuple[float, float, float]:
         answer = self.env.step(np.array(action, self.env.action_space.dtype) if self._slate else action)

@@ -9,7 +9,7 @@ import numpy as np
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from manyarms.bandits.simulate.runner import EngineReport, EnvRunner, RewardStats, RunnerPlan
+from manyarms.bandits.simulate.runner import EngineReport, EnvRunner, RunnerPlan, Totals
 from manyarms.bandits.simulate.settings import BanditSettings
 from manyarms.core.settings import Resources
 from manyarms.distributed.actors import (
@@ -59,7 +59,7 @@ class _StepwiseWorker(RolloutWorker):
         rewards = np.array([self._runner.act(actions[0].tolist())[0]])
         return SampleBatch(obs=observations, actions=actions, rewards=rewards).as_multi_agent()
 
-    def report(self) -> tuple[RewardStats, State]:
+    def report(self) -> tuple[Totals, State]:
         return self._runner.take_stats(), {"arena": self._runner.get_state(), "rng": self._stream.state}
 
 
@@ -115,7 +115,7 @@ class RLlibEngine:
             for done in range(0, steps, self._stride):
                 self._algorithm.play(min(self._stride, steps - done))
             reports = self._on_runners(_StepwiseWorker.report)
-        stats = sum((stats for stats, _ in reports), RewardStats.empty(self._arms))
+        stats = sum((stats for stats, _ in reports), Totals.empty(self._arms))
         return EngineReport(
             stats, self._algorithm.get_policy().get_weights(), [state for _, state in reports]
         )

@@ -19,7 +19,7 @@ Simulation = Callable[[Any, np.ndarray], np.ndarray]
 
 
 @dataclass
-class RewardStats:
+class Totals:
     """Sums over some steps. A sum is NaN if it is unknown, because it was not reported or not played."""
 
     pulls: np.ndarray
@@ -30,22 +30,22 @@ class RewardStats:
     random_regret: float = 0.0
 
     @classmethod
-    def empty(cls, arms: int) -> "RewardStats":
+    def empty(cls, arms: int) -> "Totals":
         return cls(np.zeros(arms, np.int64))
 
     @property
     def steps(self) -> int:
         return int(self.pulls.sum())
 
-    def __add__(self, other: "RewardStats") -> "RewardStats":
-        return RewardStats(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
 @dataclass(frozen=True)
 class EngineReport:
     """What came of some steps, and where they left the engine."""
 
-    stats: RewardStats
+    stats: Totals
     posterior: State
     workers: list[State]
     """Each worker's `EnvRunner`, stored as `arena`, and its random stream, `rng`."""
@@ -82,7 +82,7 @@ class EnvRunner:
         if state:
             self._rng.bit_generator.state = state["rng"]
         self._shape = shape = plan.problem.shape
-        self._stats = RewardStats.empty(shape.arms)
+        self._stats = Totals.empty(shape.arms)
         cells = shape.arms * shape.features if shape.parametric else shape.arms + plan.problem.width
         self._costs = plan.problem.costs
         self._block = max(1, _CELLS_PER_BLOCK // cells)
@@ -126,10 +126,10 @@ class EnvRunner:
             stats.regret = _add_in_order(stats.regret, regrets)
             stats.cost = np.nan if self._costs is None else _add_in_order(stats.cost, self._costs[arms])
 
-    def take_stats(self) -> RewardStats:
+    def take_stats(self) -> Totals:
         """Return the sums since the last call. The random policy plays its steps now."""
         stats = self._stats
-        self._stats = RewardStats.empty(self._shape.arms)
+        self._stats = Totals.empty(self._shape.arms)
         if self._random is None:
             stats.random_reward = stats.random_regret = np.nan
             return stats

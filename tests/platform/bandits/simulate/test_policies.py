@@ -1,11 +1,12 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import manyarms
 from manyarms import InputError, RunError
-from manyarms.bandits.simulate.native import Block, merge
+from manyarms.bandits.simulate.native import Outcomes, merge
 from manyarms.bandits.simulate.settings import BanditSettings
 from tests.support import DIGITS, crash, reproducible
 
@@ -32,10 +33,10 @@ def test_episodic_workers_merge_into_the_bandit_that_learnt_every_row_once():
         updates = []
         for worker in workers:
             worker.set_posterior(driver.get_posterior())
-            rows = Block(
+            rows = Outcomes(
                 rng.integers(3, size=(4, 2)), alone.candidates, rng.integers(2, size=4), rng.random(4)
             )
-            rows.teach(worker)
+            rows.update(worker)
             alone.learn(rows.contexts, rows.chosen, rows.rewards)
             updates.append([rows] if updates else worker.get_posterior())
         merge(driver, updates)
@@ -173,3 +174,13 @@ def test_a_budget_holds_the_mean_cost_and_the_run_resumes_exactly(run):
     assert (result["budget"], result["budget_feasible"]) == (0.2, True)
     assert f"at a mean cost of {result['mean_cost']:.3g}" in manyarms.report("run-0").read_text()
     assert reproducible(manyarms.resume(crash(experiment, "out"))) == reproducible(result)
+
+
+@pytest.mark.parametrize(("kind", "with_text"), [("auto", False), ("auto", True), ("items", False)])
+def test_a_column_of_lists_is_read_as_vectors(run, kind, with_text):
+    vectors = np.random.default_rng(0).normal(size=(400, 4))
+    table = pd.DataFrame({"v": [None, *vectors[1:]], "sign": vectors[:, 2] > 0})
+    table.assign(**{"note": "six words that say nothing much"} if with_text else {}).to_parquet("t.parquet")
+    result = run({"job": "bandit", "data": {"table": "t.parquet", "label": "sign"}, "policy": {"kind": kind}})
+    assert result["mean_reward"] > 0.8
+    assert "vectors: v" in result["data"]
