@@ -22,7 +22,7 @@ _MANY_VALUES = 8
 _REVIEWS = (32, 64, 128, 256, 512)  # the numbers of first rows at which they may be judged
 _MIN_UNUSUAL_REWARDS = 3
 
-LOW, HIGH, _REACH, _SENTINEL, _FILL = range(5)  # the rows of `OutlierGuard.ranges`
+LOW, HIGH, _REACH, SENTINEL, _FILL = range(5)  # the rows of `OutlierGuard.ranges`
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """Features, arms, rewards and weights."""
@@ -79,7 +79,7 @@ class OutlierGuard(Stateful):
             return None
         self.first_rows = None
         self.ranges = _first_ranges(x)
-        self.ranges[_SENTINEL] = np.nan  # `admit` finds it again, and sees whether it repeats
+        self.ranges[SENTINEL] = np.nan  # `admit` finds it again, and sees whether it repeats
         self.reward_range = np.sort(rewards)[[1, -2]]
         return x, arms.astype(np.int64), rewards, weights
 
@@ -108,7 +108,7 @@ class OutlierGuard(Stateful):
         return x, admit_reward(reward, self.reward_range)
 
     def without_sentinels(self, x: np.ndarray) -> np.ndarray:
-        return np.where(x == self.ranges[_SENTINEL], self.ranges[_FILL], x) if self.has_sentinel else x
+        return np.where(x == self.ranges[SENTINEL], self.ranges[_FILL], x) if self.has_sentinel else x
 
     def revise(self, x: np.ndarray, arm: int, old: float, new: float) -> tuple[np.ndarray, float, float]:
         """Return the features and the old reward as they were learnt, and the new reward as it is to be."""
@@ -128,7 +128,7 @@ class OutlierGuard(Stateful):
 
 def sentinel_of(values: np.ndarray) -> float:
     """Return the value that lies far beyond all the others of a feature, or NaN if there is none."""
-    return float(_first_ranges(values[:, None])[_SENTINEL, 0]) if len(values) >= _REVIEWS[0] else np.nan
+    return float(_first_ranges(values[:, None])[SENTINEL, 0]) if len(values) >= _REVIEWS[0] else np.nan
 
 
 def _first_ranges(x: np.ndarray) -> np.ndarray:
@@ -164,18 +164,18 @@ def admit_features(x: np.ndarray, ranges: np.ndarray) -> bool:
             continue
         bound = ranges[_REACH, i] * max(-ranges[LOW, i], ranges[HIGH, i])
         accepted = x[i]
-        if x[i] == ranges[_SENTINEL, i]:
+        if x[i] == ranges[SENTINEL, i]:
             x[i] = ranges[_FILL, i]
             continue
         if 0 < bound < abs(x[i]):
             found = True
-            accepted = ranges[LOW, i] if math.isnan(ranges[_SENTINEL, i]) else math.copysign(bound, x[i])
-            ranges[_SENTINEL, i] = x[i]
+            accepted = ranges[LOW, i] if math.isnan(ranges[SENTINEL, i]) else math.copysign(bound, x[i])
+            ranges[SENTINEL, i] = x[i]
             x[i] = min(max(x[i], ranges[LOW, i]), ranges[HIGH, i])
         ranges[LOW, i] = min(ranges[LOW, i], accepted)
         ranges[HIGH, i] = max(ranges[HIGH, i], accepted)
-        if abs(ranges[_SENTINEL, i]) <= abs(accepted):
-            ranges[_SENTINEL, i] = np.nan
+        if abs(ranges[SENTINEL, i]) <= abs(accepted):
+            ranges[SENTINEL, i] = np.nan
     return found
 
 
@@ -184,7 +184,7 @@ def replace_sentinels(x: np.ndarray, ranges: np.ndarray) -> None:
     """Do in place what `OutlierGuard.without_sentinels` does, to rows of features."""
     for row in range(len(x)):
         for i in range(x.shape[1]):
-            if x[row, i] == ranges[_SENTINEL, i]:
+            if x[row, i] == ranges[SENTINEL, i]:
                 x[row, i] = ranges[_FILL, i]
 
 

@@ -101,3 +101,15 @@ def test_early_losses_do_not_make_the_safe_arm_win_for_ever(kind):
         acting[:8] = -35
         chosen = play(kind, np.eye(8)[kinds], np.column_stack([np.zeros(800), acting]), seed)
         assert np.mean(chosen[-200:] == (kinds[-200:] >= 4)) > 0.85
+
+
+def test_choose_and_learn_treat_outliers_as_simulate_does():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 3))
+    rewards = x @ rng.normal(size=(3, 4))
+    x[40::9, 1] = -9999
+    rewards[100] = 1e9
+    compiled, plain = (DiscreteBandit(4, 3, seed=0) for _ in range(2))
+    for context, paid, expected in zip(x, rewards, compiled.simulate(x, rewards), strict=True):
+        assert plain.choose(context) == expected
+        plain.learn(context, expected, paid[expected])

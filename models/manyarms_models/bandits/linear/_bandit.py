@@ -201,7 +201,13 @@ class LinearBandit(VectorBandit):
             self._check_alpha(len(rewards))
 
     def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
-        if not self._learn_if_usual(x, arm, reward):
+        if self._learn_if_usual(x, arm, reward):
+            return
+        if self._guard and self._guard.first_rows is None:
+            x, reward = self._guard.admit_one(x, reward)
+            if not self._learn_if_usual(x, arm, reward):
+                self._learn(x[None], np.array([arm]), np.array([reward]), None)
+        else:
             super()._learn_one(x, arm, reward)
 
     def _learn_if_usual(self, x: np.ndarray, arm: int, reward: float) -> bool:
@@ -412,7 +418,7 @@ class DiscreteBandit(LinearBandit, Bandit):
 
     def _is_plain(self, x: Any) -> bool:
         is_vector = type(x) is np.ndarray and x.dtype is _FLOAT64 and x.shape == (self.features,)
-        return is_vector and x.flags.carray and not (self._guard and self._guard.has_sentinel)
+        return is_vector and x.flags.carray
 
     def _check_size(self, arms: int) -> None:
         check_size(arms, self.features)

@@ -69,10 +69,15 @@ def best_option(
 ) -> int:
     """Return the arm, or the row of candidates, with the highest upper confidence bound.
 
-    Returns -1 if several share it, or if x is not finite.
+    Returns -1 if several share it, or if x is not finite or holds a sentinel.
     """
     arms, size = theta.shape
     rows = x.reshape(-1, size)
+    has_sentinel = False
+    for i in range(uint64(size)):
+        has_sentinel |= x[i] == ranges[outliers.SENTINEL, i]
+    if has_sentinel:
+        return -1
     options = max(arms, len(rows))
     scratch = np.empty(6 * arms + 3 * options + inverse.shape[1] + 2 * size)
     terms = scratch[: 5 * arms].reshape(arms, 5)
