@@ -74,8 +74,8 @@ def test_the_lora_example_learns_and_its_adapter_loads_with_peft(monkeypatch):
         pytest.skip(f"{example.MODEL} is not downloaded: run `make pretrained`")
     torch.manual_seed(0)
     model = example.lora_model(labels=4)
-    clients = example.clients_of(example.made_up_questions()[::3], count=4)
-    run = federate(model, clients, rounds=6)
+    clients = example.clients_of(example.made_up_questions())
+    run = federate(model, clients, rounds=10, clients_per_round=4, train={"epochs": 1})
     assert run.result["test_accuracy"] > 0.8
     assert run.result["federated_weights"] == sum(
         each.numel() for each in model.parameters() if each.requires_grad
