@@ -19,6 +19,7 @@ VOTES = 2
 
 _VOTES_SHARE = 0.1  # of a round's precision, 1 / σ²
 _CLIP_STEP = 0.3
+_CLIP_QUANTILE = 0.8  # once most clients are fitted, the median would clip away those with most to teach
 _HISTOGRAM_WIDTH = 3
 
 
@@ -57,7 +58,7 @@ class PrivateAggregator(Stateful):
         sampling_rate: Each client's chance of being in a sample.
 
     Attributes:
-        clip: The longest update. It follows the clients' median.
+        clip: The longest update. It follows the length that four clients in five stay under.
         update_noise: The multiplier on the updates alone, which share each step with the votes.
     """
 
@@ -100,7 +101,7 @@ class PrivateAggregator(Stateful):
         noisy = mean + self._rng.normal(0, self.update_noise * self.clip / self._expected, mean.shape)
         bounded = np.column_stack([np.where(norms <= self.clip, -1, 1), np.nan_to_num(votes).clip(-1, 1)])
         means = bounded.sum(axis=0) / self._expected + self._rng.normal(0, self.vote_error, VOTES + 1)
-        self.clip *= math.exp(_CLIP_STEP * np.clip(means[0], -1, 1))
+        self.clip *= math.exp(_CLIP_STEP * np.clip(means[0] + 2 * _CLIP_QUANTILE - 1, -1, 1))
         return noisy, means[1:]
 
     def median(self, values: np.ndarray, grid: np.ndarray) -> float | None:
@@ -117,5 +118,5 @@ class PrivateAggregator(Stateful):
         counts = np.bincount(bins, minlength=len(grid)) + self._rng.normal(0, self._noise, len(grid))
         # Many bins are empty, so keep only the neighbourhoods that stand out from the noise.
         nearby = np.convolve(counts, np.ones(_HISTOGRAM_WIDTH), "same")
-        counts = np.where(nearby > 3 * math.sqrt(_HISTOGRAM_WIDTH) * self._noise, counts.clip(0), 0)
+        counts = np.where(nearby > 4 * math.sqrt(_HISTOGRAM_WIDTH) * self._noise, counts.clip(0), 0)
         return float(grid[counts.cumsum().searchsorted(counts.sum() / 2)]) if counts.any() else None

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 _MIN_VALIDATORS = 5
 _PRIVATE_RATES = np.arange(-2, 1.6, 0.5)  # decades from the optimiser's usual rate
 _PRIVATE_SGD_RATES = np.arange(-5, 1.6, 0.5)
+_PRIVATE_MAX_GROWTH = 3
 _PRIVATE_RATE_FACTOR = 1 / 3  # the rate that is best for one client is too high for their average
 
 
@@ -341,6 +342,9 @@ class AutoRounds(Rounds):
         update, (better, diverged) = self._release(outcome, np.column_stack([-excess, np.sign(excess - 2)]))
         error = self._aggregator.vote_error
         vote = int(np.sign(better)) if abs(better) > error else 0
+        # Bounded votes favour a model that is confident, even if it is very wrong for a few clients.
+        if self._auto.lr >= _PRIVATE_MAX_GROWTH * self._summary["initial_lr"]:
+            vote = min(vote, 0)
         decision = Decision(vote, "roll_back" if diverged > 2 * error else "average")
         decision = decision if self._auto.rounds else Decision(0, "step")
         self._auto.apply(decision, update)

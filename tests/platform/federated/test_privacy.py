@@ -3,6 +3,7 @@
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from opacus.accountants import PRVAccountant
@@ -11,6 +12,7 @@ from torch import nn
 
 import manyarms
 from manyarms import InputError
+from manyarms_models.federated.privacy import PrivateAggregator
 from tests.support import FEDEX
 
 PLANTED = 300
@@ -40,8 +42,6 @@ def test_a_planted_client_cannot_be_found_unless_the_noise_is_too_low(keys):
 
 
 def test_another_accountant_confirms_the_budget_for_every_sample_that_was_drawn(run):
-    from manyarms_models.federated.privacy import PrivateAggregator
-
     with mock.patch.object(
         PrivateAggregator, "sample", autospec=True, side_effect=PrivateAggregator.sample
     ) as sample:
@@ -84,3 +84,11 @@ def test_batch_norms_statistics_stay_with_the_clients():
 def test_what_would_learn_from_exact_figures_is_refused(overrides):
     with pytest.raises(InputError, match="cannot go with privacy"):
         manyarms.check(PRIVATE, overrides=overrides)
+
+
+def test_the_clipping_norm_finds_the_80th_percentile():
+    aggregator = PrivateAggregator(noise=0.1, clients=1000, sampling_rate=1)
+    norms = np.linspace(0, 50, 1000)
+    for _ in range(200):
+        aggregator.round(np.zeros(1), norms, np.zeros((1000, 2)))
+    assert aggregator.clip == pytest.approx(40, rel=0.02)
