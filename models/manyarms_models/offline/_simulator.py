@@ -19,6 +19,7 @@ _RIDGES = np.logspace(-4, 6, 6)
 _MIN_JITTER = 0.005  # in deviations
 _MAX_JITTER = 0.025
 _ROUNDING = 1e-5  # as a share of a feature's range
+_MAX_SMOOTH_ERROR = 5  # in deviations of the errors
 _LINEAR_SCALE = 3.0  # so that the ridge prefers a line to waves
 
 
@@ -157,13 +158,18 @@ class Simulator:
 
 
 def _fit_dynamics(log: Transitions, rng: np.random.Generator) -> Regression:
-    """Fit the next observation, with as much input noise in each feature as its prediction error."""
+    """Fit the next observation, with as much input noise in each feature as its prediction error.
+
+    Rare jumps, as at a wall, are left to the residuals. They would bend the fit far away from them.
+    """
+    log = log[rng.permutation(len(log))[:_MAX_FITTED_ROWS]]
     dynamics = Regression(log, log.next_observations, rng, _MIN_JITTER)
-    sample = log[rng.permutation(len(log))[:_MAX_SAMPLED_ROWS]]
-    errors = dynamics(sample.observations, sample.actions) - sample.next_observations
-    jitter = (errors.std(axis=0) / moments(log.observations)[1]).clip(_MIN_JITTER, _MAX_JITTER)
-    if jitter.max() < 2 * _MIN_JITTER:
+    errors = (dynamics(log.observations, log.actions) - log.next_observations) / moments(log.observations)[1]
+    is_smooth = (np.abs(errors) <= _MAX_SMOOTH_ERROR * errors.std(axis=0) + _MIN_JITTER).all(axis=1)
+    jitter = errors.std(axis=0).clip(_MIN_JITTER, _MAX_JITTER)
+    if is_smooth.all() and jitter.max() < 2 * _MIN_JITTER:
         return dynamics
+    log = log[is_smooth] if is_smooth.mean() > 0.9 else log
     action_length = log.actions.shape[1] if log.continuous else 0
     return Regression(log, log.next_observations, rng, np.append(jitter, [_MIN_JITTER] * action_length))
 

@@ -10,7 +10,7 @@ from scipy import stats
 from manyarms import Transitions
 from manyarms_models.offline import HeldOutEvaluator, LoggedReturns, compare_episodes
 from manyarms_models.offline._coverage import LoggingPolicy
-from manyarms_models.offline._simulator import Regression
+from manyarms_models.offline._simulator import Regression, _fit_dynamics
 from manyarms_models.spaces import Bounds
 from tests.offline import LENGTH, Always, corridor_log
 
@@ -140,6 +140,24 @@ def test_rounding_in_a_state_that_repeats_is_not_carried_into_the_next():
     step = evaluator(log)._tester.step
     following = step(np.eye(8) * (1 + 8e-6), np.zeros(8, int), np.random.default_rng(0))[0]
     assert following == pytest.approx(np.roll(np.eye(8), 1, axis=1), abs=1e-6)
+
+
+def test_a_rare_jump_does_not_bend_the_dynamics_elsewhere():
+    rng = np.random.default_rng(0)
+    places = rng.uniform(-1, 1, 3000)
+    following = np.where(places < -0.99, 1, 0.9 * places)
+    log = episodes(np.column_stack([places, following]), np.zeros((3000, 1), int), np.zeros((3000, 1)))
+    asked = np.linspace(-0.95, 1.1, 50)[:, None]
+    assert _fit_dynamics(log, rng)(asked, np.zeros(50, int)) == pytest.approx(0.9 * asked, abs=0.02)
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.1, "better"), (0.3, "undecided")])
+def test_an_unfaithful_simulator_decides_only_a_gap_far_beyond_its_error(monkeypatch, error, verdict):
+    monkeypatch.setattr("manyarms_models.offline._held_out._MAX_REPRODUCTION_ERROR", 0)
+    held_out = evaluator(corridor_log(500), actions=3)
+    low = held_out.compare(Always(1)).interval[0]
+    held_out._reproduction_error = 2 * error * low
+    assert held_out.compare(Always(1)).verdict == verdict
 
 
 def test_an_action_borrows_its_dynamics_from_the_others_where_it_was_not_logged():
