@@ -41,8 +41,9 @@ class Evaluation(dict[str, Any]):
 
 def evaluate(
     log: Any,
-    target: Any,
+    target: Any = None,
     *,
+    targets: Any = None,
     out: StrPath | None = None,
     address: str | None = None,
     progress: bool = False,
@@ -56,6 +57,7 @@ def evaluate(
         target: The policy. It is a bandit, a function from a DataFrame of contexts to each arm's probability,
             or the job's `target` block, such as `{"column": "p_new"}`.
             A list of those, or a dict of them by name, compares several.
+        targets: Such a list or dict, in place of `target`, as in the job.
         out: A new folder for the report and the checkpoints. By default nothing is written.
         address: The Ray cluster to use with `workers`.
         progress: Show progress on standard error, if there is an `out`.
@@ -76,8 +78,11 @@ def evaluate(
         >>> result["verdict"], round(result["estimate"]["value"], 1)
         ('better', 1.0)
     """
+    if (target is None) == (targets is None):
+        raise InputError("Give either a target or targets, such as {'kind': 'uniform'}.")
+    policies = _targets(targets if target is None else target)
     top = {key: keys.pop(key) for key in list(keys) if key in EvaluateSettings.model_fields}
-    source = Source.of({**top, "job": "evaluate", "data": {**keys, "log": _log(log)}, **_targets(target)})
+    source = Source.of({**top, "job": "evaluate", "data": {**keys, "log": _log(log)}, **policies})
     with source.locating_errors():
         job = EvaluateJob(source.settings(EvaluateSettings))
         if out is None:

@@ -93,7 +93,7 @@ class EvaluateJob(Tunable[EvaluateSettings]):
             self._scorer.carried = list(state["carried"])
         if not self.finished:
             with self._watching_the_log():
-                self._scorer.fit_reward_models(plan.summary.pieces)
+                self._scorer.fit_reward_model(plan.summary.pieces)
             if any(file.has_changed(thorough=False) for file in plan.files):
                 raise LogChanged
             self._scores = self._score(self.done)

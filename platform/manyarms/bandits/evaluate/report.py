@@ -41,9 +41,10 @@ def summary(result: Result) -> dict[str, str]:
     if not result["supported"]:
         verdict = "None. This log cannot support an answer; see the warnings."
     own_rows = ", on the rows that did not follow the baseline" if result.get("baseline_left_out") else ""
+    estimate = _shown(result["estimates"]["dr"], result)
     lines = {
         "Verdict": verdict,
-        "Estimate": f"{_shown(result['estimates']['dr'], result)} a decision, doubly robust",
+        "Estimate": estimate if estimate == "unknown" else f"{estimate} a decision, doubly robust",
         "Gain a decision": _shown(result["gain"], result, "+"),
         "Logging policy": _shown(result["logging_policy"], result) + own_rows,
     }

@@ -69,6 +69,8 @@ class Scorer:
         carried: For each target, the product of the weights of the latest ranking's slots.
     """
 
+    _model: RewardModel
+
     def __init__(
         self,
         settings: EvaluateSettings,
@@ -98,7 +100,6 @@ class Scorer:
         self._names_all_arms = fields.by_place or any(
             each.is_fitted or each.has_reward_model for each in targets
         )
-        self._models: list[RewardModel] = []
         limit = RewardSums.max_features(settings.folds, len(self._names))
         self._projection = random_projection(self._encoding.width, limit)
         steps = _STEPS if charted or any(each.is_fitted or each.has_reward_model for each in targets) else 1
@@ -110,29 +111,27 @@ class Scorer:
         """Return the row before which the step ends that this row is in."""
         return min((row // self._step + 1) * self._step, self.held_out if row < self.held_out else self.end)
 
-    def fit_reward_models(self, pieces: Sequence[Piece]) -> None:
-        """Fit one for each part. The first learns no held-out reward, so that none can sway a grid's choice.
+    def fit_reward_model(self, pieces: Sequence[Piece]) -> None:
+        """Fit it on the first part, so that no held-out reward can sway a grid's choice.
 
-        Of a long log they learn evenly spaced stretches, with enough rows that more would hardly help.
+        Both parts use it. With one for each, a log that is sorted by arm or reward would bias the estimate.
+        Of a long log it learns evenly spaced stretches, with enough rows that more would hardly help.
         """
         if all(target.has_reward_model for target in self.targets):
             return
         width = self._encoding.width if self._projection is None else self._projection.shape[1]
         shape = (self._folds, len(self._names), width)
         sample = max(_MIN_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COEFFICIENT * shape[1] * shape[2])
-        stretches = [(0, self.end)]
-        if 2 * sample < self.end:
-            starts = (self.end * number // _SAMPLE_STRETCHES for number in range(_SAMPLE_STRETCHES))
+        stretches = [(0, self.held_out)]
+        if 2 * sample < self.held_out:
+            starts = (self.held_out * number // _SAMPLE_STRETCHES for number in range(_SAMPLE_STRETCHES))
             stretches = [(start, start + sample // _SAMPLE_STRETCHES) for start in starts]
         sums = RewardSums.empty(*shape)
-        self._models = []
         for piece in pieces:
             for chunk in self._chunks(piece, stretches, replace(self._fields, raw=(), chances=())):
-                if chunk.start >= self.held_out and not self._models:
-                    self._models.append(sums.fit())
                 arms = chunk.places[chunk.rows.arms]
                 sums.add(self._features(chunk), self._folds_of(chunk), arms, chunk.rows.rewards)
-        self._models += [sums.fit()] * (2 - len(self._models))
+        self._model = sums.fit()
 
     def scores(self, piece: Piece, start: int) -> Iterator[tuple[int, list[Tally]]]:
         """Score a piece from the row `start` on. Yield the next row, and each part's latest tally."""
@@ -141,8 +140,7 @@ class Scorer:
                 target.start(None)  # so that the piece gives the same result on any worker
         for chunk in self._chunks(piece, [(start, self.end)], self._fields):
             parts = [Tally.empty(len(self.targets))] * 2
-            part = int(chunk.start >= self.held_out)
-            parts[part] = self._tally(chunk, part)
+            parts[chunk.start >= self.held_out] = self._tally(chunk)
             stop = chunk.start + len(chunk.rows)
             for target in self.targets if stop == self.end_of_step(chunk.start) else ():
                 target.catch_up()
@@ -207,7 +205,7 @@ class Scorer:
     def _users(self, batch: Batch) -> np.ndarray | None:
         return user_buckets(batch.units) if self._by_user and batch.units is not None else None
 
-    def _tally(self, chunk: Chunk, part: int) -> Tally:
+    def _tally(self, chunk: Chunk) -> Tally:
         batch = chunk.rows
         users = self._users(batch)
         folds = self._folds_of(chunk)
@@ -219,7 +217,7 @@ class Scorer:
             weights = choices.logged / batch.propensities
             if np.isnan(batch.propensities[0]):
                 weights = np.zeros(len(batch))
-            modelled_target, modelled_logged = self._modelled(chunk, choices, part, folds)
+            modelled_target, modelled_logged = self._modelled(chunk, choices, folds)
             if batch.slots is None:
                 self.carried[number] = float(weights[-1])
             else:
@@ -255,20 +253,16 @@ class Scorer:
             evidence, Moments.of(paired, batch.follows, users) if len(paired) > 1 else Moments.empty(2)
         )
 
-    def _modelled(
-        self, chunk: Chunk, choices: Choices, part: int, folds: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _modelled(self, chunk: Chunk, choices: Choices, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the rewards that the model expects of the target's choices, and of the logged ones."""
         arms = chunk.rows.arms
         if (expected := choices.expected_rewards) is not None:
             return (choices.probabilities * expected).sum(axis=1), expected[np.arange(len(arms)), arms]
-        model = self._models[part]
         x = self._features(chunk)
         if choices.probabilities is None:  # the estimate stays unbiased only if the model ignores the arm
-            return (model.predict(x, folds, None),) * 2
-        return model.expect(x, folds, choices.probabilities, chunk.places), model.predict(
-            x, folds, chunk.places[arms]
-        )
+            return (self._model.predict(x, folds, None),) * 2
+        of_target = self._model.expect(x, folds, choices.probabilities, chunk.places)
+        return of_target, self._model.predict(x, folds, chunk.places[arms])
 
     def _weights_of_earlier_slots(self, target: int, batch: Batch, weights: np.ndarray) -> np.ndarray:
         """Where a propensity is given the slots before it, the target must have filled those alike too."""

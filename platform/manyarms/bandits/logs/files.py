@@ -20,7 +20,7 @@ from manyarms.errors import InputError, SettingError
 from manyarms.tables.files import File, FilePart, container_at, digest, split_text, text_blocks
 from manyarms.tables.parquet import open_parquet
 
-_BYTES_OF_A_ROW = 32
+BYTES_OF_A_ROW = 32
 _COMPARED_BYTES = 2**16
 _SECRET = re.compile(r"(?i)://[^/@]*:.*@|[?&][\w-]*(password|secret|token|sig)[\w-]*=")
 _from_uri = pyarrow.fs.FileSystem.from_uri
@@ -147,7 +147,7 @@ class FileLog(Log):
             parts = split_text(self.path, self.size, size, at_blank_lines=self.splits_at_blank_lines)
         elif container == "parquet":
             with open_parquet(self.path) as parquet:
-                parts = parquet.split(size // _BYTES_OF_A_ROW)
+                parts = parquet.split(size // BYTES_OF_A_ROW)
         return list(map(self.with_part, parts))
 
     def with_part(self, part: FilePart) -> Self:

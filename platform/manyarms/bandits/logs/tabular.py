@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from manyarms.bandits.logs.files import FileLog
+from manyarms.bandits.logs.files import BYTES_OF_A_ROW, FileLog
 from manyarms.bandits.logs.log import (
     PROPENSITY_RULE,
     SMALLEST_PROPENSITY,
@@ -33,7 +33,7 @@ from manyarms_models.bandits.items import MAX_SLOTS
 
 _IF_TEXT = "it must be a number. If the column holds names, list it in data.categorical."
 _FIRST_BYTES = 2**18
-_BYTES_OF_A_ROW = 32
+_EXACT_FLOATS = 2**53
 
 
 class _Columns(Log):
@@ -46,6 +46,7 @@ class _Columns(Log):
 
     from_file = True
     roles: dict[str, str]
+    _partition: Mapping[str, str] = {}
 
     def field_names(self) -> list[str]:
         names: list[str] = []
@@ -74,6 +75,8 @@ class _Columns(Log):
                     texts.add(name)
                 elif name in features and np.isnan(numbers).all():
                     continue
+                elif name not in features and (np.abs(numbers) >= _EXACT_FLOATS).any():
+                    texts.add(name)  # ids, which floats would round
                 undecided.remove(name)
         return replace(
             fields,
@@ -146,20 +149,24 @@ class _Columns(Log):
         """Return a column with the type that pandas would give it."""
         column = table.column("data.context", name)
         cells = table.cells[column]
-        if table.has_nulls:
+        if table.has_nulls and not (column in self._partition and cells.dtype == "category"):
             return cells.astype(cells.cat.categories.dtype) if cells.dtype == "category" else cells
         with suppress(InputError):
             if name in fields.numbers:
                 numbers = pd.Series(table.only_numbers(column), cells.index)
                 if cells.dtype != float and str(cells.iloc[0]).strip().lower() in ("true", "false"):
                     return numbers.astype("boolean" if numbers.hasnans else bool)
-                return (
-                    numbers.astype(np.int64)
-                    if (numbers.abs() < 2**53).all() and not (numbers % 1).any()
-                    else numbers
-                )
+                is_whole = (numbers.abs() < _EXACT_FLOATS).all() and not (numbers % 1).any()
+                return numbers.astype(np.int64) if is_whole else numbers
         texts = pd.Series(_texts(table, column, ()), cells.index)
-        return texts.astype(texts.cat.categories.dtype).mask(texts == "")
+        values = texts.astype(object).mask(texts == "")
+        with suppress(ValueError, OverflowError):
+            if (
+                name not in (fields.names or ())
+                and (ids := pd.to_numeric(values)).abs().max() >= _EXACT_FLOATS
+            ):
+                return ids
+        return values
 
 
 class TableLog(_Columns, FileLog):
@@ -210,7 +217,7 @@ class FrameLog(_Columns):
         return False
 
     def split(self, size: int) -> list[Log]:
-        rows = size // _BYTES_OF_A_ROW
+        rows = size // BYTES_OF_A_ROW
         pieces = []
         for start in range(0, len(self._frame), rows):
             pieces.append(piece := copy.copy(self))

@@ -273,3 +273,41 @@ def test_a_chunk_of_a_log_whose_arms_come_and_go_names_only_its_own(monkeypatch)
         "value"
     ] == pytest.approx(1)
     assert max(widths) == 101
+
+
+@pytest.mark.parametrize("column", ["arm", "reward"])
+def test_the_order_of_the_rows_does_not_bias_the_estimate(column):
+    log = clicks(6000, (0.4, 0.35, 0.25)).sort_values(column, kind="stable")
+    for arm, truth in {"b": 0.5, "c": 0.05}.items():
+        found = manyarms.evaluate(log, {"kind": "constant", "arm": arm}, confidence=0.999)["estimate"]
+        assert found["low"] < truth < found["high"]
+
+
+def test_targets_may_be_given_by_the_jobs_own_key():
+    log = clicks(300)
+    targets = {"own": by_device, "b": ALWAYS_B}
+    assert manyarms.evaluate(log, targets=targets) == manyarms.evaluate(log, targets)
+    for given in ({}, {"target": UNIFORM, "targets": targets}):
+        with pytest.raises(InputError, match="either a target or targets"):
+            manyarms.evaluate(log, **given)
+
+
+@pytest.mark.parametrize("context", [None, ["day", "member"]])
+def test_a_function_gets_the_numbers_and_truths_that_folders_are_named_by(context):
+    log = clicks(300).assign(day=lambda log: log.index % 3, member=lambda log: log.age > 40)
+    log.to_parquet("parts", partition_cols=["day", "member"])
+
+    def on_second_day(contexts):
+        return np.where(np.logical_and(contexts["day"] == 2, contexts["member"]), "a", "b")
+
+    found, expected = (manyarms.evaluate(each, on_second_day, context=context) for each in ("parts", log))
+    assert found["estimates"]["ips"] == pytest.approx(expected["estimates"]["ips"])
+
+
+def test_a_function_gets_every_digit_of_a_long_id_in_a_text_file():
+    log = clicks(600).assign(user_id=lambda log: 10**18 + log.index)
+    as_csv(log, "log.csv")
+    result = manyarms.evaluate("log.csv", lambda contexts: np.where(contexts["user_id"] % 2, "a", "b"))
+    weights = (log.arm == np.where(log.index % 2, "a", "b")) / log.propensity
+    assert result["estimates"]["ips"]["value"] == pytest.approx((weights * log.reward).mean())
+    assert result["supported"]
