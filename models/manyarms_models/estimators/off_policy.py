@@ -7,7 +7,7 @@ With the weight w = π(a|x) / p and a reward model q (Dudík, Langford and Li 20
 """
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -108,9 +108,6 @@ class Evidence:
     @classmethod
     def from_state(cls, state: State) -> Self:
         return cls(Moments(**state["moments"]), state["totals"])
-
-    def get_state(self) -> State:
-        return asdict(self)
 
     def __add__(self, other: "Evidence") -> "Evidence":
         return Evidence(self.moments + other.moments, self.totals + other.totals)

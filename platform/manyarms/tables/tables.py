@@ -95,19 +95,11 @@ class Table:
         A column of true and false is one of 1 and 0, as it is in Parquet.
         A column that is mostly numbers is never taken for text: the first other cell is an error.
         """
-        if pd.api.types.is_numeric_dtype(self.cells[column]):
-            values = self.cells[column].to_numpy(dtype=np.float64, na_value=np.nan)
-        elif (parsed := self._parse(column)) is None:
-            return None
-        else:
-            values = parsed
-        return self._bounded(column, values)
+        values = self._parse(column)
+        return None if values is None else self._bounded(column, values)
 
     def only_numbers(self, column: str, advice: str = "it must be a plain number.") -> np.ndarray:
         """Return a column as floats. True is 1 and false is 0. Any other text is refused with `advice`."""
-        cells = self.cells[column]
-        if pd.api.types.is_numeric_dtype(cells):
-            return self._bounded(column, cells.to_numpy(dtype=np.float64, na_value=np.nan))
         if (plain := self._plain_numbers(column)) is not None:
             return self._bounded(column, plain)
         text = self._with_points(column).replace(_TRUTHS)
@@ -201,9 +193,12 @@ class Table:
 
     def _plain_numbers(self, column: str) -> np.ndarray | None:
         """Return the floats of a column whose every cell is a plain number, as is nearly always so."""
-        if not self.decimal_comma and isinstance(self.cells[column].dtype, pd.StringDtype):
+        cells = self.cells[column]
+        if pd.api.types.is_numeric_dtype(cells):
+            return cells.to_numpy(dtype=np.float64, na_value=np.nan)
+        if not self.decimal_comma and isinstance(cells.dtype, pd.StringDtype):
             with suppress(pa.ArrowInvalid):
-                return as_float_array(self.cells[column])
+                return as_float_array(cells)
         return None
 
     def _parse(self, column: str) -> np.ndarray | None:

@@ -81,6 +81,7 @@ def evaluate(
     if (target is None) == (targets is None):
         raise InputError("Give either a target or targets, such as {'kind': 'uniform'}.")
     policies = _targets(targets if target is None else target)
+    keys = {key: each.tolist() if isinstance(each, pd.Index) else each for key, each in keys.items()}
     top = {key: keys.pop(key) for key in list(keys) if key in EvaluateSettings.model_fields}
     source = Source.of({**top, "job": "evaluate", "data": {**keys, "log": _log(log)}, **policies})
     with source.locating_errors():

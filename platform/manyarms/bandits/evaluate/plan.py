@@ -92,7 +92,7 @@ class Plan:
         self._catalogue = read_catalogue(data.items, str(data.arm), data.categorical) if data.items else {}
         in_order = data.format == "store" or any(target.is_fitted for target in wanted)
         self.settings = settings.model_copy(update={"data": data} | ({"workers": 0} if in_order else {}))
-        self.fields = self.log.with_types(self._fields())
+        self.fields = self.log.with_types(self._fields(), self.files[1:])
         with ThreadPoolExecutor() as threads:
             digests = list(threads.map(lambda file: file.fingerprint(), self.files))
         if len(digests) > 1:

@@ -78,6 +78,10 @@ def _matches(location: Path | str) -> tuple[Path | PurePosixPath, list[FilePart]
             infos |= lister.find(match, detail=True) if lister.isdir(match) else {match: lister.info(match)}
     except (pa.ArrowException, OSError) as error:
         raise SettingError("data.log", f"{location} cannot be listed: {error}") from None
+    if any("/_delta_log/" in name for name in infos):
+        raise SettingError(
+            "data.log", f"{location} is a Delta table, whose files keep deleted rows. Read it into a frame."
+        )
     folder = folder.parent if path in infos else folder
     scheme = f"{str(location).partition('://')[0]}://" if remote else ""
     files = [

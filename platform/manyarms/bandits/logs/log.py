@@ -198,8 +198,8 @@ class Log(ABC):
         """List the fields that the first rows have, if the log lets a user choose among them."""
         return []
 
-    def with_types(self, fields: Fields) -> Fields:
-        """Decide which fields are text, if that depends on the first rows, so that all pieces agree."""
+    def with_types(self, fields: Fields, later: Sequence[Any] = ()) -> Fields:
+        """Decide which fields are text, so that all pieces agree. `later` are the log's other files."""
         return fields
 
     def remarks(self) -> list[str]:

@@ -3,7 +3,7 @@
 import copy
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
@@ -58,14 +58,18 @@ class _Columns(Log):
         next(self._tables(all_columns, 2**12), None)
         return names
 
-    def with_types(self, fields: Fields) -> Fields:
+    def with_types(self, fields: Fields, later: Sequence["_Columns"] = ()) -> Fields:
         """Decide each field by the first rows that give it a value."""
         features = set(fields.names or ())
         others = {*fields.raw, *filter(None, [fields.unit])} - features
         texts = set(fields.texts)
         vectors = dict(fields.vectors)
         undecided = (features | others) - texts - fields.numbers - vectors.keys()
-        tables = self._tables(lambda header: list(self._used(header, fields)), _FIRST_BYTES)
+        tables = (
+            table
+            for log in (self, *later)
+            for table in log._tables(lambda header: list(self._used(header, fields)), _FIRST_BYTES)
+        )
         while undecided and (table := next(tables, None)):
             for name in sorted(undecided):
                 column = table.column("data.context", name)

@@ -311,3 +311,22 @@ def test_a_function_gets_every_digit_of_a_long_id_in_a_text_file():
     weights = (log.arm == np.where(log.index % 2, "a", "b")) / log.propensity
     assert result["estimates"]["ips"]["value"] == pytest.approx((weights * log.reward).mean())
     assert result["supported"]
+
+
+@pytest.mark.parametrize("write", [as_csv, pd.DataFrame.to_parquet])
+@pytest.mark.parametrize("rows", [0, 5])
+def test_a_field_gets_its_type_from_the_first_file_that_gives_it_a_value(write, rows):
+    log = clicks(300)
+    log.loc[: rows - 1, "device"] = None
+    Path("parts").mkdir()
+    write(log[:rows], "parts/0")
+    write(log[rows:], "parts/1")
+    assert_same(*(manyarms.evaluate(each, ALWAYS_B, context=log.columns[:2]) for each in ("parts", log)))
+
+
+def test_a_delta_table_is_refused_since_its_files_keep_deleted_rows():
+    Path("table/_delta_log").mkdir(parents=True)
+    Path("table/_delta_log/0.json").write_text("{}")
+    clicks(30).to_parquet("table/part-0.parquet")
+    with pytest.raises(InputError, match="is a Delta table"):
+        manyarms.evaluate("table", UNIFORM)
