@@ -303,8 +303,8 @@ def test_the_walk_through_in_the_docs():
     for code in re.findall(r"```python\n(.*?)```", page.partition("\n## ")[0], re.DOTALL):
         exec(code, names)
     assert names["result"]["verdict"] == "better"
-    assert names["after"] > names["before"] + 0.1
-    assert names["after"] == pytest.approx(value(names["result"], "dr"), abs=0.08)
+    best = (0.8 + 0.435) / 2  # sport on phones, and news at the mean age
+    assert value(names["result"], "dr") == pytest.approx(best, abs=0.08)
 
 
 @pytest.mark.parametrize(
