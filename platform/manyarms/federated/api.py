@@ -1,9 +1,14 @@
 """`manyarms.federate`: the federated job, for a model and datasets that are objects already."""
 
+import hashlib
+import inspect
+import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +23,11 @@ from manyarms.core.source import Source
 from manyarms.distributed.local import run_to_end
 from manyarms.errors import InputError
 from manyarms.federated.job import FedExJob
-from manyarms.federated.settings import FedExSettings
+from manyarms.federated.settings import FedExSettings, is_tuned_by_hand
 from manyarms.federated.training.weights import copy_of, stored_tensors
 from manyarms.federated.user_code import GIVEN
+
+logger = logging.getLogger(__name__)
 
 _MIN_SHARED_BYTES = 2**24
 
@@ -99,10 +106,13 @@ def federate(
             experiment[block] = {**inner, name: None}
     objects = {key: each for key, each in given.items() if callable(each)}
     named = {key: GIVEN if key in objects else each for key, each in given.items() if each is not None}
-    source = Source(Source.of(experiment).overridden(named).values)
+    values = Source.of(experiment).overridden(named).values
+    source = Source({"tuner": "fedex" if is_tuned_by_hand(values) else "auto"} | values)
     with source.locating_errors():
         with _refusing_calls(model):
             job = FedExJob(source.settings(FedExSettings).with_objects(objects))
+        code = {key: each for key, each in objects.items() if not key.endswith("factory")}
+        job.fingerprint += hashlib.sha256(_describe([model, *code.values()]).encode()).hexdigest()
         folder, result = _run(job, None if out is None else Path(out), address, progress)
     # The file is mapped copy-on-write, so the result takes no memory and shares none with the caller's model.
     saved = safetensors.torch.load_file(folder.path / "model.safetensors")
@@ -117,6 +127,8 @@ def _run(job: FedExJob, out: Path | None, address: str | None, progress: bool) -
     folder = (
         RunFolder.open(out) if out and resumes else RunFolder.create(out, "federate", job.settings.resolved())
     )
+    if resumes:
+        logger.warning("%s holds a run already, so its weights are used in place of the model's own.", out)
     try:
         with folder.locked():
             if (result := folder.read_result()) is None:
@@ -127,6 +139,24 @@ def _run(job: FedExJob, out: Path | None, address: str | None, progress: bool) -
         if not resumes:
             folder.abandon(was_there=was_there)
         raise
+
+
+def _describe(value: Any) -> str:
+    """Return text that changes when a model's layers or a function's code do, but not between processes."""
+    if isinstance(value, list | tuple):
+        return repr(list(map(_describe, value)))
+    if inspect.iscode(value):
+        return _describe([value.co_code, value.co_names, value.co_consts])
+    if inspect.isfunction(value):
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        return _describe([value.__code__, value.__defaults__, [x for x in captured if isinstance(x, Number)]])
+    if inspect.isclass(value):
+        return _describe(list(filter(inspect.isfunction, vars(value).values())))
+    text = repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
+    if isinstance(value, nn.Module):
+        options = [each for name, each in vars(value).items() if isinstance(each, float) and name[0] != "_"]
+        text += _describe([type(value), options])
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
 def _working_copy(model: nn.Module) -> nn.Module:

@@ -1,6 +1,7 @@
 """The federated job: its data and actors, its evaluations, and its result. `rounds.py` runs each round."""
 
 import math
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -83,7 +84,12 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
             self._require_room([Capacity.here()], local.weights.size)
         self._check_dropout()
         if settings.privacy is not None:
-            privacy_cost(settings, len(federation.roster.seen))
+            privacy_cost(settings, clients := len(federation.roster.seen))
+            if settings.privacy.delta >= 1 / clients:
+                problem = f"A privacy.delta of 1 / {clients:,} or more allows a whole client to be exposed."
+                warnings.warn(
+                    f"{problem} Use one well under that, such as {0.01 / clients:.0e}.", stacklevel=1
+                )
         self._initial_policy = initial_policy(settings, federation.roster.clients)
         self._reader = ScoreReader(settings, federation, local.objective.is_default)
         layout = [(name, tuple(tensor.shape)) for name, tensor in stored_tensors(local.model).items()]
@@ -205,9 +211,8 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         if "privacy" in result:
             covered = [name for name in self.artifacts() if name.startswith(("model", "policy", "adapter"))]
             result["privacy"] |= {"covered": covered, "not_covered": sorted(result.keys() - _COVERED_KEYS)}
-            result["privacy"]["public"] = ["the number of clients"] + ["encoding.json"] * bool(
-                federation.encoding
-            )
+            public = ["the number of clients", "the numbers of features, classes and tokens"]
+            result["privacy"]["public"] = [*public, "encoding.json"] if federation.encoding else public
         return result | {"timing": {"hosts": self._pool.hosts()}}
 
     def artifacts(self) -> dict[str, Any]:

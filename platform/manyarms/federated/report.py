@@ -84,7 +84,7 @@ def _privacy(result: Result) -> dict[str, str]:
         "Privacy": f"ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g} for each client, with a noise "
         f"multiplier of {privacy['noise_multiplier']:.3g}. It covers {', '.join(privacy['covered'])}",
         "Not covered": "the losses, accuracies and counts here, which the simulation measures exactly",
-        "Taken as public": " and ".join(privacy["public"]),
+        "Taken as public": "; ".join(privacy["public"]),
     }
 
 

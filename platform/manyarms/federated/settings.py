@@ -117,6 +117,14 @@ _SET_BY_AUTO = [
 ]
 
 
+def is_tuned_by_hand(given: dict[str, Any]) -> bool:
+    """Tell whether an experiment sets a rate, the server's step, or anything of the FedEx policy."""
+    sets_rate = any(
+        isinstance(given.get(block), dict) and name in given[block] for block, name in _SET_BY_AUTO
+    )
+    return sets_rate or any(given.get(key) for key in ("space", "arms", "perturb", "fedex"))
+
+
 class EvaluationSettings(Block):
     """When and how the global model is measured."""
 
@@ -180,7 +188,7 @@ class FedExSettings(JobSettings):
     """How many Ray actors simulate the clients. With 0, this process does."""
     data: FederationData
     tuner: Literal["fedex", "auto"] = "auto"
-    """It is `fedex` if the experiment sets a space, a rate, an optimiser, `server` or `fedex`."""
+    """It is `fedex` if the experiment sets a space, a rate, `server` or (in a file) an optimiser."""
     rounds: Count = 60
     """How many rounds to train for."""
     clients_per_round: Count | None = None
@@ -267,10 +275,8 @@ class FedExSettings(JobSettings):
         """Default to `tuner: fedex` if the experiment sets anything that `auto` would choose or ignore."""
         if given.get("tuner") is not None:
             return given
-        keys = [*_SET_BY_AUTO, ("train", "optimizer")]
-        by_hand = any(isinstance(given.get(block), dict) and name in given[block] for block, name in keys)
-        by_hand = by_hand or any(given.get(key) for key in ("space", "arms", "perturb", "fedex"))
-        return given | {"tuner": "fedex" if by_hand else "auto"}
+        names_optimizer = isinstance(given.get("train"), dict) and "optimizer" in given["train"]
+        return given | {"tuner": "fedex" if names_optimizer or is_tuned_by_hand(given) else "auto"}
 
     @model_validator(mode="before")
     @classmethod

@@ -77,6 +77,23 @@ def test_the_same_call_resumes_and_another_is_refused():
             federate(model, clients, **keys)
 
 
+def test_an_edited_model_or_loss_never_gets_the_old_run_back():
+    def call(activation=nn.ReLU, scale=1):
+        model = nn.Sequential(nn.Linear(4, 4), activation(), nn.Linear(4, 2))
+        return federate(
+            model, signs(), loss=lambda z, y: scale * nn.functional.cross_entropy(z, y), rounds=1, out="out"
+        )
+
+    assert same(call().model, call().model)
+    for edit in ({"activation": nn.Sigmoid}, {"scale": 100}):
+        with pytest.raises(InputError):
+            call(**edit)
+
+
+def test_the_tuner_finds_the_rate_of_a_named_optimiser():
+    assert federate(network(), signs(), train={"optimizer": "adamw"}).result["optimizer"] == "adamw"
+
+
 def test_traffic_and_checkpoints_follow_the_trained_weights():
     sizes = []
 

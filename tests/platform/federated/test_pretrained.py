@@ -36,7 +36,9 @@ def counting(clients=4, rows=30):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_causal_model_learns_the_next_token_and_keeps_its_tied_weights(dtype):
-    run = federate(language_model().to(dtype), counting(), train={"optimizer": "adamw", "epochs": 3})
+    run = federate(
+        language_model().to(dtype), counting(), train={"optimizer": "adamw", "lr": 0.01, "epochs": 3}
+    )
     assert run.result["test_accuracy"] > 0.95
     assert run.model.dtype == dtype
     assert run.model.lm_head.weight is run.model.transformer.wte.weight

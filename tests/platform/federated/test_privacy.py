@@ -92,3 +92,34 @@ def test_the_clipping_norm_finds_the_80th_percentile():
     for _ in range(200):
         aggregator.round(np.zeros(1), norms, np.zeros((1000, 2)))
     assert aggregator.clip == pytest.approx(40, rel=0.02)
+
+
+class Recording(nn.Linear):
+    """It starts its bias from the first batch, as ActNorm does, and keeps rows in a large queue."""
+
+    def __init__(self):
+        super().__init__(2, 1)
+        self.register_buffer("is_set", torch.tensor(False))
+        self.register_buffer("queue", torch.zeros(40_000, 2))
+
+    def forward(self, x):
+        if not self.is_set:
+            self.bias.data.fill_(x.max())
+            self.is_set.fill_(True)
+        self.queue[: len(x)] = x
+        return super().forward(x)
+
+
+def test_what_a_forward_pass_records_of_a_client_is_not_released():
+    clients = [(x, x[:, 0]) for x in torch.randn(200, 10, 2)]
+    clients[0][0].fill_(1e6)
+    run = manyarms.federate(
+        Recording(), clients, rounds=1, privacy=BUDGET, train={"lr": 0.01}, progress=False
+    )
+    assert not run.model.queue.any()
+    assert run.model.bias.abs() < 1e3
+
+
+def test_a_delta_that_could_expose_a_client_is_warned_of():
+    with pytest.warns(UserWarning, match="whole client"):
+        manyarms.check(PRIVATE, overrides={"privacy.delta": 0.1})

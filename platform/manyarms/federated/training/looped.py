@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ from manyarms.federated.training.weights import (
     copy_of,
     stored_tensors,
     travelling_names,
+    unchanged,
 )
 from manyarms_models.seeding import seed_globals, seeded_globals
 
@@ -109,8 +112,13 @@ class LoopedTrainer:
             self._fixed = [each for each in norms if each.track_running_stats] if settings.privacy else []
             self._has_batch_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in norms)
             self.inputs = ModelInputs(self.model, federation.rows, device)
-            self.objective = self._checked_objective()
-            self.frozen = FrozenWeights({}) if settings.send_frozen else frozen or self._find_frozen()
+            # These trials use real rows, which a model may record. A private run must not start from that.
+            skipped = frozen.tensors if frozen else ()
+            trial = partial(unchanged, self.model, skipped) if settings.privacy else nullcontext
+            with trial():
+                self.objective = self._checked_objective()
+            with trial():
+                self.frozen = FrozenWeights({}) if settings.send_frozen else frozen or self._find_frozen()
             self._client, self._shared = self._own_client()
         travelling, personal = travelling_names(self.model, self.frozen.tensors, settings.personal)
         self.weights = FlatWeights(self.model, travelling, list(self._shared.values()))
@@ -156,6 +164,9 @@ class LoopedTrainer:
                 seed_globals(0, self._device)
                 self.become(states[index] if states else {})
                 scores.append(self._score(own, detailed=detailed))
+                if self._settings.privacy:  # what the model recorded of one client must not reach the next
+                    self.weights.undo()
+                    self._reset_scratch()
         return scores
 
     def become(self, state: ClientState) -> None:

@@ -4,7 +4,8 @@ import copy
 import fnmatch
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -40,6 +41,18 @@ def copy_of(model: nn.Module, replacements: Callable[[str, Tensor], Tensor | Non
         computed = (each for each in vars(module).values() if isinstance(each, Tensor) and not each.is_leaf)
         memo |= {id(each): each.detach() for each in computed}
     return copy.deepcopy(model, memo)
+
+
+@contextmanager
+def unchanged(model: nn.Module, skipped: Collection[str]) -> Iterator[None]:
+    """Undo whatever the block writes into the model's parameters and buffers, except the `skipped` ones."""
+    first = {
+        name: each.detach().clone() for name, each in named_tensors(model).items() if name not in skipped
+    }
+    yield
+    for name, tensor in named_tensors(model).items():
+        if name in first and not torch.equal(tensor, first[name]):
+            tensor.data = first[name]
 
 
 @dataclass(frozen=True)
