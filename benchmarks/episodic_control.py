@@ -37,7 +37,7 @@ def episodic(env: str, steps: int, seed: int) -> tuple[Curve, float]:
 
 
 def ppo(env: str, steps: int, seed: int) -> Iterator[tuple[int, float]]:
-    """Train with the rates of RLlib's own CartPole example, until it has learnt the task."""
+    """Train until the task is learnt, and yield the steps and the greedy return after each iteration."""
     from ray.rllib.algorithms.ppo import PPOConfig
 
     config = PPOConfig().environment(env).debugging(seed=seed, log_level="ERROR")

@@ -26,8 +26,10 @@ from ._transitions import Transitions as Transitions
 from ._transitions import bounds_of as bounds_of
 from ._transitions import described as described
 from ._transitions import digest as digest
+from ._transitions import episode_bounds as episode_bounds
 from ._transitions import episode_returns as episode_returns
 from ._transitions import named as named
+from ._transitions import with_step_limit as with_step_limit
 from ._verdict import Comparison as Comparison
 from ._verdict import LoggedReturns as LoggedReturns
 from ._verdict import compare_episodes as compare_episodes

@@ -29,6 +29,7 @@ _MIN_ROWS = 12
 _MAX_ACTIONS = 256
 _MAX_RULE_ERROR = 0.2
 _MAX_RULE_VARIANCE = 0.1  # the share of a continuous action's variance that a rule's model may miss
+_MAX_PERIOD = 31
 _SURE_SHARE = 0.3
 _MAX_SURE_ERROR = 0.004
 _NETWORK = {"hidden_layer_sizes": 24, "activation": "tanh", "solver": "lbfgs", "max_iter": 120, "alpha": 0.01}
@@ -169,7 +170,7 @@ class LoggingPolicy:
         self._test = log[: len(log) // 3]
         if log.continuous:
             self.is_deterministic = self._unexplained_variance() < _MAX_RULE_VARIANCE
-        elif not np.ptp(self._training.actions):
+        elif not np.ptp(self._training.actions) or self._follows_a_whole_number():
             self.is_deterministic = True
         else:
             self._classify(rng, one_step=bool((log.terminals | log.timeouts).all()))
@@ -184,6 +185,22 @@ class LoggingPolicy:
         if not self.withholds_actions:
             return np.ones(len(actions), bool)
         return self._chance_of(observations, actions) >= self._least_chance
+
+    def _follows_a_whole_number(self) -> bool:
+        """Tell whether a day's number or an id, or its remainder, decides the action. Models miss that."""
+        actions = np.unique(np.append(self._training.actions, self._test.actions), return_inverse=True)[1]
+        features = np.vstack([self._training.observations, self._test.observations]).T
+        known = len(self._training)
+        rule_error = _MAX_SURE_ERROR * (np.bincount(actions).max() < 0.98 * len(actions))
+        for values in (each for each in features if np.ptp(each) > 1 and (each == each.round()).all()):
+            for keys in (values, *(values % period for period in range(2, _MAX_PERIOD + 1))):
+                groups = np.unique(keys, return_inverse=True)[1]
+                table = np.full(groups.max() + 1, -1)
+                table[groups[:known]] = actions[:known]
+                is_seen = (predicted := table[groups[known:]]) >= 0
+                if is_seen.sum() >= 50 and (predicted != actions[known:])[is_seen].mean() < rule_error:
+                    return True
+        return False
 
     def _classify(self, rng: np.random.Generator, *, one_step: bool) -> None:
         forest = ExtraTreesClassifier(16, min_samples_leaf=2, random_state=0)

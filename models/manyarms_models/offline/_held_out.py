@@ -11,7 +11,7 @@ from manyarms_models import checks
 from manyarms_models.offline._coverage import Coverage, Embedding, relevance
 from manyarms_models.offline._learner import Policy, actions_of
 from manyarms_models.offline._simulator import Rollouts, Simulator, replay, roll_out
-from manyarms_models.offline._transitions import Transitions, episode_bounds, episode_returns
+from manyarms_models.offline._transitions import Transitions, episode_bounds, episode_returns, with_step_limit
 from manyarms_models.offline._verdict import Comparison, LoggedReturns, welch_margin
 from manyarms_models.spaces import ActionSpace, checked_actions
 
@@ -68,7 +68,7 @@ class HeldOutEvaluator:
                 f"the log has {len(lengths)} episode(s), and with no env it takes three: to train on, "
                 "to choose by and to test. Give an env, or mark where the episodes end."
             )
-        self._log = _with_step_limit(log, self._bounds)
+        self._log = with_step_limit(log)
         self._actions = actions
         self._seed = seed
         self._lengths = lengths
@@ -296,17 +296,6 @@ class HeldOutEvaluator:
 
     def _rng(self, stream: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(4, stream)))
-
-
-def _with_step_limit(log: Transitions, bounds: np.ndarray) -> Transitions:
-    """Mark the longest episodes as timed out if most have that length, since no state predicts a clock."""
-    lengths = np.diff(bounds)
-    is_full = lengths == lengths.max()
-    if lengths.max() == 1 or is_full[is_full | log.terminals[bounds[1:] - 1]].mean() <= 0.5:
-        return log
-    by_clock = np.zeros(len(log), bool)
-    by_clock[bounds[1:][is_full] - 1] = True
-    return replace(log, terminals=log.terminals & ~by_clock, timeouts=log.timeouts | by_clock)
 
 
 def _variance_of_mean(returns: np.ndarray) -> float:

@@ -105,6 +105,25 @@ def episode_returns(log: Transitions, gamma: float = 1.0) -> np.ndarray:
     return np.add.reduceat(log.rewards * np.float64(gamma) ** ages, bounds[:-1])
 
 
+def with_step_limit(log: Transitions) -> Transitions:
+    """Mark the longest episodes as timed out if most have that length, since no state predicts a clock.
+
+    Args:
+        log: Episodes, in order.
+
+    Returns:
+        A copy with those flags changed, or the log itself if there is no such length.
+    """
+    bounds = episode_bounds(log)
+    lengths = np.diff(bounds)
+    is_full = lengths == lengths.max()
+    if lengths.max() == 1 or is_full[is_full | log.terminals[bounds[1:] - 1]].mean() <= 0.5:
+        return log
+    by_clock = np.zeros(len(log), bool)
+    by_clock[bounds[1:][is_full] - 1] = True
+    return replace(log, terminals=log.terminals & ~by_clock, timeouts=log.timeouts | by_clock)
+
+
 def described(log: Transitions) -> str:
     """Describe a log.
 

@@ -33,7 +33,10 @@ _DATA_PROGRAMS = {
 _PROGRAM = re.compile(r"(?:^|[;&|(\n])\s*(?:(?:if|then|else|sudo)\s+|\w+=[^\s;&|(]*\s*)*([^\s;&|()]*)")
 _SCRIPT_CALL = re.compile(r"\s*(?:sudo )?(?:(?:ba)?sh +[\w./][\w./-]*|\.{0,2}/[\w./-]+\.sh) [^;&|(\n]*\s*")
 _SED_PART = r"(?:\\.|(?!\2)[^\\])*"
-_IN_REPLACEMENT = re.compile(rf"\b(sed|perl)\b.*?(?<![a-zA-HJ-Z_-])s([^\w\s\\'\"]){_SED_PART}\2{_SED_PART}$")
+_IN_REPLACEMENT = re.compile(
+    rf"\b(sed|perl)\b.*?(?<![a-zA-HJ-Z_\\-])s([/|#,@:!%~;]){_SED_PART}\2{_SED_PART}$"
+)
+_SED_RUNS_INPUT = re.compile(r"\bsed\b.*(?:\s-[a-zA-Z]*f|\s--f|(?<![\w\\.=-])[gpI\d]*e[gpI]*(?![\w.=/-]))")
 _RUNS_OUTPUT = re.compile(
     r"""\b(?:eval|ssh|xargs\s.*sh)\s | (?<![\w.])(?:ba|da|k|z)?sh(?:\s+-\w+)*\s+-\w*c | \$\(\(
     | \|\s*\S*\b(?<!\.)(?:ba|da|k|z)?sh(?:\s+-\w+)*\s*(?:$|[;&|)]) | (?:^|[;&|(\n])\s*\$\{?out\b""",
@@ -159,6 +162,8 @@ def with_value(command: str, value: str, *, quote_for_sed: bool = False) -> tupl
         text = value
         if sed := _IN_REPLACEMENT.search(statement):
             special = sed[2] + ("\\&\n" if sed[1] == "sed" else "\\$@")
+            if not _PLAIN.fullmatch(value):  # whichever `s` is the real command, its delimiter is escaped
+                special += "".join(re.findall(r"""s([^\w\s\\'"])""", statement))
             text = re.sub(f"[{re.escape(special)}]", r"\\\g<0>", value)
             if quote_for_sed and len(value.split()) > 1 and _open_quote(before) == "'":
                 text = f'"{text}"'
@@ -189,6 +194,8 @@ def _takes_as_data(command: str, value: str) -> bool:
         return False
     if _SCRIPT_CALL.fullmatch(bare):
         return True
+    if _SED_RUNS_INPUT.search(command):
+        return False
     uses_variables = re.search(r"\$\(|(?:^|[;&|\n])\s*\w+=", bare)
     if uses_variables and not _WORDS.fullmatch(value):  # a later expansion would split or interpret it
         return False

@@ -38,7 +38,7 @@ def best_configuration(result: Result) -> list[Figure]:
     if result["best_config"] == result["baseline_config"]:
         caption = "This is the baseline, since nothing was shown to beat it."
     elif not result["improved"]:
-        caption = "This is the best single trial. It was not measured again, so it may have been lucky."
+        caption = "It was not confirmed to be better than the baseline."
     config = config_from_json(result["baseline_config"] | result["best_config"])
     return [
         Code("The best configuration", caption, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
@@ -132,6 +132,8 @@ def _verdict(result: Result) -> str:
     interval = "95%: " + " to ".join(f"{'-' if end < 0 else '+'}{shown(abs(end))}" for end in (low, high))
     if low == high:
         interval = "the same in every measurement"
+    if not result["improved"] and result["best_config"] != result["baseline_config"]:
+        return f"No improvement was confirmed, but a finalist meets {bounds}, which the baseline may miss"
     if not result["improved"]:
         return f"No improvement stands out from the noise (the best finalist, {interval})"
     verdict = f"is {shown(abs(value))} {'worse' if value < 0 else 'better'} than the baseline ({interval})"

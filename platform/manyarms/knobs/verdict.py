@@ -106,7 +106,8 @@ def conclude(study: Study) -> dict[str, Any]:
     gain = leader.gain if leader else Gain(0.0)
     stands_out = (gain.value if gain.low is None else gain.low) > 0
     best = leader if leader and leader.meets_bounds and (baseline_misses or stands_out) else baseline
-    improved = best is not baseline and gain.low is not None
+    is_confirmed = gain.low is not None and (stands_out or scoring.surely_misses(baseline_runs))
+    improved = best is not baseline and is_confirmed
     interval = [scoring.relative(end, baseline.value) for end in (gain.low, gain.high)]
     if leader and not scoring.combined:
         interval = list(gain.shares(values[leader.trial], values[BASELINE], scoring.sign) or interval)
@@ -150,6 +151,8 @@ def _sample(study: Study, number: int) -> list[Trial]:
     if study.min_repeats == 1:
         return measured
     finals = [run for run in measured if run.phase == "final"]
+    if number == BASELINE and len(finals) == 2 and finals[0].readings == finals[1].readings:
+        return measured  # two readings of a coarse metric often tie by chance
     return finals or [run for run in measured[1:] if run.number < 0] or measured[:1]
 
 

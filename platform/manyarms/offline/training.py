@@ -1,5 +1,6 @@
 """What `job: offline` and `offline_trainer` share: the plan, the evaluator, and the loop as a job."""
 
+import itertools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from manyarms_models.offline import (
     Transitions,
     actions_of,
     compare_episodes,
+    episode_bounds,
+    with_step_limit,
 )
 from manyarms_models.spaces import ActionSpace, Bounds
 from manyarms_models.state import State
@@ -82,7 +85,11 @@ class EnvEvaluator:
         raise RunError(f"A worker died {1 + self._retries} times over one evaluation. The last time: {cause}")
 
     def compare(self, policy: Policy, returns: np.ndarray) -> Comparison:
-        return compare_episodes(returns, self._log, self._env.step_limit or ENDLESS_STEPS)
+        # Ends that pile up at one length were a logger's time limit, if the policy can play for longer.
+        limited = with_step_limit(self._log)
+        was_cut = (limited.terminals != self._log.terminals).any() and self._outlasts_the_log(policy)
+        log = limited if was_cut else self._log
+        return compare_episodes(returns, log, self._env.step_limit or ENDLESS_STEPS)
 
     def hosts(self) -> list[str]:
         return self._pool.hosts() if self._pool else []
@@ -92,6 +99,20 @@ class EnvEvaluator:
         self._pool = None
         if pool is not None:
             pool.close()
+
+    def _outlasts_the_log(self, policy: Policy) -> bool:
+        def steps(seed: int) -> int:
+            counter = itertools.count()
+
+            def act(observations: np.ndarray) -> np.ndarray:
+                next(counter)
+                return actions_of(policy, observations)
+
+            self._env.play(act, [seed])
+            return next(counter)
+
+        longest = np.diff(episode_bounds(self._log)).max()
+        return any(steps(seed) > longest for seed in self._fresh_seeds)
 
     def _evaluate(self, policy: Policy, seeds: list[int]) -> np.ndarray:
         if self._pool is None:

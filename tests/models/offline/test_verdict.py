@@ -160,6 +160,15 @@ def test_an_unfaithful_simulator_decides_only_a_gap_far_beyond_its_error(monkeyp
     assert held_out.compare(Always(1)).verdict == verdict
 
 
+@pytest.mark.parametrize("explores", [False, True])
+def test_a_rule_on_the_day_of_the_week_is_no_exploration(explores):
+    rng = np.random.default_rng(0)
+    days = rng.integers(5000, size=(600, 1))
+    actions = (days % 7 >= 5) ^ (explores & (rng.random(days.shape) < 0.2))
+    log = episodes(np.tile(days, 2), actions.astype(int), np.zeros(days.shape))
+    assert LoggingPolicy(log, rng).is_deterministic != explores
+
+
 def test_an_action_borrows_its_dynamics_from_the_others_where_it_was_not_logged():
     rng = np.random.default_rng(0)
     places = rng.uniform(-3, 3, 2000)

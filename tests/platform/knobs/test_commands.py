@@ -36,6 +36,7 @@ ANY_VALUE = [
     "sed -i 's/.*/$value/' k",
     'sed -i --expression="1,+3s/.*/$value/" k',
     "sed -i '/^OLD/Is/.*/$value/' k",
+    r"sed -i '/^\s*old\s*/s/.*/$value/' k",
 ]
 ANY_VALUE_IN_FORMAT_1 = [
     f"cat <<EOF > /dev/null\nit's\nEOF\n{PRINT} $value | tee k > /dev/null",
@@ -185,6 +186,8 @@ def test_a_number_does_not_extend_a_group_s_number_in_perl(group):
     [
         ('sed -i "s/^V=[^/]*/V=$value/" k', "/work/x"),
         ('sed -i "/^V=/c $value" k', " a"),
+        ('echo "s/.*/$value/" | sed -i -f - k', "a; touch ran/e;#"),
+        ("echo $value | sed e", "touch ran"),
         ("""perl -e 'print "$value"'""", "me@host"),
         ("""sh -c 'sed -i "s/.*/$1/" k' _ $value""", "a/b"),
         ("make -s V=$value", "a;touch ran"),

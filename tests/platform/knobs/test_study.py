@@ -239,6 +239,7 @@ def test_a_baseline_within_the_noise_of_its_bound_is_said_to_be(experiment):
     metrics = {"cost": {}, "ms": {"weight": 0, "max": 50}}
     _, result, _ = steps(experiment(near, {"x": [1, 2]}, repeats=4, metrics=metrics))
     assert "which the baseline may miss" in answer(result)
+    assert (result["improved"], result["best_config"]) == (False, {"x": 2})
     assert "too near a bound" in summary(result)["Baseline"]
 
 

@@ -2,7 +2,9 @@ import itertools
 import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -22,6 +24,7 @@ from manyarms.offline.job import OfflineJob, build_learner
 from manyarms.offline.recording import record
 from manyarms.offline.report import figures, summary
 from manyarms.offline.settings import OfflineSettings
+from manyarms.offline.training import EnvEvaluator
 from manyarms.tune.plan import bundle_for
 from tests.offline import CELLS, Corridor, corridor_log
 from tests.support import (
@@ -295,3 +298,13 @@ def test_the_page_opens_with_the_verdict(verdict, interval, words):
 def test_a_comparison_groups_seeds(run):
     folders = [folder_of(run(SMALL, {"seed": seed})) for seed in (1, 2)]
     assert [len(group["runs"]) for group in manyarms.compare(folders)["groups"]] == [2]
+
+
+def test_a_time_limit_that_was_logged_as_terminal_gives_no_better():
+    def balance(observations):
+        return (observations @ [0.1, 0.5, 10, 2] > 0).astype(int)
+
+    log = record(SequentialEnv.load("CartPole-v1", Path(), {}, 20), 400, balance, 0, 0)
+    log = replace(log, terminals=log.timeouts, timeouts=log.terminals)
+    evaluator = EnvEvaluator(SequentialEnv.load("CartPole-v1", Path()), log, 0, 1, 2, None)
+    assert evaluator.compare(SimpleNamespace(act=balance), np.full(30, 200.0)).verdict == "undecided"

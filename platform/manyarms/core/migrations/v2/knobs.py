@@ -13,7 +13,9 @@ _SECOND_SHELL = re.compile(
     r"\b(?:eval|ssh)\s|\b(?:su|\w{0,2}sh)\s(?:[^'\"\n;]*\s)?-\w*c\s(?=(?:-\w+ )*['\"])"
 )
 _SED_PART = r"(?:\\.|(?!\2)[^\\])*"
-_IN_REPLACEMENT = re.compile(rf"\b(sed|perl)\b.*?(?<![a-zA-HJ-Z_-])s([^\w\s\\'\"]){_SED_PART}\2{_SED_PART}$")
+_IN_REPLACEMENT = re.compile(
+    rf"\b(sed|perl)\b.*?(?<![a-zA-HJ-Z_\\-])s([^\w\s\\'\"]){_SED_PART}\2{_SED_PART}$"
+)
 _CLOSED_HEREDOC = re.compile(r"(?s)<<-?\s*\W?(\w+).*?\n\t*\1\n")
 _TREND = (-1.0, -1.0, 1.5)  # the surrogate's new parameters, at their prior means
 _REFERENCES = {"": '"${%s}"', "'": """'"${%s}"'""", '"': "${%s}"}
