@@ -37,6 +37,7 @@ _DENSITY_SMOOTHING = 0.2
 _ROLL_BACKS_BEFORE_RESTART = 2
 _AVERAGING_RATE = 0.2
 _AVERAGED_SPANS = 10
+_LONG_RUN = 25  # rounds
 
 
 class Decision(NamedTuple):
@@ -243,9 +244,10 @@ class AutoFedPolicy(Configured):
         """
         tuner, model = self._running()
         # The average forgets the first rounds quickly, and later spans a tenth of a long run.
-        rate = max(
-            min(1.0, 3 / (tuner.rounds + 1)), min(_AVERAGING_RATE, _AVERAGED_SPANS / self.total_rounds)
-        )
+        # With time to spare, SGD does better if the average lags at first, since its rate then climbs longer.
+        highest = _AVERAGING_RATE if self.optimizer == "sgd" and self.total_rounds >= _LONG_RUN else 1.0
+        lowest = min(_AVERAGING_RATE, _AVERAGED_SPANS / self.total_rounds)
+        rate = min(highest, max(lowest, 3 / (tuner.rounds + 1)))
         model.apply(decision.action, update, rate)
         tuner.apply(decision)
 

@@ -46,20 +46,21 @@ def test_it_reaches_the_optimum_whatever_the_losss_scale_and_sign(curvature, off
     assert np.square(policy.averaged - OPTIMA.mean(axis=0)).mean() < 0.01
 
 
-def test_the_server_follows_the_formulas_and_buffers_take_the_plain_update():
-    policy = Quadratic().started(rounds=50, buffers=np.arange(40) == 39)
+@pytest.mark.parametrize(("rounds", "first", "third"), [(20, 1, 3 / 4), (50, 0.2, 0.2)])
+def test_the_server_follows_the_formulas_and_buffers_take_the_plain_update(rounds, first, third):
+    policy = Quadratic().started(rounds=rounds, buffers=np.arange(40) == 39)
     lr = policy.lr
     update = np.ones(40)
     assert policy.update(update, [1], [1], [1]) == (0, "step")
     assert_allclose(policy.live, [1.8] * 39 + [1])
     assert policy.update(update, [0.5], [1], [1]) == (1, "average")
-    assert_allclose(policy.averaged, [1.8] * 39 + [1])  # the first rounds replace the average
+    assert_allclose(policy.averaged, first * np.array([1.8] * 39 + [1]))
     assert_allclose(policy.live, [1.8 + 1 + 0.8 * 1.8] * 39 + [2])
     assert policy.lr == pytest.approx(lr * math.exp(0.2))
     assert policy.update(update, [1.2], [1], [1]).vote == -1
     averaged, live = policy.averaged, policy.live
     assert policy.update(update, [0.5], [1], [1], trained=[2]).vote == -1
-    assert_allclose(policy.averaged, averaged + 3 / 4 * (live - averaged))
+    assert_allclose(policy.averaged, averaged + third * (live - averaged))
     assert policy.update(None, [], [], []) == (0, "step")
 
 
