@@ -56,7 +56,7 @@ def grouped(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def summarize(groups: Sequence[Sequence[Run]]) -> list[dict[str, Any]]:
-    """Each group's `runs`, `seeds`, the `settings` in which the groups differ, and its `results`."""
+    """Describe each group by its `runs`, `seeds`, `results`, and the `settings` in which groups differ."""
     settings = [group[0].settings for group in groups]
     keys = dict.fromkeys(key for own in settings for key in own)
     differing = [key for key in keys if any(own.get(key) != settings[0].get(key) for own in settings)]
@@ -94,7 +94,7 @@ def _read_run(path: Path) -> Run:
 
 
 def _results(group: Sequence[Run]) -> dict[str, dict[str, Any]]:
-    """Each run's `values`. Measurements also get their `mean` over the seeds, between `low` and `high`."""
+    """Collect the runs' `values` for each result, and for numbers their `mean` from `low` to `high`."""
     headlines = [dict(_headlines(run.result)) for run in group]
     seeds = [run.seed for run in group]
     results: dict[str, dict[str, Any]] = {}
@@ -121,7 +121,7 @@ def _pooled(values: Sequence[Any], seeds: Sequence[int]) -> dict[str, Any]:
 
 
 def _pooled_estimates(estimates: Sequence[Mapping[str, Any]], seeds: Sequence[int]) -> dict[str, Any]:
-    """More seeds on one log add no evidence, so the interval is at least the mean of the runs' own."""
+    """Average estimates. More seeds on one log add no evidence, so they never narrow the interval."""
     pooled, lows, highs = (_pooled([own.get(key) for own in estimates], seeds) for key in _ESTIMATE)
     pooled["intervals"] = [[own.get("low"), own.get("high")] for own in estimates]
     if "mean" in pooled:
@@ -132,7 +132,7 @@ def _pooled_estimates(estimates: Sequence[Mapping[str, Any]], seeds: Sequence[in
 
 
 def _headlines(result: Result) -> Iterator[tuple[str, Any]]:
-    """A result's plain entries, its estimates, and its best configuration with the readings of that."""
+    """Yield what is worth comparing in a result: plain values, estimates and the best configuration."""
     has_several_readings = len(result.get("best_readings", ())) > 1
     blocks = ("", "best_config", "best_readings") if has_several_readings else ("", "best_config")
     for key, value in _flattened(result):

@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def progress_bar(name: str, unit: str, total: int, *, enabled: bool) -> Iterator[Callable[..., None]]:
-    """Gives a function to call with the amount done and a status. A terminal gets a bar, a log lines."""
+    """Yield a callback for the amount done and a status. Without a terminal it prints lines, not a bar."""
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter
     columns = (TextColumn(name, markup=False), BarColumn(), MofNCompleteColumn(), TextColumn(f"{unit}s"))
