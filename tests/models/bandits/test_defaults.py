@@ -113,3 +113,11 @@ def test_choose_and_learn_treat_outliers_as_simulate_does():
     for context, paid, expected in zip(x, rewards, compiled.simulate(x, rewards), strict=True):
         assert plain.choose(context) == expected
         plain.learn(context, expected, paid[expected])
+
+
+@pytest.mark.parametrize("kind", ["auto", "ucb"])
+def test_an_unlucky_start_does_not_bury_the_best_arm(kind):
+    bandit = NAMED[kind](2, 1, 0)
+    bandit.learn(np.ones((10, 1)), [0, 1] * 5, [1, 0] * 4 + [0, 0])
+    clicks = 1.0 * (np.random.default_rng(1).random((1500, 2)) < [0.6, 0.8])
+    assert np.mean(bandit.simulate(np.ones((1500, 1)), clicks)[-300:]) > 0.8

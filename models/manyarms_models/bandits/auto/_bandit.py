@@ -36,6 +36,8 @@ _LEVERAGE_BONUS = 0.12
 _LINEAR_BONUS = 0.3
 _RISK_BONUS = 0.14
 _COUNT_BONUS = 0.5
+_PLAIN_COUNT_BONUS = 0.9
+_FIRST_STEPS = 32  # before which it is unknown whether the contexts vary
 _RETRIES = 0.5  # pulls of every arm where there is no context, times √t
 _FILTER_BONUS = 1.2
 _DISCOVERY_BONUS = 1.2
@@ -228,7 +230,17 @@ def scores_and_probabilities(model: StackedModel, x: np.ndarray, offsets: np.nda
         # The leverage is the first filter's, which overstates the uncertainty if others predict better.
         widths = _FILTER_BONUS * deviation * max(weights.item(0), 0.3), 0.0, _DISCOVERY_BONUS * deviation
     span = rewards.highest - rewards.lowest if binary and model.blocks is None else 0.0
-    scale = rewards.total, deviation, _REACH * noise, rewards.highest, span
+    # Without a context, only the count can bring back an arm that had an unlucky start.
+    count_width = (
+        _COUNT_BONUS if model.varying or model.blocks or model.steps < _FIRST_STEPS else _PLAIN_COUNT_BONUS
+    )
+    scale = (
+        count_width**2 * math.log(max(rewards.total, 1.0)),
+        deviation,
+        _REACH * noise,
+        rewards.highest,
+        span,
+    )
     result = np.empty((2, len(offsets)))
     contenders = np.empty(_CONTENDERS, np.int64)
     count = _rough_scores(
@@ -266,7 +278,7 @@ def _rough_scores(
     weights: np.ndarray,
     arms: np.ndarray,
     offsets: np.ndarray,
-    total: float,
+    confidence: float,
     deviation: float,
     reach: float,
     highest: float,
@@ -300,7 +312,6 @@ def _rough_scores(
         best = max(best, blend) if offsets[arm] > -np.inf else best
     if span:
         leverage_width *= min(max(2 * (highest - best) / span, 0.0), 1.0)
-    confidence = _COUNT_BONUS * _COUNT_BONUS * math.log(max(total, 1.0))
     for arm in range(len(arms)):
         pulls = max(arms[arm, PULLS], 1.0)
         mean = arms[arm, TOTAL] / pulls
