@@ -411,7 +411,7 @@ class Policy(Configured, ABC):
         allowed = np.arange(len(candidates)) > 0
         for step, context in enumerate(np.random.default_rng(0).normal(size=(_WARM_UP_DECISIONS, 2))):
             scores = policy.score(context, candidates)
-            scores.probabilities()
+            sample(scores.probabilities(), 0.5)
             scores.probabilities(allowed)
             scores.preferences()
             scores.position_probabilities(2)

@@ -30,7 +30,7 @@ MAX_SLOTS = 100
 
 _PSEUDO_REWARDS_PER_SLOT = 50
 _EXPLAINED = 0.08  # the share of the reward's variance that the features are at first expected to explain
-_SIZED_BONUS = 0.3  # in deviations; a full one would chase dear items that seldom sell
+_SIZED_BONUS = 0.3  # in deviations
 _FIRST_REWARDS = 8  # that are not 0
 _MISTAKEN = 30.0  # times the next largest of those
 
@@ -71,7 +71,9 @@ class ItemScores(Scores):
         if self._sizes is None:
             self._scores = self._means + bonuses
         else:
-            self._scores = self._sizes * (bandit._overall.mean + self._means + _SIZED_BONUS * bonuses)
+            # Times a price, a bonus chases dear items that seldom sell. So ε alone explores, if there is one.
+            share = 0.0 if bandit._size_model.price and bandit.epsilon else _SIZED_BONUS
+            self._scores = self._sizes * (bandit._overall.mean + self._means + share * bonuses)
 
     def probabilities(self, allowed: np.ndarray | None = None) -> np.ndarray:
         return self._probabilities(self._scores, allowed)
