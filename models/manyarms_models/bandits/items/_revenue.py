@@ -76,11 +76,15 @@ class SizeModel(Stateful):
             self.balance -= -1 if replaces else 1
         if reward <= 0 or self.has_negative:
             return
+        # A reward that equals a field is no mistake, and shows the price at once. Waiting for it is costly,
+        # since the bandit would meanwhile learn from cheap items alone.
+        equals_a_field = reward != 1 and (decision.items[:, QUANTITY] == reward).any()
         if len(self.first_sizes) < _FIRST_SIZES:
             self.first_sizes.append(reward)
             self.largest = statistics.median_high(self.first_sizes)
-            return
-        reward = min(reward, _MAX_GROWTH * self.largest)
+            if not equals_a_field:
+                return
+        reward = reward if equals_a_field else min(reward, _MAX_GROWTH * self.largest)
         self.largest = max(self.largest, reward)
         if self.balance < -100:  # few rewards are 0, so this would be time lost
             return
@@ -111,7 +115,9 @@ class SizeModel(Stateful):
             _, before, after = sums[4:] / sums[0] - (sums[1:4] / sums[0]) ** 2
             gain = sums[0] * (before - after)
             if name == self.price:
-                gains[name] = 2 * gain  # a change of field costs all that the regression has learnt
+                gains[name] = 2 * gain + 1e-6  # a change of field costs all that the regression has learnt
+            elif self.price is None and reward != 1 and not sums[-1]:  # every reward has equalled it
+                gains[name] = gain + 1e-6
             elif sums[0] >= 3 and gain > 8 * after + 1e-3 * sums[0]:
                 gains[name] = gain
         price = max((name for name in gains if gains[name] > 0), key=gains.__getitem__, default=None)
