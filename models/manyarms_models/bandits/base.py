@@ -432,6 +432,11 @@ class Policy(Configured, ABC):
         """A policy of the same kind that learns the costs as its rewards. It never chooses."""
         return self.blank(budget=None)
 
+    @property
+    def _cost_follows(self) -> list[float] | None:
+        """The `cost` for a call of `learn` whose cost is reported through `update_cost`."""
+        return None if self.budget is None else []
+
     def _reward_deviation(self) -> float:
         """Return the rewards' standard deviation, or 0 if it is unknown."""
         return 0.0

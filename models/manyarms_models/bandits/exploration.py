@@ -61,9 +61,13 @@ def _are_flags(values: Iterable[Any]) -> bool:
     return all(isinstance(value, bool | np.bool_) for value in values)
 
 
-def as_costs(costs: Any, rows: int) -> list[float]:
-    """Return each row's cost, or no costs for `None`."""
-    array = np.zeros(0) if costs is None else checks.as_values("cost", costs, rows)
+def as_costs(costs: Any, rows: int, budget: float | None) -> list[float]:
+    """Return each row's cost. An empty list means that the costs are reported later."""
+    if costs is None and budget is not None:
+        raise ValueError("This bandit has a budget, so give each reward's cost. A free choice has cost=0.")
+    if costs is None or (isinstance(costs, list) and not costs):
+        return []
+    array = checks.as_values("cost", costs, rows)
     if (array < 0).any():
         raise ValueError(f"A cost is {array.min()}; it must be 0 or more.")
     return array.tolist()

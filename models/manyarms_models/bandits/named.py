@@ -158,13 +158,13 @@ class Bandit(VectorBandit):
             arm: The arm that was played, or one for each context.
             reward: What it earned, or one for each context. Higher is better.
             weight: Learn it as if this many times. One for all, or one for each context.
-            cost: What the decision cost, or one for each context. Only a bandit with a `budget` uses it.
+            cost: What the decision cost, or one for each context. A bandit with a `budget` needs it.
 
         Raises:
             ValueError: If an argument does not fit, or an arm is unknown. Nothing is learnt then.
         """
         contexts = self._vectors("x", x, keep_sentinels=True)
-        if contexts.ndim == 1 and weight is None and cost is None:
+        if contexts.ndim == 1 and weight is None and cost is None and self.budget is None:
             self._learn_one(contexts, self._index(arm), checks.as_reward(reward, self.limit))
         else:
             contexts = np.atleast_2d(contexts)
@@ -172,7 +172,7 @@ class Bandit(VectorBandit):
             arms = self._indices_of(as_labels(arm, rows))
             rewards = checks.as_values("reward", reward, rows, limit=self.limit)
             weights = as_weights(weight, rows)
-            for context, index, spent in zip(contexts, arms, as_costs(cost, rows), strict=False):
+            for context, index, spent in zip(contexts, arms, as_costs(cost, rows, self.budget), strict=False):
                 self.update_cost(context, {"id": self.arms[index]}, spent)
             self._learn_rows(contexts, arms, rewards, weights)
         self.remember_columns(x)
@@ -278,7 +278,8 @@ class Bandit(VectorBandit):
         slot_features: Any = None,
         weight: float = 1.0,
     ) -> None:
-        self.learn(context, self.arms[self._arm_of(candidate)], reward, None if weight == 1 else weight)
+        arm = self.arms[self._arm_of(candidate)]
+        self.learn(context, arm, reward, None if weight == 1 else weight, self._cost_follows)
 
     def revise(
         self,
@@ -310,7 +311,9 @@ class Bandit(VectorBandit):
     def update_batch(
         self, contexts: Any, candidates: Sequence[Item], chosen: np.ndarray, rewards: np.ndarray
     ) -> None:
-        self.learn(contexts, self._names[self._arms_of(candidates)[chosen]], rewards)
+        self.learn(
+            contexts, self._names[self._arms_of(candidates)[chosen]], rewards, None, self._cost_follows
+        )
 
     def arguments(self) -> State:
         numbered = self._names.dtype != object

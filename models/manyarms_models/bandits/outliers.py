@@ -32,7 +32,8 @@ class OutlierGuard(Stateful):
     """Clips a reward or a feature value that is far beyond all earlier ones.
 
     Outliers widen the accepted range, so values that stay large soon count in full. The exception is a
-    feature value that repeats exactly: it is a sentinel, and is read as the feature's mean.
+    feature value that repeats exactly: it is a sentinel, and is read as the feature's mean. A reward such
+    as -9999 is one too.
 
     Attributes:
         first_rows: Each row's features, arm, reward and weight, until they are judged. Then `None`.
@@ -144,9 +145,20 @@ def _first_ranges(x: np.ndarray) -> np.ndarray:
 
 
 @in_place
+def is_reward_sentinel(reward: float, low: float, high: float) -> bool:
+    """Tell whether a reward is a code such as -999 or 99999, given the range of the earlier rewards."""
+    size = abs(reward) + 1
+    if size < 1000 or size != 10.0 ** round(math.log10(size)):
+        return False
+    return reward < 0 <= low or 0 < _GROSS * max(-low, high) < size
+
+
+@in_place
 def admit_reward(reward: float, reward_range: np.ndarray) -> float:
     """Clip a reward, and widen the range to it. While all rewards have been 0, any other is accepted."""
     low, high = reward_range[0], reward_range[1]
+    if is_reward_sentinel(reward, low, high):  # it recurs, so it must not widen the range
+        return min(max(0.0, low), high)
     reach = REWARD_REACH * (high - low if high > low else abs(high))
     if reach:
         reward = min(max(reward, low - reach), high + reach)

@@ -124,3 +124,15 @@ def test_the_routing_example_beats_random_routing_within_its_budget():
     example = runpy.run_path(str(ROOT / "experiments" / "routing.py"))
     assert np.mean(example["rewards"]) > example["at_random"] + 0.07
     assert example["router"].spending().mean_cost == pytest.approx(0.3, rel=0.03)
+
+
+def test_under_a_budget_a_reward_without_its_cost_is_refused():
+    for kind, decision in {
+        "ucb": ({"hard": 0.5}, 0),
+        "parametric": ([1.0] * 4,),
+        "items": ({}, {"id": 0}),
+    }.items():
+        bandit = POLICIES[kind](0.3)
+        with pytest.raises(ValueError, match="cost=0"):
+            bandit.learn(*decision, 1.0)
+        assert bandit.learnt == 0

@@ -121,3 +121,14 @@ def test_an_unlucky_start_does_not_bury_the_best_arm(kind):
     bandit.learn(np.ones((10, 1)), [0, 1] * 5, [1, 0] * 4 + [0, 0])
     clicks = 1.0 * (np.random.default_rng(1).random((1500, 2)) < [0.6, 0.8])
     assert np.mean(bandit.simulate(np.ones((1500, 1)), clicks)[-300:]) > 0.8
+
+
+@kinds
+@pytest.mark.parametrize("sentinel", [-9999, 99_999])
+def test_a_reward_sentinel_that_recurs_does_no_harm(kind, sentinel):
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.normal(size=1000), np.ones(1000)])
+    rewards = np.column_stack([x[:, 0] > 0, x[:, 0] <= 0]).astype(float)
+    best = rewards.argmax(axis=1)
+    rewards[50::60] = sentinel
+    assert np.mean((play(kind, x, rewards, 0) == best)[-300:]) > 0.85

@@ -141,3 +141,25 @@ def test_clicks_are_learnt_as_they_are_without_the_model_of_sizes():
         for bandit in bandits:
             bandit.learn({}, items[index], 2.5 * (luck < 0.1 * index))
     assert_equal(*(bandit.scores({}, items) for bandit in bandits))
+
+
+@pytest.mark.parametrize(("loss", "best"), [(-80.0, 1), (-9999.0, 1), (-5000.0, 0)])
+def test_refunds_and_sentinels_leave_revenue_as_it_is_but_real_losses_count(loss, best):
+    rng = np.random.default_rng(0)
+    items = [{"id": 0, "price": 5.0}, {"id": 1, "price": 80.0}]
+    bandit = ItemBandit(seed=0)
+    for step, index in enumerate(rng.integers(2, size=2000).tolist()):
+        bandit.learn({}, items[index], items[index]["price"] * (rng.random() < [0.3, 0.1][index]))
+        if step % 200 == 199:
+            bandit.learn({}, items[1], loss)
+    expected = bandit.expected_rewards({}, items)
+    assert expected.argmax() == best
+    if best:
+        assert_allclose(expected, [1.5, 8], rtol=0.3)
+
+
+@pytest.mark.parametrize(
+    "examples", [["lost card", "reset my password"], ["카드를 분실했어요", "암호를 바꾸고 싶어요"]]
+)
+def test_a_few_short_sentences_are_text(examples):
+    assert AutoBandit(2, {"question": examples}).encoding.free_texts

@@ -37,7 +37,7 @@ def is_free_text(values: Iterable[object]) -> bool:
     words = np.mean([len(_SPOKEN_WORD.findall(text[:500])) for text in distinct])
     if 2 * len(distinct) <= len(texts):
         return bool(words >= (3 if len(distinct) > _MANY_TEXTS else 6))
-    return bool(words >= (1.5 if len(distinct) > _MANY_TEXTS else 3))
+    return bool(words >= (1.5 if len(distinct) > _MANY_TEXTS else 2.25))
 
 
 def words_of(text: str) -> list[str]:

@@ -202,12 +202,12 @@ class ItemBandit(Policy):
             item: The item's dict, as it was then.
             reward: What it earned. Higher is better.
             slot: Where it was shown, from 0.
-            cost: What showing it cost. Only a bandit with a `budget` uses it.
+            cost: What showing it cost. A bandit with a `budget` needs it.
 
         Raises:
             ValueError: If an argument does not fit. Nothing is learnt then.
         """
-        costs = as_costs(cost, 1) if cost is not None else ()
+        costs = as_costs(cost, 1, self.budget)
         self.update(context, item, reward, slot=slot)
         for spent in costs:
             self.update_cost(context, item, spent)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyarms_models.bandits.items._entries import FIELD, KEY, QUANTITY, SCALE, Entries
-from manyarms_models.bandits.outliers import REWARD_REACH
+from manyarms_models.bandits.outliers import REWARD_REACH, is_reward_sentinel
 from manyarms_models.compiling import compiled, inlined
 from manyarms_models.state import State, Stateful
 
@@ -43,6 +43,8 @@ class RecentRewards(Stateful):
         tolerated = reach * (REWARD_REACH if self.count >= _ENOUGH else _GROSS)
         if self.count < _FEW or not reach or abs(reward - self.mean) <= tolerated:
             return reward
+        if is_reward_sentinel(reward, self.mean - reach, self.mean + reach):
+            return self.mean
         return self.mean + math.copysign(REWARD_REACH * reach, reward - self.mean)
 
     def add_reward(self, reward: float) -> None:

@@ -11,10 +11,12 @@ import numpy as np
 
 from manyarms_models.bandits.items._entries import KEY, QUANTITY, SCALE, Entries
 from manyarms_models.bandits.items._regression import HashedRegression, RecentRewards
+from manyarms_models.bandits.outliers import is_reward_sentinel
 from manyarms_models.state import Stateful
 
 _FIRST_SIZES = 5
 _MAX_GROWTH = 8.0  # a size counts as at most this many times the largest before it
+_MAX_LOSSES = 0.2  # of the gains
 _MAX_FIELDS = 32
 _EXPLAINED = 1.0
 _BITS = 16
@@ -26,7 +28,8 @@ class SizeModel(Stateful):
 
     Attributes:
         balance: The zeros so far, less the positive rewards.
-        has_negative: Whether any reward was below 0. The model is then not used.
+        gained: The sum of the positive rewards.
+        lost: The sum of the losses. While they are small, as refunds are, they are learnt as zeros.
         first_sizes: The first positive rewards. The very first is the unit of `factors`.
         largest: The largest positive reward, after clipping.
         fields: For each positive quantity of the items: a count, then the sums and the sums of squares of
@@ -34,11 +37,22 @@ class SizeModel(Stateful):
         price: The hash of the field that acts as the price, as text, or `None`.
     """
 
-    stored = ("balance", "has_negative", "first_sizes", "largest", "fields", "price", "ratios", "regression")
+    stored = (
+        "balance",
+        "gained",
+        "lost",
+        "first_sizes",
+        "largest",
+        "fields",
+        "price",
+        "ratios",
+        "regression",
+    )
 
     def __init__(self, forgetting: float) -> None:
         self.balance = 0
-        self.has_negative = False
+        self.gained = 0.0
+        self.lost = 0.0
         self.first_sizes: list[float] = []
         self.largest = 0.0
         self.fields: dict[str, np.ndarray] = {}
@@ -48,12 +62,14 @@ class SizeModel(Stateful):
 
     @property
     def applies(self) -> bool:
-        """Whether most rewards are 0, and the others are positive."""
-        return self.balance > 0 and not self.has_negative
+        """Whether most rewards are 0, and the others are mostly positive."""
+        return self.balance > 0 and self.lost <= _MAX_LOSSES * self.gained
 
     def without_size(self, reward: float) -> float:
         """Return what the model of the chance is to learn: the same value for every positive reward."""
-        return self.first_sizes[0] if self.applies and reward > 0 and self.first_sizes else reward
+        if not (self.applies and reward):
+            return reward
+        return self.first_sizes[0] if reward > 0 and self.first_sizes else max(reward, 0.0)
 
     def factors(self, decision: Entries) -> np.ndarray | None:
         """Return each candidate's size as a multiple of `without_size`, or `None` if those are all 1."""
@@ -70,11 +86,14 @@ class SizeModel(Stateful):
 
     def add(self, decision: Entries, reward: float, replaces: float | None = None) -> None:
         """Learn the reward of a decision's only candidate. It may replace one that was learnt before."""
-        self.has_negative |= reward < 0
+        if abs(reward) > self.largest and is_reward_sentinel(reward, 0.0, self.largest):
+            return
+        self.gained += max(reward, 0.0)
+        self.lost -= min(reward, 0.0)
         self.balance += -1 if reward else 1
         if replaces is not None:
             self.balance -= -1 if replaces else 1
-        if reward <= 0 or self.has_negative:
+        if reward <= 0 or self.lost > self.gained:
             return
         # A reward that equals a field is no mistake, and shows the price at once. Waiting for it is costly,
         # since the bandit would meanwhile learn from cheap items alone.

@@ -397,7 +397,7 @@ class DiscreteBandit(LinearBandit, Bandit):
 
     def learn(self, x: Any, arm: Any, reward: Any, weight: Any = None, cost: Any = None) -> None:
         is_plain = weight is None and cost is None and isinstance(reward, float) and self._is_plain(x)
-        if not (is_plain and self._learn_if_usual(x, self._index(arm), reward)):
+        if not (is_plain and self.budget is None and self._learn_if_usual(x, self._index(arm), reward)):
             super().learn(x, arm, reward, weight, cost)
 
     def merge(self, other: Self) -> None:

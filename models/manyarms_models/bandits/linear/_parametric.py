@@ -157,20 +157,20 @@ class ParametricBandit(LinearBandit):
             x: The candidate's features, or a batch of candidates.
             reward: What it earned, or one for each row. Higher is better.
             weight: Learn it as if this many times. One for all, or one for each row.
-            cost: What the decision cost, or one for each row. Only a bandit with a `budget` uses it.
+            cost: What the decision cost, or one for each row. A bandit with a `budget` needs it.
 
         Raises:
             ValueError: If an argument does not fit. Nothing is learnt then.
         """
         played = self._vectors("x", x, keep_sentinels=True)
-        if played.ndim == 1 and weight is None and cost is None:
+        if played.ndim == 1 and weight is None and cost is None and self.budget is None:
             self._learn_one(played, 0, checks.as_reward(reward))
         else:
             played = np.atleast_2d(played)
             rows = len(played)
             rewards = checks.as_values("reward", reward, rows)
             weights = as_weights(weight, rows)
-            for vector, spent in zip(played, as_costs(cost, rows), strict=False):
+            for vector, spent in zip(played, as_costs(cost, rows, self.budget), strict=False):
                 self.update_cost({}, {"id": stable_hash(vector.tobytes().hex()), "features": vector}, spent)
             self._learn_rows(played, np.zeros(rows, np.int64), rewards, weights)
         self.remember_columns(x)
@@ -211,7 +211,8 @@ class ParametricBandit(LinearBandit):
         return [self.choose(rows)] if slots == 1 else self.rank(rows, slots)
 
     def update_slate(self, context: Context, candidates: Sequence[Item], reward: float) -> None:
-        self.learn(np.sum([self._vector_of(context, each) for each in candidates], axis=0), reward)
+        vector = np.sum([self._vector_of(context, each) for each in candidates], axis=0)
+        self.learn(vector, reward, None, self._cost_follows)
 
     def update(
         self,
@@ -223,7 +224,8 @@ class ParametricBandit(LinearBandit):
         slot_features: Any = None,
         weight: float = 1.0,
     ) -> None:
-        self.learn(self._vector_of(context, candidate), reward, None if weight == 1 else weight)
+        vector = self._vector_of(context, candidate)
+        self.learn(vector, reward, None if weight == 1 else weight, self._cost_follows)
 
     def revise(
         self,

@@ -36,6 +36,8 @@ from manyarms.bandits.live.records import (
     unpack_context,
 )
 from manyarms_models import checks
+from manyarms_models.bandits.base import Policy
+from manyarms_models.bandits.exploration import as_costs
 from manyarms_models.bandits.items import Ranking
 
 ITEM_RENEWAL_SECONDS = 3600
@@ -63,14 +65,14 @@ class Ledger:
         self._stamp = (head.deletions, now // ITEM_RENEWAL_SECONDS)
 
     def apply(
-        self, calls: Sequence[Call], drafts: Sequence[Draft | ValueError | None], limit: float
+        self, calls: Sequence[Call], drafts: Sequence[Draft | ValueError | None], policy: Policy
     ) -> list[Any]:
         """Return each call's result, or the `ValueError` that refuses it and leaves the log as it was.
 
         Args:
             calls: The calls, in order.
             drafts: For each call that decides, its event or why there is none.
-            limit: The largest reward that the bandit can learn.
+            policy: The bandit, whose limit and budget decide which rewards are accepted.
         """
         keys = [event_key(call) for call in calls]
         if given := {key for key in keys if key is not None}:
@@ -91,7 +93,7 @@ class Ledger:
                 elif isinstance(call, Activate):
                     results.append(self._activate(event))
                 else:
-                    results.append(self._reward(call, event, limit))
+                    results.append(self._reward(call, event, policy))
             except ValueError as error:
                 results.append(error)
         return results
@@ -187,7 +189,8 @@ class Ledger:
             history.outcomes.append(self._record(history.row.id, before, after))
         return True
 
-    def _reward(self, call: Reward, event: list[History], limit: float) -> bool:
+    def _reward(self, call: Reward, event: list[History], policy: Policy) -> bool:
+        limit = policy.limit
         key = checked_name("key", call.key)
         low, high = self.head.options.reward_range
         if unmatched := [slot for slot in call.costs if slot not in call.values]:
@@ -201,7 +204,10 @@ class Ledger:
             cost = call.costs.get(slot)
             if cost is not None:
                 cost = checks.number("cost", cost, at_least=0, at_most=limit)
-            rewards.append((_slot_of(event, slot), value, cost))
+            history = _slot_of(event, slot)
+            if history.standing.cost is None:
+                as_costs(cost, 1, policy.budget)  # which refuses a missing cost
+            rewards.append((history, value, cost))
         return any([self._credit(history, value, cost, key) for history, value, cost in rewards])  # noqa: C419
 
     def _credit(self, history: History, value: float, cost: float | None, key: str | None) -> bool:

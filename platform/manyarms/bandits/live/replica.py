@@ -217,7 +217,7 @@ class Replica:
 
     def _commit(self, calls: Sequence[Call], drafts: Sequence[Draft | ValueError | None]) -> list[Any]:
         with self.writer.writing(flush=self._fsync) as ledger:
-            return ledger.apply(calls, drafts, self._learner.policy.limit)
+            return ledger.apply(calls, drafts, self._learner.policy)
 
     def _keep_up(self, limit: int | None) -> bool:
         """Do the leader's routine work, under the lock. Return whether there is more to learn."""

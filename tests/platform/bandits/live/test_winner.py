@@ -93,6 +93,9 @@ def test_a_budget_that_no_arm_meets_is_reported():
             decision = live.decide({})
             live.reward(decision.id, 1.0, cost=1.0 + decision.arm)
         assert not live.status().spending.feasible
+        assert not live.reward(decision.id, 1.0)  # its cost is known
+        with pytest.raises(ValueError, match="cost=0"):
+            live.reward(live.decide({}).id, 1.0)
 
 
 def test_the_page_gives_a_verdict_leaves_the_baseline_out_of_the_items_and_breaks_on_idle_days(clock):
