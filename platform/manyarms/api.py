@@ -65,7 +65,7 @@ def run(
         InputError: If the experiment or its data is wrong.
         RunError: If the run could not go on. `resume` continues it from its last checkpoint.
 
-    Example:
+    Examples:
         >>> import manyarms
         >>> experiment = {"job": "bandit", "data": {"builtin": "digits"}}
         >>> result = manyarms.run(experiment, overrides={"steps": 300}, out="first", progress=False)
@@ -121,7 +121,7 @@ def check(experiment: Experiment, *, overrides: Mapping[str, Any] | None = None)
     Raises:
         InputError: If the experiment or its data is wrong.
 
-    Example:
+    Examples:
         >>> import manyarms
         >>> manyarms.check({"job": "bandit", "data": {"builtin": "digits"}}).data
         'digits: 1,797 rows, 65 features, 10 arms'

@@ -45,7 +45,7 @@ class NeuralDictionary(IndexedTable, Configured):
     Raises:
         ValueError: If an argument is out of range, or the store would take over 16 GiB.
 
-    Example:
+    Examples:
         >>> memory = NeuralDictionary(capacity=100, key_width=2)
         >>> memory.add([[0, 0], [1, 1]], [10, 20]).tolist()
         [0, 1]

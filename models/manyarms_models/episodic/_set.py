@@ -32,7 +32,7 @@ class NeuralDictionarySet(Configured):
     Raises:
         ValueError: If an argument is out of range, or the stores would take over 16 GiB.
 
-    Example:
+    Examples:
         >>> memories = NeuralDictionarySet(actions=2, capacity=100, key_width=1)
         >>> _ = memories.add([[0.0], [0.0]], actions=[0, 1], values=[1, 5])
         >>> memories.read([0.0], k=1).tolist()

@@ -62,7 +62,7 @@ class KnobEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     Raises:
         ValueError: If a knob has no values, or a condition cannot be read.
 
-    Example:
+    Examples:
         >>> env = KnobEnv({"threads": [1, 2, 4]}, lambda config: 8 / config["threads"])
         >>> env.step(np.array([2]))[-1]
         {'config': {'threads': 4}, 'value': 2.0}

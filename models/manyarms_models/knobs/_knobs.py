@@ -43,7 +43,7 @@ def magnitude(value: Any) -> float | None:
     Returns:
         The number, in bytes or seconds if it has a unit. `None` for any other value.
 
-    Example:
+    Examples:
         >>> magnitude("4k"), magnitude("20ms"), magnitude("auto")
         (4096.0, 0.02, None)
     """
@@ -171,7 +171,7 @@ class Options(Knob):
     Raises:
         ValueError: If there are no values, or one is there twice.
 
-    Example:
+    Examples:
         >>> Options(["1M", "4k", "128k"]).values
         ['4k', '128k', '1M']
     """
@@ -232,7 +232,7 @@ class Range(Knob):
     Raises:
         ValueError: If `high` is under `low`, the step is not above 0, or a log scale has no start.
 
-    Example:
+    Examples:
         >>> Range(0.0, 1.0, 0.25).size
         5
     """

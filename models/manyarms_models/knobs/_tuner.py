@@ -110,7 +110,7 @@ class KnobTuner(Configured):
     Raises:
         ValueError: If a knob has no values, or a condition cannot be read.
 
-    Example:
+    Examples:
         >>> tuner = KnobTuner({"threads": [1, 2, 4, 8], "codec": ["gzip", "xz"]})
         >>> for _ in range(8):
         ...     config = tuner.ask()

@@ -47,7 +47,7 @@ class DiscreteCQL(QLearner):
     Raises:
         ValueError: If an argument is out of range, or `network` gives the wrong shape.
 
-    Example:
+    Examples:
         >>> learner = DiscreteCQL(actions=2, features=4, seed=0)
         >>> learner.policy()
         <OfflinePolicy: 4 features, 2 actions>
@@ -107,7 +107,7 @@ class DiscreteBCQ(QLearner):
     Raises:
         ValueError: If an argument is out of range, or `network` gives the wrong shape.
 
-    Example:
+    Examples:
         >>> learner = DiscreteBCQ(actions=2, features=4, seed=0)
         >>> learner.policy()
         <OfflinePolicy: 4 features, 2 actions>
@@ -175,7 +175,7 @@ class IQL(NeuralLearner):
     Raises:
         ValueError: If an argument is out of range, or `network` gives the wrong shape.
 
-    Example:
+    Examples:
         >>> learner = IQL(actions=[[-2.0], [2.0]], features=3, seed=0)
         >>> learner.act([1.0, 0.0, 0.5]).shape
         (1,)
@@ -290,7 +290,7 @@ class BehaviourCloning(NeuralLearner):
     Raises:
         ValueError: If an argument is out of range, or `network` gives the wrong shape.
 
-    Example:
+    Examples:
         >>> learner = BehaviourCloning(actions=2, features=4, seed=0)
         >>> learner.policy()
         <OfflinePolicy: 4 features, 2 actions>

@@ -156,7 +156,7 @@ class OfflinePolicy:
         bounds: The lowest and the highest continuous action.
         categories: How to expand observations that hold categories, such as a state's number.
 
-    Example:
+    Examples:
         >>> layer = [np.array([[1.0], [-1.0]]), np.zeros(2)]
         >>> policy = OfflinePolicy([layer], np.zeros(1), np.ones(1), action_names=["call", "wait"])
         >>> policy.act([-3.0])

@@ -30,7 +30,7 @@ def compare(
     Raises:
         InputError: If there are under two runs, one is unfinished or a grid, or their jobs differ.
 
-    Example:
+    Examples:
         >>> import manyarms
         >>> experiment = {"job": "bandit", "data": {"builtin": "digits"}, "steps": 200}
         >>> for kind in ("ucb", "random"):

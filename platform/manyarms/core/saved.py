@@ -39,7 +39,7 @@ def save(learner: Any, path: str | PathLike[str]) -> None:
         ValueError: If objects of that class cannot be saved.
         OSError: If the file cannot be written. An earlier one is left whole.
 
-    Example:
+    Examples:
         >>> import manyarms
         >>> manyarms.save(manyarms.DiscreteBandit(["a", "b"], features=2), "bandit.safetensors")
         >>> manyarms.load("bandit.safetensors").choose([0.5, 1.0]) in ("a", "b")

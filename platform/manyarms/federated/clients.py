@@ -59,7 +59,7 @@ class ClientPool:
         self._pool = ActorPool.of_workers(build, settings.resources(), "FedExClients")
 
     def draw(self, sampler: ArmSampler) -> Assignments:
-        """Draw each client's configuration. A large cohort's are left for the workers to draw as they train.
+        """Draw each client's configuration. With many clients, the workers draw them as they train.
 
         Under a deadline the workers draw at once, since who is late depends on the draws.
         """

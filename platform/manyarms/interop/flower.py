@@ -122,7 +122,7 @@ class _TunedStrategy(FedAvg):
         self, fedex: FedExPolicy | None, norm_guard: float, buffers: Collection[str], options: dict[str, Any]
     ) -> None:
         for name in options.keys() & {"arrayrecord_key", "configrecord_key", "train_metrics_aggr_fn"}:
-            raise ValueError(f"{name} would have no effect on training, whose messages are client_reply's.")
+            raise ValueError(f"Remove {name}: this strategy reads the replies that client_reply builds.")
         super().__init__(**options)
         for factor in fedex.space.factors if fedex else ():
             for choice in factor.choices:

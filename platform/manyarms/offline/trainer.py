@@ -167,7 +167,7 @@ def offline_trainer(
     Raises:
         ValueError: An argument or the log is wrong.
 
-    Example:
+    Examples:
         >>> import manyarms
         >>> price = np.random.default_rng(0).integers(2, size=400)
         >>> log = {"obs": np.ones((400, 1)), "action": price, "reward": price, "terminal": np.ones(400)}

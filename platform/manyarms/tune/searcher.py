@@ -22,7 +22,7 @@ class KnobSearcher(Searcher):
     Raises:
         ValueError: Once Tune starts, if the `param_space` has a grid or an unbounded range.
 
-    Example:
+    Examples:
         >>> from ray import tune
         >>> searcher = KnobSearcher("loss", "min", constraints=["threads > 4"])
         >>> searcher.set_search_properties(None, None, {"threads": tune.choice([2, 4, 8])})

@@ -66,7 +66,7 @@ class Entries(NamedTuple):
         return decision
 
     def products(self) -> np.ndarray:
-        """Count each candidate's features. Two long vectors have no products, only their similarity."""
+        """Count each candidate's context-by-item products. Two embeddings are never multiplied out."""
         plain = np.count_nonzero(self.context[:, SCALE] > 0)
         each = np.where(self.items[:, SCALE] > 0, len(self.context), plain)
         return np.add.reduceat(each, np.append(0, self.ends[:-1]))

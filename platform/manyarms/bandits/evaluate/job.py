@@ -202,7 +202,7 @@ class EvaluateJob(Tunable[EvaluateSettings]):
 
     @contextmanager
     def _watching_the_log(self) -> Iterator[None]:
-        """The first pass found no fault in the rows, so one that shows now may come from a change."""
+        """Report a bad row as a change to the log, if the log has changed since it was checked."""
         try:
             yield
         except InputError:

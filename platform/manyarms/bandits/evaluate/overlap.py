@@ -50,7 +50,10 @@ def rows_trained_on(policy: Policy, log: Log, summary: "LogSummary", fields: Fie
 
 
 def _end_by_landmarks(policy: Policy, summary: "LogSummary", fields: Fields) -> int:
-    """Two landmarks that each occur once, and have moved by the same number of rows, are no accident."""
+    """Find where the policy's training rows end in the log, by matching hashes of short runs of rows.
+
+    Two such landmarks that each occur once, and have moved by the same number of rows, are no accident.
+    """
     if not policy.trained_on:
         return 0
     known = {hashed: row for row, hashed in policy.trained_on["landmarks"]}
@@ -70,7 +73,7 @@ def _end_by_landmarks(policy: Policy, summary: "LogSummary", fields: Fields) -> 
 
 
 def _end_by_descent(policy: Policy, running: Policy | None, rows: int) -> int:
-    """A snapshot of a store's own bandit has its settings and its random stream, and has learnt no more."""
+    """Find where the training rows end, if the policy is an earlier snapshot of the store's bandit."""
     if running is None or policy.learnt > max(running.learnt, rows):
         return 0
     streams = [each.rng.bit_generator.state["state"]["inc"] for each in (policy, running)]
@@ -81,7 +84,7 @@ def _end_by_descent(policy: Policy, running: Policy | None, rows: int) -> int:
 
 
 def _end_by_counts(policy: Policy, summary: "LogSummary", fields: Fields) -> int:
-    """A policy that learnt the first rows has learnt, arm by arm, exactly as many rewards as those hold."""
+    """Find where the training rows end, if the policy's count for each arm matches the log's start."""
     if (arms := policy.candidates) is None or not hasattr(policy, "pulls"):
         return policy.learnt * (policy.learnt == summary.rows)
     left = Counter(

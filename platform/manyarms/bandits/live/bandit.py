@@ -67,7 +67,7 @@ class LiveBandit:
         ValueError: If an argument is out of range.
         OSError: If the database cannot be reached.
 
-    Example:
+    Examples:
         >>> from manyarms import ItemBandit
         >>> with LiveBandit("shop.sqlite", ItemBandit(), window=600) as live:
         ...     ranking = live.rank({"device": "phone"}, [{"id": "boots"}, {"id": "hat"}], event_id="page-1")

@@ -69,7 +69,7 @@ def read_transitions(
     Raises:
         InputError: The log is faulty. The message names the array and the row.
 
-    Example:
+    Examples:
         >>> steps = {"obs": [[0.1], [0.7]], "action": ["wait", "call"], "reward": [0, 1], "terminal": [0, 1]}
         >>> log = read_transitions(steps)
         >>> log.actions.tolist(), log.action_names
