@@ -1,0 +1,32 @@
+job: bandit
+seed: 0
+workers: 0
+device: auto
+cpus_per_worker: 1.0
+node_wait_seconds: 1800.0
+checkpoint_seconds: 10.0
+folder: ../../../
+data:
+  table: ./rows.csv
+  label: arm
+  drop: []
+  categorical: []
+  numeric: []
+  encoding_version: 3
+  options: {}
+  costs: {}
+steps: 60
+policy:
+  alpha: 0.1
+  ridge: 1.0
+  forgetting: 1.0
+  epsilon: 0.0
+  neighbours: 50
+  capacity: 50000
+  bits: 18
+  kind: ucb
+engine: native
+batch: 1
+sync_every: 1000
+log_every: 10
+baseline: true

@@ -1,0 +1,60 @@
+job: fedex
+seed: 0
+workers: 0
+device: auto
+cpus_per_worker: 1.0
+node_wait_seconds: 1800.0
+checkpoint_seconds: 1000000.0
+folder: ../
+data:
+  table: ./rows.csv
+  label: arm
+  drop: []
+  categorical: []
+  numeric: []
+  encoding_version: 3
+  clients: 4
+  options: {}
+  test_fraction: 0.2
+  validation_fraction: 0.2
+  unseen_clients: 0
+  version: 2
+tuner: auto
+rounds: 6
+clients_per_round: 4
+model:
+  kind: mlp
+  hidden: [3]
+  options: {}
+space:
+  epochs: [1, 2]
+train:
+  momentum: 0.0
+  weight_decay: 0.0
+  batch_or_epoch: batch
+  batch_size: 16
+  mu: 0.0
+  beta1: 0.9
+  beta2: 0.999
+fedex:
+  sched: aggressive
+  gamma: 0.0
+  diff: false
+  ratio: false
+  cutoff: 0.0
+  first_baseline: round
+  psn: false
+  pi_lr: 0.01
+server:
+  noise: 0.0
+evaluation:
+  every: 1
+  finetune: false
+  select_by: validation_loss
+availability:
+  drop_out: 0.0
+  spread: 0.5
+norm_guard: 5.0
+aggregate: mean
+personal: []
+send_frozen: false
