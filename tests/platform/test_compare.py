@@ -15,7 +15,13 @@ from manyarms.core.metrics import read_rows
 from tests.promises.samples import STORED
 from tests.reading import read_page
 
-EXPERIMENT = {"job": "bandit", "data": {"builtin": "digits"}, "steps": 120, "log_every": 10}
+EXPERIMENT = {
+    "job": "bandit",
+    "data": {"builtin": "digits"},
+    "policy": {"alpha": 0.25},
+    "steps": 120,
+    "log_every": 10,
+}
 
 
 @pytest.fixture(scope="module")

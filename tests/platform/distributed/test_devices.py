@@ -1,14 +1,13 @@
 """A job's device is checked where it works, and may change when the run is resumed."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import manyarms
 from manyarms import InputError
-from manyarms.core.checkpoint import Checkpoint
 from manyarms.core.metrics import read_rows
+from manyarms.core.migrations import migrated
 from tests.pretend_cuda import pretend_gpu
 from tests.support import DIGITS, EPISODIC, FEDEX, crash, lacks_cuda
 
@@ -60,12 +59,10 @@ def test_a_run_resumes_on_the_other_device(run, job, first, then):
     assert last_figures(folder) == pytest.approx(last_figures("run-0"), rel=0.01)
 
 
-def test_a_checkpoint_that_records_its_device_resumes_on_another():
-    folder = crash(DIGITS | {"device": "cpu"}, "out")
-    path = folder / "checkpoint" / "state.safetensors"
-    saved = Checkpoint.read(path)
-    replace(saved, settings=saved.settings | {"device": "cuda", "trial 0001's device": "cuda"}).write(path)
-    assert manyarms.resume(folder, progress=False)["steps"] == 300
+def test_an_old_checkpoint_no_longer_holds_a_run_to_its_device():
+    settings = {"job": "bandit", "policy.kind": "ucb"}
+    old = {"settings": settings | {"device": "cuda", "trial 0001's device": "cuda"}, "state": None}
+    assert migrated("checkpoint", old, 1)["settings"] == settings
 
 
 @lacks_cuda

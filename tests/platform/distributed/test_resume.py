@@ -59,7 +59,7 @@ def test_an_interrupt_finishes_the_step_and_keeps_it(number):
         pytest.raises(KeyboardInterrupt),
     ):
         manyarms.run(FEDEX, out="out", progress=False)
-    assert Checkpoint.read(Path("out", CHECKPOINT)).state["round"] == 4
+    assert Checkpoint.read(Path("out", CHECKPOINT)).state["done"] == 4
     assert signal.getsignal(number) is handler
 
 
@@ -67,7 +67,7 @@ def test_checkpoints_are_periodic():
     rounds = []
 
     def look(run, _):
-        rounds.append((Checkpoint.read(run.folder.checkpoint).state or {}).get("round"))
+        rounds.append((Checkpoint.read(run.folder.checkpoint).state or {}).get("done"))
 
     with before_each_step(look):
         manyarms.run(FEDEX | {"checkpoint_seconds": 0}, progress=False)

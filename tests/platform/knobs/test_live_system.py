@@ -116,7 +116,7 @@ def test_no_gain_is_claimed_over_a_baseline_that_fails_in_the_finals():
 def test_a_cold_first_run_does_not_inflate_a_combined_gain():
     metrics = {name: {"pattern": r"(\d+)"} for name in "ab"}
     benchmark = "[ $ITERATION = 1 ] && echo 1000 || echo $KNOB_X"
-    result, _ = tune({"x": {"options": [100, 110], "default": 110}}, benchmark, metrics=metrics, repeats=2)
+    result, _ = tune({"x": {"options": [100, 110], "default": 110}}, benchmark, metrics=metrics, repeats=3)
     assert result["improvement"] == pytest.approx(0.1)
     assert "a weighted gain of 10.0%" in KnobsJob.reporter.answer(result)
 

@@ -136,9 +136,9 @@ def test_resume_repeats_no_finished_trial_retries_a_failed_one_and_refuses_anoth
     interrupted(paying([1, -2, 4, 5], concurrency=1), after=2)
     assert Path("out/trials/0002/error.txt").exists()
     Path("mended").touch()
-    before = contents("out/trials/0001")
     assert not Path("out/trials/0004/result.json").exists()
     assert "unfinished" in manyarms.report("out").read_text()
+    before = contents("out/trials/0001")
     for played in Path().glob("*.played"):
         played.unlink()
 

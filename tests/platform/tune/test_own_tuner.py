@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("ray_cluster")
 
 
 def test_the_trainable_runs_and_checkpoints_under_a_plain_tuner(run, tmp_path):
-    experiment = DIGITS | {"log_every": 100, "policy": {"kind": "thompson"}}
+    experiment = DIGITS | {"log_every": 100, "policy": {"kind": "thompson", "alpha": 0.25}}
     results = tune.Tuner(
         manyarms.trainable(experiment),
         param_space={"policy": {"alpha": tune.grid_search([0.25, 30])}},
