@@ -204,7 +204,7 @@ def test_the_outer_search_spends_its_budget_and_picks_what_plain_halving_does(ru
     with limited_threads(1):
         expected = winner(Source.of(search))
     assert expected["updates"] == (3 + 3 + 5 + 8) * 4  # of all trials, with four clients a round
-    del expected["timing"]
+    del expected["timing"], result["best"]["result"]["data_digest"]
     assert result["best"]["result"] == expected | {"job": "fedex", "updates": 8 * 4}
 
 
@@ -260,6 +260,7 @@ def test_the_bandit_engine_chooses_trials_from_earlier_results_even_over_a_resum
     experiment = paying([], search="bandit", samples=9, concurrency=1)
     experiment["data"]["options"]["pay"] = {"randint": [0, 100]}
     interrupted(experiment, after=5)
+    manyarms.report("out")  # which gives each trial its page
     first = contents("out/trials/0001")
     pays = [trial["result"]["mean_reward"] for trial in manyarms.resume("out", progress=False)["trials"]]
     assert len(set(pays)) == 9

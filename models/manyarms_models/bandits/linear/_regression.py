@@ -104,7 +104,7 @@ class OnlineLinearRegression(RidgeRegression, nn.Module):
         """Predict xᵀθ.
 
         Args:
-            x: Shaped ([batch,] [candidates,] features).
+            x: Shaped `([batch,] [candidates,] features)`.
             sample_theta: Draw a θ for each row of the batch, which scores all its candidates.
 
         Returns:
@@ -123,7 +123,7 @@ class OnlineLinearRegression(RidgeRegression, nn.Module):
         """Compute the exploration bonus α σ(x). Add it to `forward(x)` for the upper confidence bound.
 
         Args:
-            x: Shaped ([batch,] [candidates,] features).
+            x: Shaped `([batch,] [candidates,] features)`.
 
         Returns:
             A bonus for each row of `x`, and for each arm of a stack.
