@@ -32,7 +32,8 @@ EXPERIMENTS = {
     "bandit": {"job": "bandit", "workers": 2, "sync_every": 50, "data": _TABLE},
     "fedex": _FEDEX,
     # Each trial runs whole on one node, so the worker must read the table itself.
-    "grid": _FEDEX | {"workers": 0, "seed": {"grid_search": [0, 1, 2, 3]}},
+    # They are long, or the first actor would finish them all while the second is still starting.
+    "grid": _FEDEX | {"workers": 0, "rounds": 500, "seed": {"grid_search": [0, 1, 2, 3]}},
 }
 
 
