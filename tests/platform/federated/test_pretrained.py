@@ -3,16 +3,15 @@
 import math
 from unittest import mock
 
-import huggingface_hub
-import peft
 import pytest
 import torch
-import transformers
 
 import manyarms
 from manyarms.federated.training import inputs, looped
 from manyarms.federated.training.inputs import ModelInputs
 from tests.support import ROOT
+
+huggingface_hub, peft, transformers = map(pytest.importorskip, ["huggingface_hub", "peft", "transformers"])
 
 
 def federate(model, clients, **keys):
