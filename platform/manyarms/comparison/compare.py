@@ -46,6 +46,7 @@ def compare(
     )
     groups = grouped(runs)
     summaries = summarize(groups)
-    write_atomically(page, render_comparison(groups, summaries))
+    verdict = answer(groups, summaries)
+    write_atomically(page, render_comparison(groups, summaries, verdict))
     job = runs[0].result["job"]
-    return {"job": job, "answer": answer(groups, summaries), "groups": summaries, "page": str(page)}
+    return {"job": job, "answer": verdict, "groups": summaries, "page": str(page)}

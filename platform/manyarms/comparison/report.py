@@ -66,7 +66,9 @@ def answer(groups: Sequence[Sequence[Run]], summaries: Sequence[dict[str, Any]])
     return f"There is no clear winner: “{name}” leads with {lead}, but is within noise of “{close[0]}”."
 
 
-def render_comparison(groups: Sequence[Sequence[Run]], summaries: Sequence[dict[str, Any]]) -> bytes:
+def render_comparison(
+    groups: Sequence[Sequence[Run]], summaries: Sequence[dict[str, Any]], verdict: str
+) -> bytes:
     """Render the page: the answer, the ranking, the curves, and the table."""
     first = groups[0][0]
     figures: list[Figure] = []
@@ -83,7 +85,7 @@ def render_comparison(groups: Sequence[Sequence[Run]], summaries: Sequence[dict[
     }
     shared = {key: value for key, value in first.settings.items() if key not in summaries[0]["settings"]}
     name = f"{first.result['job']} runs compared"
-    return render_page(name, answer(groups, summaries), summary, figures, dump_yaml(shared))
+    return render_page(name, verdict, summary, figures, dump_yaml(shared))
 
 
 def _score(run: Run) -> Score | None:

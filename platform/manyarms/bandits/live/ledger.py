@@ -205,8 +205,8 @@ class Ledger:
             if cost is not None:
                 cost = checks.number("cost", cost, at_least=0, at_most=limit)
             history = _slot_of(event, slot)
-            if history.standing.cost is None:
-                as_costs(cost, 1, policy.budget)  # which refuses a missing cost
+            if cost is None and history.standing.cost is None:
+                as_costs(None, 1, policy.budget)  # which refuses a missing cost
             rewards.append((history, value, cost))
         return any([self._credit(history, value, cost, key) for history, value, cost in rewards])  # noqa: C419
 
