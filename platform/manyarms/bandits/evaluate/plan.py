@@ -29,9 +29,10 @@ from manyarms.bandits.evaluate.targets import (
 )
 from manyarms.bandits.live.database import is_store
 from manyarms.bandits.live.log import StoreLog
+from manyarms.bandits.live.units import find_user_field
 from manyarms.bandits.logs.dsjson import JsonLog
 from manyarms.bandits.logs.files import find_files
-from manyarms.bandits.logs.log import Fields, Log, TooManyFeatures, evident_user_id
+from manyarms.bandits.logs.log import Fields, Log, TooManyFeatures
 from manyarms.bandits.logs.sparse import MAX_FEATURES
 from manyarms.bandits.logs.tabular import FrameLog, TableLog, read_catalogue
 from manyarms.bandits.logs.vowpal import VowpalLog, dialect_of
@@ -414,7 +415,7 @@ def _open_log(data: LogSettings, only_fits: bool) -> tuple[list[Log], LogSetting
         roles = defaults | {role: getattr(data, role) for role in _ROLES if getattr(data, role)}
     unit = data.unit
     if unit in (None, True):
-        unit = evident_user_id(name for name in names if not find_name(name, roles.values()))
+        unit = find_user_field(name for name in names if not find_name(name, roles.values()))
     elif unit and not (unit := find_name(str(unit).removeprefix("FromUrl."), names)):
         raise SettingError(
             "data.unit", f"the log has no field {data.unit}. {did_you_mean(str(data.unit), names)}"

@@ -4,14 +4,14 @@ import functools
 import hashlib
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from manyarms_models.bandits.features import as_text, plain_tree
 
 _MAX_DEPTH = 3
 _NAMES = ("user", "uid", "visitor", "customer", "member")  # the most telling first
-_USER_ID = re.compile(r"(?:^|[._ -])(user|visitor|customer|member)[._ -]?id$|^(?:user[._ -])?(uid)$")
+_USER_ID = re.compile(r"(?:^|[._^ -])(user|visitor|customer|member)[._^ -]?id$|^(?:user[._^ -])?(uid)$")
 _NOBODY = {"", "-1", "anon", "anonymous", "guest", "none", "null", "undefined", "unknown"}
 
 
@@ -24,6 +24,12 @@ def find_unit(unit: Any, context: Any, salt: str) -> tuple[int | None, str | Non
     else:
         raise ValueError(f"unit is {reprlib.repr(unit)}; give the user's id, as text or a whole number.")
     return (None, None) if field is None else (unit_hash(as_text("unit", unit), salt), field)
+
+
+def find_user_field(names: Iterable[str]) -> str | None:
+    """Return the field of a log that `find_unit` would take for the user's id, if there is one."""
+    ranked = [(rank, len(name), name) for name in names if (rank := _rank_of(name)) is not None]
+    return min(ranked)[-1] if ranked else None
 
 
 def unit_hash(text: str, salt: str) -> int:

@@ -1,8 +1,7 @@
 """`Log`, the interface of every log of decisions, and `Batch`, the rows that it gives."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +14,6 @@ from manyarms_models.bandits.arms import Arm
 
 PROPENSITY_RULE = "it must be above 0 and at most 1."
 SMALLEST_PROPENSITY = 1e-50  # whose weight can still be squared
-
-_USER_ID = re.compile(r"(?i)(^|[._^ -])((user|customer|visitor|member|account)[._^ -]?id|uid)$")
 
 
 @dataclass(frozen=True)
@@ -120,11 +117,6 @@ def slot_frame(slots: ArrayLike, follows: ArrayLike, conditional: ArrayLike) -> 
         conditional: Whether its propensity is given the slots before it, and not over all their items.
     """
     return pd.DataFrame({"slot": slots, "follows": follows, "conditional": conditional})
-
-
-def evident_user_id(names: Iterable[str]) -> str | None:
-    """Return the first name that plainly stands for a user's id, such as `user_id` or `visitor.id`."""
-    return next(filter(_USER_ID.search, names), None)
 
 
 def unit_hashes(users: pd.Series) -> np.ndarray:

@@ -10,6 +10,7 @@ from psycopg.conninfo import conninfo_to_dict
 import manyarms
 from manyarms import DiscreteBandit, InputError, LiveBandit
 from manyarms.bandits.evaluate.job import EvaluateJob
+from manyarms.bandits.live.units import find_unit
 from tests.platform.bandits.evaluate.support import assert_same, clicks, evaluate, experiment, finished, value
 from tests.support import crash
 
@@ -142,3 +143,17 @@ def test_a_fitted_policy_knows_the_values_that_an_application_gives(file, field,
     policy = finished({"kind": "greedy"}, file, context=[field]).artifacts()["policy.safetensors"]
     means = policy.regression(policy.encoding.encode([{field: value} for value in values]))
     assert means.numpy() == pytest.approx(np.eye(2), abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("columns", "unit"),
+    [
+        (["account_id", "item_uid"], None),
+        (["customer_id", "userId"], "userId"),
+        (["uid", "visitor.id"], "uid"),
+    ],
+)
+def test_an_evaluation_takes_the_same_field_for_the_user_as_a_live_bandit(columns, unit):
+    log = clicks(200).assign(**dict.fromkeys(columns, range(200)))
+    assert manyarms.evaluate(log, {"kind": "uniform"}).get("unit") == unit
+    assert find_unit(None, dict.fromkeys(columns, 7), "salt")[1] == unit
