@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from manyarms.comparison.groups import grouped, read_runs, summarize
 from manyarms.comparison.report import answer, render_comparison
 from manyarms.core.files import write_atomically
+from manyarms.core.paths import user_path
 from manyarms.errors import InputError
 
 
@@ -38,12 +38,11 @@ def compare(
         >>> [group["settings"]["policy.kind"] for group in manyarms.compare(["ucb", "random"])["groups"]]
         ['ucb', 'random']
     """
-    page = Path(out).absolute()
+    page = user_path(out).absolute()
     if page.suffix != ".html" or not page.parent.is_dir() or page.is_dir():
         raise InputError(f"{out}: give a file whose name ends in .html, in a folder that exists.")
-    runs = read_runs(
-        [Path(folder) for folder in ([folders] if isinstance(folders, str | PathLike) else folders)]
-    )
+    given = [folders] if isinstance(folders, str | PathLike) else folders
+    runs = read_runs([user_path(folder) for folder in given])
     groups = grouped(runs)
     summaries = summarize(groups)
     verdict = answer(groups, summaries)

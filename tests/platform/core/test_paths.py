@@ -26,6 +26,8 @@ def test_every_function_follows_a_tilde_and_a_file_uri(home, form):
     manyarms.run(at("e.yaml"), out=at("run"), progress=False)
     assert manyarms.resume(at("run"))["steps"] == 9
     assert manyarms.report(at("run")) == home / "run" / "report.html"
+    manyarms.run(at("e.yaml"), overrides={"seed": 1}, out=at("other"), progress=False)
+    assert manyarms.compare([at("run"), at("other")], out=at("both.html"))["page"] == str(home / "both.html")
     manyarms.save(manyarms.load(at("run/policy.safetensors")), at("copy"))
     with LiveBandit(at("store"), DiscreteBandit(2, 1)) as live:
         live.backup(at("backup"))
