@@ -1,6 +1,8 @@
 """The `manyarms` command. It parses, calls and prints; heavy imports wait until a command needs them."""
 
+import atexit
 import functools
+import gc
 import json
 import logging
 import os
@@ -258,7 +260,15 @@ def examples(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where t
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {_escaped(str(message))}\n"
+    # Scanning the libraries' objects for cycles, on import and at exit, would take a fifth of a short run.
+    gc.set_threshold(20_000)
+    atexit.register(_skip_final_collections)
     app(prog_name="manyarms")
+
+
+def _skip_final_collections() -> None:
+    gc.collect()  # closes the files that the user's objects have left open
+    gc.freeze()
 
 
 @contextmanager
