@@ -8,7 +8,7 @@ import numpy as np
 from experiments.offline_control import swing_up
 from manyarms import Transitions, read_transitions
 from manyarms.envs.sequential import SequentialEnv
-from manyarms.offline.recording import record
+from manyarms.offline.environment import record
 
 CARTPOLE = "CartPole-v1"
 PENDULUM = "Pendulum-v1"

@@ -13,7 +13,7 @@ from benchmarks.offline_logs import balancing, joined, swinging
 from experiments.offline_control import swing_up
 from manyarms import Transitions
 from manyarms.envs.sequential import Act, SequentialEnv
-from manyarms.offline.recording import record
+from manyarms.offline.environment import record
 from manyarms_models.offline._transitions import episode_bounds
 
 TORQUES = np.linspace(-2, 2, 5, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""Learning from logs: the offline training loop, its learners, and its evaluators."""
+"""Learning from logs: the offline learners, their policies, and the verdict on them."""
 
 import lazy_loader
 

@@ -73,9 +73,6 @@ class DiscreteCQL(QLearner):
     ) -> None:
         super().__init__(["q"], actions, features, seed, device)
 
-    def policy(self) -> OfflinePolicy:
-        return self._policy_of("q")
-
     def _losses(self, batch: Transitions) -> dict[str, Tensor]:
         q = self._networks["q"](self._inputs(batch.observations))
         td = self._td_loss(q, batch)
@@ -134,7 +131,7 @@ class DiscreteBCQ(QLearner):
         super().__init__(["q", "behaviour"], actions, features, seed, device)
 
     def policy(self) -> OfflinePolicy:
-        return self._policy_of("q", self._snapshot("behaviour"), self.threshold)
+        return super().policy()._replace(behaviour=self._snapshot("behaviour"), threshold=self.threshold)
 
     def _losses(self, batch: Transitions) -> dict[str, Tensor]:
         inputs = self._inputs(batch.observations)
@@ -223,9 +220,6 @@ class IQL(NeuralLearner):
         get_ema_multi_avg_fn(1 - self.tau)(self._target_weights, self._critic_weights, None)
         return losses
 
-    def policy(self) -> OfflinePolicy:
-        return self._policy_of("actor")
-
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "targets": self._targets.state_dict(),
@@ -255,11 +249,8 @@ class IQL(NeuralLearner):
 
         advantage = target_q - networks["value"](observations)[:, 0]
         value = (torch.where(advantage > 0, self.expectile, 1 - self.expectile) * advantage.square()).mean()
-        td = (
-            (torch.cat([networks[name](pairs) for name in _CRITICS], dim=1) - td_target[:, None])
-            .square()
-            .mean()
-        )
+        q = torch.cat([networks[name](pairs) for name in _CRITICS], dim=1)
+        td = (q - td_target[:, None]).square().mean()
         weights = (self.temperature * advantage.detach()).clamp(max=math.log(_MAX_WEIGHT)).exp()
         actor = (weights[:, None] * (networks["actor"](observations) - actions).square()).mean()
         return {"loss": td + value + actor, "td": td, "value": value, "actor": actor}
@@ -310,9 +301,6 @@ class BehaviourCloning(NeuralLearner):
     ) -> None:
         space = discrete(actions) if isinstance(actions, Number) else continuous(actions)
         super().__init__(["behaviour"], space, features, seed, device)
-
-    def policy(self) -> OfflinePolicy:
-        return self._policy_of("behaviour")
 
     def _losses(self, batch: Transitions) -> dict[str, Tensor]:
         predicted = self._networks["behaviour"](self._inputs(batch.observations))

@@ -14,9 +14,9 @@ from sklearn.tree import DecisionTreeClassifier
 
 from manyarms_models.offline._transitions import Transitions, moments
 
-SAME_POINT = 1e-3
-"""A distance that is only rounding."""
-
+_ROUNDING = 1e-3
+_RADIUS_QUANTILE = 0.99
+_RADIUS_FACTOR = 3.0
 _MAX_DIMENSIONS = 10
 _MAX_VALUES = 100_000
 _MIN_WEIGHT = 0.1
@@ -81,20 +81,17 @@ class Coverage:
     Args:
         log: The steps that count as known.
         others: Steps of other episodes, whose distances to those set the radius.
-        quantile: Which of those distances is taken.
-        factor: By how much it is then stretched.
         rng: For the embedding.
     """
 
-    def __init__(
-        self, log: Transitions, others: Transitions, quantile: float, factor: float, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, log: Transitions, others: Transitions, rng: np.random.Generator) -> None:
         self._embed = Embedding.fit(log, rng)
         self._tree = KDTree(np.unique(self._embed(log.observations, log.actions), axis=0))
         others = others[_sample(others, rng)]
         distances = self._tree.query(self._embed(others.observations, others.actions))[0]
         distances = distances[distances < _APART / 2]
-        self.radius = SAME_POINT + (factor * float(np.quantile(distances, quantile)) if len(distances) else 0)
+        usual = float(np.quantile(distances, _RADIUS_QUANTILE)) if len(distances) else 0.0
+        self.radius = _ROUNDING + _RADIUS_FACTOR * usual
         self.logger = LoggingPolicy(log[_sample(log, rng)], rng)
 
     def covers(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:

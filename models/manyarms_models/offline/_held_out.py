@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from manyarms_models import checks
 from manyarms_models.offline._coverage import Coverage, Embedding, relevance
 from manyarms_models.offline._learner import Policy, actions_of
 from manyarms_models.offline._simulator import Rollouts, Simulator, replay, roll_out
@@ -23,8 +22,6 @@ _MIN_ROLLOUTS = 64
 _STEPS_PER_REPLICATE = 8000
 
 # These were chosen with the development seeds of benchmarks/offline_verdict.py.
-_RADIUS_QUANTILE = 0.99
-_RADIUS_FACTOR = 3.0
 _MIN_COVERAGE = 0.8
 _MIN_COVERAGE_OF_A_LOSS = 0.4
 _MIN_COVERAGE_BESIDE_A_RULE = 0.97  # what a rule withholds may cost more than any logged reward
@@ -50,7 +47,7 @@ class HeldOutEvaluator:
         training_rows: The rows that are not held out.
 
     Raises:
-        ValueError: If an argument is out of range, or the log has fewer than three episodes.
+        ValueError: If the log has fewer than three episodes.
     """
 
     name: Literal["simulator"] = "simulator"
@@ -58,9 +55,7 @@ class HeldOutEvaluator:
     def __init__(
         self, log: Transitions, actions: ActionSpace, holdout: float, gamma: float, seed: int
     ) -> None:
-        if not 0 < checks.number("holdout", holdout) < 1:
-            raise ValueError(f"holdout is {holdout!r}; it must be above 0 and below 1.")
-        self.gamma = checks.number("gamma", gamma, at_least=0, at_most=0.9999)
+        self.gamma = gamma
         self._bounds = episode_bounds(log)
         lengths = np.diff(self._bounds)
         if len(lengths) < 3:
@@ -219,16 +214,14 @@ class HeldOutEvaluator:
         lasting = 1 - np.searchsorted(np.sort(self._lengths), steps, side="right") / len(self._lengths)
         return 1 - float(lasting @ self.gamma**steps) / len(exits)
 
-    def _simulator(
-        self, training: np.ndarray, held_out: np.ndarray, *, rng: np.random.Generator
-    ) -> Simulator:
+    def _simulator(self, training: np.ndarray, held_out: np.ndarray, rng: np.random.Generator) -> Simulator:
         return Simulator(
             self._log[training], self._log[held_out], self._embedding, self._coverage.radius / 2, rng
         )
 
     @cached_property
     def _selector(self) -> Simulator:
-        return self._simulator(self._known, self._selecting, rng=self._rng(3))
+        return self._simulator(self._known, self._selecting, self._rng(3))
 
     @cached_property
     def _replicates(self) -> list[Simulator]:
@@ -237,11 +230,11 @@ class HeldOutEvaluator:
         def half(rows: np.ndarray) -> np.ndarray:
             return rng.permutation(rows)[: math.ceil(len(rows) / 2)]
 
-        return [self._simulator(half(self._known), half(self._testing), rng=rng) for _ in range(_REPLICATES)]
+        return [self._simulator(half(self._known), half(self._testing), rng) for _ in range(_REPLICATES)]
 
     @cached_property
     def _tester(self) -> Simulator:
-        return self._simulator(self._known, self._testing, rng=self._rng(4))
+        return self._simulator(self._known, self._testing, self._rng(4))
 
     @cached_property
     def _reproduction_error(self) -> float:
@@ -261,10 +254,7 @@ class HeldOutEvaluator:
 
     @cached_property
     def _coverage(self) -> Coverage:
-        log = self._log
-        return Coverage(
-            log[self._known], log[self._selecting], _RADIUS_QUANTILE, _RADIUS_FACTOR, self._rng(1)
-        )
+        return Coverage(self._log[self._known], self._log[self._selecting], self._rng(1))
 
     @cached_property
     def _embedding(self) -> Embedding:

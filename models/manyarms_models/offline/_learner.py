@@ -2,11 +2,10 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch.nn.parameter import is_lazy
 
 from manyarms_models.bandits.linear import DiscreteBandit, ParametricBandit
@@ -93,37 +92,10 @@ class LearnerAdapter:
     def __init__(self, learner: Any) -> None:
         self.learner = learner
 
-    @classmethod
-    def of(cls, learner: Any) -> "Self | _BuiltIn":
-        """Wrap a learner.
-
-        Args:
-            learner: One of ours, or any object with `update` and `act`.
-
-        Returns:
-            The adapter that suits it.
-
-        Raises:
-            ValueError: If it lacks one of those methods.
-        """
-        for method in ("update(batch)", "act(observations)"):
-            if isinstance(learner, type) or not callable(getattr(learner, method.partition("(")[0], None)):
-                raise ValueError(f"the learner, {learner!r}, must be an object with the method {method}.")
-        built_in = getattr(type(learner), "act", None) in (NeuralLearner.act, BanditLearner.act)
-        return _BuiltIn(learner) if built_in else cls(learner)
-
     @property
     def storable(self) -> bool:
         """Whether the learner has `state_dict` and `load_state_dict`."""
         return hasattr(self.learner, "state_dict") and hasattr(self.learner, "load_state_dict")
-
-    def prepare(self, log: Transitions, categories: OneHot | None = None) -> None:
-        """Show a built-in learner its training rows, so that its policies use the log's action names.
-
-        Args:
-            log: The training rows.
-            categories: How the environment's observations were expanded into the log's.
-        """
 
     def update(self, batch: Transitions) -> dict[str, float]:
         """Update the learner once.
@@ -226,12 +198,10 @@ class LearnerAdapter:
 
 
 class _BuiltIn(LearnerAdapter):
-    """A learner of ours, whose policy is an `OfflinePolicy`."""
+    """A learner of ours. Its `OfflinePolicy` uses the log's action names and the env's categories."""
 
-    _log_terms: dict[str, Any] = {}  # noqa: RUF012 (it is replaced, never changed)
-
-    def prepare(self, log: Transitions, categories: OneHot | None = None) -> None:
-        self.learner.prepare(log)
+    def __init__(self, learner: Any, log: Transitions, categories: OneHot | None) -> None:
+        super().__init__(learner)
         self._log_terms = {"action_names": log.action_names, "categories": categories}
 
     def has_diverged(self, batch: Transitions) -> bool:
@@ -247,6 +217,32 @@ class _BuiltIn(LearnerAdapter):
         policy = OfflinePolicy.from_state(state)
         network = getattr(self.learner, "network", None)
         return policy.with_network(network) if network else policy
+
+
+def adapted(learner: Any, log: Transitions, rows: np.ndarray, categories: OneHot | None) -> LearnerAdapter:
+    """Wrap a learner for training.
+
+    Args:
+        learner: One of ours, or any object with `update` and `act`.
+        log: The log.
+        rows: Those of its rows that the learner will be trained on.
+        categories: How the environment's observations were expanded into the log's.
+
+    Returns:
+        The adapter that suits it.
+
+    Raises:
+        ValueError: If it lacks one of those methods, or is a bandit that the log does not fit.
+    """
+    if isinstance(learner, LinearLearner):
+        return _BuiltIn(_BanditLearner(learner, log, rows), log, categories)
+    if getattr(type(learner), "act", None) is NeuralLearner.act:
+        learner.prepare(log if len(rows) == len(log) else log[rows])
+        return _BuiltIn(learner, log, categories)
+    for method in ("update(batch)", "act(observations)"):
+        if isinstance(learner, type) or not callable(getattr(learner, method.partition("(")[0], None)):
+            raise ValueError(f"the learner, {learner!r}, must be an object with the method {method}.")
+    return LearnerAdapter(learner)
 
 
 def actions_of(policy: Policy, observations: np.ndarray) -> np.ndarray:
@@ -314,116 +310,67 @@ def require_one_step(log: Transitions) -> None:
         )
 
 
-class BanditLearner:
-    """Trains a bandit on the first `rows` rows that it is given, which are one pass over the log.
+class _BanditLearner:
+    """Trains a bandit on one pass over the training rows, since a row learnt twice makes it overconfident.
 
-    Learning a row twice would make the bandit overconfident. An action is an index into a `DiscreteBandit`'s
-    arms. For a `ParametricBandit`, an observation is every candidate's features, concatenated, and an action
-    is the index of a candidate.
-
-    Args:
-        bandit: It is trained in place.
-        log: The log, which must fit it.
-        rows: The length of one pass.
-
-    Raises:
-        ValueError: If a row is not terminal, or the log does not fit the bandit.
+    An action is an index into a `DiscreteBandit`'s arms. For a `ParametricBandit`, an observation is every
+    candidate's features, concatenated, and an action is the index of a candidate.
     """
 
-    def __init__(self, bandit: LinearLearner, log: Transitions, rows: int) -> None:
+    def __init__(self, bandit: LinearLearner, log: Transitions, rows: np.ndarray) -> None:
         require_one_step(log)
         if bandit.encoding is not None:
             raise ValueError("the bandit was built from example contexts. Give it their length as features.")
-        self.bandit = bandit
-        self._rows_left = rows
+        self._bandit = bandit
+        self._rows_left = len(rows)
         if isinstance(bandit, DiscreteBandit):
-            self.actions = len(bandit.arms)
-            self.features = bandit.features
-        else:
-            self.actions = max(1, log.observations.shape[1] // bandit.features)
-            self.features = self.actions * bandit.features
-            if self.features != log.observations.shape[1] or log.actions.max() >= self.actions:
-                raise ValueError(
-                    f"observations has {log.observations.shape[1]} values, and actions go up to "
-                    f"{log.actions.max()}. Each candidate needs the bandit's {bandit.features} features."
-                )
-        self.prepare(log)
-
-    def prepare(self, log: Transitions) -> None:
-        """Note which arms the training rows show. The policy takes no arm of which nothing is known.
-
-        Args:
-            log: The training rows.
-        """
-        self._logged = np.bincount(log.actions, minlength=self.actions) > 0
+            self._logged = np.bincount(log.actions[rows], minlength=len(bandit.arms)) > 0
+            return
+        candidates, rest = divmod(log.observations.shape[1], bandit.features)
+        if rest or log.actions.max() >= candidates:
+            raise ValueError(
+                f"observations has {log.observations.shape[1]} values, and actions go up to "
+                f"{log.actions.max()}. Each candidate needs the bandit's {bandit.features} features."
+            )
+        self._logged = np.ones(candidates, bool)  # they share their weights
 
     def update(self, batch: Transitions) -> dict[str, float]:
-        """Update the bandit with the rows of a batch that it has not yet seen.
-
-        Args:
-            batch: The next rows.
-
-        Returns:
-            As `loss`, the squared error of the rewards that it expected beforehand.
-        """
-        bandit = self.bandit
+        """Learn the rows that are new. The loss is the squared error of the rewards expected beforehand."""
+        bandit = self._bandit
         x = batch.observations
-        rows = np.arange(len(batch))
         new = slice(self._rows_left)
         if isinstance(bandit, DiscreteBandit):
             expected = (self._weights()[batch.actions] * x).sum(axis=1)
             if self._rows_left:
                 bandit.learn(x[new], [bandit.arms[arm] for arm in batch.actions[new]], batch.rewards[new])
         else:
-            played = x.reshape(len(batch), self.actions, -1)[rows, batch.actions]
+            played = x.reshape(len(batch), -1, bandit.features)[np.arange(len(batch)), batch.actions]
             expected = played @ self._weights()[0]
             if self._rows_left:
                 bandit.learn(played[new], batch.rewards[new])
         self._rows_left = max(0, self._rows_left - len(batch))
         return {"loss": float(np.square(expected - batch.rewards).mean())}
 
-    def act(self, observations: ArrayLike) -> Any:
-        """Choose actions with the current greedy policy.
-
-        Args:
-            observations: One observation, or a batch.
-
-        Returns:
-            An action, or an array of them.
-        """
-        return self.policy().act(observations)
-
     def policy(self) -> OfflinePolicy:
-        """Copy the greedy policy as it stands.
-
-        Returns:
-            A policy that takes the arm with the highest expected reward, and never explores.
-        """
+        """Copy the policy that takes the arm with the highest expected reward, and never explores."""
         weights = self._weights()
-        allowed = None
-        if isinstance(self.bandit, ParametricBandit):
-            weights = np.kron(np.eye(self.actions), weights)
-        elif not (known := self._logged | weights.any(axis=1)).all():
-            allowed = known  # an arm that was never seen expects 0, which beats any cost
-        layer = [weights.copy(), np.zeros(self.actions)]
-        return OfflinePolicy([layer], np.zeros(self.features), np.ones(self.features), allowed=allowed)
+        if isinstance(self._bandit, ParametricBandit):
+            weights = np.kron(np.eye(len(self._logged)), weights)
+        known = self._logged | weights.any(axis=1)  # an arm never seen expects 0, which beats any cost
+        actions, features = weights.shape
+        layer = [weights.copy(), np.zeros(actions)]
+        return OfflinePolicy(
+            [layer], np.zeros(features), np.ones(features), allowed=None if known.all() else known
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        """Return everything that training changes.
-
-        Returns:
-            The posterior, and how much of the pass is left.
-        """
-        return {"posterior": self.bandit.regression.get_arrays(), "rows_left": self._rows_left}
+        """Return the posterior, and how much of the pass is left."""
+        return {"posterior": self._bandit.regression.get_arrays(), "rows_left": self._rows_left}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from another learner's state.
-
-        Args:
-            state: What its `state_dict` gave.
-        """
-        self.bandit.regression.set_arrays(state["posterior"])
+        """Continue from what another learner's `state_dict` returned."""
+        self._bandit.regression.set_arrays(state["posterior"])
         self._rows_left = state["rows_left"]
 
     def _weights(self) -> np.ndarray:
-        return self.bandit.regression.theta.numpy(force=True).reshape(-1, self.bandit.features)
+        return self._bandit.regression.theta.numpy(force=True).reshape(-1, self._bandit.features)

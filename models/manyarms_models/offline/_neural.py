@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from numbers import Number
 from typing import Any
 
@@ -35,7 +35,7 @@ class NeuralLearner(ABC):
     A subclass's constructor declares the settings, which include `hidden`, `network` and `lr`.
 
     Args:
-        names: The networks' names.
+        names: The networks' names. The first one is the policy's.
         actions: The number of discrete actions, or the range of continuous ones.
         features: The length of an observation, or example observations to standardise by.
         seed: Seeds the first weights.
@@ -122,13 +122,14 @@ class NeuralLearner(ABC):
         """
         return self.policy().act(observations)
 
-    @abstractmethod
     def policy(self) -> OfflinePolicy:
         """Copy the greedy policy as it stands.
 
         Returns:
             A policy, which `manyarms.save` takes.
         """
+        scores = self._snapshot(next(iter(self._networks)))
+        return OfflinePolicy(scores, self._centre, self._scale, allowed=self._allowed, bounds=self.bounds)
 
     def state_dict(self) -> dict[str, Any]:
         """Return everything that training changes.
@@ -189,12 +190,6 @@ class NeuralLearner(ABC):
         return (
             scores if self._allowed is None else scores.masked_fill(self._tensor(~self._allowed), -math.inf)
         )
-
-    def _policy_of(
-        self, name: str, behaviour: Network | None = None, threshold: float = 0.0
-    ) -> OfflinePolicy:
-        limits: Mapping[str, Any] = {"allowed": self._allowed, "bounds": self.bounds}
-        return OfflinePolicy(self._snapshot(name), self._centre, self._scale, behaviour, threshold, **limits)
 
     def _snapshot(self, name: str) -> Network:
         if self.network is not None:

@@ -1,8 +1,9 @@
-"""Whether a policy is better than the one that made the log."""
+"""How a training ended, and whether its policy is better than the one that made the log."""
 
 import math
 from dataclasses import dataclass
-from typing import Literal, Self
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -48,6 +49,66 @@ class Comparison:
         if high < 0:
             return cls("worse", f"{evidence}, the whole interval is below zero.", difference, (low, high))
         return cls("undecided", f"{evidence}, the interval includes zero.", difference, (low, high))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The mean and the deviation of a policy's returns, after `update` updates."""
+
+    epoch: int
+    update: int
+    reward: float
+    reward_std: float
+
+
+@dataclass(frozen=True)
+class OfflineSummary:
+    """How a training ended.
+
+    Attributes:
+        policy: The best: an `OfflinePolicy`, or a copy of your own learner as it then stood.
+        best_reward: The highest mean return of any evaluation. A maximum of noisy means is biased upwards.
+        best_reward_std: The deviation of that evaluation's episodes.
+        best_epoch: Its epoch.
+        confirmed_reward: The best policy's mean on fresh episodes. With no environment it is only a
+            cautious estimate: go by `verdict`.
+        confirmed_reward_std: The deviation of those episodes.
+        evaluations: Each epoch's.
+        evaluated_by: `env`, or `simulator` with no environment.
+        updates: How many were made.
+        ended_by: `epochs`, `stop_fn` or `nan_loss`.
+        losses: The means of the last 100 updates.
+        train_seconds: The time spent in updates.
+        evaluation_seconds: The time spent in evaluations.
+        folder: Where the best policy and the metrics are.
+        comparison: The verdict, with its reason and its interval.
+    """
+
+    policy: Any
+    best_reward: float
+    best_reward_std: float
+    best_epoch: int
+    confirmed_reward: float
+    confirmed_reward_std: float
+    evaluations: tuple[Evaluation, ...]
+    evaluated_by: Literal["env", "simulator"]
+    updates: int
+    ended_by: Literal["epochs", "stop_fn", "nan_loss"]
+    losses: dict[str, float]
+    train_seconds: float
+    evaluation_seconds: float
+    folder: Path
+    comparison: Comparison
+
+    @property
+    def verdict(self) -> str:
+        """`better`, `worse` or `undecided`, against the policy that made the log."""
+        return self.comparison.verdict
+
+    @property
+    def updates_per_second(self) -> float:
+        """The speed of training, without the evaluations."""
+        return self.updates / self.train_seconds if self.updates else 0.0
 
 
 def welch_margin(*parts: tuple[float, int]) -> float:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
 import numpy as np
+import torch
 
 from manyarms.core.folder import RunFolder
 from manyarms.core.imports import Reference
@@ -15,21 +16,18 @@ from manyarms.core.saved import load
 from manyarms.core.source import Source
 from manyarms.envs.sequential import SequentialEnv
 from manyarms.errors import InputError, SettingError, as_setting_error
-from manyarms.offline.recording import record
+from manyarms.offline.environment import EnvEvaluator, fit_of_env, record
 from manyarms.offline.report import REPORTER
 from manyarms.offline.settings import NEURAL, Algorithm, OfflineSettings
-from manyarms.offline.training import POLICY_FILE, EnvEvaluator, Plan, TrainingJob, action_space, fit_of_env
+from manyarms.offline.training import POLICY_FILE, Hooks, Training, action_space
 from manyarms.offline.transitions.pieces import Fit
 from manyarms.offline.transitions.reading import read_log, with_names
 from manyarms_models.bandits.linear import DiscreteBandit, Kind, check_size
 from manyarms_models.exporting import Traceable
 from manyarms_models.offline import (
-    Hooks,
-    LearnerAdapter,
     LinearLearner,
     NamedTransitions,
     OfflinePolicy,
-    Schedule,
     Transitions,
     checked_widths,
     described,
@@ -42,17 +40,9 @@ from manyarms_models.spaces import Bounds, describe_actions
 from manyarms_models.state import State
 
 
-def own_code(settings: OfflineSettings) -> Reference | None:
-    """Return the reference to the user's learner, or else to their network."""
-    algorithm = settings.algorithm
-    key = "network" if algorithm.factory is None else "factory"
-    text = None if algorithm.is_bandit else getattr(algorithm, key)
-    return None if text is None else Reference(f"algorithm.{key}", text, settings.folder)
-
-
 def network_of(settings: OfflineSettings) -> Callable[[int, int], Any] | None:
     """Return the user's network factory, in the form that the learners take."""
-    if (reference := own_code(settings)) is None:
+    if (reference := settings.own_code()) is None:
         return None
     options = settings.algorithm.options
     return lambda inputs, outputs: reference.call(
@@ -60,64 +50,11 @@ def network_of(settings: OfflineSettings) -> Callable[[int, int], Any] | None:
     )
 
 
-def check_learner(settings: OfflineSettings, plan: Plan) -> None:
-    """Raise what `build_learner` would, without building a learner of ours, which would claim the GPU."""
-    algorithm = settings.algorithm
-    actions = len(plan.actions.low) if isinstance(plan.actions, Bounds) else plan.actions
-    features = plan.log.observations.shape[1]
-    if own_code(settings):
-        build_learner(settings.model_copy(update={"device": "cpu"}), plan)
-    elif algorithm.is_bandit:
-        with as_setting_error("algorithm.kind"):
-            require_one_step(plan.log)
-            check_size(actions, features)
-    else:
-        with as_setting_error("algorithm.hidden"):
-            checked_widths(features, algorithm.hidden, actions)
-
-
-def build_learner(settings: OfflineSettings, plan: Plan) -> Any:
-    """Build the learner. It sees no held-out episode, not even to standardise by."""
-    log = plan.training_log()
-    actions = plan.actions
-    algorithm = settings.algorithm
-    features = log.observations.shape[1]
-    seed = settings.seed
-    device = settings.device_here()
-    if algorithm.factory is not None and (factory := own_code(settings)):
-        with seeded_globals(seed, device):
-            offered = {"actions": actions, "features": features, "transitions": log, "seed": seed}
-            return _checked(factory.call(algorithm.options, "algorithm.options", **offered, device=device))
-    arguments: dict[str, Any] = algorithm.arguments() | {"seed": seed, "device": device}
-    with as_setting_error("algorithm.network" if algorithm.network else "algorithm"):
-        if algorithm.is_bandit:
-            count = cast(int, actions)
-            names = [str(name) if isinstance(name, float) else name for name in log.action_names or ()]
-            arms = names if len(names) == count else count
-            return DiscreteBandit(arms, features, kind=cast(Kind, algorithm.kind), **arguments)
-        examples = log.observations if algorithm.standardize else features
-        return NEURAL[algorithm.kind](actions, examples, network=network_of(settings), **arguments)
-
-
-def _checked(learner: Any) -> Any:
-    if isinstance(learner, LinearLearner):
-        return learner
-    with as_setting_error("algorithm.factory"):
-        adapter = LearnerAdapter.of(learner)
-        if not adapter.storable:
-            raise SettingError(
-                "algorithm.factory",
-                "the learner needs state_dict() and load_state_dict(state), so that it can be stored.",
-            )
-        adapter.get_state()
-        adapter.policy()
-    return learner
-
-
-class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings], Exportable):
+class OfflineJob(Training[OfflineSettings], Tunable[OfflineSettings], Exportable):
     settings_type = OfflineSettings
     objectives: ClassVar = {"best_reward": "max"}
     reporter = REPORTER
+    reward_metric_key = "evaluation.reward_metric"
 
     def __init__(self, settings: OfflineSettings) -> None:
         env = None
@@ -132,25 +69,15 @@ class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings], Exporta
                 log = _read(settings, env, replace(fit, needs_continuous=False))
             else:
                 settings = settings.model_copy(update={"algorithm": Algorithm(kind="iql")})
-        actions = action_space(log, fit.actions)
-        schedule = Schedule(
-            settings.epochs,
-            settings.updates_per_epoch,
-            settings.batch_size,
-            settings.log_every,
-            settings.seed,
-        )
-        with as_setting_error("batch_size"):
-            schedule.require_room(log.observations.shape[1])
-        evaluation = settings.evaluation
         with as_setting_error("data"):
-            super().__init__(
-                settings, Plan.of(log, actions, schedule, env, evaluation.holdout, evaluation.gamma)
-            )
-        check_learner(settings, self._plan)
-        self._reward_metric = _function(settings, "evaluation.reward_metric", evaluation.reward_metric)
+            super().__init__(settings, log, action_space(log, fit.actions), env)
+        self._check_learner()
+        self.hooks = Hooks(
+            stop_fn=lambda best: settings.stop_reward is not None and best >= settings.stop_reward,
+            reward_metric=_function(settings, "evaluation.reward_metric", settings.evaluation.reward_metric),
+        )
         self.fingerprint = digest(log)
-        self.description = f"{described(log)}; {describe_actions(actions)}"
+        self.description = f"{described(log)}; {describe_actions(self.actions)}"
 
     def check_objective(self, metric: str, by: float) -> None:
         if self.settings.updates_per_epoch > math.ceil(by):
@@ -161,45 +88,23 @@ class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings], Exporta
             )
 
     def start(self, state: State | None) -> None:
-        settings = self.settings
-        plan = self._plan
-        self._model = build_learner(settings, plan)
+        self._model = self.build_learner(self.settings.device_here())
         with as_setting_error("algorithm"):
-            learner = plan.adapt(self._model)
-        if plan.env is not None:
-            code = own_code(settings)
-            self._evaluator = EnvEvaluator(
-                plan.env,
-                plan.log,
-                settings.seed,
-                settings.evaluation.episodes,
-                settings.evaluation.confirm_episodes,
-                settings.resources(),
-                on_each_actor=code.load if code else int,
-            )
-        hooks = Hooks(
-            stop_fn=lambda best: settings.stop_reward is not None and best >= settings.stop_reward,
-            reward_metric=self._reward_metric or _sole_agent,
-        )
-        self._logged_reward = plan.logged_reward()
-        self._begin(learner, hooks, state)
+            self.learner = self.adapt(self._model)
+        self._logged_reward = self.evaluator.logged_reward()
+        super().start(state)
 
     def step(self) -> Metrics:
         row = super().step()
         return row | {"logged_reward": self._logged_reward} if "epoch" in row else row
 
     def result(self) -> Result:
-        outcome = self.training.summary()
-        comparison = outcome.comparison
+        outcome = self.summary()
         algorithm = self.settings.algorithm
         return {
             "data": self.description,
             "algorithm": algorithm.kind or algorithm.factory,
-            "verdict": comparison.verdict,
-            "reason": comparison.reason,
-            "difference": comparison.difference,
-            "interval": comparison.interval,
-            "coverage": comparison.coverage,
+            **asdict(outcome.comparison),
             "best_reward": outcome.best_reward,
             "best_reward_std": outcome.best_reward_std,
             "best_epoch": outcome.best_epoch,
@@ -215,13 +120,13 @@ class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings], Exporta
                 "train_seconds": round(outcome.train_seconds, 3),
                 "evaluation_seconds": round(outcome.evaluation_seconds, 3),
                 "updates_per_second": round(outcome.updates_per_second, 1),
-                "hosts": self._evaluator.hosts() if self._evaluator else [],
+                "hosts": self.evaluator.hosts() if isinstance(self.evaluator, EnvEvaluator) else [],
             },
         }
 
     def artifacts(self) -> dict[str, Any]:
         bandit = {"bandit.safetensors": self._model} if isinstance(self._model, LinearLearner) else {}
-        return {POLICY_FILE: self._learner.artifact(self.training.best_policy)} | bandit
+        return {POLICY_FILE: self.learner.artifact(self.best_policy)} | bandit
 
     @staticmethod
     def traceable(folder: Path) -> Traceable:
@@ -237,6 +142,47 @@ class OfflineJob(TrainingJob[OfflineSettings], Tunable[OfflineSettings], Exporta
             return traceable_policy(policy.with_network(network) if network else policy)
         except ValueError as error:
             raise InputError(f"{folder}: {error}") from None
+
+    def build_learner(self, device: torch.device) -> Any:
+        """Build the learner. It sees no held-out episode, not even to standardise by."""
+        settings = self.settings
+        algorithm = settings.algorithm
+        log = self.log if settings.env else self.log[self.evaluator.training_rows]
+        features = log.observations.shape[1]
+        arguments: dict[str, Any] = algorithm.arguments() | {"seed": settings.seed, "device": device}
+        if algorithm.factory is not None and (factory := settings.own_code()):
+            arguments |= {"actions": self.actions, "features": features, "transitions": log}
+            with seeded_globals(settings.seed, device):
+                return factory.call(algorithm.options, "algorithm.options", **arguments)
+        with as_setting_error("algorithm.network" if algorithm.network else "algorithm"):
+            if algorithm.is_bandit:
+                names = [str(name) if isinstance(name, float) else name for name in log.action_names or ()]
+                arms = names if len(names) == self.actions else cast(int, self.actions)
+                return DiscreteBandit(arms, features, kind=cast(Kind, algorithm.kind), **arguments)
+            examples = log.observations if algorithm.standardize else features
+            return NEURAL[algorithm.kind](self.actions, examples, network=network_of(settings), **arguments)
+
+    def _check_learner(self) -> None:
+        """Raise what `start` would, without building a learner of ours or claiming the GPU."""
+        algorithm = self.settings.algorithm
+        actions = len(self.actions.low) if isinstance(self.actions, Bounds) else self.actions
+        features = self.log.observations.shape[1]
+        if self.settings.own_code():
+            with as_setting_error("algorithm.factory"):
+                learner = self.adapt(self.build_learner(torch.device("cpu")))
+                if not learner.storable:
+                    raise ValueError(
+                        "the learner needs state_dict() and load_state_dict(state), so that it can be stored."
+                    )
+                learner.get_state()
+                learner.policy()
+        elif algorithm.is_bandit:
+            with as_setting_error("algorithm.kind"):
+                require_one_step(self.log)
+                check_size(actions, features)
+        else:
+            with as_setting_error("algorithm.hidden"):
+                checked_widths(features, algorithm.hidden, actions)
 
 
 def _fit(settings: OfflineSettings, env: SequentialEnv | None) -> Fit:
@@ -284,13 +230,3 @@ def _takes_few_values(actions: np.ndarray) -> bool:
 
 def _function(settings: OfflineSettings, key: str, text: str | None) -> Callable[..., Any] | None:
     return None if text is None else Reference(key, text, settings.folder).load()
-
-
-def _sole_agent(returns: np.ndarray) -> np.ndarray:
-    if returns.shape[1] > 1:
-        raise SettingError(
-            "evaluation.reward_metric",
-            f"the env rewards {returns.shape[1]} agents. Name a module:function that reduces an array "
-            "(episodes, agents) to one number an episode.",
-        )
-    return returns

@@ -3,20 +3,20 @@
 import operator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationInfo, model_validator
 
+from manyarms.core.imports import Reference
 from manyarms.core.settings import Block, Count, JobSettings, OneOrMany, Resources, block_of, locate
 from manyarms.errors import SettingError
-from manyarms.offline.training import MAX_EPISODES
 from manyarms.offline.transitions.reading import files_in
 from manyarms_models.offline import IQL, BehaviourCloning, DiscreteBCQ, DiscreteCQL
 from manyarms_models.settings import NonNegative, Positive, settings_of
 from manyarms_models.spaces import MAX_ACTIONS
 
 Kind = Literal["bc", "cql", "bcq", "iql", "ucb", "thompson", "greedy"]
-Episodes = Annotated[int, Field(ge=1, le=MAX_EPISODES)]
+Episodes = Annotated[int, Field(ge=1, le=10**6)]
 
 NEURAL: dict[str | None, type] = {"cql": DiscreteCQL, "bcq": DiscreteBCQ, "iql": IQL, "bc": BehaviourCloning}
 _KEYS_BY_KIND: dict[str | None, tuple[str, ...]] = {
@@ -202,17 +202,12 @@ class EvaluationSettings(Block):
     """For several agents, a `module:function` from (episodes, agents) to one return an episode."""
 
 
-class OfflineSettings(JobSettings):
-    data: OfflineData
-    """The log."""
-    env: str | None = None
-    """A Gymnasium ID or `module:Class` to evaluate in. Without one, policies are evaluated on the log."""
-    env_options: dict[str, Any] = Field(default_factory=dict)
-    """The environment's keyword arguments."""
-    max_episode_steps: Count | None = None
-    """Replaces the environment's step limit."""
-    algorithm: Algorithm = Algorithm()
-    """The learner."""
+class TrainingSettings(JobSettings):
+    """The keys that are also keywords of `offline_trainer`."""
+
+    worker_restarts: ClassVar[int] = 0
+    """How often an evaluation replaces lost actors itself. Otherwise the runner goes back a step."""
+
     epochs: Count = 5
     """How many epochs to train. Each ends in an evaluation."""
     updates_per_epoch: Count = 1000
@@ -223,6 +218,23 @@ class OfflineSettings(JobSettings):
     """Updates between rows of metrics."""
     evaluation: EvaluationSettings = EvaluationSettings()
     """How policies are evaluated."""
+
+    def own_code(self) -> Reference | None:
+        """Return the reference to the user's learner, or else to their network."""
+        return None
+
+
+class OfflineSettings(TrainingSettings):
+    data: OfflineData
+    """The log."""
+    env: str | None = None
+    """A Gymnasium ID or `module:Class` to evaluate in. Without one, policies are evaluated on the log."""
+    env_options: dict[str, Any] = Field(default_factory=dict)
+    """The environment's keyword arguments."""
+    max_episode_steps: Count | None = None
+    """Replaces the environment's step limit."""
+    algorithm: Algorithm = Algorithm()
+    """The learner."""
     stop_reward: float | None = None
     """Stop once the best reward reaches this."""
 
@@ -239,6 +251,11 @@ class OfflineSettings(JobSettings):
         self.evaluation.warn_if_changed("episodes", "confirm_episodes", because="there is no env to play")
         self.warn_if_changed("workers", because="actors only play episodes, and there is no env")
         return self
+
+    def own_code(self) -> Reference | None:
+        key = "network" if self.algorithm.factory is None else "factory"
+        text = None if self.algorithm.is_bandit else getattr(self.algorithm, key)
+        return None if text is None else Reference(f"algorithm.{key}", text, self.folder)
 
     def resources(self) -> Resources | None:
         return super().resources() if self.env else None

@@ -5,51 +5,47 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
+from pydantic import Field, ValidationError
 
 from manyarms.core.checkpoint import Checkpoint
 from manyarms.core.files import as_write_error
 from manyarms.core.folder import RunFolder, new_folder
 from manyarms.core.job import Metrics, Result
 from manyarms.core.paths import user_path
-from manyarms.core.settings import JobSettings, Resources
+from manyarms.core.settings import Resources
 from manyarms.distributed.local import after_last_step
 from manyarms.envs.making import Env
 from manyarms.envs.sequential import SequentialEnv
 from manyarms.errors import InputError
-from manyarms.offline.training import MAX_EPISODES, EnvEvaluator, Plan, TrainingJob, action_space, fit_of_env
+from manyarms.offline.environment import fit_of_env
+from manyarms.offline.settings import TrainingSettings
+from manyarms.offline.training import Hooks, Training, action_space
 from manyarms.offline.transitions.pieces import Fit
 from manyarms.offline.transitions.reading import LogSource, read_log, with_names
 from manyarms_models import checks
 from manyarms_models.bandits.linear import DiscreteBandit
 from manyarms_models.offline import (
-    Hooks,
     Learner,
     LearnerAdapter,
     LinearLearner,
     NeuralLearner,
     OfflineSummary,
-    Schedule,
     digest,
 )
 from manyarms_models.spaces import MAX_ACTIONS, describe_actions
-from manyarms_models.state import State
-
-_MAX_WORKER_RESTARTS = 3
 
 
-class TrainerSettings(JobSettings):
+class TrainerSettings(TrainingSettings):
+    worker_restarts = 3  # the runner cannot roll back a learner that has no state
     job: str = "offline"
     checkpoint_seconds: float = math.inf  # it is saved at each evaluation
-    episodes: int
-    confirm_episodes: int
-    defining: dict[str, Any]
+    defining: dict[str, Any] = Field(default_factory=dict)
     """Whatever must be the same for a checkpoint to be of this training."""
 
     def resources(self) -> Resources | None:
@@ -59,34 +55,14 @@ class TrainerSettings(JobSettings):
         return self.defining
 
 
-class TrainerJob(TrainingJob[TrainerSettings]):
-    def __init__(self, settings: TrainerSettings, plan: Plan, learner: LearnerAdapter, hooks: Hooks) -> None:
-        super().__init__(settings, plan)
-        self._learner = learner
-        self._hooks = hooks
-
-    def start(self, state: State | None) -> None:
-        settings = self.settings
-        plan = self._plan
-        if plan.env is not None:
-            self._evaluator = EnvEvaluator(
-                plan.env,
-                plan.log,
-                plan.schedule.seed,
-                settings.episodes,
-                settings.confirm_episodes,
-                settings.resources(),
-                retries=_MAX_WORKER_RESTARTS,
-            )
-        self._begin(self._learner, self._hooks, state)
-
+class TrainerJob(Training[TrainerSettings]):
     def step(self) -> Metrics:
         row = super().step()
         self.wants_checkpoint = "epoch" in row
         return row
 
     def result(self) -> Result:
-        """Return nothing, since the caller takes `training.summary()`, which holds the policy itself."""
+        """Return nothing, since the caller takes `summary()`, which holds the policy itself."""
         return {}
 
 
@@ -176,12 +152,25 @@ def offline_trainer(
         'better'
     """
     hooks = Hooks(test_fn, save_fn, stop_fn, reward_metric)
-    schedule = Schedule(epochs, updates_per_epoch, batch_size, log_every, seed)
-    for name, count in (("episodes", episodes), ("confirm_episodes", confirm_episodes)):
-        checks.number(name, checks.whole_number(name, count, at_least=1), at_most=MAX_EPISODES)
-    checks.whole_number("workers", workers, at_least=0)
-    checks.whole_number("threads", threads, at_least=1)
+    for name, hook in hooks._asdict().items():
+        if hook is not None and not callable(hook):
+            raise ValueError(f"{name} is {hook!r}; it must be a function.")
+    if resume and out is None:
+        raise ValueError("resume needs out, the folder of the training to go on with.")
+    if workers and env is None:
+        warnings.warn("workers has no effect, since there is no env to play.", stacklevel=2)
     factory = _env_factory(env)
+    evaluation = {"episodes": episodes, "confirm_episodes": confirm_episodes}
+    settings = _checked_settings(
+        epochs=epochs,
+        updates_per_epoch=updates_per_epoch,
+        batch_size=batch_size,
+        log_every=log_every,
+        seed=checks.whole_number("seed", seed, at_least=0),
+        workers=workers if factory else 0,
+        cpus_per_worker=checks.whole_number("threads", threads, at_least=1),
+        evaluation=evaluation if factory else evaluation | {"holdout": holdout, "gamma": gamma},
+    )
     fit = _fit(factory, learner)
     step_limit = factory.step_limit if factory else None
     log = read_log(transitions, {}, step_limit, fit, one_step=isinstance(learner, LinearLearner))
@@ -191,35 +180,31 @@ def offline_trainer(
         and learner.arms != tuple(range(len(learner.arms)))
     ):
         log = read_log(log, {}, step_limit, with_names(fit, learner.arms))
-    schedule.require_room(log.observations.shape[1])
-    known = fit.actions is not None or log.continuous
-    plan = Plan.of(
-        log, action_space(log, fit.actions) if known else MAX_ACTIONS, schedule, factory, holdout, gamma
-    )
-    adapter = plan.adapt(learner)
-    _check_storage(adapter, resume=resume, saved_otherwise=save_fn is not None)
-    if resume and out is None:
-        raise ValueError("resume needs out, the folder of the training to go on with.")
-    if workers and factory is None:
-        warnings.warn("workers has no effect, since there is no env to play.", stacklevel=2)
-    defining = asdict(schedule) | {
+    defining = settings.model_dump(include={"epochs", "updates_per_epoch", "batch_size", "log_every", "seed"})
+    defining |= {
         "learner": type(learner).__name__,
         "transitions": digest(log),
         "evaluation": [factory.name, episodes] if factory else [holdout, gamma],
     }
-    settings = TrainerSettings(
-        workers=workers if factory else 0,
-        cpus_per_worker=threads,
-        episodes=episodes,
-        confirm_episodes=confirm_episodes,
-        defining=defining,
-    )
-    job = TrainerJob(settings, plan, adapter, hooks)
+    actions = action_space(log, fit.actions) if fit.actions is not None or log.continuous else MAX_ACTIONS
+    job = TrainerJob(settings.model_copy(update={"defining": defining}), log, actions, factory)
+    job.learner = job.adapt(learner)
+    job.hooks = hooks
+    _check_storage(job.learner, resume=resume, saved_otherwise=save_fn is not None)
     with (
         trainer_folder(None if out is None else user_path(out), defining, resume=resume) as folder,
         after_last_step(job, folder, address=None, progress=progress),
     ):
-        return replace(job.training.summary(), folder=folder.path)
+        return job.summary()
+
+
+def _checked_settings(**keywords: Any) -> TrainerSettings:
+    try:
+        return TrainerSettings(**keywords)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        rule = error["msg"].removeprefix("Value error, ").replace("Input should", "it must").rstrip(".")
+        raise ValueError(f"{error['loc'][-1]} is {error['input']!r}; {rule}.") from None
 
 
 def _fit(env: SequentialEnv | None, learner: Any) -> Fit:

@@ -1,186 +1,265 @@
-"""What `job: offline` and `offline_trainer` share: the plan, the evaluator, and the loop as a job."""
+"""The training loop of `job: offline` and `offline_trainer`. Its state can be saved between any two steps."""
 
-import itertools
+import logging
+import math
+import statistics
+import time
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 
 from manyarms.core.job import Job, Metrics
 from manyarms.core.saved import save
-from manyarms.core.settings import JobSettings, Resources
-from manyarms.distributed.actors import ActorPool, evaluate_policy
-from manyarms.envs.sequential import ENDLESS_STEPS, SequentialEnv, episode_seeds
-from manyarms.errors import RunError, WorkerLost
-from manyarms.offline.transitions.pieces import Fit
+from manyarms.envs.sequential import SequentialEnv
+from manyarms.errors import SettingError
+from manyarms.offline.environment import EnvEvaluator
+from manyarms.offline.settings import TrainingSettings
 from manyarms_models import offline
 from manyarms_models.offline import (
-    BanditLearner,
-    Comparison,
-    Hooks,
+    Batches,
+    Evaluation,
     LearnerAdapter,
     LinearLearner,
-    LoggedReturns,
+    OfflineSummary,
     Policy,
-    Schedule,
-    Training,
     Transitions,
-    actions_of,
-    compare_episodes,
-    episode_bounds,
-    with_step_limit,
+    adapted,
 )
+from manyarms_models.seeding import seeded_globals
 from manyarms_models.spaces import ActionSpace, Bounds
 from manyarms_models.state import State
 
-MAX_EPISODES = 10**6
+logger = logging.getLogger(__name__)
+
 POLICY_FILE = "policy.safetensors"
+_MAX_BATCH_VALUES = 10**8
+_LOSS_WINDOW = 100
 
-_S = TypeVar("_S", bound=JobSettings)
+_S = TypeVar("_S", bound=TrainingSettings)
 
 
-class EnvEvaluator:
-    """Plays policies in the environment. Every epoch uses the same seeds, and fresh episodes use others."""
+class Hooks(NamedTuple):
+    """The functions that the loop calls, as `offline_trainer` describes them."""
 
-    name: Literal["env"] = "env"
+    test_fn: Callable[[int, int], object] | None = None
+    save_fn: Callable[[Any], object] | None = None
+    stop_fn: Callable[[float], object] | None = None
+    reward_metric: Callable[[np.ndarray], Any] | None = None
+
+
+class Training(Job[_S]):
+    """Evaluates before the first epoch and after each, and keeps the best policy.
+
+    A subclass sets `learner` and `hooks` before `start`.
+
+    Attributes:
+        evaluator: It plays policies in the environment, or else in a simulator that is fitted to the log.
+    """
+
+    unit = "update"
+    reward_metric_key = "reward_metric"
+    learner: LearnerAdapter
+    hooks: Hooks
 
     def __init__(
-        self,
-        env: SequentialEnv,
-        log: Transitions,
-        seed: int,
-        episodes: int,
-        confirm_episodes: int,
-        resources: Resources | None,
-        *,
-        retries: int = 0,
-        on_each_actor: Callable[[], object] = int,
+        self, settings: _S, log: Transitions, actions: ActionSpace, env: SequentialEnv | None
     ) -> None:
-        """`on_each_actor` imports the code of the policies.
-
-        With `retries`, lost actors are replaced here, for a learner that the runner could not roll back.
-        """
-        self._env = env
-        self._log = log
-        self._seeds = episode_seeds(seed, 0, episodes)
-        self._fresh_seeds = episode_seeds(seed, 1, confirm_episodes)
-        self._resources = resources
-        self._retries = retries
-        self._build = partial(_build_worker, env, on_each_actor)
-        self._pool: ActorPool[SequentialEnv] | None = None
-
-    def returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
-        seeds = self._fresh_seeds if fresh else self._seeds
-        if not self._retries:
-            return self._evaluate(policy, seeds)
-        for _ in range(1 + self._retries):
-            try:
-                return self._evaluate(policy, seeds)
-            except WorkerLost as error:
-                self.close()
-                cause = error
-        raise RunError(f"A worker died {1 + self._retries} times over one evaluation. The last time: {cause}")
-
-    def compare(self, policy: Policy, returns: np.ndarray) -> Comparison:
-        # Ends that pile up at one length were a logger's time limit, if the policy can play for longer.
-        limited = with_step_limit(self._log)
-        was_cut = (limited.terminals != self._log.terminals).any() and self._outlasts_the_log(policy)
-        log = limited if was_cut else self._log
-        return compare_episodes(returns, log, self._env.step_limit or ENDLESS_STEPS)
-
-    def hosts(self) -> list[str]:
-        return self._pool.hosts() if self._pool else []
-
-    def close(self) -> None:
-        pool = self._pool
-        self._pool = None
-        if pool is not None:
-            pool.close()
-
-    def _outlasts_the_log(self, policy: Policy) -> bool:
-        def steps(seed: int) -> int:
-            counter = itertools.count()
-
-            def act(observations: np.ndarray) -> np.ndarray:
-                next(counter)
-                return actions_of(policy, observations)
-
-            self._env.play(act, [seed])
-            return next(counter)
-
-        longest = np.diff(episode_bounds(self._log)).max()
-        return any(steps(seed) > longest for seed in self._fresh_seeds)
-
-    def _evaluate(self, policy: Policy, seeds: list[int]) -> np.ndarray:
-        if self._pool is None:
-            self._pool = ActorPool.of_workers(self._build, self._resources, "Evaluator")
-        return evaluate_policy(self._pool, _play, policy, seeds)
-
-
-def _build_worker(env: SequentialEnv, prepare: Callable[[], object], _index: int) -> SequentialEnv:
-    prepare()
-    return env
-
-
-def _play(env: SequentialEnv, seeds: list[int], policy: Policy) -> np.ndarray:
-    return env.play(partial(actions_of, policy), seeds)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The log, the schedule and the means of evaluation, as they are fixed before training."""
-
-    log: Transitions
-    actions: ActionSpace
-    """With finite bounds."""
-    schedule: Schedule
-    env: SequentialEnv | None
-    held_out: "offline.HeldOutEvaluator | None"
-    """The evaluator, where there is no environment."""
-
-    @classmethod
-    def of(
-        cls,
-        log: Transitions,
-        actions: ActionSpace,
-        schedule: Schedule,
-        env: SequentialEnv | None,
-        holdout: float,
-        gamma: float,
-    ) -> Self:
-        held_out = None if env else offline.HeldOutEvaluator(log, actions, holdout, gamma, schedule.seed)
-        return cls(log, actions, schedule, env, held_out)
+        super().__init__(settings)
+        if settings.batch_size > (limit := _MAX_BATCH_VALUES // log.observations.shape[1]):
+            raise SettingError(
+                "batch_size", f"it is {settings.batch_size:,}; with these features the most is {limit:,}."
+            )
+        self.total = settings.epochs * settings.updates_per_epoch
+        self.log = log
+        self.actions = actions
+        holdout = settings.evaluation.holdout
+        self.evaluator = (
+            EnvEvaluator(env, log, settings)
+            if env
+            else offline.HeldOutEvaluator(log, actions, holdout, settings.evaluation.gamma, settings.seed)
+        )
+        self._categories = env.categories if env else None
+        self._ended_by: Any = None
 
     @property
-    def training_rows(self) -> np.ndarray:
-        return self.held_out.training_rows if self.held_out else np.arange(len(self.log))
-
-    def training_log(self) -> Transitions:
-        return self.log[self.training_rows] if self.held_out else self.log
-
-    def logged_reward(self) -> float:
-        if self.held_out:
-            return self.held_out.logged_reward()
-        return float(LoggedReturns.of(self.log, self.env.step_limit if self.env else None).returns.mean())
+    def finished(self) -> bool:
+        return self._ended_by is not None
 
     def adapt(self, learner: Any) -> LearnerAdapter:
-        if isinstance(learner, LinearLearner):
-            rows = len(self.training_rows)
-            drawn = self.schedule.updates * self.schedule.batch_size
-            learner = BanditLearner(learner, self.log, rows)
-            if drawn < rows:
-                message = f"The bandit will see {drawn:,} of its {rows:,} rows. Raise epochs or batch_size."
-                warnings.warn(message, stacklevel=1)
-        adapter = LearnerAdapter.of(learner)
-        adapter.prepare(self.training_log(), self.env.categories if self.env else None)
+        """Wrap a learner for this log. Raise `ValueError` if it cannot be trained on it."""
+        rows = self.evaluator.training_rows
+        adapter = adapted(learner, self.log, rows, self._categories)
+        if isinstance(learner, LinearLearner) and (drawn := self.total * self.settings.batch_size) < len(
+            rows
+        ):
+            message = f"The bandit will see {drawn:,} of its {len(rows):,} rows. Raise epochs or batch_size."
+            warnings.warn(message, stacklevel=1)
         return adapter
 
+    def start(self, state: State | None) -> None:
+        settings = self.settings
+        self._batches = Batches(self.log, self.evaluator.training_rows, settings.batch_size, settings.seed)
+        state = state or {}
+        self.done = state.get("updates", 0)
+        self._ended_by = state.get("ended_by")
+        self._best_epoch: int = state.get("best_epoch", 0)
+        self._evaluations = [Evaluation(**evaluation) for evaluation in state.get("evaluations", ())]
+        self._recent = {name: deque(each, _LOSS_WINDOW) for name, each in state.get("recent", {}).items()}
+        self._seconds = {"train": 0.0, "evaluation": 0.0} | state.get("seconds", {})
+        if not state:
+            return
+        self.learner.set_state(state["learner"])
+        # The file may be of an evaluation after the checkpoint, which an env need not repeat.
+        self._keep(self.learner.policy_from(state["best_policy"]))
+        if self.evaluator.name == "simulator":
+            # Later epochs must compete with an estimate from the same simulator, whichever release wrote it.
+            reward, deviation = _mean_and_std(self._returns(self.best_policy, fresh=False))
+            self._evaluations[self._best_epoch] = replace(self._best, reward=reward, reward_std=deviation)
 
-def fit_of_env(env: SequentialEnv) -> Fit:
-    return Fit(env.name, env.features, env.actions, categories=env.categories, has_own_order=True)
+    def step(self) -> Metrics:
+        """Train up to the next multiple of `log_every`, or to the epoch's end and its evaluation."""
+        settings = self.settings
+        row = {}
+        epoch_end = len(self._evaluations) * settings.updates_per_epoch
+        if self.done < epoch_end:
+            self._train(min(epoch_end, (self.done // settings.log_every + 1) * settings.log_every))
+            row["losses"] = self._losses
+        if self.done == epoch_end and not self.finished:
+            row |= asdict(self._evaluate())
+            stop_fn = self.hooks.stop_fn
+            if stop_fn and math.isfinite(self._best.reward) and stop_fn(self._best.reward):
+                self._ended_by = "stop_fn"
+            elif self.done == self.total:
+                self._ended_by = "epochs"
+        best = self._best
+        losses = "".join(f"{name} {loss:.3g}, " for name, loss in self._losses.items())
+        self.status = f"{losses}best {best.reward:.4g} (epoch {best.epoch})"
+        return {"update": self.done, **row, "best_reward": best.reward, "best_epoch": best.epoch}
+
+    def summary(self) -> OfflineSummary:
+        """Evaluate the best policy once more, on fresh episodes, and compare it with the log's."""
+        returns = self._returns(self.best_policy, fresh=True)
+        confirmed, confirmed_std = _mean_and_std(returns)
+        with self._phase("evaluation", 6, 2):
+            comparison = self.evaluator.compare(self.best_policy, returns)
+        return OfflineSummary(
+            policy=self.best_policy,
+            best_reward=self._best.reward,
+            best_reward_std=self._best.reward_std,
+            best_epoch=self._best_epoch,
+            confirmed_reward=confirmed,
+            confirmed_reward_std=confirmed_std,
+            evaluations=tuple(self._evaluations),
+            evaluated_by=self.evaluator.name,
+            updates=self.done,
+            ended_by=self._ended_by,
+            losses=self._losses,
+            train_seconds=self._seconds["train"],
+            evaluation_seconds=self._seconds["evaluation"],
+            folder=self.folder,
+            comparison=comparison,
+        )
+
+    def get_state(self) -> State | None:
+        if not (self._evaluations and self.learner.storable):
+            return None
+        return {
+            "learner": self.learner.get_state(),
+            "best_policy": self.learner.artifact(self.best_policy).get_state(),
+            "best_epoch": self._best_epoch,
+            "updates": self.done,
+            "ended_by": self._ended_by,
+            "evaluations": [asdict(evaluation) for evaluation in self._evaluations],
+            "recent": {name: list(recent) for name, recent in self._recent.items()},
+            "seconds": dict(self._seconds),
+        }
+
+    def close(self) -> None:
+        if isinstance(self.evaluator, EnvEvaluator):
+            self.evaluator.close()
+
+    @property
+    def _losses(self) -> dict[str, float]:
+        """The means of the last 100 updates."""
+        return {name: statistics.fmean(recent) for name, recent in self._recent.items()}
+
+    @property
+    def _best(self) -> Evaluation:
+        return self._evaluations[self._best_epoch]
+
+    def _train(self, until: int) -> None:
+        with self._phase("train", 3, self.done):
+            while self.done < until:
+                losses = self.learner.update(batch := self._batches[self.done])
+                self.done += 1
+                if broken := [name for name, loss in losses.items() if not math.isfinite(loss)]:
+                    self._stop_diverged(f"{broken[0]} is {losses[broken[0]]}")
+                    return
+                for name, loss in losses.items():
+                    self._recent.setdefault(name, deque(maxlen=_LOSS_WINDOW)).append(loss)
+            if until % self.settings.updates_per_epoch == 0 and self.learner.has_diverged(batch):
+                self._stop_diverged("the learner's values became NaN or infinite")
+
+    def _stop_diverged(self, fault: str) -> None:
+        self._ended_by = "nan_loss"
+        warnings.warn(
+            f"At update {self.done:,}, {fault}, so training stopped. "
+            f"The best policy, of epoch {self._best_epoch}, is kept. Try a lower lr.",
+            stacklevel=1,
+        )
+
+    def _evaluate(self) -> Evaluation:
+        epoch = len(self._evaluations)
+        if self.hooks.test_fn:
+            self.hooks.test_fn(epoch, self.done)
+        policy = self.learner.policy()
+        evaluation = Evaluation(epoch, self.done, *_mean_and_std(self._returns(policy, fresh=False)))
+        logger.info("Epoch %d: a mean return of %.4g", epoch, evaluation.reward)
+        self._evaluations.append(evaluation)
+        if epoch == 0 or _rank(evaluation.reward) > _rank(self._best.reward):
+            self._best_epoch = epoch
+            self._keep(policy)
+            if self.hooks.save_fn:
+                self.hooks.save_fn(policy)
+        return evaluation
+
+    def _keep(self, policy: Policy) -> None:
+        self.best_policy = policy
+        if self.learner.storable:
+            save(self.learner.artifact(policy), self.folder / POLICY_FILE)
+
+    def _returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
+        with self._phase("evaluation", 6, int(fresh)):
+            returns = self.evaluator.returns(policy, fresh=fresh)
+        episodes = len(returns)
+        metric = self.hooks.reward_metric
+        if metric is None and returns.size != episodes:
+            raise SettingError(
+                self.reward_metric_key,
+                f"the env rewards {returns.size // episodes} agents. Give a function that reduces an array "
+                "(episodes, agents) to one number an episode.",
+            )
+        reduced = np.asarray(metric(returns.reshape(episodes, -1)), dtype=float) if metric else returns
+        if reduced.size != episodes:
+            raise SettingError(
+                self.reward_metric_key, f"it gave the shape {reduced.shape}, not ({episodes},)."
+            )
+        return reduced.ravel()
+
+    @contextmanager
+    def _phase(self, name: str, *stream: int) -> Iterator[None]:
+        """Time a block, and seed the global generators, so that dropout and the like repeat on resuming."""
+        seed = np.random.SeedSequence(self.settings.seed, spawn_key=stream).generate_state(1)[0]
+        began = time.perf_counter()
+        with seeded_globals(int(seed), torch.device("cuda" if torch.cuda.is_initialized() else "cpu")):
+            yield
+        self._seconds[name] += time.perf_counter() - began
 
 
 def action_space(log: Transitions, declared: ActionSpace | None) -> ActionSpace:
@@ -204,57 +283,12 @@ def action_space(log: Transitions, declared: ActionSpace | None) -> ActionSpace:
     return declared.closed_by(log.actions)
 
 
-class TrainingJob(Job[_S]):
-    """A subclass's `start` builds the learner and any evaluator with actors, and then calls `_begin`."""
+def _mean_and_std(returns: np.ndarray) -> tuple[float, float]:
+    if not np.isfinite(returns).all():
+        warnings.warn("An evaluation's return is NaN or infinite, so it ranks last.", stacklevel=1)
+        return math.nan, math.nan
+    return float(returns.mean()), float(returns.std())
 
-    unit = "update"
 
-    def __init__(self, settings: _S, plan: Plan) -> None:
-        super().__init__(settings)
-        self.total = plan.schedule.updates
-        self._plan = plan
-        self._evaluator: EnvEvaluator | None = None
-        self._ended = False
-
-    @property
-    def finished(self) -> bool:
-        return self._ended
-
-    def step(self) -> Metrics:
-        row = self.training.step()
-        self._update_progress()
-        return row
-
-    def get_state(self) -> State | None:
-        return self.training.get_state() if self._learner.storable else None
-
-    def close(self) -> None:
-        if self._evaluator is not None:
-            self._evaluator.close()
-
-    def _begin(self, learner: LearnerAdapter, hooks: Hooks, state: State | None) -> None:
-        def on_best(policy: Any) -> None:
-            self._save(policy)
-            if hooks.save_fn:
-                hooks.save_fn(policy)
-
-        plan = self._plan
-        evaluator = plan.held_out or self._evaluator
-        assert evaluator is not None
-        self._learner = learner
-        all_hooks = Hooks(hooks.test_fn, on_best, hooks.stop_fn, hooks.reward_metric)
-        self.training = Training(learner, plan.log, plan.training_rows, evaluator, plan.schedule, all_hooks)
-        if state is not None:
-            self.training.set_state(state)
-            # The file may be of an evaluation after the checkpoint, which an env need not repeat.
-            self._save(self.training.best_policy)
-        self._update_progress()
-
-    def _save(self, policy: Any) -> None:
-        if self._learner.storable:
-            save(self._learner.artifact(policy), self.folder / POLICY_FILE)
-
-    def _update_progress(self) -> None:
-        self.done = self.training.updates
-        self.status = self.training.status
-        self._ended = bool(self.training.ended_by)
+def _rank(reward: float) -> float:
+    return -math.inf if math.isnan(reward) else reward

@@ -137,7 +137,7 @@ def test_a_stored_learner_goes_on_exactly_and_a_saved_policy_acts_the_same(kind)
     sync = {} if kind is BehaviourCloning else {"target_sync": 4}
     first = trained(kind(4, batch.observations, seed=1, **sync), batch, 6)
     second = kind(4, 3, seed=2, **sync)
-    LearnerAdapter.of(second).set_state(LearnerAdapter.of(first).get_state())
+    LearnerAdapter(second).set_state(LearnerAdapter(first).get_state())
     policy = first.policy()
     before = policy.act(batch.observations).tolist()
     manyarms.save(policy, "policy")
@@ -154,7 +154,7 @@ def test_a_gpu_gives_the_losses_of_the_cpu(kind):
     batch = random_batch()
     here, there = (trained(kind(4, 3, seed=0, device=device), batch, 5) for device in ("cpu", "cuda"))
     assert there.update(batch) == pytest.approx(here.update(batch), rel=1e-3)
-    LearnerAdapter.of(here).set_state(LearnerAdapter.of(there).get_state())
+    LearnerAdapter(here).set_state(LearnerAdapter(there).get_state())
     assert here.act(batch.observations).tolist() == there.act(batch.observations).tolist()
 
 
@@ -173,7 +173,7 @@ def test_a_continuous_learner_goes_on_alike_on_the_other_device(kind, network, d
         for seed, device in enumerate(devices)
     )
     first.update(batch)
-    LearnerAdapter.of(second).set_state(LearnerAdapter.of(first).get_state())
+    LearnerAdapter(second).set_state(LearnerAdapter(first).get_state())
     for _ in range(2):
         assert second.update(batch) == pytest.approx(first.update(batch), rel=1e-3)
     assert second.act(batch.observations) == pytest.approx(first.act(batch.observations), abs=1e-3)

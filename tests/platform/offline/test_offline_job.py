@@ -20,11 +20,10 @@ from manyarms.core.source import Source
 from manyarms.distributed.actors import ActorPool
 from manyarms.envs.sequential import SequentialEnv
 from manyarms.errors import WorkerLost
-from manyarms.offline.job import OfflineJob, build_learner
-from manyarms.offline.recording import record
+from manyarms.offline.environment import EnvEvaluator, record
+from manyarms.offline.job import OfflineJob
 from manyarms.offline.report import figures, summary
-from manyarms.offline.settings import OfflineSettings
-from manyarms.offline.training import EnvEvaluator
+from manyarms.offline.settings import OfflineSettings, TrainingSettings
 from manyarms.tune.plan import bundle_for
 from tests.offline import CELLS, Corridor, corridor_log
 from tests.support import (
@@ -134,9 +133,9 @@ def test_a_diverging_run_prints_its_result_and_exits_with_1(run):
 
 def test_a_learner_is_built_without_the_held_out_episodes(run):
     job = OfflineJob(Source.of(SMALL | {"env": None}).settings(OfflineSettings))
-    log = job._plan.log
-    rows = job._plan.training_rows
-    centre = build_learner(job.settings, job._plan).policy().get_state()["centre"]
+    log = job.log
+    rows = job.evaluator.training_rows
+    centre = job.build_learner("cpu").policy().get_state()["centre"]
     assert centre == pytest.approx(log.observations[rows].mean(axis=0))
     Path("peek.py").write_text("def make(transitions): raise KeyError(len(transitions))")
     with pytest.raises(KeyError, match=f"^{len(rows)}$"):
@@ -240,7 +239,7 @@ def test_dones_are_told_apart_by_the_setting_or_else_the_env_s_limit():
             {"seed": {"grid_search": [1, 2]}, "tune.scheduler": "asha"},
             "updates_per_epoch: trials are compared after 3 updates",
         ),
-        ({"batch_size": 10**10}, "batch_size: batch_size is"),
+        ({"batch_size": 10**10}, "batch_size: it is 10,000,000,000"),
     ],
 )
 def test_check_names_the_mistake(changes, message):
@@ -306,5 +305,6 @@ def test_a_time_limit_that_was_logged_as_terminal_gives_no_better():
 
     log = record(SequentialEnv.load("CartPole-v1", Path(), {}, 20), 400, balance, 0, 0)
     log = replace(log, terminals=log.timeouts, timeouts=log.terminals)
-    evaluator = EnvEvaluator(SequentialEnv.load("CartPole-v1", Path()), log, 0, 1, 2, None)
+    settings = TrainingSettings(job="offline", evaluation={"confirm_episodes": 2})
+    evaluator = EnvEvaluator(SequentialEnv.load("CartPole-v1", Path()), log, settings)
     assert evaluator.compare(SimpleNamespace(act=balance), np.full(30, 200.0)).verdict == "undecided"

@@ -154,9 +154,9 @@ def test_reward_metric_reduces_the_agents():
     env = Menu(np.array([[1.0, 9.0], [3.0, 4.0]]))
     summary = train(StoredCounter(), LOG, env, epochs=1, reward_metric=lambda returns: returns.min(axis=1))
     assert (summary.best_reward, summary.best_epoch) == (3, 1)
-    with pytest.raises(ValueError, match="2 agents' rewards. Give a reward_metric"):
+    with pytest.raises(ValueError, match="reward_metric: the env rewards 2 agents"):
         train(StoredCounter(), LOG, env)
-    with pytest.raises(ValueError, match=r"reward_metric gave the shape \(\)"):
+    with pytest.raises(ValueError, match=r"reward_metric: it gave the shape \(\)"):
         train(StoredCounter(), LOG, env, reward_metric=np.mean)
 
 
@@ -310,6 +310,12 @@ def test_sharing_episodes_among_workers_changes_nothing():
     assert (shared.evaluations, shared.confirmed_reward) == (alone.evaluations, alone.confirmed_reward)
 
 
+def test_numpy_numbers_are_taken_for_keywords():
+    summary = train(StoredCounter(), LOG, Menu([0, 1]), epochs=np.int64(1), seed=np.int64(2**62 + 1))
+    assert summary.updates == 2
+    assert read_state(summary.folder / "checkpoint/state.safetensors")[1]["settings"]["seed"] == 2**62 + 1
+
+
 def locked():
     learner = StoredCounter()
     learner.lock = threading.Lock()
@@ -331,7 +337,7 @@ def silent():
         (StoredCounter, {"resume": True}, "resume needs out"),
         (StoredCounter, {"epochs": 0}, "epochs is 0"),
         (StoredCounter, {"batch_size": 10**12}, "the most is"),
-        (StoredCounter, {"episodes": 10**12}, "at most"),
+        (StoredCounter, {"episodes": 10**12}, "episodes is 10+; it must be less than or equal to 1000000"),
         (StoredCounter, {"holdout": 1}, "holdout is 1"),
         (StoredCounter, {"stop_fn": 475}, "stop_fn is 475; it must be a function"),
         (StoredCounter, {"env": lambda: SHARED}, "the same object every time"),
