@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from subprocess import PIPE
@@ -40,6 +41,15 @@ def turns(live: LiveBandit, contexts: list[Any]) -> Iterator[None]:
         yield
 
 
+def threaded_turns(live: LiveBandit, contexts: list[Any], threads: int) -> Iterator[None]:
+    """Share each turn among threads, as a web application does."""
+    players = [turns(live, contexts[thread::threads]) for thread in range(threads)]
+    with ThreadPoolExecutor(threads) as pool:
+        while True:
+            list(pool.map(next, players))
+            yield
+
+
 def vectors() -> list[np.ndarray]:
     return list(np.random.default_rng(0).standard_normal((PAIRS_A_TURN, FEATURES)) / np.sqrt(FEATURES))
 
@@ -53,11 +63,12 @@ def fields() -> list[dict[str, Any]]:
     ]
 
 
-CASES: dict[str, tuple[Any, dict[str, Any], bool]] = {  # the contexts, the bandit's options, and fsync
-    "UCB": (vectors, {}, True),
-    "UCB, `fsync=False`": (vectors, {}, False),
-    "Thompson, `fsync=False`": (vectors, {"kind": "thompson"}, False),
-    "UCB on dicts of 7 fields, `fsync=False`": (fields, {}, False),
+CASES: dict[str, tuple[Any, dict[str, Any], bool, int]] = {  # contexts, the bandit's options, fsync, threads
+    "UCB": (vectors, {}, True, 1),
+    "UCB, 16 threads": (vectors, {}, True, 16),
+    "UCB, `fsync=False`": (vectors, {}, False, 1),
+    "Thompson, `fsync=False`": (vectors, {"kind": "thompson"}, False, 1),
+    "UCB on dicts of 7 fields, `fsync=False`": (fields, {}, False, 1),
 }
 
 
@@ -65,13 +76,14 @@ def play(folder: Path) -> None:
     """For each name of a case on standard input, play one turn and print its seconds."""
     players = {}
     with ExitStack() as stack:
-        for index, (name, (make, options, fsync)) in enumerate(CASES.items()):
+        for index, (name, (make, options, fsync, threads)) in enumerate(CASES.items()):
             contexts = make()
             features = contexts if isinstance(contexts[0], dict) else FEATURES
             bandit = DiscreteBandit(ARMS, features, epsilon=0.05, seed=0, **options)
             live = stack.enter_context(LiveBandit(folder / str(index), bandit, fsync=fsync))
-            players[name] = turns(live, contexts)
+            players[name] = threaded_turns(live, contexts, threads)
             next(players[name])
+            next(players[name])  # by now every thread's rewards have begun
         for name in sys.stdin:
             began = time.perf_counter()
             next(players[name.strip()])

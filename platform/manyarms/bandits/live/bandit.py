@@ -321,7 +321,7 @@ class LiveBandit:
 
     def _call(self, call: Call) -> Any:
         (result,) = self._usable().apply([call])
-        if isinstance(result, ValueError):
+        if isinstance(result, Exception):
             raise result
         return result
 

@@ -1,4 +1,4 @@
-"""The calls that write to a store. A server commits many of them together."""
+"""The calls that write to a store. Those that arrive together share one commit."""
 
 import reprlib
 from collections.abc import Mapping, Sequence

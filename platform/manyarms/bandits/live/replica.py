@@ -60,6 +60,7 @@ class Replica:
         self.log = log
         self.writer = Writer(log)
         self._fsync = fsync or log.db.shared
+        self._waiting: dict[int, tuple[Sequence[Call], list[Any]]] = {}  # by thread, with room for results
         self._long_work = threading.RLock()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
@@ -79,18 +80,19 @@ class Replica:
         return self._learner.progress.sequence
 
     def apply(self, calls: Sequence[Call]) -> list[Any]:
-        """Commit calls together. Return each one's result, or the `ValueError` that refuses it."""
+        """Return each call's result or exception. The calls of all threads that wait share one commit."""
         self._maintain_inline()
+        results: list[Any] = []
+        self._waiting[threading.get_ident()] = (calls, results)
         with self.lock:
-            if any(isinstance(call, Decide | Rank) for call in calls):
-                self._keep_up(limit=None if self._thread is None else _LEARNT_PER_TURN + 2 * len(calls))
-            drafts = [self._draft(call) for call in calls]
-            try:
-                return self._commit(calls, drafts)
-            except ValueError as error:  # the database refused a value, so find out whose
-                if len(calls) == 1:
-                    return [error]
-        return [result for call in calls for result in self.apply([call])]
+            if threading.get_ident() in self._waiting:
+                group = [self._waiting.pop(thread) for thread in list(self._waiting)]
+                answers = iter(self._answer([call for own, _ in group for call in own]))
+                for own, its_results in group:
+                    its_results += islice(answers, len(own))
+        if not results:
+            raise RunError("Another thread was interrupted while it committed this call. Try again.")
+        return results
 
     @contextmanager
     def up_to_date(self) -> Iterator[Learner]:
@@ -206,6 +208,17 @@ class Replica:
                 tally = Tally.read(self.log)
                 tally.restart_lift(head)
                 tally.write(self.log)
+
+    def _answer(self, calls: Sequence[Call]) -> list[Any]:
+        """Commit calls together. If one of them fails the transaction, commit each alone."""
+        try:
+            if any(isinstance(call, Decide | Rank) for call in calls):
+                self._keep_up(limit=None if self._thread is None else _LEARNT_PER_TURN + 2 * len(calls))
+            return self._commit(calls, [self._draft(call) for call in calls])
+        except Exception as error:
+            if len(calls) == 1 or isinstance(error, OSError):
+                return [error] * len(calls)
+        return [result for call in calls for result in self._answer([call])]
 
     def _draft(self, call: Call) -> Draft | ValueError | None:
         if not isinstance(call, Decide | Rank):

@@ -51,6 +51,7 @@ class ServedBandit(LiveBandit):
 
     async def submit(self, call: Call) -> Any:
         """Return a call's result once it is on the disk."""
+        self._usable()
         if self._stalled:
             raise self._silence()
         loop = asyncio.get_running_loop()
@@ -76,7 +77,7 @@ class ServedBandit(LiveBandit):
         try:
             while group := self._waiting[:_MAX_GROUP]:
                 calls = [call for call, _ in group]
-                work = asyncio.get_running_loop().run_in_executor(self._thread, self._apply, calls)
+                work = asyncio.get_running_loop().run_in_executor(self._thread, self._replica.apply, calls)
                 await asyncio.wait([work], timeout=_SECONDS_TO_COMMIT if self.log.db.shared else None)
                 if work.done():
                     self._answer(work.result())
@@ -87,12 +88,6 @@ class ServedBandit(LiveBandit):
                     self._stalled = None
         finally:
             self._committing = None
-
-    def _apply(self, calls: list[Call]) -> list[Any]:
-        try:
-            return self._usable().apply(calls)
-        except Exception as error:
-            return [error] * len(calls)
 
     def _answer(self, results: list[Any]) -> None:
         for (_, answer), result in zip(self._waiting, results, strict=False):

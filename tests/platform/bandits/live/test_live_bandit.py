@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -191,6 +192,28 @@ def test_without_fsync_an_id_that_a_power_cut_lost_is_never_given_again():
         assert live.decide(X[0]).id > max(lost)
         with pytest.raises(InputError, match="no decision 1"):
             live.reward(lost[0], 1)
+
+
+class Unreadable:
+    def __array__(self, *_, **__):
+        raise LookupError("of the user's own making")
+
+
+@pytest.mark.parametrize(("last", "commits"), [(X[7], 1), ([1.0], 1), (Unreadable(), 7)])
+def test_threads_share_a_commit_and_one_bad_call_fails_alone(last, commits, monkeypatch):
+    with LiveBandit(STORE, linear()) as live, ThreadPoolExecutor(8) as pool:
+        live.status()
+        replica = live._replica
+        monkeypatch.setattr(replica, "_maintain_inline", lambda: None)
+        monkeypatch.setattr(replica, "_commit", commit := mock.Mock(wraps=replica._commit))
+        with replica.lock:
+            calls = [pool.submit(live.decide, x, event_id=f"e{n}") for n, x in enumerate([*X[:7], last])]
+            while len(replica._waiting) < 8:
+                time.sleep(0.01)
+        assert [call.result().id for call in calls[:7]] == [f"e{n}" for n in range(7)]
+        assert (calls[7].exception() is None) == isinstance(last, np.ndarray)
+        assert commit.call_count == commits
+        assert live.status().decisions == 7 + isinstance(last, np.ndarray)
 
 
 def test_threads_that_race_to_reward_count_each_once(store):

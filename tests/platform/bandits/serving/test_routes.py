@@ -112,7 +112,7 @@ def test_the_own_routes_serve_each_named_bandit(client, location):
 @ON_BOTH
 def test_a_request_that_the_database_refuses_does_not_fail_the_others_in_its_group(service):
     calls = [Rank({}, [{"id": id}], event_id=f"e{n}") for n, id in enumerate(["a", "\ud800\0", "a"])]
-    results = service.bandits["default"]._apply([*calls, calls[0], Reward("e2", {0: 1}, {})])
+    results = service.bandits["default"]._replica.apply([*calls, calls[0], Reward("e2", {0: 1}, {})])
     assert [isinstance(result, ValueError) for result in results] == [False, True, False, False, False]
     assert (results[3], results[4]) == (results[0], True)
 
