@@ -242,14 +242,14 @@ class BanditEngine(SurrogateEngine):
         acquisition, parents = self._fit(history)
         # Half of the mutants come from the very best.
         chosen = rng.integers(len(parents), size=_MUTANTS) * (rng.random(_MUTANTS) < 0.5)
-        mutants = self.space.projected(self._mutated(parents[chosen], rng))
+        mutants = self.space.projected(self._mutated(parents[chosen], rng), rng)
         points = np.vstack([mutants, self.space.random(_RANDOM_CANDIDATES, rng)])
         worth = acquisition(points)
         for _ in range(_GENERATIONS):
             elite = points[np.argsort(-worth, kind="stable")[:_ELITE]]
             mothers, fathers = elite[rng.integers(_ELITE, size=(2, _OFFSPRING))]
             crossed = (rng.random(mothers.shape) < 0.5) & (rng.random((_OFFSPRING, 1)) < 0.5)
-            offspring = self.space.projected(np.where(crossed, fathers, self._mutated(mothers, rng)))
+            offspring = self.space.projected(np.where(crossed, fathers, self._mutated(mothers, rng)), rng)
             points = np.vstack([points, offspring])
             worth = np.append(worth, acquisition(offspring))
         return points[np.argsort(-worth, kind="stable")]

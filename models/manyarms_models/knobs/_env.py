@@ -158,7 +158,7 @@ class SurrogatePPO(SurrogateEngine):
         with self._policy.seeded(int(rng.integers(2**63))):
             for _ in range(_SIMULATED_ROLLOUTS):
                 actions = self._policy.act(observation, _SIMULATED_STEPS)
-                points.append(self.space.projected(levels.points(actions)))
+                points.append(self.space.projected(levels.points(actions), rng))
                 worth.append(acquisition(points[-1]))
                 self._policy.learn(observations, actions, gaussian_ranks(-worth[-1]), epochs=1)
         return np.vstack(points)[np.argsort(-np.concatenate(worth), kind="stable")]
@@ -183,4 +183,4 @@ class DirectPPO(Engine):
                 self._learnt = end
                 rewards = gaussian_ranks(history.costs[:end])[rollout]
                 self._policy.learn(observations[rollout], actions[rollout], rewards, _EPOCHS)
-            return self.space.projected(self._levels.points(self._policy.act(observations[-1], 64)))
+            return self.space.projected(self._levels.points(self._policy.act(observations[-1], 64)), rng)

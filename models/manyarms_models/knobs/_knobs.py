@@ -326,7 +326,7 @@ class RangeWithOptions(Knob):
     """A range, and then special values. Each of those gets as much of the scale as an eighth of the range."""
 
     def __init__(self, numbers: Range, special: Options) -> None:
-        self._numbers = numbers
+        self.numbers = numbers
         self._special = special
         self.size = numbers.size + special.size
         self._share = min(numbers.size, 8) / (min(numbers.size, 8) + special.size)
@@ -336,20 +336,20 @@ class RangeWithOptions(Knob):
 
     def value(self, code: float) -> Any:
         if code < self._codes[0]:
-            return self._numbers.value(code)
+            return self.numbers.value(code)
         return self._special.values[self._codes.searchsorted(code)]
 
     def code(self, value: Any) -> float | None:
         index = self._special.code(value)
-        return self._numbers.code(value) if index is None else float(self._codes[int(index)])
+        return self.numbers.code(value) if index is None else float(self._codes[int(index)])
 
     def positions(self, codes: np.ndarray) -> np.ndarray:
         special = self._share + (1 - self._share) * self._special.positions(self._codes.searchsorted(codes))
-        return np.where(codes < self._codes[0], self._share * self._numbers.positions(codes), special)
+        return np.where(codes < self._codes[0], self._share * self.numbers.positions(codes), special)
 
     def codes(self, positions: np.ndarray) -> np.ndarray:
         indices = self._special.codes((positions - self._share) / (1 - self._share)).astype(int)
-        numbers = self._numbers.codes(positions / self._share)
+        numbers = self.numbers.codes(positions / self._share)
         return np.where(positions < self._share, numbers, self._codes[indices])
 
     @property
@@ -357,20 +357,20 @@ class RangeWithOptions(Knob):
         return False  # the special values lie on no smooth curve
 
     def describe(self) -> dict[str, Any]:
-        return {"range": self._numbers.describe(), "options": self._special.describe()}
+        return {"range": self.numbers.describe(), "options": self._special.describe()}
 
     def samples(self) -> list[Any]:
-        return self._numbers.samples() + self._special.samples()
+        return self.numbers.samples() + self._special.samples()
 
     def nearest(self, value: Any) -> float | None:
         if self._special.code(value) is not None:
             return self.code(value)
-        code = self._numbers.nearest(value)
-        return code if code is not None and 0 <= self._numbers.positions(np.array([code]))[0] <= 1 else None
+        code = self.numbers.nearest(value)
+        return code if code is not None and 0 <= self.numbers.positions(np.array([code]))[0] <= 1 else None
 
     def features(self, codes: np.ndarray) -> np.ndarray:
-        middle = self._numbers.codes(np.array([0.5]))
-        numbers = self._numbers.features(np.where(codes < self._codes[0], codes, middle))
+        middle = self.numbers.codes(np.array([0.5]))
+        numbers = self.numbers.features(np.where(codes < self._codes[0], codes, middle))
         return np.hstack([numbers, codes[:, None] == self._codes])
 
 

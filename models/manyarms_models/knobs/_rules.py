@@ -40,15 +40,13 @@ class Linear(NamedTuple):
     relation: str
     bound: float
 
-    def nearly_holds(self, config: Mapping[str, Any]) -> bool:
-        """Tell whether this is an equation that fractional values miss only by rounding, as thirds do."""
+    def nearly_equal(self, config: Mapping[str, Any]) -> bool:
+        """Tell whether fractional values miss the bound only by rounding, as thirds do."""
+        values = [config[name] for name in self.coefficients]
+        if not any(isinstance(value, float) for value in values) or None in map(as_number, values):
+            return False
         terms = [factor * float(_number(config[name])) for name, factor in self.coefficients.items()]
-        is_rounded = any(isinstance(config[name], float) for name in self.coefficients)
-        return (
-            self.relation == "=="
-            and is_rounded
-            and abs(sum(terms) - self.bound) < 1e-11 * sum(map(abs, terms))
-        )
+        return abs(sum(terms) - self.bound) < 1e-11 * sum(map(abs, terms))
 
 
 class Rule:
@@ -73,11 +71,11 @@ class Rule:
             self._holds = self._compile(root)
         except (SyntaxError, RecursionError):
             raise ValueError(
-                f"Cannot read the condition {text!r}. Write it like a * b <= 64 or c == 'x'."
+                f"Cannot read the condition {text!r}. Write it like a * b <= '8G' or c == 'x', "
+                "with sizes and text in quotes, and odd names in `backticks`."
             ) from None
         self.linear = list(self._linear_parts(root))
         """The linear comparisons that must hold for the rule to."""
-        self._is_equation = isinstance(root, ast.Compare) and len(self.linear) == len(root.ops) == 1
         if not isinstance(root, ast.Compare | ast.BoolOp | ast.UnaryOp):
             raise ValueError(f"The condition {text!r} compares nothing.")
 
@@ -87,12 +85,12 @@ class Rule:
     def holds(self, config: Mapping[str, Any]) -> bool:
         """Evaluate the rule. It is false if it is unknown, divides by zero, or takes `auto` for a number."""
         try:
-            return bool(self._holds(config)) or (self._is_equation and self.linear[0].nearly_holds(config))
+            return bool(self._holds(config))
         except (ArithmeticError, KeyError):
             return False
 
     def require_numbers(self, name: str, values: Collection[Any]) -> None:
-        if name in self._numeric and not any(map(_is_number, values)):
+        if name in self._numeric and all(as_number(value) is None for value in values):
             raise ValueError(f"The condition {self.text!r} takes {name} for a number, which it never is.")
 
     def _compile(self, node: ast.expr) -> Value:
@@ -163,7 +161,8 @@ class Rule:
             return lambda _: name == "true"
         if name not in self._known:
             raise ValueError(
-                f"The condition {self.text!r} names {name}, which is no knob. Put text in quotes."
+                f"The condition {self.text!r} names {name}, which is no knob. "
+                "Put text in quotes, and odd names in `backticks`."
             )
         self.names.add(name)
         return operator.itemgetter(name)
@@ -171,8 +170,14 @@ class Rule:
     def _binary(self, left: ast.expr, op: ast.AST, right: ast.expr) -> Value:
         first = self._compile(left)
         second = self._compile(right)
-        if isinstance(op, ast.Eq | ast.NotEq):
-            return lambda config: _same(first(config), second(config)) == isinstance(op, ast.Eq)
+        if isinstance(op, ast.NotEq):
+            return lambda config: not _same(first(config), second(config))
+        if isinstance(op, ast.Eq):
+            equations = list(self._linear_parts(ast.Compare(left, [op], [right])))
+            return lambda config: (
+                _same(first(config), second(config))
+                or any(equation.nearly_equal(config) for equation in equations)
+            )
         if isinstance(op, ast.In | ast.NotIn) and isinstance(right, ast.List | ast.Tuple):
             return lambda config: (
                 any(_same(first(config), x) for x in second(config)) == isinstance(op, ast.In)
@@ -182,7 +187,7 @@ class Rule:
         for side in (left, right):
             if isinstance(side, ast.Name | ast.Attribute):
                 self._numeric |= {self._unquoted(ast.unparse(side))} & self.names
-            elif isinstance(side, ast.Constant) and not _is_number(side.value):
+            elif isinstance(side, ast.Constant) and as_number(side.value) is None:
                 raise ValueError(f"The condition {self.text!r} takes {side.value!r} for a number.")
         return lambda config: _NUMERIC[type(op)](_number(first(config)), _number(second(config)))
 
@@ -201,8 +206,9 @@ def _joined(parts: list[Value], config: Mapping[str, Any], *, decisive: bool) ->
     return not decisive
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int) or magnitude(value) is not None
+def as_number(value: Any) -> float | None:
+    """Return what a value counts as in arithmetic: its magnitude, 1 for true, or else `None`."""
+    return value if isinstance(value, int) else magnitude(value)
 
 
 def _number(value: Any) -> Fraction | float:

@@ -3,7 +3,9 @@
 import graphlib
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -70,7 +72,11 @@ class KnobSpace:
         self.size = math.prod(float(knob.size) for knob in self.knobs)
         self.is_dense = np.array([knob.is_dense for knob in self.knobs])
         self._resting = tuple(float(knob.codes(np.zeros(1))[0]) for knob in self.knobs)
-        self._columns, self._region = self._linear_region()
+        self._linear_rules = [rule for rule in self.constraints if rule.linear]
+        self._regions: dict[tuple[int, ...], LinearRegion | None] = {}
+        """By the linear rules that apply, which depend on the knobs that are active."""
+        always = self._applying(set(self.only_if))
+        self._regions[always] = self._region(always)
 
     def config(self, point: Iterable[float]) -> Config:
         """Return a point's configuration. Knobs that are not active are left out."""
@@ -135,9 +141,9 @@ class KnobSpace:
         """Return the points, with new random values wherever they break a linear constraint."""
         return self._repaired(points, lambda region, outside: region.sample(len(outside), rng))
 
-    def projected(self, points: np.ndarray) -> np.ndarray:
+    def projected(self, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Return the points, each moved no further than the linear constraints require."""
-        return self._repaired(points, lambda region, outside: region.project(outside))
+        return self._repaired(points, lambda region, outside: region.project(outside, rng))
 
     def anything(self, rng: np.random.Generator) -> Iterator[Iterable[float]]:
         """Yield random points and then, in a space small enough, all of them."""
@@ -154,30 +160,45 @@ class KnobSpace:
             "only_if": {name: rule.text for name, rule in self.only_if.items()},
         }
 
-    def _linear_region(self) -> tuple[list[int], "LinearRegion | None"]:
-        """Return the columns of the knobs that have linear constraints, and the region that those allow."""
-        if not any(rule.linear for rule in self.constraints):
-            return [], None
+    def _applying(self, inactive: set[str]) -> tuple[int, ...]:
+        return tuple(n for n, rule in enumerate(self._linear_rules) if rule.names.isdisjoint(inactive))
+
+    def _region(self, rules: tuple[int, ...]) -> "LinearRegion | None":
+        """Return the region that these linear rules allow. Raise `ValueError` if it is empty."""
+        if not rules:
+            return None
         from manyarms_models.knobs._region import LinearRegion, is_numeric  # it loads scipy.optimize
 
         knobs = dict(zip(self.names, self.knobs, strict=True))
-        conditions = {name: rule.text for name, rule in self.only_if.items()}
-        # A constraint on knobs that are not active together holds only at times.
-        rules = [rule for rule in self.constraints if len(set(map(conditions.get, rule.names))) == 1]
-        parts = [part for rule in rules for part in rule.linear]
+        parts = [part for number in rules for part in self._linear_rules[number].linear]
         parts = [part for part in parts if all(is_numeric(knobs[name]) for name in part.coefficients)]
-        bound = {name: knob for name, knob in knobs.items() if any(name in p.coefficients for p in parts)}
-        return list(map(self.names.index, bound)), LinearRegion(bound, parts) if parts else None
+        return LinearRegion(knobs, parts) if parts else None
 
     def _repaired(
         self, points: np.ndarray, repair: Callable[["LinearRegion", np.ndarray], np.ndarray]
     ) -> np.ndarray:
-        if self._region is None:
+        if not self._linear_rules:
             return points
         points = points.astype(float)
-        outside = np.ix_(~self._region.contains(points[:, self._columns]), np.array(self._columns))
-        points[outside] = repair(self._region, points[outside])
+        for rules, rows in self._rows_by_rules(points).items():
+            if rules not in self._regions:
+                self._regions[rules] = None
+                with suppress(ValueError):  # other knobs may be active in some configuration that is allowed
+                    self._regions[rules] = self._region(rules)
+            if region := self._regions[rules]:
+                outside = np.array(rows, int)[~region.contains(points[np.ix_(rows, region.columns)])]
+                cells = np.ix_(outside, region.columns)
+                points[cells] = repair(region, points[cells])
         return points
+
+    def _rows_by_rules(self, points: np.ndarray) -> dict[tuple[int, ...], list[int]]:
+        """Group points by the linear rules that apply to them."""
+        if all(rule.names.isdisjoint(self.only_if) for rule in self._linear_rules):
+            return {self._applying(set()): list(range(len(points)))}
+        groups = defaultdict(list)
+        for row, point in enumerate(points):
+            groups[self._applying(self.names - self.config(point).keys())].append(row)
+        return groups
 
     def _inactive(self, config: Mapping[str, Any]) -> set[str]:
         active = dict(config)

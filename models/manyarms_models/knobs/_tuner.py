@@ -41,36 +41,13 @@ class TrialTable:
         self.tried: set[Point] = set()
         self.best: int | None = None
 
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        table = cls(arrays["points"].shape[1])
-        lists = (arrays[name].tolist() for name in ("points", "costs", "excess", "metrics", "exact"))
-        for point, cost, excess, metrics, exact in zip(*lists, strict=True):
-            table.append(tuple(point), cost, excess, metrics, exact=exact)
-        return table
-
-    @property
-    def points(self) -> np.ndarray:
-        return self._column("points")
-
-    @property
-    def costs(self) -> np.ndarray:
-        return self._column("costs")[:, 0]
-
-    @property
-    def exact(self) -> np.ndarray:
-        return self._column("exact")[:, 0] == 1
-
-    @property
-    def excess(self) -> np.ndarray:
-        return self._column("excess")
-
-    @property
-    def metrics(self) -> np.ndarray:
-        return self._column("metrics")
+    def __getitem__(self, name: str) -> np.ndarray:
+        view = self._buffers[name][: self._count]
+        view.flags.writeable = False
+        return view[:, 0] if name in ("costs", "exact") else view
 
     def append(
-        self, point: Point, cost: float, excess: Sequence[float], metrics: Sequence[float], *, exact: bool
+        self, point: Point, cost: float, excess: Sequence[float], metrics: Sequence[float], exact: bool
     ) -> None:
         """Add a trial. An excess or a metric that only other trials have is NaN."""
         row = {"points": point, "costs": [cost], "exact": [exact], "excess": excess, "metrics": metrics}
@@ -84,15 +61,10 @@ class TrialTable:
             buffer[self._count, : len(values)] = values
         if exact:
             self.tried.add(point)
-            lowest = np.inf if self.best is None else self.costs[self.best]
+            lowest = np.inf if self.best is None else self["costs"][self.best]
             if cost < lowest and not any(each > 0 for each in excess):
                 self.best = self._count
         self._count += 1
-
-    def _column(self, name: str) -> np.ndarray:
-        view = self._buffers[name][: self._count]
-        view.flags.writeable = False
-        return view
 
 
 class KnobTuner(Configured):
@@ -146,7 +118,7 @@ class KnobTuner(Configured):
     @property
     def trials(self) -> list[tuple[Config, float | None]]:
         """What has been told, in order. A failed trial has `None`."""
-        return [self._trial(row) for row in np.flatnonzero(self._table.exact).tolist()]
+        return [self._trial(row) for row in np.flatnonzero(self._table["exact"]).tolist()]
 
     @property
     def best_config(self) -> Config | None:
@@ -283,11 +255,18 @@ class KnobTuner(Configured):
         return super().arguments() | self.space.describe() | {"seed": self.seed}
 
     def get_state(self) -> State:
-        return super().get_state() | {"history": self._history()._asdict() | {"exact": self._table.exact}}
+        return super().get_state() | {
+            "history": self._history()._asdict() | {"exact": self._table["exact"] == 1}
+        }
 
     def set_state(self, state: State) -> None:
         self.set_progress(state)
-        self._table = TrialTable.from_arrays(state["history"])
+        self._table = TrialTable(len(self.space.knobs))
+        columns = (
+            state["history"][name].tolist() for name in ("points", "costs", "excess", "metrics", "exact")
+        )
+        for point, *figures in zip(*columns, strict=True):
+            self._table.append(tuple(point), *figures)
         self._pending = list(map(tuple, state["history"]["pending"].tolist()))
 
     @classmethod
@@ -325,15 +304,17 @@ class KnobTuner(Configured):
         )
 
     def _trial(self, row: int) -> tuple[Config, float | None]:
-        cost = float(self._table.costs[row])
-        return self.space.config(self._table.points[row]), None if math.isnan(cost) else self._sign * cost
+        cost = float(self._table["costs"][row])
+        return self.space.config(self._table["points"][row]), None if math.isnan(cost) else self._sign * cost
 
     def _rows(self, points: Sequence[Point]) -> np.ndarray:
         return np.array(points, float).reshape(-1, len(self.space.names))
 
     def _history(self) -> History:
         table = self._table
-        return History(table.points, table.costs, self._rows(self._pending), table.excess, table.metrics)
+        return History(
+            table["points"], table["costs"], self._rows(self._pending), table["excess"], table["metrics"]
+        )
 
 
 def _number(name: str, value: Any) -> float:

@@ -118,7 +118,8 @@ class Harness:
         fixed = {name: [config[name]] for rule in rules for name in rule.names}
         choices = KnobSpace(fixed | {name: self.knobs[name] for name in free}, [rule.text for rule in rules])
         start = np.array([choices.point({name: config[name] for name in choices.names})])
-        draws = chain(choices.projected(start), choices.anything(np.random.default_rng(0)))
+        rng = np.random.default_rng(0)
+        draws = chain(choices.projected(start.repeat(16, axis=0), rng), choices.anything(rng))
         allowed = (point for point in draws if holds(choices.config(point)))
         if not (found := list(islice(allowed, _BASELINE_DRAWS))):
             raise SettingError(

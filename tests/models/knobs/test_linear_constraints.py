@@ -8,6 +8,7 @@ from manyarms_models.knobs import KnobSpace
 SHARE = Range(0.0, 1.0)
 SIZES = ["64M", "128M", "256M", "512M", "1G", "2G"]
 TWELVE = "abcdefghijkl"
+SWITCHES = [f"s{number}" for number in range(30)]
 
 
 @pytest.mark.parametrize(
@@ -24,12 +25,18 @@ TWELVE = "abcdefghijkl"
         (dict.fromkeys("abcdef", SHARE), ["a + b + c == 1", "d + e + f == a", "b >= 2 * c", "a * b > 0.01"]),
         (dict.fromkeys(TWELVE, SHARE), [" < ".join(TWELVE)]),
         ({"a": SHARE, "b": SHARE, "c": [5], "d": SHARE}, ["a == 0.25", "a + b + c == 6"]),
+        (dict.fromkeys("abc", SHARE), ["3 * a == 1 and b + c == 1"]),
+        (dict.fromkeys("abc", Range(1, 10**6).with_options(["auto"])), ["a + b + c == 500000"]),
+        (dict.fromkeys("abc", Range(0.1, 1.0).with_options([-1])), ["a + b + c == 1"]),
+        (dict.fromkeys(SWITCHES, (0, 1)), [f"{' + '.join(SWITCHES)} == 2"]),
+        (dict.fromkeys(SWITCHES, (True, False)), [f"{' + '.join(SWITCHES)} == 2"]),
+        (dict.fromkeys("ab", Range(10**10, 10**10 + 9)), ["a < b"]),
     ],
 )
 def test_most_draws_meet_constraints_that_hardly_any_point_of_the_box_does(knobs, constraints):
     space = KnobSpace(knobs, constraints)
     rng = np.random.default_rng(0)
-    for points in (space.random(100, rng), space.projected(space.at(rng.random((100, len(knobs)))))):
+    for points in (space.random(100, rng), space.projected(space.at(rng.random((100, len(knobs)))), rng)):
         allowed = {tuple(point) for point in points if space.allows(space.config(point))}
         assert len(allowed) >= 10
 
@@ -56,6 +63,26 @@ def test_a_constraint_does_not_bind_a_knob_while_its_other_knob_is_inactive():
     knobs = {"on": [0, 1], "a": SHARE, "b": SHARE}
     tuner = KnobTuner(knobs, constraints=["a + b <= 0.5"], only_if={"b": "on == 1"}, engine="random")
     assert max(tuner.ask()["a"] for _ in range(30)) > 0.5
+
+
+def test_an_equation_is_met_wherever_its_conditional_knob_is_active():
+    knobs = {"on": [0, 1]} | dict.fromkeys("abc", SHARE)
+    tuner = KnobTuner(knobs, constraints=["a + b + c == 1"], only_if={"c": "on == 1"}, engine="random")
+    sums = [sum(config.values()) - 1 for config in (tuner.ask() for _ in range(40)) if config["on"]]
+    assert len(sums) >= 10
+    assert sums == pytest.approx([1] * len(sums))
+
+
+def test_a_constraint_that_nothing_meets_only_rules_out_its_knobs_being_active():
+    knobs = {"on": [0, 1], "a": SHARE, "b": SHARE}
+    tuner = KnobTuner(knobs, constraints=["a >= 2"], only_if={"a": "on == 1"})
+    assert {tuner.ask()["on"] for _ in range(10)} == {0}
+
+
+def test_a_special_value_is_drawn_where_only_it_meets_the_constraint():
+    knobs = {"a": Range(5, 9).with_options([0, "auto"]), "b": SHARE}
+    tuner = KnobTuner(knobs, constraints=["a + b <= 0.001"])
+    assert {tuner.ask()["a"] for _ in range(10)} == {0}
 
 
 def test_constraints_that_nothing_meets_are_refused():
