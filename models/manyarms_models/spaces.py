@@ -77,3 +77,25 @@ class OneHot(NamedTuple):
         encoded = np.zeros((len(rows), self.features), np.float32)
         np.put_along_axis(encoded, places, np.where(is_category, 1, rows), axis=1)
         return encoded
+
+    def expand(self, observations: object) -> np.ndarray:
+        """Encode one observation or a batch, unless it is one-hot already or has another length.
+
+        Raises:
+            ValueError: If a value is not among its column's categories.
+        """
+        x = checks.as_floats("observations", observations)
+        columns = len(self.counts)
+        is_encoded = x.shape[-1:] == (self.features,) and (
+            x.ndim > 1 or columns > 1 or x.sum() == x.max() == 1
+        )
+        if columns == 1 and x.ndim < 2 and not is_encoded:  # a state's number, or a list of them
+            x = x[..., None]
+        if is_encoded or x.shape[-1:] != (columns,):
+            return x
+        rows = x.reshape(-1, columns)
+        if (unknown := rows[self.unknown(rows)]).size:
+            raise ValueError(
+                f"observations holds {unknown[0]:g}, which is none of the environment's categories."
+            )
+        return self.encode(rows).reshape(*x.shape[:-1], self.features)

@@ -9,23 +9,17 @@ from torch import Tensor, nn
 
 from manyarms_models import checks
 from manyarms_models.devices import resolve_device
-from manyarms_models.episodic._inputs import (
-    LARGEST,
-    as_extras,
-    as_indices,
-    as_rows,
-    as_values,
-    check_size,
-)
+from manyarms_models.episodic._inputs import LARGEST, as_extras, as_indices, as_rows, as_values, check_size
 from manyarms_models.episodic._search import DELTA, InvertedLists, Nearest, Neighbours, kernel_mean
-from manyarms_models.episodic._table import IndexedTable, Slots, Table, stored_extras
+from manyarms_models.episodic._slots import Slots
+from manyarms_models.episodic._table import Table
 from manyarms_models.settings import Configured, Probability, checked_settings
 from manyarms_models.state import State
 
 Index = Literal["exact", "faiss"]
 
 
-class NeuralDictionary(IndexedTable, Configured):
+class NeuralDictionary(Table, Configured):
     """A fixed number of keys with values, searched by distance and read with gradients (Pritzel et al. 2017).
 
     Keys are one vector or a batch, as arrays, tensors or lists. A batch does what its rows would do one by
@@ -69,31 +63,26 @@ class NeuralDictionary(IndexedTable, Configured):
         seed: int | None = None,
         device: str | torch.device = "cpu",
     ) -> None:
-        self.capacity = checks.whole_number("capacity", capacity, at_least=1)
-        self.key_width = checks.whole_number("key_width", key_width, at_least=1)
+        capacity = checks.whole_number("capacity", capacity, at_least=1)
+        key_width = checks.whole_number("key_width", key_width, at_least=1)
         name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
         self.dtype = checks.one_of("dtype", name, ("float32", "float64"))
-        self.device = resolve_device("cpu" if index == "faiss" and device == "auto" else device)
-        if index == "faiss" and (self.device.type, self.dtype) != ("cpu", "float32"):
+        device = resolve_device("cpu" if index == "faiss" and device == "auto" else device)
+        if index == "faiss" and (device.type, self.dtype) != ("cpu", "float32"):
             raise ValueError("The faiss index works in float32 on the CPU. For anything else, use exact.")
-        check_size(self.capacity, self.key_width, np.dtype(self.dtype).itemsize)
+        check_size(capacity, key_width, np.dtype(self.dtype).itemsize)
         self._rng = np.random.default_rng(checks.seed_or_entropy(seed))
-        self._lists = InvertedLists() if index == "faiss" else None
-        self._slots = Slots(self.capacity)
-        self._table = Table(self.capacity, self.key_width, np.dtype(self.dtype), self.device)
+        super().__init__(capacity, key_width, np.dtype(self.dtype), device, index)
 
     @property
     def keys(self) -> nn.Parameter:
         """(capacity, key_width), by slot. The first `len(self)` rows are in use."""
-        return self._table.keys.parameter
+        return self._keys.parameter
 
     @property
     def values(self) -> nn.Parameter:
         """(capacity,), by slot."""
-        return self._table.values.parameter
-
-    def __len__(self) -> int:
-        return self._slots.taken
+        return self._values.parameter
 
     def ready(self, k: int = 50) -> bool:
         """Check whether a query can be answered.
@@ -121,7 +110,7 @@ class NeuralDictionary(IndexedTable, Configured):
             ValueError: If a key or a value is malformed or not finite. Nothing is stored.
         """
         rows, batch = self._rows(keys)
-        numbers = as_values("values", values, len(rows), self._table.dtype)
+        numbers = as_values("values", values, len(rows), self._dtype)
         slots = self._add(rows, numbers, as_extras(extras, len(rows), batch=batch))
         return slots if batch else int(slots[0])
 
@@ -144,13 +133,12 @@ class NeuralDictionary(IndexedTable, Configured):
         if not batch:
             slots = slots[0]
             squared = squared[0]
-        table = self._table
-        found: list[Any] = [table.values.read(slots), np.sqrt(squared), slots, table.keys.read(slots)]
+        found: list[Any] = [self._values.read(slots), np.sqrt(squared), slots, self._keys.read(slots)]
         if isinstance(keys, Tensor):
             found = [torch.as_tensor(array, device=self.device) for array in found]
         values, distances, indices, near_keys = found
         return Neighbours(
-            values, distances, indices, near_keys, None if table.extras is None else table.extras[slots]
+            values, distances, indices, near_keys, None if self._extras is None else self._extras[slots]
         )
 
     def read(
@@ -174,7 +162,7 @@ class NeuralDictionary(IndexedTable, Configured):
         """
         rows, batch = self._rows(keys)
         delta = checks.number("delta", delta, at_least=1 / LARGEST, at_most=LARGEST)
-        near_keys, near_values = self._table.gather(self._find(rows, k, touch)[0], sparse=sparse)
+        near_keys, near_values = self._gather(self._find(rows, k, touch)[0], sparse=sparse)
         queries = (keys if isinstance(keys, Tensor) else torch.tensor(rows)).to(near_keys)
         squared = (near_keys - queries.reshape(-1, 1, self.key_width)).square().sum(-1)
         means = kernel_mean(squared, near_values, delta)
@@ -189,7 +177,7 @@ class NeuralDictionary(IndexedTable, Configured):
         Raises:
             ValueError: If the step would make a key or a value infinite or NaN. Nothing is changed.
         """
-        self._take(self._planned_step(rate))
+        self._take(*self._planned_step(rate))
 
     def zero_grad(self) -> None:
         """Clear the gradients."""
@@ -221,7 +209,7 @@ class NeuralDictionary(IndexedTable, Configured):
         if rows is not None and len(rows) != len(slots):
             raise ValueError(f"{len(rows)} key(s) were given; give one for each of the {len(slots)} slot(s).")
         if values is not None:
-            self._table.values.write(slots, as_values("values", values, len(slots), self._table.dtype))
+            self._values.write(slots, as_values("values", values, len(slots), self._dtype))
         if rows is not None:
             self._set_keys(slots, rows)
 
@@ -238,13 +226,13 @@ class NeuralDictionary(IndexedTable, Configured):
             ValueError: If there are fewer entries.
         """
         self._require(checks.whole_number("count", count, at_least=0), "count")
-        return self._table.keys.read(self._rng.choice(len(self), count, replace=False))
+        return self._keys.read(self._rng.choice(len(self), count, replace=False))
 
     def clear(self) -> None:
         """Drop every entry. The options stay, and so do the parameters that an optimiser may hold."""
         used = np.arange(len(self))
         self.zero_grad()
-        self._table.vacate(used)
+        self._vacate(used)
         self.keys.data[: len(used)] = self.values.data[: len(used)] = 0
         self._slots = Slots(self.capacity)
         self._lists = self._lists and InvertedLists()
@@ -254,21 +242,29 @@ class NeuralDictionary(IndexedTable, Configured):
 
     def get_state(self) -> State:
         self._sync_external_writes()
-        search = {"order": self._slots.order(), "lists": self._lists and self._lists.get_state()}
-        return super().get_state() | self._table.get_state(len(self)) | search
+        lines = "" if self._extras is None else "\n".join(text or "" for text in self._extras[: len(self)])
+        return super().get_state() | {
+            "extras": np.frombuffer(lines.encode(), np.uint8) if lines else None,
+            "keys": self._held(self._keys).copy(),
+            "values": self._held(self._values).copy(),
+            "order": self._slots.order(),
+            "lists": self._lists and self._lists.get_state(),
+        }
 
     def set_state(self, state: State) -> None:
         keys = self._rows(state["keys"])[0]
-        table = self._table
         if len(keys) > self.capacity:
             raise ValueError(f"{len(keys):,} stored keys do not fit the stored capacity, {self.capacity:,}.")
         self.clear()
         slots = np.arange(len(keys))
         self._slots.restore(state["order"], len(keys))
-        table.keys.write(slots, keys)
-        table.values.write(slots, as_values("values", state["values"], len(keys), table.dtype))
-        if texts := stored_extras(state):
-            table.set_extras(slots, texts)
+        self._keys.write(slots, keys)
+        self._values.write(slots, as_values("values", state["values"], len(keys), self._dtype))
+        if state["extras"] is not None:
+            texts = state["extras"].tobytes().decode().split("\n")
+            if len(texts) != len(keys):
+                raise ValueError("The stored extra data does not fit the stored keys.")
+            self._set_extras(slots, texts)
         if self._lists:
             self._lists.restore(keys, state["lists"])
         super().set_state(state)
@@ -278,7 +274,7 @@ class NeuralDictionary(IndexedTable, Configured):
         return f"<NeuralDictionary({arguments}) with {len(self):,} entries>"
 
     def _rows(self, keys: Any) -> tuple[np.ndarray, bool]:
-        return as_rows("keys", keys, self.key_width, self._table.dtype)
+        return as_rows("keys", keys, self.key_width, self._dtype)
 
     def _require(self, entries: int, name: str) -> None:
         if entries > len(self):

@@ -24,7 +24,6 @@ _MIN_BACKUP_STEPS = 500
 _NOVELTY_EPSILON = 0.3
 _NOVELTY_GAMMA = 0.97
 _SAME_VISIT_STEPS = 20
-
 _SWEEPS = 60
 
 
@@ -41,11 +40,6 @@ class Transition(NamedTuple):
     next_observation: np.ndarray
     terminated: bool
     truncated: bool
-
-    @property
-    def ends(self) -> bool:
-        """Whether it is the last of its episode."""
-        return self.terminated or self.truncated
 
 
 class Exploration:
@@ -247,7 +241,9 @@ class NeuralEpisodicControl(Stateful):
         batches = self._rng.integers(len(actions), size=(gradient_steps, self.batch_size))
         losses = [self._train_encoder(rows, graph.neighbour_rows(rows)) for rows in batches]
         for rows in batches if self.memory_lr else ():
-            values = policy.read(observations[rows], actions[rows])
+            k = min(policy.neighbours, *(len(policy.memories[action]) for action in set(actions[rows])))
+            keys = policy.keys_of(observations[rows])
+            values = policy.memories.read(keys, actions[rows], k, delta=policy.delta, sparse=True)
             torch.nn.functional.mse_loss(values, values.new_tensor(advantages[rows])).backward()
             policy.memories.step(self.memory_lr)
         return float(np.mean(losses)) if losses else None

@@ -14,6 +14,7 @@ from manyarms_models.episodic._inputs import as_rows
 from manyarms_models.episodic._search import kernel_mean
 from manyarms_models.episodic._set import NeuralDictionarySet
 from manyarms_models.exporting import Traceable
+from manyarms_models.spaces import OneHot
 from manyarms_models.state import State
 
 TIE_TOLERANCE = 1e-6
@@ -55,19 +56,17 @@ class Encoder(nn.Module):
             self.register_parameter(f"bias{number}", bias)
             self._layers.append((weight, bias))
 
-    def forward(self, observations: np.ndarray) -> Tensor:
+    def forward(self, observations: np.ndarray | Tensor) -> Tensor:
         """Encode observations.
 
         Args:
-            observations: float32, one a row.
+            observations: float32, one a row. A tensor must be on the encoder's device.
 
         Returns:
             A key for each.
         """
-        return self.encode(torch.tensor(observations, device=self.centre.device))
-
-    def encode(self, observations: Tensor) -> Tensor:
-        """Encode observations that are a tensor on the encoder's device."""
+        if not isinstance(observations, Tensor):
+            observations = torch.tensor(observations, device=self.centre.device)
         hidden = (observations - self.centre) / self.scale
         for weight, bias in self._layers[:-1]:
             hidden = nn.functional.linear(hidden, weight, bias).relu()
@@ -105,22 +104,29 @@ class EpisodicPolicy:
         memories: By how much the return after each action beat those of the steps around it.
         neighbours: How many entries make up a value.
         delta: Keeps the weight of an exact match finite.
+        categories: How to expand observations that hold categories, such as a state's number.
     """
 
     def __init__(
-        self, encoder: Encoder, memories: NeuralDictionarySet, neighbours: int, delta: float
+        self,
+        encoder: Encoder,
+        memories: NeuralDictionarySet,
+        neighbours: int,
+        delta: float,
+        categories: OneHot | None = None,
     ) -> None:
         self.encoder = encoder
         self.memories = memories
         self.neighbours = neighbours
         self.delta = delta
+        self._categories = categories
         self._baselines = [np.zeros(len(memory)) for memory in memories]
 
     def act(self, observations: Any) -> Any:
         """Choose the action with the highest value. It changes nothing.
 
         Args:
-            observations: One observation, or a batch of them.
+            observations: One observation, or a batch of them. Categories may be numbers or one-hot.
 
         Returns:
             An action, or an array of them for a batch.
@@ -139,7 +145,7 @@ class EpisodicPolicy:
         """Estimate each action's return.
 
         Args:
-            observations: One observation, or a batch of them.
+            observations: One observation, or a batch of them. Categories may be numbers or one-hot.
 
         Returns:
             The estimates, on the last axis. An action that was never taken has -inf.
@@ -202,25 +208,6 @@ class EpisodicPolicy:
             memory.update(np.arange(len(memory)), values=values)
         self._baselines = baselines
 
-    def read(self, observations: np.ndarray, actions: np.ndarray) -> Tensor:
-        """Estimate the advantages of the actions taken, with gradients.
-
-        Args:
-            observations: float32, one a row.
-            actions: One for each observation.
-
-        Returns:
-            An estimate for each observation.
-        """
-        keys = self.encoder(observations)
-        values = keys.new_zeros(len(keys))
-        for action in np.unique(actions).tolist():
-            memory = self.memories[action]
-            own = np.flatnonzero(actions == action)
-            k = min(self.neighbours, len(memory))
-            values[own] = memory.read(keys[own], k, delta=self.delta, touch=False, sparse=True)
-        return values
-
     def get_state(self) -> State:
         """Take a snapshot, without gradients.
 
@@ -236,7 +223,7 @@ class EpisodicPolicy:
             "baselines": [each.copy() for each in self._baselines],
             "neighbours": self.neighbours,
             "delta": self.delta,
-        }
+        } | ({"categories": list(self._categories)} if self._categories else {})
 
     @classmethod
     def from_state(cls, state: State, *, device: str | torch.device = "cpu") -> Self:
@@ -252,7 +239,8 @@ class EpisodicPolicy:
         encoder = Encoder(state["sizes"]).to(resolve_device(device))
         encoder.load_state_dict({name: torch.tensor(array) for name, array in state["encoder"].items()})
         memories = NeuralDictionarySet.from_state(state["memories"], device=device)
-        policy = cls(encoder, memories, state["neighbours"], state["delta"])
+        categories = OneHot(*state["categories"]) if "categories" in state else None
+        policy = cls(encoder, memories, state["neighbours"], state["delta"], categories)
         policy._baselines = list(state["baselines"])
         return policy
 
@@ -260,6 +248,8 @@ class EpisodicPolicy:
         return f"<EpisodicPolicy with the encoder {self.encoder.sizes} and {self.memories!r}>"
 
     def _rows(self, observations: Any) -> tuple[np.ndarray, bool]:
+        if self._categories:
+            observations = self._categories.expand(observations)
         return as_rows("observations", observations, self.encoder.sizes[0], np.dtype(np.float32))
 
 
@@ -295,7 +285,7 @@ class _Actor(nn.Module):
         ]
 
     def forward(self, observations: Tensor) -> Tensor:
-        keys = self.encoder.encode(observations).double()  # so that the expanded square does not cancel
+        keys = self.encoder(observations).double()  # so that the expanded square does not cancel
         values = torch.stack([self._value(keys, *memory) for memory in self.memories], dim=1)
         best = values.amax(dim=1, keepdim=True)
         return (values >= best - TIE_TOLERANCE * best.abs()).float().argmax(dim=1)

@@ -156,7 +156,7 @@ class NeuralDictionarySet(Configured):
         """
         steps = [memory._planned_step(rate) for memory in self]
         for memory, step in zip(self, steps, strict=True):
-            memory._take(step)
+            memory._take(*step)
 
     def zero_grad(self) -> None:
         """Clear the gradients."""

@@ -215,7 +215,11 @@ class OfflinePolicy:
         Raises:
             ValueError: If an observation has the wrong length or is not finite.
         """
-        x = checks.as_features("observations", self._expanded(observations), self.features, **self._limits())
+        if self._categories:
+            observations = self._categories.expand(observations)
+        dtype = self._centre.dtype
+        limit = min(checks.LARGEST, float(np.finfo(dtype).max))
+        x = checks.as_features("observations", observations, self.features, dtype=dtype, limit=limit)
         rows = np.atleast_2d(x)
         size = max(1, min(_CHUNK_ROWS, _CHUNK_SCORES // self.actions))
         starts = range(0, max(1, len(rows)), size)
@@ -278,32 +282,6 @@ class OfflinePolicy:
 
     def _replace(self, **changes: Any) -> Self:
         return type(self)(**self._arguments() | changes)
-
-    def _limits(self) -> dict[str, Any]:
-        return {
-            "dtype": self._centre.dtype,
-            "limit": min(checks.LARGEST, float(np.finfo(self._centre.dtype).max)),
-        }
-
-    def _expanded(self, observations: ArrayLike) -> ArrayLike:
-        categories = self._categories
-        if categories is None:
-            return observations
-        x = checks.as_floats("observations", observations)
-        columns = len(categories.counts)
-        is_encoded = x.shape[-1:] == (self.features,) and (
-            x.ndim > 1 or columns > 1 or x.sum() == x.max() == 1
-        )
-        if columns == 1 and x.ndim < 2 and not is_encoded:  # a state's number, or a list of them
-            x = x[..., None]
-        if is_encoded or x.shape[-1:] != (columns,):
-            return x
-        rows = x.reshape(-1, columns)
-        if (unknown := rows[categories.unknown(rows)]).size:
-            raise ValueError(
-                f"observations holds {unknown[0]:g}, which is none of the environment's categories."
-            )
-        return categories.encode(rows).reshape(*x.shape[:-1], self.features)
 
     def _choose(self, observations: np.ndarray) -> np.ndarray:
         x = (observations - self._centre) / self._scale

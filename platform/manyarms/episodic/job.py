@@ -1,5 +1,6 @@
 """The episodic-control job."""
 
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -54,39 +55,35 @@ class EpisodicJob(Tunable[EpisodicSettings], Exportable):
         self.description = f"{env.name}: {env.features:,} features, {env.actions:,} actions"
         self.fingerprint = repr((env.features, env.actions, env.step_limit))
         self._env = env
-        self._pool: ActorPool[Worker] | None = None
+        self._running = ExitStack()
 
     def start(self, state: State | None) -> None:
         self._state = state
         self.done = state["latest"]["step"] if state else 0
         build = partial(Worker, self.settings, self._env, state and state["training"])
         self._pool = ActorPool.of_workers(build, self.settings.resources(), "EpisodicWorker")
+        self._running.callback(self._pool.close)
+        if not self.settings.workers:
+            self._running.callback(self._pool.broadcast, Worker.close)
 
     def step(self) -> Metrics:
         """Train until the next evaluation, evaluate the greedy policy, and keep it if it is the best."""
-        assert self._pool is not None
         steps = min(self._every, self.total - self.done)
-        stats = self._pool.broadcast(Worker.train, steps)[0]
-        assert stats is not None
+        trained, state = self._pool.broadcast(Worker.train, steps)[0]
         self.done += steps
-        policy = stats.state["learner"]["policy"]
+        policy = state["learner"]["policy"]
         reward, deviation = self._evaluate(policy, self.done, self.settings.evaluation.episodes)
         best = self._state and self._state["best"]
         if not best or reward >= best["reward"]:  # at a tie the later policy has seen more
             best = {"reward": reward, "reward_std": deviation, "step": self.done, "policy": policy}
         row = {
             "step": self.done,
-            "episodes": stats.episodes,
             "reward": reward,
             "reward_std": deviation,
             "best_reward": best["reward"],
-            "train_reward": stats.train_reward,
-            "loss": stats.loss,
-            "epsilon": stats.epsilon,
-            "entries": {str(action): count for action, count in enumerate(stats.entries)},
-        }
+        } | trained
         self.status = f"reward {reward:.4g}, best {best['reward']:.4g}"
-        self._state = {"training": stats.state, "best": best, "latest": row}
+        self._state = {"training": state, "best": best, "latest": row}
         return row
 
     def get_state(self) -> State | None:
@@ -94,7 +91,6 @@ class EpisodicJob(Tunable[EpisodicSettings], Exportable):
 
     def result(self) -> Result:
         assert self._state is not None
-        assert self._pool is not None
         best = self._state["best"]
         latest = self._state["latest"]
         episodes = self.settings.evaluation.confirm_episodes
@@ -119,16 +115,10 @@ class EpisodicJob(Tunable[EpisodicSettings], Exportable):
         return traceable_policy(load(folder / _POLICY_FILE))
 
     def close(self) -> None:
-        pool = self._pool
-        self._pool = None
-        if pool is not None:
-            if not self.settings.workers:
-                pool.broadcast(Worker.close)
-            pool.close()
+        self._running.close()
 
     def _evaluate(self, policy: State, stream: int, episodes: int) -> tuple[float, float]:
         """Return the mean and the deviation of the returns. The workers share the episodes."""
-        assert self._pool is not None
         seeds = episode_seeds(self.settings.seed, stream, episodes)
         returns = evaluate_policy(self._pool, Worker.evaluate, policy, seeds)
         if not np.isfinite(returns).all():

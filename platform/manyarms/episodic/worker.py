@@ -4,18 +4,17 @@ import statistics
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
+from manyarms.core.job import Metrics
 from manyarms.envs.making import Env
 from manyarms.envs.replay import ActionHistory
 from manyarms.envs.sequential import SequentialEnv
 from manyarms.episodic.settings import EpisodicSettings
 from manyarms.errors import RunError, as_setting_error
-from manyarms_models.devices import resolve_device
 from manyarms_models.episodic import (
     LARGEST,
     Diverged,
@@ -134,32 +133,48 @@ def warn_if_episodes_start_alike(factory: SequentialEnv) -> None:
     )
 
 
-@dataclass(frozen=True)
-class TrainingStats:
-    """The statistics of some steps of training, and the worker's state after them."""
-
-    episodes: int
-    """All that have ended since the run began."""
-    train_reward: float | None
-    loss: float | None
-    epsilon: float
-    entries: list[int]
-    state: State
-
-
 class Worker:
     """Every worker can evaluate a policy. Worker 0 also trains it."""
 
     def __init__(
         self, settings: EpisodicSettings, env: SequentialEnv, state: State | None, index: int
     ) -> None:
+        self._settings = settings
         self._env = env
         # One step is far too little work for a GPU, so `auto` leaves it alone.
         self._device = settings.device_here().type if settings.device == "cuda" else "cpu"
-        self._trainer = None if index else _Trainer(settings, env, state, self._device)
+        self._trains = index == 0
+        if self._trains:
+            self._learner = new_learner(settings, env, state and state["learner"], self._device)
+            self._episode = Episode(env, settings.seed, state["episode"]["number"] if state else 0)
+            if state and not self._episode.replay(state["episode"]):
+                self._learner.cut_episode()
+                self._next_episode()
 
-    def train(self, steps: int) -> TrainingStats | None:
-        return self._trainer.train(steps) if self._trainer else None
+    def train(self, steps: int) -> tuple[Metrics, State]:
+        """Take some steps, and return their metrics and the state after them. Other workers return none."""
+        if not self._trains:
+            return {}, {}
+        learner = self._learner
+        returns = []
+        losses = []
+        end = learner.steps + steps
+        while learner.steps < end:
+            with self._episode.segment():
+                while learner.steps < end and not self._episode.over:
+                    if (loss := self._step()) is not None:
+                        losses.append(loss)
+            if self._episode.over:
+                returns.append(self._episode.history.total)
+                self._next_episode()
+        metrics = {
+            "episodes": self._episode.number,
+            "train_reward": statistics.fmean(returns) if returns else None,
+            "loss": statistics.fmean(losses) if losses else None,
+            "epsilon": learner.epsilon,
+            "entries": {str(action): len(memory) for action, memory in enumerate(learner.policy.memories)},
+        }
+        return metrics, {"learner": learner.get_state(), "episode": self._episode.get_state()}
 
     def evaluate(self, seeds: list[int], policy: State) -> np.ndarray:
         """Play a copy of the greedy policy for one episode a seed, and return the returns."""
@@ -167,8 +182,8 @@ class Worker:
         return self._env.play(act, seeds).ravel()
 
     def close(self) -> None:
-        if self._trainer:
-            self._trainer.episode.close()
+        if self._trains:
+            self._episode.close()
 
     def _act(self, policy: EpisodicPolicy, observations: np.ndarray) -> np.ndarray:
         try:
@@ -180,53 +195,19 @@ class Worker:
                 f"Training diverged: in an evaluation a key became NaN or huge. {_DIVERGENCE_ADVICE}"
             ) from None
 
-
-class _Trainer:
-    def __init__(
-        self, settings: EpisodicSettings, env: SequentialEnv, state: State | None, device: str
-    ) -> None:
-        self._env = env
-        self._seed = settings.seed
-        self._total = settings.steps
-        self._learner = new_learner(settings, env, state and state["learner"], device)
-        self.episode = Episode(env, settings.seed, state["episode"]["number"] if state else 0)
-        if state and not self.episode.replay(state["episode"]):
-            self._learner.cut_episode()
-            self._next_episode()
-
-    def train(self, steps: int) -> TrainingStats:
-        learner = self._learner
-        returns = []
-        losses = []
-        end = learner.steps + steps
-        while learner.steps < end:
-            with self.episode.segment():
-                while learner.steps < end and not self.episode.over:
-                    losses.append(self._step())
-            if self.episode.over:
-                returns.append(self.episode.history.total)
-                self._next_episode()
-        return TrainingStats(
-            episodes=self.episode.number,
-            train_reward=_mean(returns),
-            loss=_mean([loss for loss in losses if loss is not None]),
-            epsilon=learner.epsilon,
-            entries=[len(memory) for memory in learner.policy.memories],
-            state={"learner": learner.get_state(), "episode": self.episode.get_state()},
-        )
-
     def _step(self) -> float | None:
+        learner = self._learner
         try:
-            transition = self.episode.step(self._learner.explore(self.episode.observation))
-            return self._learner.observe(transition, is_last=self._learner.steps + 1 == self._total)
+            transition = self._episode.step(learner.explore(self._episode.observation))
+            return learner.observe(transition, is_last=learner.steps + 1 == self._settings.steps)
         except Diverged as error:
             raise RunError(
-                f"Training diverged at step {self._learner.steps:,}: {error} {_DIVERGENCE_ADVICE}"
+                f"Training diverged at step {learner.steps:,}: {error} {_DIVERGENCE_ADVICE}"
             ) from None
 
     def _next_episode(self) -> None:
-        self.episode.close()
-        self.episode = Episode(self._env, self._seed, self.episode.number + 1)
+        self._episode.close()
+        self._episode = Episode(self._env, self._settings.seed, self._episode.number + 1)
 
 
 def new_learner(
@@ -255,8 +236,4 @@ def _new_policy(settings: EpisodicSettings, env: SequentialEnv, seed: int, devic
         memories = NeuralDictionarySet(cast(int, env.actions), **options, seed=seed, device=device)
     with as_setting_error("encoder.hidden"):
         encoder = Encoder([env.features, *settings.encoder.hidden, memory.key_width], seed)
-    return EpisodicPolicy(encoder.to(resolve_device(device)), memories, memory.neighbours, memory.delta)
-
-
-def _mean(numbers: list[float]) -> float | None:
-    return statistics.fmean(numbers) if numbers else None
+    return EpisodicPolicy(encoder.to(device), memories, memory.neighbours, memory.delta, env.categories)

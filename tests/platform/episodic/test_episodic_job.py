@@ -59,6 +59,16 @@ def final_state(experiment, state=None, rows=np.inf):
         return job.get_state()
 
 
+def test_the_saved_policy_takes_a_state_s_number_as_well_as_its_one_hot_form(run):
+    evaluation = {"episodes": 1, "confirm_episodes": 1}
+    result = run({"job": "episodic", "env": "FrozenLake-v1", "steps": 500, "evaluation": evaluation})
+    policy = manyarms.load(folder_of(result) / "policy.safetensors")
+    assert_equal(policy.q_values([0, 4, 9]), policy.q_values(np.eye(16)[[0, 4, 9]]))
+    assert policy.act(4) == policy.act(np.eye(16)[4])
+    with pytest.raises(ValueError, match="16, which is none of the environment's categories"):
+        policy.act(16)
+
+
 def test_it_learns_cartpole_and_saves_the_policy_that_it_confirmed(run):
     evaluation = {"every": 1000, "episodes": 2, "confirm_episodes": 4}
     result = run({"job": "episodic", "env": "CartPole-v1", "steps": 2000, "evaluation": evaluation})
