@@ -134,11 +134,9 @@ def scale(folder: Path, rows: int) -> None:
     hashing = time.process_time() - began
     ray.init(num_cpus=2, include_dashboard=False)
     table = []
-    for number, workers in enumerate((2, 0, 1, 2)):
+    for workers in (2, 0, 1, 2):
         began_at = clocks()
-        # Another `arms` keeps each run from using the first pass of the one before.
-        arms = [str(arm) for arm in np.roll(np.arange(1, ARMS + 1), number)]
-        manyarms.evaluate(large, TARGETS["fixed"], context=CONTEXTS["csv"], arms=arms, workers=workers)
+        manyarms.evaluate(large, TARGETS["fixed"], context=CONTEXTS["csv"], workers=workers)
         table.append([workers, *(f"{seconds:.1f}" for seconds in clocks() - began_at)])
     title = f"{4 * rows:,} rows of CSV: {peak / 1e3:.0f} MB at the peak, and {hashing:.1f} s to hash the file"
     print_table(

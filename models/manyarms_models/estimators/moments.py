@@ -1,5 +1,6 @@
 """Moments that can be added up over the pieces of a log, and confidence intervals for ratios of means."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,22 +67,23 @@ class Moments:
             follows: Whether each row is in one ranking with the row before.
             users: Each row's bucket, from `user_buckets`.
         """
-        varying = [index for index, term in enumerate(terms) if np.ndim(term)]
-        deviations = np.array([terms[index] for index in varying], np.float64)
-        rows = deviations.shape[1]
-        blank = cls.empty(len(terms))
-        means, scatter, cubes, within = blank.means, blank.scatter, blank.cubes, blank.within
-        means[:] = [0.0 if np.ndim(term) else term for term in terms]
-        means[varying] = deviations.mean(axis=1)
-        deviations -= means[varying, None]
-        for place, first in enumerate(varying):
-            for other, second in enumerate(varying[place:], place):
-                products = deviations[place] * deviations[other]
-                scatter[first, second] = scatter[second, first] = products.sum()
-                thirds = deviations[other:] @ products
-                for a, b in ((first, second), (second, first)):
-                    later = varying[other:]
-                    cubes[a, b, later] = cubes[a, later, b] = cubes[later, a, b] = thirds
+        varying = {id(term): term for term in terms if np.ndim(term)}  # an array that recurs is summed once
+        deviations = np.array(list(varying.values()), np.float64)
+        count, rows = deviations.shape
+        own_means = deviations.mean(axis=1)
+        deviations -= own_means[:, None]
+        own = cls.empty(count + 1)  # the last place stays 0, and stands for every constant
+        for a, b in itertools.combinations_with_replacement(range(count), 2):
+            products = deviations[a] * deviations[b]
+            own.scatter[a, b] = own.scatter[b, a] = products.sum()
+            for c, third in enumerate(deviations[b:] @ products, b):
+                for order in itertools.permutations((a, b, c)):
+                    own.cubes[order] = third
+        places = [list(varying).index(id(term)) if np.ndim(term) else count for term in terms]
+        means = np.array([own_means[at] if at < count else terms[i] for i, at in enumerate(places)])
+        scatter = own.scatter[np.ix_(places, places)]
+        cubes = own.cubes[np.ix_(places, places, places)]
+        within = np.zeros(scatter.shape)
         if follows is not None and follows[1:].any():
             values = np.array([np.broadcast_to(term, rows) for term in terms])
             rankings = np.add.reduceat(values, np.append(0, np.flatnonzero(~follows[1:]) + 1), axis=1)
@@ -108,9 +110,8 @@ class Moments:
 
     def effective_count(self, term: int) -> float:
         """Return (Σ t)² / Σ t² of a term t that is a weight: the number of equal rows that tell as much."""
-        return (
-            float(self.rows * self.means[term] ** 2 / self.mean_square(term)) if self.means[term] > 0 else 0.0
-        )
+        mean = float(self.means[term])
+        return self.rows * mean**2 / self.mean_square(term) if mean > 0 else 0.0
 
     def effective_users(self, term: int) -> float:
         """Return the same over the users' total weights, or infinity if users are not known."""

@@ -91,19 +91,12 @@ class Evidence:
             "cost": 0.0 if costs is None else used * spent,
             "cost_weight": 0.0 if costs is None else used * costed,
         }
-        others = (
-            modelled_target,
-            0.0 if clip is None else used < weights,
-            paid,
-            used * paid,
-            unseen,
-            spent,
-            costed,
+        clipped = 0.0 if clip is None else used < weights
+        others = map(counted, (modelled_target, clipped, paid, used * paid, unseen, spent, costed))
+        totals = [np.sum(term) if np.ndim(term) else term * len(rewards) for term in others]
+        return cls(
+            Moments.of([counted(terms[name]) for name in _TERMS], follows, users), np.array(totals, float)
         )
-        totals = [
-            np.broadcast_to(counted(term), len(rewards)).sum() if np.any(term) else 0.0 for term in others
-        ]
-        return cls(Moments.of([counted(terms[name]) for name in _TERMS], follows, users), np.array(totals))
 
     @classmethod
     def from_state(cls, state: State) -> Self:
@@ -121,9 +114,8 @@ class Evidence:
         if not self.rows:
             return math.nan
         means = self.moments.means
-        return float(
-            (self.totals[_TOTALS.index(term)] / self.rows if term in _TOTALS else means[_at(term)]) / means[0]
-        )
+        per_row = self.totals[_TOTALS.index(term)] / self.rows if term in _TOTALS else means[_at(term)]
+        return float(per_row / means[0])
 
     @property
     def effective_sample_size(self) -> float:

@@ -68,7 +68,7 @@ class RewardSums:
 
     def add(self, x: np.ndarray, folds: np.ndarray, arms: np.ndarray, rewards: np.ndarray) -> None:
         cells = np.ravel_multi_index((folds, arms), self.moment.shape[:2])
-        order = cells.argsort(kind="stable")
+        order = cells.astype(np.min_scalar_type(cells.max())).argsort(kind="stable")  # a radix sort
         for rows in np.split(order, np.flatnonzero(np.diff(cells[order])) + 1):
             cell = (folds[rows[0]], arms[rows[0]])
             own = x.take(rows, axis=0)

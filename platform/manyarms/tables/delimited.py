@@ -18,6 +18,7 @@ import pyarrow.csv
 
 from manyarms.errors import InputError
 from manyarms.tables.files import MAX_LINE, File
+from manyarms.tables.tables import DECIMAL_COMMA, GAPS, GROUPED, NUMBER
 from manyarms_models.bandits.features import MISSING
 
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, since it may be a decimal mark
@@ -25,7 +26,6 @@ _SAMPLE_ROWS = 200
 _MAX_HEADINGS = 10
 _NUMERAL = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 _CATEGORY = pa.dictionary(pa.int32(), pa.string())
-_MISSING = [*MISSING, *(text.upper() for text in MISSING), "NaN"]
 
 
 class DelimitedText:
@@ -43,6 +43,7 @@ class DelimitedText:
         self.delimiter, self._header_row, self.header = _find_layout(head, path)
         self.row = 1
         self._path = path
+        self._has_commas_in_cells = False
         # A quote opens a quoted cell only at the start of a cell, as in Arrow and in Python's csv.
         row = rb'(?:[^"\n]++|(?<=[^%b\n])"|"(?:[^"]++|"")*+")*+\n' % re.escape(self.delimiter).encode()
         self._one_row = re.compile(row)
@@ -75,6 +76,7 @@ class DelimitedText:
         Raises:
             InputError: At a row of another length than the header, a second header, or a stray quote.
         """
+        self._has_commas_in_cells |= (b'"' if self.delimiter == "," else b",") in block
         ragged: list[Any] = []
 
         def skip(row: Any) -> str:
@@ -93,17 +95,21 @@ class DelimitedText:
                     "Complete or remove the row, or check its quotes."
                 )
         count = table.num_rows + len(ragged)
-        cells = pa.table(list(map(pc.utf8_trim_whitespace, table.columns)), table.column_names).to_pandas()
+        trimmed = pa.table(list(map(pc.utf8_trim_whitespace, table.columns)), table.column_names)
+        cells = trimmed.to_pandas(use_threads=False)
         cells.index = np.delete(self.row + np.arange(count), [row.number - 1 for row in ragged])
         self.row += count
-        cells = cells[(cells != "").any(axis=1)]
         if count < _count(block, "\n"):
             self._refuse_swallowed_rows(cells)
-        for row in cells.index[(cells == self.header).all(axis=1)][:1]:
-            raise InputError(f"{self._path}, row {row}: the header is repeated here. Remove the row.")
+        if len(unusual := cells[cells["0"].isin(["", self.header[0]])]):  # one column rules out most rows
+            for row in unusual.index[(unusual == self.header).all(axis=1)][:1]:
+                raise InputError(f"{self._path}, row {row}: the header is repeated here. Remove the row.")
+            cells = cells.drop(unusual.index[(unusual == "").all(axis=1)])
         return cells.set_axis(self.header, axis=1)
 
-    def typed_cells(self, block: bytes, numeric: Mapping[str, bool], point: str) -> pd.DataFrame | None:
+    def typed_cells(
+        self, block: bytes, numeric: Mapping[str, bool | None], point: str
+    ) -> pd.DataFrame | None:
         """Parse only some columns of a tidy block, which is many times faster than `cells`.
 
         Args:
@@ -128,6 +134,17 @@ class DelimitedText:
         self.row += len(cells)
         return cells
 
+    def has_decimal_commas(self, cells: pd.DataFrame) -> bool:
+        """Tell whether commas are decimal marks. Unless cells end in semicolons, 1,234 proves nothing."""
+        for _, column in cells.items() if self._has_commas_in_cells else ():
+            with_comma = column[column.str.contains(",", regex=False)]
+            with_comma = with_comma[with_comma.str.fullmatch(DECIMAL_COMMA, case=False)]
+            if len(with_comma) and (self.delimiter == ";" or not with_comma.str.fullmatch(GROUPED).all()):
+                numeric = len(with_comma) + column.str.lower().str.fullmatch(NUMBER).sum()
+                if 2 * numeric > (~column.str.lower().isin(MISSING)).sum():
+                    return True
+        return False
+
     def _parse(self, block: bytes, types: dict[int, Any], point: str, on_ragged: Any) -> pa.Table:
         names = list(map(str, range(len(self.header))))
         return pyarrow.csv.read_csv(
@@ -142,7 +159,7 @@ class DelimitedText:
             pyarrow.csv.ConvertOptions(
                 column_types={names[index]: kind for index, kind in types.items()},
                 include_columns=[names[index] for index in types],
-                null_values=_MISSING,
+                null_values=GAPS,
                 decimal_point=point,
                 check_utf8=False,
             ),
@@ -175,7 +192,8 @@ def _find_layout(text: str, path: File) -> tuple[str, int, list[str]]:
     """Return the delimiter, and the header's row number and cells."""
     declared = re.match(r"sep=(.)\n", text)
     best: tuple[int, str, int, list[str]] | None = None
-    for delimiter in declared[1] if declared and declared[1].isascii() else _DELIMITERS:
+    candidates = declared[1] if declared and declared[1].isascii() else _DELIMITERS
+    for delimiter in (each for each in candidates if each in text):
         rows = []
         with suppress(csv.Error):  # at a very long cell, the rows above it must do
             for row in islice(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), _SAMPLE_ROWS):

@@ -5,7 +5,7 @@ import hashlib
 import importlib.metadata
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -147,80 +147,54 @@ class Labelled:
         return [name for name in self.inputs if name not in ids]
 
     def encode(self, fitted_on: np.ndarray | slice = slice(None), *, free_text: bool = False) -> Encoded:
-        return encode(
-            self.table,
-            self.features(),
-            categorical=self.categorical,
-            standardize=self.standardize,
-            fitted_on=fitted_on,
-            version=self.encoding_version,
-            free_text=free_text and self.encoding_version >= 3,
-        )
+        """Fit an encoding of the `features`: numbers are standardised, and text is one-hot.
 
+        A missing number becomes the mean, and missing text is a category of its own.
 
-def encode(
-    table: Table,
-    columns: Sequence[str],
-    *,
-    categorical: Collection[str] = (),
-    standardize: bool = True,
-    fitted_on: np.ndarray | slice = slice(None),
-    version: int = 3,
-    free_text: bool = False,
-) -> Encoded:
-    """Fit an encoding: numbers are standardised, and text is one-hot.
-
-    A missing number becomes the mean, and missing text is a category of its own.
-
-    Args:
-        table: The cells.
-        columns: Those that become features.
-        categorical: Those to take as text, whatever they hold.
-        standardize: Whether to scale numbers to mean 0 and deviation 1.
-        fitted_on: The rows that give the means and scales, so that held-out rows leak nothing.
-        version: The run's `encoding_version`. For 1, see `FieldSurvey.verbatim`.
-        free_text: Whether a column of sentences is hashed as text, and one of lists is read as vectors.
-    """
-    survey = FieldSurvey(from_file=True, verbatim=version == 1, max_categories=None)
-    typed = {}
-    missing = 0
-    for name in columns:
-        if free_text and name not in categorical and (length := table.vector_length(name)):
-            typed[name] = table.vectors(name, length)
-            survey.add(name, typed[name])
-        elif (numbers := None if name in categorical else table.numbers(name)) is None:
-            is_text = free_text and name not in categorical and is_free_text(table.categories(name))
-            typed[name] = table.categories(name) if is_text else _categories(table, name, name in categorical)
-            missing += int((typed[name] == "").sum())
-            survey.add(name, typed[name], may_be_text=is_text)
-        else:
-            typed[name] = pd.Series(numbers, table.cells.index)
-            missing += int(np.isnan(numbers).sum())
-            survey.add(name, pd.Series(numbers[fitted_on]))
-    encoding = survey.encoding(standardize=standardize, constant=False)
-    if (cells := len(table.cells) * encoding.width) > _MAX_CELLS:
-        raise InputError(
-            f"{table.name}: {len(table.cells):,} rows of {encoding.width:,} features need "
-            f"{cells / 2**27:,.1f} GiB, and the limit is {_MAX_CELLS // 2**27} GiB. "
-            "Use fewer rows, or name columns in data.drop."
-        )
-    if version == 1:
-        for entry in encoding.recipe:
-            del entry["from_file"]
-    return Encoded(encoding, pd.DataFrame(typed, copy=False), encoding.recipe, missing)
+        Args:
+            fitted_on: The rows that give the means and scales, so that held-out rows leak nothing.
+            free_text: Whether a column of sentences is hashed as text, and one of lists is read as vectors.
+        """
+        table = self.table
+        survey = FieldSurvey(from_file=True, verbatim=self.encoding_version == 1, max_categories=None)
+        typed = {}
+        missing = 0
+        for name in self.features():
+            declared = name in self.categorical
+            is_free = free_text and self.encoding_version >= 3 and not declared
+            if is_free and (length := table.vector_length(name)):
+                typed[name] = table.vectors(name, length)
+                survey.add(name, typed[name])
+            elif not declared and (numbers := table.numbers(name)) is not None:
+                typed[name] = pd.Series(numbers, table.cells.index)
+                missing += int(np.isnan(numbers).sum())
+                survey.add(name, pd.Series(numbers[fitted_on]))
+            else:
+                typed[name] = texts = table.categories(name)
+                if not (is_text := is_free and is_free_text(texts.to_numpy())):
+                    _check_categories(table, name, declared)
+                missing += int(np.count_nonzero(texts.array == ""))
+                survey.add(name, texts, may_be_text=is_text)
+        encoding = survey.encoding(standardize=self.standardize, constant=False)
+        if (cells := len(table.cells) * encoding.width) > _MAX_CELLS:
+            raise InputError(
+                f"{table.name}: {len(table.cells):,} rows of {encoding.width:,} features need "
+                f"{cells / 2**27:,.1f} GiB, and the limit is {_MAX_CELLS // 2**27} GiB. "
+                "Use fewer rows, or name columns in data.drop."
+            )
+        if self.encoding_version == 1:
+            for entry in encoding.recipe:
+                del entry["from_file"]
+        return Encoded(encoding, pd.DataFrame(typed, copy=False), encoding.recipe, missing)
 
 
 def encoding_remarks(recipe: list[dict[str, Any]], missing: int) -> str:
     """Describe an encoding in a few words, to follow the description of its table."""
-    texts = [step["column"] for step in recipe if "categories" in step]
-    gaps = f", {missing:,} missing values" if missing else ""
-    free = [step["column"] for step in recipe if "text" in step]
-    kinds = {
-        "one-hot": texts,
-        "free text": free,
-        "vectors": [step["column"] for step in recipe if "vector" in step],
-    }
-    return gaps + "".join(f"; {kind}: {listed(names)}" for kind, names in kinds.items() if names)
+    remarks = f", {missing:,} missing values" if missing else ""
+    for key, kind in (("categories", "one-hot"), ("text", "free text"), ("vector", "vectors")):
+        if names := [step["column"] for step in recipe if key in step]:
+            remarks += f"; {kind}: {listed(names)}"
+    return remarks
 
 
 def is_numeric_id(name: str, values: np.ndarray | None) -> bool:
@@ -229,7 +203,7 @@ def is_numeric_id(name: str, values: np.ndarray | None) -> bool:
     It has many different whole numbers, and either a name such as `user_id` or the look of a counter: no
     value occurs twice, and the values are in order or nearly consecutive.
     """
-    if values is None or (values % 1 > 0).any():
+    if values is None or (np.floor(values) < values).any():
         return False
     values = values[~np.isnan(values)]
     distinct = len(pd.unique(values))
@@ -240,7 +214,7 @@ def is_numeric_id(name: str, values: np.ndarray | None) -> bool:
     return len(set(np.sign(np.diff(values)))) == 1 or np.ptp(values) < 2 * distinct
 
 
-def _categories(table: Table, column: str, declared: bool) -> pd.Series:
+def _check_categories(table: Table, column: str, declared: bool) -> None:
     values = table.categories(column)
     names = values.cat.categories
     warn_of_lookalikes(table.name, column, names)
@@ -249,7 +223,6 @@ def _categories(table: Table, column: str, declared: bool) -> pd.Series:
             f"{table.name}: {column} has {len(names):,} different texts in {len(values):,} rows, like an id "
             "or a date. Name it in data.drop, or in data.categorical to get a feature for each text."
         )
-    return values
 
 
 def digest(*arrays: np.ndarray) -> str:

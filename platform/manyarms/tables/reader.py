@@ -7,8 +7,9 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -31,14 +32,13 @@ from manyarms.tables.files import (
     whole_file,
 )
 from manyarms.tables.parquet import open_parquet
-from manyarms.tables.tables import LARGEST, NUMBER, Table, as_float_array, has_decimal_commas
+from manyarms.tables.tables import LARGEST, NUMBER, Table
 from manyarms.tables.workbooks import require_sheets, sheet_text
 
-Used: TypeAlias = Callable[[Table], Collection[str]]
-"""Names the columns that will be read, given a table without rows. The others may be left out.
+Columns: TypeAlias = Mapping[str, bool | None]
+"""The columns to read, and whether each holds numbers, or `None` if that is not known.
 
-A dict also says of each column whether it holds numbers. Text then comes parsed where it can be, as floats
-and as categories, which is many times faster.
+If all are known, text comes parsed where it can be, as floats and as categories, which is many times faster.
 """
 
 _CELLS_PER_PIECE = 2**19
@@ -54,116 +54,122 @@ _MAX_ROWS_OF_TOTALS = 4
 def read_table(path: Path, sheet: str | None = None) -> Table:
     """Read all rows and columns. An unnamed first column is an index, and is left out."""
     require_whole_fit(path)
-    for table in table_pieces(path, sheet, None):
+    for table in TableFile(path, sheet).pieces(None):
         _refuse_subtotals(table)
         return table
     raise InputError(f"{path}: the table has no rows.")
 
 
-def table_pieces(
-    path: File, sheet: str | None, used: Used | None, size: int | None = None
-) -> Iterator[Table]:
-    """Yield consecutive rows, a few megabytes at a time, numbered as in the file. No piece is empty.
+class TableFile:
+    """A table in a file, or in a part of one. `sheet` is needed only if several sheets hold a table."""
 
-    Args:
-        path: The file, or a part of it.
-        sheet: A workbook's sheet, if several hold a table.
-        used: Chooses the columns. With `None` there is one piece, of every row and column.
-        size: Makes the pieces of a text file smaller than usual, in bytes.
-    """
-    file = FilePart.of(path)
-    container = container_at(file)
-    require_sheets(container, file, sheet)
-    workbook = sheet_text(whole_file(file), file.name, sheet) if container == "workbook" else None
-    head = text_head(file) if container == "text" else workbook
-
-    def read(used: Used | None) -> Iterator[Table]:
-        if head is None:
-            return _parquet_pieces(file, used)
-        blocks = text_blocks(file, size) if workbook is None else iter([workbook.encode()])
-        if re.match(r'\s*\[\s*\{\s*"', head):
+    def __init__(self, path: File, sheet: str | None = None) -> None:
+        self._file = file = FilePart.of(path)
+        container = container_at(file)
+        require_sheets(container, file, sheet)
+        self._sheet = sheet_text(whole_file(file), file.name, sheet) if container == "workbook" else ""
+        self._head = text_head(file) if container == "text" else self._sheet[: 2**22]
+        self._read = self._parquet_pieces if container == "parquet" else self._delimited_pieces
+        if re.match(r'\s*\[\s*\{\s*"', self._head):
             raise InputError(f"{file}: this is a JSON array. Save it as JSON lines, CSV or Parquet.")
-        if re.match(r'(\s*(#|//|```).*\n)*\s*\{\s*"', head):  # a comment above is then refused by its row
-            return _json_pieces(file, head, blocks, used)
-        return _delimited_pieces(file, head[: 2**22], blocks, used)
+        if re.match(
+            r'(\s*(#|//|```).*\n)*\s*\{\s*"', self._head
+        ):  # a comment above is then refused by its row
+            self._read = self._json_pieces
 
-    for table in read(used):
-        if len(table.cells):
-            # Text is read again as text, since a row of totals may be known by a cell that was not used.
-            again = used if table.has_nulls else lambda header: list(header.cells)
-            _refuse_totals(table, None if file.start else partial(read, again))
-            if not (named := table.with_cells(_named_columns(table.cells, file))).cells.empty:
-                yield named
+    def column_names(self) -> list[str]:
+        """List the named columns. In JSON lines, they are the fields of the first records."""
+        if self._read == self._parquet_pieces:
+            with open_parquet(self._file) as parquet:
+                return frame_columns(parquet.schema.empty_table(), self._file)
+        if self._read == self._json_pieces:
+            return frame_columns(_records(self._file, self._head.encode(), 1, None), self._file)
+        return frame_columns(pd.DataFrame(columns=DelimitedText(self._head, self._file).header), self._file)
+
+    def pieces(self, columns: Columns | None, size: int | None = None) -> Iterator[Table]:
+        """Yield consecutive rows, a few megabytes at a time, numbered as in the file. No piece is empty.
+
+        Args:
+            columns: What is needed. With `None` there is one piece, of every row and column.
+            size: Makes the pieces of a text file smaller than usual, in bytes.
+        """
+        for table in self._read(columns, size):
+            if len(table.cells):
+                # Text is read again in full, since a row of totals may be known by a cell that was not used.
+                again = partial(self._read, columns if table.has_nulls else {}, size)
+                _refuse_totals(table, None if self._file.start else again)
+                if not (cells := _named_columns(table.cells, self._file)).empty:
+                    yield replace(table, cells=cells)
+
+    def _blocks(self, size: int | None) -> Iterator[bytes]:
+        return iter([self._sheet.encode()]) if self._sheet else text_blocks(self._file, size)
+
+    def _delimited_pieces(self, columns: Columns | None, size: int | None) -> Iterator[Table]:
+        text = DelimitedText(self._head, self._file)
+        blocks = self._blocks(size)
+        if columns is None:
+            large = iter(lambda: b"".join(itertools.islice(blocks, _BLOCKS_AT_ONCE)), b"")
+            if parts := list(map(text.cells, text.rows(large, has_header=True))):
+                cells = pd.concat(parts)
+                yield Table(self._file.name, cells, text.has_decimal_commas(cells))
+            return
+        point = None  # the decimal mark, which is unknown until a number shows it
+        for block in text.rows(blocks, has_header=not self._file.start):
+            cells = None
+            if columns and None not in columns.values() and not _may_end_in_totals(block):
+                cells = text.typed_cells(block, columns, point or ".")
+            if cells is None:
+                cells = text.cells(block)
+                point = point or ("," if text.has_decimal_commas(cells[list(columns)]) else None)
+            point = point or ("." if any(_has_points(cells[name]) for name in columns) else None)
+            yield Table(self._file.name, cells, point == ",")
+
+    def _parquet_pieces(self, columns: Columns | None, size: int | None) -> Iterator[Table]:
+        with open_parquet(self._file) as parquet:
+            if columns is None:
+                yield Table(self._file.name, _as_cells(parquet.read(), 1), has_nulls=True)
+                return
+            types = {field.name: str(field.type) for field in parquet.schema if field.name.strip() in columns}
+            texts = [name for name, kind in types.items() if "string" in kind]
+            has_lists = any("list" in kind for kind in types.values())
+            rows = _rows_per_piece(parquet.values_per_row // 4 if has_lists else len(columns))
+            for first, batch in parquet.batches(list(types), rows, texts):
+                yield Table(self._file.name, _as_cells(batch, first), has_nulls=True)
+
+    def _json_pieces(self, columns: Columns | None, size: int | None) -> Iterator[Table]:
+        """Read a record from each line. A nested field is the column `outer.inner`."""
+        first = 1
+        for block in self._blocks(size) if columns else [b"".join(self._blocks(size))]:
+            cells = _records(self._file, block, first, list(columns) if columns else None)
+            yield Table(self._file.name, cells, has_nulls=True)
+            first += block.count(b"\n")
 
 
-def frame_pieces(frame: pd.DataFrame | pa.Table, name: str, first: int, used: Used) -> Iterator[Table]:
+def frame_columns(frame: pd.DataFrame | pa.Table, name: object) -> list[str]:
+    """List the named columns of a table in memory."""
+    return _named_columns(_as_cells(getattr(frame, "iloc", frame)[:0], 1), name).columns.tolist()
+
+
+def frame_pieces(frame: pd.DataFrame | pa.Table, name: str, first: int, columns: Columns) -> Iterator[Table]:
     """Yield the pieces of a table in memory, whose first row has the number `first`."""
-    is_arrow = isinstance(frame, pa.Table)
-    header = _as_cells(frame.slice(0, 0) if is_arrow else frame.iloc[:0], 1)
-    wanted = used(Table(name, _named_columns(header, name)))
-    rows = _rows_per_piece(len(wanted))
-    if is_arrow:
-        frame = frame.select([column for column in frame.column_names if column.strip() in wanted])
+    rows = _rows_per_piece(len(columns))
+    if isinstance(frame, pa.Table):
+        frame = frame.select([column for column in frame.column_names if column.strip() in columns])
     for start in range(0, len(frame), rows):
-        piece = frame.slice(start, rows) if is_arrow else frame.iloc[start : start + rows]
+        piece = getattr(frame, "iloc", frame)[start : start + rows]
         yield Table(name, _as_cells(piece, first + start), has_nulls=True)
 
 
-def _delimited_pieces(
-    file: FilePart, head: str, blocks: Iterator[bytes], used: Used | None
-) -> Iterator[Table]:
-    text = DelimitedText(head, file)
-    if used is None:
-        large = iter(lambda: b"".join(itertools.islice(blocks, _BLOCKS_AT_ONCE)), b"")
-        if parts := list(map(text.cells, text.rows(large, has_header=True))):
-            cells = pd.concat(parts)
-            yield Table(file.name, cells, bool(has_decimal_commas(cells, text.delimiter)))
-        return
-    wanted = used(Table(file.name, _named_columns(pd.DataFrame(columns=text.header), file)))
-    numeric = wanted if isinstance(wanted, Mapping) else {}
-    comma: bool | None = None  # unknown until a number shows its decimal mark
-    for block in text.rows(blocks, has_header=not file.start):
-        cells = None
-        if numeric and not _may_end_in_totals(block):
-            cells = text.typed_cells(block, numeric, "," if comma else ".")
-        if cells is None:
-            cells = text.cells(block)
-            comma = has_decimal_commas(cells[list(wanted)], text.delimiter) if comma is None else comma
-        elif comma is None and any(_has_fraction(cells[name]) for name in numeric if numeric[name]):
-            comma = False
-        yield Table(file.name, cells, bool(comma))
-
-
-def _has_fraction(numbers: pd.Series) -> bool:
-    return bool((np.floor(numbers.to_numpy()) < numbers.to_numpy()).any())
+def _has_points(column: pd.Series) -> bool:
+    """Tell whether a column holds a number with a decimal point. Categories hold none."""
+    if column.dtype == float:
+        return bool((np.floor(column.to_numpy()) < column.to_numpy()).any())
+    return column.dtype != "category" and bool(column.str.match(r"[-+]?[0-9]*\.[0-9]").any())
 
 
 def _may_end_in_totals(block: bytes) -> bool:
     last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
     return bool(re.search(rb"(?i)\b(total|sum|summe|gesamt|average|mean)\b", last_line))
-
-
-def _parquet_pieces(file: FilePart, used: Used | None) -> Iterator[Table]:
-    with open_parquet(file) as parquet:
-        if used is None:
-            yield Table(file.name, _as_cells(parquet.read(), 1), has_nulls=True)
-            return
-        wanted = used(Table(file.name, _named_columns(_as_cells(parquet.schema.empty_table(), 1), file)))
-        columns = [name for name in parquet.names if name.strip() in wanted]
-        texts = [name for name in columns if "string" in str(parquet.schema.field(name).type)]
-        has_lists = any("list" in str(parquet.schema.field(name).type) for name in columns)
-        rows = _rows_per_piece(parquet.values_per_row // 4 if has_lists else len(wanted))
-        for first, batch in parquet.batches(columns, rows, texts):
-            yield Table(file.name, _as_cells(batch, first), has_nulls=True)
-
-
-def _json_pieces(file: FilePart, head: str, blocks: Iterable[bytes], used: Used | None) -> Iterator[Table]:
-    """Read a record from each line. A nested field is the column `outer.inner`."""
-    wanted = used and list(used(Table(file.name, _records(file, head.encode(), 1, None).iloc[:0])))
-    first = 1
-    for block in blocks if used else [b"".join(blocks)]:
-        yield Table(file.name, _records(file, block, first, wanted), has_nulls=True)
-        first += block.count(b"\n")
 
 
 def _records(file: FilePart, block: bytes, first: int, wanted: list[str] | None) -> pd.DataFrame:
@@ -217,7 +223,7 @@ def _named_columns(cells: pd.DataFrame, path: object) -> pd.DataFrame:
     return cells
 
 
-def _refuse_totals(piece: Table, read_again: Callable[[], Iterator[Table]] | None) -> None:
+def _refuse_totals(piece: Table, from_start: Callable[[], Iterator[Table]] | None) -> None:
     """Refuse a piece that ends in a row of totals.
 
     Such a row shows two of three signs: a word such as Total that its column does not otherwise hold, a gap
@@ -225,7 +231,7 @@ def _refuse_totals(piece: Table, read_again: Callable[[], Iterator[Table]] | Non
 
     Args:
         piece: Consecutive rows of a table.
-        read_again: Reads the table from its start, which is needed only if the piece shows a word or a gap.
+        from_start: Reads the table again, which is needed only if the piece shows a word or a gap.
             Without it, that alone is refused, and the caller must read the whole file to be sure.
     """
     cells = piece.cells
@@ -234,7 +240,7 @@ def _refuse_totals(piece: Table, read_again: Callable[[], Iterator[Table]] | Non
         signs = {at: cell for at, cell in enumerate(row) if isinstance(cell, str) and _is_sign(cell, piece)}
         if any(not (cells.iloc[:position, at] == cell).any() for at, cell in signs.items()):
             last = _as_text(cells.iloc[[position]]).iloc[0]
-            if read_again is None or _is_totals(last, piece.has_nulls, read_again()):
+            if from_start is None or _is_totals(last, piece.has_nulls, from_start()):
                 raise InputError(f"{piece.name}, row {row.name}: this is a row of totals. Remove it.")
         if not any(signs.values()):
             break
@@ -242,12 +248,15 @@ def _refuse_totals(piece: Table, read_again: Callable[[], Iterator[Table]] | Non
 
 def _refuse_subtotals(table: Table) -> None:
     """Refuse a table in which the rows that say "total" hold the sums of the rows between them."""
-    texts = table.cells.select_dtypes(["string", "object", "category"])
-    for _, column in _as_text(texts).items():
-        rows = np.flatnonzero(column.str.contains("total", case=False, regex=False))
-        if len(rows) < 2 or rows[0] < 2:
+    for name in table.cells.select_dtypes(["string", "object", "category"]):
+        if table.plain_numbers(name) is not None:
             continue
-        for _, other in _as_text(table.cells).items():
+        try:
+            codes, texts = table.factorize(name)
+        except InputError:  # lists, which a job may well drop
+            continue
+        rows = np.flatnonzero(np.array(["total" in text.lower() for text in texts])[codes])
+        for _, other in _as_text(table.cells).items() if len(rows) > 1 and rows[0] > 1 else ():
             numbers = _numbers(other)
             totals = numbers[rows]
             sums = np.diff(numbers.cumsum()[rows], prepend=0) - totals
@@ -292,4 +301,5 @@ def _as_text(cells: pd.DataFrame) -> pd.DataFrame:
 def _numbers(cells: pd.Series) -> np.ndarray:
     """Parse cells as floats, with 0 for every cell that is no number."""
     text = cells.str.lower().str.replace(",", ".")
-    return as_float_array(text.where(text.str.fullmatch(NUMBER), "0")).clip(-LARGEST, LARGEST)
+    numbers = pa.array(text.where(text.str.fullmatch(NUMBER), "0")).cast(pa.float64())
+    return numbers.to_numpy().clip(-LARGEST, LARGEST)

@@ -8,12 +8,13 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from manyarms.errors import InputError, SettingError, did_you_mean
 from manyarms_models.bandits.features import MISSING
@@ -22,16 +23,18 @@ LARGEST = 1e30
 """The largest number in any data file. It fits float32, which the neural models use."""
 WHOLE_NUMBER = r"0|-?[1-9][0-9]{0,17}"
 """A name that is taken for an integer: it fits int64, and is written back as it was."""
-NEEDLESS_DECIMALS = r"^(-?\d+)[.,]0+$"
+GAPS = [*MISSING, *(text.upper() for text in MISSING), "NaN"]
+"""The usual spellings of a missing value, for Arrow, which matches letter case."""
 
 NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity)"
-_DECIMAL_COMMA = r"[-+]?[0-9]*,[0-9]+(?:e[-+]?[0-9]+)?"
-_GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
-_DRESSED_NUMBER = "[-+(−]?[$€£¥]? ?-?\\d[\\d.,' \u00a0\u202f]*[$€£¥%)]?"
+DECIMAL_COMMA = r"[-+]?[0-9]*,[0-9]+(?:e[-+]?[0-9]+)?"
+GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+"""A number whose point or comma may be a thousands mark."""
+_FORMATTED_NUMBER = "[-+(−]?[$€£¥]? ?-?\\d[\\d.,' \u00a0\u202f]*[$€£¥%)]?"
 _DATE_OR_VERSION = r"\d+\.\d{1,2}\.\d+"
 _WITH_UNIT = r"[-+]?\d[\d.,]* ?[a-zµ°][a-z/²³]{0,3}"
 _PLACEHOLDER = r"none|nil|missing|unknown|--?|[–—.]|<na>|\\n|#[a-z/0]+[!?]"
-_TRUTHS = {"true": "1", "false": "0"}
+_NUMBER_WORDS = {"true": "1", "false": "0", "": "nan"}
 _MIN_MEASUREMENTS = 20  # fewer different values, such as 2wd and 4wd, may well be names
 _MAX_COMPARED = 1000
 _NESTED = (bytes, dict, list, np.ndarray)
@@ -68,15 +71,9 @@ class Table:
     has_nulls: bool = False
     parsed: dict[tuple[str, str], Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def with_cells(self, cells: pd.DataFrame) -> "Table":
-        return replace(self, cells=cells)
-
     def column(self, key: str, wanted: str) -> str:
         """Return the column that the setting `key` names, whatever its letter case and spacing."""
-        if (found := find_name(wanted, self.cells.columns)) is None:
-            advice = did_you_mean(wanted, self.cells.columns)
-            raise SettingError(key, f"{self.name} has no column {wanted}. {advice}")
-        return found
+        return find_column(key, wanted, self.cells.columns, self.name)
 
     def texts(self, column: str) -> pd.Series:
         """Return a column as text, with "" wherever a value is missing."""
@@ -84,9 +81,35 @@ class Table:
         return text.mask(text.str.lower().isin(MISSING), "")
 
     @_per_column
+    def factorize(self, column: str) -> tuple[np.ndarray, list[str]]:
+        """Return each row's index into the column's distinct texts, and those texts, trimmed."""
+        codes, texts = pd.factorize(self._as_text(column).array)
+        return codes, texts.to_numpy(object).tolist()
+
+    @_per_column
     def categories(self, column: str) -> pd.Series:
         """Return a column's `texts` as a categorical."""
-        return self.texts(column).astype("category")
+        codes, texts = self.factorize(column)
+        places, names = _sorted_codes(["" if text.lower() in MISSING else text for text in texts])
+        return pd.Series(pd.Categorical.from_codes(places[codes], names, validate=False), self.cells.index)
+
+    @_per_column
+    def plain_numbers(self, column: str) -> np.ndarray | None:
+        """Return a column as floats if Arrow can parse every cell, which is quick and nearly always so."""
+        cells = self.cells[column]
+        if pd.api.types.is_numeric_dtype(cells):
+            return cells.to_numpy(dtype=np.float64, na_value=np.nan)
+        if not isinstance(cells.dtype, pd.StringDtype):
+            return None
+        text = pa.array(cells)
+        if self.decimal_comma:
+            if pc.any(pc.match_substring(text, ".")).as_py():
+                return None
+            text = pc.replace_substring(text, ",", ".")
+        with suppress(pa.ArrowInvalid):
+            _parse_floats(text[:16])  # failing on a whole column of words is slow
+            return _parse_floats(text)
+        return None
 
     @_per_column
     def numbers(self, column: str) -> np.ndarray | None:
@@ -95,28 +118,41 @@ class Table:
         A column of true and false is one of 1 and 0, as it is in Parquet.
         A column that is mostly numbers is never taken for text: the first other cell is an error.
         """
-        values = self._parse(column)
-        return None if values is None else self._bounded(column, values)
+        if self.plain_numbers(column) is not None:
+            return self.only_numbers(column)
+        codes, texts = self._number_texts(column)
+        odd = ~_matches(f"|{NUMBER}", texts)
+        if not odd.any() or _matches("|true|false", texts).all():
+            return self.only_numbers(column)
+        if _is_mostly_numbers(texts, np.bincount(codes)):
+            advice = (
+                "the column is mostly numbers, but this is not a plain one. "
+                "Correct it, name the column in data.categorical, or leave it out."
+            )
+            self.refuse(column, odd[codes], advice)
+        return None
 
     def only_numbers(self, column: str, advice: str = "it must be a plain number.") -> np.ndarray:
         """Return a column as floats. True is 1 and false is 0. Any other text is refused with `advice`."""
-        if (plain := self._plain_numbers(column)) is not None:
-            return self._bounded(column, plain)
-        text = self._with_points(column).replace(_TRUTHS)
-        self.refuse(column, (text != "") & ~text.str.fullmatch(NUMBER), advice)
-        return self._bounded(column, as_float_array(text.mask(text == "", "nan")))
+        if (values := self.plain_numbers(column)) is None:
+            codes, texts = self._number_texts(column)
+            self.refuse(column, ~_matches(f"|true|false|{NUMBER}", texts)[codes], advice)
+            values = np.array([float(_NUMBER_WORDS.get(text, text)) for text in texts])[codes]
+        if not -LARGEST <= values.min(initial=0) <= values.max(initial=0) <= LARGEST:
+            self.refuse(column, np.abs(values) > LARGEST, f"it must be finite and within ±{LARGEST:g}.")
+        return values
 
     def vector_length(self, column: str) -> int:
         """Return the length of a column's first value if that is a list of numbers, and otherwise 0."""
-        first = next((cell for cell in self.cells[column].dropna() if not _is_gap(cell)), None)
+        first = next(filterfalse(_is_gap, self.cells[column].array), None)
         return 0 if (vector := _as_vector(first)) is None else len(vector)
 
     def vectors(self, column: str, length: int) -> pd.Series:
         """Return a column of lists, or of their JSON text, as arrays. A missing one is `None`."""
         cells = self.cells[column].astype(object)
         vectors = np.full(len(cells), None)
-        for position, (cell, is_null) in enumerate(zip(cells, cells.isna(), strict=True)):
-            if not is_null and not _is_gap(cell):
+        for position, cell in enumerate(cells):
+            if not _is_gap(cell):
                 vectors[position] = vector = _as_vector(cell)
                 if vector is None or len(vector) != length or not np.abs(vector).max() <= LARGEST:
                     raise InputError(
@@ -128,23 +164,24 @@ class Table:
     @_per_column
     def classes(self, column: str) -> tuple[np.ndarray, list[int | str]]:
         """Return each row's index into the column's sorted distinct values, and those values."""
-        text = self._as_text(column)
-        values = self.texts(column).str.replace(NEEDLESS_DECIMALS, r"\1", regex=True)
-        if (values.str.fullmatch(WHOLE_NUMBER) | (values == "")).all():
-            self.refuse(column, values == "", "every row needs one. Fill it in or remove the row.")
-            values = values.astype(np.int64)
-        else:
-            absent = (values == "") & (text != "NA")  # among words, NA may well be a name
-            self.refuse(column, absent, "every row needs one. Fill it in or remove the row.")
-            values = text
-        indices, names = pd.factorize(values, sort=True)
+        codes, texts = self.factorize(column)
+        known = [without_needless_decimals(text) for text in texts if text.lower() not in MISSING]
+        numbered = _matches(WHOLE_NUMBER, known).all()
+        self.require_names(column, codes, texts, among_words=not numbered)
+        places, names = _sorted_codes(list(map(int, known)) if numbered else texts)
         warn_of_lookalikes(self.name, column, names)
-        return indices, names.tolist()
+        return places[codes], names
+
+    def require_names(self, column: str, codes: np.ndarray, texts: list[str], *, among_words: bool) -> None:
+        """Refuse a row whose label or arm is missing. Among words, NA may well be a name."""
+        absent = np.array([text.lower() in MISSING and not (text == "NA" and among_words) for text in texts])
+        if absent.any():
+            self.refuse(column, absent[codes], "every row needs one. Fill it in or remove the row.")
 
     def distinct(self, column: str) -> "Table":
         """Keep one column, and only the first row of each of its values."""
         is_first = ~self._as_text(column).duplicated().to_numpy()
-        return self.with_cells(self.cells.loc[is_first, [column]])
+        return replace(self, cells=self.cells.loc[is_first, [column]])
 
     def indices_in(self, column: str, classes: Iterable[int | str]) -> np.ndarray:
         """Return each row's index into `classes`, or -1 if its value is none of them.
@@ -152,10 +189,10 @@ class Table:
         A class that is spelt as the cell is comes first. Failing that, 2 and 2.0 are the same.
         """
         exact = {str(name): index for index, name in enumerate(classes)}
-        short = {re.sub(NEEDLESS_DECIMALS, r"\1", name): index for name, index in exact.items()}
-        rows, texts = pd.factorize(self._as_text(column))
-        found = [exact.get(text, short.get(re.sub(NEEDLESS_DECIMALS, r"\1", text), -1)) for text in texts]
-        return np.array(found, np.int64)[rows]
+        short = {without_needless_decimals(name): index for name, index in exact.items()}
+        codes, texts = self.factorize(column)
+        found = [exact.get(text, short.get(without_needless_decimals(text), -1)) for text in texts]
+        return np.array(found, np.int64)[codes]
 
     def refuse(self, column: str, faulty: np.ndarray | pd.Series, advice: str) -> None:
         """Raise an error that names the first faulty row, if there is one."""
@@ -177,76 +214,40 @@ class Table:
             )
         return cells.astype("string[pyarrow]").fillna("").str.strip()
 
-    def _bounded(self, column: str, values: np.ndarray) -> np.ndarray:
-        if not -LARGEST <= values.min(initial=0) <= values.max(initial=0) <= LARGEST:
-            self.refuse(column, np.abs(values) > LARGEST, f"it must be finite and within ±{LARGEST:g}.")
-        return values
-
-    def _with_points(self, column: str) -> pd.Series:
-        """Return a column's text in lower case, with a point for each decimal comma."""
-        text = self.texts(column).str.lower()
-        if not self.decimal_comma:
-            return text
-        unclear = text.str.fullmatch(_GROUPED) & text.str.contains(".", regex=False)
-        self.refuse(column, unclear, "beside decimal commas its point is unclear. Remove thousands marks.")
-        return text.mask(text.str.fullmatch(_DECIMAL_COMMA), text.str.replace(",", "."))
-
-    def _plain_numbers(self, column: str) -> np.ndarray | None:
-        """Return the floats of a column whose every cell is a plain number, as is nearly always so."""
-        cells = self.cells[column]
-        if pd.api.types.is_numeric_dtype(cells):
-            return cells.to_numpy(dtype=np.float64, na_value=np.nan)
-        if not self.decimal_comma and isinstance(cells.dtype, pd.StringDtype):
-            with suppress(pa.ArrowInvalid):
-                return as_float_array(cells)
-        return None
-
-    def _parse(self, column: str) -> np.ndarray | None:
-        if (numbers := self._plain_numbers(column)) is not None:
-            return numbers
-        text = self._with_points(column)
-        present = text != ""
-        if (text.isin(_TRUTHS) | ~present).all():
-            text = text.replace(_TRUTHS)
-        plain = text.str.fullmatch(NUMBER)
-        if (plain | ~present).all():
-            return as_float_array(text.mask(~present, "nan"))
-        numeric = plain | (text.str.fullmatch(_DRESSED_NUMBER) & ~text.str.fullmatch(_DATE_OR_VERSION))
-        if text[with_unit := text.str.fullmatch(_WITH_UNIT)].nunique() >= _MIN_MEASUREMENTS:
-            numeric |= with_unit
-        words = present & ~numeric & ~text.str.fullmatch(_PLACEHOLDER)
-        # A word such as "not asked" may well outnumber the measurements that it stands among.
-        varied = text[numeric].nunique() >= max(_MIN_MEASUREMENTS, 4 * text[words].nunique())
-        if varied or numeric.sum() > words.sum():
-            advice = (
-                "the column is mostly numbers, but this is not a plain one. "
-                "Correct it, name the column in data.categorical, or leave it out."
-            )
-            self.refuse(column, present & ~plain, advice)
-        return None
+    def _number_texts(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """Factorize a column in lower case, with "" for a gap and a point for each decimal comma."""
+        codes, texts = self.factorize(column)
+        lowered = np.array(["" if text in MISSING else text for text in map(str.lower, texts)], object)
+        if self.decimal_comma:
+            commas = _matches(DECIMAL_COMMA, lowered)
+            advice = "beside decimal commas its point is unclear. Remove thousands marks."
+            self.refuse(column, (_matches(GROUPED, lowered) & ~commas)[codes], advice)
+            lowered[commas] = [text.replace(",", ".") for text in lowered[commas]]
+        return codes, lowered
 
 
-def has_decimal_commas(cells: pd.DataFrame, delimiter: str) -> bool | None:
-    """Tell whether commas are decimal marks, or return `None` if no number has a comma or a point.
-
-    Between semicolons a comma is decimal. Elsewhere 1,234 proves nothing, but 1,5 does.
-    """
-    for _, column in cells.items():
-        with_comma = column[column.str.contains(",", regex=False)]
-        with_comma = with_comma[with_comma.str.fullmatch(_DECIMAL_COMMA, case=False)]
-        if len(with_comma) and (delimiter == ";" or not with_comma.str.fullmatch(_GROUPED).all()):
-            numeric = len(with_comma) + column.str.lower().str.fullmatch(NUMBER).sum()
-            if 2 * numeric > (~column.str.lower().isin(MISSING)).sum():
-                return True
-    return (
-        False if any(column.str.match(r"[-+]?[0-9]*\.[0-9]").any() for _, column in cells.items()) else None
-    )
+def without_needless_decimals(text: str) -> str:
+    """Write 7.0 as 7."""
+    return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", text)
 
 
 def find_name(wanted: str, names: Collection[str]) -> str | None:
     """Return the one name that matches, whatever its letter case and spacing, or `None`."""
     matches = [wanted] if wanted in names else [name for name in names if _loose(name) == _loose(wanted)]
     return matches[0] if len(matches) == 1 else None
+
+
+def find_column(key: str, wanted: str, names: Collection[str], table: object) -> str:
+    """Return `find_name`, or else raise an error in the setting `key`."""
+    if (found := find_name(wanted, names)) is None:
+        raise SettingError(key, f"{table} has no column {wanted}. {did_you_mean(wanted, names)}")
+    return found
+
+
+def natural_order(name: object) -> list[Any]:
+    """Return a sort key that puts part-2 before part-10."""
+    parts = re.split(r"([0-9]{1,99})", str(name))
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def listed(names: Sequence[str]) -> str:
@@ -269,12 +270,35 @@ def warn_of_lookalikes(file: str, column: str, values: Iterable[Any]) -> None:
         warnings.warn(message, stacklevel=1)
 
 
-def as_float_array(text: pd.Series) -> np.ndarray:
-    return pa.array(text).cast(pa.float64()).to_numpy(zero_copy_only=False)
+def _is_mostly_numbers(texts: np.ndarray, counts: np.ndarray) -> bool:
+    """Tell whether a column holds numbers, perhaps with units or currency signs, from its distinct texts."""
+    numeric = _matches(rf"{NUMBER}|(?!{_DATE_OR_VERSION}$){_FORMATTED_NUMBER}", texts)
+    if len(set(texts[with_unit := _matches(_WITH_UNIT, texts)])) >= _MIN_MEASUREMENTS:
+        numeric |= with_unit
+    words = ~numeric & ~_matches(f"|{_PLACEHOLDER}", texts)
+    # A word such as "not asked" may well outnumber the measurements that it stands among.
+    varied = len(set(texts[numeric])) >= max(_MIN_MEASUREMENTS, 4 * len(set(texts[words])))
+    return varied or counts[numeric].sum() > counts[words].sum()
+
+
+def _matches(pattern: str, texts: Iterable[str]) -> np.ndarray:
+    return np.fromiter(map(bool, map(re.compile(pattern).fullmatch, texts)), bool)
+
+
+def _sorted_codes(values: list[Any]) -> tuple[np.ndarray, list[Any]]:
+    """Return each value's index into the sorted distinct values, and those."""
+    names, places = np.unique(np.array(values, object), return_inverse=True)
+    return places, names.tolist()
+
+
+def _parse_floats(text: pa.Array) -> np.ndarray:
+    if pc.any(gaps := pc.is_in(text, pa.array(GAPS))).as_py():
+        text = pc.if_else(gaps, None, text)
+    return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def _is_gap(cell: Any) -> bool:
-    return isinstance(cell, str) and cell.strip().lower() in MISSING
+    return cell.strip().lower() in MISSING if isinstance(cell, str) else pd.isna(cell) is True
 
 
 def _as_vector(cell: Any) -> np.ndarray | None:

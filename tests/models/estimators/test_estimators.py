@@ -8,7 +8,9 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 from sklearn.linear_model import LinearRegression
 
-from manyarms_models.estimators import Evidence, RewardSums, user_buckets
+from manyarms_models.estimators.moments import user_buckets
+from manyarms_models.estimators.off_policy import Evidence
+from manyarms_models.estimators.reward_model import RewardSums
 
 
 def evidence(weights, rewards, modelled_target, modelled_logged, clip=None):

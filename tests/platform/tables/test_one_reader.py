@@ -11,8 +11,8 @@ from numpy.testing import assert_equal
 import manyarms
 from manyarms import InputError
 from manyarms.tables import files, reader
-from manyarms.tables.labelled import encode
-from manyarms.tables.reader import read_table, table_pieces
+from manyarms.tables.labelled import Labelled, LabelledSettings
+from manyarms.tables.reader import TableFile, read_table
 from manyarms_models.bandits.features import Encoding
 
 FILE = Path("t")
@@ -24,7 +24,7 @@ def whole():
 
 
 def in_pieces():
-    return list(table_pieces(FILE, None, lambda first: list(first.cells), size=100_000))
+    return list(TableFile(FILE).pieces(dict.fromkeys(TableFile(FILE).column_names()), size=100_000))
 
 
 both_ways = pytest.mark.parametrize("read", [whole, in_pieces])
@@ -84,7 +84,7 @@ def test_parquet_may_be_gzipped_and_have_spaces_around_its_names(read):
 
 def test_a_file_s_encoding_serves_what_it_learnt_from():
     FILE.write_text("size,code\n1,7\n?,7.0\n4,?\nNA,x\n7,NA\n")
-    learnt = encode(read_table(FILE), ["size", "code"], categorical=["code"])
+    learnt = Labelled.load(LabelledSettings(table=FILE, categorical="code"), {}).encode()
     assert learnt.recipe[1]["categories"] == ["", "7", "x"]
     served = [[1, 7], ["?", "7.0"], [4.0, "?"], ["NA", " x"], [7, "NA"]]
     contexts = pd.DataFrame(served, columns=["size", "code"])

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_equal
 
 from manyarms import InputError
-from manyarms.tables.labelled import encode
+from manyarms.tables.labelled import Labelled, LabelledSettings
 from manyarms.tables.reader import read_table
 from tests.support import workbook
 
@@ -24,8 +24,7 @@ INCOMES = FRAME.income.sum()
 def features(tmp_path):
     def read(content):
         (tmp_path / "t").write_bytes(content.encode() if isinstance(content, str) else content)
-        table = read_table(tmp_path / "t")
-        return encode(table, list(table.cells), standardize=False).features
+        return Labelled.load(LabelledSettings(table=tmp_path / "t", standardize=False), {}).encode().features
 
     return read
 

@@ -6,13 +6,12 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from manyarms.bandits.evaluate.pieces import LogChanged, Piece, map_pieces
 from manyarms.bandits.evaluate.plan import Plan
 from manyarms.bandits.evaluate.report import REPORTER
-from manyarms.bandits.evaluate.scan import LogChanged, Piece
 from manyarms.bandits.evaluate.scoring import Scorer, Tally
 from manyarms.bandits.evaluate.settings import EvaluateSettings
 from manyarms.bandits.evaluate.verdict import Support, compared, findings
-from manyarms.bandits.evaluate.workers import map_pieces
 from manyarms.bandits.live.sqlite import has_journal
 from manyarms.bandits.logs.files import is_uri
 from manyarms.core.job import Metrics, Result, Tunable
@@ -74,15 +73,7 @@ class EvaluateJob(Tunable[EvaluateSettings]):
         self._prepare(on_workers=True)
         plan = self._plan
         first = state["first"] if state else plan.first
-        self._scorer = Scorer(
-            self.settings,
-            plan.fields,
-            plan.summary,
-            plan.targets,
-            first,
-            self.total,
-            charted=hasattr(self, "folder"),
-        )
+        self._scorer = Scorer(plan, first, charted=hasattr(self, "folder"))
         self._parts = (
             list(map(Tally.from_state, state["parts"])) if state else [Tally.empty(len(plan.targets))] * 2
         )
@@ -105,7 +96,7 @@ class EvaluateJob(Tunable[EvaluateSettings]):
             self.done, parts = next(self._scores)
             self._parts = [old + new for old, new in zip(self._parts, parts, strict=True)]
         part = int(self.done > self._scorer.held_out)
-        so_far = self._findings(self._parts[part] if self._fits else self._parts[0] + self._parts[1])
+        so_far = self._findings(self._parts[part] if self._plan.fits else self._parts[0] + self._parts[1])
         return {"row": self.done, **self._part_rewards(so_far), **{key: so_far[key] for key in _IN_EVERY_ROW}}
 
     def get_state(self) -> State:
@@ -127,13 +118,13 @@ class EvaluateJob(Tunable[EvaluateSettings]):
                 "so only later rows are scored.",
             )
         held_out = self._findings(self._parts[1])
-        main = held_out if self._fits else self._findings(self._parts[0] + self._parts[1])
+        main = held_out if plan.fits else self._findings(self._parts[0] + self._parts[1])
         estimator = "cascade" if plan.summary.survey.conditional else "item-position"
         return {
             **{key: main[key] for key in ("verdict", "estimate", "gain")},
             "data": self.description,
             "confidence": self.settings.confidence,
-            "scored_on": "held_out" if self._fits else "all",
+            "scored_on": "held_out" if plan.fits else "all",
             **({"slot_estimator": estimator} if len(plan.summary.slots) > 1 else {}),
             **({"unit": plan.fields.unit} if plan.fields.unit else {}),
             **({"baseline_left_out": True} if plan.summary.survey.has_baseline else {}),
@@ -161,10 +152,6 @@ class EvaluateJob(Tunable[EvaluateSettings]):
     def close(self) -> None:
         if self._scores is not None:
             self._scores.close()
-
-    @property
-    def _fits(self) -> bool:
-        return any(target.is_fitted for target in self._plan.targets)
 
     def _prepare(self, *, on_workers: bool) -> None:
         if not self.total:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from manyarms.bandits.evaluate.overlap import rows_trained_on
-from manyarms.bandits.evaluate.scan import LogSummary, Scan, Spool, scan_log
+from manyarms.bandits.evaluate.scan import LogSummary, Scan, scan_log
 from manyarms.bandits.evaluate.settings import (
     Address,
     EvaluateSettings,
@@ -32,11 +32,12 @@ from manyarms.bandits.live.log import StoreLog
 from manyarms.bandits.live.units import find_user_field
 from manyarms.bandits.logs.dsjson import JsonLog
 from manyarms.bandits.logs.files import find_files
-from manyarms.bandits.logs.log import Fields, Log, TooManyFeatures
-from manyarms.bandits.logs.sparse import MAX_FEATURES
+from manyarms.bandits.logs.log import Fields, Log
+from manyarms.bandits.logs.sparse import MAX_FEATURES, TooManyFeatures
 from manyarms.bandits.logs.tabular import FrameLog, TableLog, read_catalogue
 from manyarms.bandits.logs.vowpal import VowpalLog, dialect_of
 from manyarms.core.imports import Reference
+from manyarms.core.read_cache import read_once
 from manyarms.core.saved import load
 from manyarms.core.settings import Resources
 from manyarms.errors import SettingError, as_setting_error, did_you_mean
@@ -46,7 +47,7 @@ from manyarms_models.bandits.base import Policy
 from manyarms_models.bandits.features import Encoding, is_free_text
 from manyarms_models.bandits.items import ItemBandit
 from manyarms_models.bandits.kinds import make_bandit
-from manyarms_models.estimators import RewardSums
+from manyarms_models.estimators.reward_model import RewardSums
 
 _UPDATES = 1000
 _MAX_HASHED_FEATURES = 512
@@ -61,9 +62,6 @@ _KEYS = {
     "dsjson": ("arm", "unit"),
 }
 
-_latest_summary: dict[tuple[object, ...], LogSummary] = {}
-"""A grid's trials all ask for the same."""
-
 
 class Plan:
     """An evaluation's input. The constructor reads only the log's first rows, and `prepare` all of them.
@@ -72,6 +70,7 @@ class Plan:
         settings: With the defaults that depend on the log.
         files: The log's files in order, or else its one frame or store.
         log: The first of those, which stands for all in how it is read.
+        fits: Whether any target is fitted from the log.
         end: How many rows count: those before the first decision that still waits for its reward. Later
             rewards are biased upwards, because their zeros have not all arrived. If too few rows are left,
             all are read, and they give neither a verdict nor intervals.
@@ -91,14 +90,13 @@ class Plan:
             name: _saved_policy(each.saved) for name, each in settings.named_targets.items() if each.saved
         }
         self._catalogue = read_catalogue(data.items, str(data.arm), data.categorical) if data.items else {}
-        in_order = data.format == "store" or any(target.is_fitted for target in wanted)
+        self.fits = any(target.is_fitted for target in wanted)
+        in_order = data.format == "store" or self.fits
         self.settings = settings.model_copy(update={"data": data} | ({"workers": 0} if in_order else {}))
         self.fields = self.log.with_types(self._fields(), self.files[1:])
         with ThreadPoolExecutor() as threads:
             digests = list(threads.map(lambda file: file.fingerprint(), self.files))
-        if len(digests) > 1:
-            digests = [hashlib.sha256(repr(digests).encode()).hexdigest()]
-        self.log_digest = digests[0]
+        self.log_digest = hashlib.sha256(repr(digests).encode()).hexdigest() if digests[1:] else digests[0]
         paths = [
             path for path in (data.items, *(target.saved for target in wanted)) if isinstance(path, Path)
         ]
@@ -121,6 +119,9 @@ class Plan:
                 raise SettingError(
                     "data.context", f"{name} has no value in any row of the log. Correct or remove it."
                 )
+        for name in () if self.fields.nested else self._categorical & self.fields.texts:
+            if name not in summary.survey.filled:
+                raise _not_in_context(name)
         settled = self.log.rows_before_waiting if self.log.waiting else summary.rows
         self.end = settled if settled >= min(_MIN_ROWS, summary.rows / 2) else summary.rows
         wanted = {name: self._with_defaults(target) for name, target in self.settings.named_targets.items()}
@@ -178,7 +179,7 @@ class Plan:
                 f"The fitted policy uses no features of the actions. It knows them by {known_by}. "
                 "With target.kind: items it would use them."
             )
-        if self._store_arguments().get("budget") is not None and any(each.is_fitted for each in self.targets):
+        if self._store_arguments().get("budget") is not None and self.fits:
             warnings.append(
                 "The store's bandit has a budget, and the fitted policy has none. Check its cost."
             )
@@ -210,9 +211,9 @@ class Plan:
             )
         unit = data.unit if isinstance(data.unit, str) else None
         known = {getattr(data, role) for role in _ROLES} - {None} | {*chances, *filter(None, [unit])}
-        others = [name for name in log.field_names() if not find_name(name, known)] if log.from_file else []
+        others = [name for name in log.field_names if not find_name(name, known)] if log.from_file else []
         names = data.context
-        if names is None and others and (ranks or any(each.is_fitted for each in wanted.values())):
+        if names is None and others and (ranks or self.fits):
             raise SettingError(
                 "data.context",
                 f"the target needs it. Name those of the columns {listed(others)} that were known before the "
@@ -221,7 +222,7 @@ class Plan:
         raw: Sequence[str] = ()
         if log.from_file and any(each.function for each in wanted.values()):
             raw = (*others, *filter(None, [unit])) if names is None else names
-        needs_own = ranks or any(each.is_fitted or each.function or each.saved for each in wanted.values())
+        needs_own = ranks or self.fits or any(each.function or each.saved for each in wanted.values())
         fields = Fields(None if names is None and log.has_own_fields and needs_own else tuple(names or ()))
         for policy in () if ranks else self._saved.values():
             fields = _with_fields_of(policy, fields, names, log)
@@ -240,32 +241,28 @@ class Plan:
         return self._with_categorical(fields)
 
     def _with_categorical(self, fields: Fields) -> Fields:
-        names = fields.names
-        if names is not None and len(set(names)) < len(names):
-            raise SettingError("data.context", "a field is named twice.")
+        """Find the fields that `data.categorical` names, as the context or the items spell them."""
         texts = set(fields.texts)
+        categorical = set()
         for name in self.settings.data.categorical:
-            if found := name if names is None else find_name(name, names):
-                texts |= {found} - fields.numbers
-            elif not find_name(name, next(iter(self._catalogue.values()), {})):
-                raise SettingError("data.categorical", f"{name} is not in data.context. Add it there too.")
+            in_context = name if fields.names is None else find_name(name, fields.names)
+            in_items = find_name(name, next(iter(self._catalogue.values()), {}))
+            if not (in_context or in_items):
+                raise _not_in_context(name)
+            categorical |= set(filter(None, (in_context, in_items)))
+            texts |= {in_context} - fields.numbers if in_context else set()
         if texts and not fields.nested and (self.log.sparse or self.log.vectors):
             raise SettingError(
                 "data", f"{min(texts)} is wanted as text, but this log's contexts are all numbers."
             )
+        self._categorical = frozenset(categorical)
         return replace(fields, texts=frozenset(texts))
 
     def _scan(self, resources: Resources | None) -> LogSummary:
         """Summarise the log. A sparse log's own features are hashed if a linear model cannot take so many."""
         folds = self.settings.folds
-        if not (self.log.sparse and self.fields.names is None and not self.fields.nested):
-            summary = self._summary(resources)
-            for name in () if self.fields.nested else self.fields.texts - summary.survey.filled.keys():
-                if name in self.settings.data.categorical:
-                    raise SettingError(
-                        "data.categorical", f"{name} is not in data.context. Add it there too."
-                    )
-            return summary
+        if not self.log.sparse or self.fields.names is not None or self.fields.nested:
+            return self._summary(resources)
         with suppress(TooManyFeatures):
             summary = self._summary(resources)
             if summary.encoding.width <= min(
@@ -283,26 +280,17 @@ class Plan:
             raise SettingError("data.arms", "the items say what was on offer; remove it.")
         declared = self._catalogue or self._declared_arms()
         scan = Scan(
-            replace(self.fields, raw=()),
+            self.fields,
             None if declared is None else frozenset(declared),
             "data.items" if self._catalogue else "data.arms",
             any(each.candidates and not each.encoding for each in self._saved.values()),
-            any(target.is_fitted for target in self.settings.named_targets.values()),
-            frozenset(self._categorical()),
+            self.fits,
+            self._categorical,
         )
-        if isinstance(data.log, InMemory):
-            return scan_log(self.files, scan, resources)
-        spool = None if self.settings.workers or self.fields.raw else Spool()
-        if (key := (self.fingerprint, repr(data), scan)) not in _latest_summary:
-            _latest_summary.clear()
-            _latest_summary[key] = scan_log(self.files, scan, resources, spool)
-        summary = _latest_summary[key]  # it outlives the run, so it does not hold the spool
-        return replace(summary, pieces=[piece._replace(spool=spool) for piece in summary.pieces])
-
-    def _categorical(self) -> set[str]:
-        """Return the fields that `data.categorical` names, as the context or the items spell them."""
-        names = {*(self.fields.names or ()), *next(iter(self._catalogue.values()), ())}
-        return {find_name(name, names) or name for name in self.settings.data.categorical}
+        if not (shared := _shared_by_trials(self.fingerprint, data, scan)):
+            keep = not isinstance(data.log, InMemory) and bool(resources) == bool(self.settings.workers)
+            shared.append(scan_log(self.files, scan, resources, keep=keep))
+        return shared[0]
 
     def _declared_arms(self) -> list[str] | None:
         arms = self.settings.data.arms
@@ -331,13 +319,6 @@ class Plan:
         if wanted.kind == "items" or (saved and saved.candidates is None):
             return self._item_target(wanted, saved, name)
         if saved:
-            if saved.encoding is None and (width := saved.arguments()["features"]) != len(
-                summary.encoding.fields
-            ):
-                raise SettingError(
-                    "target.saved",
-                    f"it takes {width} features, and the log has {len(summary.encoding.fields)}.",
-                )
             return SavedTarget(saved, name, summary)
         if wanted.column:
             return ColumnTarget(wanted.column)
@@ -367,7 +348,7 @@ class Plan:
         columns = {name: [item.get(name) for item in items] for name in items[0]} | summary.survey.texts
         texts = {name for name, values in columns.items() if any(isinstance(each, str) for each in values)}
         texts = {name for name in texts | self.fields.texts if not is_free_text(columns.get(name, ()))}
-        texts |= {*self._categorical(), *self._store_arguments().get("categorical", ())}
+        texts |= {*self._categorical, *self._store_arguments().get("categorical", ())}
         learner = ItemBandit(
             **wanted.options(), categorical=sorted(texts - {"id", ""}), seed=self.settings.seed
         )
@@ -377,6 +358,12 @@ class Plan:
             else f"items (epsilon {wanted.epsilon:g}), fitted from the log"
         )
         return ItemTarget(description, saved, learner, items, wanted.batch or 1, summary.slots.start)
+
+
+@read_once
+def _shared_by_trials(*key: object) -> list[LogSummary]:
+    """Return an empty list, or within a grid the one that the previous trial filled for the same `key`."""
+    return []
 
 
 def _open_log(data: LogSettings, only_fits: bool) -> tuple[list[Log], LogSettings]:
@@ -406,7 +393,7 @@ def _open_log(data: LogSettings, only_fits: bool) -> tuple[list[Log], LogSetting
             return [JsonLog(file, data.arm, has_items) for file, _ in found[:count]]
         return [VowpalLog(file, format, data.arm) for file, _ in found[:count]]
 
-    names = opened({}, 1)[0].field_names()
+    names = opened({}, 1)[0].field_names
     roles = {}
     if format == "table":
         defaults = {"arm": "arm", "reward": "reward"}
@@ -421,6 +408,10 @@ def _open_log(data: LogSettings, only_fits: bool) -> tuple[list[Log], LogSetting
             "data.unit", f"the log has no field {data.unit}. {did_you_mean(str(data.unit), names)}"
         )
     return opened(roles), data.model_copy(update=roles | {"unit": unit})
+
+
+def _not_in_context(name: str) -> SettingError:
+    return SettingError("data.categorical", f"{name} is not in data.context. Add it there too.")
 
 
 def _is_store(data: LogSettings) -> bool:

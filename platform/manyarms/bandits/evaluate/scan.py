@@ -1,26 +1,24 @@
 """The first pass over a log, which checks every row and finds the arms and the fields."""
 
-import pickle
 import re
-import tempfile
 import unicodedata
-import weakref
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from manyarms.bandits.evaluate.overlap import landmarks_of, thinned
-from manyarms.bandits.evaluate.workers import map_pieces
-from manyarms.bandits.logs.log import Batch, Fields, Log, TooManyFeatures
+from manyarms.bandits.evaluate.pieces import Piece, Spool, WorkerSpool, map_pieces
+from manyarms.bandits.logs.log import Batch, Fields, Log
+from manyarms.bandits.logs.sparse import TooManyFeatures, require_few_features
 from manyarms.core.settings import Resources
-from manyarms.errors import InputError, RunError, SettingError, as_setting_error
-from manyarms.tables.tables import NEEDLESS_DECIMALS, WHOLE_NUMBER, lookalikes
+from manyarms.errors import InputError, SettingError, as_setting_error
+from manyarms.tables.tables import WHOLE_NUMBER, lookalikes, without_needless_decimals
 from manyarms_models.bandits.arms import Arm
 from manyarms_models.bandits.features import (
     MAX_CATEGORIES,
@@ -34,81 +32,6 @@ _MAX_ARMS = 10_000
 _PIECES = 256
 _MIN_PIECE_BYTES = 2**23
 _MAX_PIECE_BYTES = 2**27
-_MAX_SPOOL_BYTES = 2**30
-
-
-class LogChanged(RunError):
-    def __init__(
-        self, message: str = "The log changed while it was being read. Evaluate a copy of it."
-    ) -> None:
-        super().__init__(message)
-
-
-class Spool:
-    """Keeps the first pass's batches in a private temporary file, so that later passes need not parse them.
-
-    Pieces that come after the file has reached its limit, or the disk has filled, are parsed again.
-    """
-
-    def __init__(self) -> None:
-        self._file: Any = None
-        self._size = 0
-        self._offsets: dict[Log, list[int]] = {}
-
-    def keeping(self, log: Log, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Yield a piece's batches, and keep them if they all fit."""
-        offsets = []
-        for batch in batches:
-            offsets.append(self._size)
-            if self._size < _MAX_SPOOL_BYTES:
-                self._append(batch)
-            yield batch
-        if self._size < _MAX_SPOOL_BYTES:
-            self._offsets[log] = offsets
-
-    def batches(self, log: Log, fields: Fields) -> Iterator[Batch]:
-        """Yield a piece's batches. Those that were kept have all the fields of the first pass."""
-        if log not in self._offsets:
-            yield from log.batches(fields)
-        for offset in self._offsets.get(log, ()):
-            self._file.seek(offset)
-            yield pickle.load(self._file)
-
-    def _append(self, batch: Batch) -> None:
-        try:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as the spool)
-                weakref.finalize(self, self._file.close)
-            content = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
-            self._file.seek(self._size)
-            is_whole = self._file.write(content) == len(content)
-        except OSError:
-            is_whole = False
-        self._size = self._size + len(content) if is_whole else _MAX_SPOOL_BYTES
-
-
-class Piece(NamedTuple):
-    """The rows from `start` to before `stop` of the whole log, which lie in its file number `file`."""
-
-    log: Log
-    file: int
-    start: int
-    stop: int
-    ends_file: bool
-    spool: Spool | None = None
-
-    def batches(self, fields: Fields, start: int, stop: int) -> Iterator[tuple[int, Batch]]:
-        """Yield the batches that reach into these rows of the whole log, each with its first row."""
-        row = self.start
-        stop = min(stop, self.stop)
-        if max(start, row) >= stop:
-            return
-        for batch in self.spool.batches(self.log, fields) if self.spool else self.log.batches(fields):
-            if row + len(batch) > start:
-                yield row, batch
-            if (row := row + len(batch)) >= stop:
-                return
-        raise LogChanged
 
 
 @dataclass(frozen=True)
@@ -145,6 +68,7 @@ class Survey:
         conditional: Whether any later slot has only its propensity given the slots before it.
         landmarks: What `overlap.landmarks_of` gives.
         notes: `Log.notes`, with the piece in which each first occurred.
+        keys: For one piece, what `Spool.keep` gave for each batch.
     """
 
     values: FieldSurvey
@@ -159,6 +83,7 @@ class Survey:
     has_baseline: bool = False
     landmarks: list[tuple[int, int]] = field(default_factory=list)
     notes: dict[str, tuple[int, Log, int]] = field(default_factory=dict)
+    keys: list[Any] = field(default_factory=list)
 
     def add(self, batch: Batch, log: Log, scan: Scan) -> None:
         self._add_arms(batch.names)
@@ -166,8 +91,9 @@ class Survey:
         self.shown.update(
             {str(name): count for name, count in zip(batch.names, counts, strict=True) if count}
         )
-        had_choice = True if batch.offered is None else batch.offered.sum(axis=1) != 1
-        self.forced += int(np.count_nonzero((batch.propensities == 1) & had_choice))
+        certain = batch.propensities == 1
+        had_choice = certain if batch.offered is None else batch.offered[certain].sum(axis=1) != 1
+        self.forced += int(np.count_nonzero(had_choice))
         for name, column in batch.context.items():
             if not (scan.fields.nested or log.sparse):
                 with as_setting_error("data.context"):
@@ -178,8 +104,8 @@ class Survey:
             elif column.dtype == object:
                 self.filled[name] += int(column.count())
             else:
-                self._add_texts(name, column.unique()[:MAX_CATEGORIES])
-                self.filled[name] += int(np.count_nonzero(column != ""))
+                self._add_texts(name, column.cat.categories[:MAX_CATEGORIES])
+                self.filled[name] += int(np.count_nonzero(column.array != ""))
         for context in () if batch.offers is None else batch.offers["context"][:MAX_CATEGORIES]:
             with suppress(ValueError):  # a context that is at fault is reported when it is first used
                 self._add_texts("", [name for name, _ in sparse_features(context) if "=" in name])
@@ -268,16 +194,21 @@ class LogSummary:
         return remarks
 
 
-def scan_log(
-    files: Sequence[Log], scan: Scan, resources: Resources | None, spool: Spool | None = None
-) -> LogSummary:
-    """Check every row of a log's files. A `spool` is for a pass without workers."""
+def scan_log(files: Sequence[Log], scan: Scan, resources: Resources | None, *, keep: bool) -> LogSummary:
+    """Check every row of a log's files. With `keep`, later passes find the rows already parsed."""
     log = files[0]
+    size = sum(getattr(file, "size", 0) for file in files) // _PIECES
+    splits = [file.split(min(max(size, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)) for file in files]
+    spool = None
+    if keep:
+        spool = WorkerSpool(resources.workers, sum(map(len, splits))) if resources else Spool()
     total = Survey(FieldSurvey(from_file=log.from_file))
     pieces = []
-    for number, surveys in enumerate(_surveys(files, scan, resources, spool)):
+    for number, surveys in enumerate(_surveys(files, splits, partial(_survey, scan, spool), resources)):
         for piece, survey in surveys:
-            pieces.append(Piece(piece, number, total.rows, total.rows + survey.rows, piece is surveys[-1][0]))
+            keys = survey.keys if all(survey.keys) else None
+            is_last = piece is surveys[-1][0]
+            pieces.append(Piece(piece, number, total.rows, total.rows + survey.rows, is_last, spool, keys))
             total.merge(survey)
     total.landmarks = thinned(total.landmarks)
     if not total.rows:
@@ -293,16 +224,18 @@ def scan_log(
 
 
 def _surveys(
-    files: Sequence[Log], scan: Scan, resources: Resources | None, spool: Spool | None
+    files: Sequence[Log],
+    splits: list[list[Log]],
+    survey: Callable[[Log], Survey],
+    resources: Resources | None,
 ) -> Iterator[list[tuple[Log, Survey]]]:
     """Survey each piece of each file. A file is read again from its start if one of its pieces has a fault.
 
     That gives the fault's true row. And a cut may have fallen inside a quoted cell, which is no fault.
     """
-    size = sum(getattr(file, "size", 0) for file in files) // _PIECES
-    splits = [file.split(min(max(size, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)) for file in files]
-    calls = [(piece,) for pieces in splits for piece in pieces]
-    with closing(map_pieces(partial(_survey, scan=scan, spool=spool), calls, resources)) as answers:
+    with closing(
+        map_pieces(survey, [(piece,) for pieces in splits for piece in pieces], resources)
+    ) as answers:
         for file, pieces in zip(files, splits, strict=True):
             surveys = []
             own = islice(answers, len(pieces))
@@ -312,17 +245,19 @@ def _surveys(
                     continue
                 if len(pieces) == 1 or isinstance(answer, TooManyFeatures):
                     raise answer
-                surveys = [(file, _survey(file, scan, spool))]
+                surveys = [(file, survey(file))]
                 list(own)
             yield surveys
 
 
-def _survey(log: Log, scan: Scan, spool: Spool | None) -> Survey:
+def _survey(scan: Scan, spool: Spool | None, log: Log) -> Survey:
     survey = Survey(FieldSurvey(from_file=log.from_file))
-    batches = log.batches(scan.fields)
-    for batch in spool.keeping(log, batches) if spool else batches:
+    for batch in log.batches(scan.fields):
         if scan.declared is not None:
-            undeclared = [scan.declared.isdisjoint((str(name), _short(str(name)))) for name in batch.names]
+            undeclared = [
+                scan.declared.isdisjoint((str(name), without_needless_decimals(str(name))))
+                for name in batch.names
+            ]
             for row in np.flatnonzero(np.array(undeclared)[batch.arms])[:1]:
                 problem = f"the arm {batch.names[batch.arms[row]]} is not in {scan.declared_by}. Add it."
                 raise InputError(f"{log.place(batch.context.index[row])}: {problem}")
@@ -332,12 +267,11 @@ def _survey(log: Log, scan: Scan, spool: Spool | None) -> Survey:
                     f"{log.place(row)}: the saved bandit needs every feature, and {name} is missing."
                 )
         survey.add(batch, log, scan)
+        survey.keys.append(spool and spool.keep(batch))
+        if log.sparse and scan.fields.names is None:
+            require_few_features(len(survey.filled), log, batch.context.index[-1])
     survey.notes = {what: (count, log, line) for what, (count, line) in log.notes.items()}
     return survey
-
-
-def _short(name: str) -> str:
-    return re.sub(NEEDLESS_DECIMALS, r"\1", name)
 
 
 def _arms(log: Log, named: list[Arm], scan: Scan) -> tuple[dict[str, Arm], dict[str, int]]:
@@ -351,7 +285,7 @@ def _arms(log: Log, named: list[Arm], scan: Scan) -> tuple[dict[str, Arm], dict[
                 "data", f"{log.path} has the action {highest:,}. List its actions in data.arms."
             )
         written |= set(map(str, range(log.first_arm, highest + 1)))
-    texts = {name: _short(name) if log.from_file else name for name in written}
+    texts = {name: without_needless_decimals(name) if log.from_file else name for name in written}
     if not (numbered := all(re.fullmatch(WHOLE_NUMBER, text) for text in texts.values())):
         declared = scan.declared or ()
         texts = {

@@ -6,19 +6,13 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from manyarms.bandits.evaluate.scan import LogChanged, LogSummary, Piece
-from manyarms.bandits.evaluate.settings import EvaluateSettings
-from manyarms.bandits.evaluate.targets import Choices, Chunk, Target
+from manyarms.bandits.evaluate.pieces import LogChanged, Piece
+from manyarms.bandits.evaluate.plan import Plan
+from manyarms.bandits.evaluate.targets import Choices, Chunk, of_logged_arms
 from manyarms.bandits.logs.log import Batch, Fields, Log
-from manyarms_models.estimators import (
-    Evidence,
-    Moments,
-    RewardModel,
-    RewardSums,
-    random_projection,
-    robust_terms,
-    user_buckets,
-)
+from manyarms_models.estimators.moments import Moments, user_buckets
+from manyarms_models.estimators.off_policy import Evidence, robust_terms
+from manyarms_models.estimators.reward_model import RewardModel, RewardSums, random_projection
 from manyarms_models.state import State
 
 _STEPS = 40
@@ -71,21 +65,12 @@ class Scorer:
 
     _model: RewardModel
 
-    def __init__(
-        self,
-        settings: EvaluateSettings,
-        fields: Fields,
-        summary: LogSummary,
-        targets: list[Target],
-        first: int,
-        end: int,
-        *,
-        charted: bool,
-    ) -> None:
+    def __init__(self, plan: Plan, first: int, *, charted: bool) -> None:
         """`charted` asks for many short steps. A target that learns gets those anyway, since they pace it."""
-        self.targets = targets
+        settings, fields, summary = plan.settings, plan.fields, plan.summary
+        self.targets = targets = plan.targets
         self.first = first
-        self.end = end
+        self.end = end = plan.end
         self.held_out = end - math.ceil(round(settings.holdout * (end - first), 6))
         self.carried = [1.0] * len(targets)
         self._seed = settings.seed
@@ -97,12 +82,11 @@ class Scorer:
         self._places = summary.places
         self._encoding = summary.encoding
         self._is_shown = (summary.shown > 0) | fields.by_place
-        self._names_all_arms = fields.by_place or any(
-            each.is_fitted or each.has_reward_model for each in targets
-        )
+        learns = any(each.is_fitted or each.has_reward_model for each in targets)
+        self._names_all_arms = fields.by_place or learns
         limit = RewardSums.max_features(settings.folds, len(self._names))
         self._projection = random_projection(self._encoding.width, limit)
-        steps = _STEPS if charted or any(each.is_fitted or each.has_reward_model for each in targets) else 1
+        steps = _STEPS if charted or learns else 1
         step = min(math.ceil(end / steps), _MAX_NESTED_ROWS_PER_STEP if fields.nested else _MAX_ROWS_PER_STEP)
         batch = max(target.batch or 1 for target in settings.named_targets.values())
         self._step = batch * max(1, step // batch)
@@ -182,14 +166,13 @@ class Scorer:
             kept = np.count_nonzero(offered, axis=0) > 0
             kept[batch.arms] = True
             names = [self._names[place] for place in places[kept]]
-            return replace(
-                batch, names=names, arms=(kept.cumsum() - 1)[batch.arms], offered=offered[:, kept]
-            ), places[kept]
+            arms = (kept.cumsum() - 1)[batch.arms]
+            return replace(batch, names=names, arms=arms, offered=offered[:, kept]), places[kept]
         if offered is not None:
             offered = np.zeros((len(batch), len(self._names)), bool)
             offered[:, places] = batch.offered
             offered[~offered.any(axis=1)] = True
-        renumbered = replace(batch, names=self._names, arms=places[batch.arms], offered=offered)
+        renumbered = replace(batch, names=self._names, arms=places.take(batch.arms), offered=offered)
         return renumbered, np.arange(len(self._names))
 
     def _features(self, chunk: Chunk) -> np.ndarray:
@@ -224,11 +207,9 @@ class Scorer:
                 earlier = self._weights_of_earlier_slots(number, batch, weights)
                 weights = earlier * weights
                 modelled_target = earlier * modelled_target
-            seen = (
-                1.0
-                if choices.probabilities is None
-                else choices.probabilities @ (1.0 * self._is_shown[chunk.places])
-            )
+            unseen = 0.0
+            if choices.probabilities is not None:
+                unseen = np.round(1 - choices.probabilities @ (1.0 * self._is_shown[chunk.places]), 9)
             evidence.append(
                 Evidence.of(
                     weights=weights,
@@ -236,7 +217,7 @@ class Scorer:
                     modelled_target=modelled_target,
                     modelled_logged=modelled_logged,
                     clip=self._clip,
-                    unseen=np.round(1 - seen, 9),
+                    unseen=unseen,
                     counts=batch.counts,
                     baseline=batch.baseline,
                     costs=batch.costs,
@@ -245,19 +226,15 @@ class Scorer:
                 )
             )
             if len(self.targets) > 1:
-                paired.append(
-                    counts
-                    * robust_terms(weights, batch.rewards, modelled_target, modelled_logged, self._clip)
-                )
-        return Tally(
-            evidence, Moments.of(paired, batch.follows, users) if len(paired) > 1 else Moments.empty(2)
-        )
+                terms = robust_terms(weights, batch.rewards, modelled_target, modelled_logged, self._clip)
+                paired.append(counts * terms)
+        return Tally(evidence, Moments.of(paired, batch.follows, users) if paired[1:] else Moments.empty(2))
 
     def _modelled(self, chunk: Chunk, choices: Choices, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the rewards that the model expects of the target's choices, and of the logged ones."""
         arms = chunk.rows.arms
         if (expected := choices.expected_rewards) is not None:
-            return (choices.probabilities * expected).sum(axis=1), expected[np.arange(len(arms)), arms]
+            return (choices.probabilities * expected).sum(axis=1), of_logged_arms(expected, arms)
         x = self._features(chunk)
         if choices.probabilities is None:  # the estimate stays unbiased only if the model ignores the arm
             return (self._model.predict(x, folds, None),) * 2

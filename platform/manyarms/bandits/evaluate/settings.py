@@ -124,6 +124,12 @@ class LogSettings(Block):
     rewards: Count | None = None
     """Read a store as it stood after this many outcomes. By default all so far are read."""
 
+    @model_validator(mode="after")
+    def _fields_are_distinct(self) -> Self:
+        if self.context and len(set(self.context)) < len(self.context):
+            raise SettingError("context", "a field is named twice.")
+        return self
+
 
 class TargetSettings(Block):
     kind: TargetKind | None = None
@@ -220,11 +226,8 @@ class EvaluateSettings(JobSettings):
         for key in ("target", "targets") if isinstance(given, dict) else ():
             if isinstance(targets := given.get(key), list) and not given.keys() >= {"target", "targets"}:
                 names = [_default_name(target) for target in targets]
-                names = (
-                    names
-                    if len(set(names) - {""}) == len(names)
-                    else list(map(str, range(1, len(names) + 1)))
-                )
+                if len(set(names) - {""}) < len(names):
+                    names = list(map(str, range(1, len(names) + 1)))
                 others = {name: value for name, value in given.items() if name != key}
                 return others | {"targets": dict(zip(names, targets, strict=True))}
         return given

@@ -81,9 +81,12 @@ class Choices(NamedTuple):
     def of(
         cls, chunk: Chunk, probabilities: np.ndarray, expected_rewards: np.ndarray | None = None
     ) -> "Choices":
-        arms = chunk.rows.arms
-        logged = probabilities[arms] if probabilities.ndim == 1 else probabilities[np.arange(len(arms)), arms]
-        return cls(logged, probabilities, expected_rewards)
+        return cls(of_logged_arms(probabilities, chunk.rows.arms), probabilities, expected_rewards)
+
+
+def of_logged_arms(values: np.ndarray, arms: np.ndarray) -> np.ndarray:
+    """Pick each row's own arm from values shaped (rows, arms), or (arms,) if all rows share them."""
+    return values.take(arms if values.ndim == 1 else np.arange(0, values.size, values.shape[1]) + arms)
 
 
 class Target(ABC):
@@ -168,7 +171,7 @@ class FunctionTarget(Target):
         self.description = f"the function {name}"
 
     def start(self, state: State | None) -> None:
-        self._loaded: Callable[..., Any] | None = None
+        self._loaded: Callable[..., Any] | None = None  # each worker imports the function for itself
 
     def choices(self, chunk: Chunk) -> Choices:
         if self._loaded is None:
@@ -177,9 +180,8 @@ class FunctionTarget(Target):
         rows = pd.RangeIndex(chunk.start, chunk.start + len(contexts))
         names, given = self._as_columns(self._loaded(contexts.set_axis(rows).copy()), len(rows))
         totals = given.sum(axis=1)
-        for row in np.flatnonzero(
-            ~(abs(totals - 1) < 1e-3) | (given.min(initial=0) < 0 and (given < 0).any(axis=1))
-        )[:1]:
+        negative = given.min(initial=0) < 0 and (given < 0).any(axis=1)
+        for row in np.flatnonzero(negative | ~(abs(totals - 1) < 1e-3))[:1]:
             problem = f"{self.description} gave {given[row, :20].round(4)}; probabilities must add up to 1."
             raise InputError(f"{chunk.log.place(chunk.rows.context.index[row])}: {problem}")
         places = [self._places.get(name, self._places.get(name.removesuffix(".0"), -1)) for name in names]
@@ -217,6 +219,11 @@ class SavedTarget(Target):
     """A bandit with named arms, as it is. It learns nothing from the log."""
 
     def __init__(self, policy: Policy, name: str, summary: LogSummary) -> None:
+        if policy.encoding is None and (width := policy.arguments()["features"]) != len(
+            summary.encoding.fields
+        ):
+            problem = f"it takes {width} features, and the log has {len(summary.encoding.fields)}."
+            raise SettingError("target.saved", problem)
         composed = {unicodedata.normalize("NFC", arm): arm for arm in summary.arms}
         own = [str(arm["id"]) for arm in policy.candidates or ()]
         self.wanted = [
@@ -275,7 +282,7 @@ class FittedTarget(Target):
 
         self._whole = restored("whole")
         self._scored = restored("scored") if self._replay else self._whole
-        self._unlearnt: list[tuple[np.ndarray, ...]] = []
+        self._unlearnt: list[list[np.ndarray]] = []
 
     def get_state(self) -> State:
         return {"whole": self._whole.get_state()} | (
@@ -286,23 +293,25 @@ class FittedTarget(Target):
         batch = chunk.rows
         x = chunk.contexts_for(self._whole)
         probabilities = np.empty((len(batch), len(self._candidates)))
-        draws = chunk.uniforms(self._seed, _REPLAY) if self._replay else np.zeros(len(batch))
+        draws = chunk.uniforms(self._seed, _REPLAY) if self._replay else None
         updates = range(-chunk.start % self._batch or self._batch, len(batch), self._batch)
         for rows in itertools.starmap(slice, itertools.pairwise([0, *updates, len(batch)])):
             allowed = None if batch.offered is None else batch.offered[rows]
             probabilities[rows] = own = self._scored.probabilities_batch(x[rows], None, allowed)
-            is_own_choice = draws[rows] < own[np.arange(len(own)), batch.arms[rows]]
-            self._unlearnt.append((x[rows], batch.arms[rows], batch.rewards[rows], is_own_choice))
+            seen = [x[rows], batch.arms[rows], batch.rewards[rows]]
+            if draws is not None:
+                seen.append(draws[rows] < of_logged_arms(own, batch.arms[rows]))
+            self._unlearnt.append(seen)
             if (chunk.start + rows.stop) % self._batch == 0:
                 self.catch_up()
         return Choices.of(chunk, probabilities)
 
     def catch_up(self) -> None:
         if self._unlearnt:
-            x, arms, rewards, own = map(np.concatenate, zip(*self._unlearnt, strict=True))
+            x, arms, rewards, *replayed = map(np.concatenate, zip(*self._unlearnt, strict=True))
             self._unlearnt = []
             self._whole.update_batch(x, self._candidates, arms, rewards)
-            if self._replay:  # it sees a reward only where it would have chosen the logged arm itself
+            for own in replayed:  # it sees a reward only where it would have chosen the logged arm itself
                 self._scored.update_batch(x[own], self._candidates, arms[own], rewards[own])
 
     def policy(self) -> Policy:

@@ -6,7 +6,8 @@ from typing import Any
 
 from manyarms.bandits.evaluate.scoring import Tally
 from manyarms.tables.tables import listed
-from manyarms_models.estimators import ESTIMATORS, Estimate, Evidence
+from manyarms_models.estimators.moments import Estimate
+from manyarms_models.estimators.off_policy import ESTIMATORS, Evidence
 
 _MIN_EFFECTIVE_ROWS = 50
 _MIN_EFFECTIVE_USERS = 10

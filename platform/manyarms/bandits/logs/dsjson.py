@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from manyarms.bandits.logs.log import Fields
-from manyarms.bandits.logs.sparse import Decision, SparseLog
+from manyarms.bandits.logs.sparse import ParsedRow, SparseLog
 from manyarms.tables.files import File, text_head
 from manyarms_models.bandits.features import leaves, merged, plain_tree, sparse_features
 from manyarms_models.bandits.items import MAX_SLOTS
@@ -39,7 +39,7 @@ class JsonLog(SparseLog):
         self.has_items = '"_multi"' in text_head(path) if has_items is None else has_items
         self.first_arm = 0 if self.has_items else 1
 
-    def _decisions(self, lines: Iterable[tuple[int, str]]) -> Iterator[Decision]:
+    def _decisions(self, lines: Iterable[tuple[int, str]]) -> Iterator[ParsedRow]:
         for number, text in lines:
             if not text.strip():
                 continue
@@ -56,7 +56,7 @@ class JsonLog(SparseLog):
             else:
                 self._note_unlabelled(number)
 
-    def _event(self, line: int, event: dict[str, Any]) -> list[Decision]:
+    def _event(self, line: int, event: dict[str, Any]) -> list[ParsedRow]:
         if "_label_ca" in event:
             raise self._unsupported(line, "continuous actions")
         shared = event["c"] if isinstance(event.get("c"), dict) and "_multi" not in event else event
@@ -81,20 +81,20 @@ class JsonLog(SparseLog):
             arm = self._number(line, "_label_Action", label.get("_label_action"))
             if arm % 1 or arm < 0:
                 raise self._fault(line, f"_label_Action is {arm}; those of --cb are whole numbers.")
-            return [Decision(line, int(arm), *outcome, context)]
+            return [ParsedRow(line, int(arm), *outcome, context)]
         if not (self.has_items and actions):
             raise self._fault(line, "the event has a label, but only some events list actions in _multi.")
         place = self._place(line, "_labelIndex", label.get("_labelindex"), len(actions))
-        return [Decision(line, place, *outcome, context, _on_offer(event, place, len(actions)), actions)]
+        return [ParsedRow(line, place, *outcome, context, _on_offer(event, place, len(actions)), actions)]
 
     def _slots(
         self, context: _Example, actions: list[_Example], outcomes: list[dict[str, Any]]
-    ) -> list[Decision]:
+    ) -> list[ParsedRow]:
         line = context.number
         if len(outcomes) > MAX_SLOTS:
             raise self._fault(line, f"the event has over {MAX_SLOTS} slots, the limit.")
         slots = self._objects(line, context.fields, "_slots") + [{}] * len(outcomes)
-        decisions: list[Decision] = []
+        decisions: list[ParsedRow] = []
         for number, (slot, outcome) in enumerate(zip(slots, outcomes, strict=False)):
             if "_label_cost" not in outcome:
                 break
@@ -110,7 +110,7 @@ class JsonLog(SparseLog):
             earned = self._outcome(line, outcome["_label_cost"], _first(outcome.get("_p")))
             features = self._tree(_Example(line, slot, "sj"))
             decisions.append(
-                Decision(line, place, *earned, context, sorted(left | {place}), actions, number, features)
+                ParsedRow(line, place, *earned, context, sorted(left | {place}), actions, number, features)
             )
         return decisions
 

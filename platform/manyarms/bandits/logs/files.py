@@ -19,6 +19,7 @@ from manyarms.core.read_cache import file_stamp
 from manyarms.errors import InputError, SettingError
 from manyarms.tables.files import File, FilePart, container_at, digest, split_text, text_blocks
 from manyarms.tables.parquet import open_parquet
+from manyarms.tables.tables import natural_order
 
 BYTES_OF_A_ROW = 32
 _COMPARED_BYTES = 2**16
@@ -86,16 +87,12 @@ def _matches(location: Path | str) -> tuple[Path | PurePosixPath, list[FilePart]
     scheme = f"{str(location).partition('://')[0]}://" if remote else ""
     files = [
         FilePart(scheme + name, name, system)
-        for name in sorted(infos, key=_natural_order)
+        for name in sorted(infos, key=natural_order)
         if infos[name]["size"] and not re.search(r"(^|/)[._]", name.removeprefix(str(folder)))
     ]
     if not files:
         raise SettingError("data.log", f"there is no file at {location}.")
     return folder, files
-
-
-def _natural_order(name: str) -> list[Any]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,99})", name))]
 
 
 def _partition(path: str) -> dict[str, str]:

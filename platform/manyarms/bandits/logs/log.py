@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from manyarms.errors import InputError
 from manyarms_models.bandits.arms import Arm
 
 PROPENSITY_RULE = "it must be above 0 and at most 1."
@@ -43,10 +43,6 @@ class Fields:
     unit: str | None = None
     chances: tuple[str, ...] = ()
     raw: tuple[str, ...] = ()
-
-
-class TooManyFeatures(InputError):
-    """The log's contexts cannot have a column for each feature."""
 
 
 @dataclass(frozen=True)
@@ -167,16 +163,16 @@ class Log(ABC):
     def __init__(self, path: Any) -> None:
         self.path = path
 
-    @abstractmethod
     def fingerprint(self) -> str:
-        """Return a digest that changes with the rows."""
+        """Return a digest that changes with the rows. A log in memory has none."""
+        return ""
 
-    @abstractmethod
     def has_changed(self, *, thorough: bool) -> bool:
         """Tell whether the rows of `fingerprint` are no longer there. Rows that were appended are no change.
 
         Unless the check is `thorough`, a log that keeps growing may be assumed to be unchanged.
         """
+        return False
 
     @abstractmethod
     def batches(self, fields: Fields) -> Iterator[Batch]:
@@ -186,8 +182,9 @@ class Log(ABC):
         """Cut the log into consecutive logs of about `size` bytes, which other processes can read."""
         return [self]
 
+    @cached_property
     def field_names(self) -> list[str]:
-        """List the fields that the first rows have, if the log lets a user choose among them."""
+        """The fields that the first rows have, if the log lets a user choose among them."""
         return []
 
     def with_types(self, fields: Fields, later: Sequence[Any] = ()) -> Fields:

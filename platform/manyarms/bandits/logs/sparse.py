@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from manyarms.bandits.logs.log import (
     SMALLEST_PROPENSITY,
     Batch,
     Fields,
-    TooManyFeatures,
+    Log,
     slot_frame,
     unit_hashes,
 )
@@ -37,8 +38,18 @@ _MAX_OFFERS_PER_BATCH = 2**17
 _TO_LAST_BLANK_LINE = re.compile(rb"(?s).*\n[ \t]*\n")
 
 
+class TooManyFeatures(InputError):
+    """The log's contexts cannot have a column for each feature."""
+
+
+def require_few_features(count: int, log: Log, line: int) -> None:
+    if count > MAX_FEATURES:
+        problem = f"the log has over {MAX_FEATURES:,} features. Name those to use in data.context."
+        raise TooManyFeatures(f"{log.place(line)}: {problem}")
+
+
 @dataclass(slots=True)
-class Decision:
+class ParsedRow:
     """One row. Its context and actions are as the format has them, and are parsed only if they are used.
 
     Attributes:
@@ -76,18 +87,15 @@ class SparseLog(FileLog):
 
     def batches(self, fields: Fields) -> Iterator[Batch]:
         self.notes = {}
-        seen: set[str] = set()
         for line, block in self._blocks():
             if (batch := self._plain_batch(line, block, fields)) is not None:
-                self._count_features(batch, fields, seen)
                 yield batch
                 continue
             decisions = self._decisions(_numbered(block, line))
             for first in decisions:
-                batch = self._batch(itertools.chain([first], itertools.islice(decisions, _BATCH - 1)), fields)
-                self._count_features(batch, fields, seen)
-                yield batch
+                yield self._batch(itertools.chain([first], itertools.islice(decisions, _BATCH - 1)), fields)
 
+    @cached_property
     def field_names(self) -> list[str]:
         self.notes = {}
         with closing(self._blocks(2**16)) as blocks:
@@ -98,7 +106,7 @@ class SparseLog(FileLog):
         )
 
     @abstractmethod
-    def _decisions(self, lines: Iterable[tuple[int, str]]) -> Iterator[Decision]:
+    def _decisions(self, lines: Iterable[tuple[int, str]]) -> Iterator[ParsedRow]:
         """Yield the decisions that have a label."""
 
     @abstractmethod
@@ -137,7 +145,7 @@ class SparseLog(FileLog):
         if held:
             yield line, held
 
-    def _batch(self, decisions: Iterable[Decision], fields: Fields) -> Batch:
+    def _batch(self, decisions: Iterable[ParsedRow], fields: Fields) -> Batch:
         """Keep only numbers where that will do, since piles of objects keep Python's collector busy."""
         places: dict[Arm, int] = {}
         rows = []
@@ -161,7 +169,7 @@ class SparseLog(FileLog):
             elif decision.context and (columns or fields.names is None):
                 for name, value in self._features(decision.context):
                     if fields.names is None and name not in columns:
-                        self._limit_features(len(columns) + 1, decision.line)
+                        require_few_features(len(columns) + 1, self, decision.line)
                         columns[name] = np.zeros(_BATCH)
                     if name in columns:
                         columns[name][row] += value
@@ -186,7 +194,7 @@ class SparseLog(FileLog):
         )
 
     def _offer(
-        self, decision: Decision, fields: Fields
+        self, decision: ParsedRow, fields: Fields
     ) -> tuple[dict[str, Any], list[dict[str, Any]] | None]:
         context = self._context(decision.context, fields) if decision.context else {}
         if not fields.by_place:
@@ -203,7 +211,7 @@ class SparseLog(FileLog):
                 context[name] = context.get(name, 0.0) + value
         return context
 
-    def _items(self, decision: Decision) -> list[dict[str, Any]]:
+    def _items(self, decision: ParsedRow) -> list[dict[str, Any]]:
         items = []
         copies = Counter[str]()
         ids = self._names(decision) if self._arm else map(self._id, decision.actions)
@@ -212,14 +220,14 @@ class SparseLog(FileLog):
             items.append(as_item(id if copies[id] == 1 else f"{id}#{copies[id]}", self._tree(action)))
         return items
 
-    def _user(self, decision: Decision, unit: str) -> str:
+    def _user(self, decision: ParsedRow, unit: str) -> str:
         for name, value in self._features(decision.context) if decision.context else ():
             key, equals, text = name.partition("=")
             if key == unit:
                 return text if equals else as_text(name, value)
         return ""
 
-    def _names(self, decision: Decision) -> list[str]:
+    def _names(self, decision: ParsedRow) -> list[str]:
         names = [self._name(action) for action in decision.actions]
         if len(set(names)) < len(names):
             raise self._fault(decision.line, f"two actions of this decision have the same {self._arm}.")
@@ -249,16 +257,6 @@ class SparseLog(FileLog):
         except (ValueError, TypeError, OverflowError):
             pass
         raise self._fault(line, f"{what} is {given!r}; it must be a number within ±{LARGEST:g}.")
-
-    def _count_features(self, batch: Batch, fields: Fields, seen: set[str]) -> None:
-        if fields.names is None:
-            seen.update(batch.context.columns)
-            self._limit_features(len(seen), batch.context.index[-1])
-
-    def _limit_features(self, count: int, line: int) -> None:
-        if count > MAX_FEATURES:
-            problem = f"the log has over {MAX_FEATURES:,} features. Name those to use in data.context."
-            raise TooManyFeatures(f"{self.place(line)}: {problem}")
 
     def _note(self, line: int, what: str) -> None:
         """Count an oddity in `notes`. The message is the count followed by `what`."""

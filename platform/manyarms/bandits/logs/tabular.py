@@ -1,12 +1,12 @@
 """Logs that are tables, in files or in memory, and the table of their items."""
 
-import copy
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,8 @@ from manyarms.bandits.logs.log import (
 )
 from manyarms.errors import InputError, SettingError
 from manyarms.tables.files import File
-from manyarms.tables.reader import Used, frame_pieces, read_table, table_pieces
-from manyarms.tables.tables import WHOLE_NUMBER, Table, find_name, warn_of_lookalikes
+from manyarms.tables.reader import Columns, TableFile, frame_columns, frame_pieces, read_table
+from manyarms.tables.tables import WHOLE_NUMBER, Table, find_column, find_name, warn_of_lookalikes
 from manyarms_models.bandits.arms import Arm
 from manyarms_models.bandits.features import MISSING, as_item
 from manyarms_models.bandits.items import MAX_SLOTS
@@ -36,7 +36,7 @@ _FIRST_BYTES = 2**18
 _EXACT_FLOATS = 2**53
 
 
-class _Columns(Log):
+class _TabularLog(Log):
     """A log with a column for each role and field. Its cells are understood as in any other table.
 
     Attributes:
@@ -46,19 +46,8 @@ class _Columns(Log):
 
     from_file = True
     roles: dict[str, str]
-    _partition: Mapping[str, str] = {}
 
-    def field_names(self) -> list[str]:
-        names: list[str] = []
-
-        def all_columns(header: Table) -> list[str]:
-            names[:] = header.cells.columns
-            return names
-
-        next(self._tables(all_columns, 2**12), None)
-        return names
-
-    def with_types(self, fields: Fields, later: Sequence["_Columns"] = ()) -> Fields:
+    def with_types(self, fields: Fields, later: Sequence["_TabularLog"] = ()) -> Fields:
         """Decide each field by the first rows that give it a value."""
         features = set(fields.names or ())
         others = {*fields.raw, *filter(None, [fields.unit])} - features
@@ -68,19 +57,19 @@ class _Columns(Log):
         tables = (
             table
             for log in (self, *later)
-            for table in log._tables(lambda header: list(self._used(header, fields)), _FIRST_BYTES)
+            for table in log._tables(dict.fromkeys(log._columns(fields)), _FIRST_BYTES)
         )
         while undecided and (table := next(tables, None)):
             for name in sorted(undecided):
                 column = table.column("data.context", name)
-                if name in features and (length := table.vector_length(column)):
+                if name in others:
+                    texts |= set() if _has_exact_numbers(table, column) else {name}
+                elif length := table.vector_length(column):
                     vectors[name] = length
-                elif (numbers := _numbers_or_none(table, column, strict=name in features)) is None:
+                elif (numbers := table.numbers(column)) is None:
                     texts.add(name)
-                elif name in features and np.isnan(numbers).all():
+                elif np.isnan(numbers).all():
                     continue
-                elif name not in features and (np.abs(numbers) >= _EXACT_FLOATS).any():
-                    texts.add(name)  # ids, which floats would round
                 undecided.remove(name)
         return replace(
             fields,
@@ -91,8 +80,8 @@ class _Columns(Log):
 
     def batches(self, fields: Fields) -> Iterator[Batch]:
         fields = self.with_types(fields)
-        for table in self._tables(lambda header: self._used(header, fields), None):
-            roles = self._role_columns(table)
+        roles = self._role_columns()
+        for table in self._tables(self._columns(fields), None):
             arms, names = _arms(table, roles["arm"])
             rewards = table.only_numbers(roles["reward"])
             table.refuse(roles["reward"], np.isnan(rewards), "every row needs one. Give 0 for no reward.")
@@ -113,28 +102,34 @@ class _Columns(Log):
             )
 
     @abstractmethod
-    def _tables(self, used: Used, size: int | None) -> Iterator[Table]:
-        """Yield the rows as `table_pieces` does."""
+    def _tables(self, columns: Columns, size: int | None) -> Iterator[Table]:
+        """Yield the rows as `TableFile.pieces` does."""
 
-    def _role_columns(self, table: Table) -> dict[str, str]:
+    @abstractmethod
+    def _raw(self, table: Table, name: str, fields: Fields) -> pd.Series:
+        """Return a column with the type that pandas would give it."""
+
+    def _find(self, key: str, name: str) -> str:
+        return find_column(key, name, self.field_names, self.path)
+
+    def _role_columns(self) -> dict[str, str]:
         named = dict(self.roles)
-        if named.get("propensity") not in table.cells and _as_number(named.get("propensity", "")) is not None:
+        if (given := named.get("propensity", "")) not in self.field_names and _as_number(given) is not None:
             del named["propensity"]
-        return {role: table.column(f"data.{role}", name) for role, name in named.items()}
+        return {role: self._find(f"data.{role}", name) for role, name in named.items()}
 
-    def _used(self, header: Table, fields: Fields) -> dict[str, bool]:
-        """Return the columns to read, and whether each holds numbers."""
-        roles = self._role_columns(header)
+    def _columns(self, fields: Fields) -> Columns:
+        roles = self._role_columns()
         if len(set(roles.values())) < len(roles):
             *others, last = roles
             raise SettingError("data", f"{', '.join(others)} and {last} must be different columns.")
         names = (*fields.raw, *(fields.names or ()))
-        used = {header.column("data.context", name): name in fields.numbers for name in names}
+        used = {self._find("data.context", name): name in fields.numbers for name in names}
         for column in used.keys() & roles.values():
             raise SettingError("data.context", f"{column} was not known before the decision. Leave it out.")
         if fields.unit:
-            used.setdefault(header.column("data.unit", fields.unit), fields.unit in fields.numbers)
-        used |= {header.column("target.column", name): True for name in fields.chances}
+            used.setdefault(self._find("data.unit", fields.unit), fields.unit in fields.numbers)
+        used |= {self._find("target.column", name): True for name in fields.chances}
         return used | {column: role != "arm" for role, column in roles.items()}
 
     def _propensities(self, table: Table, column: str | None) -> np.ndarray:
@@ -149,11 +144,43 @@ class _Columns(Log):
         table.refuse(column, ~((propensities >= SMALLEST_PROPENSITY) & (propensities <= 1)), PROPENSITY_RULE)
         return propensities
 
+
+class TableLog(_TabularLog, FileLog):
+    """A table in a file."""
+
+    def __init__(
+        self,
+        path: File,
+        roles: Mapping[str, str],
+        sheet: str | None = None,
+        partition: Mapping[str, str] | None = None,
+    ) -> None:
+        """`partition` gives columns that the file may lack, each with the value of all its rows."""
+        FileLog.__init__(self, path)
+        self.roles = dict(roles)
+        self._sheet = sheet
+        self._partition = partition or {}
+
+    @cached_property
+    def field_names(self) -> list[str]:
+        return [*self._stored_names, *(name for name in self._partition if name not in self._stored_names)]
+
+    @cached_property
+    def _stored_names(self) -> list[str]:
+        return TableFile(self.path, self._sheet).column_names()
+
+    def _tables(self, columns: Columns, size: int | None) -> Iterator[Table]:
+        stored = {name: numeric for name, numeric in columns.items() if name in self._stored_names}
+        added = {name: [self._partition[name]] for name in columns if name not in stored}
+        for table in TableFile(self.path, self._sheet).pieces(stored, size):
+            codes = np.zeros(len(table.cells), np.int8)
+            constants = {name: pd.Categorical.from_codes(codes, value) for name, value in added.items()}
+            yield replace(table, cells=table.cells.assign(**constants)) if constants else table
+
     def _raw(self, table: Table, name: str, fields: Fields) -> pd.Series:
-        """Return a column with the type that pandas would give it."""
         column = table.column("data.context", name)
         cells = table.cells[column]
-        if table.has_nulls and not (column in self._partition and cells.dtype == "category"):
+        if table.has_nulls and column in self._stored_names:
             return cells.astype(cells.cat.categories.dtype) if cells.dtype == "category" else cells
         with suppress(InputError):
             if name in fields.numbers:
@@ -165,72 +192,32 @@ class _Columns(Log):
         texts = pd.Series(_texts(table, column, ()), cells.index)
         values = texts.astype(object).mask(texts == "")
         with suppress(ValueError, OverflowError):
-            if (
-                name not in (fields.names or ())
-                and (ids := pd.to_numeric(values)).abs().max() >= _EXACT_FLOATS
-            ):
-                return ids
+            if name not in (fields.names or ()) and pd.to_numeric(values).abs().max() >= _EXACT_FLOATS:
+                return pd.to_numeric(values)  # long ids, which were read as text to keep all their digits
         return values
 
 
-class TableLog(_Columns, FileLog):
-    """A table in a file."""
+class FrameLog(_TabularLog):
+    """A pandas frame or an Arrow table, whose first row has the number `first`."""
 
-    def __init__(
-        self,
-        path: File,
-        roles: Mapping[str, str],
-        sheet: str | None = None,
-        partition: Mapping[str, str] | None = None,
-    ) -> None:
-        """`partition` gives columns that the file lacks, each with the value of all its rows."""
-        FileLog.__init__(self, path)
-        self.roles = dict(roles)
-        self._sheet = sheet
-        self._partition = partition or {}
-
-    def _tables(self, used: Used, size: int | None) -> Iterator[Table]:
-        added: dict[str, str] = {}
-
-        def used_in_file(header: Table) -> Collection[str]:
-            added.update({name: value for name, value in self._partition.items() if name not in header.cells})
-            wanted = used(header.with_cells(header.cells.assign(**added)))
-            if isinstance(wanted, Mapping):
-                return {name: numeric for name, numeric in wanted.items() if name not in added}
-            return [name for name in wanted if name not in added]
-
-        for table in table_pieces(self.path, self._sheet, used_in_file, size):
-            codes = np.zeros(len(table.cells), np.int8)
-            constants = {name: pd.Categorical.from_codes(codes, [value]) for name, value in added.items()}
-            yield table.with_cells(table.cells.assign(**constants)) if constants else table
-
-
-class FrameLog(_Columns):
-    """A pandas frame or an Arrow table. Its rows count from 1."""
-
-    def __init__(self, frame: Any, roles: Mapping[str, str]) -> None:
+    def __init__(self, frame: Any, roles: Mapping[str, str], first: int = 1) -> None:
         super().__init__("the data frame")
         self.roles = dict(roles)
         self._frame = frame
-        self._first = 1
+        self._first = first
 
-    def fingerprint(self) -> str:
-        return ""
-
-    def has_changed(self, *, thorough: bool) -> bool:
-        return False
+    @cached_property
+    def field_names(self) -> list[str]:
+        return frame_columns(self._frame, self.path)
 
     def split(self, size: int) -> list[Log]:
         rows = size // BYTES_OF_A_ROW
-        pieces = []
-        for start in range(0, len(self._frame), rows):
-            pieces.append(piece := copy.copy(self))
-            piece._frame = getattr(self._frame, "iloc", self._frame)[start : start + rows]
-            piece._first = self._first + start
-        return [*pieces] or [self]
+        by_position = getattr(self._frame, "iloc", self._frame)
+        starts = range(0, max(1, len(self._frame)), rows)
+        return [FrameLog(by_position[start : start + rows], self.roles, start + 1) for start in starts]
 
-    def _tables(self, used: Used, size: int | None) -> Iterator[Table]:
-        return frame_pieces(self._frame, self.path, self._first, used)
+    def _tables(self, columns: Columns, size: int | None) -> Iterator[Table]:
+        return frame_pieces(self._frame, self.path, self._first, columns)
 
     def _raw(self, table: Table, name: str, fields: Fields) -> pd.Series:
         return table.cells[table.column("data.context", name)]
@@ -268,14 +255,11 @@ def read_catalogue(path: Path, id_column: str, categorical: Collection[str]) -> 
     }
 
 
-def _numbers_or_none(table: Table, column: str, *, strict: bool) -> np.ndarray | None:
-    """Return `Table.numbers`. Unless `strict`, a column that mixes numbers and text counts as text."""
-    try:
-        return table.numbers(column)
-    except InputError:
-        if strict:
-            raise
-        return None
+def _has_exact_numbers(table: Table, column: str) -> bool:
+    """Tell whether a column holds only numbers, and no ids so long that floats would round them."""
+    with suppress(InputError):
+        return (numbers := table.numbers(column)) is not None and not (np.abs(numbers) >= _EXACT_FLOATS).any()
+    return False
 
 
 def _as_number(text: str) -> float | None:
@@ -286,40 +270,34 @@ def _as_number(text: str) -> float | None:
 
 
 def _distinct(table: Table, column: str) -> tuple[np.ndarray, list[str]]:
-    """Return each row's index into the column's distinct values, and those as text. A null is ""."""
+    """Do as `Table.factorize`, but without trimming, and without converting every row to text."""
     cells = table.cells[column].array
     try:
-        codes, values = _category_codes(cells) or pd.factorize(cells)
-        texts = [value if isinstance(value, str) else _printed(value) for value in values.tolist()]
+        codes, distinct = (
+            (cells.codes, cells.categories) if _uses_every_category(cells) else pd.factorize(cells)
+        )
+        values = distinct.tolist()
+        if any(isinstance(value, bytes | tuple) for value in values):
+            raise TypeError
     except TypeError:
         raise InputError(f"{table.name}: {column} holds lists or records; a row has one value.") from None
-    return (codes % (len(texts) + 1), [*texts, ""]) if codes.min() < 0 else (codes, texts)
+    texts = list(map(str, values))
+    return (codes.astype(np.intp) % (len(texts) + 1), [*texts, ""]) if codes.min() < 0 else (codes, texts)
 
 
-def _category_codes(cells: Any) -> tuple[np.ndarray, Any] | None:
-    """Return what `factorize` would without its hashing, if these are categories that all occur."""
+def _uses_every_category(cells: Any) -> bool:
     if not isinstance(cells, pd.Categorical):
-        return None
-    codes = cells.codes.astype(np.intp)
-    counts = np.bincount(codes + 1, minlength=len(cells.categories) + 1)
-    return (codes, cells.categories) if counts[1:].all() else None
-
-
-def _printed(value: Any) -> str:
-    if isinstance(value, bytes | tuple):
-        raise TypeError
-    return str(value)
+        return False
+    return bool(np.bincount(cells.codes.astype(np.intp) + 1, minlength=len(cells.categories) + 1)[1:].all())
 
 
 def _arms(table: Table, column: str) -> tuple[np.ndarray, list[Arm]]:
     codes, texts = _distinct(table, column)
     texts = [text.strip() for text in texts]
-    # Among words, NA may well be a name.
     has_words = any(text.lower() not in MISSING and not re.fullmatch(WHOLE_NUMBER, text) for text in texts)
-    absent = np.array([text.lower() in MISSING and not (text == "NA" and has_words) for text in texts])
-    if absent.any():
-        table.refuse(column, absent[codes], "every row needs one. Fill it in or remove the row.")
-    return _merged(codes, texts)
+    table.require_names(column, codes, texts, among_words=has_words)
+    codes, names = _merged(codes, texts)
+    return codes.astype(np.min_scalar_type(len(names))), names
 
 
 def _texts(table: Table, column: str, known: Collection[str]) -> pd.Categorical:

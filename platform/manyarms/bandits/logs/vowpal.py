@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from manyarms.bandits.logs.log import SMALLEST_PROPENSITY, Batch, Fields, unit_hashes
-from manyarms.bandits.logs.sparse import MAX_FEATURES, ROUNDED_ONE, Decision, SparseLog
+from manyarms.bandits.logs.sparse import MAX_FEATURES, ROUNDED_ONE, ParsedRow, SparseLog
 from manyarms.tables.files import File, text_head
 from manyarms.tables.tables import LARGEST, NUMBER
 from manyarms_models.bandits.features import merged
@@ -98,7 +98,7 @@ class VowpalLog(SparseLog):
         except _Unusual:
             return None
 
-    def _decisions(self, lines: Iterable[tuple[int, str]]) -> Iterator[Decision]:
+    def _decisions(self, lines: Iterable[tuple[int, str]]) -> Iterator[ParsedRow]:
         if self.has_items:
             groups = itertools.groupby(self._lines(lines), bool)
             return filter(
@@ -120,7 +120,7 @@ class VowpalLog(SparseLog):
                 words.pop()
             yield _Line(number, words, features)
 
-    def _single(self, line: _Line) -> Decision | None:
+    def _single(self, line: _Line) -> ParsedRow | None:
         """Read a `--cb` line. The words beside its label are the other actions that were on offer."""
         words = line.words[self._dialect == "cb_eval" :]
         offered = [self._action(line, word) for word in words] if len(words) > 1 else []
@@ -128,9 +128,9 @@ class VowpalLog(SparseLog):
             self._note_unlabelled(line.number)
             return None
         label = labels[self._observed(line, labels)]
-        return Decision(line.number, self._action(line, label), *self._label(line, label), line, offered)
+        return ParsedRow(line.number, self._action(line, label), *self._label(line, label), line, offered)
 
-    def _block(self, lines: list[_Line]) -> Decision | None:
+    def _block(self, lines: list[_Line]) -> ParsedRow | None:
         shared = lines[0] if lines[0].words[:1] == ["shared"] else None
         actions = lines[bool(shared) :]
         chosen = [place for place, line in enumerate(actions) if any(":" in word for word in line.words)]
@@ -147,7 +147,7 @@ class VowpalLog(SparseLog):
             return None
         line = actions[observed[0]]
         outcome = self._label(line, line.words[0])
-        return Decision(line.number, observed[0], *outcome, shared, range(len(actions)), actions)
+        return ParsedRow(line.number, observed[0], *outcome, shared, range(len(actions)), actions)
 
     def _observed(self, line: _Line, labels: list[str]) -> int:
         """Return the index of the label that counts: the first that has a probability."""

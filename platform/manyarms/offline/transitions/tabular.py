@@ -27,7 +27,7 @@ from manyarms.offline.transitions.pieces import (
 )
 from manyarms.tables.files import numbered_lines
 from manyarms.tables.parquet import open_parquet
-from manyarms.tables.reader import table_pieces
+from manyarms.tables.reader import TableFile
 from manyarms.tables.tables import Table
 
 _LISTABLE = (*VECTORS, "actions")
@@ -124,15 +124,11 @@ def table_piece(
 
 
 def text_pieces(path: Path, naming: Naming, sheet: str | None = None) -> Iterator[Piece]:
-    columns: dict[Role, list[str]] = {}
-
-    def used(first: Table) -> list[str]:
-        columns.update(column_roles(list(first.cells.columns), naming, first.name))
-        return list(dict.fromkeys(chain(*columns.values())))
-
+    file = TableFile(path, sheet)
+    columns = column_roles(file.column_names(), naming, str(path))
     # Splitting a piece takes some 30 times its size in memory, and a fixed time besides.
     size = max(_SMALLEST_PIECE, path.stat().st_size // _PIECES)
-    for table in table_pieces(path, sheet, used, size):
+    for table in file.pieces(dict.fromkeys(chain(*columns.values())), size):
         yield _piece(table, columns)
 
 

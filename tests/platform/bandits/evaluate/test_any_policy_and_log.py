@@ -78,11 +78,10 @@ def test_pieces_that_the_spool_cannot_keep_are_parsed_again(room, monkeypatch):
     log = clicks(900).assign(user_id=lambda log: log.index // 3)
     as_csv(log, "log.csv")
     monkeypatch.setattr("manyarms.bandits.evaluate.scan._MIN_PIECE_BYTES", 3000)
-    monkeypatch.setattr("manyarms.bandits.evaluate.plan._latest_summary", {})
     if room == "a full disk":
         monkeypatch.setattr("tempfile.TemporaryFile", partial(open, "/dev/full", "r+b"))
     else:
-        monkeypatch.setattr("manyarms.bandits.evaluate.scan._MAX_SPOOL_BYTES", room)
+        monkeypatch.setattr("manyarms.bandits.evaluate.pieces._MAX_SPOOL_BYTES", room)
     assert_same(*(manyarms.evaluate(each, ALWAYS_B, context=CONTEXT) for each in ("log.csv", log)))
 
 

@@ -12,7 +12,7 @@ from manyarms import InputError, ItemBandit, LiveBandit, ParametricBandit, RunEr
 from manyarms.bandits.evaluate.job import EvaluateJob
 from manyarms.bandits.evaluate.verdict import Support, findings
 from manyarms.core.source import Source
-from manyarms_models.estimators import Evidence
+from manyarms_models.estimators.off_policy import Evidence
 from tests.platform.bandits.evaluate.support import UNIFORM, clicks, evaluate, experiment, finished, value
 from tests.support import ROOT, crash
 

@@ -1,9 +1,11 @@
 import os
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import ray
 
 import manyarms
 from manyarms import InputError
@@ -70,5 +72,22 @@ def test_a_worker_that_lacks_the_file_is_sent_it():
     log = TableLog(Path("log.csv").resolve(), {"arm": "arm", "reward": "reward"})
     log.fingerprint()
     log._start_digest = "that of another machine's file"
-    summary = scan_log([log], Scan(Fields(), None, "", False, False), Resources(2, 1, 0, "cpu"))
+    summary = scan_log([log], Scan(Fields(), None, "", False, False), Resources(2, 1, 0, "cpu"), keep=False)
     assert (summary.rows, len(summary.pieces)) == (len(rewards), 3)
+
+
+def test_what_workers_parsed_is_kept_for_later_passes_and_parsed_again_once_they_are_lost():
+    rewards = clicks(500).reward.tolist()
+    log = TableLog(Path("log.csv").resolve(), {"arm": "arm", "reward": "reward"})
+    log.fingerprint()
+    pieces = scan_log(
+        [log], Scan(Fields(), None, "", False, False), Resources(2, 1, 0, "cpu"), keep=True
+    ).pieces
+
+    def read():
+        return [r for piece in pieces for _, batch in piece.batches(Fields(), 0, 500) for r in batch.rewards]
+
+    with mock.patch.object(TableLog, "batches", side_effect=AssertionError):
+        assert read() == rewards
+    with mock.patch("ray.get", side_effect=ray.exceptions.OwnerDiedError("", None, "")):
+        assert read() == rewards

@@ -59,5 +59,5 @@ def test_the_log_and_the_service_give_the_same_features(context, action, slot):
     assert entries(offer["context"]) == entries(merged([served, *in_slot]))
     assert entries(offer["items"][0]) == entries(call.items[0])
 
-    encoding = scan_log([log], Scan(Fields(None), None, "", False, False), None).encoding
+    encoding = scan_log([log], Scan(Fields(None), None, "", False, False), None, keep=False).encoding
     assert_equal(encoding.encode(served), encoding.encode(next(log.batches(Fields(None))).context)[0])
