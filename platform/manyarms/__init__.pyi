@@ -39,7 +39,7 @@ from .federated.api import federate as federate
 from .federated.training.looped import LocalRound as LocalRound
 from .interop.federatedscope import export_federatedscope as export_federatedscope
 from .interop.federatedscope import import_federatedscope as import_federatedscope
-from .knobs.atune import atune_optimizer as atune_optimizer
+from .knobs.atune_optimizer import atune_optimizer as atune_optimizer
 from .offline.trainer import offline_trainer as offline_trainer
 from .offline.transitions.reading import read_transitions as read_transitions
 from .tune.searcher import KnobSearcher as KnobSearcher

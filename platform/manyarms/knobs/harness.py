@@ -1,6 +1,5 @@
 """What is tuned and how it is measured, whether an experiment says so itself or through A-Tune's files."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from manyarms.core.imports import Reference
 from manyarms.errors import SettingError, as_setting_error
-from manyarms.knobs.commands import Control, Setting, as_text, could_run_output
+from manyarms.knobs.commands import Control, Setting, as_text
 from manyarms.knobs.settings import KnobsSettings, MetricSettings
 from manyarms.knobs.shell import variable_name
 from manyarms.knobs.system import System
@@ -18,25 +17,24 @@ from manyarms_models.knobs import Config, EngineName, Knob, KnobSpace, magnitude
 _BASELINE_DRAWS = 200
 
 
-def plain_settings(config: Config) -> dict[str, Setting]:
-    return {name: Setting(as_text(value)) for name, value in config.items()}
-
-
-@dataclass(frozen=True)
+@dataclass
 class Harness:
     """The knobs, their commands and the metrics."""
 
-    knobs: dict[str, Knob]
-    controls: dict[str, Control]
+    knobs: dict[str, Knob] = field(default_factory=dict)
+    controls: dict[str, Control] = field(default_factory=dict)
     """For the knobs that are set on the system."""
-    metrics: dict[str, MetricSettings]
+    metrics: dict[str, MetricSettings] = field(default_factory=lambda: {"value": MetricSettings()})
     defaults: Config = field(default_factory=dict)
     """The baseline of each knob that cannot be read."""
     invented: list[str] = field(default_factory=list)
     """The knobs whose default is only their first value, since the experiment gives none."""
     constraints: list[str] = field(default_factory=list)
     only_if: dict[str, str] = field(default_factory=dict)
-    settings_for: Callable[[Config], Mapping[str, Setting]] = plain_settings
+    sources: list[tuple[str, str, str, str]] = field(default_factory=list)
+    """A-Tune's `depend_on`, as (knob, target, value, name): `$name` while the target has that value."""
+    multiples: dict[str, str] = field(default_factory=dict)
+    """A-Tune's `multiple`: by knob, the one by whose value its own is multiplied."""
     benchmark: str | None = None
     objective: Reference | None = None
     stop: str | None = None
@@ -49,49 +47,39 @@ class Harness:
 
     @classmethod
     def of(cls, settings: KnobsSettings) -> "Harness":
-        objective = (
-            Reference("objective", settings.objective, settings.folder) if settings.objective else None
-        )
-        if objective:
-            objective.load()
-        for name, metric in settings.metrics.items():
-            if could_run_output(metric.command or ""):
-                raise SettingError(
-                    f"metrics.{name}.command",
-                    "it could run $out as shell code. Pipe it into a filter instead.",
-                )
-        knobs = settings.knobs
-        defaults: dict[str, Any] = {}
+        harness = cls(benchmark=settings.benchmark, stop=settings.stop, start=settings.start)
+        if settings.objective:
+            harness.objective = Reference("objective", settings.objective, settings.folder)
+            harness.objective.load()
+        harness.knobs = {name: knob.domain() for name, knob in settings.knobs.items()}
         variables: dict[str, str] = {}
-        domains = {name: knob.domain() for name, knob in knobs.items()}
-        conditions: dict[str, str] = {}
-        for name, knob in knobs.items():
+        for name, knob in settings.knobs.items():
             if knob.only_if:
-                conditions[name] = knob.only_if
+                harness.only_if[name] = knob.only_if
                 with as_setting_error(f"knobs.{name}.only_if"):
-                    KnobSpace(domains, only_if=conditions)
+                    KnobSpace(harness.knobs, only_if=harness.only_if)
             if settings.benchmark and (twin := variables.setdefault(variable_name(name), name)) != name:
                 raise SettingError(
                     "knobs", f"{twin} and {name} would both be {variable_name(name)}. Rename one."
                 )
-            if knob.get is None:
-                defaults[name] = knob.default if knob.has_default else (knob.range or knob.options or [0])[0]
-        return cls(
-            knobs=domains,
-            controls={
-                name: Control(knob.get, knob.set or "", knob.restart)
-                for name, knob in knobs.items()
-                if knob.set or knob.restart
-            },
-            metrics=settings.effective_metrics(),
-            defaults=defaults,
-            invented=[name for name in defaults if not knobs[name].has_default],
-            only_if=conditions,
-            benchmark=settings.benchmark,
-            objective=objective,
-            stop=settings.stop,
-            start=settings.start,
-        )
+            if knob.set or knob.restart:
+                harness.controls[name] = Control(knob.get, knob.set or "", knob.restart)
+            if knob.get is None and knob.has_default:
+                harness.defaults[name] = knob.default
+            elif knob.get is None:
+                harness.defaults[name] = (knob.range or knob.options or [0])[0]
+                harness.invented.append(name)
+        harness.metrics = settings.effective_metrics()
+        return harness
+
+    def settings_for(self, config: Config) -> dict[str, Setting]:
+        """Return what each knob's `set` is given for this configuration."""
+        values = {name: as_text(value) for name, value in config.items()}
+        names = {knob: name for knob, target, value, name in self.sources if values.get(target) == value}
+        for knob, target in self.multiples.items():
+            if knob in config:
+                values[knob] = str(int((magnitude(config[knob]) or 0) * (magnitude(config.get(target)) or 0)))
+        return {knob: Setting(value, names.get(knob, "")) for knob, value in values.items()}
 
     def baseline(self, system: System | None) -> Config:
         """Return the system's values and the defaults. Test first that unusual originals can be set."""

@@ -43,7 +43,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
 
     def __init__(self, settings: KnobsSettings) -> None:
         harness = from_atune(settings.atune) if settings.atune else Harness.of(settings)
-        harness = replace(harness, constraints=harness.constraints + settings.constraints)
+        harness.constraints += settings.constraints
         super().__init__(_with_defaults(settings, harness))
         self.total = settings.trials or harness.trials
         self._harness = harness

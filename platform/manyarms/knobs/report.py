@@ -6,9 +6,9 @@ from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
-import yaml
 
 from manyarms.core.job import Metrics, Result
+from manyarms.core.yaml_files import dump_yaml
 from manyarms.knobs.commands import as_text
 from manyarms.knobs.quantities import format_quantity
 from manyarms.knobs.scoring import COMBINED, Readings, Scoring, Trial, config_from_json
@@ -40,9 +40,7 @@ def best_configuration(result: Result) -> list[Figure]:
     elif not result["improved"]:
         caption = "It was not confirmed to be better than the baseline."
     config = config_from_json(result["baseline_config"] | result["best_config"])
-    return [
-        Code("The best configuration", caption, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-    ]
+    return [Code("The best configuration", caption, dump_yaml(config))]
 
 
 def summary(result: Result) -> dict[str, str]:

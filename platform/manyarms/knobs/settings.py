@@ -8,20 +8,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import (
-    AfterValidator,
-    ConfigDict,
-    Field,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from manyarms.core.files import to_json
 from manyarms.core.folder import RunFolder
 from manyarms.core.settings import Block, Count, FilePath, JobSettings, OneOrMany, locate
 from manyarms.errors import SettingError, as_setting_error
-from manyarms.knobs.commands import VALUE_VARIABLE, Control
+from manyarms.knobs.commands import VALUE_VARIABLE, Control, could_run_output
 from manyarms.knobs.quantities import Quantity, format_quantity, parse_quantity
 from manyarms_models.knobs import EngineName, Goal, Knob, Options, Range, plain
 
@@ -191,10 +184,8 @@ class MetricSettings(Block):
     @property
     def is_condition(self) -> bool:
         """Whether it is given a bound and nothing else to aim for. `min: 0` only checks the readings."""
-        has_no_aim = "goal" not in self.model_fields_set and not (
-            "weight" in self.model_fields_set and self.weight
-        )
-        return has_no_aim and (self.max is not None or self._has_only_a_floor)
+        has_aim = "goal" in self.model_fields_set or ("weight" in self.model_fields_set and self.weight)
+        return not has_aim and (self.max is not None or self._has_only_a_floor)
 
     def as_condition(self) -> Self:
         """Return a copy that counts only for its bound."""
@@ -213,10 +204,12 @@ class MetricSettings(Block):
         return bound
 
     @model_validator(mode="after")
-    def _bounds_leave_room(self) -> Self:
+    def _is_usable(self) -> Self:
         low, high = map(_quantity, (self.min, self.max))
         if low and high and low.value > high.value:
             raise SettingError("min", "it is above max, so no reading could meet both.")
+        if could_run_output(self.command or ""):
+            raise SettingError("command", "it could run $out as shell code. Pipe it into a filter instead.")
         return self
 
     @field_validator("pattern")

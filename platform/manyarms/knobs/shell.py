@@ -53,29 +53,16 @@ class Shell:
 
         `may_linger` lets what it started in the background live on, as a server must.
         """
-        scratch = self._scratch_folder()
-        with tempfile.TemporaryFile("a+b", dir=scratch) as file:
-            status = self._wait(what, command, variables, file, file, may_linger)
-            output = _text(file)
-            self._require_success(what, status, output, scratch)
-        return output
+        return self._execute(what, command, variables, may_linger, errors_apart=False)[0]
 
     def answer(
         self, what: str, command: str, variables: Mapping[str, str], *, may_linger: bool = True
     ) -> str:
         """Run a command and return only its standard output, trimmed, so that no warning becomes a value."""
-        scratch = self._scratch_folder()
-        with (
-            tempfile.TemporaryFile("a+b", dir=scratch) as out,
-            tempfile.TemporaryFile("a+b", dir=scratch) as errors,
-        ):
-            status = self._wait(what, command, variables, out, errors, may_linger)
-            answer = _text(out).strip()
-            complaint = _text(errors)
-            self._require_success(what, status, f"{answer}\n{complaint}".lstrip(), scratch)
-        if complaint.strip() and not answer:  # a pipeline hides all statuses but its last
+        answer, complaint = self._execute(what, command, variables, may_linger, errors_apart=True)
+        if complaint.strip() and not answer.strip():  # a pipeline hides all statuses but its last
             raise TrialFailed(f"{what} printed only an error", complaint)
-        return answer
+        return answer.strip()
 
     def run_on(self, what: str, command: str, output: str, variables: Mapping[str, str]) -> str:
         """Run a command in which `$out` is that output. It comes from a file, so it may be of any size."""
@@ -93,38 +80,39 @@ class Shell:
                 return folder
         raise DiskFull(f"there is no space left in {tempfile.gettempdir()}")
 
-    def _wait(
-        self,
-        what: str,
-        command: str,
-        variables: Mapping[str, str],
-        out: IO[bytes],
-        errors: IO[bytes],
-        may_linger: bool,
-    ) -> int | None:
-        """Run a command and return its exit status, or `None` after a time-out."""
+    def _execute(
+        self, what: str, command: str, variables: Mapping[str, str], may_linger: bool, *, errors_apart: bool
+    ) -> tuple[str, str]:
+        """Run a command, and return its standard output and its standard error."""
         logger.debug("Running %s: %s", what, command)
-        try:
-            process = subprocess.Popen(
-                ["sh", "-c", command],
-                cwd=self.folder,
-                env={**os.environ, **variables},
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=errors,
-                start_new_session=True,  # Ctrl-C is ours to handle
-            )
-        except (OSError, ValueError) as error:
-            raise TrialFailed(f"{what} could not start: {error}") from None
-        status = None
-        try:
-            with group_ending_with_us(process.pid), suppress(subprocess.TimeoutExpired):
-                status = process.wait(self.timeout)
-        finally:
-            if status is None or not may_linger:
-                end_group(process.pid)
-            process.wait()
-        return status
+        scratch = self._scratch_folder()
+        with (
+            tempfile.TemporaryFile("a+b", dir=scratch) as out,
+            tempfile.TemporaryFile("a+b", dir=scratch) as err,
+        ):
+            try:
+                process = subprocess.Popen(
+                    ["sh", "-c", command],
+                    cwd=self.folder,
+                    env={**os.environ, **variables},
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=err if errors_apart else out,
+                    start_new_session=True,  # Ctrl-C is ours to handle
+                )
+            except (OSError, ValueError) as error:
+                raise TrialFailed(f"{what} could not start: {error}") from None
+            status = None
+            try:
+                with group_ending_with_us(process.pid), suppress(subprocess.TimeoutExpired):
+                    status = process.wait(self.timeout)
+            finally:
+                if status is None or not may_linger:
+                    end_group(process.pid)
+                process.wait()
+            printed = _text(out), _text(err)
+            self._require_success(what, status, "\n".join(filter(None, printed)), scratch)
+        return printed
 
     def _require_success(self, what: str, status: int | None, output: str, scratch: str) -> None:
         # The command's own files are likely to be in the temporary folder too.

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -182,24 +182,13 @@ class System:
 
     def _set_each(self, due: Mapping[str, Setting], variables: Mapping[str, str]) -> dict[str, TrialFailed]:
         """Set knobs, retrying those that fail while others succeed, since knobs may bound each other."""
-        failures = {}
-        for name, setting in due.items():
-            try:
-                self._set(name, setting, variables)
-            except TrialFailed as failure:
-                failures[name] = failure
+        failures = _failures(due, lambda name: self._set(name, due[name], variables))
         if 0 < len(failures) < len(due):
             return self._set_each({name: due[name] for name in failures}, variables)
         return failures
 
     def _confirm_each(self, wanted: Mapping[str, Setting], names: Collection[str]) -> dict[str, TrialFailed]:
-        failures = {}
-        for name in names:
-            try:
-                self._confirm(name, wanted[name])
-            except TrialFailed as failure:
-                failures[name] = failure
-        return failures
+        return _failures(names, lambda name: self._confirm(name, wanted[name]))
 
     def _set(self, name: str, setting: Setting, variables: Mapping[str, str]) -> None:
         control = self._controls[name]
@@ -234,18 +223,27 @@ class System:
         self._current[name] = setting
 
     def _restart(self, variables: Mapping[str, str]) -> None:
-        stopping = None
+        stopping = ""
         try:
             self._shell.run("stop", self._stop or "", variables)
         except TrialFailed as failure:
-            stopping = failure  # the last configuration may have brought it down already
+            stopping = failure.output  # the last configuration may have brought it down already
         try:
             self._shell.run("start", self._start or "", variables)
         except TrialFailed as failure:
-            raise TrialFailed(
-                failure.reason, (stopping.output if stopping else "") + failure.output
-            ) from None
+            raise TrialFailed(failure.reason, stopping + failure.output) from None
         self._needs_restart = False
+
+
+def _failures(names: Iterable[str], attempt: Callable[[str], None]) -> dict[str, TrialFailed]:
+    """Try something for each knob, and return the failures by name."""
+    failures = {}
+    for name in names:
+        try:
+            attempt(name)
+        except TrialFailed as failure:
+            failures[name] = failure
+    return failures
 
 
 def _command(what: str, control: Control, setting: Setting, **options: bool) -> tuple[str, dict[str, str]]:

@@ -11,7 +11,9 @@ import pytest
 import manyarms
 from manyarms import InputError
 from manyarms.core.yaml_files import dump_yaml
-from manyarms.knobs.atune import Domain
+from manyarms.knobs.atune import from_atune
+from manyarms.knobs.atune_optimizer import Domain
+from manyarms.knobs.settings import ATuneSettings
 from tests.support import outside_data, rows_of
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:.*line \d+")
@@ -199,6 +201,32 @@ def test_irregularities_are_named_by_line(monkeypatch):
     assert re.search(
         r"(?s)line 1: lines end in CRLF.*line 9: a: there is no dtype.*line 13: a: an option is empty", said
     )
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"), [("True", True), ("'TRUE'", True), ("yes", True), ("No", False)]
+)
+def test_true_and_false_are_read_in_any_spelling(written, meant):
+    write([knob("a", needrestart="FLAG"), knob("b", skip="FLAG")])
+    Path("s.yaml").write_text(Path("s.yaml").read_text().replace("FLAG", written))
+    controls = from_atune(ATuneSettings(server="s.yaml")).controls
+    assert (controls["a"].restart, "b" not in controls) == (meant, meant)
+
+
+def test_a_flag_that_is_neither_true_nor_false_is_named(monkeypatch):
+    write([knob("a", needrestart="ture")])
+    assert "needrestart is neither true nor false" in checked(monkeypatch, server="s.yaml")
+
+
+def test_knobs_share_keys_through_an_anchor():
+    Path("s.yaml").write_text(
+        "object:\n"
+        "- {name: a, info: &common {get: cat a, set: echo $value > a, needrestart: true,\n"
+        "                           type: continuous, dtype: int, scope: [1, 4]}}\n"
+        "- {name: b, info: {<<: *common, scope: [1, 9]}}\n"
+    )
+    harness = from_atune(ATuneSettings(server="s.yaml"))
+    assert (harness.controls["b"].restart, harness.knobs["b"].size) == (True, 9)
 
 
 def test_the_pipe_protocol():
