@@ -1,17 +1,15 @@
-from ._engines import Engine, History, pareto_indices
+from ._engines import pareto_indices
 from ._env import KnobEnv
 from ._knobs import Chain, Knob, Options, Range, magnitude, plain
 from ._space import Config, KnobSpace, SpaceExhausted
-from ._surrogate import Surrogate, gaussian_ranks
+from ._surrogate import Surrogate
 from ._tuner import EngineName, Goal, KnobTuner
 
 __all__ = [
     "Chain",
     "Config",
-    "Engine",
     "EngineName",
     "Goal",
-    "History",
     "Knob",
     "KnobEnv",
     "KnobSpace",
@@ -20,7 +18,6 @@ __all__ = [
     "Range",
     "SpaceExhausted",
     "Surrogate",
-    "gaussian_ranks",
     "magnitude",
     "pareto_indices",
     "plain",

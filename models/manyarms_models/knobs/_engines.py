@@ -10,10 +10,11 @@ import numpy as np
 from scipy.special import log_ndtr, ndtr, stdtrit
 
 from manyarms_models.knobs._space import KnobSpace
-from manyarms_models.knobs._surrogate import Surrogate, capped_scores, gaussian_ranks, standardised, thinned
+from manyarms_models.knobs._surrogate import Surrogate, capped_scores, gaussian_ranks, standardised
 from manyarms_models.state import State, Stateful
 
 Acquisition = Callable[[np.ndarray], np.ndarray]
+_MAX_FITTED = 120  # so that a suggestion costs the same however long the search is
 _PARENTS = 5
 _MUTANTS = 200
 _RANDOM_CANDIDATES = 100
@@ -122,17 +123,21 @@ class History(NamedTuple):
     points: np.ndarray
     costs: np.ndarray
     pending: np.ndarray
-    excess: np.ndarray = np.zeros((0, 0))
-    metrics: np.ndarray = np.zeros((0, 0))
+    excess: np.ndarray
+    metrics: np.ndarray
 
     def best_first(self) -> "History":
         """Select the trials to fit, best first. Those within their bounds come before the others."""
-        excess, metrics = (
-            a if a.size else np.zeros((len(self.costs), 0)) for a in (self.excess, self.metrics)
+        missed = np.where(np.isnan(self.costs), np.inf, np.fmax(self.excess, 0).sum(axis=1))
+        rows = np.lexsort([self.costs, missed])
+        if len(rows) > _MAX_FITTED:  # keep the best, and an even spread of the rest
+            best = _MAX_FITTED // 3
+            rows = np.append(
+                rows[:best], rows[np.linspace(best, len(rows) - 1, _MAX_FITTED - best).astype(int)]
+            )
+        return History(
+            self.points[rows], self.costs[rows], self.pending, self.excess[rows], self.metrics[rows]
         )
-        missed = np.where(np.isnan(self.costs), np.inf, np.fmax(excess, 0).sum(axis=1))
-        rows = thinned(np.lexsort([self.costs, missed]))
-        return History(self.points[rows], self.costs[rows], self.pending, excess[rows], metrics[rows])
 
 
 class Engine(Stateful):

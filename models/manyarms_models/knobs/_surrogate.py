@@ -8,9 +8,6 @@ from scipy.special import ndtri
 
 from manyarms_models.knobs._space import KnobSpace
 
-MAX_FITTED = 120
-"""The most trials in one fit, so that a suggestion costs the same however long the search is."""
-
 _STEPS = 4
 _PRIOR_WEIGHT = 2.0
 _PRIOR_DENSE_WEIGHT = 4.0
@@ -55,15 +52,6 @@ def standardised(values: np.ndarray) -> np.ndarray:
     return (values - values.mean()) / (values.std() or 1.0)
 
 
-def thinned(order: np.ndarray) -> np.ndarray:
-    """Keep at most `MAX_FITTED` rows, which come best first: the best, and an even spread of the rest."""
-    if len(order) <= MAX_FITTED:
-        return order
-    best = MAX_FITTED // 3
-    spread = np.linspace(best, len(order) - 1, MAX_FITTED - best).astype(int)
-    return np.concatenate([order[:best], order[spread]])
-
-
 class Surrogate:
     """Gaussian-process regression with a Matérn 5/2 kernel and a learnt weight for each knob.
 
@@ -106,9 +94,7 @@ class Surrogate:
             pending: Points still being measured. They count as average, which steers the search elsewhere.
             steps: How many gradient steps the parameters take.
         """
-        kept = thinned(np.argsort(-scores, kind="stable"))
-        features = self._encode(points[kept])
-        scores = scores[kept]
+        features = self._encode(points)
         for step in range(steps):
             gradient = self._gradient(features, scores)
             self.parameters = self.parameters + np.clip(gradient * 0.5 / (1 + step / 3), -0.5, 0.5)

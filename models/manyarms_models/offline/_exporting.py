@@ -1,13 +1,13 @@
 """An `OfflinePolicy` as a torch module."""
 
-import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from manyarms_models.exporting import Traceable
-from manyarms_models.offline._policy import OfflinePolicy, as_module
+from manyarms_models.offline._policy import CustomNetwork, OfflinePolicy
 
 
 def traceable_policy(policy: OfflinePolicy) -> Traceable:
@@ -27,29 +27,24 @@ def traceable_policy(policy: OfflinePolicy) -> Traceable:
 
 
 class _Actor(nn.Module):
-    """The steps of `OfflinePolicy.act`."""
+    """A copy of the policy with tensors in place of its arrays."""
 
     def __init__(self, policy: OfflinePolicy) -> None:
         super().__init__()
-        self.scores = as_module(policy._scores)
-        self.behaviour = as_module(policy._behaviour) if policy._behaviour and policy._threshold else None
-        self.threshold = policy._threshold
-        self.centre = torch.tensor(policy._centre)
-        self.scale = torch.tensor(policy._scale)
-        self.closed = None if policy._allowed is None else torch.tensor(~policy._allowed)
-        self.bounds = None if policy._bounds is None else torch.tensor(np.array(policy._bounds))
+        policy.act(np.zeros((1, policy.features)))  # raises if a network's code is missing
+        parts = policy._arguments() | {"categories": None}
+        self.networks = nn.ModuleList(
+            part.module
+            for part in parts.values()
+            if isinstance(part, CustomNetwork) and part.module is not None
+        )
+        self.policy: Any = OfflinePolicy(**{name: _as_tensors(part) for name, part in parts.items()})
 
     def forward(self, observations: Tensor) -> Tensor:
-        x = (observations.to(self.centre.dtype) - self.centre) / self.scale
-        scores = self.scores(x)
-        if self.bounds is not None:
-            low, high = self.bounds
-            return (low + (scores + 1) / 2 * (high - low)).clamp(low, high)
-        if self.behaviour is not None:
-            logits = self._masked(self.behaviour(x))
-            unlikely = logits - logits.amax(dim=1, keepdim=True) < math.log(self.threshold)
-            scores = scores.masked_fill(unlikely, -math.inf)
-        return self._masked(scores).argmax(dim=1)
+        return self.policy._choose(observations.to(self.policy._centre.dtype), torch)
 
-    def _masked(self, scores: Tensor) -> Tensor:
-        return scores if self.closed is None else scores.masked_fill(self.closed, -math.inf)
+
+def _as_tensors(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_as_tensors, value))
+    return torch.tensor(value) if isinstance(value, np.ndarray) else value

@@ -4,6 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import pairwise
 from numbers import Number
 from typing import Any
 
@@ -22,7 +23,6 @@ from manyarms_models.offline._policy import (
     OfflinePolicy,
     checked_network,
     checked_widths,
-    perceptron,
 )
 from manyarms_models.offline._transitions import Transitions, moments
 from manyarms_models.seeding import seeded_globals
@@ -65,15 +65,16 @@ class NeuralLearner(ABC):
         self.bounds = actions if isinstance(actions, Bounds) else None
         self.actions = len(actions.low) if isinstance(actions, Bounds) else actions
         self._allowed: np.ndarray | None = None
-        examples = None if isinstance(features, Number) else _checked_examples(features)
+        examples = None if isinstance(features, Number) else np.asarray(features)
+        if examples is not None and not _are_finite_rows(examples):
+            raise ValueError("features must be an observation's length, or finite observations, one a row.")
         width = features if examples is None else examples.shape[1]
         self.features = checks.whole_number("features", width, at_least=1)
         self.device = resolve_device(device)
         with seeded_globals(checks.seed_or_entropy(seed)):
             self._networks = nn.ModuleDict({name: self._build(name) for name in names}).to(self.device)
-        self._set_scaling(
-            *((np.zeros(self.features), np.ones(self.features)) if examples is None else moments(examples))
-        )
+        unscaled = np.zeros(self.features), np.ones(self.features)
+        self._set_scaling(*(unscaled if examples is None else moments(examples)))
         self._adam = torch.optim.Adam(self._networks.parameters(), lr=self.lr, fused=True)
 
     @property
@@ -163,9 +164,10 @@ class NeuralLearner(ABC):
 
     def _build(self, name: str) -> nn.Module:
         inputs, outputs = self._shape(name)
-        if self.network is None:
-            return perceptron(checked_widths(inputs, self.hidden, outputs))
-        return checked_network(self.network, inputs, outputs)
+        if self.network is not None:
+            return checked_network(self.network, inputs, outputs)
+        shapes = pairwise(checked_widths(inputs, self.hidden, outputs))
+        return nn.Sequential(*[layer for shape in shapes for layer in (nn.Linear(*shape), nn.ReLU())][:-1])
 
     def _set_scaling(self, centre: np.ndarray, scale: np.ndarray) -> None:
         self._centre = centre.astype(np.float32)
@@ -256,12 +258,7 @@ def continuous(actions: Any) -> Bounds:
     """Return the range of a Gymnasium `Box`, or of example actions, one a row."""
     rows = [np.ravel(actions.low), np.ravel(actions.high)] if hasattr(actions, "low") else actions
     examples = np.asarray(rows)
-    if (
-        examples.dtype.kind not in "iuf"
-        or examples.ndim != 2
-        or not examples.size
-        or not np.isfinite(examples).all()
-    ):
+    if not _are_finite_rows(examples):
         raise ValueError(
             "actions must give a finite range: a Box, [lowest, highest] as two vectors, or a log's "
             "continuous actions, one a row."
@@ -269,9 +266,6 @@ def continuous(actions: Any) -> Bounds:
     return Bounds.of(examples.astype(np.float32))
 
 
-def _checked_examples(features: Any) -> np.ndarray:
-    examples = np.asarray(features)
-    numbers = examples.dtype.kind in "biuf" and examples.ndim == 2 and examples.size
-    if not numbers or not np.isfinite([examples.min(), examples.max()]).all():
-        raise ValueError("features must be an observation's length, or finite observations, one a row.")
-    return examples
+def _are_finite_rows(examples: np.ndarray) -> bool:
+    are_numbers = examples.dtype.kind in "biuf" and examples.ndim == 2 and examples.size > 0
+    return are_numbers and bool(np.isfinite([examples.min(), examples.max()]).all())

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
@@ -63,38 +64,20 @@ class CustomNetwork:
 Network: TypeAlias = Layers | CustomNetwork
 
 
-def forward(network: Network, x: np.ndarray) -> np.ndarray:
-    if isinstance(network, CustomNetwork):
-        import torch
-
-        return as_module(network)(torch.from_numpy(x)).numpy(force=True)
-    for depth, (weights, biases) in enumerate(network):
-        x = (np.maximum(x, 0) if depth else x) @ weights.T + biases
-    return x
-
-
-def as_module(network: Network) -> "nn.Module":
+def forward(network: Network, x: Any) -> Any:
+    """Apply a network to rows: arrays, or for export tensors."""
+    if not isinstance(network, CustomNetwork):
+        for depth, (weights, biases) in enumerate(network):
+            x = (x.clip(min=0) if depth else x) @ weights.T + biases
+        return x
     import torch
 
-    if isinstance(network, CustomNetwork):
-        if network.module is None:
-            raise ValueError(
-                "This policy has a network of your own, and a file holds no code. "
-                "Use manyarms.load(path).with_network(YourNetwork)."
-            )
-        return network.module
-    with torch.device("meta"):
-        module = perceptron([network[0][0].shape[1], *(len(biases) for _, biases in network)])
-    arrays = (torch.tensor(array) for layer in network for array in layer)
-    module.load_state_dict(dict(zip(module.state_dict(), arrays, strict=True)), assign=True)
-    return module
-
-
-def perceptron(widths: Sequence[int]) -> "nn.Module":
-    from torch import nn
-
-    layers = [layer for shape in pairwise(widths) for layer in (nn.Linear(*shape), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
+    if network.module is None:
+        raise ValueError(
+            "This policy has a network of your own, and a file holds no code. "
+            "Use manyarms.load(path).with_network(YourNetwork)."
+        )
+    return network.module(x) if torch.is_tensor(x) else network.module(torch.from_numpy(x)).numpy(force=True)
 
 
 def checked_network(factory: NetworkFactory, inputs: int, outputs: int) -> "nn.Module":
@@ -283,17 +266,22 @@ class OfflinePolicy:
     def _replace(self, **changes: Any) -> Self:
         return type(self)(**self._arguments() | changes)
 
-    def _choose(self, observations: np.ndarray) -> np.ndarray:
+    def _choose(self, observations: Any, xp: ModuleType = np) -> Any:
+        """Choose for a batch. `xp` is numpy, or torch for a copy that holds tensors and is being exported."""
         x = (observations - self._centre) / self._scale
         scores = forward(self._scores, x)
         if self._bounds:
             low, high = self._bounds
             return (low + (scores + 1) / 2 * (high - low)).clip(low, high)
-        is_open = True if self._allowed is None else self._allowed
+
+        def masked(values: Any) -> Any:
+            return values if self._allowed is None else xp.where(self._allowed, values, -math.inf)
+
         if self._behaviour is not None and self._threshold:
-            logits = np.where(is_open, forward(self._behaviour, x), -np.inf)
-            is_open = logits - logits.max(axis=1, keepdims=True) >= math.log(self._threshold)
-        return np.where(is_open, scores, -np.inf).argmax(axis=1)
+            logits = masked(forward(self._behaviour, x))
+            is_likely = logits - xp.amax(logits, axis=1, keepdims=True) >= math.log(self._threshold)
+            scores = xp.where(is_likely, scores, -math.inf)
+        return masked(scores).argmax(1)
 
 
 def scores_are_finite(policy: OfflinePolicy, observations: np.ndarray) -> bool:
