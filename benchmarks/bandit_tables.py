@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manyarms.bandits.simulate.problem import Problem
+from manyarms.bandits.simulate.resumable_env import ResumableEnv
 from manyarms.bandits.simulate.settings import BanditSettings
 
 TUNED = "--cb_explore_adf --squarecb --gamma_scale 1000 -l 2 --loss0 -1 --loss1 1"
@@ -27,11 +28,8 @@ def data_block(table: Path | None) -> dict[str, Any]:
 
 def one_pass(table: Path | None, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The contexts and every arm's reward, in the order in which `job: bandit` plays them with this seed."""
-    problem = Problem.load(BanditSettings(job="bandit", data=data_block(table)))
-    maker = problem.maker(seed, 0, 1)
-    env = maker.build()
-    env.reset(seed=maker.reset_seed)
-    rollout = env.rollout(problem.rows)
+    problem = Problem.load(BanditSettings(job="bandit", data=data_block(table), seed=seed))
+    rollout = ResumableEnv(problem, 0).rollout(problem.rows)
     return rollout.observations, rollout.rewards
 
 

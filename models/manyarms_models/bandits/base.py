@@ -4,14 +4,20 @@ import copy
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from manyarms_models import checks
 from manyarms_models.bandits.budget import Pacer, Spending
-from manyarms_models.bandits.exploration import sample
+from manyarms_models.bandits.exploration import (
+    greedy_probabilities,
+    mix_with_uniform,
+    position_probabilities,
+    sample,
+)
 from manyarms_models.bandits.features import Encoding, Item, plain_tree
 from manyarms_models.settings import (
     Configured,
@@ -31,27 +37,68 @@ Candidates: TypeAlias = Sequence[Item] | None
 
 Budget: TypeAlias = NonNegative | None
 
+ChoiceRule: TypeAlias = Callable[[np.ndarray], np.ndarray]
+"""Maps what is added to each option's score to probabilities. Both are shaped (decisions, options).
+
+An option that is not allowed has the offset -inf.
+"""
+
 _WARM_UP_DECISIONS = 40
 _RECENT_CANDIDATES = 64
 
 
-class Scores(ABC):
-    """What a policy makes of one decision's candidates. It is valid until the policy next learns.
+@dataclass(slots=True)
+class Scores:
+    """A policy's view of the candidates of one decision, or of a batch. It is valid until it next learns.
 
-    Each result has an entry for each candidate, and none of them draws a random number.
+    Each result has an entry for each candidate, and only `draw` uses random numbers.
+
+    Attributes:
+        shape: The numbers of decisions and of options, which is the shape of all arrays here.
+        rule: The options' scores, if the best one wins. Otherwise the rule that gives their probabilities.
+        predict: Maps a slot to the expected rewards there.
+        epsilon: The share of decisions that is uniform.
+        view: The index that picks the results out of those arrays, such as 0 for a single decision.
+        costs: Under a budget, the predicted costs.
+        prices: The one or two prices of cost in force, each with its share of the decisions.
     """
 
-    @abstractmethod
+    shape: tuple[int, ...]
+    rule: np.ndarray | ChoiceRule
+    predict: Callable[[int], np.ndarray]
+    epsilon: float
+    view: Any = 0
+    costs: Any = 0.0
+    prices: Sequence[tuple[float, float]] = ()
+
     def probabilities(self, allowed: np.ndarray | None = None) -> np.ndarray:
         """Return each candidate's probability of being chosen from those that a boolean mask allows."""
+        if not self.prices:
+            return self.probabilities_at(0.0, allowed)
+        shares = [share * self.probabilities_at(price, allowed) for price, share in self.prices]
+        return np.minimum(np.sum(shares, axis=0), 1.0)
 
-    @abstractmethod
+    def probabilities_at(self, price: float, allowed: np.ndarray | None = None) -> np.ndarray:
+        """Return the probabilities when each score is lowered by this price times the candidate's cost."""
+        offsets = np.empty(self.shape)
+        offsets.fill(-np.inf)
+        offsets[self.view] = 0.0 if allowed is None else np.where(allowed, 0.0, -np.inf)
+        if price:
+            offsets -= price * self.costs
+        rule = self.rule
+        probabilities = rule(offsets) if callable(rule) else greedy_probabilities(rule + offsets)
+        if self.epsilon:
+            mix_with_uniform(probabilities, self.epsilon, offsets)
+        return probabilities[self.view]
+
     def expected_rewards(self, slot: int = 0) -> np.ndarray:
         """Return each candidate's predicted reward in this slot, with no exploration bonus."""
+        return self.predict(slot)[self.view]
 
     def preferences(self) -> np.ndarray:
         """Return the values by which to sort the candidates, where higher is better."""
-        return self.expected_rewards()
+        values = self.predict(0) if callable(self.rule) else self.rule
+        return (values - sum(price * share for price, share in self.prices) * self.costs)[self.view]
 
     def position_probabilities(self, slots: int) -> np.ndarray | None:
         """Return each candidate's probability of filling each slot, whatever fills the other slots.
@@ -59,32 +106,20 @@ class Scores(ABC):
         Returns:
             An array shaped (slots, candidates), or `None` if the policy has no closed form for it.
         """
-        return None
+        if callable(self.rule) or self.prices:
+            return None
+        return position_probabilities(self.rule[self.view], slots, self.epsilon)
 
-    def penalized(self, penalties: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
-        """Return what `probabilities` would if each candidate's score were lowered by its penalty."""
-        raise NotImplementedError("This policy cannot keep a budget.")
-
-
-class PricedScores(Scores):
-    """The scores of a policy with a budget, each lowered by the price of the candidate's predicted cost."""
-
-    def __init__(self, scores: Scores, costs: np.ndarray, pacer: Pacer) -> None:
-        self._scores = scores
-        self._penalties = [(price * costs, share) for price, share in pacer.prices]
-
-    def probabilities(self, allowed: np.ndarray | None = None) -> np.ndarray:
-        each = [share * self._scores.penalized(penalties, allowed) for penalties, share in self._penalties]
-        return np.minimum(np.sum(each, axis=0), 1.0)
-
-    def expected_rewards(self, slot: int = 0) -> np.ndarray:
-        return self._scores.expected_rewards(slot)
-
-    def preferences(self) -> np.ndarray:
-        return self._scores.preferences() - sum(share * penalties for penalties, share in self._penalties)
-
-    def penalized(self, penalties: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
-        return self._scores.penalized(penalties, allowed)
+    def draw(self, slots: int, rng: np.random.Generator) -> list[tuple[int, float]]:
+        """Draw a different candidate for each slot. Return its index, and its probability at that point."""
+        left = np.ones(self.shape, bool)[self.view]
+        chosen = []
+        for _ in range(slots):
+            probabilities = self.probabilities(left)
+            index = sample(probabilities, rng.random())
+            left[index] = False
+            chosen.append((index, float(probabilities[index])))
+        return chosen
 
 
 class Policy(Configured, ABC):
@@ -96,7 +131,6 @@ class Policy(Configured, ABC):
         kind: The name by which experiments ask for it.
         epsilon: The share of decisions that is uniform over the allowed candidates.
         budget: The most that a decision may cost on average, or `None`.
-        simulates: Whether it has `simulate`, which plays many decisions at once from arrays.
         limit: The largest magnitude of a feature or a reward.
         encoding: How named fields become vectors, or `None` if it takes plain vectors or nested contexts.
         columns: The column names of the first DataFrame that was learnt as plain vectors, if any.
@@ -109,7 +143,6 @@ class Policy(Configured, ABC):
     encoding: Encoding | None = None
     columns: list[str] | None = None
     trained_on: State | None = None
-    simulates: ClassVar[bool] = False
     limit: ClassVar[float] = checks.LARGEST
     stored: ClassVar[tuple[str, ...]] = ("rng", "_seed")
 
@@ -253,14 +286,13 @@ class Policy(Configured, ABC):
         cost = checked("cost", cost, NonNegative)
         if self._pacer is None:
             return
-        self._cost_model.update(context, candidate, cost)
+        self._cost_model.update(context, candidate, self._pacer.clipped(cost))
         if self.candidates is None:  # the rivals of this candidate are unknown, so recent ones stand in
             others = [each for each in self._recent_candidates if each["id"] != candidate["id"]]
             self._recent_candidates = [*others[1 - _RECENT_CANDIDATES :], plain_tree("item", candidate)]
         if self._pacer.wants_probe:
-            rivals = self._recent_candidates or None
-            costs = self._cost_model.score(context, rivals).expected_rewards()
-            self._pacer.probe(self.score(context, rivals).penalized, costs, self._reward_deviation())
+            scores = self.score(context, self._recent_candidates or None)
+            self._pacer.probe(scores.probabilities_at, scores.costs[0], self._reward_deviation())
         self._pacer.add(cost)
 
     def spending(self) -> Spending | None:
@@ -282,13 +314,7 @@ class Policy(Configured, ABC):
         Returns:
             Their indices, best slot first.
         """
-        scores = self.score(context, candidates)
-        left = np.ones(len(candidates or self.candidates or ()), bool)
-        chosen: list[int] = []
-        for _ in range(slots):
-            chosen.append(sample(scores.probabilities(left), self.rng.random()))
-            left[chosen[-1]] = False
-        return chosen
+        return [index for index, _ in self.score(context, candidates).draw(slots, self.rng)]
 
     def forget_category(self, field: str, value: str) -> None:
         """Remove a category's text from the encoder, so that no state holds it and it reads as unseen.
@@ -297,50 +323,6 @@ class Policy(Configured, ABC):
             field: The field's name.
             value: The category.
         """
-
-    def probabilities_batch(
-        self, contexts: Any, candidates: Candidates = None, allowed: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Compute the probabilities of many decisions among the same candidates.
-
-        Args:
-            contexts: A list of contexts, a 2-D array or a DataFrame.
-            candidates: What each decision chooses from.
-            allowed: A boolean mask, shaped (decisions, candidates).
-
-        Returns:
-            An array shaped (decisions, candidates).
-        """
-        scores = [self.score(context, candidates) for context in self._each_context(contexts)]
-        masks = [None] * len(scores) if allowed is None else allowed
-        return np.array([each.probabilities(mask) for each, mask in zip(scores, masks, strict=True)])
-
-    def expected_rewards_batch(self, contexts: Any, candidates: Candidates = None) -> np.ndarray:
-        """Predict the rewards of many decisions among the same candidates.
-
-        Args:
-            contexts: A list of contexts, a 2-D array or a DataFrame.
-            candidates: What each decision chooses from.
-
-        Returns:
-            An array shaped (decisions, candidates).
-        """
-        scores = (self.score(context, candidates) for context in self._each_context(contexts))
-        return np.array([each.expected_rewards() for each in scores])
-
-    def update_batch(
-        self, contexts: Any, candidates: Sequence[Item], chosen: np.ndarray, rewards: np.ndarray
-    ) -> None:
-        """Learn many decisions in order.
-
-        Args:
-            contexts: A list of contexts, a 2-D array or a DataFrame.
-            candidates: What each decision chose from.
-            chosen: Each decision's index into `candidates`.
-            rewards: What each earned.
-        """
-        for context, index, reward in zip(self._each_context(contexts), chosen, rewards, strict=True):
-            self.update(context, candidates[index], float(reward))
 
     @property
     def additive(self) -> bool:
@@ -408,11 +390,9 @@ class Policy(Configured, ABC):
     def warm_up(self) -> None:
         """Compile every loop that deciding and learning will use, on a small stand-in for this policy."""
         policy, candidates = self._stand_in()
-        allowed = np.arange(len(candidates)) > 0
         for step, context in enumerate(np.random.default_rng(0).normal(size=(_WARM_UP_DECISIONS, 2))):
             scores = policy.score(context, candidates)
-            sample(scores.probabilities(), 0.5)
-            scores.probabilities(allowed)
+            scores.draw(2, policy.rng)
             scores.preferences()
             scores.position_probabilities(2)
             policy.update(context, candidates[step % 2], float(step % 3 == 0))
@@ -427,15 +407,13 @@ class Policy(Configured, ABC):
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments().items())
         return f"{type(self).__name__}({arguments})"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(copy.deepcopy(state))  # Ray unpickles arrays as read-only
+
     @functools.cached_property
     def _cost_model(self) -> Self:
         """A policy of the same kind that learns the costs as its rewards. It never chooses."""
         return self.blank(budget=None)
-
-    @property
-    def _cost_follows(self) -> list[float] | None:
-        """The `cost` for a call of `learn` whose cost is reported through `update_cost`."""
-        return None if self.budget is None else []
 
     def _reward_deviation(self) -> float:
         """Return the rewards' standard deviation, or 0 if it is unknown."""
@@ -449,7 +427,3 @@ class Policy(Configured, ABC):
         """Return the class that `load` would give: the first in the line of descent that is not abstract."""
         ancestors = reversed(type(self).__mro__)
         return next(cls for cls in ancestors if issubclass(cls, Policy) and not inspect.isabstract(cls))
-
-    def _each_context(self, contexts: Any) -> list[Context]:
-        rows = contexts.to_dict("records") if hasattr(contexts, "columns") else contexts
-        return [self.check_context(context) for context in rows]

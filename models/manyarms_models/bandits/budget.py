@@ -5,7 +5,6 @@ al. 2018). The price is the lowest at which recent decisions would have met the 
 predicted and not found by trial, costs may be reported hundreds of decisions late.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ _MAX_SAVING = 0.2  # of the budget, while paying back
 _MAX_CATCHING_UP = 0.15  # of the budget, after spending too little
 _MAX_CREDIT = 150  # decisions whose budget may be saved up
 _PROBE_EVERY = 4
+_MAX_GROWTH = 5.0  # a cost is predicted from at most this many times the largest before it
 
 
 class Spending(NamedTuple):
@@ -44,6 +44,7 @@ class Pacer(Stateful):
     Attributes:
         count: How many costs were reported.
         total: Their sum.
+        largest: The largest of them, after clipping.
         debt: What was spent beyond the budget. Savings count only up to a limit.
         curve: The predicted mean cost of recent decisions, at each price.
         bias: By how much the reported costs have exceeded that prediction.
@@ -53,12 +54,13 @@ class Pacer(Stateful):
             decisions, so that the spending changes smoothly even where all contexts are alike.
     """
 
-    stored = ("count", "total", "debt", "curve", "bias", "spread", "unit", "level")
+    stored = ("count", "total", "largest", "debt", "curve", "bias", "spread", "unit", "level")
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
         self.count = 0
         self.total = 0.0
+        self.largest = 0.0
         self.debt = 0.0
         self.curve = np.zeros(len(_PRICES))
         self.bias = 0.0
@@ -82,24 +84,30 @@ class Pacer(Stateful):
         feasible = self.count < _MEMORY or self.curve[-1] + self.bias <= 1.02 * self.budget
         return Spending(self.budget, self.total / self.count if self.count else None, bool(feasible))
 
-    def probe(self, choose: Callable[[np.ndarray], np.ndarray], costs: np.ndarray, deviation: float) -> None:
+    def clipped(self, cost: float) -> float:
+        """Return the cost that predictions are to learn. One that recurs soon counts in full."""
+        return min(cost, _MAX_GROWTH * max(self.largest, self.budget) or cost)
+
+    def probe(self, choose: Callable[[float], np.ndarray], costs: np.ndarray, deviation: float) -> None:
         """Add one decision to the predicted spending.
 
         Args:
-            choose: Maps each candidate's penalty to its probability.
+            choose: Maps a price to each candidate's probability.
             costs: Each candidate's predicted cost.
             deviation: The rewards' standard deviation.
         """
         rate = self._rate(_MEMORY)
         self.spread += rate * (float(np.ptp(costs)) - self.spread)
         self.unit = (deviation or 1.0) / self.spread if self.spread else 0.0
-        spent = [choose(self.unit * price * costs) @ costs for price in _PRICES]
+        spent = [choose(self.unit * price) @ costs for price in _PRICES]
         self.curve += rate * (spent - self.curve)
 
     def add(self, cost: float) -> None:
-        """Count a reported cost, and set the price."""
+        """Count a reported cost, and set the price. An outlier is repaid in full, but not expected again."""
         planned = np.interp(self.level, np.arange(len(_PRICES)), self.curve)
-        self.bias += self._rate(3 * _MEMORY) * float(cost - planned - self.bias)
+        usual = self.clipped(cost)
+        self.largest = max(self.largest, usual)
+        self.bias += self._rate(3 * _MEMORY) * float(usual - planned - self.bias)
         self.count += 1
         self.total += cost
         self.debt = max(self.debt + cost - self.budget, -_MAX_CREDIT * self.budget)
@@ -118,4 +126,4 @@ class Pacer(Stateful):
 
     def _rate(self, memory: int) -> float:
         """Return the step of a running mean that forgets its early terms fast."""
-        return max(1 / math.sqrt(self.count + 1) ** 1.5, 1 / memory)
+        return max((self.count + 1) ** -0.75, 1 / memory)

@@ -62,10 +62,10 @@ def _are_flags(values: Iterable[Any]) -> bool:
 
 
 def as_costs(costs: Any, rows: int, budget: float | None) -> list[float]:
-    """Return each row's cost. An empty list means that the costs are reported later."""
+    """Return each row's cost, or an empty list if none is given or needed."""
     if costs is None and budget is not None:
         raise ValueError("This bandit has a budget, so give each reward's cost. A free choice has cost=0.")
-    if costs is None or (isinstance(costs, list) and not costs):
+    if costs is None:
         return []
     array = checks.as_values("cost", costs, rows)
     if (array < 0).any():
@@ -73,10 +73,10 @@ def as_costs(costs: Any, rows: int, budget: float | None) -> list[float]:
     return array.tolist()
 
 
-def as_weights(weights: Any, rows: int) -> np.ndarray | None:
-    """Return the weight of each row, from one weight for all or one for each."""
+def as_weights(weights: Any, rows: int) -> np.ndarray:
+    """Return the weight of each row, from one weight for all or one for each. The default is 1."""
     if weights is None:
-        return None
+        return np.ones(rows)
     array = checks.as_floats("weight", weights)
     if array.shape not in ((), (rows,), (rows, 1)):
         raise ValueError(f"weight has shape {array.shape}; give one, or one for each of the {rows} row(s).")
@@ -89,15 +89,6 @@ def masked(scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
     return scores if allowed is None else np.where(allowed, scores, -np.inf)
 
 
-def best_of(scores: np.ndarray, rng: np.random.Generator) -> int:
-    """Return the index of the highest score. Ties are broken at random."""
-    best = unique_argmax(scores)
-    if best >= 0:
-        return best
-    tied = np.flatnonzero(scores == scores.max())
-    return int(tied[rng.integers(len(tied))])
-
-
 def best_of_each(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Find the highest score in each row, breaking ties at random.
 
@@ -108,9 +99,10 @@ def best_of_each(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     Returns:
         An option's index for each decision.
     """
-    best = _unique_argmax_rows(scores)
-    for row in np.flatnonzero(best < 0):
-        best[row] = best_of(scores[row], rng)
+    best, has_ties = _unique_argmax_rows(scores)
+    for row in np.flatnonzero(best < 0) if has_ties else ():
+        tied = np.flatnonzero(scores[row] == scores[row].max())
+        best[row] = tied[rng.integers(len(tied))]
     return best
 
 
@@ -134,11 +126,14 @@ def unique_argmax(values: np.ndarray) -> int:
 
 
 @compiled
-def _unique_argmax_rows(values: np.ndarray) -> np.ndarray:
+def _unique_argmax_rows(values: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Return each row's `unique_argmax`, and whether any of them is -1."""
     best = np.empty(len(values), np.int64)
+    has_ties = False
     for row in range(len(values)):
         best[row] = unique_argmax(values[row])
-    return best
+        has_ties |= best[row] < 0
+    return best, has_ties
 
 
 @in_place
@@ -167,15 +162,17 @@ def greedy_probabilities(scores: np.ndarray) -> np.ndarray:
     return probabilities
 
 
-@compiled
-def mix_with_uniform(probabilities: np.ndarray, share: float, allowed: np.ndarray | None) -> None:
-    """Spread this share of each row evenly over its allowed options, in place."""
-    rows, options = probabilities.shape
-    for row in range(rows):
-        floor = share / (options if allowed is None else allowed[row].sum())
-        for option in range(options):
-            if allowed is None or allowed[row, option]:
-                probabilities[row, option] = min(1.0, (1.0 - share) * probabilities[row, option] + floor)
+@in_place
+def mix_with_uniform(probabilities: np.ndarray, share: float, offsets: np.ndarray) -> None:
+    """Spread this share of each row evenly over the options whose offset is not -inf, in place."""
+    for row in range(len(offsets)):
+        allowed = 0
+        for offset in offsets[row]:
+            allowed += offset > -np.inf
+        for option, offset in enumerate(offsets[row]):
+            if offset > -np.inf:
+                mixed = (1.0 - share) * probabilities[row, option] + share / allowed
+                probabilities[row, option] = min(1.0, mixed)
 
 
 @compiled

@@ -1,6 +1,5 @@
 """A bandit whose estimates come from the nearest contexts that it remembers."""
 
-import copy
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,7 +12,6 @@ from manyarms_models.bandits.auto._statistics import RewardStats
 from manyarms_models.bandits.base import Budget
 from manyarms_models.bandits.exploration import Alpha
 from manyarms_models.bandits.named import Bandit
-from manyarms_models.bandits.outliers import OutlierGuard
 from manyarms_models.settings import Count, Probability, checked_settings
 from manyarms_models.state import State
 
@@ -86,8 +84,8 @@ class EpisodicBandit(Bandit):
         from manyarms_models.episodic import NeuralDictionary  # it imports torch
 
         checks.whole_number("capacity", capacity, at_least=neighbours)
+        self._clips_outliers = alpha == "auto"
         super().__init__(arms, features, epsilon=epsilon, budget=budget, seed=seed)
-        self._guard = OutlierGuard(self.features) if alpha == "auto" else None
         self._rewards = RewardStats(0)
         self._memory = NeuralDictionary(self.capacity, self.features, seed=0, device=device)
         self._totals = np.zeros((self.capacity, 2, len(self.arms)))
@@ -124,9 +122,6 @@ class EpisodicBandit(Bandit):
         self._mean = spread["mean"].copy()
         self._scatter = spread["scatter"]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(copy.deepcopy(state))  # Ray unpickles arrays as read-only
-
     def _index(self, arm: Any) -> int:
         return super()._index(as_labels(arm, 1)[0])  # one context may come with a list of one arm
 
@@ -146,10 +141,7 @@ class EpisodicBandit(Bandit):
             storage[:stored, :, : len(kept)] = self._totals[:stored, :, list(kept)]
         self._totals = storage[..., :count]
 
-    def _learn(
-        self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray | None
-    ) -> None:
-        weights = np.ones(len(x)) if weights is None else weights
+    def _learn(self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray) -> None:
         for context, arm, reward, weight in zip(x.astype(np.float32), arms, rewards, weights, strict=True):
             if not weight:
                 continue
@@ -169,7 +161,7 @@ class EpisodicBandit(Bandit):
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
         return self._bounds(x, explore=False)
 
-    def _scores(self, x: np.ndarray) -> np.ndarray:
+    def _rule(self, x: np.ndarray) -> np.ndarray:
         return self._bounds(x, explore=True)
 
     def _reward_deviation(self) -> float:

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from manyarms_models import checks
 from manyarms_models.bandits.arms import Arm, as_labels, checked_names
 from manyarms_models.bandits.base import Candidates, Context, Policy, Scores
-from manyarms_models.bandits.exploration import as_costs, as_mask, as_weights
+from manyarms_models.bandits.exploration import as_costs, as_mask
 from manyarms_models.bandits.features import Item, plain_tree
 from manyarms_models.bandits.vectors import VectorBandit
 from manyarms_models.state import State
@@ -30,10 +30,9 @@ class Bandit(VectorBandit):
     matrix, a DataFrame or a list of dicts is a batch. `allowed` restricts one call: it lists arms, or is a
     boolean mask with one row or a row for each context, or a dict from arms to booleans.
 
-    A kind sets `kind`, and implements `_expected_rewards`, `_learn`, `_resize`, `pulls`, and extends
-    `get_posterior` and `set_posterior`.
-    To explore by more than `epsilon`, it overrides `_scores`. To let a live store correct
-    rewards, it overrides `_revise`.
+    A kind sets `kind`, implements `_expected_rewards`, `_learn`, `_resize` and `pulls`, and extends
+    `get_posterior` and `set_posterior`. To explore by more than `epsilon`, it overrides `_rule`. To let a
+    live store correct rewards, it overrides `_revise`.
 
     Args:
         arms: The arms' names, or their number, which names them 0, 1, 2 and so on.
@@ -106,8 +105,7 @@ class Bandit(VectorBandit):
             ValueError: As `choose` does, or if `k` is below 1.
         """
         x = self._vectors("x", x)
-        batch, mask = self._decisions(x, allowed)
-        names = self._names[self._rank(batch, len(self.arms), k, mask)]
+        names = self._names[self._rank(*self._decisions(x, allowed), k)]
         return names if x.ndim == 2 else names[0].tolist()
 
     def probabilities(self, x: Any, allowed: Any = None) -> np.ndarray:
@@ -125,7 +123,7 @@ class Bandit(VectorBandit):
         """
         x = self._vectors("x", x)
         batch, mask = self._decisions(x, allowed)
-        probabilities = self._probabilities(batch, mask)
+        probabilities = self._score(batch).probabilities(mask)
         return probabilities if x.ndim == 2 else probabilities[0]
 
     def expected_rewards(self, x: Any) -> np.ndarray:
@@ -164,18 +162,15 @@ class Bandit(VectorBandit):
             ValueError: If an argument does not fit, or an arm is unknown. Nothing is learnt then.
         """
         contexts = self._vectors("x", x, keep_sentinels=True)
-        if contexts.ndim == 1 and weight is None and cost is None and self.budget is None:
-            self._learn_one(contexts, self._index(arm), checks.as_reward(reward, self.limit))
-        else:
-            contexts = np.atleast_2d(contexts)
-            rows = len(contexts)
-            arms = self._indices_of(as_labels(arm, rows))
-            rewards = checks.as_values("reward", reward, rows, limit=self.limit)
-            weights = as_weights(weight, rows)
-            for context, index, spent in zip(contexts, arms, as_costs(cost, rows, self.budget), strict=False):
+        rows = 1 if contexts.ndim == 1 else len(contexts)
+        is_single = contexts.ndim == 1 and weight is None
+        arms = self._index(arm) if is_single else self._indices_of(as_labels(arm, rows))
+        costs = as_costs(cost, rows, self.budget)
+        self._update(contexts, arms, reward, weight)
+        self._remember_columns(x)
+        if costs:
+            for context, index, spent in zip(np.atleast_2d(contexts), np.ravel(arms), costs, strict=True):
                 self.update_cost(context, {"id": self.arms[index]}, spent)
-            self._learn_rows(contexts, arms, rewards, weights)
-        self.remember_columns(x)
 
     def encode(self, x: Any) -> np.ndarray:
         """Convert contexts to the vectors that the reward model sees. Every method accepts those too.
@@ -226,8 +221,7 @@ class Bandit(VectorBandit):
             raise ValueError(f"{arm!r} is the only arm. Add another before removing it.")
         if self._pacer:
             self._cost_model.remove_arm(arm)
-        if self._guard:
-            self._guard.renumber_arms(gone)
+        self._guard.renumber_arms(gone)
         self._resize([index for index in range(len(self.arms)) if index != gone], 0)
         self._name_arms(self.arms[:gone] + self.arms[gone + 1 :])
 
@@ -249,7 +243,7 @@ class Bandit(VectorBandit):
             vector = self.encode(context)
             if vector.ndim != 1 and not (len(vector) == 1 and hasattr(context, "toarray")):
                 raise ValueError("A decision takes one context: a 1-D array, or a row of a DataFrame.")
-            self.remember_columns(context)
+            self._remember_columns(context)
             return vector.ravel()
         if not (isinstance(context, Mapping) or (hasattr(context, "iloc") and context.ndim == 1)):
             raise ValueError("A decision takes one context with named fields: a dict, or a DataFrame's row.")
@@ -260,11 +254,11 @@ class Bandit(VectorBandit):
         return self.check_context(x), None, None if mask is None else mask[0]
 
     def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
-        arms = None if candidates is None else self._arms_of(candidates)
-        return self._decision(self._vectors("x", context, (1,)), arms)
+        view = 0 if candidates is None else (0, self._arms_of(candidates))
+        return self._score(self._vectors("x", context, (1,))[None], view)
 
     def choose_among(self, context: Context, candidates: Candidates = None, slots: int = 1) -> list[int]:
-        if slots == 1 and (candidates is None or candidates == self.candidates):
+        if slots == 1 and candidates is None:
             return [self._choose_one(self._vectors("x", context, (1,)))]
         return super().choose_among(context, candidates, slots)
 
@@ -278,8 +272,18 @@ class Bandit(VectorBandit):
         slot_features: Any = None,
         weight: float = 1.0,
     ) -> None:
-        arm = self.arms[self._arm_of(candidate)]
-        self.learn(context, arm, reward, None if weight == 1 else weight, self._cost_follows)
+        x = self._vectors("x", context, (1,), keep_sentinels=True)
+        self._update(x, self._arm_of(candidate), reward, None if weight == 1 else weight)
+
+    def update_batch(self, contexts: Any, arms: np.ndarray, rewards: np.ndarray) -> None:
+        """Do what `update` would for each of many decisions, in order.
+
+        Args:
+            contexts: A batch of contexts.
+            arms: Each decision's index into `arms`.
+            rewards: What each earned.
+        """
+        self._update(self.encode(contexts), arms, rewards, None)
 
     def revise(
         self,
@@ -294,48 +298,19 @@ class Bandit(VectorBandit):
     ) -> None:
         self._revise_checked(self._vectors("x", context, (1,)), self._arm_of(candidate), old, new, age)
 
-    def probabilities_batch(
-        self, contexts: Any, candidates: Candidates = None, allowed: np.ndarray | None = None
-    ) -> np.ndarray:
-        if candidates is None:
-            return self.probabilities(contexts, allowed)
-        arms = self._arms_of(candidates)
-        mask = np.zeros((len(contexts), len(self.arms)), bool)
-        mask[:, arms] = True if allowed is None else allowed
-        return self.probabilities(contexts, None if mask.all() else mask)[:, arms]
-
-    def expected_rewards_batch(self, contexts: Any, candidates: Candidates = None) -> np.ndarray:
-        rewards = self.expected_rewards(contexts)
-        return rewards if candidates is None else rewards[:, self._arms_of(candidates)]
-
-    def update_batch(
-        self, contexts: Any, candidates: Sequence[Item], chosen: np.ndarray, rewards: np.ndarray
-    ) -> None:
-        self.learn(
-            contexts, self._names[self._arms_of(candidates)[chosen]], rewards, None, self._cost_follows
-        )
-
     def arguments(self) -> State:
         numbered = self._names.dtype != object
         return {"arms": len(self.arms) if numbered else list(self.arms)} | super().arguments()
 
-    # What a kind implements. Arguments are checked: x is (rows, features), and arms are indices.
-
     @abstractmethod
     def _resize(self, kept: Sequence[int], added: int) -> None:
         """Keep these arms, and append some that know nothing."""
-
-    def _scores(self, x: np.ndarray) -> np.ndarray:
-        return self._expected_rewards(x)
 
     def _check_size(self, arms: int) -> None:
         """Raise `ValueError` if that many arms would take too much memory."""
 
     def _shape(self, x: np.ndarray) -> tuple[int, ...]:
         return len(x), len(self.arms)
-
-    def _learn_choice(self, x: np.ndarray, choice: int, reward: float) -> None:
-        self._learn_one(x, choice, reward)
 
     @functools.cached_property
     def _names(self) -> np.ndarray:

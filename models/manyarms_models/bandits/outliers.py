@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from manyarms_models.checks import LARGEST
-from manyarms_models.compiling import in_place
+from manyarms_models.compiling import in_place, inlined
 from manyarms_models.state import Stateful
 
 REWARD_REACH = 4.0
@@ -36,6 +36,7 @@ class OutlierGuard(Stateful):
     as -9999 is one too.
 
     Attributes:
+        active: False for a guard whose ranges hold every value, so that it changes nothing.
         first_rows: Each row's features, arm, reward and weight, until they are judged. Then `None`.
         ranges: For each feature: its lowest and highest value, its reach, its sentinel, and its mean. They
             are NaN while unknown.
@@ -44,19 +45,15 @@ class OutlierGuard(Stateful):
 
     stored = ("first_rows", "ranges", "reward_range", "has_sentinel")
 
-    def __init__(self, features: int) -> None:
-        self.first_rows: np.ndarray | None = np.zeros((0, features + 3))
+    def __init__(self, features: int, *, active: bool = True) -> None:
+        self.active = active
+        self.first_rows = np.zeros((0, features + 3)) if active else None
         self.ranges = np.full((5, features), np.nan)
         self.reward_range = np.zeros(2)
         self.has_sentinel = False
-
-    @classmethod
-    def accepting_all(cls, features: int) -> "OutlierGuard":
-        """Return a guard whose ranges hold every value that a bandit accepts."""
-        guard = cls(features)
-        guard.ranges[LOW] = guard.reward_range[0] = -LARGEST
-        guard.ranges[HIGH] = guard.reward_range[1] = LARGEST
-        return guard
+        if not active:
+            self.ranges[LOW] = self.reward_range[0] = -LARGEST
+            self.ranges[HIGH] = self.reward_range[1] = LARGEST
 
     @property
     def rows_until_review(self) -> int:
@@ -79,9 +76,9 @@ class OutlierGuard(Stateful):
         ):
             return None
         self.first_rows = None
-        self.ranges = _first_ranges(x)
+        self.ranges[:] = _first_ranges(x)
         self.ranges[SENTINEL] = np.nan  # `admit` finds it again, and sees whether it repeats
-        self.reward_range = np.sort(rewards)[[1, -2]]
+        self.reward_range[:] = np.sort(rewards)[[1, -2]]
         return x, arms.astype(np.int64), rewards, weights
 
     def without_mistakes(self, rewards: np.ndarray) -> np.ndarray:
@@ -92,21 +89,12 @@ class OutlierGuard(Stateful):
         return np.where(is_gross, median, rewards)
 
     def admit(self, x: np.ndarray, rewards: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return copies of the features and rewards that are safe to learn, and widen the ranges."""
-        x = x.copy()
-        rewards = rewards.copy()
-        if len(x) > _REVIEWS[0]:
-            self.has_sentinel |= _admit_rows(x, rewards, weights, self.ranges, self.reward_range)
-            return x, rewards
-        for row in np.flatnonzero(weights):  # so few are not worth compiling a loop
-            x[row], rewards[row] = self.admit_one(x[row], rewards[row])
+        """Return the features and rewards that are safe to learn, and widen the ranges."""
+        if self.active:
+            x = x.copy()
+            rewards = rewards.copy()
+            self.has_sentinel |= admit_rows(x, rewards, weights, self.ranges, self.reward_range)
         return x, rewards
-
-    def admit_one(self, x: np.ndarray, reward: float) -> tuple[np.ndarray, float]:
-        """Do the same for one row."""
-        x = x.copy()
-        self.has_sentinel |= admit_features(x, self.ranges)
-        return x, admit_reward(reward, self.reward_range)
 
     def without_sentinels(self, x: np.ndarray) -> np.ndarray:
         return np.where(x == self.ranges[SENTINEL], self.ranges[_FILL], x) if self.has_sentinel else x
@@ -118,7 +106,7 @@ class OutlierGuard(Stateful):
             self.first_rows[np.flatnonzero(matches)[-1:], -2] = new
             return x, old, new
         x = np.where((x < self.ranges[LOW]) | (x > self.ranges[HIGH]), self.ranges[_FILL], x)
-        return x, float(np.clip(old, *self.reward_range)), admit_reward(new, self.reward_range)
+        return x, float(np.clip(old, *self.reward_range)), _admit_reward(new, self.reward_range)
 
     def renumber_arms(self, removed: int) -> None:
         """Drop a removed arm's rows, and move the later arms down."""
@@ -127,9 +115,20 @@ class OutlierGuard(Stateful):
             self.first_rows[:, -3] -= self.first_rows[:, -3] > removed
 
 
-def sentinel_of(values: np.ndarray) -> float:
-    """Return the value that lies far beyond all the others of a feature, or NaN if there is none."""
-    return float(_first_ranges(values[:, None])[SENTINEL, 0]) if len(values) >= _REVIEWS[0] else np.nan
+def without_sentinel(values: np.ndarray) -> np.ndarray:
+    """Drop the sentinels from a feature's example values.
+
+    A code of all nines, such as -9999, is known among any number of values. Another value is known only among
+    many, since a few examples often just mark the ends of a range.
+    """
+    sizes = np.abs(values)
+    is_code = np.isin(sizes, 10.0 ** np.arange(3, 16) - 1)
+    others = np.unique(values[~is_code & ~np.isnan(values)])
+    if len(others):
+        is_far = (sizes > _FEATURE_REACH * np.abs(others).max()) & (len(others) > 1)
+        values = values[~(is_code & (is_far | ((values < 0) & (others[0] >= 0))))]
+    known = values[~np.isnan(values)]
+    return values[values != _first_ranges(known[:, None])[SENTINEL]] if len(known) >= _REVIEWS[0] else values
 
 
 def _first_ranges(x: np.ndarray) -> np.ndarray:
@@ -154,7 +153,7 @@ def is_reward_sentinel(reward: float, low: float, high: float) -> bool:
 
 
 @in_place
-def admit_reward(reward: float, reward_range: np.ndarray) -> float:
+def _admit_reward(reward: float, reward_range: np.ndarray) -> float:
     """Clip a reward, and widen the range to it. While all rewards have been 0, any other is accepted."""
     low, high = reward_range[0], reward_range[1]
     if is_reward_sentinel(reward, low, high):  # it recurs, so it must not widen the range
@@ -167,8 +166,8 @@ def admit_reward(reward: float, reward_range: np.ndarray) -> float:
     return reward
 
 
-@in_place
-def admit_features(x: np.ndarray, ranges: np.ndarray) -> bool:
+@inlined
+def _admit_features(x: np.ndarray, ranges: np.ndarray) -> bool:
     """Replace a row's outliers in place, and widen the ranges. Return whether it had any."""
     found = False
     for i in range(len(x)):
@@ -191,22 +190,22 @@ def admit_features(x: np.ndarray, ranges: np.ndarray) -> bool:
     return found
 
 
-@in_place
-def replace_sentinels(x: np.ndarray, ranges: np.ndarray) -> None:
-    """Do in place what `OutlierGuard.without_sentinels` does, to rows of features."""
+@inlined
+def copy_without_sentinels(x: np.ndarray, ranges: np.ndarray, out: np.ndarray) -> None:
+    """Write what `OutlierGuard.without_sentinels` returns, for rows of features."""
     for row in range(len(x)):
         for i in range(x.shape[1]):
-            if x[row, i] == ranges[SENTINEL, i]:
-                x[row, i] = ranges[_FILL, i]
+            out[row, i] = ranges[_FILL, i] if x[row, i] == ranges[SENTINEL, i] else x[row, i]
 
 
 @in_place
-def _admit_rows(
+def admit_rows(
     x: np.ndarray, rewards: np.ndarray, weights: np.ndarray, ranges: np.ndarray, reward_range: np.ndarray
 ) -> bool:
+    """Replace the outliers in place, in the rows that have a weight. Return whether a feature had any."""
     found = False
     for row in range(len(x)):
         if weights[row]:
-            found |= admit_features(x[row], ranges)
-            rewards[row] = admit_reward(rewards[row], reward_range)
+            found |= _admit_features(x[row], ranges)
+            rewards[row] = _admit_reward(rewards[row], reward_range)
     return found

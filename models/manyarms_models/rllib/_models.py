@@ -7,7 +7,7 @@ from gymnasium import spaces
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from torch import Tensor, nn
 
-from manyarms_models.bandits.linear import BanditShape
+from manyarms_models.linear import BanditShape
 from manyarms_models.rllib._scoring import OPTIONS, LinearScoring
 
 

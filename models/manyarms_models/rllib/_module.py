@@ -7,7 +7,7 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from manyarms_models import checks
-from manyarms_models.bandits.linear import BanditShape
+from manyarms_models.linear import BanditShape
 from manyarms_models.rllib._scoring import LinearScoring
 
 KINDS = ("ucb", "thompson", "greedy")

@@ -7,7 +7,8 @@ from ray.rllib.models.modelv2 import restore_original_dimensions
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.policy.torch_policy_v2 import TorchPolicyV2
 
-from manyarms_models.bandits.linear import BanditShape, runner_stream
+from manyarms_models.bandits.linear import runner_stream
+from manyarms_models.linear import BanditShape
 from manyarms_models.rllib import _models
 
 _MODELS = {

@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from manyarms_models.bandits.exploration import best_of_each, top_of_each
-from manyarms_models.bandits.linear import BanditShape, OnlineLinearRegression
+from manyarms_models.bandits.linear import OnlineLinearRegression
 from manyarms_models.checks import as_floats
+from manyarms_models.linear import BanditShape
 
 OPTIONS = ("alpha", "lambda_", "seed")
 

@@ -14,8 +14,9 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy.typing import ArrayLike
 
 from manyarms_models import checks
-from manyarms_models.bandits.linear import check_size, cross_features
+from manyarms_models.bandits.linear import check_size
 from manyarms_models.compiling import compiled
+from manyarms_models.linear import cross_features
 from manyarms_models.state import State
 
 _MAX_CELLS = 2**24  # of one decision
@@ -157,7 +158,25 @@ def _also_from_config(init: _F) -> _F:
     return cast(_F, wrapper)
 
 
-class LinearBanditEnv(BanditEnv):
+class _GaussianEnv(BanditEnv):
+    """A problem whose decisions are made from standard normal numbers, `_normals` of them for each."""
+
+    _normals: int
+
+    @abstractmethod
+    def _problem(self, normals: np.ndarray) -> tuple[Any, np.ndarray]:
+        """Return the observation and the expected rewards of one decision, or of a batch."""
+
+    def draw(self) -> tuple[Any, np.ndarray]:
+        return self._problem(self.np_random.standard_normal(self._normals))
+
+    def _draw_many(self, steps: int) -> tuple[np.ndarray, Any, np.ndarray]:
+        noisy = int(self._noise > 0)
+        draws = self.np_random.standard_normal((steps, noisy + self._normals))
+        return draws[:, :noisy], *self._problem(draws[:, noisy:])
+
+
+class LinearBanditEnv(_GaussianEnv):
     """Contexts lie on the unit sphere, and arm k pays xᵀθₖ plus noise.
 
     Args:
@@ -181,20 +200,14 @@ class LinearBanditEnv(BanditEnv):
             raise ValueError(f"arms × features is {arms * features:,}; it may be at most {_MAX_CELLS:,}.")
         super().__init__(_unit_box(features), arms, checks.number("noise", noise, at_least=0))
         self.theta = _hidden_weights(problem, shape)
-
-    def draw(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._problem(self.np_random.standard_normal(self.theta.shape[1:]))
-
-    def _draw_many(self, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        noise, normals = _normals(self.np_random, steps, self.theta.shape[1], noisy=self._noise > 0)
-        return noise, *self._problem(normals)
+        self._normals = features
 
     def _problem(self, normals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         context = _on_sphere(normals)
         return context, (self.theta @ context[..., None])[..., 0]
 
 
-class ParametricBanditEnv(BanditEnv):
+class ParametricBanditEnv(_GaussianEnv):
     """Fresh candidates on the unit sphere for each decision, which pay xᵀθ plus noise for one hidden θ.
 
     Args:
@@ -217,10 +230,9 @@ class ParametricBanditEnv(BanditEnv):
         noise: float = 0.1,
         problem: int = 0,
     ) -> None:
-        self._items = (
-            checks.whole_number("candidates", candidates, at_least=1),
-            checks.whole_number("features", features, at_least=1),
-        )
+        checks.whole_number("candidates", candidates, at_least=1)
+        checks.whole_number("features", features, at_least=1)
+        self._items = candidates, features
         self._user_features = checks.whole_number("user_features", user_features, at_least=0)
         width = features + user_features + user_features * features
         check_size(1, width)
@@ -234,14 +246,7 @@ class ParametricBanditEnv(BanditEnv):
             parts["user"] = _unit_box(user_features)
         super().__init__(spaces.Dict(parts), candidates, checks.number("noise", noise, at_least=0))
         self.theta = _hidden_weights(problem, (width,))
-
-    def draw(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        return self._problem(self.np_random.standard_normal(math.prod(self._items) + self._user_features))
-
-    def _draw_many(self, steps: int) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
-        width = math.prod(self._items) + self._user_features
-        noise, normals = _normals(self.np_random, steps, width, noisy=self._noise > 0)
-        return noise, *self._problem(normals)
+        self._normals = candidates * features + user_features
 
     def _problem(self, normals: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
         split = math.prod(self._items)
@@ -315,14 +320,6 @@ def _normal_and_two_uniforms(rng: np.random.Generator, steps: int, noisy: bool) 
         draws[step, 1] = rng.random()
         draws[step, 2] = rng.random()
     return draws
-
-
-def _normals(
-    rng: np.random.Generator, steps: int, width: int, *, noisy: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Draw each step's noise, if there is any, and the numbers that follow it in the stream."""
-    draws = rng.standard_normal((steps, noisy + width))
-    return draws[:, :-width], draws[:, -width:]
 
 
 def _unit_box(*shape: int) -> spaces.Box:

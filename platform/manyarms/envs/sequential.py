@@ -1,7 +1,8 @@
 """Environments with episodes, seen through flat vectors, and playing a policy in them."""
 
+import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +10,13 @@ from typing import Any, Self, cast
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import FlattenObservation, TimeLimit, TransformAction
 
 from manyarms.core.imports import Reference
 from manyarms.envs.making import Env, first_observation, make_env
-from manyarms.envs.vectors import action_space_of, categories_of, with_vectors
 from manyarms.errors import RunError, SettingError
 from manyarms_models.seeding import seeded_globals
-from manyarms_models.spaces import ActionSpace, Bounds, OneHot, checked_actions
+from manyarms_models.spaces import MAX_ACTIONS, MAX_FEATURES, ActionSpace, Bounds, OneHot, checked_actions
 
 Act = Callable[[np.ndarray], Any]
 """Observations (episodes, features), as float32 → an action for each."""
@@ -58,8 +58,8 @@ class SequentialEnv:
     def of(cls, name: str, build: Callable[[], Env], step_limit: int | None = None) -> Self:
         """Check an environment by one trial step. Raise `SettingError` if it cannot be used."""
         with seeded_globals(0), closing(build()) as env:
-            actions = action_space_of(env, name)
-            categories = categories_of(env, name)
+            actions = _action_space_of(env, name)
+            categories = _categories_of(env, name)
             shape = env.observation_space.shape
             first = first_observation(env, 0, "env")
             if shape and np.shape(first) != shape:
@@ -74,7 +74,7 @@ class SequentialEnv:
                 raise SettingError(
                     "env", "its step must return (observation, reward, terminated, truncated, info)."
                 )
-            observations = cast(spaces.Box, with_vectors(env).observation_space)
+            observations = cast(spaces.Box, _with_vectors(env).observation_space)
             return cls(name, build, observations, actions, step_limit or _own_limit(env), categories)
 
     @property
@@ -85,7 +85,7 @@ class SequentialEnv:
     def make(self) -> Env:
         """Make a copy whose episodes always end. Building is seeded, so all copies are alike."""
         with seeded_globals(0):
-            return TimeLimit(with_vectors(self.build()), self.step_limit or ENDLESS_STEPS)
+            return TimeLimit(_with_vectors(self.build()), self.step_limit or ENDLESS_STEPS)
 
     def play(self, act: Act, seeds: Sequence[int]) -> np.ndarray:
         """Play an episode for each seed. The returns are shaped (episodes,) or (episodes, agents).
@@ -146,3 +146,60 @@ def _own_limit(env: Any) -> int | None:
         return int(env.get_wrapper_attr("_max_episode_steps"))
     except (AttributeError, TypeError):
         return None
+
+
+def _with_vectors(env: Env) -> Env:
+    """Wrap it so that observations, with their categories one-hot, and Box actions are vectors."""
+    actions = env.action_space
+    if isinstance(actions, spaces.Box):
+        flat = spaces.flatten_space(actions)
+        env = TransformAction(env, lambda action: spaces.unflatten(actions, action), flat)
+    seen = env.observation_space
+    return env if isinstance(seen, spaces.Box) and len(seen.shape) == 1 else FlattenObservation(env)
+
+
+def _action_space_of(env: Env, name: str) -> ActionSpace:
+    """Return the number or the range of the actions. Raise `SettingError` for any other space."""
+    space = env.action_space
+    if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
+        return Bounds(space.low.ravel().astype(np.float32), space.high.ravel().astype(np.float32))
+    if not isinstance(space, spaces.Discrete) or space.start:
+        raise SettingError(
+            "env",
+            f"{name} has the actions {space}. They must be Discrete, counted from 0, or a Box of floats.",
+        )
+    if int(space.n) > MAX_ACTIONS:
+        raise SettingError("env", f"{name} has {space.n:,} actions, and the limit is {MAX_ACTIONS:,}.")
+    return int(space.n)
+
+
+def _categories_of(env: Env, name: str) -> OneHot | None:
+    """Return how `_with_vectors` one-hot encodes observations, or `None` if they hold no categories."""
+    leaves = list(_leaves(env.observation_space, name))
+    if (features := sum(map(spaces.flatdim, leaves))) > MAX_FEATURES:
+        raise SettingError(
+            "env", f"{name}'s observations have {features:,} features, and the limit is {MAX_FEATURES:,}."
+        )
+    counts, starts = np.hstack([_categories(leaf) for leaf in leaves])
+    return OneHot(counts, starts) if counts.any() else None
+
+
+def _leaves(space: spaces.Space[Any], name: str) -> Iterator[spaces.Space[Any]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
+        for part in space.values() if isinstance(space, spaces.Dict) else space:
+            yield from _leaves(part, name)
+    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        yield space
+    else:
+        raise SettingError(
+            "env", f"{name} has the observations {space}, which make no vector. Wrap it so that they do."
+        )
+
+
+def _categories(leaf: spaces.Space[Any]) -> np.ndarray:
+    """Return each column's number of categories and its first category, shaped (2, columns)."""
+    if isinstance(leaf, spaces.Discrete):
+        return np.array([[leaf.n], [leaf.start]], np.int64)
+    if isinstance(leaf, spaces.MultiDiscrete):
+        return np.array([leaf.nvec.ravel(), leaf.start.ravel()], np.int64)
+    return np.zeros((2, math.prod(leaf.shape or ())), np.int64)

@@ -1,5 +1,6 @@
 """`budget` bounds the mean cost of a decision, for every kind."""
 
+import itertools
 import pickle
 import runpy
 from collections import deque
@@ -61,6 +62,22 @@ def test_costs_may_be_late_tiny_and_depend_on_the_context(budget):
     policy = POLICIES["ucb"](budget)
     *_, costs = route(policy, 8000, lambda arm, hard: (0.0001 + 0.002 * arm) * (1 + hard), delay=200)
     assert costs.mean() == pytest.approx(budget, rel=0.03)
+
+
+@kinds
+@pytest.mark.parametrize("nth", [0, 100])
+def test_one_huge_cost_does_not_starve_the_dear_arm(kind, nth):
+    pulls = itertools.count()
+    policy = POLICIES[kind](0.3)
+    _, arms, _ = route(policy, 1200, lambda arm, hard: 1e6 if arm and next(pulls) == nth else float(arm))
+    assert arms[600:].mean() == pytest.approx(0.8 * 0.3, abs=0.04)  # a fifth of the budget repays it
+    assert policy.spending().feasible
+
+
+def test_large_costs_that_recur_count_in_full():
+    pulls = itertools.count(1)
+    *_, costs = route(POLICIES["ucb"](0.3), 8000, lambda arm, hard: 20.0 * (arm and next(pulls) % 20 == 0))
+    assert costs.mean() == pytest.approx(0.3, rel=0.05)
 
 
 def test_a_budget_that_does_not_bind_changes_no_choice():

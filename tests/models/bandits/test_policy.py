@@ -34,31 +34,38 @@ def decisions(count=300):
     return [{"x": x} for x in rng.uniform(-1, 1, count).tolist()], chosen, clicks
 
 
+def update(policy, contexts, chosen, clicks):
+    for context, index, click in zip(contexts, chosen, clicks, strict=True):
+        policy.update(context, CANDIDATES[index], click)
+
+
 def test_it_learns_the_best_candidate_and_respects_a_mask(policy):
     contexts, chosen, clicks = decisions()
-    policy.update_batch(contexts, CANDIDATES, chosen, clicks)
+    update(policy, contexts, chosen, clicks)
     scores = policy.score(policy.check_context({"x": 0.2}), CANDIDATES[::-1])
     assert scores.probabilities().argmax() == scores.preferences().argmax() == 1
     rest = scores.probabilities(np.array([True, False, True]))
     assert rest[1] == 0
     assert rest.sum() == pytest.approx(1)
-    assert_allclose(policy.probabilities_batch([{"x": 0.2}], CANDIDATES[::-1])[0], scores.probabilities())
-    assert_allclose(
-        policy.expected_rewards_batch([{"x": 0.2}], CANDIDATES[::-1])[0], scores.expected_rewards()
-    )
+    in_order = policy.score({"x": 0.2}, CANDIDATES)
+    assert_allclose(in_order.probabilities()[::-1], scores.probabilities())
+    assert_allclose(in_order.expected_rewards()[::-1], scores.expected_rewards())
 
 
 def test_a_revised_zero_counts_as_the_click_would_have(policy):
     contexts, chosen, clicks = decisions()
     told_at_once = policy.copy()
-    told_at_once.update_batch(contexts, CANDIDATES, chosen, clicks)
+    update(told_at_once, contexts, chosen, clicks)
     for first in range(0, len(contexts), 20):
         block = range(first, first + 20)
         for step in block:
             policy.update(contexts[step], CANDIDATES[chosen[step]], 0.0)
         for step in filter(clicks.__getitem__, block):
             policy.revise(contexts[step], CANDIDATES[chosen[step]], 0.0, 1.0, age=block[-1] - step)
-    revised, expected = (each.expected_rewards_batch(contexts, CANDIDATES) for each in (policy, told_at_once))
+    revised, expected = (
+        np.array([each.score(context, CANDIDATES).expected_rewards() for context in contexts])
+        for each in (policy, told_at_once)
+    )
     if policy.kind in ("auto", "items"):  # these are not linear in the rewards
         assert_allclose(np.diff(revised.mean(axis=0)), np.diff(expected.mean(axis=0)), atol=0.06)
     else:
@@ -68,7 +75,7 @@ def test_a_revised_zero_counts_as_the_click_would_have(policy):
 def test_a_blank_copy_has_learnt_nothing_and_warming_up_changes_nothing(policy):
     untrained = policy.get_state()
     contexts, chosen, clicks = decisions(30)
-    policy.update_batch(contexts, CANDIDATES, chosen, clicks)
+    update(policy, contexts, chosen, clicks)
     trained = policy.get_state()
     policy.warm_up()
     assert_equal(policy.get_state(), trained)
@@ -78,7 +85,7 @@ def test_a_blank_copy_has_learnt_nothing_and_warming_up_changes_nothing(policy):
 def test_it_counts_its_rewards_and_a_pickle_keeps_them(policy):
     contexts, chosen, clicks = decisions(30)
     assert policy.learnt == 0
-    policy.update_batch(contexts, CANDIDATES, chosen, clicks)
+    update(policy, contexts, chosen, clicks)
     policy.revise(contexts[0], CANDIDATES[chosen[0]], clicks[0], 2.0)
     again = pickle.loads(pickle.dumps(policy))
     assert again.learnt == 30

@@ -14,7 +14,7 @@ from ray.tune.registry import get_trainable_cls
 
 import manyarms
 from manyarms.envs import LinearBanditEnv, ParametricBanditEnv
-from manyarms_models.bandits.linear import cross_features
+from manyarms_models.linear import cross_features
 from manyarms_models.rllib import LinTS, LinTSConfig, LinUCBConfig, load_bandit
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

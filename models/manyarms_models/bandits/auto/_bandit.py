@@ -4,6 +4,7 @@ An arm's score is its blend plus bonuses, all in units of the observed rewards. 
 rough prediction are predicted in full.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,11 +17,9 @@ from manyarms_models.bandits.auto._forest import FINE
 from manyarms_models.bandits.auto._linear import Block
 from manyarms_models.bandits.auto._model import GP, LEVERAGE, StackedModel
 from manyarms_models.bandits.auto._statistics import PULLS, SHORTFALL_WEIGHT, SHORTFALLS, SQUARES, TOTAL, WINS
-from manyarms_models.bandits.base import Budget
-from manyarms_models.bandits.exploration import Forgetting, masked, sample
+from manyarms_models.bandits.base import Budget, ChoiceRule
+from manyarms_models.bandits.exploration import Forgetting, sample
 from manyarms_models.bandits.named import Bandit
-from manyarms_models.bandits.outliers import OutlierGuard
-from manyarms_models.bandits.vectors import ChoiceRule
 from manyarms_models.compiling import in_place
 from manyarms_models.settings import Probability, checked_settings
 from manyarms_models.state import State
@@ -86,6 +85,7 @@ class AutoBandit(Bandit):
     limit = 1e30  # so that the fourth powers in a tree's gain stay finite
     forgetting: float
     _text_width = 4096
+    _clips_outliers = True
 
     @checked_settings
     def __init__(
@@ -99,7 +99,6 @@ class AutoBandit(Bandit):
         seed: int | None = None,
     ) -> None:
         super().__init__(arms, features, epsilon=epsilon, budget=budget, seed=seed)
-        self._guard = OutlierGuard(self.features)
         self._model = self._new_model(self._blocks(len(self.arms)))
 
     @property
@@ -152,22 +151,10 @@ class AutoBandit(Bandit):
     def _resize(self, kept: Sequence[int], added: int) -> None:
         self._model.resize(kept, added)
 
-    def _learn(
-        self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray | None
-    ) -> None:
-        weights = np.ones(len(x)) if weights is None else weights
-        for context, arm, reward, weight in zip(
-            x, arms.tolist(), rewards.tolist(), weights.tolist(), strict=True
-        ):
+    def _learn(self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray) -> None:
+        for row, weight in enumerate(weights.tolist()):
             if weight > 1 / checks.LARGEST:
-                self._model.learn(context, arm, reward, weight)
-
-    def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
-        if self._guard and self._guard.first_rows is None:
-            x, reward = self._guard.admit_one(x, reward)
-            self._model.learn(x, arm, reward, 1.0)
-        else:
-            super()._learn_one(x, arm, reward)
+                self._model.learn(x[row], arms.item(row), rewards.item(row), weight)
 
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
         return np.reshape([self._model.expected_rewards(context) for context in x], self._shape(x))
@@ -175,39 +162,19 @@ class AutoBandit(Bandit):
     def _revise(self, x: np.ndarray, arm: int, old: float, new: float, age: int) -> None:
         self._model.revise(x, arm, old, new)
 
-    def _choice_rule(self, x: np.ndarray) -> ChoiceRule:
+    def _rule(self, x: np.ndarray) -> ChoiceRule:
         # The model keeps its latest prediction, so several masks for one context cost little.
-        return lambda allowed, penalties: self._policy(x, allowed, penalties)[1]
-
-    def _epsilon_scores(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        """Put the drawn arm first. A ranking goes on in the order of the scores."""
-        if self.budget is not None:
-            return super()._epsilon_scores(x, allowed)
-        scores, probabilities = self._policy(x, allowed, 0.0)
-        for row, each in enumerate(self._with_floor(probabilities, allowed)):
-            scores[row, sample(each, self.rng.random())] = np.inf
-        return scores
+        rule = functools.partial(_arm_probabilities, self._model)
+        return lambda offsets: np.array(list(map(rule, x, offsets))).reshape(offsets.shape)
 
     def _choose_one(self, x: np.ndarray) -> int:
-        if self.epsilon or self.budget is not None:
+        if self.epsilon or self._pacer:
             return super()._choose_one(x)
-        return sample(
-            scores_and_probabilities(self._model, x, np.zeros(len(self.arms)))[1], self.rng.random()
-        )
-
-    def _policy(
-        self, x: np.ndarray, allowed: np.ndarray | None, penalties: np.ndarray | float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        scores = np.empty(self._shape(x))
-        probabilities = np.empty(scores.shape)
-        offsets = masked(np.zeros(scores.shape) - penalties, allowed)
-        for row, context in enumerate(x):
-            scores[row], probabilities[row] = scores_and_probabilities(self._model, context, offsets[row])
-        return scores, probabilities
+        return sample(_arm_probabilities(self._model, x, np.zeros(len(self.arms))), self.rng.random())
 
 
-def scores_and_probabilities(model: StackedModel, x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Return one context's scores and its probabilities, as two rows.
+def _arm_probabilities(model: StackedModel, x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Return each arm's probability in one context.
 
     Args:
         model: The reward model.
@@ -251,7 +218,7 @@ def scores_and_probabilities(model: StackedModel, x: np.ndarray, offsets: np.nda
         model.refine(prediction, arm)
     greed = _GREED * math.sqrt(rewards.total) / noise if deviation else 0.0
     _probabilities(prediction.full, weights, contenders, greed, rewards.arms, _min_pulls(model), result)
-    return result
+    return result[1]
 
 
 def _min_pulls(model: StackedModel) -> float:

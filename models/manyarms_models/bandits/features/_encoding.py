@@ -15,12 +15,12 @@ from manyarms_models.bandits.features._values import (
     as_cell,
     as_number,
     as_text,
+    as_vector,
     distinct_values,
     number_column,
     plain_value,
 )
-from manyarms_models.bandits.outliers import sentinel_of
-from manyarms_models.checks import as_floats
+from manyarms_models.bandits.outliers import without_sentinel
 
 Recipe: TypeAlias = list[dict[str, Any]]
 
@@ -187,7 +187,7 @@ class Encoding:
             return text_vector(as_text(name, value), place.stop - place.start)
         if not _is_vector(value) and plain_value(name, value) is None:
             return 0.0
-        vector = as_floats(name, value)
+        vector = as_vector(name, value)
         if vector.shape != (size := self.vectors[name].stop - self.vectors[name].start,):
             raise ValueError(
                 f"{name} has shape {vector.shape}; it must be {size} numbers, as in the examples."
@@ -329,7 +329,7 @@ def _survey_of(name: str, column: pd.Series, may_be_text: bool) -> _Moments | se
     present = column.dropna()
     optional = {"optional": True} if len(present) < len(column) else {}
     if len(present) and _is_vector(present.iloc[0]):
-        vectors = [as_floats(name, vector) for vector in present]
+        vectors = [as_vector(name, vector) for vector in present]
         if len({vector.shape for vector in vectors}) > 1 or vectors[0].ndim != 1 or not vectors[0].size:
             raise ValueError(f"The examples of {name} must be lists of numbers that are all equally long.")
         length = math.sqrt(np.mean([vector @ vector for vector in vectors])) or 1.0
@@ -364,23 +364,23 @@ def _same_entry(one: dict[str, Any], other: dict[str, Any]) -> bool:
 
 def _typed(name: str, values: Iterable[Any]) -> pd.Series:
     """Convert example values to a column, which has a numeric type if they are numbers."""
-    if isinstance(values, str | Mapping) or not isinstance(values, Collection):
+    if isinstance(values, Mapping):
+        plain_value(name, values)  # which explains what to do with nested fields
+    if isinstance(values, str) or not isinstance(values, Collection):
         raise ValueError(f"features[{name!r}] is {values!r}; give a list of values that the field takes.")
     if isinstance(values, pd.Series) and values.dtype != object and len(values):
-        return _without_sentinel(name, values) if pd.api.types.is_numeric_dtype(values) else values
-    if any(map(_is_vector, values)):
-        return pd.Series(list(values), dtype=object)
-    present = [value for value in values if plain_value(name, value) is not None]
-    are_text = {isinstance(value, str) for value in present}
+        column = values
+        is_numeric = pd.api.types.is_numeric_dtype(column)
+    else:
+        column = pd.Series(list(values), dtype=object)
+        is_numeric = not any(map(_is_vector, column)) and _holds_numbers(name, column)
+    # A sentinel such as -9999 would set the field's mean and scale.
+    return pd.Series(without_sentinel(number_column(name, column))) if is_numeric else column
+
+
+def _holds_numbers(name: str, column: pd.Series) -> bool:
+    are_text = {isinstance(value, str) for value in column if plain_value(name, value) is not None}
     if len(are_text) != 1:
-        found = "mix text with other values" if present else "hold no value"
+        found = "mix text with other values" if are_text else "hold no value"
         raise ValueError(f"The examples of {name} {found}. Give it numbers, or texts.")
-    if True in are_text:
-        return pd.Series(list(values), dtype=object)
-    return _without_sentinel(name, pd.Series(list(values), dtype=object))
-
-
-def _without_sentinel(name: str, column: pd.Series) -> pd.Series:
-    """Return a column's numbers without a sentinel such as -9999, which would set their mean and scale."""
-    numbers = number_column(name, column)
-    return pd.Series(numbers[numbers != sentinel_of(numbers[~np.isnan(numbers)])])
+    return True not in are_text

@@ -6,14 +6,14 @@ import re
 import reprlib
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import date, time, timedelta
+from datetime import time, timedelta
 from typing import Any, Generic, TypeAlias, TypeVar
 from uuid import UUID
 
 import numpy as np
 import pandas as pd
 
-from manyarms_models.bandits.features._values import as_number, as_text, plain_value
+from manyarms_models.bandits.features._values import TIMES, as_number, as_text, plain_value
 from manyarms_models.checks import as_floats
 
 Item: TypeAlias = Mapping[str, Any]
@@ -23,7 +23,6 @@ MAX_DEPTH = 16
 
 _MAX_PATH = 500
 _MAX_CACHED_ITEMS = 20_000
-_TIMES = (date, time, timedelta, np.datetime64, np.timedelta64)
 _T = TypeVar("_T")
 
 
@@ -60,7 +59,7 @@ def plain_tree(name: str, value: Any, depth: int = 0) -> Any:
         return plain_tree(name, value.to_dict() if hasattr(value, "iloc") else value.tolist(), depth)
     if isinstance(value, UUID):
         return str(value)
-    return plain_value(name, _in_seconds(value) if isinstance(value, _TIMES) else value)
+    return plain_value(name, _in_seconds(value) if isinstance(value, TIMES) else value)
 
 
 def nested_context(context: Any) -> dict[str, Any]:

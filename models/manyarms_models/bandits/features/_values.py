@@ -2,6 +2,8 @@
 
 import math
 import unicodedata
+from collections.abc import Mapping
+from datetime import date, time, timedelta
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -9,10 +11,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from manyarms_models.checks import LARGEST
+from manyarms_models.checks import LARGEST, as_floats
 
 MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "null")
 """The cells of a file, in any letter case, that stand for no value."""
+
+TIMES = (date, time, timedelta, np.datetime64, np.timedelta64)
 
 
 def plain_value(name: str, value: Any) -> str | float | None:
@@ -25,13 +29,31 @@ def plain_value(name: str, value: Any) -> str | float | None:
         return str.__str__(value)
     if isinstance(value, np.bool_):
         return bool(value)
-    if isinstance(value, np.integer):
-        return int(value)
-    if isinstance(value, Real | Decimal):
-        return plain_value(name, float(value))
+    if isinstance(value, Real | Decimal) and not isinstance(value, np.timedelta64):
+        return int(value) if isinstance(value, np.integer) else plain_value(name, float(value))
     if value is None or value is pd.NA or value is pd.NaT:
         return None
-    raise ValueError(f"{name} is {value!r}; it must be text, a number or None.")
+    raise ValueError(f"{name} is {value!r:.200}; it must be text, a number or None.{_advice(value)}")
+
+
+def _advice(value: Any) -> str:
+    """Say how to turn a value that no flat context can hold into fields."""
+    if isinstance(value, Mapping):
+        remedy = "Give each nested field a name of its own, as pandas.json_normalize does"
+    elif isinstance(value, TIMES):
+        remedy = "Give the parts that matter as fields, such as the hour, the weekday or an age in days"
+    elif isinstance(value, list | tuple | set | frozenset | np.ndarray):
+        remedy = "Give each tag a field of its own that is True or False"
+    else:
+        return ""
+    return f" {remedy}. Or use an ItemBandit, which takes it as it is."
+
+
+def as_vector(name: str, value: Any) -> np.ndarray:
+    """Convert a field's list of numbers to an array. A list of tags is refused."""
+    if np.iterable(value) and isinstance(next(iter(value), None), str | Mapping):
+        raise ValueError(f"{name} is {value!r:.200}; a list must hold numbers only.{_advice([])}")
+    return as_floats(name, value)
 
 
 def as_text(name: str, value: Any) -> str:

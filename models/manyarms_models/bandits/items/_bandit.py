@@ -2,23 +2,15 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NoReturn
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
 from manyarms_models import checks
-from manyarms_models.bandits.base import Budget, Candidates, Context, Policy, PricedScores, Scores
-from manyarms_models.bandits.exploration import (
-    Forgetting,
-    as_costs,
-    greedy_probabilities,
-    masked,
-    mix_with_uniform,
-    position_probabilities,
-    sample,
-)
+from manyarms_models.bandits.base import Budget, Candidates, Context, Policy, Scores
+from manyarms_models.bandits.exploration import Forgetting, as_costs
 from manyarms_models.bandits.features import Item, ItemCache, ItemId, merged, nested_context
 from manyarms_models.bandits.items._entries import MAX_PRODUCTS, Entries, Hashed, hashed
 from manyarms_models.bandits.items._regression import HashedRegression, RecentRewards
@@ -58,45 +50,6 @@ class Ranking:
     propensities: list[float]
     id: int | str | None = None
     probabilities: dict[ItemId, float] = field(default_factory=dict, repr=False)
-
-
-class ItemScores(Scores):
-    """The best allowed score fills a slot, or with probability ε any allowed item."""
-
-    def __init__(self, bandit: "ItemBandit", decision: Entries) -> None:
-        self._bandit = bandit
-        self._means, deviations = bandit._regression.predict(decision)
-        self._sizes = bandit._size_model.factors(decision) if bandit.revenue else None
-        bonuses = (bandit._reward_unit or 1.0) * deviations
-        if self._sizes is None:
-            self._scores = self._means + bonuses
-        else:
-            # Times a price, a bonus chases dear items that seldom sell. So ε alone explores, if there is one.
-            share = 0.0 if bandit._size_model.price and bandit.epsilon else _SIZED_BONUS
-            self._scores = self._sizes * (bandit._overall.mean + self._means + share * bonuses)
-
-    def probabilities(self, allowed: np.ndarray | None = None) -> np.ndarray:
-        return self._probabilities(self._scores, allowed)
-
-    def penalized(self, penalties: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
-        return self._probabilities(self._scores - penalties, allowed)
-
-    def expected_rewards(self, slot: int = 0) -> np.ndarray:
-        level, gain = self._bandit._slot_effect(checks.whole_number("slot", slot, at_least=0))
-        rewards = level + gain * self._means
-        return rewards if self._sizes is None else self._sizes * np.maximum(rewards, 0)
-
-    def preferences(self) -> np.ndarray:
-        return self._scores
-
-    def position_probabilities(self, slots: int) -> np.ndarray:
-        return position_probabilities(self._scores, slots, self._bandit.epsilon)
-
-    def _probabilities(self, scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        mask = None if allowed is None else allowed[None]
-        probabilities = greedy_probabilities(masked(scores[None], mask))
-        mix_with_uniform(probabilities, self._bandit.epsilon, mask)
-        return probabilities[0]
 
 
 class ItemBandit(Policy):
@@ -182,15 +135,8 @@ class ItemBandit(Policy):
             raise ValueError(
                 f"slots is {slots}; there are {len(items)} item(s), and the limit is {MAX_SLOTS}."
             )
-        ranking = Ranking([], [])
-        left = np.ones(len(items), bool)
-        for _ in range(slots):
-            probabilities = scores.probabilities(left)
-            index = sample(probabilities, self.rng.random())
-            left[index] = False
-            ranking.items.append(items[index]["id"])
-            ranking.propensities.append(float(probabilities[index]))
-        return ranking
+        chosen = scores.draw(slots, self.rng)
+        return Ranking([items[index]["id"] for index, _ in chosen], [propensity for _, propensity in chosen])
 
     def learn(
         self, context: Any, item: Item, reward: float, slot: int = 0, cost: float | None = None
@@ -284,10 +230,10 @@ class ItemBandit(Policy):
                 raise ValueError(
                     f"The slots' contexts times the items have over {MAX_PRODUCTS:,} values, the limit."
                 )
-        scores: list[Scores] = [ItemScores(self, decision) for decision in decisions]
+        scores = [self._scores(decision) for decision in decisions]
         if self._pacer:
-            costs = self._cost_model.score(context, candidates).expected_rewards()
-            scores = [PricedScores(each, costs, self._pacer) for each in scores]
+            costs = self._cost_model.score(context, candidates).predict(0)
+            scores = [replace(each, costs=costs, prices=self._pacer.prices) for each in scores]
         return [scores[distinct.index(features)] for features in slots]
 
     def update(
@@ -370,6 +316,24 @@ class ItemBandit(Policy):
 
     def _stand_in(self) -> tuple[Policy, Sequence[Item]]:
         return ItemBandit(bits=8, budget=self.budget), [{"id": id, "price": float(id)} for id in range(3)]
+
+    def _scores(self, decision: Entries) -> Scores:
+        means, deviations = self._regression.predict(decision)[:, None]
+        sizes = self._size_model.factors(decision) if self.revenue else None
+        bonuses = (self._reward_unit or 1.0) * deviations
+        if sizes is None:
+            scores = means + bonuses
+        else:
+            # Times a price, a bonus chases dear items that seldom sell. So ε alone explores, if there is one.
+            share = 0.0 if self._size_model.price and self.epsilon else _SIZED_BONUS
+            scores = sizes * (self._overall.mean + means + share * bonuses)
+
+        def predict(slot: int) -> np.ndarray:
+            level, gain = self._slot_effect(checks.whole_number("slot", slot, at_least=0))
+            rewards = level + gain * means
+            return rewards if sizes is None else sizes * np.maximum(rewards, 0)
+
+        return Scores(scores.shape, scores, predict, self.epsilon)
 
     def _start_afresh(self) -> None:
         self._regression = HashedRegression(self.bits, self.forgetting, _EXPLAINED)

@@ -7,7 +7,6 @@ import lazy_loader
 from manyarms_models.bandits.linear._bandit import KINDS, DiscreteBandit, Kind
 from manyarms_models.bandits.linear._parametric import ParametricBandit
 from manyarms_models.bandits.linear._posterior import check_size, runner_stream
-from manyarms_models.bandits.linear._spaces import BanditShape, cross_features
 
 if TYPE_CHECKING:
     from manyarms_models.bandits.linear._regression import OnlineLinearRegression
@@ -16,12 +15,10 @@ __getattr__, _, _ = lazy_loader.attach(__name__, submod_attrs={"_regression": ["
 
 __all__ = [
     "KINDS",
-    "BanditShape",
     "DiscreteBandit",
     "Kind",
     "OnlineLinearRegression",
     "ParametricBandit",
     "check_size",
-    "cross_features",
     "runner_stream",
 ]

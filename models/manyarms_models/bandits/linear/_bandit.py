@@ -10,14 +10,13 @@ from pydantic import Field
 
 from manyarms_models import checks
 from manyarms_models.bandits.arms import Arm, restacked
-from manyarms_models.bandits.base import Budget
+from manyarms_models.bandits.base import Budget, ChoiceRule
 from manyarms_models.bandits.exploration import Alpha, Forgetting, best_of_each, masked
-from manyarms_models.bandits.linear import _kernels, _scale, _simulation
-from manyarms_models.bandits.linear._posterior import Posterior, RidgeRegression, check_size
+from manyarms_models.bandits.linear import _scale, _simulation
+from manyarms_models.bandits.linear._posterior import SUMS, Posterior, RidgeRegression, check_size
 from manyarms_models.bandits.linear._thompson import normal_argmax_probabilities
 from manyarms_models.bandits.named import Bandit
-from manyarms_models.bandits.outliers import OutlierGuard
-from manyarms_models.bandits.vectors import ChoiceRule, VectorBandit, greedy_rule
+from manyarms_models.bandits.vectors import VectorBandit
 from manyarms_models.settings import Probability, checked_settings
 from manyarms_models.state import State
 
@@ -31,7 +30,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 Ridge = Annotated[float, Field(gt=0, le=checks.LARGEST)]
 
 _FLOAT64: np.dtype = np.dtype(np.float64)
-_MIN_ROWS_TO_SCREEN = 32  # fewer do not repay a float32 copy of every matrix
+_SEARCHED_CANDIDATES = 2048  # more are all scored, by matrix products
 
 
 class LinearBandit(VectorBandit):
@@ -45,16 +44,23 @@ class LinearBandit(VectorBandit):
     """Whether each arm has a regression of its own."""
 
     def _build(self, arms: int, device: Any) -> None:
-        self._auto = self.alpha == "auto"
         alpha = 0.0 if self.alpha == "auto" else self.alpha
+        self._fixed_alpha = math.nan if self._auto else alpha
         self._model = RidgeRegression(self.features, alpha, self.ridge, arms, self._seed)
         self._reward_sums = np.zeros((1 + arms, 3))
-        self._guard = OutlierGuard(self.features) if self._auto else None
-        self._no_guard = OutlierGuard.accepting_all(self.features)
-        self._takes_best_bound = self.kind == "ucb" and self.budget is None
         self._rewards_until_check = _scale.MIN_REWARDS_TO_WARN * (alpha > 0 and self.kind in KINDS[:2])
+        self._searches = self.kind == "ucb" and self.budget is None
+        self._viewed: Posterior | None = None
         if device != "cpu":
             self._as_module(device)
+
+    @property
+    def _auto(self) -> bool:
+        return self.alpha == "auto"
+
+    @property
+    def _clips_outliers(self) -> bool:  # type: ignore[override]
+        return self._auto
 
     @property
     def regression(self) -> "OnlineLinearRegression":
@@ -84,18 +90,19 @@ class LinearBandit(VectorBandit):
         super().set_posterior(posterior)
         if self._auto:
             self._reward_sums = np.array(posterior["reward_sums"])
+        self._viewed = None
 
     def merge_descendants(self, descendants: Sequence[State]) -> None:
-        self._model.merge_descendants(descendants)
-        super().set_posterior(descendants[0])
-        if self._auto:
-            self._reward_sums += sum(other["reward_sums"] - self._reward_sums for other in descendants)
+        start = self.get_posterior()
+        first, *others = descendants
+        self.set_posterior(first)
+        if others:
+            names = start.keys() & {*SUMS, "reward_sums"}
+            gains = {name: sum(other[name] - start[name] for other in others) for name in names}
+            self._add_sums(gains, range(self._model.arms))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._reward_sums = self._reward_sums.copy()  # Ray unpickles arrays as read-only
-        self._no_guard = OutlierGuard.accepting_all(self.features)
-        super().set_posterior(super().get_posterior())
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_viewed": None, "_view": None}
 
     def _as_module(self, device: Any) -> "OnlineLinearRegression":
         from manyarms_models.bandits.linear._regression import OnlineLinearRegression, as_module
@@ -118,120 +125,115 @@ class LinearBandit(VectorBandit):
             theta, moment = map(self._model.posterior.on_cpu, ("weights", "moment"))
             self._model.alpha = _scale.sampling_width(self._reward_sums, theta, moment, self.ridge)
 
-    @property
-    def _fixed_alpha(self) -> float:
-        return math.nan if self._auto else self._model.alpha
-
-    def _score_terms(self) -> tuple[np.ndarray, int]:
-        """Return what `_scale.score_terms` writes, and what it returns."""
-        terms = np.empty((self._model.arms, 5))
+    def _arrays(self) -> _simulation.Model | None:
+        """Return the arrays for the compiled loops, or `None` on a GPU. They are gathered once for speed."""
         posterior = self._model.posterior
-        theta, moment = map(posterior.on_cpu, ("weights", "moment")) if self._auto else (terms, terms)
-        state = self._reward_sums, (self._guard or self._no_guard).ranges
-        return terms, _scale.score_terms(self._fixed_alpha, self.ridge, *state, theta, moment, terms)
+        if posterior is not self._viewed:
+            self._viewed = posterior
+            self._view = None
+            if type(posterior) is Posterior:
+                gram, moment, inverse, theta, counts = posterior.buffers
+                options = len(counts) if self._stacked else _SEARCHED_CANDIDATES
+                self._view = _simulation.Model(
+                    *(gram, counts, self._guard.reward_range, moment, inverse, theta),
+                    self._reward_sums,
+                    self._guard.ranges,
+                    np.zeros(3 * options + inverse.shape[1] + 5 * self.features),
+                    np.zeros((len(counts), _simulation.TERMS)),
+                )
+        return self._view
+
+    # Deciding.
 
     def _means_and_bonuses(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each option's expected reward and its exploration bonus."""
         rows = x.reshape(-1, self.features)
         posterior = self._model.posterior
-        if len(rows) == 1 and self._stacked and type(posterior) is Posterior:
-            _, moment, inverse, theta, _ = posterior.buffers
-            state = self._reward_sums, (self._guard or self._no_guard).ranges, self._fixed_alpha, self.ridge
-            return _simulation.means_and_bonuses(rows, theta, inverse, moment, *state)
         means = posterior.means(rows)
-        variances = posterior.variances(rows)
-        terms, constant = self._score_terms()
+        bonuses = posterior.variances(rows)
         if self._auto:
+            terms = np.empty((self._model.arms, _simulation.TERMS))
+            theta, moment = map(posterior.on_cpu, ("weights", "moment"))
+            state = self._reward_sums, self._guard.ranges, theta, moment
+            constant = _scale.score_terms(math.nan, self.ridge, *state, terms)
             inverse = posterior.on_cpu("inverse") if constant >= 0 else terms
-            _scale.add_priors(rows, means, variances, terms, constant, inverse)
+            _scale.explore(rows, means, bonuses, terms, constant, inverse)
+        else:
+            bonuses = self._fixed_alpha * np.sqrt(bonuses)
         shape = self._shape(x)
-        return means.reshape(shape), _scale.bonuses(variances, terms).reshape(shape)
+        return means.reshape(shape), bonuses.reshape(shape)
 
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
         if self._auto:
             return self._means_and_bonuses(x)[0]
         return self._model.posterior.means(x.reshape(-1, self.features)).reshape(self._shape(x))
 
-    def _scores(self, x: np.ndarray) -> np.ndarray:
-        if self.kind == "ucb":
-            return np.add(*self._means_and_bonuses(x))
-        if self.kind == "thompson":
-            return self._thompson_scores(x)
-        return self._expected_rewards(x) if self.kind == "greedy" else self.rng.random(self._shape(x))
-
-    def _choose_one(self, x: np.ndarray) -> int:
-        if self._takes_best_bound and (best := self._best_bound(x.ravel())) >= 0:
-            return best
-        return super()._choose_one(x)
-
-    def _best_bound(self, x: np.ndarray) -> int:
-        """Return the option with the highest upper confidence bound, or -1 where that is not the choice."""
-        model = self._model
-        if self.epsilon or type(model.posterior) is not Posterior:
-            return -1
-        _, moment, inverse, theta, _ = model.posterior.buffers
-        ranges = (self._guard or self._no_guard).ranges
-        alpha = math.nan if self._auto else model.alpha
-        return _simulation.best_option(
-            x, theta, inverse, moment, self._reward_sums, ranges, alpha, self.ridge
-        )
-
-    def _choice_rule(self, x: np.ndarray) -> ChoiceRule:
+    def _rule(self, x: np.ndarray) -> np.ndarray | ChoiceRule:
         if self.kind == "thompson" and self.alpha and self._reward_deviation():
             return self._thompson_rule(x)
-        if self.kind == "random":
-            return greedy_rule(np.zeros(self._shape(x)))
-        return greedy_rule(self._scores(x) if self.kind == "ucb" else self._expected_rewards(x))
+        if self.kind == "ucb":
+            return np.add(*self._means_and_bonuses(x))
+        return np.zeros(self._shape(x)) if self.kind == "random" else self._expected_rewards(x)
 
-    def _learn(
-        self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray | None
-    ) -> None:
+    def _ranking_scores(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        """Draw the scores themselves, which is far quicker than computing Thompson's probabilities."""
+        if self._pacer:
+            return super()._ranking_scores(x, allowed)
+        scores: Any
+        if self.kind == "random":
+            scores = self.rng.random(self._shape(x))
+        else:
+            scores = self._thompson_scores(x) if self.kind == "thompson" else self._rule(x)
+        if self.epsilon:
+            uniform = self.rng.random(len(scores)) < self.epsilon
+            scores[uniform] = self.rng.random((int(uniform.sum()), scores.shape[1]))
+        return masked(scores, allowed)
+
+    def _choose(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        searches = self._searches and not self.epsilon and self._stacked and allowed is None and len(x) > 1
+        if not (searches and (model := self._arrays())):
+            return best_of_each(self._ranking_scores(x, allowed), self.rng)
+        best = _simulation.best_arms(x, self._model.posterior.means(x), self._fixed_alpha, self.ridge, model)
+        if (unclear := best < 0).any():
+            best[unclear] = best_of_each(self._ranking_scores(x[unclear], None), self.rng)
+        return best
+
+    def _choose_one(self, x: np.ndarray) -> int:
+        best = self._search(x.ravel())
+        return best if best >= 0 else super()._choose_one(x)
+
+    def _search(self, x: np.ndarray) -> int:
+        """Return the option with the highest upper confidence bound, or -1 where that is not the choice."""
+        if self._searches and not self.epsilon and (model := self._arrays()):
+            return _simulation.best_option(x, self._fixed_alpha, self.ridge, *model[3:])
+        return -1
+
+    # Learning.
+
+    def _learn(self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray) -> None:
         targets = rewards
-        if weights is not None and (weights != 1).any():
+        if (weights != 1).any():
             roots = np.sqrt(weights)
             x = x * roots[:, None]
             targets = rewards * roots
         if self.forgetting == 1:
             self._model.posterior.learn_rows(x, targets, arms)
-        elif len(x):
+        else:
             self._model.posterior.learn_forgetting(x, targets, arms, self.forgetting)
-        if self._auto or self._rewards_until_check:
-            weights = np.ones(len(x)) if weights is None else weights
-            _scale.add_rewards(self._reward_sums, arms, rewards, weights, self.forgetting)
-            self._check_alpha(len(rewards))
+        _scale.add_rewards(self._reward_sums, arms, rewards, weights, self.forgetting)
+        self._check_alpha(len(rewards))
 
     def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
-        if self._learn_if_usual(x, arm, reward):
-            return
-        if self._guard and self._guard.first_rows is None:
-            x, reward = self._guard.admit_one(x, reward)
-            if not self._learn_if_usual(x, arm, reward):
-                self._learn(x[None], np.array([arm]), np.array([reward]), None)
-        else:
+        if not self._learn_if_usual(x, arm, reward):
             super()._learn_one(x, arm, reward)
 
     def _learn_if_usual(self, x: np.ndarray, arm: int, reward: float) -> bool:
         """Learn a row in one compiled call, if it needs no other care. Return whether it was learnt."""
-        posterior = self._model.posterior
-        if self.forgetting < 1 or self._rewards_until_check or type(posterior) is not Posterior:
+        if self.forgetting < 1 or self._rewards_until_check or not (model := self._arrays()):
             return False
-        guard = self._guard or self._no_guard
-        gram, moment, inverse, theta, counts = posterior.buffers
-        outcome = _simulation.learn_if_usual(
-            x,
-            reward,
-            arm,
-            gram,
-            moment,
-            inverse,
-            theta,
-            counts,
-            self._reward_sums,
-            guard.ranges,
-            guard.reward_range,
-        )
+        outcome = _simulation.learn_if_usual(x, reward, arm, *model[:-1])
         if outcome > 0:
-            posterior.solve(np.array([arm]))
+            self._model.posterior.solve(np.array([arm]))
         return outcome >= 0
 
     def _revise(self, x: np.ndarray, arm: int, old: float, new: float, age: int) -> None:
@@ -240,32 +242,20 @@ class LinearBandit(VectorBandit):
         self._reward_sums[[0, 1 + arm], 1:] += weight * (new - old), weight * (new**2 - old**2)
 
     def _simulate(self, x: np.ndarray, rewards: np.ndarray, batch: int) -> np.ndarray:
-        model = self._model
-        if self.budget is not None:
+        if self._pacer:
             return super()._simulate(x, rewards, batch)
-        if type(model.posterior) is not Posterior:
+        if not self._arrays():
             return self._simulate_on_gpu(x, rewards, batch)
         chosen = []
-        while len(x) and self._guard and self._guard.first_rows is not None:
+        while len(x) and self._guard.rows_until_review:
             chosen.append(super()._simulate(x[:batch], rewards[:batch], batch))
             x, rewards = x[batch:], rewards[batch:]
-        if len(x):
-            guard = self._guard or self._no_guard
-            rule = _simulation.Rule(
-                KINDS.index(self.kind),
-                self._fixed_alpha,
-                self._auto,
-                self.ridge,
-                self.forgetting,
-                self.epsilon,
-                self._stacked,
-            )
-            scale = _simulation.Scale(self._reward_sums, guard.ranges, guard.reward_range)
+        if len(x) and (model := self._arrays()):
+            settings = self._fixed_alpha, self.ridge, self.forgetting, self.epsilon, self._stacked
+            rule = _simulation.Rule(KINDS.index(self.kind), *settings)
             steps = x.reshape(len(x), -1, self.features)
-            played, found = _simulation.simulate(
-                steps, rewards, batch, rule, model.posterior.buffers, scale, self.rng
-            )
-            guard.has_sentinel |= found
+            played, found = _simulation.simulate(steps, rewards, batch, rule, model, self.rng)
+            self._guard.has_sentinel |= found
             chosen.append(played)
             self._check_alpha(len(x))
         return np.concatenate(chosen)
@@ -274,12 +264,8 @@ class LinearBandit(VectorBandit):
         chosen = np.empty(len(x), np.int64)
         for first in range(0, len(x), batch):
             steps = np.arange(first, min(first + batch, len(x)))
-            chosen[steps] = choices = self._choose_in_turn(self._without_sentinels(x[steps]))
-            earned = rewards[steps, choices]
-            if self._stacked:
-                self._learn_rows(x[steps], choices, earned, None)
-            else:
-                self._learn_rows(x[steps, choices], np.zeros_like(choices), earned, None)
+            chosen[steps] = choices = self._choose_in_turn(self._guard.without_sentinels(x[steps]))
+            self._update(*self._played(x, steps, choices), rewards[steps, choices], None)
         return chosen
 
     def _choose_in_turn(self, x: np.ndarray) -> np.ndarray:
@@ -305,10 +291,10 @@ class LinearBandit(VectorBandit):
             if not self._rewards_until_check:
                 _scale.check_alpha(self._model.alpha, self._reward_sums)
 
-    def _add_sums(self, other: "LinearBandit", arms: Sequence[int]) -> None:
-        self._model.add_sums(other._model, arms)
+    def _add_sums(self, posterior: State, arms: Sequence[int]) -> None:
+        self._model.add_sums(posterior, arms)
         if self._auto:
-            self._reward_sums[[0, *(1 + arm for arm in arms)]] += other._reward_sums
+            self._reward_sums[[0, *(1 + arm for arm in arms)]] += posterior["reward_sums"]
 
     def _require_mergeable(self, other: Any) -> None:
         if type(other) is not type(self) or other is self:
@@ -385,19 +371,19 @@ class DiscreteBandit(LinearBandit, Bandit):
 
     @property
     def pulls(self) -> np.ndarray:
-        return self._model.posterior.read("counts")
+        return self._model.posterior.on_cpu("counts").copy()
 
     # These two spare a plain float64 vector all of Python's checks, since the compiled loops make them too.
 
     def choose(self, x: Any, allowed: Any = None) -> Any:
-        is_plain = self._takes_best_bound and allowed is None and self._is_plain(x)
-        if is_plain and (best := self._best_bound(x)) >= 0:
+        is_plain = allowed is None and self._is_plain(x) and not self._guard.has_sentinel
+        if is_plain and (best := self._search(x)) >= 0:
             return self.arms[best]
         return super().choose(x, allowed)
 
     def learn(self, x: Any, arm: Any, reward: Any, weight: Any = None, cost: Any = None) -> None:
         is_plain = weight is None and cost is None and isinstance(reward, float) and self._is_plain(x)
-        if not (is_plain and self.budget is None and self._learn_if_usual(x, self._index(arm), reward)):
+        if not (is_plain and self._pacer is None and self._learn_if_usual(x, self._index(arm), reward)):
             super().learn(x, arm, reward, weight, cost)
 
     def merge(self, other: Self) -> None:
@@ -414,7 +400,7 @@ class DiscreteBandit(LinearBandit, Bandit):
             self._check_size(len(self.arms) + len(added))
             for arm in added:
                 self.add_arm(arm)
-        self._add_sums(other, [self._indices[arm] for arm in other.arms])
+        self._add_sums(other.get_posterior(), [self._indices[arm] for arm in other.arms])
 
     def _is_plain(self, x: Any) -> bool:
         is_vector = type(x) is np.ndarray and x.dtype is _FLOAT64 and x.shape == (self.features,)
@@ -429,34 +415,13 @@ class DiscreteBandit(LinearBandit, Bandit):
         rows = range(len(self._reward_sums)) if unchanged else [0, *(1 + arm for arm in kept)]
         self._reward_sums = restacked(self._reward_sums, rows, np.zeros((added, 3)))
 
-    def _choose(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        posterior = self._model.posterior
-        if (
-            not self._takes_best_bound
-            or self.epsilon
-            or allowed is not None
-            or type(posterior) is not Posterior
-        ):
-            return super()._choose(x, allowed)
-        inverse = posterior.buffers.inverse
-        model = inverse, *self._score_terms(), self.ridge
-        best = _simulation.best_arms(x, posterior.means(x), *model, np.zeros((0, 0)))
-        if len(rest := x[best < 0]) >= _MIN_ROWS_TO_SCREEN:
-            bounds = _kernels.variance_bounds(rest, inverse)
-            best[best < 0] = _simulation.best_arms(rest, posterior.means(rest), *model, bounds)
-        if (unclear := best < 0).any():
-            best[unclear] = best_of_each(self._scores(x[unclear]), self.rng)
-        return best
-
     def _thompson_scores(self, x: np.ndarray) -> np.ndarray:
         means, deviations = self._thompson_moments(x)
         return means + self.rng.standard_normal(means.shape) * deviations
 
     def _thompson_rule(self, x: np.ndarray) -> ChoiceRule:
         means, deviations = self._thompson_moments(x)
-        return lambda allowed, penalties: normal_argmax_probabilities(
-            masked(means - penalties, allowed), deviations
-        )
+        return lambda offsets: normal_argmax_probabilities(means + offsets, deviations)
 
     def _thompson_moments(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         means, bonuses = self._means_and_bonuses(x)

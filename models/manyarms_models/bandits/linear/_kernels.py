@@ -43,7 +43,7 @@ def pack_square(x: np.ndarray, twice: np.ndarray, packed: np.ndarray) -> None:
     for i in range(size):
         twice[i] = twice[size + i] = x[i]
     for k in range(size // uint64(2) + uint64(1)):
-        weight = np.float32(1 if k == 0 or k + k == size else 2)
+        weight = 1.0 if k == 0 or k + k == size else 2.0
         start = k * size
         for i in range(size):
             packed[start + i] = weight * twice[i] * twice[i + k]
@@ -101,29 +101,15 @@ def column_dot(packed: np.ndarray, index: int, x: np.ndarray) -> float:
 
 
 @compiled
-def _quadratic_forms(x: np.ndarray, packed: np.ndarray, result: np.ndarray) -> None:
-    """Write xᵀMx for every row and matrix, in the precision of `packed`."""
-    matrices, width = packed.shape
-    twice = np.empty(2 * x.shape[1], packed.dtype)
-    # Small blocks of squares stay in cache, but each block reads every matrix again.
-    block = max(2**19 // packed.itemsize // width, min(matrices, 48))
-    squares = np.empty((min(block, len(x)), width), packed.dtype)
-    for first in range(0, len(x), block):
-        count = min(block, len(x) - first)
-        for row in range(count):
-            pack_square(x[first + row], twice, squares[row])
-        np.dot(squares[:count], packed.T, result[first : first + count])
-
-
-@compiled
 def variances(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
     """Compute xᵀA⁻¹x, shaped (rows, arms)."""
     rows, features = x.shape
     arms = len(inverse)
     result = np.empty((rows, arms))
+    twice = np.empty(2 * features)
     if rows == 1:
         square = np.empty(inverse.shape[1])
-        pack_square(x[0], np.empty(2 * features), square)
+        pack_square(x[0], twice, square)
         for arm in range(arms):
             result[0, arm] = dot(inverse[arm], square)
     elif arms == 1:
@@ -131,7 +117,14 @@ def variances(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
         for row in range(rows):
             result[row, 0] = dot(projected[row], x[row])
     else:
-        _quadratic_forms(x, inverse, result)
+        # Small blocks of squares stay in cache, but each block reads every matrix again.
+        block = max(2**16 // inverse.shape[1], min(arms, 48))
+        squares = np.empty((min(block, rows), inverse.shape[1]))
+        for first in range(0, rows, block):
+            count = min(block, rows - first)
+            for row in range(count):
+                pack_square(x[first + row], twice, squares[row])
+            np.dot(squares[:count], inverse.T, result[first : first + count])
     for row in range(rows):
         for arm in range(arms):
             result[row, arm] = max(result[row, arm], 0.0)  # rounding can push it below zero
@@ -168,31 +161,23 @@ def correlate(noise: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     return noise @ root.T
 
 
-@compiled
-def variance_bounds(x: np.ndarray, inverse: np.ndarray) -> np.ndarray:
-    """Bound xᵀA⁻¹x / |x|² from above, shaped (rows, arms), by a product in float32, which is twice as fast.
-
-    With x and A⁻¹ scaled to unit norm, rounding moves a sum of n terms by at most about n · 2⁻²⁴.
-    """
-    unit_x = np.empty(x.shape, np.float32)
-    unit_inverse = np.empty(inverse.shape, np.float32)
-    _normalise(x, unit_x)
-    norms = _normalise(inverse, unit_inverse)
-    rough = np.empty((len(x), len(inverse)), np.float32)
-    _quadratic_forms(unit_x, unit_inverse, rough)
-    return (rough + 2 * (inverse.shape[1] + 8) * 2.0**-24) * norms
-
-
-@compiled
-def _normalise(rows: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Write each row at unit length, and give the lengths."""
-    norms = np.empty(len(rows))
-    for row in range(len(rows)):
-        norms[row] = np.sqrt(dot(rows[row], rows[row]))
-        scale = 1.0 / norms[row] if norms[row] else 0.0
-        for i in range(uint64(rows.shape[1])):
-            units[row, i] = scale * rows[row, i]
-    return norms
+@inlined
+def largest_row_sum(packed: np.ndarray, size: uint64, sums: np.ndarray) -> float:
+    """Bound a packed matrix's eigenvalues by Gershgorin's theorem. `sums` has room for 3d numbers."""
+    for i in range(size + size + size):
+        sums[i] = 0.0
+    for k in range(size // uint64(2) + uint64(1)):
+        start = k * size
+        mirrored = size + k
+        for i in range(size):
+            sums[i] += abs(packed[start + i])
+        if k != 0 and k + k != size:
+            for i in range(size):
+                sums[mirrored + i] += abs(packed[start + i])
+    largest = 0.0
+    for i in range(size):
+        largest = max(largest, sums[i] + sums[size + i] + sums[size + size + i])
+    return largest
 
 
 @inlined

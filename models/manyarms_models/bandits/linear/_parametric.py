@@ -8,25 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from manyarms_models import checks
-from manyarms_models.bandits.base import Budget, Candidates, Context, Policy, Scores
-from manyarms_models.bandits.exploration import (
-    Alpha,
-    Forgetting,
-    as_costs,
-    as_mask,
-    as_weights,
-    greedy_probabilities,
-    masked,
-)
+from manyarms_models.bandits.base import Budget, Candidates, ChoiceRule, Context, Policy, Scores
+from manyarms_models.bandits.exploration import Alpha, Forgetting, as_costs, as_mask, greedy_probabilities
 from manyarms_models.bandits.features import Item, nested_context, stable_hash
+from manyarms_models.bandits.linear import _kernels
 from manyarms_models.bandits.linear._bandit import Kind, LinearBandit, Ridge
-from manyarms_models.bandits.linear._thompson import quasi_random_normals
-from manyarms_models.bandits.vectors import ChoiceRule
 from manyarms_models.settings import Probability, checked_settings
 
 if TYPE_CHECKING:
     import torch
 
+_DRAWS = 2**13
 _DRAWS_PER_BLOCK = 256
 
 
@@ -112,8 +104,7 @@ class ParametricBandit(LinearBandit):
             ValueError: As `choose` does, or if `k` is below 1.
         """
         items = self._items(items)
-        batch, mask = self._decisions(items, allowed)
-        rows = self._rank(batch, batch.shape[1], k, mask)
+        rows = self._rank(*self._decisions(items, allowed), k)
         return rows if items.ndim == 3 else rows[0].tolist()
 
     def probabilities(self, items: Any, allowed: Any = None) -> np.ndarray:
@@ -131,7 +122,7 @@ class ParametricBandit(LinearBandit):
         """
         items = self._items(items)
         batch, mask = self._decisions(items, allowed)
-        return self._probabilities(batch, mask).reshape(items.shape[:-1])
+        return self._score(batch).probabilities(mask).reshape(items.shape[:-1])
 
     def expected_rewards(self, items: Any) -> np.ndarray:
         """Predict each candidate's reward, with no exploration bonus.
@@ -163,17 +154,12 @@ class ParametricBandit(LinearBandit):
             ValueError: If an argument does not fit. Nothing is learnt then.
         """
         played = self._vectors("x", x, keep_sentinels=True)
-        if played.ndim == 1 and weight is None and cost is None and self.budget is None:
-            self._learn_one(played, 0, checks.as_reward(reward))
-        else:
-            played = np.atleast_2d(played)
-            rows = len(played)
-            rewards = checks.as_values("reward", reward, rows)
-            weights = as_weights(weight, rows)
-            for vector, spent in zip(played, as_costs(cost, rows, self.budget), strict=False):
+        costs = as_costs(cost, 1 if played.ndim == 1 else len(played), self.budget)
+        self._update(played, 0, reward, weight)
+        self._remember_columns(x)
+        if costs:
+            for vector, spent in zip(np.atleast_2d(played), costs, strict=True):
                 self.update_cost({}, {"id": stable_hash(vector.tobytes().hex()), "features": vector}, spent)
-            self._learn_rows(played, np.zeros(rows, np.int64), rewards, weights)
-        self.remember_columns(x)
 
     def merge(self, other: Self) -> None:
         """Learn all that another bandit has learnt.
@@ -185,13 +171,13 @@ class ParametricBandit(LinearBandit):
             ValueError: If the features differ, or either bandit forgets.
         """
         self._require_mergeable(other)
-        self._add_sums(other, [0])
+        self._add_sums(other.get_posterior(), [0])
 
     # The `Policy` interface.
 
     @property
     def learnt(self) -> int:
-        return int(self._model.posterior.read("counts")[0])
+        return int(self._model.posterior.on_cpu("counts")[0])
 
     def check_context(self, context: Any) -> Context:
         return nested_context(context)
@@ -204,15 +190,15 @@ class ParametricBandit(LinearBandit):
     def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
         if not candidates:
             raise ValueError("A ParametricBandit has no arms of its own. Give it one or more candidates.")
-        return self._decision(self._rows_of(context, candidates))
+        return self._score(self._rows_of(context, candidates)[None], 0)
 
     def choose_among(self, context: Context, candidates: Candidates = None, slots: int = 1) -> list[int]:
         rows = self._rows_of(context, candidates or ())
-        return [self.choose(rows)] if slots == 1 else self.rank(rows, slots)
+        return [self._choose_one(rows)] if slots == 1 else self._rank(rows[None], None, slots)[0].tolist()
 
     def update_slate(self, context: Context, candidates: Sequence[Item], reward: float) -> None:
         vector = np.sum([self._vector_of(context, each) for each in candidates], axis=0)
-        self.learn(vector, reward, None, self._cost_follows)
+        self._update(vector, 0, reward, None)
 
     def update(
         self,
@@ -224,8 +210,7 @@ class ParametricBandit(LinearBandit):
         slot_features: Any = None,
         weight: float = 1.0,
     ) -> None:
-        vector = self._vector_of(context, candidate)
-        self.learn(vector, reward, None if weight == 1 else weight, self._cost_follows)
+        self._update(self._vector_of(context, candidate), 0, reward, None if weight == 1 else weight)
 
     def revise(
         self,
@@ -257,7 +242,8 @@ class ParametricBandit(LinearBandit):
         return batch, as_mask(allowed, batch.shape[:2], index)
 
     def _rows_of(self, context: Context, candidates: Sequence[Item]) -> np.ndarray:
-        return self._without_sentinels(np.array([self._vector_of(context, each) for each in candidates]))
+        rows = np.array([self._vector_of(context, each) for each in candidates])
+        return self._guard.without_sentinels(rows)
 
     def _vector_of(self, context: Context, candidate: Item) -> np.ndarray:
         """Return a candidate's `features`, or else the encoding of its fields and the context's."""
@@ -281,38 +267,38 @@ class ParametricBandit(LinearBandit):
     def _shape(self, x: np.ndarray) -> tuple[int, ...]:
         return x.shape[:2]
 
-    def _learn_choice(self, x: np.ndarray, choice: int, reward: float) -> None:
-        self._learn_one(x[choice], 0, reward)
+    def _played(self, x: np.ndarray, steps: Any, options: Any) -> tuple[np.ndarray, int]:
+        return x[steps, options], 0
 
     def _thompson_scores(self, x: np.ndarray) -> np.ndarray:
-        self._update_alpha()
-        drawn = self._model.draw_ranked(x).reshape(x.shape[:2])
-        return drawn + self._priors(x) if self._auto else drawn
+        shifts = self._shifts_of_theta(self.rng.standard_normal((len(x), self.features)))
+        return self._expected_rewards(x) + np.einsum("dcf,df->dc", x, shifts)
 
-    def _priors(self, x: np.ndarray) -> np.ndarray:
-        """Return what the expected rewards have beyond xᵀθ."""
-        plain = self._model.posterior.means(x.reshape(-1, self.features))
-        return self._expected_rewards(x) - plain.reshape(x.shape[:2])
+    def _shifts_of_theta(self, noise: np.ndarray) -> np.ndarray:
+        """Turn rows of N(0, I) noise into draws from N(0, α²A⁻¹)."""
+        self._update_alpha()
+        return _kernels.correlate(self._model.alpha * noise, self._model.posterior.on_cpu("inverse")[0])
 
     def _thompson_rule(self, x: np.ndarray) -> ChoiceRule:
         return functools.partial(self._thompson_probabilities, x)
 
-    def _thompson_probabilities(
-        self, x: np.ndarray, allowed: np.ndarray | None, penalties: np.ndarray | float
-    ) -> np.ndarray:
+    def _thompson_probabilities(self, x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """Count wins over fixed draws of θ. One θ scores all candidates, so there is no closed form."""
-        self._update_alpha()
-        model = self._model
-        thetas = model.posterior.draw_weights(0, model.alpha * quasi_random_normals(self.features))
-        wins = np.zeros(x.shape[:2])
-        all_priors = self._priors(x)
-        for row, items in enumerate(x):
+        shifts = self._shifts_of_theta(_quasi_random_normals(self.features))
+        wins = np.zeros(offsets.shape)
+        for row, (items, means) in enumerate(zip(x, self._expected_rewards(x), strict=True)):
             # Equal rows are scored once, so that they tie exactly.
             distinct, firsts, copies = np.unique(items, axis=0, return_index=True, return_inverse=True)
-            priors = all_priors[row, firsts]
-            mask = None if allowed is None else allowed[row]
-            for start in range(0, len(thetas), _DRAWS_PER_BLOCK):
-                scores = thetas[start : start + _DRAWS_PER_BLOCK] @ distinct.T + priors
-                scores = scores.take(copies.ravel(), axis=1) - penalties
-                wins[row] += greedy_probabilities(masked(scores, mask)).sum(axis=0)
-        return wins / len(thetas)
+            for start in range(0, _DRAWS, _DRAWS_PER_BLOCK):
+                scores = shifts[start : start + _DRAWS_PER_BLOCK] @ distinct.T + means[firsts]
+                scores = scores.take(copies.ravel(), axis=1) + offsets[row]
+                wins[row] += greedy_probabilities(scores).sum(axis=0)
+        return wins / _DRAWS
+
+
+@functools.lru_cache(maxsize=4)
+def _quasi_random_normals(features: int) -> np.ndarray:
+    """Return fixed standard normal points, (draws, features), that are more even than random ones."""
+    from scipy.stats import qmc  # slow to import
+
+    return np.ascontiguousarray(qmc.MultivariateNormalQMC(np.zeros(features), seed=0).random(_DRAWS))

@@ -10,8 +10,10 @@ from manyarms_models.bandits.arms import restacked
 from manyarms_models.bandits.linear import _kernels
 from manyarms_models.checks import LARGEST
 
+SUMS = ("gram", "moment", "counts")
+"""The buffers from which the others follow. Those of two regressions can be added."""
+
 _MAX_ENTRIES = 2**29
-_SUMS = ("gram", "moment", "counts")
 _MIN_BLOCK = 32  # rows of one arm
 
 
@@ -45,20 +47,12 @@ class Posterior:
         self.buffers = buffers
         self.ridge = ridge
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.buffers = Buffers(*map(np.array, state["buffers"]))  # Ray unpickles arrays as read-only
-        self.ridge = state["ridge"]
-
     def on_cpu(self, name: str) -> np.ndarray:
         """Return a buffer as a numpy array, copied only if it is on a GPU."""
         return getattr(self.buffers, name)
 
     def on_host(self) -> Buffers:
         return Buffers(*map(self.on_cpu, Buffers._fields))
-
-    def read(self, name: str) -> np.ndarray:
-        """Copy a buffer."""
-        return self.on_cpu(name).copy()
 
     def write(self, name: str, values: np.ndarray) -> None:
         getattr(self.buffers, name)[:] = values
@@ -75,10 +69,6 @@ class Posterior:
             new = np.flatnonzero(counts == 0)
             values[:, new] = values[:, new[:1]]  # BLAS rounds some columns differently, and these must tie
         return values
-
-    def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
-        """Turn rows of N(0, s²I) noise into draws from N(θ, s²A⁻¹)."""
-        return self.buffers.weights[arm] + _kernels.correlate(noise, self.buffers.inverse[arm])
 
     def learn_rows(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray) -> None:
         order = arms.argsort(kind="stable")  # an arm's matrices stay in cache for all its rows
@@ -159,39 +149,13 @@ class RidgeRegression:
         check_size(self.arms, self.feature_dim)
         self.posterior = Posterior(Buffers.prior(self.arms, self.feature_dim, self.lambda_), self.lambda_)
 
-    def draw_scores(self, rows: np.ndarray) -> np.ndarray:
-        """Draw Thompson scores. Arms are independent, so no θ need be drawn.
-
-        Args:
-            rows: Contiguous float64, shaped (rows, features). They are not checked.
-
-        Returns:
-            Scores shaped (rows, arms).
-        """
-        means = self.posterior.means(rows)
-        return means + self.rng.standard_normal(means.shape) * self.alpha * np.sqrt(
-            self.posterior.variances(rows)
-        )
-
-    def draw_ranked(self, items: np.ndarray) -> np.ndarray:
-        """Draw Thompson scores, from one θ for all the candidates of a decision.
-
-        Args:
-            items: Float64, shaped (decisions, candidates, features). They are not checked.
-
-        Returns:
-            Scores shaped (decisions, candidates, arms).
-        """
-        draws = [self._draw_weights(arm, len(items)) for arm in range(self.arms)]
-        return items @ np.array(draws).transpose(1, 2, 0)
-
     def get_arrays(self) -> dict[str, np.ndarray]:
         """Copy all that was learnt.
 
         Returns:
             The buffers by name. The random stream is no part of them.
         """
-        return {name: self.posterior.read(name) for name in Buffers._fields}
+        return {name: self.posterior.on_cpu(name).copy() for name in Buffers._fields}
 
     def set_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Replace all that was learnt, bit for bit.
@@ -209,50 +173,27 @@ class RidgeRegression:
         for name in Buffers._fields:
             self.posterior.write(name, arrays[name])
 
-    def merge_descendants(self, descendants: Sequence[Mapping[str, np.ndarray]]) -> None:
-        """Learn all that copies of this regression have learnt since they were taken.
-
-        The sums add up exactly, and what they began with, the ridge included, counts once.
+    def add_sums(self, arrays: Mapping[str, np.ndarray], arms: Sequence[int]) -> None:
+        """Learn all that another regression on the same features has learnt.
 
         Args:
-            descendants: Each copy's `get_arrays`.
-        """
-        merged = dict(descendants[0])
-        for name in _SUMS:
-            start = self.posterior.read(name)
-            for other in descendants[1:]:
-                merged[name] = merged[name] + (other[name] - start)
-        self.set_arrays(merged)
-        self.posterior.solve(np.flatnonzero(merged["counts"] != descendants[0]["counts"]))
-
-    def add_sums(self, other: "RidgeRegression", arms: Sequence[int]) -> None:
-        """Learn all that another regression has learnt.
-
-        Args:
-            other: A regression on the same features.
+            arrays: What its `get_arrays` gave. Only the sums are read.
             arms: For each of its arms, the index of that arm here.
         """
-        for name in _SUMS:
-            sums = self.posterior.read(name)
-            sums[list(arms)] += other.posterior.read(name)
+        for name in SUMS:
+            sums = self.posterior.on_cpu(name)
+            sums[list(arms)] += arrays[name]
             self.posterior.write(name, sums)
-        self.posterior.solve(np.array(arms)[other.posterior.read("counts") > 0])
+        self.posterior.solve(np.array(arms)[arrays["counts"] > 0])
 
     def restack(self, kept: Sequence[int], added: int) -> None:
-        """Change the arms of the stack.
+        """Change the arms of the stack, within the limit of `check_size`.
 
         Args:
             kept: The indices of the arms that stay.
             added: How many arms that know nothing to put after them.
-
-        Raises:
-            ValueError: If the stack would take more than 4 GiB.
         """
-        check_size(len(kept) + added, self.feature_dim)
         fresh = Buffers.prior(added, self.feature_dim, self.lambda_)
         stacks = [restacked(old, kept, new) for old, new in zip(self.posterior.on_host(), fresh, strict=True)]
         self.posterior = Posterior(Buffers(*stacks), self.lambda_)
         self.arms = len(kept) + added
-
-    def _draw_weights(self, arm: int, count: int) -> np.ndarray:
-        return self.posterior.draw_weights(arm, self.rng.normal(0.0, self.alpha, (count, self.feature_dim)))

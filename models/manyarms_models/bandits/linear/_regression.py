@@ -115,9 +115,13 @@ class OnlineLinearRegression(RidgeRegression, nn.Module):
         """
         x = as_features("x", x, self.feature_dim, (1, 2, 3))
         rows = x.reshape(-1, self.feature_dim)
-        if not sample_theta:
-            return self._per_row(self.posterior.means(rows), x)
-        return self._per_row(self.draw_ranked(x) if x.ndim == 3 else self.draw_scores(rows), x)
+        if sample_theta and x.ndim == 3:
+            return self._per_row(x @ self._draws(len(x)).transpose(1, 2, 0), x)
+        scores = self.posterior.means(rows)
+        if sample_theta:  # each row has a θ of its own, so its score can be drawn directly
+            deviations = self.alpha * np.sqrt(self.posterior.variances(rows))
+            scores += self.rng.standard_normal(scores.shape) * deviations
+        return self._per_row(scores, x)
 
     def get_ucbs(self, x: ArrayLike) -> Tensor:
         """Compute the exploration bonus α σ(x). Add it to `forward(x)` for the upper confidence bound.
@@ -141,12 +145,17 @@ class OnlineLinearRegression(RidgeRegression, nn.Module):
         Returns:
             One draw, shaped ([arms,] features).
         """
-        draws = np.concatenate([self._draw_weights(arm, 1) for arm in range(self.arms)])
-        return self._per_arm(torch.from_numpy(draws).to(self.weights.device), axis=0)
+        return self._per_arm(torch.from_numpy(self._draws(1)[:, 0]).to(self.weights.device), axis=0)
 
     def restack(self, kept: Sequence[int], added: int) -> None:
         super().restack(kept, added)
         self._register_buffers(self.weights.device)
+
+    def _draws(self, count: int) -> np.ndarray:
+        """Draw θ that many times, shaped (arms, count, features)."""
+        noise = self.rng.standard_normal((self.arms, count, self.feature_dim))
+        weights, inverse = map(self.posterior.on_cpu, ("weights", "inverse"))
+        return weights[:, None] + list(map(_kernels.correlate, self.alpha * noise, inverse))
 
     def _per_row(self, values: np.ndarray, x: np.ndarray) -> Tensor:
         shaped = torch.from_numpy(values.reshape(*x.shape[:-1], self.arms))
@@ -229,10 +238,6 @@ class TorchPosterior(Posterior):
         variance = torch.cat([(rows[:, self._rows] * rows[:, self._columns]) @ inverse.T for rows in blocks])
         # Rounding can push a tiny variance below zero.
         return _with_exact_ties(variance).clamp_min(0).cpu().numpy()
-
-    def draw_weights(self, arm: int, noise: np.ndarray) -> np.ndarray:
-        covariance = self.buffers.inverse[arm].cpu().numpy()
-        return self.buffers.weights[arm].cpu().numpy() + _kernels.correlate(noise, covariance)
 
     def learn_rows(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray) -> None:
         if not len(x):

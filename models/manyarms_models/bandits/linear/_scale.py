@@ -8,10 +8,11 @@ import math
 import warnings
 
 import numpy as np
+from numpy import uint64
 
 from manyarms_models.bandits.linear import _kernels
 from manyarms_models.bandits.outliers import HIGH, LOW
-from manyarms_models.compiling import compiled, in_place, inlined
+from manyarms_models.compiling import in_place, inlined
 
 MIN_REWARDS_TO_WARN = 100
 
@@ -62,7 +63,9 @@ def _doubt(sums: np.ndarray, theta: np.ndarray, moment: np.ndarray, ridge: float
     _, deviation = mean_and_deviation(sums)
     residual = 0.0
     for arm in range(len(theta)):
-        fit = _kernels.dot(theta[arm], moment[arm]) + ridge * _kernels.dot(theta[arm], theta[arm])
+        fit = 0.0
+        for i in range(uint64(theta.shape[1])):
+            fit += theta[arm, i] * (moment[arm, i] + ridge * theta[arm, i])
         residual += sums[1 + arm, 2] - fit
     return min(max(residual, 0.0) / (sums[0, 0] * deviation**2), 1.0) ** 4 if deviation > 1e-100 else 1.0
 
@@ -84,7 +87,7 @@ def score_terms(
     moment: np.ndarray,
     terms: np.ndarray,
 ) -> int:
-    """Write each arm's coefficients for `add_priors` and `bonus`. `alpha` is NaN for "auto".
+    """Write each arm's coefficients for `explore`. `alpha` is NaN for "auto".
 
     Estimates shrink towards the mean reward and not towards 0. The share of that prior that is left along x
     is about ridge · σ(x)² / |x|². With a large offset that is too rough, so the prior is then put on a
@@ -121,24 +124,21 @@ def score_terms(
 
 
 @inlined
-def bonus(terms: np.ndarray, arm: int, variance: float) -> float:
-    """Turn σ(x)² into an exploration bonus.
+def width(terms: np.ndarray, arm: int, variance: float) -> float:
+    """Return the α for this σ(x)². An option's exploration bonus is α σ(x), plus its arm's `COUNT`.
 
-    - α σ(x) suffices where varied contexts make every arm win somewhere.
+    - A constant α suffices where varied contexts make every arm win somewhere.
     - α grows where an arm has had less than its share of such contexts, as in MOSS (Audibert and Bubeck
       2009), but only while the features explain little.
     - An arm with few pulls gets a bonus as in UCB1, and one that lets it close its gap to the mean reward
       until it has √t / 4 pulls. That finds a reward that is usually 0.
     """
-    alpha = terms[arm, WIDTH]
     neglect = terms[arm, SHARE] * variance
-    if neglect > 1:
-        alpha += terms[arm, NEGLECT] * math.sqrt(math.log(neglect))
-    return alpha * math.sqrt(variance) + terms[arm, COUNT]
+    return terms[arm, WIDTH] + (terms[arm, NEGLECT] * math.sqrt(math.log(neglect)) if neglect > 1 else 0.0)
 
 
 @in_place
-def add_priors(
+def explore(
     x: np.ndarray,
     means: np.ndarray,
     variances: np.ndarray,
@@ -146,24 +146,20 @@ def add_priors(
     constant: int,
     inverse: np.ndarray,
 ) -> None:
-    """Add the prior to xᵀθ, shaped (rows, arms). `inverse` is read only if there is a constant feature."""
+    """Add the prior to xᵀθ, and turn σ(x)² into the bonus. Both are shaped (rows, arms).
+
+    `inverse` is read only if there is a constant feature.
+    """
     for row in range(len(x)):
         length = _kernels.dot(x[row], x[row])
-        for arm in range(len(terms) if length else 0):
+        for arm in range(len(terms)):
+            variance = variances[row, arm]
             if constant >= 0 and x[row, constant]:
                 share = _kernels.column_dot(inverse[arm], constant, x[row]) / x[row, constant]
             else:
-                share = variances[row, arm] / length
+                share = variance / length if length else 0.0
             means[row, arm] += terms[arm, PRIOR] * share
-
-
-@compiled
-def bonuses(variances: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    result = np.empty(variances.shape)
-    for row in range(len(variances)):
-        for arm in range(len(terms)):
-            result[row, arm] = bonus(terms, arm, variances[row, arm])
-    return result
+            variances[row, arm] = width(terms, arm, variance) * math.sqrt(variance) + terms[arm, COUNT]
 
 
 def check_alpha(alpha: float, sums: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """A linear bandit's decisions and updates as compiled loops, which draw the same numbers as `choose`."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,6 @@ from numpy import uint64
 from manyarms_models.bandits import outliers
 from manyarms_models.bandits.exploration import unique_argmax
 from manyarms_models.bandits.linear import _kernels, _scale
-from manyarms_models.bandits.linear._posterior import Buffers
 from manyarms_models.checks import LARGEST
 from manyarms_models.compiling import compiled, in_place, inlined
 
@@ -17,195 +17,209 @@ UCB, THOMPSON, GREEDY, RANDOM = range(4)  # in the order of `KINDS`
 SAMPLING_SHARE = 0.7
 """With `alpha="auto"`, the deviation of an arm's Thompson score is this share of its UCB bonus."""
 
-
-class Rule(NamedTuple):
-    kind: int
-    alpha: float
-    auto: bool
-    ridge: float
-    forgetting: float
-    epsilon: float
-    stacked: bool
+_TRACE, _EIGENVALUE, _OFFSET, _SLOPE, TERMS = range(_scale.COUNT + 1, _scale.COUNT + 6)
+"""`terms` has a row for each arm: what `_scale.score_terms` writes, and then what `_write_ceilings` does."""
 
 
-class Scale(NamedTuple):
-    """The arrays of `_scale` and of the `OutlierGuard`."""
+class Model(NamedTuple):
+    """All the arrays of a linear bandit on the CPU. Compiled loops take some of them, in this order."""
 
+    gram: np.ndarray
+    counts: np.ndarray
+    reward_range: np.ndarray
+    moment: np.ndarray
+    inverse: np.ndarray
+    theta: np.ndarray
     sums: np.ndarray
     ranges: np.ndarray
-    reward_range: np.ndarray
-
-
-@compiled
-def means_and_bonuses(
-    x: np.ndarray,
-    theta: np.ndarray,
-    inverse: np.ndarray,
-    moment: np.ndarray,
-    sums: np.ndarray,
-    ranges: np.ndarray,
-    alpha: float,
-    ridge: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Do what `LinearBandit._means_and_bonuses` does, in one call."""
-    terms = np.empty((len(theta), 5))
-    constant = _scale.score_terms(alpha, ridge, sums, ranges, theta, moment, terms)
-    means = _kernels.means(x, theta)
-    variances = _kernels.variances(x, inverse)
-    _scale.add_priors(x, means, variances, terms, constant, inverse)
-    return means, _scale.bonuses(variances, terms)
-
-
-@compiled
-def best_option(
-    x: np.ndarray,
-    theta: np.ndarray,
-    inverse: np.ndarray,
-    moment: np.ndarray,
-    sums: np.ndarray,
-    ranges: np.ndarray,
-    alpha: float,
-    ridge: float,
-) -> int:
-    """Return the arm, or the row of candidates, with the highest upper confidence bound.
-
-    Returns -1 if several share it, or if x is not finite or holds a sentinel.
-    """
-    arms, size = theta.shape
-    rows = x.reshape(-1, size)
-    has_sentinel = False
-    for i in range(uint64(size)):
-        has_sentinel |= x[i] == ranges[outliers.SENTINEL, i]
-    if has_sentinel:
-        return -1
-    options = max(arms, len(rows))
-    scratch = np.empty(6 * arms + 3 * options + inverse.shape[1] + 2 * size)
-    terms = scratch[: 5 * arms].reshape(arms, 5)
-    constant = _scale.score_terms(alpha, ridge, sums, ranges, theta, moment, terms)
-    bounds = scratch[5 * arms : 6 * arms]
-    means = scratch[6 * arms : 6 * arms + options]
-    _loose_bounds(inverse, size, ridge, bounds)
-    for row in range(len(rows)):
-        for arm in range(arms):
-            means[row + arm] = _kernels.dot(rows[row], theta[arm])
-    return _search(rows, means, bounds, inverse, terms, constant, options, scratch[6 * arms + options :])
-
-
-@compiled
-def best_arms(
-    x: np.ndarray,
-    means: np.ndarray,
-    inverse: np.ndarray,
-    terms: np.ndarray,
-    constant: int,
-    ridge: float,
-    tight_bounds: np.ndarray,
-) -> np.ndarray:
-    """Do the same for each context, from its xᵀθ and `variance_bounds`.
-
-    With no rows of those, it returns -1 wherever computing them would be quicker than going on.
-    """
-    arms = len(inverse)
-    best = np.empty(len(x), np.int64)
-    scratch = np.empty(2 * arms + inverse.shape[1] + 2 * x.shape[1])
-    loose = np.empty(arms)
-    _loose_bounds(inverse, x.shape[1], ridge, loose)
-    patience = arms if len(tight_bounds) else 3 + arms // 12
-    for row in range(len(x)):
-        bounds = tight_bounds[row] if len(tight_bounds) else loose
-        best[row] = _search(x[row : row + 1], means[row], bounds, inverse, terms, constant, patience, scratch)
-    return best
-
-
-@inlined
-def _loose_bounds(inverse: np.ndarray, size: int, ridge: float, bounds: np.ndarray) -> None:
-    """Bound each arm's xᵀA⁻¹x / |x|² for any x. A⁻¹'s eigenvalues are below its trace and below 1 / ridge."""
-    for arm in range(len(inverse)):
-        trace = 0.0
-        for i in range(uint64(size)):
-            trace += inverse[arm, i]
-        bounds[arm] = 1.000001 * min(abs(trace), 1 / ridge)
+    scratch: np.ndarray
+    terms: np.ndarray
 
 
 @in_place
-def _search(
+def best_option(
     x: np.ndarray,
-    means: np.ndarray,
-    bounds: np.ndarray,
+    alpha: float,
+    ridge: float,
+    moment: np.ndarray,
     inverse: np.ndarray,
-    terms: np.ndarray,
-    constant: int,
-    patience: int,
+    theta: np.ndarray,
+    sums: np.ndarray,
+    ranges: np.ndarray,
     scratch: np.ndarray,
+    terms: np.ndarray,
 ) -> int:
-    """Find the best option by branch and bound: σ(x) is computed only for those that could win.
+    """Return the arm, or the row of candidates, with the highest upper confidence bound.
 
-    An option is an arm if x has one row, and otherwise a row. The search gives up with -1 if it would have
-    to compute more than `patience` of them.
+    By branch and bound, σ(x) is computed only for the options that could win. It returns -1 if several share
+    the highest bound, if x is not finite, or if there are more rows than `scratch` has room for.
     """
-    options = len(means)
-    is_row = len(x) > 1
-    highs = scratch[:options]
-    priors = scratch[options : 2 * options]  # each option's factor on σ(x)²
-    square = scratch[2 * options : 2 * options + inverse.shape[1]]
-    length = 0.0
-    leader = 0
-    runner_up = -np.inf
-    for option in range(options):
-        row = option * is_row
-        arm = option - row
-        if is_row or not option:
-            length = _kernels.dot(x[row], x[row])
-            if not length <= LARGEST * LARGEST:
-                return -1
-        priors[option] = terms[arm, _scale.PRIOR] / length if terms[arm, _scale.PRIOR] and length else 0.0
-        if constant >= 0 and x[row, constant]:
-            share = _kernels.column_dot(inverse[arm], constant, x[row]) / x[row, constant]
-            means[option] += terms[arm, _scale.PRIOR] * share
-            priors[option] = 0.0
-        most = bounds[arm] * length
-        highs[option] = means[option] + max(priors[option], 0.0) * most + _scale.bonus(terms, arm, most)
-        if option:
-            runner_up = max(runner_up, min(highs[option], highs[leader]))
-            leader = option if highs[option] > highs[leader] else leader
-    if priors[leader] >= 0 and means[leader] + terms[0 if is_row else leader, _scale.COUNT] > runner_up:
+    arms, size = theta.shape
+    rows = x.reshape(-1, size)
+    options = max(arms, len(rows))
+    if len(scratch) < 3 * options + inverse.shape[1] + 2 * size:
+        return -1
+    means = scratch[:options]
+    lengths = scratch[options : options + len(rows)]
+    longest = 0.0
+    for row in range(len(rows)):
+        lengths[row] = _kernels.dot(rows[row], rows[row])
+        if not lengths[row] <= LARGEST * LARGEST:
+            return -1
+        longest = max(longest, lengths[row])
+        for arm in range(arms):
+            means[row + arm] = _kernels.dot(rows[row], theta[arm])
+    rest = scratch[2 * options :]
+    constant = _scale.score_terms(alpha, ridge, sums, ranges, theta, moment, terms)
+    _write_ceilings(inverse, size, ridge, longest, terms, rest)
+    highs = rest[:options]
+    square = rest[options : options + inverse.shape[1]]
+    leader = _leader(rows, lengths, means, inverse, terms, constant, highs)
+    if highs[leader] == np.inf:
         return leader
-
     best = -1
     best_score = -np.inf
     for turn in range(-1, options):
         option = leader if turn < 0 else turn
         if turn == leader or highs[option] < best_score:
             continue
-        row = option * is_row
+        row = option * (len(rows) > 1)
         arm = option - row
-        if is_row or turn < 0:
-            _kernels.pack_square(x[row], scratch[2 * options + len(square) :], square)
-        variance = max(_kernels.dot(square, inverse[arm]), 0.0)
-        score = means[option] + priors[option] * variance + _scale.bonus(terms, arm, variance)
+        if len(rows) > 1 or turn < 0:
+            _kernels.pack_square(rows[row], rest[options + len(square) :], square)
+        variance = _kernels.dot(square, inverse[arm])
+        score = means[option] + _rest_of_score(rows, row, lengths[row], variance, terms, arm, constant)
         if score >= best_score:
             best = option if score > best_score else -1
             best_score = score
-        for rival in range(options if turn < 0 else 0):
-            patience -= highs[rival] >= best_score
-        if patience < 0:
-            return -1
     return best
 
 
 @compiled
+def best_arms(x: np.ndarray, means: np.ndarray, alpha: float, ridge: float, model: Model) -> np.ndarray:
+    """Do the same for each context, from its xᵀθ. An arm's σ(x) is computed for many contexts at once."""
+    _, _, _, moment, inverse, theta, sums, ranges, scratch, terms = model
+    lengths = np.empty(len(x))
+    longest = 0.0
+    for row in range(len(x)):
+        lengths[row] = _kernels.dot(x[row], x[row])
+        longest = max(longest, lengths[row])
+    constant = _scale.score_terms(alpha, ridge, sums, ranges, theta, moment, terms)
+    _write_ceilings(inverse, x.shape[1], ridge, longest, terms, scratch)
+    highs = np.empty(means.shape)
+    leaders = np.empty(len(x), np.int64)
+    best_scores = np.empty(len(x))
+    for row in range(len(x)):
+        own = slice(row, row + 1)
+        leaders[row] = _leader(x[own], lengths[own], means[row], inverse, terms, constant, highs[row])
+        best_scores[row] = np.inf if highs[row, leaders[row]] == np.inf else -np.inf
+    best = leaders.copy()
+    members = np.empty(len(x), np.int64)
+    block = np.empty(x.shape)
+    for leading in (True, False):  # the leaders' scores rule out most of the other arms
+        for arm in range(len(terms)):
+            count = 0
+            for row in range(len(x)):
+                members[count] = row
+                count += ((leaders[row] == arm) == leading) & (best_scores[row] <= highs[row, arm] < np.inf)
+            for place in range(count):
+                for i in range(uint64(x.shape[1])):
+                    block[place, i] = x[members[place], i]
+            if not count:
+                continue
+            variances = _kernels.variances(block[:count], inverse[arm : arm + 1])
+            for place, row in enumerate(members[:count]):
+                rest = _rest_of_score(x, row, lengths[row], variances[place, 0], terms, arm, constant)
+                score = means[row, arm] + rest
+                if score >= best_scores[row]:
+                    best[row] = arm if score > best_scores[row] else -1
+                    best_scores[row] = score
+    return best
+
+
+@in_place
+def _write_ceilings(
+    inverse: np.ndarray, size: int, ridge: float, longest: float, terms: np.ndarray, scratch: np.ndarray
+) -> None:
+    """Bound each arm's prior and bonus by `_OFFSET + _SLOPE · |x|`, for any x with |x|² up to `longest`.
+
+    That rests on a bound on A⁻¹'s largest eigenvalue, which is kept for as long as its trace is unchanged.
+    """
+    for arm in range(len(terms)):
+        trace = 0.0
+        for i in range(uint64(size)):
+            trace += inverse[arm, i]
+        if trace != terms[arm, _TRACE]:
+            row_sum = _kernels.largest_row_sum(inverse[arm], uint64(size), scratch)
+            terms[arm, _EIGENVALUE] = 1.000001 * min(abs(trace), 1 / ridge, row_sum)
+            terms[arm, _TRACE] = trace
+        largest = terms[arm, _EIGENVALUE]
+        terms[arm, _OFFSET] = max(terms[arm, _scale.PRIOR], 0.0) * largest + terms[arm, _scale.COUNT]
+        terms[arm, _SLOPE] = _scale.width(terms, arm, largest * longest) * math.sqrt(largest)
+
+
+@in_place
+def _leader(
+    x: np.ndarray,
+    lengths: np.ndarray,
+    means: np.ndarray,
+    inverse: np.ndarray,
+    terms: np.ndarray,
+    constant: int,
+    highs: np.ndarray,
+) -> int:
+    """Write a ceiling on each option's score, and return the option with the highest.
+
+    That ceiling is infinite if the option is sure to win. An option is an arm if x has one row, and otherwise
+    a row. `lengths` holds each row's |x|². The prior on a constant feature is added to `means`.
+    """
+    is_row = len(x) > 1
+    norm = math.sqrt(lengths[0])
+    leader = 0
+    highest = runner_up = -np.inf
+    for option in range(len(means)):
+        row = uint64(option * is_row)
+        arm = uint64(option) - row
+        if constant >= 0 and x[row, constant]:
+            share = _kernels.column_dot(inverse[arm], constant, x[row]) / x[row, constant]
+            means[option] += terms[arm, _scale.PRIOR] * share
+        norm = math.sqrt(lengths[row]) if is_row else norm
+        highs[option] = high = means[option] + terms[arm, _OFFSET] + terms[arm, _SLOPE] * norm
+        runner_up = max(runner_up, min(high, highest))
+        leader = option if high > highest else leader
+        highest = max(highest, high)
+    own = 0 if is_row else leader
+    lowest_prior = min(terms[own, _scale.PRIOR], 0.0) * terms[own, _EIGENVALUE]
+    if means[leader] + lowest_prior + terms[own, _scale.COUNT] > runner_up:
+        highs[leader] = np.inf
+    return leader
+
+
+@inlined
+def _rest_of_score(
+    x: np.ndarray, row: int, length: float, variance: float, terms: np.ndarray, arm: int, constant: int
+) -> float:
+    """Return the part of an option's score that depends on σ(x)²."""
+    variance = max(variance, 0.0)
+    bonus = _scale.width(terms, arm, variance) * math.sqrt(variance) + terms[arm, _scale.COUNT]
+    has_prior = not length or (constant >= 0 and x[row, constant] != 0)
+    return bonus if has_prior else bonus + terms[arm, _scale.PRIOR] * variance / length
+
+
+@in_place
 def learn_if_usual(
     x: np.ndarray,
     reward: float,
     arm: int,
     gram: np.ndarray,
+    counts: np.ndarray,
+    reward_range: np.ndarray,
     moment: np.ndarray,
     inverse: np.ndarray,
     theta: np.ndarray,
-    counts: np.ndarray,
     sums: np.ndarray,
     ranges: np.ndarray,
-    reward_range: np.ndarray,
+    scratch: np.ndarray,
 ) -> int:
     """Learn a row, or return -1 if it lies outside the ranges. 1 means that the arm must be solved afresh."""
     usual = reward_range[0] <= reward <= reward_range[1]
@@ -214,84 +228,83 @@ def learn_if_usual(
     if not usual:
         return -1
     _scale.add_reward(sums, arm, reward, 1.0, 1.0)
-    return int(_kernels.update(x, reward, arm, gram, moment, inverse, theta, counts, np.empty(5 * len(x))))
+    return int(_kernels.update(x, reward, arm, gram, moment, inverse, theta, counts, scratch))
+
+
+class Rule(NamedTuple):
+    """A linear bandit's settings. `alpha` is NaN for "auto"."""
+
+    kind: int
+    alpha: float
+    ridge: float
+    forgetting: float
+    epsilon: float
+    stacked: bool
 
 
 @compiled
 def simulate(
-    x: np.ndarray,
-    rewards: np.ndarray,
-    batch: int,
-    rule: Rule,
-    buffers: Buffers,
-    scale: Scale,
-    rng: np.random.Generator,
+    x: np.ndarray, rewards: np.ndarray, batch: int, rule: Rule, model: Model, rng: np.random.Generator
 ) -> tuple[np.ndarray, bool]:
     """Play the steps. Return the choices, and whether a feature had an outlier.
 
     x is (steps, 1, features) with a regression for each arm, and (steps, candidates, features) otherwise.
     """
-    gram, moment, inverse, theta, counts = buffers
+    gram, counts, reward_range, moment, inverse, theta, sums, ranges, scratch, _ = model
     chosen = np.empty(len(x), np.int64)
     every_arm = np.arange(len(counts))
-    takes_best_bound = rule.kind == UCB and not rule.epsilon
     seen = np.empty(x.shape[1:])
-    played = np.empty(x.shape[2])
-    scratch = np.empty(5 * x.shape[2])
+    played = np.empty((1, x.shape[2]))
+    earned = np.empty(1)
+    weight = np.ones(1)
     found = False
     for first in range(0, len(x), batch):
         last = min(first + batch, len(x))
         for step in range(first, last):
-            _copy(x[step].ravel(), seen.ravel())
-            if rule.auto:
-                outliers.replace_sentinels(seen, scale.ranges)
+            outliers.copy_without_sentinels(x[step], ranges, seen)
             best = -1
-            if takes_best_bound:
-                state = scale.sums, scale.ranges
-                best = best_option(seen.ravel(), theta, inverse, moment, *state, rule.alpha, rule.ridge)
-            chosen[step] = best if best >= 0 else _choose(seen, rule, buffers, scale, rng)
+            if rule.kind == UCB and not rule.epsilon:
+                best = best_option(seen.ravel(), rule.alpha, rule.ridge, *model[3:])
+            chosen[step] = best if best >= 0 else _choose(seen, rule, model, rng)
         for step in range(first, last):
             arm, row = (chosen[step], 0) if rule.stacked else (0, chosen[step])
-            reward = rewards[step, chosen[step]]
-            _copy(x[step, row], played)
-            if rule.auto:
-                found |= outliers.admit_features(played, scale.ranges)
-                reward = outliers.admit_reward(reward, scale.reward_range)
+            earned[0] = rewards[step, chosen[step]]
+            for i in range(x.shape[2]):
+                played[0, i] = x[step, row, i]
+            found |= outliers.admit_rows(played, earned, weight, ranges, reward_range)
             if rule.forgetting < 1:
                 _discount(gram, rule.forgetting)
                 _discount(moment, rule.forgetting)
-            stale = _kernels.update(played, reward, arm, gram, moment, inverse, theta, counts, scratch)
+            stale = _kernels.update(played[0], earned[0], arm, gram, moment, inverse, theta, counts, scratch)
             if stale or rule.forgetting < 1:
                 arms = every_arm if rule.forgetting < 1 else every_arm[arm : arm + 1]
                 _kernels.solve(arms, gram, moment, inverse, theta, rule.ridge)
-            _scale.add_reward(scale.sums, arm, reward, 1.0, rule.forgetting)
+            _scale.add_reward(sums, arm, earned[0], 1.0, rule.forgetting)
     return chosen, found
 
 
 @compiled
-def _copy(source: np.ndarray, target: np.ndarray) -> None:
-    """Copy by a loop, which is many times faster than numba's assignment to a slice."""
-    for i in range(len(source)):
-        target[i] = source[i]
-
-
-@compiled
-def _choose(x: np.ndarray, rule: Rule, buffers: Buffers, scale: Scale, rng: np.random.Generator) -> int:
-    _, moment, inverse, theta, _ = buffers
-    if rule.auto or rule.kind == UCB or (rule.kind == THOMPSON and rule.stacked):
-        state = scale.sums, scale.ranges
-        means, widths = means_and_bonuses(x, theta, inverse, moment, *state, rule.alpha, rule.ridge)
-    else:
-        means = widths = _kernels.means(x, theta)
+def _choose(x: np.ndarray, rule: Rule, model: Model, rng: np.random.Generator) -> int:
+    """Score every option of one decision, and choose as `LinearBandit._ranking_scores` does."""
+    _, _, _, moment, inverse, theta, sums, ranges, _, terms = model
+    auto = math.isnan(rule.alpha)
+    shares_theta = rule.kind == THOMPSON and not rule.stacked
+    means = widths = _kernels.means(x, theta)
+    if auto or (rule.kind <= THOMPSON and not shares_theta):
+        widths = _kernels.variances(x, inverse)
+        constant = _scale.score_terms(rule.alpha, rule.ridge, sums, ranges, theta, moment, terms)
+        _scale.explore(x, means, widths, terms, constant, inverse)
     scores = means.ravel()
-    if rule.kind == THOMPSON and not rule.stacked:
-        alpha = _scale.sampling_width(scale.sums, theta, moment, rule.ridge) if rule.auto else rule.alpha
+    if shares_theta:
+        alpha = _scale.sampling_width(sums, theta, moment, rule.ridge) if auto else rule.alpha
         noise = np.empty(theta.shape)
         for i in range(theta.shape[1]):
             noise[0, i] = alpha * rng.standard_normal()
-        scores += _kernels.means(x, _kernels.correlate(noise, inverse[0])).ravel()
+        drawn = _kernels.correlate(noise, inverse[0])[0]
+        for option in range(len(scores)):
+            scores[option] += _kernels.dot(x[option], drawn)
     elif rule.kind <= THOMPSON:
-        share = SAMPLING_SHARE if rule.auto else 1.0
+        share = SAMPLING_SHARE if auto else 1.0
         for option, width in enumerate(widths.ravel()):
             scores[option] += width if rule.kind == UCB else share * rng.standard_normal() * width
     if rule.kind == RANDOM:
@@ -303,12 +316,6 @@ def _choose(x: np.ndarray, rule: Rule, buffers: Buffers, scale: Scale, rng: np.r
 
 
 @compiled
-def _randomize(scores: np.ndarray, rng: np.random.Generator) -> None:
-    for option in range(len(scores)):
-        scores[option] = rng.random()
-
-
-@compiled
 def _break_tie(scores: np.ndarray, rng: np.random.Generator) -> int:
     highest = max(scores)
     tied = [option for option in range(len(scores)) if scores[option] == highest]
@@ -316,6 +323,12 @@ def _break_tie(scores: np.ndarray, rng: np.random.Generator) -> int:
 
 
 @compiled
+def _randomize(scores: np.ndarray, rng: np.random.Generator) -> None:
+    for option in range(len(scores)):
+        scores[option] = rng.random()
+
+
+@inlined
 def _discount(sums: np.ndarray, factor: float) -> None:
     for arm in range(len(sums)):
         for i in range(sums.shape[1]):

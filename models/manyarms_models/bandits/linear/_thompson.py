@@ -1,6 +1,5 @@
 """The probabilities of Thompson sampling. A mean of -inf marks an option that is not allowed."""
 
-import functools
 import math
 
 import numpy as np
@@ -10,7 +9,6 @@ from manyarms_models.compiling import compiled, inlined
 _TAIL = 7.5  # deviations; a normal has 3e-14 of its mass beyond
 _PANEL = 1.5  # deviations
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
-_DRAWS = 2**13
 
 
 @compiled
@@ -88,11 +86,3 @@ def _add_varying(mean: np.ndarray, deviation: np.ndarray, probabilities: np.ndar
             for k in reaching[:count]:
                 probabilities[k] += mass * hazards[k]
         start += max(2.0 * half, 1e-15 * abs(start))
-
-
-@functools.lru_cache(maxsize=4)
-def quasi_random_normals(features: int) -> np.ndarray:
-    """Return fixed standard normal points, (draws, features), that are more even than random ones."""
-    from scipy.stats import qmc  # slow to import
-
-    return np.ascontiguousarray(qmc.MultivariateNormalQMC(np.zeros(features), seed=0).random(_DRAWS))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from manyarms.bandits.evaluate.overlap import rows_trained_on
 from manyarms.bandits.evaluate.scan import LogSummary, Scan, scan_log
@@ -47,6 +47,7 @@ from manyarms_models.bandits.base import Policy
 from manyarms_models.bandits.features import Encoding, is_free_text
 from manyarms_models.bandits.items import ItemBandit
 from manyarms_models.bandits.kinds import make_bandit
+from manyarms_models.bandits.named import Bandit
 from manyarms_models.estimators.reward_model import RewardSums
 
 _UPDATES = 1000
@@ -319,7 +320,7 @@ class Plan:
         if wanted.kind == "items" or (saved and saved.candidates is None):
             return self._item_target(wanted, saved, name)
         if saved:
-            return SavedTarget(saved, name, summary)
+            return SavedTarget(cast(Bandit, saved), name, summary)
         if wanted.column:
             return ColumnTarget(wanted.column)
         if isinstance(wanted.function, InMemory):

@@ -18,6 +18,7 @@ from manyarms.core.imports import Reference
 from manyarms.errors import InputError, SettingError, as_setting_error, did_you_mean
 from manyarms_models.bandits.base import Policy
 from manyarms_models.bandits.features import Encoding
+from manyarms_models.bandits.named import Bandit
 from manyarms_models.state import State
 
 _REPLAY = 1  # the purpose of a random stream
@@ -218,7 +219,7 @@ class FunctionTarget(Target):
 class SavedTarget(Target):
     """A bandit with named arms, as it is. It learns nothing from the log."""
 
-    def __init__(self, policy: Policy, name: str, summary: LogSummary) -> None:
+    def __init__(self, policy: Bandit, name: str, summary: LogSummary) -> None:
         if policy.encoding is None and (width := policy.arguments()["features"]) != len(
             summary.encoding.fields
         ):
@@ -243,12 +244,12 @@ class SavedTarget(Target):
     def choices(self, chunk: Chunk) -> Choices:
         x = chunk.contexts_for(self._policy)
         if chunk.rows.offered is None:
-            own = self._policy.probabilities_batch(x)
+            own = self._policy.probabilities(x)
         else:
             allowed = _rearranged(chunk.rows.offered, chunk.places.tolist(), np.array(self._places))
             able = allowed.any(axis=1)
             own = np.zeros(allowed.shape)
-            own[able] = self._policy.probabilities_batch(x[able], None, allowed[able])
+            own[able] = self._policy.probabilities(x[able], allowed[able])
         return Choices.of(chunk, _among_offered(chunk, _rearranged(own, self._places, chunk.places)))
 
 
@@ -260,7 +261,7 @@ class FittedTarget(Target):
 
     is_fitted = True
 
-    def __init__(self, settings: TargetSettings, untrained: Policy, log: Log, seed: int) -> None:
+    def __init__(self, settings: TargetSettings, untrained: Bandit, log: Log, seed: int) -> None:
         self.width = untrained.encoding.width if untrained.encoding else 0
         self._untrained = untrained
         self._candidates = untrained.candidates or []
@@ -277,7 +278,7 @@ class FittedTarget(Target):
         )
 
     def start(self, state: State | None) -> None:
-        def restored(name: str) -> Policy:
+        def restored(name: str) -> Bandit:
             return self._untrained.from_state(state[name]) if state else self._untrained.copy()
 
         self._whole = restored("whole")
@@ -297,7 +298,7 @@ class FittedTarget(Target):
         updates = range(-chunk.start % self._batch or self._batch, len(batch), self._batch)
         for rows in itertools.starmap(slice, itertools.pairwise([0, *updates, len(batch)])):
             allowed = None if batch.offered is None else batch.offered[rows]
-            probabilities[rows] = own = self._scored.probabilities_batch(x[rows], None, allowed)
+            probabilities[rows] = own = self._scored.probabilities(x[rows], allowed)
             seen = [x[rows], batch.arms[rows], batch.rewards[rows]]
             if draws is not None:
                 seen.append(draws[rows] < of_logged_arms(own, batch.arms[rows]))
@@ -310,13 +311,13 @@ class FittedTarget(Target):
         if self._unlearnt:
             x, arms, rewards, *replayed = map(np.concatenate, zip(*self._unlearnt, strict=True))
             self._unlearnt = []
-            self._whole.update_batch(x, self._candidates, arms, rewards)
+            self._whole.update_batch(x, arms, rewards)
             for own in replayed:  # it sees a reward only where it would have chosen the logged arm itself
-                self._scored.update_batch(x[own], self._candidates, arms[own], rewards[own])
+                self._scored.update_batch(x[own], arms[own], rewards[own])
 
     def policy(self) -> Policy:
         """Return the bandit that has learnt every row, with the arms that are on offer now."""
-        bandit: Any = self._whole.copy()
+        bandit = self._whole.copy()
         known = dict.fromkeys(arm["id"] for arm in self._candidates)
         for arm in self._current or ():
             if arm not in known:

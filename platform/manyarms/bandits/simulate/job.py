@@ -1,13 +1,12 @@
 """The bandit job."""
 
 import math
-from dataclasses import asdict
 from typing import Any, ClassVar
 
 from manyarms.bandits.simulate.native import NativeEngine
 from manyarms.bandits.simulate.problem import Problem
 from manyarms.bandits.simulate.report import REPORTER
-from manyarms.bandits.simulate.runner import Engine, RunnerPlan, Totals
+from manyarms.bandits.simulate.runner import Totals
 from manyarms.bandits.simulate.settings import BanditSettings
 from manyarms.core.job import Metrics, Result, Tunable
 from manyarms.errors import SettingError
@@ -26,40 +25,32 @@ class BanditJob(Tunable[BanditSettings]):
     reporter = REPORTER
 
     def __init__(self, settings: BanditSettings) -> None:
-        problem = Problem.load(settings)
+        self._problem = problem = Problem.load(settings)
         self.total = settings.steps or problem.rows or _DEFAULT_ENV_STEPS
         self._steps_per_row = _steps_per_row(settings, self.total)
         super().__init__(settings.model_copy(update={"steps": self.total, "log_every": self._steps_per_row}))
         self.fingerprint = problem.fingerprint
         self.description = problem.description
-        self._plan = RunnerPlan(problem, settings.seed, max(1, settings.workers), settings.baseline)
-        self._engine: Engine | None = None
+        self._engine: Any = None
+        """A `NativeEngine` or an `RLlibEngine`, once the job has started."""
 
     def start(self, state: State | None) -> None:
         if not self.settings.workers and self.settings.device == "cuda":
             self.settings.device_here()
-        self._state = state
-        self._totals = Totals(**state["totals"]) if state else Totals.empty(self._plan.problem.shape.arms)
+        self._totals = Totals(**state["totals"]) if state else Totals.empty(self._problem.shape.arms)
         self.done = self._totals.steps
         resources = self.settings.resources()
         if resources and self.settings.engine == "rllib":
             from manyarms.bandits.simulate.rllib import RLlibEngine
 
-            self._engine = RLlibEngine(self.settings, self._plan, resources, state)
+            self._engine = RLlibEngine(self._problem, resources, state)
         else:
-            self._engine = NativeEngine(self.settings, self._plan, resources, state)
+            self._engine = NativeEngine(self._problem, state)
 
     def step(self) -> Metrics:
-        assert self._engine is not None
-        report = self._engine.play(min(self._steps_per_row, self.total - self.done))
-        recent = report.stats
+        recent = self._engine.play(min(self._steps_per_row, self.total - self.done))
         self._totals += recent
         self.done = self._totals.steps
-        self._state = {
-            "totals": asdict(self._totals),
-            "posterior": report.posterior,
-            "workers": report.workers,
-        }
         return {
             "step": self.done,
             **self._scores(),
@@ -69,7 +60,7 @@ class BanditJob(Tunable[BanditSettings]):
         }
 
     def get_state(self) -> State | None:
-        return self._state
+        return self._engine.get_state() | {"totals": vars(self._totals)} if self.done else None
 
     def result(self) -> Result:
         return {
@@ -79,7 +70,7 @@ class BanditJob(Tunable[BanditSettings]):
             **self._budget(),
             "pulls": self._by_arm(self._totals),
             "feedback_delay": self.settings.feedback_delay,
-            "timing": {"hosts": self._engine.hosts() if self._engine else []},
+            "timing": {"hosts": self._engine.hosts()},
         }
 
     def artifacts(self) -> dict[str, Any]:
@@ -94,9 +85,8 @@ class BanditJob(Tunable[BanditSettings]):
             engine.close()
 
     def _policy(self) -> Policy:
-        assert self._state is not None
-        policy = self._plan.problem.new_policy(self.settings)
-        policy.set_posterior(self._state["posterior"])
+        policy = self._problem.new_policy()
+        policy.set_posterior(self._engine.get_state()["posterior"])
         return policy
 
     def _budget(self) -> dict[str, Any]:
@@ -114,7 +104,7 @@ class BanditJob(Tunable[BanditSettings]):
         }
 
     def _by_arm(self, stats: Totals) -> dict[str, int]:
-        return dict(zip(map(str, self._plan.problem.arms), stats.pulls.tolist(), strict=True))
+        return dict(zip(map(str, self._problem.arms), stats.pulls.tolist(), strict=True))
 
 
 def _steps_per_row(settings: BanditSettings, total: int) -> int:

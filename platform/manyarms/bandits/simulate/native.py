@@ -1,14 +1,14 @@
 """The native engine: policies that decide in a plain loop, here or in several actors."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from manyarms.bandits.simulate.runner import EngineReport, EnvRunner, RunnerPlan, Totals
-from manyarms.bandits.simulate.settings import BanditSettings
-from manyarms.core.settings import Resources
+from manyarms.bandits.simulate.problem import Problem
+from manyarms.bandits.simulate.runner import EnvRunner, Totals
 from manyarms.distributed.actors import ActorPool
 from manyarms.errors import RunError
 from manyarms_models.bandits.base import Context, Policy
@@ -29,63 +29,60 @@ class Outcome(NamedTuple):
             policy.update(self.context, self.chosen[0], self.reward)
         else:
             policy.update_slate(self.context, self.chosen, self.reward)
-        for candidate in () if math.isnan(self.cost) else self.chosen:
-            policy.update_cost(self.context, candidate, self.cost / len(self.chosen))
+        # The budget bounds the mean of the reported costs, so each candidate of a slate reports the whole.
+        for candidate in () if policy.budget is None else self.chosen:
+            policy.update_cost(self.context, candidate, self.cost)
 
 
 class Outcomes(NamedTuple):
     """Many decisions among named arms, and their rewards."""
 
     contexts: Any
-    arms: list[Item]
     chosen: np.ndarray
     rewards: np.ndarray
 
-    def update(self, policy: Policy) -> None:
+    def update(self, policy: Any) -> None:
         policy.update_batch(*self)
-
-
-class WorkerReport(NamedTuple):
-    stats: Totals
-    update: Any
-    """What `merge` needs of this worker: its posterior, or a list of `Outcome` and `Outcomes`."""
-    state: State
 
 
 class Worker:
     """A policy with its own random stream, and its environment."""
 
-    def __init__(
-        self, settings: BanditSettings, plan: RunnerPlan, states: list[State] | None, worker: int
-    ) -> None:
-        self._problem = problem = plan.problem
-        self._policy: Any = problem.new_policy(settings, worker)
-        if states:
-            self._policy.rng.bit_generator.state = states[worker]["rng"]
-        self._runner = EnvRunner(plan, worker, states[worker]["arena"] if states else None)
-        self._batch = settings.batch
+    def __init__(self, problem: Problem, state: State | None, worker: int) -> None:
+        self._problem = problem
+        self._policy: Any = problem.new_policy(worker)
+        self._runner = EnvRunner(problem, worker, state and state["workers"][worker]["arena"])
+        if state:
+            self._policy.set_posterior(state["posterior"])
+            self._policy.rng.bit_generator.state = state["workers"][worker]["rng"]
+        self._batch = problem.settings.batch
         self._arms: list[Item] = [{"id": arm} for arm in problem.arms]
         self._has_arms = self._policy.candidates is not None
         self._reports_outcomes = worker > 0 and not self._policy.additive
         self._outcomes: list[Outcome | Outcomes] = []
         needs_each_step = self._policy.budget is not None or (self._reports_outcomes and not self._has_arms)
-        self._simulates = self._runner.can_simulate and self._policy.simulates and not needs_each_step
+        can_simulate = self._runner.can_simulate and hasattr(self._policy, "simulate")
+        self._simulates = can_simulate and not needs_each_step
 
-    def play(self, steps: int, posterior: State | None) -> WorkerReport:
-        """Take over the posterior if one is given, and decide and learn for some steps."""
-        if posterior is not None:
-            self._policy.set_posterior(posterior)
+    def play(self, steps: int) -> Totals:
+        """Decide and learn for some steps."""
         self._outcomes = []
         if self._simulates:
             self._runner.simulate(steps, self._batch, self._simulate)
         else:
             for done in range(0, steps, self._batch):
                 self._learn([self._decide() for _ in range(min(self._batch, steps - done))])
-        stats = self._runner.take_stats()
-        state = {"arena": self._runner.get_state(), "rng": self._policy.rng.bit_generator.state}
-        return WorkerReport(
-            stats, self._outcomes if self._reports_outcomes else self._policy.get_posterior(), state
-        )
+        return self._runner.take_stats()
+
+    def report(self) -> tuple[Any, State]:
+        """Return what `merge` needs of this worker, and the state of its environment and random stream."""
+        update = self._outcomes if self._reports_outcomes else self._policy.get_posterior()
+        return update, {"arena": self._runner.get_state(), "rng": self._policy.rng.bit_generator.state}
+
+    def sync(self, steps: int, posterior: State) -> tuple[Totals, Any, State]:
+        """Take over the merged posterior, play and report, all in one remote call."""
+        self._policy.set_posterior(posterior)
+        return self.play(steps), *self.report()
 
     def close(self) -> None:
         self._runner.close()
@@ -97,9 +94,7 @@ class Worker:
         except ValueError as error:
             raise RunError(f"The bandit cannot use a step: {error}") from None
         if self._reports_outcomes:
-            self._outcomes.append(
-                Outcomes(contexts, self._arms, chosen, rewards[np.arange(len(chosen)), chosen])
-            )
+            self._outcomes.append(Outcomes(contexts, chosen, rewards[np.arange(len(chosen)), chosen]))
         return chosen
 
     def _decide(self) -> Outcome:
@@ -125,7 +120,7 @@ class Worker:
             self._outcomes += outcomes
 
 
-def merge(policy: Policy, updates: list[Any]) -> None:
+def merge(policy: Policy, updates: Sequence[Any]) -> None:
     """Learn once all that the workers have learnt since they took over this policy's posterior.
 
     The first worker's update is its posterior. So are the others' if the policy is additive. Otherwise they
@@ -143,40 +138,41 @@ def merge(policy: Policy, updates: list[Any]) -> None:
 class NativeEngine:
     """Between two syncs each worker learns from its own decisions. At a sync it learns from everyone's."""
 
-    def __init__(
-        self, settings: BanditSettings, plan: RunnerPlan, resources: Resources | None, state: State | None
-    ) -> None:
-        self._unsent: State | None = state["posterior"] if state else None
-        """A posterior that the workers do not have yet."""
-        self._merged = plan.problem.new_policy(settings) if plan.workers > 1 else None
-        if self._merged and self._unsent:
-            self._merged.set_posterior(self._unsent)
-        self._arms = plan.problem.shape.arms
-        self._steps_per_sync = settings.steps_between_syncs
-        build = partial(Worker, settings, plan, state["workers"] if state else None)
-        self._pool = ActorPool.of_workers(build, resources, "BanditWorker")
-        self._in_process = resources is None
+    def __init__(self, problem: Problem, state: State | None) -> None:
+        self._problem = problem
+        self._merged = problem.new_policy() if problem.settings.workers > 1 else None
+        if self._merged:
+            self._state = state or {"posterior": self._merged.get_posterior()}
+            self._merged.set_posterior(self._state["posterior"])
+        build = partial(Worker, problem, state)
+        self._pool = ActorPool.of_workers(build, problem.settings.resources(), "BanditWorker")
 
-    def play(self, steps: int) -> EngineReport:
+    def play(self, steps: int) -> Totals:
         if self._merged is None:
-            (report,) = self._pool.scatter(Worker.play, [steps], self._unsent)
-            self._unsent = None
-            return EngineReport(report.stats, report.update, [report.state])
-        stats = Totals.empty(self._arms)
+            return self._pool.scatter(Worker.play, [steps])[0]
+        totals = Totals.empty(self._problem.shape.arms)
+        stride = self._problem.settings.steps_between_syncs
         workers = self._pool.size
-        for done in range(0, steps, self._steps_per_sync):
-            count = min(self._steps_per_sync, steps - done)
-            shares = [len(range(worker, count, workers)) for worker in range(workers)]
-            reports = self._pool.scatter(Worker.play, shares, self._unsent)
-            merge(self._merged, [report.update for report in reports])
-            self._unsent = posterior = self._merged.get_posterior()
-            stats = sum((report.stats for report in reports), stats)
-        return EngineReport(stats, posterior, [report.state for report in reports])
+        for done in range(0, steps, stride):
+            shares = [len(range(worker, min(stride, steps - done), workers)) for worker in range(workers)]
+            reports = self._pool.scatter(Worker.sync, shares, self._state["posterior"])
+            stats, updates, states = zip(*reports, strict=True)
+            merge(self._merged, updates)
+            self._state = {"posterior": self._merged.get_posterior(), "workers": list(states)}
+            totals = sum(stats, totals)
+        return totals
+
+    def get_state(self) -> State:
+        """Return the `posterior`, and the state of the `workers`."""
+        if self._merged:
+            return self._state
+        ((posterior, state),) = self._pool.broadcast(Worker.report)
+        return {"posterior": posterior, "workers": [state]}
 
     def hosts(self) -> list[str]:
         return self._pool.hosts()
 
     def close(self) -> None:
-        if self._in_process:
+        if not self._problem.settings.workers:
             self._pool.broadcast(Worker.close)
         self._pool.close()

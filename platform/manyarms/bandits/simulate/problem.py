@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,10 @@ import numpy as np
 import pandas as pd
 from gymnasium import spaces
 
-from manyarms.bandits.simulate.resumable_env import EnvMaker
 from manyarms.bandits.simulate.settings import BanditSettings
 from manyarms.core.imports import Reference
 from manyarms.envs import TableBanditEnv
-from manyarms.envs.flattening import FlatEnv, flattened
-from manyarms.envs.making import Env, first_observation, make_env
+from manyarms.envs.making import Env, FlatEnv, first_observation, flattened, make_env
 from manyarms.errors import SettingError, as_setting_error
 from manyarms.tables.labelled import Labelled, digest
 from manyarms.tables.tables import listed
@@ -25,7 +22,8 @@ from manyarms_models.bandits.arms import Arm
 from manyarms_models.bandits.base import Context, Policy
 from manyarms_models.bandits.features import Encoding, Item
 from manyarms_models.bandits.kinds import make_bandit
-from manyarms_models.bandits.linear import BanditShape, runner_stream
+from manyarms_models.bandits.linear import runner_stream
+from manyarms_models.linear import BanditShape
 
 _MAX_ARMS = 1_000_000  # every metrics row names them all
 _MAX_ENCODED_CELLS = 2**26  # a larger table is encoded a block at a time
@@ -36,7 +34,8 @@ class Problem:
     """The environments to play, and how their observations become a policy's decisions.
 
     Attributes:
-        maker: From the run's seed, a worker and the number of workers: how to make that worker's environment.
+        settings: The experiment.
+        build: Makes the environment of the worker with this index.
         shape: The size of an observation and of an action.
         rows: The number of a table's rows.
         encoding: How a table's columns become features.
@@ -44,7 +43,8 @@ class Problem:
         costs: Each arm's cost, if `data.costs` gives them.
     """
 
-    maker: Callable[[int, int, int], EnvMaker]
+    settings: BanditSettings
+    build: Callable[[int], Env]
     shape: BanditShape
     arms: list[Arm]
     fingerprint: str
@@ -57,19 +57,21 @@ class Problem:
     @classmethod
     def load(cls, settings: BanditSettings) -> "Problem":
         data = settings.data
-        problem = (
-            _table(settings) if data.env is None else _environment(data.env, data.options, settings.folder)
-        )
-        problem.new_policy(settings)  # which refuses one that cannot be built
+        problem = _table(settings) if data.env is None else _environment(settings, data.env)
         return replace(problem, costs=_costs(data.costs, problem)) if data.costs else problem
+
+    def seed(self, *key: int) -> int:
+        """Return a seed that is independent of the run's own, and of those with another key."""
+        return int(np.random.SeedSequence(self.settings.seed, spawn_key=(0, *key)).generate_state(1)[0])
 
     @property
     def width(self) -> int:
         """The number of features of an encoded context."""
         return self.encoding.width if self.encoding else self.shape.features
 
-    def new_policy(self, settings: BanditSettings, worker: int | None = None) -> Policy:
+    def new_policy(self, worker: int | None = None) -> Policy:
         """Build a policy that knows nothing yet: a worker's, or else the driver's."""
+        settings = self.settings
         arms = None if self.shape.parametric else self.arms
         device = settings.device_here().type if settings.device == "cuda" and worker is not None else "cpu"
         policy = _build(settings, arms, self.encoding or self.shape.features, device)
@@ -96,11 +98,6 @@ class Problem:
     def _records(self) -> np.ndarray:
         assert self.table is not None
         return self.table.to_numpy(object)
-
-
-def derived_seed(seed: int, *key: int) -> int:
-    """Return a seed that is independent of the run's own, and of those with another key."""
-    return int(np.random.SeedSequence(seed, spawn_key=(0, *key)).generate_state(1)[0])
 
 
 def _build(settings: BanditSettings, arms: list[Arm] | None, features: Any, device: str = "cpu") -> Policy:
@@ -140,35 +137,30 @@ def _table(settings: BanditSettings) -> Problem:
         if data.bias is not False:
             cells = contexts = np.column_stack([contexts, np.ones(len(labels))])
 
-    def make(seed: int, worker: int, workers: int) -> EnvMaker:
-        build = partial(TableBanditEnv, contexts, labels, shard=(worker, workers))
-        return EnvMaker(build, build_seed=derived_seed(seed), reset_seed=derived_seed(seed))
+    def build(worker: int) -> Env:
+        return TableBanditEnv(contexts, labels, shard=(worker, max(1, settings.workers)))
 
     name = Path(labelled.table.name).name
     size = f"{encoding.width:,} features" if encoding else f"{len(encoded.columns.columns):,} columns"
     description = f"{name}: {len(labels):,} rows, {size}, {len(arms):,} arms{encoded.remarks}"
     shape = BanditShape(len(arms), contexts.shape[1], False)
     fingerprint = digest(cells, labels, np.array(arms))
-    return Problem(
-        make, shape, arms, fingerprint, description, len(labels), encoding or Encoding(recipe), table
-    )
+    encoding = encoding or Encoding(recipe)
+    return Problem(settings, build, shape, arms, fingerprint, description, len(labels), encoding, table)
 
 
-def _environment(name: str, options: dict[str, Any], folder: Path) -> Problem:
-    reference = Reference("data.env", name, folder)
+def _environment(settings: BanditSettings, name: str) -> Problem:
+    reference = Reference("data.env", name, settings.folder)
 
-    def build() -> Env:
-        env = make_env(reference, options, "data.options")
+    def build(_worker: int) -> Env:
+        env = make_env(reference, settings.data.options, "data.options")
         has_candidates = isinstance(env.observation_space, spaces.Dict)
         if has_candidates and isinstance(env.action_space, spaces.MultiDiscrete):
             return env  # its actions are slates
         with as_setting_error("data.env"):
             return flattened(env)
 
-    def make(seed: int, worker: int, workers: int) -> EnvMaker:
-        return EnvMaker(build, build_seed=derived_seed(seed), reset_seed=derived_seed(seed, worker))
-
-    with closing(build()) as env:
+    with closing(build(0)) as env:
         with as_setting_error("data.env"):
             shape = BanditShape.of(env.observation_space, env.action_space)
         if shape.arms > _MAX_ARMS:
@@ -177,7 +169,8 @@ def _environment(name: str, options: dict[str, Any], folder: Path) -> Problem:
             )
         first_observation(env, 0, "data.env")
         arms: list[Arm] = env.arms if isinstance(env, FlatEnv) else list(range(shape.arms))
+    _build(settings, None if shape.parametric else arms, shape.features)  # which refuses one that cannot play
     options_name = "candidates" if shape.parametric else "arms"
     description = f"{name}: {shape.features:,} features, {shape.arms:,} {options_name}"
     slates = f", slates of {shape.slate}" if shape.slate else ""
-    return Problem(make, shape, arms, repr(shape) + slates, description + slates)
+    return Problem(settings, build, shape, arms, repr(shape) + slates, description + slates)

@@ -1,5 +1,9 @@
 """The summary and the figures of a bandit run."""
 
+from typing import Any
+
+import numpy as np
+
 from manyarms.core.job import Metrics, Result
 from manyarms.reports.figures import Figure, Lines, Shares
 from manyarms.reports.reporter import Reporter
@@ -44,66 +48,35 @@ def figures(rows: list[Metrics]) -> list[Figure]:
         known = {name: values for name, values in series.items() if values[-1] is not None}
         return [Lines(title, caption, "step", y_label, steps, known, (_RANDOM,))] if known else []
 
-    windows = _windows(rows)
-    ends = [window[-1]["step"] for window in windows]
-    recent = {"bandit": [_mean(window, "recent_reward") for window in windows]}
-    if rows[-1]["recent_random_reward"] is not None:
-        recent[_RANDOM] = [_mean(window, "recent_random_reward") for window in windows]
-    sizes = [sum(map(_steps, window)) for window in windows]
-    shares = {
-        arm: [
-            sum(row["recent_pulls"][arm] for row in window) / size
-            for window, size in zip(windows, sizes, strict=True)
-        ]
-        for arm in rows[-1]["recent_pulls"]
-    }
+    sizes = np.array([sum(row["recent_pulls"].values()) for row in rows])
+    starts = _window_starts(sizes)
+    ends = [steps[start - 1] for start in starts[1:]] + steps[-1:]
+
+    def per_step(sums: Any) -> list[float]:
+        return (np.add.reduceat(sums, starts) / np.add.reduceat(sizes, starts)).tolist()
+
+    keys = {"bandit": "recent_reward", _RANDOM: "recent_random_reward"}
+    known = {name: key for name, key in keys.items() if rows[-1][key] is not None}
+    recent = {name: per_step(sizes * [row[key] for row in rows]) for name, key in known.items()}
+    shares = {arm: per_step([row["recent_pulls"][arm] for row in rows]) for arm in rows[-1]["recent_pulls"]}
+    earned = "What the bandit earns at each stage of the run."
+    lost = "Reward lost against the best arm. It flattens as the bandit learns."
+    shared = "How the decisions were shared among the arms."
+    so_far = "The mean from the first step, learning included."
     return [
-        Lines(
-            "Reward",
-            "What the bandit earns at each stage of the run.",
-            "step",
-            "mean reward",
-            ends,
-            recent,
-            (_RANDOM,),
-        ),
-        *against_random(
-            "Regret",
-            "Reward lost against the best arm. It flattens as the bandit learns.",
-            "cumulative regret",
-            "regret",
-        ),
-        Shares(
-            "Arms chosen",
-            "How the decisions were shared among the arms.",
-            "step",
-            "share of decisions",
-            ends,
-            shares,
-        ),
-        *against_random(
-            "Reward so far", "The mean from the first step, learning included.", "mean reward", "mean_reward"
-        ),
+        Lines("Reward", earned, "step", "mean reward", ends, recent, (_RANDOM,)),
+        *against_random("Regret", lost, "cumulative regret", "regret"),
+        Shares("Arms chosen", shared, "step", "share of decisions", ends, shares),
+        *against_random("Reward so far", so_far, "mean reward", "mean_reward"),
     ]
 
 
-def _windows(rows: list[Metrics]) -> list[list[Metrics]]:
-    """Group the rows so that each group has enough steps for a steady mean."""
-    total = rows[-1]["step"]
+def _window_starts(sizes: np.ndarray) -> list[int]:
+    """Group rows with these numbers of steps, so that each group has a steady mean. Return its first row."""
+    total = sizes.sum()
     least = min(max(_MIN_STEPS_PER_POINT, total / 100), total / 10)
-    size = max(1, round(least / _steps(rows[0])))
-    windows = [rows[start : start + size] for start in range(0, len(rows), size)]
-    if len(windows) > 1 and sum(map(_steps, windows[-1])) < least / 2:
-        windows[-2:] = [windows[-2] + windows[-1]]
-    return windows
-
-
-def _steps(row: Metrics) -> int:
-    return sum(row["recent_pulls"].values())
-
-
-def _mean(window: list[Metrics], key: str) -> float:
-    return sum(row[key] * _steps(row) for row in window) / sum(map(_steps, window))
+    starts = list(range(0, len(sizes), max(1, round(least / sizes[0]))))
+    return starts[:-1] if sizes[starts[-1] :].sum() < least / 2 else starts
 
 
 REPORTER = Reporter(answer=answer, summary=summary, figures=figures)

@@ -5,17 +5,16 @@ import hashlib
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
+from manyarms.bandits.simulate.problem import Problem
 from manyarms.envs import BanditEnv
 from manyarms.envs._base import Rollout
-from manyarms.envs.flattening import FlatEnv
-from manyarms.envs.making import Env, first_observation
+from manyarms.envs.making import Env, FlatEnv, first_observation
 from manyarms.envs.replay import ActionHistory
 from manyarms.errors import InputError, RunError
 from manyarms_models.state import State
@@ -26,14 +25,6 @@ Action = int | list[int]
 """An arm, or the candidates of a slate."""
 
 
-@dataclass(frozen=True)
-class EnvMaker:
-    build: Callable[[], Env]
-    build_seed: int
-    """The same on every worker, so that all play one problem."""
-    reset_seed: int
-
-
 class ResumableEnv:
     """Resets the environment whenever an episode ends, so there is always an `observation` to decide on.
 
@@ -42,12 +33,13 @@ class ResumableEnv:
     While it runs, the functions of `np.random` draw from a seeded stream that is its own.
     """
 
-    def __init__(self, maker: EnvMaker, state: State | None) -> None:
-        self._stream = np.random.PCG64(maker.build_seed)
-        self.env = cast(Any, self._on_own_stream(maker.build))
-        self._stream = np.random.PCG64([maker.reset_seed, 1])
-        self.env.observation_space.seed(maker.reset_seed)
-        self.observation = self._on_own_stream(first_observation, self.env, maker.reset_seed, "data.env")
+    def __init__(self, problem: Problem, worker: int, state: State | None = None) -> None:
+        self._stream = np.random.PCG64(problem.seed())  # the same on every worker, so all play one problem
+        self.env = cast(Any, self._on_own_stream(problem.build, worker))
+        seed = problem.seed() if problem.rows else problem.seed(worker)  # workers share a table's shuffle
+        self._stream = np.random.PCG64([seed, 1])
+        self.env.observation_space.seed(seed)
+        self.observation = self._on_own_stream(first_observation, self.env, seed, "data.env")
         self._own = cast(Any, self.env.env if isinstance(self.env, FlatEnv) else self.env)
         self.is_built_in = isinstance(self.env, BanditEnv) and type(self.env).__module__.startswith(
             "manyarms.envs."
@@ -58,7 +50,7 @@ class ResumableEnv:
         self._slate = actions.shape[0] if actions.shape else 0
         options = actions.nvec.max() if self._slate else actions.n
         self._history = ActionHistory("The environment", options) if replays else None
-        self._code = _digest_of_source(self.env)
+        self._code = _digest_of_source(self.env) if replays else None
         if state is None:
             return
         if "actions" in state:
@@ -71,6 +63,10 @@ class ResumableEnv:
     def act(self, action: Action) -> tuple[float, float, float]:
         """Play an arm or a slate. Return the reward, the regret and the cost. The last two may be NaN."""
         reward, regret, cost = self._on_own_stream(self._step, action)
+        try:
+            cost = math.nan if cost is None else _number(cost)
+        except (TypeError, ValueError):  # the environment means something else by it
+            cost = math.nan
         if self._history is not None:
             for slot, arm in enumerate(action if isinstance(action, list) else [action]):
                 self._history.append(arm, 0.0 if slot else reward)
@@ -95,14 +91,12 @@ class ResumableEnv:
         state = {"env": self._own.get_state(), "observation": self.observation, "stream": self._stream.state}
         return state if self.is_built_in else copy.deepcopy(state)  # another may reuse its arrays
 
-    def _step(self, action: Action) -> tuple[float, float, float]:
+    def _step(self, action: Action) -> tuple[float, float, Any]:
         answer = self.env.step(np.array(action, self.env.action_space.dtype) if self._slate else action)
         try:
             observation, reward, terminated, truncated, info = answer
-            regret, cost = (
-                math.nan if (value := info.get(key)) is None else value for key in ("regret", "cost")
-            )
-            outcome = _number(reward), _number(regret), _number(cost)
+            regret = math.nan if info.get("regret") is None else _number(info["regret"])
+            outcome = _number(reward), regret, info.get("cost")
         except (AttributeError, TypeError, ValueError):
             raise RunError(
                 "The environment's step must return (observation, reward, terminated, truncated, info), "

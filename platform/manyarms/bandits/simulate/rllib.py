@@ -9,8 +9,8 @@ import numpy as np
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from manyarms.bandits.simulate.runner import EngineReport, EnvRunner, RunnerPlan, Totals
-from manyarms.bandits.simulate.settings import BanditSettings
+from manyarms.bandits.simulate.problem import Problem
+from manyarms.bandits.simulate.runner import EnvRunner, Totals
 from manyarms.core.settings import Resources
 from manyarms.distributed.actors import (
     hide_unreserved_gpus,
@@ -33,7 +33,7 @@ class _RunnerEnv(gymnasium.Env[Any, Any]):
         worker = max(0, context.worker_index - 1)
         states = context["states"]
         self.state = states[worker] if states else None
-        self.runner = EnvRunner(context["plan"], worker, self.state and self.state["arena"])
+        self.runner = EnvRunner(context["problem"], worker, self.state and self.state["arena"])
         self.observation_space, self.action_space = self.runner.spaces
 
     def close(self) -> None:
@@ -59,8 +59,11 @@ class _StepwiseWorker(RolloutWorker):
         rewards = np.array([self._runner.act(actions[0].tolist())[0]])
         return SampleBatch(obs=observations, actions=actions, rewards=rewards).as_multi_agent()
 
-    def report(self) -> tuple[Totals, State]:
-        return self._runner.take_stats(), {"arena": self._runner.get_state(), "rng": self._stream.state}
+    def take_stats(self) -> Totals:
+        return self._runner.take_stats()
+
+    def report(self) -> State:
+        return {"arena": self._runner.get_state(), "rng": self._stream.state}
 
 
 class _Algorithm(LinearBandit):
@@ -72,16 +75,15 @@ class _Algorithm(LinearBandit):
 class RLlibEngine:
     """Every runner makes `batch` decisions; then the driver learns them all and syncs the posterior."""
 
-    def __init__(
-        self, settings: BanditSettings, plan: RunnerPlan, resources: Resources, state: State | None
-    ) -> None:
+    def __init__(self, problem: Problem, resources: Resources, state: State | None) -> None:
+        settings = problem.settings
         states = state["workers"] if state else None
         bundle = worker_bundle(resources)
         config = (
             LinearBanditConfig(_Algorithm)
             .environment(
                 _RunnerEnv,
-                env_config={"plan": plan, "states": states, "code": user_code()},
+                env_config={"problem": problem, "states": states, "code": user_code()},
                 disable_env_checking=True,
             )
             .env_runners(
@@ -101,37 +103,37 @@ class RLlibEngine:
             .debugging(log_sys_usage=False)
         )
         config.kind = settings.policy.kind
-        self._arms = plan.problem.shape.arms
+        self._arms = problem.shape.arms
         self._stride = settings.steps_between_syncs
-        self._remote = settings.workers > 0
+        self._workers = settings.workers
         with translating_ray_errors():
             self._algorithm = config.build_algo()
             if state:
                 self._algorithm.get_policy().set_weights(state["posterior"])
                 self._algorithm.env_runner_group.sync_weights(timeout_seconds=None)
 
-    def play(self, steps: int) -> EngineReport:
+    def play(self, steps: int) -> Totals:
         with translating_ray_errors():
             for done in range(0, steps, self._stride):
                 self._algorithm.play(min(self._stride, steps - done))
-            reports = self._on_runners(_StepwiseWorker.report)
-        stats = sum((stats for stats, _ in reports), Totals.empty(self._arms))
-        return EngineReport(
-            stats, self._algorithm.get_policy().get_weights(), [state for _, state in reports]
-        )
+        return sum(self._on_runners(_StepwiseWorker.take_stats), Totals.empty(self._arms))
+
+    def get_state(self) -> State:
+        """Return the `posterior`, and the state of the `workers`."""
+        workers = self._on_runners(_StepwiseWorker.report)
+        return {"posterior": self._algorithm.get_policy().get_weights(), "workers": workers}
 
     def hosts(self) -> list[str]:
-        with translating_ray_errors():
-            return sorted(set(self._on_runners(RolloutWorker.get_host)))
+        return sorted(set(self._on_runners(RolloutWorker.get_host)))
 
     def close(self) -> None:
         self._algorithm.stop()
 
     def _on_runners(self, function: Callable[[Any], Any]) -> list[Any]:
         """RLlib passes over a runner that has died, and its share of the steps would go missing."""
-        answers = self._algorithm.env_runner_group.foreach_env_runner(
-            function, local_env_runner=not self._remote
-        )
-        if len(answers) < max(1, self._algorithm.config.num_env_runners):
+        group = self._algorithm.env_runner_group
+        with translating_ray_errors():
+            answers = group.foreach_env_runner(function, local_env_runner=not self._workers)
+        if len(answers) < max(1, self._workers):
             raise WorkerLost("An RLlib env runner died.")
         return answers

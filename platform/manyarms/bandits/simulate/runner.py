@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from manyarms.bandits.simulate.problem import Problem, derived_seed
+from manyarms.bandits.simulate.problem import Problem
 from manyarms.bandits.simulate.resumable_env import Action, ResumableEnv
 from manyarms.errors import RunError
 from manyarms_models.checks import LARGEST, as_floats
@@ -41,50 +41,20 @@ class Totals:
         return Totals(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
-@dataclass(frozen=True)
-class EngineReport:
-    """What came of some steps, and where they left the engine."""
-
-    stats: Totals
-    posterior: State
-    workers: list[State]
-    """Each worker's `EnvRunner`, stored as `arena`, and its random stream, `rng`."""
-
-
-class Engine(Protocol):
-    """What the job needs of the native engine or of RLlib."""
-
-    def play(self, steps: int) -> EngineReport: ...
-
-    def hosts(self) -> list[str]: ...
-
-    def close(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class RunnerPlan:
-    """All that a worker needs to build its `EnvRunner`."""
-
-    problem: Problem
-    seed: int
-    workers: int
-    baseline: bool
-
-
 class EnvRunner:
     """Beside each decision, a random policy plays a second copy of the environment with the same seed."""
 
-    def __init__(self, plan: RunnerPlan, worker: int, state: State | None) -> None:
-        maker = plan.problem.maker(plan.seed, worker, plan.workers)
-        self._played = ResumableEnv(maker, state and state["played"])
-        self._random = ResumableEnv(maker, state and state["random"]) if plan.baseline else None
-        self._rng = np.random.default_rng(derived_seed(plan.seed, worker, 1))
+    def __init__(self, problem: Problem, worker: int, state: State | None) -> None:
+        self._played = ResumableEnv(problem, worker, state and state["played"])
+        has_baseline = problem.settings.baseline
+        self._random = ResumableEnv(problem, worker, state and state["random"]) if has_baseline else None
+        self._rng = np.random.default_rng(problem.seed(worker, 1))
         if state:
             self._rng.bit_generator.state = state["rng"]
-        self._shape = shape = plan.problem.shape
+        self._shape = shape = problem.shape
         self._stats = Totals.empty(shape.arms)
-        cells = shape.arms * shape.features if shape.parametric else shape.arms + plan.problem.width
-        self._costs = plan.problem.costs
+        cells = shape.arms * shape.features if shape.parametric else shape.arms + problem.width
+        self._costs = problem.costs
         self._block = max(1, _CELLS_PER_BLOCK // cells)
         self.spaces = self._played.env.observation_space, self._played.env.action_space
         self.can_simulate = self._played.is_built_in
@@ -169,4 +139,4 @@ class EnvRunner:
 
 def _add_in_order(total: float, terms: np.ndarray) -> float:
     """Add the terms one by one. `sum` adds in pairs, so its rounding would depend on the blocks."""
-    return float(np.append(total, terms).cumsum()[-1])
+    return float(np.concatenate([[total], terms]).cumsum()[-1])

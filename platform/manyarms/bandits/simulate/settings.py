@@ -33,7 +33,7 @@ class BanditData(LabelledSettings):
     def _one_source(self) -> Self:
         self.require_one_of("builtin", "table", "env")
         if self.env is not None:
-            table_keys = ("label", "drop", "categorical", "standardize", "bias")
+            table_keys = ("label", "drop", "categorical", "numeric", "standardize", "bias")
             self.forbid(*table_keys, because="an environment's observations are used as given")
             return self
         self.forbid("options", because="only an env takes options")

@@ -120,3 +120,34 @@ def test_a_bad_context_is_named(context, message):
 def test_bad_examples_are_named(examples, message):
     with pytest.raises(ValueError, match=message):
         DiscreteBandit(2, examples)
+
+
+@pytest.mark.parametrize("sentinel", [-9999, -999, 99_999])
+def test_a_sentinel_among_a_few_examples_does_not_set_the_scale(sentinel):
+    assert Encoding.of({"age": [20, sentinel, 40, None]}).encode({"age": 50}).tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("examples", [[0, 9999], [1, 5, 10_000], [300, 500, 999], [-999, -400, 700]])
+def test_examples_that_mark_a_wide_range_all_count(examples):
+    assert Encoding.of({"x": examples}).recipe[0]["mean"] == pytest.approx(np.mean(examples))
+
+
+@pytest.mark.parametrize(
+    ("value", "advice"),
+    [
+        ({"age": 31}, "json_normalize"),
+        (pd.Timestamp("2027-01-01"), "such as the hour"),
+        (np.timedelta64(3, "D"), "such as the hour"),
+        (["red", "sale"], "each tag a field"),
+        ({"red"}, "each tag a field"),
+    ],
+)
+def test_a_value_that_is_not_flat_is_refused_with_advice(value, advice):
+    for refused in (
+        lambda: Encoding.of([{"x": value}]),
+        lambda: Encoding.of(pd.DataFrame({"x": [value]})),
+        lambda: Encoding.of({"x": [1.0]}).encode({"x": value}),
+        lambda: Encoding.of({"x": ["a"]}).encode({"x": value}),
+    ):
+        with pytest.raises(ValueError, match=f"{advice}.*ItemBandit"):
+            refused()

@@ -9,7 +9,8 @@ from numpy.testing import assert_equal
 from scipy.stats import norm
 
 from manyarms import DiscreteBandit, ParametricBandit
-from manyarms_models.bandits.linear import KINDS, cross_features
+from manyarms_models.bandits.linear import KINDS
+from manyarms_models.linear import cross_features
 from tests.support import needs_cuda
 
 NAN = float("nan")

@@ -14,10 +14,11 @@ from scipy.stats import norm
 
 import manyarms
 from manyarms import DiscreteBandit, ParametricBandit
-from manyarms_models.bandits.linear import KINDS, BanditShape
+from manyarms_models.bandits.linear import KINDS
 from manyarms_models.bandits.linear._posterior import Buffers
 from manyarms_models.bandits.linear._regression import TorchPosterior
 from manyarms_models.bandits.linear._thompson import normal_argmax_probabilities
+from manyarms_models.linear import BanditShape
 
 ARMS = ["a", "b", "c", "d", "e"]
 DRAWS = 20_000

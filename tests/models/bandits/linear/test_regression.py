@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from manyarms_models.bandits.linear import OnlineLinearRegression
+from manyarms_models.bandits.linear import DiscreteBandit, OnlineLinearRegression
 from manyarms_models.bandits.linear._posterior import Buffers
 from manyarms_models.bandits.linear._regression import TorchPosterior
 from tests.support import lacks_cuda, needs_cuda
@@ -134,15 +134,15 @@ def test_copies_that_learn_apart_merge_into_one_learner():
     x = rng.normal(size=(120, 4))
     y = rng.normal(size=120)
     arms = rng.integers(3, size=120)
-    merged, alone = (OnlineLinearRegression(4, lambda_=2.0, arms=3) for _ in range(2))
-    merged.partial_fit(x[:30], y[:30], arms[:30])
+    merged, alone = (DiscreteBandit(3, 4, kind="greedy", alpha=0, ridge=2.0) for _ in range(2))
+    merged.learn(x[:30], arms[:30], y[:30])
     copies = [copy.deepcopy(merged) for _ in range(3)]
     for index, one in enumerate(copies):
-        one.partial_fit(*(column[30 + index :: 3] for column in (x, y, arms)))
-    merged.merge_descendants([one.get_arrays() for one in copies])
-    alone.partial_fit(x, y, arms)
-    for name, array in alone.get_arrays().items():
-        assert_allclose(merged.get_arrays()[name], array, atol=1e-11)
+        one.learn(*(column[30 + index :: 3] for column in (x, arms, y)))
+    merged.merge_descendants([one.get_posterior() for one in copies])
+    alone.learn(x, arms, y)
+    for name, array in alone.get_posterior().items():
+        assert_allclose(merged.get_posterior()[name], array, atol=1e-11)
 
 
 def reloaded(regression):

@@ -33,9 +33,7 @@ def test_episodic_workers_merge_into_the_bandit_that_learnt_every_row_once():
         updates = []
         for worker in workers:
             worker.set_posterior(driver.get_posterior())
-            rows = Outcomes(
-                rng.integers(3, size=(4, 2)), alone.candidates, rng.integers(2, size=4), rng.random(4)
-            )
+            rows = Outcomes(rng.integers(3, size=(4, 2)), rng.integers(2, size=4), rng.random(4))
             rows.update(worker)
             alone.learn(rows.contexts, rows.chosen, rows.rewards)
             updates.append([rows] if updates else worker.get_posterior())

@@ -8,7 +8,7 @@ from numpy.testing import assert_equal
 
 import manyarms
 from manyarms.envs import BanditEnv, LinearBanditEnv, ParametricBanditEnv, TableBanditEnv, WheelBanditEnv
-from manyarms.envs.flattening import flattened
+from manyarms.envs.making import flattened
 
 
 class Coin(BanditEnv):

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from numpy.testing import assert_allclose, assert_equal
 
 import manyarms
-from manyarms_models.bandits.linear import BanditShape
+from manyarms_models.linear import BanditShape
 from tests.support import crash, reproducible
 
 RECOMMENDER = "ray.rllib.examples.envs.classes.multi_agent.bandit_envs_recommender_system:ParametricRecSys"
@@ -35,7 +35,19 @@ class Shelf(gymnasium.Env):
         return self.seen, reward, True, False, {"regret": np.sort(paid)[-3:].sum() - reward}
 
 
+class PricedShelf(Shelf):
+    """The better a candidate is, the more it costs to show."""
+
+    def __init__(self, cost=None):
+        self.cost = cost
+
+    def step(self, slate):
+        seen, reward, *ends, info = super().step(slate)
+        return seen, reward, *ends, info | {"cost": self.cost or 3 + seen["item"][slate, 0].sum()}
+
+
 gymnasium.register("Shelf-v0", Shelf)
+gymnasium.register("PricedShelf-v0", PricedShelf)
 SHELF = {"job": "bandit", "data": {"env": "Shelf-v0"}, "steps": 200, "log_every": 40}
 
 
@@ -47,6 +59,17 @@ def test_a_slate_holds_different_candidates_and_teaches_each_ones_reward(run, ba
     assert sum(result["pulls"].values()) == result["steps"] == 200
     assert_allclose(manyarms.load("run-0/policy.safetensors").expected_rewards(np.eye(3)), TASTE, atol=0.03)
     assert reproducible(manyarms.resume(crash(experiment, "out"))) == reproducible(result)
+
+
+def test_a_budget_bounds_the_cost_of_the_whole_slate(run):
+    experiment = SHELF | {"data": {"env": "PricedShelf-v0"}, "steps": 600}
+    assert run(experiment)["mean_cost"] > 3.9
+    assert run(experiment | {"policy": {"budget": 3.0}})["mean_cost"] == pytest.approx(3, rel=0.04)
+
+
+@pytest.mark.parametrize("cost", [-1.0, {"rent": 5}])
+def test_without_a_budget_an_environment_may_mean_anything_by_cost(run, cost):
+    assert run(SHELF | {"data": {"env": "PricedShelf-v0", "options": {"cost": cost}}})["mean_reward"] > 0.5
 
 
 @pytest.mark.usefixtures("ray_cluster")
