@@ -96,7 +96,7 @@ class LinearRegion:
         spare = np.tile(self._bounds - least.sum(axis=1), (len(values), 1))
         codes = np.zeros_like(values)
         coarseness = np.abs(self._rows).max(axis=0) * steps
-        has_range = [axis.range is not None for axis in self._axes]
+        has_range = np.array([axis.range is not None for axis in self._axes])
         for column in np.lexsort([rng.random(len(steps)), -coarseness, has_range]):
             factors = self._rows[:, column]
             spare += least[:, column]

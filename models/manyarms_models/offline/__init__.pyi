@@ -2,7 +2,6 @@ from ._algorithms import IQL as IQL
 from ._algorithms import BehaviourCloning as BehaviourCloning
 from ._algorithms import DiscreteBCQ as DiscreteBCQ
 from ._algorithms import DiscreteCQL as DiscreteCQL
-from ._exporting import traceable_policy as traceable_policy
 from ._held_out import HeldOutEvaluator as HeldOutEvaluator
 from ._learner import Learner as Learner
 from ._learner import LearnerAdapter as LearnerAdapter
@@ -13,6 +12,7 @@ from ._learner import actions_of as actions_of
 from ._learner import adapted as adapted
 from ._learner import require_one_step as require_one_step
 from ._neural import NeuralLearner as NeuralLearner
+from ._neural import traceable_policy as traceable_policy
 from ._policy import OfflinePolicy as OfflinePolicy
 from ._policy import checked_widths as checked_widths
 from ._transitions import ActionName as ActionName

@@ -104,15 +104,21 @@ class Harness:
         if holds({}):
             return config
         fixed = {name: [config[name]] for rule in rules for name in rule.names}
-        choices = KnobSpace(fixed | {name: self.knobs[name] for name in free}, [rule.text for rule in rules])
+        failure = SettingError(
+            "constraints", f"no baseline was found that meets them. Give {free[0]} a default."
+        )
+        try:
+            choices = KnobSpace(
+                fixed | {name: self.knobs[name] for name in free}, [rule.text for rule in rules]
+            )
+        except ValueError:
+            raise failure from None
         start = np.array([choices.point({name: config[name] for name in choices.names})])
         rng = np.random.default_rng(0)
         draws = chain(choices.projected(start.repeat(16, axis=0), rng), choices.anything(rng))
         allowed = (point for point in draws if holds(choices.config(point)))
         if not (found := list(islice(allowed, _BASELINE_DRAWS))):
-            raise SettingError(
-                "constraints", f"no baseline was found that meets them. Give {free[0]} a default."
-            )
+            raise failure
         moves = choices.positions(np.array(found, float)) - choices.positions(start)
         distances = np.square(moves).sum(axis=1)
         return config | choices.config(found[distances.argmin()])

@@ -18,7 +18,7 @@ from manyarms.knobs.harness import Harness
 from manyarms.knobs.measuring import CutShort, Measurement, Meter, UnitChecker, variables_for
 from manyarms.knobs.quantities import same_unit
 from manyarms.knobs.report import REPORTER, format_readings
-from manyarms.knobs.scoring import BASELINE, Scoring, Trial, read_trials, read_units
+from manyarms.knobs.scoring import BASELINE, Scoring, Trial, read_trials
 from manyarms.knobs.settings import KnobsSettings
 from manyarms.knobs.shell import DiskFull, Shell, TrialFailed
 from manyarms.knobs.study import Budget, Study
@@ -86,7 +86,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
         if self._harness.lacks:
             raise InputError("\n".join(self._harness.lacks))
         state = state or {}
-        earlier, logged = read_trials(self.folder) if state else (self._earlier, [])
+        earlier, logged = read_trials(self.folder)[:2] if state else (self._earlier, [])
         self._study = Study(self._new_tuner(self.settings.engine), self._scoring, self._budget, earlier)
         self._units = UnitChecker(self._harness.metrics, state.get("units"))
         if state:
@@ -191,14 +191,13 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
 
     def _trials_in(self, folder: Path) -> list[Trial]:
         try:
-            earlier, own = read_trials(folder)
+            earlier, own, self._earlier_units[folder] = read_trials(folder)
         except (InputError, OSError) as error:
             raise SettingError("start_from", str(error)) from None
         if own[0].config.keys().isdisjoint(self._harness.knobs):
             raise SettingError("start_from", f"{folder} tuned none of these knobs.")
         if missing := self._scoring.weighted.keys() - (own[0].readings or {}).keys():
             raise SettingError("start_from", f"{folder} did not measure {', '.join(sorted(missing))}.")
-        self._earlier_units[folder] = read_units(folder)
         # A repeat that was cut short only met the end of the run.
         return [trial for trial in (*earlier, *own) if not trial.slow or trial.phase == "search"]
 

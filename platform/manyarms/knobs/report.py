@@ -11,7 +11,7 @@ from manyarms.core.job import Metrics, Result
 from manyarms.core.yaml_files import dump_yaml
 from manyarms.knobs.commands import as_text
 from manyarms.knobs.quantities import format_quantity
-from manyarms.knobs.scoring import COMBINED, Readings, Scoring, Trial, config_from_json
+from manyarms.knobs.scoring import COMBINED, Readings, Scoring, Trial, config_from_json, units_of
 from manyarms.knobs.settings import MetricSettings
 from manyarms.reports.figures import Code, Figure, Intervals, Lines, Listing, Scatter
 from manyarms.reports.reporter import Reporter
@@ -44,7 +44,7 @@ def best_configuration(result: Result) -> list[Figure]:
 
 
 def summary(result: Result) -> dict[str, str]:
-    units = _units(result)
+    units = units_of(result)
     lines = {"Task": result["data"], "Trials": _trial_counts(result)}
     lines["Baseline"] = format_readings(result["baseline_readings"], units)
     if result.get("baseline_borderline"):
@@ -68,7 +68,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
     trials = [Trial.from_json(trial) for row in rows for trial in row["trials"]]
     earlier = list(map(Trial.from_json, rows[0].get("earlier_trials", [])))
     last = rows[-1]
-    units = _units(last)
+    units = units_of(last)
     listed = [
         [
             f"{t.number:,}",
@@ -124,7 +124,7 @@ def _verdict(result: Result) -> str:
     shown: Any = "{:.1%}".format
     if value is None or (low is None and gain["low"] is not None):  # the baseline's figure is 0
         value, low, high = (gain[end] for end in ("value", "low", "high"))
-        shown = partial(format_quantity, unit=_units(result).get(result["figure"], ""))
+        shown = partial(format_quantity, unit=units_of(result).get(result["figure"], ""))
     if low is None:
         return "No improvement was confirmed, since nothing was measured twice; raise trials or repeats"
     interval = "95%: " + " to ".join(f"{'-' if end < 0 else '+'}{shown(abs(end))}" for end in (low, high))
@@ -169,7 +169,7 @@ def _search(trials: list[Trial], last: Metrics) -> Scatter:
         if within and (not best or sign * value > sign * best[-1][1]):
             best.append((trial.number, value))
     baseline: float = last.get("baseline_value", trials[0].value or 0.0)
-    unit = _units(last).get(last["figure"], "")
+    unit = units_of(last).get(last["figure"], "")
     return Scatter(
         "The search",
         "Single measurements, so noise overstates the best so far. Failed trials are left out.",
@@ -224,7 +224,7 @@ def _fronts(trials: list[Trial], last: Metrics) -> Iterator[Figure]:
             x_marks={} if x["target"] is None else {_bound(x): x["target"]},
             y_marks={} if y["target"] is None else {_bound(y): y["target"]},
         )
-    rows = [[format_readings(entry["readings"], _units(last)), _config(entry["config"])] for entry in front]
+    rows = [[format_readings(entry["readings"], units_of(last)), _config(entry["config"])] for entry in front]
     yield Listing("The configurations on the front", "", ["readings", "configuration"], rows)
 
 
@@ -241,7 +241,7 @@ def _finalists(last: Metrics) -> Iterator[Figure]:
     yield Intervals(
         "The finalists",
         "Each was measured again, in turn with the baseline. A gain is real if its 95% interval is above 0.",
-        COMBINED if figure == COMBINED else f"gain in {_label(figure, _units(last).get(figure, ''))}",
+        COMBINED if figure == COMBINED else f"gain in {_label(figure, units_of(last).get(figure, ''))}",
         "configuration",
         gains | {"baseline": (None, 0.0, None)},
     )
@@ -276,10 +276,6 @@ def _scoring(metrics: list[dict[str, Any]]) -> Scoring:
         return MetricSettings(goal=metric["goal"], weight=metric["weight"], **bound)
 
     return Scoring({metric["name"]: settings(metric) for metric in metrics})
-
-
-def _units(row: Metrics) -> dict[str, str]:
-    return {metric["name"]: metric["unit"] for metric in row.get("metrics", [])}
 
 
 def _bound(metric: dict[str, Any]) -> str:

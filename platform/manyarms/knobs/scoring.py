@@ -64,18 +64,21 @@ def config_from_json(config: Config) -> Config:
     return {name: numbers.get(v, v) if isinstance(v, str) else v for name, v in config.items()}
 
 
-def read_units(folder: Path) -> dict[str, str]:
-    """Read each metric's unit from the knobs run in a folder."""
-    last = read_rows(RunFolder(folder).metrics)[-1]
-    return {metric["name"]: metric["unit"] for metric in last.get("metrics", [])}
+def units_of(row: Mapping[str, Any]) -> dict[str, str]:
+    """Return each metric's unit, from a row of metrics or a result."""
+    return {metric["name"]: metric["unit"] for metric in row.get("metrics", [])}
 
 
-def read_trials(folder: Path) -> tuple[list[Trial], list[Trial]]:
-    """Read the trials that a knobs run took over from earlier runs, and its own."""
+def read_trials(folder: Path) -> tuple[list[Trial], list[Trial], dict[str, str]]:
+    """Read the trials that a knobs run took over from earlier runs, its own, and each metric's unit."""
     rows = read_rows(RunFolder(folder).metrics)
     try:
         earlier = [Trial.from_json(trial) for trial in rows[0].get("earlier_trials", [])]
-        return earlier, [Trial.from_json(trial) for row in rows for trial in row["trials"]]
+        return (
+            earlier,
+            [Trial.from_json(trial) for row in rows for trial in row["trials"]],
+            units_of(rows[-1]),
+        )
     except (AttributeError, IndexError, KeyError, TypeError):
         raise InputError(f"{folder} holds no trials of a knobs run. Name the folder of one.") from None
 

@@ -12,8 +12,9 @@ import pytest
 
 import manyarms
 from manyarms import InputError, RunError
-from manyarms.core.yaml_files import dump_yaml
+from manyarms.core.yaml_files import dump_yaml, parse_yaml
 from manyarms.knobs.job import KnobsJob
+from manyarms.knobs.report import best_configuration
 from manyarms.knobs.settings import KnobsSettings
 from tests.support import COMMAND, alive, before_each_step, crash, reproducible, rows_of, wait_until
 
@@ -268,3 +269,18 @@ def test_a_damaged_record_of_the_originals_changes_nothing(run):
     with pytest.raises(InputError, match="damaged"):
         manyarms.restore("run-0")
     assert system() == ("7", "xz")
+
+
+def test_a_default_that_leaves_the_other_knobs_no_baseline_is_named(run):
+    knobs = {"a": {"range": [0.0, 1.0], "default": 0.9}, "b": {"range": [0.5, 1.0]}}
+    measuring = {"benchmark": "echo 1", "metrics": {"cost": {"pattern": "(.+)"}}}
+    with pytest.raises(InputError, match="no baseline was found that meets them. Give b a default"):
+        run({"job": "knobs", "knobs": knobs, "constraints": "a + b <= 1"} | measuring)
+
+
+def test_the_report_s_best_configuration_reads_back_as_it_was_tuned(run):
+    knobs = {"rate": ["1e3", "2e3"], "mode": ["no", "010"], "size": [1e-5]}
+    measuring = {"benchmark": "echo 1", "metrics": {"cost": {"pattern": "(.+)"}}}
+    result = run({"job": "knobs", "knobs": knobs, "trials": 2} | measuring)
+    (code,) = best_configuration(result)
+    assert parse_yaml(code.text, "the report").value == {"rate": "1e3", "mode": "no", "size": 1e-5}
