@@ -148,21 +148,15 @@ def text_blocks(path: File, size: int | None = None) -> Generator[bytes, None, N
             yield _as_utf8(rest + b"\n", part)
 
 
-def text_head(path: File, lines: int = 2000) -> str:
-    """Return the start of a file's text: at least that many lines, unless they take over 4 MiB."""
+def text_head(path: File) -> str:
+    """Return the start of a file's text: at least 2,000 lines, unless they take over 4 MiB."""
     head = b""
     with closing(text_blocks(FilePart.of(path).whole(), 2**16)) as blocks:
         for block in blocks:
             head += block
-            if len(head) >= 2**22 or head.count(b"\n") >= lines:
+            if len(head) >= 2**22 or head.count(b"\n") >= 2000:
                 break
     return head.decode()
-
-
-def numbered_lines(path: File) -> Iterator[tuple[int, str]]:
-    """Yield each line without its line break, with its number from 1."""
-    with closing(text_blocks(path)) as blocks:
-        yield from enumerate((line for block in blocks for line in block.decode().split("\n")[:-1]), 1)
 
 
 def split_text(file: FilePart, length: int, size: int, *, at_blank_lines: bool = False) -> list[FilePart]:

@@ -4,26 +4,23 @@ import io
 import json
 import math
 import re
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.lib import format as npy
 
 from manyarms.core.text import read_bytes
 from manyarms.errors import InputError
 from manyarms.offline.transitions.checking import require_memory
-from manyarms.offline.transitions.pieces import Naming, Piece, Role, Rows, find_roles, reporting_damage
+from manyarms.offline.transitions.pieces import Naming, Piece, Role, find_roles, reporting_damage
+from manyarms.tables.tables import natural_order
 from manyarms_models.extras import optional
-from manyarms_models.spaces import MAX_FEATURES, OneHot
-
-_DAMAGE = (zipfile.BadZipFile, zlib.error, SyntaxError, tokenize.TokenError)
+from manyarms_models.spaces import OneHot
 
 _HDF5_FILE = "main_data.hdf5"
 _METADATA = "metadata.json"
@@ -34,31 +31,29 @@ Space = dict[str, Any]
 
 
 def npz_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
-    with ExitStack() as stack:
-        with reporting_damage(path, "npz", *_DAMAGE):
-            archive = stack.enter_context(zipfile.ZipFile(path))
-            members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
-            if not members:
-                raise InputError(
-                    f"{path}: this archive holds no arrays. Save the log as npz, CSV, xlsx or Parquet."
-                )
-            names = find_roles(members, naming, str(path))
-            arrays = {
-                role: _Member(
-                    stack.enter_context(archive.open(members[name])), members[name].file_size, path, name
-                )
-                for role, name in names.items()
-            }
+    with reporting_damage(path), zipfile.ZipFile(path) as archive, ExitStack() as stack:
+        members = {each.filename[:-4]: each for each in archive.infolist() if each.filename.endswith(".npy")}
+        if not members:
+            raise InputError(
+                f"{path}: this archive holds no arrays. Save the log as npz, CSV, xlsx or Parquet."
+            )
+        names = find_roles(members, naming, str(path))
+        arrays = {
+            role: _NpyStream(
+                stack.enter_context(archive.open(members[name])), members[name].file_size, path, name
+            )
+            for role, name in names.items()
+        }
         yield Piece(str(path), arrays, names)
 
 
-class _Member:
+class _NpyStream:
+    """An array in an npz archive. It is read once, in consecutive slices, since the archive cannot seek."""
+
     def __init__(self, stream: IO[bytes], size: int, path: Path, name: str) -> None:
         self._stream = stream
-        self._path = path
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        )
+        is_first_version = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         self.shape, self._by_column, self.dtype = read_header(stream)
         if self.dtype.hasobject:
             raise InputError(
@@ -71,74 +66,53 @@ class _Member:
         self._whole: np.ndarray | None = None
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        count = len(range(self.shape[0])[rows])
         if not self._by_column:
-            return self._read((count, *self.shape[1:]))
+            return self._read((len(range(self.shape[0])[rows]), *self.shape[1:]))
         whole = self._read(self.shape[::-1]).T if self._whole is None else self._whole
         self._whole = whole if rows.stop < self.shape[0] else None
         return whole[rows]
 
     def _read(self, shape: tuple[int, ...]) -> np.ndarray:
-        with reporting_damage(self._path, "npz", *_DAMAGE):
-            content = self._stream.read(math.prod(shape) * self.dtype.itemsize)
-            return np.frombuffer(content, self.dtype).reshape(shape)
-
-
-def _h5py(path: Path) -> Any:
-    return optional("h5py", f"Reading {path}")
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    h5py = _h5py(path)
-    with reporting_damage(path, "HDF5"), h5py.File(path, "r", locking=False) as file:
-        yield file
-
-
-def has_episode_groups(path: Path) -> bool:
-    """Tell whether an HDF5 file has a group for each episode, as Minari's do."""
-    with opened(path) as file:
-        return any(re.fullmatch(r"episode_\d+", name) for name in file)
+        content = self._stream.read(math.prod(shape) * self.dtype.itemsize)
+        return np.frombuffer(content, self.dtype).reshape(shape)
 
 
 def hdf5_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
-    with opened(path) as file:
-        names = find_roles(list(file), naming, str(path))
-        arrays = {
-            role: checked_dataset(checked_member(file, name, path), path) for role, name in names.items()
-        }
-        yield Piece(str(path), arrays, names)
+    """Read D4RL's flat arrays, or Minari's group for each episode."""
+    h5py = optional("h5py", f"Reading {path}")
 
+    def member(group: Any, name: str) -> Any:
+        """Return a dataset or a group, unless it leads to another file."""
+        if isinstance(group.get(name, getlink=True), h5py.SoftLink | h5py.ExternalLink):
+            raise InputError(
+                f"{path}: {name} is a link, which could lead to any file. Store the data itself."
+            )
+        if isinstance(found := group[name], h5py.Dataset) and (found.external or found.is_virtual):
+            raise InputError(
+                f"{path}: {name} is kept in other files, which are never read. Store the data itself."
+            )
+        return found
 
-@dataclass(frozen=True)
-class _Dataset:
-    dataset: Any
-    path: Path
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    def nested(group: Any, name: str) -> Any:
+        found = member(group, name)
+        return {key: nested(found, key) for key in found} if isinstance(found, h5py.Group) else found
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        with reporting_damage(self.path, "HDF5"):
-            return self.dataset[rows]
-
-
-def checked_member(group: Any, name: str, path: Path) -> Any:
-    h5py = _h5py(path)
-    if isinstance(group.get(name, getlink=True), h5py.SoftLink | h5py.ExternalLink):
-        raise InputError(f"{path}: {name} is a link, which could lead to any file. Store the data itself.")
-    return group[name]
-
-
-def checked_dataset(member: Any, path: Path) -> _Dataset:
-    h5py = _h5py(path)
-    name = member.name[1:]
-    if not isinstance(member, h5py.Dataset):
-        raise InputError(f"{path}: {name} is a group, as a Dict or Tuple space gives. Flatten it.")
-    if member.external or member.is_virtual:
-        raise InputError(
-            f"{path}: {name} is kept in other files, which are never read. Store the data itself."
-        )
-    return _Dataset(member, path, member.shape or (), member.dtype)
+    with reporting_damage(path), h5py.File(path, "r", locking=False) as file:
+        episodes = sorted((name for name in file if re.fullmatch(r"episode_\d+", name)), key=natural_order)
+        if not episodes:
+            names = find_roles(list(file), naming, str(path))
+            arrays = {role: member(file, name) for role, name in names.items()}
+            for name in (names[role] for role in arrays if not isinstance(arrays[role], h5py.Dataset)):
+                raise InputError(f"{path}: {name} is a group, as a Dict or Tuple space gives. Flatten it.")
+            yield Piece(str(path), arrays, names)
+        spaces = (
+            _spaces(dict(file.attrs) | _metadata(path.parent)) if episodes else {}
+        )  # Minari 0.4 kept them in the file
+        for number, name in enumerate(episodes):
+            group = member(file, name)
+            names = find_roles(list(group), naming, where := f"{path}, {name}")
+            stored = {role: nested(group, key) for role, key in names.items()}
+            yield _episode(where, number, stored, names, spaces)
 
 
 def dataset_files(files: Sequence[Path], folder: Path) -> list[Path]:
@@ -155,16 +129,30 @@ def is_minari(file: Path) -> bool:
 
 def minari_pieces(files: Sequence[Path], naming: Naming, *, whole: bool) -> Iterator[Piece]:
     """Yield a piece for each episode. With `whole`, check that no episode's file is missing."""
+    import pyarrow.dataset
+
     files = [file for file in files if file.name != _METADATA]
-    metadata = _metadata((_root_of(files[0]) or files[0].parent) / _METADATA)
-    if files[0].suffix not in (".arrow", ".parquet"):
-        yield from _hdf5_episodes(files[0], metadata, naming)
+    if files[0].name == _HDF5_FILE:
+        yield from hdf5_pieces(files[0], naming)
         return
+    root = files[0].parents[1]
+    with reporting_damage(root / _METADATA):
+        spaces = _spaces(metadata := _metadata(root))
     if whole and isinstance(total := metadata.get("total_episodes"), int) and total > len(files):
-        raise InputError(f"{files[0].parents[1]}: it should hold {total:,} episodes, and has {len(files):,}.")
-    spaces = _spaces(metadata, files[0])
-    for file in files:
-        yield _arrow_episode(file, spaces, naming)
+        raise InputError(f"{root}: it should hold {total:,} episodes, and has {len(files):,}.")
+    for path in files:
+        with reporting_damage(path):
+            dataset = pyarrow.dataset.dataset(path, format=path.suffix[1:])
+            names = find_roles(dataset.schema.names, naming, str(path))
+            width = sum(_arrow_width(dataset.schema.field(name).type) for name in names.values())
+            require_memory(str(path), dataset.count_rows(), width)
+            table = dataset.to_table(columns=list(names.values()), use_threads=False)
+            steps = table[:-1]  # the last row has the final observation, and only pads the other columns
+            stored = {
+                role: _from_arrow((table if role == "observations" else steps)[name].combine_chunks())
+                for role, name in names.items()
+            }
+            yield _episode(str(path), int(path.parent.name), stored, names, spaces)
 
 
 def _root_of(file: Path) -> Path | None:
@@ -175,147 +163,72 @@ def _root_of(file: Path) -> Path | None:
     return file.parent.parent if is_part and file.with_name(_METADATA).is_file() else None
 
 
-def _metadata(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    with reporting_damage(path, "JSON"):
-        return dict(json.loads(read_bytes(path, _MAX_METADATA_BYTES)))
+def _metadata(root: Path) -> dict[str, Any]:
+    path = root / _METADATA
+    with reporting_damage(path):
+        return dict(json.loads(read_bytes(path, _MAX_METADATA_BYTES))) if path.is_file() else {}
 
 
-def _spaces(metadata: dict[str, Any], path: Path) -> dict[Role, Space]:
+def _spaces(metadata: dict[str, Any]) -> dict[Role, Space]:
     keys: dict[Role, str] = {"observations": "observation_space", "actions": "action_space"}
-    with reporting_damage(path, "Minari"):
-        return {role: dict(json.loads(metadata.get(key, "{}"))) for role, key in keys.items()}
+    return {role: dict(json.loads(metadata.get(key, "{}"))) for role, key in keys.items()}
 
 
-def _hdf5_episodes(path: Path, metadata: dict[str, Any], naming: Naming) -> Iterator[Piece]:
-    with opened(path) as file:
-        spaces = _spaces(dict(file.attrs) | metadata, path)  # Minari 0.4 kept them in the file
-        episodes = [name for name in file if re.fullmatch(r"episode_\d+", name)]
-        for number, name in enumerate(sorted(episodes, key=lambda name: (len(name), name))):
-            where = f"{path}, {name}"
-            group = _Group(checked_member(file, name, path), path)
-            names = find_roles(group.keys(), naming, where)
-            columns = {
-                role: _Columns.of(group[key], spaces.get(role, {}), path) for role, key in names.items()
-            }
-            yield _episode(where, number, columns, names)
-
-
-def _arrow_episode(path: Path, spaces: dict[Role, Space], naming: Naming) -> Piece:
-    """Read an Arrow episode, whose last row has the final observation and pads the other columns."""
-    import pyarrow as pa
-    import pyarrow.dataset
-
-    with reporting_damage(path, "Minari", pa.ArrowException):
-        dataset = pa.dataset.dataset(path, format=path.suffix[1:])
-        names = find_roles(dataset.schema.names, naming, str(path))
-        wanted = list(names.values())
-        width = sum(_arrow_width(dataset.schema.field(name).type) for name in wanted)
-        require_memory(str(path), dataset.count_rows(), width)
-        table = dataset.to_table(columns=wanted, use_threads=False)
-        columns = {
-            role: _Columns.of(_from_arrow(table[name].combine_chunks()), spaces.get(role, {}), path)
-            for role, name in names.items()
-        }
-    steps = max(0, table.num_rows - 1)
-    unpadded = {role: replace(each, rows=steps) for role, each in columns.items() if role != "observations"}
-    return _episode(str(path), int(path.parent.name), columns | unpadded, names)
-
-
-def _episode(where: str, number: int, columns: dict[Role, "_Columns"], names: dict[Role, str]) -> Piece:
-    seen = columns["observations"]
-    actions = columns["actions"]
-    steps = actions.rows
-    if seen.rows != steps + 1:
+def _episode(
+    where: str, number: int, stored: dict[Role, Any], names: dict[Role, str], spaces: dict[Role, Space]
+) -> Piece:
+    """Read a Minari episode. `stored` has each role's array, or nested dicts of them."""
+    leaves = {role: list(_leaves(each, spaces.get(role, {}))) for role, each in stored.items()}
+    arrays = {role: _flattened(each, where) for role, each in leaves.items()}
+    seen = arrays["observations"]
+    steps = len(arrays["actions"])
+    if len(seen) != steps + 1:
         raise InputError(
             f"{where}: observations has the shape {seen.shape}, beside {steps:,} actions. "
             "A Minari episode has one more observation than it has actions."
         )
-    kinds = {space.get("type") for _, space in actions.leaves}
-    if kinds - {"Box", None} and (kinds != {"Discrete"} or len(actions.leaves) > 1):
+    kinds = {space.get("type") for _, space in leaves["actions"]}
+    if kinds - {"Box", None} and (kinds != {"Discrete"} or len(leaves["actions"]) > 1):
         raise InputError(f"{where}: the actions must be one Discrete space, or Box spaces.")
-    arrays: dict[Role, Rows] = {
-        **columns,
-        "observations": replace(seen, rows=steps),
-        "next_observations": replace(seen, rows=steps, first=1),
-        "episode": np.broadcast_to(np.int64(number), (steps,)),
-    }
+    arrays |= {"observations": seen[:-1], "next_observations": seen[1:], "episode": np.full(steps, number)}
     names = names | {"next_observations": "the next of observations", "episode": "episode"}
     continuous = None if None in kinds else kinds == {"Box"}
-    return Piece(where, arrays, names, continuous=continuous, categories=seen.categories())
+    return Piece(where, arrays, names, continuous=continuous, categories=_categories(leaves["observations"]))
 
 
-@dataclass(frozen=True)
-class _Group:
-    """An HDF5 group as a mapping that follows no link."""
+def _flattened(leaves: list[tuple[Any, Space]], where: str) -> np.ndarray:
+    """Join the parts of a space side by side, in the order of `gymnasium.spaces.flatten`."""
+    if len({array.shape[:1] for array, _ in leaves}) != 1 or not leaves[0][0].shape:
+        raise InputError(f"{where}: every part of a space needs one row for each step.")
+    rows = leaves[0][0].shape[0]
+    require_memory(where, rows, sum(_width(*leaf) for leaf in leaves))
+    parts = []
+    for array, space in leaves:
+        values = _decoded(array[:], space) if _is_jpeg(array, space) else array[:]
+        if values.dtype.kind not in "biuf":
+            kind = space.get("type", "stored")
+            raise InputError(f"{where}: a {kind} space holds no numbers. Write the dataset without it.")
+        parts.append(values.reshape(rows, _width(array, space)))
+    return np.hstack(parts)
 
-    group: Any
-    path: Path
 
-    def keys(self) -> list[str]:
-        return list(self.group) if hasattr(self.group, "keys") else []
-
-    def __getitem__(self, name: str) -> Any:
-        member = checked_member(self.group, name, self.path)
-        return _Group(member, self.path) if hasattr(member, "keys") else checked_dataset(member, self.path)
-
-
-@dataclass(frozen=True)
-class _Columns:
-    """The leaves of a space, end to end, in the order of `gymnasium.spaces.flatten`."""
-
-    leaves: list[tuple[Any, Space]]
-    path: Path
-    rows: int
-    first: int = 0
-
-    @classmethod
-    def of(cls, stored: Any, space: Space, path: Path) -> "_Columns":
-        leaves = list(_leaves(stored, space))
-        if len({array.shape[:1] for array, _ in leaves}) != 1 or not leaves[0][0].shape:
-            raise InputError(f"{path}: every part of a space needs one row for each step.")
-        for array, leaf in leaves:
-            if array.dtype.kind not in "biuf" and not _is_jpeg(array, leaf):
-                kind = leaf.get("type", "stored")
-                raise InputError(f"{path}: a {kind} space holds no numbers. Write the dataset without it.")
-        return cls(leaves, path, leaves[0][0].shape[0])
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.rows, sum(_width(*leaf) for leaf in self.leaves)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.result_type(*(np.uint8 if _is_jpeg(*leaf) else leaf[0].dtype for leaf in self.leaves))
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        wanted = slice(self.first + rows.start, self.first + min(rows.stop, self.rows))
-        with reporting_damage(self.path, "Minari"):
-            parts = [
-                _decoded(array[wanted], space) if _is_jpeg(array, space) else array[wanted]
-                for array, space in self.leaves
-            ]
-        return np.hstack([part.reshape(len(part), -1) for part in parts])
-
-    def categories(self) -> OneHot | None:
-        if self.shape[1] > MAX_FEATURES or not any("Discrete" in s.get("type", "") for _, s in self.leaves):
-            return None
-        counts = []
-        starts = []
-        with reporting_damage(self.path, "Minari", OverflowError):
-            for array, space in self.leaves:
-                own = space["n"] if space.get("type") == "Discrete" else space.get("nvec", 0)
-                counts.append(np.broadcast_to(np.ravel(own), _width(array, space)))
-                starts.append(np.broadcast_to(np.ravel(space.get("start", 0)), _width(array, space)))
-            return OneHot(np.concatenate(counts).astype(np.int64), np.concatenate(starts).astype(np.int64))
+def _categories(leaves: list[tuple[Any, Space]]) -> OneHot | None:
+    if not any("Discrete" in space.get("type", "") for _, space in leaves):
+        return None
+    counts = []
+    starts = []
+    for array, space in leaves:
+        own = space["n"] if space.get("type") == "Discrete" else space.get("nvec", 0)
+        counts.append(np.broadcast_to(np.ravel(own), _width(array, space)))
+        starts.append(np.broadcast_to(np.ravel(space.get("start", 0)), _width(array, space)))
+    return OneHot(np.concatenate(counts).astype(np.int64), np.concatenate(starts).astype(np.int64))
 
 
 def _leaves(stored: Any, space: Space) -> Iterator[tuple[Any, Space]]:
-    if not hasattr(stored, "keys"):
+    if not isinstance(stored, dict):
         yield stored, space
         return
-    keys = sorted(stored.keys())
+    keys = sorted(stored)
     if all(key.removeprefix("_index_").isdecimal() for key in keys):  # a Tuple's
         keys.sort(key=len)
     subspaces = space.get("subspaces") or [{}] * len(keys)
@@ -328,11 +241,8 @@ def _is_jpeg(array: Any, space: Space) -> bool:
     """Tell from the shapes whether images are stored as JPEG, since older datasets have no flag for it."""
     shape = space.get("shape", ())
     is_image = space.get("dtype") == "uint8" and len(shape) > 1
-    return (
-        is_image
-        and len(array.shape) <= 2
-        and (array.dtype.kind == "O" or array.shape[1:] != (math.prod(shape),))
-    )
+    is_raw = len(array.shape) > 2 or (array.dtype.kind != "O" and array.shape[1:] == (math.prod(shape),))
+    return is_image and not is_raw
 
 
 def _width(array: Any, space: Space) -> int:
@@ -355,8 +265,6 @@ def _arrow_width(kind: Any) -> int:
 
 def _from_arrow(column: Any) -> Any:
     """Convert an Arrow column: a struct to a dict, and fixed-size lists to rows."""
-    import pyarrow as pa
-
     if isinstance(column, pa.StructArray):
         return {field.name: _from_arrow(column.field(field.name)) for field in column.type}
     if isinstance(column, pa.FixedSizeListArray):

@@ -11,13 +11,14 @@ import pandas as pd
 import psutil
 
 from manyarms.errors import InputError, did_you_mean
-from manyarms.offline.transitions.pieces import FLAGS, VECTORS, Fit, Piece, Role, loose
+from manyarms.offline.transitions.pieces import FLAGS, VECTORS, Fit, Piece, Role, loose, reporting_damage
 from manyarms.tables.tables import LARGEST
 from manyarms_models.offline import ActionName
 from manyarms_models.spaces import MAX_ACTIONS, MAX_FEATURES, Bounds, OneHot
 
 _MIN_FRACTIONAL_SHARE = 0.01
 _MAX_FRACTIONAL_ACTIONS = 256
+_NUMERAL = r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*"
 _IF_CONTINUOUS = "For continuous actions, use the algorithm iql, or bc with data.action_range."
 _IF_NAMES = "If they are all names, list them in data.actions."
 Arrays: TypeAlias = dict[Role, np.ndarray]
@@ -66,14 +67,9 @@ class ActionReader:
             self._fractions += int((block != np.trunc(block)).sum()) if block.dtype.kind == "f" else 0
             self._discrete_fault = self._discrete_fault or self._fault_if_discrete(block, describe)
             if block.dtype == np.float32 and self._fractions and self.dtype == np.float64:
-                values, places = np.unique(
-                    block, return_inverse=True
-                )  # 0.1 must not come back as 0.10000000149
-                block = (
-                    values.astype(str).astype(float)[places]
-                    if len(values) <= _MAX_FRACTIONAL_ACTIONS
-                    else block
-                )
+                values, places = np.unique(block, return_inverse=True)
+                if len(values) <= _MAX_FRACTIONAL_ACTIONS:  # 0.1 must not come back as 0.10000000149
+                    block = values.astype(str).astype(float)[places]
         elif isinstance(space := self._fit.actions, Bounds) and block.shape[1] != len(space.low):
             raise InputError(
                 f"{describe(0, 0)} An action has {block.shape[1]} value(s), but {self._fit.owner}'s have "
@@ -110,10 +106,8 @@ class ActionReader:
         if self._numbers_as_text and is_text:
             return
         if (odd := are_names != self._named).any() or is_text != self._named:
-            others = (
-                "Most actions are names" if self._named else "Most actions are numbers, but this is not one"
-            )
-            raise InputError(f"{describe(int(odd.argmax()), 0)} {others}. {_IF_NAMES}")
+            most = "names" if self._named else "numbers, but this is not one"
+            raise InputError(f"{describe(int(odd.argmax()), 0)} Most actions are {most}. {_IF_NAMES}")
 
     def _fault_if_discrete(self, block: np.ndarray, describe: Callable[[int, int], str]) -> InputError | None:
         fit = self._fit
@@ -122,18 +116,13 @@ class ActionReader:
                 f"{describe(0, 0)} A discrete action is one number, and here a step has {block.shape[1]}. "
                 f"{_IF_CONTINUOUS}"
             )
-        known = isinstance(fit.actions, int)
-        count = self._count
-        limit = f"{fit.owner} has the actions" if known else "Actions are numbered within"
-        for faulty, advice in (
-            (
-                block != np.trunc(block.astype(float)),
-                f"A discrete action is a whole number. {_IF_CONTINUOUS}",
-            ),
-            ((block < 0) | (block >= np.int64(count)), f"{limit} 0 to {count - 1:,}."),
-        ):
-            if faulty.any():
-                return InputError(f"{describe(int(faulty.argmax()), 0)} {advice}")
+        for row in np.flatnonzero(block != np.trunc(block.astype(float)))[:1]:
+            return InputError(f"{describe(row, 0)} A discrete action is a whole number. {_IF_CONTINUOUS}")
+        limit = (
+            f"{fit.owner} has the actions" if isinstance(fit.actions, int) else "Actions are numbered within"
+        )
+        for row in np.flatnonzero((block < 0) | (block >= np.int64(self._count)))[:1]:
+            return InputError(f"{describe(row, 0)} {limit} 0 to {self._count - 1:,}.")
         return None
 
     def _encode(self, values: np.ndarray, describe: Callable[[int, int], str]) -> np.ndarray:
@@ -169,9 +158,7 @@ class ActionReader:
 
 
 def _look_like_numbers(texts: np.ndarray) -> np.ndarray:
-    return (
-        pd.Series(texts).astype(str).str.fullmatch(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*").to_numpy(bool)
-    )
+    return pd.Series(texts).astype(str).str.fullmatch(_NUMERAL).to_numpy(bool)
 
 
 def _as_numbers(values: object) -> pd.Series:
@@ -304,7 +291,8 @@ def _blocks(piece: Piece, role: Role, fit: Fit, actions: ActionReader) -> Iterat
     categories = _categories(piece, fit) if role in VECTORS else None
     size = max(1, _BLOCK_BYTES // (8 * (categories.features if categories else _width(piece, role))))
     for start in range(0, array.shape[0], size):
-        block = array[start : start + size]
+        with reporting_damage(piece.where):
+            block = array[start : start + size]
         block = block.reshape(len(block), -1)
         describe = partial(_describe, piece, role, block, start)
         for faulty, advice in _rules(role, block, categories):
@@ -335,10 +323,8 @@ def _rules(role: Role, block: np.ndarray, categories: OneHot | None) -> Iterator
     if role in FLAGS and block.dtype != bool:
         yield (block != 0) & (block != 1), "It must be true or false, or 1 or 0."
     elif role == "step":
-        yield (
-            (block != np.trunc(block)) | (np.abs(block) > 2.0**62),
-            "A step's number must be a whole one. If this is something else, rename it.",
-        )
+        faulty = (block != np.trunc(block)) | (np.abs(block) > 2.0**62)
+        yield faulty, "A step's number must be a whole one. If this is something else, rename it."
     elif categories:
         yield categories.unknown(block), "It is none of the observation space's categories."
 

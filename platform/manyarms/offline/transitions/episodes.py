@@ -35,9 +35,8 @@ def as_transitions(
         )
     if one_step and not any(flag in arrays for flag in FLAGS):
         arrays["terminals"] = np.ones(rows, bool)
-    terminals, ends = _endings(
-        arrays, cut | (step_limit == 1), where, None if one_step else step_limit, file_starts
-    )
+    cut |= step_limit == 1
+    terminals, ends = _endings(arrays, cut, where, None if one_step else step_limit, file_starts)
     following = arrays.get("next_observations")
     return Transitions(
         observations=arrays["observations"],

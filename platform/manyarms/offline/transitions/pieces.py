@@ -1,5 +1,6 @@
 """What every format's reader gives: arrays by role, not yet read or checked."""
 
+import functools
 import pickle
 import unicodedata
 import warnings
@@ -7,9 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias
-
-import numpy as np
+from typing import Any, Literal, TypeAlias
 
 from manyarms.errors import InputError, did_you_mean
 from manyarms_models.offline import ActionName
@@ -48,42 +47,30 @@ NAMES: dict[Role, tuple[str, ...]] = {
     "step": ("step", "timestep", "t"),
 }
 
-PICKLE_ADVICE = (
-    "RLlib's compressed columns are pickles, and loading one can run any code. "
-    "Write the log again with output_compress_columns=[]."
-)
-
-
-class Rows(Protocol):
-    """An array that may still be on the disk. It is read once, in slices, from first to last."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-
-    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
-
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """What the environment, the learner or the experiment expects of a log."""
+    """What the environment, the learner or the experiment expects of a log.
+
+    Attributes:
+        owner: What messages call the one that expects it.
+        features: The length of an observation.
+        actions: The action space.
+        action_names: The actions' names, in the order of their numbers.
+        categories: How to expand observations that are logged as the environment gives them.
+        has_own_order: Whether the actions' numbers already mean something, so names cannot just be sorted.
+        needs_continuous: Whether the learner's actions are continuous, for where `actions` is unknown.
+        infer_cuts: Whether to look for episodes that were cut short with no flag to say so.
+    """
 
     owner: str = ""
     features: int | None = None
     actions: ActionSpace | None = None
     action_names: tuple[ActionName, ...] | None = None
-    """In the order of their numbers."""
     categories: OneHot | None = None
-    """How to expand observations that are logged as the environment gives them."""
     has_own_order: bool = False
-    """Its actions' numbers already mean something, so names cannot just be sorted."""
     needs_continuous: bool | None = None
-    """The learner's kind of actions, for where `actions` is unknown."""
-
     infer_cuts: bool = True
-    """Whether to look for episodes that were cut short with no flag to say so."""
 
     def __eq__(self, other: object) -> bool:
         return pickle.dumps(self) == pickle.dumps(other)  # it holds arrays, whose == gives no single answer
@@ -98,15 +85,16 @@ class Piece:
     """Consecutive steps of a log."""
 
     where: str
-    arrays: Mapping[Role, Rows]
+    arrays: Mapping[Role, Any]
+    """Each has a `shape` and a `dtype`, and may still be on the disk. It is sliced once, in order."""
     names: Mapping[Role, str]
-    """What the file calls each."""
+    """What the file calls each array."""
     label: Callable[[int], str] = "row {}".format
     """What the user would call one of its rows."""
     columns: Mapping[Role, Sequence[str]] = field(default_factory=dict)
     """What a table calls each value of a vector."""
     continuous: bool | None = None
-    """Whether the actions are, if the file says."""
+    """Whether the actions are continuous, if the file says."""
     categories: OneHot | None = None
     """How to expand the observations, if the file says."""
 
@@ -116,40 +104,41 @@ class Piece:
         return f"{self.where}, {self.label(row)}"
 
 
+@functools.lru_cache(maxsize=4096)
 def loose(name: object) -> str:
     """Normalise a column's name, so that case, blanks, hyphens and a leading `#` do not matter."""
     return "_".join(unicodedata.normalize("NFC", str(name)).casefold().lstrip("#").replace("-", " ").split())
 
 
+def find_named(wanted: str, present: Collection[str], where: str) -> str:
+    """Return the name in the file that a user's name for an array or a column stands for."""
+    if wanted in present:
+        return wanted
+    for name in (name for name in present if loose(name) == loose(wanted)):
+        return name
+    raise InputError(f"{where}: it has no {wanted}. {did_you_mean(wanted, map(str, present))}")
+
+
 def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Role, str]:
     """Return the name in the file for each role, such as rewards or terminals."""
-    spelled = {loose(name): name for name in present}
     found: dict[Role, str] = {}
     for role, wanted in naming.items():
         if not isinstance(wanted, str):
             raise InputError(
                 f"{where}: only a table's observations and actions can be a list of columns. Give one {role}."
             )
-        if wanted not in present and loose(wanted) not in spelled:
-            raise InputError(f"{where}: it has no {wanted}. {did_you_mean(wanted, map(str, present))}")
-        found[role] = wanted if wanted in present else spelled[loose(wanted)]
+        found[role] = find_named(wanted, present, where)
     if len(named := [found[role] for role in _REQUIRED if role in found]) > len(set(named)):
         raise InputError(f"{where}: observations, actions and rewards must be different columns.")
     for role, usual in NAMES.items():
         free = [name for name in present if loose(name) in usual and name not in found.values()]
         if free and role not in found:
             found[role], *others = sorted(free, key=lambda name: usual.index(loose(name)))
-            if others and role in _REQUIRED:
-                raise InputError(
-                    f"{where}: both {found[role]} and {others[0]} could be the {role}. "
-                    f"Name one in columns.{role}."
-                )
             if others:
-                warnings.warn(
-                    f"{where} has both {found[role]} and {others[0]}, and the first is taken. "
-                    f"Name one in columns.{role}.",
-                    stacklevel=1,
-                )
+                problem = f"{where}: both {found[role]} and {others[0]} could be the {role}."
+                if role in _REQUIRED:
+                    raise InputError(f"{problem} Name one in columns.{role}.")
+                warnings.warn(f"{problem} The first is taken. Name one in columns.{role}.", stacklevel=1)
     if "episode" not in found:
         found.pop("step", None)  # it only orders the rows of an episode
     for role in _REQUIRED:
@@ -163,20 +152,11 @@ def find_roles(present: Collection[str], naming: Naming, where: str) -> dict[Rol
 
 
 @contextmanager
-def reporting_damage(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
-    """Turn the errors that a library raises on a damaged file into an `InputError`."""
-    expected: tuple[type[Exception], ...] = (
-        EOFError,
-        KeyError,
-        OSError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-        *errors,
-    )
+def reporting_damage(where: object) -> Iterator[None]:
+    """Turn an error that a library raises while it reads a file into an `InputError`."""
     try:
         yield
-    except InputError:
+    except (InputError, MemoryError):
         raise
-    except expected as error:
-        raise InputError(f"{path}: the {kind} file is damaged ({error}).") from None
+    except Exception as error:  # zipfile, numpy, h5py and Arrow let through whatever the damage causes
+        raise InputError(f"{where}: the file is damaged ({error}).") from None

@@ -2,7 +2,6 @@
 
 import gzip
 import logging
-import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -18,7 +17,6 @@ from manyarms.core.read_cache import file_stamp, read_once
 from manyarms.errors import InputError, did_you_mean
 from manyarms.offline.transitions.arrays import (
     dataset_files,
-    has_episode_groups,
     hdf5_pieces,
     is_minari,
     minari_pieces,
@@ -28,7 +26,8 @@ from manyarms.offline.transitions.checking import Checked, checked_in_place, joi
 from manyarms.offline.transitions.episodes import as_transitions
 from manyarms.offline.transitions.pieces import Fit, Naming, Piece, Role, find_roles
 from manyarms.offline.transitions.tabular import as_array, json_pieces, parquet_pieces, text_pieces
-from manyarms.tables.files import open_unzipped
+from manyarms.tables.files import open_unzipped, text_head
+from manyarms.tables.tables import natural_order
 from manyarms.tables.workbooks import is_workbook, require_sheets
 from manyarms_models import checks
 from manyarms_models.offline import ActionName, NamedTransitions, Transitions, named
@@ -113,26 +112,23 @@ def read_log(
     one_step: bool = False,
 ) -> Transitions:
     if isinstance(source, Mapping | Transitions):
-        checked = checked_in_place(_in_memory(source, naming), _fit_with_own_names(fit, source))
-        return _assembled(checked, _IN_MEMORY, step_limit, one_step, fit)
+        return _assembled(_in_memory(source, naming, fit), _IN_MEMORY, step_limit, one_step, fit)
     if not isinstance(source, str | PathLike):
         raise InputError(f"Transitions are a path or a dict of arrays, not a {type(source).__name__}.")
     path = user_path(source)
     files = files_in(path) if path.is_dir() else [path]
-    return _read_files(
-        path, *files, naming=naming, step_limit=step_limit, fit=fit, sheet=sheet, one_step=one_step
-    )
+    return _read_files(naming, step_limit, fit, sheet, one_step, path, *files)
 
 
 @read_once
 def _read_files(
-    path: Path,
-    *files: Path,
     naming: Naming,
     step_limit: int | None,
     fit: Fit,
     sheet: str | None,
     one_step: bool,
+    path: Path,
+    *files: Path,
 ) -> Transitions:
     before = list(map(file_stamp, files))
     with closing(_pieces(path, files, naming, sheet)) as pieces:
@@ -144,9 +140,8 @@ def _read_files(
 
 def _assembled(checked: Checked, where: str, step_limit: int | None, one_step: bool, fit: Fit) -> Transitions:
     arrays, names, file_starts = checked
-    log = as_transitions(
-        arrays, where, step_limit, one_step, np.array(file_starts, int) if fit.infer_cuts else None
-    )
+    starts = np.array(file_starts, int) if fit.infer_cuts else None
+    log = as_transitions(arrays, where, step_limit, one_step, starts)
     logger.info("Read %s: %r", where, log)
     return NamedTransitions(**vars(log), action_names=names) if names else log
 
@@ -155,7 +150,7 @@ def files_in(folder: Path) -> list[Path]:
     """List the files that reading a folder opens, in the order of their names."""
     files = [
         file
-        for file in sorted(sorted(folder.rglob("*")), key=_counting_order)
+        for file in sorted(sorted(folder.rglob("*")), key=natural_order)
         if file.is_file() and not any(part[0] in "._~" for part in file.relative_to(folder).parts)
     ]
     if minari := dataset_files(files, folder):
@@ -176,25 +171,14 @@ def _pieces(
             yield from (replace(piece, file=file) for piece in _reader(file, sheet)(file, naming))
 
 
-def _hdf5_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
-    return (
-        minari_pieces([path], naming, whole=False) if has_episode_groups(path) else hdf5_pieces(path, naming)
-    )
-
-
-def _counting_order(file: Path) -> list[Any]:
-    """Return a sort key that puts part-2 before part-10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", str(file)))]
-
-
 def _reader(path: Path, sheet: str | None) -> Callable[[Path, Naming], Iterator[Piece]]:
     if is_workbook(path) or path.suffix.lower() == ".xlsx":  # a damaged one has only its name to go by
         return partial(text_pieces, sheet=sheet)
     require_sheets("text", path, sheet)
     with open_unzipped(path) as file:
         zipped = isinstance(file, gzip.GzipFile)
-        start = file.read(4096)
-    binary = {b"PK\x03\x04": npz_pieces, b"\x89HDF": _hdf5_pieces, b"PAR1": parquet_pieces}
+        start = file.read(8)
+    binary = {b"PK\x03\x04": npz_pieces, b"\x89HDF": hdf5_pieces, b"PAR1": parquet_pieces}
     for magic, reader in binary.items():
         if start.startswith(magic):
             if zipped and reader is not parquet_pieces:
@@ -207,26 +191,16 @@ def _reader(path: Path, sheet: str | None) -> Callable[[Path, Naming], Iterator[
             f"{path}: this is a pickle, which could run any code, or a lone array. Save the log's arrays "
             "together with numpy.savez."
         )
-    text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    is_json = text.startswith((b"{", b"[")) or path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES)
-    return json_pieces if is_json else text_pieces
+    is_json = path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES)
+    return json_pieces if is_json or text_head(path).lstrip().startswith(("{", "[")) else text_pieces
 
 
-def _in_memory(source: Mapping[str, Any] | Transitions, naming: Naming) -> Piece:
+def _in_memory(source: Mapping[str, Any] | Transitions, naming: Naming, fit: Fit) -> Checked:
     columns = vars(source) if isinstance(source, Transitions) else source
-    if isinstance(source, NamedTransitions):
+    if isinstance(source, NamedTransitions):  # it was read before, and its actions keep their order
         columns = {**columns, "actions": named(source.actions, source.action_names)}
-    continuous = isinstance(source, Transitions) and source.continuous
-    arrays: dict[Role, np.ndarray] = {}
-    piece = Piece(
-        _IN_MEMORY, arrays, find_roles(list(columns), naming, _IN_MEMORY), continuous=continuous or None
-    )
-    arrays |= {role: as_array(columns[name], role, piece) for role, name in piece.names.items()}
-    return piece
-
-
-def _fit_with_own_names(fit: Fit, source: Mapping[str, Any] | Transitions) -> Fit:
-    """Keep the order of the action names of a log that was read before."""
-    if isinstance(source, NamedTransitions) and not fit.action_names:
-        return with_names(fit, source.action_names)
-    return fit
+        fit = fit if fit.action_names else with_names(fit, source.action_names)
+    continuous = (isinstance(source, Transitions) and source.continuous) or None
+    piece = Piece(_IN_MEMORY, {}, find_roles(list(columns), naming, _IN_MEMORY), continuous=continuous)
+    arrays = {role: as_array(columns[name], role, piece) for role, name in piece.names.items()}
+    return checked_in_place(replace(piece, arrays=arrays), fit)

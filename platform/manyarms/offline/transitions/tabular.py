@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from manyarms.errors import InputError, did_you_mean
+from manyarms.errors import InputError
 from manyarms.offline.transitions.checking import require_memory
 from manyarms.offline.transitions.pieces import (
     FLAGS,
     NAMES,
-    PICKLE_ADVICE,
     VECTORS,
     Naming,
     Piece,
     Role,
+    find_named,
     find_roles,
     loose,
 )
-from manyarms.tables.files import numbered_lines
+from manyarms.tables.files import text_blocks
 from manyarms.tables.parquet import open_parquet
 from manyarms.tables.reader import TableFile
 from manyarms.tables.tables import Table
@@ -42,13 +42,21 @@ _PYTHON_CALL = re.compile(r"\b(?:np\.\w+|array|tensor)\(|,\s*(?:dtype|device)=[^
 _IF_TEXT = "it must be a plain number. Categories must be numbered from 0, or one-hot."
 
 _CHUNK_LINES = 4096
+_IF_PICKLES = (
+    "RLlib's compressed columns are pickles, and loading one can run any code. "
+    "Write the log again with output_compress_columns=[]."
+)
 _ONE_AGENT = "Only logs of one agent are read. Write each agent's steps to a log of its own."
 
 
 def column_roles(present: Sequence[str], naming: Naming, where: str) -> dict[Role, list[str]]:
     """Return the columns of each role. A vector is one column, or several such as obs_0 and obs_1."""
     singles = {role: name for role, name in naming.items() if isinstance(name, str) or role not in _LISTABLE}
-    groups = {role: _listed(names, present, where) for role, names in naming.items() if role not in singles}
+    groups = {
+        role: [find_named(name, present, where) for name in names]
+        for role, names in naming.items()
+        if role not in singles
+    }
     free = [name for name in present if loose(name) not in map(loose, singles.values())]
     if "observations" not in naming and (family := _family("observations", free)):
         groups["observations"] = list(family.values())
@@ -64,17 +72,11 @@ def column_roles(present: Sequence[str], naming: Naming, where: str) -> dict[Rol
         following = _counterparts(groups["observations"], free, where)
         groups |= {"next_observations": following} if following else {}
     taken = {name for names in groups.values() for name in names[1:] if name in free}
+    for role in (role for role, names in groups.items() if not names):
+        raise InputError(f"{where}: columns.{role} is an empty list. Name its columns.")
     heads = {role: names[0] for role, names in groups.items()}
     found = find_roles([name for name in present if name not in taken], singles | heads, where)
     return {role: groups.get(role, [name]) for role, name in found.items()}
-
-
-def _listed(names: Sequence[str], present: Sequence[str], where: str) -> list[str]:
-    spelled = {loose(name): name for name in present}
-    for name in names or [""]:
-        if loose(name) not in spelled:
-            raise InputError(f"{where}: it has no column {name!r}. {did_you_mean(name, present)}")
-    return [name if name in present else spelled[loose(name)] for name in names]
 
 
 def _family(role: Role, present: Sequence[str]) -> dict[str, str]:
@@ -111,16 +113,11 @@ def _counterparts(seen: list[str], present: Sequence[str], where: str) -> list[s
     return [name for name in found.values() if name]
 
 
-def table_piece(
-    where: str,
-    columns: Mapping[Role, list[str]],
-    arrays: Mapping[Role, np.ndarray],
-    label: Callable[[int], str],
-) -> Piece:
+def _table_piece(where: str, columns: Mapping[Role, list[str]], rows: Any) -> Piece:
+    """Return a piece without its arrays. `rows` has the number in the file of each step's row."""
     names = {role: parts[0] if len(parts) == 1 else role for role, parts in columns.items()}
-    return Piece(
-        where, arrays, names, label, {role: parts for role, parts in columns.items() if len(parts) > 1}
-    )
+    vectors = {role: parts for role, parts in columns.items() if len(parts) > 1}
+    return Piece(where, {}, names, lambda step: f"row {rows[min(step, len(rows) - 1)]}", vectors)
 
 
 def text_pieces(path: Path, naming: Naming, sheet: str | None = None) -> Iterator[Piece]:
@@ -129,13 +126,8 @@ def text_pieces(path: Path, naming: Naming, sheet: str | None = None) -> Iterato
     # Splitting a piece takes some 30 times its size in memory, and a fixed time besides.
     size = max(_SMALLEST_PIECE, path.stat().st_size // _PIECES)
     for table in file.pieces(dict.fromkeys(chain(*columns.values())), size):
-        yield _piece(table, columns)
-
-
-def _piece(table: Table, columns: dict[Role, list[str]]) -> Piece:
-    arrays = {role: _values(table, role, names) for role, names in columns.items()}
-    rows = table.cells.index
-    return table_piece(table.name, columns, arrays, lambda row: f"row {rows[row]}")
+        arrays = {role: _values(table, role, names) for role, names in columns.items()}
+        yield replace(_table_piece(table.name, columns, table.cells.index), arrays=arrays)
 
 
 def _values(table: Table, role: Role, names: list[str]) -> np.ndarray:
@@ -194,25 +186,16 @@ def parquet_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
             )
         require_memory(str(path), 1, file.values_per_row)
         columns = column_roles(file.names, naming, str(path))
-        wanted = list(dict.fromkeys(name for names in columns.values() for name in names))
-        for first, batch in file.batches(wanted):
-            yield _batch_piece(batch, columns, str(path), first)
-
-
-def _batch_piece(batch: Any, columns: dict[Role, list[str]], where: str, first: int) -> Piece:
-    """Convert Parquet rows, each of which is one step or, from RLlib's older writer, a batch of steps."""
-    rewards = _storage(batch[columns["rewards"][0]])
-    owners = pc.list_parent_indices(rewards).to_numpy() if _is_list(rewards) else None
-    arrays: dict[Role, np.ndarray] = {}
-    piece = table_piece(where, columns, arrays, lambda row: f"row {first + _owner(owners, row)}")
-    for role, parts in columns.items():
-        values = [_arrow_values(batch[name], name, role, piece, owners is not None) for name in parts]
-        arrays[role] = values[0] if len(values) == 1 else np.column_stack(values)
-    return piece
-
-
-def _owner(owners: np.ndarray | None, step: int) -> int:
-    return step if owners is None else int(owners[min(step, len(owners) - 1)]) if len(owners) else 0
+        for first, batch in file.batches(list(dict.fromkeys(chain(*columns.values())))):
+            # A row is one step or, from RLlib's older writer, a batch of steps.
+            batched = _is_list(rewards := _storage(batch[columns["rewards"][0]]))
+            rows = pc.list_parent_indices(rewards).to_numpy() if batched else np.arange(len(rewards))
+            piece = _table_piece(str(path), columns, first + rows if len(rows) else [first])
+            arrays = {}
+            for role, parts in columns.items():
+                values = [_arrow_values(batch[name], name, role, piece, batched) for name in parts]
+                arrays[role] = values[0] if len(values) == 1 else np.column_stack(values)
+            yield replace(piece, arrays=arrays)
 
 
 def _arrow_values(column: Any, name: str, role: Role, piece: Piece, batched: bool) -> np.ndarray:
@@ -239,7 +222,7 @@ def _arrow_values(column: Any, name: str, role: Role, piece: Piece, batched: boo
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         packed = role in VECTORS and not pa.types.is_nested(kind)
         raise InputError(
-            f"{piece.place(0)}: {name} holds {kind}, not numbers. {PICKLE_ADVICE * packed}".strip()
+            f"{piece.place(0)}: {name} holds {kind}, not numbers. {_IF_PICKLES * packed}".strip()
         )
     if column.null_count:
         column = column.cast(pa.float64())  # where a gap is NaN, which is refused with its row
@@ -256,33 +239,17 @@ def _is_list(column: Any) -> bool:
 
 
 def json_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
-    singles: dict[int, dict[str, Any]] = {}  # by line
-    keys: list[str] = []
-    names: dict[Role, str] = {}
-    for number, record in _records(path):
-        where = f"{path}, line {number}"
-        same_keys = bool(names) and list(record) == keys
-        is_batch = same_keys and isinstance(record[names["rewards"]], list)
-        if singles and (is_batch or not same_keys or len(singles) == _CHUNK_LINES):
-            yield _single_steps(singles, names, path)
-            singles = {}
-        if not same_keys:
-            keys = list(record)
-            names = find_roles(record, naming, where)
-        if isinstance(record[names["rewards"]], list):
-            yield _json_piece(
-                where, {role: record[name] for role, name in names.items()}, names, "row {}".format
-            )
-        else:
-            singles[number] = record
-    if singles:
-        yield _single_steps(singles, names, path)
-
-
-def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in numbered_lines(path):
-        if line.strip():
-            yield number, _record(line, f"{path}, line {number}")
+    """Read lines that are each a batch of steps, as RLlib writes them, or a single step."""
+    lines = enumerate((line for block in text_blocks(path) for line in block.decode().split("\n")[:-1]), 1)
+    records = ((number, _record(line, f"{path}, line {number}")) for number, line in lines if line.strip())
+    for _, alike in groupby(records, lambda numbered: list(numbered[1])):
+        while first := next(alike, None):
+            number, record = first
+            names = find_roles(record, naming, where := f"{path}, line {number}")
+            if isinstance(record[names["rewards"]], list):
+                yield _with_values(Piece(where, {}, names), record)
+            else:
+                yield _single_steps(dict([first, *islice(alike, _CHUNK_LINES)]), names, path)  # noqa: B031
 
 
 def _record(line: str, where: str) -> dict[str, Any]:
@@ -306,20 +273,18 @@ def _record(line: str, where: str) -> dict[str, Any]:
 
 def _single_steps(records: dict[int, dict[str, Any]], names: dict[Role, str], path: Path) -> Piece:
     lines = list(records)
-    columns = {role: [record[name] for record in records.values()] for role, name in names.items()}
-    return _json_piece(str(path), columns, names, lambda row: f"line {lines[row]}")
+    columns = {name: [record[name] for record in records.values()] for name in names.values()}
+    return _with_values(Piece(str(path), {}, names, lambda row: f"line {lines[row]}"), columns)
 
 
-def _json_piece(
-    where: str, columns: dict[Role, Any], names: dict[Role, str], label: Callable[[int], str]
-) -> Piece:
-    arrays: dict[Role, np.ndarray] = {}
-    piece = Piece(where, arrays, names, label)
-    for role, values in columns.items():
+def _with_values(piece: Piece, columns: dict[str, Any]) -> Piece:
+    arrays = {}
+    for role, name in piece.names.items():
+        values = columns[name]
         if role in VECTORS and isinstance(values[0] if values and isinstance(values, list) else values, str):
-            raise InputError(f"{piece.place(0)}: {names[role]} is compressed. {PICKLE_ADVICE}")
+            raise InputError(f"{piece.place(0)}: {name} is compressed. {_IF_PICKLES}")
         arrays[role] = as_array(values, role, piece)
-    return piece
+    return replace(piece, arrays=arrays)
 
 
 def as_array(values: Any, role: Role, piece: Piece) -> np.ndarray:
