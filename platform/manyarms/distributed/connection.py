@@ -13,12 +13,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 import manyarms_models
 from manyarms.core.streams import redirect_fd
 from manyarms.distributed import ray_internals
-from manyarms.distributed.watchdog import ending_with_us, session_ending_with_us
+from manyarms.distributed.watchdog import session_ending_with_us
 from manyarms.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -60,8 +58,6 @@ def connected(address: str | None, cpus: float) -> Iterator[None]:
                 with ray_internals.named_session() as session:
                     afterwards.enter_context(session_ending_with_us(session))
                     _start(cpus)
-                agents = psutil.Process(ray_internals.raylet_pid()).children()
-                afterwards.enter_context(ending_with_us(agents))
             else:
                 _join(address)
             logger.info("Connected to Ray at %s, which has %s.", address, ray.cluster_resources())

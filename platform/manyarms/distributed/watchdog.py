@@ -7,35 +7,21 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import psutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _SWEEP = """
-import contextlib, os, psutil
+import contextlib, os, psutil, re
 session = os.environ["SESSION"]
+argument = rf"--session-name={re.escape(session)} |--log-dir=.*/{re.escape(session)}/logs "
 for process in psutil.process_iter(["cmdline"]):
     command = " ".join([*(process.info["cmdline"] or ()), ""])
     with contextlib.suppress(psutil.Error):
-        if f"--session-name={session} " in command or (
+        if re.search(argument, command) or (
             command.startswith("ray::") and any(f"/{session}/" in file.path for file in process.open_files())
         ):
             process.kill()
 """
-
-
-@contextmanager
-def ending_with_us(processes: Iterable["psutil.Process"]) -> Iterator[None]:
-    """Kill the processes when the block is left, or if this process dies inside it."""
-    with ExitStack() as stack:
-        for process in processes:
-            group = f"$(ps -o pgid= -p {process.pid})"  # another process that reuses the id has another group
-            script = f'group={group}; read line; [ "$group" = "{group}" ] && kill -9 {process.pid}'
-            stack.enter_context(_watchdog(script))
-        yield
 
 
 @contextmanager

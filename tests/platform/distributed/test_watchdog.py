@@ -6,25 +6,24 @@ import pytest
 import ray
 
 from manyarms.distributed import connection
-from manyarms.distributed.watchdog import ending_with_us, group_ending_with_us, session_ending_with_us
+from manyarms.distributed.watchdog import group_ending_with_us, session_ending_with_us
 from tests.support import wait_until
 
 
-def test_a_process_ends_with_the_block_and_a_group_outlives_it():
+def test_a_group_outlives_the_block():
     with subprocess.Popen(["sleep", "60"], start_new_session=True) as sleeper:
         with group_ending_with_us(sleeper.pid):
             pass
         assert sleeper.poll() is None
-        with ending_with_us([psutil.Process(sleeper.pid)]):
-            assert sleeper.poll() is None
-        assert sleeper.wait(10) == -9
+        sleeper.kill()
 
 
-def test_only_processes_with_the_very_argument_end_with_the_block(tmp_path):
+@pytest.mark.parametrize("form", ["--session-name={}", "--log-dir=/tmp/ray/{}/logs"])
+def test_only_processes_with_the_very_argument_end_with_the_block(tmp_path, form):
     def start(argument):
         return subprocess.Popen(["sh", "-c", "read line", argument], stdin=subprocess.PIPE)
 
-    mark = f"--session-name={tmp_path}/a b"
+    mark = form.format(f"{tmp_path}/a b")
     with start(f"{mark}.1") as other:
         with session_ending_with_us(f"{tmp_path}/a b"):
             marked = start(mark)
