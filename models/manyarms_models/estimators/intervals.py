@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 _MIN_USERS = 5
@@ -19,6 +19,25 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float | None, float |
         return mean, None, None
     half = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))
     return mean, mean - half, mean + half
+
+
+def clearly_differ(first: Mapping[int, float], second: Mapping[int, float]) -> bool:
+    """Tell whether two sets of results, each by seed, differ in a two-sided t-test at the 5% level.
+
+    Results on the same three or more seeds are paired. Others take Welch's test. A two-sided test needs no
+    correction when the first set was picked as the best of several.
+    """
+    if min(len(first), len(second)) < 2:
+        return False
+    if first.keys() == second.keys() and len(first) > 2:
+        _, low, high = mean_interval([first[seed] - second[seed] for seed in first])
+        return low is not None and high is not None and not low <= 0 <= high
+    from scipy.stats import ttest_ind_from_stats  # slow to import
+
+    moments = [
+        (statistics.mean(own.values()), statistics.stdev(own.values()), len(own)) for own in (first, second)
+    ]
+    return bool(ttest_ind_from_stats(*moments[0], *moments[1], equal_var=False).pvalue < 0.05)
 
 
 def mixture_radius(variance: float, prior_variance: float, alpha: float) -> float:

@@ -16,7 +16,8 @@ from manyarms.reports.figures import Figure, Intervals, Lines, Listing
 from manyarms.reports.page import render_page
 from manyarms.reports.reporter import Score
 from manyarms.tune.plan import format_value
-from manyarms.tune.report import clearly_differ
+from manyarms.tune.report import describe_lead
+from manyarms_models.estimators.intervals import clearly_differ
 
 _MAX_POINTS = 300
 _MAX_SERIES_OF_A_CHART = 3
@@ -56,14 +57,9 @@ def answer(groups: Sequence[Sequence[Run]], summaries: Sequence[dict[str, Any]])
         return f"The runs differ only in their seed, and have {lead}."
     if any(key.partition(".")[0] in ("data", "data_digest") for key in leader["settings"]):
         return "There is no winner: the runs used different data."
-    if not rivals:
-        return f"Only “{name}” has a value in all its runs: {lead}."
-    close = [other for other, rival in rivals if not _is_ahead(leader, rival, score.key)]
-    if not close:
-        return f"“{name}” wins, with {lead}."
-    if min(len(set(group["seeds"])) for group in ranking.values()) == 1:
-        return f"“{name}” did best, with {lead}, but one seed cannot show whether its lead is noise."
-    return f"There is no clear winner: “{name}” leads with {lead}, but is within noise of “{close[0]}”."
+    close = [f"“{other}”" for other, rival in rivals if not _is_ahead(leader, rival, score.key)]
+    one_seed = any(len(set(group["seeds"])) == 1 for group in ranking.values())
+    return describe_lead(f"“{name}”", lead, len(rivals), close, one_seed=one_seed)
 
 
 def render_comparison(

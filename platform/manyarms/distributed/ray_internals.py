@@ -37,14 +37,6 @@ def detected_cpus() -> int:
     return get_num_cpus()
 
 
-def raylet_pid() -> int:
-    """Return the id of the raylet that `ray.init` started, whose agents outlive a killed driver."""
-    from ray._private import worker
-
-    (raylet,) = worker._global_node.all_processes["raylet"]
-    return raylet.process.pid
-
-
 @contextmanager
 def named_session() -> Iterator[str]:
     """Name the session of a `ray.init` in this block beforehand, as Ray would. No option does that.
@@ -141,33 +133,6 @@ def removing_placement_groups_with(remove: Callable[[Any], None]) -> Iterator[No
         _replaced(manager, "remove_placement_group", remove),
     ):
         yield
-
-
-class SingleBracket:
-    """A mixin that puts all of `HyperBandScheduler`'s trials into one bracket.
-
-    That is synchronous successive halving, which Tune does not offer.
-
-    Attributes:
-        trials: How many trials the bracket waits for.
-        rungs: How many times they are compared.
-    """
-
-    trials: int
-    rungs: int
-
-    def _create_bracket(self: Any, s: int) -> Any:
-        from ray.tune.schedulers.hyperband import _Bracket
-
-        return _Bracket(self._time_attr, self.trials, 1, self._max_t_attr, self._eta, self.rungs)
-
-    def _process_bracket(self: Any, tune_controller: Any, bracket: Any) -> str:
-        if len(bracket._all_trials) < self.trials:  # Tune adds trials a few at a time
-            return self.PAUSE
-        try:
-            return super()._process_bracket(tune_controller, bracket)  # type: ignore[misc]
-        finally:
-            bracket.is_being_processed = False  # left set, it would wait for ever on a trial that is lost
 
 
 @contextmanager

@@ -3,16 +3,17 @@
 import math
 import time
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 from ray.util import placement_group_table, remove_placement_group
 from ray.util.placement_group import PlacementGroup
 
-from manyarms.distributed.placement import Bundle, NodeWait, WaitNotice, describe, has_room
+from manyarms.core.settings import Resources
+from manyarms.distributed.placement import Bundle, NodeWait, WaitNotice, describe, ensure_capacity, has_room
 from manyarms.distributed.ray_internals import has_autoscaler, removing_placement_groups_with
 from manyarms.errors import RunError
 from manyarms.tune.plan import GridPlan
-from manyarms.tune.trainable import trial_bundles
 
 _SECONDS_BETWEEN_CHECKS = 1.0
 _REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")  # the last follows a lost node
@@ -20,6 +21,15 @@ _RETRY_SECONDS = 1.5
 """Ray tries a waiting group again at least once a second."""
 _MAX_SECONDS = 10.0
 """Placing never ends if the node dies meanwhile."""
+
+
+def trial_bundles(resources: Resources, has_workers: bool) -> list[Bundle]:
+    """Return what Tune must reserve: first for the trial's own actor, and then for any workers."""
+    own = {"GPU": resources.driver_gpus} if resources.driver_gpus else {}
+    if own:
+        ensure_capacity(replace(resources, workers=1, cpus_each=0.01, gpus_each=own["GPU"], device="cuda"))
+    bundle = ensure_capacity(resources)
+    return [own, *[bundle] * resources.workers] if has_workers else [bundle]
 
 
 def reserved_bundles(plan: GridPlan) -> list[list[Bundle]]:

@@ -149,34 +149,13 @@ def as_csv(result: Result) -> str:
     )
     metrics = list(dict.fromkeys([result["metric"], *numbers]))
     group_of = {name: group for group in result["groups"] for name in group["trials"]}
-    rows = [
-        [
-            "rank",
-            "trial",
-            "status",
-            *keys,
-            *metrics,
-            "group_mean",
-            "group_low",
-            "group_high",
-            "error",
-            "diverged",
-        ]
-    ]
+    header = ["rank", "trial", "status", *keys, *metrics, "group_mean", "group_low", "group_high"]
+    rows = [[*header, "error", "diverged"]]
     for rank, trial in enumerate(ranked(result), 1):
-        group = group_of.get(trial["name"], {})
-        rows.append(
-            [
-                rank,
-                f"trials/{trial['name']}",
-                trial["status"],
-                *map(trial["varied"].get, keys),
-                *map(figures[trial["name"]].get, metrics),
-                *map(group.get, ("mean", "low", "high")),
-                trial.get("error"),
-                "yes" if trial.get("diverged") else None,
-            ]
-        )
+        name = trial["name"]
+        row = [rank, f"trials/{name}", trial["status"], *map(trial["varied"].get, keys)]
+        row += [*map(figures[name].get, metrics), *map(group_of.get(name, {}).get, ("mean", "low", "high"))]
+        rows.append([*row, trial.get("error"), "yes" if trial.get("diverged") else None])
     text = io.StringIO()
     csv.writer(text).writerows([_escaped(cell) for cell in row] for row in rows)
     return text.getvalue()

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from manyarms.core.files import write_atomically
@@ -12,7 +12,7 @@ from manyarms.reports.figures import Figure, Intervals, Lines, Link, Listing
 from manyarms.reports.page import chart_library
 from manyarms.tune.leaderboard import ERROR_FILE, Outcome, ranked, stage_value, trial_folder, value_of
 from manyarms.tune.plan import format_config, format_value
-from manyarms_models.estimators.intervals import mean_interval
+from manyarms_models.estimators.intervals import clearly_differ
 
 _Group: TypeAlias = dict[str, Any]
 
@@ -36,12 +36,13 @@ def report_grid(job_type: type[Job[Any]], folder: RunFolder, result: Result, out
     """Write the page of a grid, and the page of each trial that it links to."""
     pages = _report_trials(job_type, folder, result, outcomes)
     metric = result["metric"]
+    unit = job_type.unit
     groups = result["groups"]
     leaders = [group for group in groups if group["mean"] is not None][: 2 * _LEADERS]
     stopped = [t for t in ranked(result) if t["status"] in ("stopped", "unfinished") and t["result"]]
     figures: list[Figure] = [_ranking(leaders, metric)] if len(leaders) > 1 else []
     if curves := [*leaders, *({"varied": t["varied"], "trials": [t["name"]]} for t in stopped)][:_CURVES]:
-        figures.append(_curves(job_type.unit, metric, curves, outcomes))
+        figures.append(_curves(unit, metric, curves, outcomes))
     if any(len(group["trials"]) > 1 for group in groups):
         place = {trial["name"]: rank for rank, trial in enumerate(ranked(result))}
         rows = [
@@ -51,36 +52,12 @@ def report_grid(job_type: type[Job[Any]], folder: RunFolder, result: Result, out
         header = ["rank", "best trial", metric, "settings"]
         figures.append(Listing("Leaderboard", "Means over seeds, with 95% intervals.", header, rows))
     rows = [
-        [
-            pages[t["name"]],
-            _number(value_of(t, result)),
-            format_config(t["varied"]),
-            _status(t, job_type.unit),
-        ]
+        [pages[t["name"]], _number(value_of(t, result)), format_config(t["varied"]), _status(t, unit)]
         for t in ranked(result)
     ]
     caption = "The best comes first. A trial's number leads to its own report."
     figures.append(Listing("Trials", caption, ["trial", metric, "settings", "status"], rows))
     folder.write_report(grid_answer(result), _overview(job_type, result), figures)
-
-
-def clearly_differ(first: Mapping[int, float], second: Mapping[int, float]) -> bool:
-    """Tell whether two sets of results, each by seed, differ in a two-sided t-test at the 5% level.
-
-    Results on the same three or more seeds are paired. Others take Welch's test. A two-sided test needs no
-    correction when the first set was picked as the best of several.
-    """
-    if min(len(first), len(second)) < 2:
-        return False
-    if first.keys() == second.keys() and len(first) > 2:
-        _, low, high = mean_interval([first[seed] - second[seed] for seed in first])
-        return low is not None and high is not None and not low <= 0 <= high
-    from scipy.stats import ttest_ind_from_stats
-
-    moments = [
-        (statistics.mean(own.values()), statistics.stdev(own.values()), len(own)) for own in (first, second)
-    ]
-    return bool(ttest_ind_from_stats(*moments[0], *moments[1], equal_var=False).pvalue < 0.05)
 
 
 def _report_trials(
@@ -105,9 +82,8 @@ def _report_trials(
         elif trial["status"] == "stopped":
             answer = f"The trial fell behind the others, and was {_status(trial, job_type.unit)}."
         summary = {"Trial's settings": format_config(trial["varied"])} | summary
-        folder.write_report(
-            answer, summary, figures, None if rank < _STANDALONE_PAGES else f"../../{_LIBRARY}"
-        )
+        library = None if rank < _STANDALONE_PAGES else f"../../{_LIBRARY}"
+        folder.write_report(answer, summary, figures, library)
         cells[name] = Link(name, folder.report.relative_to(grid.path).as_posix())
     return cells
 
@@ -127,17 +103,31 @@ def grid_answer(result: Result) -> str:
         return f"The grid has not finished, with {waiting:,} of its trials to go; so far {lead}."
     if not leader["varied"]:
         return f"The mean over the seeds is {score}."
-    if not rivals:
-        return f"Only {settings} finished with a value: {score}."
-    if len(leader["trials"]) == 1:
-        return f"{settings} did best, with {score}, but one seed cannot show whether its lead is noise."
     # A group that lost seeds ranks lower whatever its mean, so only whole groups can contest the lead.
     whole = [rival for rival in rivals if len(rival["trials"]) >= len(leader["trials"])]
     close = [g for g in whole if not clearly_differ(_by_seed(leader, result), _by_seed(g, result))]
-    if close:
-        others = format_config(close[0]["varied"]) if len(close) == 1 else f"{len(close):,} other settings"
-        return f"There is no clear winner: {settings} leads with {score}, but is within noise of {others}."
-    return f"{settings} wins, with {score}."
+    names = [format_config(group["varied"]) for group in close]
+    return describe_lead(settings, score, len(rivals), names, one_seed=len(leader["trials"]) == 1)
+
+
+def describe_lead(leader: str, score: str, rivals: int, close: Sequence[str], *, one_seed: bool) -> str:
+    """Say whether the leader of a grid or of a comparison wins.
+
+    Args:
+        leader: Its name.
+        score: Its metric and value.
+        rivals: How many others have a value.
+        close: The names of those that it does not clearly beat.
+        one_seed: Whether that is for want of seeds.
+    """
+    if not rivals:
+        return f"Only {leader} has a value to rank: {score}."
+    if not close:
+        return f"{leader} wins, with {score}."
+    if one_seed:
+        return f"{leader} did best, with {score}, but one seed cannot show whether its lead is noise."
+    others = f"{len(close):,} others" if close[1:] else close[0]
+    return f"There is no clear winner: {leader} leads with {score}, but is within noise of {others}."
 
 
 def _by_seed(group: _Group, result: Result) -> dict[int, Any]:

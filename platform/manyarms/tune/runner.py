@@ -35,9 +35,8 @@ from manyarms.tune.leaderboard import (
 )
 from manyarms.tune.plan import GridPlan, TrialPlan, bundle_for
 from manyarms.tune.report import report_grid
-from manyarms.tune.schedulers import GroupHalving, PatientSearch, scheduler_for, seed_groups
-from manyarms.tune.trainable import start_folder_store
-from manyarms.tune.trial import GridContext, GridTrial
+from manyarms.tune.schedulers import GroupHalving, HalvingScheduler, PatientSearch, seed_groups
+from manyarms.tune.trial import GridContext, GridTrial, start_folder_store
 from manyarms_models.knobs import Knob, KnobTuner, Options, Range, SpaceExhausted
 
 _MAX_REFUSALS = 100
@@ -91,9 +90,8 @@ class AdaptiveTrials:
             folder = trial_folder(self._folder.path, trial)
             if trial.number not in self._told and status_of(folder) != "unfinished":
                 self._told.append(trial.number)
-                self._tuner.tell(
-                    trial.point.varied, (folder.read_result() or {}).get(str(self._plan.tune.metric))
-                )
+                result = folder.read_result() or {}
+                self._tuner.tell(trial.point.varied, result.get(str(self._plan.tune.metric)))
 
 
 def _knob(kind: str, given: list[Any]) -> Knob:
@@ -173,11 +171,13 @@ def _fit(
     indices = [i for i in range(len(plan.trials)) if plan.tune.scheduler != "none" or i not in watcher.ended]
     if not indices:
         return
-    halving = None
-    if plan.tune.scheduler != "none" and (groups := seed_groups(plan)):
+    scheduler = None
+    if plan.tune.scheduler != "none":
+        groups = seed_groups(plan)
         indices = [index for group in groups for index in group]  # side by side, seeds wait the least
         halving = GroupHalving(plan.tune, groups)
-        halving.recall(plan, folder.path)
+        halving.recall(replace(plan, trials=adaptive.trials) if adaptive else plan, folder.path)
+        scheduler = HalvingScheduler(halving, plan.tune.concurrency or len(indices))
 
     def complete(config: dict[str, Any]) -> bool:
         if adaptive and (trial := adaptive.trial(config["index"])):
@@ -206,7 +206,7 @@ def _fit(
                 trainable,
                 param_space={"index": tune.grid_search(indices)},
                 tune_config=tune.TuneConfig(
-                    scheduler=scheduler_for(plan.tune, len(indices), halving),
+                    scheduler=scheduler,
                     search_alg=PatientSearch(plan.tune.concurrency, complete),
                     reuse_actors=True,
                 ),
@@ -214,7 +214,7 @@ def _fit(
                     storage_path=storage,
                     verbose=0,
                     callbacks=[watcher],
-                    stop=_UntilInterrupted(watcher),
+                    stop=watcher,
                     failure_config=tune.FailureConfig(max_failures=_MAX_TRIAL_RESTARTS),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 ),
@@ -223,8 +223,8 @@ def _fit(
         ray.kill(folder_store)
 
 
-class _Watcher(tune.Callback):
-    """Records on the driver what only Tune knows: that a trial was stopped, or died too often."""
+class _Watcher(tune.Callback, tune.Stopper):
+    """Records that a trial was stopped or died too often, which only Tune knows, and ends the grid early."""
 
     def __init__(
         self,
@@ -245,6 +245,12 @@ class _Watcher(tune.Callback):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tune.Callback, ()  # Tune pickles its configuration
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False  # only the scheduler stops single trials
+
+    def stop_all(self) -> bool:
+        return self.interrupted.is_set()
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         try:
@@ -275,14 +281,3 @@ class _Watcher(tune.Callback):
     def _give_up(self, error: RunError) -> None:
         self.failure = error
         self.interrupted.set()
-
-
-class _UntilInterrupted(tune.Stopper):
-    def __init__(self, watcher: _Watcher) -> None:
-        self._watcher = watcher
-
-    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        return False
-
-    def stop_all(self) -> bool:
-        return self._watcher.interrupted.is_set()

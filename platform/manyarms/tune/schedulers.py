@@ -1,4 +1,4 @@
-"""Tune's schedulers for the rungs that trials report, and halving over groups of seeds."""
+"""Successive halving as a Tune scheduler. Tune's own cannot keep a configuration's seeds together."""
 
 import json
 import math
@@ -9,23 +9,22 @@ from typing import Any
 
 import numpy as np
 from ray.tune.experiment import Trial
-from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, HyperBandScheduler, TrialScheduler
+from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import BasicVariantGenerator
 
 from manyarms.core.search import TuneSettings
-from manyarms.distributed.ray_internals import SingleBracket
 from manyarms.tune.leaderboard import WORST_SCORE, Outcome, row_at, trial_folder
 from manyarms.tune.plan import GridPlan, milestones
 
 
 def seed_groups(plan: GridPlan) -> list[list[int]]:
-    """Return the indices of each configuration's trials, or nothing unless `seed` is a grid."""
+    """Return the indices of the trials that are judged together. Unless `seed` is a grid, each is alone."""
     if plan.trials[0].point.ranges.get("seed", ("",))[0] != "grid_search":
-        return []
+        return [[index] for index in range(len(plan.trials))]
     groups = defaultdict(list)
     for index, trial in enumerate(plan.trials):
         groups[json.dumps(trial.point.varied | {"seed": None}, default=str)].append(index)
-    return list(groups.values()) if len(groups) < len(plan.trials) else []
+    return list(groups.values())
 
 
 class GroupHalving:
@@ -102,24 +101,6 @@ class GroupHalving:
             running = [group for group in ranked if self._kept[level][group]]
 
 
-def scheduler_for(settings: TuneSettings, trials: int, halving: GroupHalving | None) -> TrialScheduler | None:
-    """Build Tune's scheduler. `halving` decides for a grid whose trials are compared in groups of seeds."""
-    if halving is not None:
-        return _GroupScheduler(halving, settings.concurrency or trials)
-    options = {
-        "time_attr": "level",
-        "metric": "score",
-        "mode": "max",
-        "max_t": settings.levels[-1],
-        "reduction_factor": settings.reduction,
-    }
-    if settings.scheduler == "asha":
-        return ASHAScheduler(grace_period=1, **options)
-    if settings.scheduler == "sha":
-        return _SuccessiveHalving(trials, settings.rungs, settings.concurrency or trials, **options)
-    return None
-
-
 class PatientSearch(BasicVariantGenerator):
     """A search that lasts until all its trials have ended.
 
@@ -147,29 +128,7 @@ class PatientSearch(BasicVariantGenerator):
         return False  # Tune's way of saying that there is nothing to save
 
 
-class _SuccessiveHalving(SingleBracket, HyperBandScheduler):
-    """Synchronous successive halving, with at most `concurrency` trials running."""
-
-    def __init__(self, trials: int, rungs: int, concurrency: int, **options: Any) -> None:
-        super().__init__(**options)
-        self.trials = trials
-        self.rungs = rungs
-        self._concurrency = concurrency
-
-    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
-        action = super().on_trial_result(tune_controller, trial, result)
-        if action == TrialScheduler.PAUSE:
-            # Tune counts a paused trial against its limit, and would never start those that it waits for.
-            tune_controller.search_alg.on_trial_complete(trial.trial_id)
-        return action
-
-    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        trial = super().choose_trial_to_run(tune_controller)
-        is_full = _busy(tune_controller) >= self._concurrency
-        return None if trial and trial.status == Trial.PAUSED and is_full else trial
-
-
-class _GroupScheduler(FIFOScheduler):
+class HalvingScheduler(FIFOScheduler):
     """Pauses a trial at a rung until its group is decided on.
 
     A paused trial is then always started again. It repeats its report at once, and is told the decision.
@@ -188,7 +147,7 @@ class _GroupScheduler(FIFOScheduler):
         if goes_on is not None:
             return TrialScheduler.CONTINUE if goes_on else TrialScheduler.STOP
         self._waiting[trial] = result["level"]
-        tune_controller.search_alg.on_trial_complete(trial.trial_id)  # so that it takes no place
+        tune_controller.search_alg.on_trial_complete(trial.trial_id)  # or it counts against the concurrency
         return TrialScheduler.PAUSE
 
     def on_trial_complete(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> None:
@@ -202,12 +161,9 @@ class _GroupScheduler(FIFOScheduler):
         for trial, level in self._waiting.items():
             decided = self._halving.goes_on(trial.config["index"], level) is not None
             if decided and trial.status == Trial.PAUSED:
-                if _busy(tune_controller) >= self._concurrency:
+                statuses = (each.status for each in tune_controller.get_trials())
+                if sum(status in (Trial.PENDING, Trial.RUNNING) for status in statuses) >= self._concurrency:
                     break
                 del self._waiting[trial]
                 return trial
         return None  # Tune starts pending trials by itself
-
-
-def _busy(tune_controller: Any) -> int:
-    return sum(trial.status in (Trial.PENDING, Trial.RUNNING) for trial in tune_controller.get_trials())

@@ -7,7 +7,6 @@ import socket
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,14 @@ from ray import tune
 
 from manyarms.core.files import PARTIAL, as_write_error, write_atomically
 from manyarms.core.folder import RunFolder
-from manyarms.core.job import Job, Metrics, Result, Tunable
+from manyarms.core.job import Job, Result, Tunable
 from manyarms.core.metrics import EVENTS, read_rows
 from manyarms.core.read_cache import SharedReads
 from manyarms.core.run import Run
-from manyarms.core.settings import Resources
 from manyarms.core.source import Source
 from manyarms.core.yaml_files import dump_yaml
 from manyarms.distributed.actors import hide_unreserved_gpus, install_bundle
-from manyarms.distributed.placement import ensure_capacity
+from manyarms.tune.capacity import trial_bundles
 from manyarms.tune.plan import Prepare, bundle_for
 
 # A checkpoint refers to metrics rows, and a result vouches for everything else.
@@ -52,35 +50,6 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         write_atomically(folder / name, files[name])
 
 
-class FolderStore:
-    """The actor through which trials on any node read and write their folders on the driver's disk."""
-
-    def read(self, folder: Path) -> dict[str, bytes]:
-        return read_files(folder)
-
-    def write(self, folder: Path, files: dict[str, bytes]) -> None:
-        write_files(folder, files)
-
-
-def start_folder_store() -> Any:
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    # It has no state, and its calls may safely be repeated.
-    options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 3, "scheduling_strategy": here}
-    return ray.remote(FolderStore).options(**options).remote()
-
-
-def trial_bundles(resources: Resources, has_workers: bool) -> list[dict[str, float]]:
-    """Return what Tune must reserve: first for the trial's own actor, and then for any workers."""
-    own = {"GPU": resources.driver_gpus} if resources.driver_gpus else {}
-    if own:
-        ensure_capacity(replace(resources, workers=1, cpus_each=0.01, gpus_each=own["GPU"], device="cuda"))
-    bundle = ensure_capacity(resources)
-    return [own, *[bundle] * resources.workers] if has_workers else [bundle]
-
-
 class InPlaceTrainable(tune.Trainable):
     """Stays in the working directory, so that the user's code sees the same files as when it runs alone."""
 
@@ -91,6 +60,8 @@ class InPlaceTrainable(tune.Trainable):
 
 
 class TrialSession:
+    """A run in a scratch copy of its folder, which starts from `files` and is removed by `close`."""
+
     def __init__(
         self,
         job: Job[Any],
@@ -98,7 +69,6 @@ class TrialSession:
         scratch: str,
         on_checkpoint: Callable[[], None] | None = None,
     ) -> None:
-        self.job = job
         with ExitStack() as stack:
             self.folder = RunFolder(Path(tempfile.mkdtemp(prefix="run-", dir=scratch)))
             stack.callback(shutil.rmtree, self.folder.path, ignore_errors=True)
@@ -108,20 +78,14 @@ class TrialSession:
             self.run.start()
             self._open = stack.pop_all()
 
-    def advance(self) -> Metrics:
-        return self.run.advance()
-
     def finish(self, home: Path | None = None) -> Result:
         """Finish the run. `home` is where its folder will be kept."""
         timing: dict[str, Any] = {"folder": home and str(home)}
-        if not self.job.settings.workers:
+        if not self.run.job.settings.workers:
             timing["hosts"] = [socket.gethostname()]
         result = self.run.finish(**timing)
         self.run.close()
         return result
-
-    def files(self) -> dict[str, bytes]:
-        return read_files(self.folder.path)
 
     def close(self) -> None:
         self._open.close()
@@ -162,16 +126,14 @@ def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
         def step(self) -> dict[str, Any]:
             session = self._open()
             if not self._job.finished:
-                self._latest |= (
-                    session.advance()
-                )  # Tune wants its metric in every report, measured anew or not
+                self._latest |= session.run.advance()  # Tune wants its metric in every report
             return self._latest | (session.finish() | {"done": True} if self._job.finished else {})
 
         def save_checkpoint(self, checkpoint_dir: str) -> None:
             session = self._open()
             if not self._job.finished:
                 session.run.checkpoint()
-            write_files(Path(checkpoint_dir), session.files())
+            write_files(Path(checkpoint_dir), read_files(session.folder.path))
 
         def load_checkpoint(self, checkpoint: Any) -> None:
             self.cleanup()
@@ -185,10 +147,9 @@ def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
         def _open(self) -> TrialSession:
             if self._session is None:
                 self._session = TrialSession(self._job, self._files, self.logdir)
-                rows = read_rows(self._session.folder.metrics)
-                self._latest = dict.fromkeys(self._job.objectives, math.nan) | {
-                    k: v for r in rows for k, v in r.items()
-                }
+                self._latest = dict.fromkeys(self._job.objectives, math.nan)
+                for row in read_rows(self._session.folder.metrics):
+                    self._latest |= row
             return self._session
 
     return ManyarmsTrainable
@@ -198,9 +159,8 @@ def _dotted(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Flatten nested keys, so that `{"policy": {"alpha": 1}}` leaves the rest of `policy` alone."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        flat |= (
-            _dotted(value, f"{prefix}{key}.")
-            if isinstance(value, dict) and value
-            else {f"{prefix}{key}": value}
-        )
+        if isinstance(value, dict) and value:
+            flat |= _dotted(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat

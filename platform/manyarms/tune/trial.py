@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from manyarms.core.bundle import FileBundle
 from manyarms.core.files import to_json
@@ -17,9 +18,23 @@ from manyarms.distributed.ray_internals import no_checkpoint
 from manyarms.errors import InputError, RunError, WriteError
 from manyarms.tune.leaderboard import ERROR_FILE, STOPPED_FILE, WORST_SCORE, row_at, stage_value, trial_folder
 from manyarms.tune.plan import GridPlan, milestones
-from manyarms.tune.trainable import InPlaceTrainable, TrialSession
+from manyarms.tune.trainable import InPlaceTrainable, TrialSession, read_files, write_files
 
 _SECONDS_BETWEEN_REPORTS = 1.0
+
+
+class FolderStore:
+    """The actor through which trials on any node read and write their folders on the driver's disk."""
+
+    read = staticmethod(read_files)
+    write = staticmethod(write_files)
+
+
+def start_folder_store() -> Any:
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    # It has no state, and its calls may safely be repeated.
+    options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 3, "scheduling_strategy": here}
+    return ray.remote(FolderStore).options(**options).remote()
 
 
 @dataclass(frozen=True)
@@ -52,10 +67,8 @@ class GridTrial(InPlaceTrainable):
         self._trial = context.plan.trials[new_config["index"]]
         if "varied" in new_config:
             self._trial = context.plan.trial_with(self._trial.number, json.loads(new_config["varied"]))
-        tune_settings = context.plan.tune
-        self._milestones = dict(
-            zip(tune_settings.levels, milestones(tune_settings, self._trial.total), strict=True)
-        )
+        amounts = milestones(context.plan.tune, self._trial.total)
+        self._milestones = dict(zip(context.plan.tune.levels, amounts, strict=True))
         self._home = trial_folder(context.folder, self._trial).path
         self._files = ray.get(context.folder_store.read.remote(self._home))
         self._rows = [json.loads(line) for line in self._files.get("metrics.jsonl", b"").split(b"\n")[:-1]]
@@ -111,9 +124,9 @@ class GridTrial(InPlaceTrainable):
         session = self._session
         deadline = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         while not self._reached(level) and time.monotonic() < deadline:
-            if not session.job.finished:
-                self._rows.append(json.loads(to_json(session.advance())))
-            if session.job.finished:
+            if not session.run.job.finished:
+                self._rows.append(json.loads(to_json(session.run.advance())))
+            if session.run.job.finished:
                 session.finish(self._home)
                 self._finished = True
         if self._finished:
@@ -139,13 +152,14 @@ class GridTrial(InPlaceTrainable):
 
     def _send_home(self) -> None:
         assert self._session is not None
-        ray.get(self._context.folder_store.write.remote(self._home, self._session.files()))
+        self._write(read_files(self._session.folder.path))
+
+    def _write(self, files: dict[str, bytes]) -> None:
+        ray.get(self._context.folder_store.write.remote(self._home, files))
 
     def _fail(self, error: Exception) -> None:
         text = str(error) if isinstance(error, InputError | RunError) else traceback.format_exc()
         self._failed = True
-        ray.get(
-            self._context.folder_store.write.remote(self._home, {ERROR_FILE: text.encode(errors="replace")})
-        )
+        self._write({ERROR_FILE: text.encode(errors="replace")})
         with suppress(Exception):
             self.cleanup()

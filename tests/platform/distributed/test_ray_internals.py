@@ -9,10 +9,13 @@ import psutil
 import ray
 from ray.air.execution.resources.placement_group import PlacementGroupResourceManager
 from ray.tune import Trainable
-from ray.tune.schedulers import HyperBandScheduler
 
 from manyarms.distributed import ray_internals
 from tests.support import ROOT, wait_until
+
+
+def raylet():
+    return psutil.Process(ray._private.worker._global_node.all_processes["raylet"][0].process.pid)
 
 
 def test_no_other_module_reaches_into_ray_or_mocks():
@@ -39,13 +42,22 @@ def test_ray_init_creates_its_token_with_the_call_that_we_make_first():
 def test_ray_takes_the_sessions_name_from_us_and_gives_it_to_its_workers(ray_cluster):
     assert "ray._private.parameter.RayParams(" in inspect.getsource(ray.init)
     assert "self._session_name = ray_params.session_name" in inspect.getsource(ray._private.node.Node)
-    raylet = psutil.Process(ray_internals.raylet_pid()).cmdline()
-    (worker_command,) = (word for word in raylet if word.startswith("--python_worker_command="))
+    (worker_command,) = (word for word in raylet().cmdline() if word.startswith("--python_worker_command="))
     assert f"--session-name={ray._private.worker._global_node.session_name}" in worker_command.split()
 
 
-def test_the_raylet_is_found(ray_cluster):
-    assert psutil.Process(ray_internals.raylet_pid()).name() == "raylet"
+def test_the_agents_are_given_the_session_s_logs_and_then_take_a_title(ray_cluster):
+    logs = f"{ray._private.worker._global_node.session_name}/logs"
+    commands = [word for word in raylet().cmdline() if re.match(r"--\w+_agent_command=", word)]
+    assert [bool(re.search(f"--log-dir=.*/{logs} ", command)) for command in commands] == [True, True]
+
+    def agents():
+        return [
+            child for child in raylet().children() if re.match(r"ray::\w+Agent", "".join(child.cmdline()))
+        ]
+
+    wait_until(lambda: len(agents()) == 2, "both titles")
+    assert all(any(logs in file.path for file in agent.open_files()) for agent in agents())
 
 
 def test_a_local_ray_has_no_autoscaler(ray_cluster):
@@ -78,17 +90,3 @@ def test_tunes_resource_manager_removes_groups_through_our_function():
     with ray_internals.removing_placement_groups_with(removed.append):
         manager.free_resources(SimpleNamespace(placement_group=group))
     assert removed == [group]
-
-
-def test_hyperband_puts_every_trial_into_the_single_bracket():
-    class Halving(ray_internals.SingleBracket, HyperBandScheduler):
-        trials = 9
-        rungs = 2
-
-    scheduler = Halving(metric="score", mode="max", max_t=9, reduction_factor=3)
-    for trial in range(9):
-        scheduler.on_trial_add(None, trial)
-    ((bracket,),) = scheduler._hyperbands
-    assert bracket.current_trials() == list(range(9))
-    assert "self._process_bracket(" in inspect.getsource(HyperBandScheduler.on_trial_result)
-    assert bracket.is_being_processed is False

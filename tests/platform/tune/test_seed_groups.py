@@ -77,7 +77,7 @@ def test_only_a_grid_of_seeds_makes_groups():
     varied = [[tuple(plan.trials[i].point.varied.values()) for i in group] for group in seed_groups(plan)]
     assert varied == [[(alpha, 0), (alpha, 1)] for alpha in (1, 2, 3)]
     for seed in (0, {"grid_search": [4]}, {"randint": [0, 9]}):
-        assert seed_groups(plan_of({"seed": seed})) == []
+        assert seed_groups(plan_of({"seed": seed})) == [[0], [1], [2]]
 
 
 def test_a_resumed_grid_keeps_to_what_it_had_decided():
