@@ -30,7 +30,7 @@ NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity)"
 DECIMAL_COMMA = r"[-+]?[0-9]*,[0-9]+(?:e[-+]?[0-9]+)?"
 GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 """A number whose point or comma may be a thousands mark."""
-_FORMATTED_NUMBER = "[-+(−]?[$€£¥]? ?-?\\d[\\d.,' \u00a0\u202f]*[$€£¥%)]?"
+_FORMATTED_NUMBER = "[-+(]?[$€£¥]? ?-?\\d[\\d.,' \u00a0\u202f]*[$€£¥%)]?"
 _DATE_OR_VERSION = r"\d+\.\d{1,2}\.\d+"
 _WITH_UNIT = r"[-+]?\d[\d.,]* ?[a-zµ°][a-z/²³]{0,3}"
 _PLACEHOLDER = r"none|nil|missing|unknown|--?|[–—.]|<na>|\\n|#[a-z/0]+[!?]"
@@ -217,7 +217,8 @@ class Table:
     def _number_texts(self, column: str) -> tuple[np.ndarray, np.ndarray]:
         """Factorize a column in lower case, with "" for a gap and a point for each decimal comma."""
         codes, texts = self.factorize(column)
-        lowered = np.array(["" if text in MISSING else text for text in map(str.lower, texts)], object)
+        lowered = np.array([text.lower().replace("−", "-") for text in texts], object)
+        lowered[pd.Index(lowered, object).isin(MISSING)] = ""
         if self.decimal_comma:
             commas = _matches(DECIMAL_COMMA, lowered)
             advice = "beside decimal commas its point is unclear. Remove thousands marks."
@@ -255,11 +256,16 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
+def spelling_of(value: str) -> str:
+    """Return what is left of a value without its letter case, its spacing and a final dot."""
+    return _loose(value).replace("_", "").rstrip(".")
+
+
 def lookalikes(values: Iterable[Any]) -> tuple[str, str] | None:
-    """Find two values that differ only in letter case, spacing or a final dot."""
+    """Find two values that have one `spelling_of`. Single letters are codes, and may differ in case."""
     firsts: dict[str, str] = {}
     for value in map(str, islice(values, _MAX_COMPARED)):
-        if len(value) > 1 and (twin := firsts.setdefault(_loose(value).rstrip("."), value)) != value:
+        if len(value) > 1 and (twin := firsts.setdefault(spelling_of(value), value)) != value:
             return twin, value
     return None
 

@@ -43,6 +43,7 @@ def load(content, **options):
         CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.rstrip(),
+        pytest.param(CLEAN.replace("-", "−"), id="a typeset minus"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", " , "),

@@ -1,7 +1,6 @@
 """The first pass over a log, which checks every row and finds the arms and the fields."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, suppress
@@ -18,7 +17,7 @@ from manyarms.bandits.logs.log import Batch, Fields, Log
 from manyarms.bandits.logs.sparse import TooManyFeatures, require_few_features
 from manyarms.core.settings import Resources
 from manyarms.errors import InputError, SettingError, as_setting_error
-from manyarms.tables.tables import WHOLE_NUMBER, lookalikes, without_needless_decimals
+from manyarms.tables.tables import WHOLE_NUMBER, lookalikes, spelling_of, without_needless_decimals
 from manyarms_models.bandits.arms import Arm
 from manyarms_models.bandits.features import (
     MAX_CATEGORIES,
@@ -180,7 +179,7 @@ class LogSummary:
             f"{count:,} {what} The first is in {log.place(line)}."
             for what, (count, log, line) in self.survey.notes.items()
         ]
-        looks = {arm: "".join(unicodedata.normalize("NFKC", arm).casefold().split()) for arm in self.arms}
+        looks = {arm: spelling_of(arm) for arm in self.arms}
         counts = Counter(looks.values())
         if alike := [arm for arm, look in looks.items() if counts[look] > 1][:6]:
             remarks.append(f"These count as different arms, though they look alike: {', '.join(alike)}.")

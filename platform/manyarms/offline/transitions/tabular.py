@@ -46,6 +46,7 @@ _IF_PICKLES = (
     "RLlib's compressed columns are pickles, and loading one can run any code. "
     "Write the log again with output_compress_columns=[]."
 )
+_ONE_A_LINE = 'Write one object such as {"obs": ..., "actions": ...} on each line, not a JSON array.'
 _ONE_AGENT = "Only logs of one agent are read. Write each agent's steps to a log of its own."
 
 
@@ -257,15 +258,13 @@ def _record(line: str, where: str) -> dict[str, Any]:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
         problem = getattr(error, "msg", "it is too deep or too long")
-        raise InputError(
-            f"{where}: this is not JSON ({problem}). Each line must be one whole object."
-        ) from None
+        raise InputError(f"{where}: this is not JSON ({problem}). {_ONE_A_LINE}") from None
     if isinstance(record, dict) and isinstance(batches := record.get("policy_batches"), dict):
         if len(batches) != 1:
             raise InputError(f"{where}: it has batches of {len(batches)} policies. {_ONE_AGENT}")
         (record,) = batches.values()
     if not isinstance(record, dict):
-        raise InputError(f'{where}: each line must be one object, such as {{"obs": ..., "actions": ...}}.')
+        raise InputError(f"{where}: this is no JSON object. {_ONE_A_LINE}")
     if isinstance(agents := record.get("agent_index"), list) and any(agent != agents[0] for agent in agents):
         raise InputError(f"{where}: agent_index shows several agents. {_ONE_AGENT}")
     return record

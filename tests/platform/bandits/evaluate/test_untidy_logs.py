@@ -157,3 +157,9 @@ def test_an_evaluation_takes_the_same_field_for_the_user_as_a_live_bandit(column
     log = clicks(200).assign(**dict.fromkeys(columns, range(200)))
     assert manyarms.evaluate(log, {"kind": "uniform"}).get("unit") == unit
     assert find_unit(None, dict.fromkeys(columns, 7), "salt")[1] == unit
+
+
+@pytest.mark.parametrize("twin", ["B", "b.", "ｂ"])
+def test_arms_that_look_alike_get_a_warning(twin):
+    log = clicks(200).replace({"c": twin})
+    assert "though they look alike" in manyarms.evaluate(log, ALWAYS_B)["warnings"][-1]

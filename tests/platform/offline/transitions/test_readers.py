@@ -208,6 +208,7 @@ def test_a_folder_is_read_in_order_though_its_files_reuse_episode_numbers():
         ("obs,action,reward,done\n[1 2],0,0,0\n[1],0,0,1\n", "row 3: obs is '[1]'; it must have 2 values"),
         ('{"policy_batches": {"a": {}, "b": {}}}', "line 1: it has batches of 2 policies"),
         ('\n{"agent_index": [0, 1]}', "line 2: agent_index shows several agents"),
+        ('[{"obs": 1}]', "on each line, not a JSON array"),
         ("[" * 10**5, "line 1: this is not JSON"),
     ],
     ids=lambda text: text[:30],
