@@ -27,6 +27,7 @@ plugins:
           options:
             preload_modules: [manyarms_models]
             inherited_members: true
+            filters: ['!^_']
             merge_init_into_class: true
             show_root_heading: true
             show_source: false
@@ -46,7 +47,6 @@ nav:
       - benchmarks.md
       - benchmarks-bandits.md
       - benchmarks-live.md
-      - benchmarks-evaluate.md
       - benchmarks-evaluate.md
       - benchmarks-fedex.md
       - benchmarks-knobs.md

@@ -41,16 +41,18 @@ def _gather(folder: Path) -> None:
         shutil.copyfile(ROOT / source, folder / page)
     for path in folder.glob("*.md"):
         text = re.sub(r"\]\((docs|\.\.)/", "](", path.read_text(encoding="utf-8"))
+        text = re.sub(r"<!-- entry of (\S+) -->", lambda marker: _entry(marker[1]), text)
         path.write_text(re.sub(r"<!-- public names of (\S+) -->", _entries, text), encoding="utf-8")
 
 
 def _entries(marker: re.Match[str]) -> str:
     module = importlib.import_module(marker[1])
-    homes = {name: getattr(module, name).__module__ for name in module.__all__}
-    return "\n".join(
-        f"::: {home}.{name}\n    options: {{heading: {name}, toc_label: {name}}}\n"
-        for name, home in homes.items()
-    )
+    return "\n".join(_entry(f"{getattr(module, name).__module__}.{name}") for name in module.__all__)
+
+
+def _entry(path: str) -> str:
+    name = path.rpartition(".")[2]
+    return f"::: {path}\n    options: {{heading: {name}, toc_label: {name}}}\n"
 
 
 if __name__ == "__main__":

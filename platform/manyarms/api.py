@@ -15,7 +15,7 @@ from manyarms.core.folder import RunFolder
 from manyarms.core.job import Exportable, Job, Result, Reversible, Tunable
 from manyarms.core.kinds import job_type
 from manyarms.core.paths import StrPath, is_address, user_path
-from manyarms.core.run import report_run
+from manyarms.core.run import report_failure, report_run
 from manyarms.core.search import has_ranges, tune_settings, without_tune
 from manyarms.core.source import Source
 from manyarms.distributed.local import run_to_end
@@ -312,11 +312,16 @@ def _tunable(kind: type[Job[Any]]) -> type[Tunable[Any]]:
 
 
 def _drive(work: Job[Any] | GridPlan, folder: RunFolder, address: str | None, progress: bool) -> Result:
-    if isinstance(work, Job):
-        return run_to_end(work, folder, address=address, progress=progress)
-    from manyarms.tune.runner import run_grid  # it imports Tune
+    if isinstance(work, GridPlan):
+        from manyarms.tune.runner import run_grid  # it imports Tune
 
-    return run_grid(work, folder, address=address, progress=progress)
+        return run_grid(work, folder, address=address, progress=progress)
+    try:
+        return run_to_end(work, folder, address=address, progress=progress)
+    except Exception as error:
+        if not isinstance(error, InputError):
+            report_failure(type(work), folder, error)
+        raise
 
 
 def _prepare(source: Source, pinned: Mapping[str, Any] | None = None) -> Any:

@@ -47,6 +47,10 @@ class RunFolder:
     def report(self) -> Path:
         return self.path / "report.html"
 
+    @property
+    def error(self) -> Path:
+        return self.path / "error.txt"
+
     @classmethod
     def create(cls, out: Path | None, name: str, experiment: Mapping[str, Any]) -> "RunFolder":
         """Create the run folder at `out`, which must be new or empty. By default it is under `runs/`."""

@@ -3,13 +3,14 @@
 import hashlib
 import logging
 import time
+import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from manyarms.core.checkpoint import Checkpoint
-from manyarms.core.files import write_json
+from manyarms.core.files import write_atomically, write_json
 from manyarms.core.folder import RunFolder
 from manyarms.core.job import Job, Metrics, Result
 from manyarms.core.metrics import MetricsLog, read_rows, read_up_to
@@ -133,6 +134,7 @@ class Run:
     def _open_log(self) -> MetricsLog:
         if self._log is None:
             self.folder.remove_partial_files()
+            self.folder.error.unlink(missing_ok=True)
             self._log = MetricsLog(self.folder.metrics, self.job.unit, self._saved.metrics)
         return self._log
 
@@ -155,4 +157,16 @@ def checked_checkpoint(folder: RunFolder, fresh: Checkpoint) -> Checkpoint:
 
 def report_run(job_type: type[Job[Any]], folder: RunFolder, result: Result | None) -> None:
     """Write the report of a run, finished or not, from what its folder holds."""
-    folder.write_report(*job_type.reporter.describe(result, read_rows(folder.metrics), job_type.unit))
+    answer, summary, figures = job_type.reporter.describe(result, read_rows(folder.metrics), job_type.unit)
+    if result is None and folder.error.exists():
+        cause = folder.error.read_text(errors="replace").strip().partition("\n")[0]
+        answer, summary = f"The run failed: {cause} (see {folder.error.name})", {"Progress": answer}
+    folder.write_report(answer, summary, figures)
+
+
+def report_failure(job_type: type[Job[Any]], folder: RunFolder, error: Exception) -> None:
+    """Keep an error and its traceback in the run folder, and write a report that opens with it."""
+    text = "".join([*traceback.format_exception_only(error), "\n", *traceback.format_exception(error)])
+    with suppress(OSError, InputError):  # the error itself matters more, and may be a full disk
+        write_atomically(folder.error, text.encode(errors="replace"))
+        report_run(job_type, folder, None)

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from manyarms.reports.figures import Chart, Intervals, Lines, Scatter, Shares
+from manyarms.reports.figures import Chart, Intervals, Lines, Scatter, Shares, printable
 
 Spec: TypeAlias = dict[str, Any]
 
@@ -42,7 +42,7 @@ def plotly_spec(chart: Chart | Intervals | Scatter) -> Spec:
     else:
         data = _series(chart, layout)
     entries = [trace for trace in data if "name" in trace] + layout.get("shapes", [])
-    layout["showlegend"] = len(entries) > 1 or bool(layout.get("shapes"))
+    layout["showlegend"] = len(entries) > 1 or bool(layout.get("shapes")) or isinstance(chart, Lines)
     layout["height"] += 10 * min(len(entries), _MAX_BANDS)
     return {"data": data, "layout": layout}
 
@@ -135,6 +135,10 @@ def _intervals(chart: Intervals, layout: Spec) -> list[Spec]:
         label = f"<b>{_text(name, 48)}</b>" if name in chart.highlighted else _text(name, 48)
         place = {"xref": "paper", "x": 0, "xanchor": "left", "y": row, "yshift": 15, "showarrow": False}
         labels.append(place | {"text": label, "bgcolor": "rgba(255, 255, 255, 0.7)"})
+    # Unseen markers at the marks make Plotly pad the axis, so that no dashed line lies on its edge.
+    marks = _numbers(chart.x_marks.values())
+    unseen = {"mode": "markers", "opacity": 0, "hoverinfo": "skip", "showlegend": False}
+    data += [unseen | {"x": marks, "y": [0] * len(marks)}] if marks else []
     layout["yaxis"] |= {"range": [len(labels) - 0.6, -0.7], "visible": False, "fixedrange": True}
     layout |= {"annotations": labels, "shapes": _rules(chart.x_marks, {}), "hovermode": "y"}
     layout["height"] = 110 + 40 * len(labels) + 20 * len(chart.x_marks)
@@ -147,6 +151,7 @@ def _scatter(chart: Scatter, layout: Spec) -> list[Spec]:
         values = f"{_text(chart.x_label)}: %{{x}}<br>{_text(chart.y_label)}: %{{y}}"
         style = {
             "mode": "lines+markers" if name in chart.joined else "markers",
+            "line": {"shape": "hv" if all(isinstance(x, int) for x, _ in points) else "linear"},
             "marker": (_STAR if len(points) == 1 else {"size": 8}) | {"color": colour},
             "hovertemplate": f"{_text(name, _MAX_TOOLTIP)}<br>{values}<extra></extra>",
         }
@@ -217,7 +222,10 @@ def _numbers(values: Iterable[float | None]) -> list[float | None]:
 
 
 def _text(text: str, limit: int = _MAX_LABEL) -> str:
-    """Shorten a label, and escape what Plotly would read as a tag, an entity or a `%{placeholder}`."""
-    printable = "".join(character if character.isprintable() else " " for character in text)
-    short = printable if len(printable) <= limit else f"{printable[: limit - 1]}…"
+    """Escape what Plotly would read as a tag, an entity or a `%{placeholder}`, and shorten a long label.
+
+    The middle is left out, since similar names tend to differ at one of their ends.
+    """
+    text = printable(text).replace("\n", " ")
+    short = text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - (limit + 1) // 2 :]}"
     return html.escape(short, quote=False).replace("%", "&#37;")

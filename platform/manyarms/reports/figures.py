@@ -1,5 +1,6 @@
 """The charts, tables and text blocks of a page, as plain data. All their text is shown literally."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -70,7 +71,7 @@ class Scatter:
     groups: Mapping[str, Sequence[tuple[float, float]]]
     """A colour a group, later groups on top. A group of a single point is drawn as a star."""
     joined: tuple[str, ...] = ()
-    """The groups whose points are also joined by a line, in the order given."""
+    """The groups whose points are also joined in the order given: in steps if x is an int, such as a trial."""
     x_marks: Mapping[str, float] = field(default_factory=dict)
     y_marks: Mapping[str, float] = field(default_factory=dict)
     """Dashed grey lines at these values, such as a bound, named in the legend."""
@@ -104,3 +105,8 @@ class Code:
 
 
 Figure: TypeAlias = Chart | Intervals | Scatter | Listing | Code
+
+
+def printable(text: str) -> str:
+    """Replace the control characters, other than line breaks, that could hide or reorder a user's text."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", " ", text)

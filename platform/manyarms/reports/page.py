@@ -11,12 +11,13 @@ from typing import Any
 import jinja2
 
 from manyarms.reports.charts import plotly_spec
-from manyarms.reports.figures import Code, Figure, Link, Listing
+from manyarms.reports.figures import Code, Figure, Link, Listing, printable
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("manyarms.reports"), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
 _TEMPLATES.globals["plotly_spec"] = plotly_spec
+_TEMPLATES.filters["printable"] = printable
 _TEMPLATES.tests |= {
     "code": lambda figure: isinstance(figure, Code),
     "link": lambda cell: isinstance(cell, Link),

@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -8,7 +9,7 @@ import manyarms
 from manyarms import InputError
 from manyarms.core.folder import RunFolder
 from tests.reading import read_page
-from tests.support import DIGITS, FEDEX, contents, crash, folder_of, reproducible, rows_of
+from tests.support import DIGITS, FEDEX, before_each_step, contents, crash, folder_of, reproducible, rows_of
 
 
 def test_a_run_folder_holds_what_the_manual_says(run):
@@ -34,6 +35,21 @@ def test_an_unfinished_run_has_a_report_too():
     with (folder / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 15, "mean_re')
     assert "stands at step 12" in manyarms.report(folder).read_text()
+
+
+def test_a_run_that_raises_has_a_report_that_says_so_until_it_is_resumed():
+    def action(_run, taken):
+        if taken == 2:
+            raise LookupError("the simulator broke")
+
+    with before_each_step(action), pytest.raises(LookupError):
+        manyarms.run(DIGITS, out="out", progress=False)
+    failed = "The run failed: LookupError: the simulator broke (see error.txt)"
+    assert read_page("out/report.html").answer == read_page(manyarms.report("out")).answer == failed
+    assert "in action" in Path("out/error.txt").read_text()
+    manyarms.resume("out", progress=False)
+    assert read_page("out/report.html").answer.startswith("The bandit earned")
+    assert not Path("out/error.txt").exists()
 
 
 def test_tensorboard_has_each_row_once_after_a_resume():

@@ -9,7 +9,6 @@ from typing import Any, Literal, NoReturn, Self
 from manyarms.bandits.live import retention, transfer
 from manyarms.bandits.live.calls import Activate, Call, Decide, Rank, Reward, checked_name
 from manyarms.bandits.live.choosing import Decision
-from manyarms.bandits.live.decision_log import DEFAULT_NAME
 from manyarms.bandits.live.opening import open_log
 from manyarms.bandits.live.replica import Replica
 from manyarms.bandits.live.status import Status
@@ -80,7 +79,7 @@ class LiveBandit:
         path: str | PathLike[str],
         initial: Policy | None = None,
         *,
-        name: str = DEFAULT_NAME,
+        name: str = "default",
         window: float | None = None,
         default_reward: float | None = None,
         combine: Literal["first", "sum"] | None = None,

@@ -17,6 +17,7 @@ from manyarms.core.paths import is_address, user_path
 from manyarms.core.yaml_files import dump_yaml
 from manyarms.reports.figures import Figure, Intervals, Lines, Listing, Shares
 from manyarms.reports.page import render_page
+from manyarms_models.bandits.base import Policy
 
 _MIN_PERIODS = 12
 _MAX_PERIODS = 90
@@ -43,19 +44,12 @@ def report_store(location: Location, name: str = DEFAULT_NAME) -> Path:
     with reading(location) as db, db.reading():
         log = DecisionLog.named(db, name)
         head = log.head()
-        learner = Learner.load(log, "current", "base")
-        if learner.policy.spending():
-            learner.catch_up(log, head, head.clocks.clock)
-        learner.change_arms(log, head.policy)
-        tally = Tally.read(log)
-        if Tally.is_needed(head, learner.arms):
-            tally.catch_up(log, head, learner.arms, head.clocks.clock, save=False)
-        status = Status.of(head, learner, tally)
+        status, policy = logged_status(log, head)
         figures = [*status_figures(status), *log_figures(log, head)]
     store = Path("store") if is_address(location) else user_path(location)
     page = store.with_name(f"{store.name}{log.prefix and '.' + log.prefix[:-1]}.html")
     title = Path(db.label).name + f", {name}" * (name != DEFAULT_NAME)
-    lines = {"Bandit": f"{type(learner.policy).__name__}, epsilon {learner.policy.epsilon:g}"}
+    lines = {"Bandit": f"{type(policy).__name__}, epsilon {policy.epsilon:g}"}
     lines |= summary(status, head.options)
     settings = dump_yaml(head.options._asdict())
     with atomic_write(page, mode=0o600) as file:
@@ -63,17 +57,29 @@ def report_store(location: Location, name: str = DEFAULT_NAME) -> Path:
     return page
 
 
+def logged_status(log: DecisionLog, head: Head) -> tuple[Status, Policy]:
+    """Return a bandit's status and its stored policy, without writing. Call it in a read transaction."""
+    learner = Learner.load(log, "current", "base")
+    if learner.policy.spending():
+        learner.catch_up(log, head, head.clocks.clock)
+    learner.change_arms(log, head.policy)
+    tally = Tally.read(log)
+    if Tally.is_needed(head, learner.arms):
+        tally.catch_up(log, head, learner.arms, head.clocks.clock, save=False)
+    return Status.of(head, learner, tally), learner.policy
+
+
 def answer(status: Status, options: Options) -> str:
     """Say how the bandit compares with the baseline, and which arm has won."""
     if not status.decisions:
         return "The bandit has made no decision yet."
-    sentences = [_verdict(status.lift)] if options.baseline_share else []
+    gain = "What the bandit gains is not known, since no traffic is kept for a baseline."
+    if options.baseline_share:
+        gain = _verdict(status.lift)
     if status.winner is not None:
-        sentences.append(f"The arm “{status.winner}” has won: it earns more than every other arm.")
-    elif len(status.rewards) > 1:
-        sentences.append("Which arm is best is not known yet.")
-    unmeasured = "What the bandit gains is not known, since no traffic is kept for a baseline."
-    return " ".join(sentences) or unmeasured
+        won = f"The arm “{status.winner}” has won: it earns more than every other arm."
+        return f"{gain} {won}" if options.baseline_share else won
+    return f"{gain} Which arm is best overall is not known yet." if len(status.rewards) > 1 else gain
 
 
 def summary(status: Status, options: Options) -> dict[str, str]:
@@ -82,7 +88,7 @@ def summary(status: Status, options: Options) -> dict[str, str]:
         "Decisions": f"{status.decisions:,}: {status.rewarded:,} rewarded, {status.defaulted:,} took the "
         f"default, {status.waiting:,} wait, {status.deferred:,} were not activated",
         "Late rewards": f"{status.late:,}" + "; to count them, lengthen the window" * bool(status.late),
-        "Lift": _lift_text(status.lift, options),
+        "Lift": _lift_text(status, options),
     }
     if status.extra:
         lines["Extra rewards"] = f"{status.extra:,} followed another one; to add them up, set combine to sum"
@@ -108,7 +114,10 @@ def status_figures(status: Status) -> list[Figure]:
             points[label] = (each.low, each.value, each.high)
     if points:
         caption = "Mean rewards, with 95% intervals that hold at any time. An arm is beaten once it has "
-        caption += "earned less than another arm at the same times, even if their intervals overlap."
+        caption += "earned less than another arm at the same times, even if their intervals overlap. "
+        caption += (
+            "Only decisions in which both had a chance count, so a test needs an epsilon above 0."
+        )
         figures.append(Intervals("Arms", caption, "reward per decision", "", points))
     return figures
 
@@ -149,9 +158,12 @@ def _verdict(lift: Lift | None) -> str:
     return f"The bandit earns {amount} {'more' if lift.value > 0 else 'less'} than the baseline."
 
 
-def _lift_text(lift: Lift | None, options: Options) -> str:
-    if lift is None:
-        return "not known yet" if options.baseline_share else "not measured; set baseline_share, such as 0.1"
+def _lift_text(status: Status, options: Options) -> str:
+    if not options.baseline_share:
+        return "not measured; set baseline_share, such as 0.1"
+    if (lift := status.lift) is None:
+        reason = ". An event counts once it and all earlier ones have a reward or their window has ended."
+        return "not known yet" + reason * bool(status.waiting)
     interval = "too few for an interval" if lift.low is None else f"95%: {lift.low:+.3g} to {lift.high:+.3g}"
     users = f"Users are told apart by {lift.unit}." if lift.unit else "Each event counts as one user."
     return (

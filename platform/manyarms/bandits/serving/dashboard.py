@@ -2,18 +2,17 @@
 
 import asyncio
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import timedelta
 
 from starlette.responses import HTMLResponse, Response
 
 from manyarms.bandits.live import report
-from manyarms.bandits.live.decision_log import DEFAULT_NAME
+from manyarms.bandits.live.decision_log import DEFAULT_NAME, DecisionLog
 from manyarms.bandits.live.status import Status
 from manyarms.bandits.serving.routing import Request, Routes
-from manyarms.bandits.serving.service import ServedBandit
+from manyarms.bandits.serving.service import ServedBandit, Service
 from manyarms.core.yaml_files import dump_yaml
-from manyarms.errors import InputError
 from manyarms.reports.figures import Figure, Link, Listing
 from manyarms.reports.page import render_content, render_page
 
@@ -44,32 +43,39 @@ async def dashboard(request: Request) -> Response:
     A browser asks for a user name and a password. Give the key as the password.
     """
     service = request.service
-    names = sorted(await asyncio.to_thread(service.names), key=lambda name: (name != DEFAULT_NAME, name))
-    statuses = {}
-    for name in names:
-        with suppress(InputError):  # another process has this bandit open
-            statuses[name] = await (await service.bandit(name)).read_status()
-    name = request.parameter("bandit") or max(statuses, key=lambda each: statuses[each].decisions)
-    bandit = await service.bandit(name)
+    served = {name: await bandit.read_status() for name, bandit in list(service.bandits.items())}
     whole = not request.parameter("content")
-    page = await asyncio.to_thread(_render, name, bandit, statuses, whole=whole)
+    page = await asyncio.to_thread(_render, service, served, request.parameter("bandit"), whole=whole)
     return HTMLResponse(page, headers={"Cache-Control": "no-store", "X-Frame-Options": "DENY"})
 
 
-def _render(name: str, bandit: ServedBandit, statuses: dict[str, Status], *, whole: bool) -> bytes:
-    status = statuses[name]
-    figures: list[Figure] = [_overview(statuses)] if len(statuses) > 1 else []
-    with closing(bandit.log.another()) as log, log.db.reading():
+def _render(service: Service, served: dict[str, Status], name: str | None, *, whole: bool) -> bytes:
+    """A bandit that this process does not serve is only read, since opening it would lock its owner out."""
+    with closing(service.bandits[DEFAULT_NAME].log.db.another()) as db, db.reading():
+        logs = DecisionLog.all_in(db).values()
+        statuses = {
+            log.name: served.get(log.name) or report.logged_status(log, log.head())[0] for log in logs
+        }
+        log = DecisionLog.named(db, name or max(statuses, key=lambda each: statuses[each].decisions))
         head = log.head()
+        status = statuses[log.name]
+        figures: list[Figure] = [_overview(statuses)] if len(statuses) > 1 else []
         figures += [*report.status_figures(status), *report.log_figures(log, head, LATEST_DECISIONS)]
-        learnt = log.last_reported(bandit.learnt_up_to - LATEST_DECISIONS, bandit.learnt_up_to)
-    summary = report.summary(status, head.options)
-    summary["Age of the model"] = "it has read no recent reward"
-    if learnt:
-        age = timedelta(seconds=max(0, round(time.time() - learnt)))
-        summary["Age of the model"] = f"{age} since the latest reward that it has read"
-    content = (name, report.answer(status, head.options), summary, figures, dump_yaml(head.options._asdict()))
+        summary = report.summary(status, head.options)
+        summary["Age of the model"] = _age(service.bandits.get(log.name), log)
+    settings = dump_yaml(head.options._asdict())
+    content = (log.name, report.answer(status, head.options), summary, figures, settings)
     return render_page(*content, script=_REFRESH) if whole else render_content(*content)
+
+
+def _age(bandit: ServedBandit | None, log: DecisionLog) -> str:
+    if bandit is None:
+        return "unknown, since this process does not serve it"
+    if not (learnt := log.last_reported(bandit.learnt_up_to - LATEST_DECISIONS, bandit.learnt_up_to)):
+        return "it has read no recent reward"
+    return (
+        f"{timedelta(seconds=max(0, round(time.time() - learnt)))} since the latest reward that it has read"
+    )
 
 
 def _overview(statuses: dict[str, Status]) -> Listing:

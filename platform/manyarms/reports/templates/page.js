@@ -46,7 +46,9 @@ window.manyarms = (() => {
     }
     drawn.forEach((chart) => Plotly.purge(chart));
     next.querySelector("details")?.toggleAttribute("open", Boolean(page.querySelector("details[open]")));
+    const scrolled = [...page.querySelectorAll(".scrolls")].map((table) => table.scrollLeft);
     page.replaceWith(next);
+    next.querySelectorAll(".scrolls").forEach((table, index) => (table.scrollLeft = scrolled[index] ?? 0));
     await draw();
   }
 

@@ -48,6 +48,18 @@ def test_a_browser_logs_in_follows_a_link_and_sees_new_decisions(chromium):
     assert busiest.summary["Age of the model"].startswith("0:0")
 
 
+def test_another_programs_bandit_is_shown_and_stays_its_own():
+    with serving() as (_, address):
+        for decisions in (1, 2):  # the second opening would be refused if the server had taken the bandit
+            with LiveBandit(STORE, DiscreteBandit(2, {}), name="batch") as live:
+                live.decide({})
+                while_open = read_page(httpx.get(f"{address}/dashboard", auth=("", KEY)).content)
+            closed = read_page(httpx.get(f"{address}/dashboard?bandit=batch", auth=("", KEY)).content)
+            assert while_open.name == closed.name == "batch"
+            assert closed.summary["Decisions"].startswith(f"{decisions}: ")
+        assert httpx.get(f"{address}/dashboard?bandit=other", auth=("", KEY)).status_code == 404
+
+
 def test_the_work_behind_the_charts_does_not_grow_with_the_log():
     def steps_of_sqlite():
         steps = []
