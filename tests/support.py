@@ -114,8 +114,6 @@ def crash(experiment, out, *, checkpoint_after=2, crash_after=4):
 
     with before_each_step(action), pytest.raises(Crash):
         manyarms.run(experiment, out=out, overrides={"checkpoint_seconds": 1e6}, progress=False)
-    for unwritten in ("error.txt", "report.html"):
-        Path(out, unwritten).unlink()
     return Path(out)
 
 

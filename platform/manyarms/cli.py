@@ -317,6 +317,7 @@ def _print_comparison(comparison: dict[str, Any]) -> None:
 
     from manyarms.comparison.report import table
 
+    print(f"{_escaped(comparison['answer'])}\n")
     header, *rows = table(comparison["groups"])
     printed = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
     for row in rows:
@@ -324,7 +325,7 @@ def _print_comparison(comparison: dict[str, Any]) -> None:
     Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(
         printed
     )
-    print(f"\n{_escaped(comparison['answer'])}\nPage  {comparison['page']}")
+    print(f"\nPage  {comparison['page']}")
 
 
 def _print_summary(result: dict[str, Any]) -> None:

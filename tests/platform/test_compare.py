@@ -128,7 +128,7 @@ def test_a_group_without_a_curve_keeps_its_colour_and_the_legend_names_the_tuner
     manyarms.run(experiment | {"tuner": "fedex"}, out="plain", progress=False)
     manyarms.run(experiment | {"tuner": "auto"}, out="auto", progress=False)
     labels = _labels(manyarms.compare(["plain", "auto"])["groups"])
-    assert labels == ["1. tuner fedex", "2. tuner auto"]
+    assert labels == ["tuner=fedex", "tuner=auto"]
     charts = _overlaid(grouped(read_runs([Path("plain"), Path("auto")])), labels)
     assert any("Not every group" in chart.caption for chart in charts)
     assert all(list(chart.series) == labels for chart in charts)
@@ -139,7 +139,7 @@ def test_settings_print_in_full_and_once():
         {"runs": ["a"], "seeds": [0], "settings": {"alpha": alpha}, "results": {"alpha": {"values": [alpha]}}}
         for alpha in (0.100001, 0.100002)
     ]
-    assert table(groups)[3:] == [["alpha", "0.100001", "0.100002"]]
+    assert table(groups)[2:] == [["alpha", "0.100001", "0.100002"]]
 
 
 def test_runs_between_which_the_table_changed_are_not_averaged():
@@ -168,7 +168,35 @@ def test_the_page_opens_with_the_winner_or_says_that_there_is_none():
             own = {"policy": policy, "seed": seed, "steps": 400}
             manyarms.run(EXPERIMENT | own, out=f"{name}{seed}", progress=False)
     random, ucb, twin = ([f"{name}{seed}" for seed in range(3)] for name in policies)
-    assert re.fullmatch(r"“2\. .*ucb.*” wins, with mean_reward 0\.\d+ ± .*", answer(*random, *ucb))
+    assert re.fullmatch(r"“.*ucb.*” wins, with mean_reward 0\.\d+ ± .*", answer(*random, *ucb))
     assert answer(*ucb, *twin).startswith("There is no clear winner")
     assert "one seed cannot show" in answer("random0", "ucb0")
+    manyarms.run(EXPERIMENT | {"policy": policies["ucb"], "steps": 400, "cpus_per_worker": 0.5}, out="same")
+    assert "are level" in answer("ucb0", "same")
     assert answer(*ucb).startswith("The runs differ only in their seed")
+
+
+def test_the_better_of_two_evaluated_policies_wins():
+    Path("log.csv").write_text("arm,reward\n" + "a,0\nb,1\na,1\nb,1\nb,1\na,0\n" * 100)
+    data = {"log": "log.csv", "propensity": 0.5}
+    for arm in "ab":
+        experiment = {"job": "evaluate", "data": data, "target": {"kind": "constant", "arm": arm}}
+        manyarms.run(experiment, out=arm, progress=False)
+    assert manyarms.compare(["a", "b"])["answer"].startswith("“target.arm=b” wins, with estimates.dr ")
+
+
+def other_system(config):
+    return {"size": 1000.0 + config["a"]}
+
+
+def test_knob_runs_are_ranked_by_what_they_reached_and_only_on_one_benchmark():
+    def tuned(name, objective, highest, default):
+        experiment = {"job": "knobs", "objective": f"{__name__}:{objective}", "trials": 8}
+        knobs = {"a": {"range": [1, highest], "default": default}, "value": {"options": [1, 2], "default": 1}}
+        metrics = {"size": {"goal": "minimize"}}
+        return manyarms.run(experiment | {"knobs": knobs, "metrics": metrics}, out=name, progress=False)
+
+    assert tuned("poor", "measured", 2, 1)["improvement"] > tuned("good", "measured", 4, 4)["improvement"]
+    assert "default=4” did best, with best_value 26" in manyarms.compare(["poor", "good"])["answer"]
+    tuned("other", "other_system", 2, 1)
+    assert manyarms.compare(["poor", "other"])["answer"].endswith("the runs used different benchmarks.")

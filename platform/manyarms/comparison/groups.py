@@ -14,7 +14,7 @@ from manyarms.core.source import Source
 from manyarms.errors import InputError
 from manyarms_models.estimators.intervals import mean_interval
 
-_INCIDENTAL_SETTINGS = ("seed", "folder", "checkpoint_seconds")
+_INCIDENTAL_SETTINGS = ("seed", "folder", "checkpoint_seconds", "log_every")
 _ESTIMATE = ("value", "low", "high")
 
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,16 @@ from manyarms_models.estimators.intervals import clearly_differ
 _MAX_POINTS = 300
 _MAX_SERIES_OF_A_CHART = 3
 _MAX_SETTINGS_IN_A_LABEL = 2
+_PROBLEM_SETTINGS = {  # runs that differ in one of these have solved different problems
+    "data": "data",
+    "data_digest": "data",
+    "env": "environments",
+    "env_options": "environments",
+    "benchmark": "benchmarks",
+    "objective": "benchmarks",
+    "metrics": "metrics",
+}
+_FEATURE_SETTINGS = ("data.context", "data.categorical", "data.numeric")  # these leave the problem as it is
 _CAPTION = (
     "The settings that differ, and the results. ± is the 95% interval of a mean over seeds. "
     "An interval in brackets also covers the uncertainty within each run."
@@ -35,7 +44,6 @@ def table(summaries: Sequence[dict[str, Any]]) -> list[list[str]]:
     settings = summaries[0]["settings"]
     results = dict.fromkeys(key for group in summaries for key in group["results"] if key not in settings)
     return [
-        ["", *(f"{number}." for number in range(1, len(summaries) + 1))],
         ["runs", *(", ".join(group["runs"]) for group in summaries)],
         ["seed", *(", ".join(map(str, group["seeds"])) for group in summaries)],
         *([key, *(_setting(group["settings"][key]) for group in summaries)] for key in settings),
@@ -46,8 +54,8 @@ def table(summaries: Sequence[dict[str, Any]]) -> list[list[str]]:
 def answer(groups: Sequence[Sequence[Run]], summaries: Sequence[dict[str, Any]]) -> str:
     """Say which group won, or why none did."""
     score = _score(groups[0][0])
-    if score is None or any(_score(group[0]) != score for group in groups):
-        return "There is no winner: these runs have no measure in common."
+    if score is None or any(_score(run) != score for group in groups for run in group):
+        return "There is no winner: these runs have no measure in common that can be trusted."
     ranking = _ranking(summaries, score)
     if not ranking:
         return f"There is no winner: no group has a value for {score.key} in all its runs."
@@ -55,8 +63,11 @@ def answer(groups: Sequence[Sequence[Run]], summaries: Sequence[dict[str, Any]])
     lead = f"{score.key} {_result(leader['results'][score.key])}"
     if len(summaries) == 1:
         return f"The runs differ only in their seed, and have {lead}."
-    if any(key.partition(".")[0] in ("data", "data_digest") for key in leader["settings"]):
-        return "There is no winner: the runs used different data."
+    differing = {key.partition(".")[0] for key in leader["settings"] if key not in _FEATURE_SETTINGS}
+    if problem := next((name for key, name in _PROBLEM_SETTINGS.items() if key in differing), None):
+        return f"There is no winner: the runs used different {problem}."
+    if rivals and rivals[0][1]["results"][score.key]["mean"] == leader["results"][score.key]["mean"]:
+        return f"There is no winner: “{name}” and “{rivals[0][0]}” are level, with {lead}."
     close = [f"“{other}”" for other, rival in rivals if not _is_ahead(leader, rival, score.key)]
     one_seed = any(len(set(group["seeds"])) == 1 for group in ranking.values())
     return describe_lead(f"“{name}”", lead, len(rivals), close, one_seed=one_seed)
@@ -71,12 +82,12 @@ def render_comparison(
     if (score := _score(first)) and len(ranking := _ranking(summaries, score)) > 1:
         results = {name: group["results"][score.key] for name, group in ranking.items()}
         points = {name: (own["low"], own["mean"], own["high"]) for name, own in results.items()}
-        caption = "Each group's mean over its seeds, with a 95% interval. The best comes first."
+        caption = "Each group's mean over its seeds, best first, with a 95% interval where one is known."
         figures.append(Intervals("Ranking", caption, score.key, "", points))
     header, *rows = table(summaries)
     figures += [*_overlaid(groups, _labels(summaries)), Listing("Side by side", _CAPTION, header, rows)]
     summary = {
-        "Runs": f"{sum(map(len, groups))}, in {len(groups)} group(s) whose runs differ only in their seed",
+        "Runs": f"{sum(map(len, groups))}. Those that differ only in their seed are averaged as a group.",
         "Groups differ in": ", ".join(summaries[0]["settings"]) or "nothing",
     }
     shared = {key: value for key, value in first.settings.items() if key not in summaries[0]["settings"]}
@@ -86,9 +97,10 @@ def render_comparison(
 
 def _score(run: Run) -> Score | None:
     kind = job_type(run.result["job"])
+    if kind.reporter.score:
+        return kind.reporter.score(run.result)
     objectives = kind.objectives if issubclass(kind, Tunable) else {}
-    measured = (Score(key, mode) for key, mode in objectives.items() if key in run.result)
-    return kind.reporter.score(run.result) or next(measured, None)
+    return next((Score(key, mode) for key, mode in objectives.items() if key in run.result), None)
 
 
 def _ranking(summaries: Sequence[dict[str, Any]], score: Score) -> dict[str, dict[str, Any]]:
@@ -163,14 +175,10 @@ def _labels(summaries: Sequence[dict[str, Any]]) -> list[str]:
     keys = list(summaries[0]["settings"])
     if len(keys) > _MAX_SETTINGS_IN_A_LABEL:
         keys = [key for key in keys if all(group["settings"][key] is not None for group in summaries)]
-    if 0 < len(keys) <= _MAX_SETTINGS_IN_A_LABEL:
-        names = [
-            [f"{key.rpartition('.')[2]} {_setting(group['settings'][key])}" for key in keys]
-            for group in summaries
-        ]
-    else:
-        names = [[Path(run).name or run for run in group["runs"]] for group in summaries]
-    return [f"{number}. {', '.join(own)}" for number, own in enumerate(names, 1)]
+    labels = [", ".join(f"{key}={_setting(group['settings'][key])}" for key in keys) for group in summaries]
+    if 0 < len(keys) <= _MAX_SETTINGS_IN_A_LABEL and len(set(labels)) == len(labels):
+        return labels
+    return [", ".join(group["runs"]) for group in summaries]
 
 
 def _setting(value: Any) -> str:

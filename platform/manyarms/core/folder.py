@@ -22,6 +22,8 @@ from manyarms.errors import InputError
 from manyarms.reports.figures import Figure
 from manyarms.reports.page import render_page
 
+ERROR_FILE = "error.txt"
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -49,7 +51,7 @@ class RunFolder:
 
     @property
     def error(self) -> Path:
-        return self.path / "error.txt"
+        return self.path / ERROR_FILE
 
     @classmethod
     def create(cls, out: Path | None, name: str, experiment: Mapping[str, Any]) -> "RunFolder":

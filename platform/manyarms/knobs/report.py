@@ -14,7 +14,7 @@ from manyarms.knobs.quantities import format_quantity
 from manyarms.knobs.scoring import COMBINED, Readings, Scoring, Trial, config_from_json, units_of
 from manyarms.knobs.settings import MetricSettings
 from manyarms.reports.figures import Code, Figure, Intervals, Lines, Listing, Scatter
-from manyarms.reports.reporter import Reporter
+from manyarms.reports.reporter import Reporter, Score
 from manyarms_models.knobs import Config, pareto_indices
 
 _MAX_KNOBS_SHOWN = 15
@@ -316,6 +316,16 @@ def _value(value: Any) -> str:
     return as_text(value)
 
 
+def score(result: Result) -> Score:
+    """Rank runs by the value that they reached, since a poor baseline inflates the improvement."""
+    return Score("best_value", "max" if result["goal"] == "maximize" else "min")
+
+
 REPORTER = Reporter(
-    answer=answer, summary=summary, result_figures=best_configuration, figures=figures, curves=curves
+    answer=answer,
+    summary=summary,
+    result_figures=best_configuration,
+    figures=figures,
+    curves=curves,
+    score=score,
 )

@@ -71,7 +71,7 @@ class Scatter:
     groups: Mapping[str, Sequence[tuple[float, float]]]
     """A colour a group, later groups on top. A group of a single point is drawn as a star."""
     joined: tuple[str, ...] = ()
-    """The groups whose points are also joined in the order given: in steps if x is an int, such as a trial."""
+    """The groups whose points are also joined, in order: in steps if x is an int, such as a trial."""
     x_marks: Mapping[str, float] = field(default_factory=dict)
     y_marks: Mapping[str, float] = field(default_factory=dict)
     """Dashed grey lines at these values, such as a bound, named in the legend."""

@@ -33,7 +33,7 @@ class Reporter:
         curves: Returns the lines that a comparison overlays. By default, those among `figures`.
         failure: Returns why the run failed, or `None`. After a failure, the command exits with 1.
         winner_summary: Returns lines on how a grid's best trial did on data that did not select it.
-        score: Returns what a comparison picks its winner by. By default, the job's first objective.
+        score: Returns what a comparison ranks by, if anything. By default, the job's first objective.
     """
 
     answer: Callable[[_Result], str] = lambda _result: "The run finished."
@@ -43,7 +43,7 @@ class Reporter:
     curves: Callable[[_Rows], list[Figure]] | None = None
     failure: Callable[[_Result], str | None] = lambda _result: None
     winner_summary: Callable[[_Result], dict[str, str]] = lambda _result: {}
-    score: Callable[[_Result], Score | None] = lambda _result: None
+    score: Callable[[_Result], Score | None] | None = None
 
     def headline(self, result: _Result) -> str:
         """Return why the run failed, or else its answer."""

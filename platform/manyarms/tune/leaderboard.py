@@ -18,7 +18,6 @@ from manyarms.core.search import TuneSettings
 from manyarms.tune.plan import TrialPlan
 from manyarms_models.estimators.intervals import mean_interval
 
-ERROR_FILE = "error.txt"
 STOPPED_FILE = "stopped"
 """It holds how many of the scheduler's comparisons the trial had passed."""
 WORST_SCORE = -sys.float_info.max / 4
@@ -58,7 +57,7 @@ def stage_value(
 def status_of(folder: RunFolder) -> Status:
     if folder.result.exists():
         return "finished"
-    if (folder.path / ERROR_FILE).exists():
+    if folder.error.exists():
         return "failed"
     return "stopped" if (folder.path / STOPPED_FILE).exists() else "unfinished"
 
@@ -85,7 +84,7 @@ class Outcome:
         timing = result.pop("timing") if result else {}
         if result is None and rows and status != "failed":
             result = {key: value for row in rows for key, value in row.items() if not isinstance(value, dict)}
-        error = (folder.path / ERROR_FILE).read_text(encoding="utf-8").strip() if status == "failed" else None
+        error = folder.error.read_text(encoding="utf-8").strip() if status == "failed" else None
         passed = int((folder.path / STOPPED_FILE).read_text()) if status == "stopped" else 0
         return cls(name, config, varied, status, result, timing, error, rows, passed)
 

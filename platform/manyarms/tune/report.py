@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from manyarms.core.files import write_atomically
-from manyarms.core.folder import RunFolder
+from manyarms.core.folder import ERROR_FILE, RunFolder
 from manyarms.core.job import Job, Result
 from manyarms.reports.figures import Figure, Intervals, Lines, Link, Listing
 from manyarms.reports.page import chart_library
-from manyarms.tune.leaderboard import ERROR_FILE, Outcome, ranked, stage_value, trial_folder, value_of
+from manyarms.tune.leaderboard import Outcome, ranked, stage_value, trial_folder, value_of
 from manyarms.tune.plan import format_config, format_value
 from manyarms_models.estimators.intervals import clearly_differ
 

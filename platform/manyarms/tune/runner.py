@@ -15,7 +15,7 @@ from ray import tune
 
 from manyarms.core.checkpoint import Checkpoint
 from manyarms.core.files import as_write_error, write_atomically, write_json
-from manyarms.core.folder import RunFolder
+from manyarms.core.folder import ERROR_FILE, RunFolder
 from manyarms.core.interrupts import deferred_interrupts
 from manyarms.core.job import Result
 from manyarms.core.progress import progress_bar
@@ -25,7 +25,6 @@ from manyarms.distributed.connection import connected, environment
 from manyarms.errors import InputError, RunError, WriteError
 from manyarms.tune.capacity import CapacityWatch, careful_removal, reserved_bundles
 from manyarms.tune.leaderboard import (
-    ERROR_FILE,
     STOPPED_FILE,
     as_csv,
     grid_result,
@@ -154,7 +153,7 @@ def _checked_listing(plan: GridPlan, folder: RunFolder) -> Checkpoint:
 def _prepare_folder(trial: TrialPlan, folder: RunFolder) -> None:
     with as_write_error(folder.path):
         folder.checkpoint.parent.mkdir(parents=True, exist_ok=True)
-        (folder.path / ERROR_FILE).unlink(missing_ok=True)
+        folder.error.unlink(missing_ok=True)
     write_atomically(folder.experiment, dump_yaml(trial.settings.resolved()).encode())
     if not folder.checkpoint.exists():
         Checkpoint(trial.settings.defining_values(), trial.fingerprint).write(folder.checkpoint)

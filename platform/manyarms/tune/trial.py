@@ -13,10 +13,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from manyarms.core.bundle import FileBundle
 from manyarms.core.files import to_json
+from manyarms.core.folder import ERROR_FILE
 from manyarms.distributed.actors import install_bundle
 from manyarms.distributed.ray_internals import no_checkpoint
 from manyarms.errors import InputError, RunError, WriteError
-from manyarms.tune.leaderboard import ERROR_FILE, STOPPED_FILE, WORST_SCORE, row_at, stage_value, trial_folder
+from manyarms.tune.leaderboard import STOPPED_FILE, WORST_SCORE, row_at, stage_value, trial_folder
 from manyarms.tune.plan import GridPlan, milestones
 from manyarms.tune.trainable import InPlaceTrainable, TrialSession, read_files, write_files
 

@@ -146,8 +146,5 @@ def test_long_names_stay_apart_and_no_text_is_reordered(show, browser):
     names = [f"Waterproof hiking boots, leather, men's, size {size}" for size in (41, 42)]
     lines = Lines("Shares", "", "day", "share", [1, 2], dict.fromkeys(names, (0.5, 0.5)))
     show(lines, Listing("Items", "", ["item"], [["a\x1b\u202eevil"]]))
-    assert [text[-7:] for text in browser.locator(".legendtext").all_text_contents()] == [
-        "size 41",
-        "size 42",
-    ]
+    assert [text[-7:] for text in texts(browser, ".legendtext")] == ["size 41", "size 42"]
     assert browser.text_content("td") == "a  evil"

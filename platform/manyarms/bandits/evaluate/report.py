@@ -159,5 +159,5 @@ REPORTER = Reporter(
     result_figures=result_figures,
     figures=figures,
     winner_summary=winner_summary,
-    score=lambda result: Score("estimates.dr.value", "max") if result["supported"] else None,
+    score=lambda result: Score("estimates.dr", "max") if result["supported"] else None,
 )

@@ -115,9 +115,7 @@ def status_figures(status: Status) -> list[Figure]:
     if points:
         caption = "Mean rewards, with 95% intervals that hold at any time. An arm is beaten once it has "
         caption += "earned less than another arm at the same times, even if their intervals overlap. "
-        caption += (
-            "Only decisions in which both had a chance count, so a test needs an epsilon above 0."
-        )
+        caption += "Only decisions in which both had a chance count, so a test needs an epsilon above 0."
         figures.append(Intervals("Arms", caption, "reward per decision", "", points))
     return figures
 

@@ -49,14 +49,14 @@ async def dashboard(request: Request) -> Response:
     return HTMLResponse(page, headers={"Cache-Control": "no-store", "X-Frame-Options": "DENY"})
 
 
-def _render(service: Service, served: dict[str, Status], name: str | None, *, whole: bool) -> bytes:
+def _render(service: Service, served: dict[str, Status], chosen: str | None, *, whole: bool) -> bytes:
     """A bandit that this process does not serve is only read, since opening it would lock its owner out."""
     with closing(service.bandits[DEFAULT_NAME].log.db.another()) as db, db.reading():
-        logs = DecisionLog.all_in(db).values()
         statuses = {
-            log.name: served.get(log.name) or report.logged_status(log, log.head())[0] for log in logs
+            name: served.get(name) or report.logged_status(log, log.head())[0]
+            for name, log in DecisionLog.all_in(db).items()
         }
-        log = DecisionLog.named(db, name or max(statuses, key=lambda each: statuses[each].decisions))
+        log = DecisionLog.named(db, chosen or max(statuses, key=lambda each: statuses[each].decisions))
         head = log.head()
         status = statuses[log.name]
         figures: list[Figure] = [_overview(statuses)] if len(statuses) > 1 else []
@@ -73,9 +73,8 @@ def _age(bandit: ServedBandit | None, log: DecisionLog) -> str:
         return "unknown, since this process does not serve it"
     if not (learnt := log.last_reported(bandit.learnt_up_to - LATEST_DECISIONS, bandit.learnt_up_to)):
         return "it has read no recent reward"
-    return (
-        f"{timedelta(seconds=max(0, round(time.time() - learnt)))} since the latest reward that it has read"
-    )
+    age = timedelta(seconds=max(0, round(time.time() - learnt)))
+    return f"{age} since the latest reward that it has read"
 
 
 def _overview(statuses: dict[str, Status]) -> Listing:
