@@ -1,9 +1,11 @@
 """Whether runs of `tuner: auto` end as dead models, on a folder of classification tables."""
 
 import argparse
+import tempfile
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
 from benchmarks.fedex_auto_tables import experiment
 from benchmarks.fedex_tasks import finished_job
@@ -18,11 +20,13 @@ DEAD_SHARE = 0.1
 def active_share(table: Path, seed: int) -> float:
     """The share of the last model's hidden units that fire on some test row. 0 if a weight is not finite."""
     job = finished_job(experiment(table) | {"tuner": "auto", "seed": seed})
-    weights = job.artifacts()["model.safetensors"]
+    with tempfile.TemporaryDirectory() as folder:
+        job.artifacts()["model.safetensors"](file := Path(folder, "model.safetensors"))
+        weights = safetensors.numpy.load(file.read_bytes())
     if not all(np.isfinite(array).all() for array in weights.values()):
         return 0.0
-    federation = load_federation(job.settings.data, seed, Path())
-    hidden = federation.x[federation.split.pooled.test] @ weights["0.weight"].T + weights["0.bias"]
+    federation = load_federation(job.settings.data, seed, job.settings.code)
+    hidden = federation.rows.x[federation.split.pooled.test] @ weights["0.weight"].T + weights["0.bias"]
     return float((hidden > 0).any(axis=0).mean())
 
 

@@ -25,7 +25,7 @@ def measure() -> list[list[float]]:
     """For each size, the driver's and the policy actor's CPU milliseconds in a mean round."""
     policy: list[psutil.Process] = []
     clocks = []
-    sample = Rounds._cohort
+    sample = Rounds._sample
 
     def cohort(rounds: Rounds, _size: int, round_index: int) -> Any:
         return sample(rounds, COHORTS[round_index], round_index)
@@ -43,7 +43,7 @@ def measure() -> list[list[float]]:
         "rounds": len(COHORTS),
         "evaluation": {"every": len(COHORTS)},
     }
-    with mock.patch.object(Rounds, "_cohort", cohort):
+    with mock.patch.object(Rounds, "_sample", cohort):
         step_seconds(settings, between=read_clocks)
     milliseconds = 1000 * np.diff(clocks, axis=0)
     return [milliseconds[np.equal(COHORTS[1:], size)].mean(axis=0).tolist() for size in SIZES]

@@ -408,10 +408,15 @@ class ArmSampler:
     def __getitem__(self, places: np.ndarray | slice) -> Self:
         return replace(self, clients=self.clients[places], theta=_rows(self.theta, places))
 
+    def likeliest(self) -> np.ndarray:
+        """Return each client's likeliest arms, as (clients, factors)."""
+        return np.column_stack(
+            [np.broadcast_to(each.argmax(axis=-1), len(self.clients)) for each in self.theta]
+        )
+
     def draw(self) -> np.ndarray:
-        """Draw the arms, as (clients, factors)."""
-        likeliest = [np.broadcast_to(theta.argmax(axis=-1), len(self.clients)) for theta in self.theta]
-        arms = np.column_stack(likeliest)
+        """Draw the arms, in the same form."""
+        arms = self.likeliest()
         if self.stopped or all(theta.shape[-1] == 1 for theta in self.theta):
             return arms
         uniforms = np.empty(arms.shape)

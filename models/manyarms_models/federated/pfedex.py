@@ -11,6 +11,7 @@ from pydantic import Field
 from scipy.special import log_softmax
 
 from manyarms_models import checks
+from manyarms_models.federated.aggregation import Reports
 from manyarms_models.federated.fedex import Draw, FedExPolicy, Feedback, FirstBaseline, HyperparameterPolicy
 from manyarms_models.settings import NonNegative, Probability, checked_settings
 from manyarms_models.state import State, Stateful
@@ -169,6 +170,13 @@ def restore_policy(state: State) -> FedExPolicy | PFedExPolicy:
         The policy.
     """
     return (PFedExPolicy if "network" in state else FedExPolicy).from_state(state)
+
+
+def state_after_update(policy: Any, clients: np.ndarray, arms: np.ndarray, reports: Reports) -> State:
+    """Update a FedEx policy of either kind with these clients' reports, and return its new state."""
+    senders = {"clients": clients} if isinstance(policy, PFedExPolicy) else {}
+    policy.update(arms, reports.before, reports.after, reports.validation_rows, **senders)
+    return policy.get_state()
 
 
 @dataclass

@@ -10,6 +10,8 @@ import math
 import warnings
 
 import numpy as np
+import pandas as pd
+from scipy.special import ndtri
 
 from manyarms_models.extras import optional
 from manyarms_models.state import Stateful
@@ -21,6 +23,7 @@ _VOTES_SHARE = 0.1  # of a round's precision, 1 / σ²
 _CLIP_STEP = 0.3
 _CLIP_QUANTILE = 0.8  # once most clients are fitted, the median would clip away those with most to teach
 _HISTOGRAM_WIDTH = 3
+_GRID_RATIO = 4.0  # on a finer grid, fewer bins would stand out from the noise
 
 
 @functools.cache
@@ -50,7 +53,7 @@ def noise_multiplier(epsilon: float, delta: float, sampling_rate: float, steps: 
 
 
 class PrivateAggregator(Stateful):
-    """Releases noisy sums. Each call of `round` or `median` on a new `sample` is one step of the accountant.
+    """Releases noisy sums. Each `sample` is one step of the accountant, and may go into one release.
 
     Args:
         noise: The multiplier of one step, as `noise_multiplier` gives it.
@@ -120,3 +123,42 @@ class PrivateAggregator(Stateful):
         nearby = np.convolve(counts, np.ones(_HISTOGRAM_WIDTH), "same")
         counts = np.where(nearby > 4 * math.sqrt(_HISTOGRAM_WIDTH) * self._noise, counts.clip(0), 0)
         return float(grid[counts.cumsum().searchsorted(counts.sum() / 2)]) if counts.any() else None
+
+    def histograms(
+        self, cells: pd.DataFrame, clients: np.ndarray, samples: int, chance: float
+    ) -> dict[int, pd.Series]:
+        """Count values that are not known in advance, and keep those that many clients have.
+
+        This is the weighted Gaussian mechanism of Gopi et al. 2020: each client's weights are scaled to a
+        length of 1, and a value is kept only if its noisy total passes a threshold.
+
+        Args:
+            cells: The clients' entries, each with a `client`, a `column`, a `value` and a `weight`.
+            clients: Those of all the samples, end to end.
+            samples: How many samples those are.
+            chance: How likely a value that only one client has may be to pass. That counts towards delta.
+
+        Returns:
+            For each column in which any passed, their noisy totals by value.
+        """
+        weights = cells.groupby(["client", "column", "value"])["weight"].sum()
+        lengths = np.sqrt(np.square(weights).groupby("client").sum())
+        scaled = weights.mul(
+            pd.Series(clients).value_counts().reindex(lengths.index) / lengths, level="client"
+        )
+        totals = scaled.groupby(["column", "value"]).sum()
+        deviation = self._noise * math.sqrt(samples)
+        totals += self._rng.normal(0, deviation, len(totals))
+        passed = totals[totals > samples - deviation * ndtri(chance)]
+        return {column: own.droplevel("column") for column, own in passed.groupby("column")}
+
+
+def on_log_grid(cells: pd.DataFrame) -> pd.DataFrame:
+    """Split each `value` between the two nearest powers of 4, with a `weight` that keeps the mean."""
+    sizes = cells["value"].abs()
+    below = _GRID_RATIO ** np.floor(np.log(sizes.where(sizes > 0, 1)) / math.log(_GRID_RATIO))
+    share = ((sizes / below - 1) / (_GRID_RATIO - 1)).clip(0, 1)
+    below *= np.sign(cells["value"])
+    return pd.concat(
+        [cells.assign(value=below, weight=1 - share), cells.assign(value=_GRID_RATIO * below, weight=share)]
+    )

@@ -84,11 +84,11 @@ class ActorPool(Generic[_T]):
             return [method(one, share, *common) for one, share in zip(self._local, shares, strict=True)]
         return self._relay(method, shares, common, _concatenate)
 
-    def scatter_sum(self, method: Callable[..., Any], shares: Sequence[Any]) -> Any:
+    def scatter_sum(self, method: Callable[..., Any], shares: Sequence[Any], *common: Any) -> Any:
         """Sum what `scatter` would return, in a fixed tree, so that few results travel to the driver."""
         if not self._actors:
-            return sum(self.scatter(method, shares))
-        return self._relay(method, shares, (), sum)
+            return sum(self.scatter(method, shares, *common))
+        return self._relay(method, shares, common, sum)
 
     def broadcast(
         self, method: Callable[Concatenate[_T, _P], _R], *args: _P.args, **kwargs: _P.kwargs

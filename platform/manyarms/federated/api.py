@@ -18,6 +18,7 @@ from torch import Tensor, jit, nn
 from manyarms.core.checkpoint import Checkpoint
 from manyarms.core.folder import RunFolder
 from manyarms.core.job import Result
+from manyarms.core.paths import user_path
 from manyarms.core.run import checked_checkpoint
 from manyarms.core.source import Source
 from manyarms.distributed.local import run_to_end
@@ -113,7 +114,7 @@ def federate(
             job = FedExJob(source.settings(FedExSettings).with_objects(objects))
         code = {key: each for key, each in objects.items() if not key.endswith("factory")}
         job.fingerprint += hashlib.sha256(_describe([model, *code.values()]).encode()).hexdigest()
-        folder, result = _run(job, None if out is None else Path(out), address, progress)
+        folder, result = _run(job, None if out is None else user_path(out), address, progress)
     # The file is mapped copy-on-write, so the result takes no memory and shares none with the caller's model.
     saved = safetensors.torch.load_file(folder.path / "model.safetensors")
     for name, tensor in stored_tensors(trained).items():

@@ -31,7 +31,7 @@ _WORKING_COPIES = 4  # as received in float64 and in float32, and in training
 
 
 class ClientPool:
-    """Runs a round in two phases, because the norm guard needs every norm before anything is averaged.
+    """Deals the clients to the workers, and gathers what they report.
 
     Attributes:
         states: What the clients keep between rounds. The server holds it, so any worker can play any client.
@@ -39,20 +39,18 @@ class ClientPool:
 
     def __init__(self, settings: FedExSettings, federation: Federation, local: LoopedTrainer) -> None:
         self.states: States = {}
-        self._held_out = list(federation.roster.held_out_rows)
-        self._planner = Planner(settings, federation.roster.training_rows)
+        self.planner = Planner(settings, federation.roster.training_rows)
+        self._roster = federation.roster
         self._has_deadline = settings.availability.deadline is not None
-        self._shares: list[np.ndarray] = []
+        self._averages_by_rows = settings.aggregate == "mean" and settings.privacy is None
         is_single = all(each.dtype == torch.float32 for each in local.weights.received)
-        self._sent = partial(
-            np.asarray, dtype=np.float32 if is_single else np.float64
-        )  # it halves the traffic
+        self._sent = partial(np.asarray, dtype=np.float32 if is_single else np.float64)
         objects = {key: each for key, each in settings.code.objects.items() if key != "data.factory"}
         if settings.workers and "model.factory" in objects:  # send it without the weights that Ray shares
-            frozen = local.frozen.tensors
-            bare = copy_of(
-                local.model, lambda name, t: torch.empty(0, dtype=t.dtype) if name in frozen else None
-            )
+            stand_ins = {
+                name: torch.empty(0, dtype=each.dtype) for name, each in local.frozen.tensors.items()
+            }
+            bare = copy_of(local.model, lambda name, _: stand_ins.get(name))
             objects["model.factory"] = lambda: bare
         model = None if settings.workers else local.model
         build = partial(ClientWorker, settings.with_objects(objects), federation, model, local.frozen)
@@ -63,19 +61,12 @@ class ClientPool:
 
         Under a deadline the workers draw at once, since who is late depends on the draws.
         """
-        size = self._pool.size
-        if len(sampler.clients) < _CLIENTS_PER_WORKER_TO_DRAW * size:
-            return self.assign(sampler.clients, sampler.draw())
+        if len(sampler.clients) < _CLIENTS_PER_WORKER_TO_DRAW * self._pool.size:
+            return Assignments(sampler.clients, sampler.draw())
         if not self._has_deadline:
-            return self._planner.undrawn(sampler)
-        shares = [sampler[places] for places in np.array_split(np.arange(len(sampler.clients)), size)]
-        return Assignments(
-            np.concatenate([each.table for each in self._pool.scatter(ClientWorker.draw, shares)])
-        )
-
-    def assign(self, clients: np.ndarray, arms: np.ndarray) -> Assignments:
-        """Assign arms that are chosen already."""
-        return self._planner.assign(clients, arms)
+            return Assignments(sampler.clients, sampler)
+        shares = [sampler[each] for each in np.array_split(np.arange(len(sampler.clients)), self._pool.size)]
+        return Assignments(sampler.clients, np.concatenate(self._pool.scatter(ClientWorker.draw, shares)))
 
     def train(
         self,
@@ -84,38 +75,45 @@ class ClientPool:
         round_index: int,
         stream: Stream = Stream.TRAINING,
     ) -> tuple[np.ndarray, Reports]:
-        """Train the clients, and return their arms and reports in the order of the assignments.
+        """Train the clients, and return their arms and reports. Only real training changes their states.
 
-        Only real training changes a client's state, and only if it did not diverge.
+        The mean by training rows comes back with the reports. So a round needs a second exchange only if
+        it combines the updates in another way, as when the norm guard has dropped one.
         """
-        self._shares = self._balance(assignments)
-        shares = [(each := assignments[share], self._states_of(each.clients)) for share in self._shares]
-        answers = self._pool.scatter(ClientWorker.train, shares, self._sent(weights), round_index, stream)
-        figures = np.concatenate([rows for rows, _ in answers])[np.concatenate(self._shares).argsort()]
-        factors = assignments.arms.shape[1]
-        reports = Reports(*figures[:, factors:].T)
+        rows = self._roster.training_rows[assignments.clients]
+        self._expected = rows / (rows.sum() or 1) * self._averages_by_rows
+        self._places = self._balance(assignments)
+        shares = [
+            (each := assignments[places], self._states_of(each.clients), self._expected[places])
+            for places in self._places
+        ]
+        self._trained = self._pool.scatter_sum(
+            ClientWorker.train, shares, self._sent(weights), round_index, stream
+        )
         if stream is Stream.TRAINING:
-            diverged = set(map(str, assignments.clients[reports.diverged]))
-            self.states |= {
-                key: state for _, new in answers for key, state in new.items() if key not in diverged
-            }
-        return figures[:, :factors].astype(np.int64), reports
+            self.states |= self._trained.states
+        figures = self._trained.figures[np.concatenate(self._places).argsort()]
+        reports, arms = np.hsplit(figures, [len(Reports._fields)])
+        return arms.astype(np.int64), Reports(*reports.T)
 
-    def weighted_sum(self, shares: np.ndarray) -> np.ndarray:
-        """Add up the last updates, each times its share. Each worker adds up its own."""
-        total = self._pool.scatter_sum(ClientWorker.weighted_sum, [shares[share] for share in self._shares])
+    def weighted_sum(self, coefficients: np.ndarray) -> np.ndarray:
+        """Add up the last updates, each times its coefficient. Each worker adds up its own."""
+        total = self._trained.weighted_sum
+        if not np.array_equal(coefficients, self._expected):
+            total = self._pool.scatter_sum(
+                ClientWorker.weighted_sum, [coefficients[each] for each in self._places]
+            )
         return np.asarray(total, np.float64)
 
     def updates(self, accepted: np.ndarray) -> np.ndarray:
         """Fetch the last updates that are in the mask, as (clients, weights), in no set order."""
-        answers = self._pool.scatter(ClientWorker.updates, [accepted[share] for share in self._shares])
+        answers = self._pool.scatter(ClientWorker.updates, [accepted[each] for each in self._places])
         return np.stack([update for answer in answers for update in answer])
 
     def validate(self, weights: np.ndarray, clients: np.ndarray) -> np.ndarray:
         """Measure each client's validation loss with these weights. It is NaN without such rows."""
-        return np.concatenate(
-            self._pool.scatter(ClientWorker.validate, self._dealt(clients), self._sent(weights))
-        )
+        answers = self._pool.scatter(ClientWorker.validate, self._dealt(clients), self._sent(weights))
+        return np.concatenate(answers)
 
     def test(self, weights: np.ndarray, clients: np.ndarray) -> list[Score]:
         """Measure each client on its own test rows."""
@@ -152,16 +150,16 @@ class ClientPool:
         self._pool.close()
 
     def _states_of(self, clients: np.ndarray) -> States:
-        return (
-            {key: self.states[key] for key in map(str, clients) if key in self.states} if self.states else {}
-        )
+        keys = map(str, clients) if self.states else ()
+        return {key: self.states[key] for key in keys if key in self.states}
 
     def _dealt(self, clients: np.ndarray) -> list[tuple[np.ndarray, States]]:
         return [(share, self._states_of(share)) for share in np.array_split(clients, self._pool.size)]
 
     def _totals(self, answers: list[dict[str, Score]]) -> dict[str, Score]:
         return {
-            name: reduce(Score.plus, (each.get(name, Score()) for each in answers)) for name in self._held_out
+            name: reduce(Score.plus, (each.get(name, Score()) for each in answers))
+            for name in self._roster.held_out_rows
         }
 
     def _balance(self, assignments: Assignments) -> list[np.ndarray]:
@@ -169,13 +167,14 @@ class ClientPool:
 
         Loads are in steps, never in time, so runs repeat.
         """
-        order = np.argsort(-assignments.steps, kind="stable")
+        steps = self.planner.lengths(assignments)[0] + _VALIDATION_STEPS
+        order = np.argsort(-steps, kind="stable")
         shares: list[list[int]] = [[] for _ in range(self._pool.size)]
         loads = [(0, worker) for worker in range(self._pool.size)]
-        for place, steps in zip(order.tolist(), assignments.steps[order].tolist(), strict=True):
+        for place, cost in zip(order.tolist(), steps[order].tolist(), strict=True):
             load, worker = loads[0]
             shares[worker].append(place)
-            heapq.heapreplace(loads, (load + steps + _VALIDATION_STEPS, worker))
+            heapq.heapreplace(loads, (load + cost, worker))
         return [np.array(share, np.int64) for share in shares]
 
 

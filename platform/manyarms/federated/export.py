@@ -15,7 +15,7 @@ from manyarms.core.files import as_write_error, atomic_write
 from manyarms.core.source import Source
 from manyarms.core.text import read_bytes
 from manyarms.errors import WriteError
-from manyarms.federated.data.columns import Ragged
+from manyarms.federated.data.encoding import InputColumn, input_columns
 from manyarms.federated.data.federation import Dimensions
 from manyarms.federated.settings import FedExSettings
 from manyarms.federated.training.inputs import ModelInputs
@@ -77,7 +77,7 @@ def traceable_model(run_folder: Path) -> Traceable:
     stored = run_folder / "encoding.json"
     encoding = json.loads(read_bytes(stored)) if stored.exists() else {}
     if "features" in encoding:
-        columns = _columns(encoding["features"])
+        columns = input_columns(encoding["features"])
         is_binary = label_kind(load_loss(settings)) == "binary"
         outputs = 1 if is_binary or "target" in encoding else len(encoding["classes"])
         network = _own_model(settings, Dimensions(len(columns), outputs))
@@ -85,13 +85,12 @@ def traceable_model(run_folder: Path) -> Traceable:
         example: tuple[Tensor, ...]
         example = (torch.zeros(2, len(columns)),)
         takes_sequences = False
-        metadata = {"features": list(columns), "classes": encoding.get("classes")}
+        metadata = {"features": list(map("=".join, columns)), "classes": encoding.get("classes")}
     else:
         settings, federation = load_for_training(settings)
         network = _own_model(settings, federation.dimensions)
         inputs = ModelInputs(network, federation.rows, CPU)
-        longest = federation.rows.x.lengths.argmax() if isinstance(federation.rows.x, Ragged) else -1
-        batch = inputs.load(np.array([0, longest]))[0]
+        batch = inputs.sample()[0]
         module = _OnPositionalInputs(network, inputs, list(batch))
         example = tuple(batch.values())
         takes_sequences = federation.rows.is_ragged or "alphabet" in encoding
@@ -105,17 +104,6 @@ def traceable_model(run_folder: Path) -> Traceable:
 def _own_model(settings: FedExSettings, dimensions: Dimensions) -> nn.Module:
     """Build a copy, since the user's factory may return a module that exists."""
     return copy_of(build_model(settings, dimensions), lambda *_: None)
-
-
-def _columns(recipe: list[dict[str, Any]]) -> dict[str, tuple[float, float, float]]:
-    """Return each input's stand-in for a missing value, its mean and its scale, by name."""
-    columns: dict[str, tuple[float, float, float]] = {}
-    for step in recipe:
-        if "categories" in step:
-            columns |= {f"{step['column']}={name}": (0.0, 0.0, 1.0) for name in step["categories"]}
-        else:
-            columns[step["column"]] = (step["missing"], step["mean"], step["scale"])
-    return columns
 
 
 def _predict(network: nn.Module, call: Callable[[nn.Module], Any]) -> Any:
@@ -141,17 +129,18 @@ class _OnRawFeatures(nn.Module):
     missing: Tensor
     mean: Tensor
     scale: Tensor
+    limit: Tensor
 
     def __init__(
-        self, network: nn.Module, columns: list[tuple[float, float, float]], target: dict[str, float] | None
+        self, network: nn.Module, columns: list[InputColumn], target: dict[str, float] | None
     ) -> None:
         super().__init__()
         self.network = network
         self.target = target
-        for name, values in zip(("missing", "mean", "scale"), torch.tensor(columns).T, strict=True):
+        for name, values in zip(InputColumn._fields, torch.tensor(columns).T, strict=True):
             self.register_buffer(name, values.clone())
 
     def forward(self, features: Tensor) -> Tensor:
         standardized = (torch.where(features.isnan(), self.missing, features) - self.mean) / self.scale
-        output = _predict(self.network, lambda member: member(standardized))
+        output = _predict(self.network, lambda member: member(standardized.clamp(-self.limit, self.limit)))
         return output if self.target is None else output * self.target["scale"] + self.target["mean"]

@@ -80,8 +80,8 @@ class Hyperparameters(Block):
         """Whether a step is the rate times the gradient, and nothing else."""
         return self.optimizer == "sgd" and not (self.momentum or self.weight_decay or self.mu or self.clip)
 
-    def local_steps(self, rows: int) -> int:
-        """Count the gradient steps of a client with so many training rows."""
+    def local_steps(self, rows: Any) -> Any:
+        """Count the gradient steps of a client with so many training rows, or of an array of them."""
         if self.steps is not None and self.batch_or_epoch == "batch":
             return self.steps
         return (self.steps or self.epochs or 1) * -(-rows // self.batch_size)
@@ -206,6 +206,11 @@ def varied_names(space: SearchSpace) -> set[str]:
                 if rival or owners.setdefault(slot, factor.name) != factor.name:
                     raise SettingError(key, f"{rival or owners[slot]} sets the same thing; keep one of them.")
     return set(owners)
+
+
+def sets_length(choice: Mapping[str, Any]) -> bool:
+    """Tell whether a space's choice affects how long a client trains."""
+    return any(_slot(name) in ("epochs", "batch_or_epoch", "batch_size") for name in choice)
 
 
 def _slot(name: str) -> str:

@@ -1,9 +1,9 @@
 """The federated job: its data and actors, its evaluations, and its result. `rounds.py` runs each round."""
 
 import math
-import warnings
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,8 +17,9 @@ from manyarms.federated.evaluation import Evaluations, ScoreReader
 from manyarms.federated.export import traceable_model, write_adapter, write_model, write_personal
 from manyarms.federated.hyperparameters import varied_names
 from manyarms.federated.policy import PolicyActor, initial_policy
+from manyarms.federated.privacy import Budget, PrivateAutoRounds, PrivateFedExRounds
 from manyarms.federated.report import REPORTER
-from manyarms.federated.rounds import AutoRounds, FedExRounds, privacy_cost
+from manyarms.federated.rounds import AutoRounds, FedExRounds
 from manyarms.federated.search import EVERY_ROUND, complete_trial
 from manyarms.federated.settings import FedExSettings
 from manyarms.federated.training.looped import LoopedTrainer
@@ -27,7 +28,7 @@ from manyarms.federated.training.models import count_built_in_weights, load_for_
 from manyarms.federated.training.weights import stored_tensors
 from manyarms.tables.labelled import digest
 from manyarms_models.exporting import Traceable
-from manyarms_models.federated import PFedExPolicy, SearchSpace, restore_policy
+from manyarms_models.federated import PFedExPolicy, SearchSpace
 from manyarms_models.seeding import CPU
 from manyarms_models.state import State, Stateful
 
@@ -36,8 +37,8 @@ _PRIVATE_COHORT = (400, 2000)  # a fifth of the clients, within these bounds, be
 _CLIENTS_EVALUATED_PER_CLIENT_TRAINED = 10
 _MAX_CLIENTS_IN_SPREAD = 10_000
 _COUNTS = ("updates", "diverged", "dropped", "drop_outs", "stragglers")
-_COVERED_KEYS = {"tuner", "rounds", "stopped_early", "clients", "privacy", "best_config", "usual_config"}
-_COVERED_KEYS |= {"optimizer", "lr", "initial_lr", "range_test", "roll_backs", "restarts", "entropy", "mle"}
+_ROUNDS = {"fedex": FedExRounds, "auto": AutoRounds}
+_PRIVATE_ROUNDS = {"fedex": PrivateFedExRounds, "auto": PrivateAutoRounds}
 
 
 class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
@@ -70,32 +71,25 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         self._federation = federation
         self._every = settings.evaluation.every or 1
         self._check_roster()
-        if settings.model.kind is not None and not settings.workers:
-            self._require_room(
-                [Capacity.here()], count_built_in_weights(settings.model, federation.dimensions)
-            )
+        if settings.model.kind is not None and not settings.workers:  # before the model takes the memory
+            weights = count_built_in_weights(settings.model, federation.dimensions)
+            self._require_room([Capacity.here()], weights)
         self._local = local = LoopedTrainer(settings, federation, CPU)
         try:
-            shard = federation.split.shard(int(federation.split.roster.seen[0]))
-            self._has_accuracy = not math.isnan(local.score([shard.training[:2]], detailed=True)[0].correct)
+            (score,) = local.score([federation.split.pooled.training[:2]], detailed=True)
+            self._has_accuracy = not math.isnan(score.correct)
         finally:
             local.restore()
         if not settings.workers:
             self._require_room([Capacity.here()], local.weights.size)
         self._check_dropout()
-        if settings.privacy is not None:
-            privacy_cost(settings, clients := len(federation.roster.seen))
-            if settings.privacy.delta >= 1 / clients:
-                problem = f"A privacy.delta of 1 / {clients:,} or more allows a whole client to be exposed."
-                warnings.warn(
-                    f"{problem} Use one well under that, such as {0.01 / clients:.0e}.", stacklevel=1
-                )
+        self._budget = Budget(settings, federation) if settings.privacy else None
+        self._encodes_privately = settings.privacy is not None and "features" in federation.encoding
         self._initial_policy = initial_policy(settings, federation.roster.clients)
         self._reader = ScoreReader(settings, federation, local.objective.is_default)
         layout = [(name, tuple(tensor.shape)) for name, tensor in stored_tensors(local.model).items()]
-        self.fingerprint = (
-            f"{federation.fingerprint} {layout}{local.frozen.checksum if local.frozen.tensors else ''}"
-        )
+        frozen = local.frozen.checksum if local.frozen.tensors else ""
+        self.fingerprint = f"{federation.fingerprint} {layout}{frozen}"
         if settings.fedex.start_from is not None:
             self.fingerprint += digest(np.frombuffer(read_bytes(settings.fedex.start_from), np.uint8))
         self.total = settings.rounds
@@ -124,27 +118,24 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         if metric.endswith("accuracy") and not self._has_accuracy:
             raise SettingError("tune.metric", f"rank by a loss: there is no accuracy, as {self._no_accuracy}")
         if self.settings.privacy is not None:
-            problem = (
-                "a search compares exact losses, and each trial spends the budget again. Give single values."
-            )
-            raise SettingError("privacy", problem)
+            problem = "a search compares exact losses, and each trial spends the budget again."
+            raise SettingError("privacy", f"{problem} Give single values.")
 
     def start(self, state: State | None) -> None:
+        if self._encodes_privately:
+            self._encode_privately(state and state["encoding"])
         settings, local = self.settings, self._local
         self._actors.callback(local.restore)
         self._pool = ClientPool(settings, self._federation, local)
         self._actors.callback(self._pool.close)
-        self._policy = PolicyActor(
-            state["policy"] if state else self._initial_policy, remote=settings.workers > 0
-        )
+        policy = state["policy"] if state else self._initial_policy
+        self._policy = PolicyActor(policy, remote=settings.workers > 0)
         self._actors.callback(self._policy.close)
         if settings.workers:
             self._require_room(self._pool.capacities(), local.weights.size)
-        kind = AutoRounds if settings.tuner == "auto" else FedExRounds
-        roster = self._federation.roster
-        self._rounds = kind(
-            settings, roster, local.initial, local.weights.trainable, self._pool, self._policy
-        )
+        kind = (_PRIVATE_ROUNDS if self._budget else _ROUNDS)[settings.tuner]
+        aggregator = self._budget and self._budget.aggregator
+        self._rounds = kind(settings, self._federation.roster, local, self._pool, self._policy, aggregator)
         self.done = 0
         self._evaluations = Evaluations(settings)
         self._latest: Metrics = dict.fromkeys(EVERY_ROUND)
@@ -158,6 +149,8 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         self.done += 1
         self._counts = {name: self._counts[name] + metrics[name] for name in _COUNTS}
         self._latest |= {name: metrics[name] for name in EVERY_ROUND if name in metrics}
+        if self.done == 1:
+            self._latest["initial_loss"] = metrics.get("global_loss")
         if self.done % self._every == 0 or self.done == self.total:
             metrics |= self.evaluate()
         if self.finished:
@@ -169,17 +162,17 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         weights = self._rounds.weights
         metrics = self._reader.metrics(self._pool.score(weights))
         if self.settings.evaluation.finetune:
-            scores, diverged = self._pool.fine_tune(
-                weights, self._rounds.fine_tuning_assignments(), self.done
-            )
+            likeliest = self._rounds.fine_tuning_assignments()
+            scores, diverged = self._pool.fine_tune(weights, likeliest, self.done)
             metrics |= self._reader.metrics(scores, prefix="finetuned_") | {"finetuned_diverged": diverged}
         return self._evaluations.record(self.done, self._counts["updates"], metrics, weights)
 
     def get_state(self) -> State:
-        return super().get_state() | {"policy": self._policy.state}
+        noisy = {"encoding": self._federation.encoding} if self._encodes_privately else {}
+        return super().get_state() | {"policy": self._policy.state} | noisy
 
     def result(self) -> Result:
-        policy = restore_policy(self._policy.state)
+        policy = self._policy.current
         federation = self._federation
         roster = federation.roster
         result = {
@@ -208,11 +201,8 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
             result["client_configs"] = {federation.names[client]: configs[client] for client in roster.seen}
         if "finetuned_test_rmse" in result:
             result["client_mean_rmse"] = federation.client_mean_rmse()
-        if "privacy" in result:
-            covered = [name for name in self.artifacts() if name.startswith(("model", "policy", "adapter"))]
-            result["privacy"] |= {"covered": covered, "not_covered": sorted(result.keys() - _COVERED_KEYS)}
-            public = ["the number of clients", "the numbers of features, classes and tokens"]
-            result["privacy"]["public"] = [*public, "encoding.json"] if federation.encoding else public
+        if self._budget is not None:
+            result["privacy"] = self._budget.result(result, list(self.artifacts()), federation.encoding)
         return result | {"timing": {"hosts": self._pool.hosts()}}
 
     def artifacts(self) -> dict[str, Any]:
@@ -223,9 +213,8 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         if hasattr(local.model, "peft_config"):
             artifacts["adapter"] = partial(write_adapter, local, weights)
         if local.personal.size:
-            states = {
-                self._federation.names[int(client)]: state for client, state in self._pool.states.items()
-            }
+            names = self._federation.names
+            states = {names[int(client)]: state for client, state in self._pool.states.items()}
             artifacts["personal.safetensors"] = partial(write_personal, local, states)
         if self._federation.encoding:
             artifacts["encoding.json"] = self._federation.encoding
@@ -242,6 +231,17 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
     def _no_accuracy(self) -> str:
         is_regression = self._local.objective.is_default and not self._federation.rows.classifies
         return "the task is a regression." if is_regression else NO_ACCURACY
+
+    def _encode_privately(self, stored: dict[str, Any] | None) -> None:
+        """Replace the table's exact encoding, which served only for the checks, and the model built on it."""
+        assert self._budget is not None
+        if stored == self._federation.encoding:  # as after a lost worker
+            return
+        refit = self._budget.encoding if stored is None else lambda *_: stored
+        self._federation = federation = load_for_training(self.settings, refit)[1]
+        self._local = LoopedTrainer(self.settings, federation, CPU)
+        self._reader = ScoreReader(self.settings, federation, self._local.objective.is_default)
+        self.description = federation.description
 
     def _client_spread(self) -> Metrics:
         roster = self._federation.roster
@@ -268,9 +268,7 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         roster, cohort = self._federation.roster, self.settings.clients_per_round or 1
         rows = int(roster.training_rows[roster.seen].mean())
         factors = SearchSpace(self.settings.search_space).factors
-        configs = (
-            self.settings.client_defaults.varied(choice) for each in factors for choice in each.choices
-        )
+        configs = map(self.settings.client_defaults.varied, chain(*(each.choices for each in factors)))
         visits = max(config.local_steps(rows) * min(rows, config.batch_size) for config in configs)
         require_room(workers, cohort, weights, visits * cohort)
 
@@ -278,7 +276,7 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         varied = "dropout" in varied_names(SearchSpace(self.settings.search_space))
         if (varied or self.settings.train.dropout) and not self._local.dropout:
             raise SettingError(
-                ("space" if self.settings.arms is None else "arms") if varied else "train.dropout",
+                self.settings.space_key if varied else "train.dropout",
                 "dropout would do nothing, as the model has no nn.Dropout, attention or multi-layer RNN.",
             )
 

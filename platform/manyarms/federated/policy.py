@@ -1,6 +1,5 @@
 """The FedEx policy of a run: how it begins, and the actor that holds it."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from manyarms.federated.settings import FedExSettings
 from manyarms.interop.federatedscope import import_federatedscope
 from manyarms_models.federated import AutoFedPolicy, FedExPolicy, PFedExPolicy, restore_policy
 from manyarms_models.federated.aggregation import Reports
-from manyarms_models.federated.fedex import ArmSampler
+from manyarms_models.federated.pfedex import state_after_update
 from manyarms_models.settings import settings_of
 from manyarms_models.state import State
 
@@ -52,27 +51,30 @@ class PolicyActor:
 
     Attributes:
         state: The policy's state after the last round that it learnt. A lost actor is built again from it.
+        current: A copy in that state, from which the server draws without a call to the actor.
     """
 
     def __init__(self, state: State, *, remote: bool) -> None:
         self.state = state
-        # It computes next to nothing, so it takes no CPU away from the clients.
-        self._actor = ActorPool(
-            partial(_restored, state), 1, {"num_cpus": 0} if remote else None, "FedExPolicy"
-        )
-
-    def sampler(self, clients: np.ndarray) -> ArmSampler:
-        """Fetch this round's probabilities for these clients."""
-        return self._actor.broadcast(ArmSampler.of, clients)[0]
+        self.current = restore_policy(state)
+        # It computes next to nothing, and imports no module that needs torch.
+        options = {"num_cpus": 0} if remote else None
+        self._actor = ActorPool(lambda _: restore_policy(state), 1, options, "FedExPolicy")
 
     def learn(self, clients: np.ndarray, arms: np.ndarray, reports: Reports) -> Metrics:
         """Update the policy, and return its entropy and probabilities."""
-        metrics, self.state = self._actor.broadcast(_learn, clients, arms, reports)[0]
-        return metrics
+        (self.state,) = self._actor.broadcast(state_after_update, clients, arms, reports)
+        policy = self.current
+        policy.set_state(self.state)
+        probabilities = {
+            factor.name: dict(zip(factor.labels, theta.tolist(), strict=True))
+            for factor, theta in zip(policy.space.factors, policy.mean_theta, strict=True)
+        }
+        return {"entropy": policy.entropy, "mle": policy.mle, "probabilities": probabilities}
 
     def likeliest(self, seen: np.ndarray, unseen: int) -> np.ndarray:
         """Return the likeliest arms of each client that trains, then the likeliest overall for the unseen."""
-        policy = restore_policy(self.state)
+        policy = self.current
         arms = np.tile([theta.argmax() for theta in policy.mean_theta], (len(seen) + unseen, 1))
         if isinstance(policy, PFedExPolicy):
             arms[: len(seen)] = np.column_stack([theta[seen].argmax(axis=1) for theta in policy.theta])
@@ -80,22 +82,3 @@ class PolicyActor:
 
     def close(self) -> None:
         self._actor.close()
-
-
-def _restored(state: State, _index: int) -> FedExPolicy | PFedExPolicy:
-    return restore_policy(state)
-
-
-def _learn(
-    policy: FedExPolicy | PFedExPolicy, clients: np.ndarray, arms: np.ndarray, reports: Reports
-) -> tuple[Metrics, State]:
-    feedback = (arms, reports.before, reports.after, reports.validation_rows)
-    if isinstance(policy, PFedExPolicy):
-        policy.update(*feedback, clients=clients)
-    else:
-        policy.update(*feedback)
-    probabilities = {
-        factor.name: dict(zip(factor.labels, theta.tolist(), strict=True))
-        for factor, theta in zip(policy.space.factors, policy.mean_theta, strict=True)
-    }
-    return {"entropy": policy.entropy, "mle": policy.mle, "probabilities": probabilities}, policy.get_state()

@@ -15,12 +15,17 @@ _MEASURED = {
     "finetuned_unseen": "Unseen, fine-tuned",
 }
 _CONFIGS_SHOWN = 3
+_DIVERGED = 100  # times the initial model's loss
+_ADVICE = "Lower lr or server.lr, and keep the norm guard on."
 
 
 def answer(result: Result) -> str:
     """Give the one final figure: that of `model.safetensors` on the test rows."""
-    if not _is_finite(result["test_loss"]):
-        return "The model diverged. Lower lr or server.lr, and keep the norm guard on."
+    if _is_untrained(result):
+        return "The model is untrained, because no client's update could be used. Check lr and availability."
+    initial = result.get("initial_loss") or 0
+    if not _is_finite(result["test_loss"]) or 0 < _DIVERGED * initial < result["test_loss"]:
+        return f"The model diverged. {_ADVICE}"
     if (accuracy := result["test_accuracy"]) is not None:
         figure = f"accuracy of {accuracy:.1%}"
     elif "test_rmse" in result:
@@ -56,9 +61,14 @@ def _is_finite(value: float | None) -> bool:
     return value is not None and value < float("inf")
 
 
+def _is_untrained(result: Result) -> bool:
+    unused = result["dropped_updates"] + result["diverged_updates"] + result.get("range_test_updates", 0)
+    return unused == result["updates"]
+
+
 def _quality(metrics: Metrics, name: str) -> str:
     if not _is_finite(loss := metrics[f"{name}_loss"]):
-        return "not finite: the model diverged. Lower lr or server.lr, and keep the norm guard on."
+        return f"not finite: the model diverged. {_ADVICE}"
     own = f", metric {value:.4g}" if (value := metrics.get(f"{name}_metric")) is not None else ""
     if (accuracy := metrics.get(f"{name}_accuracy")) is not None:
         perplexity = f", perplexity {value:.4g}" if (value := metrics.get(f"{name}_perplexity")) else ""
@@ -119,11 +129,10 @@ def _policy(result: Result) -> dict[str, str]:
 
 
 def _clients(result: Result) -> dict[str, str]:
-    left_out = result["dropped_updates"] + result["diverged_updates"] + result.get("range_test_updates", 0)
     lines = {
         "Client updates": f"{result['updates']:,}, of which {result['dropped_updates']:,} dropped by the "
         f"norm guard and {result['diverged_updates']:,} not finite"
-        + (". None was averaged, so the model is untrained." if left_out == result["updates"] else "")
+        + (". None was averaged, so the model is untrained." if _is_untrained(result) else "")
     }
     if result["drop_outs"] or result["stragglers"]:
         lines["No answer"] = (
@@ -175,7 +184,7 @@ def figures(rows: list[Metrics]) -> list[Figure]:
     causes = {"dropped": "over the norm guard", "diverged": "not finite"}
     left_out = columns(causes | {"drop_outs": "dropped out", "stragglers": "missed the deadline"})
     if left_out := {label: counts for label, counts in left_out.items() if any(counts)}:
-        caption = "Clients that answer report to the policy, even if their update is not used."
+        caption = "How many sampled clients' updates were not used in each round, by cause."
         charts.append(Lines("Clients left out of the average", caption, "round", "clients", rounds, left_out))
     return charts
 
@@ -225,9 +234,7 @@ def _evaluations(rows: list[Metrics]) -> list[Figure]:
         }
         if keys:
             series = {label: [row.get(key) for row in rows] for key, label in keys.items()}
-            caption = (
-                "On all clients' held-out rows. Nothing learns from the test rows or the unseen clients."
-            )
+            caption = "Measured on the clients' held-out rows. Nothing is learnt from the test rows."
             x = [row["round"] for row in rows]
             log_scale = measure in ("loss", "perplexity") and _positive(series)
             charts.append(

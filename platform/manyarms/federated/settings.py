@@ -50,12 +50,10 @@ class ModelSettings(Block):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_defaults(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or given.get("factory") is not None:
+    def _default_hidden(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("factory") is not None or given.get("kind") == "linear":
             return given
-        kind = given.get("kind") or "mlp"
-        hidden = {"hidden": [64]} if kind != "linear" and given.get("hidden") is None else {}
-        return given | {"kind": kind} | hidden
+        return given | {"hidden": [64]} if given.get("hidden") is None else given
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:
@@ -236,11 +234,9 @@ class FedExSettings(JobSettings):
             return ["sgd"]
         # On scaled features, a perceptron ends about a point better with SGD, which also trains it faster.
         is_scaled = self.data.builtin or (self.data.table and self.data.standardize is not False)
-        candidates = _AUTO_OPTIMIZERS[::-1] if is_scaled and self.model.kind else _AUTO_OPTIMIZERS
-        given = set(self.train.model_dump(exclude_defaults=True)) | varied_names(
-            SearchSpace(self.search_space)
-        )
-        special = given & set.union(*OPTIONS_OF.values())
+        candidates = _AUTO_OPTIMIZERS[::-1] if is_scaled and not self.model.factory else _AUTO_OPTIMIZERS
+        changed = self.train.model_dump(exclude_defaults=True).keys()
+        special = (changed | varied_names(SearchSpace(self.search_space))) & set.union(*OPTIONS_OF.values())
         fitting = [name for name in candidates if special <= OPTIONS_OF[name]] or ["sgd"]
         return fitting[:1] if fitting[0] == "sgd" else fitting
 
@@ -248,6 +244,11 @@ class FedExSettings(JobSettings):
     def search_space(self) -> dict[str, Any]:
         """What the policy chooses among: `space`, or the arms that the seed draws from their ranges."""
         return self.space if self.arms is None else self.arms.sample(self.seed)
+
+    @property
+    def space_key(self) -> str:
+        """The setting that gave the space, to name in errors."""
+        return "space" if self.arms is None else "arms"
 
     @property
     def client_defaults(self) -> TrainSettings:
@@ -278,31 +279,12 @@ class FedExSettings(JobSettings):
         names_optimizer = isinstance(given.get("train"), dict) and "optimizer" in given["train"]
         return given | {"tuner": "fedex" if names_optimizer or is_tuned_by_hand(given) else "auto"}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _a_play_takes_an_lstm(cls, given: Any) -> Any:
-        data = given.get("data")
-        model = {} if given.get("model") is None else given["model"]
-        if (
-            isinstance(data, dict)
-            and data.get("play")
-            and isinstance(model, dict)
-            and not model.get("factory")
-        ):
-            return given | {"model": {"kind": "lstm"} | model}
-        return given
-
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.perturb is not None:
             raise SettingError("perturb", NO_RANGES)
-        tabular = self.data.builtin or self.data.table
-        if (self.model.kind == "lstm" and tabular) or (
-            self.model.kind in ("linear", "mlp") and self.data.play
-        ):
-            raise SettingError(
-                "model.kind", "lstm goes with a play or other sequences, and linear and mlp with tables."
-            )
+        if self.model.kind == "lstm" and (self.data.builtin or self.data.table):
+            raise SettingError("model.kind", "lstm goes with a play or other sequences. Use linear or mlp.")
         if self.arms is not None and self.space != _NO_SPACE:
             raise SettingError("arms", "its ranges make the space; remove one of the two.")
         space = SearchSpace(self.search_space)
@@ -315,10 +297,7 @@ class FedExSettings(JobSettings):
 
     def _refuse_what_privacy_cannot_cover(self, space: SearchSpace) -> None:
         leaks = {
-            "space" if self.arms is None else "arms": (
-                max(space.sizes) > 1,
-                "FedEx learns from exact losses",
-            ),
+            self.space_key: (max(space.sizes) > 1, "FedEx learns from exact losses"),
             "aggregate": (self.aggregate != "mean", "the noise is calibrated to the mean"),
             "evaluation.patience": (self.evaluation.patience, "stopping early would reveal the exact losses"),
             "availability.deadline": (self.availability.deadline, "who is late depends on the other clients"),
@@ -333,12 +312,12 @@ class FedExSettings(JobSettings):
         for block, name in _SET_BY_AUTO:
             if name in getattr(self, block).model_fields_set:
                 what = "the clients' learning rate" if block == "train" else "the server's step"
-                raise SettingError(
-                    f"{block}.{name}", f"tuner: auto sets {what}, and would override it. {advice}"
-                )
+                problem = f"tuner: auto sets {what}, and would override it."
+                raise SettingError(f"{block}.{name}", f"{problem} {advice}")
         for name in sorted(varied_names(space) & {"lr", "optimizer"}):
-            key = "space" if self.arms is None else "arms"
-            raise SettingError(key, f"it varies {name}, which tuner: auto would override. {advice}")
+            raise SettingError(
+                self.space_key, f"it varies {name}, which tuner: auto would override. {advice}"
+            )
 
     @field_validator("space", mode="before")
     @classmethod

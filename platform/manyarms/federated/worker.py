@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from manyarms.errors import as_setting_error
 from manyarms.federated.data.federation import Federation, Shard
-from manyarms.federated.hyperparameters import Hyperparameters
+from manyarms.federated.hyperparameters import Hyperparameters, sets_length
 from manyarms.federated.settings import FedExSettings
 from manyarms.federated.streams import Stream
 from manyarms.federated.training.fastest import fastest_trainer
@@ -26,41 +27,28 @@ from manyarms_models.federated import SearchSpace
 from manyarms_models.federated.aggregation import Reports
 from manyarms_models.federated.fedex import ArmSampler
 
-_CACHED_CONFIGS = 4096
+_CACHED_CONFIGS = 2**14
+
+States = dict[str, ClientState]
+"""The state of those clients that have one, by their number as text."""
 
 
 @dataclass(frozen=True)
 class Assignments:
-    """A row for each client, so that the server does no work for each. One array is cheap to send."""
+    """Which clients are to train, and with which of the space's choices."""
 
-    table: np.ndarray  # (clients, 3 + factors): the client, its steps, its batch size and its arms
-    sampler: ArmSampler | None = None
-    """If set, the arms are still to be drawn from it. Until then they are the likeliest, as an estimate."""
+    clients: np.ndarray
+    arms: np.ndarray | ArmSampler
+    """As (clients, factors), or the sampler from which the workers are to draw them."""
     overrides: dict[str, Any] = field(default_factory=dict)
     """Hyperparameters that replace every client's."""
     lr_factor: float = 1.0
 
-    @property
-    def clients(self) -> np.ndarray:
-        return self.table[:, 0]
-
-    @property
-    def steps(self) -> np.ndarray:
-        return self.table[:, 1]
-
-    @property
-    def batch_sizes(self) -> np.ndarray:
-        return self.table[:, 2]
-
-    @property
-    def arms(self) -> np.ndarray:
-        return self.table[:, 3:]
-
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self.clients)
 
     def __getitem__(self, chosen: np.ndarray | slice) -> Self:
-        return replace(self, table=self.table[chosen], sampler=self.sampler and self.sampler[chosen])
+        return replace(self, clients=self.clients[chosen], arms=self.arms[chosen])
 
     def using(self, optimizer: str, lr: float) -> Self:
         """Return a copy in which every client trains with this optimiser and rate."""
@@ -75,46 +63,49 @@ class Planner:
         defaults = settings.client_defaults
         self._training_rows = training_rows
         self._config = lru_cache(_CACHED_CONFIGS)(lambda arms: defaults.varied(space.config(arms)))
+        self._sets_length = [any(map(sets_length, factor.choices)) for factor in space.factors]
+        self._sizes = np.where(self._sets_length, space.sizes, 1).tolist()
 
-    def assign(self, clients: np.ndarray, arms: np.ndarray) -> Assignments:
-        """Work out how long each client will train with its arms."""
-        configs = map(self._config, map(tuple, arms.tolist()))
-        lengths = [
-            (config.local_steps(rows), min(config.batch_size, rows))
-            for config, rows in zip(configs, self._training_rows[clients].tolist(), strict=True)
-        ]
-        return Assignments(np.column_stack([clients, np.array(lengths, np.int64).reshape(-1, 2), arms]))
-
-    def undrawn(self, sampler: ArmSampler) -> Assignments:
-        """Leave the draws for later, and estimate every client's steps from the likeliest configuration."""
-        likeliest = tuple(int(np.atleast_2d(theta).mean(axis=0).argmax()) for theta in sampler.theta)
-        config = self._config(likeliest)
-        sizes, size_of_client = np.unique(self._training_rows[sampler.clients], return_inverse=True)
-        plans = [
-            (config.local_steps(rows), min(config.batch_size, rows), *likeliest) for rows in sizes.tolist()
-        ]
-        return Assignments(np.column_stack([sampler.clients, np.array(plans)[size_of_client]]), sampler)
-
-    def drawn(self, assignments: Assignments) -> Assignments:
-        """Draw the arms, if they are still to be drawn."""
-        if assignments.sampler is None:
-            return assignments
-        table = self.assign(assignments.clients, assignments.sampler.draw()).table
-        return replace(assignments, table=table, sampler=None)
+    def lengths(self, assignments: Assignments) -> tuple[np.ndarray, np.ndarray]:
+        """Return each client's number of steps and its batch size. Before the draws, those are estimates."""
+        arms = assignments.arms.likeliest() if isinstance(assignments.arms, ArmSampler) else assignments.arms
+        arms = arms * self._sets_length
+        codes = np.ravel_multi_index(tuple(arms.T), self._sizes)
+        rows = self._training_rows[assignments.clients]
+        steps, batch_sizes = np.empty((2, len(rows)), np.int64)
+        for first in np.unique(codes, return_index=True)[1]:
+            config = self._config(tuple(arms[first].tolist()))
+            alike = codes == codes[first]
+            steps[alike] = config.local_steps(rows[alike])
+            batch_sizes[alike] = rows[alike].clip(max=config.batch_size)
+        return steps, batch_sizes
 
     def hyperparameters(self, assignments: Assignments) -> list[Hyperparameters]:
         """Return each client's hyperparameters."""
-        chosen = list(map(tuple, assignments.arms.tolist()))
-        configs = {arms: self._config(arms) for arms in set(chosen)}
-        for arms, config in configs.items() if assignments.overrides or assignments.lr_factor != 1 else ():
-            configs[arms] = config.model_copy(
-                update={"lr": assignments.lr_factor * config.lr} | assignments.overrides
-            )
+        chosen = list(map(tuple, np.asarray(assignments.arms).tolist()))
+        configs = {}
+        for arms in set(chosen):
+            config = self._config(arms)
+            changes = {"lr": assignments.lr_factor * config.lr} | assignments.overrides
+            configs[arms] = config.model_copy(update=changes)
         return [configs[arms] for arms in chosen]
 
 
-States = dict[str, ClientState]
-"""The state of those clients that have one, by their number as text."""
+@dataclass(frozen=True)
+class Trained:
+    """What some clients made of a model. Adding those of two workers joins them, in order."""
+
+    figures: np.ndarray  # for each client, the fields of `Reports` and then its arms
+    states: States
+    weighted_sum: np.ndarray | float
+
+    def __add__(self, other: "Trained") -> "Trained":
+        figures = np.concatenate([self.figures, other.figures])
+        with np.errstate(all="ignore"):  # a client may have diverged
+            return Trained(figures, self.states | other.states, self.weighted_sum + other.weighted_sum)
+
+    def __radd__(self, _zero: int) -> Self:
+        return self
 
 
 class ClientWorker:
@@ -138,15 +129,12 @@ class ClientWorker:
         with as_setting_error("device"):
             device = resolve_device("cpu" if settings.gpus_per_worker == 0 else settings.device)
         self._trainer: Trainer
-        is_usual = not (
-            settings.model.loss or settings.evaluation.metric or settings.personal or settings.client
-        )
+        is_custom = settings.model.loss or settings.evaluation.metric or settings.personal or settings.client
         is_flat = federation.rows.y.ndim == 1 or not federation.rows.classifies
         if (
             settings.model.kind in ("linear", "mlp")
-            and is_usual
             and is_flat
-            and not federation.rows.originals
+            and not (is_custom or federation.rows.originals)
         ):
             widths = [federation.dimensions.features, *(settings.model.hidden or []), federation.outputs]
             self._trainer = PerceptronTrainer(widths, federation.rows, device)
@@ -155,22 +143,26 @@ class ClientWorker:
             self._trainer = fastest_trainer(looped, federation, device)
         self._updates: list[Tensor] = []
 
-    def draw(self, sampler: ArmSampler) -> Assignments:
-        """Draw the configurations of the sampler's clients."""
-        return self._planner.assign(sampler.clients, sampler.draw())
+    def draw(self, sampler: ArmSampler) -> np.ndarray:
+        """Draw the arms of the sampler's clients."""
+        return sampler.draw()
 
     def train(
-        self, share: tuple[Assignments, States], weights: np.ndarray, round_index: int, stream: Stream
-    ) -> tuple[np.ndarray, States]:
-        """Train each client from `weights`. Their updates stay here until `weighted_sum` or `updates`.
+        self,
+        share: tuple[Assignments, States, np.ndarray],
+        weights: np.ndarray,
+        round_index: int,
+        stream: Stream,
+    ) -> Trained:
+        """Train each client from `weights`, and add up their updates with the coefficients in `share`.
 
-        Returns:
-            A row for each client, with its arms and then the fields of `Reports`; and their new states.
+        The updates stay here, in case the server then wants other coefficients.
         """
-        assignments = self._planner.drawn(share[0])
+        assignments, states, coefficients = share
+        arms = assignments.arms.draw() if isinstance(assignments.arms, ArmSampler) else assignments.arms
         self._trainer.receive(weights)
         self._updates = []
-        batches = self._tasks(assignments, share[1], stream, round_index)
+        batches = self._tasks(replace(assignments, arms=arms), states, stream, round_index)
         results = [result for tasks in batches for result in self._trainer.train(tasks)]
         self._updates = [result.update for result in results]
         unit = self._loss_unit
@@ -180,27 +172,24 @@ class ClientWorker:
         before, after, norm = np.reshape(figures, (-1, 3)).T
         after[~np.isfinite(norm)] = norm[~np.isfinite(norm)] = math.nan
         training_rows, validation_rows, _ = self._federation.roster.counts[assignments.clients].T
-        pairs = zip(assignments.clients.tolist(), results, strict=True)
-        states = {str(client): result.state for client, result in pairs if result.state}
-        return np.column_stack(
-            [assignments.arms, *Reports(before, after, validation_rows, training_rows, norm)]
-        ), states
+        reports = Reports(before, after, validation_rows, training_rows, norm)
+        pairs = zip(assignments.clients.tolist(), results, reports.diverged, strict=True)
+        states = {str(client): each.state for client, each, diverged in pairs if each.state and not diverged}
+        return Trained(np.column_stack([*reports, arms]), states, self.weighted_sum(coefficients))
 
-    def weighted_sum(self, shares: np.ndarray) -> np.ndarray | float:
-        """Add up the last `train`'s updates, each times its share. A share of 0 leaves one out."""
-        updates, self._updates = self._updates, []
-        if not shares.any():
+    def weighted_sum(self, coefficients: np.ndarray) -> np.ndarray | float:
+        """Add up the last `train`'s updates, each times its coefficient. A 0 leaves one out."""
+        if not coefficients.any():
             return 0.0
-        total = torch.zeros_like(updates[0])
-        for update, share in zip(updates, shares.tolist(), strict=True):
-            if share:
-                total.add_(update, alpha=share)
+        total = torch.zeros_like(self._updates[0])
+        for update, coefficient in zip(self._updates, coefficients.tolist(), strict=True):
+            if coefficient:
+                total.add_(update, alpha=coefficient)
         return total.cpu().numpy()
 
     def updates(self, accepted: np.ndarray) -> list[np.ndarray]:
         """Hand over those of the last `train`'s updates that are in the mask."""
-        updates, self._updates = self._updates, []
-        return [update.cpu().numpy() for update, is_kept in zip(updates, accepted, strict=True) if is_kept]
+        return [update.cpu().numpy() for update in compress(self._updates, accepted)]
 
     def validate(self, share: tuple[np.ndarray, States], weights: np.ndarray) -> np.ndarray:
         """Measure each client's validation loss with these weights."""
@@ -209,9 +198,8 @@ class ClientWorker:
 
     def test(self, share: tuple[np.ndarray, States], weights: np.ndarray) -> list[Score]:
         """Measure each client on its own test rows."""
-        return [
-            score._replace(outputs=()) for score in self._client_scores(share, weights, "test", detailed=True)
-        ]
+        scores = self._client_scores(share, weights, "test", detailed=True)
+        return [score._replace(outputs=()) for score in scores]
 
     def score(self, share: slice, weights: np.ndarray, states: States) -> dict[str, Score]:
         """Measure the model on this worker's share of each set of held-out rows."""
@@ -240,16 +228,14 @@ class ClientWorker:
         """
         assignments, states = share
         self._trainer.receive(weights)
+        self._updates = []
         totals: dict[str, Score] = defaultdict(Score)
-        tests = iter(
-            np.where(np.isin(assignments.clients, self._federation.roster.unseen), "unseen", "test").tolist()
-        )
+        is_unseen = iter(np.isin(assignments.clients, self._federation.roster.unseen))
         at_once = self._settings.clients_per_round or 1
         diverged = 0
         for start in range(0, len(assignments), at_once):
-            for tasks in self._tasks(
-                assignments[start : start + at_once], states, Stream.FINE_TUNING, round_index
-            ):
+            some = assignments[start : start + at_once]
+            for tasks in self._tasks(some, states, Stream.FINE_TUNING, round_index):
                 for task, trained in zip(tasks, self._trainer.train(tasks), strict=True):
                     validation, test = trained.after
                     has_worsened = validation.loss > 2 * abs(trained.before.loss)
@@ -257,7 +243,10 @@ class ClientWorker:
                         validation = trained.before
                         (test,) = self._trainer.score([task.eval_rows[1]], [task.state], detailed=True)
                         diverged += 1
-                    for name, score in (("validation", validation), (next(tests), test)):
+                    for name, score in (
+                        ("validation", validation),
+                        ("unseen" if next(is_unseen) else "test", test),
+                    ):
                         totals[name] = totals[name].plus(score)
         return dict(totals), diverged
 
@@ -286,11 +275,8 @@ class ClientWorker:
         for shards in self._shards(assignments.clients):
             tasks = []
             for client, shard in shards.items():
-                eval_rows = (
-                    (shard.validation, shard.test) if stream is Stream.FINE_TUNING else (shard.validation,)
-                )
+                eval_rows = (shard.validation, shard.test)[: 2 if stream is Stream.FINE_TUNING else 1]
                 rng = stream.rng(self._settings.seed, round_index, client, 0)
-                tasks.append(
-                    Task.draw(shard.training, eval_rows, next(configs), rng, states.get(str(client)))
-                )
+                state = states.get(str(client))
+                tasks.append(Task.draw(shard.training, eval_rows, next(configs), rng, state))
             yield tasks

@@ -9,6 +9,7 @@ import json
 import logging
 import math
 import warnings
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any
@@ -107,6 +108,10 @@ class _Layout:
     def flatten(self, arrays: ArrayRecord) -> np.ndarray:
         return np.concatenate([arrays[name].numpy().ravel() for name in self._arrays], dtype=np.float64)
 
+    def rounded(self, weights: np.ndarray) -> np.ndarray:
+        """Round weights to the model's own dtypes, as sending them does."""
+        return self.flatten(self.record(weights))
+
     def record(self, weights: np.ndarray) -> ArrayRecord:
         arrays = {}
         pieces = np.split(weights, np.cumsum(self._sizes)[:-1])
@@ -117,6 +122,8 @@ class _Layout:
 
 class _TunedStrategy(FedAvg):
     """Sends each client its own hyperparameters, and reads the replies of `client_reply`."""
+
+    _sent: np.ndarray
 
     def __init__(
         self, fedex: FedExPolicy | None, norm_guard: float, buffers: Collection[str], options: dict[str, Any]
@@ -132,6 +139,55 @@ class _TunedStrategy(FedAvg):
         self._buffers = buffers
         self._arms: dict[int, tuple[int, ...]] = {}
         self._has_answers = False
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Sample nodes as `FedAvg` does, and send each the model and its own hyperparameters.
+
+        Args:
+            server_round: The round, from 1.
+            arrays: The global model.
+            config: What every client gets besides its hyperparameters.
+            grid: The nodes.
+
+        Returns:
+            A message for each sampled node.
+
+        Raises:
+            ValueError: Under a privacy wrapper. For `AutoStrategy` also if `config` sets `lr`, no node
+                reports a finite loss for the initial model, or none trains in the range test.
+        """
+        _refuse_privacy_wrappers()
+        self._grid = grid
+        self._layout = _Layout(arrays, self._buffers)
+        messages = super().configure_train(server_round, arrays, config, grid)
+        self._nodes = [message.metadata.dst_node_id for message in messages]
+        return self._begin_round(server_round, self._layout.flatten(arrays), dict(config))
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Let the policy learn, and step by the updates that the norm guard accepts.
+
+        Args:
+            server_round: The round, from 1.
+            replies: What the nodes' `client_reply` gave.
+
+        Returns:
+            The new global model, and the round's counts, losses and, for `AutoStrategy`, rate and vote.
+
+        Raises:
+            ValueError: If none of the first replies is from `client_reply` and holds this model.
+        """
+        answers = self._answers(replies)
+        reports, update, metrics = self._average(answers, self._sent)
+        if fedex := self._fedex:
+            arms = [self._arms[node] for node in answers]
+            fedex.update(arms, reports.before, reports.after, reports.validation_rows)
+            metrics.update({f"{name}-loss": fedex.traces[name][-1] for name in ("global", "refine")})
+            metrics["entropy"] = fedex.entropy
+        return self._layout.record(self._end_round(answers, update, metrics)), metrics
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         """Aggregate as `FedAvg` does, without replies that lack a weight or have other metrics than most.
@@ -164,13 +220,15 @@ class _TunedStrategy(FedAvg):
             return None
         return record, frozenset((name, np.shape(value)) for name, value in metrics.items())
 
-    def _sample(self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid) -> list[int]:
-        """Choose the nodes that `FedAvg` would ask."""
-        _refuse_privacy_wrappers()
-        self._layout = _Layout(arrays, self._buffers)
-        return [
-            each.metadata.dst_node_id for each in super().configure_train(server_round, arrays, config, grid)
-        ]
+    @abstractmethod
+    def _begin_round(self, server_round: int, weights: np.ndarray, config: dict[str, Any]) -> list[Message]:
+        """Set `_sent`, the weights that clients train from, and build the messages to `_nodes`."""
+
+    @abstractmethod
+    def _end_round(
+        self, answers: dict[int, RecordDict], update: np.ndarray | None, metrics: MetricRecord
+    ) -> np.ndarray:
+        """Apply the mean update, add to the metrics, and return the model that Flower is to evaluate."""
 
     def _messages(
         self, nodes: list[int], config: dict[str, Any] | None, **models: np.ndarray
@@ -226,7 +284,7 @@ class _TunedStrategy(FedAvg):
         self, answers: dict[int, RecordDict], sent: np.ndarray
     ) -> tuple[Reports, np.ndarray | None, MetricRecord]:
         """Return the reports, the mean of the updates that the norm guard accepts, and their counts."""
-        received = self._layout.flatten(self._layout.record(sent))  # as rounded to the model's own dtypes
+        received = self._layout.rounded(sent)
         updates = []
         norms = []
         for answer in answers.values():
@@ -242,18 +300,6 @@ class _TunedStrategy(FedAvg):
         mean = sum(update * share for update, share in zip(updates, shares, strict=True) if share)
         counts = MetricRecord({"updates": len(updates), "left-out": int((shares == 0).sum())})
         return reports, np.asarray(mean) if shares.any() else None, counts
-
-    def _learn(self, nodes: Iterable[int], reports: Reports) -> dict[str, float]:
-        if self._fedex is None:
-            return {}
-        arms = [self._arms[node] for node in nodes]
-        self._fedex.update(arms, reports.before, reports.after, reports.validation_rows)
-        traces = self._fedex.traces
-        return {
-            "global-loss": traces["global"][-1],
-            "refine-loss": traces["refine"][-1],
-            "entropy": self._fedex.entropy,
-        }
 
 
 class FedExStrategy(_TunedStrategy):
@@ -282,43 +328,14 @@ class FedExStrategy(_TunedStrategy):
         super().__init__(policy, norm_guard, buffers, options)
         self.policy = policy
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Sample nodes, and draw a configuration for each.
+    def _begin_round(self, server_round: int, weights: np.ndarray, config: dict[str, Any]) -> list[Message]:
+        self._sent = weights
+        return self._messages(self._nodes, config, arrays=weights)
 
-        Args:
-            server_round: The round, from 1.
-            arrays: The global model.
-            config: What every client gets besides its draw.
-            grid: The nodes.
-
-        Returns:
-            A message for each sampled node.
-        """
-        nodes = self._sample(server_round, arrays, config, grid)
-        self._sent = self._layout.flatten(arrays)
-        return self._messages(nodes, dict(config), arrays=self._sent)
-
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Let the policy learn, and average the models that the norm guard accepts.
-
-        Args:
-            server_round: The round, from 1.
-            replies: What the nodes' `client_reply` gave.
-
-        Returns:
-            The new global model, and the round's losses, entropy and counts.
-
-        Raises:
-            ValueError: If none of the first replies is from `client_reply` and holds this model.
-        """
-        answers = self._answers(replies)
-        reports, update, metrics = self._average(answers, self._sent)
-        metrics.update(self._learn(answers, reports))
-        return self._layout.record(self._sent if update is None else self._sent + update), metrics
+    def _end_round(
+        self, answers: dict[int, RecordDict], update: np.ndarray | None, metrics: MetricRecord
+    ) -> np.ndarray:
+        return self._sent if update is None else self._sent + update
 
 
 class AutoStrategy(_TunedStrategy):
@@ -360,7 +377,6 @@ class AutoStrategy(_TunedStrategy):
         self.policy = policy
         self._max_probes = max_probes
         self._timeout = timeout
-        self._returned: np.ndarray | None = None
 
     def start(
         self,
@@ -382,76 +398,41 @@ class AutoStrategy(_TunedStrategy):
             grid, initial_arrays, left if num_rounds is None else num_rounds, *args, **kwargs
         )
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Sample nodes, and send each both models and the rate. The first call runs the range test.
-
-        Args:
-            server_round: The round, from 1.
-            arrays: The initial model. After the first round, only its layout is used.
-            config: What every client gets besides its rate.
-            grid: The nodes.
-
-        Returns:
-            A message for each sampled node.
-
-        Raises:
-            ValueError: If `config` sets `lr`, no node reports a finite loss for the initial model, none
-                trains in the range test, or a wrapper has changed the model.
-        """
+    def _begin_round(self, server_round: int, weights: np.ndarray, config: dict[str, Any]) -> list[Message]:
+        """Send both models and the rate. The first call runs the range test."""
         if "lr" in config:
             raise ValueError("train_config sets lr, which this strategy would override. Remove it.")
-        self._grid = grid
-        self._nodes = self._sample(server_round, arrays, config, grid)
-        if (
-            self._returned is not None
-            and server_round > 1
-            and not np.array_equal(self._layout.flatten(arrays), self._returned, equal_nan=True)
-        ):
-            raise ValueError(
-                "A wrapper changed the model, as for privacy, but this strategy sends out its own."
-            )
+        if server_round > 1 and self._has_answers:
+            returned = self._layout.rounded(self.policy.averaged)
+            if not np.array_equal(weights, returned, equal_nan=True):
+                raise ValueError(
+                    "A wrapper changed the model, as for privacy, but this strategy sends out its own."
+                )
         if not self.policy.started:
-            self._run_range_test(self._layout.flatten(arrays), dict(config))
-        models = {"arrays": self.policy.live, "averaged": self.policy.averaged}
-        return self._messages(self._nodes, {**config, **self._choice(self.policy.lr)}, **models)
+            self._run_range_test(weights, config)
+        self._sent = self.policy.live
+        config |= self._choice(self.policy.lr)
+        return self._messages(self._nodes, config, arrays=self._sent, averaged=self.policy.averaged)
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Vote on the rate, and step or roll back. The last round ends with a visit that only measures.
-
-        Args:
-            server_round: The round, from 1.
-            replies: What the nodes' `client_reply` gave.
-
-        Returns:
-            The averaged model, and the round's rate, vote and counts.
-
-        Raises:
-            ValueError: If none of the first replies is from `client_reply` and holds this model.
-        """
+    def _end_round(
+        self, answers: dict[int, RecordDict], update: np.ndarray | None, metrics: MetricRecord
+    ) -> np.ndarray:
+        """Vote on the rate, and step or roll back. The last round ends with a visit that only measures."""
         policy = self.policy
-        answers = self._answers(replies)
-        reports, update, metrics = self._average(answers, policy.live)
-        metrics.update(self._learn(answers, reports) | {"lr": policy.lr})
+        metrics["lr"] = policy.lr
         if answers and update is None:  # every client diverged
-            update = np.full_like(policy.live, math.nan)
+            update = np.full_like(self._sent, math.nan)
         losses = ("arrays-loss", "averaged-loss", "num-validation-examples")
         vote, action = policy.update(update, *_figures(answers.values(), *losses, "trained-loss"))
         metrics.update({"vote": vote, "rolled-back": int(action in ("roll_back", "restart"))})
         if policy.rounds == policy.total_rounds:
             answers = self._exchange(self._nodes, None, arrays=policy.live, averaged=policy.averaged)
             policy.update(None, *_figures(answers.values(), *losses))
-        averaged = self._layout.record(policy.averaged)
-        self._returned = self._layout.flatten(averaged)
-        return averaged, metrics
+        return policy.averaged
 
     def _choice(self, lr: float) -> dict[str, Any]:
-        return {"lr": lr} | (
-            {} if self.policy.optimizers == ["sgd"] else {"optimizer": self.policy.optimizer}
-        )
+        named = {} if self.policy.optimizers == ["sgd"] else {"optimizer": self.policy.optimizer}
+        return {"lr": lr, **named}
 
     def _run_range_test(self, initial: np.ndarray, config: dict[str, Any]) -> None:
         candidates: list[int] = []
@@ -468,9 +449,8 @@ class AutoStrategy(_TunedStrategy):
             return mean_loss(*np.reshape(list(first.values()), (-1, 2)).T) + mean_loss(changes, losses[1])
 
         def train(weights: np.ndarray, lr: float) -> np.ndarray:
-            while not (
-                answers := self._insist(candidates[:PROBE_CLIENTS], config | self._choice(lr), weights)
-            ):
+            chosen = config | self._choice(lr)
+            while not (answers := self._insist(candidates[:PROBE_CLIENTS], chosen, weights)):
                 del candidates[:PROBE_CLIENTS]  # silence says nothing of the rate, so ask others
                 if not candidates:
                     raise ValueError("No node trained in the range test. See the nodes' own errors.")

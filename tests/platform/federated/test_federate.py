@@ -11,6 +11,7 @@ from torch import nn
 import manyarms
 from manyarms import InputError
 from manyarms.federated.report import REPORTER
+from manyarms.federated.training.weights import large_frozen_layers, through_onednn
 from tests.support import FEDEX, ROOT, Crash, before_each_step
 
 FULL_BATCH = {"batch_size": 1000}
@@ -52,6 +53,12 @@ def test_it_trains_a_copy_and_leaves_the_callers_module_alone():
     assert (run.folder / "report.html").exists()
     before.load_state_dict(safetensors.torch.load_file(run.folder / "model.safetensors"))
     assert same(before, run.model)
+
+
+def test_a_tilde_in_out_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    federate(network(), signs(), rounds=1, out="~/signs")
+    assert (tmp_path / "home/signs/result.json").exists()
 
 
 def test_the_same_call_resumes_and_another_is_refused():
@@ -183,6 +190,12 @@ def test_the_page_opens_with_the_one_final_figure():
     assert sum("accuracy 0." in line for line in REPORTER.summary(run.result).values()) == 1
 
 
+@pytest.mark.parametrize(("lr", "words"), [(1e6, "The model diverged"), (1e30, "The model is untrained")])
+def test_the_answer_says_if_training_failed(run, lr, words):
+    result = run(FEDEX, {"space": {"lr": [lr]}, "norm_guard": False, "rounds": 1})
+    assert REPORTER.answer(result).startswith(words)
+
+
 def test_seeds_share_a_data_digest_that_follows_the_rows(run, tmp_path):
     (tmp_path / "drawn.py").write_text(
         "import torch\ndef clients():\n    return [(x, x[:, 0]) for x in torch.randn(4, 20, 2)]"
@@ -197,3 +210,28 @@ def test_seeds_share_a_data_digest_that_follows_the_rows(run, tmp_path):
         for seed, flipped in enumerate(([], [], [0]))
     ]
     assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize("positions", [(), (3,)])
+def test_frozen_layers_give_the_same_through_onednn(positions):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 400), nn.ReLU(inplace=True), nn.Linear(400, 2))
+    model[1].requires_grad_(False)
+    x = torch.randn(5, *positions, 4, requires_grad=True)
+
+    def gradients():
+        """Differentiate twice, as a gradient penalty does."""
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), model[0].weight)
+
+    def is_through_onednn():
+        return "FrozenProduct" in repr(model[:2](x).grad_fn.next_functions)
+
+    if not (layers := large_frozen_layers(model)):
+        pytest.skip("this processor does not use oneDNN")
+    assert layers == [model[1]]
+    expected = gradients()
+    with through_onednn(layers):
+        assert is_through_onednn()
+        torch.testing.assert_close(gradients(), expected, atol=1e-4, rtol=1e-3)
+    assert not is_through_onednn()

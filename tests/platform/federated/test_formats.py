@@ -321,3 +321,33 @@ def test_true_and_one_are_the_same_in_any_file_and_other_spellings_are_refused(l
     write_table("d/g.csv", ["no", "yes"] * 10, flag=1)
     with pytest.raises(InputError, match="y has both 'yes' and '1'"):
         load(folder="d", label="y", lazy=lazy)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("day", ["13/01/2024", "1/13/2024", "13.01.2024", "2024/01/13", "13-Jan-24", "45304"])
+def test_files_that_write_dates_differently_are_refused(day, lazy):
+    write_table("d/a.csv", [0, 1] * 10, day=["2024-01-13", "2024-01-14"] * 10)
+    write_table("d/b.csv", [0, 1] * 10, day="2024-01-13")
+    assert load(folder="d", label="y", lazy=lazy).dimensions.features == 3
+    write_table("d/c.csv", [0, 1] * 5, rows=10, day=day)
+    with pytest.raises(InputError, match=f"day has both '2024-01-13' and '{day}'"):
+        load(folder="d", label="y", lazy=lazy)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_categories_that_files_spell_differently_are_warned_of(lazy):
+    write_table("d/a.csv", [0, 1] * 10, city="São Paulo")
+    write_table("d/b.csv", [0, 1] * 10, city="São\xa0Paulo")
+    with pytest.warns(UserWarning, match="city has both"):
+        load(folder="d", label="y", lazy=lazy)
+
+
+def test_an_accent_that_is_saved_apart_from_its_letter_is_the_same_character():
+    found = []
+    for accented in ("\u00e9", "e\u0301"):
+        write_leaf("d/all.json", ann=([f"caf{accented}"] * 5, [accented] * 5))
+        Path(f"{len(accented)}.txt").write_text(f"Ren{accented}:\ncaf{accented}\n\n" * 9, "utf-8")
+        play = load(play=f"{len(accented)}.txt", window=4, min_characters=9)
+        found.append((load(leaf="d").fingerprint, play.fingerprint))
+    assert found[0] == found[1]
+    assert (play.names, play.encoding["alphabet"]) == (["Ren\u00e9"], "\nacf\u00e9")

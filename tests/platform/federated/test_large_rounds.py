@@ -1,5 +1,7 @@
 """What keeps a large round off the head: draws in the workers, and sums added in a tree."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import ray
@@ -8,6 +10,8 @@ from manyarms import FedExPolicy, PFedExPolicy
 from manyarms.distributed import actors
 from manyarms.errors import RunError, WorkerLost
 from manyarms.federated import clients
+from manyarms.federated.settings import FedExSettings
+from manyarms.federated.worker import Assignments, Planner
 from manyarms_models.federated.fedex import ArmSampler
 from tests.support import FEDEX
 
@@ -42,6 +46,75 @@ def test_a_run_is_the_same_wherever_the_arms_are_drawn(run, monkeypatch, availab
     assert by_the_server["drop_outs"] + by_the_server["stragglers"] > 0
     for key in ("test_loss", "entropy", "updates"):
         assert by_the_workers[key] == pytest.approx(by_the_server[key], rel=1e-5)
+
+
+def test_the_planned_lengths_are_those_of_each_clients_own_configuration():
+    space = SPACE | {"lr": [0.1, 1]}
+    rng = np.random.default_rng(0)
+    rows = rng.integers(1, 200, 50)
+    planner = Planner(FedExSettings(**FEDEX | {"space": space}), rows)
+    cohort = rng.permutation(50)
+    assignments = Assignments(cohort, ArmSampler.of(FedExPolicy(space), cohort).draw())
+    pairs = zip(planner.hyperparameters(assignments), rows[cohort], strict=True)
+    expected = [(each.epochs * np.ceil(n / each.batch_size), min(n, each.batch_size)) for each, n in pairs]
+    assert list(zip(*planner.lengths(assignments), strict=True)) == expected
+
+
+@pytest.fixture
+def relays(monkeypatch):
+    """Replace Ray by calls in this process, and list each relayed call as the chain of its senders."""
+    chains = []
+    senders = []
+
+    class Handle:
+        def __init__(self, host):
+            self.host = host
+            self.build = SimpleNamespace(remote=host.build)
+            self.call = SimpleNamespace(remote=host.call)
+            self.relay = SimpleNamespace(remote=self.relayed)
+
+        def relayed(self, *arguments):
+            chains.append(tuple(senders))
+            senders.append(id(self))
+            answer = self.host.relay(*arguments)
+            senders.pop()
+            return answer
+
+    def remote(host):
+        return SimpleNamespace(options=lambda **_: SimpleNamespace(remote=lambda: Handle(host())))
+
+    stand_ins = {"put": lambda value: value, "get": lambda value: value, "kill": id, "remote": remote}
+    for name, function in (stand_ins | {"wait": lambda calls, **_: (calls, [])}).items():
+        monkeypatch.setattr(ray, name, function)
+    monkeypatch.setattr(actors, "install_bundle", id)
+    return chains
+
+
+def test_a_tree_of_any_size_reaches_each_actor_once_and_in_order(relays):
+    for size in (*range(1, 160), 1000):
+        pool = actors.ActorPool(int, size, {}, "Terms")
+        given = list(range(size, 2 * size))
+        assert pool.scatter(lambda *each: each, given, "z") == [(n, size + n, "z") for n in range(size)]
+        relays.clear()
+        assert pool.scatter_sum(lambda index, term: term << index, [1] * size) == 2**size - 1
+        assert len(relays) == size
+        assert max(map(relays.count, set(relays))) <= (16 if size <= 16 else 5)
+        assert max(map(len, relays)) <= np.log(size) / np.log(5)
+
+
+@pytest.mark.parametrize("keys", [{"personal": ["3"]}, {"aggregate": "median"}, {"norm_guard": 1.1}], ids=str)
+def test_forty_workers_in_a_tree_train_as_one_process_does(run, relays, monkeypatch, keys):
+    experiment = (
+        FEDEX | keys | {"rounds": 2, "clients_per_round": 50, "space": SPACE | {"batch_size": [8, 64]}}
+    )
+    alone = run(experiment, {"data.clients": 60})
+    monkeypatch.setattr(
+        actors.ActorPool, "of_workers", lambda build, _, name: actors.ActorPool(build, 40, {}, name)
+    )
+    together = run(experiment, {"data.clients": 60})
+    assert max(map(len, relays)) == 2
+    for key in ("test_loss", "refine_loss", "entropy", "dropped_updates"):
+        assert together[key] == pytest.approx(alone[key], rel=1e-4)
 
 
 @pytest.mark.slow

@@ -276,3 +276,12 @@ def test_tables_are_split_alike_whether_or_not_they_are_in_memory(run):
     assert figures(on_disk) == pytest.approx(figures(in_memory), rel=1e-5)
     counts = load(folder="d", label="y", lazy=True).roster.counts
     assert counts[1:, 2].sum() == pytest.approx(0.2 * 2 * 59, abs=2)  # clients of two rows are tested too
+
+
+def test_true_among_other_words_is_one_category_whichever_clients_are_read_with_it():
+    for client in range(4):
+        answers = ["true", "false" if client else "maybe"] * 10
+        pd.DataFrame({"answer": answers, "y": [0, 1] * 10}).to_csv(f"d/{client}.csv", index=False)
+    federation = load(folder="d", label="y", lazy=True)
+    assert federation.encoding["features"][0]["categories"] == ["false", "maybe", "true"]
+    assert federation.source.load([3])[0].x[:2].tolist() == [[0, 0, 1], [1, 0, 0]]

@@ -1,9 +1,12 @@
 """A private run's noise has no seed, so these tests allow a chance of about one in a million to fail."""
 
+import json
 import math
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from opacus.accountants import PRVAccountant
@@ -12,10 +15,12 @@ from torch import nn
 
 import manyarms
 from manyarms import InputError
+from manyarms.federated.export import traceable_model
 from manyarms_models.federated.privacy import PrivateAggregator
-from tests.support import FEDEX
+from tests.support import FEDEX, crash
 
 PLANTED = 300
+CELL = ["client", "column", "value", "weight"]
 BUDGET = {"epsilon": 1, "delta": 1e-5}
 PRIVATE = {key: value for key, value in FEDEX.items() if key != "space"} | {"privacy": BUDGET, "rounds": 3}
 
@@ -37,15 +42,19 @@ def audited_epsilon(**keys):
 @pytest.mark.parametrize("keys", [{}, {"train": {"lr": 0.1}}], ids=["auto", "fedex"])
 def test_a_planted_client_cannot_be_found_unless_the_noise_is_too_low(keys):
     assert audited_epsilon(**keys) < BUDGET["epsilon"]
-    with mock.patch("manyarms.federated.rounds.noise_multiplier", return_value=(0.1, 1.0)):
+    with mock.patch("manyarms.federated.privacy.noise_multiplier", return_value=(0.1, 1.0)):
         assert audited_epsilon(**keys) > BUDGET["epsilon"]
 
 
-def test_another_accountant_confirms_the_budget_for_every_sample_that_was_drawn(run):
+@pytest.mark.filterwarnings("ignore:There are too few clients")
+@pytest.mark.parametrize("is_table", [False, True])
+def test_another_accountant_confirms_the_budget_for_every_sample_that_was_drawn(run, is_table):
+    data = survey(12) if is_table else PRIVATE["data"]
     with mock.patch.object(
         PrivateAggregator, "sample", autospec=True, side_effect=PrivateAggregator.sample
     ) as sample:
-        privacy = run(PRIVATE)["privacy"]
+        privacy = run(PRIVATE | {"data": data})["privacy"]
+    assert sample.call_count == (11 if is_table else 5)
     aggregator = sample.call_args.args[0]
     # A client adds a clipped update and three votes from -1 to 1, and their precisions add up.
     noise = (privacy["noise_multiplier"] ** -2 + 3 * (4 * aggregator.vote_error) ** -2) ** -0.5
@@ -58,7 +67,7 @@ def test_the_seed_does_not_give_the_noise_and_exact_figures_are_marked(run, tmp_
     first, second = run(PRIVATE), run(PRIVATE)
     assert first["test_loss"] != second["test_loss"]
     assert {"test_accuracy", "best_model", "client_spread"} <= set(first["privacy"]["not_covered"])
-    assert first["privacy"]["covered"] == ["model.safetensors", "policy.safetensors"]
+    assert first["privacy"]["covered"] == ["model.safetensors", "encoding.json", "policy.safetensors"]
     assert not (tmp_path / "run-0/best_model.safetensors").exists()
     policy = manyarms.load("run-0/policy.safetensors")
     assert all(map(math.isnan, policy.fedex.traces["global"]))
@@ -123,3 +132,68 @@ def test_what_a_forward_pass_records_of_a_client_is_not_released():
 def test_a_delta_that_could_expose_a_client_is_warned_of():
     with pytest.warns(UserWarning, match="whole client"):
         manyarms.check(PRIVATE, overrides={"privacy.delta": 0.1})
+
+
+def survey(clients, **roles):
+    """Write a table in which one client has a wild value, and a category that nobody else has."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"who": np.arange(clients).repeat(8)})
+    table["year"] = rng.normal(2000, 10, len(table)).round(1)
+    table["dose"] = np.where(rng.random(len(table)) < 0.1, np.nan, rng.normal(0, 1e-3, len(table)))
+    table["city"] = rng.choice(["Oslo", "Rome"], len(table))
+    table["y"] = ((table["year"] > 2000) ^ (table["city"] == "Rome")) * 100 + 5000
+    table.loc[table["who"] == 3, ["year", "city"]] = [1e12, "Secret"]
+    table.to_csv("t.csv", index=False)
+    return {"table": "t.csv", "client": "who"} | (roles or {"label": "y"})
+
+
+TABLE = {"job": "fedex", "workers": 0, "privacy": {"epsilon": 3, "delta": 1e-6}, "rounds": 20}
+
+
+def test_a_tables_encoding_shows_the_crowd_and_nothing_of_one_client(run):
+    result = run(TABLE | {"data": survey(2000), "evaluation": {"every": 20}})
+    assert "encoding.json" in result["privacy"]["covered"]
+    year, dose, city = json.loads(Path("run-0/encoding.json").read_text())["features"]
+    assert year["mean"] == pytest.approx(2000, abs=10)
+    assert 5 < year["scale"] < 50
+    assert 5e-4 < dose["scale"] < 3e-3
+    assert city["categories"] == ["Oslo", "Rome"]
+    assert result["test_accuracy"] > 0.8
+    exported = traceable_model(Path("run-0"))
+    assert exported.metadata["features"] == ["year", "dose", "city=Oslo", "city=Rome"]
+    far, further = exported.module(torch.tensor([[3e3, math.nan, 1, 0], [1e12, math.nan, 1, 0]]))
+    torch.testing.assert_close(far, further)
+
+
+def test_a_noisy_encoding_is_drawn_once_for_a_run_and_never_from_the_seed(run):
+    experiment = TABLE | {"data": survey(2000, target="y"), "rounds": 6, "train": {"lr": 0.1}}
+    folder = crash(experiment, "a")
+    with mock.patch.object(PrivateAggregator, "histograms", side_effect=AssertionError):
+        manyarms.resume(folder, progress=False)
+    run(experiment, {"rounds": 1})
+    first, second = (json.loads(Path(name, "encoding.json").read_text()) for name in (folder, "run-0"))
+    assert first["target"] != second["target"]
+    assert first["target"]["mean"] == pytest.approx(5050, abs=100)
+
+
+def test_with_few_clients_the_encoding_learns_nothing_and_says_so(run):
+    table = pd.read_csv(survey(12)["table"])
+    Path("d").mkdir()
+    for who, rows in table.groupby("who"):
+        rows.drop(columns="who").to_csv(f"d/{who}.csv", index=False)
+    experiment = TABLE | {"data": {"folder": "d", "label": "y", "lazy": True}, "rounds": 1}
+    with pytest.warns(UserWarning, match="too few clients to learn .* year, dose, city"):
+        run(experiment)
+    year, _, city = json.loads(Path("run-0/encoding.json").read_text())["features"]
+    assert (year["mean"], year["missing"], year["scale"], city["categories"]) == (0, 0, 1, [])
+    with pytest.raises(InputError, match="no category is common enough"):
+        run(experiment, {"data.drop": ["year", "dose"]})
+
+
+def test_one_client_moves_a_histogram_by_no_more_than_the_noise_allows_for():
+    aggregator = PrivateAggregator(noise=1e-9, clients=11, sampling_rate=1)
+    crowd = pd.DataFrame([(c, 0, v, 1.0) for c in range(10) for v in "ab"], columns=CELL)
+    loud = pd.DataFrame([(10, 0, "a", 300.0), (10, 0, "b", 400.0), (10, 1, "own", 0.001)] * 2, columns=CELL)
+    (without,) = aggregator.histograms(crowd, np.arange(10), 1, 1e-9).values()
+    (with_it,) = aggregator.histograms(pd.concat([crowd, loud]), np.arange(11), 1, 1e-9).values()
+    assert (with_it - without).tolist() == pytest.approx([0.6, 0.8])

@@ -1,5 +1,6 @@
 import copy
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from manyarms.federated.training.looped import LoopedTrainer
 from manyarms.federated.training.stacked import PerceptronTrainer
 from manyarms.federated.training.tasks import Task
 from manyarms.federated.user_code import UserCode
+from manyarms.federated.worker import Assignments
 from manyarms_models.federated.aggregation import Reports, robust_average
 from manyarms_models.seeding import CPU
 from tests.support import FEDEX, needs_cuda
@@ -189,7 +191,7 @@ def test_a_round_reports_both_losses_and_averages_by_training_rows(federation, t
     whole = {"lr": 0.5, "batch_size": 10_000}
     pool = ClientPool(SETTINGS.model_copy(update={"space": {"arm0": whole}}), federation, trainer)
     _, reports = pool.train(
-        trainer.weights.read(), pool.assign(np.array([1, 2, 3]), np.zeros((3, 1), int)), 0
+        trainer.weights.read(), Assignments(np.array([1, 2, 3]), np.zeros((3, 1), int)), 0
     )
 
     shard = federation.split.shard(1)
@@ -201,9 +203,12 @@ def test_a_round_reports_both_losses_and_averages_by_training_rows(federation, t
     )
 
     # With one full batch each, FedAvg is one gradient step on the pooled rows.
-    pooled = np.concatenate([federation.split.shard(client).training for client in (1, 3)])
-    mean = pool.weighted_sum(reports.shares(np.array([1, 0, 1])))
-    assert_allclose(mean, trainer.train([task(pooled, **whole)])[0].update, atol=1e-6)
+    for kept in ([1, 2, 3], [1, 3]):
+        pooled = np.concatenate([federation.split.shard(client).training for client in kept])
+        with mock.patch.object(pool._pool, "scatter_sum", wraps=pool._pool.scatter_sum) as exchange:
+            mean = pool.weighted_sum(reports.shares(np.isin([1, 2, 3], kept)))
+        assert exchange.called == (len(kept) < 3)
+        assert_allclose(mean, trainer.train([task(pooled, **whole)])[0].update, atol=1e-6)
 
 
 def guarded(factor, *clients):

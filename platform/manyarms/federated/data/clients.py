@@ -31,7 +31,6 @@ from manyarms.federated.data.federation import (
     Splitter,
     client_names,
     row_counts,
-    sample_split,
     split_client,
 )
 from manyarms.federated.data.folders import KEY, PARTS, ClientFiles
@@ -86,12 +85,13 @@ def from_datasets(
     *,
     collator: Reference | None = None,
     unseen: Collection[str] = (),
+    shuffle: bool = True,
 ) -> Federation:
     """Read datasets that are in memory already, by client name. See `DatasetSource`."""
     if not clients:
         raise SettingError(key, "it gave no client.")
     names = list(map(str, clients))
-    source = DatasetSource(list(clients.values()).__getitem__, names, data, seed, key, collator)
+    source = DatasetSource(list(clients.values()).__getitem__, names, data, seed, key, collator, shuffle)
     return source.federation(title, lazy=False, unseen=[n for n, name in enumerate(names) if name in unseen])
 
 
@@ -113,6 +113,7 @@ class DatasetSource:
         seed: Decides the split.
         key: The setting to name in errors.
         collator: The user's function from rows to a batch.
+        shuffle: Whether held-out rows are drawn at random. Otherwise they are a client's last.
     """
 
     dataset: Callable[[int], Any]
@@ -121,6 +122,7 @@ class DatasetSource:
     seed: int
     key: str
     collator: Reference | None = None
+    shuffle: bool = True
 
     def load(self, clients: list[int]) -> tuple[Rows, list[Shard]]:
         with seeded_globals(self.seed):
@@ -133,11 +135,11 @@ class DatasetSource:
             with seeded_globals(self.seed):
                 roster, digest, identity, sample = self._survey()
                 parts, shards = self._read(sample)
-            split = sample_split(shards)
+            split = Split.of(shards)
         else:
             parts, shards = self._read(range(len(self.names)))
             roster = Roster.of(row_counts(shards), self.data, self.seed, list(unseen))
-            split, digest, identity = Split.of(shards, roster), "", _digest(parts).hex()
+            split, digest, identity = Split.of(shards, roster.unseen), "", _digest(parts).hex()
         rows = _joined(parts)
         y, outputs = self._targets(rows.y)
         shapes = " and ".join(map(_shape, rows.inputs.values()))
@@ -170,7 +172,7 @@ class DatasetSource:
                     extremes[trait] = (value, client)
         roster = Roster.of(counts, self.data, self.seed)
         identity = hashed.hexdigest()
-        hashed.update(roster.bounds.tobytes())
+        hashed.update(np.r_[0, roster.counts.cumsum()].tobytes())
         validating = int(counts[:, 1].astype(bool).argmax())
         sample = sorted({validating, *(client for _, client in extremes.values())})
         return roster, hashed.hexdigest(), identity, sample
@@ -196,7 +198,7 @@ class DatasetSource:
                     count += len(examples.targets)
             if not len(numbers.get("train", ())):
                 raise SettingError(self.key, f"{name} has no rows to train on. Leave that client out.")
-            shards.append(split_client(self._splitter, client, numbers))
+            shards.append(split_client(self._splitter, client, numbers, shuffle=self.shuffle))
         return parts, shards
 
     @cached_property

@@ -1,8 +1,8 @@
 """Federations from published corpora: LEAF's JSON files, and plays with a client for each speaker."""
 
-import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +17,6 @@ from manyarms.federated.data.clients import from_datasets
 from manyarms.federated.data.columns import as_array
 from manyarms.federated.data.federation import (
     Federation,
-    Roster,
-    Rows,
-    Split,
-    Splitter,
-    row_counts,
-    split_client,
 )
 from manyarms.federated.data.folders import leaf_files
 from manyarms.federated.data.settings import FederationData
@@ -49,7 +43,7 @@ def from_leaf(data: FederationData, seed: int) -> Federation:
         raise SettingError(_KEY, f"{data.leaf} has no JSON files, in itself or in a folder named train.")
     users: dict[str, dict[str, _Pairs]] = {}
     for part, paths in files.items():
-        for user, x, y in (entry for path in paths for entry in _read(path)):
+        for user, x, y in (entry for path in paths for entry in _read(path, data.version)):
             inputs, targets = users.setdefault(user, {}).setdefault(part, ([], []))
             inputs += x
             targets += y
@@ -79,7 +73,7 @@ def from_leaf(data: FederationData, seed: int) -> Federation:
     return replace(federation, encoding={"alphabet": alphabet}) if alphabet else federation
 
 
-def _read(path: Path) -> Iterator[tuple[str, list[Any], list[Any]]]:
+def _read(path: Path, version: int) -> Iterator[tuple[str, list[Any], list[Any]]]:
     """Yield each user who has any rows, with their inputs and their targets."""
     try:
         stored = json.loads(decode(whole_file(path), path))
@@ -96,7 +90,8 @@ def _read(path: Path) -> Iterator[tuple[str, list[Any], list[Any]]]:
             if len(rows["x"]) != len(rows["y"]):
                 raise ValueError(f"it has {len(rows['x']):,} inputs and {len(rows['y']):,} targets")
             if rows["y"]:
-                yield user, list(map(_input, rows["x"])), list(map(_target, rows["y"]))
+                x = [_composed(_input(each), version) for each in rows["x"]]
+                yield _composed(user, version), x, [_target(_composed(each, version)) for each in rows["y"]]
         except ValueError as error:
             raise InputError(f"{path}: user {user}: {error}. Read such data in a data.factory.") from None
 
@@ -109,6 +104,11 @@ def _input(x: Any) -> np.ndarray | str:
     if x.lower().endswith(_IMAGES) and " " not in x:
         raise ValueError(f"its inputs name images, such as {x}")
     return x
+
+
+def _composed(value: Any, version: int) -> Any:
+    """Join a text's letters with their accents, which some programs save as characters of their own."""
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) and version > 1 else value
 
 
 def _is_tweet(x: Any) -> bool:
@@ -130,7 +130,7 @@ def from_play(data: FederationData, seed: int) -> Federation:
     Windows do not overlap and are split by position, so no held-out character is ever a training target.
     """
     assert data.play is not None
-    speeches, unattributed = read_play(data.play)
+    speeches, unattributed = read_play(data.play, data.version)
     window = data.window or _DEFAULT_WINDOW
     min_characters = max(data.min_characters or _DEFAULT_MIN_CHARACTERS, window + 1)
     texts = {speaker: text for speaker, text in speeches.items() if len(text) >= min_characters}
@@ -140,43 +140,29 @@ def from_play(data: FederationData, seed: int) -> Federation:
             "data.min_characters",
             f"no speaker says {min_characters:,} characters; the most is {longest:,}. Lower it.",
         )
-    points = np.flatnonzero(np.bincount(_code_points("".join(texts.values()))))
-    alphabet = "".join(map(chr, points))
-    code_of = np.zeros(points[-1] + 1, np.int64)
-    code_of[points] = np.arange(len(points))
-    splitter = Splitter.of(data, seed)
-    inputs = []
-    targets = []
-    shards = []
-    start = 0
-    for client, text in enumerate(texts.values()):
-        codes = code_of[_code_points(text)]
-        count = (len(text) - 1) // window
-        inputs.append(codes[: count * window].reshape(count, window))
-        targets.append(codes[1 : count * window + 1].reshape(count, window))
-        shards.append(split_client(splitter, client, {"train": start + np.arange(count)}, shuffle=False))
-        start += count
+    alphabet = "".join(sorted(set().union(*texts.values())))
+    clients = {}
+    for speaker, text in texts.items():
+        codes = _code_points(alphabet).searchsorted(_code_points(text))
+        end = (len(text) - 1) // window * window
+        clients[speaker] = (codes[:end].reshape(-1, window), codes[1 : end + 1].reshape(-1, window))
+    federation = from_datasets(clients, data, seed, "data.play", data.play.name, shuffle=False)
     description = (
         f"{data.play.name}: {len(texts):,} speakers with {min_characters:,} characters or more (of "
-        f"{len(speeches):,}), {start:,} windows of {window:,}, {len(alphabet):,} different characters"
+        f"{len(speeches):,}), {len(federation.rows.y):,} windows of {window:,}, "
+        f"{len(alphabet):,} different characters"
     ) + (f"; {unattributed:,} paragraph(s) without a speaker left out" if unattributed else "")
-    rows = Rows({"0": np.concatenate(inputs)}, np.concatenate(targets))
-    roster = Roster.of(row_counts(shards), data, seed)
-    split = Split.of(shards, roster)
     encoding = {"alphabet": alphabet}
-    identity = hashlib.sha256(repr(texts).encode()).hexdigest()
-    return Federation(
-        roster, list(texts), rows, split, len(alphabet), description, encoding, identity=identity
-    )
+    return replace(federation, outputs=len(alphabet), description=description, encoding=encoding)
 
 
 @read_once
-def read_play(path: Path) -> tuple[dict[str, str], int]:
+def read_play(path: Path, version: int = 2) -> tuple[dict[str, str], int]:
     """Return all that each speaker says, and the number of paragraphs without a speaker.
 
     Empty lines separate speeches. A speech's first line is its speaker: `Name:`, or a name in capitals.
     """
-    text = "\n".join(line.strip() for line in decode(whole_file(path), path).splitlines())
+    text = "\n".join(line.strip() for line in _composed(decode(whole_file(path), path), version).splitlines())
     spoken: dict[str, list[str]] = {}
     unattributed = 0
     for paragraph in filter(None, re.split(r"\n{2,}", text.strip())):

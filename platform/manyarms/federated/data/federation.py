@@ -99,19 +99,9 @@ class Roster:
         counts[unseen, 1] = 0
         return cls(counts, np.setdiff1d(clients, unseen), unseen)
 
-    def subset(self, clients: Sequence[int] | np.ndarray) -> "Roster":
-        """Return the roster of these clients, numbered anew from 0."""
-        is_unseen = np.isin(clients, self.unseen)
-        return Roster(self.counts[clients], np.flatnonzero(~is_unseen), np.flatnonzero(is_unseen))
-
     @property
     def clients(self) -> int:
         return len(self.counts)
-
-    @cached_property
-    def bounds(self) -> np.ndarray:
-        """With all rows end to end, client c's parts begin at `bounds[3c]`, `[3c + 1]` and `[3c + 2]`."""
-        return np.concatenate([[0], self.counts.cumsum()])
 
     @property
     def training_rows(self) -> np.ndarray:
@@ -138,35 +128,39 @@ class Roster:
 class Split:
     """Several clients' shards, in a few arrays that Ray can share among workers."""
 
-    roster: Roster
     order: np.ndarray
     """All the shards' row numbers, end to end."""
+    bounds: np.ndarray
+    """In `order`, client c's parts begin at `bounds[3c]`, `[3c + 1]` and `[3c + 2]`."""
+    is_unseen: np.ndarray
 
     @classmethod
-    def of(cls, shards: Sequence[Shard], roster: Roster) -> Self:
-        """Join the shards of the roster's clients."""
-        return cls(roster, np.concatenate([part for shard in shards for part in shard]))
+    def of(cls, shards: Sequence[Shard], unseen: Any = ()) -> Self:
+        """Join shards. Those at the places `unseen` are tested on their validation rows too."""
+        bounds = np.cumsum([0, *(len(part) for shard in shards for part in shard)])
+        is_unseen = np.isin(range(len(shards)), unseen)
+        bounds[2::3][is_unseen] = bounds[1::3][is_unseen]
+        return cls(np.concatenate([part for shard in shards for part in shard]), bounds, is_unseen)
 
     def shard(self, client: int) -> Shard:
         """Return a client's row numbers."""
-        first, second, third, end = self.roster.bounds[3 * client : 3 * client + 4].tolist()
+        first, second, third, end = self.bounds[3 * client : 3 * client + 4].tolist()
         return Shard(self.order[first:second], self.order[second:third], self.order[third:end])
 
     @cached_property
     def pooled(self) -> Shard:
         """The rows of all clients but the unseen ones."""
-        return self._pool(self.roster.seen)
+        return self._pool(~self.is_unseen)
 
     @cached_property
     def held_out(self) -> dict[str, np.ndarray]:
         """The rows that the global model is measured on, by the name of that measurement."""
-        unseen = {"unseen": self._pool(self.roster.unseen).test} if len(self.roster.unseen) else {}
+        unseen = {"unseen": self._pool(self.is_unseen).test} if self.is_unseen.any() else {}
         return {"validation": self.pooled.validation, "test": self.pooled.test} | unseen
 
-    def _pool(self, clients: np.ndarray) -> Shard:
-        parts = np.full((self.roster.clients, 3), -1, np.int8)
-        parts[clients] = range(3)
-        part_of_row = parts.ravel().repeat(self.roster.counts.ravel())
+    def _pool(self, chosen: np.ndarray) -> Shard:
+        parts = np.where(chosen[:, None], range(3), -1).astype(np.int8)
+        part_of_row = parts.ravel().repeat(np.diff(self.bounds))
         return Shard(*(self.order[part_of_row == part] for part in range(3)))
 
 
@@ -228,11 +222,9 @@ class ClientSource(Protocol):
 
     Attributes:
         key: The setting to name in errors.
-        names: Every client's name, in the order of their numbers.
     """
 
     key: str
-    names: list[str]
 
     def load(self, clients: list[int]) -> tuple[Rows, list[Shard]]:
         """Read these clients, and return their rows with a shard for each."""
@@ -282,7 +274,7 @@ class Federation:
             some = clients[start : start + max(1, fitting)]
             rows, shards = self.source.load(some.tolist())
             self._require_unchanged(some, shards, self.source.key)
-            split = Split.of(shards, self.roster.subset(some))
+            split = Split.of(shards, np.flatnonzero(np.isin(some, self.roster.unseen)))
             yield rows.like(self.rows, self.source.key), split, np.arange(len(some))
             start += len(some)
 
@@ -315,9 +307,7 @@ class Federation:
         columns = self.rows.columns
         lengths = (column.lengths for column in columns if isinstance(column, Ragged))
         described = np.frombuffer(repr((self.encoding, self.names)).encode(), np.uint8)
-        held = digest(
-            *map(values_of, columns), *lengths, self.split.order, self.split.roster.bounds, described
-        )
+        held = digest(*map(values_of, columns), *lengths, self.split.order, self.split.bounds, described)
         return f"{held} {self.source_digest}".strip()
 
     def client_mean_rmse(self) -> float:
@@ -331,17 +321,11 @@ class Federation:
         return math.sqrt(total / count) * self.target_scale
 
     def _require_unchanged(self, clients: np.ndarray, shards: list[Shard], key: str) -> None:
-        for client, shard, expected in zip(
-            clients, shards, self.roster.counts[clients].tolist(), strict=True
-        ):
+        for client, shard in zip(clients, shards, strict=True):
+            expected = self.roster.counts[client].tolist()
             if (len(shard.training), sum(map(len, shard))) != (expected[0], sum(expected)):
                 raise SettingError(
                     key,
                     f"{self.names[client]} has {sum(map(len, shard)):,} rows, but had {sum(expected):,} when "
                     "the run began. A client must be the same whenever it is loaded.",
                 )
-
-
-def sample_split(shards: Sequence[Shard]) -> Split:
-    """Join the shards of a lazy federation's few sample clients, none of which counts as unseen."""
-    return Split.of(shards, Roster(np.array(row_counts(shards)), np.arange(len(shards)), np.arange(0)))

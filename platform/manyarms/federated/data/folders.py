@@ -42,7 +42,7 @@ class ClientFiles:
     """For each client, the part and the relative path of each of its files."""
 
     @classmethod
-    def of(cls, folder: Path, version: int = 2) -> Self:
+    def of(cls, folder: Path, version: int) -> Self:
         """Group the folder's files by client. Version 1 takes each file at the top for a client."""
         files = data_files(folder) if version > 1 else _listed(folder, _SUFFIXES)[0]
         if not files:
@@ -116,11 +116,8 @@ class ClientFiles:
                 earlier = numbers[-1].get(part, np.arange(0))
                 numbers[-1][part] = np.concatenate([earlier, start + np.arange(len(table.cells))])
                 start += len(table.cells)
-        return (
-            replace(table, name=str(self.folder), cells=pd.concat(frames), decimal_comma=False),
-            numbers,
-            found,
-        )
+        joined = replace(table, name=str(self.folder), cells=pd.concat(frames), decimal_comma=False)
+        return joined, numbers, found
 
     def _cells(self, table: Table, names: list[str], dropped: list[str]) -> pd.DataFrame:
         own = [table.column(KEY, name) for name in names]

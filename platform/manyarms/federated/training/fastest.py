@@ -5,6 +5,7 @@ import math
 import operator
 import warnings
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -36,20 +37,18 @@ _RESHAPES |= {"flatten", "view", "reshape", "size", "squeeze", "float"}
 
 def fastest_trainer(looped: LoopedTrainer, federation: Federation, device: torch.device) -> Trainer:
     """Return a trainer that stacks clients, if that pays and agrees with `looped` in a trial."""
-    stacked: StackedTrainer
+    stacked: StackedTrainer | None = None
     limit: float = _MAX_STEP_SIZE[device.type]
+    reason = "it is too large to gain by that"
     if not looped.is_plain or not looped.objective.takes_output:
         reason = "its rows differ in length, its clients keep a state, or its loss needs the model"
-    elif (widths := _perceptron_widths(looped, federation)) or looped.weights.trainable <= limit:
-        if widths:
-            stacked, limit = PerceptronTrainer(widths, federation.rows, device), math.inf
-        else:
-            stacked = VmappedTrainer(looped, device)
-        if not (reason := _disagreement(stacked, looped, federation.split.pooled.training, device)):
-            logger.info("Clients train in batches.")
-            return _MixedTrainer(stacked, looped, limit)
-    else:
-        reason = "it is too large to gain by that"
+    elif widths := _perceptron_widths(looped, federation):
+        stacked, limit = PerceptronTrainer(widths, federation.rows, device), math.inf
+    elif looped.weights.trainable <= limit:
+        stacked = VmappedTrainer(looped, device)
+    if stacked and not (reason := _disagreement(stacked, looped, federation.split.pooled.training, device)):
+        logger.info("Clients train in batches.")
+        return _MixedTrainer(stacked, looped, limit)
     logger.info("Clients train one by one, since the model cannot be batched: %s.", reason)
     return looped
 
@@ -74,12 +73,8 @@ class _MixedTrainer:
         suited = [self._suits(task) for task in tasks]
         if sum(suited) < _MIN_CLIENTS:
             return self._looped.train(tasks)
-        stacked = iter(
-            self._stacked.train([task for task, suits in zip(tasks, suited, strict=True) if suits])
-        )
-        looped = iter(
-            self._looped.train([task for task, suits in zip(tasks, suited, strict=True) if not suits])
-        )
+        stacked = iter(self._stacked.train(list(compress(tasks, suited))))
+        looped = iter(self._looped.train(list(compress(tasks, map(operator.not_, suited)))))
         return [next(stacked if suits else looped) for suits in suited]
 
     def score(

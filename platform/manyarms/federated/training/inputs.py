@@ -31,7 +31,7 @@ class ModelInputs:
         self._dtype = next(
             (each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32
         )
-        model = next(iter(model.values()), model) if type(model) is nn.ModuleDict else model
+        model = next(iter(members_of(model)), model)
         if callable(unwrap := getattr(model, "get_base_model", None)):  # of a PEFT model
             model = unwrap()
         config = getattr(model, "config", None)  # of a Hugging Face model
@@ -40,11 +40,8 @@ class ModelInputs:
 
         parameters = _parameters(model)
         self.takes_labels = any(each.name == "labels" for each in parameters)
-        offered = (
-            set(_LENGTH_ARGUMENTS) - self._columns.keys()
-            if self._sequences is not None and not rows.originals
-            else set()
-        )
+        pads = self._sequences is not None and not rows.originals
+        offered = set(_LENGTH_ARGUMENTS) - self._columns.keys() if pads else set()
         # A positional field fills the parameter at its place, whatever that is called.
         later = parameters[1 if self._named else len(self._columns) :]
         self._derived = [each.name for each in later if each.name in offered]
@@ -86,6 +83,11 @@ class ModelInputs:
             batch |= {name: special.get(name, mask) for name in self._derived}
         return batch, self._tensor(self._rows.y[rows])
 
+    def sample(self) -> tuple[Batch, Tensor]:
+        """Load two rows, the longest among them, to try a model on."""
+        x = self._rows.x
+        return self.load(np.array([0, x.lengths.argmax() if isinstance(x, Ragged) else 1 % len(x)]))
+
     def by_length(self, rows: np.ndarray) -> list[np.ndarray]:
         """Split rows into groups of similar length, wherever that saves more padding than a pass costs."""
         if self._sequences is None:
@@ -126,6 +128,11 @@ class ModelInputs:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
+
+
+def members_of(model: nn.Module) -> list[nn.Module]:
+    """List the models in an `nn.ModuleDict`, which each learn as they would alone. Any other is one model."""
+    return list(model.values()) if type(model) is nn.ModuleDict else [model]
 
 
 def _parameters(model: nn.Module) -> list[inspect.Parameter]:

@@ -3,29 +3,39 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import batchnorm
 
-from manyarms.errors import InputError, SettingError
+from manyarms.errors import SettingError
 from manyarms.federated.data.columns import IGNORED, Ragged
 from manyarms.federated.data.federation import Federation, Rows
-from manyarms.federated.hyperparameters import Hyperparameters
 from manyarms.federated.settings import FedExSettings
 from manyarms.federated.training.inputs import Batch, ModelInputs
-from manyarms.federated.training.losses import Objective, field_of, load_loss, logits_of
-from manyarms.federated.training.models import DropoutRates, build_model
+from manyarms.federated.training.losses import logits_of
+from manyarms.federated.training.models import DropoutRates, build_model, checked_objective
 from manyarms.federated.training.optimizers import ClientOptimizer
-from manyarms.federated.training.tasks import EVAL_BATCH_SIZE, PADDING, ClientState, Score, Task, TaskResult
+from manyarms.federated.training.tasks import (
+    EVAL_BATCH_SIZE,
+    PADDING,
+    ClientState,
+    LocalBatch,
+    LocalRound,
+    Score,
+    Task,
+    TaskResult,
+)
 from manyarms.federated.training.weights import (
     FlatWeights,
     FrozenWeights,
     copy_of,
+    large_frozen_layers,
     stored_tensors,
+    through_onednn,
     travelling_names,
     unchanged,
 )
@@ -35,37 +45,6 @@ _TOLERANCE = 1e-4
 _LARGE_MODEL = 2**20  # weights
 _LARGE_MODELS_EVAL_BATCH_SIZE = 32
 _MAX_EVAL_OUTPUTS = 2**24
-
-
-class LocalBatch(NamedTuple):
-    """A batch for a user's client: `x` is a tensor, a tuple or a dict, as the dataset's rows are."""
-
-    x: Any
-    y: Tensor
-    fields: Batch
-
-
-@dataclass(frozen=True)
-class LocalRound:
-    """What a user's client gets for one round, besides the model.
-
-    Attributes:
-        batches: The round's batches, over all its epochs.
-        loss: Returns the run's loss of the model on a batch.
-        step: Applies the parameters' `.grad` with the run's optimiser, and clears them.
-        config: This client's hyperparameters, such as `lr`.
-        state: The tensors that this client kept from its earlier rounds. Change it to keep others.
-        shared: The server's tensors. What the clients add to them is averaged, as the weights' changes are.
-        participation: The share of all clients that a round samples.
-    """
-
-    batches: Iterator[LocalBatch]
-    loss: Callable[[LocalBatch], Tensor]
-    step: Callable[[], None]
-    config: Hyperparameters
-    state: dict[str, Tensor]
-    shared: dict[str, Tensor]
-    participation: float
 
 
 class LoopedTrainer:
@@ -96,27 +75,21 @@ class LoopedTrainer:
         self._device = device
         with seeded_globals(settings.seed):
             self.model = build_model(settings, federation.dimensions) if model is None else model
-            places = {each.device.type for each in self.model.parameters()}
-            if places - {device.type} and (
-                model is not None or device.type == "cpu"
-            ):  # it is not ours to move
-                self.model = copy_of(
-                    self.model, lambda _, each: None if each.requires_grad else each.to(device)
-                )
+            is_elsewhere = any(each.device.type != device.type for each in self.model.parameters())
+            if is_elsewhere and (model is not None or device.type == "cpu"):  # it is not ours to move
+                self.model = copy_of(self.model, lambda _, t: None if t.requires_grad else t.to(device))
             self._first_modes = [(module, module.training) for module in self.model.modules()]
             (frozen.attach(self.model) if frozen and model is None else self.model).to(device).eval()
             # The statistics of batch norm describe a client's rows, so a private run never updates them.
-            norms = [
-                each for each in self.model.modules() if isinstance(each, nn.modules.batchnorm._NormBase)
-            ]
+            norms = [each for each in self.model.modules() if isinstance(each, batchnorm._NormBase)]
             self._fixed = [each for each in norms if each.track_running_stats] if settings.privacy else []
-            self._has_batch_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in norms)
+            self._has_batch_norm = any(isinstance(each, batchnorm._BatchNorm) for each in norms)
             self.inputs = ModelInputs(self.model, federation.rows, device)
             # These trials use real rows, which a model may record. A private run must not start from that.
             skipped = frozen.tensors if frozen else ()
             trial = partial(unchanged, self.model, skipped) if settings.privacy else nullcontext
             with trial():
-                self.objective = self._checked_objective()
+                self.objective, output = checked_objective(settings, federation, self.model, self.inputs)
             with trial():
                 self.frozen = FrozenWeights({}) if settings.send_frozen else frozen or self._find_frozen()
             self._client, self._shared = self._own_client()
@@ -126,6 +99,7 @@ class LoopedTrainer:
         self.personal_names = personal
         self.initial = self.weights.read()
         self._initial_personal = self.personal.read()
+        self._frozen_layers = large_frozen_layers(self.model)
         self.dropout = DropoutRates(self.model)
         stored = set(map(id, stored_tensors(self.model).values()))
         self._scratch = [  # buffers outside the state dict, which every client finds as they began
@@ -134,8 +108,14 @@ class LoopedTrainer:
             for name, buffer in module.named_buffers(recurse=False)
             if id(buffer) not in stored
         ]
+        is_large = sum(parameter.numel() for parameter in self.model.parameters()) > _LARGE_MODEL
+        self._eval_batch_size = _LARGE_MODELS_EVAL_BATCH_SIZE if is_large else EVAL_BATCH_SIZE
+        if isinstance(logits := logits_of(output), Tensor):
+            self._eval_batch_size = max(
+                1, min(self._eval_batch_size, 2 * _MAX_EVAL_OUTPUTS // logits.numel())
+            )
         with seeded_globals(settings.seed, device):
-            self._first_label = self._find_first_label()
+            self._first_label = self._find_first_label() if is_large else None
 
     @property
     def is_plain(self) -> bool:
@@ -152,14 +132,15 @@ class LoopedTrainer:
         self.weights.write(weights)
 
     def train(self, tasks: Sequence[Task]) -> list[TaskResult]:
-        with seeded_globals(0, self._device):
+        with seeded_globals(0, self._device), through_onednn(self._frozen_layers):
             return [self._train(task) for task in tasks]
 
     def score(
         self, rows: Sequence[np.ndarray], states: Sequence[ClientState] = (), *, detailed: bool = False
     ) -> list[Score]:
         scores = []
-        with seeded_globals(0, self._device):  # a model or a collator may draw even when it only predicts
+        # A model or a collator may draw even when it only predicts.
+        with seeded_globals(0, self._device), through_onednn(self._frozen_layers):
             for index, own in enumerate(rows):
                 seed_globals(0, self._device)
                 self.become(states[index] if states else {})
@@ -197,9 +178,8 @@ class LoopedTrainer:
             is_finite = is_finite and not np.isnan(state["personal"]).any()
         self.weights.undo()
         self._reset_scratch()
-        return TaskResult(
-            before, after, update, update[:trainable].norm().item() if is_finite else math.nan, state
-        )
+        norm = update[:trainable].norm().item() if is_finite else math.nan
+        return TaskResult(before, after, update, norm, state)
 
     def _fit(self, task: Task) -> ClientState:
         """Train the model in place, and return what a user's client keeps."""
@@ -234,15 +214,13 @@ class LoopedTrainer:
     def _fit_by_client(self, task: Task, step: Callable[[], None]) -> ClientState:
         assert self._settings.clients_per_round is not None
         batches = map(self.inputs.load, self._batches(task))
+        own = task.state.get("own", {})
         local = LocalRound(
             (LocalBatch(self.inputs.as_given(batch), y, batch) for batch, y in batches),
             lambda batch: self.objective(self.model, batch.fields, batch.y)[0],
             step,
             task.hyperparameters,
-            {
-                name: torch.tensor(each, device=self._device)
-                for name, each in task.state.get("own", {}).items()
-            },
+            {name: torch.tensor(each, device=self._device) for name, each in own.items()},
             dict(self._shared),
             self._settings.clients_per_round / len(self._federation.roster.seen),
         )
@@ -287,12 +265,7 @@ class LoopedTrainer:
             a trial's gradient differs from the whole batch's, as when rows affect each other.
         """
         x = self._federation.rows.x
-        if (
-            not self._is_large
-            or not isinstance(x, Ragged)
-            or self._has_batch_norm
-            or self._settings.model.loss
-        ):
+        if not isinstance(x, Ragged) or self._has_batch_norm or self._settings.model.loss:
             return None
 
         def gradient(groups: list[np.ndarray], first_label: int) -> Tensor:
@@ -302,10 +275,8 @@ class LoopedTrainer:
 
         rows = x.lengths.argsort(kind="stable")[[0, len(x) // 2, -1]]
         whole = gradient([rows], 0)
-        gaps = [
-            (gradient([rows[:2], rows[2:]], first) - whole).norm()
-            for first in range(min(2, self._federation.rows.y.ndim))
-        ]
+        firsts = range(min(2, self._federation.rows.y.ndim))
+        gaps = [(gradient([rows[:2], rows[2:]], first) - whole).norm() for first in firsts]
         return gaps.index(min(gaps)) if min(gaps) < _TOLERANCE * whole.norm() else None
 
     def _set_training(self) -> None:
@@ -323,28 +294,23 @@ class LoopedTrainer:
         return self._score(rows, detailed=task.is_fine_tuning)
 
     def _score(self, rows: np.ndarray, *, detailed: bool) -> Score:
-        total = Score()
         size = self._eval_batch_size
         groups = self.inputs.by_length(rows) if len(rows) and self._first_label is not None else [rows]
-        for part in (group[start : start + size] for group in groups for start in range(0, len(group), size)):
-            batch, y = self.inputs.load(part)
-            if y.ndim > 1 and (y == IGNORED).all():  # its mean loss would be 0 / 0
-                total = total.plus(Score(len(y)))
-                continue
-            with torch.set_grad_enabled(self._settings.model.loss is not None):  # for a gradient penalty
-                if not detailed:
-                    total = total.plus(Score(len(y), self.objective(self.model, batch, y)[0].item() * len(y)))
-                    continue
-                loss, output, counts = self.objective.measure(
-                    self.model, batch, y, max(2, self._federation.outputs)
-                )
-            outputs = (
-                ((part, self._predictions(output, batch), _as_numpy(y)),)
-                if self._settings.evaluation.metric
-                else ()
-            )
-            total = total.plus(Score(len(y), loss.item() * len(y), *counts, outputs))
-        return total
+        parts = (group[start : start + size] for group in groups for start in range(0, len(group), size))
+        with torch.set_grad_enabled(self._settings.model.loss is not None):  # for a gradient penalty
+            return reduce(Score.plus, (self._score_batch(part, detailed) for part in parts), Score())
+
+    def _score_batch(self, rows: np.ndarray, detailed: bool) -> Score:
+        batch, y = self.inputs.load(rows)
+        if y.ndim > 1 and (y == IGNORED).all():  # its mean loss would be 0 / 0
+            return Score(len(y))
+        if not detailed:
+            return Score(len(y), self.objective(self.model, batch, y)[0].item() * len(y))
+        loss, output, counts = self.objective.measure(self.model, batch, y, max(2, self._federation.outputs))
+        score = Score(len(y), loss.item() * len(y), *counts)
+        if self._settings.evaluation.metric is None:
+            return score
+        return score._replace(outputs=((rows, self._predictions(output, batch), _as_numpy(y)),))
 
     def _predictions(self, output: Any, batch: Batch) -> np.ndarray:
         """Return what the user's metric gets. Of several outputs, that is the first."""
@@ -356,90 +322,10 @@ class LoopedTrainer:
             )
         return _as_numpy(output)
 
-    def _sample_batch(self) -> tuple[Batch, Tensor]:
-        x = self._federation.rows.x
-        longest = int(x.lengths.argmax()) if isinstance(x, Ragged) else 1 % len(x)
-        return self.inputs.load(np.array([0, longest]))
-
-    def _checked_objective(self) -> Objective:
-        """Choose the loss, and check it with one pass, which also gives lazy modules their weights."""
-        loss = load_loss(self._settings)
-        if isinstance(loss, nn.Module):
-            loss.to(self._device)
-        batch, y = self._sample_batch()
-        try:
-            objective = Objective(loss, self.inputs, by_model=loss is None and self._has_own_loss(batch, y))
-            if objective.is_default:
-                self._check_outputs(batch, y)
-            mean, output = objective(self.model, batch, y)
-        except InputError:
-            raise
-        except (RuntimeError, IndexError, TypeError, ValueError) as error:
-            rows = f"{self._describe(batch)} and {y.dtype} targets of shape {tuple(y.shape)}"
-            raise SettingError("model", f"it fails on {rows}: {error}") from None
-        if not isinstance(mean, Tensor) or mean.numel() != 1:
-            raise SettingError("model.loss", "it must give the batch's mean loss, as a tensor of one number.")
-        if not any(parameter.requires_grad for parameter in self.model.parameters()):
-            raise SettingError("model", "it has no parameters to train.")
-        if not mean.requires_grad:
-            raise SettingError("model.loss", "it is detached from the model, so nothing could be learnt.")
-        self._is_large = sum(parameter.numel() for parameter in self.model.parameters()) > _LARGE_MODEL
-        fitting = (
-            2 * _MAX_EVAL_OUTPUTS // logits.numel()
-            if isinstance(logits := logits_of(output), Tensor)
-            else math.inf
-        )
-        self._eval_batch_size = int(
-            max(1, min(fitting, _LARGE_MODELS_EVAL_BATCH_SIZE if self._is_large else EVAL_BATCH_SIZE))
-        )
-        return objective
-
-    def _has_own_loss(self, batch: Batch, y: Tensor) -> bool:
-        """Tell whether the model returns a loss when given `labels`, as Hugging Face's models do."""
-        x = batch.get("input_ids", next(iter(batch.values())))
-        if x.shape == y.shape and x.ndim == 2 and y.shape[1] > 1 and not torch.equal(x, y):
-            is_next = (y[:, :-1] == x[:, 1:]) | (y[:, 1:] == IGNORED)
-            if is_next.all() and (y[:, 1:] != IGNORED).any():
-                return False  # the targets are the next tokens already, and the model would shift them again
-        if not self.inputs.takes_labels or type(self.model) is nn.ModuleDict:
-            return False
-        return isinstance(field_of(self.inputs.call(self.model, batch, labels=y), "loss"), Tensor)
-
-    def _describe(self, batch: Batch) -> str:
-        named = self._federation.rows.has_named_inputs
-        fields = (
-            f"{x.dtype} {name if named else 'inputs'} of shape {tuple(x.shape)}" for name, x in batch.items()
-        )
-        return ", ".join(fields) + (" (data.drop leaves a field out)" if named and len(batch) > 1 else "")
-
-    def _check_outputs(self, batch: Batch, y: Tensor) -> None:
-        classifies = self._federation.rows.classifies
-        wanted = (*y.shape, self._federation.outputs) if classifies else tuple(y.shape)
-        tokens = batch.get("input_ids")
-        if tokens is not None and tokens.shape == y.shape and ((y == tokens) | (y == IGNORED)).all():
-            problem = "its targets are its own input_ids, but it returns no loss when it is given labels."
-            raise SettingError("model", f"{problem} Give the next tokens as labels, or a model.loss.")
-        for member in self.model.values() if type(self.model) is nn.ModuleDict else [self.model]:
-            output = logits_of(self.inputs.call(member, batch))
-            shape = tuple(output.shape) if isinstance(output, Tensor) else (type(output).__name__,)
-            # A model may know of classes that no client has.
-            wider = (
-                classifies
-                and shape[:-1] == wanted[:-1]
-                and isinstance(output, Tensor)
-                and output.shape[-1] > wanted[-1]
-            )
-            if shape not in (wanted, None if classifies else (*wanted, 1)) and not wider:
-                raise SettingError(
-                    "model",
-                    f"for 2 rows it gives {shape}; it must give a tensor of shape {wanted}, "
-                    "or come with a model.loss of its own.",
-                )
-
     def _find_frozen(self) -> FrozenWeights:
         def trial_step() -> None:
             self._set_training()
-            self.objective(self.model, *self._sample_batch())
+            self.objective(self.model, *self.inputs.sample())
             self.model.eval()
 
         return FrozenWeights.of(self.model, trial_step)
@@ -465,6 +351,5 @@ def _real_gradient(gradient: Tensor) -> Tensor:
 
 
 def _as_numpy(tensor: Tensor) -> np.ndarray:
-    return (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy(
-        force=True
-    )
+    is_half = tensor.is_floating_point() and tensor.itemsize < 4
+    return (tensor.float() if is_half else tensor).numpy(force=True)

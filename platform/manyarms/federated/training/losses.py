@@ -28,30 +28,15 @@ NO_ACCURACY = (
     "(mean, logits), or give evaluation.metric, a function of (output, y)."
 )
 _MULTICLASS = (functional.cross_entropy, functional.nll_loss, functional.multi_margin_loss)
-_THRESHOLDS = {
+_MULTICLASS_MODULES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
+_BINARY_MODULES = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.SoftMarginLoss, nn.MultiLabelSoftMarginLoss)
+_THRESHOLDS = {  # of the binary losses
     functional.binary_cross_entropy: 0.5,
     functional.binary_cross_entropy_with_logits: 0.0,
     functional.multilabel_soft_margin_loss: 0.0,
     functional.soft_margin_loss: 0.0,
 }
 LabelKind = Literal["classes", "binary"]
-
-_TORCH_LOSSES: dict[Any, LabelKind] = {
-    nn.CrossEntropyLoss: "classes",
-    nn.NLLLoss: "classes",
-    nn.MultiMarginLoss: "classes",
-    functional.cross_entropy: "classes",
-    functional.nll_loss: "classes",
-    functional.multi_margin_loss: "classes",
-    nn.BCELoss: "binary",
-    nn.BCEWithLogitsLoss: "binary",
-    nn.SoftMarginLoss: "binary",
-    functional.soft_margin_loss: "binary",
-    nn.MultiLabelSoftMarginLoss: "binary",
-    functional.binary_cross_entropy: "binary",
-    functional.binary_cross_entropy_with_logits: "binary",
-    functional.multilabel_soft_margin_loss: "binary",
-}
 
 
 class Counts(NamedTuple):
@@ -159,7 +144,10 @@ def load_loss(settings: FedExSettings) -> Callable[..., Any] | None:
 
 def label_kind(loss: Callable[..., Any] | None) -> LabelKind | None:
     """Say what the labels mean, if the loss is one of torch's own classification losses."""
-    return _TORCH_LOSSES.get(loss if inspect.isfunction(loss) else type(loss))
+    key = loss if inspect.isfunction(loss) else type(loss)
+    if key in (*_MULTICLASS, *_MULTICLASS_MODULES):
+        return "classes"
+    return "binary" if key in (*_THRESHOLDS, *_BINARY_MODULES) else None
 
 
 def field_of(output: Any, name: str, default: Any = None) -> Any:
@@ -226,24 +214,17 @@ class Objective:
                 loss, output = self(model, batch, y)
             return loss, output, watched.counts(logits_of(output), y, classes, declared=True)
         loss, output = self(model, batch, y)
-        if not self.is_default:
-            with LossCalls() as watched:  # on the final output alone, which for several models is their mean
-                again = self._criterion(output, y)
-            gradient = None
-            if isinstance(output, Tensor) and output.requires_grad and len(watched.calls) != 1:
-                (gradient,) = torch.autograd.grad(again, output, allow_unused=True)
-            return (
-                loss,
-                output,
-                watched.counts(logits_of(output), y, classes, declared=False, gradient=gradient),
-            )
-        if _is_continuous(y):
+        logits = logits_of(output)
+        if self.is_default and (y.is_floating_point() or y.is_complex()):
             return loss, output, Counts()
-        return (
-            loss,
-            output,
-            count_classes(logits_of(output).flatten(0, -2), y.flatten(), is_sequence=y.ndim == 2),
-        )
+        if self.is_default:
+            return loss, output, count_classes(logits.flatten(0, -2), y.flatten(), is_sequence=y.ndim == 2)
+        with LossCalls() as watched:  # on the final output alone, which for several models is their mean
+            again = self._criterion(output, y)
+        gradient = None
+        if isinstance(output, Tensor) and output.requires_grad and len(watched.calls) != 1:
+            (gradient,) = torch.autograd.grad(again, output, allow_unused=True)
+        return loss, output, watched.counts(logits, y, classes, declared=False, gradient=gradient)
 
     def stacked(self, output: Any, y: Tensor, real: np.ndarray) -> Tensor:
         """Return each client's mean loss, for outputs and targets whose first two axes are clients and rows.
@@ -285,10 +266,6 @@ class Objective:
             elif self._label_kind and y.shape == (*output.shape, 1):
                 y = y.squeeze(-1)
         return self._loss(output, y)
-
-
-def _is_continuous(y: Tensor) -> bool:
-    return y.is_floating_point() or y.is_complex()
 
 
 def _default_loss(output: Tensor, y: Tensor) -> Tensor:

@@ -1,18 +1,28 @@
-"""Building the federated model, and loading the data in the form that it and its loss take."""
+"""Building the federated model, and making sure that it, the loss and the data fit together."""
 
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from manyarms.errors import SettingError
+from manyarms.errors import InputError, SettingError
 from manyarms.federated.data import load_federation
-from manyarms.federated.data.columns import as_classes, side_by_side, values_of
+from manyarms.federated.data.columns import IGNORED, Ragged, as_classes, side_by_side, values_of
+from manyarms.federated.data.encoding import Refit
 from manyarms.federated.data.federation import Dimensions, Federation
 from manyarms.federated.settings import FedExSettings, ModelSettings
-from manyarms.federated.training.losses import LabelKind, label_kind, load_loss
+from manyarms.federated.training.inputs import Batch, ModelInputs, members_of
+from manyarms.federated.training.losses import (
+    LabelKind,
+    Objective,
+    field_of,
+    label_kind,
+    load_loss,
+    logits_of,
+)
 from manyarms_models.seeding import seeded_globals
 
 _MAX_WEIGHTS = 2**29
@@ -112,12 +122,15 @@ def _step_width(dimensions: Dimensions) -> int:
     return _EMBEDDING_WIDTH if dimensions.tokens else dimensions.step_features
 
 
-def load_for_training(settings: FedExSettings) -> tuple[FedExSettings, Federation]:
+def load_for_training(
+    settings: FedExSettings, refit: Refit | None = None
+) -> tuple[FedExSettings, Federation]:
     """Load the federation, and return it with settings whose default model suits it."""
-    federation = load_federation(settings.data, settings.seed, settings.code)
+    federation = load_federation(settings.data, settings.seed, settings.code, refit)
     is_sequential = federation.rows.is_ragged or "alphabet" in federation.encoding
-    if is_sequential and "model" not in settings.model_fields_set:
-        settings = settings.model_copy(update={"model": ModelSettings(kind="lstm")})
+    if settings.model.kind is None and settings.model.factory is None:
+        model = settings.model.model_copy(update={"kind": "lstm" if is_sequential else "mlp"})
+        settings = settings.model_copy(update={"model": model})
     if settings.model.kind == "lstm":
         _check_sequences(federation)
     elif settings.model.kind is not None:
@@ -125,7 +138,9 @@ def load_for_training(settings: FedExSettings) -> tuple[FedExSettings, Federatio
             raise SettingError(
                 "model.kind", "the inputs are text, or differ in length. Use lstm, or a model.factory."
             )
-        federation = _concatenated(federation)
+        if len(inputs := federation.rows.inputs) > 1:  # a perceptron takes them as one vector
+            rows = replace(federation.rows, inputs={"0": side_by_side(inputs.values())})
+            federation = replace(federation, rows=rows)
     with seeded_globals(settings.seed):
         kind = label_kind(load_loss(settings))
     return settings, federation if kind is None else _with_labels(federation, kind)
@@ -141,15 +156,6 @@ def _check_sequences(federation: Federation) -> None:
         raise SettingError("model.kind", "lstm takes whole numbers for tokens, which are numbered from 0.")
 
 
-def _concatenated(federation: Federation) -> Federation:
-    """Join all of a row's inputs into the one vector that a perceptron takes."""
-    if len(federation.rows.inputs) == 1:
-        return federation
-    return replace(
-        federation, rows=replace(federation.rows, inputs={"0": side_by_side(federation.rows.inputs.values())})
-    )
-
-
 def _with_labels(federation: Federation, kind: LabelKind) -> Federation:
     """Convert the targets to what one of torch's classification losses takes, whatever their dtype."""
     y = federation.rows.y
@@ -161,9 +167,76 @@ def _with_labels(federation: Federation, kind: LabelKind) -> Federation:
                 "model.loss", f"it is binary, but the data has {federation.outputs:,} classes."
             )
         return replace(federation, outputs=int(np.prod(y.shape[1:])))
-    if federation.rows.classifies or (
-        y.shape[1:2] > (1,) and np.allclose(values_of(y).sum(axis=1), 1, atol=1e-3)
-    ):
-        return federation  # class numbers already, or a probability for each class
+    are_probabilities = (
+        y.shape[1:2] > (1,) and not isinstance(y, Ragged) and np.allclose(y.sum(axis=1), 1, atol=1e-3)
+    )
+    if federation.rows.classifies or are_probabilities:
+        return federation
     labels, classes = as_classes(y, "model.loss")
     return replace(federation, rows=replace(federation.rows, y=labels), outputs=classes)
+
+
+def checked_objective(
+    settings: FedExSettings, federation: Federation, model: nn.Module, inputs: ModelInputs
+) -> tuple[Objective, Any]:
+    """Choose the loss, and check it with one pass, which also gives lazy modules their weights.
+
+    Returns:
+        The loss, and the model's output for two rows if that is known.
+    """
+    batch, y = inputs.sample()
+    if isinstance(loss := load_loss(settings), nn.Module):
+        loss.to(y.device)
+    try:
+        objective = Objective(loss, inputs, by_model=loss is None and _has_own_loss(model, inputs, batch, y))
+        if objective.is_default:
+            _check_outputs(federation, [inputs.call(member, batch) for member in members_of(model)], batch, y)
+        mean, output = objective(model, batch, y)
+    except InputError:
+        raise
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        named = federation.rows.has_named_inputs
+        fields = (
+            f"{x.dtype} {name if named else 'inputs'} of shape {tuple(x.shape)}" for name, x in batch.items()
+        )
+        hint = " (data.drop leaves a field out)" if named and len(batch) > 1 else ""
+        rows = f"{', '.join(fields)}{hint} and {y.dtype} targets of shape {tuple(y.shape)}"
+        raise SettingError("model", f"it fails on {rows}: {error}") from None
+    if not isinstance(mean, Tensor) or mean.numel() != 1:
+        raise SettingError("model.loss", "it must give the batch's mean loss, as a tensor of one number.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise SettingError("model", "it has no parameters to train.")
+    if not mean.requires_grad:
+        raise SettingError("model.loss", "it is detached from the model, so nothing could be learnt.")
+    return objective, output
+
+
+def _has_own_loss(model: nn.Module, inputs: ModelInputs, batch: Batch, y: Tensor) -> bool:
+    """Tell whether the model returns a loss when given `labels`, as Hugging Face's models do."""
+    x = batch.get("input_ids", next(iter(batch.values())))
+    if x.shape == y.shape and x.ndim == 2 and y.shape[1] > 1 and not torch.equal(x, y):
+        is_next = (y[:, :-1] == x[:, 1:]) | (y[:, 1:] == IGNORED)
+        if is_next.all() and (y[:, 1:] != IGNORED).any():
+            return False  # the targets are the next tokens already, and the model would shift them again
+    if not inputs.takes_labels or type(model) is nn.ModuleDict:
+        return False
+    return isinstance(field_of(inputs.call(model, batch, labels=y), "loss"), Tensor)
+
+
+def _check_outputs(federation: Federation, outputs: list[Any], batch: Batch, y: Tensor) -> None:
+    """Check that the task's usual loss can take these outputs."""
+    tokens = batch.get("input_ids")
+    if tokens is not None and tokens.shape == y.shape and ((y == tokens) | (y == IGNORED)).all():
+        problem = "its targets are its own input_ids, but it returns no loss when it is given labels."
+        raise SettingError("model", f"{problem} Give the next tokens as labels, or a model.loss.")
+    classifies = federation.rows.classifies
+    wanted = (*y.shape, federation.outputs) if classifies else tuple(y.shape)
+    for output in map(logits_of, outputs):
+        shape: Any = tuple(output.shape) if isinstance(output, Tensor) else (type(output).__name__,)
+        if classifies:  # a model may know of classes that no client has
+            fits = shape[:-1] == wanted[:-1] and shape[-1] >= wanted[-1]
+        else:
+            fits = shape in (wanted, (*wanted, 1))
+        if not fits:
+            problem = f"for 2 rows it gives {shape}; it must give a tensor of shape {wanted}"
+            raise SettingError("model", f"{problem}, or come with a model.loss of its own.")

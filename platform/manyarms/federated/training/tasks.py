@@ -1,7 +1,7 @@
 """One client's local training: what goes in, what comes out, and who can do it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -88,6 +88,37 @@ class TaskResult(NamedTuple):
     norm: float
     """The length of its trainable part. Not finite if any of the update is not."""
     state: ClientState | None = None
+
+
+class LocalBatch(NamedTuple):
+    """A batch for a user's client: `x` is a tensor, a tuple or a dict, as the dataset's rows are."""
+
+    x: Any
+    y: Tensor
+    fields: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class LocalRound:
+    """What a user's client gets for one round, besides the model.
+
+    Attributes:
+        batches: The round's batches, over all its epochs.
+        loss: Returns the run's loss of the model on a batch.
+        step: Applies the parameters' `.grad` with the run's optimiser, and clears them.
+        config: This client's hyperparameters, such as `lr`.
+        state: The tensors that this client kept from its earlier rounds. Change it to keep others.
+        shared: The server's tensors. What the clients add to them is averaged, as the weights' changes are.
+        participation: The share of all clients that a round samples.
+    """
+
+    batches: Iterator[LocalBatch]
+    loss: Callable[[LocalBatch], Tensor]
+    step: Callable[[], None]
+    config: Hyperparameters
+    state: dict[str, Tensor]
+    shared: dict[str, Tensor]
+    participation: float
 
 
 class Trainer(Protocol):

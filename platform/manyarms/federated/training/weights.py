@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from manyarms.errors import SettingError, did_you_mean
 
 _SMALL_BUFFER = 2**16
+_LARGE_LAYER = 2**16  # weights
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -65,22 +67,16 @@ class FrozenWeights:
     def of(cls, model: nn.Module, trial_step: Callable[[], object]) -> "FrozenWeights":
         """Find the parameters without gradients and the large buffers that a trial step does not change."""
         stored = set(map(id, stored_tensors(model).values()))
-        tensors = named_tensors(model)
-        small = {name: each.clone() for name, each in tensors.items() if _is_small_buffer(each)}
         marks = {
             name: _mark(each)
-            for name, each in tensors.items()
-            if id(each) in stored and name not in small and not each.requires_grad
+            for name, each in named_tensors(model).items()
+            if id(each) in stored and not each.requires_grad and not _is_small_buffer(each)
         }
-        if not marks:
-            return cls({})
-        trial_step()
+        if marks:
+            with unchanged(model, skipped=marks):
+                trial_step()
         tensors = named_tensors(model)
-        for name, first in small.items():
-            tensors[name].detach().copy_(first)
-        return cls(
-            {name: tensors[name].detach() for name, mark in marks.items() if _mark(tensors[name]) == mark}
-        )
+        return cls({name: tensors[name].detach() for name in marks if _mark(tensors[name]) == marks[name]})
 
     @property
     def checksum(self) -> str:
@@ -97,6 +93,53 @@ class FrozenWeights:
     def __reduce__(self) -> tuple[Any, ...]:
         # Ray maps numpy arrays from its shared memory, whereas it would copy tensors.
         return _from_bytes, ({name: (_bytes(t), t.dtype, t.shape) for name, t in self.tensors.items()},)
+
+
+def large_frozen_layers(model: nn.Module) -> list[nn.Linear]:
+    """List the linear layers that gain by `through_onednn` on this processor."""
+    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return []
+    layers = [each for each in model.modules() if type(each) is nn.Linear and "forward" not in vars(each)]
+    return [
+        each
+        for each in layers
+        if (each.weight.dtype, each.weight.device.type) == (torch.float32, "cpu")
+        and each.weight.numel() >= _LARGE_LAYER
+        and not each.weight.requires_grad
+    ]
+
+
+@contextmanager
+def through_onednn(layers: list[nn.Linear]) -> Iterator[None]:
+    """Run frozen layers through oneDNN. On AMD's processors, torch's default library is half as fast."""
+
+    def forward(layer: nn.Linear, input: Tensor) -> Tensor:
+        is_plain = input.dtype == torch.float32 and _is_dense(input) and not input.is_nested
+        is_changed = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
+        is_trained = any(each.requires_grad for each in layer.parameters())
+        if not is_plain or is_changed or is_trained or input.ndim < 2 or not input.numel():
+            return nn.Linear.forward(layer, input)
+        output = _FrozenProduct.apply(input.flatten(0, -2), layer.weight, layer.bias)
+        return output.unflatten(0, input.shape[:-1])
+
+    for layer in layers:
+        vars(layer)["forward"] = partial(forward, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _FrozenProduct.apply(gradients[0], context.weight.T, None), None, None
 
 
 class FlatWeights:
