@@ -153,9 +153,13 @@ def priced_shop(seed: int) -> list[tuple[Visit, np.ndarray]]:
     return visits
 
 
-def earnings(visits: list[tuple[Visit, np.ndarray]], seed: int, by_hand: bool) -> float:
-    """Train on revenue, or else on purchases and rank by expected purchases times the price."""
+def earnings(visits: list[tuple[Visit, np.ndarray]], seed: int, by_hand: bool, spread: float) -> float:
+    """Train on revenue, or else on purchases and rank by expected purchases times the price.
+
+    A sale earns the price times a log-normal factor with this `spread` and a mean of 1.
+    """
     bandit = ItemBandit(seed=seed)
+    baskets = np.random.default_rng([seed, 2])
     earned = 0.0
     for (visit, prices), (explores, drawn, buys) in zip(
         visits, np.random.default_rng([seed, 1]).random((VISITS, 3)), strict=True
@@ -167,7 +171,8 @@ def earnings(visits: list[tuple[Visit, np.ndarray]], seed: int, by_hand: bool) -
         else:
             index = np.argmax(bandit.scores(visit.context, visit.items))
         bought = buys < visit.means[index]
-        bandit.learn(visit.context, visit.items[index], bought * (1.0 if by_hand else prices[index]))
+        size = 1.0 if by_hand else prices[index] * baskets.lognormal(-(spread**2) / 2, spread)
+        bandit.learn(visit.context, visit.items[index], bought * size)
         earned += visit.means[index] * prices[index]
     return earned / VISITS
 
@@ -176,9 +181,15 @@ def revenue(_file: None, seeds: int) -> None:
     found = []
     for seed, visits in enumerate(map(priced_shop, range(seeds))):
         values = np.array([visit.means * prices for visit, prices in visits])
-        learners = [earnings(visits, seed, by_hand) for by_hand in (False, True)]
+        learners = [earnings(visits, seed, *how) for how in ((False, 0.0), (False, 0.4), (True, 0.0))]
         found.append([*learners, values.mean(), values.max(axis=1).mean()])
-    names = ["`ItemBandit` on revenue", "on purchases, times the price", "random", "an oracle"]
+    names = [
+        "`ItemBandit` on revenue",
+        "where it varies around the price",
+        "on purchases, times the price",
+        "random",
+        "an oracle",
+    ]
     rows = [[name, f"{each:.2f}"] for name, each in zip(names, np.mean(found, axis=0), strict=True)]
     print_table(f"Revenue in the shop, {seeds} seeds", ["ranker", "revenue a visit"], rows)
 

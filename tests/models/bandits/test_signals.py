@@ -133,6 +133,32 @@ def test_revenue_is_the_chance_of_a_purchase_times_its_size():
     assert_equal(bandit.copy().scores({}, items), bandit.scores({}, items))
 
 
+def test_early_sales_of_cheap_items_do_not_hide_the_dear_ones():
+    """Revenue is no field of the item. It rises with the price, though the chance of a sale falls."""
+    prices = np.geomspace(4, 400, 20)
+    chances = 0.4 * (prices / 4) ** -0.7
+    items = [{"id": id, "price": price} for id, price in enumerate(prices.tolist())]
+    dearest = []
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        bandit = ItemBandit(seed=seed)
+        for index in rng.integers(10, size=600).tolist():
+            bandit.learn({}, items[index], 1.19 * prices[index] * (rng.random() < chances[index]))
+        dearest.append(bandit.expected_rewards({}, items)[-1])
+    assert np.median(dearest) > 0.5 * 1.19 * prices[-1] * chances[-1]
+
+
+def test_a_discount_on_one_item_is_learnt_beside_the_price_and_is_stored():
+    rng = np.random.default_rng(0)
+    items = [{"id": id, "price": price} for id, price in enumerate([5.0, 20.0, 80.0, 80.0])]
+    paid = np.array([5.0, 20.0, 80.0, 40.0])
+    bandit = ItemBandit(seed=0)
+    for index in rng.integers(4, size=3000).tolist():
+        bandit.learn({}, items[index], paid[index] * rng.uniform(0.8, 1.2) * (rng.random() < 0.3))
+    assert_allclose(bandit.expected_rewards({}, items), 0.3 * paid, rtol=0.25)
+    assert_equal(bandit.copy().scores({}, items), bandit.scores({}, items))
+
+
 def test_clicks_are_learnt_as_they_are_without_the_model_of_sizes():
     rng = np.random.default_rng(0)
     items = [{"id": id, "price": 10.0 + id} for id in range(4)]

@@ -23,8 +23,8 @@ MAX_SLOTS = 100
 _PSEUDO_REWARDS_PER_SLOT = 50
 _EXPLAINED = 0.08  # the share of the reward's variance that the features are at first expected to explain
 _SIZED_BONUS = 0.3  # in deviations
-_FIRST_REWARDS = 8  # that are not 0
-_MISTAKEN = 30.0  # times the next largest of those
+_FIRST_REWARDS = 8  # this many nonzero rewards are judged against each other
+_MISTAKEN = 30.0  # one of them is a mistake if it is this many times the next largest
 
 
 def _as_list(paths: Any) -> Any:
@@ -254,10 +254,11 @@ class ItemBandit(Policy):
             return
         self._review_first_rewards(reward)
         both_stats = self._overall, self._stats_of(slot)
-        self._regression.observe(decision)
         if self.revenue:
             self._size_model.add(decision, reward)
-        reward = self._overall.winsorized(self._size_model.without_size(reward))
+        reward = self._target(decision, reward)
+        decision = self._size_model.with_log_price(decision)
+        self._regression.observe(decision)
         for stats in both_stats:
             stats.add_reward(reward)
         level, gain = self._slot_effect(slot)
@@ -284,7 +285,8 @@ class ItemBandit(Policy):
             return
         if self.revenue:
             self._size_model.add(decision, new, replaces=old)
-        old, new = (self._overall.winsorized(self._size_model.without_size(each)) for each in (old, new))
+        old, new = (self._target(decision, each) for each in (old, new))
+        decision = self._size_model.with_log_price(decision)
         for stats in both_stats:
             stats.revise_reward(old, new)
         _, gain = self._slot_effect(slot)
@@ -318,7 +320,7 @@ class ItemBandit(Policy):
         return ItemBandit(bits=8, budget=self.budget), [{"id": id, "price": float(id)} for id in range(3)]
 
     def _scores(self, decision: Entries) -> Scores:
-        means, deviations = self._regression.predict(decision)[:, None]
+        means, deviations = self._regression.predict(self._size_model.with_log_price(decision))[:, None]
         sizes = self._size_model.factors(decision) if self.revenue else None
         bonuses = (self._reward_unit or 1.0) * deviations
         if sizes is None:
@@ -334,6 +336,9 @@ class ItemBandit(Policy):
             return rewards if sizes is None else sizes * np.maximum(rewards, 0)
 
         return Scores(scores.shape, scores, predict, self.epsilon)
+
+    def _target(self, decision: Entries, reward: float) -> float:
+        return self._overall.winsorized(self._size_model.without_size(decision, reward))
 
     def _start_afresh(self) -> None:
         self._regression = HashedRegression(self.bits, self.forgetting, _EXPLAINED)

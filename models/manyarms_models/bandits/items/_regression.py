@@ -10,14 +10,14 @@ from manyarms_models.bandits.outliers import REWARD_REACH, is_reward_sentinel
 from manyarms_models.compiling import compiled, inlined
 from manyarms_models.state import State, Stateful
 
-_REMEMBERED = 10_000  # rewards, or values of one field
-_FEW = 4  # of them, before which nothing counts as an outlier
-_ENOUGH = 30  # and before which only a gross one does
+_REMEMBERED = 10_000  # running means cover about this many rewards, or values of one field
+_FEW = 4  # before this many values, nothing counts as an outlier
+_ENOUGH = 30  # before this many, only a value beyond `_GROSS` deviations does
 _GROSS = 300.0
 _DWARFED = 20.0
 _CLIP = 3.0
 _OUTLIER = 6.0
-_ROWS = 2**14  # of the priors, and of the fields' moments
+_ROWS = 2**14  # in the hash tables of the priors and of the fields' moments
 _MAX_PROBES = 32
 _MAX_PRIOR_FACTOR = 30.0
 _PRIOR_RATE = 0.3

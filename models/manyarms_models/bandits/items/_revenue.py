@@ -2,6 +2,10 @@
 
 As one number, such a reward is mostly noise. Its chance is learnt as fast as clicks are, and its size is
 often simply the item's price.
+
+Dear items sell less. A linear model of the chance, fitted to the cheap items that were shown first, would say
+that dear ones never sell, and so never show them. Therefore it reads the logarithm of the price, and a sale
+counts as the square root of its predicted size, which varies far less with the price than the chance does.
 """
 
 import math
@@ -12,15 +16,16 @@ import numpy as np
 from manyarms_models.bandits.items._entries import KEY, QUANTITY, SCALE, Entries
 from manyarms_models.bandits.items._regression import HashedRegression, RecentRewards
 from manyarms_models.bandits.outliers import is_reward_sentinel
-from manyarms_models.state import Stateful
+from manyarms_models.state import State, Stateful
 
 _FIRST_SIZES = 5
-_MAX_GROWTH = 8.0  # a size counts as at most this many times the largest before it
-_MAX_LOSSES = 0.2  # of the gains
+_MAX_GROWTH = 8.0  # a size counts as at most this many times the largest before it, or its prediction
+_MAX_LOSSES = 0.2  # as a share of the gains
 _MAX_FIELDS = 32
-_EXPLAINED = 1.0
+_EXPLAINED = 1.0  # the share of the size's variance that the features are at first expected to explain
+_EXPLAINED_BEYOND_PRICE = 0.05  # what a price leaves is mostly noise, such as the size of the basket
 _BITS = 16
-_MIN_SIZE = 0.1  # of the mean
+_MIN_SIZE = 0.1  # as a share of the mean size
 
 
 class SizeModel(Stateful):
@@ -65,11 +70,23 @@ class SizeModel(Stateful):
         """Whether most rewards are 0, and the others are mostly positive."""
         return self.balance > 0 and self.lost <= _MAX_LOSSES * self.gained
 
-    def without_size(self, reward: float) -> float:
-        """Return what the model of the chance is to learn: the same value for every positive reward."""
+    def with_log_price(self, decision: Entries) -> Entries:
+        """Return the entries that the model of the chance reads."""
+        if self.price is None:
+            return decision
+        items = decision.items.copy()
+        rows = self._price_rows(decision)
+        items[rows, KEY] = int(self.price) ^ 1  # another key, since the raw price has weights and moments
+        items[rows, QUANTITY] = np.log(self._prices(decision)[decision.ends.searchsorted(rows, "right")])
+        return decision._replace(items=items)
+
+    def without_size(self, decision: Entries, reward: float) -> float:
+        """Return what the model of the chance is to learn. For a positive reward, it ignores the amount."""
         if not (self.applies and reward):
             return reward
-        return self.first_sizes[0] if reward > 0 and self.first_sizes else max(reward, 0.0)
+        if reward < 0 or not self.first_sizes:
+            return max(reward, 0.0)
+        return self.first_sizes[0] * float(self._sale_weights(self._prices(decision))[0])
 
     def factors(self, decision: Entries) -> np.ndarray | None:
         """Return each candidate's size as a multiple of `without_size`, or `None` if those are all 1."""
@@ -82,7 +99,8 @@ class SizeModel(Stateful):
         if self._ratios_vary:
             effects, _ = self.regression.predict(_item_first(decision))
             ratios = np.maximum(ratios + effects, _MIN_SIZE * ratios)
-        return self._prices(decision) * ratios / unit
+        prices = self._prices(decision)
+        return prices * ratios / (unit * self._sale_weights(prices))
 
     def add(self, decision: Entries, reward: float, replaces: float | None = None) -> None:
         """Learn the reward of a decision's only candidate. It may replace one that was learnt before."""
@@ -103,7 +121,8 @@ class SizeModel(Stateful):
             self.largest = statistics.median_high(self.first_sizes)
             if not equals_a_field:
                 return
-        reward = reward if equals_a_field else min(reward, _MAX_GROWTH * self.largest)
+        expected = float(self._prices(decision)[0]) * self.ratios.mean
+        reward = reward if equals_a_field else min(reward, _MAX_GROWTH * max(self.largest, expected))
         self.largest = max(self.largest, reward)
         if self.balance < -100:  # few rewards are 0, so this would be time lost
             return
@@ -114,13 +133,23 @@ class SizeModel(Stateful):
             self.regression.observe(decision)
             self.regression.update(_item_first(decision), ratio - self.ratios.mean, 1.0, self.ratios.variance)
 
+    def set_state(self, state: State) -> None:
+        self.price = state["price"]
+        self._restart()
+        super().set_state(state)
+
     @property
     def _ratios_vary(self) -> bool:
         return self.ratios.variance > (1e-4 * self.ratios.mean) ** 2
 
+    def _sale_weights(self, prices: np.ndarray) -> np.ndarray:
+        """Return what a sale counts at these prices, as a multiple of the first reward."""
+        return np.sqrt(prices * self.ratios.mean / self.first_sizes[0]) if self.price else prices
+
     def _restart(self) -> None:
         self.ratios = RecentRewards()
-        self.regression = HashedRegression(_BITS, self._forgetting, _EXPLAINED)
+        explained = _EXPLAINED_BEYOND_PRICE if self.price else _EXPLAINED
+        self.regression = HashedRegression(_BITS, self._forgetting, explained)
 
     def _find_price(self, item: np.ndarray, reward: float) -> None:
         """Take for the price the field that, divided out, leaves the least variance in the log reward."""
@@ -150,11 +179,13 @@ class SizeModel(Stateful):
             return np.ones(len(decision.ends))
         count, total = self.fields[self.price][:2]
         prices = np.full(len(decision.ends), math.exp(total / count))
-        rows = np.flatnonzero(
-            (decision.items[:, KEY] == int(self.price)) & (decision.items[:, QUANTITY] >= 0)
-        )
+        rows = self._price_rows(decision)
         prices[decision.ends.searchsorted(rows, "right")] = decision.items[rows, QUANTITY]
         return np.maximum(prices, 1e-3 * math.exp(total / count))
+
+    def _price_rows(self, decision: Entries) -> np.ndarray:
+        items = decision.items
+        return np.flatnonzero((items[:, KEY] == int(self.price or -1)) & (items[:, QUANTITY] >= 0))
 
 
 def _item_first(decision: Entries) -> Entries:
