@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manyarms.bandits.simulate.problem import Problem
-from manyarms.bandits.simulate.resumable_env import ResumableEnv
+from manyarms.bandits.simulate.runner import ResumableEnv
 from manyarms.bandits.simulate.settings import BanditSettings
 
 TUNED = "--cb_explore_adf --squarecb --gamma_scale 1000 -l 2 --loss0 -1 --loss1 1"

@@ -13,12 +13,12 @@ import numpy as np
 from manyarms_models.state import Stateful
 
 _PRICES = np.concatenate([[0], 2.0 ** np.arange(-6, 5), [2.0**7, 2.0**12]])
-"""In deviations of the scores' reward for each unit of the costs' spread."""
+"""The prices to try, in units of the rewards' standard deviation divided by the spread of the costs."""
 
 _MEMORY = 100  # decisions that the spending at each price is averaged over
 _REPAYMENT = 300  # decisions over which an overspend is paid back
-_MAX_SAVING = 0.2  # of the budget, while paying back
-_MAX_CATCHING_UP = 0.15  # of the budget, after spending too little
+_MAX_SAVING = 0.2  # the share of the budget that may go to paying back
+_MAX_CATCHING_UP = 0.15  # the share by which it may be exceeded, after spending too little
 _MAX_CREDIT = 150  # decisions whose budget may be saved up
 _PROBE_EVERY = 4
 _MAX_GROWTH = 5.0  # a cost is predicted from at most this many times the largest before it

@@ -49,12 +49,11 @@ def make_bandit(
         ValueError: If an option is out of range, or the kind cannot rank candidates.
     """
     cls = bandit_class(kind)
-    if arms is None and kind == "auto":
-        kind, cls = "ucb", pkgutil.resolve_name(_PARAMETRIC)
-    elif arms is None and "kind" in keywords(cls):
+    if arms is None and kind != "items":
+        if kind != "auto" and "kind" not in keywords(cls):
+            raise ValueError(f"{kind} needs fixed arms, and these are candidates. Leave the kind out.")
         cls = pkgutil.resolve_name(_PARAMETRIC)
-    elif arms is None and kind != "items":
-        raise ValueError(f"{kind} needs fixed arms, and these are candidates. Leave the kind out.")
+        kind = "ucb" if kind == "auto" else kind
     offered = {"arms": arms, "features": features, "kind": kind, "seed": seed, "device": device}
     if kind == "items" and hasattr(features, "texts"):
         options = {"categorical": list(features.texts), **options}

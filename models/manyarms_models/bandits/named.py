@@ -254,26 +254,18 @@ class Bandit(VectorBandit):
         return self.check_context(x), None, None if mask is None else mask[0]
 
     def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
-        view = 0 if candidates is None else (0, self._arms_of(candidates))
-        return self._score(self._vectors("x", context, (1,))[None], view)
+        x = self._vectors("x", context, (1,))[None]
+        if candidates is None:
+            return self._score(x, 0)
+        arms = [self._arm_of(candidate) for candidate in candidates]
+        if len(set(arms)) < len(arms):
+            raise ValueError("Two items name the same arm.")
+        return self._score(x, (0, np.array(arms, np.int64)))
 
     def choose_among(self, context: Context, candidates: Candidates = None, slots: int = 1) -> list[int]:
         if slots == 1 and candidates is None:
             return [self._choose_one(self._vectors("x", context, (1,)))]
         return super().choose_among(context, candidates, slots)
-
-    def update(
-        self,
-        context: Context,
-        candidate: Item,
-        reward: float,
-        *,
-        slot: int = 0,
-        slot_features: Any = None,
-        weight: float = 1.0,
-    ) -> None:
-        x = self._vectors("x", context, (1,), keep_sentinels=True)
-        self._update(x, self._arm_of(candidate), reward, None if weight == 1 else weight)
 
     def update_batch(self, contexts: Any, arms: np.ndarray, rewards: np.ndarray) -> None:
         """Do what `update` would for each of many decisions, in order.
@@ -285,19 +277,6 @@ class Bandit(VectorBandit):
         """
         self._update(self.encode(contexts), arms, rewards, None)
 
-    def revise(
-        self,
-        context: Context,
-        candidate: Item,
-        old: float,
-        new: float,
-        *,
-        slot: int = 0,
-        slot_features: Any = None,
-        age: int = 0,
-    ) -> None:
-        self._revise_checked(self._vectors("x", context, (1,)), self._arm_of(candidate), old, new, age)
-
     def arguments(self) -> State:
         numbered = self._names.dtype != object
         return {"arms": len(self.arms) if numbered else list(self.arms)} | super().arguments()
@@ -308,6 +287,9 @@ class Bandit(VectorBandit):
 
     def _check_size(self, arms: int) -> None:
         """Raise `ValueError` if that many arms would take too much memory."""
+
+    def _row_of(self, context: Context, candidate: Item) -> tuple[np.ndarray, int]:
+        return self._vectors("x", context, (1,), keep_sentinels=True), self._arm_of(candidate)
 
     def _shape(self, x: np.ndarray) -> tuple[int, ...]:
         return len(x), len(self.arms)
@@ -347,12 +329,6 @@ class Bandit(VectorBandit):
         if id not in self._indices:
             raise ValueError(f"The item {id!r} is none of the bandit's arms. Add it, or use an ItemBandit.")
         return self._indices[id]
-
-    def _arms_of(self, candidates: Sequence[Item]) -> np.ndarray:
-        arms = [self._arm_of(candidate) for candidate in candidates]
-        if len(set(arms)) < len(arms):
-            raise ValueError("Two items name the same arm.")
-        return np.array(arms, np.int64)
 
     def _stand_in(self) -> tuple[Policy, Sequence[Item]]:
         bandit = self._stored_class()(**self.arguments() | {"arms": 3, "features": 2})

@@ -15,9 +15,9 @@ from manyarms_models.state import Stateful
 REWARD_REACH = 4.0
 """A reward counts as at most this many times the range of the earlier rewards beyond that range."""
 
-_FEATURE_REACH = 10.0  # times the largest magnitude so far
+_FEATURE_REACH = 10.0  # a feature is clipped beyond this many times its largest magnitude so far
 _DISCRETE_REACH = 100.0  # the same for a feature with few values, where a far one may well be real
-_GROSS = 500.0  # times the range of the other rewards
+_GROSS = 500.0  # a reward is a mistake beyond this many times the range of the others
 _MANY_VALUES = 8
 _REVIEWS = (32, 64, 128, 256, 512)  # the numbers of first rows at which they may be judged
 _MIN_UNUSUAL_REWARDS = 3

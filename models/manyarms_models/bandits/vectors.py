@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from manyarms_models import checks
-from manyarms_models.bandits.base import ChoiceRule, Policy, Scores
+from manyarms_models.bandits.base import ChoiceRule, Context, Policy, Scores
 from manyarms_models.bandits.exploration import as_weights, masked, sample, top_of_each
-from manyarms_models.bandits.features import TEXT_WIDTH, Encoding
+from manyarms_models.bandits.features import TEXT_WIDTH, Encoding, Item
 from manyarms_models.bandits.outliers import OutlierGuard
 from manyarms_models.state import State
 
@@ -28,6 +28,7 @@ class VectorBandit(Policy):
     features: int
     stored: ClassVar[tuple[str, ...]] = ("rng", "_seed", "columns", "_recipe")
     _batch_rank: ClassVar[int] = 2
+    """The number of axes of a batch of decisions."""
     _text_width: ClassVar[int] = TEXT_WIDTH
     _clips_outliers = False
     """A kind sets this to be protected from outliers."""
@@ -96,6 +97,38 @@ class VectorBandit(Policy):
         batch = checks.whole_number("batch", batch, at_least=1)
         self._remember_columns(x)
         return self._simulate(steps, rewards, batch) if len(steps) else np.zeros(0, np.int64)
+
+    def update(
+        self,
+        context: Context,
+        candidate: Item,
+        reward: float,
+        *,
+        slot: int = 0,
+        slot_features: Any = None,
+        weight: float = 1.0,
+    ) -> None:
+        self._update(*self._row_of(context, candidate), reward, None if weight == 1 else weight)
+
+    def revise(
+        self,
+        context: Context,
+        candidate: Item,
+        old: float,
+        new: float,
+        *,
+        slot: int = 0,
+        slot_features: Any = None,
+        age: int = 0,
+    ) -> None:
+        x, arm = self._row_of(context, candidate)
+        old, new = (checks.as_reward(reward, self.limit) for reward in (old, new))
+        x, old, new = self._guard.revise(x, arm, old, new)
+        self._revise(x, arm, old, new, age)
+
+    @abstractmethod
+    def _row_of(self, context: Context, candidate: Item) -> tuple[np.ndarray, int]:
+        """Check a chosen candidate, and return the features and the arm under which it is learnt."""
 
     # What a kind implements. Arguments are checked, x is a batch, and arms are indices.
 
@@ -198,11 +231,6 @@ class VectorBandit(Policy):
         if self.learnt == len(x) and ((clean_x != x).any() or (clean_rewards != rewards).any()):
             self.set_posterior(self.blank().get_posterior() | VectorBandit.get_posterior(self))
             self._learn(clean_x, arms, clean_rewards, weights)
-
-    def _revise_checked(self, x: np.ndarray, arm: int, old: float, new: float, age: int) -> None:
-        old, new = (checks.as_reward(reward, self.limit) for reward in (old, new))
-        x, old, new = self._guard.revise(x, arm, old, new)
-        self._revise(x, arm, old, new, age)
 
     # Reading contexts.
 

@@ -8,8 +8,8 @@ from manyarms_models.rllib._algorithms import (
     LinTSConfig,
     LinUCB,
     LinUCBConfig,
+    load_bandit,
 )
-from manyarms_models.rllib._checkpoints import load_bandit
 from manyarms_models.rllib._learner import LinearBanditLearner
 from manyarms_models.rllib._models import (
     DiscreteLinearModel,

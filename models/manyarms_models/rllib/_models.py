@@ -53,7 +53,7 @@ class LinearModel(LinearScoring, TorchModelV2, nn.Module):
     def forward(
         self, input_dict: Mapping[str, Any], state: list[Any], seq_lens: Any
     ) -> tuple[Tensor, list[Any]]:
-        return self.predict(input_dict["obs"], self.samples_theta, self.uses_ucb), state
+        return self._exploring_scores(input_dict["obs"]), state
 
     def predict(self, x: Any, sample_theta: bool = False, use_ucb: bool = False) -> Tensor:
         scores = super().predict(x, sample_theta, use_ucb)
@@ -80,13 +80,13 @@ class DiscreteLinearModel(LinearModel):
 class DiscreteLinearModelUCB(DiscreteLinearModel):
     """Scores are xᵀθ + α σ(x)."""
 
-    uses_ucb = True
+    kind = "ucb"
 
 
 class DiscreteLinearModelThompsonSampling(DiscreteLinearModel):
     """Scores are drawn from N(xᵀθ, α²σ(x)²), afresh for each row."""
 
-    samples_theta = True
+    kind = "thompson"
 
 
 class ParametricLinearModel(LinearModel):
@@ -101,10 +101,10 @@ class ParametricLinearModel(LinearModel):
 class ParametricLinearModelUCB(ParametricLinearModel):
     """Scores are xᵀθ + α σ(x)."""
 
-    uses_ucb = True
+    kind = "ucb"
 
 
 class ParametricLinearModelThompsonSampling(ParametricLinearModel):
     """One θ drawn from N(θ, α²A⁻¹) scores all the candidates of a row."""
 
-    samples_theta = True
+    kind = "thompson"

@@ -33,14 +33,12 @@ class LinearBanditModule(LinearScoring, TorchRLModule):
 
     def setup(self) -> None:
         options = dict(self.model_config or {})
-        kind = checks.one_of("kind", options.pop("kind", "ucb"), KINDS)
-        self.samples_theta = kind == "thompson"
-        self.uses_ucb = kind == "ucb"
+        self.kind = checks.one_of("kind", options.pop("kind", "ucb"), KINDS)
         self.shape = BanditShape.of(self.observation_space, self.action_space)
         self._build_regression(options)
 
     def _forward(self, batch: dict[str, Any], **_: Any) -> dict[str, Any]:
-        scores = self.predict(batch[Columns.OBS], self.samples_theta, self.uses_ucb)
+        scores = self._exploring_scores(batch[Columns.OBS])
         return {Columns.ACTIONS: torch.from_numpy(self.best_actions(scores)), "scores": scores}
 
     # RLlib's own pair would round the posterior to float32.

@@ -21,14 +21,12 @@ class LinearScoring:
     Attributes:
         shape: The problem's size.
         regression: One for each arm, or one for all candidates.
-        samples_theta: Whether decisions are Thompson's.
-        uses_ucb: Whether decisions add the exploration bonus.
+        kind: How it decides: `greedy`, `ucb` or `thompson`.
     """
 
     shape: BanditShape
     regression: OnlineLinearRegression
-    samples_theta = False
-    uses_ucb = False
+    kind = "greedy"
 
     def predict(self, x: Any, sample_theta: bool = False, use_ucb: bool = False) -> Tensor:
         """Score every arm or candidate.
@@ -88,6 +86,9 @@ class LinearScoring:
             self.regression.partial_fit(features, y, np.ravel_multi_index(tuple(played.T), sizes))
         else:
             self.regression.partial_fit(features, y, arm)
+
+    def _exploring_scores(self, x: Any) -> Tensor:
+        return self.predict(x, self.kind == "thompson", self.kind == "ucb")
 
     def _build_regression(self, options: Mapping[str, Any]) -> None:
         if unknown := options.keys() - OPTIONS:

@@ -26,7 +26,7 @@ from manyarms_models.state import State
 
 _MAX_RIDGE_ENTRIES = 2**27  # arms × features²
 _MAX_FILTER_ENTRIES = 2**25  # arms × features
-_WIDE = 384  # features, from which ridge regressions are too slow
+_WIDE = 384  # with this many features, ridge regressions are too slow
 _SLOW_RIDGE_ENTRIES = 2**22
 _LONG_VECTOR = 64
 _MAX_ARMS = 100_000
@@ -36,18 +36,18 @@ _LINEAR_BONUS = 0.3
 _RISK_BONUS = 0.14
 _COUNT_BONUS = 0.5
 _PLAIN_COUNT_BONUS = 0.9
-_FIRST_STEPS = 32  # before which it is unknown whether the contexts vary
+_FIRST_STEPS = 32  # before this many, it is unknown whether the contexts vary
 _RETRIES = 0.5  # pulls of every arm where there is no context, times √t
 _FILTER_BONUS = 1.2
 _DISCOVERY_BONUS = 1.2
-_DISCOVERY_WINS = 2.5  # at which that bonus has halved
-_DISCOVERY_PULLS = 16.0  # of one arm, times the number of arms
+_DISCOVERY_WINS = 2.5  # an arm's good rewards at which that bonus has halved
+_DISCOVERY_PULLS = 16.0  # an arm's pulls at which it has halved, for each arm that there is
 _CONTENDERS = 4
-_REACH = 2.0  # of a contender, in errors of the blend
+_REACH = 2.0  # how far a contender may trail the leader, in errors of the blend
 _GREED = 100.0
-_SEARCH_PULLS = 48.0  # of all arms but the best, for each e-fold of the rewards
-_FORGETFUL_SEARCH = 0.03  # of the decisions
-_UNEXPLAINED = 0.8  # of the squared error
+_SEARCH_PULLS = 48.0  # forced pulls of all other arms, whenever the number of rewards grows e-fold
+_FORGETFUL_SEARCH = 0.03  # the largest share of the decisions that is forced, with forgetting
+_UNEXPLAINED = 0.8  # the contexts explain little while this share of the squared error is left
 
 
 class AutoBandit(Bandit):

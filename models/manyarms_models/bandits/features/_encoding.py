@@ -167,7 +167,8 @@ class Encoding:
         if self.hashed or (self._sparse and any(dtype.kind not in "biuf" for dtype in frame.dtypes)):
             return self.encode(frame.to_dict("records"))
         self._check_names(set(frame.columns))
-        frame = frame.reindex(columns=self.fields)
+        if not set(self.fields) <= set(frame.columns):
+            frame = frame.reindex(columns=self.fields)
         matrix = np.tile(self._blank, (len(frame), 1))
         for name, (place, mean, scale) in self._numbers.items():
             values = number_column(name, frame[name], name in self._from_file)

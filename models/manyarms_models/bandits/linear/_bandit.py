@@ -44,8 +44,8 @@ class LinearBandit(VectorBandit):
     """Whether each arm has a regression of its own."""
 
     def _build(self, arms: int, device: Any) -> None:
+        self._auto = self.alpha == "auto"
         alpha = 0.0 if self.alpha == "auto" else self.alpha
-        self._fixed_alpha = math.nan if self._auto else alpha
         self._model = RidgeRegression(self.features, alpha, self.ridge, arms, self._seed)
         self._reward_sums = np.zeros((1 + arms, 3))
         self._rewards_until_check = _scale.MIN_REWARDS_TO_WARN * (alpha > 0 and self.kind in KINDS[:2])
@@ -55,12 +55,12 @@ class LinearBandit(VectorBandit):
             self._as_module(device)
 
     @property
-    def _auto(self) -> bool:
+    def _clips_outliers(self) -> bool:  # type: ignore[override]
         return self.alpha == "auto"
 
     @property
-    def _clips_outliers(self) -> bool:  # type: ignore[override]
-        return self._auto
+    def _fixed_alpha(self) -> float:
+        return math.nan if self._auto else self._model.alpha
 
     @property
     def regression(self) -> "OnlineLinearRegression":

@@ -190,40 +190,15 @@ class ParametricBandit(LinearBandit):
     def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
         if not candidates:
             raise ValueError("A ParametricBandit has no arms of its own. Give it one or more candidates.")
-        return self._score(self._rows_of(context, candidates)[None], 0)
+        return self._score(self._vectors_of(context, candidates)[None], 0)
 
     def choose_among(self, context: Context, candidates: Candidates = None, slots: int = 1) -> list[int]:
-        rows = self._rows_of(context, candidates or ())
+        rows = self._vectors_of(context, candidates or ())
         return [self._choose_one(rows)] if slots == 1 else self._rank(rows[None], None, slots)[0].tolist()
 
     def update_slate(self, context: Context, candidates: Sequence[Item], reward: float) -> None:
         vector = np.sum([self._vector_of(context, each) for each in candidates], axis=0)
         self._update(vector, 0, reward, None)
-
-    def update(
-        self,
-        context: Context,
-        candidate: Item,
-        reward: float,
-        *,
-        slot: int = 0,
-        slot_features: Any = None,
-        weight: float = 1.0,
-    ) -> None:
-        self._update(self._vector_of(context, candidate), 0, reward, None if weight == 1 else weight)
-
-    def revise(
-        self,
-        context: Context,
-        candidate: Item,
-        old: float,
-        new: float,
-        *,
-        slot: int = 0,
-        slot_features: Any = None,
-        age: int = 0,
-    ) -> None:
-        self._revise_checked(self._vector_of(context, candidate), 0, old, new, age)
 
     def _items(self, items: Any) -> np.ndarray:
         items = self._vectors("items", items, (2, 3))
@@ -241,7 +216,7 @@ class ParametricBandit(LinearBandit):
 
         return batch, as_mask(allowed, batch.shape[:2], index)
 
-    def _rows_of(self, context: Context, candidates: Sequence[Item]) -> np.ndarray:
+    def _vectors_of(self, context: Context, candidates: Sequence[Item]) -> np.ndarray:
         rows = np.array([self._vector_of(context, each) for each in candidates])
         return self._guard.without_sentinels(rows)
 
@@ -263,6 +238,9 @@ class ParametricBandit(LinearBandit):
     def _stand_in(self) -> tuple[Policy, Sequence[Item]]:
         candidates = [{"id": id, "features": [1.0, id + 1.0]} for id in range(3)]
         return self._stored_class()(**self.arguments() | {"features": 2}), candidates
+
+    def _row_of(self, context: Context, candidate: Item) -> tuple[np.ndarray, int]:
+        return self._vector_of(context, candidate), 0
 
     def _shape(self, x: np.ndarray) -> tuple[int, ...]:
         return x.shape[:2]

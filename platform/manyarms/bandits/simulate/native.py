@@ -34,17 +34,6 @@ class Outcome(NamedTuple):
             policy.update_cost(self.context, candidate, self.cost)
 
 
-class Outcomes(NamedTuple):
-    """Many decisions among named arms, and their rewards."""
-
-    contexts: Any
-    chosen: np.ndarray
-    rewards: np.ndarray
-
-    def update(self, policy: Any) -> None:
-        policy.update_batch(*self)
-
-
 class Worker:
     """A policy with its own random stream, and its environment."""
 
@@ -59,8 +48,8 @@ class Worker:
         self._arms: list[Item] = [{"id": arm} for arm in problem.arms]
         self._has_arms = self._policy.candidates is not None
         self._reports_outcomes = worker > 0 and not self._policy.additive
-        self._outcomes: list[Outcome | Outcomes] = []
-        needs_each_step = self._policy.budget is not None or (self._reports_outcomes and not self._has_arms)
+        self._outcomes: list[Outcome] = []
+        needs_each_step = self._policy.budget is not None or self._reports_outcomes
         can_simulate = self._runner.can_simulate and hasattr(self._policy, "simulate")
         self._simulates = can_simulate and not needs_each_step
 
@@ -79,23 +68,20 @@ class Worker:
         update = self._outcomes if self._reports_outcomes else self._policy.get_posterior()
         return update, {"arena": self._runner.get_state(), "rng": self._policy.rng.bit_generator.state}
 
-    def sync(self, steps: int, posterior: State) -> tuple[Totals, Any, State]:
-        """Take over the merged posterior, play and report, all in one remote call."""
-        self._policy.set_posterior(posterior)
+    def sync(self, steps: int, posterior: State | None) -> tuple[Totals, Any, State]:
+        """Take over the merged posterior if there is one, play and report, all in one remote call."""
+        if posterior is not None:
+            self._policy.set_posterior(posterior)
         return self.play(steps), *self.report()
 
     def close(self) -> None:
         self._runner.close()
 
     def _simulate(self, observations: Any, rewards: np.ndarray) -> np.ndarray:
-        contexts = self._problem.contexts_of(observations)
         try:
-            chosen = self._policy.simulate(contexts, rewards, batch=self._batch)
+            return self._policy.simulate(self._problem.contexts_of(observations), rewards, batch=self._batch)
         except ValueError as error:
             raise RunError(f"The bandit cannot use a step: {error}") from None
-        if self._reports_outcomes:
-            self._outcomes.append(Outcomes(contexts, chosen, rewards[np.arange(len(chosen)), chosen]))
-        return chosen
 
     def _decide(self) -> Outcome:
         slate = self._problem.shape.slate
@@ -140,31 +126,34 @@ class NativeEngine:
 
     def __init__(self, problem: Problem, state: State | None) -> None:
         self._problem = problem
-        self._merged = problem.new_policy() if problem.settings.workers > 1 else None
-        if self._merged:
-            self._state = state or {"posterior": self._merged.get_posterior()}
-            self._merged.set_posterior(self._state["posterior"])
+        self._workers = problem.settings.workers
+        self._state = state or {}
+        self._merged = problem.new_policy() if self._workers > 1 else None
+        if self._merged and state:
+            self._merged.set_posterior(state["posterior"])
         build = partial(Worker, problem, state)
         self._pool = ActorPool.of_workers(build, problem.settings.resources(), "BanditWorker")
 
     def play(self, steps: int) -> Totals:
-        if self._merged is None:
+        if not self._workers:
             return self._pool.scatter(Worker.play, [steps])[0]
         totals = Totals.empty(self._problem.shape.arms)
-        stride = self._problem.settings.steps_between_syncs
-        workers = self._pool.size
+        stride = self._problem.settings.steps_between_syncs if self._merged else steps
         for done in range(0, steps, stride):
-            shares = [len(range(worker, min(stride, steps - done), workers)) for worker in range(workers)]
-            reports = self._pool.scatter(Worker.sync, shares, self._state["posterior"])
+            count = min(stride, steps - done)
+            shares = [len(range(worker, count, self._workers)) for worker in range(self._workers)]
+            reports = self._pool.scatter(Worker.sync, shares, self._merged and self._state.get("posterior"))
             stats, updates, states = zip(*reports, strict=True)
-            merge(self._merged, updates)
-            self._state = {"posterior": self._merged.get_posterior(), "workers": list(states)}
+            if self._merged:
+                merge(self._merged, updates)
+            posterior = self._merged.get_posterior() if self._merged else updates[0]
+            self._state = {"posterior": posterior, "workers": list(states)}
             totals = sum(stats, totals)
         return totals
 
     def get_state(self) -> State:
-        """Return the `posterior`, and the state of the `workers`."""
-        if self._merged:
+        """Return the `posterior`, and the state of the `workers`. A local one is copied only now."""
+        if self._workers:
             return self._state
         ((posterior, state),) = self._pool.broadcast(Worker.report)
         return {"posterior": posterior, "workers": [state]}
@@ -173,6 +162,6 @@ class NativeEngine:
         return self._pool.hosts()
 
     def close(self) -> None:
-        if not self._problem.settings.workers:
+        if not self._workers:
             self._pool.broadcast(Worker.close)
         self._pool.close()

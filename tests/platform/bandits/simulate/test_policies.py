@@ -6,7 +6,7 @@ import pytest
 
 import manyarms
 from manyarms import InputError, RunError
-from manyarms.bandits.simulate.native import Outcomes, merge
+from manyarms.bandits.simulate.native import Outcome, merge
 from manyarms.bandits.simulate.settings import BanditSettings
 from tests.support import DIGITS, crash, reproducible
 
@@ -33,10 +33,12 @@ def test_episodic_workers_merge_into_the_bandit_that_learnt_every_row_once():
         updates = []
         for worker in workers:
             worker.set_posterior(driver.get_posterior())
-            rows = Outcomes(rng.integers(3, size=(4, 2)), rng.integers(2, size=4), rng.random(4))
-            rows.update(worker)
-            alone.learn(rows.contexts, rows.chosen, rows.rewards)
-            updates.append([rows] if updates else worker.get_posterior())
+            x, arms, rewards = rng.integers(3, size=(4, 2)), rng.integers(2, size=4), rng.random(4)
+            rows = [Outcome(x[row], [{"id": arms[row]}], rewards[row], np.nan) for row in range(4)]
+            for outcome in rows:
+                outcome.update(worker)
+            alone.learn(x, arms, rewards)
+            updates.append(rows if updates else worker.get_posterior())
         merge(driver, updates)
     np.testing.assert_equal(driver.get_posterior(), alone.get_posterior())
 
