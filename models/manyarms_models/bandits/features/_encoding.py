@@ -176,7 +176,7 @@ class Encoding:
         for name in self.texts:
             codes, distinct = distinct_values(name, frame[name])
             hot = np.array([self._feature_of(name, value) for value in distinct], dtype=np.int64)[codes]
-            matrix[hot >= 0, hot[hot >= 0]] = 1.0
+            matrix.put((np.arange(len(hot)) * self.width + hot)[hot >= 0], 1.0)
         for name, block in (self.free_texts | self.vectors).items():
             for row, value in enumerate(frame[name]):
                 matrix[row, block] = self._block(name, value)

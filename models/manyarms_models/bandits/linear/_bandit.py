@@ -159,7 +159,8 @@ class LinearBandit(VectorBandit):
             inverse = posterior.on_cpu("inverse") if constant >= 0 else terms
             _scale.explore(rows, means, bonuses, terms, constant, inverse)
         else:
-            bonuses = self._fixed_alpha * np.sqrt(bonuses)
+            np.sqrt(bonuses, out=bonuses)
+            bonuses *= self._fixed_alpha
         shape = self._shape(x)
         return means.reshape(shape), bonuses.reshape(shape)
 

@@ -71,7 +71,8 @@ class Posterior:
         return values
 
     def learn_rows(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray) -> None:
-        order = arms.argsort(kind="stable")  # an arm's matrices stay in cache for all its rows
+        # An arm's matrices stay in cache for all its rows. numpy sorts small integers by radix.
+        order = arms.astype(np.min_scalar_type(arms.max(initial=0))).argsort(kind="stable")
         if len(x) >= (least := max(_MIN_BLOCK, x.shape[1])):
             gram, moment, _, _, counts = self.buffers
             added = np.bincount(arms, minlength=len(counts))
