@@ -114,7 +114,7 @@ class Moments:
         return self.rows * mean**2 / self.mean_square(term) if mean > 0 else 0.0
 
     def effective_users(self, term: int) -> float:
-        """Return the same over the users' total weights, or infinity if users are not known."""
+        """Return `effective_count` over the users' total weights, or infinity if users are not known."""
         if self.by_user is None or not (weights := self.by_user[term]).any():
             return math.inf
         return float(weights.sum() ** 2 / (weights @ weights))

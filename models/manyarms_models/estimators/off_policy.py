@@ -31,10 +31,10 @@ _RATIOS = {
 
 @dataclass(frozen=True)
 class Evidence:
-    """All that the estimators need to know of some rows. Adding two joins their rows.
+    """The sufficient statistics of some rows for every estimator. Adding two joins their rows.
 
     Attributes:
-        moments: Those of the terms that get an interval.
+        moments: The moments of the terms that get an interval.
         totals: The sums of the other terms.
     """
 
@@ -60,17 +60,17 @@ class Evidence:
         """Summarise rows.
 
         Args:
-            weights: Each row's w.
-            rewards: Its r.
-            modelled_target: Its Σₖ π(k|x) q(x, k).
-            modelled_logged: Its q(x, a).
+            weights: Each row's importance weight w.
+            rewards: Each row's reward r.
+            modelled_target: The reward that the model expects of the target, Σₖ π(k|x) q(x, k).
+            modelled_logged: The reward that it expects of the logged arm, q(x, a).
             clip: Weights above this count as this.
             unseen: The target's probability of choosing an arm that the log never shows.
             counts: How many decisions each row stands for, where the log is a sample of them.
             baseline: Marks the rows that do not count towards the logging policy's reward.
             costs: What each decision cost, or NaN.
-            follows: As for `Moments.of`.
-            users: As for `Moments.of`.
+            follows: Whether each row is in one ranking with the row before.
+            users: Each row's bucket, from `user_buckets`.
         """
 
         def counted(term: Any) -> Any:
@@ -124,7 +124,7 @@ class Evidence:
 
     @property
     def effective_users(self) -> float:
-        """The same over the users' total weights, or infinity if users are not known."""
+        """The effective sample size over the users' total weights, or infinity if users are not known."""
         return self.moments.effective_users(_at("weight"))
 
     @property

@@ -26,12 +26,12 @@ from manyarms.tables.files import (
     File,
     FilePart,
     container_at,
+    open_parquet,
     require_whole_fit,
     text_blocks,
     text_head,
     whole_file,
 )
-from manyarms.tables.parquet import open_parquet
 from manyarms.tables.tables import LARGEST, NUMBER, Table
 from manyarms.tables.workbooks import require_sheets, sheet_text
 
@@ -270,6 +270,7 @@ def _is_sign(cell: str, piece: Table) -> bool:
 
 
 def _is_totals(last: pd.Series, has_nulls: bool, pieces: Iterator[Table]) -> bool:
+    """Compare a row with all the others of its table, and look for two of the three signs."""
     rows = 0
     repeated = np.zeros(len(last), bool)
     sums, largest, nonzero = np.zeros((3, len(last)))

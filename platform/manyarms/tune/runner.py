@@ -35,7 +35,7 @@ from manyarms.tune.leaderboard import (
 from manyarms.tune.plan import GridPlan, TrialPlan, bundle_for
 from manyarms.tune.report import report_grid
 from manyarms.tune.schedulers import GroupHalving, HalvingScheduler, PatientSearch, seed_groups
-from manyarms.tune.trial import GridContext, GridTrial, start_folder_store
+from manyarms.tune.trainable import GridContext, GridTrial, start_folder_store
 from manyarms_models.knobs import Knob, KnobTuner, Options, Range, SpaceExhausted
 
 _MAX_REFUSALS = 100

@@ -205,13 +205,13 @@ class Plan:
             raise SettingError(
                 "targets", "one that ranks items is compared only with its like, a column or uniform."
             )
-        chances = tuple(dict.fromkeys(each.column for each in wanted.values() if each.column))
-        if chances and not log.from_file:
+        columns = tuple(dict.fromkeys(each.column for each in wanted.values() if each.column))
+        if columns and not log.from_file:
             raise SettingError(
                 "target.column", f"only a table has columns, and this log's format is {data.format}."
             )
         unit = data.unit if isinstance(data.unit, str) else None
-        known = {getattr(data, role) for role in _ROLES} - {None} | {*chances, *filter(None, [unit])}
+        known = {getattr(data, role) for role in _ROLES} - {None} | {*columns, *filter(None, [unit])}
         others = [name for name in log.field_names if not find_name(name, known)] if log.from_file else []
         names = data.context
         if names is None and others and (ranks or self.fits):
@@ -236,7 +236,7 @@ class Plan:
             nested=ranks or fields.nested,
             by_place=by_place,
             unit=unit,
-            chances=chances,
+            target_probabilities=columns,
             raw=tuple(raw),
         )
         return self._with_categorical(fields)

@@ -39,7 +39,7 @@ class Scan:
 
     Attributes:
         declared: All the arms, if a setting gives them.
-        declared_by: That setting.
+        declared_by: The name of that setting.
         categorical: The fields that hold categories even if those look like sentences.
         complete: Whether every field needs a value in every row.
         with_landmarks: Whether a policy is fitted, which is to remember these rows.
@@ -55,7 +55,7 @@ class Scan:
 
 @dataclass
 class Survey:
-    """What some consecutive rows hold.
+    """The arms, fields and counts of some consecutive rows. Those of the pieces are merged in order.
 
     Attributes:
         values: Fits the encoding of the contexts.
@@ -65,9 +65,9 @@ class Survey:
         texts: The first texts of each field that holds text.
         forced: How many rows had a choice, and yet a propensity of 1.
         conditional: Whether any later slot has only its propensity given the slots before it.
-        landmarks: What `overlap.landmarks_of` gives.
+        landmarks: Hashes of short runs of rows, by which a fitted policy later recognises its training rows.
         notes: `Log.notes`, with the piece in which each first occurred.
-        keys: For one piece, what `Spool.keep` gave for each batch.
+        keys: For one piece, each batch's key in the spool, or `None` if it was not kept.
     """
 
     values: FieldSurvey
@@ -152,13 +152,13 @@ class LogSummary:
     """What the first pass found.
 
     Attributes:
-        survey: That of all the rows.
+        survey: The counts over all rows.
         pieces: The log, cut up for the workers.
         arms: Every arm that was shown, offered or declared, by the text that settings call it.
         places: The index into `arms` of each name in the log, where 1.0 is the arm 1.
         shown: How many rows each of `arms` has.
-        encoding: That of the reward model's features, and of a fitted bandit's.
-        slots: From the best slot or position to the last.
+        encoding: How contexts become features, for the reward model and for a fitted bandit.
+        slots: The slots or positions, from the best to the last.
     """
 
     survey: Survey

@@ -28,10 +28,10 @@ _FOLDS = 0  # the purpose of a random stream
 
 @dataclass(frozen=True)
 class Tally:
-    """What some rows say. Adding two joins their rows.
+    """The sufficient statistics of some rows, for all targets. Adding two joins their rows.
 
     Attributes:
-        evidence: That of each target.
+        evidence: Each target's statistics.
         paired: For several targets, the moments of the rows' counts and of each one's doubly robust term.
     """
 
@@ -66,7 +66,7 @@ class Scorer:
     _model: RewardModel
 
     def __init__(self, plan: Plan, first: int, *, charted: bool) -> None:
-        """`charted` asks for many short steps. A target that learns gets those anyway, since they pace it."""
+        """`charted` asks for many short steps. A target that learns always gets them, and learns in each."""
         settings, fields, summary = plan.settings, plan.fields, plan.summary
         self.targets = targets = plan.targets
         self.first = first
@@ -112,7 +112,9 @@ class Scorer:
             stretches = [(start, start + sample // _SAMPLE_STRETCHES) for start in starts]
         sums = RewardSums.empty(*shape)
         for piece in pieces:
-            for chunk in self._chunks(piece, stretches, replace(self._fields, raw=(), chances=())):
+            for chunk in self._chunks(
+                piece, stretches, replace(self._fields, raw=(), target_probabilities=())
+            ):
                 arms = chunk.places[chunk.rows.arms]
                 sums.add(self._features(chunk), self._folds_of(chunk), arms, chunk.rows.rewards)
         self._model = sums.fit()
@@ -242,7 +244,7 @@ class Scorer:
         return of_target, self._model.predict(x, folds, chunk.places[arms])
 
     def _weights_of_earlier_slots(self, target: int, batch: Batch, weights: np.ndarray) -> np.ndarray:
-        """Where a propensity is given the slots before it, the target must have filled those alike too."""
+        """Return the product of the weights of the slots before each row, for conditional propensities."""
         assert batch.slots is not None
         earlier = np.ones(len(batch))
         for row in np.flatnonzero(batch.slots["conditional"] & batch.slots["follows"]):

@@ -13,7 +13,7 @@ import pandas as pd
 
 from manyarms.bandits.evaluate.scan import LogSummary
 from manyarms.bandits.evaluate.settings import TargetSettings
-from manyarms.bandits.logs.log import Batch, Log, slot_frame
+from manyarms.bandits.logs.log import Batch, Log
 from manyarms.core.imports import Reference
 from manyarms.errors import InputError, SettingError, as_setting_error, did_you_mean
 from manyarms_models.bandits.base import Policy
@@ -69,7 +69,7 @@ class Choices(NamedTuple):
 
     Attributes:
         logged: Its probability of choosing each row's logged arm.
-        probabilities: Those of all the chunk's arms, shaped (rows, arms), or (arms,) if they are the same in
+        probabilities: Its probability of each arm, shaped (rows, arms), or (arms,) if that is the same in
             every row. What is missing from 1 goes to arms that the log lacks. `None` if they are not known.
         expected_rewards: Shaped (rows, arms), from a target that brings its own reward model.
     """
@@ -153,8 +153,8 @@ class ColumnTarget(Target):
         self.description = f"the column {column}"
 
     def choices(self, chunk: Chunk) -> Choices:
-        assert chunk.rows.chances is not None
-        return Choices(chunk.rows.chances[self._column].to_numpy())
+        assert chunk.rows.target_probabilities is not None
+        return Choices(chunk.rows.target_probabilities[self._column].to_numpy())
 
 
 class FunctionTarget(Target):
@@ -327,18 +327,6 @@ class FittedTarget(Target):
         return bandit
 
 
-class _Row(NamedTuple):
-    log: Log
-    number: int
-    context: dict[str, Any]
-    items: list[dict[str, Any]]
-    shown: int
-    reward: float
-    slot: int
-    follows: bool
-    conditional: bool
-
-
 class ItemTarget(Target):
     """A policy that judges candidates by their features. Its chunks must name all the arms.
 
@@ -369,70 +357,53 @@ class ItemTarget(Target):
 
     def start(self, state: State | None) -> None:
         self._learner = self._untrained.from_state(state["learner"]) if state else self._untrained.copy()
-        self._unlearnt: list[_Row] = []
+        self._unlearnt: list[tuple[Any, ...]] = []
 
     def get_state(self) -> State:
         return {"learner": self._learner.get_state()}
 
     def choices(self, chunk: Chunk) -> Choices:
-        probabilities, expected = np.zeros((2, len(chunk.rows), len(chunk.places)))
-        offered = np.ones(expected.shape, bool) if chunk.rows.offered is None else chunk.rows.offered
-        for index, row in enumerate(self._rows(chunk)):
-            if len(self._unlearnt) >= self._batch and not row.follows:
+        batch = chunk.rows
+        probabilities, expected = np.zeros((2, len(batch), len(chunk.places)))
+        offered = np.ones(expected.shape, bool) if batch.offered is None else batch.offered
+        slots = [(0, False, False)] * len(batch) if batch.slots is None else batch.slots.to_numpy().tolist()
+        listed = batch.offers["items"].tolist() if batch.offers is not None and chunk.log.has_items else None
+        for row, context in enumerate(batch.nested_contexts()):
+            number = batch.context.index[row]
+            position, follows, conditional = slots[row]
+            if len(self._unlearnt) >= self._batch and not follows:
                 self.catch_up()
-            own = (index, slice(len(row.items)))
-            with _blaming(row):
-                modelled = self._learner.score(row.context, row.items)
-                scores = self._saved.score(row.context, row.items) if self._saved else modelled
-                expected[own] = modelled.expected_rewards(row.slot)
-                # As the row's own propensity is: given the slots before, or over all that they might hold.
-                by_slot = (
-                    scores.position_probabilities(row.slot + 1) if row.slot and not row.conditional else None
-                )
-                probabilities[own] = (
-                    scores.probabilities(offered[own]) if by_slot is None else by_slot[row.slot]
-                )
-            self._unlearnt.append(row)
+            items = (listed and listed[row]) or self._items
+            slot = position - self._first_slot
+            own = (row, slice(len(items)))
+            with _as_fault_of_row(chunk.log, number):
+                modelled = self._learner.score(context, items)
+                scores = self._saved.score(context, items) if self._saved else modelled
+                expected[own] = modelled.expected_rewards(slot)
+                # The target's probability must be conditional on earlier slots only if the propensity is.
+                by_slot = scores.position_probabilities(slot + 1) if slot and not conditional else None
+                probabilities[own] = scores.probabilities(offered[own]) if by_slot is None else by_slot[slot]
+            self._unlearnt.append(
+                (chunk.log, number, context, items[batch.arms[row]], batch.rewards[row], slot)
+            )
         return Choices.of(chunk, probabilities, expected)
 
     def catch_up(self) -> None:
-        for row in self._unlearnt:
-            with _blaming(row):
-                self._learner.update(row.context, row.items[row.shown], row.reward, slot=row.slot)
+        for log, number, context, item, reward, slot in self._unlearnt:
+            with _as_fault_of_row(log, number):
+                self._learner.update(context, item, float(reward), slot=slot)
         self._unlearnt = []
 
     def policy(self) -> Policy | None:
         return None if self._saved else self._learner
 
-    def _rows(self, chunk: Chunk) -> Iterator[_Row]:
-        batch = chunk.rows
-        slots = (
-            slot_frame(np.zeros(len(batch), np.int64), False, False) if batch.slots is None else batch.slots
-        )
-        listed = (
-            batch.offers["items"] if batch.offers is not None and chunk.log.has_items else [None] * len(batch)
-        )
-        return map(
-            _Row,
-            itertools.repeat(chunk.log),
-            batch.context.index,
-            batch.nested_contexts(),
-            (items or self._items for items in listed),
-            batch.arms.tolist(),
-            batch.rewards.tolist(),
-            (slots["slot"] - self._first_slot).tolist(),
-            slots["follows"],
-            slots["conditional"],
-        )
-
 
 @contextmanager
-def _blaming(row: _Row) -> Iterator[None]:
-    """Report a policy's `ValueError` as a fault of this row."""
+def _as_fault_of_row(log: Log, number: int) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise InputError(f"{row.log.place(row.number)}: {error}") from None
+        raise InputError(f"{log.place(number)}: {error}") from None
 
 
 def _rearranged(values: np.ndarray, places: list[int], wanted: np.ndarray) -> np.ndarray:

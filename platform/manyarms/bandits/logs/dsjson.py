@@ -20,7 +20,7 @@ def request_features(parts: Sequence[dict[str, Any]] | None) -> dict[str, Any]:
     The service and the reader of logs both call this, so a policy is served the features that it was
     evaluated on. A key that starts with an underscore is no feature, except that `_text` gives its words.
     """
-    return merged([_without_remarks(part) for part in parts or ()])
+    return merged([_without_metadata(part) for part in parts or ()])
 
 
 class _Example(NamedTuple):
@@ -100,12 +100,9 @@ class JsonLog(SparseLog):
                 break
             self._refuse_apprentice(line, outcome, outcome["_label_cost"])
             place = self._place(line, "_a", _first(outcome.get("_a")), len(actions))
-            lists = [
-                part["_inc"] for part in [slot, *_parts(slot, "sj")] if isinstance(part.get("_inc"), list)
-            ]
-            left = {
-                self._place(line, "_inc", action, len(actions)) for action in [*lists, range(len(actions))][0]
-            }
+            lists = (part.get("_inc") for part in [slot, *_parts(slot, "sj")])
+            included = next((each for each in lists if isinstance(each, list)), range(len(actions)))
+            left = {self._place(line, "_inc", action, len(actions)) for action in included}
             left -= {decision.arm for decision in decisions}
             earned = self._outcome(line, outcome["_label_cost"], _first(outcome.get("_p")))
             features = self._tree(_Example(line, slot, "sj"))
@@ -203,11 +200,11 @@ def _parts(fields: dict[str, Any], wrapper: str) -> list[dict[str, Any]]:
     return parts if isinstance(parts, list) and all(isinstance(part, dict) for part in parts) else []
 
 
-def _without_remarks(tree: Any) -> Any:
+def _without_metadata(tree: Any) -> Any:
     if isinstance(tree, list):
-        return [_without_remarks(inner) if isinstance(inner, dict | list) else inner for inner in tree]
+        return [_without_metadata(inner) if isinstance(inner, dict | list) else inner for inner in tree]
     kept = {
-        key: _without_remarks(inner) if isinstance(inner, dict | list) else inner
+        key: _without_metadata(inner) if isinstance(inner, dict | list) else inner
         for key, inner in tree.items()
         if not key.startswith("_")
     }
@@ -223,9 +220,9 @@ def _first(given: Any) -> Any:
 def _on_offer(event: dict[str, Any], chosen: int, actions: int) -> list[int]:
     """Return all actions, unless `a`, counted from 1, lists fewer that share all the probability in `p`."""
     listed = event.get("a")
-    chances = event.get("p")
-    if isinstance(listed, list) and isinstance(chances, list) and len(listed) < actions:
-        total = sum(chance for chance in chances if isinstance(chance, int | float))
+    probabilities = event.get("p")
+    if isinstance(listed, list) and isinstance(probabilities, list) and len(listed) < actions:
+        total = sum(each for each in probabilities if isinstance(each, int | float))
         if abs(total - 1) < 1e-3:
             return [place for place in range(actions) if place == chosen or place + 1 in listed]
     return list(range(actions))

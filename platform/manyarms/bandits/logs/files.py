@@ -17,8 +17,7 @@ import pyarrow.fs
 from manyarms.bandits.logs.log import Log
 from manyarms.core.read_cache import file_stamp
 from manyarms.errors import InputError, SettingError
-from manyarms.tables.files import File, FilePart, container_at, digest, split_text, text_blocks
-from manyarms.tables.parquet import open_parquet
+from manyarms.tables.files import File, FilePart, container_at, digest, open_parquet, split_text, text_blocks
 from manyarms.tables.tables import natural_order
 
 BYTES_OF_A_ROW = 32

@@ -29,7 +29,7 @@ class Fields:
         nested: Give `Batch.offers`, if the log's contexts are more than a row of cells.
         by_place: An arm is its place among the decision's candidates, if the log lists those.
         unit: The field that names each row's user. A store knows that itself.
-        chances: A table's columns that hold some policy's probability of the logged arm.
+        target_probabilities: A table's columns that hold some policy's probability of the logged arm.
         raw: A table's columns to give as they are.
     """
 
@@ -41,7 +41,7 @@ class Fields:
     nested: bool = False
     by_place: bool = False
     unit: str | None = None
-    chances: tuple[str, ...] = ()
+    target_probabilities: tuple[str, ...] = ()
     raw: tuple[str, ...] = ()
 
 
@@ -62,7 +62,7 @@ class Batch:
         units: An int64 that stands for the row's user.
         costs: What the decision cost, or NaN if that was not reported.
         counts: How many decisions the row stands for, where the log is a sample of them.
-        chances: The columns `Fields.chances`.
+        target_probabilities: The columns `Fields.target_probabilities`.
         raw: The columns `Fields.raw`.
     """
 
@@ -78,7 +78,7 @@ class Batch:
     units: np.ndarray | None = None
     costs: np.ndarray | None = None
     counts: np.ndarray | None = None
-    chances: pd.DataFrame | None = None
+    target_probabilities: pd.DataFrame | None = None
     raw: pd.DataFrame | None = None
 
     def __len__(self) -> int:

@@ -30,7 +30,7 @@ from manyarms_models.bandits.arms import Arm
 from manyarms_models.bandits.features import as_item, as_text, merged
 
 MAX_FEATURES = 1000
-ROUNDED_ONE = 1.00001  # its probabilities are float32 sums
+ROUNDED_ONE = 1.00001  # Vowpal Wabbit's probabilities are sums in float32
 
 _BATCH = 4096
 _SURVEYED = 100
@@ -146,7 +146,7 @@ class SparseLog(FileLog):
             yield line, held
 
     def _batch(self, decisions: Iterable[ParsedRow], fields: Fields) -> Batch:
-        """Keep only numbers where that will do, since piles of objects keep Python's collector busy."""
+        """Collect rows into a batch. It keeps few Python objects, since many slow the garbage collector."""
         places: dict[Arm, int] = {}
         rows = []
         offered: list[int] = []  # row, place, row, place, ...

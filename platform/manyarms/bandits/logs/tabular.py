@@ -86,7 +86,7 @@ class _TabularLog(Log):
             rewards = table.only_numbers(roles["reward"])
             table.refuse(roles["reward"], np.isnan(rewards), "every row needs one. Give 0 for no reward.")
             context = {name: _field(table, name, fields) for name in fields.names or ()}
-            chances = {name: _chances(table, table.column("target.column", name)) for name in fields.chances}
+            targets = {name: _probabilities(table, name) for name in fields.target_probabilities}
             raw = {name: self._raw(table, name, fields) for name in fields.raw}
             yield Batch(
                 names,
@@ -97,7 +97,7 @@ class _TabularLog(Log):
                 slots=_slots(table, roles["position"]) if "position" in roles else None,
                 units=_units(table, fields.unit, fields) if fields.unit else None,
                 costs=_costs(table, roles["cost"]) if "cost" in roles else None,
-                chances=pd.DataFrame(chances, copy=False) if chances else None,
+                target_probabilities=pd.DataFrame(targets, copy=False) if targets else None,
                 raw=pd.DataFrame(raw, copy=False) if raw else None,
             )
 
@@ -129,7 +129,7 @@ class _TabularLog(Log):
             raise SettingError("data.context", f"{column} was not known before the decision. Leave it out.")
         if fields.unit:
             used.setdefault(self._find("data.unit", fields.unit), fields.unit in fields.numbers)
-        used |= {self._find("target.column", name): True for name in fields.chances}
+        used |= {self._find("target.column", name): True for name in fields.target_probabilities}
         return used | {column: role != "arm" for role, column in roles.items()}
 
     def _propensities(self, table: Table, column: str | None) -> np.ndarray:
@@ -325,11 +325,11 @@ def _field(table: Table, name: str, fields: Fields) -> Any:
     return _texts(table, column, {text for field, text in fields.categories if field == name})
 
 
-def _chances(table: Table, column: str) -> np.ndarray:
-    chances = table.only_numbers(column)
+def _probabilities(table: Table, name: str) -> np.ndarray:
+    values = table.only_numbers(column := table.column("target.column", name))
     advice = "it must be the target's probability of choosing the logged arm, from 0 to 1."
-    table.refuse(column, ~((chances >= 0) & (chances <= 1 + 1e-6)), advice)
-    return chances
+    table.refuse(column, ~((values >= 0) & (values <= 1 + 1e-6)), advice)
+    return values
 
 
 def _costs(table: Table, column: str) -> np.ndarray:

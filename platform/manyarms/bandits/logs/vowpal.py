@@ -101,9 +101,8 @@ class VowpalLog(SparseLog):
     def _decisions(self, lines: Iterable[tuple[int, str]]) -> Iterator[ParsedRow]:
         if self.has_items:
             groups = itertools.groupby(self._lines(lines), bool)
-            return filter(
-                None, (self._block(list(filter(None, group))) for filled, group in groups if filled)
-            )
+            blocks = (list(filter(None, group)) for filled, group in groups if filled)
+            return filter(None, map(self._block, blocks))
         return filter(None, map(self._single, filter(None, self._lines(lines))))
 
     def _lines(self, lines: Iterable[tuple[int, str]]) -> Iterator[_Line | None]:

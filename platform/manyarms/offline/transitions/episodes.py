@@ -55,10 +55,10 @@ def _gather_episodes(arrays: Arrays, where: str) -> np.ndarray:
         for role in arrays:
             arrays[role] = arrays[role][order]
     cut = _changes(arrays.pop("episode"))
-    joined = "next_observations" not in arrays
+    infers_next = "next_observations" not in arrays
     if "step" in arrays:
-        cut[:-1] |= _broken_counts(arrays["step"], ~cut[:-1], where, joined=joined)
-    elif joined and (flags := [arrays[flag] for flag in FLAGS if flag in arrays]):
+        cut[:-1] |= _broken_counts(arrays["step"], ~cut[:-1], where, infers_next=infers_next)
+    elif infers_next and (flags := [arrays[flag] for flag in FLAGS if flag in arrays]):
         _require_ordered(np.logical_or.reduce(flags), cut, where)
     return cut
 
@@ -94,10 +94,10 @@ def _require_ordered(flagged: np.ndarray, cut: np.ndarray, where: str) -> None:
         )
 
 
-def _broken_counts(steps: np.ndarray, within: np.ndarray, where: str, *, joined: bool) -> np.ndarray:
+def _broken_counts(steps: np.ndarray, within: np.ndarray, where: str, *, infers_next: bool) -> np.ndarray:
     """Mark where the step count starts again or, if next observations are inferred, skips steps."""
     restarts = within & (steps[1:] <= steps[:-1])
-    if not joined:
+    if not infers_next:
         return restarts
     for row in np.flatnonzero(restarts & (steps[1:] > steps.min()))[:1]:
         raise InputError(
@@ -180,6 +180,7 @@ def _jumps(arrays: Arrays, ends: np.ndarray, where: str) -> np.ndarray:
 
 
 def _at_the_limit(ends: np.ndarray, step_limit: int) -> np.ndarray:
+    """Mark the rows at which an episode with no flag reaches the step limit."""
     found = np.zeros_like(ends)
     bounds = bounds_of(ends)
     for long in np.flatnonzero(np.diff(bounds) > step_limit):
@@ -199,7 +200,7 @@ def _terminals_among(
     bounds = bounds_of(ends)
     lengths = np.diff(bounds)
     lasts = bounds[1:] - 1
-    if steps is not None and np.ptp(steps) + 1 == step_limit:  # they count what a cut episode lacks, too
+    if steps is not None and np.ptp(steps) + 1 == step_limit:  # this also counts a missing start
         lengths = steps[lasts] - steps.min() + 1
     longest = int(lengths.max())
     if step_limit and longest > step_limit:

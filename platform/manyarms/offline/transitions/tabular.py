@@ -25,8 +25,7 @@ from manyarms.offline.transitions.pieces import (
     find_roles,
     loose,
 )
-from manyarms.tables.files import text_blocks
-from manyarms.tables.parquet import open_parquet
+from manyarms.tables.files import open_parquet, text_blocks
 from manyarms.tables.reader import TableFile
 from manyarms.tables.tables import Table
 

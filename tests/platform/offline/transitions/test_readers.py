@@ -22,7 +22,7 @@ from numpy.testing import assert_equal
 
 from manyarms import InputError, read_transitions
 from manyarms.offline.transitions import checking, tabular
-from manyarms.tables import files, parquet
+from manyarms.tables import files
 from tests.platform.offline.transitions.support import EPISODES, endings, make_log, refused, without
 from tests.support import outside_data
 
@@ -117,7 +117,7 @@ def test_every_format_reads_back_wherever_its_blocks_are_cut(form, episodes, fea
     with (
         mock.patch.object(checking, "_BLOCK_BYTES", 50),
         mock.patch.object(files, "_CHUNK", 900),
-        mock.patch.object(parquet, "_VALUES_PER_BATCH", 30),
+        mock.patch.object(files, "_VALUES_PER_BATCH", 30),
         mock.patch.object(tabular, "_CHUNK_LINES", 3),
     ):
         read = vars(read_transitions(written(form, log)))
