@@ -28,6 +28,7 @@ _SECONDS = {
     "h": ("", 3600),
 }
 _MAX_THERMOMETER = 16
+_LEVEL_SHARE = 1 / 8  # of the squared distance between a knob's ends; the rest is a smooth scale
 _RANGE_LENGTH = 2.0  # in feature space, where unrelated options are 1 apart: a range may have several hills
 _HINT_REACH = 0.1  # of the span of a knob's values
 _LOG_RATIO = 1000
@@ -158,7 +159,9 @@ class Knob(ABC):
             return self.positions(codes)[:, None] * _RANGE_LENGTH
         last = self.size - 1
         thermometer = (codes[:, None] > np.arange(last)) / math.sqrt(last)  # one level may differ sharply
-        return np.column_stack([thermometer, codes / last]) * math.sqrt(0.5)
+        return np.column_stack(
+            [thermometer * math.sqrt(_LEVEL_SHARE), codes / last * math.sqrt(1 - _LEVEL_SHARE)]
+        )
 
 
 class Options(Knob):
