@@ -132,6 +132,11 @@ def _verdict(result: Result) -> str:
         interval = "the same in every measurement"
     if not result["improved"] and result["best_config"] != result["baseline_config"]:
         return f"No improvement was confirmed, but a finalist meets {bounds}, which the baseline may miss"
+    if not result["improved"] and high < 0:
+        by = shown(-high) if low == high else f"{shown(-high)} to {shown(-low)}"
+        return f"The baseline is best: the best finalist was {by} worse"
+    if not result["improved"] and low == high:
+        return "The baseline is best: the best finalist did exactly as well"
     if not result["improved"]:
         return f"No improvement stands out from the noise (the best finalist, {interval})"
     verdict = f"is {shown(abs(value))} {'worse' if value < 0 else 'better'} than the baseline ({interval})"

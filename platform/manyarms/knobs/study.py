@@ -257,6 +257,9 @@ class Study:
         ranked = sorted(working, key=self._rank)
         if not self.scoring.targets or not ranked or self._bounds_are_exact():
             return ranked[:count]
+        shortfall, cost = self._order([run for run in self.runs[BASELINE] if run.readings])
+        if not shortfall:  # however safe a trial is, it can then win only by its score
+            ranked = [number for number in ranked if self._rank(number)[1] < cost] or ranked
         return self._safe_finalists(ranked[:_MAX_SHORTLIST], count)
 
     def get_state(self) -> State:

@@ -96,7 +96,9 @@ class OfflineJob(Training[OfflineSettings], Tunable[OfflineSettings], Exportable
 
     def step(self) -> Metrics:
         row = super().step()
-        return row | {"logged_reward": self._logged_reward} if "epoch" in row else row
+        if "epoch" in row:
+            row |= {"logged_reward": self._logged_reward, "evaluated_by": self.evaluator.name}
+        return row
 
     def result(self) -> Result:
         outcome = self.summary()

@@ -69,11 +69,13 @@ def figures(rows: list[Metrics]) -> list[Figure]:
     trained = [row for row in rows if row.get("losses")]
     best_epoch = rows[-1]["best_epoch"]
     best_reward = rows[-1]["best_reward"]
+    measured = "The greedy policy's mean return."
+    if evaluations[-1].get("evaluated_by") == "simulator":
+        measured = "An estimate of the greedy policy's discounted return, at the worst case outside the log."
     shown: list[Figure] = [
         Lines(
             "Evaluation reward",
-            "The greedy policy's mean return. With no env it is a discounted estimate, which takes the worst "
-            "case outside the log. Epoch 0 is before any training. The star is the policy kept.",
+            f"{measured} Epoch 0 is before any training. The star is the policy kept.",
             "epoch",
             "mean return",
             [row["epoch"] for row in evaluations],

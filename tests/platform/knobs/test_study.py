@@ -90,6 +90,24 @@ def test_a_noisy_bound_keeps_a_safe_gain_and_lets_no_unsafe_one_through(experime
     assert sum(7 <= level <= 10 for level in levels) >= 9
 
 
+def test_a_finalist_beats_a_baseline_that_meets_its_bound_however_much_safer_others_are(experiment):
+    rng = np.random.default_rng(0)
+
+    def noisy(config):
+        return {"size": 100 - config["level"], "ms": [1, 1, 80, 99][config["level"]] + rng.normal(0, 3)}
+
+    knobs = {"level": {"range": [0, 3], "default": 2}}
+    metrics = {"size": {}, "ms": {"max": 100}}
+    _, result, _ = steps(experiment(noisy, knobs, metrics=metrics, trials=12))
+    assert [finalist["config"] for finalist in result["finalists"]] == [{"level": 3}]
+
+
+@pytest.mark.parametrize(("cost", "ending"), [(105, "was 5.0% worse."), (100, "did exactly as well.")])
+def test_without_noise_the_answer_is_that_the_baseline_is_best(experiment, cost, ending):
+    _, result, _ = steps(experiment(lambda config: 100 if config["level"] == 2 else cost, trials=14))
+    assert answer(result) == f"The baseline is best: the best finalist {ending}"
+
+
 def test_the_front_holds_what_no_trial_beats_and_is_drawn(experiment):
     def wasteful(config):
         return {"size": 100 - 3 * config["level"], "rate": 80 - config["level"] - config["waste"]}

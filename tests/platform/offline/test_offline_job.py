@@ -294,6 +294,11 @@ def test_the_page_opens_with_the_verdict(verdict, interval, words):
     assert words in OfflineJob.reporter.answer(result)
 
 
+def test_only_a_run_with_no_env_calls_its_curve_an_estimate(run):
+    captions = [figures(rows_of(run(SMALL | changes)))[0].caption for changes in ({}, {"env": None})]
+    assert ["estimate" in caption for caption in captions] == [False, True]
+
+
 def test_a_comparison_groups_seeds(run):
     folders = [folder_of(run(SMALL, {"seed": seed})) for seed in (1, 2)]
     assert [len(group["runs"]) for group in manyarms.compare(folders)["groups"]] == [2]
