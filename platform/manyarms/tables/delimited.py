@@ -84,7 +84,7 @@ class DelimitedText:
             return "skip"
 
         try:
-            table = self._parse(block, dict.fromkeys(range(len(self.header)), pa.string()), ".", skip)
+            table = self._parse(block, dict.fromkeys(range(len(self.header)), pa.large_string()), ".", skip)
         except pa.ArrowInvalid as error:
             raise InputError(f"{self._path}: cannot be read as CSV: {error}") from None
         for row in ragged:

@@ -239,7 +239,7 @@ def _refuse_totals(piece: Table, from_start: Callable[[], Iterator[Table]] | Non
         row = cells.iloc[position]
         signs = {at: cell for at, cell in enumerate(row) if isinstance(cell, str) and _is_sign(cell, piece)}
         if any(not (cells.iloc[:position, at] == cell).any() for at, cell in signs.items()):
-            last = _as_text(cells.iloc[[position]]).iloc[0]
+            last = cells.iloc[[position]].apply(_as_text).iloc[0]
             if from_start is None or _is_totals(last, piece.has_nulls, from_start()):
                 raise InputError(f"{piece.name}, row {row.name}: this is a row of totals. Remove it.")
         if not any(signs.values()):
@@ -251,13 +251,9 @@ def _refuse_subtotals(table: Table) -> None:
     for name in table.cells.select_dtypes(["string", "object", "category"]):
         if table.plain_numbers(name) is not None:
             continue
-        try:
-            codes, texts = table.factorize(name)
-        except InputError:  # lists, which a job may well drop
-            continue
-        rows = np.flatnonzero(np.array(["total" in text.lower() for text in texts])[codes])
-        for _, other in _as_text(table.cells).items() if len(rows) > 1 and rows[0] > 1 else ():
-            numbers = _numbers(other)
+        rows = np.flatnonzero(_as_text(table.cells[name]).str.contains("total", case=False, regex=False))
+        for _, other in table.cells.items() if len(rows) > 1 and rows[0] > 1 else ():
+            numbers = _numbers(_as_text(other))
             totals = numbers[rows]
             sums = np.diff(numbers.cumsum()[rows], prepend=0) - totals
             if len(set(totals)) > 1 and np.allclose(sums, totals, 1e-4, 0):
@@ -275,7 +271,8 @@ def _is_totals(last: pd.Series, has_nulls: bool, pieces: Iterator[Table]) -> boo
     repeated = np.zeros(len(last), bool)
     sums, largest, nonzero = np.zeros((3, len(last)))
     for piece in pieces:
-        cells = _as_text(piece.cells if piece.cells.shape[1] == len(last) else piece.cells[last.index])
+        cells = piece.cells if piece.cells.shape[1] == len(last) else piece.cells[last.index]
+        cells = cells.apply(_as_text)
         above = cells[cells.index < last.name]
         numbers = np.column_stack([_numbers(column) for _, column in above.items()])
         rows += len(above)
@@ -293,10 +290,9 @@ def _is_totals(last: pd.Series, has_nulls: bool, pieces: Iterator[Table]) -> boo
     return rows >= _MIN_SUMMED and worded + gapped + bool(summed.any()) >= 2
 
 
-def _as_text(cells: pd.DataFrame) -> pd.DataFrame:
+def _as_text(column: pd.Series) -> pd.Series:
     """Convert every cell to text. Lists, records and bytes become what Python prints for them."""
-    printed = cells.apply(lambda column: column.map(str) if column.dtype == object else column)
-    return printed.astype("string[pyarrow]").fillna("")
+    return (column.map(str) if column.dtype == object else column).astype("string[pyarrow]").fillna("")
 
 
 def _numbers(cells: pd.Series) -> np.ndarray:

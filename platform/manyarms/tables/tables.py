@@ -137,7 +137,7 @@ class Table:
         if (values := self.plain_numbers(column)) is None:
             codes, texts = self._number_texts(column)
             self.refuse(column, ~_matches(f"|true|false|{NUMBER}", texts)[codes], advice)
-            values = np.array([float(_NUMBER_WORDS.get(text, text)) for text in texts])[codes]
+            values = np.array([float(_NUMBER_WORDS.get(text) or text) for text in texts])[codes]
         if not -LARGEST <= values.min(initial=0) <= values.max(initial=0) <= LARGEST:
             self.refuse(column, np.abs(values) > LARGEST, f"it must be finite and within ±{LARGEST:g}.")
         return values
@@ -257,8 +257,8 @@ def listed(names: Sequence[str]) -> str:
 
 
 def spelling_of(value: str) -> str:
-    """Return what is left of a value without its letter case, its spacing and a final dot."""
-    return _loose(value).replace("_", "").rstrip(".")
+    """Normalise a value's letter case and spacing, and drop a final dot."""
+    return _loose(value).rstrip(".")
 
 
 def lookalikes(values: Iterable[Any]) -> tuple[str, str] | None:

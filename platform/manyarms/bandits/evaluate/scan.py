@@ -179,7 +179,7 @@ class LogSummary:
             f"{count:,} {what} The first is in {log.place(line)}."
             for what, (count, log, line) in self.survey.notes.items()
         ]
-        looks = {arm: spelling_of(arm) for arm in self.arms}
+        looks = {arm: spelling_of(arm).replace("_", "") for arm in self.arms}
         counts = Counter(looks.values())
         if alike := [arm for arm, look in looks.items() if counts[look] > 1][:6]:
             remarks.append(f"These count as different arms, though they look alike: {', '.join(alike)}.")
