@@ -144,6 +144,15 @@ def _first_ranges(x: np.ndarray) -> np.ndarray:
 
 
 @in_place
+def is_usual(x: np.ndarray, reward: float, ranges: np.ndarray, reward_range: np.ndarray) -> bool:
+    """Tell whether a row lies within a guard's ranges, so that it can be learnt without the guard."""
+    usual = reward_range[0] <= reward <= reward_range[1]
+    for i in range(np.uint64(len(x))):
+        usual &= (ranges[LOW, i] <= x[i]) & (x[i] <= ranges[HIGH, i])
+    return usual
+
+
+@in_place
 def is_reward_sentinel(reward: float, low: float, high: float) -> bool:
     """Tell whether a reward is a code such as -999 or 99999, given the range of the earlier rewards."""
     size = abs(reward) + 1

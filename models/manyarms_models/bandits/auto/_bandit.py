@@ -20,6 +20,7 @@ from manyarms_models.bandits.auto._statistics import PULLS, SHORTFALL_WEIGHT, SH
 from manyarms_models.bandits.base import Budget, ChoiceRule
 from manyarms_models.bandits.exploration import Forgetting, sample
 from manyarms_models.bandits.named import Bandit
+from manyarms_models.bandits.outliers import is_usual
 from manyarms_models.compiling import in_place
 from manyarms_models.settings import Probability, checked_settings
 from manyarms_models.state import State
@@ -155,6 +156,12 @@ class AutoBandit(Bandit):
         for row, weight in enumerate(weights.tolist()):
             if weight > 1 / checks.LARGEST:
                 self._model.learn(x[row], arms.item(row), rewards.item(row), weight)
+
+    def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
+        if is_usual(x, reward, self._guard.ranges, self._guard.reward_range):
+            self._model.learn(x, arm, reward, 1.0)
+        else:
+            super()._learn_one(x, arm, reward)
 
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
         return np.reshape([self._model.expected_rewards(context) for context in x], self._shape(x))

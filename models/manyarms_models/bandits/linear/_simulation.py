@@ -222,10 +222,7 @@ def learn_if_usual(
     scratch: np.ndarray,
 ) -> int:
     """Learn a row, or return -1 if it lies outside the ranges. 1 means that the arm must be solved afresh."""
-    usual = reward_range[0] <= reward <= reward_range[1]
-    for i in range(uint64(len(x))):
-        usual &= (ranges[outliers.LOW, i] <= x[i]) & (x[i] <= ranges[outliers.HIGH, i])
-    if not usual:
+    if not outliers.is_usual(x, reward, ranges, reward_range):
         return -1
     _scale.add_reward(sums, arm, reward, 1.0, 1.0)
     return int(_kernels.update(x, reward, arm, gram, moment, inverse, theta, counts, scratch))
