@@ -57,13 +57,16 @@ class ClientPool:
         self._pool = ActorPool.of_workers(build, settings.resources(), "FedExClients")
 
     def draw(self, sampler: ArmSampler) -> Assignments:
-        """Draw each client's configuration. With many clients, the workers draw them as they train.
+        """Leave each client's draw to its worker, unless the server must know how long each will train.
 
-        Under a deadline the workers draw at once, since who is late depends on the draws.
+        It must, to balance a few clients among the workers, and to tell who misses a deadline.
         """
-        if len(sampler.clients) < _CLIENTS_PER_WORKER_TO_DRAW * self._pool.size:
+        if (
+            self.planner.varies_lengths
+            and len(sampler.clients) < _CLIENTS_PER_WORKER_TO_DRAW * self._pool.size
+        ):
             return Assignments(sampler.clients, sampler.draw())
-        if not self._has_deadline:
+        if not (self.planner.varies_lengths and self._has_deadline):
             return Assignments(sampler.clients, sampler)
         shares = [sampler[each] for each in np.array_split(np.arange(len(sampler.clients)), self._pool.size)]
         return Assignments(sampler.clients, np.concatenate(self._pool.scatter(ClientWorker.draw, shares)))

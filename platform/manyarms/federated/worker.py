@@ -65,6 +65,7 @@ class Planner:
         self._config = lru_cache(_CACHED_CONFIGS)(lambda arms: defaults.varied(space.config(arms)))
         self._sets_length = [any(map(sets_length, factor.choices)) for factor in space.factors]
         self._sizes = np.where(self._sets_length, space.sizes, 1).tolist()
+        self.varies_lengths = max(self._sizes) > 1
 
     def lengths(self, assignments: Assignments) -> tuple[np.ndarray, np.ndarray]:
         """Return each client's number of steps and its batch size. Before the draws, those are estimates."""
