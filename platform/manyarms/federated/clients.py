@@ -47,9 +47,7 @@ class ClientPool:
         self._sent = partial(np.asarray, dtype=np.float32 if is_single else np.float64)
         objects = {key: each for key, each in settings.code.objects.items() if key != "data.factory"}
         if settings.workers and "model.factory" in objects:  # send it without the weights that Ray shares
-            stand_ins = {
-                name: torch.empty(0, dtype=each.dtype) for name, each in local.frozen.tensors.items()
-            }
+            stand_ins = {name: torch.empty(0, dtype=t.dtype) for name, t in local.frozen.tensors.items()}
             bare = copy_of(local.model, lambda name, _: stand_ins.get(name))
             objects["model.factory"] = lambda: bare
         model = None if settings.workers else local.model
@@ -61,13 +59,11 @@ class ClientPool:
 
         It must, to balance a few clients among the workers, and to tell who misses a deadline.
         """
-        if (
-            self.planner.varies_lengths
-            and len(sampler.clients) < _CLIENTS_PER_WORKER_TO_DRAW * self._pool.size
-        ):
-            return Assignments(sampler.clients, sampler.draw())
-        if not (self.planner.varies_lengths and self._has_deadline):
+        are_few = len(sampler.clients) < _CLIENTS_PER_WORKER_TO_DRAW * self._pool.size
+        if not self.planner.varies_lengths or not (are_few or self._has_deadline):
             return Assignments(sampler.clients, sampler)
+        if are_few:
+            return Assignments(sampler.clients, sampler.draw())
         shares = [sampler[each] for each in np.array_split(np.arange(len(sampler.clients)), self._pool.size)]
         return Assignments(sampler.clients, np.concatenate(self._pool.scatter(ClientWorker.draw, shares)))
 
@@ -103,9 +99,8 @@ class ClientPool:
         """Add up the last updates, each times its coefficient. Each worker adds up its own."""
         total = self._trained.weighted_sum
         if not np.array_equal(coefficients, self._expected):
-            total = self._pool.scatter_sum(
-                ClientWorker.weighted_sum, [coefficients[each] for each in self._places]
-            )
+            shares = [coefficients[each] for each in self._places]
+            total = self._pool.scatter_sum(ClientWorker.weighted_sum, shares)
         return np.asarray(total, np.float64)
 
     def updates(self, accepted: np.ndarray) -> np.ndarray:

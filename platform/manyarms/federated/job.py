@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from manyarms.core.job import Exportable, Metrics, Result, Tunable
+from manyarms.core.search import Point, TuneSettings
+from manyarms.core.settings import Block
 from manyarms.core.text import read_bytes
 from manyarms.errors import SettingError
 from manyarms.federated.clients import Capacity, ClientPool, require_room
@@ -20,8 +23,8 @@ from manyarms.federated.policy import PolicyActor, initial_policy
 from manyarms.federated.privacy import Budget, PrivateAutoRounds, PrivateFedExRounds
 from manyarms.federated.report import REPORTER
 from manyarms.federated.rounds import AutoRounds, FedExRounds
-from manyarms.federated.search import EVERY_ROUND, complete_trial
-from manyarms.federated.settings import FedExSettings
+from manyarms.federated.settings import NO_RANGES, FedExSettings, Perturbation
+from manyarms.federated.streams import Stream
 from manyarms.federated.training.looped import LoopedTrainer
 from manyarms.federated.training.losses import NO_ACCURACY
 from manyarms.federated.training.models import count_built_in_weights, load_for_training
@@ -29,6 +32,7 @@ from manyarms.federated.training.weights import stored_tensors
 from manyarms.tables.labelled import digest
 from manyarms_models.exporting import Traceable
 from manyarms_models.federated import PFedExPolicy, SearchSpace
+from manyarms_models.federated.space import neighbours
 from manyarms_models.seeding import CPU
 from manyarms_models.state import State, Stateful
 
@@ -37,6 +41,7 @@ _PRIVATE_COHORT = (400, 2000)  # a fifth of the clients, within these bounds, be
 _CLIENTS_EVALUATED_PER_CLIENT_TRAINED = 10
 _MAX_CLIENTS_IN_SPREAD = 10_000
 _COUNTS = ("updates", "diverged", "dropped", "drop_outs", "stragglers")
+_EVERY_ROUND = ("global_loss", "refine_loss", "entropy", "mle")  # the objectives that need no evaluation
 _ROUNDS = {"fedex": FedExRounds, "auto": AutoRounds}
 _PRIVATE_ROUNDS = {"fedex": PrivateFedExRounds, "auto": PrivateAutoRounds}
 
@@ -61,7 +66,6 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         "mle": "max",
     }
     reporter = REPORTER
-    complete_trial = staticmethod(complete_trial)
     stored = ("done", "_rounds", "_evaluations", "_latest", "_counts")
 
     def __init__(self, settings: FedExSettings) -> None:
@@ -106,7 +110,7 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         return self._federation.identity
 
     def check_objective(self, metric: str, by: float) -> None:
-        if metric not in EVERY_ROUND and min(self._every, self.total) > math.ceil(by):
+        if metric not in _EVERY_ROUND and min(self._every, self.total) > math.ceil(by):
             raise SettingError(
                 "evaluation.every",
                 f"trials are compared after {math.ceil(by)} round(s), before {metric} is known. Lower it.",
@@ -120,6 +124,15 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         if self.settings.privacy is not None:
             problem = "a search compares exact losses, and each trial spends the budget again."
             raise SettingError("privacy", f"{problem} Give single values.")
+
+    @staticmethod
+    def complete_trial(point: Point, tune: TuneSettings) -> Point:
+        """Give the trial its own space, and evaluate it every round if a scheduler compares evaluations."""
+        evaluation = point.source.values.get("evaluation") or {}
+        compares_evaluations = tune.scheduler != "none" and tune.metric not in _EVERY_ROUND
+        if compares_evaluations and isinstance(evaluation, dict) and evaluation.get("every") is None:
+            point = replace(point, source=point.source.overridden({"evaluation.every": 1}))
+        return _with_neighbours(point, tune)
 
     def start(self, state: State | None) -> None:
         if self._encodes_privately:
@@ -138,7 +151,7 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         self._rounds = kind(settings, self._federation.roster, local, self._pool, self._policy, aggregator)
         self.done = 0
         self._evaluations = Evaluations(settings)
-        self._latest: Metrics = dict.fromkeys(EVERY_ROUND)
+        self._latest: Metrics = dict.fromkeys(_EVERY_ROUND)
         self._counts = dict.fromkeys(_COUNTS, 0)
         if state is not None:
             self.set_state(state)
@@ -148,7 +161,7 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         metrics = self._rounds.run(self.done)
         self.done += 1
         self._counts = {name: self._counts[name] + metrics[name] for name in _COUNTS}
-        self._latest |= {name: metrics[name] for name in EVERY_ROUND if name in metrics}
+        self._latest |= {name: metrics[name] for name in _EVERY_ROUND if name in metrics}
         if self.done == 1:
             self._latest["initial_loss"] = metrics.get("global_loss")
         if self.done % self._every == 0 or self.done == self.total:
@@ -288,3 +301,30 @@ def _with_defaults(settings: FedExSettings, clients: int) -> FedExSettings:
     every = settings.evaluation.every or math.ceil(clients / cohort / _CLIENTS_EVALUATED_PER_CLIENT_TRAINED)
     evaluation = settings.evaluation.model_copy(update={"every": every})
     return settings.model_copy(update={"clients_per_round": cohort, "evaluation": evaluation})
+
+
+class _WithPerturbation(Block):
+    perturb: Perturbation
+
+
+def _with_neighbours(point: Point, tune: TuneSettings) -> Point:
+    """Put a flat `space` in place of `perturb`, so that the trial's settings can run alone."""
+    values = dict(point.source.values)
+    if (given := values.pop("perturb", None)) is None:
+        return point
+    perturb = replace(point.source, values={"perturb": given}).validated(_WithPerturbation).perturb
+    ranges = {
+        key.removeprefix("train."): each
+        for key, each in point.ranges.items()
+        if key.startswith("train.") and not key.startswith("train.schedule")
+    }
+    if not ranges:
+        raise SettingError("perturb", NO_RANGES)
+    for key in values.keys() & {"space", "arms"}:
+        raise SettingError(key, "perturb makes each trial's space; remove one of the two.")
+    if "test" in str(tune.metric):
+        raise SettingError("tune.metric", "this search must not select on the test set. Use validation_loss.")
+    rng = Stream.NEIGHBOURS.rng(tune.seed or 0, point.sample)
+    values["space"] = neighbours(values["train"], ranges, perturb.arms, perturb.eps, rng)
+    values["train"] = {name: value for name, value in values["train"].items() if name not in ranges}
+    return replace(point, source=replace(point.source, values=values))

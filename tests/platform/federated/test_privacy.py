@@ -197,3 +197,10 @@ def test_one_client_moves_a_histogram_by_no_more_than_the_noise_allows_for():
     (without,) = aggregator.histograms(crowd, np.arange(10), 1, 1e-9).values()
     (with_it,) = aggregator.histograms(pd.concat([crowd, loud]), np.arange(11), 1, 1e-9).values()
     assert (with_it - without).tolist() == pytest.approx([0.6, 0.8])
+
+
+@pytest.mark.filterwarnings("ignore:There are too few clients")
+@pytest.mark.parametrize("keys", [{}, {"train.lr": 0.1}], ids=["auto", "fedex"])
+def test_a_sample_may_be_empty(run, keys):
+    with mock.patch.object(PrivateAggregator, "sample", return_value=np.arange(0)):
+        assert run(PRIVATE | {"data": survey(12, target="y")}, keys)["updates"] == 0
