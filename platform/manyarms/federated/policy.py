@@ -12,6 +12,7 @@ from manyarms.federated.settings import FedExSettings
 from manyarms.interop.federatedscope import import_federatedscope
 from manyarms_models.federated import AutoFedPolicy, FedExPolicy, PFedExPolicy, restore_policy
 from manyarms_models.federated.aggregation import Reports
+from manyarms_models.federated.fedex import ArmSampler
 from manyarms_models.federated.pfedex import state_after_update
 from manyarms_models.settings import settings_of
 from manyarms_models.state import State
@@ -74,11 +75,8 @@ class PolicyActor:
 
     def likeliest(self, seen: np.ndarray, unseen: int) -> np.ndarray:
         """Return the likeliest arms of each client that trains, then the likeliest overall for the unseen."""
-        policy = self.current
-        arms = np.tile([theta.argmax() for theta in policy.mean_theta], (len(seen) + unseen, 1))
-        if isinstance(policy, PFedExPolicy):
-            arms[: len(seen)] = np.column_stack([theta[seen].argmax(axis=1) for theta in policy.theta])
-        return arms
+        overall = np.tile([theta.argmax() for theta in self.current.mean_theta], (unseen, 1))
+        return np.concatenate([ArmSampler.of(self.current, seen).likeliest(), overall])
 
     def close(self) -> None:
         self._actor.close()
