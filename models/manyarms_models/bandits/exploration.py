@@ -99,8 +99,8 @@ def best_of_each(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     Returns:
         An option's index for each decision.
     """
-    best, has_ties = _unique_argmax_rows(scores)
-    for row in np.flatnonzero(best < 0) if has_ties else ():
+    best = _unique_argmax_rows(scores)
+    for row in np.flatnonzero(best < 0):
         tied = np.flatnonzero(scores[row] == scores[row].max())
         best[row] = tied[rng.integers(len(tied))]
     return best
@@ -126,14 +126,11 @@ def unique_argmax(values: np.ndarray) -> int:
 
 
 @compiled
-def _unique_argmax_rows(values: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Return each row's `unique_argmax`, and whether any of them is -1."""
+def _unique_argmax_rows(values: np.ndarray) -> np.ndarray:
     best = np.empty(len(values), np.int64)
-    has_ties = False
     for row in range(len(values)):
         best[row] = unique_argmax(values[row])
-        has_ties |= best[row] < 0
-    return best, has_ties
+    return best
 
 
 @in_place

@@ -11,7 +11,7 @@ from pydantic import Field
 from manyarms_models import checks
 from manyarms_models.bandits.arms import Arm, restacked
 from manyarms_models.bandits.base import Budget, ChoiceRule
-from manyarms_models.bandits.exploration import Alpha, Forgetting, best_of_each, masked
+from manyarms_models.bandits.exploration import Alpha, Forgetting, best_of_each, masked, unique_argmax
 from manyarms_models.bandits.linear import _scale, _simulation
 from manyarms_models.bandits.linear._posterior import SUMS, Posterior, RidgeRegression, check_size
 from manyarms_models.bandits.linear._thompson import normal_argmax_probabilities
@@ -147,6 +147,8 @@ class LinearBandit(VectorBandit):
 
     def _means_and_bonuses(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each option's expected reward and its exploration bonus."""
+        if self._stacked and len(x) == 1 and (model := self._arrays()):
+            return _simulation.means_and_bonuses(x, self._fixed_alpha, self.ridge, *model[3:-2])
         rows = x.reshape(-1, self.features)
         posterior = self._model.posterior
         means = posterior.means(rows)
@@ -200,12 +202,15 @@ class LinearBandit(VectorBandit):
         return best
 
     def _choose_one(self, x: np.ndarray) -> int:
-        best = self._search(x.ravel())
-        return best if best >= 0 else super()._choose_one(x)
+        if self._searches and (best := self._search(x.ravel())) >= 0:
+            return best
+        scores = self._ranking_scores(x[None], None)
+        best = unique_argmax(scores[0])
+        return best if best >= 0 else int(best_of_each(scores, self.rng)[0])
 
     def _search(self, x: np.ndarray) -> int:
         """Return the option with the highest upper confidence bound, or -1 where that is not the choice."""
-        if self._searches and not self.epsilon and (model := self._arrays()):
+        if not self.epsilon and (model := self._arrays()):
             return _simulation.best_option(x, self._fixed_alpha, self.ridge, *model[3:])
         return -1
 
@@ -377,7 +382,7 @@ class DiscreteBandit(LinearBandit, Bandit):
     # These two spare a plain float64 vector all of Python's checks, since the compiled loops make them too.
 
     def choose(self, x: Any, allowed: Any = None) -> Any:
-        is_plain = allowed is None and self._is_plain(x) and not self._guard.has_sentinel
+        is_plain = self._searches and allowed is None and self._is_plain(x) and not self._guard.has_sentinel
         if is_plain and (best := self._search(x)) >= 0:
             return self.arms[best]
         return super().choose(x, allowed)

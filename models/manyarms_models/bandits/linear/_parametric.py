@@ -250,7 +250,7 @@ class ParametricBandit(LinearBandit):
 
     def _thompson_scores(self, x: np.ndarray) -> np.ndarray:
         shifts = self._shifts_of_theta(self.rng.standard_normal((len(x), self.features)))
-        return self._expected_rewards(x) + np.einsum("dcf,df->dc", x, shifts)
+        return self._expected_rewards(x) + (x @ shifts[..., None])[..., 0]
 
     def _shifts_of_theta(self, noise: np.ndarray) -> np.ndarray:
         """Turn rows of N(0, I) noise into draws from N(0, α²A⁻¹)."""

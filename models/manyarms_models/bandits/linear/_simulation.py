@@ -36,6 +36,26 @@ class Model(NamedTuple):
     terms: np.ndarray
 
 
+@compiled
+def means_and_bonuses(
+    x: np.ndarray,
+    alpha: float,
+    ridge: float,
+    moment: np.ndarray,
+    inverse: np.ndarray,
+    theta: np.ndarray,
+    sums: np.ndarray,
+    ranges: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Do what `LinearBandit._means_and_bonuses` does, in one call."""
+    terms = np.empty((len(theta), TERMS))
+    constant = _scale.score_terms(alpha, ridge, sums, ranges, theta, moment, terms)
+    means = _kernels.means(x, theta)
+    bonuses = _kernels.variances(x, inverse)
+    _scale.explore(x, means, bonuses, terms, constant, inverse)
+    return means, bonuses
+
+
 @in_place
 def best_option(
     x: np.ndarray,
@@ -283,14 +303,13 @@ def simulate(
 @compiled
 def _choose(x: np.ndarray, rule: Rule, model: Model, rng: np.random.Generator) -> int:
     """Score every option of one decision, and choose as `LinearBandit._ranking_scores` does."""
-    _, _, _, moment, inverse, theta, sums, ranges, _, terms = model
+    _, _, _, moment, inverse, theta, sums, ranges, _, _ = model
     auto = math.isnan(rule.alpha)
     shares_theta = rule.kind == THOMPSON and not rule.stacked
-    means = widths = _kernels.means(x, theta)
     if auto or (rule.kind <= THOMPSON and not shares_theta):
-        widths = _kernels.variances(x, inverse)
-        constant = _scale.score_terms(rule.alpha, rule.ridge, sums, ranges, theta, moment, terms)
-        _scale.explore(x, means, widths, terms, constant, inverse)
+        means, widths = means_and_bonuses(x, rule.alpha, rule.ridge, moment, inverse, theta, sums, ranges)
+    else:
+        means = widths = _kernels.means(x, theta)
     scores = means.ravel()
     if shares_theta:
         alpha = _scale.sampling_width(sums, theta, moment, rule.ridge) if auto else rule.alpha
