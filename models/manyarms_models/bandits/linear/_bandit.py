@@ -382,7 +382,7 @@ class DiscreteBandit(LinearBandit, Bandit):
     # These two spare a plain float64 vector all of Python's checks, since the compiled loops make them too.
 
     def choose(self, x: Any, allowed: Any = None) -> Any:
-        is_plain = self._searches and allowed is None and self._is_plain(x) and not self._guard.has_sentinel
+        is_plain = self._searches and allowed is None and self._is_plain(x)
         if is_plain and (best := self._search(x)) >= 0:
             return self.arms[best]
         return super().choose(x, allowed)

@@ -72,12 +72,15 @@ def best_option(
     """Return the arm, or the row of candidates, with the highest upper confidence bound.
 
     By branch and bound, σ(x) is computed only for the options that could win. It returns -1 if several share
-    the highest bound, if x is not finite, or if there are more rows than `scratch` has room for.
+    the highest bound, if x is not finite or holds a sentinel, or if `scratch` is too small for its rows.
     """
     arms, size = theta.shape
     rows = x.reshape(-1, size)
     options = max(arms, len(rows))
-    if len(scratch) < 3 * options + inverse.shape[1] + 2 * size:
+    has_sentinel = False
+    for i in range(uint64(size)):
+        has_sentinel |= x[i] == ranges[outliers.SENTINEL, i]
+    if has_sentinel or len(scratch) < 3 * options + inverse.shape[1] + 2 * size:
         return -1
     means = scratch[:options]
     lengths = scratch[options : options + len(rows)]
