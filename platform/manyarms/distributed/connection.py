@@ -52,7 +52,7 @@ def connected(address: str | None, cpus: float) -> Iterator[None]:
         yield
         return
     address = address or os.environ.get("RAY_ADDRESS") or "local"
-    with _quiet(), ExitStack() as afterwards:
+    with quiet_ray(), ExitStack() as afterwards:
         try:
             if address == "local":
                 with ray_internals.named_session() as session:
@@ -139,7 +139,7 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_ray() -> Iterator[None]:
     """Hold back Ray's log lines and warnings. Its errors reach the user as exceptions."""
     handlers = [
         handler for name in ("ray", "ray.rllib", "ray.tune") for handler in logging.getLogger(name).handlers

@@ -21,7 +21,7 @@ from manyarms.core.job import Result
 from manyarms.core.progress import progress_bar
 from manyarms.core.run import checked_checkpoint
 from manyarms.core.yaml_files import dump_yaml
-from manyarms.distributed.connection import connected, environment
+from manyarms.distributed.connection import connected, environment, quiet_ray
 from manyarms.errors import InputError, RunError, WriteError
 from manyarms.tune.capacity import CapacityWatch, careful_removal, reserved_bundles
 from manyarms.tune.leaderboard import (
@@ -199,6 +199,7 @@ def _fit(
             tempfile.TemporaryDirectory() as storage,
             environment(variables),
             redirect_stdout(io.StringIO()),
+            quiet_ray(),  # under the caller's own Ray, Tune would complain of every trial's missing files
             careful_removal(),
         ):
             tune.Tuner(

@@ -95,10 +95,13 @@ class GroupHalving:
             means = self._means[level]
             if not all(group in means for group in running):
                 return
-            ranked = sorted(sorted(running), key=means.__getitem__, reverse=True)
+            # Decisions from before a resume stand, even where a tie would now go the other way.
+            kept = self._kept[level]
+            order = {group: (kept.get(group, 0.5), means[group], -group) for group in running}
+            ranked = sorted(order, key=order.__getitem__, reverse=True)
             for place, group in enumerate(ranked):
-                self._kept[level].setdefault(group, place < math.ceil(len(ranked) / self._tune.reduction))
-            running = [group for group in ranked if self._kept[level][group]]
+                kept.setdefault(group, place < math.ceil(len(ranked) / self._tune.reduction))
+            running = [group for group in ranked if kept[group]]
 
 
 class PatientSearch(BasicVariantGenerator):

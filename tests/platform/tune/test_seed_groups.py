@@ -95,3 +95,17 @@ def test_a_resumed_grid_keeps_to_what_it_had_decided():
     for index, score in zip([*stopped, *kept], [9, 9, 0, 0], strict=True):
         judge.report(index, 1, score)
     assert [judge.goes_on(group[1], 1) for group in (kept, stopped, undecided)] == [True, False, None]
+
+
+def test_a_resumed_halving_keeps_a_tied_trial_if_the_others_were_stopped():
+    plan = plan_of({"tune": {"scheduler": "sha"}})
+    for trial in plan.trials[:2]:
+        folder = trial_folder(Path(), trial)
+        folder.path.mkdir(parents=True)
+        folder.metrics.write_text('{"step": 1}\n')
+        (folder.path / STOPPED_FILE).write_text("0")
+    judge = GroupHalving(plan.tune, seed_groups(plan))
+    judge.recall(plan, Path())
+    for index in range(3):
+        judge.report(index, 1, 0.5)
+    assert [judge.goes_on(index, 1) for index in range(3)] == [False, False, True]
