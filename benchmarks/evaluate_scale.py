@@ -20,6 +20,7 @@ import pyarrow.parquet
 import manyarms
 from benchmarks.output import print_table
 from benchmarks.release import release_environment
+from manyarms.distributed.connection import connected
 from manyarms.tables.files import digest
 
 ARMS = 34
@@ -125,23 +126,19 @@ def clocks() -> np.ndarray:
 
 
 def scale(folder: Path, rows: int) -> None:
-    import ray
-
     small, large = (write_log(folder, "csv", size) for size in (2000, 4 * rows))
     _, _, peak = measure([small, large], TARGETS["fixed"], os.environ)
     began = time.process_time()
     digest(large)
     hashing = time.process_time() - began
-    ray.init(num_cpus=2, include_dashboard=False)
     table = []
-    for workers in (2, 0, 1, 2):
-        began_at = clocks()
-        manyarms.evaluate(large, TARGETS["fixed"], context=CONTEXTS["csv"], workers=workers)
-        table.append([workers, *(f"{seconds:.1f}" for seconds in clocks() - began_at)])
+    with connected("local", 2):
+        for workers in (2, 0, 1, 2):  # the first run only warms up
+            began_at = clocks()
+            manyarms.evaluate(large, TARGETS["fixed"], context=CONTEXTS["csv"], workers=workers)
+            table.append([workers, *(f"{seconds:.1f}" for seconds in clocks() - began_at)])
     title = f"{4 * rows:,} rows of CSV: {peak / 1e3:.0f} MB at the peak, and {hashing:.1f} s to hash the file"
-    print_table(
-        title, ["workers", "seconds", "the driver's CPU", "the workers' CPU"], table[1:]
-    )  # one warms up
+    print_table(title, ["workers", "seconds", "the driver's CPU", "the workers' CPU"], table[1:])
 
 
 def main() -> None:
