@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
+import ray
 import torch
 from opacus.accountants import PRVAccountant
 from scipy import stats
@@ -17,7 +18,7 @@ import manyarms
 from manyarms import InputError
 from manyarms.federated.export import traceable_model
 from manyarms_models.federated.privacy import PrivateAggregator
-from tests.support import FEDEX, crash
+from tests.support import FEDEX, before_each_step, crash
 
 PLANTED = 300
 CELL = ["client", "column", "value", "weight"]
@@ -204,3 +205,19 @@ def test_one_client_moves_a_histogram_by_no_more_than_the_noise_allows_for():
 def test_a_sample_may_be_empty(run, keys):
     with mock.patch.object(PrivateAggregator, "sample", return_value=np.arange(0)):
         assert run(PRIVATE | {"data": survey(12, target="y")}, keys)["updates"] == 0
+
+
+@pytest.mark.slow
+def test_workers_get_the_noisy_encoding_and_keep_it_when_one_is_lost(run, ray_cluster):
+    encodings = []
+
+    def kill(running, taken):
+        encodings.append(running.job.get_state()["encoding"])
+        if taken == 2:
+            ray.kill(running.job._pool._pool._actors[0])
+
+    with before_each_step(kill):
+        result = run(TABLE | {"data": survey(2000), "workers": 2, "rounds": 4, "train": {"lr": 0.1}})
+    assert result["timing"]["recoveries"] == 1
+    assert encodings == [json.loads(Path("run-0/encoding.json").read_text())] * 4
+    assert result["federated_weights"] == (4 + 1) * 64 + (64 + 1) * 2  # the exact encoding has 5 features
