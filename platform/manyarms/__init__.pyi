@@ -36,7 +36,7 @@ from .core.saved import save as save
 from .errors import InputError as InputError
 from .errors import RunError as RunError
 from .federated.api import federate as federate
-from .federated.training.looped import LocalRound as LocalRound
+from .federated.training.tasks import LocalRound as LocalRound
 from .interop.federatedscope import export_federatedscope as export_federatedscope
 from .interop.federatedscope import import_federatedscope as import_federatedscope
 from .knobs.atune_optimizer import atune_optimizer as atune_optimizer

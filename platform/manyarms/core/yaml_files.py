@@ -92,8 +92,11 @@ def _explaining_errors(text: str, origin: str) -> Iterator[None]:
         mark = error.problem_mark or error.context_mark
         where = f"{origin}, line {mark.line + 1}" if mark else origin
         problem = str(error.problem)
-        if r"'\t'" in problem:
+        found = text[mark.index :][:1] if mark else ""
+        if found == "\t":
             problem = "YAML does not allow a tab here; use spaces"
+        elif found == "`":
+            problem = "YAML does not allow a backtick here; remove the lines that fence a block of code"
         elif ":\u00a0" in text:
             line = text[: text.index(":\u00a0")].count("\n") + 1
             where = f"{origin}, line {line}"

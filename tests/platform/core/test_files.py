@@ -56,6 +56,7 @@ def test_windows_files(encoding):
         (HEAD + "steps: true\n", "line 3: steps: true is not a value"),
         (HEAD + "steps: 5\nsteps: 6\n", "line 4: steps is already set on line 3"),
         (HEAD + "policy:\n\tkind: ucb\n", "line 4: YAML does not allow a tab"),
+        (f"```yaml\n{HEAD}```\n", "line 1: YAML does not allow a backtick"),
         (HEAD + "seed: !!python/object/apply:os.getpid []\n", "line 3: the tag"),
         (HEAD + "seed: &a [*a]\n", "nested more than 64"),
         (HEAD + "batch: 4\nlog_every: 6\n", "line 4: log_every: it must be a multiple of 4"),
