@@ -49,7 +49,7 @@ class TuneSettings(Block):
 
     @property
     def levels(self) -> list[int]:
-        """The iteration numbers that Tune's schedulers see at each rung, and at a trial's end."""
+        """The iteration numbers that the scheduler sees at each rung, and at a trial's end."""
         return [self.reduction**rung for rung in range(self.rungs + 1)] if self.scheduler != "none" else [1]
 
 
