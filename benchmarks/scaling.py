@@ -22,7 +22,12 @@ BANDIT = {
     "steps": 200_000,
 }
 FEDEX = experiment("784-200-10") | {"rounds": 20, "train": {"batch_size": 10, "epochs": 3}}
-JOBS = {"bandit, decisions": (BANDIT, 10_000), "FedEx, client updates": (FEDEX, 100)}
+SELDOM_SYNCED = BANDIT | {"sync_every": 50_000, "log_every": 100_000, "steps": 2_000_000}
+JOBS = {
+    "bandit, decisions, `sync_every` 5,000": (BANDIT, 10_000),
+    "bandit, decisions, `sync_every` 50,000": (SELDOM_SYNCED, 100_000),
+    "FedEx, client updates": (FEDEX, 100),
+}
 
 
 def rate(settings: dict[str, Any], work_a_step: int, workers: int) -> float:
