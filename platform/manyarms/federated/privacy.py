@@ -63,7 +63,8 @@ class Budget:
         self._numbers = [place for place, column in enumerate(columns) if "mean" in column]
         if settings.data.standardize is False or (settings.data.builtin and not settings.data.standardize):
             self._numbers = []
-        self._numbers += [len(columns)] if "target" in federation.encoding else []
+        self._target = len(columns)
+        self._numbers += [self._target] if "target" in federation.encoding else []
         self._samples = int(np.clip(round(settings.rounds / _ROUNDS_PER_SAMPLE), 1, _MAX_SAMPLES))
         surveys = _PASSES * self._samples * (bool(self._texts) + bool(self._numbers))
         steps = settings.rounds + (2 if settings.tuner == "auto" else 1) + surveys
@@ -99,7 +100,7 @@ class Budget:
             )
         if "classes" in exact:
             return {"features": features, "classes": exact["classes"]}
-        return {"features": features, "target": scales.get(len(features), {"mean": 0.0, "scale": 1.0})}
+        return {"features": features, "target": scales.get(self._target, {"mean": 0.0, "scale": 1.0})}
 
     def result(self, result: Result, artifacts: list[str], encoding: dict[str, Any]) -> Result:
         """Describe the guarantee: its strength, and which of these keys and files it covers."""
@@ -130,6 +131,11 @@ class Budget:
             for place, counts in self._histograms(on_log_grid(distances), clients).items():
                 mean, square = (np.average(counts.index**power, weights=counts) for power in (1, 2))
                 scale = _WIDENING * math.sqrt(square) or 1.0
+                # If one value dominates, only its own bins pass, and they measure the last pass's error. A
+                # feature is then clipped, but a target would become huge, so it keeps its earlier scale.
+                is_spread = counts.index.min() < 0 < counts.index.max()
+                if place == self._target and place in scales and not is_spread:
+                    scale = scales[place]["scale"]
                 scales[place] = {"mean": centres[place] + float(mean), "scale": scale}
         return scales
 

@@ -177,6 +177,14 @@ def test_a_noisy_encoding_is_drawn_once_for_a_run_and_never_from_the_seed(run):
     assert first["target"]["mean"] == pytest.approx(5050, abs=100)
 
 
+def test_a_target_that_is_nearly_always_the_same_keeps_a_usable_scale(run):
+    data = survey(2000, target="y")
+    table = pd.read_csv("t.csv")
+    table.assign(y=np.where(table.index % 50, 5, table.index % 4 + 1)).to_csv("t.csv", index=False)
+    run(TABLE | {"data": data, "rounds": 1, "train": {"lr": 0.1}})
+    assert 0.1 < json.loads(Path("run-0/encoding.json").read_text())["target"]["scale"] < 20
+
+
 def test_with_few_clients_the_encoding_learns_nothing_and_says_so(run):
     table = pd.read_csv(survey(12)["table"])
     Path("d").mkdir()
