@@ -216,6 +216,7 @@ def test_seeds_share_a_data_digest_that_follows_the_rows(run, tmp_path):
 def test_frozen_layers_give_the_same_through_onednn(positions):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 400), nn.ReLU(inplace=True), nn.Linear(400, 2))
+    model[1].bias = nn.Parameter(torch.randn(400, 2)[:, 0])  # which is not contiguous
     model[1].requires_grad_(False)
     x = torch.randn(5, *positions, 4, requires_grad=True)
 
@@ -234,4 +235,5 @@ def test_frozen_layers_give_the_same_through_onednn(positions):
     with through_onednn(layers):
         assert is_through_onednn()
         torch.testing.assert_close(gradients(), expected, atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(torch.vmap(model)(x[None])[0], model(x), atol=1e-4, rtol=1e-3)
     assert not is_through_onednn()

@@ -5,9 +5,9 @@ import fnmatch
 import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -97,7 +97,7 @@ class FrozenWeights:
 
 def large_frozen_layers(model: nn.Module) -> list[nn.Linear]:
     """List the linear layers that gain by `through_onednn` on this processor."""
-    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+    if not (torch.backends.mkldnn.enabled and _onednn_works()):
         return []
     layers = [each for each in model.modules() if type(each) is nn.Linear and "forward" not in vars(each)]
     return [
@@ -112,23 +112,34 @@ def large_frozen_layers(model: nn.Module) -> list[nn.Linear]:
 @contextmanager
 def through_onednn(layers: list[nn.Linear]) -> Iterator[None]:
     """Run frozen layers through oneDNN. On AMD's processors, torch's default library is half as fast."""
-
-    def forward(layer: nn.Linear, input: Tensor) -> Tensor:
-        is_plain = input.dtype == torch.float32 and _is_dense(input) and not input.is_nested
-        is_changed = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
-        is_trained = any(each.requires_grad for each in layer.parameters())
-        if not is_plain or is_changed or is_trained or input.ndim < 2 or not input.numel():
-            return nn.Linear.forward(layer, input)
-        output = _FrozenProduct.apply(input.flatten(0, -2), layer.weight, layer.bias)
-        return output.unflatten(0, input.shape[:-1])
-
     for layer in layers:
-        vars(layer)["forward"] = partial(forward, layer)
+        vars(layer)["forward"] = partial(_onednn_forward, layer)
     try:
         yield
     finally:
         for layer in layers:
             del vars(layer)["forward"]
+
+
+def _onednn_forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    is_plain = input.dtype == torch.float32 and _is_dense(input) and not input.is_nested
+    is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    is_changed = torch.is_autocast_enabled("cpu") or any(each.requires_grad for each in layer.parameters())
+    if not is_plain or is_traced or is_changed or input.ndim < 2 or not input.numel():
+        return nn.Linear.forward(layer, input)
+    bias = None if layer.bias is None else layer.bias.contiguous()  # oneDNN ignores a bias's strides
+    return _FrozenProduct.apply(input.flatten(0, -2), layer.weight, bias).unflatten(0, input.shape[:-1])
+
+
+@cache
+def _onednn_works() -> bool:
+    """Try a small product, since the operator is private to torch and may change in a later version."""
+    with torch.random.fork_rng(devices=[]), suppress(AttributeError, RuntimeError):
+        layer = nn.Linear(3, 2, device="cpu", dtype=torch.float32).requires_grad_(False)
+        x = torch.ones(2, 3, device="cpu", dtype=torch.float32)
+        is_fast = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return is_fast and torch.allclose(_onednn_forward(layer, x), layer(x), atol=1e-5)
+    return False
 
 
 class _FrozenProduct(torch.autograd.Function):
