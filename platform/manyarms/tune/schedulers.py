@@ -95,9 +95,9 @@ class GroupHalving:
             means = self._means[level]
             if not all(group in means for group in running):
                 return
-            # Decisions from before a resume stand, even where a tie would now go the other way.
+            # Decisions from before a resume stand, and they break ties.
             kept = self._kept[level]
-            order = {group: (kept.get(group, 0.5), means[group], -group) for group in running}
+            order = {group: (means[group], kept.get(group, 0.5), -group) for group in running}
             ranked = sorted(order, key=order.__getitem__, reverse=True)
             for place, group in enumerate(ranked):
                 kept.setdefault(group, place < math.ceil(len(ranked) / self._tune.reduction))

@@ -109,3 +109,15 @@ def test_a_resumed_halving_keeps_a_tied_trial_if_the_others_were_stopped():
     for index in range(3):
         judge.report(index, 1, 0.5)
     assert [judge.goes_on(index, 1) for index in range(3)] == [False, False, True]
+
+
+def test_a_trial_that_is_retried_after_a_resume_goes_on_if_it_is_the_best():
+    plan = plan_of({"tune": {"scheduler": "sha"}})
+    survivor = trial_folder(Path(), plan.trials[0])
+    survivor.path.mkdir(parents=True)
+    survivor.metrics.write_text("".join(f'{{"step": {step}}}\n' for step in (1, 10**6, 10**7)))
+    judge = GroupHalving(plan.tune, seed_groups(plan))
+    judge.recall(plan, Path())
+    for index, score in enumerate([2, 1, 9]):
+        judge.report(index, 1, score)
+    assert [judge.goes_on(index, 1) for index in range(3)] == [True, False, True]
