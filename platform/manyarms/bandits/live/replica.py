@@ -84,14 +84,14 @@ class Replica:
         self._maintain_inline()
         results: list[Any] = []
         self._waiting[threading.get_ident()] = (calls, results)
-        with self.lock:
-            if threading.get_ident() in self._waiting:
-                group = [self._waiting.pop(thread) for thread in list(self._waiting)]
-                answers = iter(self._answer([call for own, _ in group for call in own]))
-                for own, its_results in group:
-                    its_results += islice(answers, len(own))
+        try:
+            with self.lock:
+                if threading.get_ident() in self._waiting:
+                    self._answer_waiting()
+        finally:  # so that no other thread commits a call that Ctrl-C has interrupted
+            self._waiting.pop(threading.get_ident(), None)
         if not results:
-            raise RunError("Another thread was interrupted while it committed this call. Try again.")
+            raise RunError("Another thread was interrupted while committing this call, which may be logged.")
         return results
 
     @contextmanager
@@ -208,6 +208,12 @@ class Replica:
                 tally = Tally.read(self.log)
                 tally.restart_lift(head)
                 tally.write(self.log)
+
+    def _answer_waiting(self) -> None:
+        group = [waiting for thread in list(self._waiting) if (waiting := self._waiting.pop(thread, None))]
+        answers = iter(self._answer([call for calls, _ in group for call in calls]))
+        for calls, results in group:
+            results += islice(answers, len(calls))
 
     def _answer(self, calls: Sequence[Call]) -> list[Any]:
         """Commit calls together. If one of them fails the transaction, commit each alone."""

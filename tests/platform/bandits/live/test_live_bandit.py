@@ -216,6 +216,19 @@ def test_threads_share_a_commit_and_one_bad_call_fails_alone(last, commits, monk
         assert live.status().decisions == 7 + isinstance(last, np.ndarray)
 
 
+def test_a_call_that_is_interrupted_while_it_waits_is_not_committed_by_another_thread():
+    with LiveBandit(STORE, linear()) as live, ThreadPoolExecutor(1) as pool:
+        id = live.decide(X[0]).id
+        lock = mock.MagicMock(**{"__enter__.side_effect": KeyboardInterrupt})
+        with (
+            mock.patch.multiple(live._replica, lock=lock, _maintain_inline=mock.DEFAULT),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            live.reward(id, 1.0)
+        pool.submit(live.decide, X[1]).result()
+        assert live.status().rewarded == 0
+
+
 def test_threads_that_race_to_reward_count_each_once(store):
     with LiveBandit(store, linear()) as live, ThreadPoolExecutor(8) as pool:
         ids = [decision.id for decision in pool.map(live.decide, X)]
