@@ -188,12 +188,10 @@ class ParametricBandit(LinearBandit):
         return {}, candidates, None if mask is None else mask[0]
 
     def score(self, context: Context, candidates: Candidates = None, slot_features: Any = None) -> Scores:
-        if not candidates:
-            raise ValueError("A ParametricBandit has no arms of its own. Give it one or more candidates.")
         return self._score(self._vectors_of(context, candidates)[None], 0)
 
     def choose_among(self, context: Context, candidates: Candidates = None, slots: int = 1) -> list[int]:
-        rows = self._vectors_of(context, candidates or ())
+        rows = self._vectors_of(context, candidates)
         return [self._choose_one(rows)] if slots == 1 else self._rank(rows[None], None, slots)[0].tolist()
 
     def update_slate(self, context: Context, candidates: Sequence[Item], reward: float) -> None:
@@ -216,7 +214,9 @@ class ParametricBandit(LinearBandit):
 
         return batch, as_mask(allowed, batch.shape[:2], index)
 
-    def _vectors_of(self, context: Context, candidates: Sequence[Item]) -> np.ndarray:
+    def _vectors_of(self, context: Context, candidates: Candidates) -> np.ndarray:
+        if not candidates:
+            raise ValueError("A ParametricBandit has no arms of its own. Give it one or more candidates.")
         rows = np.array([self._vector_of(context, each) for each in candidates])
         return self._guard.without_sentinels(rows)
 

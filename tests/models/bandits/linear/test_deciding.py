@@ -286,3 +286,9 @@ def test_flags_by_name_are_followed_and_a_mask_of_numbers_is_refused():
         assert bandit.probabilities([1], allowed).tolist() == [0, 0, 1]
     with pytest.raises(ValueError, match="mask of 0s and 1s"):
         DiscreteBandit(4, 1).choose([1], np.array([0, 0, 1, 1]))
+
+
+@pytest.mark.parametrize("candidates", [[], None])
+def test_choosing_among_no_candidates_is_refused(candidates):
+    with pytest.raises(ValueError, match="one or more candidates"):
+        ParametricBandit(2).choose_among({}, candidates)
