@@ -1,1 +1,1 @@
-"""`job: evaluate` and `manyarms.evaluate`: what another policy would have earned, from a log of decisions."""
+"""Off-policy evaluation: estimate from a log of decisions what another policy would have earned."""

@@ -25,7 +25,7 @@ from manyarms_models.bandits.base import Policy
 
 
 class Evaluation(dict[str, Any]):
-    """What `result.json` holds for an evaluation. It prints as the summary.
+    """The result of an evaluation, with the same keys as `result.json`. It prints as a summary.
 
     Attributes:
         policy: The bandit that was fitted from the log, if the target asked for one.
@@ -134,7 +134,7 @@ def _targets(given: Any) -> dict[str, Any]:
 
 
 def _is_target(key: str, value: Any) -> bool:
-    """Tell an entry of a dict of named targets from a key of one target."""
+    """Return whether a dict entry is a named target, rather than one setting of a single target."""
     if isinstance(value, Mapping):
         return key != "probabilities" and not value.keys().isdisjoint(TargetSettings.model_fields)
     return key not in ("function", "saved") and (callable(value) or isinstance(value, Policy))

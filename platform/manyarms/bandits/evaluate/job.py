@@ -54,13 +54,16 @@ class EvaluateJob(Tunable[EvaluateSettings]):
 
     @staticmethod
     def complete_trial(point: Point, tune: TuneSettings) -> Point:
-        """Run each trial in one process. It is sent the log's file, so a store must be closed."""
+        """Make a grid's trial run in one process. Refuse a store that is open or in PostgreSQL.
+
+        Each trial is sent the log's file, so the file must be complete and must not change.
+        """
         data = point.source.values.get("data")
         log = data.get("log") if isinstance(data, dict) else None
         with point.source.locating_errors():
             if is_address(log):
                 raise SettingError(
-                    "data.log", "a grid needs a store that stands still. Make one with `manyarms copy`."
+                    "data.log", "a grid needs a store that does not change. Make one with `manyarms copy`."
                 )
             if isinstance(log, str) and not is_uri(log) and has_journal(point.source.folder / user_path(log)):
                 raise SettingError(
@@ -160,7 +163,10 @@ class EvaluateJob(Tunable[EvaluateSettings]):
             self.total = self._plan.end
 
     def _score(self, start: int) -> Generator[tuple[int, list[Tally]], None, None]:
-        """Yield the next row and the latest tallies: by the chunk here, or by the piece from Ray."""
+        """Score the log from row `start`, and yield the next row to score with the new rows' statistics.
+
+        In this process it yields after each chunk. With Ray workers it yields after each piece of the log.
+        """
         pieces = [
             piece
             for piece in self._plan.summary.pieces
@@ -212,7 +218,8 @@ class EvaluateJob(Tunable[EvaluateSettings]):
         confidence = 1 - (1 - self.settings.confidence) / len(plan.targets)  # Bonferroni
         found = {}
         for number, (name, target) in enumerate(zip(self.settings.named_targets, plan.targets, strict=True)):
-            wanted = () if plan.fields.by_place else target.wanted  # a place says nothing of the items there
+            # candidate positions do not identify items
+            wanted = () if plan.fields.by_place else target.wanted
             support = Support(
                 has_propensities=plan.has_propensities,
                 knows_all_arms=not self.settings.named_targets[name].column,

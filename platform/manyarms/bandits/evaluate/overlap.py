@@ -1,4 +1,4 @@
-"""Finding the rows of a log that a saved policy was trained on, where it would be overestimated."""
+"""Find the rows of a log that a saved policy was trained on. Scoring those would overestimate it."""
 
 import zlib
 from collections import Counter
@@ -20,10 +20,10 @@ _BASE = 0x9E3779B97F4A7C15
 
 
 def landmarks_of(batch: Batch) -> list[tuple[int, int]]:
-    """Pick some runs of 64 rows, and return the first row and the hash of each.
+    """Pick some windows of 64 consecutive rows ("landmarks"), and return each one's first row and hash.
 
-    A policy that is fitted here keeps them in `trained_on`. They find its rows again in a log that has since
-    grown, lost its oldest rows, or changed its format.
+    A policy that is fitted from the log stores its landmarks in `trained_on`. They identify its training rows
+    even after the log has grown, lost its oldest rows, or changed its format.
     """
     if len(batch) < _WINDOW:
         return []
@@ -37,7 +37,7 @@ def thinned(landmarks: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def rows_trained_on(policy: Policy, log: Log, summary: "LogSummary", fields: Fields) -> int:
-    """Return how many rows at the start of the log reach into what the policy seems to have learnt."""
+    """Estimate how many rows at the start of the log must be skipped to avoid the policy's training data."""
     if not policy.learnt:
         return 0
     outcomes = Fields(by_place=fields.by_place)
@@ -52,7 +52,7 @@ def rows_trained_on(policy: Policy, log: Log, summary: "LogSummary", fields: Fie
 def _end_by_landmarks(policy: Policy, summary: "LogSummary", fields: Fields) -> int:
     """Find where the policy's training rows end in the log, by matching hashes of short runs of rows.
 
-    Two such landmarks that each occur once, and have moved by the same number of rows, are no accident.
+    A match needs two landmarks that each occur once in the log and are shifted by the same number of rows.
     """
     if not policy.trained_on:
         return 0
@@ -106,7 +106,7 @@ def _end_by_counts(policy: Policy, summary: "LogSummary", fields: Fields) -> int
 
 
 def _row_hashes(batch: Batch, rows: np.ndarray | slice) -> np.ndarray:
-    """Hash each row's arm, reward and propensity. Single precision hides how a format rounds them."""
+    """Hash each row's arm, reward and propensity, as float32 so that a format's rounding does not matter."""
     names = np.array(
         [zlib.crc32(str(name).removesuffix(".0").encode(errors="replace")) for name in batch.names], np.uint64
     )

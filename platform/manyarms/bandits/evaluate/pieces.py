@@ -1,4 +1,4 @@
-"""The pieces of a log: keeping their parsed rows, and working through them here or as Ray tasks."""
+"""Split work on a log into pieces, cache their parsed rows, and process them locally or as Ray tasks."""
 
 import dataclasses
 import os
@@ -23,7 +23,7 @@ from manyarms.tables.files import MAX_BYTES
 _R = TypeVar("_R")
 
 _MAX_SPOOL_BYTES = 2**30
-"""For this process, or for each worker."""
+"""The most bytes of parsed rows that this process, or each worker, may cache."""
 _RETRIES = 3
 _RESULTS_HELD_PER_WORKER = 8
 
@@ -41,7 +41,7 @@ class Spool:
         self._file: Any = None
 
     def keep(self, batch: Batch) -> Any:
-        """Return a key for `read`, or `None` once the limit is reached or the disk is full."""
+        """Cache a batch and return its key for `read`, or `None` if the cache or the disk is full."""
         if self._room > 0:
             content = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
             self._room -= len(content)
@@ -66,9 +66,9 @@ class Spool:
 
 
 class WorkerSpool(Spool):
-    """Keeps a worker's batches in Ray's object store, where any other can read them.
+    """Caches a worker's batches in Ray's object store, where any other worker can read them.
 
-    Each piece's task gets its own copy, with an equal share of the room.
+    Each piece's task gets its own copy of this object, with an equal share of the size limit.
     """
 
     def __init__(self, workers: int, pieces: int) -> None:
@@ -90,9 +90,10 @@ class WorkerSpool(Spool):
 
 
 class Piece(NamedTuple):
-    """The rows from `start` to before `stop` of the whole log, which lie in its file number `file`.
+    """A range of a log's rows, from `start` to before `stop`, which all lie in the file with index `file`.
 
-    `keys` find its batches in `spool`, if all were kept. Those have all the fields of the first pass.
+    If all its batches were cached, `keys` finds them in `spool`. Cached batches have every field that the
+    first pass read.
     """
 
     log: Log
@@ -104,7 +105,7 @@ class Piece(NamedTuple):
     keys: list[Any] | None
 
     def batches(self, fields: Fields, start: int, stop: int) -> Iterator[tuple[int, Batch]]:
-        """Yield the batches that reach into these rows of the whole log, each with its first row."""
+        """Yield the batches that overlap the log's rows `start` to `stop`, each with its first row number."""
         row = self.start
         stop = min(stop, self.stop)
         if max(start, row) >= stop:
@@ -119,7 +120,7 @@ class Piece(NamedTuple):
 
 
 class _Unreachable:
-    """The answer of a worker that does not have the piece's file."""
+    """What a worker returns when it cannot open the piece's file."""
 
 
 def map_pieces(
@@ -127,8 +128,8 @@ def map_pieces(
 ) -> Generator[_R | InputError, None, None]:
     """Yield `function(*call)` for each call in order, or the `InputError` that it raised.
 
-    A call starts with a piece of a log, and must have no effects. So Ray may repeat the call of a worker
-    that is lost, and nothing else has to be done again.
+    Each call's first argument is a piece of a log. `function` must have no side effects, so that Ray can
+    recover from a lost worker by retrying just that worker's call.
     """
     if resources is None:
         yield from (_attempt(function, call) for call in calls)

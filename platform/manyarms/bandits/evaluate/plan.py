@@ -1,4 +1,4 @@
-"""From the settings to an open log, the fields to read of it, and the targets."""
+"""Turn an evaluation's settings into an open log, the fields to read from it, and the target policies."""
 
 import hashlib
 import math
@@ -68,9 +68,9 @@ class Plan:
     """An evaluation's input. The constructor reads only the log's first rows, and `prepare` all of them.
 
     Attributes:
-        settings: With the defaults that depend on the log.
+        settings: The job's settings, completed with the defaults that depend on the log.
         files: The log's files in order, or else its one frame or store.
-        log: The first of those, which stands for all in how it is read.
+        log: The first of `files`. Its format and columns decide how all of them are read.
         fits: Whether any target is fitted from the log.
         end: How many rows count: those before the first decision that still waits for its reward. Later
             rewards are biased upwards, because their zeros have not all arrived. If too few rows are left,
@@ -109,7 +109,7 @@ class Plan:
 
     @property
     def first(self) -> int:
-        """The first row to score: that after those which a target was trained on, if enough are left."""
+        """The first row to score. Rows that a saved target was trained on are skipped, if enough remain."""
         return max(self.trained_on) if max(self.trained_on) + _MIN_ROWS <= self.end else 0
 
     def prepare(self, resources: Resources | None) -> None:
@@ -194,7 +194,7 @@ class Plan:
         )
 
     def _fields(self) -> Fields:
-        """Read `data.context`, or else what the targets need."""
+        """Choose the log's fields to read: those in `data.context`, or else what the targets need."""
         data, log = self.settings.data, self.log
         wanted = self.settings.named_targets
         ranks = any(map(self._ranks_items, wanted))
@@ -260,7 +260,10 @@ class Plan:
         return replace(fields, texts=frozenset(texts))
 
     def _scan(self, resources: Resources | None) -> LogSummary:
-        """Summarise the log. A sparse log's own features are hashed if a linear model cannot take so many."""
+        """Check and summarise the log.
+
+        Hash a sparse log's features if they are too many for a linear model.
+        """
         folds = self.settings.folds
         if not self.log.sparse or self.fields.names is not None or self.fields.nested:
             return self._summary(resources)
@@ -278,7 +281,7 @@ class Plan:
     def _summary(self, resources: Resources | None) -> LogSummary:
         data = self.settings.data
         if data.arms is not None and (data.items or self.fields.by_place):
-            raise SettingError("data.arms", "the items say what was on offer; remove it.")
+            raise SettingError("data.arms", "the items already define the arms, so remove this setting.")
         declared = self._catalogue or self._declared_arms()
         scan = Scan(
             self.fields,
@@ -298,7 +301,7 @@ class Plan:
         return [str(self.log.first_arm + number) for number in range(arms)] if isinstance(arms, int) else arms
 
     def _store_arguments(self) -> dict[str, Any]:
-        """Return the settings of a store's own bandit. A fitted ranker reads features as that does."""
+        """Return the arguments of the store's bandit, so that a fitted ranker can encode features alike."""
         return self.log.bandit.arguments() if isinstance(self.log, StoreLog) else {}
 
     def _with_defaults(self, target: TargetSettings) -> TargetSettings:
@@ -363,12 +366,12 @@ class Plan:
 
 @read_once
 def _shared_by_trials(*key: object) -> list[LogSummary]:
-    """Return an empty list, or within a grid the one that the previous trial filled for the same `key`."""
+    """Return a list in which a grid's trials cache the log's summary. It starts empty for a new `key`."""
     return []
 
 
 def _open_log(data: LogSettings, only_fits: bool) -> tuple[list[Log], LogSettings]:
-    """Return the log's files, and the settings that read the same rows of them again."""
+    """Open the log's files. Return them, and completed settings that would read the same rows again."""
     locations = data.log if isinstance(data.log, list) else [data.log]
     in_store = _is_store(data)
     found = [] if in_store or isinstance(data.log, InMemory) else find_files(locations)  # type: ignore[arg-type]
@@ -435,7 +438,10 @@ def _saved_policy(given: Path | InMemory) -> Policy:
 
 
 def _with_fields_of(policy: Policy, fields: Fields, given: list[str] | None, log: Log) -> Fields:
-    """Add what a saved policy with named arms needs. `given` is `data.context`."""
+    """Add to `fields` the context fields that a saved policy with named arms needs.
+
+    `given` is the user's `data.context`.
+    """
     encoding = policy.encoding
     if encoding is None:
         if given is None and log.vectors:

@@ -22,7 +22,7 @@ _VERDICTS = {
 
 
 def answer(result: Result) -> str:
-    """Give the verdict and the estimate to believe, or the first reason to believe none."""
+    """State the verdict and the doubly robust estimate, or the first reason why the log supports neither."""
     if not result["supported"]:
         return f"Believe no estimate from this log. {result['warnings'][0]}"
     target = "The target"
@@ -36,7 +36,7 @@ def answer(result: Result) -> str:
 
 
 def summary(result: Result) -> dict[str, str]:
-    """List the verdict and the estimate to believe first, then what they rest on, then the warnings."""
+    """Return the summary as labelled lines: the verdict and main estimate, the details, then the warnings."""
     verdict = f"The target {_VERDICTS[result['verdict']]}."
     if not result["supported"]:
         verdict = "None. This log cannot support an answer; see the warnings."
@@ -77,7 +77,7 @@ def winner_summary(result: Result) -> dict[str, str]:
 
 
 def result_figures(result: Result) -> list[Figure]:
-    """Chart the estimators with the one to believe marked, after the targets if there are several."""
+    """Chart each estimator's interval, highlighting doubly robust. Several targets get a chart too."""
     if not _known(result["estimates"]["dr"]["value"]):
         return []
     logged = result["logging_policy"]["value"]
@@ -106,7 +106,7 @@ def result_figures(result: Result) -> list[Figure]:
 
 
 def figures(rows: list[Metrics]) -> list[Figure]:
-    """Chart the gain as the rows add up."""
+    """Chart the estimated gain against the number of rows scored so far."""
     last = rows[-1]
     if not _known(last["gain"]["value"]):
         return []

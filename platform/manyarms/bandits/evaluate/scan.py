@@ -35,14 +35,14 @@ _MAX_PIECE_BYTES = 2**27
 
 @dataclass(frozen=True)
 class Scan:
-    """What to read and to require in the first pass.
+    """The options of the first pass over a log: which fields to read, and what to check.
 
     Attributes:
         declared: All the arms, if a setting gives them.
         declared_by: The name of that setting.
         categorical: The fields that hold categories even if those look like sentences.
         complete: Whether every field needs a value in every row.
-        with_landmarks: Whether a policy is fitted, which is to remember these rows.
+        with_landmarks: Whether to hash runs of rows, so that a fitted policy can recognise its training data.
     """
 
     fields: Fields
@@ -55,16 +55,16 @@ class Scan:
 
 @dataclass
 class Survey:
-    """The arms, fields and counts of some consecutive rows. Those of the pieces are merged in order.
+    """Statistics of a range of rows: their arms, fields and counts. Pieces' surveys are merged in order.
 
     Attributes:
-        values: Fits the encoding of the contexts.
+        values: Statistics of the context fields, from which their encoding is built.
         named: The arms that were shown or offered.
         shown: How many rows each arm has, by its name as it is written.
         filled: How many rows give each field a value.
         texts: The first texts of each field that holds text.
-        forced: How many rows had a choice, and yet a propensity of 1.
-        conditional: Whether any later slot has only its propensity given the slots before it.
+        forced: How many rows have a propensity of 1 although several arms were on offer.
+        conditional: Whether any slot after the first has a propensity conditional on the earlier slots.
         landmarks: Hashes of short runs of rows, by which a fitted policy later recognises its training rows.
         notes: `Log.notes`, with the piece in which each first occurred.
         keys: For one piece, each batch's key in the spool, or `None` if it was not kept.
@@ -149,16 +149,16 @@ class Survey:
 
 @dataclass(frozen=True)
 class LogSummary:
-    """What the first pass found.
+    """A summary of a whole log, from the first pass: its arms, row counts, context encoding and pieces.
 
     Attributes:
         survey: The counts over all rows.
-        pieces: The log, cut up for the workers.
-        arms: Every arm that was shown, offered or declared, by the text that settings call it.
-        places: The index into `arms` of each name in the log, where 1.0 is the arm 1.
-        shown: How many rows each of `arms` has.
+        pieces: The ranges of rows into which the log is split, so that workers can read them in parallel.
+        arms: Every arm that was shown, offered or declared, keyed by its name as a string.
+        places: Maps each arm name in the log to its index in `arms`. "1.0" and "1" are the same arm.
+        shown: For each arm in `arms`, the number of rows in which it was chosen.
         encoding: How contexts become features, for the reward model and for a fitted bandit.
-        slots: The slots or positions, from the best to the last.
+        slots: The range of slot numbers (positions in a ranking), best slot first.
     """
 
     survey: Survey
@@ -174,7 +174,7 @@ class LogSummary:
         return self.survey.rows
 
     def remarks(self) -> list[str]:
-        """List the lines that were left out, and the names that look like misspellings of each other."""
+        """Return warnings about skipped lines, and about names that look like misspellings of each other."""
         remarks = [
             f"{count:,} {what} The first is in {log.place(line)}."
             for what, (count, log, line) in self.survey.notes.items()
@@ -194,7 +194,7 @@ class LogSummary:
 
 
 def scan_log(files: Sequence[Log], scan: Scan, resources: Resources | None, *, keep: bool) -> LogSummary:
-    """Check every row of a log's files. With `keep`, later passes find the rows already parsed."""
+    """Check every row of a log's files and summarise them. With `keep`, cache the rows for later passes."""
     log = files[0]
     size = sum(getattr(file, "size", 0) for file in files) // _PIECES
     splits = [file.split(min(max(size, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)) for file in files]
@@ -228,9 +228,10 @@ def _surveys(
     survey: Callable[[Log], Survey],
     resources: Resources | None,
 ) -> Iterator[list[tuple[Log, Survey]]]:
-    """Survey each piece of each file. A file is read again from its start if one of its pieces has a fault.
+    """Survey each piece of each file. If a piece has an error, read its whole file again from the start.
 
-    That gives the fault's true row. And a cut may have fallen inside a quoted cell, which is no fault.
+    Rereading gives the error's true row number. It also clears a false error from a split inside a quoted
+    cell.
     """
     with closing(
         map_pieces(survey, [(piece,) for pieces in splits for piece in pieces], resources)
@@ -274,7 +275,7 @@ def _survey(scan: Scan, spool: Spool | None, log: Log) -> Survey:
 
 
 def _arms(log: Log, named: list[Arm], scan: Scan) -> tuple[dict[str, Arm], dict[str, int]]:
-    """Return `LogSummary.arms` and `places`. If all names are whole numbers, so are the arms."""
+    """Build `LogSummary.arms` and `LogSummary.places`. Arms are ints if every name is a whole number."""
     written = {*map(str, named), *(scan.declared or ())}
     if len(written) > _MAX_ARMS:
         raise SettingError("data", f"{scan.declared_by} has over {_MAX_ARMS:,} arms, the limit.")

@@ -23,7 +23,7 @@ _MAX_CELLS_PER_CHUNK = 2**21
 _MIN_SAMPLE_ROWS = 2**18
 _SAMPLE_ROWS_PER_COEFFICIENT = 200
 _SAMPLE_STRETCHES = 16
-_FOLDS = 0  # the purpose of a random stream
+_FOLDS = 0  # identifies the random stream that assigns rows to folds
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,10 @@ class Tally:
 
 
 class Scorer:
-    """Scores the targets on the rows from `first` to before `end`. A worker gets a copy.
+    """Scores the targets on the rows from `first` to before `end`. Each worker gets a copy.
 
-    The rows have two parts. A grid ranks by the first, so the last, from `held_out` on, stays unbiased.
+    The rows are split at `held_out` into a selection part and a held-out part. A grid ranks its trials on the
+    selection part, so the estimate on the held-out part stays unbiased.
 
     Attributes:
         carried: For each target, the product of the weights of the latest ranking's slots.
@@ -66,7 +67,11 @@ class Scorer:
     _model: RewardModel
 
     def __init__(self, plan: Plan, first: int, *, charted: bool) -> None:
-        """`charted` asks for many short steps. A target that learns always gets them, and learns in each."""
+        """Choose the held-out rows and the step size.
+
+        With `charted`, the log is scored in many short steps, to give a chart its points. Short steps are
+        also used whenever a target learns, and it is updated in each step.
+        """
         settings, fields, summary = plan.settings, plan.fields, plan.summary
         self.targets = targets = plan.targets
         self.first = first
@@ -92,14 +97,15 @@ class Scorer:
         self._step = batch * max(1, step // batch)
 
     def end_of_step(self, row: int) -> int:
-        """Return the row before which the step ends that this row is in."""
+        """Return the end (exclusive) of the step that contains `row`."""
         return min((row // self._step + 1) * self._step, self.held_out if row < self.held_out else self.end)
 
     def fit_reward_model(self, pieces: Sequence[Piece]) -> None:
-        """Fit it on the first part, so that no held-out reward can sway a grid's choice.
+        """Fit the reward model on the rows before `held_out`, so that held-out rewards cannot affect a grid.
 
-        Both parts use it. With one for each, a log that is sorted by arm or reward would bias the estimate.
-        Of a long log it learns evenly spaced stretches, with enough rows that more would hardly help.
+        The same model scores the held-out rows too: with a model for each part, a log that is sorted by arm
+        or reward would bias the estimate. On a long log the model is fitted to evenly spaced ranges of rows,
+        enough that more would hardly help.
         """
         if all(target.has_reward_model for target in self.targets):
             return
@@ -120,7 +126,10 @@ class Scorer:
         self._model = sums.fit()
 
     def scores(self, piece: Piece, start: int) -> Iterator[tuple[int, list[Tally]]]:
-        """Score a piece from the row `start` on. Yield the next row, and each part's latest tally."""
+        """Score a piece from row `start` on, a chunk at a time.
+
+        Yield the next row to score, and the chunk's statistics for the selection part and the held-out part.
+        """
         for target in self.targets:
             if start <= max(piece.start, self.first) and not target.is_fitted:
                 target.start(None)  # so that the piece gives the same result on any worker
@@ -135,7 +144,10 @@ class Scorer:
     def score_piece(
         self, log: Log, piece: Piece, start: int, states: list[State] | None
     ) -> tuple[int, list[Tally]]:
-        """Add up the `scores` of a piece on a worker. `states` are the targets', if it starts mid-piece."""
+        """Score a whole piece on a worker, and return the row where it ends and the summed statistics.
+
+        `states` are the targets' saved states, for resuming in the middle of the piece.
+        """
         for target, state in zip(self.targets, states or (), strict=False):
             target.start(state)
         total = [Tally.empty(len(self.targets))] * 2
@@ -144,7 +156,7 @@ class Scorer:
         return min(piece.stop, self.end), total
 
     def _chunks(self, piece: Piece, stretches: list[tuple[int, int]], fields: Fields) -> Iterator[Chunk]:
-        """Yield the piece's rows within ascending stretches. No chunk crosses the end of a step."""
+        """Yield chunks of the piece's rows in the ascending ranges `stretches`. No chunk spans two steps."""
         own = [(start, stop) for start, stop in stretches if start < piece.stop and piece.start < stop]
         width = max(self._encoding.width, len(self._names), *(target.width for target in self.targets))
         size = max(1, min(_MAX_ROWS_PER_CHUNK, _MAX_CELLS_PER_CHUNK // width))
@@ -158,7 +170,10 @@ class Scorer:
                     row = end
 
     def _renumbered(self, batch: Batch) -> tuple[Batch, np.ndarray]:
-        """Name the arms as the summary does. Where each row lists its offer, the other arms are left out."""
+        """Convert a batch to the summary's arm names, and return it with each name's index in the summary.
+
+        If every row lists the arms on offer, arms that no row offers may be dropped.
+        """
         try:
             places = np.array([self._places[str(name)] for name in batch.names])
         except KeyError:
@@ -182,7 +197,7 @@ class Scorer:
         return features if self._projection is None else features @ self._projection
 
     def _folds_of(self, chunk: Chunk) -> np.ndarray:
-        """Keep a user's rows in one fold, so that the model knows none of their rewards."""
+        """Assign rows to cross-fitting folds. A user's rows share a fold, so their rewards cannot leak."""
         if (users := self._users(chunk.rows)) is not None:
             return user_buckets(users + self._seed % 2**32) % self._folds
         return (chunk.uniforms(self._seed, _FOLDS) * self._folds).astype(np.int64)

@@ -25,7 +25,7 @@ _MAX_TARGETS = 32
 
 @dataclass(frozen=True, eq=False)
 class InMemory:
-    """A frame, a function or a policy that `manyarms.evaluate` was given. Settings share it, uncopied."""
+    """Wraps a frame, function or policy passed to `manyarms.evaluate`, so that settings never copy it."""
 
     value: Any
 
@@ -55,7 +55,7 @@ def _or_in_memory(given: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 def _locations(given: Any, info: ValidationInfo) -> Any:
-    """Make each path absolute, and register every file that it names, which a grid sends to its trials."""
+    """Make each path absolute, and record the files that it matches, for a grid to send to its trials."""
     if is_address(given):
         return Address(given)
     if isinstance(given, list) and any(map(is_address, given)):
@@ -183,7 +183,7 @@ class TargetSettings(Block):
                 "replay",
                 because="only a policy that is fitted from the log takes this",
             )
-        else:  # a grid may cross the kinds with these keys, so they are no error
+        else:  # only warn, because a grid may combine every kind with these keys
             self.warn_if_changed(
                 *set(_BANDIT_KEYS) - self.options().keys(), because=f"target.kind is {self.kind}"
             )
@@ -222,7 +222,10 @@ class EvaluateSettings(JobSettings):
     @model_validator(mode="before")
     @classmethod
     def _name_a_list_of_targets(cls, given: Any) -> Any:
-        """Name each by its column, function, arm or kind, or by number if those are not all different."""
+        """Turn a list of targets into a dict by name.
+
+        A target is named after its column, function, arm or kind. If those names clash, all are numbered.
+        """
         for key in ("target", "targets") if isinstance(given, dict) else ():
             if isinstance(targets := given.get(key), list) and not given.keys() >= {"target", "targets"}:
                 names = [_default_name(target) for target in targets]
@@ -238,7 +241,11 @@ class EvaluateSettings(JobSettings):
         return self
 
     def defining_values(self) -> dict[str, Any]:
-        """Leave out the log and saved policies, whose content counts, and `workers`, which may change."""
+        """Return the settings that identify the run.
+
+        The log and saved policies are left out because they are compared by content, and `workers` because it
+        may change on resuming.
+        """
         blank = {"saved": None, "function": None}
         functions = {
             name: str(target.function) for name, target in self.named_targets.items() if target.function

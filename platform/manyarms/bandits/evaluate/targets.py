@@ -21,7 +21,7 @@ from manyarms_models.bandits.features import Encoding
 from manyarms_models.bandits.named import Bandit
 from manyarms_models.state import State
 
-_REPLAY = 1  # the purpose of a random stream
+_REPLAY = 1  # identifies the random stream for replay
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Chunk:
         rows: Their `names` are texts from `LogSummary.arms`, and include every arm that a row could choose.
         places: The index into `LogSummary.arms` of each name.
         start: How many rows of the log come before.
-        log: The piece that they are from.
+        log: The piece of the log that the rows come from.
     """
 
     rows: Batch
@@ -42,7 +42,7 @@ class Chunk:
     _features: list[tuple[Encoding, np.ndarray]] = field(default_factory=list)
 
     def uniforms(self, seed: int, purpose: int) -> np.ndarray:
-        """Draw a number for each row. It depends on the row's place in the log, not on how that was cut."""
+        """Draw a uniform number for each row, determined by its row number however the log is split."""
         stream = np.random.PCG64([seed, purpose])
         return np.random.Generator(stream.advance(self.start)).random(len(self.rows))
 
@@ -109,10 +109,10 @@ class Target(ABC):
 
     @abstractmethod
     def choices(self, chunk: Chunk) -> Choices:
-        """Say what it would do in these rows. A target that learns has not yet learnt a row's reward."""
+        """Return the target's choice probabilities for these rows, made before it learns their rewards."""
 
     def start(self, state: State | None) -> None:  # noqa: B027 (only a target that learns has state)
-        """Go back to the beginning, or to what `get_state` gave."""
+        """Reset the target to its initial state, or restore a `state` from `get_state`."""
 
     def catch_up(self) -> None:  # noqa: B027
         """Learn all the rows that were scored so far."""
@@ -126,7 +126,7 @@ class Target(ABC):
 
 
 class FixedTarget(Target):
-    """The same probabilities in every context, shared out among the arms that a row offered."""
+    """A policy with fixed probabilities, renormalised over the arms that each row offered."""
 
     def __init__(self, settings: TargetSettings, summary: LogSummary) -> None:
         if settings.kind == "uniform":
@@ -163,7 +163,7 @@ class FunctionTarget(Target):
     def __init__(
         self, function: Reference | Callable[..., Any], summary: LogSummary, order: Sequence[str]
     ) -> None:
-        """`order` names the columns of an array that the function returns."""
+        """Wrap the function. If it returns a plain array, `order` gives the arm of each column."""
         self._function = function
         self._places = summary.places
         self._arms = len(summary.arms)
@@ -196,7 +196,7 @@ class FunctionTarget(Target):
         )
 
     def _as_columns(self, answer: Any, rows: int) -> tuple[list[str], np.ndarray]:
-        """Return the arms that an answer names, and their probabilities in each row."""
+        """Convert the function's return value to a list of arms and a (rows, arms) array of probabilities."""
         if isinstance(answer, Mapping):
             answer = pd.DataFrame({str(arm): np.broadcast_to(value, rows) for arm, value in answer.items()})
         labels = getattr(answer, "columns", None)
@@ -217,7 +217,7 @@ class FunctionTarget(Target):
 
 
 class SavedTarget(Target):
-    """A bandit with named arms, as it is. It learns nothing from the log."""
+    """A saved bandit with named arms, evaluated unchanged. It learns nothing from the log."""
 
     def __init__(self, policy: Bandit, name: str, summary: LogSummary) -> None:
         if policy.encoding is None and (width := policy.arguments()["features"]) != len(
@@ -254,9 +254,9 @@ class SavedTarget(Target):
 
 
 class FittedTarget(Target):
-    """A bandit with named arms that is scored on each batch of the log, and then learns it.
+    """A bandit with named arms under progressive validation: it is scored on a batch, then trained on it.
 
-    Its chunks must name all the arms.
+    The chunks that it is given must list all the arms.
     """
 
     is_fitted = True
@@ -328,10 +328,10 @@ class FittedTarget(Target):
 
 
 class ItemTarget(Target):
-    """A policy that judges candidates by their features. Its chunks must name all the arms.
+    """A policy that scores candidates by their features. The chunks it is given must list all the arms.
 
-    A learner goes through the log in order, and predicts each batch before it learns from it. It is the
-    reward model, and the target too unless a saved policy is.
+    `learner` goes through the log in order, and predicts each batch before it trains on it. It serves as the
+    reward model, and also as the target unless a saved policy is given.
     """
 
     has_reward_model = True
@@ -345,7 +345,10 @@ class ItemTarget(Target):
         batch: int,
         first_slot: int,
     ) -> None:
-        """`items` are the candidates of the rows that list none. `batch` is the rows between updates."""
+        """Set up the target.
+
+        `items` are the candidates for rows that list none. `batch` is the number of rows between updates.
+        """
         self.description = description
         self.is_fitted = saved is None
         self.wanted = [str(item["id"]) for item in items]
@@ -407,7 +410,7 @@ def _as_fault_of_row(log: Log, number: int) -> Iterator[None]:
 
 
 def _rearranged(values: np.ndarray, places: list[int], wanted: np.ndarray) -> np.ndarray:
-    """Take the columns of the arms `wanted` from those of the arms `places`. An absent arm gets zeros."""
+    """Reorder the columns of `values` from the arms `places` to the arms `wanted`, with 0 for absent arms."""
     if places == wanted.tolist():
         return values
     columns = {place: column for column, place in enumerate(places) if place >= 0}
@@ -416,7 +419,7 @@ def _rearranged(values: np.ndarray, places: list[int], wanted: np.ndarray) -> np
 
 
 def _among_offered(chunk: Chunk, shares: np.ndarray) -> np.ndarray:
-    """Share out among the arms that each row offered. A row that offered none that is wanted is uniform."""
+    """Renormalise `shares` over each row's offered arms. A row whose shares are all 0 becomes uniform."""
     if (offered := chunk.rows.offered) is None:
         return shares
     shares = shares * offered

@@ -81,10 +81,11 @@ def findings(evidence: Evidence, support: Support, confidence: float) -> dict[st
 
 
 def compared(found: dict[str, dict[str, Any]], tally: Tally, confidence: float) -> dict[str, Any]:
-    """Return the findings of the best of several targets, with those of each under `targets`.
+    """Return the findings of the best of several targets, with every target's findings under `targets`.
 
-    The best is that with the highest estimate, among those that the log supports if there are any. Each
-    gets `lead_of_best`, whose interval allows for every pair of targets, since the best is not known ahead.
+    The best target has the highest estimate among those that the log supports, or among all if it supports
+    none. Every other target gets `lead_of_best`, the best target's lead over it. That interval is corrected
+    for all pairs of targets, because the best is not known in advance.
     """
     names = list(found)
     best = max(names, key=lambda name: (found[name]["supported"], found[name]["estimate"]["value"]))
