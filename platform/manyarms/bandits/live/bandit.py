@@ -45,21 +45,21 @@ class Erasure(int):
 class LiveBandit:
     """A bandit of any kind for an application: it decides now, learns later, and loses nothing in a crash.
 
-    Threads may share one. Processes share it as a Ray actor, or each open the same PostgreSQL store.
+    It is thread-safe. Processes share it as a Ray actor, or each open the same PostgreSQL store.
     The store remembers the settings from `window` to `keep_days`, so one that is left out stays as it was.
 
     Args:
         path: The store: an SQLite file or a `postgresql://` address. It is made if it is not there.
-        initial: The bandit that a new store starts with a copy of. An existing store goes on with its own.
+        initial: The bandit to copy into a new store. An existing store keeps its stored bandit.
         name: Which of the store's bandits this is.
-        window: The seconds that a decision waits for its reward; `math.inf` is for ever. At first 3,600.
-        default_reward: What a decision earns if no reward comes. At first 0.
+        window: The seconds that a decision waits for its reward; `math.inf` is for ever. Default 3,600.
+        default_reward: What a decision earns if no reward comes. Default 0.
         combine: With `first`, a decision's first reward other than 0 stands. With `sum`, the rewards that
             come within its window are added up.
         reward_range: The lowest and the highest reward that is accepted.
         baseline_share: The share of the users who get the caller's own order, for `status().lift`.
-        keep_days: Decisions are deleted after this long. At first they are kept.
-        fsync: With `False`, calls on SQLite are faster, but a power cut may lose the latest.
+        keep_days: Decisions are deleted after this long. By default they are kept.
+        fsync: With `False`, calls on SQLite are faster, but a power cut may lose the latest writes.
 
     Raises:
         InputError: If the file is no store, is open elsewhere, or is absent and there is no `initial`.
@@ -120,9 +120,9 @@ class LiveBandit:
         Args:
             x: One context. For a `ParametricBandit`, a row for each candidate.
             allowed: The arms to choose from; all by default. The first is the baseline.
-            event_id: Your own id for it. Repeating the call gives the stored answer, and logs nothing.
-            unit: The id of the user whom it is for. By default a field of the context such as `user_id`.
-            defer: Learn nothing from it unless `activate` is called within its window.
+            event_id: Your own id for the event. A repeat returns the stored answer, and logs nothing.
+            unit: The id of the user. By default a field of the context such as `user_id`.
+            defer: Learn nothing from the event unless `activate` is called within its window.
 
         Returns:
             The arm, its propensity, and the id for `reward`.
@@ -148,11 +148,11 @@ class LiveBandit:
         Args:
             context: What is known before the decision.
             items: The candidates, each a dict with a unique `id`. Their order is the baseline.
-            slots: How many. Or a dict for each, with any of: its `id`, its `features`, the ids that are
+            slots: The number of slots. Or a dict for each, with any of: its `id`, its `features`, the ids
                 `excluded` from it, and the id of its `baseline`.
-            event_id: Your own id for it. Repeating the call gives the stored answer, and logs nothing.
-            unit: The id of the user whom it is for. By default a field of the context such as `user_id`.
-            defer: Learn nothing from it unless `activate` is called within its window.
+            event_id: Your own id for the event. A repeat returns the stored answer, and logs nothing.
+            unit: The id of the user. By default a field of the context such as `user_id`.
+            defer: Learn nothing from the event unless `activate` is called within its window.
 
         Returns:
             The chosen items, their propensities, and the id for `reward`.
@@ -183,7 +183,7 @@ class LiveBandit:
             key: With `combine="sum"`, an id for this reward, which makes it safe to send again.
 
         Returns:
-            Whether it counts. A repeat does not, nor does one that `status()` lists as `late` or `extra`.
+            Whether the reward was counted. Repeats, and rewards that are `late` or `extra`, are not.
 
         Raises:
             ValueError: If the id or the slot is unknown, or the value is out of range.
@@ -232,7 +232,9 @@ class LiveBandit:
         self._usable().change_arm("remove_arm", arm)
 
     def switch(self, bandit: Policy) -> None:
-        """Go on with a copy of another bandit. It learns the log from the first decision that still waits.
+        """Replace the bandit with a copy of another.
+
+        The new bandit learns from the log, starting at the first decision that still waits for its reward.
 
         Args:
             bandit: A bandit of any kind.
@@ -243,11 +245,11 @@ class LiveBandit:
         self._usable().switch(_checked_policy(bandit))
 
     def erase(self, field: str, value: str | float) -> Erasure:
-        """Delete the events that hold a value, and what the bandit learnt from them. Other calls go on.
+        """Delete the events that contain a value, and unlearn them. Other calls are not blocked.
 
         Args:
             field: A dotted path in contexts or items, such as `user.id`. Or `unit`, for that argument.
-            value: What stands there, alone or in a list.
+            value: The value of that field, alone or as an element of a list.
 
         Returns:
             How many events were deleted. Its `older_knowledge` says if the bandit may still know of them,
@@ -267,14 +269,14 @@ class LiveBandit:
         return erasure
 
     def refit(self) -> None:
-        """Start the bandit afresh, and have it learn the log as it is now. Other calls go on.
+        """Retrain the bandit from scratch on the current log. Other calls are not blocked.
 
         It loses what it had learnt from expired decisions, and before it came to this store.
         """
         self._usable().refit()
 
     def snapshot(self) -> Any:
-        """Copy the bandit as it stands.
+        """Return a copy of the bandit in its current state.
 
         Returns:
             A bandit that the store no longer changes.
@@ -292,10 +294,10 @@ class LiveBandit:
             return Status.of(replica.writer.head, learner, Tally.read(replica.log))
 
     def backup(self, path: str | PathLike[str]) -> None:
-        """Write the whole store to a new SQLite file. Other calls go on.
+        """Write the whole store to a new SQLite file. Other calls are not blocked.
 
         Args:
-            path: The new file. Once it is opened, its ids go on far beyond any that this store can give.
+            path: The new file. When opened, it skips far ahead in ids, so none collide with this store's.
 
         Raises:
             InputError: If it exists, or cannot be written.

@@ -12,11 +12,11 @@ MAX_ID_LENGTH = 256
 
 
 class UnknownEvent(InputError):
-    """The store has no decision with that id."""
+    """Raised when the store has no decision with the given id."""
 
 
 class ReusedEventId(InputError):
-    """An event id came again with another request."""
+    """Raised when an event id is reused for a different request."""
 
 
 class Decide(NamedTuple):
@@ -59,7 +59,7 @@ Call: TypeAlias = Decide | Rank | Reward | Activate
 
 
 def checked_name(name: str, text: Any) -> str | None:
-    """Check an id that the caller made up, or `None`."""
+    """Check that a caller's id or name is `None` or short printable text, and return it."""
     if text is not None and not _is_plain(text):
         raise ValueError(
             f"{name} is {reprlib.repr(text)}; give plain text of 1 to {MAX_ID_LENGTH} characters, the limit."

@@ -38,7 +38,10 @@ class Decision(NamedTuple):
 
 @dataclass(slots=True)
 class ItemVersion:
-    """An item as it was given. `id` is its row in the log, which is known to be there while `stamp` holds."""
+    """One version of an item's fields.
+
+    `id` is its row in `items`, known to exist while `stamp` is current.
+    """
 
     fields: dict[str, Any]
     id: int = 0
@@ -46,14 +49,14 @@ class ItemVersion:
 
 
 class Draft(NamedTuple):
-    """An event that has yet to get its id, its time and the rows of its items.
+    """An event that is decided but not yet logged, so it has no id, time or item row ids.
 
     Attributes:
         rows: A decision for each slot.
         candidates: The items, in the order of preference. A choice among the bandit's arms has none.
         shown: The item in each slot.
         probabilities: Each candidate's probability of filling the first slot.
-        unit_field: What named the user.
+        unit_field: The context field that held the user's id, or `unit` if that argument did.
     """
 
     rows: list[DecisionRow]
@@ -157,7 +160,10 @@ class Chooser:
         return Draft(rows, ordered, shown, of_first_slot.tolist(), unit_field)
 
     def _follows_baseline(self, unit: int | None, head: Head) -> bool:
-        """Draw whether an event gets the caller's own order. All events of one user get the same answer."""
+        """Draw whether an event is served the baseline (the caller's order).
+
+        The draw is fixed for each user.
+        """
         if not (share := head.options.baseline_share):
             return False
         return (self._uniform(self._count, b"baseline") if unit is None else unit / 2**63) < share
@@ -185,7 +191,7 @@ def _first_allowed(arms: tuple[Arm, ...], allowed: Any, mask: np.ndarray | None)
 def _position_propensities(
     slots: list[Slot], choices: list[Choice], scores: Scores, share: float
 ) -> Sequence[float | None]:
-    """Return each choice's probability whatever filled the other slots, where that has a closed form."""
+    """Return each chosen item's marginal probability of filling its slot, or `None` without a closed form."""
     alike = len(slots) > 1 and all(
         slot.features == slots[0].features and slot.allowed is None for slot in slots
     )

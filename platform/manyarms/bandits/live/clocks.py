@@ -1,4 +1,4 @@
-"""A store's sense of time, which loses nothing when the system's clock is wrong or the store is down."""
+"""A store's clock, built so that a wrong system time or an outage loses no rewards or decisions."""
 
 import math
 import time
@@ -44,7 +44,10 @@ class Clocks(NamedTuple):
     grace: float = 0.0
 
     def advanced(self, clock: float, wall: float) -> Self:
-        """Record a reading. A jump forward is trusted once the clock has kept to it for an hour to a day."""
+        """Return the clocks updated with a new reading.
+
+        A forward jump of the system time is trusted only after it has persisted for an hour to a day.
+        """
         trusted = self.trusted
         doubted = min(self.doubted, wall)
         doubt = min(max((doubted - trusted) / 720, _TRUSTED_STEP), _LONGEST_DOUBT)
@@ -57,10 +60,10 @@ class Clocks(NamedTuple):
         return type(self)(clock, wall, trusted, doubted, self.outage, self.grace)
 
     def after_outage(self, now: float, window: float) -> Self:
-        """Give the rewards that could not be delivered since the last write as long again to come."""
+        """Extend open reward windows by the outage's length, at most `window`, so no reward is lost."""
         began = self.outage if now < self.grace else self.clock
         return self._replace(outage=began, grace=max(self.grace, now + min(window, now - self.clock)))
 
     def ended_by(self, now: float, window: float) -> float:
-        """Return the time up to which the decisions' windows have ended."""
+        """Return the cutoff time: the reward window of every decision made up to then has ended."""
         return (self.outage if now < self.grace else now) - window

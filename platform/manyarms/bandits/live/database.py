@@ -15,7 +15,7 @@ Location: TypeAlias = str | PathLike[str]
 """The path of an SQLite file, or a `postgresql://` address."""
 
 Mode: TypeAlias = Literal["read", "write", "create", "fill"]
-"""`fill` writes a new file without a journal, for a caller that deletes the file if anything fails."""
+"""How to open a database. `fill` uses no journal, so the caller must delete the new file on failure."""
 
 
 class Database(ABC):
@@ -31,7 +31,7 @@ class Database(ABC):
     label: str
     shared: ClassVar[bool]
     column_types: ClassVar[Mapping[str, str]]
-    """The database's own name for each type that it does not know under the schema's name."""
+    """Maps the schema's column types to this database's types, where the names differ."""
 
     @abstractmethod
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
@@ -67,7 +67,7 @@ class Database(ABC):
 
     @abstractmethod
     def scrub(self, text: str) -> None:
-        """Remove what deleted rows have left of this text in the database's files, as far as a client can."""
+        """Remove traces of `text` that deleted rows left in the database's files, as far as a client can."""
 
     @abstractmethod
     def another(self) -> Self:

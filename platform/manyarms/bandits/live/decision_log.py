@@ -61,7 +61,7 @@ class UnknownBandit(InputError):
 
 
 class Entry(NamedTuple):
-    """A decision as its readers see it: with its event's context, its item, and where it stands."""
+    """A logged decision, joined with its event's context, its item, and its state, reward and cost."""
 
     id: int
     time: float
@@ -88,7 +88,7 @@ class Entry(NamedTuple):
 
 
 class History(NamedTuple):
-    """A decision and all that has happened to it, oldest first."""
+    """A decision with all its outcome rows, oldest first."""
 
     row: DecisionRow
     outcomes: list[Outcome]
@@ -160,7 +160,10 @@ class DecisionLog:
             self.db.insert(f"{self.prefix}outcomes", Outcome._fields, outcomes)
 
     def events(self, ids: Collection[int | str]) -> dict[int | str, list[History]]:
-        """Return the slots of the events with those ids, ours or the caller's, under both of their ids."""
+        """Look up events by numeric id or by the caller's `event_id`.
+
+        Return each event's slots with their histories, keyed by both kinds of id.
+        """
         width = len(_DECISION_COLUMNS)
         events: dict[int | str, list[History]] = {}
         for column, kind in (("id", int), ("event", str)):
@@ -176,9 +179,9 @@ class DecisionLog:
         return events
 
     def entries(self, after: int, last: int, sequence: int, *, page: int = _PAGE) -> Iterator[Entry]:
-        """Yield the decisions in that range of ids, in order, as they stood at that outcome.
+        """Yield the decisions with `after < id <= last` in order, with their state as of outcome `sequence`.
 
-        Each page is a query of its own. They start at `page` rows and grow, so stopping early costs little.
+        Each page is a separate query. Pages start at `page` rows and grow, so stopping early costs little.
         """
         sql = (
             f"SELECT {_ENTRY} FROM @decisions d {_WITH_EVENT} {_WITH_STANDING} "
@@ -190,9 +193,9 @@ class DecisionLog:
             page = min(4 * page, _PAGE)
 
     def changes(self, after: int, last: int, decisions: int) -> Iterator[tuple[int, Standing, Entry]]:
-        """Yield the outcomes in that range that befell the decisions up to that id.
+        """Yield the outcomes with `after < sequence <= last`, for decisions with ids up to `decisions`.
 
-        Each is its sequence number, where the decision stood before, and the decision as it stood after.
+        Each is a tuple of the sequence number, the decision's earlier state, and the updated decision.
         """
         sql = (
             f"SELECT o.sequence, o.old_state, o.old_value, o.old_cost, {_ENTRY} FROM @outcomes o "
@@ -204,29 +207,29 @@ class DecisionLog:
                 yield row[0], Standing(*row[1:4]), Entry(*row[4:])
 
     def delays(self, after: int, limit: int) -> list[float]:
-        """Return the delays of the latest rewards since that outcome, oldest first."""
+        """Return the delays of the latest `limit` rewards after outcome number `after`, oldest first."""
         sql = f"SELECT delay FROM @outcomes WHERE sequence > ? AND delay IS NOT NULL {_LATEST} LIMIT ?"
         return [delay for (delay,) in reversed(self._query(sql, (after, limit)))]
 
     def last_reward(self, sequence: int) -> tuple[int, float] | None:
-        """Return the sequence number and the time of the last reward or default up to that outcome."""
+        """Return the sequence number and time of the last reward or default up to outcome `sequence`."""
         sql = f"SELECT sequence, time FROM @outcomes WHERE sequence <= ? AND state >= 2 {_LATEST} LIMIT 1"
         return next(iter(self._query(sql, [sequence])), None)
 
     def last_reported(self, after: int, last: int) -> float | None:
-        """Return the time of the last reward in that range of outcomes. A default is no reward here."""
+        """Return the time of the last reported reward with `after < sequence <= last`, ignoring defaults."""
         sql = (
             f"SELECT time FROM @outcomes WHERE sequence > ? AND sequence <= ? AND state = 2 {_LATEST} LIMIT 1"
         )
         return next((time for (time,) in self._query(sql, (after, last))), None)
 
     def last_decision(self, time: float) -> int:
-        """Return the id of the last decision that was made by that time."""
+        """Return the id of the last decision made at or before `time`, or 0 if there is none."""
         rows = self._query("SELECT id FROM @decisions WHERE time <= ? ORDER BY id DESC LIMIT 1", [time])
         return rows[0][0] if rows else 0
 
     def count_states(self, first: int, last: int, sequence: int) -> dict[int, tuple[int, int]]:
-        """Return, for each state, how many decisions in that range of ids are in it and the first of them."""
+        """Return each state's count and lowest id, among the decisions with ids from `first` to `last`."""
         sql = (
             f"SELECT coalesce(o.state, 1 - d.active), count(*), min(d.id) FROM @decisions d {_WITH_STANDING} "
             "WHERE d.id BETWEEN ? AND ? GROUP BY 1"
@@ -234,18 +237,19 @@ class DecisionLog:
         return {state: (count, id) for state, count, id in self._query(sql, (sequence, first, last))}
 
     def id_before_latest(self, count: int) -> int:
-        """Return the id that the latest `count` decisions come after, or 0 if they are all."""
+        """Return the id just before the latest `count` decisions, or 0 if there are no more than `count`."""
         rows = self._query("SELECT id FROM @decisions ORDER BY id DESC LIMIT 1 OFFSET ?", [count])
         return rows[0][0] if rows else 0
 
     def span(self, after: int = 0) -> tuple[float | None, float | None, int]:
-        """Return the earliest and the latest time of the decisions after that id, and how many they are."""
+        """Return the earliest time, the latest time and the count of the decisions with ids above `after`."""
         return self._query("SELECT min(time), max(time), count(*) FROM @decisions WHERE id > ?", [after])[0]
 
     def totals_by_period(self, after: int, start: float, seconds: float, sequence: int) -> list[Any]:
-        """Add up the decisions after that id that were shown, by period, baseline and arm.
+        """Aggregate the shown decisions with ids above `after` by period, baseline flag and arm.
 
-        Each row has those three, the decisions, the events, their reward so far, and the latest time.
+        Each row has those three keys, the counts of decisions and events, the total reward and the latest
+        time.
         """
         sql = (
             "SELECT round((d.time - ?) / ? - 0.4999999), d.baseline, d.arm, count(*), "
@@ -256,7 +260,7 @@ class DecisionLog:
         return self._query(sql, (start, seconds, sequence, after))
 
     def delete(self, first: int, last: int) -> None:
-        """Delete the decisions in that range of ids, with their outcomes."""
+        """Delete the decisions with ids from `first` to `last`, and their outcomes."""
         self._query("DELETE FROM @outcomes WHERE decision BETWEEN ? AND ?", (first, last))
         self._query("DELETE FROM @decisions WHERE id BETWEEN ? AND ?", (first, last))
 
@@ -288,7 +292,7 @@ class DecisionLog:
         self._query("UPDATE @items SET digest = ?, fields = ? WHERE id = ?", (digest, text, id))
 
     def delete_unused(self, clock: float, decision: int) -> None:
-        """Delete the items last offered before that time, and the users last seen by that decision."""
+        """Delete items last offered before `clock`, and users with no decision after the id `decision`."""
         self._query("DELETE FROM @items WHERE used < ?", [clock])
         self._query("DELETE FROM @units WHERE latest <= ?", [decision])
 
@@ -306,7 +310,7 @@ class DecisionLog:
         return {unit: pydantic_core.from_json(totals) for unit, totals in rows}
 
     def replace_units(self, old: Collection[int], new: dict[int, Any], latest: int) -> None:
-        """Delete the totals of some users, and add those of some."""
+        """Delete the stored totals of the users in `old`, and insert the totals in `new`."""
         self._query_in("DELETE FROM @units WHERE unit IN ({})", list(old))
         if rows := [(unit, json.dumps(totals), latest) for unit, totals in new.items()]:
             self.db.insert(f"{self.prefix}units", ["unit", "totals", "latest"], rows)
@@ -314,20 +318,23 @@ class DecisionLog:
     # The bandit and its arms.
 
     def add_policy(self, head: Head, arms: Sequence[Arm] = (), change: tuple[str, Arm] | None = None) -> None:
-        """Record a new bandit's arms, or one change of them."""
+        """Add a row to `policies`: either a new bandit's arms, or one arm that was added or removed."""
         head.policy += 1
         row = (head.policy, time.time(), json.dumps(list(arms)), change and json.dumps(change))
         self.db.insert(f"{self.prefix}policies", ["id", "time", "arms", "change"], [row])
 
     def policies(self, after: int, last: int) -> Iterator[tuple[int, str, Any]]:
-        """Yield each row's id, then `add_arm` or `remove_arm` and the arm, or else `arms` and all of them."""
+        """Yield `(id, kind, value)` for the rows of `policies` with `after < id <= last`.
+
+        `kind` is `add_arm` or `remove_arm` with one arm as the value, or `arms` with the list of all arms.
+        """
         sql = "SELECT id, arms, change FROM @policies WHERE id > ? AND id <= ? ORDER BY id"
         for id, arms, change in self._query(sql, (after, last)):
             kind, value = json.loads(change) if change else ("arms", json.loads(arms))
             yield id, kind, value
 
     def snapshot(self, *names: str) -> tuple[Policy, str]:
-        """Return the first of those snapshots that exists, and the JSON of its progress."""
+        """Load the first snapshot in `names` that exists. Return its policy and its progress as JSON."""
         sql = "SELECT progress, content FROM @snapshots WHERE name = ? ORDER BY part"
         parts = next(filter(None, (self._query(sql, [name]) for name in names)))
         progress = parts[0][0]
@@ -381,7 +388,7 @@ class DecisionLog:
 
 
 def snapshot_bytes(policy: Policy) -> bytes:
-    """Return a bandit as `write_snapshot` takes it."""
+    """Serialise a bandit to the bytes that `write_snapshot` stores."""
     return state_bytes(stored_name(policy), policy.get_state())
 
 

@@ -1,4 +1,4 @@
-"""A bandit that learns from the log. After a crash it is its last snapshot plus all that was logged since."""
+"""A bandit that learns from the log. After a crash it recovers from its last snapshot and the later log."""
 
 import json
 import logging
@@ -47,13 +47,13 @@ class Learner:
 
     @classmethod
     def load(cls, log: DecisionLog, *names: str) -> Self:
-        """Load the first of those snapshots that exists."""
+        """Load a learner from the first snapshot in `names` that exists."""
         policy, text = log.snapshot(*names)
         stored = json.loads(text)
         return cls(policy, Progress(**stored["progress"]), stored["version"], stored["skipped"])
 
     def packed(self) -> tuple[bytes, str]:
-        """Return the content and the progress of a snapshot."""
+        """Serialise the learner for `write_snapshot`: the policy as bytes, and its progress as JSON."""
         stored = {"progress": asdict(self.progress), "version": self.version, "skipped": self.skipped}
         return snapshot_bytes(self.policy), json.dumps(stored)
 
@@ -64,7 +64,10 @@ class Learner:
         return self._arms
 
     def catch_up(self, log: DecisionLog, head: Head, now: float, limit: int | None = None) -> bool:
-        """Learn what is due, or at most `limit` decisions of it. Return whether more may be due."""
+        """Learn the log's new decisions and rewards, at most `limit` of them.
+
+        Return whether more may remain.
+        """
         wait = head.options.wait
         if wait == math.inf:  # a reward that never comes is unknown, so nothing is assumed or waited for
             changes = self.progress.follow(log, head, None, math.inf)
@@ -79,12 +82,12 @@ class Learner:
         return count == limit
 
     def learn_up_to(self, log: DecisionLog, head: Head, last: int) -> None:
-        """Learn the decisions up to that id, whose windows have ended, and no others."""
+        """Learn only the decisions with ids up to `last`, whose reward windows have ended."""
         for change in self.progress.follow(log, head, None, math.inf, last):
             self._learn(log, change)
 
     def change_arms(self, log: DecisionLog, version: int) -> None:
-        """Repeat the logged changes of the arms, up to that row of `policies`."""
+        """Replay the logged additions and removals of arms, up to row `version` of `policies`."""
         if version > self.version:
             for id, change, arm in log.policies(self.version, version):
                 self.change_arm(change, arm)
@@ -124,7 +127,7 @@ class Learner:
             logger.info("Decision %d is not learnt, because its arm or its features are gone.", entry.id)
 
     def _clipped(self, reward: float) -> float:
-        """Clip a sum, or a reward that an earlier bandit accepted, to what this one can learn."""
+        """Clip a reward to the policy's limit, which a summed reward or an earlier bandit's may exceed."""
         return min(max(reward, -self.policy.limit), self.policy.limit)
 
     def _usual_delay(self, log: DecisionLog, head: Head) -> float:

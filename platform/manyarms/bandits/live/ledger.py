@@ -99,7 +99,10 @@ class Ledger:
         return results
 
     def settle(self) -> float:
-        """Give the default to some of the decisions whose window has ended. Return when more will be due."""
+        """Close a batch of expired reward windows, giving the default reward where none came.
+
+        Return the time at which more windows will need closing.
+        """
         head = self.head
         entries = self.log.entries(head.settled, head.next_id - 1, head.sequence, page=8)
         for entry in islice(entries, _SETTLED_PER_TRANSACTION):
@@ -111,7 +114,7 @@ class Ledger:
         return self.now if next(entries, None) else self.now + head.options.wait
 
     def release_sums(self) -> None:
-        """Let the sums so far stand as rewards, because rewards are no longer added up."""
+        """Finalise waiting decisions' partial sums as their rewards, when `combine` stops being `sum`."""
         head = self.head
         for entry in self.log.entries(head.settled, head.next_id - 1, head.sequence):
             if entry.state == WAITING and entry.value is not None:
@@ -162,7 +165,7 @@ class Ledger:
         return _answer(call, rows, [item.fields["id"] for item in draft.candidates], draft.probabilities)
 
     def _repeat(self, call: Decide | Rank, draft: Any, event: list[History]) -> Decision | Ranking:
-        """Return the logged answer, unless the request is plainly another one."""
+        """Return the logged answer to a repeated `event_id`. Raise `ReusedEventId` if the request differs."""
         rows = [history.row for history in event]
         first = rows[0]
         ids = []
@@ -206,12 +209,12 @@ class Ledger:
                 cost = checks.number("cost", cost, at_least=0, at_most=limit)
             history = _slot_of(event, slot)
             if cost is None and history.standing.cost is None:
-                as_costs(None, 1, policy.budget)  # which refuses a missing cost
+                as_costs(None, 1, policy.budget)  # raises if a budget requires a cost
             rewards.append((history, value, cost))
         return any([self._credit(history, value, cost, key) for history, value, cost in rewards])  # noqa: C419
 
     def _credit(self, history: History, value: float, cost: float | None, key: str | None) -> bool:
-        """Apply one reward, and return whether it counts. One that neither counts nor repeats is noted."""
+        """Apply one reward, and return whether it counts. A late or extra reward is logged as ignored."""
         head = self.head
         row = history.row
         before = history.standing

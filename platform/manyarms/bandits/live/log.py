@@ -29,12 +29,12 @@ _COLUMN_TYPES = {float: "float64", str: "category", list: "object"}
 
 
 class StoreLog(Log):
-    """The decisions that had a reward when the store had logged `rewards` outcomes, in order.
+    """A live bandit's store, read as a log: the decisions with a reward as of outcome number `rewards`.
 
-    These stay the same however long the store goes on, until some expire or are erased.
+    The rows stay the same while the store keeps growing, until some of them expire or are erased.
 
     Attributes:
-        bandit: The store's own, as it was last saved.
+        bandit: The store's bandit, as it was last saved.
     """
 
     unit = "decision"
@@ -136,7 +136,7 @@ class StoreLog(Log):
         )
 
     def _kind_of(self, name: str) -> type:
-        """Return `str`, `list` or `float`, by the first value of a field that the bandit does not use."""
+        """Infer the type of a field that the bandit does not use from its first value: str, list or float."""
         with self._reading() as log:
             contexts = (unpack_context(entry.context) for entry in self._rewarded(log))
             values = (context.get(name) for context in contexts if isinstance(context, dict))
@@ -205,7 +205,7 @@ def _choices(
         own = columns[id(offer)]
         arms[index] = own[offer.ids.index(row.arm) if row.item is None else offer.rows.index(row.item)]
         offered[index, own] = unpack_mask(row.allowed, len(own))
-        if row.slot and row.position_propensity is None:  # its propensity is given the slots before it
+        if row.slot and row.position_propensity is None:  # the propensity is conditional on earlier slots
             for earlier in log.entries(row.id - row.slot - 1, row.id - 1, 0):
                 offered[index, own[offer.rows.index(earlier.item or 0)]] = False
     return list(places), arms, offered

@@ -61,7 +61,7 @@ def migrate(db: Database) -> None:
 
 
 def _to_version_2(db: Database) -> None:
-    """Add rankings. A backup of version 1 looks like its original, so each store is treated as one."""
+    """Add rankings. Mark the store as a backup, since version 1 cannot tell a backup from its original."""
     for table, columns in _VERSION_2_COLUMNS.items():
         for column in columns.split(", "):
             db.query(f"ALTER TABLE {table} ADD COLUMN {column}")

@@ -1,4 +1,4 @@
-"""What each logged decision chose among: a ranking's items, or else the arms that its policy had."""
+"""Look up the candidates of each logged decision: a ranking's items, or the policy's arms at the time."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from manyarms_models.bandits.arms import Arm
 
 
 class Offer(NamedTuple):
-    """A decision's candidates. Decisions with the same candidates share one.
+    """The candidates of a decision. Decisions with the same candidates share one `Offer`.
 
     Attributes:
         ids: Their ids, in the order of the decision's `allowed`.
@@ -27,7 +27,7 @@ class Offer(NamedTuple):
 
 
 class Offers:
-    """Finds the offers of decisions that come in the order of the log."""
+    """Looks up the candidates of decisions. It is fastest when they are given in the log's order."""
 
     def __init__(self, log: DecisionLog) -> None:
         self._log = log
@@ -50,7 +50,7 @@ class Offers:
         return [offers[each.candidates or each.policy] for each in entries]
 
     def arms(self, version: int) -> list[Arm]:
-        """Return the arms under that row of `policies`, by going on from the row that was asked for last."""
+        """Return the arms as of row `version` of `policies`, replaying changes since the previous call."""
         if version < self._version:
             self._version = 0
         for _, change, value in self._log.policies(self._version, version):

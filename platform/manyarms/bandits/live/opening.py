@@ -22,7 +22,7 @@ from manyarms_models.bandits.base import Policy
 FORMAT = 3
 
 _HOW_TO_SHARE = (
-    "Close that one, share it as a Ray actor, or move the store to PostgreSQL with `manyarms copy`."
+    "Close the other, share it as a Ray actor, or move the store to PostgreSQL with `manyarms copy`."
 )
 
 
@@ -38,7 +38,7 @@ def reading(location: Location) -> Iterator[Database]:
 def open_log(location: Location, name: str, initial: Policy | None, given: dict[str, Any]) -> DecisionLog:
     """Open a bandit's log for writing. If it is not there, it starts with `initial` and the given options."""
     exists = is_address(location) or user_path(location).exists()
-    if not exists:  # a mistake leaves no file
+    if not exists:  # check the arguments first, so that an error leaves no file behind
         if initial is None:
             raise InputError(f"{location}: there is no store yet. Give the bandit that it starts with.")
         Options().updated(given, initial.limit)

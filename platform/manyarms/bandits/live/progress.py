@@ -1,8 +1,8 @@
-"""Reading a log in order while its rewards are still coming.
+"""Read a log in order while its rewards are still arriving.
 
-Clicks come at once, and their absence shows only with time. Whether a decision is read yet must not depend on
-its reward. So decisions are read in order, and one that has waited long enough is assumed to earn the
-default. If a reward comes after all, the reader gets a correction.
+Clicks arrive quickly, but the absence of a click shows only with time, so reading rewarded decisions first
+would bias the reader. Decisions are therefore read in order, and one that has waited long enough is assumed
+to earn the default reward. If its reward arrives after all, the reader gets a correction.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from manyarms.bandits.live.records import DEFERRED, REWARDED, Head, Standing
 
 
 class Change(NamedTuple):
-    """What a reader must do to follow one decision.
+    """An update for a reader of the log: a new decision, or a correction to a decision's reward or cost.
 
     Attributes:
         entry: The decision.
@@ -31,7 +31,7 @@ class Change(NamedTuple):
 
 @dataclass
 class Progress:
-    """How far a reader has come. It has read the decisions up to `cursor` as they stood at `sequence`.
+    """A reader's position in the log: the decisions up to id `cursor`, as of outcome number `sequence`.
 
     Attributes:
         assumptions: What it assumed of decisions without a reward, as pairs of an id and the reward for the

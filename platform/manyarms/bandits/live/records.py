@@ -123,7 +123,7 @@ class DecisionRow:
 
 
 class Standing(NamedTuple):
-    """Where a decision stands: its state, and its reward and cost so far."""
+    """A decision's current state, with its reward and cost so far."""
 
     state: int
     value: float | None = None
@@ -161,7 +161,7 @@ class Options(NamedTuple):
     keep_days: Annotated[_Unbounded, Field(gt=0)] = math.inf
 
     def updated(self, given: dict[str, Any], limit: float) -> Self:
-        """Check the values that are not `None`, and return the options with those in place.
+        """Validate the given values that are not `None`, and return a copy of the options with them applied.
 
         Args:
             given: Values by name.
@@ -184,13 +184,15 @@ class Options(NamedTuple):
 
     @property
     def wait(self) -> float:
-        """The seconds that a decision waits for its reward. `keep_days` ends a longer window."""
+        """The seconds that a decision waits for its reward: `window`, capped by `keep_days` if finite."""
         return self.window if self.window == math.inf else min(self.window, self.keep_days * SECONDS_A_DAY)
 
 
 @dataclass
 class Head:
-    """The one row that every writer locks first, so that ids rise in the order of the commits.
+    """A bandit's settings, counters and clocks, stored in one row.
+
+    Every writer locks this row first, so that ids rise in the order of the commits.
 
     Attributes:
         identity: Tells this store from others.

@@ -1,4 +1,4 @@
-"""The page on a live bandit: whether it beats the baseline, which arm wins, and what it shows."""
+"""The HTML report on a live bandit: its lift over the baseline, the winning arm, and what it shows."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -40,7 +40,7 @@ _TOTALS = ["period", "baseline", "arm", "decisions", "events", "reward", "latest
 
 
 def report_store(location: Location, name: str = DEFAULT_NAME) -> Path:
-    """Write the page on a bandit, which may be in use, and return its path."""
+    """Write the HTML report on a store's bandit, and return its path. The store may be in use."""
     with reading(location) as db, db.reading():
         log = DecisionLog.named(db, name)
         head = log.head()

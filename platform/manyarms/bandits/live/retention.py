@@ -1,4 +1,4 @@
-"""Finding and deleting what must go: decisions that are too old, and all that holds a value."""
+"""Data retention: delete expired decisions, and erase every record that contains a given value."""
 
 import json
 import secrets
@@ -16,12 +16,12 @@ _ROWS_PER_PURGE = 100_000
 
 
 class Found(NamedTuple):
-    """Where a value stands in a log.
+    """The records of a log that contain a value to erase.
 
     Attributes:
         events: The first id and the number of slots of each event that must go.
-        items: The items that have it, as they are without it.
-        units: The hashes of the users whom it names.
+        items: For each item that contains the value, its JSON with the value removed.
+        units: The hashes of the users whose id is the value.
     """
 
     events: dict[int, int]
@@ -30,7 +30,7 @@ class Found(NamedTuple):
 
 
 def last_expired(log: DecisionLog, head: Head, last: int) -> int | None:
-    """Return the id that ends a batch of whole events that are past `keep_days`, up to the id `last`."""
+    """Return the last id of the next batch of whole events older than `keep_days`, at most `last`."""
     clocks = head.clocks
     cutoff = min(clocks.trusted, clocks.wall) - head.options.keep_days * SECONDS_A_DAY
     expired = None
@@ -43,15 +43,15 @@ def last_expired(log: DecisionLog, head: Head, last: int) -> int | None:
 
 
 def purge(log: DecisionLog, head: Head, last: int, now: float) -> None:
-    """Delete the decisions up to that id, and the items and the users that no later decision has."""
+    """Delete the decisions with ids up to `last`, and the items and users that only they refer to."""
     _delete(log, head, 0, last)
     oldest = next(log.entries(0, head.next_id, head.sequence, page=1), None)
     log.delete_unused(now + 1 if oldest is None else oldest.clock - ITEM_RENEWAL_SECONDS, last)
 
 
 def find(log: DecisionLog, head: Head, field: str, value: str) -> Found:
-    """Find the events whose context, slot, shown item or unit has the value, and the other items with it."""
-    # Only JSON that has this text is parsed. It writes the booleans in lower case.
+    """Find the events whose context, slot, shown item or user id has the value, and all items with it."""
+    # To save time, parse only JSON that contains this text. JSON writes booleans in lower case.
     text = value[1:] if value in ("True", "False") else json.dumps(value)[1:-1]
     items = {}
     for id, fields in log.all_items():
@@ -95,7 +95,7 @@ def other_holders(log: DecisionLog, field: str, value: str) -> tuple[str, ...]:
 
 
 def as_stored(value: str) -> str:
-    """Return the text by which a value shows in stored JSON, in quotes unless it may be a number."""
+    """Return the text to search for in stored JSON: the value, in quotes unless it may be a number."""
     return value if value[-1].isdigit() and not value[0].isalpha() else json.dumps(value)
 
 
@@ -109,7 +109,7 @@ def _delete(log: DecisionLog, head: Head, first: int, last: int) -> None:
 
 
 def _without(tree: Any, field: str, value: str, path: str = "") -> Any:
-    """Return a copy that lacks the value wherever it stands at that dotted path, alone or in a list."""
+    """Return a copy of `tree` without `value` at the dotted path `field`, whether alone or in a list."""
 
     def kept(inner: Any, at: str) -> bool:
         return at != field or isinstance(inner, dict | list | None) or as_text(at, inner) != value

@@ -31,14 +31,14 @@ class Slot(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """The index of the item in a slot, and every item's probability given the slots before."""
+    """The item chosen for a slot, as an index, and every item's probability given the earlier slots."""
 
     item: int
     probabilities: np.ndarray
 
 
 def checked_slots(slots: Any, items: Sequence[Item]) -> list[Slot]:
-    """Check the `slots` of `rank`. However the earlier slots are filled, each of these has an item left."""
+    """Validate `rank`'s `slots`, and return slots that can each be filled whatever earlier slots take."""
     described = isinstance(slots, list | tuple)
     count = checked("slots", len(slots) if described else slots, Count)
     if count > min(len(items), MAX_SLOTS):
@@ -60,7 +60,7 @@ def checked_slots(slots: Any, items: Sequence[Item]) -> list[Slot]:
             free = (index for index in np.flatnonzero(masks[number]).tolist() if index not in baselines)
             baselines[number] = next(free, None)
         if baselines[number] is None:
-            raise ValueError(f"No item is left for slot {number}. Exclude fewer.")
+            raise ValueError(f"No item is left for slot {number}. Exclude fewer items.")
     for number in reversed(range(count)):
         if masks[number].sum() <= number:  # the slots before it could take all its items, so reserve one
             for earlier in masks[:number]:

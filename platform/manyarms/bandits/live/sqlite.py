@@ -147,7 +147,7 @@ class SQLite(Database):
                 file.chmod(file.stat().st_mode & 0o700)
 
     def temporary_copy(self) -> Self:
-        """Copy the database to one that is deleted when it is closed, and close this one."""
+        """Switch this connection to a temporary copy of the database, which is deleted when it is closed."""
         copy = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         self._connection.backup(copy)
         self._resources.close()
@@ -155,7 +155,10 @@ class SQLite(Database):
         return self
 
     def _empty_journal(self) -> None:
-        """Wait for the readers between attempts, since a checkpoint that waits also blocks the writers."""
+        """Checkpoint and truncate the write-ahead log.
+
+        It retries with short timeouts, because a checkpoint that waits for readers also blocks writers.
+        """
         deadline = time.monotonic() + _SECONDS_FOR_READERS
         self.query("PRAGMA busy_timeout = 20")
         try:
@@ -205,5 +208,5 @@ def _connect(path: Path, mode: Mode) -> sqlite3.Connection:
 
 @functools.cache
 def _descriptor(path: Path, _inode: int) -> int:
-    """Open a file for good. Closing any descriptor of a file drops every lock that the process has on it."""
+    """Open a file and never close it. Closing any descriptor drops all the process's locks on the file."""
     return os.open(path, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""What a store says about itself, at a cost that does not grow with its log."""
+"""A live bandit's counts, lift and arm rewards, computed at a cost that does not grow with the log."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Lift:
 
     Attributes:
         value: The bandit's mean reward for an event, less the baseline's.
-        low: The lower end of a 95% interval that holds however often it is looked at. It is `None` until
+        low: The lower end of an anytime-valid 95% confidence interval. It is `None` until
             both sides have 30 events and 5 users, and not all rewards are the same.
         high: The upper end.
         relative: `value` as a share of the baseline's mean, or `None` if that is 0.

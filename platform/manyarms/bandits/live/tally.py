@@ -1,4 +1,4 @@
-"""The running sums behind a store's intervals. They count each user once, and cost the same for any log."""
+"""Running sums for a store's confidence intervals, clustered by user. Their cost is the same for any log."""
 
 import json
 import math
@@ -30,7 +30,7 @@ Totals: TypeAlias = dict[str, tuple[float, float]]
 
 @dataclass(slots=True)
 class Group(ClusterSums):
-    """Sums by user over the decisions after the id `start`."""
+    """Running sums, clustered by user, over the decisions with ids above `start`."""
 
     start: int = 0
 
@@ -47,7 +47,7 @@ class _Term(NamedTuple):
 
 @dataclass
 class Tally:
-    """The sums of the lift and of an A/B/n test, which follow the log.
+    """The running sums for the lift over the baseline and for an A/B/n test of the arms.
 
     Attributes:
         sides: The rewards of `bandit` and `baseline`.
@@ -88,16 +88,17 @@ class Tally:
         return bool(head.options.baseline_share or _compared(arms))
 
     def is_beaten(self, arm: str) -> bool:
-        """Tell whether an arm is known to earn less than another one.
+        """Return whether an arm is known to earn less than another arm.
 
-        A false winner needs a best arm to be beaten, so this test need not allow for the number of arms.
+        No correction for the number of arms is needed: a wrong winner requires the best arm to test as
+        beaten.
         """
         gap = self.gaps.get(arm, Group())
         margin = anytime_radius([gap], self.decisions.variance, ALPHA)
         return margin is not None and gap.mean + margin < 0
 
     def restart_lift(self, head: Head) -> None:
-        """Compare the two sides only from the next decision on."""
+        """Restart the comparison of bandit and baseline from the next decision."""
         last = head.next_id - 1
         self.sides = {side: Group(start=last) for side in self.sides}
         if not self.arms:
@@ -201,7 +202,7 @@ class Tally:
                 yield _Term("gaps", arm, share * (1 - share), (arm == chosen) - share, centre)
 
     def _choose_leader(self) -> None:
-        """Name the leader for the decisions that are yet to be read. It must not depend on their rewards."""
+        """Choose the leading arm, with which later decisions are compared, without using their rewards."""
         arms = {name: group for name, group in sorted(self.arms.items()) if group.n}
         if not arms:
             return
@@ -223,5 +224,5 @@ def _contribution(term: _Term, reward: float | None) -> tuple[float, float]:
 
 
 def _user(entry: Entry) -> int | None:
-    """Return the key of the totals that a decision adds to. A ranking without a user has its own."""
+    """Return the key of the user whose totals a decision adds to. An anonymous ranking counts as one user."""
     return entry.slot - entry.id if entry.unit is None and entry.slots > 1 else entry.unit

@@ -1,4 +1,4 @@
-"""Whom a decision is for. A user's visits are not independent, so the baseline and intervals go by user."""
+"""Identify a decision's user. One user's visits are correlated, so the baseline and intervals go by user."""
 
 import functools
 import hashlib
@@ -16,7 +16,7 @@ _NOBODY = {"", "-1", "anon", "anonymous", "guest", "none", "null", "undefined", 
 
 
 def find_unit(unit: Any, context: Any, salt: str) -> tuple[int | None, str | None]:
-    """Return a keyed hash of the user, and what named the user: `unit`, or else a field of the context."""
+    """Return a keyed hash of the user's id, and the id's source: `unit`, or the name of a context field."""
     if unit is None:
         *_, field, unit = min(_user_fields(context, "", _MAX_DEPTH), default=(None, None))
     elif isinstance(unit := plain_tree("unit", unit), str | int) and unit != "":

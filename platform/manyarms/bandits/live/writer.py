@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_HEARTBEATS = 60
 
 
 class Writer:
-    """A log, the latest head that was seen of it, and its clock. It is for one thread at a time."""
+    """Runs write transactions on a log, and caches its head row and clock. It is not thread-safe."""
 
     def __init__(self, log: DecisionLog) -> None:
         self.log = log
@@ -31,7 +31,7 @@ class Writer:
         return self._head
 
     def refresh(self) -> None:
-        """See what other processes have written."""
+        """Reload the head row, to see what other processes have written."""
         if self.log.db.shared:
             self._head = None
             with self._noting_outage():
@@ -43,7 +43,7 @@ class Writer:
 
     @contextmanager
     def writing(self, *, flush: bool = True) -> Iterator[Ledger]:
-        """Begin a transaction. What the block does to the ledger and its head is committed, or none of it."""
+        """Begin a transaction and yield its ledger. Changes to the ledger and its head commit atomically."""
         log = self.log
         head, self._head = self._head, None
         with self._noting_outage(), log.db.writing(flush=flush):
@@ -62,7 +62,7 @@ class Writer:
         ledger.committed()
 
     def settle(self, patience: float = 0.0) -> None:
-        """End the windows that ended at least `patience` seconds ago, and show that the store is alive."""
+        """Close expired reward windows and write a heartbeat, if that is overdue by `patience` seconds."""
         while self.now() >= self._due + patience:
             with self.writing(flush=False) as ledger:
                 due = ledger.settle()
