@@ -24,7 +24,7 @@ def request_features(parts: Sequence[dict[str, Any]] | None) -> dict[str, Any]:
 
 
 class _Example(NamedTuple):
-    """A context, an action or a slot. `wrapper` is the key under which Personalizer logs its feature list."""
+    """The JSON of a context, action or slot. Personalizer logs its feature list under the key `wrapper`."""
 
     number: int
     fields: dict[str, Any]
@@ -32,7 +32,11 @@ class _Example(NamedTuple):
 
 
 class JsonLog(SparseLog):
-    """An event has one label, or in `_outcomes` one for each slot. Without `_multi`, arms are numbered."""
+    """A log in Vowpal Wabbit's JSON format, with one event on each line.
+
+    An event has one label, or a label for each slot in `_outcomes`. If events do not list their actions in
+    `_multi`, the arms are numbers.
+    """
 
     def __init__(self, path: File, arm: str | None, has_items: bool | None = None) -> None:
         super().__init__(path, arm)
@@ -80,7 +84,7 @@ class JsonLog(SparseLog):
         if not self.has_items and not actions:
             arm = self._number(line, "_label_Action", label.get("_label_action"))
             if arm % 1 or arm < 0:
-                raise self._fault(line, f"_label_Action is {arm}; those of --cb are whole numbers.")
+                raise self._fault(line, f"_label_Action is {arm}; --cb actions must be whole numbers.")
             return [ParsedRow(line, int(arm), *outcome, context)]
         if not (self.has_items and actions):
             raise self._fault(line, "the event has a label, but only some events list actions in _multi.")
@@ -129,7 +133,7 @@ class JsonLog(SparseLog):
     def _place(self, line: int, key: str, place: Any, actions: int) -> int:
         if type(place) not in (int, float) or not 0 <= place < actions or place % 1:
             raise self._fault(
-                line, f"{key} is {place!r}; it must be the place of one of {actions} action(s), from 0."
+                line, f"{key} is {place!r}; it must be the index of one of {actions} action(s), from 0."
             )
         return int(place)
 
@@ -174,7 +178,7 @@ class JsonLog(SparseLog):
 
 
 def _object_in(line: str) -> dict[str, Any] | None:
-    """Parse an event. A key that is null counts as absent, which is what a data frame means by it."""
+    """Parse a line as a JSON object, or return `None`. Null keys are dropped, since frames export gaps so."""
     try:
         parsed = json.loads(line)
     except (ValueError, RecursionError):
@@ -185,7 +189,7 @@ def _object_in(line: str) -> dict[str, Any] | None:
 
 
 def _label_of(fields: dict[str, Any]) -> dict[str, Any]:
-    """Return a label by lower-case keys, whether it is written as keys, as an object or as text."""
+    """Return the label's fields under lower-case keys, whether it is written as keys, an object or text."""
     label = {key.lower(): value for key, value in fields.items() if key[:6].lower() == "_label"}
     if isinstance(given := label.get("_label"), dict):
         return label | {f"_label_{key.lower()}": value for key, value in given.items()}
@@ -218,7 +222,12 @@ def _first(given: Any) -> Any:
 
 
 def _on_offer(event: dict[str, Any], chosen: int, actions: int) -> list[int]:
-    """Return all actions, unless `a`, counted from 1, lists fewer that share all the probability in `p`."""
+    """Return the 0-based indices of the actions that the logging policy could choose in this event.
+
+    Normally those are all the actions. But the event's list `a` (action numbers, from 1) may name only some,
+    with probabilities `p` that sum to 1. Then the others were excluded, and only the listed actions and the
+    chosen one are returned.
+    """
     listed = event.get("a")
     probabilities = event.get("p")
     if isinstance(listed, list) and isinstance(probabilities, list) and len(listed) < actions:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from manyarms_models.bandits.arms import Arm
 
 PROPENSITY_RULE = "it must be above 0 and at most 1."
-SMALLEST_PROPENSITY = 1e-50  # whose weight can still be squared
+SMALLEST_PROPENSITY = 1e-50  # the smallest whose importance weight can be squared without overflow
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Fields:
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive decisions, checked. Every attribute but `names` has an entry for each row.
+    """A batch of consecutive, validated decisions. Every attribute but `names` has an entry for each row.
 
     Attributes:
         names: The arms that occur in the batch.
@@ -90,7 +90,7 @@ class Batch:
 
     @property
     def follows(self) -> np.ndarray | None:
-        """Whether each row is in one ranking with the row before, or `None` if there are no rankings."""
+        """Whether each row belongs to the same ranking as the previous row, or `None` without rankings."""
         return None if self.slots is None else self.slots["follows"].to_numpy()
 
     def nested_contexts(self) -> list[dict[str, Any]]:
@@ -110,13 +110,13 @@ def slot_frame(slots: ArrayLike, follows: ArrayLike, conditional: ArrayLike) -> 
     Args:
         slots: Each row's slot.
         follows: Whether it is in one ranking with the row before.
-        conditional: Whether its propensity is given the slots before it, and not over all their items.
+        conditional: Whether its propensity is conditional on the earlier slots, rather than marginal.
     """
     return pd.DataFrame({"slot": slots, "follows": follows, "conditional": conditional})
 
 
 def unit_hashes(users: pd.Series) -> np.ndarray:
-    """Convert user ids, as numbers or as text, to `Batch.units`. A row without one is a user of its own."""
+    """Hash user ids, numbers or text, for `Batch.units`. A row without an id counts as a separate user."""
     if pd.api.types.is_numeric_dtype(users):
         hashes = users.to_numpy(np.float64, na_value=np.nan).view(np.int64)
         missing = users.isna().to_numpy()
@@ -133,7 +133,7 @@ class Log(ABC):
 
     Attributes:
         path: What messages call the log.
-        unit: What the index of a batch's context counts.
+        unit: What error messages call a row, such as "row", "line" or "decision".
         has_own_fields: Whether it knows which of its values are the context.
         has_items: Whether decisions list candidates that have features of their own.
         sparse: Whether a field that is left out is 0, and values are to be used as they are.
@@ -168,7 +168,7 @@ class Log(ABC):
         return ""
 
     def has_changed(self, *, thorough: bool) -> bool:
-        """Tell whether the rows of `fingerprint` are no longer there. Rows that were appended are no change.
+        """Return whether the rows that `fingerprint` covered have changed. Appended rows do not count.
 
         Unless the check is `thorough`, a log that keeps growing may be assumed to be unchanged.
         """
@@ -192,7 +192,7 @@ class Log(ABC):
         return fields
 
     def remarks(self) -> list[str]:
-        """List what a user should know of how the log is read."""
+        """Return warnings for the user about how the log is being interpreted."""
         return []
 
     def place(self, number: int) -> str:

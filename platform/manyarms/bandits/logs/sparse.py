@@ -39,7 +39,7 @@ _TO_LAST_BLANK_LINE = re.compile(rb"(?s).*\n[ \t]*\n")
 
 
 class TooManyFeatures(InputError):
-    """The log's contexts cannot have a column for each feature."""
+    """Raised when the log's contexts have too many distinct features to give each a column."""
 
 
 def require_few_features(count: int, log: Log, line: int) -> None:
@@ -50,7 +50,7 @@ def require_few_features(count: int, log: Log, line: int) -> None:
 
 @dataclass(slots=True)
 class ParsedRow:
-    """One row. Its context and actions are as the format has them, and are parsed only if they are used.
+    """One decision of a log. Its context and actions stay in the file's format until they are needed.
 
     Attributes:
         arm: The action's number, or its place in `actions`.
@@ -70,10 +70,10 @@ class ParsedRow:
 
 
 class SparseLog(FileLog):
-    """A log whose rewards are minus its costs.
+    """The base class of Vowpal Wabbit's logs, which have sparse features. A reward is the negated cost.
 
-    Where decisions list their actions, an arm is its place among them, from 0. If `arm` is given, it is
-    instead the value of the action's feature of that name.
+    Where a decision lists its actions, the arm is the action's index in that list, from 0. If `arm` is given,
+    the arm is instead the value of the action's feature of that name.
     """
 
     unit = "line"
@@ -111,22 +111,22 @@ class SparseLog(FileLog):
 
     @abstractmethod
     def _features(self, example: Any) -> Iterable[tuple[str, float]]:
-        """Return the named numbers of a context or an action."""
+        """Return the features of a context or an action, as (name, value) pairs."""
 
     @abstractmethod
     def _tree(self, example: Any) -> dict[str, Any]:
-        """Return the same as nested fields."""
+        """Return the features of a context or an action, as a nested dict."""
 
     @abstractmethod
     def _id(self, action: Any) -> str:
-        """Return what tells an action from others, wherever it is on offer."""
+        """Return an id for an action that is the same in every decision that offers it."""
 
     def _plain_batch(self, line: int, block: bytes, fields: Fields) -> Batch | None:
         """Parse a whole block at once, or return `None` if it must be read a decision at a time."""
         return None
 
     def _own_name(self, field: str) -> str:
-        """Return what `_features` calls a field that the settings name."""
+        """Translate a field name from the settings to the name that `_features` gives it."""
         return field
 
     def _blocks(self, size: int | None = None) -> Any:
@@ -259,7 +259,7 @@ class SparseLog(FileLog):
         raise self._fault(line, f"{what} is {given!r}; it must be a number within ±{LARGEST:g}.")
 
     def _note(self, line: int, what: str) -> None:
-        """Count an oddity in `notes`. The message is the count followed by `what`."""
+        """Count an irregular line in `notes`. The user's warning is the count followed by `what`."""
         count, first = self.notes.get(what, (0, line))
         self.notes[what] = (count + 1, first)
 

@@ -37,7 +37,7 @@ _EXACT_FLOATS = 2**53
 
 
 class _TabularLog(Log):
-    """A log with a column for each role and field. Its cells are understood as in any other table.
+    """A log with columns for the arm, the reward and the context, parsed like any other table.
 
     Attributes:
         roles: The columns of the `arm` and the `reward`, and perhaps of the `propensity`, the `position` and
@@ -48,7 +48,7 @@ class _TabularLog(Log):
     roles: dict[str, str]
 
     def with_types(self, fields: Fields, later: Sequence["_TabularLog"] = ()) -> Fields:
-        """Decide each field by the first rows that give it a value."""
+        """Infer whether each field is text, a number or a vector, from its first non-missing values."""
         features = set(fields.names or ())
         others = {*fields.raw, *filter(None, [fields.unit])} - features
         texts = set(fields.texts)
@@ -155,7 +155,7 @@ class TableLog(_TabularLog, FileLog):
         sheet: str | None = None,
         partition: Mapping[str, str] | None = None,
     ) -> None:
-        """`partition` gives columns that the file may lack, each with the value of all its rows."""
+        """Open the file. `partition` adds constant columns, taken from folders named `column=value`."""
         FileLog.__init__(self, path)
         self.roles = dict(roles)
         self._sheet = sheet
@@ -270,7 +270,7 @@ def _as_number(text: str) -> float | None:
 
 
 def _distinct(table: Table, column: str) -> tuple[np.ndarray, list[str]]:
-    """Do as `Table.factorize`, but without trimming, and without converting every row to text."""
+    """Return a column's codes and distinct texts, like `Table.factorize` but faster and without trimming."""
     cells = table.cells[column].array
     try:
         codes, distinct = (
@@ -347,7 +347,7 @@ def _units(table: Table, name: str, fields: Fields) -> np.ndarray:
 
 
 def _slots(table: Table, column: str) -> pd.DataFrame:
-    """Consecutive rows whose positions rise may be one ranking, and the intervals allow for that."""
+    """Read the position column as slots. Consecutive rows with rising positions count as one ranking."""
     advice = f"it must be a whole number, from 0 or 1 for the best position, and under {MAX_SLOTS}."
     positions = table.only_numbers(column, advice)
     table.refuse(

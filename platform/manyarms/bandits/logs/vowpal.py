@@ -40,7 +40,7 @@ def dialect_of(path: File) -> str | None:
     if _EVENT.search(head):
         return "dsjson"
     if _OTHER_LABEL.search(head):
-        return "cb"  # whose reader says what they are
+        return "cb"  # the cb reader then reports the unsupported kind of label
     if _JSON.match(head) or not (labelled := _LABELLED.search(head)):
         return None
     if "propensity" in head[: labelled.start()].lower() and not _SHARED.match(head):
@@ -58,7 +58,10 @@ def _is_in_blocks(head: str, labels: list[list[str]]) -> bool:
 
 
 def _is_for_eval(labels: list[list[str]]) -> bool:
-    """Tell whether each label starts with a bare action that sometimes recurs, as no list of offers would."""
+    """Guess whether the labels are for `--eval`, which puts a bare action number first on each line.
+
+    That action sometimes recurs later in the line, which never happens in a list of offered actions.
+    """
     return all(words[0].isdecimal() for words in labels) and any(
         word.partition(":")[0] == words[0] for words in labels for word in words[1:]
     )
@@ -67,18 +70,18 @@ def _is_for_eval(labels: list[list[str]]) -> bool:
 @dataclass(slots=True)
 class _Line:
     number: int
-    words: list[str]  # of the label, less the tag
+    words: list[str]  # the label's words, without the tag
     features: str
 
 
 def _is_tag(words: list[str]) -> bool:
-    """Tell whether the word that touches the bar is a tag. It is, unless it is the line's only label."""
+    """Return whether the word touching the `|` is a tag, which it is unless it is the line's only label."""
     labelled_before = any(":" in word or word == "shared" for word in words[:-1])
     return labelled_before or not (":" in words[-1] or words[-1] == "shared")
 
 
 class VowpalLog(SparseLog):
-    """An arm of `cb` and `cb_eval` is its action's number."""
+    """A log in Vowpal Wabbit's text format. In `cb` and `cb_eval`, an arm is the action's number."""
 
     def __init__(self, path: File, dialect: str, arm: str | None) -> None:
         super().__init__(path, arm)
@@ -106,7 +109,10 @@ class VowpalLog(SparseLog):
         return filter(None, map(self._single, filter(None, self._lines(lines))))
 
     def _lines(self, lines: Iterable[tuple[int, str]]) -> Iterator[_Line | None]:
-        """Yield `None` for an empty line. A line without a bar has no label, as when it was cut short."""
+        """Split each line into label and features, and yield `None` for an empty line.
+
+        A line without a `|`, such as a truncated line, is treated as unlabelled.
+        """
         for number, text in lines:
             label, bar, features = text.partition("|")
             words = label.split()
@@ -158,7 +164,7 @@ class VowpalLog(SparseLog):
     def _action(self, line: _Line, word: str) -> int:
         action = word.partition(":")[0]
         if not (action.isdecimal() and len(action) < 19):
-            raise self._fault(line.number, f"the action is {action!r}; those of --cb are whole numbers.")
+            raise self._fault(line.number, f"the action is {action!r}; --cb actions must be whole numbers.")
         return int(action)
 
     def _label(self, line: _Line, label: str) -> tuple[float, float]:
@@ -173,7 +179,10 @@ class VowpalLog(SparseLog):
             yield f"{space}^{name}" if space else name, 1.0 if value is None else value
 
     def _tree(self, example: _Line) -> dict[str, Any]:
-        """Each namespace has its `name=text` and `name:number` as fields, and its plain words as `words`."""
+        """Nest a line's features by namespace.
+
+        `name=text` and `name:number` become fields, the rest `words`.
+        """
         spaces: dict[str, list[dict[str, Any]]] = {}
         for space, name, value in self._words(example):
             key, equals, text = name.partition("=")
@@ -186,7 +195,7 @@ class VowpalLog(SparseLog):
         return hashlib.blake2b(" ".join(action.features.split()).encode(), digest_size=8).hexdigest()
 
     def _words(self, line: _Line) -> Iterator[tuple[str, str, float | None]]:
-        """Yield each feature's namespace, name and value, if any. One without a name gets its place."""
+        """Yield each feature's namespace, name and optional value. Unnamed features are numbered from 0."""
         for section in line.features.split("|"):
             words = section.split()
             heading = words.pop(0) if words and not section[0].isspace() else ""
@@ -208,7 +217,7 @@ class VowpalLog(SparseLog):
 
 
 class _Unusual(Exception):
-    """The block needs the line parser."""
+    """Raised when Arrow's fast path cannot parse a block, which then goes to the line-by-line parser."""
 
 
 def _parse_with_arrow(first_line: int, block: bytes, fields: Fields, *, multiline: bool) -> Batch:
