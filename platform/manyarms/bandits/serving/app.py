@@ -31,12 +31,15 @@ routes = Routes([*native.routes, *personalizer.routes, *operations.routes, *dash
 
 @routes.add("GET /openapi.json", "application/json")
 async def schema(request: Request) -> Any:
-    """Describe the routes. Personalizer's also stand under `/personalizer` and `/personalizer/v1.0`."""
+    """Return the OpenAPI schema.
+
+    The Personalizer routes are also served under `/personalizer` and `/personalizer/v1.0`.
+    """
     return openapi(routes)
 
 
 def create_app(service: Service, origins: Sequence[str] = ()) -> ASGIApp:
-    """Return the application over a service. Only web pages of those origins may call it from a browser."""
+    """Build the ASGI application for a service. `origins` are the origins that CORS allows."""
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         while scope["type"] == "lifespan":
@@ -65,7 +68,7 @@ def create_app(service: Service, origins: Sequence[str] = ()) -> ASGIApp:
 
 
 def _find(scope: Scope) -> tuple[Route | HTTPException, dict[str, Any]]:
-    """Return a request's route and the parameters in its path, or else why there is none."""
+    """Return a request's route and path parameters, or the 404 or 405 error in place of the route."""
     path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
     if prefix := _CLIENT_PREFIX.match(path):
         path = path[prefix.end() :]

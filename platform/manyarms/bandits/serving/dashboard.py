@@ -38,7 +38,9 @@ setInterval(() => document.hidden || refresh(), 10000);
 
 @routes.add("GET /dashboard", "text/html", key="browser")
 async def dashboard(request: Request) -> Response:
-    """Show a bandit's page, and a line on each of the others. `?bandit=NAME` says which, or else the busiest.
+    """Show one bandit's dashboard, with a line for each other bandit.
+
+    `?bandit=NAME` selects the bandit. The default is the one with the most decisions.
 
     A browser asks for a user name and a password. Give the key as the password.
     """
@@ -50,7 +52,7 @@ async def dashboard(request: Request) -> Response:
 
 
 def _render(service: Service, served: dict[str, Status], chosen: str | None, *, whole: bool) -> bytes:
-    """A bandit that this process does not serve is only read, since opening it would lock its owner out."""
+    """Render the dashboard. Bandits not served here are only read, so that their owner is not locked out."""
     with closing(service.bandits[DEFAULT_NAME].log.db.another()) as db, db.reading():
         statuses = {
             name: served.get(name) or report.logged_status(log, log.head())[0]

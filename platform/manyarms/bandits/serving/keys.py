@@ -23,7 +23,10 @@ Access: TypeAlias = Literal["api", "browser", "admin"]
 
 @dataclass(frozen=True, repr=False)
 class Keys:
-    """`admin` is empty while the routes under /admin are off. `file` holds an API key that we made."""
+    """The service's API key and admin key.
+
+    `admin` is empty if the routes under /admin are off. `file` is where a generated API key is stored.
+    """
 
     api: str
     admin: str
@@ -41,7 +44,7 @@ class Keys:
         return cls(api, admin)
 
     def with_file_beside(self, store: Path) -> Self:
-        """If there is no API key yet, use the one in a file beside the store, which is made if need be."""
+        """Fall back on the API key in the file `STORE.key` if none is set, creating the file if necessary."""
         file = store.with_name(f"{store.name}.key")
         return self if self.api else replace(self, api=_key_in(file), file=file)
 
@@ -49,7 +52,7 @@ class Keys:
         """Raise `HTTPException` unless a request has the key that it needs. The admin key opens all."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         given = headers.get(b"ocp-apim-subscription-key") or token.strip() * (scheme.lower() == b"bearer")
-        # A browser repeats a password by itself, also at another site's bidding, so only a page accepts one.
+        # A browser resends Basic credentials even on cross-site requests, so only pages accept them.
         if access == "browser" and scheme.lower() == b"basic":
             with suppress(binascii.Error):
                 given = base64.b64decode(token).partition(b":")[2]

@@ -1,4 +1,4 @@
-"""The service's figures, for Prometheus."""
+"""The service's Prometheus metrics."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,7 @@ _COUNTS = {
 
 
 class Metrics:
-    """The times of this process's requests, and the counts of the whole store."""
+    """Prometheus metrics: this process's request latencies, and the whole store's counts."""
 
     def __init__(self) -> None:
         self._registry = prometheus_client.CollectorRegistry()
@@ -43,7 +43,7 @@ class Metrics:
         self._series(route, status).observe(seconds)
 
     def text(self, statuses: Mapping[str, Status]) -> bytes:
-        """Return the exposition. Each bandit but `default` has its name in the label `bandit`."""
+        """Render the metrics in Prometheus's text format. All bandits but `default` get a `bandit` label."""
         self._statuses = statuses
         return prometheus_client.generate_latest(self._registry)
 

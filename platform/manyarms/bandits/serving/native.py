@@ -77,7 +77,7 @@ async def v1_rank(request: Request, body: RankBody, name: str) -> Any:
 
 @routes.add("POST /v1/bandits/{name}/reward", Counted)
 async def v1_reward(request: Request, body: RewardBody, name: str) -> Any:
-    """Report what a decision earned. A repeat does not count, nor does one that comes after the window."""
+    """Report a decision's reward. A repeated reward does not count, nor does one after the window."""
     costs = {} if body.cost is None else {body.slot: body.cost}
     bandit = await request.service.bandit(name)
     call = Reward(body.id, {body.slot: body.value}, costs, body.key or retry_key(request))
@@ -108,7 +108,7 @@ async def v1_status(request: Request, name: str) -> Status:
 
 
 def retry_key(request: Request) -> str | None:
-    """Return an id that is the same for each attempt at one call, if the client marks its attempts."""
+    """Derive an idempotency key from the request's retry header and body, or `None` without such a header."""
     if given := request.headers.get(b"idempotency-key") or request.headers.get(b"x-ms-client-request-id"):
         return hashlib.blake2b(given + b"\n" + request.content, digest_size=16).hexdigest()
     return None

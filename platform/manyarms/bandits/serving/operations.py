@@ -1,4 +1,4 @@
-"""The routes for those who run the service: its health and figures, and under /admin its data and model."""
+"""Routes for operators: health checks and metrics, and under /admin the data and the model."""
 
 import asyncio
 import shutil
@@ -45,7 +45,7 @@ class Erased(Body):
 
 @routes.add("GET /healthz", Health, key=None)
 async def health(request: Request) -> Any:
-    """Say that the process answers."""
+    """Report that the process is alive (a liveness probe)."""
     return {"status": "ok"}
 
 
@@ -108,7 +108,7 @@ async def read_model(request: Request) -> Response:
 
 @routes.add("PUT /admin/model", status=204, key="admin")
 async def replace_model(request: Request) -> None:
-    """Go on with the bandit in the body, a file of `manyarms.save` or of an evaluation."""
+    """Replace the bandit with the one in the body: a file from `manyarms.save` or from an evaluation."""
     bandit = await _chosen(request)
     content = b"".join([chunk async for chunk in request.chunks(MAX_MODEL_BYTES)])
     try:
@@ -141,7 +141,7 @@ async def erase(request: Request, body: EraseRequest) -> Any:
 
 
 def remove_scratch(store: Path) -> None:
-    """Remove what a kill in the middle of a backup has left beside a store."""
+    """Delete the temporary folders that killed backups have left beside a store."""
     for folder in store.parent.glob(f"{escape(_scratch_prefix(store))}*"):
         shutil.rmtree(folder)
 

@@ -31,7 +31,7 @@ _Handler = TypeVar("_Handler", bound=Callable[..., Awaitable[Any]])
 Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Many = Annotated[list[_T], Field(max_length=MAX_ITEMS, fail_fast=True)]
-"""A list that is refused at its first fault, so that refusing it takes little memory."""
+"""A list whose validation stops at the first error, so that rejecting it takes little memory."""
 
 
 class Body(BaseModel):
@@ -133,7 +133,10 @@ class Routes(list[Route]):
     def add(
         self, line: str, reply: Any = None, status: int = 200, key: Access | None = "api"
     ) -> Callable[[_Handler], _Handler]:
-        """Declare the handler of a line such as `POST /events/{id}/reward`. A parameter may hold slashes."""
+        """Return a decorator that registers a handler for a route such as `POST /events/{id}/reward`.
+
+        A path parameter may contain slashes.
+        """
         method, path = line.split()
         pattern = re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>.+)", path), re.DOTALL)
 

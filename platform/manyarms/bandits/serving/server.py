@@ -67,7 +67,7 @@ def serve(
 
 
 class _Server(uvicorn.Server):
-    """A server that, as one of several replicas, sends its clients elsewhere before it stops."""
+    """A uvicorn server that drains on SIGTERM if it is a replica, so clients move to the others first."""
 
     def __init__(self, service: Service, origins: Sequence[str]) -> None:
         config = uvicorn.Config(
@@ -80,7 +80,7 @@ class _Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=75,  # longer than a load balancer's, which then finds no connection closed
+            timeout_keep_alive=75,  # outlasts a load balancer's, so it never reuses a closed connection
             timeout_graceful_shutdown=_SECONDS_TO_FINISH,
         )
         super().__init__(config)
@@ -99,7 +99,7 @@ class _Server(uvicorn.Server):
 
 
 class _Protocol(HttpToolsProtocol):
-    """uvicorn's HTTP, which by itself puts no limit on the size of headers or on the time that they take."""
+    """Uvicorn's HTTP protocol, with added limits on the size of headers and the time taken to send them."""
 
     _deadline: asyncio.TimerHandle | None = None
     _header_bytes = 0
@@ -135,7 +135,7 @@ class _Protocol(HttpToolsProtocol):
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """Take the port without listening, so that connections are refused until they can be answered."""
+    """Bind the port without listening, so that connections are refused until the server is ready."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, socket.IPPROTO_TCP)

@@ -22,7 +22,7 @@ _SECONDS_TO_COMMIT = 2
 
 
 class ServedBandit(LiveBandit):
-    """A `LiveBandit` whose calls are committed in groups: those that come during one flush share the next."""
+    """A `LiveBandit` with group commit: the calls that arrive during one flush share the next flush."""
 
     def start(self) -> None:
         """Compile the bandit's loops, learn what is due, and keep learning in the background."""
@@ -36,21 +36,21 @@ class ServedBandit(LiveBandit):
 
     @property
     def failure(self) -> Exception | None:
-        """Why it cannot answer just now, if it cannot."""
+        """The error that keeps the bandit from answering at the moment, or `None`."""
         return self._stalled or self._replica.failure
 
     @property
     def log(self) -> DecisionLog:
-        """Its log. To read it, take `another`."""
+        """The bandit's decision log. To read it, open a separate connection with `another()`."""
         return self._replica.log
 
     @property
     def learnt_up_to(self) -> int:
-        """The sequence number of the last outcome that its model has read."""
+        """The sequence number of the last outcome that the bandit has learnt from."""
         return self._replica.learnt_up_to
 
     async def submit(self, call: Call) -> Any:
-        """Return a call's result once it is on the disk."""
+        """Queue a call for the next commit, and return its result once it is on the disk."""
         self._usable()
         if self._stalled:
             raise self._silence()
@@ -63,7 +63,7 @@ class ServedBandit(LiveBandit):
         return result
 
     async def read_status(self) -> Status:
-        """Return `status()`, without waiting long for a database that is away."""
+        """Return `status()`. Raise `Unavailable` if a shared database does not answer in time."""
         try:
             async with asyncio.timeout(_SECONDS_TO_COMMIT if self.log.db.shared else None):
                 return await asyncio.to_thread(self.status)
@@ -135,7 +135,7 @@ class Service:
             return set(DecisionLog.all_in(db))
 
     async def bandit(self, name: str = DEFAULT_NAME) -> ServedBandit:
-        """Return a bandit. One that was added to the store since the start is opened now."""
+        """Return the named bandit, opening it first if it was added to the store after startup."""
         if name not in self.bandits:
             async with self._opening:
                 if name not in self.bandits:
