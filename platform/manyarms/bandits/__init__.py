@@ -1,1 +1,1 @@
-"""Bandits at work: simulated, evaluated on logs, live and over HTTP."""
+"""Contextual bandits: simulation, off-policy evaluation on logs, live use, and serving over HTTP."""

@@ -18,7 +18,7 @@ _AS_IT_IS = PlainSerializer(lambda value: value)
 
 
 def _kind_or(*others: str) -> Any:
-    """Return the type of a setting that names one of `KINDS`, or one of these."""
+    """Return the type of a setting that accepts any bandit kind in `KINDS`, or any of `others`."""
     return Annotated[Literal[*others, *KINDS], WrapValidator(_or_registered), _AS_IT_IS]
 
 

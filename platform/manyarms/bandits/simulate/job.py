@@ -108,7 +108,7 @@ class BanditJob(Tunable[BanditSettings]):
 
 
 def _steps_per_row(settings: BanditSettings, total: int) -> int:
-    """Return the steps in a row of metrics. Rows end at syncs, so that logging changes no decision."""
+    """Return the steps per metrics row: a multiple of the sync interval, so logging alters no decision."""
     stride = settings.steps_between_syncs
     if settings.log_every is None:
         return stride * math.ceil(min(total / _ROWS, _MAX_STEPS_PER_ROW) / stride)

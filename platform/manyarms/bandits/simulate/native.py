@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
             policy.update(self.context, self.chosen[0], self.reward)
         else:
             policy.update_slate(self.context, self.chosen, self.reward)
-        # The budget bounds the mean of the reported costs, so each candidate of a slate reports the whole.
+        # The budget limits the mean reported cost, so each item of a slate reports the slate's whole cost.
         for candidate in () if policy.budget is None else self.chosen:
             policy.update_cost(self.context, candidate, self.cost)
 
@@ -64,12 +64,12 @@ class Worker:
         return self._runner.take_stats()
 
     def report(self) -> tuple[Any, State]:
-        """Return what `merge` needs of this worker, and the state of its environment and random stream."""
+        """Return this worker's update for `merge`, and the state of its environment and random generator."""
         update = self._outcomes if self._reports_outcomes else self._policy.get_posterior()
         return update, {"arena": self._runner.get_state(), "rng": self._policy.rng.bit_generator.state}
 
     def sync(self, steps: int, posterior: State | None) -> tuple[Totals, Any, State]:
-        """Take over the merged posterior if there is one, play and report, all in one remote call."""
+        """Load the merged posterior if given, play `steps` steps and report, all in one remote call."""
         if posterior is not None:
             self._policy.set_posterior(posterior)
         return self.play(steps), *self.report()
@@ -107,10 +107,10 @@ class Worker:
 
 
 def merge(policy: Policy, updates: Sequence[Any]) -> None:
-    """Learn once all that the workers have learnt since they took over this policy's posterior.
+    """Update `policy` with what each worker has learnt since it last loaded this policy's posterior.
 
-    The first worker's update is its posterior. So are the others' if the policy is additive. Otherwise they
-    are their outcomes, which are learnt again here.
+    For an additive policy, every update is a posterior and they are merged. Otherwise the first update is a
+    posterior, and the others are lists of outcomes, which are learnt again here.
     """
     if policy.additive:
         policy.merge_descendants(updates)
@@ -122,7 +122,7 @@ def merge(policy: Policy, updates: Sequence[Any]) -> None:
 
 
 class NativeEngine:
-    """Between two syncs each worker learns from its own decisions. At a sync it learns from everyone's."""
+    """Runs the bandit on workers that each learn from their own decisions, and merges them at every sync."""
 
     def __init__(self, problem: Problem, state: State | None) -> None:
         self._problem = problem
@@ -152,7 +152,10 @@ class NativeEngine:
         return totals
 
     def get_state(self) -> State:
-        """Return the `posterior`, and the state of the `workers`. A local one is copied only now."""
+        """Return the `posterior` and the states of the `workers`.
+
+        An in-process worker is copied on demand.
+        """
         if self._workers:
             return self._state
         ((posterior, state),) = self._pool.broadcast(Worker.report)

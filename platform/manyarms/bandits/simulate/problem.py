@@ -1,4 +1,4 @@
-"""What the bandit plays: the `data` block, as environments."""
+"""Turn the `data` block of a bandit job into the environments that the bandit plays."""
 
 import functools
 from collections.abc import Callable
@@ -61,7 +61,7 @@ class Problem:
         return replace(problem, costs=_costs(data.costs, problem)) if data.costs else problem
 
     def seed(self, *key: int) -> int:
-        """Return a seed that is independent of the run's own, and of those with another key."""
+        """Derive a seed from the run's seed and `key`. Different keys give independent seeds."""
         return int(np.random.SeedSequence(self.settings.seed, spawn_key=(0, *key)).generate_state(1)[0])
 
     @property
@@ -70,7 +70,7 @@ class Problem:
         return self.encoding.width if self.encoding else self.shape.features
 
     def new_policy(self, worker: int | None = None) -> Policy:
-        """Build a policy that knows nothing yet: a worker's, or else the driver's."""
+        """Build an untrained policy for the worker with this index, or for the driver with `None`."""
         settings = self.settings
         arms = None if self.shape.parametric else self.arms
         device = settings.device_here().type if settings.device == "cuda" and worker is not None else "cpu"
@@ -169,7 +169,8 @@ def _environment(settings: BanditSettings, name: str) -> Problem:
             )
         first_observation(env, 0, "data.env")
         arms: list[Arm] = env.arms if isinstance(env, FlatEnv) else list(range(shape.arms))
-    _build(settings, None if shape.parametric else arms, shape.features)  # which refuses one that cannot play
+    # raises if the policy does not suit the env
+    _build(settings, None if shape.parametric else arms, shape.features)
     options_name = "candidates" if shape.parametric else "arms"
     description = f"{name}: {shape.features:,} features, {shape.arms:,} {options_name}"
     slates = f", slates of {shape.slate}" if shape.slate else ""

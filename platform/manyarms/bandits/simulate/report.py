@@ -72,7 +72,10 @@ def figures(rows: list[Metrics]) -> list[Figure]:
 
 
 def _window_starts(sizes: np.ndarray) -> list[int]:
-    """Group rows with these numbers of steps, so that each group has a steady mean. Return its first row."""
+    """Group metrics rows, of `sizes` steps each, to smooth the charts.
+
+    Return each group's first row index.
+    """
     total = sizes.sum()
     least = min(max(_MIN_STEPS_PER_POINT, total / 100), total / 10)
     starts = list(range(0, len(sizes), max(1, round(least / sizes[0]))))

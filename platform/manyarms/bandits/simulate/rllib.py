@@ -25,7 +25,7 @@ from manyarms_models.state import State
 
 
 class _RunnerEnv(gymnasium.Env[Any, Any]):
-    """How RLlib builds an `EnvRunner` on each worker and learns its spaces."""
+    """A Gymnasium wrapper through which RLlib builds an `EnvRunner` on each worker and reads its spaces."""
 
     def __init__(self, context: Any) -> None:
         hide_unreserved_gpus()
@@ -41,12 +41,15 @@ class _RunnerEnv(gymnasium.Env[Any, Any]):
 
 
 class _StepwiseWorker(RolloutWorker):
-    """RLlib's own sampler plays one step beyond each batch and rounds to float32. That step would be
-    decided without the latest reward, and lost by a checkpoint. This one stops on the spot."""
+    """An RLlib rollout worker that samples exactly one step at a time.
+
+    RLlib's own sampler plays one step beyond each batch, and rounds to float32. That extra step would be
+    decided without the latest reward, and would be lost by a checkpoint.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        if self.env is not None:  # with remote runners, the driver's has none
+        if self.env is not None:  # with remote runners, the driver's worker has no env
             self._runner: EnvRunner = self.env.unwrapped.runner
             self._stream = self.get_policy().model.regression.rng.bit_generator
             if state := self.env.unwrapped.state:
@@ -73,7 +76,10 @@ class _Algorithm(LinearBandit):
 
 
 class RLlibEngine:
-    """Every runner makes `batch` decisions; then the driver learns them all and syncs the posterior."""
+    """Runs the bandit on RLlib.
+
+    Each runner makes `batch` decisions, then the driver trains and syncs them.
+    """
 
     def __init__(self, problem: Problem, resources: Resources, state: State | None) -> None:
         settings = problem.settings
@@ -130,7 +136,10 @@ class RLlibEngine:
         self._algorithm.stop()
 
     def _on_runners(self, function: Callable[[Any], Any]) -> list[Any]:
-        """RLlib passes over a runner that has died, and its share of the steps would go missing."""
+        """Call `function` on every env runner.
+
+        Raise `WorkerLost` if one has died, which RLlib would ignore.
+        """
         group = self._algorithm.env_runner_group
         with translating_ray_errors():
             answers = group.foreach_env_runner(function, local_env_runner=not self._workers)

@@ -33,7 +33,7 @@ Simulation = Callable[[Any, np.ndarray], np.ndarray]
 
 @dataclass
 class Totals:
-    """Sums over some steps. A sum is NaN if it is unknown, because it was not reported or not played."""
+    """Totals of pulls, reward, regret and cost over some steps. A total that was not measured is NaN."""
 
     pulls: np.ndarray
     reward: float = 0.0
@@ -55,7 +55,11 @@ class Totals:
 
 
 class EnvRunner:
-    """Beside each decision, a random policy plays a second copy of the environment with the same seed."""
+    """Plays a worker's actions in its environment, and keeps the totals.
+
+    With `baseline`, a random policy plays as many steps in a second copy of the environment with the same
+    seed.
+    """
 
     def __init__(self, problem: Problem, worker: int, state: State | None) -> None:
         self._played = ResumableEnv(problem, worker, state and state["played"])
@@ -74,7 +78,7 @@ class EnvRunner:
 
     @property
     def observation(self) -> Any:
-        """What the next decision is about."""
+        """The current observation, checked against the environment's space."""
         self._check(self._played.observation)
         return self._played.observation
 
@@ -151,11 +155,11 @@ class EnvRunner:
 
 
 class ResumableEnv:
-    """An environment as an endless stream of decisions. It is reset whenever an episode ends.
+    """An environment as an endless, resumable stream of decisions. It is reset whenever an episode ends.
 
-    An environment with `get_state` and `set_state` is stored by them. Any other is stored as the actions it
-    was given, and restored by giving them again to a new copy, which needs nothing of it but that it repeats.
-    While it runs, the functions of `np.random` draw from a seeded stream that is its own.
+    An environment that has `get_state` and `set_state` is saved with those methods. For any other, the
+    actions are saved and later replayed in a new copy, which only requires it to be deterministic. While the
+    environment's code runs, `np.random` draws from a seeded generator that belongs to this environment.
     """
 
     def __init__(self, problem: Problem, worker: int, state: State | None = None) -> None:
@@ -188,7 +192,7 @@ class ResumableEnv:
         reward, regret, cost = self._on_own_stream(self._step, action)
         try:
             cost = math.nan if cost is None else _number(cost)
-        except (TypeError, ValueError):  # the environment means something else by it
+        except (TypeError, ValueError):  # a `cost` that is no number means something else
             cost = math.nan
         if self._history is not None:
             for slot, arm in enumerate(action if isinstance(action, list) else [action]):
@@ -212,7 +216,7 @@ class ResumableEnv:
         if self._history is not None:
             return {"actions": self._history.actions, "total": self._history.total, "code": self._code}
         state = {"env": self._own.get_state(), "observation": self.observation, "stream": self._stream.state}
-        return state if self.is_built_in else copy.deepcopy(state)  # another may reuse its arrays
+        return state if self.is_built_in else copy.deepcopy(state)  # a user's env may reuse its arrays
 
     def _step(self, action: Action) -> tuple[float, float, Any]:
         answer = self.env.step(np.array(action, self.env.action_space.dtype) if self._slate else action)

@@ -66,9 +66,9 @@ class PolicySettings(_LEARNERS):  # type: ignore[misc, valid-type]
 
     @model_validator(mode="after")
     def _keys_suit_the_kind(self) -> Self:
-        # A grid may cross the kinds with these keys, so they are no error.
+        # Only warn, because a grid may combine every kind with these keys.
         unused = type(self).model_fields.keys() - {"kind", *self.options()}
-        if self.alpha == _FIXED_ALPHA:  # as the files of earlier runs have it, whatever their kind
+        if self.alpha == _FIXED_ALPHA:  # earlier runs wrote this value into their files for every kind
             unused -= {"alpha"}
         self.warn_if_changed(*unused, because=f"policy.kind is {self.kind}")
         return self
@@ -120,7 +120,9 @@ class BanditSettings(JobSettings):
         if policy.kind not in ("ucb", "thompson", "greedy"):
             raise SettingError("policy.kind", f"RLlib has no {policy.kind} bandit; use engine: native.")
         for key in policy.model_dump(include={"epsilon", "forgetting", "budget"}, exclude_defaults=True):
-            raise SettingError(f"policy.{key}", "RLlib's bandits do not have it; use engine: native.")
+            raise SettingError(
+                f"policy.{key}", "RLlib's bandits do not have this setting; use engine: native."
+            )
         if policy.alpha == "auto":
             raise SettingError("policy.alpha", "RLlib's bandits need a number; or use engine: native.")
         return self
@@ -132,7 +134,7 @@ class BanditSettings(JobSettings):
 
     @property
     def feedback_delay(self) -> float:
-        """How many earlier decisions' rewards a decision cannot use yet, on average, with workers in step."""
+        """The mean number of earlier rewards that a decision cannot use yet, if the workers keep in step."""
         others = (self.steps_between_syncs - self._own_steps_between_syncs) / 2
         return others + (self.batch - 1) / 2
 
@@ -146,6 +148,6 @@ class BanditSettings(JobSettings):
         return self.worker_resources(self.workers) if needs_ray else None
 
     def worker_resources(self, workers: int) -> Resources:
-        # One decision is far too little work for a GPU, so `auto` leaves it alone.
+        # One decision is far too little work for a GPU, so `auto` means the CPU.
         resources = super().worker_resources(workers)
         return replace(resources, device="cpu") if resources.device == "auto" else resources
