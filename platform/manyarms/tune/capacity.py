@@ -18,13 +18,13 @@ from manyarms.tune.plan import GridPlan
 _SECONDS_BETWEEN_CHECKS = 1.0
 _REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")  # the last follows a lost node
 _RETRY_SECONDS = 1.5
-"""Ray tries a waiting group again at least once a second."""
+"""How long a refused placement group may take to be retried. Ray retries at least once a second."""
 _MAX_SECONDS = 10.0
-"""Placing never ends if the node dies meanwhile."""
+"""The longest wait for Ray to place a group. Placement never ends if the node dies meanwhile."""
 
 
 def trial_bundles(resources: Resources, has_workers: bool) -> list[Bundle]:
-    """Return what Tune must reserve: first for the trial's own actor, and then for any workers."""
+    """Return the resource bundles that Tune must reserve for a trial: its own actor's, then its workers'."""
     own = {"GPU": resources.driver_gpus} if resources.driver_gpus else {}
     if own:
         ensure_capacity(replace(resources, workers=1, cpus_each=0.01, gpus_each=own["GPU"], device="cuda"))
@@ -33,7 +33,7 @@ def trial_bundles(resources: Resources, has_workers: bool) -> list[Bundle]:
 
 
 def reserved_bundles(plan: GridPlan) -> list[list[Bundle]]:
-    """Return what each trial reserves, after checking that the cluster can hold one of each size."""
+    """Return each trial's resource bundles, after checking that the cluster can hold a trial of each size."""
     sizes = [(trial.resources, trial.settings.workers > 0) for trial in plan.trials]
     # The largest first: it is the likeliest to be refused, and its nodes serve the others.
     distinct = sorted(dict.fromkeys(sizes), key=lambda size: -size[0].workers * size[0].cpus_each)
@@ -42,7 +42,7 @@ def reserved_bundles(plan: GridPlan) -> list[list[Bundle]]:
 
 
 class CapacityWatch:
-    """Keeps a grid from waiting silently for a busy cluster, or for ever for nodes that it has lost."""
+    """Warns when a grid waits for a busy cluster, and fails it when lost nodes are not replaced."""
 
     def __init__(self, plan: GridPlan, bundles: list[list[Bundle]]) -> None:
         self._resources = [trial.resources for trial in plan.trials]
@@ -55,7 +55,7 @@ class CapacityWatch:
         """Check that Tune's pending trials can still start.
 
         Raises:
-            RunError: If none is running, the next has no room, and no nodes will come, or came in time.
+            RunError: If no trial runs, no pending trial fits, and the autoscaler is absent or too slow.
         """
         if time.monotonic() - self._checked < _SECONDS_BETWEEN_CHECKS:
             return

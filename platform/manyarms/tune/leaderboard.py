@@ -19,9 +19,9 @@ from manyarms.tune.plan import TrialPlan
 from manyarms_models.estimators.intervals import mean_interval
 
 STOPPED_FILE = "stopped"
-"""It holds how many of the scheduler's comparisons the trial had passed."""
+"""The file that marks a trial as stopped early. It holds the number of rungs that the trial passed."""
 WORST_SCORE = -sys.float_info.max / 4
-"""What a scheduler is told of a trial that failed or diverged. It is finite, so that quantiles are."""
+"""The score reported for a trial that failed or diverged. It is finite, to keep quantiles finite."""
 
 Status = Literal["finished", "stopped", "failed", "unfinished"]
 
@@ -33,16 +33,17 @@ def trial_folder(grid: Path, trial: TrialPlan | str) -> RunFolder:
 
 
 def row_at(rows: list[Metrics], unit: str, amount: float) -> Metrics | None:
-    """Return the first row at or past that amount of work."""
+    """Return the first metrics row whose progress, in `unit`, is at least `amount`, or `None`."""
     return next((row for row in rows if row[unit] >= amount - 1e-9), None)
 
 
 def stage_value(
     rows: list[Metrics], unit: str, metric: str, stage: tuple[float, float], discount: float = 0.0
 ) -> float | None:
-    """Average the metric over a stage, each row weighing `discount` times the next. 0 takes the last.
+    """Return the exponentially weighted mean of a metric over a stage, the range of work between two rungs.
 
-    A stage in which it was never measured has the value from before. `None` if it is unknown or not finite.
+    Each row weighs `discount` times as much as the next, so 0 gives the last value. If the stage has no
+    measurement, the latest earlier one is used. The result is `None` if the metric is unknown or not finite.
     """
     last = row_at(rows, unit, stage[1])
     measured = [row for row in rows if metric in row and (last is None or row[unit] <= last[unit])]
@@ -69,7 +70,7 @@ class Outcome:
     varied: dict[str, Any]
     status: Status
     result: Result | None
-    """Without its timing. For a trial that did not finish, the latest numbers in its metrics."""
+    """The trial's result without `timing`. For an unfinished trial, the latest values in its metrics."""
     timing: dict[str, Any]
     error: str | None
     rows: list[Metrics]
@@ -95,7 +96,7 @@ def read_outcomes(folder: RunFolder) -> list[Outcome]:
 
 
 def grid_result(job: str, tune: TuneSettings, outcomes: list[Outcome]) -> Result:
-    """Build the result: `trials` in order, `groups` with the best first, and the `best` trial."""
+    """Build a grid's result: all `trials` in order, the seed `groups` best first, and the `best` trial."""
     trials = [
         {"name": o.name, "status": o.status, "varied": o.varied, "config": o.config, "result": o.result}
         | ({"comparisons_passed": o.comparisons_passed} if o.status == "stopped" else {})
@@ -105,7 +106,7 @@ def grid_result(job: str, tune: TuneSettings, outcomes: list[Outcome]) -> Result
     ]
     result: Result = {"job": job, "metric": tune.metric, "mode": tune.mode, "trials": trials}
     leader = next(iter(ranked(result)), {"status": "unfinished"})
-    ended = leader["status"] in ("finished", "stopped")  # a stopped one leads if every survivor failed
+    ended = leader["status"] in ("finished", "stopped")  # a stopped trial leads if all that went on failed
     hosts = sorted({host for outcome in outcomes for host in outcome.timing.get("hosts", ())})
     return result | {
         "best": leader if ended and value_of(leader, result) is not None else None,
@@ -127,7 +128,7 @@ def value_of(trial: dict[str, Any], result: Result) -> float | None:
 
 
 def ranked(result: Result) -> list[dict[str, Any]]:
-    """Sort the trials, best first. One that was stopped never ranks above one that went further."""
+    """Sort the trials, best first. A trial that was stopped early never ranks above one that ran longer."""
 
     def order(trial: dict[str, Any]) -> tuple[float, ...]:
         status = _STATUS_ORDER.index(trial["status"])
@@ -138,7 +139,7 @@ def ranked(result: Result) -> list[dict[str, Any]]:
 
 def as_csv(result: Result) -> str:
     keys = list(dict.fromkeys(key for trial in result["trials"] for key in trial["varied"]))
-    # A trial that did not finish has a metrics row for a result, whose other names mean other things.
+    # An unfinished trial's result is a metrics row. Its other keys mean something else, so omit them.
     figures = {
         t["name"]: t["result"] if t["status"] == "finished" else {result["metric"]: value_of(t, result)}
         for t in result["trials"]

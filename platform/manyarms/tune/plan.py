@@ -42,9 +42,10 @@ def samples_within_budget(tune: TuneSettings, total: int, unit: str) -> int:
 
 
 def milestones(tune: TuneSettings, total: int) -> list[float]:
-    """Return the work that a trial has done at each comparison, and at its end.
+    """Return the steps or rounds that a trial has done at each rung of successive halving, and at its end.
 
-    Under a budget the stages are of nearly one length, and spend all that they can (Khodak et al. 2021).
+    With a budget, the stages are of nearly equal length and use as much of it as possible (Khodak et al.
+    2021).
     """
     if tune.budget is None or tune.scheduler == "none":
         return [total * level / tune.levels[-1] for level in tune.levels]
@@ -58,7 +59,12 @@ def milestones(tune: TuneSettings, total: int) -> list[float]:
 
 
 def _costs(tune: TuneSettings) -> list[int]:
-    """Count the trials in each stage before the last, without the one that runs to the end."""
+    """Return the number of trials that train in each stage of successive halving, minus the winner.
+
+    The last stage is omitted, since only the winner runs it. The winner's whole length is budgeted
+    separately, so each count is the budget that one more step in that stage costs. With `reduction=3` and
+    `rungs=2`, the stages have 9 and 3 trials, and the result is `[8, 2]`.
+    """
     return [tune.reduction**rung - 1 for rung in range(tune.rungs, 0, -1)]
 
 
@@ -71,7 +77,7 @@ class TrialPlan:
     fingerprint: str
     description: str
     resources: Resources
-    """Its workers'. A job without any is itself the one worker."""
+    """The resources of the trial's workers. A job without workers counts as one worker."""
 
     @property
     def name(self) -> str:
@@ -79,7 +85,7 @@ class TrialPlan:
 
     @property
     def listing(self) -> dict[str, Any]:
-        """What the grid's checkpoint keeps of it."""
+        """The trial's entry in the grid's checkpoint."""
         return {"name": self.name, "config": self.point.source.values, "varied": self.point.varied}
 
 
@@ -90,7 +96,7 @@ class GridPlan:
     job_type: type[Tunable[Any]]
     prepare: Prepare
     trials: list[TrialPlan]
-    """Under `search: bandit`, random ones that only stand in for those it will choose."""
+    """The planned trials. With `search: bandit` they are random placeholders for those chosen later."""
 
     @classmethod
     def of(cls, source: Source, tune: TuneSettings, kind: type[Tunable[Any]], prepare: Prepare) -> "GridPlan":
@@ -100,7 +106,9 @@ class GridPlan:
             samples = samples_within_budget(tune, plan._trial(1, points(source, tune, 1)[0]).total, kind.unit)
         plan.trials.extend(plan._trial(n, point) for n, point in enumerate(points(source, tune, samples), 1))
         if tune.budget and len({trial.total for trial in plan.trials}) > 1:
-            raise SettingError("tune.budget", f"it needs the same number of {kind.unit}s in every trial.")
+            raise SettingError(
+                "tune.budget", f"a budget needs the same number of {kind.unit}s in every trial."
+            )
         if tune.search == "bandit" and len({trial.resources for trial in plan.trials}) > 1:
             raise SettingError("tune.search", "bandit needs the same workers and devices in every trial.")
         return plan

@@ -24,7 +24,7 @@ _LIBRARY = "plotly.min.js"
 
 
 def grid_summary(job_type: type[Job[Any]], result: Result) -> dict[str, str]:
-    """Return the lines for the terminal: an overview, and then the leaders."""
+    """Return a grid's summary lines for the terminal: an overview, then the best settings."""
     rows = [f"{_score(group)}  {format_config(group['varied'])}" for group in result["groups"][:_LEADERS]]
     stopped = [trial for trial in ranked(result) if trial["status"] == "stopped"]
     for trial in stopped[: max(0, _LEADERS // 2 - len(rows))]:
@@ -103,7 +103,7 @@ def grid_answer(result: Result) -> str:
         return f"The grid has not finished, with {waiting:,} of its trials to go; so far {lead}."
     if not leader["varied"]:
         return f"The mean over the seeds is {score}."
-    # A group that lost seeds ranks lower whatever its mean, so only whole groups can contest the lead.
+    # Only groups with at least as many finished seeds as the leader can contest its lead.
     whole = [rival for rival in rivals if len(rival["trials"]) >= len(leader["trials"])]
     close = [g for g in whole if not clearly_differ(_by_seed(leader, result), _by_seed(g, result))]
     names = [format_config(group["varied"]) for group in close]
@@ -111,14 +111,14 @@ def grid_answer(result: Result) -> str:
 
 
 def describe_lead(leader: str, score: str, rivals: int, close: Sequence[str], *, one_seed: bool) -> str:
-    """Say whether the leader of a grid or of a comparison wins.
+    """Return a sentence on whether the best entry of a grid or a comparison clearly beats the others.
 
     Args:
         leader: Its name.
         score: Its metric and value.
         rivals: How many others have a value.
         close: The names of those that it does not clearly beat.
-        one_seed: Whether that is for want of seeds.
+        one_seed: Whether the leader ran with only one seed, so that noise cannot be estimated.
     """
     if not rivals:
         return f"Only {leader} has a value to rank: {score}."

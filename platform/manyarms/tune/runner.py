@@ -58,7 +58,7 @@ class AdaptiveTrials:
         self._tuner = KnobTuner.from_state(state["tuner"]) if "tuner" in state else new
 
     def trial(self, index: int) -> TrialPlan | None:
-        """Return that trial, choosing it now if it is the next. Return `None` once the space is used up."""
+        """Return the trial at `index`, asking the tuner if it is new. `None` means the space is used up."""
         if index < len(self.trials):
             return self.trials[index]
         self._learn()
@@ -69,7 +69,7 @@ class AdaptiveTrials:
                 break
             except SpaceExhausted:
                 return None
-            except InputError as error:  # values that are valid apart may not be together
+            except InputError as error:  # values that are valid alone may be invalid together
                 self._tuner.tell(varied, None)
                 refusal = error
         else:
@@ -84,7 +84,7 @@ class AdaptiveTrials:
         return self.trials[-1]
 
     def _learn(self) -> None:
-        """Tell the tuner of the trials that have ended. One that failed or was stopped ranks last."""
+        """Report newly ended trials to the tuner. A trial that failed or was stopped ranks last."""
         for trial in self.trials:
             folder = trial_folder(self._folder.path, trial)
             if trial.number not in self._told and status_of(folder) != "unfinished":
@@ -173,7 +173,8 @@ def _fit(
     scheduler = None
     if plan.tune.scheduler != "none":
         groups = seed_groups(plan)
-        indices = [index for group in groups for index in group]  # side by side, seeds wait the least
+        # a group's seeds run together, so wait least
+        indices = [index for group in groups for index in group]
         halving = GroupHalving(plan.tune, groups)
         halving.recall(replace(plan, trials=adaptive.trials) if adaptive else plan, folder.path)
         scheduler = HalvingScheduler(halving, plan.tune.concurrency or len(indices))
@@ -191,7 +192,7 @@ def _fit(
         lambda config: tune.PlacementGroupFactory(bundles[config["index"]], strategy="SPREAD"),
     )
     quiet = {"TUNE_DISABLE_SIGINT_HANDLER": "1", "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
-    # Tune queues trials far ahead, and those would be chosen knowing nothing.
+    # By default Tune queues many trials ahead, which would be chosen before any result is known.
     variables = quiet | ({"TUNE_MAX_PENDING_TRIALS_PG": "1"} if adaptive else {})
     try:
         # Tune's own files are pickles that nothing here reads again.
@@ -224,7 +225,7 @@ def _fit(
 
 
 class _Watcher(tune.Callback, tune.Stopper):
-    """Records that a trial was stopped or died too often, which only Tune knows, and ends the grid early."""
+    """A Tune callback and stopper that records stopped or crashed trials, and aborts the grid if it must."""
 
     def __init__(
         self,
@@ -240,7 +241,7 @@ class _Watcher(tune.Callback, tune.Stopper):
         self._folders = [trial_folder(folder.path, trial) for trial in plan.trials]
         self.ended = {i for i, own in enumerate(self._folders) if status_of(own) in ("finished", "stopped")}
         self.failure: RunError | None = None
-        """What ended the grid, through no fault of a trial."""
+        """The error that aborted the grid, such as a full disk or lost nodes. It is no trial's fault."""
         self._capacity = capacity
 
     def __reduce__(self) -> tuple[Any, ...]:

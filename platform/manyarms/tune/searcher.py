@@ -12,12 +12,15 @@ from manyarms_models.knobs import Config, Knob, KnobTuner, Options, Range, Space
 
 
 class KnobSearcher(Searcher):
-    """For `tune.TuneConfig(search_alg=...)`. Its knobs are the `param_space`, and it repeats no trial.
+    """A Ray Tune search algorithm that lets a `KnobTuner` choose each trial's hyperparameters.
+
+    Pass it as `tune.TuneConfig(search_alg=...)`. It searches the choices and ranges in the Tuner's
+    `param_space`, and never suggests the same configuration twice.
 
     Args:
         metric: The key of the trials' results to optimise; by default the `TuneConfig`'s.
         mode: `min` or `max`; by default the `TuneConfig`'s.
-        **options: For `KnobTuner`, such as `seed` and `constraints`. There a nested key is written `a.b`.
+        **options: Arguments of `KnobTuner`, such as `seed` and `constraints`. Write a nested key as `a.b`.
 
     Raises:
         ValueError: Once Tune starts, if the `param_space` has a grid or an unbounded range.
@@ -47,7 +50,7 @@ class KnobSearcher(Searcher):
         _, domains, grids = parse_spec_vars(config)
         if grids or self.metric is None or self.mode not in ("min", "max"):
             raise ValueError("KnobSearcher needs a metric and a mode, and choice in place of grid_search.")
-        if self._tuner is None:  # it is not, once restored
+        if self._tuner is None:  # a restored searcher already has its tuner
             self._paths = {".".join(map(str, path)): list(path) for path, _ in domains}
             knobs = {
                 name: _knob(name, domain) for name, (_, domain) in zip(self._paths, domains, strict=True)
@@ -84,7 +87,7 @@ class KnobSearcher(Searcher):
         self.__dict__.update(state)
 
     def save(self, checkpoint_path: str) -> None:
-        """Tune pickles whatever else it keeps, and options may be any objects, so this is a pickle too."""
+        """Save the searcher as a pickle, as Tune does its own state, since options may be any objects."""
         Path(checkpoint_path).write_bytes(cloudpickle.dumps(self.get_state()))
 
     def restore(self, checkpoint_path: str) -> None:

@@ -35,12 +35,13 @@ from manyarms.tune.leaderboard import STOPPED_FILE, WORST_SCORE, row_at, stage_v
 from manyarms.tune.plan import GridPlan, Prepare, bundle_for, milestones
 
 _SECONDS_BETWEEN_REPORTS = 1.0
-# A checkpoint refers to metrics rows, and a result vouches for everything else.
+# Write metrics first, since a checkpoint refers to their rows, and the result last, since it marks the run as
+# complete.
 _ORDER = {"metrics.jsonl": -1, "result.json": 1}
 
 
 def read_files(folder: Path) -> dict[str, bytes]:
-    """Read a run's files, apart from its page, which is large and can be written again from them."""
+    """Read a run folder's files by name. The HTML report is skipped: it is large and can be regenerated."""
     paths = (
         path
         for path in folder.rglob("*")
@@ -61,7 +62,7 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 class _InPlaceTrainable(tune.Trainable):
-    """Stays in the working directory, so that the user's code sees the same files as when it runs alone."""
+    """A trainable that keeps the working directory, so user code sees the same files as outside Tune."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"
@@ -70,7 +71,7 @@ class _InPlaceTrainable(tune.Trainable):
 
 
 class _Session:
-    """A run in a scratch copy of its folder, which starts from `files` and is removed by `close`."""
+    """A run in a temporary run folder, which starts with `files` and is deleted by `close`."""
 
     def __init__(
         self,
@@ -117,7 +118,7 @@ def start_folder_store() -> Any:
 
 @dataclass(frozen=True)
 class GridContext:
-    """What all trials share. It crosses the network once for each actor."""
+    """The data that all of a grid's trials share. It is sent once to each actor."""
 
     plan: GridPlan
     bundle: FileBundle
@@ -126,11 +127,12 @@ class GridContext:
 
 
 class GridTrial(_InPlaceTrainable):
-    """Reports `level`, the last rung reached, and `score`, the metric there with higher as better.
+    """The Tune trainable that runs one trial of a grid.
 
-    A trial's state is its run folder, not a Tune checkpoint. After a pause, a lost node or a resume, it
-    reports the rungs that its folder's metrics already cover, and only then goes back to work. So the
-    scheduler's view is rebuilt without any stored pickle, and without storage that the nodes share.
+    It reports `level`, the last rung reached, and `score`, the metric at that rung, signed so that higher is
+    better. A trial's state is its run folder, not a Tune checkpoint. After a pause, a lost node or a resume,
+    it first reports again the rungs that its stored metrics cover, and then continues training. This rebuilds
+    the scheduler's state without stored pickles or storage shared between nodes.
     """
 
     def setup(self, config: dict[str, Any], context: GridContext) -> None:
@@ -159,7 +161,7 @@ class GridTrial(_InPlaceTrainable):
         try:
             return self._step()
         except WriteError as error:
-            cause = getattr(error, "cause", error)  # Ray wraps the folder store's
+            cause = getattr(error, "cause", error)  # Ray wraps an error from the folder store
             return self._report | {"unwritable": (cause.errno, cause.strerror, cause.filename), "done": True}
 
     def _step(self) -> dict[str, Any]:
@@ -241,7 +243,11 @@ def make_trainable(source: Source, prepare: Prepare) -> type[tune.Trainable]:
         return prepare(source.overridden(_dotted(config)))
 
     class ManyarmsTrainable(_InPlaceTrainable):
-        """An iteration is one metrics row. The last also holds the result. A checkpoint is a run folder."""
+        """Runs the experiment under Tune.
+
+        Each iteration reports one metrics row, and the last adds the result. A checkpoint is a copy of the
+        run folder.
+        """
 
         _session: _Session | None = None
 
