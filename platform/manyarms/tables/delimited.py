@@ -135,7 +135,10 @@ class DelimitedText:
         return cells
 
     def has_decimal_commas(self, cells: pd.DataFrame) -> bool:
-        """Tell whether commas are decimal marks. Unless cells end in semicolons, 1,234 proves nothing."""
+        """Return whether commas are decimal marks.
+
+        `1,234` is ambiguous, and counts only in `;`-separated files.
+        """
         for _, column in cells.items() if self._has_commas_in_cells else ():
             with_comma = column[column.str.contains(",", regex=False)]
             with_comma = with_comma[with_comma.str.fullmatch(DECIMAL_COMMA, case=False)]
@@ -166,7 +169,7 @@ class DelimitedText:
         )
 
     def _refuse_swallowed_rows(self, cells: pd.DataFrame) -> None:
-        """Refuse two stray quotes in one column, between which whole rows would pass for a single cell."""
+        """Raise an error if two stray quotes in a column have merged whole rows into a single cell."""
         width = cells.shape[1]
         for position, (_, column) in enumerate(cells.items()):
             for row, cell in column[column.str.contains("\n", regex=False)].items():
@@ -195,7 +198,7 @@ def _find_layout(text: str, path: File) -> tuple[str, int, list[str]]:
     candidates = declared[1] if declared and declared[1].isascii() else _DELIMITERS
     for delimiter in (each for each in candidates if each in text):
         rows = []
-        with suppress(csv.Error):  # at a very long cell, the rows above it must do
+        with suppress(csv.Error):  # a very long cell ends the sample early
             for row in islice(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), _SAMPLE_ROWS):
                 rows.append([cell.strip() for cell in row])
         widths = Counter(len(row) for row in rows if len(row) > 1 and any(row))
@@ -214,9 +217,10 @@ def _find_layout(text: str, path: File) -> tuple[str, int, list[str]]:
 
 
 def _below_titles(rows: list[list[str]], width: int) -> int:
-    """Return the index of the first row that is no title.
+    """Return the index of the first row that is not a title above the table.
 
-    A title fills only a cell or two, or has another width and starts with # or precedes an empty row.
+    A title fills only a cell or two. A row of another width is also a title if it starts with # or comes
+    before an empty row.
     """
     filled = [sum(map(bool, row)) for row in rows] + [1]
     most = max(count for count, row in zip(filled, rows, strict=False) if len(row) == width)
@@ -229,9 +233,9 @@ def _below_titles(rows: list[list[str]], width: int) -> int:
 
 
 def _below_headings(rows: list[list[str]], index: int, width: int) -> int:
-    """Skip rows such as `From, 2020, To, 2021`, and headings over groups of columns.
+    """Return the header's index, skipping rows like `From, 2020, To, 2021` and column-group headings.
 
-    A row with gaps is one of those if the first full row after it is all words, and has numbers under it.
+    A row with empty cells is skipped if the first full row after it has no numbers, and has numbers below it.
     """
     filled = [sum(map(bool, row)) if len(row) == width else 0 for row in rows]
     fullest = filled.index(max(filled))

@@ -115,7 +115,7 @@ def require_whole_fit(path: File) -> None:
     if isinstance(path, Path):
         require_size(path, MAX_BYTES)
     with open_unzipped(path) as file:
-        zipped = isinstance(file, gzip.GzipFile)  # seeking measures it and keeps nothing
+        zipped = isinstance(file, gzip.GzipFile)  # seeking finds the size without storing data
         require_fit(file.seek(MAX_BYTES + 1) if zipped else file.seek(0, io.SEEK_END), path)
 
 
@@ -189,7 +189,7 @@ def _chunks(file: Any, size: int, limit: int | None) -> Iterator[bytes]:
 
 
 def _wide_encoding(file: Any) -> str | None:
-    """Return the encoding that a byte-order mark declares, if its line feed is more than one byte."""
+    """Return the encoding that a byte-order mark declares if it is UTF-16 or UTF-32, or else `None`."""
     _, encoding = EncodingDetector.strip_byte_order_mark(file.peek(4))
     return None if encoding == "utf-8" else encoding
 
@@ -245,7 +245,7 @@ class ParquetReader:
             first += batch.num_rows
 
     def split(self, rows: int) -> list[FilePart]:
-        """Cut the file between row groups, into parts of at least that many rows."""
+        """Split the file between row groups, into parts of at least `rows` rows, except perhaps the last."""
         starts = [0]
         held = 0
         for index, group in enumerate(self._groups):
@@ -262,7 +262,7 @@ class ParquetReader:
 
 @contextmanager
 def open_parquet(path: File) -> Iterator[ParquetReader]:
-    """Open a file. Damage that shows anywhere within the `with` block becomes an `InputError`."""
+    """Open a Parquet file. An error from corrupt data within the `with` block becomes an `InputError`."""
     with open_unzipped(path) as stream:
         try:
             yield ParquetReader(stream, FilePart.of(path))

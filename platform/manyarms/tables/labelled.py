@@ -57,7 +57,7 @@ class Encoded:
     """An encoding that was fitted to a table. Its width is known before any row is encoded.
 
     Attributes:
-        encoding: The rule.
+        encoding: The fitted mapping from columns to features.
         columns: The table's columns, as numbers or as categories.
         recipe: For each column in order, its `mean` and `scale`, or its `categories`.
         missing: How many cells have no value.
@@ -131,7 +131,7 @@ class Labelled:
         return indices, names
 
     def features(self) -> list[str]:
-        """Return the `inputs` without numeric ids, which give the label away where rows are sorted by it."""
+        """Return the feature columns: `inputs` without numeric ids, which leak a sorted table's label."""
         declared = {*self.categorical, *self.numeric}
         undeclared = [
             name for name in self.inputs if name not in declared and not self.table.vector_length(name)

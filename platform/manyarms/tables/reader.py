@@ -95,7 +95,7 @@ class TableFile:
         """
         for table in self._read(columns, size):
             if len(table.cells):
-                # Text is read again in full, since a row of totals may be known by a cell that was not used.
+                # Reread all of a text file's columns, since an unused column may mark a row of totals.
                 again = partial(self._read, columns if table.has_nulls else {}, size)
                 _refuse_totals(table, None if self._file.start else again)
                 if not (cells := _named_columns(table.cells, self._file)).empty:
@@ -224,10 +224,10 @@ def _named_columns(cells: pd.DataFrame, path: object) -> pd.DataFrame:
 
 
 def _refuse_totals(piece: Table, from_start: Callable[[], Iterator[Table]] | None) -> None:
-    """Refuse a piece that ends in a row of totals.
+    """Raise an error if a piece of a table ends in a row of totals.
 
-    Such a row shows two of three signs: a word such as Total that its column does not otherwise hold, a gap
-    in a column that has no other, and a column's sum or mean.
+    Such a row shows two of three signs: a word such as "Total" that occurs nowhere else in its column, the
+    only empty cell of a column, and a value that is its column's sum or mean.
 
     Args:
         piece: Consecutive rows of a table.
@@ -266,7 +266,7 @@ def _is_sign(cell: str, piece: Table) -> bool:
 
 
 def _is_totals(last: pd.Series, has_nulls: bool, pieces: Iterator[Table]) -> bool:
-    """Compare a row with all the others of its table, and look for two of the three signs."""
+    """Return whether the row `last` shows two of the three signs of totals, given its table's other rows."""
     rows = 0
     repeated = np.zeros(len(last), bool)
     sums, largest, nonzero = np.zeros((3, len(last)))
@@ -283,7 +283,7 @@ def _is_totals(last: pd.Series, has_nulls: bool, pieces: Iterator[Table]) -> boo
     worded = any(map(_TOTAL.fullmatch, last[~repeated]))
     gapped = not has_nulls and "" in last[~repeated].tolist()
     totals = _numbers(last)
-    # Numbers of both signs may add up to one of them by chance, but hardly to one beyond them all.
+    # Mixed signs may sum to one of the values by chance, so without a word the sum must exceed them all.
     summed = (nonzero >= _MIN_SUMMED) & np.isclose(sums, totals, 1e-4, 0) & (worded | (abs(totals) > largest))
     if worded and any(map(_MEAN.fullmatch, last)):
         summed |= (nonzero >= _MIN_SUMMED) & np.isclose(sums / max(rows, 1), totals, 5e-3, 0)

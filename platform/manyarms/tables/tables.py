@@ -22,7 +22,7 @@ from manyarms_models.bandits.features import MISSING
 LARGEST = 1e30
 """The largest number in any data file. It fits float32, which the neural models use."""
 WHOLE_NUMBER = r"0|-?[1-9][0-9]{0,17}"
-"""A name that is taken for an integer: it fits int64, and is written back as it was."""
+"""Matches a name that is read as an integer: it fits int64, and converts back to the same text."""
 GAPS = [*MISSING, *(text.upper() for text in MISSING), "NaN"]
 """The usual spellings of a missing value, for Arrow, which matches letter case."""
 
@@ -43,7 +43,7 @@ _R = TypeVar("_R")
 
 
 def _per_column(method: Callable[["Table", str], _R]) -> Callable[["Table", str], _R]:
-    """Parse each column once, however many trials of a grid ask for it."""
+    """Cache a method's result for each column, so that a grid's trials parse the column only once."""
 
     @functools.wraps(method)
     def cached(table: "Table", column: str) -> _R:
@@ -173,20 +173,20 @@ class Table:
         return places[codes], names
 
     def require_names(self, column: str, codes: np.ndarray, texts: list[str], *, among_words: bool) -> None:
-        """Refuse a row whose label or arm is missing. Among words, NA may well be a name."""
+        """Raise an error if a row's label or arm is missing. With `among_words`, "NA" counts as a name."""
         absent = np.array([text.lower() in MISSING and not (text == "NA" and among_words) for text in texts])
         if absent.any():
             self.refuse(column, absent[codes], "every row needs one. Fill it in or remove the row.")
 
     def distinct(self, column: str) -> "Table":
-        """Keep one column, and only the first row of each of its values."""
+        """Return a table with only this column, and only the first row for each distinct value."""
         is_first = ~self._as_text(column).duplicated().to_numpy()
         return replace(self, cells=self.cells.loc[is_first, [column]])
 
     def indices_in(self, column: str, classes: Iterable[int | str]) -> np.ndarray:
-        """Return each row's index into `classes`, or -1 if its value is none of them.
+        """Return each row's index into `classes`, or -1 if its value is not a class.
 
-        A class that is spelt as the cell is comes first. Failing that, 2 and 2.0 are the same.
+        An exact match of the text is preferred. Otherwise 2 and 2.0 count as the same class.
         """
         exact = {str(name): index for index, name in enumerate(classes)}
         short = {without_needless_decimals(name): index for name, index in exact.items()}
@@ -195,7 +195,7 @@ class Table:
         return np.array(found, np.int64)[codes]
 
     def refuse(self, column: str, faulty: np.ndarray | pd.Series, advice: str) -> None:
-        """Raise an error that names the first faulty row, if there is one."""
+        """Raise an `InputError` that names the first row where `faulty` is true, if there is such a row."""
         for position in np.flatnonzero(faulty)[:1]:
             cell = self._as_text(column).iloc[position]
             if pd.api.types.is_float_dtype(self.cells[column]):
@@ -221,7 +221,7 @@ class Table:
         lowered[pd.Index(lowered, object).isin(MISSING)] = ""
         if self.decimal_comma:
             commas = _matches(DECIMAL_COMMA, lowered)
-            advice = "beside decimal commas its point is unclear. Remove thousands marks."
+            advice = "the table has decimal commas, so this point is ambiguous. Remove thousands marks."
             self.refuse(column, (_matches(GROUPED, lowered) & ~commas)[codes], advice)
             lowered[commas] = [text.replace(",", ".") for text in lowered[commas]]
         return codes, lowered
@@ -239,7 +239,7 @@ def find_name(wanted: str, names: Collection[str]) -> str | None:
 
 
 def find_column(key: str, wanted: str, names: Collection[str], table: object) -> str:
-    """Return `find_name`, or else raise an error in the setting `key`."""
+    """Return the column that `find_name` matches, or raise a `SettingError` for the setting `key`."""
     if (found := find_name(wanted, names)) is None:
         raise SettingError(key, f"{table} has no column {wanted}. {did_you_mean(wanted, names)}")
     return found
@@ -262,7 +262,10 @@ def spelling_of(value: str) -> str:
 
 
 def lookalikes(values: Iterable[Any]) -> tuple[str, str] | None:
-    """Find two values that have one `spelling_of`. Single letters are codes, and may differ in case."""
+    """Return two values that differ only in case, spacing or a final dot, or `None`.
+
+    Single letters are skipped, because they are often codes whose case matters.
+    """
     firsts: dict[str, str] = {}
     for value in map(str, islice(values, _MAX_COMPARED)):
         if len(value) > 1 and (twin := firsts.setdefault(spelling_of(value), value)) != value:
@@ -292,7 +295,7 @@ def _matches(pattern: str, texts: Iterable[str]) -> np.ndarray:
 
 
 def _sorted_codes(values: list[Any]) -> tuple[np.ndarray, list[Any]]:
-    """Return each value's index into the sorted distinct values, and those."""
+    """Return each value's index into the sorted distinct values, and the list of those distinct values."""
     names, places = np.unique(np.array(values, object), return_inverse=True)
     return places, names.tolist()
 

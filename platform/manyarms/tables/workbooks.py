@@ -31,7 +31,8 @@ def sheet_text(content: bytes, path: str, sheet: str | None) -> str:
         return closing(openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=computed))
 
     try:
-        with warnings.catch_warnings(action="ignore"), opened(computed=False) as book:  # they concern styles
+        # openpyxl warns of styles
+        with warnings.catch_warnings(action="ignore"), opened(computed=False) as book:
             name = _chosen(book, path, sheet)
             rows = _values(book[name], path)
             if formulas := list(_formulas(rows)):
