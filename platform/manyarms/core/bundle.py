@@ -43,7 +43,7 @@ class FileBundle:
 
         objects = dict(_received)
         for name, found in _found.items():
-            with suppress(Exception):  # it may be left from another run; a worker that needs it says so
+            with suppress(Exception):  # skip leftovers of other runs; a worker reports any it lacks
                 objects[name] = cloudpickle.dumps(found)
         return cls({path: local_path(path).read_bytes() for path in paths}, objects)
 

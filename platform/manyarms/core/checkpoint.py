@@ -22,7 +22,7 @@ class Checkpoint:
     seconds: float = 0.0
     recoveries: int = 0
     pinned: dict[str, Any] = field(default_factory=dict)
-    """Defaults of the release that began the run, by dotted key. They replace today's."""
+    """The defaults of the release that began the run, by dotted key. They override the current defaults."""
 
     def write(self, path: Path) -> None:
         write_state(path, _KIND, vars(self) | {"metrics": asdict(self.metrics)})

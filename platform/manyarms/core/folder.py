@@ -143,7 +143,7 @@ class RunFolder:
         path = self.path / name
         if path.suffix == ".json":
             write_json(path, artifact)
-        elif isinstance(artifact, functools.partial):  # a function that writes the path itself
+        elif isinstance(artifact, functools.partial):  # a function that writes the file itself
             artifact(path)
         elif isinstance(artifact, dict):
             write_state(path, path.stem, artifact)

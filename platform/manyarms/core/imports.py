@@ -45,9 +45,9 @@ class Reference:
         return driver_object(self.text, self._find) if self.text.startswith("__main__:") else self._find()
 
     def call(self, options: Mapping[str, Any], options_key: str, **offered: Any) -> Any:
-        """Call the function with the user's `options`, and with the `offered` values that it has names for.
+        """Call the function with the user's `options`, and the `offered` values that it has parameters for.
 
-        If it has as many other required parameters as there are offered values, they get those in order.
+        If several offered values remain, and as many required parameters, they are matched in order.
         """
         function = self.load()
         signature = inspect.signature(function)

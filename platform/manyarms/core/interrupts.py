@@ -12,7 +12,10 @@ _requested: ContextVar[threading.Event | None] = ContextVar("requested", default
 
 @contextmanager
 def deferred_interrupts() -> Iterator[threading.Event]:
-    """Yield an event that the first Ctrl-C, SIGTERM or SIGHUP sets. A second raises `KeyboardInterrupt`."""
+    """Defer Ctrl-C, SIGTERM and SIGHUP: yield an event that the first signal sets.
+
+    A second signal raises `KeyboardInterrupt`.
+    """
     requested = threading.Event()
 
     def on_signal(number: int, frame: FrameType | None) -> None:
@@ -29,7 +32,7 @@ def deferred_interrupts() -> Iterator[threading.Event]:
 
 
 def raise_if_interrupted() -> None:
-    """Raise `KeyboardInterrupt` if one was deferred. Call this during a long wait."""
+    """Raise `KeyboardInterrupt` if an interrupt was deferred. Call this during a long wait."""
     if (requested := _requested.get()) and requested.is_set():
         raise KeyboardInterrupt
 

@@ -62,7 +62,10 @@ class Job(ABC, Generic[_S]):
 
     @property
     def data_identity(self) -> str:
-        """Text that changes with the data but not with the seed. Only runs that share it are averaged."""
+        """A string that changes with the data but not the seed.
+
+        Runs are averaged only if theirs are equal.
+        """
         return self.fingerprint
 
     @abstractmethod
@@ -79,7 +82,10 @@ class Job(ABC, Generic[_S]):
 
     @abstractmethod
     def result(self) -> Result:
-        """Return the outcome as JSON values. All but `timing` is the same in every run of one seed."""
+        """Return the result as JSON values.
+
+        Apart from `timing`, it is identical for runs with the same seed.
+        """
 
     def artifacts(self) -> dict[str, Any]:
         """Return the files to write, by name: JSON values, a state, or what `manyarms.save` takes."""
@@ -100,16 +106,19 @@ class Tunable(Job[_S]):
     objectives: ClassVar[dict[str, Mode]]
 
     def check_objective(self, metric: str, by: float) -> None:
-        """Raise `SettingError` if these settings do not measure that objective within `by` units of work."""
+        """Raise `SettingError` if the job would not measure `metric` within its first `by` units of work."""
 
     @staticmethod
     def complete_trial(point: Point, tune: TuneSettings) -> Point:
-        """Derive any of a trial's settings that follow from the ranges it was drawn from."""
+        """Return the trial with any settings that the job derives from its search ranges.
+
+        By default, none.
+        """
         return point
 
 
 class Reversible(ABC):
-    """A job that changes things outside its run folder, and records there how to put them back."""
+    """A job that changes things outside its run folder, and records in the folder how to undo the changes."""
 
     @staticmethod
     @abstractmethod

@@ -16,7 +16,7 @@ from manyarms.core.job import Metrics
 from manyarms.errors import InputError
 
 EVENTS = "events.out.tfevents."
-"""How the name of a TensorBoard file starts."""
+"""The prefix of the names of TensorBoard event files."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,10 @@ def read_up_to(path: Path, mark: LogPosition) -> bytes:
 
 
 class MetricsLog:
-    """Appends rows after `mark`. Later rows are dropped, since the run is about to repeat them."""
+    """Appends metrics rows to the file, after truncating it to `mark`.
+
+    The run will repeat the dropped rows.
+    """
 
     def __init__(self, path: Path, unit: str, mark: LogPosition) -> None:
         # The higher-level writers import torch, and their thread would die on a full disk.
@@ -86,7 +89,7 @@ class MetricsLog:
         return LogPosition(self._size, self._hash.hexdigest())
 
     def close(self) -> None:
-        with suppress(OSError):  # only what `append` has failed to write can be left
+        with suppress(OSError):  # closing can only fail on data that `append` failed to write
             self._open.close()
 
     def _mirror(self, row: Metrics) -> None:

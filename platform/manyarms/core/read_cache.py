@@ -13,7 +13,7 @@ _active: ContextVar[dict[Any, tuple[Any, Any]] | None] = ContextVar("read_cache"
 
 
 class SharedReads(Generic[_P, _R]):
-    """A function whose calls share the results of readers marked `read_once`. A pickled copy starts empty."""
+    """Wraps a function so that its calls share the cache of `read_once` readers. Pickling drops the cache."""
 
     def __init__(self, function: Callable[_P, _R]) -> None:
         self._function = function
@@ -42,7 +42,7 @@ def read_once(reader: Callable[_P, _R]) -> Callable[_P, _R]:
             return reader(*args, **kwargs)
         key = (args, kwargs, [file_stamp(path) for path in args if isinstance(path, Path)])
         if reader not in latest or latest[reader][0] != key:
-            latest.pop(reader, None)  # make room first
+            latest.pop(reader, None)  # free the old result's memory first
             latest[reader] = (key, reader(*args, **kwargs))
         return latest[reader][1]
 

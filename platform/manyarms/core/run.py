@@ -35,7 +35,7 @@ class Run:
         self._on_checkpoint = on_checkpoint
         self._saved = checked_checkpoint(folder, Checkpoint(job.settings.defining_values(), job.fingerprint))
         self._state = self._saved.state
-        """With workers, the state after the latest step, to go back to if one is lost."""
+        """With workers, the job's state after the latest step, which is restored if a worker is lost."""
         self._recoveries = self._saved.recoveries
         self._has_workers = job.settings.resources() is not None
         self._log: MetricsLog | None = None
@@ -126,7 +126,7 @@ class Run:
                 self._recoveries += 1
                 cause = error
                 if self._log is not None and self._has_workers:
-                    self.checkpoint()  # the wait for another node may be long, or in vain
+                    self.checkpoint()  # waiting for a new node may be long, or fail
         raise RunError(
             f"A worker died {MAX_ATTEMPTS_PER_STEP} times during the same step. The last time: {cause}"
         )
@@ -140,7 +140,10 @@ class Run:
 
 
 def checked_checkpoint(folder: RunFolder, fresh: Checkpoint) -> Checkpoint:
-    """Read the checkpoint, and check that it is intact and matches `fresh`. A new folder gets `fresh`."""
+    """Read the folder's checkpoint, and check that it is intact and has the settings and data of `fresh`.
+
+    In a new folder, `fresh` is written first.
+    """
     if not folder.checkpoint.exists() and not folder.metrics.exists():
         fresh.write(folder.checkpoint)
     try:

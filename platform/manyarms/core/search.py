@@ -1,4 +1,4 @@
-"""Search ranges: the `tune` block, and the trials that an experiment with ranges stands for."""
+"""Hyperparameter search: the `tune` block, and expanding an experiment's search ranges into trials."""
 
 import json
 import math
@@ -49,7 +49,7 @@ class TuneSettings(Block):
 
     @property
     def levels(self) -> list[int]:
-        """The iteration numbers that the scheduler sees at each rung, and at a trial's end."""
+        """The iteration numbers that a trial reports to the scheduler at each rung, and at its end."""
         return [self.reduction**rung for rung in range(self.rungs + 1)] if self.scheduler != "none" else [1]
 
 
@@ -59,13 +59,13 @@ class _WithTune(Block):
 
 @dataclass(frozen=True)
 class Point:
-    """One trial's experiment."""
+    """One point of the search space: the experiment with a value in place of each range."""
 
     source: Source
     varied: dict[str, Any]
-    """The values that ranges gave, by dotted key."""
+    """The values that were drawn from the search ranges, by dotted key."""
     ranges: dict[str, tuple[str, list[Any]]]
-    """The kind of each of those ranges, and its bounds or options."""
+    """Each search range's kind and its bounds or options, by dotted key."""
     sample: int
 
 
@@ -107,7 +107,7 @@ def points(source: Source, tune: TuneSettings, samples: int) -> list[Point]:
     space = _as_tune_space(source.values, ())
     kinds = {kind for _, kind in _ranges(source.values, ())}
     if tune.budget and "grid_search" in kinds:
-        raise SettingError("tune.budget", "it decides how many trials there are, so no range may be a grid.")
+        raise SettingError("tune.budget", "a budget sets the number of trials, so no range may be a grid.")
     paths = [path for path, _ in _ranges(source.values, ())]
     nested = any(path[:n] in paths for path in paths for n in range(len(path)))
     if tune.search == "bandit" and (nested or "grid_search" in kinds or tune.scheduler == "sha"):

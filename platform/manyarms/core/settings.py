@@ -113,15 +113,18 @@ OneOrMany = Annotated[list[_T], BeforeValidator(lambda given: given if isinstanc
 
 @dataclass(frozen=True)
 class Resources:
-    """The Ray actors that a job starts. Actors that take no CPU are not counted."""
+    """The number and size of the Ray actors that a job starts. Actors that take no CPU are not counted."""
 
     workers: int
     cpus_each: float
     gpus_each: float | None
-    """`None` shares out whatever GPUs the cluster has, if `device` can use them."""
+    """The GPUs of each worker. `None` divides the cluster's GPUs among them, if `device` can use GPUs."""
     device: Literal["auto", "cpu", "cuda"]
     driver_gpus: float = 0
-    """What the job's own process computes on, beside its workers. A grid reserves it for the trial."""
+    """The GPUs that the job's own process uses, apart from its workers'.
+
+    A grid reserves them for the trial.
+    """
     wait_seconds: float = NODE_WAIT_SECONDS
     """How long to wait for nodes from the autoscaler."""
 
@@ -160,7 +163,10 @@ class JobSettings(Block):
         return self.worker_resources(self.workers) if self.workers else None
 
     def worker_resources(self, workers: int) -> Resources:
-        """Return the resources of that many workers. In a grid, a job without workers counts as one."""
+        """Return the resources for `workers` workers.
+
+        In a grid, a job without workers counts as one worker.
+        """
         return Resources(
             workers,
             self.cpus_per_worker,

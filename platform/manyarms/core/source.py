@@ -34,9 +34,9 @@ class Source:
     file: Path | None = None
     places: dict[KeyPath, str] = field(default_factory=dict)
     beside: Path = field(default_factory=Path.cwd)
-    """The folder of its file. It is absolute, since a trial may run in another working directory."""
+    """The folder of the experiment file. It is absolute, since a trial may run in another directory."""
     files: set[Path] = field(default_factory=set)
-    """The paths that validation has found in it or in its trials. Workers get copies of these files."""
+    """The input files that validation has found in the experiment or its trials. Workers get copies."""
 
     @classmethod
     def of(cls, experiment: str | PathLike[str] | Mapping[str, Any]) -> "Source":

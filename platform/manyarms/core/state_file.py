@@ -74,7 +74,7 @@ def read_state(path: Path) -> tuple[str, State]:
 
 
 def parse_state(content: bytes, source: str) -> tuple[str, State]:
-    """Do what `read_state` does, for what `state_bytes` returned."""
+    """Parse the bytes from `state_bytes` and return the kind and the state, like `read_state`."""
     with _reporting_damage(source):
         arrays = safetensors.numpy.load(content)
         header_size = int.from_bytes(content[:8], "little")  # safetensors gives only a file's metadata

@@ -1,4 +1,4 @@
-"""Diverting output that is written below Python, where `contextlib.redirect_stdout` does not reach."""
+"""Redirecting the output of native code and child processes, which `contextlib.redirect_stdout` misses."""
 
 import os
 import sys

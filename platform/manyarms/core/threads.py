@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 
 @contextmanager
 def limited_threads(cpus: float) -> Iterator[None]:
-    """Limit BLAS, OpenMP and torch, as far as they are loaded by now."""
+    """Limit the threads of BLAS, OpenMP and torch to `cpus`. Only libraries already loaded are affected."""
     threads = math.ceil(cpus)
     with ExitStack() as stack:
         if torch := sys.modules.get("torch"):

@@ -1,4 +1,4 @@
-"""Safe YAML that means what it looks like: `1e-3` is a number, and `no` and `010` stay as typed."""
+"""Safe YAML without surprising conversions: `1e-3` is a number, and `no` and `010` stay strings."""
 
 import re
 from collections import deque
@@ -33,7 +33,7 @@ class PlainLoader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text that either this loader or a stock one would take for something else."""
+    """A dumper that quotes any string which `PlainLoader` or a standard loader would read as another type."""
 
     yaml_implicit_resolvers: ClassVar = yaml.SafeDumper.yaml_implicit_resolvers | {None: _RESOLVERS}  # type: ignore[misc]
 
@@ -75,7 +75,7 @@ def compose_leniently(text: str, origin: str) -> yaml.Node | None:
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     with _explaining_errors(text, origin):
         depth = 0
-        for event in yaml.parse(text, loader):  # composing recurses in C, where too deep is a crash
+        for event in yaml.parse(text, loader):  # composing recurses in C, and would crash if too deep
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > DEEPEST:
                 raise RecursionError

@@ -12,13 +12,17 @@ def _memories(state: State) -> State:
 
 
 def _policy(state: State) -> State:
-    """Version 1 stored whole returns as values, which are advantages over a baseline of zero."""
+    """Upgrade a policy. Version 1 stored whole returns, which equal advantages over a baseline of zero."""
     baselines = [np.zeros(len(memory["values"])) for memory in state["memories"]["memories"]]
     return state | {"memories": _memories(state["memories"]), "baselines": baselines}
 
 
 def _learner(state: State) -> State:
-    """The replay held no rewards or next observations. Each row becomes a last step that earns its return."""
+    """Upgrade a learner.
+
+    Its replay buffer had no rewards or next observations, so each row becomes a terminal step whose reward is
+    its return.
+    """
     observations, actions, returns = state["replay"]["rows"]
     ended = np.ones(len(actions), bool)
     return {key: state[key] for key in ("steps", "rng", "unwritten")} | {

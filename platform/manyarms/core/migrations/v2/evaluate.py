@@ -67,7 +67,7 @@ def _evidence(old: State, unseen: float) -> State:
 
 
 def _pins(settings: State) -> State:
-    """A table was read without a context unless the run named one, and every row counted as a user."""
+    """Keep version 1's defaults: a table has no context unless named, and rows are not grouped by user."""
     ranks_items = "learner" in (settings["state"] or {}).get("targets", [{}])[0]
     takes_own = settings["data.format"] != "table" or not (settings["target.kind"] or ranks_items)
     return {"data.unit": False} | ({} if takes_own else {"data.context": []})

@@ -95,7 +95,7 @@ def _progress(state: State) -> State:
 
 
 def _run(state: State, _settings: State) -> State:
-    """The first release kept the trials and the whole tuner here. The trials are in the run's log too."""
+    """Upgrade a knob run. The first release also stored its trials here; the run's log has them too."""
     return {
         "count": state.get("count", len(state.get("trials", ()))),
         "progress": _progress(state.get("progress") or state["tuner"]),

@@ -6,7 +6,7 @@ from manyarms_models.state import State
 
 
 def _trainer_checkpoint(stored: State) -> State:
-    """The first release's `offline_trainer` had a kind of checkpoint of its own."""
+    """Convert the first release's `offline_trainer` checkpoint to the usual layout."""
     return {
         "settings": stored["defining"],
         "fingerprint": "",
