@@ -41,7 +41,7 @@ class ActorPool(Generic[_T]):
     def __init__(
         self, build: Callable[[int], _T], size: int, options: dict[str, Any] | None, name: str
     ) -> None:
-        """`options` are Ray's for each actor. With `None` the objects live in this process."""
+        """Build `size` objects, in Ray actors with these `options`, or in this process if that is `None`."""
         self.size = size
         self._local = [build(index) for index in range(size)] if options is None else []
         self._actors: list[Any] = []
@@ -111,7 +111,7 @@ class ActorPool(Generic[_T]):
         self._local = []
 
     def _relay(self, method: Callable[..., Any], shares: Sequence[Any], common: Any, join: _Join) -> Any:
-        self._gather([])  # a call that another actor passes on could overtake the call that builds
+        self._gather([])  # wait for the builds, which a relayed call could overtake
         return join(self._gather(_send(self._branches, method, shares, common, join)))
 
     def _gather(self, calls: list[Any]) -> list[Any]:
@@ -151,9 +151,9 @@ def install_bundle(bundle: FileBundle) -> None:
 
 
 def hide_unreserved_gpus() -> None:
-    """In an actor that reserved no GPU, hide them all. Ray shows it every card, though others hold them.
+    """Hide all GPUs from an actor that reserved none. Ray leaves them visible, though other actors hold them.
 
-    CUDA reads the variable once, so this must come before any code that may use a card.
+    CUDA reads `CUDA_VISIBLE_DEVICES` only once, so call this before any code that may use a GPU.
     """
     import ray
 
@@ -163,7 +163,7 @@ def hide_unreserved_gpus() -> None:
 
 @contextmanager
 def translating_ray_errors() -> Iterator[None]:
-    """Tell an error in an actor's code, which a retry would repeat, from the loss of the actor."""
+    """Convert Ray's errors: a lost actor to `WorkerLost`, and an error in its code to a fatal error."""
     from ray import exceptions
 
     lost = (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError)
@@ -191,7 +191,7 @@ def _spread() -> dict[str, Any]:
 
 
 class _Branch(NamedTuple):
-    """An actor, and how many actors it answers for: itself and those that follow it in the pool."""
+    """A subtree of the pool: its root actor, and its size. Its other actors follow the root by index."""
 
     actor: Any
     size: int
@@ -213,7 +213,10 @@ def _concatenate(lists: list[list[Any]]) -> list[Any]:
 
 
 class _Host:
-    """The actor. It builds its object in a call, so that an error there is not taken for a death."""
+    """The Ray actor that holds a pool's object.
+
+    The object is built in a method call, so that an error there is not mistaken for the actor's death.
+    """
 
     def __init__(self) -> None:
         hide_unreserved_gpus()
@@ -265,7 +268,7 @@ def run_tasks(calls: Sequence[Callable[[], _R]], resources: Resources) -> list[_
     import ray
 
     bundle = wanted_bundle(resources)
-    if not has_room(bundle, 1):  # tasks can queue, and those that do are the autoscaler's cue
+    if not has_room(bundle, 1):  # queued tasks make the autoscaler add nodes
         bundle = worker_bundle(resources)
     task = ray.remote(_call).options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0)
     answers: list[_R | None] = []
@@ -283,5 +286,5 @@ def run_tasks(calls: Sequence[Callable[[], _R]], resources: Resources) -> list[_
 
 
 def _call(call: Callable[[], _R]) -> _R:
-    with chdir("."):  # the call may move, and the worker goes on to run other tasks
+    with chdir("."):  # restore the directory for the worker's next task
         return call()

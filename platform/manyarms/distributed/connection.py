@@ -1,4 +1,4 @@
-"""Connecting to Ray, or starting one that keeps to this machine."""
+"""Connecting to a Ray cluster, or starting a local Ray that is confined to this machine."""
 
 import json
 import logging
@@ -38,9 +38,10 @@ _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENA
 
 @contextmanager
 def connected(address: str | None, cpus: float) -> Iterator[None]:
-    """Use the caller's Ray, the one at `address` or `RAY_ADDRESS`, or else a new one with at least `cpus`.
+    """Connect to Ray for the block, and afterwards shut down whatever was started or connected here.
 
-    Whatever this starts or connects, it also ends.
+    An existing connection is reused. Otherwise this joins the cluster at `address` or `RAY_ADDRESS`, or
+    starts a local Ray with at least `cpus` CPUs.
     """
     import ray
 
@@ -121,7 +122,7 @@ def _init(**options: Any) -> None:
         logging.getLogger("ray").addHandler(logging.NullHandler())
     finally:
         if on_terminate is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_terminate)  # Ray puts in its own
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray replaced the handler
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from manyarms.distributed.placement import ensure_capacity
 
 
 def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progress: bool) -> Result:
-    """Run from the folder's checkpoint. Ctrl-C saves another and then raises `KeyboardInterrupt`."""
+    """Run a job from its checkpoint to its end. Ctrl-C saves a checkpoint and raises `KeyboardInterrupt`."""
     with after_last_step(job, folder, address=address, progress=progress) as run:
         return run.finish()
 
@@ -24,7 +24,7 @@ def run_to_end(job: Job[Any], folder: RunFolder, *, address: str | None, progres
 def after_last_step(
     job: Job[Any], folder: RunFolder, *, address: str | None, progress: bool
 ) -> Iterator[Run]:
-    """Take every step that is left, and yield the run while its actors are still there."""
+    """Run all remaining steps, and yield the run before its actors are shut down."""
     run = Run(job, folder)
     with ExitStack() as stack:
         interrupted = stack.enter_context(deferred_interrupts())

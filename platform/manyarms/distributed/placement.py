@@ -20,7 +20,7 @@ Bundle = dict[str, float]
 _POLL_SECONDS = 0.25
 _PLACING_SECONDS = 5
 _REFUSALS = 3
-"""How many autoscaler rounds in a row must refuse. In a single one, a node may be starting or gone."""
+"""The autoscaler must refuse this many rounds in a row. One refusal may be due to a starting or lost node."""
 _MAY_NEVER_FIT = (
     "The autoscaler finds no nodes for {} beside the other jobs. They may not fit even once those have "
     "ended: compare them with the cluster's maximum."
@@ -103,7 +103,7 @@ def grow_until(
 
 
 def await_node_count(count: int, seconds: float) -> bool:
-    """Wait for that many nodes, the head included, and ask the autoscaler for them if there is one.
+    """Wait until the cluster has `count` nodes, including the head. Any autoscaler is asked for them.
 
     Returns:
         False if the autoscaler can never have so many.
@@ -177,7 +177,7 @@ def _others_use(bundle: Bundle, group: Any) -> bool:
 
 
 class WaitNotice:
-    """One warning for a long wait. It is no error: others may hold the cluster, or nodes may be starting."""
+    """Warns once of a long wait. Waiting is no error: the cluster may be busy, or nodes may be starting."""
 
     def __init__(self, awaited: str) -> None:
         self._text = f"Waiting for Ray to start {awaited}; `ray status` shows what is in use."
@@ -251,7 +251,7 @@ def wanted_bundle(resources: Resources) -> Bundle:
         return cpus | ({"GPU": resources.gpus_each} if resources.gpus_each else {})
     if not resources.workers or resources.device == "cpu":
         return cpus
-    # Only CPUs beside a GPU can serve a worker that has one.
+    # A worker with a GPU can use only the CPUs of nodes that have GPUs.
     nodes = [node for node in live_nodes() if node.get("GPU")]
     if resources.device == "auto" and _room(cpus, nodes) < resources.workers:
         return cpus
@@ -298,7 +298,10 @@ def _share(gpus: float, workers: int) -> float:
 
 
 def _as_packed(bundle: Bundle) -> Bundle:
-    """Round a GPU fraction up to the share that it really occupies, since the autoscaler only adds."""
+    """Round a GPU fraction up to the share that it occupies when packed.
+
+    The autoscaler just sums fractions.
+    """
     if not 0 < bundle.get("GPU", 0) < 1:
         return bundle
     return bundle | {"GPU": math.floor(10_000 / _fitting("GPU", 1, bundle["GPU"])) / 10_000}
@@ -315,6 +318,6 @@ def _room(bundle: Bundle, nodes: list[Bundle]) -> int:
 
 
 def _fitting(name: str, available: float, each: float) -> int:
-    if name == "GPU" and each < 1:  # Ray never pieces a fraction together from the remains of two
+    if name == "GPU" and each < 1:  # a fraction cannot span two GPUs
         return int(available) * int(1 / each + 1e-9)
     return int(available / each + 1e-9)

@@ -24,7 +24,7 @@ def single_node_mode() -> Iterator[None]:
 
 
 def create_auth_token() -> None:
-    """Do ahead of time what `ray.init` would do, and announce from C++, where no logger can hold it back."""
+    """Create Ray's auth token before `ray.init` does, which would announce it from C++, past any logger."""
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
     ensure_token_if_auth_enabled()
@@ -39,9 +39,10 @@ def detected_cpus() -> int:
 
 @contextmanager
 def named_session() -> Iterator[str]:
-    """Name the session of a `ray.init` in this block beforehand, as Ray would. No option does that.
+    """Choose the session name for a `ray.init` in this block, and yield it. Ray has no option for this.
 
-    The name finds what a killed driver leaves: agents, and starting workers, which retry for 30 seconds.
+    The name identifies the processes that a killed driver leaves behind: agents, and starting workers, which
+    retry for 30 seconds.
     """
     from ray._private import parameter
 
@@ -124,7 +125,7 @@ def no_checkpoint(trainable: Any) -> Any:
 
 @contextmanager
 def removing_placement_groups_with(remove: Callable[[Any], None]) -> Iterator[None]:
-    """Make Tune give back its placement groups through `remove`. It has no hook for that."""
+    """Make Tune release its placement groups by calling `remove`. Tune has no hook for this."""
     import ray.util
     from ray.air.execution.resources import placement_group as manager
 

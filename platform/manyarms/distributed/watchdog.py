@@ -28,7 +28,8 @@ for process in psutil.process_iter(["cmdline"]):
 def session_ending_with_us(session: str) -> Iterator[None]:
     """Kill the processes of a Ray session when the block is left, or if this process dies.
 
-    They are known by an argument, or, once Ray has put a title in its place, by the logs that they hold open.
+    They are found by the session's name in their arguments or, once Ray has replaced those with a process
+    title, by the session's log files that they have open.
     """
     sweep = shlex.join([sys.executable, "-P", "-c", _SWEEP])
     with _watchdog(f"read line; {sweep}", os.environ | {"SESSION": session}):
