@@ -44,7 +44,7 @@ class Rollout(NamedTuple):
 
 
 class BanditEnv(gymnasium.Env[Any, Any], ABC):
-    """Every episode is one decision. `step` reports the expected reward lost to it as `regret`.
+    """A Gymnasium bandit problem: each episode is one decision, and `step` reports its expected `regret`.
 
     A subclass implements `draw`.
 
@@ -88,7 +88,7 @@ class BanditEnv(gymnasium.Env[Any, Any], ABC):
         return copy.copy(self._observation), reward, True, False, {"regret": max(expected) - expected[action]}
 
     def rollout(self, steps: int) -> Rollout:
-        """Advance as that many calls of `step` and `reset` would. No action changes what comes next.
+        """Advance `steps` decisions at once, as calls of `step` and `reset` would, whatever the actions.
 
         Args:
             steps: How many decisions, from the current one on.
@@ -118,7 +118,7 @@ class BanditEnv(gymnasium.Env[Any, Any], ABC):
         )
 
     def get_state(self) -> State:
-        """Capture where the environment stands.
+        """Return the environment's current state.
 
         Returns:
             JSON values and numpy arrays, for `set_state`.
@@ -127,7 +127,7 @@ class BanditEnv(gymnasium.Env[Any, Any], ABC):
         return {"rng": rng, "observation": self._observation, "expected": self._expected}
 
     def set_state(self, state: State) -> None:
-        """Go back to an earlier point.
+        """Restore the environment to a saved state.
 
         Args:
             state: What `get_state` gave.
@@ -146,7 +146,7 @@ def _shift(current: Any, drawn: Any) -> tuple[Any, Any]:
 
 
 def _also_from_config(init: _F) -> _F:
-    """RLlib passes an environment its options as one mapping."""
+    """Let a constructor also take its options as one mapping, which is how RLlib passes them."""
 
     @functools.wraps(init)
     def wrapper(self: BanditEnv, *args: Any, **options: Any) -> None:
@@ -208,7 +208,7 @@ class LinearBanditEnv(_GaussianEnv):
 
 
 class ParametricBanditEnv(_GaussianEnv):
-    """Fresh candidates on the unit sphere for each decision, which pay xᵀθ plus noise for one hidden θ.
+    """A linear bandit with new candidates x on the unit sphere for each decision, paying xᵀθ plus noise.
 
     Args:
         candidates: The number of actions.
@@ -258,7 +258,7 @@ class ParametricBanditEnv(_GaussianEnv):
 
 
 class WheelBanditEnv(BanditEnv):
-    """The wheel of Riquelme et al. 2018, which punishes too little exploration and is not linear.
+    """The wheel bandit (Riquelme et al. 2018), a nonlinear problem that punishes too little exploration.
 
     Contexts are uniform in the unit disc.
 
@@ -312,7 +312,7 @@ class WheelBanditEnv(BanditEnv):
 
 @compiled
 def _normal_and_two_uniforms(rng: np.random.Generator, steps: int, noisy: bool) -> np.ndarray:
-    """numpy cannot interleave two distributions in one call."""
+    """Draw a normal and two uniforms for each step, interleaved, which no single numpy call can do."""
     draws = np.zeros((steps, 3))
     for step in range(steps):
         if noisy:

@@ -45,7 +45,10 @@ def make_env(reference: Reference, options: dict[str, Any], options_key: str) ->
 
 
 def first_observation(env: Env, seed: int, key: str) -> Any:
-    """Reset the environment of the setting `key`, and check that it does so as Gymnasium's do."""
+    """Reset the environment and return its first observation.
+
+    A non-Gymnasium `reset` is an error in `key`.
+    """
     try:
         inspect.signature(env.unwrapped.reset).bind(seed=seed)
     except TypeError:
@@ -69,7 +72,7 @@ def _call(creator: Callable[..., Any], options: dict[str, Any], options_key: str
 
 
 class FlatEnv(gymnasium.ActionWrapper[Any, Any, Any]):
-    """An arm for each combination of a `MultiDiscrete`, `MultiBinary`, `Tuple` or `Dict` of finite actions.
+    """Flattens a `MultiDiscrete`, `MultiBinary`, `Tuple` or `Dict` action space: one arm per combination.
 
     Attributes:
         arms: Each arm's name: the action's numbers, joined by commas.

@@ -36,7 +36,7 @@ class ActionHistory:
         total: float,
         confirm: Callable[[bool], bool] = bool,
     ) -> bool:
-        """Take stored actions again, and warn unless they lead where they did before.
+        """Replay stored actions, and warn if they do not reproduce the earlier run.
 
         Args:
             step: Takes one action in a new copy of the environment, and appends it to this history.

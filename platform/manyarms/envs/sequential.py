@@ -1,4 +1,4 @@
-"""Environments with episodes, seen through flat vectors, and playing a policy in them."""
+"""Multi-step environments with observations and actions flattened to vectors, and policy rollouts in them."""
 
 import math
 import warnings
@@ -19,7 +19,7 @@ from manyarms_models.seeding import seeded_globals
 from manyarms_models.spaces import MAX_ACTIONS, MAX_FEATURES, ActionSpace, Bounds, OneHot, checked_actions
 
 Act = Callable[[np.ndarray], Any]
-"""Observations (episodes, features), as float32 → an action for each."""
+"""A policy: maps float32 observations, shaped (episodes, features), to an action for each episode."""
 
 ENDLESS_STEPS = 10_000
 """Where an episode is cut off in an environment that has no step limit."""
@@ -28,7 +28,7 @@ _MAX_PARALLEL_EPISODES = 64
 
 @dataclass(frozen=True)
 class SequentialEnv:
-    """A checked factory of an environment. It is small, and can be sent to an actor.
+    """A validated factory for an environment. It is small enough to send to an actor.
 
     Attributes:
         observation_space: After flattening.
@@ -46,7 +46,7 @@ class SequentialEnv:
     def load(
         cls, name: str, folder: Path, options: dict[str, Any] | None = None, step_limit: int | None = None
     ) -> Self:
-        """Build it from the settings `env`, `env_options` and `max_episode_steps`."""
+        """Create the factory from the settings `env`, `env_options` and `max_episode_steps`."""
         reference = Reference("env", name, folder)
         options = dict(options or {})
         _, colon, last = name.rpartition(":")
@@ -83,7 +83,7 @@ class SequentialEnv:
         return self.observation_space.shape[0]
 
     def make(self) -> Env:
-        """Make a copy whose episodes always end. Building is seeded, so all copies are alike."""
+        """Build a new environment with a step limit. Building is seeded, so all copies are identical."""
         with seeded_globals(0):
             return TimeLimit(_with_vectors(self.build()), self.step_limit or ENDLESS_STEPS)
 
@@ -106,7 +106,7 @@ class SequentialEnv:
             if len({id(env.unwrapped) for env in envs}) < len(envs):
                 raise SettingError(
                     "env",
-                    "it gives the same object every time, and episodes run side by side. Make a new one.",
+                    "it gives the same object every time, but parallel episodes each need a new one.",
                 )
             steps = 0
             while running:
@@ -137,7 +137,7 @@ class SequentialEnv:
 
 
 def episode_seeds(seed: int, stream: int, episodes: int) -> list[int]:
-    """Seeds for `play`. Each stream of a run's seed has its own, and a longer list starts with a shorter."""
+    """Return episode seeds for `play`, distinct for each `stream`. More episodes only extend the list."""
     return np.random.SeedSequence(seed, spawn_key=(1, stream)).generate_state(episodes).tolist()
 
 
@@ -149,7 +149,7 @@ def _own_limit(env: Any) -> int | None:
 
 
 def _with_vectors(env: Env) -> Env:
-    """Wrap it so that observations, with their categories one-hot, and Box actions are vectors."""
+    """Wrap an environment so that observations, with categories one-hot, and Box actions are flat vectors."""
     actions = env.action_space
     if isinstance(actions, spaces.Box):
         flat = spaces.flatten_space(actions)
