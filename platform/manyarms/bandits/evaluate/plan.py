@@ -203,7 +203,8 @@ class Plan:
         ]
         if ranks and not all(is_nameless):
             raise SettingError(
-                "targets", "one that ranks items is compared only with its like, a column or uniform."
+                "targets",
+                "a target that ranks items is compared only with other rankers, a column or uniform.",
             )
         columns = tuple(dict.fromkeys(each.column for each in wanted.values() if each.column))
         if columns and not log.from_file:
