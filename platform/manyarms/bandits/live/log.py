@@ -167,7 +167,7 @@ class StoreLog(Log):
         if isinstance(context, np.ndarray) and self.vectors and len(context) == len(self._own_fields):
             return nested_context(context)
         raise InputError(
-            f"{self.place(row.id)}: its context is of another form than the store's bandit now takes. "
+            f"{self.place(row.id)}: its context is not in the form that the store's bandit now takes. "
             "Set data.context to [] to evaluate without contexts."
         )
 
