@@ -22,7 +22,7 @@ _DOMAIN_KEYS = ("type", "dtype", "scope", "step", "items", "options", "ref")
 _INFO_KEYS = ("desc", "get", "set", "needrestart", "skip", "except", *_DOMAIN_KEYS)
 _RELATIONS = ("less", "greater", "rely_on", "depend_on", "multiple")
 _SETS_ITS_OWN = re.compile(r"(?:^|[;&|(\n])\s*value=")
-"""In such a command, `${value}` is the shell's variable."""
+"""Matches a command that assigns `value` itself, so that `${value}` is the shell's own variable."""
 _SERVER_KEYS = ("project", "maxiterations", "startworkload", "stopworkload", "object")
 _CLIENT_KEYS = ("project", "engine", "iterations", "random_starts", "benchmark", "evaluations")
 _UNUSED_PREFIXES = ("feature_", "split_count", "eval_fluctuation", "history_path")
@@ -30,7 +30,10 @@ _GOALS: dict[str, Any] = {"positive": "minimize", "negative": "maximize"}
 
 
 class Entry:
-    """A YAML mapping and its place. As in A-Tune, scalars are text, and a repeated key's last value wins."""
+    """A YAML mapping that remembers its file and line numbers, for error messages.
+
+    As in A-Tune, scalars are read as text, and the last value of a repeated key wins.
+    """
 
     def __init__(self, path: Path, node: yaml.Node | None, what: str) -> None:
         self.path = path
@@ -82,7 +85,7 @@ class Entry:
         """Return a key's text, which is empty if the key is absent or null."""
         text = node.value if (node := self.value(key)) else ""
         if not isinstance(text, str) or (required and not text):
-            raise self.error(key, f"{key} must be there, with one value.")
+            raise self.error(key, f"{key} is required, and must be a single value.")
         return text
 
     def flag(self, key: str) -> bool:
@@ -125,13 +128,18 @@ class Entry:
 
 
 def from_atune(settings: ATuneSettings) -> Harness:
-    """Read the files. What only a run needs, and is missing, is listed in the harness's `lacks`."""
+    """Read A-Tune's files into a harness.
+
+    Anything missing that only a run needs is listed in the harness's `lacks` instead of raising an error.
+    """
     if not settings.server and settings.client is None:
         raise SettingError("atune", "give a server file and a client file.")
     servers = list(map(Entry.read, settings.server))
     for server in servers:
         if "object" not in server.lines:
-            raise server.error(None, "there is no object, the list of knobs. Is this a client file?")
+            raise server.error(
+                None, "the key object, which lists the knobs, is missing. Is this a client file?"
+            )
         server.warn_of_unknown(_SERVER_KEYS)
     harness = Harness()
     _add_knobs(harness, servers, settings)
@@ -263,7 +271,7 @@ def _add_client(harness: Harness, client: Entry, servers: list[Entry]) -> None:
         client.warn("engine", f"there is no engine {engine} here, so bandit is used.")
     iterations = int(client.number("iterations") or 0)
     if iterations < 1:
-        raise client.error("iterations", "iterations must be there, and 1 or more.")
+        raise client.error("iterations", "iterations is required, and must be 1 or more.")
     if servers and 0 < (most := int(servers[0].number("maxiterations") or 0)) < iterations:
         client.warn("iterations", f"the server allows {most} iterations, so that many are run.")
         iterations = most
@@ -280,7 +288,7 @@ def _metrics(client: Entry) -> dict[str, MetricSettings]:
         name = evaluation.text("name", required=True)
         info = evaluation.entry("info")
         if info is None or name in metrics:
-            raise evaluation.error("name", f"{name} must be there once, with its info.")
+            raise evaluation.error("name", f"{name} must appear once, with an info block.")
         info.warn_of_unknown(("get", "type", "weight", "threshold"))
         command = info.text("get", required=True)
         weight = float(info.number("weight") or 0)
@@ -289,12 +297,14 @@ def _metrics(client: Entry) -> dict[str, MetricSettings]:
                 "type", "type is positive (smaller is better) or negative, and weight is 0 or more."
             )
         if could_run_output(command):
-            raise info.error("get", "it could run $out as shell code. Pipe it into a filter instead.")
+            raise info.error("get", "get could run $out as shell code. Pipe it into a filter instead.")
         if info.number("threshold"):
             info.warn("threshold", "threshold is not enforced, here or in A-Tune.")
         metrics[name] = MetricSettings(
             goal=_GOALS[info.text("type")], command=command, weight=weight if len(evaluations) > 1 else 1
         )
     if not any(metric.weight for metric in metrics.values()):
-        raise client.error("evaluations", "there must be an evaluation, and among several one with a weight.")
+        raise client.error(
+            "evaluations", "give at least one evaluation. If there are several, give at least one a weight."
+        )
     return metrics

@@ -10,7 +10,7 @@ from typing import Any
 from manyarms_models.knobs import Chain, Config, Knob, KnobTuner, Options, Range, SpaceExhausted
 
 Warn = Callable[[str, str], None]
-"""(key, message)"""
+"""Reports a warning, given the YAML key that it concerns and the message."""
 
 _MAX_LISTED = 64
 _INT32 = 2**31 - 1
@@ -77,7 +77,7 @@ class Domain:
         ]
         parts += [Range(value, value) for value in dict.fromkeys(extra)]
         if not parts:
-            raise ValueError("it has no values; give a scope.")
+            raise ValueError("the knob has no values; give a scope.")
         if len(parts) > 1 and sum(part.size for part in parts) <= _MAX_LISTED:
             return Options(sorted({part.value(code) for part in parts for code in range(int(part.size))}))
         return parts[0] if len(parts) == 1 else Chain(parts)
@@ -96,10 +96,13 @@ class Domain:
         return knob
 
     def _scaled_references(self) -> list[str]:
-        """Make the options of a knob that lists none: the integers of `ref` times each multiplier."""
+        """Generate options for a knob that lists none, by scaling the integers in `ref`.
+
+        The scale factors run through `scope` in increments of `step`.
+        """
         numbers = list(map(int, re.findall(r"\d+", self.ref)))
         if len(self.scope) != 2 or not self.step or self.step < 0 or not numbers:
-            raise ValueError("it has no options, nor a scope, step and ref to make them from.")
+            raise ValueError("the knob has no options, nor a scope, step and ref to generate them from.")
         count = int((self.scope[1] - self.scope[0]) / self.step) + 1
         if count > 10_000:
             raise ValueError("its scope and step give over 10,000 options.")
@@ -128,7 +131,7 @@ def atune_optimizer(
     Args:
         knobs: As A-Tune passes them: dicts of name, type, dtype, range, step, items, options and ref.
         connection: The optimiser's end of the pipe.
-        max_eval: The most trials.
+        max_eval: The maximum number of trials.
         **options: For `KnobTuner`, such as `engine` and `seed`.
 
     Returns:
@@ -162,7 +165,7 @@ def _knob(given: Mapping[str, Any]) -> Knob:
 
 
 def _decimal(number: float | str) -> Decimal:
-    """Recover the decimal from a float32, in which 0.1 arrives as 0.10000000149."""
+    """Recover the intended decimal from a float32, in which 0.1 arrives as 0.10000000149."""
     exact = Decimal(str(number))
     return exact if exact == exact.to_integral_value() else Decimal(f"{float(number):.7g}")
 

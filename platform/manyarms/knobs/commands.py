@@ -1,4 +1,4 @@
-"""A knob's commands, and how a value or a benchmark's output gets into a command as data."""
+"""A knob's shell commands, and safe substitution of values and benchmark output into them."""
 
 import json
 import math
@@ -29,7 +29,7 @@ _DATA_PROGRAMS = {
     "systemctl",
     "tee",
 }
-"""They never run an argument or their input as a command."""
+"""Programs that never run an argument or their input as a command."""
 _PROGRAM = re.compile(r"(?:^|[;&|(\n])\s*(?:(?:if|then|else|sudo)\s+|\w+=[^\s;&|(]*\s*)*([^\s;&|()]*)")
 _SCRIPT_CALL = re.compile(r"\s*(?:sudo )?(?:(?:ba)?sh +[\w./][\w./-]*|\.{0,2}/[\w./-]+\.sh) [^;&|(\n]*\s*")
 _SED_PART = r"(?:\\.|(?!\2)[^\\])*"
@@ -64,9 +64,9 @@ class Setting(NamedTuple):
 
     value: str
     name: str = ""
-    """What A-Tune's `$name` stands for."""
+    """The text that replaces `$name` in an A-Tune command."""
     verbatim: bool = False
-    """It is what `get` printed, and must come back without added quotes or an added unit."""
+    """Whether the value is the output of `get`, which must be restored without added quotes or a unit."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,10 @@ class Control:
     set: str
     restart: bool
     pasted: bool = False
-    """It comes from A-Tune's files, so `$name` is replaced, and `sed` quotes an option of several words."""
+    """Whether the commands come from A-Tune's files.
+
+    If so, `$name` is replaced, and `sed` writes an option of several words in quotes.
+    """
 
     @property
     def unit(self) -> str:
@@ -85,12 +88,15 @@ class Control:
         return next(iter(re.findall(r"\$value([A-Za-z]*)", self.set)), "")
 
     def original(self, reading: str) -> Setting:
-        """Return the setting that puts back what `get` printed."""
+        """Return the setting that restores `reading`, the value that `get` printed."""
         at_risk = bool(self.unit) or not _PLAIN.fullmatch(reading)
         return Setting(reading, verbatim=at_risk and self.get is not None)
 
     def command(self, setting: Setting, *, without_unit: bool = False) -> tuple[str, dict[str, str]]:
-        """Return the script that applies a setting, and its variables. Raise `ValueError` if it is unsafe."""
+        """Return the script that applies a setting, and its environment variables.
+
+        Raise `ValueError` if the script could run or alter the value.
+        """
         command = self.set.replace("$name", setting.name) if self.pasted else self.set
         if without_unit or (setting.verbatim and not _NUMBER.fullmatch(setting.value)):
             command = command.replace(f"$value{self.unit}", "$value")
@@ -102,10 +108,12 @@ class Control:
             try:
                 self.command(Setting(as_text(value)))
             except ValueError as error:
-                raise ValueError(f"it is not safe with the value {as_text(value)!r}: {error}.") from None
+                raise ValueError(
+                    f"the command is not safe with the value {as_text(value)!r}: {error}."
+                ) from None
 
     def shows(self, reading: str, setting: Setting) -> bool:
-        """Tell whether what `get` printed is the setting's value."""
+        """Tell whether `reading`, the output of `get`, matches the setting's value."""
         value = setting.value
         spellings = {_normalised(value), _normalised(value if setting.verbatim else value + self.unit)}
         if self.pasted and not setting.verbatim:
@@ -125,8 +133,8 @@ def _normalised(text: str) -> str:
 def with_value(command: str, value: str, *, quote_for_sed: bool = False) -> tuple[str, dict[str, str]]:
     """Replace each `$value` in a shell command, so that the value never runs as code.
 
-    A plain value is written into the command. Any other stays in a variable, which only a few programs
-    may be given.
+    A plain value is written into the command. Any other value is passed in an environment variable, and only
+    to programs that are known to treat it as data.
 
     Args:
         command: A shell script.
@@ -142,7 +150,7 @@ def with_value(command: str, value: str, *, quote_for_sed: bool = False) -> tupl
     if "\0" in value:
         raise ValueError("a NUL character cannot be passed to a command")
     if value in re.findall(r"<<-?\s*\W?(\w+)", command):
-        raise ValueError(f'it would end the here-document. Write "${VALUE_VARIABLE}" for $value')
+        raise ValueError(f'the value would end the here-document. Write "${VALUE_VARIABLE}" for $value')
     if "perl" in command:  # $1 followed by the value 2 must not become $12
         command = re.sub(r"[$\\](\d)(?=\$value)", r"${\1}", command)
     variables = {VALUE_VARIABLE: value}
@@ -162,7 +170,7 @@ def with_value(command: str, value: str, *, quote_for_sed: bool = False) -> tupl
         text = value
         if sed := _IN_REPLACEMENT.search(statement):
             special = sed[2] + ("\\&\n" if sed[1] == "sed" else "\\$@")
-            if not _PLAIN.fullmatch(value):  # whichever `s` is the real command, its delimiter is escaped
+            if not _PLAIN.fullmatch(value):  # escape the delimiter of anything that may be the `s` command
                 special += "".join(re.findall(r"""s([^\w\s\\'"])""", statement))
             text = re.sub(f"[{re.escape(special)}]", r"\\\g<0>", value)
             if quote_for_sed and len(value.split()) > 1 and _open_quote(before) == "'":
@@ -236,6 +244,6 @@ def _open_quote(before: str) -> str:
 
 
 def _reference(variable: str, before: str) -> str:
-    """Return what expands the variable as one word, when it is written after this text."""
+    """Return shell text that expands the variable as one word, given the command text `before` it."""
     forms = {"": '"${%s}"', "'": """'"${%s}"'""", '"': "${%s}"}
     return forms[_open_quote(before)] % variable

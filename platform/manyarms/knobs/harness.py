@@ -1,4 +1,4 @@
-"""What is tuned and how it is measured, whether an experiment says so itself or through A-Tune's files."""
+"""The knobs to tune and how to measure them, from an experiment file or from A-Tune's files."""
 
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -23,18 +23,21 @@ class Harness:
 
     knobs: dict[str, Knob] = field(default_factory=dict)
     controls: dict[str, Control] = field(default_factory=dict)
-    """For the knobs that are set on the system."""
+    """The `get` and `set` commands of each knob that is set on the system."""
     metrics: dict[str, MetricSettings] = field(default_factory=lambda: {"value": MetricSettings()})
     defaults: Config = field(default_factory=dict)
-    """The baseline of each knob that cannot be read."""
+    """The baseline value of each knob that has no `get` command."""
     invented: list[str] = field(default_factory=list)
-    """The knobs whose default is only their first value, since the experiment gives none."""
+    """The knobs for which the experiment gives no default, so that their first value is used."""
     constraints: list[str] = field(default_factory=list)
     only_if: dict[str, str] = field(default_factory=dict)
     sources: list[tuple[str, str, str, str]] = field(default_factory=list)
-    """A-Tune's `depend_on`, as (knob, target, value, name): `$name` while the target has that value."""
+    """A-Tune's `depend_on` relations, as (knob, target, value, name).
+
+    While the target has that value, `$name` in the knob's command is replaced by the name.
+    """
     multiples: dict[str, str] = field(default_factory=dict)
-    """A-Tune's `multiple`: by knob, the one by whose value its own is multiplied."""
+    """A-Tune's `multiple` relations: maps a knob to the knob whose value it is multiplied by."""
     benchmark: str | None = None
     objective: Reference | None = None
     stop: str | None = None
@@ -43,7 +46,7 @@ class Harness:
     engine: EngineName = "bandit"
     random_starts: int = 10
     lacks: list[str] = field(default_factory=list)
-    """What only a run needs, and is not there."""
+    """Messages about what is missing. Loading only warns of them, but a run cannot start."""
 
     @classmethod
     def of(cls, settings: KnobsSettings) -> "Harness":
@@ -73,7 +76,7 @@ class Harness:
         return harness
 
     def settings_for(self, config: Config) -> dict[str, Setting]:
-        """Return what each knob's `set` is given for this configuration."""
+        """Return the value that each knob's `set` command receives for this configuration."""
         values = {name: as_text(value) for name, value in config.items()}
         names = {knob: name for knob, target, value, name in self.sources if values.get(target) == value}
         for knob, target in self.multiples.items():
@@ -82,7 +85,11 @@ class Harness:
         return {knob: Setting(value, names.get(knob, "")) for knob, value in values.items()}
 
     def baseline(self, system: System | None) -> Config:
-        """Return the system's values and the defaults. Test first that unusual originals can be set."""
+        """Return the baseline configuration: the system's current values, or else the defaults.
+
+        A current value that is neither one of the knob's values nor a number is set once, to check that it
+        can be restored.
+        """
         values = dict(self.defaults)
         for name, original in system.originals.items() if system else ():
             if self.controls[name].get is not None:
@@ -92,7 +99,7 @@ class Harness:
         return self._allowed({name: values[name] for name in self.knobs})
 
     def _allowed(self, config: Config) -> Config:
-        """Move the defaults that the experiment does not give, as little as the constraints require."""
+        """Adjust the knobs without an explicit default as little as needed to meet the constraints."""
         space = KnobSpace(self.knobs, self.constraints, self.only_if)
         free = [name for name in self.invented if any(name in rule.names for rule in space.constraints)]
         rules = [rule for rule in space.constraints if not rule.names.isdisjoint(free)]
@@ -125,7 +132,7 @@ class Harness:
 
 
 def _typed(knob: Knob, control: Control, reading: str) -> Any:
-    """Return the knob's value that `get` printed, or the text itself if it has no such value."""
+    """Convert the output of `get` to the matching knob value, or return the text if none matches."""
     number = knob.code(magnitude(reading.removesuffix(control.unit)))
     same = (value for value in knob.samples() if as_text(value) == reading)
     alike = (value for value in knob.samples() if control.shows(reading, Setting(as_text(value))))

@@ -34,7 +34,7 @@ _DEFAULT_WORKERS = 2
 
 
 class KnobsJob(Tunable[KnobsSettings], Reversible):
-    """Measures the baseline, searches, measures the finalists again, and puts the system back."""
+    """Tunes a system: measures the baseline, searches, re-measures the best trials, and restores it."""
 
     settings_type = KnobsSettings
     unit = "trial"
@@ -63,7 +63,8 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
                     raise ValueError("no configuration was found that meets them all.") from None
         self._earlier: list[Trial] = []
         self._earlier_units: dict[Path, dict[str, str]] = {}
-        for folder in settings.start_from:  # one of them may have started from another
+        # One earlier run may have started from another, so skip duplicates.
+        for folder in settings.start_from:
             known = {repr((trial.config, trial.readings)) for trial in self._earlier}
             self._earlier += [t for t in self._trials_in(folder) if repr((t.config, t.readings)) not in known]
         knobs = {name: knob.describe() for name, knob in harness.knobs.items()}
@@ -101,7 +102,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
         self._baseline = self._study.trials[0].config if self.done else self._harness.baseline(self._system)
 
     def step(self) -> Metrics:
-        """Measure the next configuration, or with independent trials one for each worker."""
+        """Measure the next configuration, or one configuration per worker if trials are independent."""
         study = self._study
         assert study is not None
         probe = not self._probed and 2 * self._failures_in_a_row >= self.settings.max_failures
@@ -198,7 +199,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
             raise SettingError("start_from", f"{folder} tuned none of these knobs.")
         if missing := self._scoring.weighted.keys() - (own[0].readings or {}).keys():
             raise SettingError("start_from", f"{folder} did not measure {', '.join(sorted(missing))}.")
-        # A repeat that was cut short only met the end of the run.
+        # A repeat that was cut short only ran out of time, so it is no evidence of a slow configuration.
         return [trial for trial in (*earlier, *own) if not trial.slow or trial.phase == "search"]
 
     def _record_system(self) -> System:
@@ -247,7 +248,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
             self._require_earlier_units(outcome)
         if isinstance(outcome, Measurement):
             self._probed = trial.phase == "probe"
-            self._failures_in_a_row *= self._probed  # a working baseline does not excuse the failures
+            self._failures_in_a_row *= self._probed  # a successful baseline probe does not reset the count
             trial = study.record(replace(trial, readings=outcome.readings))
         elif isinstance(outcome, CutShort) and trial.number != BASELINE:
             trial = study.record(replace(trial, slow=True))
@@ -269,7 +270,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
                     raise SettingError("start_from", f"{name} had {then} in {folder}, and has {now} now.")
 
     def _count_failure(self, study: Study, trial: Trial, failure: TrialFailed) -> None:
-        """Keep its output, and raise `RunError` if the run cannot go on."""
+        """Save a failed trial's output to a log, and raise `RunError` if the run cannot continue."""
         if isinstance(failure, DiskFull):
             raise RunError(f"In trial {trial.number}, {failure.reason}. Make room, or set TMPDIR.")
         if isinstance(failure, CutShort):
@@ -293,7 +294,7 @@ class KnobsJob(Tunable[KnobsSettings], Reversible):
             )
 
     def _measured(self) -> dict[str, Any]:
-        """Describe the metrics, for a row or the result."""
+        """Describe the metrics and the goal, for a row of `metrics.jsonl` or for the result."""
         units = self._units.units
         metrics = [
             {"name": name, "goal": m.goal, "weight": m.weight, "unit": units[name], "target": m.target}

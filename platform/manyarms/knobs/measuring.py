@@ -36,7 +36,7 @@ _ADVICE = r"Make the group take the whole figure with its unit, as (\S+) does."
 
 
 class CutShort(TrialFailed):
-    """The measurement was stopped before its `timeout`, since it could no longer win or time was up."""
+    """The measurement was stopped before its `timeout`: it was too slow to win, or time ran out."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def variables_for(config: Config, number: int) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Meter:
-    """Measures a configuration that is already in place."""
+    """Measures a configuration that has already been applied to the system."""
 
     metrics: dict[str, MetricSettings]
     shell: Shell
@@ -144,11 +144,11 @@ def _guarded(objective: Callable[..., Any], config: Config) -> Any:
 
 
 class _Alarm(BaseException):
-    """Interrupts an objective. It is no `Exception`, so that the objective does not catch it."""
+    """Interrupts an objective. It is not an `Exception`, so `except Exception` there does not catch it."""
 
 
 def _with_alarm(objective: Callable[..., Any], config: Config, seconds: float) -> Any:
-    """Call the objective in this process, which keeps its caches, and interrupt it by a signal."""
+    """Call the objective in this process, so that its caches survive, with SIGALRM as the time limit."""
 
     def ring(*_: object) -> None:
         raise _Alarm
@@ -167,7 +167,7 @@ def _with_alarm(objective: Callable[..., Any], config: Config, seconds: float) -
 
 
 def _in_a_child(objective: Callable[..., Any], config: Config, seconds: float) -> Any:
-    """Call the objective in a forked process, which can be killed with all that it started."""
+    """Call the objective in a forked process, so that it can be killed along with its subprocesses."""
 
     def work(sender: Connection) -> None:
         os.setsid()
@@ -194,7 +194,7 @@ def _in_a_child(objective: Callable[..., Any], config: Config, seconds: float) -
 
 
 class UnitChecker:
-    """Keeps a metric's readings comparable, by remembering how it was first printed."""
+    """Keeps each metric's readings comparable, by checking their units against the first reading's."""
 
     def __init__(self, metrics: Mapping[str, MetricSettings], state: State | None = None) -> None:
         self._metrics = metrics
@@ -214,7 +214,7 @@ class UnitChecker:
         """Return the measurement with each reading in the unit of the earlier ones.
 
         Raises:
-            TrialFailed: If a reading's unit is of another kind.
+            TrialFailed: If a reading's unit cannot be converted to the earlier unit.
             SettingError: If the experiment leaves it unclear what a reading or a bound means.
         """
         quantities = dict(measurement.quantities)
@@ -249,7 +249,7 @@ class UnitChecker:
             )
 
     def _require_clear_bounds(self, name: str, quantity: Quantity) -> None:
-        """Refuse a bound without a unit if it is nearer to the printed number than to its base value."""
+        """Refuse a bound without a unit that seems to be in the printed unit rather than the base unit."""
         metric = self._metrics[name]
         for key, bound in (("min", metric.min), ("max", metric.max)):
             if isinstance(bound, float) and bound and quantity.unit and quantity.value:
@@ -262,7 +262,10 @@ class UnitChecker:
                     )
 
     def _factor(self, name: str, word: str) -> float:
-        """Return what converts from a unit that the pattern left out to the first such unit."""
+        """Return the factor that converts a reading in the unit `word` to the first reading's unit.
+
+        This applies when the metric's pattern captures the number without its unit.
+        """
         first = self._seen["dropped"].setdefault(name, [word])[0]
         then, now = (parse_quantity(f"1 {each}") or Quantity(1.0) for each in (first, word))
         if then.scale == now.scale:
@@ -275,7 +278,10 @@ class UnitChecker:
 
 
 def _whole_figure(name: str, match: re.Match[str]) -> tuple[str, str | None]:
-    """Return the whole number that a pattern's group is in, and the word that follows a bare number."""
+    """Extend a pattern's captured group to the full number, and return it with the word after it.
+
+    The word may be a unit. It is `None` if the captured text does not end in a digit.
+    """
     start, end = match.span(1)
     figure = match[1]
     before = match.string[max(0, start - 40) : start] if start == match.start() else ""
@@ -289,5 +295,7 @@ def _whole_figure(name: str, match: re.Match[str]) -> tuple[str, str | None]:
         rest = rest[cut.end() :]
     if _UNCLEAR_BEFORE.search(before) or (end == match.end() and _UNCLEAR_AFTER.match(rest)):
         line = match.string[max(0, start - 12) : end + 12].strip()
-        raise SettingError(f"metrics.{name}.pattern", f"it reads {figure} out of {line!r}. {_ADVICE}")
+        raise SettingError(
+            f"metrics.{name}.pattern", f"the pattern reads {figure} out of {line!r}. {_ADVICE}"
+        )
     return figure, re.split(r"[^\w/]|\d", rest.lstrip(" \t"))[0]

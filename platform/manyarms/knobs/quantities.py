@@ -1,4 +1,4 @@
-"""Numbers as benchmarks print them and as people write them: with thousands marks and units."""
+"""Parsing and formatting numbers that have thousands separators and units."""
 
 import math
 import re
@@ -45,15 +45,15 @@ _DISPLAY = {
 class Quantity(NamedTuple):
     value: float
     unit: str = ""
-    """Without a prefix, as in `s`, `B` or `B/s`."""
+    """The base unit, without a prefix, such as `s`, `B` or `B/s`."""
     scale: float = 1.0
-    """The unit that was written, in `unit`."""
+    """The factor from the written unit to `unit`, such as 0.001 for `ms`."""
     comma: str = ""
-    """What a comma in the number was taken for, if it has one: `thousands` or `decimals`."""
+    """How a comma in the number was interpreted: `thousands`, `decimals`, or empty without a comma."""
 
 
 def parse_quantity(text: str) -> Quantity | None:
-    """Parse text such as `5,933`, `850ms`, `1.2 GiB/s` or `1m30.5s`. Return `None` if it is no number."""
+    """Parse text such as `5,933`, `850ms`, `1.2 GiB/s` or `1m30.5s`. Return `None` for a non-number."""
     text = text.strip()
     if clock := _CLOCK.fullmatch(text):
         hours, minutes, seconds = (float(part.replace(",", ".")) for part in clock.groups("0"))
@@ -99,7 +99,7 @@ def same_unit(first: str, second: str) -> bool:
 
 
 def format_quantity(value: float, unit: str = "") -> str:
-    """Format with four significant digits or all whole ones, as in `558,912` or `850 ms`."""
+    """Format to four significant digits, but keep every integer digit, as in `850 ms` or `558,912`."""
     head, slash, per = unit.partition("/")
     if value and head in _DISPLAY:
         fitting = [step for step in _DISPLAY[head] if step[0] <= abs(value)]

@@ -105,7 +105,7 @@ def _trial_counts(result: Result) -> str:
 
 
 def _verdict(result: Result) -> str:
-    """Return what the best configuration achieves, or else a sentence on why there is no improvement."""
+    """Describe what the best configuration achieves, or else explain why there is no improvement."""
     bounds = " and ".join(
         _bound(metric) for metric in result.get("metrics", []) if metric["target"] is not None
     )
@@ -187,7 +187,7 @@ def _search(trials: list[Trial], last: Metrics) -> Scatter:
 
 
 def _fronts(trials: list[Trial], last: Metrics) -> Iterator[Figure]:
-    """Plot each configuration once, with the readings by which the front was found."""
+    """Plot the Pareto front for pairs of metrics, with one point for each configuration."""
     if not (front := last.get("pareto_front")):
         return
     metrics = last["metrics"]
@@ -196,7 +196,7 @@ def _fronts(trials: list[Trial], last: Metrics) -> Iterator[Figure]:
     measured = {_key(trial.config): trial.readings for trial in reversed(trials) if trial.readings}
     measured |= {_key(entry["config"]): entry["readings"] for entry in (*last["finalists"], *front)}
     measured[_key(last["baseline_config"])] = last["baseline_readings"]
-    # What the front does not beat is either on it, or failed later, or lies outside this run's space.
+    # Keep only dominated points. The rest are on the front, failed later, or are outside this run's space.
     beaten = [
         readings
         for readings in measured.values()
@@ -315,7 +315,7 @@ def _config(config: Config) -> str:
 
 
 def _value(value: Any) -> str:
-    """Format a value as a configuration file would have it, without thousands marks."""
+    """Format a value as in a configuration file, without thousands separators."""
     if isinstance(value, float):
         return np.format_float_positional(value, precision=6, fractional=False, trim="-")
     return as_text(value)

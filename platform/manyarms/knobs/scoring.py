@@ -16,11 +16,11 @@ from manyarms.knobs.settings import MetricSettings
 from manyarms_models.knobs import Config, Goal
 
 BASELINE = 1
-"""The number of the baseline's first trial. A configuration goes by that of its first trial."""
+"""The number of the baseline's first trial. A configuration is identified by its first trial's number."""
 
 Readings = dict[str, float]
 COMBINED = "gain, %"
-"""The name of the figure that several metrics give."""
+"""The name of the score when it combines several metrics."""
 
 ERROR_RATE = 0.05
 _INFINITIES = {math.inf: ".inf", -math.inf: "-.inf"}
@@ -33,13 +33,13 @@ class Trial:
     number: int
     phase: Literal["baseline", "search", "probe", "final"]
     repeats: int | None
-    """The trial whose configuration it measures again."""
+    """If this trial measures a configuration again, the number of that configuration's first trial."""
     config: Config
     value: float | None = None
     readings: Readings | None = None
     error: str | None = None
     slow: bool = False
-    """It was cut short, so it has neither readings nor an error."""
+    """Whether the trial was cut short, in which case it has neither readings nor an error."""
 
     @property
     def is_baseline(self) -> bool:
@@ -70,7 +70,7 @@ def units_of(row: Mapping[str, Any]) -> dict[str, str]:
 
 
 def read_trials(folder: Path) -> tuple[list[Trial], list[Trial], dict[str, str]]:
-    """Read the trials that a knobs run took over from earlier runs, its own, and each metric's unit."""
+    """Read a run's log, and return its inherited trials, its own trials, and each metric's unit."""
     rows = read_rows(RunFolder(folder).metrics)
     try:
         earlier = [Trial.from_json(trial) for trial in rows[0].get("earlier_trials", [])]
@@ -80,15 +80,19 @@ def read_trials(folder: Path) -> tuple[list[Trial], list[Trial], dict[str, str]]
             units_of(rows[-1]),
         )
     except (AttributeError, IndexError, KeyError, TypeError):
-        raise InputError(f"{folder} holds no trials of a knobs run. Name the folder of one.") from None
+        raise InputError(
+            f"{folder} holds no trials of a knobs run. Give the folder of a knobs run."
+        ) from None
 
 
 class Scoring:
-    """Turns readings into a score: the one weighted metric, or the weighted mean of several gains in %.
+    """Turns readings into a score.
+
+    The score is the only weighted metric, or the weighted mean of several metrics' gains in percent.
 
     Attributes:
-        targets: By metric, the bound on its bad side.
-        sign: 1 if a higher figure is better, else -1.
+        targets: The bound that each metric must meet: its `max` if minimised, its `min` if maximised.
+        sign: 1 if a higher score is better, else -1.
     """
 
     def __init__(self, metrics: Mapping[str, MetricSettings]) -> None:
@@ -108,12 +112,12 @@ class Scoring:
         return statistics.fmean(gains, [metric.weight for metric in self.weighted.values()])
 
     def relative(self, gain: float | None, baseline: float) -> float | None:
-        """Return a gain as a share of the baseline's score, or `None` if that is 0."""
+        """Return a gain as a fraction of the baseline's score, or `None` if that score is 0."""
         unit = 100 if self.combined else abs(baseline)
         return gain / unit if unit and gain is not None else None
 
     def costs(self, readings: Mapping[str, float]) -> list[float]:
-        """Return each metric's reading, signed so that lower is better. A missing one is NaN."""
+        """Return each metric's reading, signed so that lower is better. A missing reading is NaN."""
         return [self._cost(name, readings.get(name, math.nan)) for name in self.metrics]
 
     def criteria(self, readings: Mapping[str, float] | None) -> dict[str, list[float]]:
@@ -130,7 +134,7 @@ class Scoring:
         return all(mean + margin <= target for mean, margin, target in self._bounded_means(runs))
 
     def surely_misses(self, runs: Sequence[Mapping[str, float]]) -> bool:
-        """Test that some bounded metric's mean misses its target, by the same t-test."""
+        """Test that some bounded metric's mean misses its target, by a one-sided t-test at 95%."""
         return any(mean - margin > target for mean, margin, target in self._bounded_means(runs))
 
     def impossible(self, readings: Mapping[str, float]) -> bool:
@@ -149,7 +153,10 @@ class Scoring:
         return reading if self.metrics[name].goal == "minimize" else -reading
 
     def _excess(self, readings: Mapping[str, float]) -> list[float]:
-        """Return about log(reading / target) for each target, in a form that allows any sign."""
+        """Return how far each reading is past its target; positive means that the target is missed.
+
+        This is about log(reading / target), but uses asinh so that zero and negative values work.
+        """
 
         def scaled(name: str, reading: float) -> float:
             return math.asinh(4 * self._cost(name, reading) / (abs(self.targets[name]) or 1.0))

@@ -28,7 +28,7 @@ _GAIN_WORDS = re.compile(
 
 
 def _run_folder(path: Path, info: ValidationInfo) -> Path:
-    """Locate an earlier run, and mark only its log to be sent to other machines."""
+    """Locate an earlier run's folder, and mark only its `metrics.jsonl` to be sent to other machines."""
     return locate(RunFolder(path).metrics, info).parent
 
 
@@ -50,7 +50,7 @@ def _as_keys(described: dict[str, Any]) -> dict[str, Any]:
 
 
 class KnobSettings(Block):
-    """One knob. A plain list stands for its options."""
+    """The settings of one knob. A plain list is short for `options`."""
 
     model_config = ConfigDict(allow_inf_nan=True, ser_json_inf_nan="constants")  # an option may be .inf
 
@@ -59,7 +59,7 @@ class KnobSettings(Block):
     step: int | float | None = None
     """The distance between a range's values."""
     log: bool | None = None
-    """Search each decade alike. By default, if the top is at least 1,000 times the bottom."""
+    """Search on a log scale. On by default if the upper bound is at least 1,000 times the lower."""
     options: list[Any] | None = None
     """The values to choose from. Beside a `range`, they are special values such as `-1` or `auto`."""
     ordered: bool | None = None
@@ -69,16 +69,16 @@ class KnobSettings(Block):
     set: str | None = None
     """A command that sets the knob to `$value`. Without it, commands get the value only in `KNOB_NAME`."""
     default: bool | Any = None
-    """The baseline's value where there is no `get`. By default the first value that the constraints allow."""
+    """The baseline value if there is no `get`. By default the first value that the constraints allow."""
     restart: bool = False
-    """Whether a change needs `stop` and `start`."""
+    """Whether changing the knob needs a restart, with the commands `stop` and `start`."""
     only_if: str | None = None
     """A condition on other knobs. Where it does not hold, this knob keeps its original value."""
 
     @model_validator(mode="before")
     @classmethod
     def _a_list_is_options(cls, given: Any) -> Any:
-        """Accept a list, and from Python whatever `KnobTuner` takes for a knob."""
+        """Accept a plain list as the options, and from Python any knob that `KnobTuner` accepts."""
         if isinstance(given, range | tuple | np.ndarray):
             given = list(given)
         if isinstance(given, Knob):
@@ -111,7 +111,7 @@ class KnobSettings(Block):
                 "get", "it is missing, so the original value could not be put back. Give get or default."
             )
         elif "$value" not in self.set and VALUE_VARIABLE not in self.set:
-            raise SettingError("set", "it must hold $value, where the value goes.")
+            raise SettingError("set", "the command must hold $value, where the value goes.")
         domain = self.domain()
         if self.set is not None:
             with as_setting_error("set"):
@@ -127,7 +127,11 @@ class KnobSettings(Block):
 
 
 class MetricSettings(Block):
-    """One metric. A bound on its bad side is a target, and one on its good side marks a failed trial."""
+    """The settings of one metric.
+
+    A bound in the worse direction is a target to meet. A reading past a bound in the better direction is
+    taken as impossible, and fails the trial.
+    """
 
     goal: Goal = "minimize"
     """Which way is better. It is required if the name, pattern or unit suggests that higher is better."""
@@ -136,7 +140,7 @@ class MetricSettings(Block):
     command: str | None = None
     """In place of `pattern`, a command that prints the reading. The benchmark's output is in `$out`."""
     weight: float = Field(1.0, ge=0)
-    """Its share of the score. It is 0 by default for a metric that has a bound and no goal."""
+    """The metric's weight in the score. It is 0 by default for a metric with a bound and no goal."""
     min: float | str | None = None
     """A lower bound, with the metric's unit if it has one."""
     max: float | str | None = None
@@ -183,12 +187,15 @@ class MetricSettings(Block):
 
     @property
     def is_condition(self) -> bool:
-        """Whether it is given a bound and nothing else to aim for. `min: 0` only checks the readings."""
+        """Whether the metric is only a constraint: it has a bound, but no explicit goal or weight.
+
+        `min: 0` does not count as a bound here, because it only validates the readings.
+        """
         has_aim = "goal" in self.model_fields_set or ("weight" in self.model_fields_set and self.weight)
         return not has_aim and (self.max is not None or self._has_only_a_floor)
 
     def as_condition(self) -> Self:
-        """Return a copy that counts only for its bound."""
+        """Return a copy that acts only as a constraint, with no weight in the score."""
         return self.model_copy(update={"weight": 0.0, "goal": "maximize" if self.max is None else "minimize"})
 
     @property
@@ -200,16 +207,18 @@ class MetricSettings(Block):
     @classmethod
     def _is_a_quantity(cls, bound: float | str | None) -> float | str | None:
         if bound is not None and _quantity(bound) is None:
-            raise ValueError(f"{bound!r} is no number. Write it as in 50, 50ms or 2GiB.")
+            raise ValueError(f"{bound!r} is not a number. Write it as in 50, 50ms or 2GiB.")
         return bound
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
         low, high = map(_quantity, (self.min, self.max))
         if low and high and low.value > high.value:
-            raise SettingError("min", "it is above max, so no reading could meet both.")
+            raise SettingError("min", "min is above max, so no reading could meet both.")
         if could_run_output(self.command or ""):
-            raise SettingError("command", "it could run $out as shell code. Pipe it into a filter instead.")
+            raise SettingError(
+                "command", "the command could run $out as shell code. Pipe it into a filter instead."
+            )
         return self
 
     @field_validator("pattern")
@@ -218,9 +227,9 @@ class MetricSettings(Block):
         try:
             groups = 1 if pattern is None else re.compile(pattern).groups
         except re.error as error:
-            raise ValueError(f"it is no regular expression: {error}.") from None
+            raise ValueError(f"the pattern is not a valid regular expression: {error}.") from None
         if groups != 1:
-            raise ValueError(r"it must have one group, around the number, as in 'seconds=(\S+)'.")
+            raise ValueError(r"the pattern must have one group, around the number, as in 'seconds=(\S+)'.")
         return pattern
 
 
@@ -229,7 +238,7 @@ def _quantity(bound: float | str | None) -> Quantity | None:
 
 
 class ATuneSettings(Block):
-    """Where A-Tune's files are, and the devices that they speak of."""
+    """The paths of A-Tune's files, and the devices that their commands refer to."""
 
     server: OneOrMany[FilePath] = Field(default_factory=list)
     """One server file or a list. The first gives the workload's commands."""
@@ -238,18 +247,18 @@ class ATuneSettings(Block):
     catalogue: FilePath | None = None
     """A file such as `tuning_params_all.yaml`, whose entries complete or replace knobs of the same name."""
     disk: OneOrMany[str] = Field(default_factory=list)
-    """The devices for `{disk}`. With several, a knob becomes one for each, `NAME-DEVICE`."""
+    """The devices to put in place of `{disk}`. With several, each gets its own knob, `NAME-DEVICE`."""
     network: OneOrMany[str] = Field(default_factory=list)
-    """The devices for `{network}`, likewise."""
+    """The devices to put in place of `{network}`, in the same way as for `disk`."""
 
 
 class KnobsSettings(JobSettings):
     """The keys of `job: knobs`."""
 
     checkpoint_seconds: float = Field(0, ge=0)
-    """The least time between checkpoints. At 0 there is one after every trial."""
+    """The minimum time between checkpoints. At 0, a checkpoint follows every trial."""
     device: Literal["auto", "cpu", "cuda"] = "cpu"
-    """What an independent trial reserves on the cluster."""
+    """The device that each independent trial reserves on the cluster."""
     trials: Count | None = None
     """All runs of the benchmark: the baseline, the search and the confirmation runs. 50 by default."""
     engine: EngineName | None = None
@@ -273,17 +282,17 @@ class KnobsSettings(JobSettings):
     atune: ATuneSettings | None = None
     """A-Tune's files, in place of `knobs`, `benchmark` and `metrics`."""
     timeout: float | None = Field(None, gt=0, le=1e6)
-    """Seconds for each command, 3,600 by default. An objective has no limit, or with one runs in a fork."""
+    """The time limit of each command, 3,600 s by default. If set, an `objective` also gets it, in a fork."""
     read_back: bool = True
     """Check each `set` with its `get`."""
     independent: bool = False
-    """Trials set no knobs on a system, so `workers` of them, 2 by default, run at once as Ray tasks."""
+    """Whether trials share no system, so that `workers` of them (2 by default) run at once on Ray."""
     apply: bool = False
-    """Leave the winner in place, if there is one."""
+    """Leave the best configuration applied at the end, if it beats the baseline."""
     finalists: Count | None = None
     """How many of the best trials are measured again. At 50 trials 2, or 3 if a metric has a target."""
     repeats: int | None = Field(None, ge=0)
-    """How often each is. By default that takes a quarter of the trials, or a third with a target."""
+    """How often each finalist is re-measured. By default, in 1/4 of the trials, or 1/3 with a target."""
     max_failures: Count = 10
     """The run stops after this many failed trials in a row."""
     start_from: OneOrMany[Annotated[Path, AfterValidator(_run_folder)]] = Field(default_factory=list)
@@ -294,7 +303,7 @@ class KnobsSettings(JobSettings):
     """Stop a benchmark that has run this many times as long as the best trial's."""
 
     def resolved(self) -> dict[str, Any]:
-        """Return the settings as a file, keeping null options and leaving out goals that were not given."""
+        """Return the settings as a file would hold them, with null options but without implicit goals."""
         resolved = super().resolved()
         for name, knob in self.knobs.items():
             resolved["knobs"][name] |= {"options": knob.options} if knob.options else {}
@@ -305,7 +314,7 @@ class KnobsSettings(JobSettings):
         return resolved
 
     def effective_metrics(self) -> dict[str, MetricSettings]:
-        """Return the metrics. Beside one to improve, one that has only a bound is a condition to meet."""
+        """Return the metrics. If any metric is optimised, those with only a bound become constraints."""
         metrics = self.metrics or {"value": MetricSettings()}
         if any(metric.weight and not metric.is_condition for metric in metrics.values()):
             metrics = {name: m.as_condition() if m.is_condition else m for name, m in metrics.items()}
@@ -334,7 +343,7 @@ class KnobsSettings(JobSettings):
             )
         for name, knob in self.knobs.items():
             if knob.restart and not (self.stop or self.start):
-                raise SettingError(f"knobs.{name}.restart", "it needs the commands stop and start.")
+                raise SettingError(f"knobs.{name}.restart", "a restart needs the commands stop and start.")
         if self.benchmark is not None and not self.metrics:
             raise SettingError(
                 "metrics",
@@ -350,5 +359,5 @@ class KnobsSettings(JobSettings):
                 )
                 raise SettingError(f"metrics.{name}", advice)
         if self.metrics and not any(metric.weight for metric in self.metrics.values()):
-            raise SettingError("metrics", "one at least must have a weight above 0.")
+            raise SettingError("metrics", "at least one metric must have a weight above 0.")
         return self

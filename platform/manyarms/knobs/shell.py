@@ -35,7 +35,7 @@ class TimedOut(TrialFailed):
 
 
 class DiskFull(TrialFailed):
-    """A command's output may have been lost, which says nothing about the configuration."""
+    """The disk is full, so a command's output may be lost. The configuration is not at fault."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Shell:
     def run(self, what: str, command: str, variables: Mapping[str, str], *, may_linger: bool = True) -> str:
         """Run a command and return its output and errors together. A time-out kills its process group.
 
-        `may_linger` lets what it started in the background live on, as a server must.
+        With `may_linger`, background processes that the command started keep running, as a server must.
         """
         return self._execute(what, command, variables, may_linger, errors_apart=False)[0]
 
@@ -60,12 +60,12 @@ class Shell:
     ) -> str:
         """Run a command and return only its standard output, trimmed, so that no warning becomes a value."""
         answer, complaint = self._execute(what, command, variables, may_linger, errors_apart=True)
-        if complaint.strip() and not answer.strip():  # a pipeline hides all statuses but its last
+        if complaint.strip() and not answer.strip():  # a pipeline reports only its last command's status
             raise TrialFailed(f"{what} printed only an error", complaint)
         return answer.strip()
 
     def run_on(self, what: str, command: str, output: str, variables: Mapping[str, str]) -> str:
-        """Run a command in which `$out` is that output. It comes from a file, so it may be of any size."""
+        """Run a command with `$out` set to `output`. The text is passed in a file, so it may be any size."""
         scratch = self._scratch_folder(len(output.encode()))
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=scratch) as file:
             file.write(output.replace("\0", ""))

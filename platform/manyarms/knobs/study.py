@@ -24,13 +24,16 @@ _MIN_CUTOFF_SECONDS = 1.0
 _SPARED_SHARE = 0.05  # of max_seconds
 _REPORT_SECONDS = 2.0
 _SLACK = 1.25
-_TRIALS_FOR_REPEATS = (4, 8, 14)  # the fewest trials at which the finals have 1, 2 and 3 repeats
+_TRIALS_FOR_REPEATS = (4, 8, 14)  # the fewest trials that allow 1, 2 and 3 confirmation repeats
 
 logger = logging.getLogger(__name__)
 
 _MAX_SHORTLIST = 500
 _SAFETY = {1: (0.85,), 2: (0.4, 0.9), 3: (0.3, 0.75, 0.95)}
-"""By the number of finalists, the chance that each needs of meeting the bounds: a bold one, then safer."""
+"""The probability of meeting the bounds that each finalist needs, by the number of finalists.
+
+With several finalists, the first is a risky choice and the later ones are safer.
+"""
 
 
 class Finals(NamedTuple):
@@ -47,7 +50,7 @@ class Finals(NamedTuple):
 
 @dataclass
 class _Durations:
-    """Seconds spent so far. A trial's include setting the knobs."""
+    """The seconds spent so far. A trial's duration includes setting the knobs."""
 
     earlier_sessions: float = 0.0
     trials: float = 0.0
@@ -64,10 +67,10 @@ class _Durations:
 
 
 class Budget:
-    """Decides when the search ends. Only `max_seconds` and `cutoff` make that depend on the clock.
+    """Decides when the search ends. The clock matters only if `max_seconds` or `cutoff` is set.
 
     Raises:
-        SettingError: If the finals would leave no trial for the search.
+        SettingError: If the confirmation runs would leave no trial for the search.
     """
 
     def __init__(self, trials: int, settings: KnobsSettings, *, has_targets: bool) -> None:
@@ -88,7 +91,7 @@ class Budget:
 
     @property
     def min_repeats(self) -> int:
-        """How often a finalist must have been measured again, however short the time."""
+        """The minimum number of confirmation runs for a finalist, however little time is left."""
         return min(2, self._finals_for(self.trials).repeats)
 
     def finals(self) -> Finals:
@@ -124,12 +127,12 @@ class Budget:
         """Return the seconds after which a benchmark that starts now is cut short."""
         settings = self._settings
         spared = max(_MIN_CUTOFF_SECONDS, (settings.max_seconds or math.inf) * _SPARED_SHARE)
-        if phase == "final":  # one that hangs must leave time for the others
+        if phase == "final":  # a confirmation run that hangs must leave time for the others
             return min(self.seconds_left(), max(spared, _DEFAULT_CUTOFF * self._durations.longest_benchmark))
         if phase != "search":
             return self.seconds_left()
         limit = self.seconds_left(keeping_finals=True)
-        # Without a cutoff, slower may be better, so only a trial that takes much of the time is cut.
+        # Without a cutoff, a slower benchmark may be better, so cut only trials that use much of the budget.
         shortest = spared if settings.cutoff is None else _MIN_CUTOFF_SECONDS
         return min(
             limit, max(shortest, (settings.cutoff or _DEFAULT_CUTOFF) * self._durations.best_benchmark)
@@ -138,9 +141,10 @@ class Budget:
     def count_trial(
         self, seconds: float, benchmark: float | None, *, is_baseline: bool, is_best: bool | None
     ) -> None:
-        """Record a trial's duration. `benchmark` is the part that was measurement, if it succeeded.
+        """Record a trial's duration. `benchmark` is the time spent measuring, or `None` if that failed.
 
-        `is_best` is `None` while the best trial is an earlier run's. The slowest one then stands in for it.
+        `is_best` is `None` while the best trial belongs to an earlier run. The slowest trial of this run then
+        serves as the estimate of its duration.
         """
         durations = self._durations
         durations.trials += seconds
@@ -172,7 +176,7 @@ class Budget:
 
     def _finals_for(self, trials: int) -> Finals:
         runs = round((_SHARE_WITH_TARGETS if self._has_targets else _SHARE_FOR_FINALS) * trials)
-        fewest = 2 if self._has_targets and trials >= 24 else 1  # a bold finalist and a safe one
+        fewest = 2 if self._has_targets and trials >= 24 else 1  # one risky finalist and one safe
         finalists = self._settings.finalists or min(3, max(fewest, runs // 4 - 1))
         if (repeats := self._settings.repeats) is None:
             least = sum(trials >= enough for enough in _TRIALS_FOR_REPEATS)
@@ -181,13 +185,13 @@ class Budget:
 
 
 class Study:
-    """The trials of a run, and of the runs that it starts from.
+    """Holds the trials of a run and of the earlier runs that it starts from, and plans the next trials.
 
     Attributes:
-        trials: This run's, in order.
-        earlier: Those of earlier runs, as they were measured.
-        runs: Every measurement of each allowed configuration, by the number of its first.
-        best: The best single trial so far. Meeting the bounds comes before the figure.
+        trials: This run's trials, in order.
+        earlier: The trials of earlier runs, as they were measured.
+        runs: All measurements of each allowed configuration, keyed by the number of its first trial.
+        best: The best single trial so far. Meeting the bounds takes priority over the score.
     """
 
     def __init__(self, tuner: KnobTuner, scoring: Scoring, budget: Budget, earlier: Sequence[Trial]) -> None:
@@ -249,7 +253,7 @@ class Study:
         return measured + (self._finals or []).count(BASELINE) < 2
 
     def finalists(self) -> list[int]:
-        """Return the trials that the confirmation runs measured, or that they would measure."""
+        """Return the numbers of the trials that the confirmation runs measured, or would measure now."""
         if measured := {trial.repeats for trial in self.trials if trial.phase == "final"} - {BASELINE}:
             return sorted(number for number in measured if number is not None)
         count = self._budget.finals().finalists
@@ -258,7 +262,7 @@ class Study:
         if not self.scoring.targets or not ranked or self._bounds_are_exact():
             return ranked[:count]
         shortfall, cost = self._order([run for run in self.runs[BASELINE] if run.readings])
-        if not shortfall:  # however safe a trial is, it can then win only by its score
+        if not shortfall:  # the baseline meets the bounds, so only a better score can beat it
             ranked = [number for number in ranked if self._rank(number)[1] < cost] or ranked
         return self._safe_finalists(ranked[:_MAX_SHORTLIST], count)
 
@@ -272,14 +276,18 @@ class Study:
         }
 
     def restore(self, state: State, logged: Sequence[Trial]) -> None:
-        """Go on from a state, given the trials in the run's log, which may hold later ones too."""
+        """Resume from `state` by replaying the logged trials. Trials logged after the state are ignored."""
         for trial in logged[: state["count"]]:
             self.record(trial)
         self.tuner.set_progress(state["progress"])
         self._finals = None if state["finals"] is None else list(state["finals"])
 
     def _inherit(self, trial: Trial) -> None:
-        """Take over an earlier run's trial. One outside this space, or without a metric, is only a hint."""
+        """Pass an earlier run's trial to the tuner.
+
+        A trial outside this search space, or with a metric missing, is only a hint and cannot become a
+        finalist.
+        """
         readings = trial.readings
         if readings is not None and not readings.keys() >= self.scoring.weighted.keys():
             return
@@ -315,12 +323,12 @@ class Study:
         return self._order(self.runs[number])
 
     def _order(self, runs: Sequence[Trial]) -> tuple[float, float]:
-        """Return a sort key for a configuration's measurements, the best lowest."""
+        """Return a sort key for a configuration's measurements. Lower is better."""
         value = statistics.fmean(run.value or 0.0 for run in runs)
         return self.scoring.shortfall(mean_readings(runs)), -self.scoring.sign * value
 
     def _safe_finalists(self, shortlist: list[int], count: int) -> list[int]:
-        """Choose finalists by a model of the noisy bounds, since one reading may meet them by luck."""
+        """Choose finalists by their modelled chance of meeting the bounds, since one reading may be luck."""
         shortlist = sorted(shortlist, key=lambda number: self._rank(number)[1])
         configs = [self.runs[number][0].config for number in shortlist]
         repeats = max(2, self._budget.finals().repeats)

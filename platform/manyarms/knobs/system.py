@@ -21,7 +21,7 @@ from manyarms.knobs.shell import Shell, TrialFailed, variable_name
 ORIGINALS = "originals.json"
 ORIGINALS_FORMAT = 2
 _RESTART = ""
-"""Among failures by knob, the key of the restart's."""
+"""The key of a failed restart, in a dict of failures by knob name."""
 
 
 class System:
@@ -35,7 +35,7 @@ class System:
             for name, control in self._controls.items()
         }
         self._restore_scripts: dict[str, str] = stored.get("restore_scripts", {})
-        """By knob, a command that replaces its `set` for putting the original back."""
+        """By knob name, a command to use instead of `set` when restoring the original value."""
         self._variables: dict[str, str] = stored["variables"]
         self._stop = stored["stop"]
         self._start = stored["start"]
@@ -45,7 +45,7 @@ class System:
             _markers() / f"{hashlib.sha256(os.fsencode(run_folder.resolve())).hexdigest()[:16]}.json"
         )
         self._record = stored | {"run": str(run_folder.resolve())}
-        # A knob that is missing here may hold anything, as after a kill or a failed command.
+        # The values known to be set. A missing knob's value is unknown, as after a kill or a failed command.
         self._current = dict(self.originals) if fresh else {}
         self._needs_restart = False
         self._touched = not fresh
@@ -60,7 +60,7 @@ class System:
         options: dict[str, Any],
         may_be_empty: Collection[str],
     ) -> Self:
-        """Read the originals and store them, unless the run is being resumed.
+        """Read the knobs' original values and store them. A resumed run loads the stored values instead.
 
         `options` are `stop`, `start` and `read_back`.
         """
@@ -106,7 +106,7 @@ class System:
         raise newer_format(path, stored["format"], ORIGINALS_FORMAT)
 
     def check_restorable(self, name: str) -> None:
-        """Set a knob to its original value, to learn before any trial whether that can be done."""
+        """Set a knob to its original value, to check before any trial that it can be restored."""
         if self._touched:
             return
         original = self.originals[name]
@@ -129,18 +129,24 @@ class System:
             with suppress(OSError):  # a container may have no home folder
                 self._marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 write_json(self._marker, self._record)
-        # Those go first, while the condition under which they were changed still holds.
+        # Reset the inactive knobs first, while their `only_if` condition still holds on the system.
         wanted = {name: original for name, original in self.originals.items() if name not in settings}
         wanted |= {name: setting for name, setting in settings.items() if name in self._controls}
         for failure in self._move_to(wanted, variables).values():
             raise failure
 
     def may_be_down(self) -> None:
-        """After a failed trial, restart before the next one, if knobs may restart the system at all."""
+        """Note that a failed trial may have left the system down.
+
+        The system is then restarted before the next trial, provided that some knob has `restart`.
+        """
         self._needs_restart |= any(control.restart for control in self._controls.values())
 
     def restore(self) -> dict[str, str]:
-        """Put back every original that can be, and give their values. Raises `RunError` if one cannot."""
+        """Restore every knob that can be restored, and return the original values by name.
+
+        Raise `RunError` if any knob cannot be restored, or the restart fails.
+        """
         with uninterrupted():
             failures = self._move_to(self.originals, self._variables)
             if self._touched and _RESTART not in failures:
@@ -161,19 +167,20 @@ class System:
         return {name: setting.value for name, setting in self.originals.items()}
 
     def release(self) -> None:
-        """Declare that the system may stay as it is, so that other runs may start from it."""
+        """Remove this run's "unrestored" marker, so that other runs may start from the system as it is."""
         with suppress(OSError):
             self._marker.unlink()
 
     def _move_to(self, wanted: Mapping[str, Setting], variables: Mapping[str, str]) -> dict[str, TrialFailed]:
-        """Set what differs, restart if needed, and read back what was set. Return the failures."""
+        """Set the knobs that differ, restart if needed, and read them back. Return the failures by name."""
         failures = self._set_each({n: s for n, s in wanted.items() if self._current.get(n) != s}, variables)
         while self._needs_restart:
             try:
                 self._restart(variables)
             except TrialFailed as failure:
                 return {_RESTART: failure} | failures
-            # A restart forgets what was set on the running system, and one that was down refused its knobs.
+            # A restart loses the knobs set at run time, and setting knobs may have failed while the system
+            # was down.
             again = {n: s for n, s in wanted.items() if n in failures or not self._controls[n].restart}
             if failures := self._set_each(again, variables):
                 break
@@ -181,7 +188,7 @@ class System:
         return failures | self._confirm_each(wanted, unconfirmed)
 
     def _set_each(self, due: Mapping[str, Setting], variables: Mapping[str, str]) -> dict[str, TrialFailed]:
-        """Set knobs, retrying those that fail while others succeed, since knobs may bound each other."""
+        """Set knobs, and retry failures while others succeed, since a knob may limit another's range."""
         failures = _failures(due, lambda name: self._set(name, due[name], variables))
         if 0 < len(failures) < len(due):
             return self._set_each({name: due[name] for name in failures}, variables)
@@ -206,7 +213,7 @@ class System:
             self._shell.run(what, script, {**variables, **needed})
 
     def _gained_a_unit(self, name: str, setting: Setting) -> bool:
-        """Tell whether `set` added its unit to an original that had none."""
+        """Tell whether `set` appended its unit to an original value that had no unit."""
         control = self._controls[name]
         try:
             return _read(self._shell, name, control) == setting.value + control.unit
@@ -236,7 +243,7 @@ class System:
 
 
 def _failures(names: Iterable[str], attempt: Callable[[str], None]) -> dict[str, TrialFailed]:
-    """Try something for each knob, and return the failures by name."""
+    """Call `attempt` with each knob's name, and return the failures by name."""
     failures = {}
     for name in names:
         try:
@@ -263,12 +270,12 @@ def _read(shell: Shell, name: str, control: Control) -> str:
 
 
 def _markers() -> Path:
-    """Return the folder with a copy of `originals.json` for each run that has not yet put its system back."""
+    """Return the folder with a copy of `originals.json` for each run that has not restored its system."""
     return Path(os.environ.get("XDG_STATE_HOME") or user_path("~/.local/state"), "manyarms", "unrestored")
 
 
 def _require_no_unrestored_run(controls: Mapping[str, Control], shell: Shell) -> None:
-    """Raise `InputError` if another run has changed this system, and not put it back."""
+    """Raise `InputError` if another run has changed this system and has not restored it."""
     ours = {command for control in controls.values() for command in _global_commands(control, shell.folder)}
     for marker in sorted(_markers().glob("*.json")):
         try:
@@ -298,7 +305,10 @@ def _require_no_unrestored_run(controls: Mapping[str, Control], shell: Shell) ->
 
 
 def _global_commands(control: Control, folder: Path) -> list[str]:
-    """Return those of a knob's commands that name no file in `folder`, and so do the same from any other."""
+    """Return a knob's commands if they name no file in `folder`, and otherwise an empty list.
+
+    Such commands act on the same system whichever folder they run in.
+    """
     commands = [command for command in (control.get, control.set) if command]
     words = re.findall(r"(?<![\w./-])[\w.][\w./-]{0,200}", " ".join(commands))
     return [] if not folder.is_dir() or any((folder / word).exists() for word in words) else commands

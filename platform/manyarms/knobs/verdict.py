@@ -1,4 +1,4 @@
-"""What a finished study has shown."""
+"""The conclusions of a finished study: the best configuration, and its gain over the baseline."""
 
 import math
 import statistics
@@ -43,7 +43,8 @@ class Gain:
         """Compute Fieller's interval for the gain as a share of the baseline's uncertain mean.
 
         It holds the shares s with (gain - s |b|)^2 <= t^2 (var f + (1 +- s)^2 var b), for means f and b.
-        `None` where there is no width to divide, or the baseline cannot be told from 0.
+        Return `None` if the gain's interval has no width, or the baseline is not significantly different from
+        0.
         """
         if self.high is None or not (half := self.high - self.value):
             return None
@@ -72,14 +73,14 @@ class _Standing:
 def conclude(study: Study) -> dict[str, Any]:
     """Return the keys of the result that follow from the trials.
 
-    Only fresh measurements count, since the one that made a finalist was partly luck.
+    Only the confirmation runs count, because the measurement that selected a finalist is biased upwards.
     """
     scoring = study.scoring
     numbers = study.finalists()
     samples = {number: _sample(study, number) for number in (BASELINE, *numbers)}
-    # A very short run must use the search's measurement too, so it allows for every trial that could win.
+    # A very short run must also use the search's measurement, so it corrects for every trial that could win.
     comparisons = max(1, len(study.runs) - 1 if study.min_repeats == 1 else len(numbers))
-    # Gains are taken afresh too, since the baseline's first run may have been a cold one.
+    # Recompute gains from the baseline's confirmation runs, since its first run may have had cold caches.
     reference = mean_readings(samples[BASELINE])
     values = {
         n: [scoring.value(run.readings or {}, reference) for run in runs] for n, runs in samples.items()
@@ -146,7 +147,10 @@ def _has_finals(study: Study, number: int) -> bool:
 
 
 def _sample(study: Study, number: int) -> list[Trial]:
-    """Return the confirmation runs; or else an earlier run's repeats; or else the first measurement."""
+    """Return the measurements to judge a configuration by.
+
+    These are its confirmation runs, or else an earlier run's repeats, or else its first measurement.
+    """
     measured = [run for run in study.runs[number] if run.readings]
     if study.min_repeats == 1:
         return measured
