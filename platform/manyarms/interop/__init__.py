@@ -1,1 +1,1 @@
-"""Other tools' files and hooks."""
+"""Interoperability with Flower, FederatedScope and ONNX."""

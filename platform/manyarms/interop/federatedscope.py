@@ -34,7 +34,7 @@ def import_federatedscope(
     Args:
         path: A `*_fedex.yaml` or `*_pfedex.pt` file.
         space: The space that it was trained on, or the space's file. The checkpoint does not hold it.
-        **options: The policy's options, which it does not hold either. A `*_fedex.yaml` gets FederatedScope's
+        **options: The policy's options, which are not stored either. A `*_fedex.yaml` gets FederatedScope's
             default `sched`, `auto`, unless you give another.
 
     Returns:
@@ -78,7 +78,7 @@ def export_federatedscope(policy: FedExPolicy, path: str | PathLike[str]) -> Non
 
 
 class _Loader(PlainLoader):
-    """Reads the tags under which numpy's numbers get dumped as bare data, and calls nothing."""
+    """A YAML loader that decodes dumped numpy scalars as plain data, without running any code."""
 
     def numpy_scalar(self, node: yaml.Node) -> float:
         try:
@@ -105,7 +105,7 @@ def _import_shared(path: Path, policy: FedExPolicy) -> FedExPolicy:
     stored = read_yaml(path, _Loader).value
     if isinstance(stored, dict) and "z" not in stored and "refine" in stored:
         raise InputError(
-            f"{path}: it has no z, so its policy is personalised. Give the *_pfedex.pt beside it."
+            f"{path}: the file has no key z, so its policy is personalised. Give the *_pfedex.pt beside it."
         )
     keys = ("z", "store", "stop", *_TRACES)
     if not isinstance(stored, dict) or any(key not in stored for key in keys):
@@ -188,7 +188,7 @@ def _read_tensors(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
 
 def _require_like(path: Path, name: str, found: np.ndarray | None, wanted: np.ndarray) -> np.ndarray:
     if found is None or found.shape != wanted.shape or not np.isfinite(found).all():
-        raise InputError(f"{path}: {name} must be there, finite and of shape {wanted.shape}.")
+        raise InputError(f"{path}: {name} must be present, finite and of shape {wanted.shape}.")
     return found
 
 

@@ -1,4 +1,4 @@
-"""The one-run tuner and FedEx as Flower strategies, and the client's side of them.
+"""`AutoFedPolicy` and FedEx as Flower strategies, and the helper that clients answer them with.
 
 Both are subclasses of `flwr.serverapp.strategy.FedAvg`, whose sampling and federated evaluation they keep.
 """
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 _BATCH_NORM_BUFFERS = ("running_mean", "running_var", "moving_mean", "moving_variance")
 _COUNTS = ("num-examples", "num-validation-examples")
-_AS_JSON = "choices-as-json"  # for those that a ConfigRecord cannot hold
+_AS_JSON = "choices-as-json"  # the key for values that a ConfigRecord cannot hold
 _PRIVACY_WRAPPERS = ("DifferentialPrivacy", "LocalDpMod")
 
 
@@ -60,7 +60,7 @@ def client_reply(
         The reply to send.
 
     Raises:
-        ValueError: Under Flower's `LocalDpMod`, which would let the losses leave without noise.
+        ValueError: Under Flower's `LocalDpMod`, because the losses would leave the client without noise.
     """
     _refuse_privacy_wrappers()
 
@@ -70,7 +70,7 @@ def client_reply(
     received = message.content.array_records
     losses = {f"{name}-loss": loss(received[name]) for name in ("arrays", "averaged") if name in received}
     reply = RecordDict()
-    if "config" in message.content:  # without one, the server only wants the losses
+    if "config" in message.content:  # without a config, the server only wants the losses
         config: dict[str, Any] = dict(message.content.config_records["config"])
         config |= json.loads(config.pop(_AS_JSON, "{}"))
         reply["arrays"] = train(received["arrays"], config)
@@ -95,14 +95,14 @@ class _Layout:
         self.buffers = np.repeat(flags, self._sizes)
 
     def fault_of(self, arrays: ArrayRecord) -> str | None:
-        """Say why these are not the model's arrays, if they are not."""
+        """Describe how `arrays` differ from the model's layout, or return `None` if they match it."""
         for name, (shape, _) in self._arrays.items():
             try:
                 array = arrays[name].numpy()
             except (KeyError, TypeError, ValueError, EOFError):
                 return f"it has no readable array {name}"
             if array.shape != shape or array.dtype.kind not in "biuf":
-                return f"its {name} is no array of numbers of shape {shape}"
+                return f"its {name} is not an array of numbers of shape {shape}"
         return None
 
     def flatten(self, arrays: ArrayRecord) -> np.ndarray:
@@ -168,7 +168,9 @@ class _TunedStrategy(FedAvg):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Let the policy learn, and step by the updates that the norm guard accepts.
+        """Give the nodes' losses to the tuner, and update the model by their mean update.
+
+        Updates that the norm guard finds too large are left out of the mean.
 
         Args:
             server_round: The round, from 1.
@@ -190,7 +192,7 @@ class _TunedStrategy(FedAvg):
         return self._layout.record(self._end_round(answers, update, metrics)), metrics
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        """Aggregate as `FedAvg` does, without replies that lack a weight or have other metrics than most.
+        """Aggregate as `FedAvg` does, but skip replies with no weight or other metrics than the majority.
 
         Args:
             server_round: The round, from 1.
@@ -228,12 +230,12 @@ class _TunedStrategy(FedAvg):
     def _end_round(
         self, answers: dict[int, RecordDict], update: np.ndarray | None, metrics: MetricRecord
     ) -> np.ndarray:
-        """Apply the mean update, add to the metrics, and return the model that Flower is to evaluate."""
+        """Apply the mean update, add to `metrics`, and return the weights that Flower should evaluate."""
 
     def _messages(
         self, nodes: list[int], config: dict[str, Any] | None, **models: np.ndarray
     ) -> list[Message]:
-        """Build a message for each node. With no `config`, the nodes only measure the models."""
+        """Build a message for each node. Without `config`, the nodes only evaluate and do not train."""
         records = {name: self._layout.record(weights) for name, weights in models.items()}
         self._losses = [f"{name}-loss" for name in models] + ([] if config is None else ["trained-loss"])
         messages = []
@@ -247,10 +249,11 @@ class _TunedStrategy(FedAvg):
         return messages
 
     def _answers(self, replies: Iterable[Message]) -> dict[int, RecordDict]:
-        """Sort the replies to the latest `_messages` by node, leaving out failed and malformed ones.
+        """Return the valid replies to the latest `_messages` by node, without failed or malformed ones.
 
         Raises:
-            ValueError: If all are malformed, as were any before them: the fault is then the client app's.
+            ValueError: If every reply is malformed and no node has answered yet, which points to the client
+                app.
         """
         answers = {}
         faults = []
@@ -283,7 +286,7 @@ class _TunedStrategy(FedAvg):
     def _average(
         self, answers: dict[int, RecordDict], sent: np.ndarray
     ) -> tuple[Reports, np.ndarray | None, MetricRecord]:
-        """Return the reports, the mean of the updates that the norm guard accepts, and their counts."""
+        """Return the nodes' reports, the mean of the updates that pass the norm guard, and update counts."""
         received = self._layout.rounded(sent)
         updates = []
         norms = []
@@ -308,7 +311,7 @@ class FedExStrategy(_TunedStrategy):
     Args:
         policy: It learns as the run goes on; read or save it afterwards. Its choices reach a client's
             `config` under the space's own names.
-        norm_guard: Drop an update longer than this many times the round's median. 0 drops none.
+        norm_guard: Drop an update whose norm exceeds this multiple of the round's median norm. 0 drops none.
         buffers: The names of arrays that no gradient trains. Integer arrays and batch norm's statistics
             count as such already.
         **options: Those of `FedAvg`, such as `fraction_train`.
@@ -345,11 +348,12 @@ class AutoStrategy(_TunedStrategy):
     The model that Flower evaluates, and gives as the result, is the policy's averaged one.
 
     Args:
-        policy: Its `rounds` should be Flower's `num_rounds`. One that was saved in mid-run goes on from
-            there, whatever `initial_arrays` holds.
-        max_probes: The most rates for the range test to try. Each takes three exchanges with the clients.
-        timeout: The seconds to wait for each of those, and for the last visit.
-        norm_guard: Drop an update longer than this many times the round's median. 0 drops none.
+        policy: The tuner, whose `rounds` should equal Flower's `num_rounds`. A policy saved in mid-run
+            resumes from there, whatever `initial_arrays` holds.
+        max_probes: The most learning rates that the range test tries. Each takes three exchanges with the
+            clients.
+        timeout: The seconds to wait for each of those exchanges, and for the final evaluation.
+        norm_guard: Drop an update whose norm exceeds this multiple of the round's median norm. 0 drops none.
         buffers: The names of arrays that no gradient trains. Integer arrays and batch norm's statistics
             count as such already.
         **options: Those of `FedAvg`, such as `fraction_train`.
@@ -391,7 +395,7 @@ class AutoStrategy(_TunedStrategy):
         if num_rounds not in (None, left):
             warnings.warn(
                 f"num_rounds is {num_rounds}, but the policy has {left} rounds left. "
-                "Its averaged model is best after exactly those.",
+                "Its averaged model is best after exactly that many rounds.",
                 stacklevel=2,
             )
         return super().start(
@@ -399,7 +403,10 @@ class AutoStrategy(_TunedStrategy):
         )
 
     def _begin_round(self, server_round: int, weights: np.ndarray, config: dict[str, Any]) -> list[Message]:
-        """Send both models and the rate. The first call runs the range test."""
+        """Build messages with the live model, the averaged model and the learning rate.
+
+        The first call runs the learning-rate range test.
+        """
         if "lr" in config:
             raise ValueError("train_config sets lr, which this strategy would override. Remove it.")
         if server_round > 1 and self._has_answers:
@@ -417,7 +424,10 @@ class AutoStrategy(_TunedStrategy):
     def _end_round(
         self, answers: dict[int, RecordDict], update: np.ndarray | None, metrics: MetricRecord
     ) -> np.ndarray:
-        """Vote on the rate, and step or roll back. The last round ends with a visit that only measures."""
+        """Give the nodes' losses to the tuner, which adjusts the learning rate and steps or rolls back.
+
+        After the last round, the nodes evaluate the final models without training.
+        """
         policy = self.policy
         metrics["lr"] = policy.lr
         if answers and update is None:  # every client diverged
@@ -439,7 +449,7 @@ class AutoStrategy(_TunedStrategy):
         first: dict[int, np.ndarray] = {}  # each node's loss with the initial model, and its validation rows
 
         def evaluate(weights: np.ndarray) -> float:
-            """Return the initial loss plus the mean change, so that it does not matter who is missing."""
+            """Return the initial loss plus the nodes' mean change, so that a missing node causes no bias."""
             answers = self._insist(list(first) or self._nodes, None, weights)
             losses = _figures(answers.values(), "arrays-loss", "num-validation-examples")
             if not first:
@@ -451,7 +461,7 @@ class AutoStrategy(_TunedStrategy):
         def train(weights: np.ndarray, lr: float) -> np.ndarray:
             chosen = config | self._choice(lr)
             while not (answers := self._insist(candidates[:PROBE_CLIENTS], chosen, weights)):
-                del candidates[:PROBE_CLIENTS]  # silence says nothing of the rate, so ask others
+                del candidates[:PROBE_CLIENTS]  # a missing reply says nothing of the rate; ask others
                 if not candidates:
                     raise ValueError("No node trained in the range test. See the nodes' own errors.")
             update = self._average(answers, weights)[1]
@@ -465,7 +475,10 @@ class AutoStrategy(_TunedStrategy):
     def _insist(
         self, nodes: list[int], config: dict[str, Any] | None, weights: np.ndarray
     ) -> dict[int, RecordDict]:
-        """Ask again any node that does not answer, since the range test compares its exchanges."""
+        """Send a request, and repeat it once to the nodes that did not answer.
+
+        The range test compares the results of its exchanges, so they should come from the same nodes.
+        """
         answers = self._exchange(nodes, config, arrays=weights)
         if missing := [node for node in nodes if node not in answers]:
             answers |= self._exchange(missing, config, arrays=weights)
@@ -483,7 +496,7 @@ def _is_count(value: object) -> bool:
 
 
 def _figures(answers: Collection[RecordDict], *names: str) -> np.ndarray:
-    """Tabulate metrics, with a row for each name and a column for each answer."""
+    """Return the named metrics as an array, with a row for each name and a column for each reply."""
     return np.array(
         [[answer.metric_records["metrics"][name] for answer in answers] for name in names], np.float64
     )

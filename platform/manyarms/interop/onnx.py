@@ -23,7 +23,7 @@ _MAX_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the graph
 
 
 def write_onnx(model: Traceable, path: Path) -> None:
-    """Write one self-contained file that takes any number of rows. An older one is replaced atomically."""
+    """Write a self-contained ONNX file with a dynamic batch size. An existing file is replaced atomically."""
     onnx = optional("onnx", "Exporting")
     optional("onnxscript", "Exporting")
     if path.is_dir() or not path.absolute().parent.is_dir():
@@ -60,7 +60,10 @@ def write_onnx(model: Traceable, path: Path) -> None:
 
 
 def _append_labels(onnx: Any, graph: Any, labels: list[Any], output: str) -> None:
-    """torch has no text, so the look-up is added afterwards. The numbers stay, as a second output."""
+    """Append a node that maps action numbers to labels, because torch has no string tensors.
+
+    The numbers remain as a second output.
+    """
     is_text = any(isinstance(label, str) for label in labels)
     table = np.array(list(map(str, labels)), object) if is_text else np.array(labels)
     graph.initializer.append(onnx.numpy_helper.from_array(table, "labels"))
@@ -72,7 +75,7 @@ def _append_labels(onnx: Any, graph: Any, labels: list[Any], output: str) -> Non
 
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """It warns of its own internals, and of optional libraries that it did not find."""
+    """Silence the exporter's warnings about its own internals and about missing optional libraries."""
     exporter = logging.getLogger("torch.onnx")
     level = exporter.level
     exporter.setLevel(logging.ERROR)
