@@ -1,4 +1,4 @@
-"""`manyarms.federate`: the federated job, for a model and datasets that are objects already."""
+"""`manyarms.federate`: runs the federated job on a model and datasets given as Python objects."""
 
 import hashlib
 import inspect
@@ -62,7 +62,7 @@ def federate(
     """Train a copy of a model on simulated clients, as `job: fedex` does.
 
     Args:
-        model: Any torch module. Only what it trains is federated, and it is left as it is.
+        model: Any torch module. Only its trainable part is federated, and the module itself is not changed.
         clients: Each client's dataset, in a list or in a dict by name: a torch or Hugging Face dataset, a
             `DataLoader`, a `DataFrame`, a list of rows, or a tuple or dict of arrays.
         loss: A function of (output, y) or of (model, x, y). By default it is the model's own if it takes
@@ -143,7 +143,7 @@ def _run(job: FedExJob, out: Path | None, address: str | None, progress: bool) -
 
 
 def _describe(value: Any) -> str:
-    """Return text that changes when a model's layers or a function's code do, but not between processes."""
+    """Describe a model's layers or a function's code as text that is the same in every process."""
     if isinstance(value, list | tuple):
         return repr(list(map(_describe, value)))
     if inspect.iscode(value):
@@ -161,7 +161,7 @@ def _describe(value: Any) -> str:
 
 
 def _working_copy(model: nn.Module) -> nn.Module:
-    """Copy a model to the CPU. Frozen parameters that take much memory are shared with it instead."""
+    """Copy a model to the CPU. Large frozen parameters are shared with the original, to save memory."""
     is_large = sum(each.nbytes for each in model.parameters() if not each.requires_grad) >= _MIN_SHARED_BYTES
 
     def shared(_name: str, tensor: Tensor) -> Tensor | None:
@@ -173,7 +173,7 @@ def _working_copy(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def _refusing_calls(model: nn.Module) -> Iterator[None]:
-    """Refuse a copy that still calls the original's layers, which would then never be trained."""
+    """Raise `InputError` if the copy calls the original model's layers, which would never be trained."""
 
     def refuse(module: nn.Module, _inputs: Any) -> None:
         raise InputError(

@@ -23,7 +23,7 @@ from manyarms.federated.worker import Assignments, ClientWorker, Planner, States
 from manyarms_models.federated.aggregation import Reports
 from manyarms_models.federated.fedex import ArmSampler
 
-# With so many clients each, workers' loads even out whatever the draws are.
+# From this many clients per worker, the workers' loads even out whichever arms are drawn.
 _CLIENTS_PER_WORKER_TO_DRAW = 32
 _VALIDATION_STEPS = 2
 _BYTES_PER_WEIGHT = 4
@@ -31,10 +31,11 @@ _WORKING_COPIES = 4  # as received in float64 and in float32, and in training
 
 
 class ClientPool:
-    """Deals the clients to the workers, and gathers what they report.
+    """Distributes the clients among the workers, and gathers their reports.
 
     Attributes:
-        states: What the clients keep between rounds. The server holds it, so any worker can play any client.
+        states: What the clients keep between rounds. The server holds it, so any worker can simulate any
+            client.
     """
 
     def __init__(self, settings: FedExSettings, federation: Federation, local: LoopedTrainer) -> None:
@@ -55,9 +56,10 @@ class ClientPool:
         self._pool = ActorPool.of_workers(build, settings.resources(), "FedExClients")
 
     def draw(self, sampler: ArmSampler) -> Assignments:
-        """Leave each client's draw to its worker, unless the server must know how long each will train.
+        """Assign arms to the clients, leaving the draw to the workers where possible.
 
-        It must, to balance a few clients among the workers, and to tell who misses a deadline.
+        The server draws the arms now only if it must know how long each client will train: to balance a few
+        clients among the workers, or to tell which clients miss a deadline.
         """
         are_few = len(sampler.clients) < _CLIENTS_PER_WORKER_TO_DRAW * self._pool.size
         if not self.planner.varies_lengths or not (are_few or self._has_deadline):
@@ -74,9 +76,9 @@ class ClientPool:
         round_index: int,
         stream: Stream = Stream.TRAINING,
     ) -> tuple[np.ndarray, Reports]:
-        """Train the clients, and return their arms and reports. Only real training changes their states.
+        """Train the clients, and return their arms and reports. Only real training changes client states.
 
-        The mean by training rows comes back with the reports. So a round needs a second exchange only if
+        The row-weighted mean update comes back with the reports. A round needs a second exchange only if
         it combines the updates in another way, as when the norm guard has dropped one.
         """
         rows = self._roster.training_rows[assignments.clients]
@@ -96,7 +98,7 @@ class ClientPool:
         return arms.astype(np.int64), Reports(*reports.T)
 
     def weighted_sum(self, coefficients: np.ndarray) -> np.ndarray:
-        """Add up the last updates, each times its coefficient. Each worker adds up its own."""
+        """Return the weighted sum of the latest updates. Each worker sums its own clients' updates."""
         total = self._trained.weighted_sum
         if not np.array_equal(coefficients, self._expected):
             shares = [coefficients[each] for each in self._places]
@@ -104,12 +106,12 @@ class ClientPool:
         return np.asarray(total, np.float64)
 
     def updates(self, accepted: np.ndarray) -> np.ndarray:
-        """Fetch the last updates that are in the mask, as (clients, weights), in no set order."""
+        """Fetch the latest updates that the mask `accepted` selects, as (clients, weights), in any order."""
         answers = self._pool.scatter(ClientWorker.updates, [accepted[each] for each in self._places])
         return np.stack([update for answer in answers for update in answer])
 
     def validate(self, weights: np.ndarray, clients: np.ndarray) -> np.ndarray:
-        """Measure each client's validation loss with these weights. It is NaN without such rows."""
+        """Measure each client's validation loss with these weights; NaN if it has no validation rows."""
         answers = self._pool.scatter(ClientWorker.validate, self._dealt(clients), self._sent(weights))
         return np.concatenate(answers)
 
@@ -129,7 +131,10 @@ class ClientPool:
     def fine_tune(
         self, weights: np.ndarray, assignments: Assignments, round_index: int
     ) -> tuple[dict[str, Score], int]:
-        """Measure the same once each client has trained a copy of its own, and count those that diverged."""
+        """Fine-tune a copy of the model on each client.
+
+        Return the held-out scores of those copies, and the number of clients that diverged.
+        """
         shares = [
             (each := assignments[share], self._states_of(each.clients))
             for share in self._balance(assignments)
@@ -161,9 +166,9 @@ class ClientPool:
         }
 
     def _balance(self, assignments: Assignments) -> list[np.ndarray]:
-        """Deal the assignments' places to the workers: the longest first, each to the least loaded.
+        """Split the assignments' indices among the workers, longest task first to the least loaded worker.
 
-        Loads are in steps, never in time, so runs repeat.
+        Load is counted in training steps rather than in seconds, so that runs are reproducible.
         """
         steps = self.planner.lengths(assignments)[0] + _VALIDATION_STEPS
         order = np.argsort(-steps, kind="stable")
@@ -181,13 +186,13 @@ class Capacity(NamedTuple):
 
     host: str
     shared: int
-    """The machine's, which its other workers use too."""
+    """The machine's total memory, which all workers on it share."""
     own: float
-    """What the process's own limit leaves."""
+    """The memory left under this process's address-space limit."""
 
     @classmethod
     def here(cls, _worker: object = None) -> Self:
-        """Measure this process."""
+        """Measure the memory available to this process."""
         limit = resource.getrlimit(resource.RLIMIT_AS)[0]
         own = float("inf") if limit == resource.RLIM_INFINITY else limit - psutil.Process().memory_info().vms
         return cls(socket.gethostname(), psutil.virtual_memory().total, own)
@@ -197,9 +202,9 @@ def require_room(workers: Sequence[Capacity], clients_per_round: int, weights: i
     """Raise `SettingError` unless each worker can hold its share of a round.
 
     Args:
-        workers: Each one's memory.
-        clients_per_round: How many clients they share out.
-        weights: The model's size.
+        workers: Each worker's memory.
+        clients_per_round: How many clients the workers simulate between them in a round.
+        weights: The number of weights in the model.
         row_numbers: How many rows all of a round's batches hold together.
     """
     copies = -(-clients_per_round // len(workers)) + _WORKING_COPIES

@@ -1,4 +1,4 @@
-"""Measuring the global model now and then, keeping the best one, and knowing when to stop."""
+"""Evaluating the global model periodically, keeping the best model, and stopping early."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _MAX_NAMED_CLIENTS = 10
 
 
 class ScoreReader:
-    """Turns the workers' sums into the figures that users see."""
+    """Turns the workers' summed scores into metrics such as loss and accuracy."""
 
     def __init__(self, settings: FedExSettings, federation: Federation, has_default_loss: bool) -> None:
         self._target = federation.encoding.get("target")
@@ -27,12 +27,12 @@ class ScoreReader:
         self._metric = settings.code.load("evaluation.metric", settings.evaluation.metric)
 
     def metrics(self, scores: dict[str, Score], prefix: str = "") -> Metrics:
-        """Name each set of rows' figures, such as `test_loss` and `test_accuracy`."""
+        """Compute the metrics of each held-out set, under names such as `test_loss` and `test_accuracy`."""
         figures = {name: self._figures(score) for name, score in scores.items()}
         return {f"{prefix}{name}_{key}": value for name, own in figures.items() for key, value in own.items()}
 
     def spread(self, scores: list[Score], names: list[str]) -> Metrics:
-        """Summarise the clients' own test figures: the accuracy, or else the RMSE or the loss."""
+        """Summarise how the test accuracy, or else the RMSE or the loss, varies across clients."""
         figures = list(map(self._figures, scores))
         measure = next(key for key in ("accuracy", "rmse", "loss") if any(key in each for each in figures))
         measured = {name: each[measure] for name, each in zip(names, figures, strict=True) if measure in each}
@@ -62,7 +62,7 @@ class ScoreReader:
         return figures | ({"metric": self._own_metric(score)} if score.outputs else {})
 
     def _own_metric(self, score: Score) -> float:
-        """Call the user's metric on all the rows at once, since AUC, say, is no mean over batches."""
+        """Call the user's metric on all rows at once, since a metric such as AUC is not a batch mean."""
         assert self._metric is not None
         rows, outputs, targets = zip(*score.outputs, strict=True)
         order = np.concatenate(rows).argsort(kind="stable")
@@ -79,7 +79,7 @@ class ScoreReader:
             return float(value)
         except (TypeError, ValueError, RuntimeError):
             raise SettingError(
-                "evaluation.metric", f"it must give one number, but gave {value!r:.80}."
+                "evaluation.metric", f"the function must give one number, but gave {value!r:.80}."
             ) from None
 
 
@@ -91,7 +91,10 @@ def _joined(batches: Sequence[np.ndarray], fill: int) -> np.ndarray:
 
 
 class Evaluations(Stateful):
-    """Keeps the model with the lowest validation loss. A private run keeps none, since that choice leaks."""
+    """Keeps the model with the lowest validation loss.
+
+    A private run keeps no best model, because the choice would leak the exact losses.
+    """
 
     stored = ("latest", "best", "best_weights", "_since_best", "_updates")
 
@@ -109,7 +112,11 @@ class Evaluations(Stateful):
         return self._settings.patience is not None and self._since_best >= self._settings.patience
 
     def record(self, rounds: int, updates: int, metrics: Metrics, weights: np.ndarray) -> Metrics:
-        """Record an evaluation. `updates` counts all answers; a round without any costs no patience."""
+        """Record an evaluation, and keep the weights if they are the best so far.
+
+        `updates` is the total number of client updates. An evaluation with no new updates since the last does
+        not count against `patience`.
+        """
         key = self._settings.select_by
         if metrics[key] < (self.best[key] if self.best else math.inf):
             self.best = {"round": rounds} | metrics

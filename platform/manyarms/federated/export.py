@@ -102,7 +102,7 @@ def traceable_model(run_folder: Path) -> Traceable:
 
 
 def _own_model(settings: FedExSettings, dimensions: Dimensions) -> nn.Module:
-    """Build a copy, since the user's factory may return a module that exists."""
+    """Build the model and copy it, since the user's factory may return an existing module."""
     return copy_of(build_model(settings, dimensions), lambda *_: None)
 
 

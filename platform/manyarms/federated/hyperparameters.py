@@ -1,4 +1,4 @@
-"""How a client trains, and the spaces and ranges that may vary it."""
+"""The clients' training hyperparameters, and the search spaces and ranges that vary them."""
 
 import math
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _FEDERATEDSCOPE_NAMES = {
     "model.dropout": "dropout",
     "fedprox.mu": "mu",
 }
-_ADAPTIVE_LR = 0.01  # the steps of all but SGD are about as long as the rate, in every weight
+_ADAPTIVE_LR = 0.01  # adaptive optimisers move each weight by about the rate in every step
 OPTIONS_OF = {
     "sgd": {"momentum"},
     "adam": {"beta1", "beta2"},
@@ -47,17 +47,17 @@ class Hyperparameters(Block):
     epochs: int | None = Field(None, ge=1, le=_MAX_LENGTH)
     """Passes over a client's rows in a round; by default 3 under `tuner: auto`, and otherwise 1."""
     steps: int | None = Field(None, ge=1, le=_MAX_LENGTH)
-    """The number of batches in a round, in place of `epochs`."""
+    """The number of local steps in a round, in place of `epochs`."""
     batch_or_epoch: Literal["batch", "epoch"] = "batch"
-    """What `steps` counts."""
+    """Whether `steps` counts batches or epochs."""
     batch_size: Count = 16
     """The rows in a batch."""
     dropout: float | None = Field(None, ge=0, lt=1)
-    """The rate of all the model's dropout. By default it keeps its own."""
+    """The rate for all of the model's dropout layers. By default the model keeps its own rates."""
     mu: float = Field(0.0, ge=0, le=1e30)
     """The strength of FedProx's pull towards the global model."""
     clip: float | None = Field(None, gt=0, le=1e30)
-    """The longest gradient, as in `clip_grad_norm_`."""
+    """The maximum gradient norm, as in `clip_grad_norm_`."""
     beta1: float = Field(0.9, ge=0, lt=1)
     """Adam's decay of the mean gradient."""
     beta2: float = Field(0.999, ge=0, lt=1)
@@ -81,7 +81,7 @@ class Hyperparameters(Block):
         return self.optimizer == "sgd" and not (self.momentum or self.weight_decay or self.mu or self.clip)
 
     def local_steps(self, rows: Any) -> Any:
-        """Count the gradient steps of a client with so many training rows, or of an array of them."""
+        """Count the gradient steps of a client with `rows` training rows. `rows` may be an array."""
         if self.steps is not None and self.batch_or_epoch == "batch":
             return self.steps
         return (self.steps or self.epochs or 1) * -(-rows // self.batch_size)
@@ -142,7 +142,7 @@ class RateSchedule(Block):
 
 
 class TrainSettings(Hyperparameters):
-    """The `train` block: what the space leaves alone, and the schedule."""
+    """The `train` block: the hyperparameters that the space does not vary, and the rate schedule."""
 
     schedule: RateSchedule = RateSchedule()
 

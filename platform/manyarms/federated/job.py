@@ -37,7 +37,8 @@ from manyarms_models.seeding import CPU
 from manyarms_models.state import State, Stateful
 
 _DEFAULT_COHORT = 10
-_PRIVATE_COHORT = (400, 2000)  # a fifth of the clients, within these bounds, because the noise is shared
+# A fifth of the clients, within these bounds: a larger cohort dilutes the noise.
+_PRIVATE_COHORT = (400, 2000)
 _CLIENTS_EVALUATED_PER_CLIENT_TRAINED = 10
 _MAX_CLIENTS_IN_SPREAD = 10_000
 _COUNTS = ("updates", "diverged", "dropped", "drop_outs", "stragglers")
@@ -127,7 +128,7 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
 
     @staticmethod
     def complete_trial(point: Point, tune: TuneSettings) -> Point:
-        """Give the trial its own space, and evaluate it every round if a scheduler compares evaluations."""
+        """Give a grid trial its own search space, and evaluate every round if a scheduler needs that."""
         evaluation = point.source.values.get("evaluation") or {}
         compares_evaluations = tune.scheduler != "none" and tune.metric not in _EVERY_ROUND
         if compares_evaluations and isinstance(evaluation, dict) and evaluation.get("every") is None:
@@ -246,7 +247,10 @@ class FedExJob(Stateful, Tunable[FedExSettings], Exportable):
         return "the task is a regression." if is_regression else NO_ACCURACY
 
     def _encode_privately(self, stored: dict[str, Any] | None) -> None:
-        """Replace the table's exact encoding, which served only for the checks, and the model built on it."""
+        """Replace the exact table encoding by a differentially private one, and rebuild the model.
+
+        The exact encoding was used only for the initial checks.
+        """
         assert self._budget is not None
         if stored == self._federation.encoding:  # as after a lost worker
             return
@@ -308,7 +312,7 @@ class _WithPerturbation(Block):
 
 
 def _with_neighbours(point: Point, tune: TuneSettings) -> Point:
-    """Put a flat `space` in place of `perturb`, so that the trial's settings can run alone."""
+    """Replace `perturb` by a `space` of nearby configurations, so that the trial can run on its own."""
     values = dict(point.source.values)
     if (given := values.pop("perturb", None)) is None:
         return point

@@ -1,4 +1,4 @@
-"""The FedEx policy of a run: how it begins, and the actor that holds it."""
+"""The FedEx policy of a run: its initial state, and the actor that holds it."""
 
 from typing import Any
 
@@ -21,7 +21,10 @@ _KEY = "fedex.start_from"
 
 
 def initial_policy(settings: FedExSettings, clients: int) -> State:
-    """Return a new policy's state, or a file's. The options are always the experiment's."""
+    """Return the state of a new policy, or of the one in `fedex.start_from`.
+
+    The policy's options always come from the experiment, never from the file.
+    """
     given = settings.fedex
     kind: Any = PFedExPolicy if given.psn else FedExPolicy
     options = {name: getattr(given, "pi_lr" if name == "lr" else name) for name in settings_of(kind)}
@@ -39,11 +42,15 @@ def initial_policy(settings: FedExSettings, clients: int) -> State:
     else:
         stored = import_federatedscope(path, settings.search_space, **options)
     if type(stored) is not kind:
-        raise SettingError(_KEY, f"it holds a {type(stored).__name__}, but psn asks for a {kind.__name__}.")
+        raise SettingError(
+            _KEY, f"the file holds a {type(stored).__name__}, but psn asks for a {kind.__name__}."
+        )
     if stored.space.factors != new.space.factors:
-        raise SettingError(_KEY, f"its policy has another space: {stored.space.definition}.")
+        raise SettingError(_KEY, f"the saved policy was trained on another space: {stored.space.definition}.")
     if isinstance(stored, PFedExPolicy) and stored.clients != clients:
-        raise SettingError(_KEY, f"its policy has {stored.clients:,} clients, but the data has {clients:,}.")
+        raise SettingError(
+            _KEY, f"the saved policy has {stored.clients:,} clients, but the data has {clients:,}."
+        )
     return stored.get_state() | {"arguments": new.arguments()}
 
 
@@ -51,14 +58,14 @@ class PolicyActor:
     """The server's handle on the policy, which lives in this process unless `remote`.
 
     Attributes:
-        state: The policy's state after the last round that it learnt. A lost actor is built again from it.
-        current: A copy in that state, from which the server draws without a call to the actor.
+        state: The policy's state after its latest update. A lost actor is rebuilt from this state.
+        current: A local copy of the policy, from which the server samples without calling the actor.
     """
 
     def __init__(self, state: State, *, remote: bool) -> None:
         self.state = state
         self.current = restore_policy(state)
-        # It computes next to nothing, and imports no module that needs torch.
+        # The actor needs almost no CPU, and imports no module that needs torch.
         options = {"num_cpus": 0} if remote else None
         self._actor = ActorPool(lambda _: restore_policy(state), 1, options, "FedExPolicy")
 
@@ -74,7 +81,7 @@ class PolicyActor:
         return {"entropy": policy.entropy, "mle": policy.mle, "probabilities": probabilities}
 
     def likeliest(self, seen: np.ndarray, unseen: int) -> np.ndarray:
-        """Return the likeliest arms of each client that trains, then the likeliest overall for the unseen."""
+        """Return each seen client's likeliest arms, then the overall likeliest for each unseen client."""
         overall = np.tile([theta.argmax() for theta in self.current.mean_theta], (unseen, 1))
         return np.concatenate([ArmSampler.of(self.current, seen).likeliest(), overall])
 

@@ -20,7 +20,7 @@ _ADVICE = "Lower lr or server.lr, and keep the norm guard on."
 
 
 def answer(result: Result) -> str:
-    """Give the one final figure: that of `model.safetensors` on the test rows."""
+    """State the headline result: the final model's accuracy, RMSE or loss on the test rows."""
     if _is_untrained(result):
         return "The model is untrained, because no client's update could be used. Check lr and availability."
     initial = result.get("initial_loss") or 0
@@ -218,7 +218,7 @@ def _rate_charts(rows: list[Metrics]) -> list[Figure]:
 
 
 def _positive(series: Mapping[str, Series]) -> bool:
-    """Tell whether a log scale can show it. A user's loss may be negative."""
+    """Tell whether the series can be drawn on a log scale. A user's loss may be negative."""
     return all(value is None or not value < 0 for values in series.values() for value in values)
 
 

@@ -29,26 +29,26 @@ _MIN_VALIDATORS = 5
 
 
 class Outcome(NamedTuple):
-    """What the clients made of one model."""
+    """The result of one round of local training."""
 
     clients: np.ndarray
-    """Those who answered."""
+    """The clients that answered."""
     reports: Reports
     update: np.ndarray | None
-    """Their combined change, or `None` if none was accepted. In a private run it has no noise yet."""
+    """The clients' combined update, or `None` if all were rejected. Privacy noise is not yet added."""
     metrics: Metrics
 
 
 class Rounds(Stateful, ABC):
-    """What the rounds of both tuners share.
+    """The base class for running rounds, shared by `tuner: fedex` and `tuner: auto`.
 
     Args:
-        settings: With `clients_per_round` filled in.
+        settings: The experiment, with `clients_per_round` filled in.
         roster: Which clients there are.
         model: The initial model.
         pool: The clients.
         policy: The FedEx policy.
-        aggregator: For a private run, what adds the noise.
+        aggregator: In a private run, the aggregator that adds the noise.
     """
 
     def __init__(
@@ -119,9 +119,12 @@ class Rounds(Stateful, ABC):
         return Stream.ABSENCE.rng(self._settings.seed, round_index)
 
     def _answering(self, assignments: Assignments, round_index: int) -> tuple[Assignments, dict[str, int]]:
-        """Return those who answer in time, and how many did not, by cause. No clock is read.
+        """Simulate drop-outs and stragglers.
 
-        A client's time is the rows that it trains on, times its device's slowness, times a round's noise.
+        Return the assignments that are answered in time, and the absences by cause.
+
+        A client's simulated time is the rows that it trains on, times its device's slowness, times random
+        noise for the round. No real clock is read.
         """
         settings = self._settings.availability
         rng = self._absence_rng(round_index)
@@ -135,7 +138,7 @@ class Rounds(Stateful, ABC):
         return assignments[~(gone | late)], {"drop_outs": int(gone.sum()), "stragglers": int(late.sum())}
 
     def _train(self, weights: np.ndarray, assignments: Assignments, round_index: int) -> Outcome:
-        """Train those who answer, let the FedEx policy learn, and combine the updates."""
+        """Train the clients that answer, update the FedEx policy, and combine the clients' updates."""
         noise: np.ndarray | float = 0.0
         if deviation := self._settings.server.noise:
             draws = Stream.NOISE.rng(self._settings.seed, round_index).normal(0, deviation, self._trainable)
@@ -162,7 +165,7 @@ class Rounds(Stateful, ABC):
         return self._policy.learn(clients, arms, reports)
 
     def _combine(self, reports: Reports) -> tuple[np.ndarray | None, int]:
-        """Combine the last updates, and count those that went in."""
+        """Combine the latest updates, and return the result with the number of updates accepted."""
         factors = reports.guarded(self._settings.norm_guard)
         if not factors.any():
             return None, 0
@@ -173,7 +176,7 @@ class Rounds(Stateful, ABC):
         return update, int(np.count_nonzero(factors))
 
     def _probe(self, weights: np.ndarray, assignments: Assignments) -> Reports:
-        """Train clients only to see what happens, on the same batches every time."""
+        """Train clients for the range test, on the same batches every time, without changing their state."""
         return self._pool.train(weights, assignments, 0, Stream.RANGE_TEST)[1]
 
 
@@ -212,9 +215,11 @@ class FedExRounds(Rounds):
 
 
 class AutoRounds(Rounds):
-    """The first round begins with a range test, and the last ends with a visit that only measures.
+    """The rounds of `tuner: auto`.
 
-    The test's client updates come out of the run's budget: later cohorts are that much smaller in all.
+    The first round begins with a learning-rate range test, and the last ends with an extra evaluation on
+    clients. The range test's client updates count against the run's budget, so the rounds' cohorts shrink by
+    that many clients in total.
     """
 
     stored = ("_auto", "_summary", "_aggregator")
@@ -273,14 +278,14 @@ class AutoRounds(Rounds):
         return self._auto.update(update, reports.before, averaged, reports.validation_rows, reports.after)
 
     def _last_visit(self) -> Decision:
-        """Measure the last live model, so that it can enter the average."""
+        """Evaluate the final live model on clients, so that the tuner can add it to the averaged model."""
         auto = self._auto
         validators = self._validators(self._settings.rounds)
         live, averaged = (self._pool.validate(weights, validators) for weights in (auto.live, auto.averaged))
         return auto.update(None, live, averaged, self._roster.validation_rows[validators])
 
     def _range_test(self) -> tuple[RangeTest, int]:
-        """Start the tuner, and count the client updates that this takes."""
+        """Run the learning-rate range test, and return it with the number of client updates that it used."""
         allowance = self._settings.rounds * self._cohort_size // 3
         validators = self._validators(0)
         counts = self._roster.validation_rows[validators]
@@ -300,13 +305,13 @@ class AutoRounds(Rounds):
         return test, len(test.probes) * len(trainers)
 
     def _repayment(self, round_index: int) -> int:
-        """Return this round's share of the range test's updates."""
+        """Return how many clients this round gives up, to pay for the range test's updates."""
         spent = self._summary["range_test_updates"]
         rounds = self._settings.rounds
         return spent * (round_index + 1) // rounds - spent * round_index // rounds
 
     def _validators(self, round_index: int) -> np.ndarray:
-        """Sample a cohort in which every client has validation rows. The server waits for all of these."""
+        """Sample a cohort of clients that have validation rows. These clients never drop out or run late."""
         able = self._roster.with_validation
         size = min(len(able), max(self._cohort_size, _MIN_VALIDATORS))
         return Stream.RANGE_TEST.rng(self._settings.seed, round_index).choice(able, size, replace=False)

@@ -30,7 +30,7 @@ _AUTO_EPOCHS = 3
 _AUTO_OPTIMIZERS = ("layerwise", "adamw", "sgd")
 _ADAPTIVE_SERVER_LR = {"adam": 0.01, "yogi": 0.01, "adagrad": 0.1}
 NO_RANGES = (
-    "it moves values within their ranges; give some under train, such as lr: {loguniform: [0.001, 1]}."
+    "it needs ranges to perturb values in; give some under train, such as lr: {loguniform: [0.001, 1]}."
 )
 
 
@@ -87,10 +87,10 @@ class PolicySettings(block_of(FedExPolicy)):  # type: ignore[misc]
 
 
 class ServerSettings(block_of(ServerOptimizer)):  # type: ignore[misc]
-    """How the server steps by the clients' mean update."""
+    """How the server applies the clients' mean update."""
 
     noise: float = Field(0.0, ge=0, le=1e30)
-    """The deviation of Gaussian noise on the weights that clients receive. It gives no privacy."""
+    """The standard deviation of Gaussian noise on the weights that clients receive. It gives no privacy."""
 
     @model_validator(mode="before")
     @classmethod
@@ -133,9 +133,9 @@ class EvaluationSettings(Block):
     metric: str | None = None
     """`module:name` of a function of (output, y), to report beside the loss."""
     patience: Count | None = None
-    """Stop after so many evaluations without a new best model."""
+    """Stop after this many evaluations without a new best model."""
     select_by: Literal["validation_loss", "finetuned_validation_loss"] = "validation_loss"
-    """What makes a model the best."""
+    """The metric that selects the best model."""
 
     @model_validator(mode="after")
     def _measures_what_it_selects_by(self) -> Self:
@@ -176,7 +176,7 @@ class Perturbation(Block):
     arms: int = Field(27, ge=1, le=10_000)
     """In an outer search, how many configurations each trial's space has."""
     eps: float = Field(0.1, ge=0, le=1)
-    """How far those lie from the trial's own, as a share of each range."""
+    """How far those configurations lie from the trial's own, as a share of each range."""
 
 
 class FedExSettings(JobSettings):
@@ -186,7 +186,7 @@ class FedExSettings(JobSettings):
     """How many Ray actors simulate the clients. With 0, this process does."""
     data: FederationData
     tuner: Literal["fedex", "auto"] = "auto"
-    """It is `fedex` if the experiment sets a space, a rate, `server` or (in a file) an optimiser."""
+    """`fedex` by default if the experiment sets a space, a rate, `server` or (in a file) an optimiser."""
     rounds: Count = 60
     """How many rounds to train for."""
     clients_per_round: Count | None = None
@@ -202,16 +202,16 @@ class FedExSettings(JobSettings):
     evaluation: EvaluationSettings = EvaluationSettings()
     availability: AvailabilitySettings = AvailabilitySettings()
     norm_guard: float | bool = 5.0
-    """Drop an update longer than this many times the round's median. `false` drops none."""
+    """Drop an update whose norm exceeds this multiple of the round's median norm. `false` drops none."""
     aggregate: Aggregate = "mean"
     """How updates are combined. `trimmed_mean` leaves out each weight's top and bottom fifth."""
     personal: OneOrMany[str] = Field(default_factory=list)
     """Parameters that never leave a client: names of modules or parameters, which may hold `*`."""
     client: str | None = None
-    """`module:Class` of your own local training."""
+    """`module:Class` of your own client, which does the local training."""
     privacy: PrivacySettings | None = None
     send_frozen: bool = False
-    """Send frozen weights as if they were buffers. A run that version 0.1 began resumes with it."""
+    """Send frozen weights to clients as if they were buffers. Runs begun by version 0.1 resume with this."""
     _objects: dict[str, Callable[..., Any]] = PrivateAttr(default_factory=dict)
 
     @property
@@ -220,17 +220,17 @@ class FedExSettings(JobSettings):
         return UserCode(self.folder, self._objects)
 
     def with_objects(self, objects: dict[str, Callable[..., Any]]) -> Self:
-        """Return a copy in which these callables stand for the settings of those keys."""
+        """Return a copy that uses these callables, keyed by setting, instead of importing them by name."""
         settings = self.model_copy()
         settings._objects = objects
         return settings
 
     @property
     def optimizers(self) -> list[str]:
-        """Those that `tuner: auto` chooses among: the one that is named, or else all that fit the rest."""
+        """The optimisers that `tuner: auto` may try: the named one, or all that fit the other settings."""
         if "optimizer" in self.train.model_fields_set or self.tuner != "auto":
             return [self.train.optimizer]
-        if self.client is not None:  # it may step by `lr` itself
+        if self.client is not None:  # the user's client may apply `lr` itself, as plain SGD
             return ["sgd"]
         # On scaled features, a perceptron ends about a point better with SGD, which also trains it faster.
         is_scaled = self.data.builtin or (self.data.table and self.data.standardize is not False)
@@ -258,7 +258,7 @@ class FedExSettings(JobSettings):
         return self.train
 
     def resolved(self) -> dict[str, Any]:
-        """Leave out the defaults that `auto` overrides, which would be errors when the file is read again."""
+        """Return the settings without the defaults that `auto` overrides, which a reload would refuse."""
         values = super().resolved()
         for block, name in _SET_BY_AUTO if self.tuner == "auto" else ():
             del values[block][name]
@@ -316,7 +316,9 @@ class FedExSettings(JobSettings):
                 raise SettingError(f"{block}.{name}", f"{problem} {advice}")
         for name in sorted(varied_names(space) & {"lr", "optimizer"}):
             raise SettingError(
-                self.space_key, f"it varies {name}, which tuner: auto would override. {advice}"
+                self.space_key,
+                f"it lists values for {name}, but tuner: auto chooses {name} itself "
+                f"and would override them. {advice}",
             )
 
     @field_validator("space", mode="before")

@@ -1,4 +1,4 @@
-"""Random streams. Each depends only on the seed and on what it is for, so any process can repeat it."""
+"""Random streams. Each depends only on the seed and its purpose, so any process can reproduce it."""
 
 from enum import IntEnum
 
@@ -8,7 +8,7 @@ import numpy as np
 class Stream(IntEnum):
     """What a stream is for."""
 
-    # Stored runs resume on these numbers.
+    # Do not renumber these: resuming a stored run depends on them.
     SPLIT = 0
     COHORT = 1
     TRAINING = 2

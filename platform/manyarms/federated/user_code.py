@@ -1,4 +1,4 @@
-"""Finding the user's datasets, model and functions, whether a setting names them or `federate` holds them."""
+"""Resolving the user's datasets, model and functions, whether named in settings or given to `federate`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from manyarms.core.imports import Reference
 from manyarms.errors import SettingError
 
 GIVEN = "given to manyarms.federate"
-"""The value of a setting whose object has no `module:name`."""
+"""The placeholder value of a setting whose object was passed to `federate`, and has no `module:name`."""
 
 
 @dataclass(frozen=True)

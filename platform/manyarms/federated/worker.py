@@ -30,7 +30,7 @@ from manyarms_models.federated.fedex import ArmSampler
 _CACHED_CONFIGS = 2**14
 
 States = dict[str, ClientState]
-"""The state of those clients that have one, by their number as text."""
+"""The states of the clients that have one, keyed by the client's number as a string."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Assignments:
 
     clients: np.ndarray
     arms: np.ndarray | ArmSampler
-    """As (clients, factors), or the sampler from which the workers are to draw them."""
+    """The arms as an array (clients, factors), or a sampler from which the workers draw them."""
     overrides: dict[str, Any] = field(default_factory=dict)
-    """Hyperparameters that replace every client's."""
+    """Hyperparameter values that override those of every client."""
     lr_factor: float = 1.0
 
     def __len__(self) -> int:
@@ -56,7 +56,7 @@ class Assignments:
 
 
 class Planner:
-    """Turns arms into hyperparameters. The server and every worker have one."""
+    """Turns arms into hyperparameters. The server and every worker each hold a planner."""
 
     def __init__(self, settings: FedExSettings, training_rows: np.ndarray) -> None:
         space = SearchSpace(settings.search_space)
@@ -68,7 +68,10 @@ class Planner:
         self.varies_lengths = max(self._sizes) > 1
 
     def lengths(self, assignments: Assignments) -> tuple[np.ndarray, np.ndarray]:
-        """Return each client's number of steps and its batch size. Before the draws, those are estimates."""
+        """Return each client's number of steps and batch size.
+
+        If arms are not yet drawn, use the likeliest.
+        """
         arms = assignments.arms.likeliest() if isinstance(assignments.arms, ArmSampler) else assignments.arms
         arms = arms * self._sets_length
         codes = np.ravel_multi_index(tuple(arms.T), self._sizes)
@@ -94,7 +97,7 @@ class Planner:
 
 @dataclass(frozen=True)
 class Trained:
-    """What some clients made of a model. Adding those of two workers joins them, in order."""
+    """The results of training some clients. Adding two workers' results concatenates them in order."""
 
     figures: np.ndarray  # for each client, the fields of `Reports` and then its arms
     states: States
@@ -110,7 +113,7 @@ class Trained:
 
 
 class ClientWorker:
-    """Simulates any client. What one does depends only on the seed, the round, its number and its state.
+    """Simulates any client. A client's result depends only on the seed, the round, its number and its state.
 
     Each method's first argument is this worker's share of the clients, with their states.
     """
@@ -157,7 +160,7 @@ class ClientWorker:
     ) -> Trained:
         """Train each client from `weights`, and add up their updates with the coefficients in `share`.
 
-        The updates stay here, in case the server then wants other coefficients.
+        The updates are kept on this worker, in case the server then asks for other coefficients.
         """
         assignments, states, coefficients = share
         arms = assignments.arms.draw() if isinstance(assignments.arms, ArmSampler) else assignments.arms
@@ -179,7 +182,7 @@ class ClientWorker:
         return Trained(np.column_stack([*reports, arms]), states, self.weighted_sum(coefficients))
 
     def weighted_sum(self, coefficients: np.ndarray) -> np.ndarray | float:
-        """Add up the last `train`'s updates, each times its coefficient. A 0 leaves one out."""
+        """Return the weighted sum of the latest `train`'s updates. A coefficient of 0 skips an update."""
         if not coefficients.any():
             return 0.0
         total = torch.zeros_like(self._updates[0])
@@ -189,7 +192,7 @@ class ClientWorker:
         return total.cpu().numpy()
 
     def updates(self, accepted: np.ndarray) -> list[np.ndarray]:
-        """Hand over those of the last `train`'s updates that are in the mask."""
+        """Return the latest `train`'s updates that the mask `accepted` selects."""
         return [update.cpu().numpy() for update in compress(self._updates, accepted)]
 
     def validate(self, share: tuple[np.ndarray, States], weights: np.ndarray) -> np.ndarray:
@@ -262,7 +265,7 @@ class ClientWorker:
             yield from self._trainer.score(rows, own, detailed=detailed)
 
     def _shards(self, clients: np.ndarray) -> Iterator[dict[int, Shard]]:
-        """Yield these clients' shards, some at a time. The trainer has their rows until the next come."""
+        """Yield these clients' shards in groups, after giving each group's rows to the trainer."""
         remaining = iter(clients.tolist())
         for rows, split, numbers in self._federation.load(clients):
             self._trainer.use(rows)
@@ -271,7 +274,7 @@ class ClientWorker:
     def _tasks(
         self, assignments: Assignments, states: States, stream: Stream, round_index: int
     ) -> Iterator[list[Task]]:
-        """Yield their tasks in the same way."""
+        """Yield the clients' tasks in groups, after giving each group's rows to the trainer."""
         configs = iter(self._planner.hyperparameters(assignments))
         for shards in self._shards(assignments.clients):
             tasks = []

@@ -1,4 +1,4 @@
-"""A federation from a dataset for each client: a factory's, an archive's, or the caller's own."""
+"""Building a federation from one dataset per client: from a factory, npz files, or Python objects."""
 
 import hashlib
 import inspect
@@ -43,7 +43,10 @@ _MAX_CLIENTS = 10**7
 
 
 def from_factory(data: FederationData, seed: int, code: UserCode) -> Federation:
-    """Call the user's function: once for all clients, or with `data.clients` whenever one is needed."""
+    """Build a federation from the user's factory.
+
+    The factory is called once for all clients, or, if `data.clients` is set, each time a client is needed.
+    """
     assert data.factory is not None
     reference = code.reference("data.factory", data.factory)
     collator = None if data.collator is None else code.reference("data.collator", data.collator)
@@ -69,7 +72,9 @@ def from_factory(data: FederationData, seed: int, code: UserCode) -> Federation:
 
 def _by_name(clients: Any, key: str) -> Mapping[Any, Any]:
     if isinstance(clients, str) or not isinstance(clients, Iterable):
-        raise SettingError(key, f"it gave a {type(clients).__name__}, not a list or a dict of datasets.")
+        raise SettingError(
+            key, f"the function returned a {type(clients).__name__}, not a list or a dict of datasets."
+        )
     if isinstance(clients, Mapping):
         return clients
     datasets = list(clients)
@@ -107,13 +112,13 @@ class DatasetSource:
     """A `ClientSource` for datasets of any form that `read_examples` takes.
 
     Attributes:
-        dataset: Returns a client's dataset, or its dict of them under the names in `PARTS`.
+        dataset: Returns a client's dataset, or a dict of its datasets keyed by the names in `PARTS`.
         names: The clients' names.
         data: The settings.
         seed: Decides the split.
         key: The setting to name in errors.
         collator: The user's function from rows to a batch.
-        shuffle: Whether held-out rows are drawn at random. Otherwise they are a client's last.
+        shuffle: Whether held-out rows are drawn at random. Otherwise a client's last rows are held out.
     """
 
     dataset: Callable[[int], Any]
@@ -130,7 +135,11 @@ class DatasetSource:
         return _joined(parts), shards
 
     def federation(self, title: str, *, lazy: bool, unseen: Collection[int] = ()) -> Federation:
-        """Read and check every client. Keep them all, or if `lazy` only the few that are extreme."""
+        """Read and check every client, and build the federation.
+
+        If `lazy`, keep only a sample of clients in memory: those with extreme values, such as the longest
+        sequence.
+        """
         if lazy:
             with seeded_globals(self.seed):
                 roster, digest, identity, sample = self._survey()
@@ -155,10 +164,14 @@ class DatasetSource:
         )
 
     def _survey(self) -> tuple[Roster, str, str, list[int]]:
-        """Return the roster, digests of the rows with and without their split, and the extreme clients."""
+        """Scan all clients without keeping their rows.
+
+        Return the roster, digests of the rows with and without their split, and the clients to keep as a
+        sample.
+        """
         first, _ = self._read([0])
         if _digest(first) != _digest(self._read([0])[0]):
-            problem = f"it gave different rows for {self.names[0]} when called again."
+            problem = f"the factory gave different rows for {self.names[0]} when called again."
             raise SettingError(self.key, f"{problem} Seed it by client and seed.")
         counts = np.empty((len(self.names), 3), np.int64)
         hashed = hashlib.sha256()
@@ -180,7 +193,7 @@ class DatasetSource:
     def _read(
         self, clients: Iterable[int], like: Examples | None = None
     ) -> tuple[list[Examples], list[Shard]]:
-        """Read the clients' datasets, which must all be like the first, and split each client's rows."""
+        """Read the clients' datasets, check that their layouts match, and split each client's rows."""
         collate = self.collator.load() if self.collator else None
         parts: list[Examples] = []
         shards = []
@@ -250,7 +263,7 @@ class DatasetSource:
         if self.data.label is not None or (not is_continuous(y) and self.data.target is None):
             return as_classes(y, self.key)
         if isinstance(y, Ragged):
-            problem = "its float targets differ in length; only classes may. Pad them yourself."
+            problem = "its float targets differ in length; only class labels may. Pad them yourself."
             raise SettingError(self.key, problem)
         return y if is_continuous(y) else y.astype(np.float32), y[0].size
 
@@ -309,7 +322,10 @@ def _digest(parts: list[Examples]) -> bytes:
 
 
 def _traits(parts: list[Examples]) -> Iterator[tuple[tuple[str, str], float]]:
-    """Yield how far a client goes in each way that the model, or the form of the columns, must allow for."""
+    """Yield a client's extremes, such as its longest sequence and highest token, and its dtypes.
+
+    The model and the columns' types must allow for the extremes of all clients.
+    """
     for part in parts:
         for name, column in (part.inputs | {"": part.targets}).items():
             values = values_of(column)
@@ -326,7 +342,7 @@ def _traits(parts: list[Examples]) -> Iterator[tuple[tuple[str, str], float]]:
 
 
 def _alike(one: Column, other: Column) -> bool:
-    """Compare shapes and kinds. Sequences may differ in length, but vectors of floats are no sequences."""
+    """Tell whether two columns match in shape and type. Only sequences may differ in length."""
     if is_continuous(one) != is_continuous(other) or one.ndim != other.ndim:
         return False
     ragged = isinstance(one, Ragged) or isinstance(other, Ragged)

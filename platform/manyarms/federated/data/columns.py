@@ -1,4 +1,4 @@
-"""One field of all rows: an array, or sequences of unequal length."""
+"""Columns: one field of all rows, stored as an array or as sequences of unequal length."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -72,7 +72,7 @@ def as_column(rows: Any) -> Column:
         rows = list(rows)
     if not isinstance(rows, list | tuple):
         if (array := as_array(rows)).ndim == 0:
-            raise ValueError("a single number stands where rows are expected")
+            raise ValueError("expected rows, but got a single number")
         return array
     arrays = [as_array(row) for row in rows]
     shapes = {array.shape for array in arrays}
@@ -99,7 +99,7 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def is_continuous(column: Column) -> bool:
-    """Tell real and complex numbers from whole ones."""
+    """Tell whether a column holds real or complex numbers, rather than integers."""
     return column.dtype.kind in "fc"
 
 
@@ -127,7 +127,7 @@ def concatenate(columns: Sequence[Column]) -> Column:
 
 
 def side_by_side(columns: Iterable[Column]) -> np.ndarray:
-    """Join all of each row's numbers into one vector of floats."""
+    """Flatten the columns and concatenate them, into one float vector for each row."""
     flat = [np.asarray(column).reshape(len(column), -1) for column in columns]
     return np.concatenate(flat, axis=1, dtype=np.float32)
 

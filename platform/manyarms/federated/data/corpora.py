@@ -33,7 +33,9 @@ _MAX_NAME_LENGTH = 60
 
 
 def from_leaf(data: FederationData, seed: int) -> Federation:
-    """Make a client of each user. One that appears only among the held-out files is an unseen client.
+    """Build a federation with a client for each LEAF user.
+
+    A user who appears only in the validation or test files becomes an unseen client.
 
     Whole-number targets are classes. Text is read as characters.
     """
@@ -107,7 +109,7 @@ def _input(x: Any) -> np.ndarray | str:
 
 
 def _composed(value: Any, version: int) -> Any:
-    """Join a text's letters with their accents, which some programs save as characters of their own."""
+    """Normalise text to NFC, because some programs store accents as separate characters."""
     return unicodedata.normalize("NFC", value) if isinstance(value, str) and version > 1 else value
 
 
@@ -125,8 +127,9 @@ def _target(y: Any) -> float | str:
 
 
 def from_play(data: FederationData, seed: int) -> Federation:
-    """Cut each speaker's text into windows, whose target is the same window one character on.
+    """Build a federation with a client for each speaker of a play, for next-character prediction.
 
+    Each speaker's text is cut into windows, whose targets are the same windows shifted by one character.
     Windows do not overlap and are split by position, so no held-out character is ever a training target.
     """
     assert data.play is not None

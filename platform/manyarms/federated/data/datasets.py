@@ -1,4 +1,4 @@
-"""Reading one client's dataset, in any form that torch, Hugging Face, pandas and numpy users keep it in."""
+"""Reading one client's dataset from any of the usual torch, Hugging Face, pandas and numpy forms."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class Examples:
 
 
 def read_examples(dataset: Any, data: FederationData, collate: Callable[..., Any] | None = None) -> Examples:
-    """Read every row once. With a collator, the columns hold what it makes of each row alone.
+    """Read every row once. With a collator, each row is collated alone and the results are stored.
 
     Raises:
         ValueError, TypeError: With the reason, if the dataset has no form that can be read.
@@ -138,7 +138,7 @@ def _by_role(fields: dict[str, Any], data: FederationData) -> tuple[dict[str, An
 
 
 def _own_tokens(fields: dict[str, Any]) -> Any:
-    """Label a language model's rows with their own tokens, less the padding. The model shifts them."""
+    """Use a language model's tokens as its labels, with padding ignored. The model shifts them itself."""
     if "attention_mask" not in fields:
         return fields["input_ids"]
     pairs = zip(fields["input_ids"], fields["attention_mask"], strict=True)
@@ -157,7 +157,10 @@ def _fields(row: tuple[Any, ...] | Mapping[Any, Any], *, nested: bool) -> dict[s
 
 
 def _is_several_inputs(x: Any) -> bool:
-    """Tell whether the x of a row (x, y) is several inputs. A tuple of like things is one array."""
+    """Tell whether the x of a row (x, y) holds several inputs.
+
+    A tuple whose items all have the same shape and type counts as one array.
+    """
     if isinstance(x, tuple):
         arrays = [as_array(part) for part in x]
         return (
@@ -167,7 +170,10 @@ def _is_several_inputs(x: Any) -> bool:
 
 
 def _is_several_columns(x: Any, y: Any) -> bool:
-    """Tell the same of a whole dataset (x, y). A tuple with an entry for each target holds rows."""
+    """Tell whether the x of a dataset (x, y) holds several inputs.
+
+    A tuple with one entry for each target is a sequence of rows instead.
+    """
     return isinstance(x, Mapping) or (isinstance(x, tuple) and len(x) != len(y))
 
 
@@ -176,7 +182,7 @@ def _is_text(rows: Any) -> bool:
 
 
 def _target_name(names: list[str], data: FederationData) -> str | None:
-    """Find the field to predict. Rows of tokens need none."""
+    """Return the name of the field to predict, or `None` if the rows' own tokens are the targets."""
     if "" in names:
         return ""
     key = "data.label" if data.target is None else "data.target"
@@ -195,7 +201,7 @@ def _target_name(names: list[str], data: FederationData) -> str | None:
 
 
 def _sampled_rows(loader: torch_data.DataLoader[Any]) -> Sequence[int] | None:
-    """List the rows that a loader can give, or return `None` if that is all of them."""
+    """List the row indices that a loader's sampler can yield, or return `None` for an iterable dataset."""
     if isinstance(loader.dataset, torch_data.IterableDataset):
         return None
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler

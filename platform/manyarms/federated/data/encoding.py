@@ -30,12 +30,13 @@ _DATE_FORMATS = [  # the last is a spreadsheet's count of days
 ]
 
 ReadRows = Callable[[list[int], int], pd.DataFrame]
-"""Reads up to so many training rows of each of these clients, indexed by client.
+"""A function (clients, most) that reads up to `most` training rows of each client.
 
-Its columns are numbered as the encoding's features are, and the target is the last.
+The result is indexed by client. Its columns are numbered in the order of the encoding's features, and a
+regression target comes last.
 """
 Refit = Callable[[dict[str, Any], ReadRows], dict[str, Any]]
-"""Returns an encoding to use in place of the one that was fitted exactly."""
+"""A function that returns a replacement for the exact encoding, such as a differentially private one."""
 
 
 def fit_encoding(labelled: Labelled, training: np.ndarray) -> tuple[dict[str, Any], int]:
@@ -71,7 +72,7 @@ class InputColumn(NamedTuple):
     mean: float = 0.0
     scale: float = 1.0
     limit: float = math.inf
-    """The standardised value is clipped to this size."""
+    """The standardised value is clipped to ± this limit."""
 
 
 def input_columns(recipe: list[dict[str, Any]]) -> dict[tuple[str, ...], InputColumn]:
@@ -89,7 +90,7 @@ def input_columns(recipe: list[dict[str, Any]]) -> dict[tuple[str, ...], InputCo
 def first_rows(
     labelled: Labelled, shards: list[Shard], encoding: dict[str, Any], clients: list[int], most: int
 ) -> pd.DataFrame:
-    """Do the work of a `ReadRows`, given the clients' table and their shards in it."""
+    """Return up to `most` training rows of each client, in the form that `ReadRows` describes."""
     kept = [shard.training[:most] for shard in shards]
     rows = np.concatenate(kept)
     columns = []
@@ -102,7 +103,7 @@ def first_rows(
 
 
 def targets_of(labelled: Labelled) -> tuple[np.ndarray, list[int | str] | None]:
-    """Return each row's class and the classes' names, or else its number to regress and `None`."""
+    """Return each row's class number and the class names, or for regression its target and `None`."""
     if "target" not in labelled.roles:
         return labelled.labels()
     column = labelled.roles["target"]
@@ -131,7 +132,10 @@ def require_one_spelling(encoding: dict[str, Any], label: str | None) -> None:
 
 
 class Survey:
-    """Fits the encoding to tables that come one after another. A column's first values decide its type."""
+    """Fits one encoding to many tables, read one at a time.
+
+    The first non-missing values of a column decide whether the column is numeric or text.
+    """
 
     def __init__(self) -> None:
         self.missing = 0
@@ -141,10 +145,11 @@ class Survey:
         self._texts: dict[str, set[str]] = {}
         self._numbers: set[str] = set()
         self._with_gaps: set[str] = set()
-        self._labels: Table | None = None  # a row for each label, since all decide whether they are numbers
+        # One row per distinct label, since all labels together decide whether they are numbers.
+        self._labels: Table | None = None
 
     def add(self, labelled: Labelled, training: np.ndarray) -> None:
-        """Take in a table. Means and scales come from the rows in the mask `training` alone."""
+        """Add a table. Means and scales are fitted only to the rows in the mask `training`."""
         table = labelled.table
         self._inputs = self._inputs or labelled.features()
         for name in self._inputs:

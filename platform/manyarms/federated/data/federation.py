@@ -49,7 +49,7 @@ class Splitter:
         return Stream.SPLIT.rng(self._seed, client).permutation(rows)
 
     def held_out(self, client: int, rows: int, *, needs_test: bool) -> tuple[int, int]:
-        """Return how many of a client's rows are for validation and for the test. One always trains."""
+        """Return a client's numbers of validation and test rows. At least one row is left for training."""
         # The multiples of an irrational number cover [0, 1) evenly, so the totals are nearly exact.
         first, second = ((a + client * b) % 1 for a, b in zip(self._offsets, _IRRATIONALS, strict=True))
         test = min(rows - 1, int(self._data.test_fraction * rows + first)) if needs_test else 0
@@ -77,7 +77,7 @@ def client_names(clients: int) -> list[str]:
 
 @dataclass(frozen=True)
 class Roster:
-    """Which clients there are, and how many rows each has. It is all that the server needs of them."""
+    """The clients and their row counts, which is all that the server needs to know about them."""
 
     counts: np.ndarray  # (clients, 3): the training, validation and test rows
     seen: np.ndarray
@@ -86,7 +86,7 @@ class Roster:
 
     @classmethod
     def of(cls, counts: Any, data: FederationData, seed: int, known_unseen: Sequence[int] = ()) -> Self:
-        """Build it from each client's three counts, and draw `data.unseen_clients` more unseen ones."""
+        """Build a roster from the clients' row counts, and draw `data.unseen_clients` more unseen ones."""
         counts = np.array(counts, np.int64).reshape(-1, 3)
         clients = np.arange(len(counts))
         others = np.setdiff1d(clients, known_unseen)
@@ -113,7 +113,7 @@ class Roster:
 
     @property
     def held_out_rows(self) -> dict[str, int]:
-        """How many rows the global model is measured on, by the name of that measurement."""
+        """The number of held-out rows in each set: `validation`, `test` and, if there is one, `unseen`."""
         _, validation, test = self.counts[self.seen].sum(axis=0).tolist()
         unseen = {"unseen": int(self.counts[self.unseen, 2].sum())} if len(self.unseen) else {}
         return {"validation": validation, "test": test} | unseen
@@ -136,7 +136,7 @@ class Split:
 
     @classmethod
     def of(cls, shards: Sequence[Shard], unseen: Any = ()) -> Self:
-        """Join shards. Those at the places `unseen` are tested on their validation rows too."""
+        """Join shards. The clients at the indices `unseen` use their validation rows as test rows too."""
         bounds = np.cumsum([0, *(len(part) for shard in shards for part in shard)])
         is_unseen = np.isin(range(len(shards)), unseen)
         bounds[2::3][is_unseen] = bounds[1::3][is_unseen]
@@ -154,7 +154,7 @@ class Split:
 
     @cached_property
     def held_out(self) -> dict[str, np.ndarray]:
-        """The rows that the global model is measured on, by the name of that measurement."""
+        """The row numbers of each held-out set: `validation`, `test` and, if there is one, `unseen`."""
         unseen = {"unseen": self._pool(self.is_unseen).test} if self.is_unseen.any() else {}
         return {"validation": self.pooled.validation, "test": self.pooled.test} | unseen
 
@@ -174,7 +174,7 @@ class Rows:
     """Some clients' rows, by column."""
 
     inputs: dict[str, Column]
-    """By name, or as `0`, `1` and so on."""
+    """The input columns by name. Unnamed inputs are called `0`, `1` and so on."""
     y: Column  # (rows, ...): classes as int64, or else float32 targets
     originals: list[Any] = field(default_factory=list)
     """If a collator makes the batches: an `Original` for each row."""
@@ -201,7 +201,10 @@ class Rows:
         return any(isinstance(column, Ragged) for column in self.columns)
 
     def like(self, sample: "Rows", key: str) -> "Rows":
-        """Convert to the sample's form. A few clients' rows may be of one length, or of a narrower type."""
+        """Convert these rows to the same column types as `sample`.
+
+        A few clients' rows may differ from the whole data's, by all having one length or a narrower dtype.
+        """
         inputs = self.inputs
         if len(inputs) > len(sample.inputs):
             inputs = {"0": side_by_side(inputs.values())}
@@ -218,7 +221,7 @@ def _like(column: Column, sample: Column) -> Column:
 
 
 class ClientSource(Protocol):
-    """Loads any client, in any process, with the same result.
+    """Loads clients on demand, and gives the same rows in every process.
 
     Attributes:
         key: The setting to name in errors.
@@ -231,15 +234,15 @@ class ClientSource(Protocol):
 
 
 class Dimensions(NamedTuple):
-    """What building a model needs to know of the data."""
+    """The sizes of the data that are needed to build a model."""
 
     features: int
-    """The numbers in a row's first input; in one position of it, if its length varies."""
+    """The number of values in a row's first input, or in one position of it if its length varies."""
     outputs: int
     tokens: int = 0
-    """The size of the vocabulary, if that input is a sequence of whole numbers."""
+    """The size of the vocabulary, if the first input is a sequence of integers."""
     step_features: int = 1
-    """The numbers in one position of that input."""
+    """The number of values in one position of the first input."""
     per_position: bool = False
     """Whether each position has a target of its own."""
 
@@ -252,7 +255,7 @@ class Federation:
     names: list[str]
     rows: Rows
     split: Split
-    """With a `source`, `rows` and `split` are of a few clients, on which the model is built and checked."""
+    """With a `source`, `rows` and `split` hold only a sample of clients, to build and check the model."""
     outputs: int
     description: str
     encoding: dict[str, Any] = field(default_factory=dict)
@@ -262,7 +265,10 @@ class Federation:
     """Text that changes with the rows, but not with the seed that splits them."""
 
     def load(self, clients: np.ndarray) -> Iterator[tuple[Rows, Split, np.ndarray]]:
-        """Yield these clients in order, some at a time: rows, their split, and the clients' numbers in it."""
+        """Load these clients in order, in groups.
+
+        Yield each group's rows, the split of those rows, and the clients' indices in that split.
+        """
         if self.source is None:
             yield self.rows, self.split, clients
             return
@@ -279,7 +285,7 @@ class Federation:
             start += len(some)
 
     def load_held_out(self, share: slice) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
-        """Yield one worker's share of `Split.held_out`, some at a time, with the rows that it indexes."""
+        """Yield one worker's share of the held-out sets in groups, as rows and each set's row numbers."""
         if self.source is None:
             yield self.rows, {name: rows[share] for name, rows in self.split.held_out.items()}
             return
@@ -288,7 +294,7 @@ class Federation:
 
     @property
     def target_scale(self) -> float:
-        """What a unit of `y` is in the user's target."""
+        """The factor that converts the standardised `y` back to the units of the user's target."""
         return self.encoding.get("target", {}).get("scale", 1.0)
 
     @cached_property

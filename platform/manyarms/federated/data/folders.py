@@ -43,13 +43,15 @@ class ClientFiles:
 
     @classmethod
     def of(cls, folder: Path, version: int) -> Self:
-        """Group the folder's files by client. Version 1 takes each file at the top for a client."""
+        """Group the folder's files by client. In version 1, each top-level file is one client."""
         files = data_files(folder) if version > 1 else _listed(folder, _SUFFIXES)[0]
         if not files:
             raise SettingError(KEY, f"{folder} holds no CSV, TSV, xlsx, Parquet or npz file.")
         archives = [file for file in files if _suffix(file) == ".npz"]
         if 0 < len(archives) < len(files):
-            raise SettingError(KEY, f"it mixes tables with archives such as {archives[0]}. Keep one kind.")
+            raise SettingError(
+                KEY, f"the folder mixes tables with archives such as {archives[0]}. Keep one kind."
+            )
         clients: dict[str, tuple[tuple[str, str], ...]] = {}
         for file in files:
             name, part = _client_and_part(file) if version > 1 else (_stem(file), "train")
@@ -72,7 +74,7 @@ class ClientFiles:
         return _suffix(self.files[0][0][1]) == ".npz"
 
     def paths(self, client: int) -> Iterator[tuple[str, Path]]:
-        """Yield the part and the path of each of a client's files, which a worker's machine may lack."""
+        """Yield the part and path of each of a client's files, and check that this machine has the file."""
         for part, file in self.files[client]:
             if not (path := self.folder / file).is_file():
                 raise SettingError(
@@ -143,7 +145,7 @@ def columns_named(table: Table, names: list[str]) -> dict[str, str]:
 def data_files(folder: Path) -> list[str]:
     """List the clients' files, relative to the folder: those at its top, or else those in its subfolders.
 
-    They are names, because the paths of a million clients would take hundreds of megabytes.
+    They are strings, because `Path` objects for a million clients would take hundreds of megabytes.
     """
     top, subfolders = _listed(folder, _SUFFIXES)
     inner = {name: files for name in subfolders if (files := list(_files_under(folder, name)))}
@@ -154,14 +156,14 @@ def data_files(folder: Path) -> list[str]:
     if top:
         raise SettingError(
             KEY,
-            f"it has both files, such as {top[0]}, and subfolders with files, such as {others[0]}. "
+            f"the folder has both files, such as {top[0]}, and subfolders with files, such as {others[0]}. "
             "Move whichever are not clients elsewhere.",
         )
     return [file for files in inner.values() for file in files]
 
 
 def reads_lazily(folder: Path, asked: bool | None) -> bool:
-    """Decide whether each worker reads the files that it needs. Unless `asked`, a large folder is lazy."""
+    """Decide whether each worker reads its own files: as `asked`, or by default if the folder is large."""
     if asked is not None:
         return asked
     files = data_files(folder)
@@ -180,7 +182,10 @@ def leaf_files(folder: Path) -> dict[str, list[Path]]:
 
 
 def _client_and_part(file: str) -> tuple[str, str]:
-    """Read a path such as `ann.csv`, `ann_test.csv`, `ann/data.csv`, `ann/test.csv` or `test/ann.csv`."""
+    """Return the client and the part (train, validation or test) that a file's path names.
+
+    Examples are `ann.csv`, `ann_test.csv`, `ann/data.csv`, `ann/test.csv` and `test/ann.csv`.
+    """
     path = _stem(file).split("/")
     part = "train"
     names = []

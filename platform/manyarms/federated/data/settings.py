@@ -16,11 +16,11 @@ class FederationData(LabelledSettings):
     target: str | None = None
     """The column or field to regress, in place of `label`."""
     client: str | None = None
-    """The column that says whose each row is."""
+    """The column that names each row's client."""
     clients: Count | None = None
-    """How many clients to deal a table to, 30 by default; or how many a `factory` makes one by one."""
+    """The number of clients to split a table among (30 by default), or that a `factory` makes one by one."""
     dirichlet: float | None = Field(None, gt=0)
-    """Deal each class in Dirichlet proportions, not evenly. A smaller value gives more skew."""
+    """Split each class among the clients in Dirichlet proportions. A smaller value gives more skew."""
     play: FilePath | None = None
     """A play's text, with a client for each speaker."""
     window: Count | None = None
@@ -46,19 +46,19 @@ class FederationData(LabelledSettings):
     unseen_clients: int = Field(0, ge=0)
     """How many clients, drawn at random, never train the global model."""
     version: Literal[1, 2] = 2
-    """1 reads and splits the rows as manyarms 0.1 did, for the runs that it began."""
+    """Version 1 reads and splits the rows as manyarms 0.1 did, so that its runs can be resumed."""
 
     @field_validator("folder", "leaf")
     @classmethod
     def _locate_with_its_files(cls, given: Path | None, info: ValidationInfo) -> Path | None:
-        """Note the folder's files in its place, because a grid sends its trials the files that are noted."""
+        """Locate the folder, and register its files rather than the folder for sending to a grid's trials."""
         if given is None:
             return None
         noted = (info.context or {}).get("files", set())
         folder = locate(given, info)
         noted.discard(folder)
         if not folder.is_dir():
-            raise ValueError(f"{folder} is no folder.")
+            raise ValueError(f"{folder} is not a folder.")
         if info.field_name == "leaf":
             noted.update(*leaf_files(folder).values())
         elif not reads_lazily(folder, info.data.get("lazy")):

@@ -1,4 +1,4 @@
-"""A federation from tables: one whose rows are dealt to clients, or a folder with files for each client."""
+"""Building a federation from tables: one table split among clients, or a folder of clients' files."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -47,7 +47,7 @@ _TRUTHS = {"true": "1", "false": "0"}
 
 
 def from_table(data: FederationData, seed: int, refit: Refit | None) -> Federation:
-    """Make a client of each value of the `client` column. Without one, deal the rows at random."""
+    """Build a federation with a client for each value of the `client` column, or else split at random."""
     labelled = Labelled.load(data, {"label": data.label, "target": data.target, "client": data.client})
     rng = Stream.SPLIT.rng(seed)
     if data.client is None:
@@ -113,7 +113,7 @@ class TableSource:
         return encoded_rows(labelled, self.encoding), shards
 
     def read(self, clients: Sequence[int]) -> tuple[Labelled, list[Shard]]:
-        """Read these clients' cells as one table, and split each one's rows in it."""
+        """Read these clients' files into one table, and return it with each client's split of its rows."""
         data = self.data
         table, numbers, dropped = self.files.read_tables(clients, data.sheet, self.columns, data.drop)
         self.dropped |= dropped
@@ -155,7 +155,10 @@ class TableSource:
         return replace(federation, source=self, source_digest=hashed.hexdigest(), identity=hashed.hexdigest())
 
     def _with_truths_as_digits(self, table: Table) -> Table:
-        """Write true and false as 1 and 0, as other files may: in labels, and where no other word occurs."""
+        """Replace true and false by 1 and 0, which other files may use for the same values.
+
+        This applies to the label column, and to any column that holds no other words.
+        """
         label = find_name(self.data.label or "", list(table.cells))
         cells = table.cells.copy(deep=False)
         for name in cells.columns.difference(list(self.with_words)):
@@ -174,7 +177,7 @@ class TableSource:
         return pd.concat(parts)
 
     def _groups(self, clients: Sequence[int]) -> Iterator[list[int]]:
-        """Yield these clients, as many at a time as are small enough to read together."""
+        """Yield these clients in groups whose files are small enough to read together."""
         group: list[int] = []
         size = 0
         for client in clients:

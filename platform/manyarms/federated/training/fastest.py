@@ -36,10 +36,10 @@ _RESHAPES |= {"flatten", "view", "reshape", "size", "squeeze", "float"}
 
 
 def fastest_trainer(looped: LoopedTrainer, federation: Federation, device: torch.device) -> Trainer:
-    """Return a trainer that stacks clients, if that pays and agrees with `looped` in a trial."""
+    """Return a trainer that batches clients, if that is faster and matches `looped` in a test run."""
     stacked: StackedTrainer | None = None
     limit: float = _MAX_STEP_SIZE[device.type]
-    reason = "it is too large to gain by that"
+    reason = "it is too large for batching to be faster"
     if not looped.is_plain or not looped.objective.takes_output:
         reason = "its rows differ in length, its clients keep a state, or its loss needs the model"
     elif widths := _perceptron_widths(looped, federation):
@@ -54,7 +54,7 @@ def fastest_trainer(looped: LoopedTrainer, federation: Federation, device: torch
 
 
 class _MixedTrainer:
-    """Stacks the tasks for which that pays, and leaves the rest to a `LoopedTrainer` of the same model."""
+    """Batches the tasks for which that is faster, and runs the rest on a `LoopedTrainer`."""
 
     def __init__(self, stacked: StackedTrainer, looped: LoopedTrainer, max_step_size: float) -> None:
         self._stacked = stacked
@@ -120,7 +120,10 @@ class VmappedTrainer(StackedTrainer):
         return np.stack([losses, np.full(len(rows), math.nan)])
 
     def _losses(self, stack: list[Tensor], rows: np.ndarray) -> Tensor:
-        """Return each client's mean loss. The padding repeats its first row, and counts for nothing."""
+        """Return each client's mean loss.
+
+        Padding repeats the client's first row, and is left out of the mean.
+        """
         real = rows != PADDING
         batch, y = self._looped.inputs.load(np.where(real, rows, rows[:, :1]))
         output = vmap(self._forward)(stack, batch)
@@ -161,7 +164,10 @@ def _perceptron_widths(looped: LoopedTrainer, federation: Federation) -> list[in
 def _disagreement(
     stacked: StackedTrainer, looped: LoopedTrainer, rows: np.ndarray, device: torch.device
 ) -> str:
-    """Train a few unequal clients both ways, and say what went wrong, if anything did."""
+    """Train a few test clients both stacked and in a loop, and describe any mismatch.
+
+    Return an empty string if the results agree.
+    """
 
     def side_effects() -> object:
         return state_of_globals(), [buffer.tolist() for buffer in looped.model.buffers()]
@@ -182,7 +188,7 @@ def _disagreement(
             if state != side_effects():
                 return "it draws random numbers, or changes a buffer"
         alone = looped.train(tasks)
-    except Exception as error:  # whatever it is, the loop either copes or reports it properly
+    except Exception as error:  # the loop will either handle this error or report it properly
         return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
     finally:
         looped.receive(looped.initial)
@@ -196,7 +202,7 @@ def _agree(stacked: TaskResult, looped: TaskResult) -> bool:
 
 
 def _activations(looped: LoopedTrainer) -> int:
-    """Count the numbers that the backward pass needs for each row of a batch."""
+    """Count the activations that autograd saves for each row of a batch."""
 
     def saved(rows: int) -> int:
         sizes = []

@@ -1,4 +1,4 @@
-"""Handing a batch to a model in the way that its `forward` asks for it."""
+"""Passing a batch to a model in the form that its `forward` expects."""
 
 import inspect
 from dataclasses import replace
@@ -14,7 +14,7 @@ from manyarms.federated.data.federation import Rows
 Batch = dict[str, Tensor]
 
 _LENGTH_ARGUMENTS = ("lengths", "mask", "attention_mask", "padding_mask")
-_COST_OF_A_PASS = 40  # in positions of a large model, whose weights each pass reads from memory
+_COST_OF_A_PASS = 40  # in sequence positions; each pass reads all of a large model's weights from memory
 _Parameter = inspect.Parameter
 
 
@@ -55,7 +55,7 @@ class ModelInputs:
             takes_any = _Parameter.VAR_KEYWORD in kinds and not (matched and hasattr(config, "model_type"))
             self._keywords = list(self._columns) if takes_any else matched
         self._takes_one = len(free) == 1 and _Parameter.VAR_POSITIONAL not in kinds
-        # Rows of the form ((a, b), y) are read as one array when a and b are alike.
+        # Rows of the form ((a, b), y) were read as one array if a and b are alike, so split that array again.
         self._unbinds = len(self._columns) == 1 < len(required) and rows.x.shape[1:2] == (len(required),)
 
     def use(self, rows: Rows) -> None:
@@ -84,12 +84,12 @@ class ModelInputs:
         return batch, self._tensor(self._rows.y[rows])
 
     def sample(self) -> tuple[Batch, Tensor]:
-        """Load two rows, the longest among them, to try a model on."""
+        """Load two rows to test a model on: the first row, and the longest if lengths vary."""
         x = self._rows.x
         return self.load(np.array([0, x.lengths.argmax() if isinstance(x, Ragged) else 1 % len(x)]))
 
     def by_length(self, rows: np.ndarray) -> list[np.ndarray]:
-        """Split rows into groups of similar length, wherever that saves more padding than a pass costs."""
+        """Split rows into groups of similar length, if the padding saved outweighs an extra pass."""
         if self._sequences is None:
             return [rows]
         rows = rows[self._sequences.lengths[rows].argsort(kind="stable")]
@@ -131,7 +131,7 @@ class ModelInputs:
 
 
 def members_of(model: nn.Module) -> list[nn.Module]:
-    """List the models in an `nn.ModuleDict`, which each learn as they would alone. Any other is one model."""
+    """List the models in an `nn.ModuleDict`, which train independently, or else the single model."""
     return list(model.values()) if type(model) is nn.ModuleDict else [model]
 
 

@@ -48,18 +48,18 @@ _MAX_EVAL_OUTPUTS = 2**24
 
 
 class LoopedTrainer:
-    """The `Trainer` that suits every model. Building one checks that the model and the loss fit the data.
+    """The `Trainer` that works for any model. Its constructor checks that the model and loss fit the data.
 
     Args:
         settings: The experiment.
         federation: The data.
         device: Where to compute.
         model: A model that is built already.
-        frozen: Its frozen weights, if they are known already.
+        frozen: The model's frozen weights, if they are known already.
 
     Attributes:
-        weights: What travels between the server and the clients.
-        personal: What stays with each client.
+        weights: The weights that the server and the clients exchange.
+        personal: The weights that stay on each client.
     """
 
     def __init__(
@@ -76,7 +76,8 @@ class LoopedTrainer:
         with seeded_globals(settings.seed):
             self.model = build_model(settings, federation.dimensions) if model is None else model
             is_elsewhere = any(each.device.type != device.type for each in self.model.parameters())
-            if is_elsewhere and (model is not None or device.type == "cpu"):  # it is not ours to move
+            # Do not move a model that the caller owns.
+            if is_elsewhere and (model is not None or device.type == "cpu"):
                 self.model = copy_of(self.model, lambda _, t: None if t.requires_grad else t.to(device))
             self._first_modes = [(module, module.training) for module in self.model.modules()]
             (frozen.attach(self.model) if frozen and model is None else self.model).to(device).eval()
@@ -85,7 +86,8 @@ class LoopedTrainer:
             self._fixed = [each for each in norms if each.track_running_stats] if settings.privacy else []
             self._has_batch_norm = any(isinstance(each, batchnorm._BatchNorm) for each in norms)
             self.inputs = ModelInputs(self.model, federation.rows, device)
-            # These trials use real rows, which a model may record. A private run must not start from that.
+            # These test passes use real rows, which a model may record, so a private run undoes their
+            # effects.
             skipped = frozen.tensors if frozen else ()
             trial = partial(unchanged, self.model, skipped) if settings.privacy else nullcontext
             with trial():
@@ -102,7 +104,7 @@ class LoopedTrainer:
         self._frozen_layers = large_frozen_layers(self.model)
         self.dropout = DropoutRates(self.model)
         stored = set(map(id, stored_tensors(self.model).values()))
-        self._scratch = [  # buffers outside the state dict, which every client finds as they began
+        self._scratch = [  # buffers outside the state dict, which are reset for every client
             (module, name, buffer.clone())
             for module in self.model.modules()
             for name, buffer in module.named_buffers(recurse=False)
@@ -139,7 +141,7 @@ class LoopedTrainer:
         self, rows: Sequence[np.ndarray], states: Sequence[ClientState] = (), *, detailed: bool = False
     ) -> list[Score]:
         scores = []
-        # A model or a collator may draw even when it only predicts.
+        # A model or a collator may draw random numbers even in evaluation.
         with seeded_globals(0, self._device), through_onednn(self._frozen_layers):
             for index, own in enumerate(rows):
                 seed_globals(0, self._device)
@@ -151,12 +153,12 @@ class LoopedTrainer:
         return scores
 
     def become(self, state: ClientState) -> None:
-        """Load a client's personal weights. One that has never trained has the initial ones."""
+        """Load a client's personal weights, or the initial ones if the client has never trained."""
         if self.personal.size:
             self.personal.write(state.get("personal", self._initial_personal))
 
     def restore(self) -> None:
-        """Leave the model as it came, because the user's factory may have returned one that exists."""
+        """Restore the model's initial state, since the user's factory may return an existing module."""
         self.receive(self.initial)
         self.become({})
         self._reset_scratch()
@@ -182,7 +184,7 @@ class LoopedTrainer:
         return TaskResult(before, after, update, norm, state)
 
     def _fit(self, task: Task) -> ClientState:
-        """Train the model in place, and return what a user's client keeps."""
+        """Train the model in place, and return the state that a user-defined client keeps."""
         groups = (self.weights, self.personal)
         parameters = [parameter for group in groups for parameter in group.parameters]
         optimizer = ClientOptimizer(
@@ -258,7 +260,7 @@ class LoopedTrainer:
         return self.objective(self.model, *batches[0])[0]
 
     def _find_first_label(self) -> int | None:
-        """Test whether a batch may be run in groups, which spares a large model most of the padding.
+        """Test whether a batch may be split into groups by length, which saves a large model most padding.
 
         Returns:
             The first position whose label counts in the mean loss, which is 1 for a causal model. `None` if
@@ -313,12 +315,12 @@ class LoopedTrainer:
         return score._replace(outputs=((rows, self._predictions(output, batch), _as_numpy(y)),))
 
     def _predictions(self, output: Any, batch: Batch) -> np.ndarray:
-        """Return what the user's metric gets. Of several outputs, that is the first."""
+        """Return the model output to pass to the user's metric. Of several outputs, the first is used."""
         output = logits_of(self.inputs.call(self.model, batch) if output is None else output)
         output = output[0] if isinstance(output, tuple | list) else output
         if not isinstance(output, Tensor):
             raise SettingError(
-                "evaluation.metric", f"it needs a tensor, not the model's {type(output).__name__}."
+                "evaluation.metric", f"the metric needs a tensor, not the model's {type(output).__name__}."
             )
         return _as_numpy(output)
 
@@ -331,7 +333,7 @@ class LoopedTrainer:
         return FrozenWeights.of(self.model, trial_step)
 
     def _own_client(self) -> tuple[Any, dict[str, Tensor]]:
-        """Return the user's client class, if any, and the first values of the tensors that it shares."""
+        """Return the user's client class, if any, and the initial values of its shared tensors."""
         if (client := self._settings.code.load("client", self._settings.client)) is None:
             return None, {}
         if not isinstance(client, type) or not hasattr(client, "train"):

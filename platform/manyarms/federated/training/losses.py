@@ -1,4 +1,4 @@
-"""What clients minimise, and how the model's right answers are counted.
+"""The clients' loss functions, and how accuracy is computed.
 
 The loss is the user's, the model's own, or else the task's usual one. If it calls one of torch's
 classification losses once, accuracy is that of the scores and labels which it passes there. Otherwise, with
@@ -64,14 +64,14 @@ class LossCalls(TorchFunctionMode):
     def counts(
         self, logits: Any, y: Tensor, classes: int, *, declared: bool, gradient: Tensor | None = None
     ) -> Counts:
-        """Count a batch's right answers.
+        """Count a batch's correct predictions.
 
         Args:
             logits: The model's output.
             y: The batch's targets.
             classes: How many classes the data has.
             declared: Whether the loss itself returned the logits.
-            gradient: The loss's gradient by the logits, if it is known.
+            gradient: The gradient of the loss with respect to the logits, if it is known.
         """
         has_classes = y.ndim == 1 and not y.is_floating_point() and isinstance(logits, Tensor)
         by_output = has_classes and logits.shape == (len(y), classes)
@@ -107,7 +107,7 @@ class LossCalls(TorchFunctionMode):
 def count_classes(
     scores: Tensor, labels: Tensor, ignored: int = IGNORED, *, is_sequence: bool = False
 ) -> Counts:
-    """Count the labels that have the highest score. The classes are on the second axis, as in torch."""
+    """Count the labels whose class has the highest score. Classes are on axis 1, as in torch."""
     counted = labels != ignored
     highest, predicted = scores.detach().max(dim=1)
     correct = (predicted == labels) & counted & ~highest.isnan()
@@ -143,7 +143,7 @@ def load_loss(settings: FedExSettings) -> Callable[..., Any] | None:
 
 
 def label_kind(loss: Callable[..., Any] | None) -> LabelKind | None:
-    """Say what the labels mean, if the loss is one of torch's own classification losses."""
+    """Return `classes` or `binary` if the loss is one of torch's classification losses, else `None`."""
     key = loss if inspect.isfunction(loss) else type(loss)
     if key in (*_MULTICLASS, *_MULTICLASS_MODULES):
         return "classes"
@@ -165,13 +165,13 @@ class Objective:
     """The loss of a model on a batch.
 
     Args:
-        loss: The user's, if any.
+        loss: The user's loss, if any.
         inputs: Calls the model.
         by_model: Whether the model computes the loss itself, from the `labels` that it is given.
 
     Attributes:
-        is_default: Whether it is the task's usual loss: cross-entropy or squared error.
-        takes_output: Whether it is a function of the model's output and the targets alone.
+        is_default: Whether the loss is the task's default: cross-entropy or squared error.
+        takes_output: Whether the loss is a function of the model's output and the targets alone.
     """
 
     def __init__(
@@ -186,7 +186,7 @@ class Objective:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is the usual loss, or torch's cross-entropy with no option set."""
+        """Whether this is the default loss, or torch's cross-entropy with no option set."""
         loss = self._loss
         if type(loss) is nn.CrossEntropyLoss:
             options = (loss.weight is None, loss.ignore_index, loss.reduction, loss.label_smoothing)
@@ -208,7 +208,7 @@ class Objective:
         return self._criterion(output, y), output
 
     def measure(self, model: nn.Module, batch: Batch, y: Tensor, classes: int) -> tuple[Tensor, Any, Counts]:
-        """Return the loss and the output, and count the right answers among so many classes."""
+        """Return the loss, the model's output, and the counts of correct predictions."""
         if not self.takes_output:
             with LossCalls() as watched:
                 loss, output = self(model, batch, y)
@@ -229,7 +229,7 @@ class Objective:
     def stacked(self, output: Any, y: Tensor, real: np.ndarray) -> Tensor:
         """Return each client's mean loss, for outputs and targets whose first two axes are clients and rows.
 
-        `real` says which rows are no padding. They come first.
+        `real` marks the rows that are not padding. They come before the padding.
         """
         if self.is_default:
             counted = torch.from_numpy(real).to(y.device).view(*real.shape, *[1] * (y.ndim - 2))

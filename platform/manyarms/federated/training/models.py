@@ -74,11 +74,11 @@ class DropoutRates:
         return len(self._own)
 
     def rates(self, chosen: float | None) -> list[float]:
-        """Return the rates that `set` would give them."""
+        """Return the rate that `set(chosen)` would give each dropout layer."""
         return [own if chosen is None else chosen for own in self._own.values()]
 
     def set(self, chosen: float | None) -> None:
-        """Give all of them one rate, or with `None` the rates that they were built with."""
+        """Set every dropout rate to `chosen`, or with `None` back to the rate that it was built with."""
         for (module, name), rate in zip(self._own, self.rates(chosen), strict=True):
             setattr(module, name, rate)
 
@@ -91,7 +91,9 @@ def build_model(experiment: FedExSettings, dimensions: Dimensions) -> nn.Module:
         sizes = {"features": dimensions.features, "outputs": dimensions.outputs}
         model = reference.call(settings.options, "model.options", **sizes)
         if not isinstance(model, nn.Module):
-            raise SettingError(reference.key, f"it gave a {type(model).__name__}, not a torch.nn.Module.")
+            raise SettingError(
+                reference.key, f"the function returned a {type(model).__name__}, not a torch.nn.Module."
+            )
         return model
     count_built_in_weights(settings, dimensions)
     hidden = settings.hidden or []
@@ -105,7 +107,7 @@ def build_model(experiment: FedExSettings, dimensions: Dimensions) -> nn.Module:
 
 
 def count_built_in_weights(settings: ModelSettings, dimensions: Dimensions) -> int:
-    """Estimate a built-in model's weights without building it, and refuse too many."""
+    """Estimate a built-in model's number of weights without building it, and refuse a model too large."""
     hidden = settings.hidden or []
     if settings.kind == "lstm":
         widths = [_step_width(dimensions), *hidden]
@@ -205,7 +207,7 @@ def checked_objective(
     if not isinstance(mean, Tensor) or mean.numel() != 1:
         raise SettingError("model.loss", "it must give the batch's mean loss, as a tensor of one number.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise SettingError("model", "it has no parameters to train.")
+        raise SettingError("model", "the model has no parameters to train.")
     if not mean.requires_grad:
         raise SettingError("model.loss", "it is detached from the model, so nothing could be learnt.")
     return objective, output

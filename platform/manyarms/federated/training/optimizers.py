@@ -27,8 +27,8 @@ class ClientOptimizer:
 
     Args:
         weights: The parameters, each with a leading axis of clients. They are changed in place.
-        received: What they began as.
-        chosen: Each client's hyperparameters. All name the same optimiser.
+        received: The parameters' values at the start of the round, which are FedProx's x.
+        chosen: Each client's hyperparameters. All must name the same optimiser.
     """
 
     def __init__(
@@ -52,7 +52,10 @@ class ClientOptimizer:
         self._steps = [0] * len(weights)
 
     def step(self, gradients: Sequence[Tensor | None]) -> None:
-        """Step the first few clients, as many as the gradients cover. A parameter without one stays."""
+        """Take one step for the first clients, as many as the gradients have rows for.
+
+        A parameter whose gradient is `None` is not changed.
+        """
         present = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
         weights = {index: self._weights[index][: len(gradient)] for index, gradient in present.items()}
         if _differs(self._mu, 0):
@@ -119,7 +122,7 @@ def _differs(coefficient: Coefficient, neutral: float) -> bool:
 
 
 def _aligned(coefficient: Coefficient, tensor: Tensor) -> Coefficient:
-    """Take the clients that `tensor` covers, in a shape that broadcasts against it."""
+    """Slice a coefficient to the clients in `tensor`, and reshape it to broadcast against `tensor`."""
     if isinstance(coefficient, Tensor):
         return coefficient[: len(tensor)].view(-1, *[1] * (tensor.ndim - 1))
     return coefficient

@@ -14,18 +14,18 @@ from manyarms.federated.data.federation import Rows
 from manyarms.federated.training.optimizers import ClientOptimizer
 from manyarms.federated.training.tasks import EVAL_BATCH_SIZE, PADDING, ClientState, Score, Task, TaskResult
 
-# The numbers in one stack's weights, and in any one of its other arrays. On a CPU they should stay in cache.
+# The most elements in one stack's weights, or in any other of its arrays. On a CPU they should fit in cache.
 _STACK_SIZE = {"cpu": 2**19, "cuda": 2**26}
 _EVAL_PASS_SIZE = 2**23
 
 
 class StackedTrainer(ABC):
-    """Trains a batch of clients, a stack, at once. A subclass does the forward and backward passes.
+    """Trains a batch of clients, called a stack, at once. Subclasses do the forward and backward passes.
 
     A stack's clients are sorted by their number of steps, so those still training are always the first few.
 
     Args:
-        shapes: Those of the trainable parameters, in the order of the flat weights.
+        shapes: The shapes of the trainable parameters, in the order of the flat weights.
         row_size: About how many numbers one row takes in the widest layer.
         device: Where to compute.
     """
@@ -63,7 +63,7 @@ class StackedTrainer(ABC):
 
     @abstractmethod
     def _measure(self, stack: list[Tensor], rows: np.ndarray) -> np.ndarray:
-        """Sum each client's loss and right answers over padded (clients, rows), as (2, clients)."""
+        """Sum each client's loss and correct predictions over padded (clients, rows), as (2, clients)."""
 
     def _stacks(self, tasks: Sequence[Task]) -> Iterator[list[int]]:
         """Group tasks of one optimiser whose batch sizes are within a factor of two, to limit padding."""
@@ -122,7 +122,7 @@ class StackedTrainer(ABC):
 
 
 class PerceptronTrainer(StackedTrainer):
-    """Gives the results of `LoopedTrainer` for linear layers with ReLU between, with the same dropout masks.
+    """Trains stacked ReLU perceptrons, with the same results and dropout masks as `LoopedTrainer`.
 
     A stack holds each layer's weights as (clients, outputs, inputs) and its bias as (clients, 1, outputs).
     """
@@ -195,7 +195,7 @@ class PerceptronTrainer(StackedTrainer):
 
 
 class _Dropout:
-    """Draws each client's masks from its own generator, so the rest of its stack makes no difference."""
+    """Draws each client's dropout masks from its own generator, independently of the other clients."""
 
     def __init__(self, tasks: list[Task]) -> None:
         self._streams = {

@@ -1,4 +1,4 @@
-"""One client's local training: what goes in, what comes out, and who can do it."""
+"""The inputs and results of one client's local training, and the `Trainer` protocol."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,25 +15,25 @@ PADDING = -1
 EVAL_BATCH_SIZE = 512
 
 ClientState = dict[str, Any]
-"""What a client keeps between rounds, as arrays: `personal` weights, and a user's client's `own` state."""
+"""What a client keeps between rounds, as arrays: `personal` weights, and a custom client's `own` state."""
 
 
 class Score(NamedTuple):
-    """Sums over some rows."""
+    """The loss and the accuracy counts, summed over some rows."""
 
     rows: int = 0
     loss: float = 0.0
     correct: float = 0.0
-    """NaN where there are no classes to get right."""
+    """The number of correct predictions, or NaN if accuracy does not apply."""
     labels: int = 0
-    """What `correct` is out of. A row may have many labels, or none."""
+    """The number of labels, which is the denominator of accuracy. A row may have many labels, or none."""
     log_loss: float = 0.0
     """The cross-entropy summed over the labels, where each row is a sequence of them. Otherwise 0."""
     outputs: tuple[tuple[np.ndarray, np.ndarray, np.ndarray], ...] = ()
     """For the user's metric: some row numbers, the model's outputs for them, and their targets."""
 
     def plus(self, other: "Score") -> "Score":
-        """Add the sums over other rows."""
+        """Return the sum of this score and the score of other rows."""
         return Score(*(own + others for own, others in zip(self, other, strict=True)))  # type: ignore[operator]
 
     def mean_loss(self, unit: float) -> float:
@@ -50,7 +50,7 @@ class Task:
     """The validation rows, measured before and after training; in fine-tuning, the test rows too."""
     hyperparameters: Hyperparameters
     seed: int
-    """For dropout."""
+    """Seeds dropout."""
     state: ClientState = field(default_factory=dict)
 
     @classmethod
@@ -79,14 +79,14 @@ class Task:
 
 
 class TaskResult(NamedTuple):
-    """What came of a `Task`."""
+    """The result of a `Task`."""
 
     before: Score
     after: tuple[Score, ...]
     update: Tensor
     """The change in the flat weights."""
     norm: float
-    """The length of its trainable part. Not finite if any of the update is not."""
+    """The norm of the update's trainable part. It is not finite if any part of the update is not finite."""
     state: ClientState | None = None
 
 
@@ -107,7 +107,7 @@ class LocalRound:
         loss: Returns the run's loss of the model on a batch.
         step: Applies the parameters' `.grad` with the run's optimiser, and clears them.
         config: This client's hyperparameters, such as `lr`.
-        state: The tensors that this client kept from its earlier rounds. Change it to keep others.
+        state: The tensors that this client kept from earlier rounds. Changes are kept for its next round.
         shared: The server's tensors. What the clients add to them is averaged, as the weights' changes are.
         participation: The share of all clients that a round samples.
     """
@@ -128,7 +128,7 @@ class Trainer(Protocol):
         """Make row numbers refer to these rows from now on."""
 
     def receive(self, weights: np.ndarray) -> None:
-        """Take the model that is measured, and that every task starts from."""
+        """Load the weights that `score` measures and that every task starts from."""
 
     def train(self, tasks: Sequence[Task]) -> list[TaskResult]:
         """Run each task on its own copy of the model."""
