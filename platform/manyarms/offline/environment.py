@@ -1,4 +1,4 @@
-"""Playing an environment: to evaluate policies, and to make a log."""
+"""Running policies in an environment, to evaluate them and to record a log."""
 
 import itertools
 from contextlib import closing
@@ -28,11 +28,11 @@ from manyarms_models.offline import (
 from manyarms_models.seeding import seeded_globals
 from manyarms_models.spaces import ActionSpace, Bounds, checked_actions
 
-_STREAM = 2  # evaluations play the first two
+_STREAM = 2  # evaluations use seed streams 0 and 1
 
 
 class EnvEvaluator:
-    """Plays policies in the environment. Every epoch uses the same seeds, and fresh episodes use others."""
+    """Evaluates policies in the environment. Every epoch uses the same seeds; the final check uses others."""
 
     name: Literal["env"] = "env"
 
@@ -50,7 +50,10 @@ class EnvEvaluator:
         return float(LoggedReturns.of(self._log, self._env.step_limit).returns.mean())
 
     def returns(self, policy: Policy, *, fresh: bool) -> np.ndarray:
-        """Return each episode's return, or an array (episodes, agents). Fresh episodes choose nothing."""
+        """Return each episode's return, or an array (episodes, agents) for several agents.
+
+        `fresh` uses the confirmation seeds, which play no part in selecting the best policy.
+        """
         seeds = self._fresh_seeds if fresh else self._seeds
         restarts = self._settings.worker_restarts
         if not restarts:
@@ -64,7 +67,7 @@ class EnvEvaluator:
         raise RunError(f"A worker died {1 + restarts} times over one evaluation. The last time: {cause}")
 
     def compare(self, policy: Policy, returns: np.ndarray) -> Comparison:
-        # Ends that pile up at one length were a logger's time limit, if the policy can play for longer.
+        # If many logged episodes end at one length and the policy lasts longer, that was a time limit.
         limited = with_step_limit(self._log)
         was_cut = (limited.terminals != self._log.terminals).any() and self._outlasts_the_log(policy)
         log = limited if was_cut else self._log
@@ -101,7 +104,7 @@ class EnvEvaluator:
 
 
 def _build_worker(env: SequentialEnv, code: Reference | None, _index: int) -> SequentialEnv:
-    if code:  # the policies that arrive are instances of it
+    if code:  # load the user's class, so that policies of that class can be unpickled
         code.load()
     return env
 
@@ -115,7 +118,10 @@ def fit_of_env(env: SequentialEnv) -> Fit:
 
 
 def record(env: SequentialEnv, steps: int, act: Act | None, epsilon: float, seed: int) -> Transitions:
-    """Play `act` for `steps` steps, a share `epsilon` of them at random. Without `act`, all are random."""
+    """Record `steps` steps of `act`, with a share `epsilon` of random actions.
+
+    Without `act`, all actions are random.
+    """
     space = env.actions
     continuous = isinstance(space, Bounds)
     require_memory(

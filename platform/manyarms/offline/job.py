@@ -146,7 +146,7 @@ class OfflineJob(Training[OfflineSettings], Tunable[OfflineSettings], Exportable
             raise InputError(f"{folder}: {error}") from None
 
     def build_learner(self, device: torch.device) -> Any:
-        """Build the learner. It sees no held-out episode, not even to standardise by."""
+        """Build the learner. Held-out episodes are hidden from it, even for standardising observations."""
         settings = self.settings
         algorithm = settings.algorithm
         log = self.log if settings.env else self.log[self.evaluator.training_rows]
@@ -165,7 +165,7 @@ class OfflineJob(Training[OfflineSettings], Tunable[OfflineSettings], Exportable
             return NEURAL[algorithm.kind](self.actions, examples, network=network_of(settings), **arguments)
 
     def _check_learner(self) -> None:
-        """Raise what `start` would, without building a learner of ours or claiming the GPU."""
+        """Raise the errors that `start` would, without building a built-in learner or claiming the GPU."""
         algorithm = self.settings.algorithm
         actions = len(self.actions.low) if isinstance(self.actions, Bounds) else self.actions
         features = self.log.observations.shape[1]

@@ -54,7 +54,7 @@ def winner_summary(result: Result) -> dict[str, str]:
 
 
 def _verdict(result: Result) -> dict[str, str]:
-    """Describe the verdict, which results of the first release lack."""
+    """Return the summary lines for the verdict. Results from the first release have no verdict."""
     if "verdict" not in result:
         return {}
     lines = {}

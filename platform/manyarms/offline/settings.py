@@ -52,7 +52,7 @@ class Recording(Block):
     epsilon: float = Field(0.0, ge=0, le=1)
     """The share of that policy's steps that are random."""
     seed: int = Field(0, ge=0)
-    """Seeds the log apart from the run, so that runs of several seeds share it."""
+    """The log's seed. It is separate from the run's, so that runs with different seeds share one log."""
 
 
 class Columns(Block):
@@ -61,26 +61,26 @@ class Columns(Block):
     actions: str | list[str] | None = None
     """A column or a list. By default `actions`, `action` or `act`."""
     rewards: str | None = None
-    """By default `rewards`, `reward` or `rew`."""
+    """The reward column. By default `rewards`, `reward` or `rew`."""
     next_observations: str | list[str] | None = None
     """By default a name like `next_obs`, `obs_next`, `new_obs` or `next_state`, or else the next row's."""
     terminals: str | None = None
-    """The state has no future. By default `terminal(s)`, `terminated(s)` or `terminations`."""
+    """The column that flags terminal states. By default `terminal(s)`, `terminated(s)` or `terminations`."""
     timeouts: str | None = None
-    """The episode was cut short. By default `timeout(s)`, `truncated(s)` or `truncations`."""
+    """The column that flags truncated episodes. By default `timeout(s)`, `truncated(s)` or `truncations`."""
     dones: str | None = None
-    """A terminal or a time-out. By default `dones` or `done`."""
+    """The column that flags either a terminal state or a time-out. By default `dones` or `done`."""
     episode: str | None = None
-    """Gathers rows that are interleaved. By default `episode`, `episode_id` or `eps_id`."""
+    """The episode id column, to group interleaved rows. By default `episode`, `episode_id` or `eps_id`."""
     step: str | None = None
     """Whole numbers that order an episode's rows. By default `step`, `timestep` or `t`."""
 
 
 class ActionRange(Block):
     low: OneOrMany[float]
-    """A number, or a list with one for each of an action's values."""
+    """The lower bound: a number, or a list with one for each dimension of the action."""
     high: OneOrMany[float]
-    """Likewise."""
+    """The upper bound, in the same form as `low`."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -94,7 +94,7 @@ _ActionNames = Annotated[list[int | float | str], Field(min_length=1, max_length
 
 
 def _as_declared(given: Any) -> Any:
-    """Validate only the form that was meant, so that an error speaks of no other."""
+    """Validate `actions` as a count or as a list, whichever was given, so that errors name only that form."""
     if isinstance(given, list) and any(isinstance(name, bool) for name in given):
         raise ValueError("YAML reads this name as true or false. Put it in quotes.")
     form: Any = _ActionNames if isinstance(given, list) else _ActionCount | None
@@ -117,7 +117,7 @@ class OfflineData(Block):
     max_episode_steps: Count | None = None
     """The step limit under which the log was made. By default `max_episode_steps`."""
     infer_cuts: bool = True
-    """Look for episodes that were cut short without a flag."""
+    """Detect episodes that were truncated without a flag in the log."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -206,7 +206,7 @@ class TrainingSettings(JobSettings):
     """The keys that are also keywords of `offline_trainer`."""
 
     worker_restarts: ClassVar[int] = 0
-    """How often an evaluation replaces lost actors itself. Otherwise the runner goes back a step."""
+    """How often an evaluation replaces lost actors itself. At 0 the runner rolls back a step instead."""
 
     epochs: Count = 5
     """How many epochs to train. Each ends in an evaluation."""
@@ -261,7 +261,7 @@ class OfflineSettings(TrainingSettings):
         return super().resources() if self.env else None
 
     def worker_resources(self, workers: int) -> Resources:
-        # A grid's trial without workers asks for its own place this way. Actors only play, on the CPU.
+        # A grid trial without workers also reserves its resources here. Actors only play episodes, on CPUs.
         resources = super().worker_resources(workers)
         if not self.workers:
             return resources

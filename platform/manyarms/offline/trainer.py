@@ -46,7 +46,7 @@ class TrainerSettings(TrainingSettings):
     job: str = "offline"
     checkpoint_seconds: float = math.inf  # it is saved at each evaluation
     defining: dict[str, Any] = Field(default_factory=dict)
-    """Whatever must be the same for a checkpoint to be of this training."""
+    """The values that must match for a checkpoint to belong to this training."""
 
     def resources(self) -> Resources | None:
         return Resources(self.workers, 1, 0, "cpu") if self.workers else None
@@ -75,7 +75,7 @@ def trainer_folder(out: Path | None, defining: dict[str, Any], *, resume: bool) 
         folder = RunFolder((out or new_folder("offline")).resolve())
         folder.path.mkdir(parents=True, exist_ok=True)
     if any(folder.path.iterdir()) and not (resume and folder.checkpoint.exists()):
-        remedy = "it has no checkpoint to resume" if resume else "resume=True goes on with a training there"
+        remedy = "it has no checkpoint to resume" if resume else "resume=True continues the training there"
         raise InputError(f"{out} already holds something. Choose a new folder; {remedy}.")
     if folder.experiment.exists():
         raise InputError(f"{folder.path} is an experiment's run. Continue it with manyarms.resume.")
@@ -114,7 +114,7 @@ def offline_trainer(
     Args:
         learner: Anything with `update(batch)`, which gives a loss or a dict of them, and `act(observations)`,
             which gives an action for each row. Or a linear bandit. It is trained in place.
-        transitions: Whatever `read_transitions` takes or gives.
+        transitions: A `Transitions`, or any source that `read_transitions` accepts.
         env: A Gymnasium ID, an environment, or a function that makes one. Without it, policies are
             played in a simulator that is fitted to the log, and tested on held-out episodes.
         epochs: How many times to train and then evaluate.
@@ -122,7 +122,8 @@ def offline_trainer(
         batch_size: Transitions in each batch.
         episodes: Episodes of `env` in each evaluation.
         confirm_episodes: Fresh episodes on which the winner is evaluated again.
-        holdout: Without `env`, the share of episodes held out, half to choose and half to test.
+        holdout: Without `env`, the share of episodes held out: half to select the best policy, half to test
+            it.
         gamma: Without `env`, the discount of the estimated returns.
         test_fn: Called with the epoch and the updates so far, before each evaluation.
         save_fn: Called with each new best policy, starting with that of epoch 0.
@@ -133,7 +134,7 @@ def offline_trainer(
         resume: If `out` holds a checkpoint, go on from it.
         log_every: Updates between two rows of metrics.
         workers: Ray actors that share each evaluation's episodes.
-        threads: For torch and BLAS in this process. More help only a large network.
+        threads: The CPU threads for torch and BLAS in this process. More help only a large network.
         seed: Seeds the batches, the episodes, and the global generators while the learner runs.
         progress: Show progress on standard error.
 
@@ -208,7 +209,7 @@ def _checked_settings(**keywords: Any) -> TrainerSettings:
 
 
 def _fit(env: SequentialEnv | None, learner: Any) -> Fit:
-    """Return what the environment, or else a learner of ours, expects of the log. The two must agree."""
+    """Return what the environment, or else a built-in learner, expects of the log. The two must agree."""
     if isinstance(learner, NeuralLearner):
         own = Fit("the learner", learner.features, learner.action_space)
     elif isinstance(learner, DiscreteBandit):

@@ -115,10 +115,10 @@ class Training(Job[_S]):
         if not state:
             return
         self.learner.set_state(state["learner"])
-        # The file may be of an evaluation after the checkpoint, which an env need not repeat.
+        # The file may hold a policy from after the checkpoint, whose evaluation the env may not reproduce.
         self._keep(self.learner.policy_from(state["best_policy"]))
         if self.evaluator.name == "simulator":
-            # Later epochs must compete with an estimate from the same simulator, whichever release wrote it.
+            # Re-estimate the best policy, so that later epochs are compared with it in the same simulator.
             reward, deviation = _mean_and_std(self._returns(self.best_policy, fresh=False))
             self._evaluations[self._best_epoch] = replace(self._best, reward=reward, reward_std=deviation)
 
@@ -186,7 +186,7 @@ class Training(Job[_S]):
 
     @property
     def _losses(self) -> dict[str, float]:
-        """The means of the last 100 updates."""
+        """Each loss's mean over the last 100 updates."""
         return {name: statistics.fmean(recent) for name, recent in self._recent.items()}
 
     @property
@@ -263,7 +263,10 @@ class Training(Job[_S]):
 
 
 def action_space(log: Transitions, declared: ActionSpace | None) -> ActionSpace:
-    """Return the declared action space, or else the log's. Warn of logged actions that do not fill it."""
+    """Return the declared action space, or else infer it from the log.
+
+    Warn of actions that the log never shows, and of logged actions outside the range.
+    """
     if not log.continuous:
         count = declared if isinstance(declared, int) else int(log.actions.max()) + 1
         if len(absent := np.flatnonzero(np.bincount(log.actions, minlength=count) == 0)):

@@ -1,1 +1,1 @@
-"""Readers of logged transitions. Each format gives pieces, which are checked and joined in one place."""
+"""Readers of logged transitions. Each reader yields chunks (`Piece`), which are checked and joined."""

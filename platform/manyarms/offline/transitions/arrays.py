@@ -116,7 +116,7 @@ def hdf5_pieces(path: Path, naming: Naming) -> Iterator[Piece]:
 
 
 def dataset_files(files: Sequence[Path], folder: Path) -> list[Path]:
-    """Return those of a folder's files that make up its Minari dataset, if it has one."""
+    """Return the files that make up the folder's Minari dataset, or an empty list if it has none."""
     roots = sorted({root for file in files if (root := _root_of(file))})
     if len(roots) > 1:
         raise InputError(f"{folder} holds {len(roots)} Minari datasets. Name one, such as {roots[0].parent}.")

@@ -1,4 +1,4 @@
-"""Checking pieces and joining them, a block at a time, so that memory holds little beside the result."""
+"""Validating and joining a log's pieces block by block, so that little extra memory is needed."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -34,9 +34,9 @@ _TYPES: dict[Role, Any] = (
 
 
 class ActionReader:
-    """Checks a log's actions block by block, and finds out their kind where nothing else says it.
+    """Validates a log's actions block by block, and infers whether they are continuous if that is unknown.
 
-    They are then continuous if over 1% are fractions. A stray 1.5 among whole numbers is a fault.
+    Actions are inferred to be continuous if over 1% are fractions. A stray 1.5 among integers is an error.
     """
 
     def __init__(self, fit: Fit, first: Piece) -> None:
@@ -78,7 +78,10 @@ class ActionReader:
         return block.astype(self.dtype)
 
     def finish(self, converted: np.ndarray) -> tuple[np.ndarray, tuple[ActionName, ...] | None]:
-        """Return all the blocks as `Transitions.actions`, and any names, sorted unless they were listed."""
+        """Return the joined blocks as `Transitions.actions`, with the action names if there are any.
+
+        Names are sorted, unless the user listed them.
+        """
         fractional = self._fractions > _MIN_FRACTIONAL_SHARE * converted.size
         if self._continuous or (fractional and self._continuous is None):
             return converted.astype(np.float32, copy=False), None
@@ -147,13 +150,13 @@ class ActionReader:
             raise ValueError(f"It is not among the actions. {did_you_mean(name, self._codes)}")
         if self._fit.has_own_order:
             raise ValueError(
-                f"{self._fit.owner} has numbered actions. List their names in that order, in "
-                "data.actions or in read_transitions' actions."
+                f"The log names its actions, but {self._fit.owner} numbers them from 0. "
+                "List their names in that order, in data.actions or in read_transitions' actions."
             )
         if not self._numbers_as_text and (twin := self._spellings.setdefault(loose(name), name)) != name:
             raise ValueError(f"Another is {twin}. Spell them alike, or list both in data.actions.")
         if len(self._codes) == self._count:
-            raise ValueError(f"That makes over {self._count:,} different actions, the limit.")
+            raise ValueError(f"The log has more different actions than the limit of {self._count:,}.")
         return self._codes.setdefault(name, len(self._codes))
 
 
@@ -198,7 +201,7 @@ def joined(pieces: Iterable[Piece], fit: Fit, where: str) -> Checked:
 
 
 def checked_in_place(piece: Piece, fit: Fit) -> Checked:
-    """Check arrays that are in memory. If they have the right form already, only the actions are copied."""
+    """Check arrays that are in memory. If their types and shapes are right, only the actions are copied."""
     arrays: Arrays = {role: np.asarray(array) for role, array in piece.arrays.items() if role != "actions"}
     ready = all(a.dtype == _TYPES[role] and a.ndim == 1 + (role in VECTORS) for role, a in arrays.items())
     if not ready or not _checked_shapes(piece, fit) or _categories(piece, fit):

@@ -19,8 +19,9 @@ def as_transitions(
 ) -> Transitions:
     """Turn every row into a transition.
 
-    With `one_step`, a log that marks no endings ends at every row. `file_starts` has the first row of each
-    later file. If it is `None`, no cut is inferred from the ends of files or from a hidden step limit.
+    With `one_step`, a log without end flags ends an episode at every row. `file_starts` has the first row of
+    each file after the first. If it is `None`, no truncation is inferred from file ends or a hidden step
+    limit.
     """
     rows = len(arrays["actions"])
     one_step = one_step or step_limit == 1
@@ -49,7 +50,7 @@ def as_transitions(
 
 
 def _gather_episodes(arrays: Arrays, where: str) -> np.ndarray:
-    """Sort the rows into episodes, and mark each row that the next one does not follow."""
+    """Sort the rows into episodes in place, and mark each row whose successor is not the next row."""
     if not _in_order(arrays["episode"], arrays.get("step")):
         order = _order(pd.factorize(arrays["episode"])[0], arrays.get("step"))
         for role in arrays:
@@ -78,14 +79,14 @@ def _in_order(names: np.ndarray, steps: np.ndarray | None) -> bool:
 def _order(episodes: np.ndarray, steps: np.ndarray | None) -> np.ndarray:
     if steps is not None:
         by_step = np.lexsort((steps, episodes))
-        # Steps that repeat mean that a name was used again, as by two files that both count from 0.
+        # Repeated steps mean that an episode id was reused, as when two files both count episodes from 0.
         if (_changes(steps[by_step]) | _changes(episodes[by_step])).all():
             return by_step
     return np.argsort(episodes, kind="stable")
 
 
 def _require_ordered(flagged: np.ndarray, cut: np.ndarray, where: str) -> None:
-    """Refuse a log in which most episodes have their one ending flag before their last row."""
+    """Refuse a log that seems shuffled: most episodes have their only end flag before their last row."""
     once = np.diff(np.searchsorted(np.flatnonzero(flagged), bounds_of(cut))) == 1
     if 2 * (once & ~flagged[cut]).sum() > len(once):
         raise InputError(
@@ -105,7 +106,7 @@ def _broken_counts(steps: np.ndarray, within: np.ndarray, where: str, *, infers_
             "Remove repeated rows, and give each episode a name of its own."
         )
     strides = np.diff(steps)
-    counted = 2 * (within & (strides == 1)).sum() > within.sum()  # or else they are times
+    counted = 2 * (within & (strides == 1)).sum() > within.sum()  # otherwise the steps are timestamps
     return restarts | (counted & (strides > 1))
 
 
@@ -138,14 +139,15 @@ def _endings(
 
 
 def _restarts(arrays: Arrays, ends: np.ndarray, file_starts: np.ndarray) -> np.ndarray:
-    """Return the first rows of the files that begin a new episode, though the last one had not ended."""
+    """Return the first row of each file that starts a new episode although the last had not ended."""
     rows = file_starts[~ends[file_starts - 1]]
     observations = arrays["observations"]
     if "next_observations" in arrays:
         return rows[~_same(arrays["next_observations"][rows - 1], observations[rows])]
     if not len(rows):
         return rows
-    # Otherwise the files restart if they all begin where episodes do, and that can hardly be chance.
+    # Without next observations, infer a restart if the files begin near episodes' initial observations more
+    # often than chance would explain.
     known = observations[bounds_of(ends)[:-1]]
     reach = np.ptp(known, axis=0) * (0.5 + 2 / len(known))
     middle = (known.min(axis=0) + known.max(axis=0)) / 2
@@ -159,7 +161,7 @@ def _same(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
 
 
 def _jumps(arrays: Arrays, ends: np.ndarray, where: str) -> np.ndarray:
-    """Mark the rows that end no episode, though their next observation is not the next row's."""
+    """Mark the rows that end no episode, but whose next observation is not the next row's observation."""
     found = np.zeros_like(ends)
     expected = arrays["next_observations"][:-1]
     actual = arrays["observations"][1:]
@@ -200,7 +202,8 @@ def _terminals_among(
     bounds = bounds_of(ends)
     lengths = np.diff(bounds)
     lasts = bounds[1:] - 1
-    if steps is not None and np.ptp(steps) + 1 == step_limit:  # this also counts a missing start
+    # Step numbers give the true lengths even if an episode's first rows are missing.
+    if steps is not None and np.ptp(steps) + 1 == step_limit:
         lengths = steps[lasts] - steps.min() + 1
     longest = int(lengths.max())
     if step_limit and longest > step_limit:
@@ -211,7 +214,7 @@ def _terminals_among(
         )
     alike = int((dones[lasts] & (lengths == longest)).sum())
     shorter = lengths[dones[lasts] & (lengths < longest)]
-    # A pile of episodes at the greatest length is the mark of a step limit.
+    # Many episodes of exactly the greatest length indicate a step limit.
     is_pile = longest > 1 and alike >= max(
         _MIN_SUSPICIOUS_ENDINGS, 0.02 * len(lengths), (shorter == longest - 1).sum() + 1
     )

@@ -1,4 +1,4 @@
-"""What every format's reader gives: arrays by role, not yet read or checked."""
+"""The common output of all log readers: arrays by role, not yet loaded or checked."""
 
 import functools
 import pickle
@@ -53,13 +53,13 @@ class Fit:
     """What the environment, the learner or the experiment expects of a log.
 
     Attributes:
-        owner: What messages call the one that expects it.
+        owner: The name, for error messages, of whatever has these expectations.
         features: The length of an observation.
         actions: The action space.
         action_names: The actions' names, in the order of their numbers.
-        categories: How to expand observations that are logged as the environment gives them.
+        categories: How to one-hot encode observations that are logged in the environment's raw form.
         has_own_order: Whether the actions' numbers already mean something, so names cannot just be sorted.
-        needs_continuous: Whether the learner's actions are continuous, for where `actions` is unknown.
+        needs_continuous: Whether the learner needs continuous actions. It is used if `actions` is unknown.
         infer_cuts: Whether to look for episodes that were cut short with no flag to say so.
     """
 
@@ -86,17 +86,20 @@ class Piece:
 
     where: str
     arrays: Mapping[Role, Any]
-    """Each has a `shape` and a `dtype`, and may still be on the disk. It is sliced once, in order."""
+    """The arrays by role, which may still be on disk.
+
+    Each has `shape` and `dtype`, and is read once in order.
+    """
     names: Mapping[Role, str]
     """What the file calls each array."""
     label: Callable[[int], str] = "row {}".format
-    """What the user would call one of its rows."""
+    """Formats a row index for error messages, such as `row 3` or `line 3`."""
     columns: Mapping[Role, Sequence[str]] = field(default_factory=dict)
-    """What a table calls each value of a vector."""
+    """For a vector that spans several columns of a table, the names of those columns."""
     continuous: bool | None = None
     """Whether the actions are continuous, if the file says."""
     categories: OneHot | None = None
-    """How to expand the observations, if the file says."""
+    """How to one-hot encode the observations, if the file says."""
 
     file: Path | None = None
 
@@ -111,7 +114,7 @@ def loose(name: object) -> str:
 
 
 def find_named(wanted: str, present: Collection[str], where: str) -> str:
-    """Return the name in the file that a user's name for an array or a column stands for."""
+    """Return the name in `present` that matches `wanted`, exactly or else ignoring case and spacing."""
     if wanted in present:
         return wanted
     for name in (name for name in present if loose(name) == loose(wanted)):

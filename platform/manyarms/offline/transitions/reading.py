@@ -1,4 +1,4 @@
-"""Telling a log's format from its content, and reading it."""
+"""Detecting a log's format from its content, and reading the log."""
 
 import gzip
 import logging
@@ -86,7 +86,7 @@ def read_transitions(
 
 
 def with_names(fit: Fit, names: Sequence[object]) -> Fit:
-    """Return the same expectations, for actions that have these names."""
+    """Return a copy of `fit` whose actions have these names."""
     listed = () if isinstance(names, str) else tuple(map(_as_name, names))
     if not listed or len(set(map(str, listed))) < len(listed) or len(set(listed)) < len(listed):
         raise ValueError(f"actions is {names!r}; it must be a list of different names.")
@@ -172,7 +172,8 @@ def _pieces(
 
 
 def _reader(path: Path, sheet: str | None) -> Callable[[Path, Naming], Iterator[Piece]]:
-    if is_workbook(path) or path.suffix.lower() == ".xlsx":  # a damaged one has only its name to go by
+    # A damaged workbook is recognised only by its suffix.
+    if is_workbook(path) or path.suffix.lower() == ".xlsx":
         return partial(text_pieces, sheet=sheet)
     require_sheets("text", path, sheet)
     with open_unzipped(path) as file:

@@ -34,7 +34,7 @@ _PIECES = 150
 _SMALLEST_PIECE = 2**19
 _TRUE = ("true", "t", "yes", "y", "1")
 _FALSE = ("false", "f", "no", "n", "0")
-_LATER = "(?<![a-z])next(?![a-z])"  # obs_next_0 and obs_0_next are no observations
+_LATER = "(?<![a-z])next(?![a-z])"  # obs_next_0 and obs_0_next are next observations
 _WHOLE_FLAG = r"^(?:np\.)?([01]|true|false)_?(?:[.,]0*)?(?:e[-+]?0+)?$"
 _PYTHON_CALL = re.compile(r"\b(?:np\.\w+|array|tensor)\(|,\s*(?:dtype|device)=[^)]*\)|(?<=[\]\d.])\)")
 """What Python prints around numbers, as in np.float64(0.5) and array([0.5], dtype=float32)."""
@@ -63,7 +63,7 @@ def column_roles(present: Sequence[str], naming: Naming, where: str) -> dict[Rol
         if len({suffix.isdigit() for suffix in family}) > 1:
             odd = next(name for suffix, name in family.items() if not suffix.isdigit())
             raise InputError(
-                f"{where}: {odd} is named like the numbered observations, and may be one or not. "
+                f"{where}: {odd} is named like the numbered observations, but has no number. "
                 "Rename it, or list them in columns.observations."
             )
     if "actions" not in naming and (family := _family("actions", free)) and all(map(str.isdigit, family)):
@@ -94,7 +94,7 @@ def _family(role: Role, present: Sequence[str]) -> dict[str, str]:
 
 
 def _counterparts(seen: list[str], present: Sequence[str], where: str) -> list[str]:
-    """Find each observation column's successor, such as next_obs_0, next_speed or speed_next."""
+    """Find each observation column's next-observation column, such as next_obs_0 or speed_next."""
     spelled = {loose(name): name for name in present}
     following = _family("next_observations", present)
     suffixes = {name: suffix for suffix, name in _family("observations", present).items()}
@@ -114,7 +114,7 @@ def _counterparts(seen: list[str], present: Sequence[str], where: str) -> list[s
 
 
 def _table_piece(where: str, columns: Mapping[Role, list[str]], rows: Any) -> Piece:
-    """Return a piece without its arrays. `rows` has the number in the file of each step's row."""
+    """Build a piece without its arrays. `rows` gives each step's row number in the file."""
     names = {role: parts[0] if len(parts) == 1 else role for role, parts in columns.items()}
     vectors = {role: parts for role, parts in columns.items() if len(parts) > 1}
     return Piece(where, {}, names, lambda step: f"row {rows[min(step, len(rows) - 1)]}", vectors)
