@@ -26,7 +26,7 @@ _MAX_STEPS_PER_ROW = 20_000
 _ROWS = 50
 _MAX_VALUES_READ = 2**28
 _CONFIRMATION_STREAM = 0
-"""The stream of the confirming episodes. An evaluation's is its step."""
+"""The seed stream of the confirmation episodes. Each evaluation uses its step number as its stream."""
 
 
 class EpisodicJob(Tunable[EpisodicSettings], Exportable):
@@ -48,7 +48,7 @@ class EpisodicJob(Tunable[EpisodicSettings], Exportable):
         )
         if isinstance(env.actions, Bounds):
             raise SettingError(
-                "env", f"{env.name} has continuous actions, and there is a memory for each discrete one."
+                "env", f"{env.name} has continuous actions, but episodic control needs discrete actions."
             )
         warn_if_episodes_start_alike(env)
         new_learner(settings, env)  # refuses what is too large, or needs a missing extra
@@ -74,7 +74,8 @@ class EpisodicJob(Tunable[EpisodicSettings], Exportable):
         policy = state["learner"]["policy"]
         reward, deviation = self._evaluate(policy, self.done, self.settings.evaluation.episodes)
         best = self._state and self._state["best"]
-        if not best or reward >= best["reward"]:  # at a tie the later policy has seen more
+        # On a tie, prefer the later policy, which has more experience.
+        if not best or reward >= best["reward"]:
             best = {"reward": reward, "reward_std": deviation, "step": self.done, "policy": policy}
         row = {
             "step": self.done,

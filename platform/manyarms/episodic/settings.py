@@ -25,7 +25,7 @@ class MemorySettings(block_of(NeuralDictionary, without=("dtype", "merge", "merg
     merge: bool = True
     """Whether steps with nearly the same key share one entry."""
     merge_rate: Probability = 0.0
-    """How much less each older step of a shared entry counts. At 0 all count alike."""
+    """The discount on older steps in a merged entry. At 0, all of its steps have equal weight."""
 
     @model_validator(mode="after")
     def _holds_the_neighbours(self) -> Self:
@@ -64,11 +64,11 @@ class EpisodicSettings(JobSettings):
     env_options: dict[str, Any] = Field(default_factory=dict)
     """The environment's keyword arguments."""
     max_episode_steps: Count | None = None
-    """Where an episode times out. By default the environment's own limit, or else 10,000."""
+    """The step limit of an episode. By default the environment's own limit, or else 10,000."""
     steps: Count = 8000
     """Training steps in all, the warm-up included."""
     memory: MemorySettings = MemorySettings()
-    """The dictionary that each action has."""
+    """The settings of the differentiable neural dictionaries, one for each action."""
     encoder: EncoderSettings = EncoderSettings()
     """The network that turns an observation into a key."""
     train: TrainSettings = TrainSettings()

@@ -33,7 +33,9 @@ _DIVERGENCE_ADVICE = "Lower train.lr and train.memory_lr, or scale the rewards d
 
 
 class Episode:
-    """One episode in a new copy of the environment, with a seed of its own. It is stored as its actions.
+    """One training episode, in a new copy of the environment with its own seed.
+
+    It is saved as its actions, and restored by replaying them.
 
     Its steps fall into segments, between which the policy is evaluated. The global generators, which an
     environment may draw from, are seeded anew for each segment.
@@ -80,7 +82,7 @@ class Episode:
         }
 
     def replay(self, state: State) -> bool:
-        """Take the stored actions again, and tell whether they led where they did before."""
+        """Replay the stored actions, and tell whether they reproduce the stored return and observation."""
 
         def actions() -> Iterator[int]:
             for stored in state["segments"]:
@@ -112,7 +114,11 @@ def checked_observation(factory: SequentialEnv, observation: Any) -> np.ndarray:
 
 
 def warn_if_episodes_start_alike(factory: SequentialEnv) -> None:
-    """Warn of an environment that varies its starts by a generator or counter that each copy restarts."""
+    """Warn if every episode would start from the same observation.
+
+    This happens if the environment ignores its seed, and varies its starts by a generator or a counter that
+    restarts in each new copy.
+    """
 
     def start(env: Env, seed: int) -> bytes:
         with seeded_globals(seed):
@@ -152,7 +158,10 @@ class Worker:
                 self._next_episode()
 
     def train(self, steps: int) -> tuple[Metrics, State]:
-        """Take some steps, and return their metrics and the state after them. Other workers return none."""
+        """Train for `steps` steps, and return the metrics and the new state.
+
+        Workers other than worker 0 return empty dicts.
+        """
         if not self._trains:
             return {}, {}
         learner = self._learner
@@ -177,7 +186,7 @@ class Worker:
         return metrics, {"learner": learner.get_state(), "episode": self._episode.get_state()}
 
     def evaluate(self, seeds: list[int], policy: State) -> np.ndarray:
-        """Play a copy of the greedy policy for one episode a seed, and return the returns."""
+        """Play one greedy episode for each seed with a copy of the policy, and return their returns."""
         act = partial(self._act, EpisodicPolicy.from_state(policy, device=self._device))
         return self._env.play(act, seeds).ravel()
 
