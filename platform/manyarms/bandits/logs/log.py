@@ -118,7 +118,10 @@ def slot_frame(slots: ArrayLike, follows: ArrayLike, conditional: ArrayLike) -> 
 def unit_hashes(users: pd.Series) -> np.ndarray:
     """Hash user ids, numbers or text, for `Batch.units`. A row without an id counts as a separate user."""
     if pd.api.types.is_numeric_dtype(users):
-        hashes = users.to_numpy(np.float64, na_value=np.nan).view(np.int64)
+        numbers = users.to_numpy(np.float64, na_value=np.nan)
+        hashes = numbers.view(np.int64)
+        if pd.api.types.is_integer_dtype(users):  # floats cannot tell long ids apart
+            hashes = np.where(np.abs(numbers) < 2**53, hashes, users.fillna(0).to_numpy().astype(np.int64))
         missing = users.isna().to_numpy()
     else:
         codes, texts = users.factorize(use_na_sentinel=False)

@@ -163,3 +163,13 @@ def test_an_evaluation_takes_the_same_field_for_the_user_as_a_live_bandit(column
 def test_arms_that_look_alike_get_a_warning(twin):
     log = clicks(200).replace({"c": twin})
     assert "though they look alike" in manyarms.evaluate(log, ALWAYS_B)["warnings"][-1]
+
+
+def test_long_numeric_user_ids_count_as_different_users():
+    rng = np.random.default_rng(0)
+    log = pd.DataFrame({"arm": rng.integers(2, size=600), "reward": rng.random(600)})
+    short, long = (
+        manyarms.evaluate(log.assign(user_id=first + log.index // 3), {"kind": "uniform"}, propensity=0.5)
+        for first in (1, 2**62)
+    )
+    assert long["estimates"]["ips"] == pytest.approx(short["estimates"]["ips"])
