@@ -1,4 +1,4 @@
-"""Arms' names, and arrays with a row for each arm."""
+"""Helpers for the names of arms, and for arrays that have a row for each arm."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ def checked_names(arms: Iterable[Any]) -> tuple[Arm, ...]:
         The names, as Python's own types.
 
     Raises:
-        ValueError: If a name is of another type or stands twice, or the names have no order.
+        ValueError: If a name is of another type or occurs twice, or the names have no order.
     """
     if isinstance(arms, str | set | frozenset):
         raise ValueError(f"arms is {arms!r}; give their number, or a list of their names.")
@@ -42,13 +42,13 @@ def as_labels(arms: Any, rows: int) -> list[Any]:
 
     Args:
         arms: A list, array, Series or tensor, or a single arm.
-        rows: How many there must be.
+        rows: The number of rows in the batch.
 
     Returns:
         An arm for each row.
 
     Raises:
-        ValueError: If there are more or fewer.
+        ValueError: If the number of arms differs from `rows`.
     """
     labels = arms.tolist() if hasattr(arms, "tolist") else arms
     if not isinstance(labels, list | tuple | range):
@@ -59,7 +59,7 @@ def as_labels(arms: Any, rows: int) -> list[Any]:
 
 
 def count_combinations(sizes: Iterable[int]) -> int:
-    """Count the arms that an action of several parts makes. Raise `ValueError` if they are too many."""
+    """Count the arms of a multi-part action, one per combination. Raise `ValueError` if too many."""
     if (count := math.prod(sizes)) > _MAX_COMBINATIONS:
         raise ValueError(
             f"The action space has {count:,} combinations, and each would be an arm. "

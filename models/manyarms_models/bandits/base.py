@@ -49,7 +49,7 @@ _RECENT_CANDIDATES = 64
 
 @dataclass(slots=True)
 class Scores:
-    """A policy's view of the candidates of one decision, or of a batch. It is valid until it next learns.
+    """A policy's scores for the candidates of one decision or a batch. Valid until the policy next learns.
 
     Each result has an entry for each candidate, and only `draw` uses random numbers.
 
@@ -60,7 +60,8 @@ class Scores:
         epsilon: The share of decisions that is uniform.
         view: The index that picks the results out of those arrays, such as 0 for a single decision.
         costs: Under a budget, the predicted costs.
-        prices: The one or two prices of cost in force, each with its share of the decisions.
+        prices: The one or two Lagrange multipliers on cost that are in force, each with its share of the
+            decisions.
     """
 
     shape: tuple[int, ...]
@@ -111,7 +112,10 @@ class Scores:
         return position_probabilities(self.rule[self.view], slots, self.epsilon)
 
     def draw(self, slots: int, rng: np.random.Generator) -> list[tuple[int, float]]:
-        """Draw a different candidate for each slot. Return its index, and its probability at that point."""
+        """Draw a different candidate for each slot.
+
+        Returns each slot's candidate index, with its probability given the earlier slots.
+        """
         left = np.ones(self.shape, bool)[self.view]
         chosen = []
         for _ in range(slots):
@@ -134,7 +138,8 @@ class Policy(Configured, ABC):
         limit: The largest magnitude of a feature or a reward.
         encoding: How named fields become vectors, or `None` if it takes plain vectors or nested contexts.
         columns: The column names of the first DataFrame that was learnt as plain vectors, if any.
-        trained_on: Hashes by which an evaluation knows the log that it was fitted from, if it was.
+        trained_on: Hashes that identify the log it was trained on, if any, so that an evaluation can
+            recognise that log.
     """
 
     kind: str
@@ -165,7 +170,7 @@ class Policy(Configured, ABC):
     @property
     @abstractmethod
     def learnt(self) -> int:
-        """How many rewards it has learnt. Those of a removed arm no longer count."""
+        """The number of rewards that the policy has learnt, not counting those of removed arms."""
 
     @abstractmethod
     def check_context(self, context: Any) -> Context:
@@ -184,7 +189,7 @@ class Policy(Configured, ABC):
 
         Args:
             x: One context, or one decision's candidates.
-            allowed: As `choose` takes it.
+            allowed: The options to choose from, as a list or a boolean mask.
 
         Returns:
             The context, the candidates, and a boolean mask or `None`.
@@ -235,7 +240,7 @@ class Policy(Configured, ABC):
             reward: What it earned. Higher is better.
             slot: Where it was shown, from 0.
             slot_features: As they were given to `score`.
-            weight: Learn it as if this many times.
+            weight: The sample weight. A weight of 2 counts like two such rewards.
         """
 
     @abstractmethod
@@ -326,11 +331,11 @@ class Policy(Configured, ABC):
 
     @property
     def additive(self) -> bool:
-        """Whether `merge_descendants` works, because all that the policy learns is sums."""
+        """Whether all that the policy learns is kept as sums, which `merge_descendants` requires."""
         return False
 
     def merge_descendants(self, descendants: Sequence[State]) -> None:
-        """Learn all that copies of this policy have learnt since they were taken.
+        """Merge in what copies of this policy have learnt since they were copied from it.
 
         Args:
             descendants: Each copy's `get_posterior`.
@@ -338,7 +343,7 @@ class Policy(Configured, ABC):
         raise NotImplementedError("Only an additive policy can be merged.")
 
     def get_posterior(self) -> State:
-        """Copy all that was learnt.
+        """Return a copy of everything that the policy has learnt.
 
         Returns:
             JSON values and numpy arrays. The settings and the random stream are not part of them.
@@ -376,7 +381,7 @@ class Policy(Configured, ABC):
         return self._stored_class().from_state(self.get_state())
 
     def blank(self, **settings: Any) -> Self:
-        """Return a copy with the same arms, features and random stream that has learnt nothing.
+        """Return an untrained copy with the same arms, features and random stream.
 
         Args:
             **settings: Settings to change in the copy.
@@ -424,6 +429,6 @@ class Policy(Configured, ABC):
         """Return a small policy with the same settings for contexts of two numbers, and three candidates."""
 
     def _stored_class(self) -> Any:
-        """Return the class that `load` would give: the first in the line of descent that is not abstract."""
+        """Return the class that `load` would give: the most basic ancestor that is not abstract."""
         ancestors = reversed(type(self).__mro__)
         return next(cls for cls in ancestors if issubclass(cls, Policy) and not inspect.isabstract(cls))

@@ -1,7 +1,7 @@
-"""Holding the mean cost of a decision to a budget, by putting a price on cost.
+"""Keeps the mean cost of a decision within a budget, by putting a price on cost.
 
 A candidate's score is lowered by the price times its predicted cost (Lagrangian relaxation; Badanidiyuru et
-al. 2018). The price is the lowest at which recent decisions would have met the budget. Since that is
+al. 2018). The price is the lowest at which recent decisions would have met the budget. Since that spending is
 predicted and not found by trial, costs may be reported hundreds of decisions late.
 """
 
@@ -17,11 +17,11 @@ _PRICES = np.concatenate([[0], 2.0 ** np.arange(-6, 5), [2.0**7, 2.0**12]])
 
 _MEMORY = 100  # decisions that the spending at each price is averaged over
 _REPAYMENT = 300  # decisions over which an overspend is paid back
-_MAX_SAVING = 0.2  # the share of the budget that may go to paying back
-_MAX_CATCHING_UP = 0.15  # the share by which it may be exceeded, after spending too little
-_MAX_CREDIT = 150  # decisions whose budget may be saved up
+_MAX_SAVING = 0.2  # the largest share of the budget that may go to repaying an overspend
+_MAX_CATCHING_UP = 0.15  # the share by which the budget may be exceeded after underspending
+_MAX_CREDIT = 150  # at most this many decisions' worth of unspent budget is carried over
 _PROBE_EVERY = 4
-_MAX_GROWTH = 5.0  # a cost is predicted from at most this many times the largest before it
+_MAX_GROWTH = 5.0  # the cost model clips a cost to this many times the largest earlier cost
 
 
 class Spending(NamedTuple):
@@ -39,7 +39,7 @@ class Spending(NamedTuple):
 
 
 class Pacer(Stateful):
-    """Sets the price of cost. It changes only when a cost is reported.
+    """Sets the price (the Lagrange multiplier) on cost. The price changes only when a cost is reported.
 
     Attributes:
         count: How many costs were reported.
@@ -77,7 +77,7 @@ class Pacer(Stateful):
 
     @property
     def wants_probe(self) -> bool:
-        """Whether `probe` is due. Costs at all prices take time to predict, and change slowly."""
+        """Whether `probe` is due. Probing is slow and its result changes slowly, so it is spaced out."""
         return self.count < _MEMORY or self.count % _PROBE_EVERY == 0
 
     def spending(self) -> Spending:
@@ -85,7 +85,7 @@ class Pacer(Stateful):
         return Spending(self.budget, self.total / self.count if self.count else None, bool(feasible))
 
     def clipped(self, cost: float) -> float:
-        """Return the cost that predictions are to learn. One that recurs soon counts in full."""
+        """Clip an outlying cost for the cost model. The limit grows if large costs recur."""
         return min(cost, _MAX_GROWTH * max(self.largest, self.budget) or cost)
 
     def probe(self, choose: Callable[[float], np.ndarray], costs: np.ndarray, deviation: float) -> None:
@@ -103,7 +103,10 @@ class Pacer(Stateful):
         self.curve += rate * (spent - self.curve)
 
     def add(self, cost: float) -> None:
-        """Count a reported cost, and set the price. An outlier is repaid in full, but not expected again."""
+        """Record a reported cost, and update the price.
+
+        An outlying cost is added to the debt in full, but is clipped in the forecast of spending.
+        """
         planned = np.interp(self.level, np.arange(len(_PRICES)), self.curve)
         usual = self.clipped(cost)
         self.largest = max(self.largest, usual)
@@ -125,5 +128,5 @@ class Pacer(Stateful):
             self.level = 0.0
 
     def _rate(self, memory: int) -> float:
-        """Return the step of a running mean that forgets its early terms fast."""
+        """Return the step size of a running mean that quickly forgets its first terms."""
         return max((self.count + 1) ** -0.75, 1 / memory)

@@ -31,7 +31,10 @@ else:  # a union would report each of its members' errors
 
 
 def as_mask(allowed: Any, shape: tuple[int, ...], index: Callable[[Any], int]) -> np.ndarray | None:
-    """Convert `allowed` to booleans (decisions, options). It lists options, or is a mask or one row."""
+    """Convert `allowed` to a boolean mask shaped (decisions, options), or pass `None` through.
+
+    `allowed` may be a list of options, a full mask, or one row of a mask for all decisions.
+    """
     if allowed is None:
         return None
     allowed = allowed.numpy(force=True) if hasattr(allowed, "detach") else allowed
@@ -94,7 +97,7 @@ def best_of_each(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
     Args:
         scores: Shaped (decisions, options).
-        rng: Is drawn from only where there is a tie.
+        rng: Breaks ties, and is not used otherwise.
 
     Returns:
         An option's index for each decision.
@@ -135,7 +138,7 @@ def _unique_argmax_rows(values: np.ndarray) -> np.ndarray:
 
 @in_place
 def sample(probabilities: np.ndarray, uniform: float) -> int:
-    """Return the option that a uniform number in [0, 1) draws. One with no probability is never drawn."""
+    """Sample an option, given a uniform number in [0, 1). An option with probability 0 is never drawn."""
     chosen = 0
     for option in range(len(probabilities)):
         if probabilities[option] > 0 and uniform >= 0:
@@ -176,14 +179,15 @@ def mix_with_uniform(probabilities: np.ndarray, share: float, offsets: np.ndarra
 def position_probabilities(scores: np.ndarray, slots: int, epsilon: float) -> np.ndarray:
     """Compute each item's probability of filling each slot, whatever fills the others, as (slots, items).
 
-    Slots are filled in turn, each with the best item left or, with probability ε, any that is left.
-    An item's fate depends only on how many better ones are left, so a recursion over that count is exact.
-    Items that tie share their ranks' probabilities.
+    Slots are filled in turn, each with the best item left or, with probability ε, any that is left. An item's
+    probability depends only on how many better items are left, so a recursion over that count is exact. Items
+    that tie share their ranks' probabilities.
     """
     items = len(scores)
     by_rank = np.empty((slots, items))
     for rank in range(min(items, slots + 1)):
-        better = np.zeros(rank + 2)  # the probability that it is still left, with this many better items
+        # By number of better items left, the probability that this item is left too.
+        better = np.zeros(rank + 2)
         better[rank] = 1.0
         for slot in range(slots):
             left = items - slot
@@ -192,7 +196,7 @@ def position_probabilities(scores: np.ndarray, slots: int, epsilon: float) -> np
                 worse_one_goes = epsilon * max(0, left - 1 - count) / left
                 better_one_goes = 1 - epsilon + epsilon * (count + 1) / left
                 better[count] = better[count] * worse_one_goes + better[count + 1] * better_one_goes
-    for rank in range(slots + 1, items):  # none of these is ever the best that is left
+    for rank in range(slots + 1, items):  # items ranked this low can only be chosen by exploration
         by_rank[:, rank] = by_rank[:, slots]
 
     order = np.argsort(-scores)

@@ -16,7 +16,7 @@ KINDS: dict[str, str] = {
     "random": "manyarms_models.bandits.linear:DiscreteBandit",
     "episodic": "manyarms_models.bandits.knn:EpisodicBandit",
 }
-"""The class of each kind that has named arms. Files name the class, so its name never changes."""
+"""The class of each kind that has named arms. Saved files refer to a class by name, so never rename one."""
 
 _ITEMS = "manyarms_models.bandits.items:ItemBandit"
 _PARAMETRIC = "manyarms_models.bandits.linear:ParametricBandit"

@@ -43,7 +43,8 @@ class EpisodicBandit(Bandit):
             trying neglected arms, and ignores outliers.
         ridge: The strength of the prior that every reward is 0, in pulls.
         neighbours: How many contexts a decision rests on.
-        capacity: How many different contexts it keeps. The one that it learnt from longest ago goes first.
+        capacity: How many different contexts it keeps. The context that it learnt from longest ago is evicted
+            first.
         epsilon: The exploration floor: this share of decisions is uniform.
         budget: The most that a decision may cost on average. Report each cost to `learn`.
         seed: Seeds the floor and the breaking of ties.
@@ -99,7 +100,7 @@ class EpisodicBandit(Bandit):
 
     @property
     def pulls(self) -> np.ndarray:
-        """Each arm's rewards in the contexts that are still stored, by weight."""
+        """Each arm's weighted number of pulls, in the contexts that are still stored."""
         return self._totals[: len(self._memory), 0].sum(axis=0)
 
     def get_posterior(self) -> State:
@@ -130,7 +131,10 @@ class EpisodicBandit(Bandit):
             raise ValueError(f"arms × capacity may be at most {_MAX_CELLS:,}. Lower the capacity.")
 
     def _resize(self, kept: Sequence[int], added: int) -> None:
-        """`_totals` is a view of an array with spare columns. Those are never written, so they stay 0."""
+        """Keep the `kept` arms and add `added` new arms.
+
+        `_totals` is a view of an array with spare columns, which are never written and so stay 0.
+        """
         count = len(kept) + added
         base = self._totals.base
         storage = base if isinstance(base, np.ndarray) and base.ndim == 3 else self._totals
@@ -194,7 +198,7 @@ class EpisodicBandit(Bandit):
         return (self._rewards.deviation or abs(self._rewards.origin)) * widths
 
     def _slot_of(self, context: np.ndarray) -> int:
-        """Return a context's slot in the memory. One that recurs keeps its slot, or copies would fill it."""
+        """Return a context's slot in the memory, adding it if it is new. Duplicates would fill the memory."""
         context = context + 0  # which turns -0.0 into 0.0
         known = context.tobytes()
         if (slot := self._slots.get(known)) is not None:

@@ -1,7 +1,7 @@
 """`Bandit`, the base of the policies whose candidates are named arms.
 
-A new kind is a subclass of `Bandit` and a line in `kinds.KINDS`. Jobs, `LiveBandit`, evaluations, `save` and
-`load` know nothing else about it.
+A new kind of bandit is a subclass of `Bandit` and a line in `kinds.KINDS`. Jobs, `LiveBandit`, evaluations,
+`save` and `load` know nothing else about it.
 """
 
 import functools
@@ -30,7 +30,7 @@ class Bandit(VectorBandit):
     matrix, a DataFrame or a list of dicts is a batch. `allowed` restricts one call: it lists arms, or is a
     boolean mask with one row or a row for each context, or a dict from arms to booleans.
 
-    A kind sets `kind`, implements `_expected_rewards`, `_learn`, `_resize` and `pulls`, and extends
+    A subclass sets `kind`, implements `_expected_rewards`, `_learn`, `_resize` and `pulls`, and extends
     `get_posterior` and `set_posterior`. To explore by more than `epsilon`, it overrides `_rule`. To let a
     live store correct rewards, it overrides `_revise`.
 
@@ -82,7 +82,7 @@ class Bandit(VectorBandit):
             The arm's name, or an array of names for a batch.
 
         Raises:
-            ValueError: If `x` does not fit the features, or `allowed` has an unknown arm or none.
+            ValueError: If `x` does not fit the features, or `allowed` is empty or has an unknown arm.
         """
         x = self._vectors("x", x)
         if x.ndim == 1 and allowed is None:
@@ -155,7 +155,7 @@ class Bandit(VectorBandit):
             x: The decision's context, or a batch of them.
             arm: The arm that was played, or one for each context.
             reward: What it earned, or one for each context. Higher is better.
-            weight: Learn it as if this many times. One for all, or one for each context.
+            weight: The sample weight, as one number for all contexts or one for each.
             cost: What the decision cost, or one for each context. A bandit with a `budget` needs it.
 
         Raises:
@@ -173,7 +173,7 @@ class Bandit(VectorBandit):
                 self.update_cost(context, {"id": self.arms[index]}, spent)
 
     def encode(self, x: Any) -> np.ndarray:
-        """Convert contexts to the vectors that the reward model sees. Every method accepts those too.
+        """Convert contexts to the reward model's feature vectors. Every method also accepts such vectors.
 
         Args:
             x: A context, or a batch of them.
@@ -187,7 +187,7 @@ class Bandit(VectorBandit):
         return self._vectors("x", x, keep_sentinels=True)
 
     def add_arm(self, arm: Arm) -> None:
-        """Add an arm that knows nothing, after the others.
+        """Add an untrained arm after the existing arms.
 
         Args:
             arm: Its name.
@@ -236,7 +236,8 @@ class Bandit(VectorBandit):
         return round(float(self.pulls.sum()))
 
     def check_context(self, context: Any) -> Context:
-        # It has fields exactly if the bandit takes them. A log that mixed both forms could not be evaluated.
+        # The result has named fields exactly if the bandit has an encoding, because a log that mixed dicts
+        # and vectors could not be evaluated.
         if hasattr(context, "iloc") and context.ndim == 2 and len(context) == 1:
             context = context.astype(object).iloc[0]
         if self.encoding is None:
@@ -268,7 +269,7 @@ class Bandit(VectorBandit):
         return super().choose_among(context, candidates, slots)
 
     def update_batch(self, contexts: Any, arms: np.ndarray, rewards: np.ndarray) -> None:
-        """Do what `update` would for each of many decisions, in order.
+        """Learn the rewards of many decisions, in order, as repeated calls of `update` would.
 
         Args:
             contexts: A batch of contexts.
@@ -283,7 +284,7 @@ class Bandit(VectorBandit):
 
     @abstractmethod
     def _resize(self, kept: Sequence[int], added: int) -> None:
-        """Keep these arms, and append some that know nothing."""
+        """Keep the arms with the indices `kept`, and append `added` untrained arms."""
 
     def _check_size(self, arms: int) -> None:
         """Raise `ValueError` if that many arms would take too much memory."""
@@ -327,7 +328,9 @@ class Bandit(VectorBandit):
         if id not in self._indices and isinstance(id, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,99}", id):
             id = int(id) if int(id) in self._indices else id
         if id not in self._indices:
-            raise ValueError(f"The item {id!r} is none of the bandit's arms. Add it, or use an ItemBandit.")
+            raise ValueError(
+                f"The item {id!r} is not one of the bandit's arms. Add it, or use an ItemBandit."
+            )
         return self._indices[id]
 
     def _stand_in(self) -> tuple[Policy, Sequence[Item]]:

@@ -1,7 +1,7 @@
-"""Protection against a mistaken reward, and against a sentinel such as -9999 in a feature.
+"""Protection against outlying rewards, and against sentinel values such as -9999 in a feature.
 
-A value is judged against those that came before it. The first rows have none before them, so they are kept
-until they can be judged against each other.
+A value is compared with the earlier values. The first rows have no earlier values, so they are buffered until
+there are enough to compare with each other.
 """
 
 import math
@@ -13,13 +13,14 @@ from manyarms_models.compiling import in_place, inlined
 from manyarms_models.state import Stateful
 
 REWARD_REACH = 4.0
-"""A reward counts as at most this many times the range of the earlier rewards beyond that range."""
+"""A reward is clipped if it lies outside the earlier rewards' range by more than this many widths."""
 
 _FEATURE_REACH = 10.0  # a feature is clipped beyond this many times its largest magnitude so far
-_DISCRETE_REACH = 100.0  # the same for a feature with few values, where a far one may well be real
-_GROSS = 500.0  # a reward is a mistake beyond this many times the range of the others
+# The same for a feature with few distinct values, where an extreme one may well be real.
+_DISCRETE_REACH = 100.0
+_GROSS = 500.0  # a reward is taken for an error beyond this many times the range of the others
 _MANY_VALUES = 8
-_REVIEWS = (32, 64, 128, 256, 512)  # the numbers of first rows at which they may be judged
+_REVIEWS = (32, 64, 128, 256, 512)  # the row counts at which the first rows may be checked for outliers
 _MIN_UNUSUAL_REWARDS = 3
 
 LOW, HIGH, _REACH, SENTINEL, _FILL = range(5)  # the rows of `OutlierGuard.ranges`
@@ -32,14 +33,15 @@ class OutlierGuard(Stateful):
     """Clips a reward or a feature value that is far beyond all earlier ones.
 
     Outliers widen the accepted range, so values that stay large soon count in full. The exception is a
-    feature value that repeats exactly: it is a sentinel, and is read as the feature's mean. A reward such
-    as -9999 is one too.
+    feature value that repeats exactly: it is a sentinel, and is read as the feature's mean. A reward such as
+    -9999 is also treated as a sentinel.
 
     Attributes:
         active: False for a guard whose ranges hold every value, so that it changes nothing.
-        first_rows: Each row's features, arm, reward and weight, until they are judged. Then `None`.
-        ranges: For each feature: its lowest and highest value, its reach, its sentinel, and its mean. They
-            are NaN while unknown.
+        first_rows: The features, arm, reward and weight of the first rows. `None` once they have been checked
+            for outliers.
+        ranges: For each feature: its lowest and highest value, the multiple of its largest magnitude beyond
+            which it is clipped, its sentinel, and its mean. They are NaN while unknown.
         reward_range: The lowest and the highest reward.
     """
 
@@ -57,13 +59,13 @@ class OutlierGuard(Stateful):
 
     @property
     def rows_until_review(self) -> int:
-        """How many more rows `keep` takes at most, or 0 once the first rows are judged."""
+        """The number of rows until the first rows are next checked for outliers, or 0 if that is done."""
         if self.first_rows is None:
             return 0
         return next(size for size in _REVIEWS if size > len(self.first_rows)) - len(self.first_rows)
 
     def keep(self, rows: Batch) -> Batch | None:
-        """Add to the first rows. Once there are enough, set the ranges from them and return them all."""
+        """Buffer some of the first rows. Once there are enough, fit the ranges and return all of them."""
         assert self.first_rows is not None
         self.first_rows = kept = np.vstack([self.first_rows, np.column_stack(rows)[rows[3] > 0]])
         if len(kept) not in _REVIEWS:
@@ -77,12 +79,12 @@ class OutlierGuard(Stateful):
             return None
         self.first_rows = None
         self.ranges[:] = _first_ranges(x)
-        self.ranges[SENTINEL] = np.nan  # `admit` finds it again, and sees whether it repeats
+        self.ranges[SENTINEL] = np.nan  # `admit` finds the sentinel again, and sees whether it repeats
         self.reward_range[:] = np.sort(rewards)[[1, -2]]
         return x, arms.astype(np.int64), rewards, weights
 
     def without_mistakes(self, rewards: np.ndarray) -> np.ndarray:
-        """Replace a gross outlier among the first rewards by their median, or it could bury its arm."""
+        """Replace gross outliers among the first rewards by the median, so that they cannot ruin an arm."""
         low, high = self.reward_range
         median = np.median(rewards)
         is_gross = abs(rewards - median) > _GROSS * (high - low or abs(high) or np.inf)
@@ -100,7 +102,7 @@ class OutlierGuard(Stateful):
         return np.where(x == self.ranges[SENTINEL], self.ranges[_FILL], x) if self.has_sentinel else x
 
     def revise(self, x: np.ndarray, arm: int, old: float, new: float) -> tuple[np.ndarray, float, float]:
-        """Return the features and the old reward as they were learnt, and the new reward as it is to be."""
+        """Prepare a correction: return the features and old reward as learnt, and the clipped new reward."""
         if self.first_rows is not None:
             matches = (self.first_rows[:, :-1] == [*x, arm, old]).all(axis=1)
             self.first_rows[np.flatnonzero(matches)[-1:], -2] = new
@@ -109,7 +111,7 @@ class OutlierGuard(Stateful):
         return x, float(np.clip(old, *self.reward_range)), _admit_reward(new, self.reward_range)
 
     def renumber_arms(self, removed: int) -> None:
-        """Drop a removed arm's rows, and move the later arms down."""
+        """Drop a removed arm's buffered rows, and lower the indices of the later arms by 1."""
         if self.first_rows is not None:
             self.first_rows = self.first_rows[self.first_rows[:, -3] != removed]
             self.first_rows[:, -3] -= self.first_rows[:, -3] > removed
@@ -118,8 +120,8 @@ class OutlierGuard(Stateful):
 def without_sentinel(values: np.ndarray) -> np.ndarray:
     """Drop the sentinels from a feature's example values.
 
-    A code of all nines, such as -9999, is known among any number of values. Another value is known only among
-    many, since a few examples often just mark the ends of a range.
+    A code of all nines, such as -9999, is recognised among any number of values. Other sentinels are
+    recognised only among many values, since a few examples often just mark the ends of a range.
     """
     sizes = np.abs(values)
     is_code = np.isin(sizes, 10.0 ** np.arange(3, 16) - 1)
@@ -165,7 +167,7 @@ def is_reward_sentinel(reward: float, low: float, high: float) -> bool:
 def _admit_reward(reward: float, reward_range: np.ndarray) -> float:
     """Clip a reward, and widen the range to it. While all rewards have been 0, any other is accepted."""
     low, high = reward_range[0], reward_range[1]
-    if is_reward_sentinel(reward, low, high):  # it recurs, so it must not widen the range
+    if is_reward_sentinel(reward, low, high):  # a sentinel recurs, so it must not widen the range
         return min(max(0.0, low), high)
     reach = REWARD_REACH * (high - low if high > low else abs(high))
     if reach:
@@ -201,7 +203,7 @@ def _admit_features(x: np.ndarray, ranges: np.ndarray) -> bool:
 
 @inlined
 def copy_without_sentinels(x: np.ndarray, ranges: np.ndarray, out: np.ndarray) -> None:
-    """Write what `OutlierGuard.without_sentinels` returns, for rows of features."""
+    """Copy rows of features to `out`, replacing each sentinel by its feature's mean."""
     for row in range(len(x)):
         for i in range(x.shape[1]):
             out[row, i] = ranges[_FILL, i] if x[row, i] == ranges[SENTINEL, i] else x[row, i]

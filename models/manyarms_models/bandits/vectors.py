@@ -1,4 +1,4 @@
-"""What the bandits whose reward model reads fixed-length vectors share, with named arms or without."""
+"""`VectorBandit`, the base of the bandits whose reward model reads fixed-length vectors."""
 
 from abc import abstractmethod
 from numbers import Number
@@ -31,7 +31,7 @@ class VectorBandit(Policy):
     """The number of axes of a batch of decisions."""
     _text_width: ClassVar[int] = TEXT_WIDTH
     _clips_outliers = False
-    """A kind sets this to be protected from outliers."""
+    """A subclass sets this to True to have outliers clipped before it learns them."""
 
     def __init__(self, features: Any, epsilon: float, budget: float | None, seed: int | None) -> None:
         super().__init__(epsilon=epsilon, budget=budget, seed=seed)
@@ -130,7 +130,7 @@ class VectorBandit(Policy):
     def _row_of(self, context: Context, candidate: Item) -> tuple[np.ndarray, int]:
         """Check a chosen candidate, and return the features and the arm under which it is learnt."""
 
-    # What a kind implements. Arguments are checked, x is a batch, and arms are indices.
+    # Methods that a subclass implements. Arguments are already checked, x is a batch, and arms are indices.
 
     @abstractmethod
     def _shape(self, x: np.ndarray) -> tuple[int, ...]:
@@ -138,21 +138,21 @@ class VectorBandit(Policy):
 
     @abstractmethod
     def _expected_rewards(self, x: np.ndarray) -> np.ndarray:
-        """Return a new array, shaped (decisions, options)."""
+        """Predict each option's reward, as a new array shaped (decisions, options)."""
 
     @abstractmethod
     def _learn(self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray) -> None:
-        """Learn the rows in order. They are free of outliers if the kind clips those."""
+        """Learn the rows in order. If `_clips_outliers` is set, their outliers have been clipped."""
 
     def _rule(self, x: np.ndarray) -> np.ndarray | ChoiceRule:
-        """Return the scores of which the best wins. A kind that samples returns its rule instead."""
+        """Return scores, of which the highest wins. A subclass that samples returns a `ChoiceRule`."""
         return self._expected_rewards(x)
 
     def _revise(self, x: np.ndarray, arm: int, old: float, new: float, age: int) -> None:
-        """Correct one row's reward. This default learns a second one, so that the two average to `new`."""
+        """Correct one row's reward. By default, learn the row again so that the two average to `new`."""
         self._learn(x[None], np.array([arm]), np.array([2 * new - old]), _ONE)
 
-    # Deciding. A kind may shortcut these for speed.
+    # Deciding. A subclass may override these with faster versions.
 
     def _score(self, x: np.ndarray, view: Any = slice(None)) -> Scores:
         scores = Scores(
@@ -195,7 +195,7 @@ class VectorBandit(Policy):
         return np.array(chosen)
 
     def _played(self, x: np.ndarray, steps: Any, options: Any) -> tuple[np.ndarray, Any]:
-        """Return the features and the arms from which to learn that these steps chose these options."""
+        """Return the features and the arms to learn from, given the option chosen at each step."""
         return x[steps], options
 
     # Learning.
@@ -210,7 +210,7 @@ class VectorBandit(Policy):
         self._learn_rows(x, np.full(len(x), arms, np.int64), rewards, as_weights(weight, len(x)))
 
     def _learn_one(self, x: np.ndarray, arm: int, reward: float) -> None:
-        """Learn one row that may hold outliers. A kind may shortcut this for speed."""
+        """Learn one row that may hold outliers. A subclass may override this with a faster version."""
         self._learn_rows(x[None], np.array([arm]), np.array([reward]), _ONE)
 
     def _learn_rows(self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray) -> None:
@@ -226,7 +226,7 @@ class VectorBandit(Policy):
             self._learn(x, arms, rewards, weights)
 
     def _review(self, x: np.ndarray, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray) -> None:
-        """If the first rows held an outlier, and nothing else was learnt, learn them again without it."""
+        """If the first rows held outliers and nothing else was learnt, reset and learn them cleaned."""
         clean_x, clean_rewards = self._guard.admit(x, self._guard.without_mistakes(rewards), weights)
         if self.learnt == len(x) and ((clean_x != x).any() or (clean_rewards != rewards).any()):
             self.set_posterior(self.blank().get_posterior() | VectorBandit.get_posterior(self))
@@ -235,7 +235,7 @@ class VectorBandit(Policy):
     # Reading contexts.
 
     def _remember_columns(self, x: Any) -> None:
-        """Fix the features' order by the first DataFrame that is learnt, or the first row of one."""
+        """Record the column order of the first DataFrame, or DataFrame row, that is learnt."""
         if type(x) is not np.ndarray and not (self.columns or self.encoding):
             self.columns = _column_names(x)
 

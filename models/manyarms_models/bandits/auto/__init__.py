@@ -1,4 +1,4 @@
-"""The bandit without settings: ridges, a forest and a local Gaussian process, stacked."""
+"""`AutoBandit`, which stacks ridge regressions, a random forest and a local Gaussian process."""
 
 from manyarms_models.bandits.auto._bandit import AutoBandit
 

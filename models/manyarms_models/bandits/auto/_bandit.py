@@ -1,7 +1,7 @@
-"""The bandit without settings, and its exploration rule.
+"""`AutoBandit`, the bandit that needs no tuning, and its exploration rule.
 
-An arm's score is its blend plus bonuses, all in units of the observed rewards. Only the arms that lead on a
-rough prediction are predicted in full.
+An arm's score is the blend of its predictors plus exploration bonuses, in units of the observed rewards. To
+save time, all arms get a cheap prediction, and only the leading arms get the full prediction.
 """
 
 import functools
@@ -37,14 +37,14 @@ _LINEAR_BONUS = 0.3
 _RISK_BONUS = 0.14
 _COUNT_BONUS = 0.5
 _PLAIN_COUNT_BONUS = 0.9
-_FIRST_STEPS = 32  # before this many, it is unknown whether the contexts vary
-_RETRIES = 0.5  # pulls of every arm where there is no context, times √t
+_FIRST_STEPS = 32  # before this many rewards, it is unknown whether the contexts vary
+_RETRIES = 0.5  # without a context, an arm's forced pulls are at most this times √t
 _FILTER_BONUS = 1.2
 _DISCOVERY_BONUS = 1.2
-_DISCOVERY_WINS = 2.5  # an arm's good rewards at which that bonus has halved
-_DISCOVERY_PULLS = 16.0  # an arm's pulls at which it has halved, for each arm that there is
+_DISCOVERY_WINS = 2.5  # this many above-average rewards halve an arm's discovery bonus
+_DISCOVERY_PULLS = 16.0  # this many pulls, times the number of arms, halve the discovery bonus
 _CONTENDERS = 4
-_REACH = 2.0  # how far a contender may trail the leader, in errors of the blend
+_REACH = 2.0  # how far a contender may trail the leader, in units of the blend's RMS error
 _GREED = 100.0
 _SEARCH_PULLS = 48.0  # forced pulls of all other arms, whenever the number of rewards grows e-fold
 _FORGETFUL_SEARCH = 0.03  # the largest share of the decisions that is forced, with forgetting
@@ -115,7 +115,7 @@ class AutoBandit(Bandit):
         self._model.set_state(posterior)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle the stored state, which outlives changes to the model's classes."""
+        """Pickle the result of `get_state`, so that pickles still load after the model's classes change."""
         return type(self).from_state, (self.get_state(),)
 
     def _new_model(self, blocks: Sequence[Block] | None) -> StackedModel:
@@ -195,16 +195,18 @@ def _arm_probabilities(model: StackedModel, x: np.ndarray, offsets: np.ndarray) 
     weights = model.stacker.weights
     binary = model.binary
     if model.blocks is None:
-        # Two arms map their border by playing greedily. The more there are, the more contexts each misses.
+        # Two arms find their decision boundary by greedy play alone. With more arms, each arm is played in
+        # fewer contexts, so the bonus grows.
         width = _LEVERAGE_BONUS * math.log(min(max(len(offsets), 2), 20) / 2)
-        # Leverage is the true uncertainty only so far as the two weaker ridges have the blend.
+        # Leverage measures the uncertainty only to the extent that the blend relies on the two ridge
+        # regressions with the weakest penalties.
         width += _LINEAR_BONUS * (weights.item(0) + weights.item(1)) ** 2
         widths = noise * width, 0.0 if binary else _RISK_BONUS, 0.0
     else:
         # The leverage is the first filter's, which overstates the uncertainty if others predict better.
         widths = _FILTER_BONUS * deviation * max(weights.item(0), 0.3), 0.0, _DISCOVERY_BONUS * deviation
     span = rewards.highest - rewards.lowest if binary and model.blocks is None else 0.0
-    # Without a context, only the count can bring back an arm that had an unlucky start.
+    # Without a context, only the count bonus can bring back an arm that had an unlucky start.
     count_width = (
         _COUNT_BONUS if model.varying or model.blocks or model.steps < _FIRST_STEPS else _PLAIN_COUNT_BONUS
     )
@@ -232,7 +234,8 @@ def _min_pulls(model: StackedModel) -> float:
     """Return the number of pulls up to which an arm is played regardless of its score.
 
     A rare large reward leaves no trace in the deviation until it is first seen, so no bonus can find it.
-    So the search goes on while the contexts have explained nothing, unless the rewards are binary.
+    Forced exploration therefore continues while the contexts have explained nothing, unless the rewards are
+    binary.
     """
     stacker = model.stacker
     if model.binary or (model.varying and stacker.blend_error < _UNEXPLAINED * stacker.plain_error):
@@ -242,7 +245,7 @@ def _min_pulls(model: StackedModel) -> float:
     pulls = _SEARCH_PULLS / max(arms - 1, 4) * math.log(max(total / (8 * arms), 1.0))
     if not model.varying:
         pulls = min(pulls, _RETRIES * math.sqrt(total))
-    # Pulls that are forgotten are forced again, so the search would keep its early share for ever.
+    # Forgotten pulls are forced again, so without this cap forced exploration would never decline.
     return min(pulls, _FORGETFUL_SEARCH * total / arms) if model.forgetting < 1 else pulls
 
 
@@ -263,7 +266,9 @@ def _rough_scores(
     result: np.ndarray,
     contenders: np.ndarray,
 ) -> int:
-    """Write each arm's rough score and its bonus. List the best within `reach` of the lead, and count them.
+    """Write each arm's rough score and bonus to `result`, and select the arms to predict in full.
+
+    The best arms within `reach` of the leader are written to `contenders`, and their number is returned.
 
     The bonus has three parts:
 

@@ -16,17 +16,17 @@ from manyarms_models.state import State, Stateful
 
 NODE = np.dtype(
     [
-        ("cut", "<f8"),  # of a leaf: the weight from which it may try to split again
+        ("cut", "<f8"),  # the split threshold; for a leaf, the weight at which it may try to split again
         ("mean", "<f8"),
         ("weight", "<f8"),
         ("scatter", "<f8"),  # Σ w (r - mean)², kept up for leaves only
         ("feature", "<i4"),  # -1 for a leaf
-        ("child", "<i4"),  # of a leaf: the first of its rows. Of a free pair: the next free pair
+        ("child", "<i4"),  # the left child; for a leaf, its first row; for a free pair, the next free pair
     ]
 )
 USED, FREE, STREAM = range(3)  # in `pool`: the nodes ever taken, the first free pair, and the random state
 _TASKS, _MEMBERS, _STACK = range(3)  # the rows of `Forest._indices`. A task is a tree, then its leaf or -1
-FINE, COARSE = 3, 4  # the columns of a prediction that hold the two readings
+FINE, COARSE = 3, 4  # the columns of the lightly and the heavily shrunk forest prediction
 
 TREES = 48
 GROWTH = 1.5
@@ -41,8 +41,8 @@ _SCREENING_TREES = 12
 class Forest(Stateful):
     """All arms' trees, in one pool of nodes.
 
-    Each tree is rebuilt when its arm's rows have grown by half, from as many of the latest as will stay in
-    `ArmRows` until the next time. The trees take turns, so no call rebuilds many.
+    A tree is rebuilt whenever its arm's rows have grown by half. The rebuild uses the latest rows, as many as
+    `ArmRows` will still hold at the next rebuild. Rebuilds are staggered, so that no call does many.
 
     Attributes:
         nodes: The pool. Nodes are taken from it in pairs, so a right child follows its sibling.
@@ -65,11 +65,11 @@ class Forest(Stateful):
         self.resize([], arms)
 
     def screen(self, x: np.ndarray, prior: float, out: np.ndarray) -> None:
-        """Write each arm's readings of a few trees to its row of `out`."""
+        """Predict every arm from a few of its trees, and write the results to the arm's row of `out`."""
         _predict(self.nodes, self.roots, 0, len(out), _SCREENING_TREES, x, prior, self._indices, out)
 
     def predict(self, arm: int, x: np.ndarray, prior: float, out: np.ndarray) -> None:
-        """Write one arm's readings of all its trees to its row of `out`."""
+        """Predict one arm from all its trees, and write the results to the arm's row of `out`."""
         _predict(self.nodes, self.roots, arm, arm + 1, self.roots.shape[1], x, prior, self._indices, out)
 
     def add(self, arm: int, rows: ArmRows, x: np.ndarray, min_scatter: float) -> None:
@@ -81,14 +81,14 @@ class Forest(Stateful):
             self._regrow(arm, rows, count, min_scatter)
 
     def revise(self, arm: int, rows: ArmRows, slot: int, reward: float, min_scatter: float) -> None:
-        """Give the row in this slot another reward, in `rows` and in every tree that holds it."""
+        """Replace the reward of the row in `slot`, both in `rows` and in every tree that holds the row."""
         change = rows.weights[slot] * (reward - rows.rewards[slot])
         rows.rewards[slot] = reward
         count = _shift_means(self.nodes, self.roots[arm], rows.x, rows.links, slot, change, self._indices)
         self._regrow(arm, rows, count, min_scatter)
 
     def _regrow(self, arm: int, rows: ArmRows, count: int, min_scatter: float) -> None:
-        """Grow anew the first `count` leaves and trees that `_indices` lists."""
+        """Regrow the first `count` leaves and trees that `_indices` lists, enlarging the pool as needed."""
         data = rows.x, rows.rewards, rows.weights, rows.links, rows.seen, rows.capacity
         trees_and_rows = self.pool, self.roots[arm], self.due[arm], *data
         while count := _regrow(self.nodes, *trees_and_rows, count, min_scatter, self._indices, self._numbers):
@@ -129,7 +129,7 @@ def _predict(
     indices: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Read each arm's trees. Each step down a path adds its change of mean, shrunk by its weight.
+    """Predict with hierarchical shrinkage: sum the changes of mean along a path, shrunk by node weight.
 
     An arm's trees go down a level at a time, so that their cache misses overlap.
     """
@@ -220,7 +220,7 @@ def _shift_means(
     change: float,
     indices: np.ndarray,
 ) -> int:
-    """Move the means on a row's paths by the change of its weighted reward. List and count its leaves."""
+    """Add `change` in a row's weighted reward to the means on its paths. List and count the row's leaves."""
     path = indices[_STACK]
     count = 0
     for tree in range(len(roots)):
@@ -260,7 +260,7 @@ def _regrow(
     indices: np.ndarray,
     numbers: np.ndarray,
 ) -> int:
-    """Do the listed tasks from the last, until the pool may fill. Return how many are left."""
+    """Regrow the listed leaves and trees, last first, while the pool has room. Return how many are left."""
     members = indices[_MEMBERS]
     stack = indices[_STACK]
     window = int(capacity / GROWTH)
@@ -353,7 +353,10 @@ def _choose_cut(
     numbers: np.ndarray,
     pool: np.ndarray,
 ) -> None:
-    """Set a node's statistics. If its rewards vary, take the best of some cuts between two rows' values."""
+    """Set a node's statistics and, if its rewards vary, choose the best of several random splits.
+
+    Each candidate threshold lies between the feature values of two random rows.
+    """
     size = len(rows)
     weight = total = scatter = 0.0
     for i in range(uint64(size)):
@@ -370,12 +373,13 @@ def _choose_cut(
     node["mean"] = mean
     node.scatter = scatter
     node.feature = -1
-    # This stays if no cut is found, so that many equal rows are not scanned at every step.
+    # If no split is found, wait until the leaf has 10% more weight, so that many equal rows are not scanned
+    # at every step.
     node.cut = 1.1 * weight if size > 16 and scatter > min_scatter else 0.0
     best = 0.0
     valid = 0
     for _ in range(_DRAWS if scatter > min_scatter else 0):
-        bits = _random_bits(pool)  # which are enough for four draws
+        bits = _random_bits(pool)  # 64 bits supply the four draws below
         feature = (bits >> uint64(40)) * uint64(len(x)) >> uint64(24)
         first = x[feature, uint64(rows[(bits & _MASK) * uint64(size) >> uint64(16)])]
         second = x[feature, uint64(rows[(bits >> uint64(16) & _MASK) * uint64(size) >> uint64(16)])]
@@ -390,7 +394,8 @@ def _choose_cut(
         if count == 0 or count == size:
             continue
         gain = residual * residual / (left * max(weight - left, 1e-12 * weight))
-        rounding = 1e-6 * best + 1e-9 * scatter / weight  # which would depend on the rewards' unit
+        # A tolerance, so that the rewards' unit cannot decide ties.
+        rounding = 1e-6 * best + 1e-9 * scatter / weight
         if not valid or gain > best + rounding:
             best = gain
             node.feature = feature
@@ -402,7 +407,7 @@ def _choose_cut(
 
 @inlined
 def _random_bits(pool: np.ndarray) -> uint64:
-    """Draw by SplitMix64. Its state is one number, which is stored with the forest."""
+    """Draw 64 random bits by SplitMix64, whose state is one number that is stored with the forest."""
     bits = uint64(pool[STREAM]) + uint64(0x9E3779B97F4A7C15)
     pool[STREAM] = bits
     bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)

@@ -18,15 +18,20 @@ from manyarms_models.compiling import in_place
 from manyarms_models.state import Stateful
 
 PENALTIES = (0.05, 1.0, 30.0)
-"""On the slopes, as multiples of the number of features. The intercept's is 1, about the mean reward."""
+"""The ridge penalties on the slopes, as multiples of the number of features.
+
+The intercept has a penalty of 1, and shrinks towards the mean reward.
+"""
 
 _NOISES = np.array([0.6, 4.0, 20.0])  # as multiples of a block's prior variance
 _INTERCEPT_VARIANCES = np.array([0.003, 1.0, 20.0])
-_RARE = 0.1  # of the mean over a text's features; rarer ones are not weighted any higher
+_RARE = 0.1  # n-grams rarer than this share of the text's mean usage get little extra weight
 
 
 class Ridges(Stateful):
-    """The sums are of raw features, so `refit` can solve them exactly for any standardisation.
+    """Three ridge regressions for each arm, which differ in their penalty.
+
+    The sums are taken over raw features, so `refit` can solve them exactly for any standardisation.
 
     A penalty λ on the slopes is a penalty of 1 on features that are divided by √λ. That is how all three run
     on the kernels of the linear bandits. Rows have a constant 1 first.
@@ -73,7 +78,7 @@ class Ridges(Stateful):
         weight: float,
         prior: float,
     ) -> bool:
-        """Learn a row. True means that it was too far out for an update, and `refit` must follow."""
+        """Learn a row. Return True if it is too extreme for an incremental update and needs a `refit`."""
         model = self.gram[arm], self.moment[arm], self.inverse[arm], self.theta[arm], self.shrinks
         return _update_ridges(x, scaler.origin, standardized, reward, weight, *model, self._scratch)
 
@@ -115,9 +120,10 @@ class Ridges(Stateful):
 def _inverse_root(gram: np.ndarray, gain: np.ndarray) -> np.ndarray:
     """Return R with RᵀR = (I + gain · gram · gain)⁻¹, by the scaling and the jitter of `_kernels.solve`.
 
-    That loop would take longer to compile than LAPACK takes for all the refits of a run.
+    This uses LAPACK, because `_kernels.solve` takes longer to compile than all the refits of a run take.
     """
-    scale = 1 / np.sqrt(1 + gain**2 * gram.diagonal().clip(0))  # rounding can take a constant's below 0
+    # Rounding can make a constant feature's sum of squares negative.
+    scale = 1 / np.sqrt(1 + gain**2 * gram.diagonal().clip(0))
     matrix = gram * np.outer(gain * scale, gain * scale)
     for digits in range(-15, 2):
         matrix.flat[:: len(gain) + 1] = 1 + len(gain) * 10.0**digits
@@ -139,7 +145,10 @@ def _predict_ridges(
     scratch: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """A prior mean μ for the intercept adds μ A⁻¹e₀ to θ, so μ can move without any refit."""
+    """Write each arm's ridge predictions and its leverage to `out`.
+
+    A prior mean μ for the intercept adds μ A⁻¹e₀ to θ, so μ can change without a refit.
+    """
     size = len(standardized) + 1
     row = scratch[:size]
     square = scratch[6 * size :]
@@ -304,7 +313,10 @@ def _predict_filters(
 def _update_filters(
     indices: np.ndarray, values: np.ndarray, weights: np.ndarray, target: float, weight: float
 ) -> None:
-    """Make one step of each filter. With a weight of 0, `target` is the change of one that was learnt."""
+    """Make one update step of each Kalman filter.
+
+    With a weight of 0, `target` is the correction to a target that was learnt earlier.
+    """
     for column in range(len(_NOISES)):
         own = weights[:, column]
         mean = 0.0

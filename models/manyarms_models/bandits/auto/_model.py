@@ -20,18 +20,18 @@ from manyarms_models.bandits.auto._statistics import (
 )
 from manyarms_models.state import State, Stateful
 
-GP, LEVERAGE = 5, 6  # the columns of a prediction after the three ridges and the forest's two readings
+GP, LEVERAGE = 5, 6  # a prediction's columns after the three ridges and the two forest predictions
 
 _CURVED_BLEND = (0.18, 0.1, 0.02, 0.4, 0.0, 0.3)
 _LINEAR_BLEND = (0.5, 0.45, 0.05, 0.0, 0.0, 0.0)
 _SPARSE_BLEND = (0.8, 0.1, 0.0, 0.05, 0.0, 0.05)  # with Kalman filters
 _NOISY_BLEND = (0.1, 0.4, 0.3, 0.0, 0.2, 0.0)
 _MAX_ROWS = 8192
-_MAX_CELLS = 2**21  # of one arm's rows
-_MAX_WIDE_CELLS = 2**22  # of all arms' rows, beside Kalman filters
+_MAX_CELLS = 2**21  # the limit on rows × features that one arm stores
+_MAX_WIDE_CELLS = 2**22  # the same limit for all arms together, when Kalman filters are used
 _REFIT_GROWTH = 0.25
 _MAX_REFIT_GAP = 2**16
-_MIN_SCATTER = 0.5  # to split a leaf, in variances of the reward
+_MIN_SCATTER = 0.5  # the squared error at which a leaf splits, in variances of the reward
 
 
 class Prediction(NamedTuple):
@@ -43,20 +43,22 @@ class Prediction(NamedTuple):
     linear: Any
     """The input of the linear predictors."""
     rough: np.ndarray
-    """Each arm's predictors from a few trees, without the Gaussian process, and then its leverage."""
+    """For each arm, the cheap predictions (a few trees, no Gaussian process) and then the leverage."""
     full: np.ndarray
-    """The same with all predictors, for the arms in `refined`."""
+    """Like `rough`, but with all trees and the Gaussian process for the arms in `refined`."""
     refined: set[int]
 
 
 class StackedModel(Stateful):
-    """Only the played arm's predictors learn, and they need nothing of the decision but its context.
+    """The reward model of `AutoBandit`: six predictors for each arm, blended by stacking.
+
+    Only the played arm's predictors learn from a reward, and they need only the decision's context.
 
     Standardisation and forgetting advance in steps, at each `_refit`.
 
     Attributes:
         blocks: `None` if the linear predictors are ridge regressions. Otherwise they are Kalman filters, and
-            this lists the texts and long vectors, which only they read.
+            this lists the texts and long vectors, which only the filters read.
         mixed: Whether any arm has earned two different rewards.
         varying: How many of the forest's features have varied.
     """
@@ -109,7 +111,7 @@ class StackedModel(Stateful):
         return len(self.rewards.levels) == 2 and self.mixed
 
     def screen(self, x: np.ndarray) -> Prediction:
-        """Predict every arm roughly. The answer is kept until the next `learn`, which often needs it."""
+        """Make a cheap prediction for every arm. The result is cached for the next `learn` to reuse."""
         key = x.tobytes()
         if self._latest and self._latest[0] == key:
             return self._latest[1]
@@ -154,7 +156,7 @@ class StackedModel(Stateful):
         reward -= rewards.origin
         sums = rewards.arms[arm]
         error = 0.0
-        if self.steps:  # the first prediction had no origin to start from
+        if self.steps:  # the first prediction was made before the rewards had an origin, so skip its error
             pulls = sums.item(PULLS)
             plain = sums.item(TOTAL) / pulls if pulls else each.item(0)
             error = self.stacker.add(each, plain, reward, weight, rewards.total)
@@ -169,7 +171,7 @@ class StackedModel(Stateful):
             self._refit()
 
     def revise(self, x: np.ndarray, arm: int, old: float, new: float) -> None:
-        """Correct the reward of a row. The blend's weights keep the error that they saw at the time."""
+        """Correct the reward of a learnt row. The blend's weights are not corrected."""
         rows = self.rows[arm]
         slot = rows.find(self._forest_part(x), old - self.rewards.origin)
         if slot < 0 and rows.seen <= rows.capacity:  # it was never learnt

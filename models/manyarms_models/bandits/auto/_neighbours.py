@@ -1,4 +1,4 @@
-"""An arm's latest rows, and a Gaussian process on those that lie nearest to a context."""
+"""A buffer of an arm's latest rows, and a Gaussian process on the rows nearest to a context."""
 
 import math
 
@@ -12,12 +12,14 @@ from manyarms_models.state import State
 _MIN_WEIGHT = 1e-60  # forgetting stops here, so that no mean divides by 0
 _STORED = ("x", "rewards", "weights", "links")
 _NEIGHBOURS = 20
-_LENGTH = 0.5  # times √features
+_LENGTH = 0.5  # the kernel's length scale is this times √features
 _NUGGET = 0.3
 
 
 class ArmRows:
-    """A ring buffer that doubles until it reaches `capacity`. The last axis of each array is the slot.
+    """A ring buffer of one arm's latest rows, which doubles in size until it reaches `capacity`.
+
+    The last axis of each array is the slot.
 
     Attributes:
         seen: How many rows were ever added.
@@ -80,14 +82,15 @@ class LocalProcess:
 
     def __init__(self, features: int, capacity: int) -> None:
         squares = np.empty(capacity, np.float32)
-        self._distances = squares, squares.view(np.int32)  # the same order, but a minimum of these vectorises
+        # The int32 view sorts alike, and its minimum vectorises.
+        self._distances = squares, squares.view(np.int32)
         self._slots = np.empty(_NEIGHBOURS, np.int64)
         self._near = np.zeros((_NEIGHBOURS, features))
         matrix = np.zeros((_NEIGHBOURS + 2, _NEIGHBOURS))
         self._matrix = matrix, matrix.ravel()
 
     def predict(self, rows: ArmRows, z: np.ndarray, varying: int, prior: float) -> float:
-        """Return the posterior mean at z. `varying` of the features have varied."""
+        """Return the posterior mean at `z`. `varying` is the number of features that are not constant."""
         near = self._near
         size = _nearest(rows.z, len(rows), rows.seen, z, *self._distances, self._slots, near)
         length = _LENGTH * math.sqrt(varying or 1)
@@ -107,7 +110,10 @@ def _nearest(
     slots: np.ndarray,
     near: np.ndarray,
 ) -> int:
-    """Write the nearest slots and their points less z, and count them. Of equals, the latest row wins."""
+    """Find the rows nearest to `z`, and return their number. In a tie, the latest row wins.
+
+    Their slots are written to `slots`, and their offsets from `z` to `near`.
+    """
     last = len(z) - 1
     for i in range(0, len(z), 3):  # three features at a time, which saves most of the writing
         j, k = min(i + 1, last), min(i + 2, last)
@@ -118,7 +124,8 @@ def _nearest(
             b = (points[uint64(j), slot] - second) * has_second
             c = (points[uint64(k), slot] - third) * has_third
             squares[slot] = (squares[slot] if i else np.float32(0)) + a * a + b * b + c * c
-    # The farthest of 20 groups' nearest rows bounds the 20 nearest, which spares most insertions.
+    # Split the rows into 20 groups. The largest of the groups' smallest distances bounds the distance of the
+    # 20 nearest rows, which avoids most insertions.
     worst = np.int32(0 if count >= _NEIGHBOURS else 2**31 - 2)
     group = count // _NEIGHBOURS
     for start in range(0, _NEIGHBOURS * group, group or 1):
@@ -132,7 +139,8 @@ def _nearest(
     for start, end in ((0, newest), (newest, count)):
         for slot in range(end - 1, start - 1, -1):
             if ranks[uint64(slot)] < worst:
-                key = (np.int64(ranks[uint64(slot)]) << 16) + slot  # the distance, with the slot below it
+                # The distance in the high bits, the slot in the low 16.
+                key = (np.int64(ranks[uint64(slot)]) << 16) + slot
                 size += size < _NEIGHBOURS
                 place = size - 1
                 while place and slots[uint64(place - 1)] >> 16 > key >> 16:

@@ -15,15 +15,17 @@ CLIP = 1e3
 PULLS, TOTAL, SQUARES, SHORTFALLS, SHORTFALL_WEIGHT, WINS = range(6)  # the columns of `RewardStats.arms`
 
 _MARGIN = 0.2
-_EARLY_PULLS = 4  # of each arm
+_EARLY_PULLS = 4  # `early_mean` covers about this many pulls of each arm
 
-_MEMORY = 2000  # rewards
+_MEMORY = 2000  # the stacker's errors are averaged over at most this many rewards
 _PRIOR_STRENGTH = 30.0
 _RIVAL_LOG_ODDS = -2.0
 
 
 class RewardStats(Stateful):
-    """Rewards are measured from the first one, so that a large offset costs no digits.
+    """Running statistics of the rewards, overall and for each arm.
+
+    Rewards are measured from the first reward, so that a large offset costs no precision.
 
     Attributes:
         origin: The first reward.
@@ -58,9 +60,10 @@ class RewardStats(Stateful):
 
     @property
     def modest_mean(self) -> float:
-        """The mean, but no more than the middle of the range.
+        """The mean reward, capped at the middle of the rewards' range.
 
-        Arms are played where they pay, so a mean near the top says little of where one was never played.
+        Arms are played where they pay, so a high mean says little about contexts where an arm was never
+        played.
         """
         return min(self.mean, (self.lowest + self.highest) / 2)
 
@@ -102,7 +105,7 @@ class RewardStats(Stateful):
 
 
 class Scaler(Stateful):
-    """The moments follow every row, but the transform is frozen between calls of `refit`.
+    """Standardises features. Every row updates the moments, but the transform changes only at `refit`.
 
     Attributes:
         origin: The first row. Everything is measured from it, so that a large offset costs no digits.
@@ -151,7 +154,7 @@ class Scaler(Stateful):
 
 @in_place
 def add_to_arm(sums: np.ndarray, reward: float, error: float, weight: float, mean: float) -> None:
-    """Count a reward, measured from the origin, and the error with which it was predicted."""
+    """Add a reward, measured from the origin, and its prediction error to one arm's running sums."""
     decay = 1 - min(weight, 1.0) / (sums[PULLS] / 2 + 2)  # early errors fade
     sums[PULLS] += weight
     sums[TOTAL] += weight * reward
@@ -190,7 +193,7 @@ def _standardize(
 
 
 class Stacker(Stateful):
-    """Blends the predictors by the errors that they made before they learnt each row.
+    """Blends the predictors by stacking, from the errors that they made on each row before learning it.
 
     The weights minimise wᵀGw + 30 σ² ‖w - p‖² on the simplex, for all arms, with σ² = min(diag G) / W.
 
@@ -223,7 +226,8 @@ class Stacker(Stateful):
     def add(self, predictions: np.ndarray, plain: float, reward: float, weight: float, age: float) -> float:
         """Learn from one reward, and return the blend's error.
 
-        Errors are remembered for half of `age`, the weight of all rewards, so early ones fade fast.
+        `age` is the total weight of all rewards. Errors are averaged over half of it, so early errors fade
+        fast.
         """
         decay = (1 - 1 / min(_MEMORY, age / 2 + 1)) ** min(weight, 1.0)
         self.total = decay * self.total + weight
@@ -246,7 +250,7 @@ def _stack(
     decay: float,
     total: float,
 ) -> float:
-    """Update G, and make an exact step between each pair of weights. Return the blend's error before."""
+    """Update G, and optimise each pair of weights exactly. Return the blend's error before the update."""
     blend_error = 0.0
     variance = np.inf
     rivals_lead = 0.0

@@ -1,4 +1,4 @@
-"""The one encoder, which turns contexts with named fields into vectors."""
+"""`Encoding`, which turns contexts with named fields into vectors, and the survey that fits it."""
 
 import math
 import secrets
@@ -26,9 +26,9 @@ Recipe: TypeAlias = list[dict[str, Any]]
 
 MAX_CATEGORIES = 1000
 TEXT_WIDTH = 256
-"""The features of a field of free text, for a model whose size grows with the square of its features."""
+"""The number of features for a free-text field. It is small, as a linear model's size is quadratic in it."""
 
-_LONG_VECTOR = 16  # a longer one is scaled to the length of this many standardised numbers
+_LONG_VECTOR = 16  # a longer vector is scaled to the norm of this many standardised numbers
 
 
 class Encoding:
@@ -48,7 +48,7 @@ class Encoding:
     Attributes:
         recipe: The rule, as JSON values.
         fields: The names of the fields, in order.
-        texts: For each field of categories, the feature of each.
+        texts: For each field of categories, the feature index of each category.
         free_texts: The features of each field of free text.
         vectors: The features of each field that holds a vector.
         hashed: The number of hashed features.
@@ -91,7 +91,7 @@ class Encoding:
         self.width = len(blank)
 
     def same_as(self, other: "Encoding") -> bool:
-        """Tell whether both give the same features, to rounding."""
+        """Return whether both encodings give the same features, up to rounding."""
         return len(self.recipe) == len(other.recipe) and all(map(_same_entry, self.recipe, other.recipe))
 
     def with_text_width(self, width: int) -> "Encoding":
@@ -119,7 +119,7 @@ class Encoding:
             examples = {name: [example.get(name) for example in examples] for name in names}
         if not isinstance(examples, Mapping | pd.DataFrame):
             raise ValueError(
-                "features must be their number, or example contexts: a DataFrame, a list of dicts, "
+                "features must be the number of features, or example contexts: a DataFrame, a list of dicts, "
                 "or a dict with a list of values for each field."
             )
         survey = FieldSurvey()
@@ -196,7 +196,7 @@ class Encoding:
         return vector / self._scales[name]
 
     def _feature_of(self, name: str, value: Any) -> int:
-        """Return the feature of a category, or -1 for an unseen one."""
+        """Return the feature index of a category, or -1 for an unseen category."""
         places = self.texts[name]
         if name not in self._from_file:
             return places.get(as_text(name, value), -1)
@@ -251,9 +251,11 @@ class FieldSurvey:
     """Fits an `Encoding` to values that come a column at a time, in any number of pieces.
 
     Attributes:
-        from_file: The values are a file's cells, so the encoding will read what it is served as cells too.
-        verbatim: Keep 7 and 7.0 apart, and standardise a spread that is only rounding.
-        max_categories: The most that a field may have.
+        from_file: The values are a file's cells, so the encoding will also read later values as cells (see
+            `as_cell`).
+        verbatim: Treat 7 and 7.0 as different categories, and standardise a field even if it varies only by
+            rounding error.
+        max_categories: The most categories that a field may have.
     """
 
     from_file: bool = False
@@ -262,7 +264,7 @@ class FieldSurvey:
     _seen: dict[str, _Moments | set[str] | dict[str, Any]] = field(default_factory=dict)
 
     def add(self, name: str, column: pd.Series, *, may_be_text: bool = False) -> None:
-        """Take in some of a field's values. The first call decides what kind of field it is.
+        """Add some of a field's values to the survey. The first call decides what kind of field it is.
 
         Args:
             name: The field.
@@ -284,7 +286,7 @@ class FieldSurvey:
         seen.has_gaps |= len(values) < len(column)
 
     def merge(self, other: "FieldSurvey") -> None:
-        """Take in a survey of later rows, whose fields have the same types."""
+        """Merge in a survey of later rows, whose fields have the same types."""
         for name, seen in other._seen.items():
             own: Any = self._seen.setdefault(name, type(seen)())
             if isinstance(own, dict) == isinstance(seen, dict):
@@ -324,7 +326,7 @@ class FieldSurvey:
 
 
 def _survey_of(name: str, column: pd.Series, may_be_text: bool) -> _Moments | set[str] | dict[str, Any]:
-    """Return an empty tally of numbers or of categories, or else the whole recipe of a text or a vector."""
+    """Start a field's survey: an empty tally for numbers or categories, or a text's or vector's recipe."""
     if pd.api.types.is_numeric_dtype(column):
         return _Moments()
     present = column.dropna()
@@ -344,7 +346,7 @@ def _is_vector(value: Any) -> bool:
 
 
 def _letters(name: Any) -> str:
-    """Sort a name's letters. Its digits keep their order, since x12 is no misspelling of x21."""
+    """Sort a name's letters, to detect swapped letters. Digits keep their order: x12 is no typo of x21."""
     text = str(name).lower()
     return "".join(sorted(text, key=lambda character: "" if character.isdigit() else character))
 
@@ -355,7 +357,7 @@ def _is_optional(entry: dict[str, Any]) -> bool:
 
 
 def _same_entry(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    one = one | {"optional": True}  # it changes no feature
+    one = one | {"optional": True}  # `optional` affects no feature, so ignore it
     other = other | {"optional": True}
     return one.keys() == other.keys() and all(
         math.isclose(value, other[key], rel_tol=1e-12) if isinstance(value, float) else value == other[key]
@@ -366,7 +368,7 @@ def _same_entry(one: dict[str, Any], other: dict[str, Any]) -> bool:
 def _typed(name: str, values: Iterable[Any]) -> pd.Series:
     """Convert example values to a column, which has a numeric type if they are numbers."""
     if isinstance(values, Mapping):
-        plain_value(name, values)  # which explains what to do with nested fields
+        plain_value(name, values)  # raises an error that explains what to do with nested fields
     if isinstance(values, str) or not isinstance(values, Collection):
         raise ValueError(f"features[{name!r}] is {values!r}; give a list of values that the field takes.")
     if isinstance(values, pd.Series) and values.dtype != object and len(values):

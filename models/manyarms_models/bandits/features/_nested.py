@@ -27,7 +27,9 @@ _T = TypeVar("_T")
 
 
 def plain_tree(name: str, value: Any, depth: int = 0) -> Any:
-    """Copy a nested value as JSON's types. Arrays and sets become lists, times seconds, and NaN `None`.
+    """Copy a nested value using only JSON types.
+
+    Arrays and sets become lists, times become seconds, and NaN becomes `None`.
 
     Raises:
         ValueError: If it is nested too deeply, or holds an object of another type.
@@ -100,12 +102,12 @@ def leaves(tree: Any) -> Iterator[tuple[str, str | float]]:
 
 
 def whole_leaves(tree: Any, path: str = "") -> Iterator[tuple[str, str | float | np.ndarray]]:
-    """Yield what `leaves` does, but a vector without gaps as one array.
+    """Yield the same leaves as `leaves`, except that a vector with no missing entry comes as one array.
 
     A number is a category in a field that is named like an id, and in a list of integers without a 0.
     Any other list of numbers is a vector.
     """
-    if len(path) > _MAX_PATH:  # every value under it would hold a copy
+    if len(path) > _MAX_PATH:  # shorten the path, since every value under it holds a copy
         path = f"{stable_hash(path)}{path[-100:]}"
     if isinstance(tree, str):
         yield path, tree
@@ -139,7 +141,7 @@ def stable_hash(text: str) -> int:
 
 
 class ItemCache(Generic[_T]):
-    """Checks items, and remembers what was computed from the latest version of each."""
+    """Checks items, and caches a value computed from each item until that item changes."""
 
     def __init__(self) -> None:
         self._latest: dict[ItemId, tuple[dict[str, Any], _T]] = {}
@@ -148,7 +150,7 @@ class ItemCache(Generic[_T]):
         """Return `compute` of each item's `plain_tree`. `compute` must not change its argument.
 
         Raises:
-            ValueError: If there is no item, one is no dict or lacks an id, or two share an id.
+            ValueError: If there is no item, an item is not a dict or lacks an id, or two share an id.
         """
         if not isinstance(items, list | tuple) or not items:
             raise ValueError(f"items is {reprlib.repr(items)}; give a list of one or more dicts.")
@@ -196,7 +198,7 @@ def flat_features(context: Mapping[str, Any]) -> dict[str, float]:
 
 
 def merged(parts: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
-    """Merge a list of dicts into one. A name that several have gets the list of their values."""
+    """Merge a list of dicts into one. A key that occurs in several dicts gets the list of their values."""
     if parts and len(parts) == 1:
         return dict(parts[0])
     values: dict[str, list[Any]] = {}

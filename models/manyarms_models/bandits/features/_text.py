@@ -41,7 +41,7 @@ def is_free_text(values: Iterable[object]) -> bool:
 
 
 def words_of(text: str) -> list[str]:
-    """List a text's distinct words in lower case. In a script without spaces, each two characters are one."""
+    """List a text's distinct words in lower case. In a script without spaces, character pairs are words."""
     tokens = dict.fromkeys(pair or word for pair, word in _TOKEN.findall(_normalized(text)))
     return list(tokens)[:_MAX_WORDS]
 
@@ -58,7 +58,7 @@ def _normalized(text: str) -> str:
 
 @compiled
 def _hashed_ngrams(characters: np.ndarray, width: int) -> np.ndarray:
-    """Mark each n-gram that occurs, by FNV-1a with a sign. Stored models depend on this hash."""
+    """Hash the n-grams by signed FNV-1a into a unit vector of presence. Stored models depend on this hash."""
     present = np.zeros((2, width))
     for start in range(len(characters)):
         code = np.uint64(0xCBF29CE484222325)

@@ -1,4 +1,4 @@
-"""What a field's value means: a number, a category, or nothing."""
+"""Converting a field's value to a number or a category, and recognising missing values."""
 
 import math
 import unicodedata
@@ -37,7 +37,7 @@ def plain_value(name: str, value: Any) -> str | float | None:
 
 
 def _advice(value: Any) -> str:
-    """Say how to turn a value that no flat context can hold into fields."""
+    """Return advice for an error message on how to turn a dict, a time or a list into flat fields."""
     if isinstance(value, Mapping):
         remedy = "Give each nested field a name of its own, as pandas.json_normalize does"
     elif isinstance(value, TIMES):
@@ -65,7 +65,7 @@ def as_text(name: str, value: Any) -> str:
 
 
 def as_cell(name: str, value: Any) -> str:
-    """Convert a value to a category as a file's cell is: it is trimmed, and a missing value becomes empty."""
+    """Convert a value to a category by the rules for a file's cells: trim spaces, and map `MISSING` to ""."""
     if isinstance(value, str):
         value = unicodedata.normalize("NFC", value.strip())
         if value.lower() in MISSING:

@@ -1,4 +1,4 @@
-"""The bandit for items with features: a hashed model of how context and item go together."""
+"""`ItemBandit`, which ranks items by a hashed linear model of context-item interactions."""
 
 from manyarms_models.bandits.items._bandit import MAX_SLOTS, ItemBandit, Ranking
 from manyarms_models.bandits.items._entries import MAX_PRODUCTS

@@ -22,9 +22,9 @@ MAX_SLOTS = 100
 
 _PSEUDO_REWARDS_PER_SLOT = 50
 _EXPLAINED = 0.08  # the share of the reward's variance that the features are at first expected to explain
-_SIZED_BONUS = 0.3  # in deviations
-_FIRST_REWARDS = 8  # this many nonzero rewards are judged against each other
-_MISTAKEN = 30.0  # one of them is a mistake if it is this many times the next largest
+_SIZED_BONUS = 0.3  # the exploration bonus when scores are multiplied by reward sizes, in standard deviations
+_FIRST_REWARDS = 8  # the first this many nonzero rewards are checked for an outlier
+_MISTAKEN = 30.0  # the largest is an outlier if it is over this many times the next largest
 
 
 def _as_list(paths: Any) -> Any:
@@ -41,9 +41,9 @@ class Ranking:
     Attributes:
         items: The ids of the chosen items, best slot first.
         propensities: The probability that each had of filling its slot, given the slots before it.
-        id: From a `LiveBandit`, what `reward` knows the ranking by.
-        probabilities: From a `LiveBandit`, each candidate's probability of filling the first slot, by id.
-            They are in the order of preference.
+        id: From a `LiveBandit`, the id to pass to `reward`.
+        probabilities: From a `LiveBandit`, each candidate's probability of filling the first slot, by id. The
+            candidates are in order of preference.
     """
 
     items: list[ItemId]
@@ -128,7 +128,8 @@ class ItemBandit(Policy):
             The chosen items, each with the probability that it had of filling its slot.
 
         Raises:
-            ValueError: If two items share an id, there are fewer items than slots, or a value is no JSON.
+            ValueError: If two items share an id, there are fewer items than slots, or a value cannot be
+                converted to JSON.
         """
         scores = self.score(context, items)
         if checks.whole_number("slots", slots, at_least=1) > min(len(items), MAX_SLOTS):
@@ -144,7 +145,7 @@ class ItemBandit(Policy):
         """Learn the reward of an item that was shown. It may come at any time, in any order and any unit.
 
         Args:
-            context: The decision's.
+            context: The context of the decision.
             item: The item's dict, as it was then.
             reward: What it earned. Higher is better.
             slot: Where it was shown, from 0.
@@ -159,14 +160,15 @@ class ItemBandit(Policy):
             self.update_cost(context, item, spent)
 
     def scores(self, context: Any, items: Sequence[Item]) -> np.ndarray:
-        """Compute what the items are ranked by. It draws no random number.
+        """Compute the scores by which the items are ranked. This draws no random number.
 
         Args:
             context: What is known before the decision.
             items: The candidates.
 
         Returns:
-            A score for each item. It rises with the expected reward, and with how little is known of it.
+            A score for each item. It rises with the expected reward and with the uncertainty about that
+            reward.
 
         Raises:
             ValueError: As `rank` does.
@@ -249,7 +251,7 @@ class ItemBandit(Policy):
         reward = checks.as_reward(reward, self.limit)
         weight = 1.0 if weight == 1 else checked("weight", weight, NonNegative)
         decision = self._decision(context, [candidate], slot_features)
-        self._stats_of(slot)  # which checks it
+        self._stats_of(slot)  # raises if the slot is out of range
         if not weight:
             return
         self._review_first_rewards(reward)
@@ -293,7 +295,7 @@ class ItemBandit(Policy):
         self._regression.update(decision, (new - old) / gain, 0.0, self._overall.variance)
 
     def get_posterior(self) -> State:
-        """Copy all that was learnt. Of the contexts it holds hashes and sums, and no text.
+        """Return a copy of everything learnt. Contexts appear in it only as hashes and sums, never as text.
 
         Returns:
             JSON values and numpy arrays.
@@ -326,7 +328,8 @@ class ItemBandit(Policy):
         if sizes is None:
             scores = means + bonuses
         else:
-            # Times a price, a bonus chases dear items that seldom sell. So ε alone explores, if there is one.
+            # Multiplied by a price, a bonus would favour expensive items that seldom sell. So with a price
+            # and ε > 0, only ε explores.
             share = 0.0 if self._size_model.price and self.epsilon else _SIZED_BONUS
             scores = sizes * (self._overall.mean + means + share * bonuses)
 
@@ -348,9 +351,9 @@ class ItemBandit(Policy):
         self._first_rewards = []
 
     def _review_first_rewards(self, reward: float) -> bool:
-        """Start afresh, and return True, if one of the first rewards dwarfs the others.
+        """Reset the model, and return True, if one of the first rewards is far larger than the others.
 
-        It could not be clipped when it came, and it would set the scale of all later ones.
+        That reward came too early to be clipped as an outlier, and would set the scale for all later rewards.
         """
         if not reward or len(self._first_rewards) >= _FIRST_REWARDS:
             return False

@@ -21,8 +21,8 @@ MAX_PRODUCTS = 10**7
 """The limit on a context's values times its candidates' values, in one ranking."""
 
 _MAX_PRODUCTS_OF_AN_ITEM = 10**6
-_MAX_ENTRIES = 5000  # of one context or one item
-_MAX_COMPARED = 4  # texts and vectors, of one context or one item
+_MAX_ENTRIES = 5000  # the most values in one context or one item
+_MAX_COMPARED = 4  # the most texts and vectors of one context or item that get similarity features
 _ENTRY_BYTES = 32
 _LONG_VECTOR = 16
 _WORDS_IN_FULL = 6  # a longer text has the weight of this many categories
@@ -30,7 +30,7 @@ _SIMILARITY_SCALE = 3.0
 
 
 class Hashed(NamedTuple):
-    """One context or item: its entries, and by path its unit vectors and its texts' words."""
+    """A hashed context or item: its entries, and its unit vectors and word sets by path, for similarities."""
 
     entries: bytes
     compared: dict[str, np.ndarray | frozenset[str]]
@@ -147,7 +147,7 @@ def _vector_keys(name: str, size: int) -> np.ndarray:
 
 
 def _similarities(context: Hashed, item: Hashed) -> bytes:
-    """Return an entry with the cosine of each two texts, and of each two vectors of one length."""
+    """Return entries with the cosine similarities between a context's texts or vectors and an item's."""
     entries = array("d")
     for our_path, ours in context.compared.items():
         for their_path, theirs in item.compared.items():

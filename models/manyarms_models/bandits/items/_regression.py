@@ -12,7 +12,7 @@ from manyarms_models.state import State, Stateful
 
 _REMEMBERED = 10_000  # running means cover about this many rewards, or values of one field
 _FEW = 4  # before this many values, nothing counts as an outlier
-_ENOUGH = 30  # before this many, only a value beyond `_GROSS` deviations does
+_ENOUGH = 30  # before this many values, an outlier must be beyond `_GROSS` standard deviations
 _GROSS = 300.0
 _DWARFED = 20.0
 _CLIP = 3.0
@@ -26,7 +26,7 @@ _PRIOR_DAMPING = 1e-4
 
 @dataclass
 class RecentRewards(Stateful):
-    """Running figures of the latest rewards, and the mean effect that was predicted for their items."""
+    """Running statistics of recent rewards, and the mean effect that was predicted for their items."""
 
     stored = ("count", "mean", "variance", "effect", "reach")
 
@@ -67,7 +67,9 @@ class RecentRewards(Stateful):
 
 
 class HashedRegression:
-    """Each weight has an independent Gaussian posterior. Variances are in units of the target's variance.
+    """A regression on hashed features, with an independent Gaussian posterior for each weight.
+
+    Variances are in units of the target's variance.
 
     Attributes:
         table: For each weight, its posterior's mean times its precision, and the precision that rewards have
@@ -79,7 +81,7 @@ class HashedRegression:
     """
 
     def __init__(self, bits: int, forgetting: float, explained: float) -> None:
-        """Start with a prior by which the features explain that share of the variance."""
+        """Start with a prior under which the features explain the share `explained` of the variance."""
         self._forgetting = forgetting
         self._explained = explained
         self._clear(bits)
@@ -89,14 +91,14 @@ class HashedRegression:
         return _predict(self.table, self.priors, self.moments, *decision, self._explained)
 
     def observe(self, decision: Entries) -> None:
-        """Add a decision's quantities to their fields' running means and variances."""
+        """Add a decision's numeric values to the running means and variances of their fields."""
         _observe(self.moments, decision.context)
         _observe(self.moments, decision.items)
 
     def update(self, decision: Entries, target: float, weight: float, variance: float) -> float:
         """Learn the target of a decision's only candidate, and return what was predicted for it.
 
-        With a weight of 0, `target` is the change of one that was learnt before.
+        With a weight of 0, `target` is the correction to a target that was learnt earlier.
         """
         model = self.table, self.priors, self.moments
         settings = self._forgetting, self._explained
@@ -125,7 +127,7 @@ class HashedRegression:
 
 @compiled
 def _row_of(moments: np.ndarray, key: float) -> int:
-    """Return a quantity's row in `moments`, or -1 if there is no room."""
+    """Return a numeric field's row in the hash table `moments`, or -1 if there is no room."""
     for probe in range(_MAX_PROBES):
         row = (int(key) + probe) % len(moments)
         if moments[row, 0] == key + 1 or moments[row, 0] == 0:
@@ -144,7 +146,8 @@ def _observe(moments: np.ndarray, entries: np.ndarray) -> None:
         shift = value - moments[row, 2]
         deviation = math.sqrt(moments[row, 3])
         if (count == _FEW + 2 or count == 3 * _FEW) and 0 < _DWARFED * abs(value) < deviation:
-            # One of the first values, which nothing could be judged against, may have been a sentinel.
+            # The first values could not be checked for outliers, and one may have been a sentinel. So restart
+            # the moments.
             count = 1.0
         elif count > _FEW and 0 < deviation * (_OUTLIER if count > _ENOUGH else _GROSS) < abs(shift):
             if abs(shift) > 4 * _OUTLIER * deviation and value and value == moments[row, 4]:
@@ -189,7 +192,10 @@ def _product(context_key: float, item_key: float, rows: int) -> tuple[int, float
 
 @inlined
 def _prior_row(context_field: float, item_field: float, rows: int) -> int:
-    """A field of 0 stands for any. Row 0 is the factor for all."""
+    """Return the row in `priors` for a pair of fields.
+
+    Field 0 means any field. Row 0 is reserved for the factor that all fields share.
+    """
     return 1 + (int(context_field) * 40_503 + int(item_field)) % (rows - 1)
 
 
@@ -253,7 +259,10 @@ def _update(
     forgetting: float,
     explained: float,
 ) -> float:
-    """Make a step of a diagonal Kalman filter, and one of AdaGrad on the priors."""
+    """Make a diagonal Kalman step on the weights and an AdaGrad step on the priors.
+
+    Returns the prediction from before the update.
+    """
     context_values = _standardized(moments, context)
     item_values = _standardized(moments, item)
     plain = np.count_nonzero(context[:, SCALE] > 0)

@@ -1,11 +1,12 @@
-"""The size of a reward that is usually 0, such as revenue, learnt apart from its chance.
+"""A model of the size of a reward that is usually 0, such as revenue, separate from its probability.
 
-As one number, such a reward is mostly noise. Its chance is learnt as fast as clicks are, and its size is
-often simply the item's price.
+Learnt as one number, such a reward is mostly noise. The probability of a sale is learnt as fast as clicks
+are, and the size of a sale is often simply the item's price.
 
-Dear items sell less. A linear model of the chance, fitted to the cheap items that were shown first, would say
-that dear ones never sell, and so never show them. Therefore it reads the logarithm of the price, and a sale
-counts as the square root of its predicted size, which varies far less with the price than the chance does.
+Expensive items sell less often. A linear model of the probability, fitted to the cheap items that were shown
+first, would predict that expensive items never sell, and so never show them. Therefore that model reads the
+logarithm of the price, and its target for a sale is the square root of the sale's predicted size. The mean of
+that target varies far less with the price than the probability does.
 """
 
 import math
@@ -19,11 +20,11 @@ from manyarms_models.bandits.outliers import is_reward_sentinel
 from manyarms_models.state import State, Stateful
 
 _FIRST_SIZES = 5
-_MAX_GROWTH = 8.0  # a size counts as at most this many times the largest before it, or its prediction
-_MAX_LOSSES = 0.2  # as a share of the gains
+_MAX_GROWTH = 8.0  # a size is clipped to this many times the largest earlier size or its prediction
+_MAX_LOSSES = 0.2  # the model applies while losses are at most this share of the gains
 _MAX_FIELDS = 32
 _EXPLAINED = 1.0  # the share of the size's variance that the features are at first expected to explain
-_EXPLAINED_BEYOND_PRICE = 0.05  # what a price leaves is mostly noise, such as the size of the basket
+_EXPLAINED_BEYOND_PRICE = 0.05  # given the price, the rest is mostly noise, such as the size of the basket
 _BITS = 16
 _MIN_SIZE = 0.1  # as a share of the mean size
 
@@ -32,13 +33,13 @@ class SizeModel(Stateful):
     """Predicts a positive reward as a multiple of the item's price, or of 1 if no field acts as a price.
 
     Attributes:
-        balance: The zeros so far, less the positive rewards.
+        balance: The number of zero rewards so far, minus the number of nonzero rewards.
         gained: The sum of the positive rewards.
         lost: The sum of the losses. While they are small, as refunds are, they are learnt as zeros.
         first_sizes: The first positive rewards. The very first is the unit of `factors`.
         largest: The largest positive reward, after clipping.
-        fields: For each positive quantity of the items: a count, then the sums and the sums of squares of
-            the logarithms of the quantity, of the reward, and of their ratio.
+        fields: For each positive numeric field of the items: a count, then the sums and the sums of squares
+            of the logarithms of the quantity, of the reward, and of their ratio.
         price: The hash of the field that acts as the price, as text, or `None`.
     """
 
@@ -67,21 +68,26 @@ class SizeModel(Stateful):
 
     @property
     def applies(self) -> bool:
-        """Whether most rewards are 0, and the others are mostly positive."""
+        """Whether to model sizes separately: most rewards are 0, and the others are mostly positive."""
         return self.balance > 0 and self.lost <= _MAX_LOSSES * self.gained
 
     def with_log_price(self, decision: Entries) -> Entries:
-        """Return the entries that the model of the chance reads."""
+        """Return a copy of the decision's entries in which each item's price is replaced by its logarithm.
+
+        The model of a sale's probability reads these entries. If no field acts as the price, the decision is
+        returned unchanged.
+        """
         if self.price is None:
             return decision
         items = decision.items.copy()
         rows = self._price_rows(decision)
-        items[rows, KEY] = int(self.price) ^ 1  # another key, since the raw price has weights and moments
+        # Use a new key, since the raw price already has weights and moments.
+        items[rows, KEY] = int(self.price) ^ 1
         items[rows, QUANTITY] = np.log(self._prices(decision)[decision.ends.searchsorted(rows, "right")])
         return decision._replace(items=items)
 
     def without_size(self, decision: Entries, reward: float) -> float:
-        """Return what the model of the chance is to learn. For a positive reward, it ignores the amount."""
+        """Return the target for the model of a sale's probability. It does not depend on a sale's amount."""
         if not (self.applies and reward):
             return reward
         if reward < 0 or not self.first_sizes:
@@ -89,7 +95,10 @@ class SizeModel(Stateful):
         return self.first_sizes[0] * float(self._sale_weights(self._prices(decision))[0])
 
     def factors(self, decision: Entries) -> np.ndarray | None:
-        """Return each candidate's size as a multiple of `without_size`, or `None` if those are all 1."""
+        """Return the factors that convert each candidate's `without_size` target to a reward.
+
+        Returns `None` if no conversion is needed.
+        """
         if not (self.applies and self.ratios.count):
             return None
         unit = self.first_sizes[0]
@@ -103,7 +112,7 @@ class SizeModel(Stateful):
         return prices * ratios / (unit * self._sale_weights(prices))
 
     def add(self, decision: Entries, reward: float, replaces: float | None = None) -> None:
-        """Learn the reward of a decision's only candidate. It may replace one that was learnt before."""
+        """Learn the reward of a decision's only candidate. `replaces` is an earlier reward to correct."""
         if abs(reward) > self.largest and is_reward_sentinel(reward, 0.0, self.largest):
             return
         self.gained += max(reward, 0.0)
@@ -113,8 +122,9 @@ class SizeModel(Stateful):
             self.balance -= -1 if replaces else 1
         if reward <= 0 or self.lost > self.gained:
             return
-        # A reward that equals a field is no mistake, and shows the price at once. Waiting for it is costly,
-        # since the bandit would meanwhile learn from cheap items alone.
+        # A reward that equals one of the item's fields is not an outlier, and reveals the price field at
+        # once. Waiting for more rewards is costly, since the bandit would meanwhile learn from cheap items
+        # alone.
         equals_a_field = reward != 1 and (decision.items[:, QUANTITY] == reward).any()
         if len(self.first_sizes) < _FIRST_SIZES:
             self.first_sizes.append(reward)
@@ -124,7 +134,7 @@ class SizeModel(Stateful):
         expected = float(self._prices(decision)[0]) * self.ratios.mean
         reward = reward if equals_a_field else min(reward, _MAX_GROWTH * max(self.largest, expected))
         self.largest = max(self.largest, reward)
-        if self.balance < -100:  # few rewards are 0, so this would be time lost
+        if self.balance < -100:  # few rewards are 0, so the size model would not be used
             return
         self._find_price(decision.items, reward)
         ratio = self.ratios.winsorized(reward / float(self._prices(decision)[0]))
@@ -143,7 +153,7 @@ class SizeModel(Stateful):
         return self.ratios.variance > (1e-4 * self.ratios.mean) ** 2
 
     def _sale_weights(self, prices: np.ndarray) -> np.ndarray:
-        """Return what a sale counts at these prices, as a multiple of the first reward."""
+        """Return the target for a sale at each price, as a multiple of the first positive reward."""
         return np.sqrt(prices * self.ratios.mean / self.first_sizes[0]) if self.price else prices
 
     def _restart(self) -> None:
@@ -152,7 +162,7 @@ class SizeModel(Stateful):
         self.regression = HashedRegression(_BITS, self._forgetting, explained)
 
     def _find_price(self, item: np.ndarray, reward: float) -> None:
-        """Take for the price the field that, divided out, leaves the least variance in the log reward."""
+        """Choose the price field: the field that minimises the variance of log(reward / field)."""
         for key, quantity in item[(item[:, QUANTITY] > 0) & (item[:, SCALE] == 1), : QUANTITY + 1].tolist():
             name = str(int(key))
             if name in self.fields or len(self.fields) < _MAX_FIELDS:
@@ -163,8 +173,9 @@ class SizeModel(Stateful):
             _, before, after = sums[4:] / sums[0] - (sums[1:4] / sums[0]) ** 2
             gain = sums[0] * (before - after)
             if name == self.price:
-                gains[name] = 2 * gain + 1e-6  # a change of field costs all that the regression has learnt
-            elif self.price is None and reward != 1 and not sums[-1]:  # every reward has equalled it
+                # Favour the current field, since a change resets the regression.
+                gains[name] = 2 * gain + 1e-6
+            elif self.price is None and reward != 1 and not sums[-1]:  # every reward has equalled this field
                 gains[name] = gain + 1e-6
             elif sums[0] >= 3 and gain > 8 * after + 1e-3 * sums[0]:
                 gains[name] = gain
@@ -174,7 +185,7 @@ class SizeModel(Stateful):
             self._restart()
 
     def _prices(self, decision: Entries) -> np.ndarray:
-        """Return each candidate's price. One that lacks it has the typical price."""
+        """Return each candidate's price. A candidate without a price gets the geometric mean price."""
         if self.price is None:
             return np.ones(len(decision.ends))
         count, total = self.fields[self.price][:2]

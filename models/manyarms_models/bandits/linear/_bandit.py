@@ -30,7 +30,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 Ridge = Annotated[float, Field(gt=0, le=checks.LARGEST)]
 
 _FLOAT64: np.dtype = np.dtype(np.float64)
-_SEARCHED_CANDIDATES = 2048  # more are all scored, by matrix products
+_SEARCHED_CANDIDATES = 2048  # with more candidates, skip branch and bound and score all by matrix products
 
 
 class LinearBandit(VectorBandit):
@@ -64,7 +64,7 @@ class LinearBandit(VectorBandit):
 
     @property
     def regression(self) -> "OnlineLinearRegression":
-        """The reward model itself, as a torch module. Only asking for it imports torch."""
+        """The reward model, as a torch module. torch is not imported until this property is read."""
         self._update_alpha()
         return self._as_module("cpu")
 
@@ -179,7 +179,10 @@ class LinearBandit(VectorBandit):
         return np.zeros(self._shape(x)) if self.kind == "random" else self._expected_rewards(x)
 
     def _ranking_scores(self, x: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        """Draw the scores themselves, which is far quicker than computing Thompson's probabilities."""
+        """Return scores to rank by.
+
+        Thompson's are sampled, which is far quicker than computing probabilities.
+        """
         if self._pacer:
             return super()._ranking_scores(x, allowed)
         scores: Any
@@ -209,7 +212,7 @@ class LinearBandit(VectorBandit):
         return best if best >= 0 else int(best_of_each(scores, self.rng)[0])
 
     def _search(self, x: np.ndarray) -> int:
-        """Return the option with the highest upper confidence bound, or -1 where that is not the choice."""
+        """Find the option with the highest upper confidence bound. Return -1 to defer to the general path."""
         if not self.epsilon and (model := self._arrays()):
             return _simulation.best_option(x, self._fixed_alpha, self.ridge, *model[3:])
         return -1
@@ -234,7 +237,7 @@ class LinearBandit(VectorBandit):
             super()._learn_one(x, arm, reward)
 
     def _learn_if_usual(self, x: np.ndarray, arm: int, reward: float) -> bool:
-        """Learn a row in one compiled call, if it needs no other care. Return whether it was learnt."""
+        """Learn a row in one compiled call if no special handling is needed. Return whether it was learnt."""
         if self.forgetting < 1 or self._rewards_until_check or not (model := self._arrays()):
             return False
         outcome = _simulation.learn_if_usual(x, reward, arm, *model[:-1])
@@ -289,7 +292,7 @@ class LinearBandit(VectorBandit):
             self._model.posterior = on_gpu
 
     def _check_alpha(self, new_rewards: int) -> None:
-        """Check a fixed α against the rewards, once there are enough of them."""
+        """Warn if a fixed α does not suit the scale of the rewards, once enough rewards have been seen."""
         if self._rewards_until_check:
             self._rewards_until_check = max(
                 self._rewards_until_check - new_rewards, not self._reward_sums[0, 2]
@@ -311,7 +314,7 @@ class LinearBandit(VectorBandit):
             )
         if self._auto and not other._auto:
             raise ValueError(
-                'A bandit with alpha="auto" merges only with another, which knows its rewards\' scale.'
+                'A bandit with alpha="auto" merges only with another bandit that has alpha="auto".'
             )
         ours = self.encoding
         alike = ours.same_as(other.encoding) if ours and other.encoding else ours is other.encoding
@@ -379,7 +382,8 @@ class DiscreteBandit(LinearBandit, Bandit):
     def pulls(self) -> np.ndarray:
         return self._model.posterior.on_cpu("counts").copy()
 
-    # These two spare a plain float64 vector all of Python's checks, since the compiled loops make them too.
+    # `choose` and `learn` skip the Python checks for a plain float64 vector, since the compiled loops make
+    # the same checks.
 
     def choose(self, x: Any, allowed: Any = None) -> Any:
         is_plain = self._searches and allowed is None and self._is_plain(x)
@@ -393,10 +397,11 @@ class DiscreteBandit(LinearBandit, Bandit):
             super().learn(x, arm, reward, weight, cost)
 
     def merge(self, other: Self) -> None:
-        """Learn all that another bandit has learnt.
+        """Add everything that another bandit has learnt to this bandit.
 
         Args:
-            other: Its arms are matched by name, and those that only it has are added.
+            other: The bandit to merge in. Arms are matched by name, and arms that this bandit lacks are
+                added.
 
         Raises:
             ValueError: If the features differ, or either bandit forgets.

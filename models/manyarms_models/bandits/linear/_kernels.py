@@ -1,9 +1,9 @@
 """Compiled CPU loops. Arguments are checked, contiguous float64 arrays.
 
-A symmetric d×d matrix is *packed* by its wrapped diagonals: entry k·d + i holds M[i, (i + k) mod d], for
-k from 0 to d // 2. That is the half of it that says everything, which halves the memory traffic that bounds
-a bandit with many arms and makes xᵀMx one dot product with the packed x xᵀ. Unlike the rows of a triangle,
-these diagonals are all equally long, so loops over them vectorise well.
+A symmetric d×d matrix is *packed* by its wrapped diagonals: entry k·d + i holds M[i, (i + k) mod d], for k
+from 0 to d // 2. Storing only this half of the matrix halves the memory traffic that bounds a bandit with
+many arms and makes xᵀMx one dot product with the packed x xᵀ. Unlike the rows of a triangle, these diagonals
+are all equally long, so loops over them vectorise well.
 
 Inner loops count with unsigned integers, which spares numba's test for negative indices and lets
 them vectorise.
@@ -51,7 +51,7 @@ def pack_square(x: np.ndarray, twice: np.ndarray, packed: np.ndarray) -> None:
 
 @inlined
 def _add_square(packed: np.ndarray, twice: np.ndarray, size: uint64, sign: float) -> None:
-    """Add x xᵀ to M, or subtract it, in place."""
+    """Add `sign` · x xᵀ to the packed matrix in place. `twice` holds x twice in a row."""
     for k in range(size // uint64(2) + uint64(1)):
         start = k * size
         for i in range(size):
@@ -202,7 +202,7 @@ def solve_packed(inverse: np.ndarray, x: np.ndarray) -> np.ndarray:
 def sherman_morrison(
     x: np.ndarray, reward: float, inverse: np.ndarray, theta: np.ndarray, scratch: np.ndarray
 ) -> bool:
-    """Update A⁻¹ and θ for one row. True means that this would be unstable, and nothing was changed."""
+    """Update A⁻¹ and θ for one row. Return True, and change nothing, if the update would be unstable."""
     size = uint64(len(x))
     gain = scratch[2 * len(x) :]
     _multiply(inverse, x, scratch, gain)
@@ -233,7 +233,7 @@ def update(
     count: np.ndarray,
     scratch: np.ndarray,
 ) -> bool:
-    """Learn one row. True means the arm must be solved afresh from its sums."""
+    """Learn one row. Return True if the arm's A⁻¹ and θ must be recomputed from its sums."""
     add_row(x, reward, gram[arm], moment[arm], scratch)
     count[arm] += 1
     if count[arm] % _UPDATES_BETWEEN_SOLVES == 0:
@@ -253,7 +253,7 @@ def update_rows(
     theta: np.ndarray,
     count: np.ndarray,
 ) -> int:
-    """Learn rows in `order`, up to the first whose arm must be solved afresh. Return its place, or -1."""
+    """Learn rows in `order` until an arm needs recomputing. Return that row's position in `order`, or -1."""
     scratch = np.empty(5 * x.shape[1])
     for place, row in enumerate(order):
         if update(x[row], rewards[row], arms[row], gram, moment, inverse, theta, count, scratch):
@@ -289,7 +289,10 @@ def _row_dot(left: np.ndarray, i: int, right: np.ndarray, j: int, start: int, st
 
 @in_place
 def _invert_factor(matrix: np.ndarray, root: np.ndarray) -> bool:
-    """Write the upper triangular R with R Rᵀ = M⁻¹. `matrix` is used up. False if it has no such factor."""
+    """Write the upper triangular R with R Rᵀ = M⁻¹ to `root`, overwriting `matrix`.
+
+    Returns False if M is not positive definite.
+    """
     size = len(matrix)
     for j in range(size):
         pivot = matrix[j, j] - _row_dot(matrix, j, matrix, j, 0, j)
@@ -316,8 +319,8 @@ def solve(
 ) -> None:
     """Compute A⁻¹ and θ of these arms from their sums, by Cholesky factorisation.
 
-    Large collinear features round the ridge away. With A scaled to a unit diagonal, a jitter of the size of
-    that rounding puts it back without disturbing features on other scales.
+    With large collinear features, the ridge term is lost to rounding. So A is scaled to a unit diagonal, and
+    a jitter of the size of the rounding error is added, which does not disturb features on other scales.
     """
     size = moment.shape[1]
     matrix = np.empty((size, size))

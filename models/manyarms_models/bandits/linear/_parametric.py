@@ -147,7 +147,7 @@ class ParametricBandit(LinearBandit):
         Args:
             x: The candidate's features, or a batch of candidates.
             reward: What it earned, or one for each row. Higher is better.
-            weight: Learn it as if this many times. One for all, or one for each row.
+            weight: The sample weight, as one number for all rows or one for each row.
             cost: What the decision cost, or one for each row. A bandit with a `budget` needs it.
 
         Raises:
@@ -162,7 +162,7 @@ class ParametricBandit(LinearBandit):
                 self.update_cost({}, {"id": stable_hash(vector.tobytes().hex()), "features": vector}, spent)
 
     def merge(self, other: Self) -> None:
-        """Learn all that another bandit has learnt.
+        """Add everything that another bandit has learnt to this bandit.
 
         Args:
             other: A bandit on the same features.
@@ -261,7 +261,10 @@ class ParametricBandit(LinearBandit):
         return functools.partial(self._thompson_probabilities, x)
 
     def _thompson_probabilities(self, x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """Count wins over fixed draws of θ. One θ scores all candidates, so there is no closed form."""
+        """Estimate Thompson's probabilities by counting wins over fixed draws of θ.
+
+        One θ scores all candidates, so there is no closed form.
+        """
         shifts = self._shifts_of_theta(_quasi_random_normals(self.features))
         wins = np.zeros(offsets.shape)
         for row, (items, means) in enumerate(zip(x, self._expected_rewards(x), strict=True)):

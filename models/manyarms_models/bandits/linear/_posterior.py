@@ -11,10 +11,10 @@ from manyarms_models.bandits.linear import _kernels
 from manyarms_models.checks import LARGEST
 
 SUMS = ("gram", "moment", "counts")
-"""The buffers from which the others follow. Those of two regressions can be added."""
+"""The sufficient statistics, from which the other buffers follow. Adding them merges two regressions."""
 
 _MAX_ENTRIES = 2**29
-_MIN_BLOCK = 32  # rows of one arm
+_MIN_BLOCK = 32  # with at least this many rows of one arm in a batch, solve that arm afresh
 
 
 class Buffers(NamedTuple):
@@ -37,10 +37,10 @@ class Buffers(NamedTuple):
 
 
 class Posterior:
-    """Reads and changes `buffers` in place. Arguments are checked numpy arrays, and so are results.
+    """The ridge posterior of each arm. It updates `buffers` in place, and takes and returns numpy arrays.
 
-    An arm learns a batch row by row, with the bits that single calls would give, unless it has so many rows
-    that solving afresh is quicker.
+    Arguments must already be checked. An arm learns a batch row by row, which is bit-identical to single
+    calls, unless it has so many rows that solving afresh is quicker.
     """
 
     def __init__(self, buffers: Buffers, ridge: float) -> None:
@@ -67,7 +67,8 @@ class Posterior:
         counts = self.buffers.counts
         if len(values) > 1 and len(counts) - np.count_nonzero(counts) > 1:
             new = np.flatnonzero(counts == 0)
-            values[:, new] = values[:, new[:1]]  # BLAS rounds some columns differently, and these must tie
+            # Untrained arms must tie, but BLAS rounds some columns differently.
+            values[:, new] = values[:, new[:1]]
         return values
 
     def learn_rows(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray) -> None:
@@ -95,7 +96,10 @@ class Posterior:
         weights[arm] += change * _kernels.solve_packed(inverse[arm], x)
 
     def learn_forgetting(self, x: np.ndarray, rewards: np.ndarray, arms: np.ndarray, factor: float) -> None:
-        """Multiply every arm's sums by `factor` before each row. The ridge stays, so A⁻¹ has no shortcut."""
+        """Learn rows, multiplying every arm's sums by `factor` before each row.
+
+        The ridge term is not discounted, so A⁻¹ has no rank-one update and is recomputed.
+        """
         roots = np.sqrt(factor) ** np.arange(len(x) - 1, -1, -1)
         for sums in (self.buffers.gram, self.buffers.moment):
             sums *= factor ** len(x)
@@ -130,7 +134,7 @@ def runner_stream(seed: int | None, runner: int) -> np.random.Generator:
 
     Args:
         seed: The run's seed.
-        runner: The worker's index. 0 draws as a lone learner with that seed would.
+        runner: The worker's index. Worker 0 gets the same stream as a single learner with that seed.
 
     Returns:
         A generator that is independent of the other workers'.
@@ -165,7 +169,7 @@ class RidgeRegression:
             arrays: What `get_arrays` gave.
 
         Raises:
-            ValueError: If one is missing, or of another shape.
+            ValueError: If an array is missing or has the wrong shape.
         """
         for name, buffer in self.posterior.buffers._asdict().items():
             if name not in arrays or np.shape(arrays[name]) != tuple(buffer.shape):
@@ -175,7 +179,7 @@ class RidgeRegression:
             self.posterior.write(name, arrays[name])
 
     def add_sums(self, arrays: Mapping[str, np.ndarray], arms: Sequence[int]) -> None:
-        """Learn all that another regression on the same features has learnt.
+        """Add everything that another regression on the same features has learnt.
 
         Args:
             arrays: What its `get_arrays` gave. Only the sums are read.
@@ -192,7 +196,7 @@ class RidgeRegression:
 
         Args:
             kept: The indices of the arms that stay.
-            added: How many arms that know nothing to put after them.
+            added: The number of untrained arms to append.
         """
         fresh = Buffers.prior(added, self.feature_dim, self.lambda_)
         stacks = [restacked(old, kept, new) for old, new in zip(self.posterior.on_host(), fresh, strict=True)]

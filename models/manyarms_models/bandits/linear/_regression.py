@@ -152,7 +152,7 @@ class OnlineLinearRegression(RidgeRegression, nn.Module):
         self._register_buffers(self.weights.device)
 
     def _draws(self, count: int) -> np.ndarray:
-        """Draw θ that many times, shaped (arms, count, features)."""
+        """Draw `count` samples of θ for each arm, shaped (arms, count, features)."""
         noise = self.rng.standard_normal((self.arms, count, self.feature_dim))
         weights, inverse = map(self.posterior.on_cpu, ("weights", "inverse"))
         return weights[:, None] + list(map(_kernels.correlate, self.alpha * noise, inverse))
@@ -169,7 +169,8 @@ class OnlineLinearRegression(RidgeRegression, nn.Module):
     def _register_buffers(self, device: torch.device) -> None:
         for name, array in self.posterior.buffers._asdict().items():
             self.register_buffer(name, torch.from_numpy(array).to(device))
-        if device.type != "cpu":  # there the tensors share the posterior's arrays, which may have spare rows
+        # On the CPU, the tensors already share the posterior's arrays, which may have spare rows.
+        if device.type != "cpu":
             self._bind()
 
     def _bind(self) -> None:
@@ -209,7 +210,7 @@ def as_module(ridge: RidgeRegression, *, stacked: bool, device: str | torch.devi
 
 
 class TorchPosterior(Posterior):
-    """The same arithmetic on buffers that are tensors. Arguments and results are still numpy arrays.
+    """A `Posterior` whose buffers are tensors, for a GPU. Arguments and results are still numpy arrays.
 
     A call makes a fixed few transfers between the host and the device, however many rows it has.
     """
@@ -220,7 +221,7 @@ class TorchPosterior(Posterior):
         self._device = buffers.weights.device
         self._rows, self._columns = map(self._tensor, _kernels.packed_indices(self._features))
         self._places = unpack(torch.arange(len(self._rows)), self._features).to(self._device)
-        """Where each entry of a matrix is packed."""
+        """For each entry of a full matrix, its index in the packed form."""
 
     def on_cpu(self, name: str) -> np.ndarray:
         return getattr(self.buffers, name).cpu().numpy()
@@ -285,7 +286,7 @@ class TorchPosterior(Posterior):
 def _with_exact_ties(values: Tensor) -> Tensor:
     """Make values equal where they differ only by rounding: among arms, or among one arm's candidates.
 
-    A matrix product rounds an entry by where it lies, so of two equal arms the same one would always win.
+    A matrix product's rounding depends on an entry's position, so ties would always go to the same arm.
     """
     if values.numel() < 2:
         return values

@@ -16,10 +16,10 @@ from manyarms_models.compiling import in_place, inlined
 
 MIN_REWARDS_TO_WARN = 100
 
-_WIDTH = 0.42  # the least α, in standard deviations of the reward
+_WIDTH = 0.42  # the smallest α, in standard deviations of the reward
 _NEGLECT_WIDTH = 1.0
 _COUNT_WIDTH = 0.6
-_RETRIES = 0.25  # pulls of every arm, times √t
+_RETRIES = 0.25  # a lagging arm is retried until it has this times √t pulls
 _LARGE_OFFSET = 4.0  # in standard deviations of the reward
 _FAR = 16
 
@@ -47,7 +47,10 @@ def add_rewards(
 
 @in_place
 def mean_and_deviation(sums: np.ndarray) -> tuple[float, float]:
-    """Return those of all rewards. While they are few or all equal, the deviation is widened."""
+    """Return the mean and the standard deviation of all rewards.
+
+    The deviation is inflated while the rewards are few or all equal.
+    """
     count, total, squares = sums[0, 0], sums[0, 1], sums[0, 2]
     if not count:
         return 0.0, 0.0
@@ -59,7 +62,7 @@ def mean_and_deviation(sums: np.ndarray) -> tuple[float, float]:
 
 @inlined
 def _doubt(sums: np.ndarray, theta: np.ndarray, moment: np.ndarray, ridge: float) -> float:
-    """Return nearly 1 while the features explain little of the rewards, and nearly 0 otherwise."""
+    """Return the unexplained share of the rewards' variance, to the fourth power. It is from 0 to 1."""
     _, deviation = mean_and_deviation(sums)
     residual = 0.0
     for arm in range(len(theta)):

@@ -18,7 +18,7 @@ SAMPLING_SHARE = 0.7
 """With `alpha="auto"`, the deviation of an arm's Thompson score is this share of its UCB bonus."""
 
 _TRACE, _EIGENVALUE, _OFFSET, _SLOPE, TERMS = range(_scale.COUNT + 1, _scale.COUNT + 6)
-"""`terms` has a row for each arm: what `_scale.score_terms` writes, and then what `_write_ceilings` does."""
+"""The extra columns of `terms`, which `_write_ceilings` fills after the columns of `_scale.score_terms`."""
 
 
 class Model(NamedTuple):
@@ -47,7 +47,7 @@ def means_and_bonuses(
     sums: np.ndarray,
     ranges: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Do what `LinearBandit._means_and_bonuses` does, in one call."""
+    """Compute each option's expected reward and exploration bonus, in one compiled call."""
     terms = np.empty((len(theta), TERMS))
     constant = _scale.score_terms(alpha, ridge, sums, ranges, theta, moment, terms)
     means = _kernels.means(x, theta)
@@ -120,7 +120,10 @@ def best_option(
 
 @compiled
 def best_arms(x: np.ndarray, means: np.ndarray, alpha: float, ridge: float, model: Model) -> np.ndarray:
-    """Do the same for each context, from its xᵀθ. An arm's σ(x) is computed for many contexts at once."""
+    """Return the arm with the highest upper confidence bound for each context, or -1 for a tie.
+
+    `means` holds xᵀθ. An arm's σ(x) is computed for many contexts at once.
+    """
     _, _, _, moment, inverse, theta, sums, ranges, scratch, terms = model
     lengths = np.empty(len(x))
     longest = 0.0
@@ -191,10 +194,10 @@ def _leader(
     constant: int,
     highs: np.ndarray,
 ) -> int:
-    """Write a ceiling on each option's score, and return the option with the highest.
+    """Write an upper bound on each option's score to `highs`, and return the option with the highest bound.
 
-    That ceiling is infinite if the option is sure to win. An option is an arm if x has one row, and otherwise
-    a row. `lengths` holds each row's |x|². The prior on a constant feature is added to `means`.
+    That bound is infinite if the option is sure to win. An option is an arm if x has one row, and otherwise a
+    row. `lengths` holds each row's |x|². The prior on a constant feature is added to `means`.
     """
     is_row = len(x) > 1
     norm = math.sqrt(lengths[0])
@@ -244,7 +247,10 @@ def learn_if_usual(
     ranges: np.ndarray,
     scratch: np.ndarray,
 ) -> int:
-    """Learn a row, or return -1 if it lies outside the ranges. 1 means that the arm must be solved afresh."""
+    """Learn a row unless it lies outside the usual ranges of the features and the reward.
+
+    Returns -1 if the row was not learnt, 1 if the arm must now be solved afresh, and 0 otherwise.
+    """
     if not outliers.is_usual(x, reward, ranges, reward_range):
         return -1
     _scale.add_reward(sums, arm, reward, 1.0, 1.0)

@@ -6,8 +6,8 @@ import numpy as np
 
 from manyarms_models.compiling import compiled, inlined
 
-_TAIL = 7.5  # deviations; a normal has 3e-14 of its mass beyond
-_PANEL = 1.5  # deviations
+_TAIL = 7.5  # in standard deviations; a normal has 3e-14 of its mass beyond
+_PANEL = 1.5  # the width of a quadrature panel, in standard deviations
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 
 
@@ -39,7 +39,7 @@ def _normal_cdf(z: float) -> float:
 
 @compiled
 def _add_fixed(mean: np.ndarray, deviation: np.ndarray, probabilities: np.ndarray) -> None:
-    """Give the best scores without variance the probability that every other score falls below them."""
+    """Set the win probability of the best zero-variance scores: that every other score falls below them."""
     best = -np.inf
     tied = 0
     below = 1.0
