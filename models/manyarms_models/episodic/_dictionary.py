@@ -22,8 +22,8 @@ Index = Literal["exact", "faiss"]
 class NeuralDictionary(Table, Configured):
     """A fixed number of keys with values, searched by distance and read with gradients (Pritzel et al. 2017).
 
-    Keys are one vector or a batch, as arrays, tensors or lists. A batch does what its rows would do one by
-    one. Once the dictionary is full, a new key takes the slot of the least recently used.
+    Keys are one vector or a batch, as arrays, tensors or lists. A batch has the same effect as its rows would
+    have one by one. Once the dictionary is full, a new key takes the slot of the least recently used entry.
 
     Args:
         capacity: The most entries that it holds.
@@ -76,12 +76,12 @@ class NeuralDictionary(Table, Configured):
 
     @property
     def keys(self) -> nn.Parameter:
-        """(capacity, key_width), by slot. The first `len(self)` rows are in use."""
+        """The stored keys, shaped (capacity, key_width). The first `len(self)` rows are in use."""
         return self._keys.parameter
 
     @property
     def values(self) -> nn.Parameter:
-        """(capacity,), by slot."""
+        """The stored values, shaped (capacity,) and indexed by slot."""
         return self._values.parameter
 
     def ready(self, k: int = 50) -> bool:
@@ -192,7 +192,7 @@ class NeuralDictionary(Table, Configured):
         return [self.keys, self.values]
 
     def update(self, indices: Any, keys: Any = None, values: Any = None) -> None:
-        """Replace the keys, the values or both in some slots. It does not count as use.
+        """Replace the keys, the values or both in some slots. This does not delay their eviction.
 
         Args:
             indices: The slots, each once.
@@ -214,10 +214,10 @@ class NeuralDictionary(Table, Configured):
             self._set_keys(slots, rows)
 
     def sample(self, count: int) -> np.ndarray:
-        """Draw different entries uniformly. It does not count as use.
+        """Draw different entries uniformly. This does not delay their eviction.
 
         Args:
-            count: How many.
+            count: The number of entries to draw.
 
         Returns:
             Their keys, one a row.
@@ -280,7 +280,7 @@ class NeuralDictionary(Table, Configured):
         if entries > len(self):
             raise ValueError(
                 f"{name} is {entries:,}, but the dictionary holds only {len(self):,} of its "
-                f"{self.capacity:,} entries. Add more or ask for fewer; ready({entries}) tells when."
+                f"{self.capacity:,} entries. Add more or ask for fewer; check first with ready({entries})."
             )
 
     def _find(self, keys: np.ndarray, k: int, touch: bool) -> Nearest:

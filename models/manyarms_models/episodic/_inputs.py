@@ -11,7 +11,7 @@ import torch
 from manyarms_models import checks
 
 LARGEST = 1e15
-"""The squares of `MAX_WIDTH` such numbers still add up in float32."""
+"""The largest magnitude accepted, so that a sum of `MAX_WIDTH` squares stays finite in float32."""
 MAX_WIDTH = 2**16
 _MAX_BYTES = 2**34
 _BOOKKEEPING_BYTES = 12
@@ -41,7 +41,7 @@ def as_rows(name: str, given: Any, width: int, dtype: np.dtype) -> tuple[np.ndar
 
 
 def as_indices(name: str, given: Any, count: int, rows: int | None = None) -> np.ndarray:
-    """Convert slot or action numbers, each below `count`. With `rows`, a single one is repeated."""
+    """Check slot or action numbers, which must be below `count`. A single number is repeated `rows` times."""
     array = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
     if array.size and array.dtype.kind not in "iu":
         raise ValueError(f"{name} must hold whole numbers only.")
@@ -55,7 +55,7 @@ def as_indices(name: str, given: Any, count: int, rows: int | None = None) -> np
 
 
 def as_extras(given: Any, rows: int, *, batch: bool) -> Texts | None:
-    """Convert each row's extra data to JSON text, so that later changes by the caller leave it alone."""
+    """Convert each row's extra data to JSON text, so that the caller's later changes do not affect it."""
     if given is None:
         return None
     items = _plain(given) if batch else [given]

@@ -17,7 +17,7 @@ from manyarms_models.episodic._search import kernel_mean
 from manyarms_models.settings import Count, NonNegative, Probability, checked_settings
 from manyarms_models.state import State, Stateful
 
-_MAX_BOUND = 100  # in deviations
+_MAX_BOUND = 100  # a wider declared range is ignored; in standard deviations
 _ROUNDING = 2 * np.finfo(np.float32).eps
 _MAX_REPLAY_BYTES = 2**34
 _MIN_BACKUP_STEPS = 500
@@ -69,7 +69,7 @@ class Exploration:
         pass
 
     def epsilon_at(self, step: int) -> float:
-        """Return the share of random steps, after that many steps."""
+        """Return ε, the probability of a random action, after `step` steps."""
         if step < self.warmup:
             return 1.0
         left = max(0.0, 1 - (step - self.warmup + 1) / (self.decay_steps + 1))
@@ -79,9 +79,10 @@ class Exploration:
 class NeuralEpisodicControl(Stateful):
     """Learns a policy that reads each action's value from a memory of the steps taken.
 
-    The paper writes each return once, so the memory stays full of what early, random play earned. Here a
-    *backup* rewrites it from the replay every few hundred steps, by value iteration over the memory itself.
-    Until some step has earned or ended differently from the others, the agent seeks out unvisited states.
+    The paper writes each return once, so the memory stays full of the returns of early, random play. Here a
+    *backup* rewrites the memory from the replay buffer every few hundred steps, by value iteration over the
+    memory itself. While all rewards have been equal and no episode has terminated, the agent seeks out
+    unvisited states.
 
     Args:
         policy: The encoder and the memories, which are trained in place.
@@ -134,14 +135,17 @@ class NeuralEpisodicControl(Stateful):
         self.steps = 0
         self._bounds = bounds
         self._rng = np.random.default_rng(seed)
-        # The policy's encoder changes only in a backup, together with the keys that it made.
+        # Train a copy: the policy's encoder may change only in a backup, when the stored keys are recomputed.
         self._encoder = copy.deepcopy(policy.encoder)
         self._optimiser = torch.optim.Adam(self._encoder.parameters(), lr=lr, fused=True)
         self._replay: list[np.ndarray] = []
         """A column for each field of `Transition`."""
         self._returns = np.zeros(0)
         self._novelty: list[np.ndarray] = []
-        """For each action's entries, the advantage in reaching unvisited states. Empty once rewards guide."""
+        """For each action's entries, the advantage in reaching unvisited states.
+
+        It is empty once the rewards vary or an episode has terminated.
+        """
         self._unwritten: list[Transition] = []
 
     @property
@@ -188,7 +192,7 @@ class NeuralEpisodicControl(Stateful):
         self._unwritten.append(transition)
         self.steps += 1
         warmup = self.exploration.warmup
-        # A backup's cost grows with the replay, so there are eight each time that the steps double.
+        # A backup's cost grows with the replay, so there are eight backups for each doubling of the steps.
         interval = (
             _MIN_BACKUP_STEPS * 2 ** (min(self.steps, self.replay) // (16 * _MIN_BACKUP_STEPS)).bit_length()
         )
@@ -249,7 +253,7 @@ class NeuralEpisodicControl(Stateful):
         return float(np.mean(losses)) if losses else None
 
     def _extend_replay(self) -> None:
-        """Move the unwritten steps into the replay, and drop the oldest that it or a memory cannot hold."""
+        """Move the new steps into the replay buffer, and drop the oldest if it or a memory is full."""
         new = _columns(self._unwritten)
         columns = list(map(np.concatenate, zip(self._replay, new, strict=True))) if self._replay else new
         guess = self._returns.mean() if len(self._returns) else 0.0
@@ -267,7 +271,8 @@ class NeuralEpisodicControl(Stateful):
         observations = self._replay[0]
         keys = self._encoder(observations[np.column_stack([rows, neighbours])])
         squared = (keys[:, 1:] - keys[:, :1]).square().sum(-1)
-        # Steps of the same visit share their return, and would predict it under any encoder.
+        # Exclude steps that are close in time: they share their return, and would predict it under any
+        # encoder.
         is_excluded = np.abs(neighbours - rows[:, None]) <= _SAME_VISIT_STEPS
         squared = squared + keys.new_tensor(1e6 * is_excluded)
         predicted = kernel_mean(squared, keys.new_tensor(self._returns[neighbours]), self.policy.delta)
@@ -286,7 +291,7 @@ def _columns(steps: list[Transition]) -> list[np.ndarray]:
 
 @contextmanager
 def _detecting_divergence() -> Iterator[None]:
-    """Report the memories' refusal of a NaN or huge number as `Diverged`."""
+    """Convert the `ValueError` that a memory raises for a NaN or huge number to `Diverged`."""
     try:
         yield
     except ValueError as error:
@@ -309,7 +314,7 @@ def _standardise(encoder: Encoder, observations: np.ndarray, low: np.ndarray, hi
 
 
 class MemoryGraph:
-    """Replayed steps, and the memory entries near the state that each one starts in and leads to.
+    """A graph that links each replayed step to the memory entries near its state and its next state.
 
     Constructing it refills the policy's memories with the steps' keys. Steps whose keys merge share an entry.
     """
@@ -326,7 +331,7 @@ class MemoryGraph:
         steps = len(actions)
         self._terminated = terminated
         self._ends = np.append((terminated | truncated)[:-1], True)
-        # Every other next observation is the next step's own.
+        # Within an episode, a step's next observation is the following step's observation.
         self._successors = np.where(self._ends, steps + np.cumsum(self._ends) - 1, np.arange(steps) + 1)
         keys = policy.keys_of(np.vstack([observations, next_observations[self._ends]]))
 
@@ -345,14 +350,14 @@ class MemoryGraph:
             if sizes[action]
         ]
         entries, weights = near.overall(self._starts)
-        # A step that has an entry to itself must not be its own baseline.
+        # A step that is alone in its entry must not serve as its own baseline.
         is_own = (entries[:steps] == self._entries[:, None]) & (counts[self._entries, None] == 1)
         self._neighbours = entries[:steps]
         self._weights = np.where(is_own, 0, weights[:steps])
         self._sparsity = np.sqrt(1 / weights).mean(axis=1)
 
     def returns(self, rewards: np.ndarray, guess: np.ndarray, gamma: float, trace: float) -> np.ndarray:
-        """Iterate each step's λ-return under the greedy policy (Peng and Williams 1996), from a guess."""
+        """Compute each step's greedy λ-return (Peng and Williams 1996) by value iteration from `guess`."""
         returns = guess
         rewards = rewards.astype(float)
         for _ in range(_SWEEPS):
@@ -363,7 +368,7 @@ class MemoryGraph:
         return returns
 
     def advantages(self, returns: np.ndarray) -> np.ndarray:
-        """Subtract from each step's return that of the steps around it, whichever action they took.
+        """Subtract from each step's return the mean return of nearby steps, whichever action they took.
 
         Each action's neighbours lie in slightly different places. With plain returns, the slope of the
         state's value between those places would drown the effect of the action.
@@ -376,7 +381,7 @@ class MemoryGraph:
         return self._sparsity[self._successors]
 
     def by_entry(self, values: np.ndarray) -> list[np.ndarray]:
-        """Average a value of each step over the entries, and return an array by slot for each action."""
+        """Average per-step values within each entry. Return one array for each action, indexed by slot."""
         return np.split(self._means @ values, self._starts[1:])
 
     def neighbour_rows(self, rows: np.ndarray) -> np.ndarray:
@@ -385,7 +390,7 @@ class MemoryGraph:
 
 
 def _recent_means(entries: np.ndarray, counts: np.ndarray, rate: float) -> sparse.csr_array:
-    """Return the matrix that averages each entry's steps, each weighing `1 - rate` times the next."""
+    """Return the matrix that averages each entry's steps, discounting older steps by `1 - rate` each."""
     order = np.argsort(entries, kind="stable")
     ends = np.cumsum(counts)
     weights = (1.0 - rate) ** (np.repeat(ends, counts) - 1 - np.arange(len(order)))
@@ -394,7 +399,7 @@ def _recent_means(entries: np.ndarray, counts: np.ndarray, rate: float) -> spars
 
 
 def _kernel(columns: np.ndarray, weights: np.ndarray, width: int) -> sparse.csr_array:
-    """Return the matrix whose rows take weighted means of these columns."""
+    """Return a sparse matrix whose row i takes the mean of `columns[i]`, weighted by `weights[i]`."""
     shares = weights / np.maximum(weights.sum(axis=1, keepdims=True, dtype=float), 1e-300)
     starts = np.arange(len(columns) + 1) * columns.shape[1]
     return sparse.csr_array((shares.ravel(), columns.ravel(), starts), shape=(len(columns), width))

@@ -74,13 +74,13 @@ class Encoder(nn.Module):
 
 
 class Neighbourhood(NamedTuple):
-    """For each action, the slots of some keys' nearest entries and their kernel weights, as (keys, k)."""
+    """For each action, the slots and kernel weights of the keys' nearest entries, shaped (keys, k)."""
 
     slots: list[np.ndarray]
     weights: list[np.ndarray]
 
     def by_action(self, values: Sequence[np.ndarray]) -> np.ndarray:
-        """Average each action's values, given by slot, as (keys, actions). An action with none gets -inf."""
+        """Return each action's kernel-weighted mean value, as (keys, actions). An empty memory gives -inf."""
         means = np.full((len(self.slots[0]), len(values)), -np.inf)
         for action, (slots, weights) in enumerate(zip(*self, strict=True)):
             if slots.size:
@@ -101,7 +101,7 @@ class EpisodicPolicy:
 
     Args:
         encoder: From observations to keys.
-        memories: By how much the return after each action beat those of the steps around it.
+        memories: For each action, its advantages: a step's return minus the mean return of nearby steps.
         neighbours: How many entries make up a value.
         delta: Keeps the weight of an exact match finite.
         categories: How to expand observations that hold categories, such as a state's number.
@@ -179,7 +179,7 @@ class EpisodicPolicy:
         """Find each action's nearest entries.
 
         Args:
-            keys: One a row.
+            keys: The query keys, one in each row.
 
         Returns:
             Their slots and weights.
@@ -202,7 +202,7 @@ class EpisodicPolicy:
 
         Args:
             advantages: For each action, an array by slot. These decide the action.
-            baselines: Likewise, what each return exceeds its advantage by. `q_values` adds their local mean.
+            baselines: In the same form, each return minus its advantage. `q_values` adds their local mean.
         """
         for memory, values in zip(self.memories, advantages, strict=True):
             memory.update(np.arange(len(memory)), values=values)
@@ -234,7 +234,7 @@ class EpisodicPolicy:
             device: `cpu`, `cuda` or `auto`.
 
         Returns:
-            An object that goes on as the original would.
+            A policy that behaves exactly like the original.
         """
         encoder = Encoder(state["sizes"]).to(resolve_device(device))
         encoder.load_state_dict({name: torch.tensor(array) for name, array in state["encoder"].items()})
@@ -272,7 +272,7 @@ def traceable_policy(policy: EpisodicPolicy) -> Traceable:
 
 
 class _Actor(nn.Module):
-    """The steps of `EpisodicPolicy.act`."""
+    """`EpisodicPolicy.act` as a torch module that can be traced."""
 
     def __init__(self, policy: EpisodicPolicy) -> None:
         super().__init__()
@@ -285,7 +285,7 @@ class _Actor(nn.Module):
         ]
 
     def forward(self, observations: Tensor) -> Tensor:
-        keys = self.encoder(observations).double()  # so that the expanded square does not cancel
+        keys = self.encoder(observations).double()  # float64 avoids cancellation in |q|² - 2q·k + |k|²
         values = torch.stack([self._value(keys, *memory) for memory in self.memories], dim=1)
         best = values.amax(dim=1, keepdim=True)
         return (values >= best - TIE_TOLERANCE * best.abs()).float().argmax(dim=1)

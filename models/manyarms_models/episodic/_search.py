@@ -1,4 +1,4 @@
-"""Nearest-neighbour search: exact, or with faiss's inverted lists. And what a query finds."""
+"""Nearest-neighbour search, exact or with faiss's inverted lists, and the result of a query."""
 
 import json
 import math
@@ -22,7 +22,7 @@ Nearest = tuple[np.ndarray, np.ndarray]
 
 _MIN_QUERIES_FOR_MATMUL = 3
 _QUERY_BLOCK = 64
-_KEY_BLOCK = 1024  # their products stay in the cache
+_KEY_BLOCK = 1024  # small enough that a block's dot products stay in the CPU cache
 _DEVICE_QUERY_BLOCK = 512
 _DEVICE_KEY_BLOCK = 16_384
 _MIN_KEYS = 4096  # below this, exact search is as quick
@@ -42,18 +42,18 @@ class Neighbours:
     """
 
     values: Any
-    """(queries, k)"""
+    """The entries' values, shaped (queries, k)."""
     distances: Any
-    """(queries, k), Euclidean."""
+    """The Euclidean distances, shaped (queries, k)."""
     indices: Any
-    """(queries, k): the entries' slots."""
+    """The entries' slots, shaped (queries, k)."""
     keys: Any
-    """(queries, k, key_width)"""
+    """The entries' keys, shaped (queries, k, key_width)."""
     _texts: np.ndarray | None = field(repr=False)
 
     @cached_property
     def extras(self) -> list[Any]:
-        """A list for each query, with `None` for an entry that has no extra data."""
+        """The entries' extra data, as a list for each query. An entry without any has `None`."""
         texts = np.full(self.indices.shape, None) if self._texts is None else self._texts
         return list(_decoded(texts.tolist()))
 
@@ -197,19 +197,22 @@ def _squared_norm(vectors: np.ndarray, row: int) -> float:
 
 
 class InvertedLists:
-    """N keys lie in √N lists, each under a centroid, and a query scans the lists of the nearest centroids.
+    """A faiss IVF index: N keys lie in √N lists, and a query scans the lists with the nearest centroids.
 
-    The centroids are trained again whenever as many keys were written as there were at the last training.
-    In between, the number of lists to scan is set by measuring the recall against exact search. So keys
-    without clusters make it slow, not wrong. Methods take `keys`, all that the dictionary holds, by slot.
+    The centroids are trained again whenever as many keys were written as there were at the last training. In
+    between, the number of lists to scan is set by measuring the recall against exact search. So keys without
+    clusters make the search slow, but not inaccurate. The methods' `keys` are all the dictionary's keys,
+    indexed by slot.
     """
 
     def __init__(self) -> None:
         _faiss()
         self._index: Any = None
         self._origin = np.zeros(0, np.float32)
-        """The keys' median. It is subtracted, since faiss ranks centroids by a formula that cancels.
-        A mean would follow a few huge keys, and all others would lose their digits to it."""
+        """The keys' median, which is subtracted because faiss's distance formula suffers from cancellation.
+
+        A mean would follow a few huge keys, and cost all the other keys their precision.
+        """
         self._until_training = self._until_check = 0
 
     def nearest(self, keys: np.ndarray, queries: np.ndarray, k: int) -> Nearest:
@@ -221,7 +224,7 @@ class InvertedLists:
         return slots, squared
 
     def written(self, keys: np.ndarray, slots: np.ndarray) -> None:
-        """Take in the keys that are new or have moved in these slots, which all differ."""
+        """Update the index for the keys that are new or changed in `slots`, which must be distinct."""
         self._until_training -= len(slots)
         self._until_check -= len(slots)
         if self._index is None or self._until_training <= 0:
@@ -250,7 +253,7 @@ class InvertedLists:
         self._check(keys, np.arange(len(keys)))
 
     def get_state(self) -> State | None:
-        """Return the index with each list's slots in order, since that order breaks ties."""
+        """Return the index's state. It keeps the order of each list's slots, since that order breaks ties."""
         if (index := self._index) is None:
             return None
         sizes = [index.invlists.list_size(number) for number in range(index.nlist)]
@@ -297,7 +300,7 @@ class InvertedLists:
             self._index.add(keys[first : first + _KEYS_A_CALL] - self._origin)
 
     def _check(self, keys: np.ndarray, latest: np.ndarray) -> None:
-        """Scan enough lists both for queries like any key, and for queries like the latest."""
+        """Set how many lists a query scans, to reach the wanted recall for both typical and recent keys."""
         rng = np.random.default_rng(self._until_training)
         samples = rng.choice(len(keys), _CHECKED_QUERIES), rng.choice(latest, _CHECKED_QUERIES)
         self._index.nprobe = max(2, *(self._lists_needed(keys, keys[np.unique(slots)]) for slots in samples))
@@ -308,7 +311,7 @@ class InvertedLists:
         # The first neighbour is the query itself.
         neighbours = nearest(keys, queries, _CHECKED_NEIGHBOURS + 1)[0][:, 1:]
         homes = quantizer.assign(keys[neighbours.ravel()] - self._origin, 1).reshape(neighbours.shape)
-        # (queries, lists): when each list would be scanned.
+        # Each list's position in a query's scan order, shaped (queries, lists).
         turns = quantizer.assign(queries - self._origin, self._index.nlist).argsort(axis=1)
         return 1 + math.ceil(np.quantile(np.take_along_axis(turns, homes, axis=1), _WANTED_RECALL))
 

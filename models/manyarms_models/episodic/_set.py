@@ -18,13 +18,13 @@ _MAX_ACTIONS = 10_000
 
 
 class NeuralDictionarySet(Configured):
-    """A `NeuralDictionary` for each of the actions 0, 1, 2 and so on. `memories[action]` is that one.
+    """A `NeuralDictionary` for each of the actions 0, 1, 2 and so on, available as `memories[action]`.
 
-    A call that fails changes none of them.
+    A call that fails changes none of the dictionaries.
 
     Args:
-        actions: How many there are.
-        capacity: The most entries of each.
+        actions: The number of actions.
+        capacity: The most entries in each dictionary.
         key_width: The length of a key.
         seed: Seeds `sample`.
         **options: Any other keywords of `NeuralDictionary`.
@@ -70,7 +70,7 @@ class NeuralDictionarySet(Configured):
             k: How many neighbours.
 
         Returns:
-            Whether each has at least `k` entries.
+            Whether every action's dictionary has at least `k` entries.
         """
         return all(memory.ready(k) for memory in self)
 
@@ -101,7 +101,7 @@ class NeuralDictionarySet(Configured):
         return slots if batch else int(slots[0])
 
     def query(self, keys: Any, action: int, k: int = 50, *, touch: bool = True) -> Neighbours:
-        """Find the nearest entries of each key among one action's.
+        """Find each key's nearest entries in one action's dictionary.
 
         Args:
             keys: One key, or a batch of them.
@@ -172,10 +172,10 @@ class NeuralDictionarySet(Configured):
         return [parameter for memory in self for parameter in memory.parameters()]
 
     def sample(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Draw different entries, evenly across the actions: their shares differ by one at most.
+        """Draw different entries evenly across the actions, whose counts differ by at most one.
 
         Args:
-            count: How many.
+            count: The number of entries to draw.
 
         Returns:
             Their keys, one a row, and their actions.
@@ -216,5 +216,5 @@ class NeuralDictionarySet(Configured):
             if (held := len(self._memories[action])) < wanted:
                 raise ValueError(
                     f"Action {action} holds only {held:,} entries, and {wanted:,} are needed. "
-                    f"Add more or ask for fewer; ready({wanted}) tells when."
+                    f"Add more or ask for fewer; check first with ready({wanted})."
                 )

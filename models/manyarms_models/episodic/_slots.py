@@ -1,4 +1,4 @@
-"""Which slot of a dictionary a new key takes: a free one, the least recently used, or a near key's."""
+"""Choosing a new key's slot: a free slot, the least recently used slot, or the slot of a nearby key."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,13 @@ _NEWER = 1
 
 
 class Placed(NamedTuple):
-    """What becomes of each row of a batch."""
+    """Where each row of a batch is stored, and with what value."""
 
     slots: np.ndarray
     values: np.ndarray
-    """Its entry's value after it."""
+    """The value of the row's entry after the row is added."""
     new: np.ndarray
-    """False where it merges into an entry."""
+    """True if the row makes a new entry, and False if it merges into an existing entry."""
 
 
 class Slots:
@@ -29,11 +29,14 @@ class Slots:
         self._links[capacity] = capacity  # the ring's head, between the newest and the oldest
 
     def use(self, slots: np.ndarray) -> None:
-        """Make each the most recently used, in turn."""
+        """Mark each slot as the most recently used, in order."""
         _use_all(self._links, slots.ravel())
 
     def claim(self, count: int) -> np.ndarray:
-        """Take free slots, and then the least recently used. Up to the capacity, all are different."""
+        """Take `count` slots: free slots first, then the least recently used.
+
+        The slots are distinct as long as `count` is at most the capacity.
+        """
         slots = np.empty(count, np.int64)
         self.taken = _claim_all(self._links, self.taken, slots)
         return slots
@@ -47,10 +50,11 @@ class Slots:
         threshold: float,
         rate: float,
     ) -> Placed:
-        """Place rows as if they came one by one.
+        """Assign each row a slot, merging it into a near entry if there is one, as if the rows came singly.
 
-        `placed` comes with each row's nearest entry before any of them, which lies `squared` away.
-        It stops short at a row whose neighbour an earlier row has evicted: that one needs a new search.
+        On entry, `placed` holds each row's nearest entry from before the batch, and `squared` the squared
+        distance to it. The result ends before a row whose neighbour an earlier row has evicted, since that
+        row needs a new search.
         """
         self.taken, rows = _claim_or_merge(
             self._links, self.taken, keys, values, squared, threshold**2, rate, *placed

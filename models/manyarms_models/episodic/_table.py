@@ -14,17 +14,17 @@ from manyarms_models.episodic._slots import Placed, Slots
 
 _WATCHED_OF_A_READ = 64
 _MAX_WATCHED = 256
-_MERGING_BLOCK = 256  # a block's rows are all compared with each other
+_MERGING_BLOCK = 256  # rows merged at a time; they are all compared with each other
 
 Rows = tuple[np.ndarray, np.ndarray]
 """Slots, and a key or a value for each."""
 
 
 class Column:
-    """A torch parameter that is read and written by slot, and that notices when others change it.
+    """A torch parameter that is read and written by slot, and that detects changes made from outside.
 
     Most changes in place advance torch's version counter. A fused optimiser's do not, nor does a write
-    through `data`. So it also keeps a copy of a few rows that gradients have recently reached.
+    through `data`. So this class also keeps a copy of a few rows that gradients have recently reached.
     """
 
     @torch.inference_mode(False)  # a tensor made in inference mode would have no version counter
@@ -51,7 +51,7 @@ class Column:
         self._copy = self._watched_bytes()
 
     def watch(self, slots: np.ndarray) -> None:
-        """Keep a copy of some of these slots, which have a gradient that an optimiser may apply."""
+        """Keep a copy of a few of these slots, to detect an optimiser that applies their gradient."""
         self._changed = self.changed_externally()
         spread = np.linspace(0, slots.size - 1, min(slots.size, _WATCHED_OF_A_READ), dtype=np.int64)
         self._watched = np.concatenate([self._watched, slots.ravel()[spread]])[-_MAX_WATCHED:]
@@ -116,9 +116,9 @@ class Table:
         self._keys = Column("keys", (capacity, key_width), dtype, device)
         self._values = Column("values", (capacity,), dtype, device)
         self._extras: np.ndarray | None = None
-        """JSON text or `None` for each slot, from the first entry that has any."""
+        """Each slot's extra data as JSON text or `None`. Allocated when an entry first has extra data."""
         self._generations = np.zeros(capacity, np.uint32)
-        """How many entries each slot has lost, by which a gradient knows that its own is gone."""
+        """How often each slot was vacated, so that a gradient for an evicted entry can be dropped."""
 
     def __len__(self) -> int:
         return self._slots.taken
@@ -152,14 +152,14 @@ class Table:
         self._set_keys(slots[new], keys if new.all() else keys[new])
         if extras:
             self._set_extras(slots, extras)
-        if not new.all():  # of the rows that share a slot, the last one stands
+        if not new.all():  # of the rows that share a slot, the last one wins
             last = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
             slots = slots[last]
             values = values[last]
         self._values.write(slots, values)
 
     def _vacate(self, slots: np.ndarray) -> None:
-        """Drop all that belongs to the entries in these slots, so that the next inherit nothing."""
+        """Drop the extra data and the gradients of these slots, so that new entries do not inherit them."""
         self._generations[slots] += 1
         if self._extras is not None:
             self._extras[slots] = None
@@ -168,7 +168,7 @@ class Table:
 
     def _set_keys(self, slots: np.ndarray, keys: np.ndarray) -> None:
         self._keys.write(slots, keys)
-        # After a change by others the index is built anew anyway, once the keys have been checked.
+        # After an outside change to the keys, `_sync_external_writes` rebuilds the index anyway.
         if self._lists and len(slots) and not self._keys.changed_externally():
             self._lists.written(self._held(self._keys), slots)
 
@@ -192,7 +192,7 @@ class Table:
     def _on_gradient(
         self, column: Column, slots: np.ndarray, generations: np.ndarray, gradient: Tensor | None
     ) -> Tensor | None:
-        """Drop the share of the entries that were evicted since they were read."""
+        """Zero the gradient of the entries that were evicted since they were read."""
         column.watch(slots)
         evicted = self._generations[slots] != generations
         if gradient is None or not evicted.any():
