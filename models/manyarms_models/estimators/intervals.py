@@ -1,4 +1,4 @@
-"""Intervals: for a mean over a few seeds, and for an estimate that may be looked at any time."""
+"""Confidence intervals for a mean over a few seeds, and anytime-valid confidence sequences."""
 
 import math
 import statistics
@@ -24,8 +24,8 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float | None, float |
 def clearly_differ(first: Mapping[int, float], second: Mapping[int, float]) -> bool:
     """Tell whether two sets of results, each by seed, differ in a two-sided t-test at the 5% level.
 
-    Results on the same three or more seeds are paired. Others take Welch's test. A two-sided test needs no
-    correction when the first set was picked as the best of several.
+    If both sets have the same three or more seeds, the test is paired. Otherwise it is Welch's test. A
+    two-sided test needs no correction when the first set was picked as the best of several.
     """
     if min(len(first), len(second)) < 2:
         return False
@@ -88,8 +88,8 @@ class ClusterSums:
 def anytime_radius(groups: Sequence[ClusterSums], pooled: float, alpha: float) -> float | None:
     """Return the half-width of a confidence sequence for one group's mean, or for the difference of two.
 
-    No group's variance is taken to be below `pooled`, since a small one with no click yet would seem certain.
-    There is no interval until each group has five users.
+    No group's variance is taken to be below `pooled`, since a small group with no click yet would seem
+    certain. There is no interval until each group has five users.
     """
     if not pooled or any(group.users < _MIN_USERS or group.n <= 0 for group in groups):
         return None

@@ -12,7 +12,7 @@ _BUCKET_BITS = 14
 
 
 class Estimate(NamedTuple):
-    """A value between the ends of its confidence interval. What the rows cannot give is NaN."""
+    """An estimate with the ends of its confidence interval. What cannot be computed from the rows is NaN."""
 
     value: float
     low: float = math.nan
@@ -22,7 +22,8 @@ class Estimate(NamedTuple):
 def user_buckets(users: np.ndarray) -> np.ndarray:
     """Hash int64 user ids into 16,384 buckets.
 
-    Sums by bucket take a fixed amount of memory. They give valid intervals, since whole users fall into each.
+    Sums by bucket take a fixed amount of memory. They still give valid intervals, since all rows of a user
+    fall into one bucket.
     """
     mixed = users.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
@@ -31,7 +32,7 @@ def user_buckets(users: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Moments:
-    """The means and co-moments of some terms over rows. Adding two joins their rows.
+    """The means and co-moments of some per-row terms. Adding two `Moments` pools their rows.
 
     Attributes:
         rows: How many rows there are.
@@ -60,11 +61,11 @@ class Moments:
         follows: np.ndarray | None = None,
         users: np.ndarray | None = None,
     ) -> Self:
-        """Summarise rows. The first term must be positive in every row.
+        """Compute the moments of some rows. The first term must be positive in every row.
 
         Args:
             terms: Each term's value in each row. A number stands for all rows, and costs nothing.
-            follows: Whether each row is in one ranking with the row before.
+            follows: Whether each row belongs to the same ranking as the previous row.
             users: Each row's bucket, from `user_buckets`.
         """
         varying = {id(term): term for term in terms if np.ndim(term)}  # an array that recurs is summed once
@@ -109,7 +110,7 @@ class Moments:
         return float(self.scatter[term, term] / self.rows + self.means[term] ** 2)
 
     def effective_count(self, term: int) -> float:
-        """Return (Σ t)² / Σ t² of a term t that is a weight: the number of equal rows that tell as much."""
+        """Return the effective sample size (Σ t)² / Σ t² of a term t that is a weight."""
         mean = float(self.means[term])
         return self.rows * mean**2 / self.mean_square(term) if mean > 0 else 0.0
 
@@ -134,8 +135,8 @@ class Moments:
     ) -> Estimate:
         """Put an interval around a `ratio`, or a difference of two, by the delta method.
 
-        When few rows carry the weight, a normal interval covers too little. This one is Student's with
-        `sample` - 1 degrees of freedom, and reaches further on the side to which the rows are skewed.
+        When few rows carry the weight, a normal interval covers too little. This interval uses Student's t
+        with `sample` - 1 degrees of freedom, and reaches further on the side to which the rows are skewed.
         Dependence within a ranking or a user can widen it, but never narrows it.
         """
         from scipy.special import stdtrit  # slow to import
@@ -152,7 +153,7 @@ class Moments:
                 squares, cubes = float(sums @ sums), float(sums**2 @ sums)
         error = math.sqrt(total / self.rows**2 + extra_variance)
         quantile = float(stdtrit(sample - 1, (1 + confidence) / 2))
-        # No sample is more skewed than 1, but rounding can make a constant seem so.
+        # This measure of skew is at most 1, but rounding can push it higher for a constant term.
         skew = min(1.0, abs(cubes) / squares / math.sqrt(squares)) if squares else 0.0
         far = max(quantile, _skewed_quantile(quantile, skew))
         below, above = (quantile, far) if cubes > 0 else (far, quantile)

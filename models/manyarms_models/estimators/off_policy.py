@@ -31,7 +31,7 @@ _RATIOS = {
 
 @dataclass(frozen=True)
 class Evidence:
-    """The sufficient statistics of some rows for every estimator. Adding two joins their rows.
+    """The sufficient statistics of some rows for every estimator. Adding two of these pools their rows.
 
     Attributes:
         moments: The moments of the terms that get an interval.
@@ -57,19 +57,19 @@ class Evidence:
         follows: np.ndarray | None = None,
         users: np.ndarray | None = None,
     ) -> Self:
-        """Summarise rows.
+        """Compute the sufficient statistics of some rows.
 
         Args:
             weights: Each row's importance weight w.
             rewards: Each row's reward r.
             modelled_target: The reward that the model expects of the target, Σₖ π(k|x) q(x, k).
-            modelled_logged: The reward that it expects of the logged arm, q(x, a).
-            clip: Weights above this count as this.
+            modelled_logged: The reward that the model expects of the logged arm, q(x, a).
+            clip: The largest importance weight. Larger weights are clipped to it.
             unseen: The target's probability of choosing an arm that the log never shows.
             counts: How many decisions each row stands for, where the log is a sample of them.
             baseline: Marks the rows that do not count towards the logging policy's reward.
             costs: What each decision cost, or NaN.
-            follows: Whether each row is in one ranking with the row before.
+            follows: Whether each row belongs to the same ranking as the previous row.
             users: Each row's bucket, from `user_buckets`.
         """
 
@@ -119,7 +119,7 @@ class Evidence:
 
     @property
     def effective_sample_size(self) -> float:
-        """(Σ w)² / Σ w²: how many of the target's own decisions would tell as much."""
+        """(Σ w)² / Σ w²: the number of the target policy's own decisions that would be as informative."""
         return self.moments.effective_count(_at("weight"))
 
     @property
@@ -129,9 +129,9 @@ class Evidence:
 
     @property
     def effective_rewards(self) -> float:
-        """How many rows of the effective sample earn anything but 0, at the higher policy's rate.
+        """The effective sample size times the rate of nonzero rewards, under the policy with the higher rate.
 
-        Where there is only one other reward, as with a cost for no click, 0 may be the rare one instead.
+        If the rewards take only one nonzero value, as with a cost for no click, the rarer outcome is counted.
         """
         if not (size := self.effective_sample_size):
             return 0.0
@@ -167,7 +167,9 @@ class Evidence:
         return self.moments.ratio(*map(_at, _RATIOS[name]))
 
     def _absent_row_variance(self, name: str) -> float:
-        """Return what one more row would add, if it had all the weight by which the mean falls short of 1.
+        """Return the variance that one absent row would add, if it carried all the missing weight.
+
+        The missing weight is the amount by which the mean importance weight falls short of 1.
 
         IPS takes that row's reward to be 0. The other estimators take it to be about average.
         """
@@ -179,7 +181,10 @@ class Evidence:
 def robust_terms(
     weights: np.ndarray, rewards: np.ndarray, target: np.ndarray, logged: np.ndarray, clip: float | None
 ) -> np.ndarray:
-    """Return each row's doubly robust term, given the modelled rewards of `target` and `logged` arm."""
+    """Return each row's doubly robust term.
+
+    `target` and `logged` are the modelled rewards of the target policy and of the logged arm.
+    """
     return target + (weights if clip is None else np.minimum(weights, clip)) * (rewards - logged)
 
 

@@ -35,9 +35,9 @@ class RewardModel:
 
         Args:
             x: The features of each row.
-            folds: Its fold.
+            folds: The fold of each row.
             probabilities: Shaped (rows, arms), or (arms,) if all rows share them.
-            arms: The arms that the probabilities are of.
+            arms: The arm that each column of `probabilities` refers to.
         """
         deviations = self.thetas[:, arms] - self.shared[:, None]
         if probabilities.ndim == 1:
@@ -78,8 +78,9 @@ class RewardSums:
     def fit(self) -> RewardModel:
         """Fit in stages: the mean, slopes that all arms share, each arm's level, and each arm's own slopes.
 
-        Each stage is a ridge regression on what the earlier ones leave. Cross-validation picks its penalty,
-        or drops it, so an arm with few rows borrows from the others and a useless field costs little.
+        Each stage is a ridge regression on the residuals of the earlier stages. Cross-validation picks the
+        stage's penalty, or drops the stage, so an arm with few rows borrows from the others and a useless
+        field costs little.
         """
         gram = self.gram.sum(axis=1, keepdims=True)
         moment = self.moment.sum(axis=1, keepdims=True)
@@ -93,7 +94,9 @@ class RewardSums:
 
 
 def random_projection(features: int, limit: int) -> np.ndarray | None:
-    """Return a matrix that shrinks too many features and keeps the last, or `None` if they are few enough.
+    """Return a random projection to at most `limit` features, or `None` if there are no more than that.
+
+    The last feature, the constant, is kept.
 
     A coarser reward model widens the doubly robust interval, but biases nothing.
     """
@@ -119,7 +122,7 @@ def _with_stage(thetas: np.ndarray, gram: np.ndarray, moment: np.ndarray, featur
     squares = training[..., diagonal, diagonal]
     candidates = [thetas]
     for ridge in _RIDGES:
-        # The relative part keeps large collinear features from rounding the ridge away.
+        # The relative term keeps the ridge penalty from being lost to rounding with large collinear features.
         training[..., diagonal, diagonal] = squares * (1 + 1e-12) + ridge
         candidates.append(thetas.copy())
         candidates[-1][..., features] += np.linalg.solve(training, residual)[..., 0]
@@ -127,7 +130,7 @@ def _with_stage(thetas: np.ndarray, gram: np.ndarray, moment: np.ndarray, featur
 
 
 def _of_other_folds(sums: np.ndarray) -> np.ndarray:
-    """Sum the other folds afresh. Subtracting a fold from the total would leave rounding of its size."""
+    """Sum, for each fold, all other folds. Subtracting the fold from the total would lose precision."""
     return np.tensordot(1 - np.eye(len(sums)), sums, 1)
 
 
