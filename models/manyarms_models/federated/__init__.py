@@ -1,4 +1,4 @@
-"""Tuning clients' hyperparameters while a federated model trains: the one-run tuner, FedEx and pFedEx."""
+"""Tuning clients' hyperparameters during one federated run: `AutoFedPolicy`, FedEx and pFedEx."""
 
 from manyarms_models.federated.auto import AutoFedPolicy, Decision
 from manyarms_models.federated.fedex import Draw, FedExPolicy

@@ -1,4 +1,4 @@
-"""Combining clients' updates: the norm guard, robust averages, and the server's optimisers."""
+"""Combining clients' updates: the update-norm filter, robust averages, and the server's optimisers."""
 
 import math
 from typing import Annotated, Literal, NamedTuple
@@ -21,8 +21,8 @@ def mean_loss(losses: np.ndarray, counts: np.ndarray, where: np.ndarray | bool =
     """Average the clients' losses, weighted by their validation rows. It is NaN if no client counts.
 
     Args:
-        losses: One for each client.
-        counts: Each client's validation rows. One that has none does not count, whatever its loss.
+        losses: Each client's validation loss.
+        counts: Each client's number of validation rows. A client with none is ignored, whatever its loss.
         where: Which clients may count.
     """
     counted = (counts > 0) & where
@@ -34,10 +34,10 @@ class Reports(NamedTuple):
     """What a round's clients tell the server. Each array has an entry for each client.
 
     Attributes:
-        before: The validation loss of the model that it received. NaN without validation rows.
+        before: The validation loss of the model that the client received. NaN without validation rows.
         after: The same for the model that it trained. NaN if any of that model is not finite.
         validation_rows: How many rows those losses are the means of.
-        training_rows: Its weight in the average.
+        training_rows: The client's number of training rows, which is its weight in the average.
         norm: The length of the change in the trainable weights. NaN if any of the model is not finite.
     """
 
@@ -53,18 +53,18 @@ class Reports(NamedTuple):
         return ~np.isfinite(self.norm) | (self.validation_rows > 0) & ~np.isfinite(self.after)
 
     def guarded(self, factor: float) -> np.ndarray:
-        """Apply the norm guard, and return the factor on each update: 1 keeps it whole, and 0 drops it.
+        """Filter updates by their norm. Return a factor for each update: 1 keeps it whole, and 0 drops it.
 
-        An honest update is long if the client has many rows, or a loss that the model has yet to lower. So
-        a client whose validation loss fell may exceed the limit by as many times as its rows, and its loss
-        before training, exceed the median's. A client without validation rows cannot show that, so its
-        update is shortened to the limit.
+        An honest update has a large norm if the client has many rows or a high loss. So if a client's
+        validation loss fell, its limit is multiplied by its rows over the median rows, and by its loss before
+        training over the median loss, where those ratios exceed 1. A client without validation rows cannot
+        show that its loss fell, so its update is clipped to the limit.
 
         Args:
-            factor: The limit, as a multiple of the median update's length. 0 sets none.
+            factor: The limit, as a multiple of the median update's length. 0 means no limit.
         """
         finite = ~self.diverged
-        moved = finite & (self.norm > 0)  # the others say nothing of how long an update should be
+        moved = finite & (self.norm > 0)  # diverged and zero updates say nothing about the usual norm
         if not factor or not moved.any():
             return finite.astype(float)
         limit = factor * np.median(self.norm[moved])
@@ -77,7 +77,7 @@ class Reports(NamedTuple):
         return np.where(within & finite, 1, np.where(self.validation_rows == 0, shortened, 0))
 
     def shares(self, factors: np.ndarray) -> np.ndarray:
-        """Return each update's coefficient in the mean by training rows, given the guard's factors."""
+        """Return each update's coefficient in the row-weighted mean, given the factors from `guarded`."""
         return factors * self.training_rows / (self.training_rows[factors > 0].sum() or 1)
 
 
@@ -104,13 +104,14 @@ class ServerOptimizer(Stateful):
         trainable: How many of the weights, from the first, are parameters. The rest are buffers, which take
             the plain Δ, because a longer step could make a variance negative.
         optimizer: The server's optimiser. `sgd` at its defaults is FedAvg.
-        lr: Its rate. In a job, the default is 0.01 for `adam` and `yogi`, and 0.1 for `adagrad`.
+        lr: The server's learning rate. In a job, the default is 0.01 for `adam` and `yogi`, and 0.1 for
+            `adagrad`.
         momentum: The momentum of `sgd`.
         decay: What the rate is multiplied by after every `decay_every` rounds.
         decay_every: The rounds between those multiplications.
         beta1: The adaptive optimisers' β₁. In a job, the default for `adagrad` is 0.
-        beta2: Their β₂.
-        tau: Their τ, which is added to the root of the second moment.
+        beta2: The adaptive optimisers' β₂.
+        tau: The adaptive optimisers' τ, which is added to the root of the second moment.
     """
 
     stored = ("weights", "_velocity", "_second_moment")

@@ -41,12 +41,13 @@ _LONG_RUN = 25  # rounds
 
 
 class Decision(NamedTuple):
-    """What one round's losses led to.
+    """What the tuner decided from one round's losses.
 
     Attributes:
         vote: 1 if the rate was raised, -1 if it was lowered, and 0 if there was nothing to compare.
         action: `average` folds the live model into the average and then applies the update; `step` only
-            applies it. `roll_back` discards it and returns to the average, and `restart` to the start.
+            applies it. `roll_back` discards it and returns to the average, and `restart` returns to the
+            initial model.
     """
 
     vote: int
@@ -58,19 +59,21 @@ class AutoFedPolicy(Configured):
 
     Clients train from the `live` model with `optimizer` at the rate `lr`. The server moves that model with
     Nesterov momentum and keeps its running average, `averaged`, which is the result. Each round, clients
-    report their validation loss with both. The rate goes up while the live model is the better one, because
-    progress is then the limit, and down once it is not, because noise is. Weights are one flat vector.
+    report their validation loss with both models. While the live model is better, training is limited by slow
+    progress, so the rate goes up. Otherwise training is limited by noise, so the rate goes down. Weights are
+    one flat vector.
 
     Args:
         rounds: How many rounds the run will have. The rate is lowered more readily towards the end.
         space: Other hyperparameters, for `fedex` to choose among in the same run; see `SearchSpace`.
-        optimizers: Those that your clients can run, in order of preference. Any but `sgd` is taken to be
-            adaptive like Adam, with steps about as long as the rate.
+        optimizers: The optimisers that your clients can run, in order of preference. Any but `sgd` is taken
+            to be adaptive like Adam, with steps about as long as the rate.
         seed: Seeds the draws from `space`.
 
     Attributes:
         fedex: The policy over `space`, or `None`. Call its `sample` and `update` as in any other loop.
-        optimizer: The one for the clients to run. It is also set during each call of `start`'s `train`.
+        optimizer: The optimiser that the clients should run. It is also set during each call of `start`'s
+            `train`.
 
     Raises:
         ValueError: If `rounds` is not a whole number above 0, or `space` is malformed or sets `lr`.
@@ -116,7 +119,7 @@ class AutoFedPolicy(Configured):
 
     @property
     def started(self) -> bool:
-        """Whether `start` has been called. A loaded policy that has goes straight on with `update`."""
+        """Whether `start` has been called. A policy that was saved after `start` continues with `update`."""
         return self._tuner is not None
 
     @property
@@ -178,11 +181,11 @@ class AutoFedPolicy(Configured):
         return test
 
     def start_with(self, weights: ArrayLike, test: RangeTest, *, buffers: ArrayLike | None = None) -> None:
-        """Take the initial model, with an optimiser and a rate that were found in another way.
+        """Set the initial model, with an optimiser and a learning rate found without `start`'s range test.
 
         Args:
             weights: The initial model.
-            test: What was found.
+            test: The optimiser and the learning rate to start with.
             buffers: A mask of the weights that no gradient trains.
 
         Raises:
@@ -208,7 +211,7 @@ class AutoFedPolicy(Configured):
         this once more with their losses and no update.
 
         Args:
-            update: The clients' mean change to the live weights, or `None` if none trained. One that is
+            update: The clients' mean change to the live weights, or `None` if none trained. An update that is
                 not finite rolls the round back.
             live: Each client's validation loss with the live model, before training. It may be negative.
             averaged: The same with the averaged model.
@@ -236,7 +239,7 @@ class AutoFedPolicy(Configured):
         return decision
 
     def apply(self, decision: Decision, update: np.ndarray | None) -> None:
-        """Carry out a decision that was reached in another way than by `update`, such as by a private vote.
+        """Apply a decision that was made outside `update`, such as by a differentially private vote.
 
         Args:
             decision: The vote on the rate, and what to do with the update.
@@ -276,7 +279,9 @@ class AutoFedPolicy(Configured):
         initial = as_numbers("weights", weights).copy()
         trainable = np.ones(initial.shape, bool) if buffers is None else ~np.asarray(buffers, bool)
         if initial.ndim != 1 or trainable.shape != initial.shape or not trainable.any():
-            raise ValueError("weights must be one flat vector, and buffers a mask of only part of it.")
+            raise ValueError(
+                "weights must be one flat vector, and buffers a same-length mask that is not all True."
+            )
         return initial, trainable
 
     def _running(self) -> "tuple[_RateTuner, _AveragedModel]":
@@ -295,7 +300,10 @@ class _AveragedModel(Stateful):
     averaged: np.ndarray
     velocity: np.ndarray
     trainable: np.ndarray
-    """A mask. The rest are buffers, which take the plain update: momentum could make a variance negative."""
+    """A mask of the trainable weights.
+
+    The rest are buffers, which take the plain update, since momentum could make a variance negative.
+    """
 
     def density(self, update: np.ndarray | None) -> float | None:
         """Return the share of the trainable weights that an update changes, or NaN if it is not finite."""
@@ -312,7 +320,8 @@ class _AveragedModel(Stateful):
             return
         if action == "average":
             gap = np.zeros_like(self.live)
-            np.subtract(self.live, self.averaged, out=gap, where=self.live != self.averaged)  # masks hold −∞
+            # Masks among the buffers hold −∞, and −∞ minus −∞ is NaN.
+            np.subtract(self.live, self.averaged, out=gap, where=self.live != self.averaged)
             self.averaged = self.averaged + averaging_rate * gap
         if update is not None:
             self.velocity = _MOMENTUM * self.velocity + update * self.trainable
@@ -321,7 +330,7 @@ class _AveragedModel(Stateful):
 
 @dataclass
 class _RateTuner(Stateful):
-    """Votes on the learning rate, and notices a model that diverges or dies."""
+    """Adjusts the learning rate, and detects a model that diverges or whose units die."""
 
     total_rounds: int
     initial_lr: float
@@ -333,7 +342,7 @@ class _RateTuner(Stateful):
     density: float
     """A running mean of the share of the trainable weights that accepted updates change."""
     density_deviation: float | None = None
-    """Its running mean deviation. With sparse gradients, such as an embedding's, that is large."""
+    """The running mean absolute deviation of `density`. It is large with sparse gradients."""
     rounds: int = 0
     roll_backs_in_a_row: int = 0
     stored = tuple(__annotations__)
@@ -346,7 +355,7 @@ class _RateTuner(Stateful):
         counts: np.ndarray,
         density: float | None,
     ) -> Decision:
-        """Judge a round by its clients' losses and its update's density, which is `None` without one."""
+        """Decide on a round from its clients' losses and its update's density, `None` if it has no update."""
         counted = (counts > 0) & np.isfinite(averaged)
         reported = np.concatenate([averaged[counted], trained[counted]])
         self.lowest_loss = float(reported.min(initial=self.lowest_loss, where=np.isfinite(reported)))
@@ -375,26 +384,26 @@ class _RateTuner(Stateful):
         self.lr = min(self.ceiling, self.lr * math.exp(_VOTE_STEP * vote))
         if action in ("roll_back", "restart"):
             self.lr *= math.exp(-_RESTART_STEP if action == "restart" else -_ROLL_BACK_STEP)
-            self.ceiling = self.lr  # so that it does not climb straight back to the same cliff
+            self.ceiling = self.lr  # so that the rate does not climb straight back to where it diverged
         self.roll_backs_in_a_row = self.roll_backs_in_a_row + 1 if action == "roll_back" else 0
         self.rounds += 1
 
     def _floor(self) -> float:
-        """Return what losses are measured from. It is 0, unless they are negative or stay far above it."""
+        """Return the level that losses are measured from: 0, unless they are negative or stay far above 0."""
         progress = self.initial_loss - self.lowest_loss
         if self.lowest_loss < 0:
             return self.lowest_loss - _FLOOR_MARGIN * progress
         return max(0.0, self.lowest_loss - progress) if progress > 0 else 0.0
 
     def _check_health(self, density: float, live: float, averaged: float) -> Action | None:
-        """Look for a dying model. Dead units pass no gradient, so its updates change few weights."""
+        """Detect dead units, which pass no gradient and so make updates sparse. Return the remedy, if any."""
         if math.isnan(density):
             return "roll_back"
         is_fitted = averaged - self.lowest_loss <= _CONVERGED * (self.initial_loss - self.lowest_loss)
         if is_fitted or density == 0:  # there is no gradient to pass
             return None
         if density < _DEAD_SHARE * self.initial_density:
-            # If the average is dead too, only a new start helps, and only while there is time for one.
+            # If the averaged model is dead too, only a restart helps, and only while enough rounds are left.
             is_hopeless = self.roll_backs_in_a_row >= _ROLL_BACKS_BEFORE_RESTART
             return "restart" if is_hopeless and 3 * self.rounds <= 2 * self.total_rounds else "roll_back"
         usual_drop = max(_COLLAPSE_SHARE * self.density, _COLLAPSE_DEVIATIONS * (self.density_deviation or 0))

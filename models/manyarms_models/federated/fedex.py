@@ -37,7 +37,7 @@ class Feedback:
     counts: np.ndarray
     probabilities: np.ndarray | None  # (clients, factors)
     clients: np.ndarray
-    """Each report's sender; all 0 where that does not matter."""
+    """The client that sent each report. All 0 if the policy does not tell clients apart."""
 
     @classmethod
     def validated(
@@ -50,7 +50,10 @@ class Feedback:
         probabilities: ArrayLike | None = None,
         senders: tuple[ArrayLike, int] | None = None,
     ) -> "Feedback":
-        """Check the reports, or raise `ValueError`. `senders` is each one's client, and the client count."""
+        """Check the reports and build a `Feedback`, or raise `ValueError`.
+
+        `senders` holds the client of each report, and the total number of clients.
+        """
         counts = as_counts(counts)
         shape = (len(counts), len(sizes))
         arms = as_numbers("arms", arms, shape)
@@ -82,7 +85,7 @@ class Feedback:
         return (np.abs(self.before) <= _MAX_LOSS) & (np.abs(self.after) <= _MAX_LOSS)
 
     def mean(self, losses: np.ndarray) -> float:
-        """Average over the clients that did not diverge, by validation rows. It is NaN without any."""
+        """Average the losses of the clients that did not diverge, by validation rows. NaN if none."""
         return mean_loss(losses, self.counts, self.finite)
 
 
@@ -95,14 +98,14 @@ def as_counts(counts: ArrayLike) -> np.ndarray:
 
 
 def as_numbers(name: str, values: ArrayLike, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """Convert to floats, or raise `ValueError`. NaN and infinity are how a client reports divergence."""
+    """Convert to floats, or raise `ValueError`. NaN and infinity are allowed: they report divergence."""
     try:
         array = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError):
         raise ValueError(f"{name} must hold numbers only, in rows of equal length.") from None
     if shape is None or array.shape == shape:
         return array
-    # With one factor, or no clients, a plain list says the same.
+    # With one factor, or no clients, a flat list is unambiguous.
     if array.ndim == 1 and len(array) == shape[0] == np.prod(shape):
         return array.reshape(shape)
     axes = "(clients,)" if len(shape) == 1 else "(clients, factors)"
@@ -158,7 +161,7 @@ class HyperparameterPolicy(Configured, ABC):
 
     @property
     def theta(self) -> list[np.ndarray]:
-        """The probability of each choice, one array a factor. A personalised policy has a row a client."""
+        """The probability of each choice, as one array for each factor. pFedEx has a row for each client."""
         return [np.exp(logits) for logits in self._logits]
 
     @property
@@ -183,14 +186,20 @@ class HyperparameterPolicy(Configured, ABC):
 
     @property
     def usual_config(self) -> dict[str, Any]:
-        """The likeliest configuration on average over the rounds. `aggressive` never shrinks its steps, so
-        `best_config` can still swing in the last rounds, and this is the steadier summary."""
+        """The configuration with the highest probability, averaged over the rounds.
+
+        This is steadier than `best_config`, which can still swing in the last rounds, because the
+        `aggressive` schedule never shrinks its steps.
+        """
         return self.space.config([int(total.argmax()) for total in self._theta_sums])
 
     @property
     def traces(self) -> dict[str, list[float]]:
-        """`global` and `refine`, the mean losses before and after training, with one entry a round; and
-        `entropy` and `mle`, which begin with the initial policy and so are one entry longer."""
+        """The history of training, by name.
+
+        `global` and `refine` are the mean losses before and after local training, with one entry for each
+        round. `entropy` and `mle` begin with the initial policy, and so have one entry more.
+        """
         return {name: trace.tolist() for name, trace in self._traces.items()}
 
     def arguments(self) -> State:
@@ -249,7 +258,7 @@ class HyperparameterPolicy(Configured, ABC):
         """Score each client; lower is better. The scores of diverged clients are meaningless."""
         before = np.where(feedback.finite, feedback.before, 0)
         after = np.where(feedback.finite, feedback.after, 0)
-        if self.ratio:  # after / before, written so that a fall counts as one for negative losses too
+        if self.ratio:  # after / before, written so that a fall also scores lower for negative losses
             measurable = np.abs(before) > _MIN_DENOMINATOR
             return 1 + np.divide(after - before, np.abs(before), out=np.zeros_like(after), where=measurable)
         return after - before if self.diff else after
@@ -276,11 +285,11 @@ class FedExPolicy(HyperparameterPolicy):
         space: A factored or a flat space; see `SearchSpace`.
         sched: The step-size schedule.
         eta0: The base step. `None`, 0 or less means √(2 ln k) for a factor of k choices.
-        gamma: How much of the baseline's past each round keeps, from 0 to 1.
+        gamma: The discount on earlier rounds in the baseline, from 0 to 1.
         diff: Score the change in loss, not the loss after training.
         ratio: Score the loss after training divided by the loss before.
         cutoff: Learning stops for good once the entropy, in nats, falls under this.
-        first_baseline: The baseline while there is no past: the `round`'s own mean, or `zero`.
+        first_baseline: The baseline in the first round: the `round`'s own mean, or `zero`.
         seed: Seeds the draws.
 
     Raises:
@@ -345,7 +354,7 @@ class FedExPolicy(HyperparameterPolicy):
         counts: ArrayLike,
         probabilities: ArrayLike | None = None,
     ) -> None:
-        """Learn from one round. A NaN or infinite loss penalises that client's choices and no more.
+        """Learn from one round. A NaN or infinite loss only penalises that client's choices.
 
         Args:
             arms: Each client's `Draw.arms`.
@@ -369,7 +378,7 @@ class FedExPolicy(HyperparameterPolicy):
             )
             importance = weights / np.maximum(probability, _MIN_PROBABILITY)
             gradient = np.bincount(drawn, importance * advantages, len(theta))
-            # Two schedules divide by the gradient's size, and would make a full step of mere rounding.
+            # Two schedules divide by the gradient's size, and would turn a rounding error into a full step.
             magnitude = np.bincount(drawn, importance * (np.abs(advantages) + abs(baseline)), len(theta))
             gradient[np.abs(gradient) <= _ROUNDING_ERROR * magnitude] = 0.0
             step = self._step_size(factor, gradient) * gradient
@@ -395,14 +404,14 @@ class ArmSampler:
 
     clients: np.ndarray
     theta: list[np.ndarray]
-    """One array a factor: (choices,), or a row for each of `clients`."""
+    """One array for each factor, shaped (choices,) or with a row for each of `clients`."""
     seed: int
     round_index: int
     stopped: bool
 
     @classmethod
     def of(cls, policy: HyperparameterPolicy, clients: np.ndarray) -> Self:
-        """Take the probabilities of the policy's next round."""
+        """Build a sampler for these clients from the probabilities of the policy's next round."""
         return cls(clients, _rows(policy.theta, clients), policy.seed, policy.rounds, policy.stopped)
 
     def __getitem__(self, places: np.ndarray | slice) -> Self:
@@ -415,7 +424,7 @@ class ArmSampler:
         )
 
     def draw(self) -> np.ndarray:
-        """Draw the arms, in the same form."""
+        """Draw each client's arms, as (clients, factors)."""
         arms = self.likeliest()
         if self.stopped or all(theta.shape[-1] == 1 for theta in self.theta):
             return arms
@@ -444,7 +453,7 @@ def _draw_generator(seed: int, round_index: int, key: tuple[int, ...]) -> np.ran
 
 
 def _choose(theta: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-    """Find the choice at each of these quantiles: of one distribution, or each of its own row of `theta`."""
+    """Sample a choice for each uniform number by inverse CDF. `theta` has one row, or one for each."""
     cumulative = theta.cumsum(axis=-1)
     cumulative = cumulative / cumulative[..., -1:]
     if theta.ndim == 1:

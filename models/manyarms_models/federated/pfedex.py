@@ -36,13 +36,13 @@ class PFedExPolicy(HyperparameterPolicy):
 
     Args:
         space: A factored or a flat space; see `SearchSpace`.
-        clients: How many there are. They are numbered from 0.
-        lr: Adam's step.
-        gamma: How much of the baseline's past each round keeps, from 0 to 1.
+        clients: The number of clients. They are numbered from 0.
+        lr: Adam's learning rate.
+        gamma: The discount on earlier rounds in the baseline, from 0 to 1.
         diff: Score the change in loss, not the loss after training.
         ratio: Score the loss after training divided by the loss before.
         cutoff: Learning stops for good once the clients' mean entropy, in nats, falls under this.
-        first_baseline: The baseline while there is no past: the `round`'s own mean, or `zero`.
+        first_baseline: The baseline in the first round: the `round`'s own mean, or `zero`.
         seed: Seeds the network, the codes and the draws.
 
     Raises:
@@ -92,7 +92,7 @@ class PFedExPolicy(HyperparameterPolicy):
         """Draw a client's configuration. It depends only on the seed, the round and the client.
 
         Args:
-            client: Its number.
+            client: The client's number.
 
         Returns:
             The configuration, with the arms to report back.
@@ -107,7 +107,7 @@ class PFedExPolicy(HyperparameterPolicy):
     def update(
         self, arms: ArrayLike, before: ArrayLike, after: ArrayLike, counts: ArrayLike, *, clients: ArrayLike
     ) -> None:
-        """Learn from one round. A NaN or infinite loss penalises that client's choices and no more.
+        """Learn from one round. A NaN or infinite loss only penalises that client's choices.
 
         Args:
             arms: Each client's `Draw.arms`.

@@ -19,16 +19,16 @@ from manyarms_models.state import Stateful
 VOTES = 2
 """How many numbers from -1 to 1 a client may send each round, besides its update and its clipping vote."""
 
-_VOTES_SHARE = 0.1  # of a round's precision, 1 / σ²
+_VOTES_SHARE = 0.1  # the votes' share of a round's precision, 1 / σ²
 _CLIP_STEP = 0.3
-_CLIP_QUANTILE = 0.8  # once most clients are fitted, the median would clip away those with most to teach
+_CLIP_QUANTILE = 0.8  # once most clients are fitted, the median would clip the most informative updates
 _HISTOGRAM_WIDTH = 3
 _GRID_RATIO = 4.0  # on a finer grid, fewer bins would stand out from the noise
 
 
 @functools.cache
 def noise_multiplier(epsilon: float, delta: float, sampling_rate: float, steps: int) -> tuple[float, float]:
-    """Find the least noise for so many sampled Gaussian mechanisms, with Opacus's RDP accountant.
+    """Find the least noise for `steps` sampled Gaussian mechanisms, with Opacus's RDP accountant.
 
     Returns:
         The noise's deviation over the sensitivity, and the epsilon that is then spent.
@@ -38,7 +38,7 @@ def noise_multiplier(epsilon: float, delta: float, sampling_rate: float, steps: 
     """
     accountants = optional("opacus", "privacy").accountants
     orders = [*accountants.RDPAccountant.DEFAULT_ALPHAS, 80, 128, 256, 512, 1024]
-    with warnings.catch_warnings(action="ignore"):  # that the best order is the first or the last
+    with warnings.catch_warnings(action="ignore"):  # Opacus warns if the best order is the first or the last
         noise = accountants.utils.get_noise_multiplier(
             target_epsilon=epsilon,
             target_delta=delta,
@@ -53,16 +53,17 @@ def noise_multiplier(epsilon: float, delta: float, sampling_rate: float, steps: 
 
 
 class PrivateAggregator(Stateful):
-    """Releases noisy sums. Each `sample` is one step of the accountant, and may go into one release.
+    """Releases differentially private sums. Each `sample` is one accountant step, good for one release.
 
     Args:
         noise: The multiplier of one step, as `noise_multiplier` gives it.
-        clients: How many clients there are. That is public.
+        clients: The number of clients, which is public.
         sampling_rate: Each client's chance of being in a sample.
 
     Attributes:
-        clip: The longest update. It follows the length that four clients in five stay under.
-        update_noise: The multiplier on the updates alone, which share each step with the votes.
+        clip: The clipping norm. It tracks the 80th percentile of the clients' update norms.
+        update_noise: The noise multiplier for the updates, which share each step's privacy budget with the
+            votes.
     """
 
     stored = ("clip",)
@@ -87,7 +88,7 @@ class PrivateAggregator(Stateful):
         return np.flatnonzero(self._rng.random(self._clients) < self._sampling_rate)
 
     def shares(self, norms: np.ndarray) -> np.ndarray:
-        """Return each update's coefficient in the clipped mean. One that is not finite gets 0."""
+        """Return each update's coefficient in the clipped mean. An update that is not finite gets 0."""
         return np.where(np.isfinite(norms), self.clip / np.fmax(norms, self.clip), 0) / self._expected
 
     def round(self, mean: np.ndarray, norms: np.ndarray, votes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -134,12 +135,13 @@ class PrivateAggregator(Stateful):
 
         Args:
             cells: The clients' entries, each with a `client`, a `column`, a `value` and a `weight`.
-            clients: Those of all the samples, end to end.
-            samples: How many samples those are.
-            chance: How likely a value that only one client has may be to pass. That counts towards delta.
+            clients: The clients of all the samples, concatenated.
+            samples: The number of samples.
+            chance: The largest probability that a value held by only one client passes. It counts towards
+                delta.
 
         Returns:
-            For each column in which any passed, their noisy totals by value.
+            For each column in which some value passed, the noisy totals of the values that passed.
         """
         weights = cells.groupby(["client", "column", "value"])["weight"].sum()
         lengths = np.sqrt(np.square(weights).groupby("client").sum())

@@ -24,12 +24,12 @@ _CLEAR_LEAD = 1.5
 
 
 class Probe(NamedTuple):
-    """What came of one optimiser at one rate."""
+    """The result of training with one optimiser at one learning rate."""
 
     optimizer: str
     lr: float
     losses: tuple[float, ...]
-    """The validation loss after none, one and two times the update. Buffers always take it once."""
+    """The validation loss after 0, 1 and 2 times the update. Buffers always get the update once."""
     norm: float
     density: float
     """The share of the trainable weights that the update changes."""
@@ -41,7 +41,7 @@ class Probe(NamedTuple):
 
     @property
     def curvature(self) -> float:
-        """How the second update's effect differs from the first's: 0 if not at all, and 1 if it has none."""
+        """The loss's nonlinearity: 0 if a second update gains as much as the first, 1 if it gains none."""
         second_gain = self.losses[1] - self.losses[2]
         if second_gain >= self.gain > 0 or second_gain == self.gain:
             return 0.0
@@ -68,7 +68,7 @@ class RangeTest:
 
 
 def usual_rate(optimizer: str) -> float:
-    """Return a rate that suits most models, for when nothing is known of this one."""
+    """Return a default learning rate that suits most models, for when nothing is known of the model."""
     return 10 * (_FIRST_SGD_RATE if optimizer == "sgd" else _FIRST_ADAPTIVE_RATE)
 
 
@@ -87,7 +87,7 @@ def range_test(
 
     Args:
         weights: The initial model.
-        trainable: A mask of the weights that are no buffers.
+        trainable: A mask of the weights that are not buffers.
         train: `train(optimizer, lr)` returns a few clients' mean update from `weights`.
         evaluate: Returns a model's validation loss on a fixed cohort.
         optimizers: The candidates, in order of preference.
@@ -132,21 +132,22 @@ def range_test(
         return RangeTest(best.optimizer, best.lr, initial_loss, density, probes)
     lr = usual_rate(optimizers[0])
     if probes and math.isfinite(probes[-1].norm) and probes[-1].norm > 0:
-        lr = min(each.lr for each in probes) / 10  # it ran out of probes on its way down
+        lr = min(each.lr for each in probes) / 10  # the probes ran out before a stable rate was reached
     elif len(probes) >= MAX_PROBES:
-        warnings.warn(f"The range test found no rate at which clients train, so it takes {lr}.", stacklevel=1)
+        warnings.warn(f"The range test found no rate at which clients train, so it uses {lr}.", stacklevel=1)
     return RangeTest(optimizers[0], lr, initial_loss, 0.0, probes)
 
 
 def _highest_stable(
     probe: Callable[[str, float], Probe], optimizer: str, lr: float, max_probes: int
 ) -> Probe | None:
-    """Go up from `lr` while the rate is stable, or down until it is, to within half a decade."""
+    """Find the highest stable rate to within half a decade, searching up or down from `lr`."""
     stable: Probe | None = None
     unstable_rate = math.inf
     for _ in range(max_probes):
         tried = probe(optimizer, lr)
-        if tried.norm == 0 and stable is None and unstable_rate == math.inf:  # lost in rounding
+        # The update was lost to rounding.
+        if tried.norm == 0 and stable is None and unstable_rate == math.inf:
             lr *= 100
         elif _is_stable(tried, stable):
             stable = tried
@@ -161,7 +162,7 @@ def _highest_stable(
 
 
 def _is_stable(tried: Probe, lower: Probe | None) -> bool:
-    """Tell whether the loss is roughly linear along the update, and that is no worse than a lower rate's."""
+    """Tell whether the loss is roughly linear along the update, and not much worse than at a lower rate."""
     if not (math.isfinite(sum(tried.losses)) and tried.norm > 0):
         return False
     scale = abs(tried.losses[0])

@@ -111,7 +111,7 @@ def neighbours(
 
     Args:
         centre: The first arm.
-        ranges: For each name to vary, the kind of its range, and its bounds or options.
+        ranges: For each hyperparameter to vary, the kind of its range, and its bounds or options.
         arms: How many arms there are in all.
         eps: The furthest that a value moves, as a share of its range.
         rng: Draws the moves.
@@ -133,7 +133,7 @@ def _perturb(value: Any, kind: str, given: Sequence[Any], eps: float, rng: np.ra
         low, high = given
         step = rng.uniform(-eps, eps)
         moved = value + step * (high - low) if kind == "uniform" else value * (high / low) ** step
-        return float(min(max(moved, low), math.nextafter(high, low)))  # a range leaves out its top
+        return float(min(max(moved, low), math.nextafter(high, low)))  # the upper bound is exclusive
     if all(type(option) in (int, float) for option in given):
         ordered = sorted(given)
         return ordered[_perturb_integer(ordered.index(value), 0, len(ordered) - 1, eps, rng)]
