@@ -14,7 +14,7 @@ from manyarms_models.knobs._surrogate import Surrogate, capped_scores, gaussian_
 from manyarms_models.state import State, Stateful
 
 Acquisition = Callable[[np.ndarray], np.ndarray]
-_MAX_FITTED = 120  # so that a suggestion costs the same however long the search is
+_MAX_FITTED = 120  # the most trials fitted, so that a suggestion's cost stays bounded
 _PARENTS = 5
 _MUTANTS = 200
 _RANDOM_CANDIDATES = 100
@@ -31,7 +31,7 @@ def log_expected_improvement(surrogate: Surrogate, incumbent: float) -> Acquisit
     def acquisition(points: np.ndarray) -> np.ndarray:
         mean, deviation = surrogate.predict(points)
         z = (mean - incumbent) / deviation
-        near = np.maximum(z, -6)  # beyond that the sum cancels, and the tail's own decay takes over
+        near = np.maximum(z, -6)  # below -6 the sum loses precision, so the Gaussian tail's decay is used
         expected = near * ndtr(near) + np.exp(-(near**2) / 2) / np.sqrt(2 * np.pi)
         return np.log(deviation * expected) - (z**2 - near**2) / 2
 
@@ -41,22 +41,23 @@ def log_expected_improvement(surrogate: Surrogate, incumbent: float) -> Acquisit
 def log_chance_within(
     surrogate: Surrogate, points: np.ndarray, excess: np.ndarray, steps: int, repeats: int = 4
 ) -> Acquisition:
-    """Fit a bounded metric, and give the log chance that fresh measurements would confirm the bound.
+    """Fit a model of a bounded metric, and return the log probability that a retest confirms the bound.
 
-    They confirm it if so many `repeats` pass a one-sided t-test at 95%. `excess` is above 0 where a trial
-    missed the bound, and NaN where that is not known.
+    The bound is confirmed if `repeats` new measurements pass a one-sided t-test at 95%. `excess` is above 0
+    where a trial missed the bound, and NaN where that is not known.
     """
     points = points[~np.isnan(excess)]
     excess = excess[~np.isnan(excess)]
     if not len(excess) or not (scale := excess.std()):
         return lambda candidates: np.zeros(len(candidates))
-    # A count bounded at 0 is never under its bound, so the line goes between the counts.
+    # A count with a bound of 0 is never below its bound, so put the threshold between 0 and the next count.
     bound = excess[excess > 0].min(initial=scale) / 2 if (excess == 0).any() else 0.0
     surrogate.fit(points, (excess.mean() - excess) / scale, points[:0], steps)
     t = stdtrit(repeats - 1, 0.95)
     standard_error = surrogate.noise / np.sqrt(repeats)
     lowest_score = (excess.mean() - bound) / scale + t * standard_error
-    luck = standard_error * np.sqrt(1 + t**2 / (2 * (repeats - 1)))  # in their mean, and in their spread
+    # The sampling error of the repeats' mean and standard deviation.
+    luck = standard_error * np.sqrt(1 + t**2 / (2 * (repeats - 1)))
 
     def acquisition(candidates: np.ndarray) -> np.ndarray:
         mean, deviation = surrogate.predict(candidates)
@@ -86,7 +87,7 @@ def front_improvement(
 
 
 def pareto_indices(costs: np.ndarray) -> list[int]:
-    """Find the rows that no other row beats in one column without losing in another.
+    """Find the Pareto front: the rows that no other row dominates.
 
     Args:
         costs: As (rows, metrics), lower being better.
@@ -110,12 +111,12 @@ def _logarithmic(costs: np.ndarray) -> np.ndarray:
 
 
 class History(NamedTuple):
-    """What an engine learns from. Trials are in the order told.
+    """The trials that an engine learns from, in the order in which they were reported.
 
     Attributes:
         points: Their codes, as (trials, knobs).
         costs: Lower is better, and NaN is a failure.
-        pending: The codes of what was asked for and not yet told.
+        pending: The codes of the trials that were suggested and not yet reported.
         excess: As (trials, bounds), above 0 where a trial missed a bound.
         metrics: As (trials, metrics), the costs that trade off against each other.
     """
@@ -127,7 +128,7 @@ class History(NamedTuple):
     metrics: np.ndarray
 
     def best_first(self) -> "History":
-        """Select the trials to fit, best first. Those within their bounds come before the others."""
+        """Select the trials to fit, best first. Trials that meet their bounds come before the others."""
         missed = np.where(np.isnan(self.costs), np.inf, np.fmax(self.excess, 0).sum(axis=1))
         rows = np.lexsort([self.costs, missed])
         if len(rows) > _MAX_FITTED:  # keep the best, and an even spread of the rest
@@ -141,7 +142,7 @@ class History(NamedTuple):
 
 
 class Engine(Stateful):
-    """Random search, and the base of every engine: with no candidates of its own, the tuner draws some.
+    """The base of every engine. By itself it is random search: it proposes nothing, so the tuner samples.
 
     Args:
         space: The knobs.
@@ -156,10 +157,10 @@ class Engine(Stateful):
         """Plan the initial design.
 
         Args:
-            count: How many trials it has.
+            count: The number of initial trials.
 
         Returns:
-            The points to try before anything is known. With none, they are random.
+            The points to try before anything is known. If there are none, the first trials are random.
         """
         return np.zeros((0, len(self.space.knobs)))
 
@@ -180,9 +181,9 @@ class SurrogateEngine(Engine):
     """An engine that maximises expected improvement under Gaussian processes.
 
     Two models take turns. One fits the trials' ranks, and refines the best region. The other fits their
-    values, to which that region soon looks flat, so it moves on to others. Each bound has a model too, and
-    the improvement is weighted by the chance of meeting them all. With several metrics, further turns widen
-    the Pareto front.
+    values. To that model the best region soon looks flat, so it explores other regions. Each bound has a
+    model too, and the improvement is weighted by the chance of meeting them all. With several metrics,
+    further turns widen the Pareto front.
     """
 
     def __init__(self, space: KnobSpace, seed: int) -> None:
@@ -211,13 +212,14 @@ class SurrogateEngine(Engine):
         return self._surrogates[name]
 
     def _fit(self, history: History) -> tuple[Acquisition, np.ndarray]:
-        """Return this turn's acquisition, and the trials near which its maximum is likely."""
+        """Fit the models whose turn it is. Return the acquisition, and the trials to search near."""
         count = len(history.costs) + len(history.pending)
         history = history.best_first()
         points = history.points
-        steps = 4 if len(points) < 64 else 1  # by then, one trial more moves the parameters little
+        # With that many trials, one more barely moves the GP's hyperparameters.
+        steps = 4 if len(points) < 64 else 1
         positions = self.space.positions(points)
-        outside = (positions < 0) | (positions > 1)  # hints from other ranges
+        outside = (positions < 0) | (positions > 1)  # hints from an earlier search may lie outside the ranges
         parents = np.where(outside, self.space.at(positions), points)
         turns = ["ranks", "values"]
         if history.metrics.shape[1] > 1:
@@ -241,11 +243,11 @@ class SurrogateEngine(Engine):
 
 
 class BanditEngine(SurrogateEngine):
-    """Maximises the acquisition by a short evolution, from mutants of the best trials and random points."""
+    """Maximises the acquisition by a short evolutionary search from the best trials and random points."""
 
     def candidates(self, history: History, rng: np.random.Generator) -> np.ndarray:
         acquisition, parents = self._fit(history)
-        # Half of the mutants come from the very best.
+        # Half of the mutants come from the best trial.
         chosen = rng.integers(len(parents), size=_MUTANTS) * (rng.random(_MUTANTS) < 0.5)
         mutants = self.space.projected(self._mutated(parents[chosen], rng), rng)
         points = np.vstack([mutants, self.space.random(_RANDOM_CANDIDATES, rng)])
@@ -260,7 +262,7 @@ class BanditEngine(SurrogateEngine):
         return points[np.argsort(-worth, kind="stable")]
 
     def _mutated(self, parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Change one knob or a few of each parent, to any value or a near one. Or nudge all dense knobs."""
+        """Mutate each parent: move a few knobs to random or nearby values, or nudge all dense knobs."""
         count, knobs = parents.shape
         changed = rng.random(parents.shape) < rng.choice([0, 1, 3], (count, 1)) / max(knobs, 3)
         changed[np.arange(count), rng.integers(knobs, size=count)] = True

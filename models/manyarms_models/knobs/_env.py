@@ -22,7 +22,7 @@ _SIMULATED_STEPS = 128
 
 
 class Levels:
-    """The knobs as a `MultiDiscrete` space, each with up to 32 values that are even on its scale."""
+    """The knobs as a `MultiDiscrete` space. An ordered knob gets up to 32 values, evenly spaced."""
 
     def __init__(self, space: KnobSpace) -> None:
         self._codes = [
@@ -93,7 +93,7 @@ class KnobEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         """Start an episode.
 
         Args:
-            seed: With one, the last action is forgotten.
+            seed: If given, the last action is forgotten.
             options: Not used.
 
         Returns:
@@ -122,7 +122,8 @@ class KnobEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         config = self._space.config(self._levels.points(self._last[None])[0])
         value = self._objective(config) if self._space.allows(config) else None
         if value is None or not math.isfinite(value):
-            # Before any success the scale is unknown, so the reward is one that no value could undercut.
+            # Before any success the scale is unknown, so a failure gets a reward below that of any plausible
+            # value.
             value = None
             reward = -math.asinh(1e300) if self._lowest is None else self._lowest - 1
         else:
@@ -140,7 +141,7 @@ def _policy(levels: Levels, **options: float) -> Any:
 
 
 class SurrogatePPO(SurrogateEngine):
-    """Before each real trial, a fresh policy is trained on simulated ones, rewarded by the surrogate."""
+    """An engine that trains a fresh PPO policy before each real trial, on rewards from the surrogate."""
 
     def __init__(self, space: KnobSpace, seed: int) -> None:
         super().__init__(space, seed)
@@ -165,7 +166,7 @@ class SurrogatePPO(SurrogateEngine):
 
 
 class DirectPPO(Engine):
-    """A-Tune's recipe: the policy learns from real trials alone, five at a time. It needs very many."""
+    """A-Tune's method: PPO learns from real trials alone, five at a time. It needs very many trials."""
 
     def __init__(self, space: KnobSpace, seed: int) -> None:
         super().__init__(space, seed)

@@ -28,9 +28,11 @@ _SECONDS = {
     "h": ("", 3600),
 }
 _MAX_THERMOMETER = 16
-_LEVEL_SHARE = 1 / 8  # of the squared distance between a knob's ends; the rest is a smooth scale
-_RANGE_LENGTH = 2.0  # in feature space, where unrelated options are 1 apart: a range may have several hills
-_HINT_REACH = 0.1  # of the span of a knob's values
+# The thermometer code's share of the squared distance between a knob's ends; a linear feature has the rest.
+_LEVEL_SHARE = 1 / 8
+# A range's length in feature space, where unrelated options are 1 apart. A range may have several optima.
+_RANGE_LENGTH = 2.0
+_HINT_REACH = 0.1  # how far a hint may be from the nearest value, as a share of the knob's span
 _LOG_RATIO = 1000
 _MAX_VALUES = 2**53  # codes are floats
 
@@ -53,7 +55,7 @@ def magnitude(value: Any) -> float | None:
     if size := _SIZE.fullmatch(value.strip()):
         return float(size[1]) * 1024 ** " kmgt".index((size[2] or " ").lower())
     if time := _TIME.fullmatch(value.strip()):
-        exponent, factor = _SECONDS[time[2]]  # an exponent, since 9 * 1e-3 is not 0.009
+        exponent, factor = _SECONDS[time[2]]  # append an exponent, since 9 * 1e-3 is not 0.009
         return float(time[1] + exponent) * factor
     return None
 
@@ -98,10 +100,10 @@ class Knob(ABC):
 
     @abstractmethod
     def positions(self, codes: np.ndarray) -> np.ndarray:
-        """Place values on the knob's own scale.
+        """Convert codes to positions on the knob's own scale.
 
         Args:
-            codes: Their codes.
+            codes: The codes of some values.
 
         Returns:
             Where each lies from 0 to 1.
@@ -109,13 +111,13 @@ class Knob(ABC):
 
     @abstractmethod
     def codes(self, positions: np.ndarray) -> np.ndarray:
-        """Look up values on the scale. Uniform positions give each part of it a fair share.
+        """Convert positions to codes. Uniform positions cover the knob's own scale evenly.
 
         Args:
             positions: From 0 to 1.
 
         Returns:
-            The code at each.
+            The code at each position.
         """
 
     @abstractmethod
@@ -123,11 +125,11 @@ class Knob(ABC):
         """Return JSON values from which the knob can be built again."""
 
     def samples(self) -> list[Any]:
-        """Return values that show every form that the knob's take: all its options, or a range's ends."""
+        """Return example values that cover every type of value: all options, or the ends of a range."""
         return [self.value(code) for code in self.codes(np.array([0.0, 1.0]))]
 
     def nearest(self, value: Any) -> float | None:
-        """Place a value from another space.
+        """Find the code nearest to a value from another space, such as a hint from an earlier search.
 
         Args:
             value: Anything.
@@ -148,17 +150,18 @@ class Knob(ABC):
         """Embed values for the surrogate.
 
         Args:
-            codes: Their codes.
+            codes: The codes of the values.
 
         Returns:
-            A row for each, such that rows are as far apart as the values.
+            A row of features for each value. Similar values have nearby rows.
         """
         if not self.ordered:
             return (codes[:, None] == np.arange(self.size)) * math.sqrt(0.5)
         if not 2 <= self.size <= _MAX_THERMOMETER:
             return self.positions(codes)[:, None] * _RANGE_LENGTH
         last = self.size - 1
-        thermometer = (codes[:, None] > np.arange(last)) / math.sqrt(last)  # one level may differ sharply
+        # A thermometer code lets one level differ sharply from its neighbours.
+        thermometer = (codes[:, None] > np.arange(last)) / math.sqrt(last)
         return np.column_stack(
             [thermometer * math.sqrt(_LEVEL_SHARE), codes / last * math.sqrt(1 - _LEVEL_SHARE)]
         )
@@ -194,7 +197,7 @@ class Options(Knob):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._index()  # an object's key may hold its address
+        self._index()  # the key of an object is its repr, which may hold its memory address
 
     def _index(self) -> None:
         self._codes: dict[Any, int] = {}
@@ -217,7 +220,8 @@ class Options(Knob):
     def describe(self) -> dict[str, Any]:
         if all(map(_is_json, self.values)) or not all(map(_is_literal, self.values)):
             return {"values": self.values, "ordered": self.ordered}
-        return {"literals": list(map(repr, self.values)), "ordered": self.ordered}  # a tuple stays a tuple
+        # Unlike JSON, this keeps a tuple a tuple.
+        return {"literals": list(map(repr, self.values)), "ordered": self.ordered}
 
     def samples(self) -> list[Any]:
         return list(self.values)
@@ -229,11 +233,14 @@ class Range(Knob):
     Args:
         low: The first value.
         high: The last value, or with a step, the limit.
-        step: The distance between values. By default 1 if both bounds are integers, and otherwise none.
-        log: Search each decade alike. By default, if `high` is 1,000 times `low` (or the step) or more.
+        step: The distance between values. By default 1 if both bounds are integers, and otherwise the range
+            is continuous.
+        log: Whether to search on a log scale. By default true if `high` is 1,000 times `low` (or the step) or
+            more.
 
     Raises:
-        ValueError: If `high` is under `low`, the step is not above 0, or a log scale has no start.
+        ValueError: If `high` is under `low`, the step is not above 0, or a log scale has neither a positive
+            `low` nor a step.
 
     Examples:
         >>> Range(0.0, 1.0, 0.25).size
@@ -305,7 +312,7 @@ class Range(Knob):
             return None
         with np.errstate(all="ignore"):  # a log scale has no place for 0
             code = number if self.step is None else float(np.round((number - self.low) / self.step))
-            # Past either end, the scale goes on for twice its length.
+            # Accept a value up to twice the scale's length beyond either end.
             return code if -2 < self.positions(np.array([code]))[0] < 3 else None
 
     def with_options(self, options: Iterable[Any]) -> Knob:
@@ -326,7 +333,7 @@ class Range(Knob):
 
 
 class RangeWithOptions(Knob):
-    """A range, and then special values. Each of those gets as much of the scale as an eighth of the range."""
+    """A range followed by special values. Each special value is sampled like an eighth of the range."""
 
     def __init__(self, numbers: Range, special: Options) -> None:
         self.numbers = numbers
@@ -334,7 +341,7 @@ class RangeWithOptions(Knob):
         self.size = numbers.size + special.size
         self._share = min(numbers.size, 8) / (min(numbers.size, 8) + special.size)
         indices = np.arange(special.size)
-        # The codes of a continuous range are its numbers, so these lie above them all.
+        # The codes of a continuous range are its numbers, so the special values' codes lie above them all.
         self._codes = numbers.size + indices if numbers.step else (abs(numbers.high) + 1) * (2 + indices)
 
     def value(self, code: float) -> Any:
@@ -378,7 +385,7 @@ class RangeWithOptions(Knob):
 
 
 class Chain(Knob):
-    """Stepped ranges end to end. A short one gets less of the scale.
+    """Several stepped ranges joined into one knob. A range with few values is sampled less often.
 
     Args:
         parts: Ranges that do not overlap.
@@ -450,7 +457,7 @@ def plain(value: Any) -> Any:
 
 
 def exact(number: Any) -> Fraction:
-    """Convert a number to the fraction that its decimals spell, so that steps of 0.1 do not drift."""
+    """Convert a number to the exact fraction of its decimal form, so that steps of 0.1 do not drift."""
     return Fraction(str(number))
 
 

@@ -23,7 +23,7 @@ class LinearRegion:
     steps can break a constraint now and then, so the caller still checks each point.
 
     Attributes:
-        columns: The places of those knobs among `knobs`.
+        columns: The indices of the constrained knobs among `knobs`.
 
     Raises:
         ValueError: If no values meet the constraints.
@@ -51,7 +51,8 @@ class LinearRegion:
         inside = self._scaled(extremes)
         self._centre = inside.mean(axis=0)
         faces, limits = self._faces()
-        # A face that no point leaves is an equation, even if it was written as two inequalities.
+        # A constraint that is tight everywhere in the region is an equality, even if it was written as two
+        # inequalities.
         flat = (limits - inside @ faces.T).max(axis=0) < 1e-7
         fixed = np.eye(len(knobs))[self._width == 0]
         self._directions = null_space(np.vstack([faces[flat], fixed, np.zeros(len(knobs))]))
@@ -85,9 +86,9 @@ class LinearRegion:
         return self._rounded(offsets, rng)
 
     def _rounded(self, offsets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Round one knob after another, each within the limits that leave the later ones a solution.
+        """Round to the knobs' steps one knob at a time, so that the later knobs still have a solution.
 
-        Rounding is stochastic. Otherwise switches, of which few may be on, would all round to off.
+        Rounding is stochastic. Otherwise, if only a few of many switches may be on, all would round to off.
         """
         steps = np.array([axis.step for axis in self._axes])
         values = self._low + self._width * (self._centre + offsets @ self._directions.T)
@@ -119,7 +120,7 @@ class LinearRegion:
         )
 
     def _extremes(self) -> np.ndarray:
-        """Return, for each face, a point of the region that is as far from it as any."""
+        """Return, for each face of the polytope, a point of the region that is farthest from that face."""
         faces, limits = self._faces()
         solutions = [linprog(face, faces, limits).x for face in faces]
         if any(solution is None for solution in solutions):
@@ -178,7 +179,7 @@ class _Axis:
     def _nearest_in(
         self, numbers: Range, values: np.ndarray, low: np.ndarray, high: np.ndarray
     ) -> np.ndarray:
-        if not self.step:  # short decimals add up exactly
+        if not self.step:  # round to a few decimals, so that sums of values are exact
             decimals = _DIGITS - int(np.ceil(np.log10(max(abs(numbers.low), abs(numbers.high)))))
             return np.clip(values.round(decimals), numbers.low, numbers.high)
         steps, first, last = ((each - numbers.low) / self.step for each in (values, low, high))

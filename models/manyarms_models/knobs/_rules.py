@@ -1,4 +1,4 @@
-"""Conditions on knobs, such as `workers * buffer <= 4096`. They are parsed and walked, never run."""
+"""Conditions on knobs, such as `workers * buffer <= 4096`. They are interpreted, never passed to `eval`."""
 
 import ast
 import math
@@ -30,7 +30,7 @@ _MAX_LENGTH = 1000
 
 
 class _NoNumber(ArithmeticError):
-    """An option such as `auto`, where a number is needed."""
+    """Raised when a number is needed but the value is an option such as `auto`."""
 
 
 class Linear(NamedTuple):
@@ -50,9 +50,10 @@ class Linear(NamedTuple):
 
 
 class Rule:
-    """Comparisons and exact decimal arithmetic, joined by `and`, `or` and `not`.
+    """A condition on knobs: comparisons and exact decimal arithmetic, joined by `and`, `or` and `not`.
 
-    An odd name goes in `backticks`. A comparison with a knob that is not active is unknown, as in SQL.
+    A name that is not a Python identifier goes in `backticks`. A comparison with a knob that is not active is
+    unknown, as in SQL.
     """
 
     def __init__(self, text: str, names: Collection[str]) -> None:
@@ -62,7 +63,7 @@ class Rule:
         self._known = names
         self.names: set[str] = set()
         self._numeric: set[str] = set()
-        """The knobs that it takes for numbers."""
+        """The knobs that the rule uses as numbers."""
         aliases = {name: f"_quoted{index}" for index, name in enumerate(re.findall(r"`([^`]*)`", text))}
         self._quoted = {alias: name for name, alias in aliases.items()}
         source = re.sub(r"`([^`]*)`", lambda match: aliases[match[1]], text)
@@ -75,7 +76,7 @@ class Rule:
                 "with sizes and text in quotes, and odd names in `backticks`."
             ) from None
         self.linear = list(self._linear_parts(root))
-        """The linear comparisons that must hold for the rule to."""
+        """The linear comparisons that the rule implies."""
         if not isinstance(root, ast.Compare | ast.BoolOp | ast.UnaryOp):
             raise ValueError(f"The condition {text!r} compares nothing.")
 
@@ -83,7 +84,7 @@ class Rule:
         return Rule, (self.text, self._known)
 
     def holds(self, config: Mapping[str, Any]) -> bool:
-        """Evaluate the rule. It is false if it is unknown, divides by zero, or takes `auto` for a number."""
+        """Evaluate the rule. It is false if it is unknown, divides by zero, or uses `auto` as a number."""
         try:
             return bool(self._holds(config))
         except (ArithmeticError, KeyError):
@@ -91,7 +92,9 @@ class Rule:
 
     def require_numbers(self, name: str, values: Collection[Any]) -> None:
         if name in self._numeric and all(as_number(value) is None for value in values):
-            raise ValueError(f"The condition {self.text!r} takes {name} for a number, which it never is.")
+            raise ValueError(
+                f"The condition {self.text!r} takes {name} for a number, but it has no numeric value."
+            )
 
     def _compile(self, node: ast.expr) -> Value:
         match node:
@@ -161,7 +164,7 @@ class Rule:
             return lambda _: name == "true"
         if name not in self._known:
             raise ValueError(
-                f"The condition {self.text!r} names {name}, which is no knob. "
+                f"The condition {self.text!r} names {name}, but no knob has that name. "
                 "Put text in quotes, and odd names in `backticks`."
             )
         self.names.add(name)
@@ -193,7 +196,11 @@ class Rule:
 
 
 def _joined(parts: list[Value], config: Mapping[str, Any], *, decisive: bool) -> bool:
-    """Evaluate `or` if `decisive`, and else `and`. An unknown part matters only if no other decides."""
+    """Evaluate `or` if `decisive` is true, and otherwise `and`, in three-valued logic.
+
+    A part that names an inactive knob raises `KeyError`, which is raised again only if no other part decides
+    the result.
+    """
     unknown = None
     for part in parts:
         try:

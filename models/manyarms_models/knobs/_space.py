@@ -39,7 +39,7 @@ class KnobSpace:
         only_if: By knob, the condition under which it is active. It may name other conditional knobs.
 
     Raises:
-        ValueError: If a knob has no values, a condition cannot be read, or conditions form a circle.
+        ValueError: If a knob has no values, a condition cannot be read, or conditions form a cycle.
     """
 
     def __init__(
@@ -56,13 +56,13 @@ class KnobSpace:
         self.constraints = [Rule(text, self.names) for text in constraints]
         self.only_if = {name: Rule(text, self.names) for name, text in (only_if or {}).items()}
         if unknown := self.only_if.keys() - set(self.names):
-            raise ValueError(f"only_if: {min(unknown)} must be a knob.")
+            raise ValueError(f"only_if names {min(unknown)}, which is not a knob.")
         needs = {name: sorted(rule.names) for name, rule in self.only_if.items()}
         try:  # each condition comes after those of the knobs that it names
             order = list(graphlib.TopologicalSorter(needs).static_order())
         except graphlib.CycleError as error:
             raise ValueError(
-                f"only_if must not form a circle, as {' → '.join(error.args[1])} does."
+                f"The conditions in only_if depend on each other in a circle: {' → '.join(error.args[1])}."
             ) from None
         self.only_if = {name: self.only_if[name] for name in order if name in needs}
         for name, knob in zip(self.names, self.knobs, strict=True):
@@ -74,7 +74,7 @@ class KnobSpace:
         self._resting = tuple(float(knob.codes(np.zeros(1))[0]) for knob in self.knobs)
         self._linear_rules = [rule for rule in self.constraints if rule.linear]
         self._regions: dict[tuple[int, ...], LinearRegion | None] = {}
-        """By the linear rules that apply, which depend on the knobs that are active."""
+        """The feasible region for each set of linear rules. Which rules apply depends on the active knobs."""
         always = self._applying(set(self.only_if))
         self._regions[always] = self._region(always)
 
@@ -92,7 +92,7 @@ class KnobSpace:
         """Find the one point that stands for a configuration.
 
         Args:
-            config: A value for each active knob. Those of the others are ignored.
+            config: A value for each active knob. Values of inactive knobs are ignored.
 
         Returns:
             A code for each knob.
@@ -113,12 +113,15 @@ class KnobSpace:
         return tuple(map(float, codes.values()))
 
     def nearest(self, config: Mapping[str, Any]) -> Point | None:
-        """Return where a configuration of another space lies, which may be past a range's end, or `None`."""
+        """Return the nearest point to a configuration from another space, or `None` if there is none.
+
+        The point may lie past the end of a range.
+        """
         codes = self._codes(config, lambda knob, value: knob.nearest(value)).values()
         return None if None in codes else tuple(map(float, codes))
 
     def allows(self, config: Mapping[str, Any]) -> bool:
-        """Return whether every constraint holds. One on a knob that is not active does not apply."""
+        """Return whether every constraint holds. A constraint that names an inactive knob is skipped."""
         return all(rule.holds(config) for rule in self.constraints if rule.names <= config.keys())
 
     def at(self, positions: np.ndarray) -> np.ndarray:
@@ -134,7 +137,7 @@ class KnobSpace:
         )
 
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Draw points that meet the linear constraints. They may break the others."""
+        """Draw points that meet the linear constraints. They may break nonlinear constraints."""
         return self.redrawn(self.at(rng.random((count, len(self.knobs)))), rng)
 
     def redrawn(self, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -146,7 +149,7 @@ class KnobSpace:
         return self._repaired(points, lambda region, outside: region.project(outside, rng))
 
     def anything(self, rng: np.random.Generator) -> Iterator[Iterable[float]]:
-        """Yield random points and then, in a space small enough, all of them."""
+        """Yield random points and then, if the space is small enough, every point in it."""
         for _ in range(int(min(_MAX_DRAWS, 4 * self.size)) // 64 + 1):
             yield from self.random(64, rng)
         if self.size <= _MAX_LISTED:
@@ -183,7 +186,8 @@ class KnobSpace:
         for rules, rows in self._rows_by_rules(points).items():
             if rules not in self._regions:
                 self._regions[rules] = None
-                with suppress(ValueError):  # other knobs may be active in some configuration that is allowed
+                # An empty region is no error here, since other sets of active knobs may be feasible.
+                with suppress(ValueError):
                     self._regions[rules] = self._region(rules)
             if region := self._regions[rules]:
                 outside = np.array(rows, int)[~region.contains(points[np.ix_(rows, region.columns)])]

@@ -16,7 +16,8 @@ _PRIOR_NOISE = math.log(0.02)
 _PRIOR_DEVIATION = 2.0
 _TREND = slice(-4, -1)
 _FOLDS = 5
-_MAX_EXCESS = 30  # over the median cost, in units of the median's distance from the best
+# Costs are capped this far above the median, in units of the median's distance from the best.
+_MAX_EXCESS = 30
 
 
 def gaussian_ranks(costs: np.ndarray) -> np.ndarray:
@@ -31,7 +32,8 @@ def gaussian_ranks(costs: np.ndarray) -> np.ndarray:
         Scores with mean 0 and deviation 1, the best highest.
     """
     ordered = np.sort(costs)
-    ranks = (ordered.searchsorted(costs, "left") + ordered.searchsorted(costs, "right")) / 2  # ties share one
+    # Ties get their mean rank.
+    ranks = (ordered.searchsorted(costs, "left") + ordered.searchsorted(costs, "right")) / 2
     return standardised(-ndtri(ranks / len(costs)))
 
 
@@ -56,7 +58,7 @@ class Surrogate:
     """Gaussian-process regression with a Matérn 5/2 kernel and a learnt weight for each knob.
 
     The squared distance between two points is Σ wₖ dₖ over the knobs. For unrelated options dₖ is 0 or 1. For
-    ordered ones it grows with the gap. Dense knobs, which have many ordered values, also get a quadratic
+    ordered options it grows with the gap. Dense knobs, which have many ordered values, also get a quadratic
     trend: a slope, products of pairs, and one curvature that they all share. It lets a few trials show where
     a broad valley lies, and keeps the search from spending its trials in the corners.
 
@@ -86,11 +88,11 @@ class Surrogate:
         return math.sqrt(self._amplitude * math.exp(self.parameters[-1]))
 
     def fit(self, points: np.ndarray, scores: np.ndarray, pending: np.ndarray, steps: int = _STEPS) -> None:
-        """Condition on trials, after moving `parameters` on from where they are.
+        """Fit the GP to trials, after a few gradient steps from the current hyperparameters.
 
         Args:
             points: Codes, as (trials, knobs).
-            scores: A standard score for each, the best highest.
+            scores: A standardised score for each trial, the best highest.
             pending: Points still being measured. They count as average, which steers the search elsewhere.
             steps: How many gradient steps the parameters take.
         """
@@ -150,7 +152,7 @@ class Surrogate:
         return np.exp(self.parameters[self._owners] / 2)
 
     def _bowl(self, features: np.ndarray) -> np.ndarray:
-        """Return how far from the centre points lie. Over uniform ones, the mean is 0."""
+        """Return the points' squared distance from the centre, shifted to average 0 over uniform points."""
         return (np.square(features) - 1 / 3) @ self._is_dense / math.sqrt(max(1, self._is_dense.sum()))
 
     def _trend(self, products: np.ndarray, bowls: np.ndarray) -> np.ndarray:
@@ -191,7 +193,7 @@ class Surrogate:
 
 
 def predicts_out_of_sample(space: KnobSpace, points: np.ndarray, scores: np.ndarray) -> bool:
-    """Tell whether surrogates that never saw a trial predict its score better than chance would."""
+    """Test by cross-validation whether the surrogate predicts held-out trials better than chance."""
     if len(scores) < _FOLDS or not scores.any():
         return False
     folds = np.random.default_rng(0).permutation(len(scores)) % _FOLDS

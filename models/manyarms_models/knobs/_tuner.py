@@ -18,7 +18,7 @@ from manyarms_models.settings import Configured, checked_settings
 from manyarms_models.state import State, Stateful
 
 Goal = Literal["minimize", "maximize"]
-"""Which way the value should go."""
+"""Whether lower or higher values are better."""
 
 EngineName = Literal["bandit", "ppo", "ppo_direct", "random"]
 """The engines that `KnobTuner` offers."""
@@ -27,10 +27,11 @@ _FULL_FIT_STEPS = 40
 
 
 class TrialTable:
-    """The trials as read-only arrays, named as in `History`. Appending one takes constant time.
+    """The trials as read-only arrays, named as in `History`. Appending a trial takes constant time.
 
     Attributes:
-        tried: The points of the exact trials. The others are hints, moved here from another space.
+        tried: The points of the *exact* trials, which were run in this space. The other rows are hints from
+            another space.
         best: The row of the lowest cost among the exact trials within their bounds.
     """
 
@@ -49,7 +50,7 @@ class TrialTable:
     def append(
         self, point: Point, cost: float, excess: Sequence[float], metrics: Sequence[float], exact: bool
     ) -> None:
-        """Add a trial. An excess or a metric that only other trials have is NaN."""
+        """Add a trial. If it lacks an excess or a metric that other trials have, that entry is NaN."""
         row = {"points": point, "costs": [cost], "exact": [exact], "excess": excess, "metrics": metrics}
         for name, values in row.items():
             buffer = self._buffers[name]
@@ -68,14 +69,15 @@ class TrialTable:
 
 
 class KnobTuner(Configured):
-    """Suggests configurations, never the same one twice, and learns from how they did.
+    """An ask-and-tell tuner. It suggests configurations, never the same twice, and learns from results.
 
     Args:
         knobs: By name, a list of values, `Options` or a `Range`.
         goal: `minimize` or `maximize`.
         engine: `bandit`; `ppo`, trained on a surrogate; `ppo_direct`, trained on the trials; or `random`.
         constraints: Conditions that every configuration meets, such as `"workers * buffer <= 4096"`.
-        only_if: By knob, the condition under which it matters. Otherwise it is left out of the configuration.
+        only_if: For a knob's name, the condition under which that knob is active. An inactive knob is left
+            out of the configuration.
         random_starts: The trials that are random before the engine takes over.
         seed: Seeds the suggestions.
 
@@ -117,7 +119,7 @@ class KnobTuner(Configured):
 
     @property
     def trials(self) -> list[tuple[Config, float | None]]:
-        """What has been told, in order. A failed trial has `None`."""
+        """The configuration and the value of each reported trial, in order. A failure's value is `None`."""
         return [self._trial(row) for row in np.flatnonzero(self._table["exact"]).tolist()]
 
     @property
@@ -178,7 +180,8 @@ class KnobTuner(Configured):
                 covering their Pareto front.
 
         Raises:
-            ValueError: If the configuration is not in the space, or a figure is no number.
+            ValueError: If the configuration is not in the space, or `value`, an excess or a metric is not a
+                number.
         """
         point = self.space.point(config)
         self._table.append(point, *self._figures(value, excess, metrics), exact=True)
@@ -195,28 +198,28 @@ class KnobTuner(Configured):
     ) -> None:
         """Learn from a trial of a similar space, such as one with other ranges.
 
-        It is not among `trials`, and it keeps nothing from being suggested. A trial that lies far outside a
-        range, or has an option that is gone, is ignored.
+        The hint is not listed in `trials`, and its configuration may still be suggested. A trial that lies
+        far outside a range, or has an option that is gone, is ignored.
 
         Args:
-            config: Its configuration. Names that are not knobs here are left out.
+            config: The trial's configuration. Names that are not knobs here are left out.
             value: As for `tell`.
             excess: As for `tell`.
             metrics: As for `tell`.
 
         Raises:
-            ValueError: If a figure is no number.
+            ValueError: If `value`, an excess or a metric is not a number.
         """
         figures = self._figures(value, excess, metrics)
         if (point := self.space.nearest(config)) is not None:
             self._table.append(point, *figures, exact=False)
 
     def chances_within_bounds(self, configs: Sequence[Mapping[str, Any]], repeats: int = 4) -> list[float]:
-        """Estimate, from every `excess` told, how safely configurations meet the bounds.
+        """Estimate each configuration's probability of meeting the bounds, from every `excess` reported.
 
         Args:
             configs: Configurations in the space.
-            repeats: How often each would be measured, 2 or more.
+            repeats: How often each configuration would be measured, 2 or more.
 
         Returns:
             For each, the chance that those measurements would confirm every bound, by a t-test at 95%.
@@ -275,11 +278,11 @@ class KnobTuner(Configured):
         return super().from_state(state, knobs=knobs, **arguments)
 
     def get_progress(self) -> State:
-        """Return the part of the state that does not grow, for a caller who keeps the trials itself."""
+        """Return the state without the trials, for a caller that stores the trials itself."""
         return Stateful.get_state(self)
 
     def set_progress(self, progress: State) -> None:
-        """Go on as another tuner would, once this one has been told the same trials.
+        """Continue from another tuner's progress. This tuner must also be told the same trials.
 
         Args:
             progress: What that tuner's `get_progress` gave.
