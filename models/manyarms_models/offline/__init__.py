@@ -1,4 +1,4 @@
-"""Learning from logs: the offline learners, their policies, and the verdict on them."""
+"""Offline reinforcement learning: the learners, their policies, and comparison with the logging policy."""
 
 import lazy_loader
 

@@ -30,12 +30,12 @@ class DiscreteCQL(QLearner):
     The loss is Huber(Q(s, a) − target) + α (log Σ exp Q(s, ·) − Q(s, a)).
 
     Args:
-        actions: How many there are. They are counted from 0.
+        actions: The number of actions, which are numbered from 0.
         features: The length of an observation, which is then used as given. Or example observations, one a
             row, such as the log's: every observation is then standardised as those are.
-        alpha: The weight of the second term. At 0 this is double DQN; a large one clones the log.
+        alpha: The weight of the second term. At 0 this is double DQN; a large value gives behaviour cloning.
         gamma: The discount.
-        target_sync: The updates between two copies of the network into its target.
+        target_sync: The number of updates between copies of the Q-network to the target network.
         reward_scale: Rewards are multiplied by this. Values learn fastest from rewards near 1.
         hidden: The widths of the network's hidden layers.
         network: A class or function that makes a torch module from (inputs, outputs), in place of the
@@ -83,16 +83,16 @@ class DiscreteCQL(QLearner):
 class DiscreteBCQ(QLearner):
     """Q-learning among the actions that the logging policy might have taken (Fujimoto et al. 2019).
 
-    A second network G clones the log. In acting and in the target alike, an action is open only where
-    G(a | s) / max G(· | s) ≥ `threshold`.
+    A second network G models the logging policy. Both in acting and in the TD target, an action is allowed
+    only where G(a | s) / max G(· | s) ≥ `threshold`.
 
     Args:
-        actions: How many there are. They are counted from 0.
+        actions: The number of actions, which are numbered from 0.
         features: The length of an observation, which is then used as given. Or example observations, one a
             row, such as the log's: every observation is then standardised as those are.
         threshold: At 0 this is double DQN, and at 1 it is cloning.
         gamma: The discount.
-        target_sync: The updates between two copies of the network into its target.
+        target_sync: The number of updates between copies of the Q-network to the target network.
         reward_scale: Rewards are multiplied by this. Values learn fastest from rewards near 1.
         hidden: The widths of the network's hidden layers.
         network: A class or function that makes a torch module from (inputs, outputs), in place of the
@@ -155,9 +155,11 @@ class IQL(NeuralLearner):
     actor regresses on the logged actions, each weighted by exp(temperature × (Q(s, a) − V(s))).
 
     Args:
-        actions: Their range: a Gymnasium `Box`, or example actions, one a row, such as the log's.
+        actions: The range of the actions: a Gymnasium `Box`, or example actions, one a row, such as the
+            log's.
         features: The length of an observation, or example observations to standardise by.
-        expectile: At 0.5, V is the value of the logging policy. Towards 1, that of its best actions.
+        expectile: At 0.5, V is the value of the logging policy. Towards 1, it is the value of the best logged
+            actions.
         temperature: How strongly the actor prefers the better actions. At 0 it clones the log.
         gamma: The discount.
         tau: The share by which the target critics move towards the critics at each update.
@@ -215,7 +217,7 @@ class IQL(NeuralLearner):
             self.reward_scale = 1 / float(spread or 1)
 
     def update(self, batch: Transitions) -> dict[str, float]:
-        self.prepare(batch)  # in a loop of the user's own, the first batch stands for the log
+        self.prepare(batch)  # in a user's own training loop, the first batch sets the reward scale
         losses = super().update(batch)
         get_ema_multi_avg_fn(1 - self.tau)(self._target_weights, self._critic_weights, None)
         return losses
@@ -267,7 +269,7 @@ class BehaviourCloning(NeuralLearner):
     The loss is the cross-entropy of discrete actions, or the squared error of continuous ones.
 
     Args:
-        actions: How many discrete ones there are. Or the range of continuous ones: a Gymnasium `Box`, or
+        actions: The number of discrete actions. Or the range of continuous actions: a Gymnasium `Box`, or
             example actions, one a row, such as the log's.
         features: The length of an observation, which is then used as given. Or example observations, one a
             row, such as the log's: every observation is then standardised as those are.

@@ -1,4 +1,4 @@
-"""What a log has evidence on: the steps near a state-action pair, and whether its policy explored."""
+"""The log's coverage: which state-action pairs it has evidence on, and whether its policy explored."""
 
 import warnings
 from dataclasses import dataclass
@@ -28,7 +28,8 @@ _MAX_ROWS = 4500
 _MIN_ROWS = 12
 _MAX_ACTIONS = 256
 _MAX_RULE_ERROR = 0.2
-_MAX_RULE_VARIANCE = 0.1  # the share of a continuous action's variance that a rule's model may miss
+# A deterministic policy's model leaves less than this share of a continuous action's variance.
+_MAX_RULE_VARIANCE = 0.1
 _MAX_PERIOD = 31
 _SURE_SHARE = 0.3
 _MAX_SURE_ERROR = 0.004
@@ -39,7 +40,8 @@ _NETWORK = {"hidden_layer_sizes": 24, "activation": "tanh", "solver": "lbfgs", "
 class Embedding:
     """Maps state-action pairs to points, between which Euclidean distance makes sense.
 
-    Features are standardised. Many are reduced to their principal components, so that a tree can search them.
+    Features are standardised. If there are many, they are reduced to their principal components, so that a
+    k-d tree can search them.
     """
 
     centre: np.ndarray
@@ -58,7 +60,7 @@ class Embedding:
         factors = weights / np.where(is_flag, (high - low) / 2, deviation)
         components = None
         if len(centre) > _MAX_DIMENSIONS and (high > low).any():
-            # Each distinct state counts once, or rare ones would fall on the same point.
+            # Count each distinct state once, or the projection would collapse rare states onto one point.
             distinct = np.unique(observations[_sample(log, rng)], axis=0)
             svd = TruncatedSVD(_MAX_DIMENSIONS, random_state=int(rng.integers(2**31)))
             with np.errstate(all="ignore"):
@@ -75,13 +77,13 @@ class Embedding:
 class Coverage:
     """Tells whether the log has evidence on a state-action pair: a logged step must lie near it.
 
-    With several features that radius spans most of the log. So the logging policy must also be one that
-    might take the action.
+    With several features, the radius that counts as near spans most of the log. So the logging policy must
+    also be likely enough to take the action.
 
     Args:
         log: The steps that count as known.
-        others: Steps of other episodes, whose distances to those set the radius.
-        rng: For the embedding.
+        others: Steps of other episodes, whose distances to `log` set the radius.
+        rng: Draws the samples on which the models are fitted.
     """
 
     def __init__(self, log: Transitions, others: Transitions, rng: np.random.Generator) -> None:
@@ -111,7 +113,7 @@ class Neighbours:
 
     def draw(self, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         distances, groups = self._tree.query(points, self._ranks)
-        near = (distances <= 2 * distances[:, :1]).sum(axis=1)  # an exact match stands alone
+        near = (distances <= 2 * distances[:, :1]).sum(axis=1)  # an exact match excludes all other neighbours
         chosen = groups[np.arange(len(points)), rng.integers(near)]
         return self._rows[self._starts[chosen] + rng.integers(self._sizes[chosen])]
 
@@ -119,7 +121,7 @@ class Neighbours:
 def relevance(log: Transitions, gamma: float, rng: np.random.Generator) -> np.ndarray:
     """Weigh each feature by its importance to a forest that predicts the next few rewards.
 
-    Without these, a few irrelevant features would decide which rows are near.
+    Without these weights, a few irrelevant features would decide which rows are near.
     """
     rows = _sample(log, rng)
     ends = log.terminals | log.timeouts
@@ -141,19 +143,19 @@ def relevance(log: Transitions, gamma: float, rng: np.random.Generator) -> np.nd
 
 
 def _sample(log: Transitions, rng: np.random.Generator) -> np.ndarray:
-    """Draw as many row numbers as a quick fit can take."""
+    """Draw a random sample of row numbers that is small enough to fit a model quickly."""
     return rng.permutation(len(log))[: np.clip(_MAX_VALUES // log.observations.shape[1], 1000, 10_000)]
 
 
 class LoggingPolicy:
     """A model of the logged actions, tested on rows that it was not fitted to.
 
-    A model of a fixed rule errs only near the rule's boundaries, and never where it is sure. A policy that
-    explores makes it err there too, or else evenly over some region.
+    A model of a deterministic policy errs only near the decision boundaries, and never where it is confident.
+    If the policy explores, the model also errs where it is confident, or errs evenly over some region.
 
     Attributes:
         is_deterministic: Whether the log shows no exploration.
-        withholds_actions: Whether there are states in which it never takes some actions.
+        withholds_actions: Whether there are states in which the logging policy never takes some actions.
     """
 
     def __init__(self, log: Transitions, rng: np.random.Generator) -> None:
@@ -178,13 +180,16 @@ class LoggingPolicy:
         return not (self.is_deterministic or self.withholds_actions)
 
     def might_take(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Tell for each pair whether the action is about as likely as the rarest that the log has."""
+        """Tell for each pair whether the action is about as likely as the rarest logged actions, or more."""
         if not self.withholds_actions:
             return np.ones(len(actions), bool)
         return self._chance_of(observations, actions) >= self._least_chance
 
     def _follows_a_whole_number(self) -> bool:
-        """Tell whether a day's number or an id, or its remainder, decides the action. Models miss that."""
+        """Tell whether an integer feature, such as a day or an id, or its remainder decides the action.
+
+        The classifiers would miss such a rule.
+        """
         actions = np.unique(np.append(self._training.actions, self._test.actions), return_inverse=True)[1]
         features = np.vstack([self._training.observations, self._test.observations]).T
         known = len(self._training)
@@ -212,7 +217,7 @@ class LoggingPolicy:
             errors.append(self._error_rate(models[-1]))
         self._model = models[np.argmin(errors)]
 
-        # One tree is equally sure up to its boundaries, so the forest breaks the ties.
+        # A single tree is equally confident right up to its boundaries, so the forest breaks the ties.
         x = self._inputs(self._test.observations)
         chances = 0.7 * self._model.predict_proba(x) + 0.3 * forest.predict_proba(x)
         surest_last = np.lexsort([rng.random(len(x)), chances.max(axis=1)])
@@ -222,13 +227,13 @@ class LoggingPolicy:
             return
         is_predictable = wrong.mean() < _MAX_RULE_ERROR
         self.is_deterministic = bool(is_predictable and not _are_evenly_spread(np.flatnonzero(wrong)))
-        # Over a long episode, a model that errs often would stop even the logging policy.
+        # Over a long episode, a model that errs often would flag even the logging policy's own actions.
         self.withholds_actions = bool(is_predictable or one_step)
         logged = self._chance_of(self._test.observations, self._test.actions)
         self._least_chance = float(np.clip(np.quantile(logged, 0.003), 1e-3, 0.1))
 
     def _unexplained_variance(self) -> float:
-        """Return the least share of variance that any model leaves in any value of the action."""
+        """Return the smallest share of variance that any model leaves unexplained in any action dimension."""
         varies = np.ptp(self._test.actions, axis=0) > 0
         if not varies.any():
             return 0.0
@@ -261,9 +266,9 @@ class LoggingPolicy:
 
 
 def _are_evenly_spread(ranks: np.ndarray) -> bool:
-    """Test that errors are as frequent in the surer half of their region as in the other half.
+    """Test whether errors are as frequent in the more confident half of their region as in the other.
 
-    `ranks` has each error's place among the rows, the least sure first.
+    `ranks` holds each error's rank among the rows, from the least confident prediction to the most.
     """
     ranks = ranks[: int(0.9 * len(ranks))]
     return len(ranks) > 1 and ranks.mean() / ranks[-1] - 2 / np.sqrt(12 * len(ranks)) > 0.42

@@ -21,25 +21,26 @@ _REPLICATES = 8
 _MIN_ROLLOUTS = 64
 _STEPS_PER_REPLICATE = 8000
 
-# These were chosen with the development seeds of benchmarks/offline_verdict.py.
+# These thresholds were chosen on the development seeds of benchmarks/offline_verdict.py.
 _MIN_COVERAGE = 0.8
 _MIN_COVERAGE_OF_A_LOSS = 0.4
-_MIN_COVERAGE_BESIDE_A_RULE = 0.97  # what a rule withholds may cost more than any logged reward
+# An action that the logging policy avoids may cost more than any logged reward.
+_MIN_COVERAGE_BESIDE_A_RULE = 0.97
 _REPLAYED_STEPS = 20
-_MAX_REPRODUCTION_ERROR = 0.5  # in deviations of an episode's return
-_SPARE_ERRORS = 2  # past that, the interval must clear zero by so many more errors
+_MAX_REPRODUCTION_ERROR = 0.5  # in standard deviations of an episode's return
+_SPARE_ERRORS = 2  # beyond that error, the interval must clear zero by this many more reproduction errors
 
 
 class HeldOutEvaluator:
-    """Splits a log's episodes three ways: to train on, to choose a policy by, and to give the verdict.
+    """Evaluates policies offline, on a split of the log's episodes into training, validation and test.
 
-    Returns are estimated by playing the policy in a simulator that is fitted to the log. They are cautious:
-    once it leaves what the log covers, it counts as earning the worst that the log's rewards allow.
+    Returns are estimated by playing the policy in a simulator that is fitted to the log. The estimates are
+    pessimistic: once the policy leaves the log's coverage, it earns the worst that the logged rewards allow.
 
     Args:
         log: The whole log.
         actions: The number of discrete actions, or the range of continuous ones.
-        holdout: The share of the episodes that the last two parts share, up to 50,000 rows each.
+        holdout: The share of the episodes for validation and test together, up to 50,000 rows each.
         gamma: The discount.
         seed: Seeds the split.
 
@@ -60,8 +61,8 @@ class HeldOutEvaluator:
         lengths = np.diff(self._bounds)
         if len(lengths) < 3:
             raise ValueError(
-                f"the log has {len(lengths)} episode(s), and with no env it takes three: to train on, "
-                "to choose by and to test. Give an env, or mark where the episodes end."
+                f"the log has {len(lengths)} episode(s), and with no env it takes three: for training, "
+                "validation and testing. Give an env, or mark where the episodes end."
             )
         self._log = with_step_limit(log)
         self._actions = actions
@@ -80,10 +81,11 @@ class HeldOutEvaluator:
 
         Args:
             policy: The policy.
-            fresh: Use the part that plays no role in any choice.
+            fresh: Use the test episodes, which play no role in model selection, in place of the validation
+                episodes.
 
         Returns:
-            An estimate from the first observation of each of that part's episodes.
+            An estimate from the first observation of each of those episodes.
 
         Raises:
             ValueError: If the policy gives an impossible action.
@@ -99,12 +101,12 @@ class HeldOutEvaluator:
         """Estimate the logging policy's return, on the scale of `returns`.
 
         Returns:
-            The mean discounted return of the episodes by which policies are chosen.
+            The mean discounted return of the validation episodes.
         """
         return float(self._logged[self._parts == 0].mean())
 
     def compare(self, policy: Policy, returns: np.ndarray | None = None) -> Comparison:
-        """Compare a policy with the log's own, on the part that played no role in any choice.
+        """Compare a policy with the logging policy, on the test episodes.
 
         The interval spans the worst and the best case outside the log's coverage. It is widened by the
         sampling error, and by the error with which the estimator reproduces the log's own return.
@@ -133,7 +135,8 @@ class HeldOutEvaluator:
 
         error = self._reproduction_error
         is_faithful = error <= _MAX_REPRODUCTION_ERROR * self._logged.std() + self._rounding
-        # A loss is judged by the best case outside the log. Only a log that explored shows what that is.
+        # A policy is judged worse by its best case outside the log's coverage. Only a log that explored shows
+        # what that best case is.
         is_clear_loss = comparison.verdict == "worse" and self._coverage.logger.explores_everywhere
         if coverage < (_MIN_COVERAGE_OF_A_LOSS if is_clear_loss else _MIN_COVERAGE):
             reason = f"In {1 - coverage:.0%} of its episodes the policy leaves what the log covers."
@@ -148,13 +151,13 @@ class HeldOutEvaluator:
         return replace(comparison, verdict="undecided", reason=reason)
 
     def _margin(self, returns: np.ndarray, held_out: int) -> float:
-        """Return the margin of error of the mean of (simulators, rollouts), less the log's mean."""
+        """Return the margin of error of the mean of `returns` (simulators, rollouts) minus the log's mean."""
         simulated = _variance_of_mean(returns), min(held_out, _REPLICATES) - 1
         logged = self._logged.var(ddof=1) / len(self._logged), len(self._logged) - 1
         return welch_margin(simulated, logged) + self._reproduction_error + self._rounding
 
     def _doubt_of_a_gain(self, coverage: float) -> str | None:
-        """Explain why this log cannot show a gain, whatever the simulator estimates."""
+        """Return a reason why this log cannot show a gain, whatever the simulator says, or `None`."""
         log = self._log
         logger = self._coverage.logger
         if logger.is_deterministic:
@@ -176,8 +179,8 @@ class HeldOutEvaluator:
         """Play in several simulators, each fitted to a random half of the rows.
 
         Returns:
-            The bounds on each discounted return, (simulators, rollouts, 2); those on the mean undiscounted
-            gain over the log; and the step at which each rollout left the log.
+            The bounds on each discounted return, (simulators, rollouts, 2); the bounds on the mean
+            undiscounted gain over the log; and the step at which each rollout left the log.
         """
         rng = self._rng(6)
         steps = min(int(self._lengths.max()), _MAX_UNDISCOUNTED_STEPS)
@@ -209,7 +212,10 @@ class HeldOutEvaluator:
         return roll_out(simulator, self._coverage, act, starts, horizon, rng)
 
     def _share_covered(self, exits: np.ndarray) -> float:
-        """Return the chance of staying covered for a logged episode's length. Late exits are discounted."""
+        """Return the probability of staying within the log's coverage for a logged episode's length.
+
+        Leaving the coverage late in an episode is discounted.
+        """
         steps = exits[exits < np.inf]
         lasting = 1 - np.searchsorted(np.sort(self._lengths), steps, side="right") / len(self._lengths)
         return 1 - float(lasting @ self.gamma**steps) / len(exits)
@@ -242,12 +248,13 @@ class HeldOutEvaluator:
         unseen = self._log[self._selecting]
         simulated = replace(unseen, rewards=replay(self._tester, unseen, _REPLAYED_STEPS, self._rng(7)))
         errors = episode_returns(simulated, self.gamma) - episode_returns(unseen, self.gamma)
-        luck = errors.std() / math.sqrt(len(errors))  # random rewards differ in any replay
+        # Subtract the standard error, since random rewards differ in any replay.
+        luck = errors.std() / math.sqrt(len(errors))
         return max(0.0, float(abs(errors.mean()) - luck))
 
     @cached_property
     def _known(self) -> np.ndarray:
-        """The training rows that a simulator takes: whole episodes, from all over the log."""
+        """The training rows that the simulators are fitted to: a random sample of whole episodes."""
         order = self._rng(8).permutation(np.flatnonzero(self._parts == 2))
         taken = order[np.cumsum(self._lengths[order]) - self._lengths[order] < _MAX_ROWS_PER_PART]
         return np.flatnonzero(np.repeat(np.isin(np.arange(len(self._lengths)), taken), self._lengths))
@@ -264,7 +271,7 @@ class HeldOutEvaluator:
 
     @cached_property
     def _horizon(self) -> int:
-        """The steps that count: up to the log's step limit, or until the discount is negligible."""
+        """The number of steps that count: up to the log's step limit, or until the discount is negligible."""
         visible = math.ceil(math.log(_NEGLIGIBLE_DISCOUNT, self.gamma)) if self.gamma else 1
         longest = int(self._lengths.max())
         timed_out = ~self._log.terminals[self._bounds[1:] - 1]
@@ -277,7 +284,7 @@ class HeldOutEvaluator:
 
     @cached_property
     def _rounding(self) -> float:
-        """An estimate leaves out the steps whose discount is negligible."""
+        """The error allowed for leaving out the steps whose discount is negligible."""
         return 2 * _NEGLIGIBLE_DISCOUNT * float(np.abs(self._logged).mean())
 
     @cached_property

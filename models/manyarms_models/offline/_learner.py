@@ -53,7 +53,7 @@ class LearnerState:
         learner: Anything with a `state_dict`.
 
     Raises:
-        ValueError: If that holds anything but tensors, arrays, numbers and text.
+        ValueError: If the `state_dict` holds anything but tensors, arrays, numbers and text.
     """
 
     def __init__(self, learner: Any) -> None:
@@ -72,7 +72,7 @@ class LearnerState:
         """Rebuild the `state_dict` from what a file holds.
 
         Args:
-            state: What it gave.
+            state: What `get_state` returned.
 
         Returns:
             The `state_dict`, with its own types.
@@ -81,12 +81,12 @@ class LearnerState:
 
 
 class LearnerAdapter:
-    """Gives the loop one way to train, copy and store any `Learner`.
+    """Gives the training loop one interface to update, copy and store any `Learner`.
 
     The policy of a user's learner is a deep copy of it, so evaluating never disturbs the training.
 
     Args:
-        learner: It is trained in place.
+        learner: The learner, which is trained in place.
     """
 
     def __init__(self, learner: Any) -> None:
@@ -123,10 +123,10 @@ class LearnerAdapter:
         """Check the weights for NaN, which an update can cause even after a finite loss.
 
         Args:
-            batch: Rows on which to try them.
+            batch: Rows on which a subclass may test the policy's outputs.
 
         Returns:
-            Whether any is NaN.
+            Whether any weight is NaN.
         """
         weights = self.learner.parameters() if isinstance(self.learner, torch.nn.Module) else ()
         return any(not is_lazy(weight) and weight.isnan().any() for weight in weights)
@@ -150,7 +150,7 @@ class LearnerAdapter:
         return snapshot.eval() if isinstance(snapshot, torch.nn.Module) else snapshot
 
     def artifact(self, policy: Any) -> OfflinePolicy | LearnerState:
-        """Prepare a policy for its file.
+        """Convert a policy to a form that can be saved.
 
         Args:
             policy: What `policy` gave.
@@ -182,7 +182,7 @@ class LearnerAdapter:
         return {name: stored(part.state_dict()) for name, part in self._parts().items()}
 
     def set_state(self, state: State) -> None:
-        """Go on from a snapshot.
+        """Restore the learner and its optimisers from a snapshot.
 
         Args:
             state: What `get_state` gave.
@@ -198,7 +198,7 @@ class LearnerAdapter:
 
 
 class _BuiltIn(LearnerAdapter):
-    """A learner of ours. Its `OfflinePolicy` uses the log's action names and the env's categories."""
+    """Adapts a built-in learner. Its policy uses the log's action names and the env's categories."""
 
     def __init__(self, learner: Any, log: Transitions, categories: OneHot | None) -> None:
         super().__init__(learner)
@@ -223,16 +223,16 @@ def adapted(learner: Any, log: Transitions, rows: np.ndarray, categories: OneHot
     """Wrap a learner for training.
 
     Args:
-        learner: One of ours, or any object with `update` and `act`.
+        learner: A built-in learner, or any object with `update` and `act`.
         log: The log.
-        rows: Those of its rows that the learner will be trained on.
+        rows: The rows of the log that the learner will be trained on.
         categories: How the environment's observations were expanded into the log's.
 
     Returns:
         The adapter that suits it.
 
     Raises:
-        ValueError: If it lacks one of those methods, or is a bandit that the log does not fit.
+        ValueError: If the learner lacks `update` or `act`, or is a bandit that the log does not fit.
     """
     if isinstance(learner, LinearLearner):
         return _BuiltIn(_BanditLearner(learner, log, rows), log, categories)
@@ -295,7 +295,7 @@ def restored(value: Any) -> Any:
 
 
 def require_one_step(log: Transitions) -> None:
-    """Check that every decision in a log stands alone.
+    """Check that every episode in a log has a single step, as a bandit requires.
 
     Args:
         log: The log.
@@ -320,7 +320,9 @@ class _BanditLearner:
     def __init__(self, bandit: LinearLearner, log: Transitions, rows: np.ndarray) -> None:
         require_one_step(log)
         if bandit.encoding is not None:
-            raise ValueError("the bandit was built from example contexts. Give it their length as features.")
+            raise ValueError(
+                "the bandit was built from example contexts. Set features to an observation's length."
+            )
         self._bandit = bandit
         self._rows_left = len(rows)
         if isinstance(bandit, DiscreteBandit):
@@ -332,7 +334,7 @@ class _BanditLearner:
                 f"observations has {log.observations.shape[1]} values, and actions go up to "
                 f"{log.actions.max()}. Each candidate needs the bandit's {bandit.features} features."
             )
-        self._logged = np.ones(candidates, bool)  # they share their weights
+        self._logged = np.ones(candidates, bool)  # candidates share their weights, so none is unknown
 
     def update(self, batch: Transitions) -> dict[str, float]:
         """Learn the rows that are new. The loss is the squared error of the rewards expected beforehand."""
@@ -356,7 +358,8 @@ class _BanditLearner:
         weights = self._weights()
         if isinstance(self._bandit, ParametricBandit):
             weights = np.kron(np.eye(len(self._logged)), weights)
-        known = self._logged | weights.any(axis=1)  # an arm never seen expects 0, which beats any cost
+        # An unseen arm predicts 0, which would beat any negative reward.
+        known = self._logged | weights.any(axis=1)
         actions, features = weights.shape
         layer = [weights.copy(), np.zeros(actions)]
         return OfflinePolicy(

@@ -84,9 +84,10 @@ class NeuralLearner(ABC):
         return self.bounds or self.actions
 
     def prepare(self, log: Transitions) -> None:
-        """Look over the rows that it will be trained on. The trainer calls this before the first update.
+        """Inspect the training rows. The trainer calls this before the first update.
 
-        From then on, a discrete action that they never show is never taken: nothing is known of it.
+        From then on, a discrete action that is absent from these rows is never taken, since its value is
+        unknown.
 
         Args:
             log: The training rows.

@@ -32,7 +32,7 @@ _CHUNK_SCORES = 2**24
 
 @dataclass(frozen=True)
 class CustomNetwork:
-    """A user's network. A file holds its weights and never its code, so a loaded one has no module."""
+    """A user's own network. A saved file holds its weights but no code, so `module` is `None` on loading."""
 
     inputs: int
     outputs: int
@@ -65,7 +65,7 @@ Network: TypeAlias = Layers | CustomNetwork
 
 
 def forward(network: Network, x: Any) -> Any:
-    """Apply a network to rows: arrays, or for export tensors."""
+    """Apply a network to a batch of rows, given as an array or, during export, as a tensor."""
     if not isinstance(network, CustomNetwork):
         for depth, (weights, biases) in enumerate(network):
             x = (x.clip(min=0) if depth else x) @ weights.T + biases
@@ -118,20 +118,22 @@ def checked_widths(features: int, hidden: Sequence[int], actions: int) -> list[i
     """
     widths = [features, *hidden, actions]
     if (weights := sum(inputs * outputs for inputs, outputs in pairwise(widths))) > _MAX_WEIGHTS:
-        raise ValueError(f"the network would have {weights:,} weights, over {_MAX_WEIGHTS:,}. Narrow it.")
+        raise ValueError(
+            f"the network would have {weights:,} weights, over {_MAX_WEIGHTS:,}. Use narrower hidden layers."
+        )
     return widths
 
 
 class OfflinePolicy:
     """A deterministic policy that was learnt from a log. It runs on the CPU, and never changes.
 
-    A learner's `policy()` and `manyarms.load` give one. With discrete actions it takes the one with the
-    highest score. With continuous ones, the scores from -1 to 1 span the action's range.
+    A learner's `policy()` and `manyarms.load` return such a policy. It takes the discrete action with the
+    highest score. With continuous actions, the scores from -1 to 1 span the action's range.
 
     Args:
         scores: The network from standardised observations to scores.
         centre: What standardising subtracts from an observation.
-        scale: What it then divides by.
+        scale: What standardising then divides by.
         behaviour: A network that gives the logits of the logging policy.
         threshold: With `behaviour`, how likely an action must be, as a share of the likeliest.
         allowed: For each discrete action, whether it may be taken.
@@ -182,7 +184,7 @@ class OfflinePolicy:
 
     @property
     def action_names(self) -> list[ActionName] | None:
-        """What the log calls each action, unless it numbers them from 0."""
+        """The log's name for each action, or `None` if the log numbers its actions from 0."""
         return self._action_names
 
     def act(self, observations: ArrayLike) -> Any:
@@ -214,13 +216,13 @@ class OfflinePolicy:
         return chosen[0] if self._bounds else chosen.item(0)
 
     def with_network(self, network: NetworkFactory) -> Self:
-        """Give a loaded policy the code of its own network, which no file holds.
+        """Attach the code of a custom network to a loaded policy, since a saved file holds only weights.
 
         Args:
             network: What its learner was given as `network`.
 
         Returns:
-            A policy that can act. One that has only perceptrons is unchanged.
+            A policy that can act. A policy that has only perceptrons is unchanged.
 
         Raises:
             ValueError: If the stored weights do not fit that network.

@@ -16,23 +16,24 @@ _MIN_FITTED_ROWS = 10
 _MAX_FITTED_ROWS = 6000
 _MAX_SAMPLED_ROWS = 1000
 _RIDGES = np.logspace(-4, 6, 6)
-_MIN_JITTER = 0.005  # in deviations
+_MIN_JITTER = 0.005  # in standard deviations of a feature
 _MAX_JITTER = 0.025
 _ROUNDING = 1e-5  # as a share of a feature's range
 _MAX_SMOOTH_ERROR = 5  # in deviations of the errors
-_LINEAR_SCALE = 3.0  # so that the ridge prefers a line to waves
+_LINEAR_SCALE = 3.0  # so that the ridge prefers linear terms to Fourier features
 
 
 class Regression:
     """Ridge regression on a state-action pair and its random Fourier features (Rahimi and Recht 2007).
 
-    Discrete actions share one fit, in which each has an offset, and then each corrects it on its own rows. So
-    an action that the log never took in some state borrows from those that it did take there. Every target's
-    ridge is chosen by leave-one-out error, so that noise is not fitted.
+    Discrete actions share one fit, with an offset for each action, and then each action corrects that fit on
+    its own rows. So an action that the log never took in some state borrows from the actions that it did take
+    there. Every target's ridge is chosen by leave-one-out error, so that noise is not fitted.
 
     `jitter` adds noise to the inputs. That flattens the fit across the data, where nothing else would fix its
     slope. Otherwise small errors can grow from step to step into an impossible state, such as one in which
-    sin² + cos² is far from 1. It must be slight, since it also pulls a straying policy back to the log.
+    sin² + cos² is far from 1. The noise must be slight, since it also pulls a straying policy back to the
+    log.
     """
 
     def __init__(
@@ -99,12 +100,12 @@ def _ridge(basis: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarr
 class Simulator:
     """A model of the environment: a regression's prediction, plus a nearby logged step's residual.
 
-    That step also says whether the episode ends. The residuals supply the randomness, and correct the
+    The logged step also says whether the episode ends. The residuals supply the randomness, and correct the
     regression where it errs. Where states repeat, as in a grid world, a step is simply a logged one.
 
-    A policy has been fitted to the noise of the training rows. So rewards are regressed on held-out rows
-    alone, and a training row gives its residual only where no held-out one lies within `radius`. That
-    residual is first shrunk by the share of it that is noise.
+    The policy has been fitted to the noise in the training rows, and would be overestimated on them. So
+    rewards are regressed on held-out rows alone, and a training row supplies its residual only where no
+    held-out row lies within `radius`. That residual is first shrunk by its estimated share of noise.
     """
 
     def __init__(
@@ -119,13 +120,15 @@ class Simulator:
         log = Transitions(*map(np.concatenate, pairs))
         seen = np.concatenate([log.observations, log.next_observations])
         spread = np.ptp(seen, axis=0)
-        self._state_range = seen.min(axis=0) - spread, seen.max(axis=0) + spread  # only against overflow
+        # A wide range, only to prevent overflow.
+        self._state_range = seen.min(axis=0) - spread, seen.max(axis=0) + spread
         self._reward_range = log.rewards.min(), log.rewards.max()
         self._terminals = log.terminals
         self._observations = log.observations
         self._rounding = _ROUNDING * spread
         self._embed = embed
-        # Where a log has no next observations, an episode's last one stands in for them.
+        # In a log without next observations, an episode's last step repeats its own observation. Do not fit
+        # the dynamics to such steps.
         is_known = ~(log.terminals | log.timeouts) | (log.observations != log.next_observations).any(axis=1)
         moving = log[is_known] if is_known.any() and not log.terminals.all() else log[:1]
         self._dynamics = _fit_dynamics(moving, rng)
@@ -144,7 +147,8 @@ class Simulator:
         """Return the next observations, the rewards, and whether each step is terminal."""
         points = np.column_stack([self._embed(observations, actions), np.zeros(len(actions))])
         rows = self._neighbours.draw(points, rng)
-        # A state that repeats is put back on the logged one, or its rounding would grow from step to step.
+        # Snap a state that nearly equals a logged state onto it, or rounding errors would grow from step to
+        # step.
         logged = self._observations[rows]
         repeats = (np.abs(observations - logged) <= self._rounding).all(axis=1, keepdims=True)
         observations = np.where(repeats, logged, observations)
@@ -160,7 +164,7 @@ class Simulator:
 def _fit_dynamics(log: Transitions, rng: np.random.Generator) -> Regression:
     """Fit the next observation, with as much input noise in each feature as its prediction error.
 
-    Rare jumps, as at a wall, are left to the residuals. They would bend the fit far away from them.
+    Rare jumps, as at a wall, are left to the residuals. They would distort the fit even in distant states.
     """
     log = log[rng.permutation(len(log))[:_MAX_FITTED_ROWS]]
     dynamics = Regression(log, log.next_observations, rng, _MIN_JITTER)
@@ -175,7 +179,10 @@ def _fit_dynamics(log: Transitions, rng: np.random.Generator) -> Regression:
 
 
 def _signal_share(points: np.ndarray, residuals: np.ndarray, count: int, rng: np.random.Generator) -> float:
-    """Return the share of the first `count` residuals' variance that recurs in nearby later rows."""
+    """Estimate the share of the first `count` residuals' variance that is signal rather than noise.
+
+    Signal is what recurs in the residuals of nearby later rows.
+    """
     later = count + rng.permutation(len(points) - count)[:_MAX_SAMPLED_ROWS]
     earlier = Neighbours(points[:count]).draw(points[later], rng)
     noise = np.mean((residuals[later] - residuals[earlier]) ** 2) / 2
@@ -188,16 +195,17 @@ class Rollouts:
     """Simulated episodes, each of which stops where it leaves what the log covers."""
 
     rewards: np.ndarray
-    """(episodes, steps), with zeros after the stop."""
+    """The rewards, shaped (episodes, steps), with zeros after an episode stops."""
     exits: np.ndarray
-    """The step at which each left, or infinity."""
+    """The step at which each episode left the log's coverage, or infinity if it never did."""
 
     def bounds(self, horizon: int, gamma: float, reward_range: np.ndarray) -> np.ndarray:
         """Return each episode's worst and best return, as (episodes, 2), whatever follows its exit."""
         steps = np.arange(self.rewards.shape[1])
         discounts = gamma**steps * (steps < horizon)
         unknown = discounts * (steps >= self.exits[:, None])
-        lengths = np.column_stack([unknown.max(axis=1), unknown.sum(axis=1)])  # it may end at once, or go on
+        # After its exit, an episode may end at once or run to the horizon.
+        lengths = np.column_stack([unknown.max(axis=1), unknown.sum(axis=1)])
         extremes = lengths[:, :, None] * reward_range
         known = (self.rewards * discounts).sum(axis=1)
         return known[:, None] + np.column_stack([extremes.min(axis=(1, 2)), extremes.max(axis=(1, 2))])
@@ -211,7 +219,7 @@ def roll_out(
     horizon: int,
     rng: np.random.Generator,
 ) -> Rollouts:
-    """Play one episode from each first observation, for at most its horizon."""
+    """Simulate one episode from each first observation, for at most `horizon` steps."""
     rewards = np.zeros((len(starts), horizon))
     exits = np.full(len(starts), np.inf)
     running = np.arange(len(starts))
@@ -234,7 +242,7 @@ def roll_out(
 def replay(simulator: Simulator, log: Transitions, segment: int, rng: np.random.Generator) -> np.ndarray:
     """Return each logged action's simulated reward, which is zero once the simulator ends the episode.
 
-    The state is set back to the logged one every `segment` steps, since no action answers a drift.
+    The state is reset to the logged state every `segment` steps, since logged actions cannot correct a drift.
     """
     rewards = np.zeros(len(log))
     terminals = np.zeros(len(log), bool)

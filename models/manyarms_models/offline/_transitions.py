@@ -17,8 +17,9 @@ _CHUNK_ROWS = 2**16
 class Transitions:
     """Steps, one a row: a whole log, episode after episode, or a batch drawn from one.
 
-    The last step of each episode has exactly one of the two flags. Only a terminal state has no future, so a
-    learner bootstraps wherever `terminals` is false. A slice or an array of rows indexes all six arrays.
+    The last step of each episode has exactly one of `terminals` and `timeouts` set. Only a terminal state has
+    no future, so a learner bootstraps wherever `terminals` is false. A slice or an array of rows indexes all
+    six arrays.
 
     Attributes:
         observations: float32, (rows, features).
@@ -106,7 +107,9 @@ def episode_returns(log: Transitions, gamma: float = 1.0) -> np.ndarray:
 
 
 def with_step_limit(log: Transitions) -> Transitions:
-    """Mark the longest episodes as timed out if most have that length, since no state predicts a clock.
+    """Mark the longest episodes as timed out if most episodes have that length, which implies a step limit.
+
+    The state does not show the clock, so such an ending must not count as terminal.
 
     Args:
         log: Episodes, in order.
@@ -166,7 +169,10 @@ def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Batches:
-    """Shuffled passes over some rows of a log, end to end. The seed and its number decide a batch."""
+    """Batches from consecutive shuffled passes over some rows of a log.
+
+    A batch depends only on the seed and the batch's number.
+    """
 
     def __init__(self, log: Transitions, rows: np.ndarray, size: int, seed: int) -> None:
         self._log = log

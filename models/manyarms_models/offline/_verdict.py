@@ -15,7 +15,7 @@ _MAX_CUT_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Comparison:
-    """A policy's mean return against that of the log's own policy.
+    """A comparison of a policy's mean return with the logging policy's.
 
     Attributes:
         verdict: `better`, `worse` or `undecided`.
@@ -33,13 +33,13 @@ class Comparison:
 
     @classmethod
     def of_interval(cls, difference: float, low: float, high: float, evidence: str) -> Self:
-        """Decide by the side of zero on which an interval lies.
+        """Build the verdict from whether a confidence interval lies above zero, below zero or across it.
 
         Args:
             difference: The estimate.
             low: The interval's lower end.
             high: Its upper end.
-            evidence: What it rests on, as the start of a sentence.
+            evidence: What the interval is based on, as the start of a sentence.
 
         Returns:
             The comparison, with no coverage.
@@ -63,21 +63,21 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class OfflineSummary:
-    """How a training ended.
+    """The result of an offline training run.
 
     Attributes:
-        policy: The best: an `OfflinePolicy`, or a copy of your own learner as it then stood.
+        policy: The best policy: an `OfflinePolicy`, or a copy of your own learner as it then stood.
         best_reward: The highest mean return of any evaluation. A maximum of noisy means is biased upwards.
         best_reward_std: The deviation of that evaluation's episodes.
-        best_epoch: Its epoch.
+        best_epoch: The epoch of that evaluation.
         confirmed_reward: The best policy's mean on fresh episodes. With no environment it is only a
             cautious estimate: go by `verdict`.
         confirmed_reward_std: The deviation of those episodes.
-        evaluations: Each epoch's.
+        evaluations: The evaluation of each epoch.
         evaluated_by: `env`, or `simulator` with no environment.
-        updates: How many were made.
+        updates: The number of updates made.
         ended_by: `epochs`, `stop_fn` or `nan_loss`.
-        losses: The means of the last 100 updates.
+        losses: The mean losses of the last 100 updates.
         train_seconds: The time spent in updates.
         evaluation_seconds: The time spent in evaluations.
         folder: Where the best policy and the metrics are.
@@ -125,8 +125,9 @@ def welch_margin(*parts: tuple[float, int]) -> float:
 class LoggedReturns:
     """The return of the logging policy, from a log in which some episodes were cut short.
 
-    Long episodes are the likelier to be cut, so both dropping those and counting them as whole understate
-    the return. As in the Kaplan-Meier estimator, the episodes that went on stand in for those that were cut.
+    Long episodes are more likely to be cut, so the return is understated whether cut episodes are dropped or
+    counted as complete. As in the Kaplan-Meier estimator, the episodes that went on stand in for those that
+    were cut.
 
     Attributes:
         returns: A value for each episode. Their mean is the estimate, and their spread gives its error.
@@ -172,7 +173,7 @@ class LoggedReturns:
 
     @property
     def is_mostly_cut(self) -> bool:
-        """Whether so much is cut that the estimate rests on an assumption more than on the log."""
+        """Whether most steps are in cut episodes, so that the estimate rests mainly on an assumption."""
         return self.cut_share > _MAX_CUT_SHARE
 
 
@@ -181,8 +182,8 @@ def compare_episodes(returns: np.ndarray, log: Transitions, step_limit: int | No
 
     Args:
         returns: The policy's return in each fresh episode.
-        log: The log. Steps that none of its episodes lasted to see may earn any reward that it shows.
-        step_limit: The environment's.
+        log: The log. Steps beyond its longest episode are assumed to earn any reward in its range.
+        step_limit: The environment's limit on an episode's steps.
 
     Returns:
         The comparison of their undiscounted means.
@@ -199,7 +200,8 @@ def compare_episodes(returns: np.ndarray, log: Transitions, step_limit: int | No
         )
     if min(len(returns), len(logged)) < 2:
         return Comparison("undecided", "An interval needs two fresh episodes and two logged ones.")
-    # A few episodes may all be alike by chance, so each side gets one more with the other's variance.
+    # A few episodes may be identical by chance, so each side gets one pseudo-episode with the other side's
+    # variance.
     own, theirs = (
         (len(side) * side.var() + other.var()) / (len(side) - 1) / len(side)
         for side, other in ((returns, logged), (logged, returns))
