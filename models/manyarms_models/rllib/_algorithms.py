@@ -136,7 +136,8 @@ class LinearBandit(Algorithm):
 
     def setup(self, config: AlgorithmConfig) -> None:
         super().setup(config)
-        if self.config.enable_rl_module_and_learner:  # a policy seeds itself, but a module knows no runner
+        # A policy seeds itself, but a module does not know its runner's index.
+        if self.config.enable_rl_module_and_learner:
             for group in filter(None, (self.env_runner_group, self.eval_env_runner_group)):
                 group.foreach_env_runner(_seed_module)
 
@@ -151,7 +152,7 @@ class LinearBandit(Algorithm):
         """Make some decisions, learn from them, and hand the posterior to the runners.
 
         Args:
-            decisions: How many, of all runners together.
+            decisions: The total number of decisions, over all runners.
 
         Returns:
             The learner's statistics. On the new API stack they go to `metrics` instead, and this is empty.
@@ -202,7 +203,10 @@ class LinearBandit(Algorithm):
         )
 
     def _sync_modules(self) -> None:
-        """RLlib's `sync_weights` does not wait on this stack, and passes over a runner that is busy."""
+        """Send the learner's posterior to every env runner, and wait until each has it.
+
+        On the new API stack, RLlib's `sync_weights` does not wait, and skips a runner that is busy.
+        """
         posterior = self.learner_group.get_weights()[DEFAULT_MODULE_ID]
         self.env_runner_group.foreach_env_runner(lambda runner: runner.module.set_state(posterior))
 
@@ -254,7 +258,7 @@ class LinTS(LinearBandit):
         return LinTSConfig()
 
 
-# Unlike `tune.register_trainable`, this holds for every Ray that the process connects to.
+# Unlike `tune.register_trainable`, this registration holds for every Ray cluster that the process uses.
 ALGORITHMS["LinUCB"] = lambda: (LinUCB, LinUCBConfig())
 ALGORITHMS["LinTS"] = lambda: (LinTS, LinTSConfig())
 
@@ -329,6 +333,6 @@ def _stream(runner: Any) -> Any:
 
 
 def _seed_module(runner: Any) -> None:
-    """Each runner needs a stream of its own, or all would make the same Thompson draws."""
+    """Give a runner's module its own random stream, or all runners would make the same Thompson draws."""
     seed = runner.module.model_config.get("seed", runner.config.seed)
     runner.module.regression.rng = runner_stream(seed, runner.worker_index)

@@ -22,13 +22,14 @@ class LinearBanditLearner(TorchLearner):
     """
 
     def configure_optimizers(self) -> None:
-        """There is nothing to optimise."""
+        """Do nothing, since a linear bandit has no optimiser."""
 
     def compute_loss_for_module(self, **_: Any) -> Any:
         raise TypeError("A linear bandit has no loss. Call update, which solves its regression.")
 
     def update(self, batch: Any = None, *, training_data: TrainingData | None = None, **options: Any) -> Any:
-        # The weights' sequence number stays 0. A runner would ignore a restored posterior with a lower one.
+        # Keep the weights' sequence number at 0. A runner would ignore a restored posterior with a lower
+        # number.
         data = training_data or TrainingData(**{key: options.get(key) for key in _SOURCES} | {"batch": batch})
         data.validate()
         data.solve_refs()

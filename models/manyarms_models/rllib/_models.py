@@ -25,7 +25,7 @@ class LinearModel(LinearScoring, TorchModelV2, nn.Module):
         name: str,
         **options: Any,
     ) -> None:
-        """Make a model that knows nothing.
+        """Build an untrained model.
 
         Args:
             obs_space: A 1-D `Box` for a discrete model. For a parametric one, a `Dict` with the candidates as
@@ -33,7 +33,7 @@ class LinearModel(LinearScoring, TorchModelV2, nn.Module):
             action_space: `Discrete`; or `MultiDiscrete`, which is an arm for each combination in a discrete
                 model, and a slate in a parametric one.
             num_outputs: Is ignored: there is an output for each arm or candidate.
-            model_config: RLlib's. It, or its `custom_model_config`, may hold the options too.
+            model_config: RLlib's model config. It, or its `custom_model_config`, may hold the options too.
             name: The model's name.
             **options: `alpha`, `lambda_` and `seed`, as `OnlineLinearRegression` takes them.
 

@@ -41,7 +41,7 @@ class LinearBanditModule(LinearScoring, TorchRLModule):
         scores = self._exploring_scores(batch[Columns.OBS])
         return {Columns.ACTIONS: torch.from_numpy(self.best_actions(scores)), "scores": scores}
 
-    # RLlib's own pair would round the posterior to float32.
+    # RLlib's own `get_state` and `set_state` would round the posterior to float32.
 
     def get_state(self, *_: Any, **__: Any) -> dict[str, Any]:
         return self.regression.get_arrays()

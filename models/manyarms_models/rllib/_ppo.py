@@ -41,7 +41,7 @@ class OneStepPPO:
     @staticmethod
     @contextmanager
     def seeded(seed: int) -> Iterator[None]:
-        """Seed torch for the block, and use one thread: for so tiny a network, more only wait."""
+        """Seed torch for the block, and use one thread, since more do not help so small a network."""
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:

@@ -16,11 +16,11 @@ OPTIONS = ("alpha", "lambda_", "seed")
 
 
 class LinearScoring:
-    """A part of a torch module that scores every arm from a regression.
+    """A mixin for a torch module that scores every arm from a regression.
 
     Attributes:
         shape: The problem's size.
-        regression: One for each arm, or one for all candidates.
+        regression: One regression for each arm, or one for all candidates.
         kind: How it decides: `greedy`, `ucb` or `thompson`.
     """
 
@@ -65,12 +65,12 @@ class LinearScoring:
         return np.column_stack(np.unravel_index(best, sizes)) if sizes else best
 
     def partial_fit(self, x: Any, y: ArrayLike, arm: ArrayLike) -> None:
-        """Learn what actions earned. A slate's reward is taken for the sum of its candidates' rewards.
+        """Learn the rewards of actions. A slate's reward is modelled as the sum of its candidates' rewards.
 
         Args:
             x: An observation, or a batch of them.
-            y: Each one's reward.
-            arm: Each one's action, as the environment took it.
+            y: The reward for each observation.
+            arm: The action for each observation, as the environment took it.
 
         Raises:
             ValueError: If an argument does not fit, or is not finite. Nothing is learnt then.
