@@ -1,4 +1,4 @@
-"""The learners of manyarms: arrays in, arrays out. Only `rllib` needs Ray."""
+"""The learning algorithms of manyarms, which take and return arrays. Only `rllib` needs Ray."""
 
 import lazy_loader
 

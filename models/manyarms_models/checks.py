@@ -67,15 +67,15 @@ def as_floats(name: str, values: Any, dtype: np.dtype = _FLOAT64, limit: float =
         An array that may be the caller's own: never write to it.
 
     Raises:
-        ValueError: If a value is no number, is not finite, or lies beyond `limit`.
+        ValueError: If a value is not a number, is not finite, or lies beyond `limit`.
     """
     array = values
     if type(values) is not np.ndarray or values.dtype is not dtype or not values.flags.c_contiguous:
         values = _to_numpy(name, values)
         if values.dtype.itemsize > dtype.itemsize:
-            _require_within(name, values, limit)  # before the cast can overflow
+            _require_within(name, values, limit)  # check before the cast, which could overflow
         array = np.asarray(values, dtype, order="C")
-    if not float(np.vdot(array, array)) <= limit * limit:  # one fast pass clears nearly every input
+    if not float(np.vdot(array, array)) <= limit * limit:  # one fast pass accepts nearly every valid input
         _require_within(name, array, limit)
     return array
 
@@ -127,11 +127,11 @@ def as_reward(reward: Any, limit: float = LARGEST) -> float:
 
 
 def _to_numpy(name: str, values: Any) -> np.ndarray:
-    """Convert a tensor or a sparse matrix. Duck typing avoids importing their libraries."""
+    """Convert values, such as a tensor or a sparse matrix, to numpy without importing their library."""
     if hasattr(values, "toarray") or getattr(values, "is_sparse", False) is True:
         if math.prod(values.shape) > _MAX_DENSE_ENTRIES:
             raise ValueError(
-                f"{name} has shape {values.shape}, over 4 GiB when dense. Give fewer rows a call."
+                f"{name} has shape {values.shape}, over 4 GiB when dense. Give fewer rows per call."
             )
         values = values.toarray() if hasattr(values, "toarray") else values
     if hasattr(values, "detach"):

@@ -1,7 +1,7 @@
 """The decorators that compile CPU loops.
 
 Compiling is most of the time of a first run. It is quickest for plain loops that allocate nothing, and that
-call only `inlined` helpers: a `compiled` one is optimised again in every caller.
+call only `inlined` helpers: a `compiled` helper is optimised again in every caller.
 
 numba's cache notices a change only in a loop's own file. After you change a loop that another file calls,
 delete that file's `__pycache__`.
@@ -38,12 +38,12 @@ def inlined(function: _F) -> _F:
 
 
 def in_place(function: _F) -> _F:
-    """Compile a loop that allocates and returns no array. It counts no references, which is much faster."""
+    """Compile a loop that neither allocates nor returns an array, without slow reference counting."""
     return compiled(function, _nrt=False)
 
 
 def _private_folder() -> Path:
-    """Return a temporary folder that only this user can write to, since numba runs what its cache holds."""
+    """Return a temporary folder that only this user can write to, since numba executes its cache."""
     folder = Path(tempfile.gettempdir(), f"manyarms-numba-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()

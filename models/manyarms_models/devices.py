@@ -38,7 +38,10 @@ def resolve_device(device: str | torch.device) -> torch.device:
 
 
 def _fault_of(gpu: torch.device) -> str | None:
-    """Return the error of a small computation, if any. Torch also lists GPUs that it has no kernels for."""
+    """Run a small computation on a GPU, and return its error message, or `None` if it works.
+
+    This is needed because torch also lists GPUs that it has no kernels for.
+    """
     try:
         ones = torch.ones(2, 2, device=gpu)
         (ones @ ones).sum().item()

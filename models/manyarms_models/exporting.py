@@ -15,7 +15,7 @@ class Traceable:
         module: In evaluation mode.
         example: Its positional inputs by name, with two rows each.
         output: What to call its output.
-        labels: Texts or numbers to give in place of each number that it outputs.
+        labels: The label to report for each index that the module outputs.
         free_axes: The axes of its inputs, besides the rows, whose length may vary.
         metadata: JSON values that a user of the file needs, such as the order of the features.
     """

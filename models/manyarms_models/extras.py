@@ -1,4 +1,4 @@
-"""Importing the libraries that only an extra installs."""
+"""Importing optional dependencies, with an error that names the extra to install."""
 
 import importlib
 from types import ModuleType
@@ -20,7 +20,7 @@ _EXTRAS = {
 
 
 class MissingExtra(ValueError):
-    """What was asked for needs a library that is not installed. The message gives the command."""
+    """A feature needs an optional library that is not installed. The message gives the install command."""
 
 
 def optional(module: str, purpose: str) -> ModuleType:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from manyarms_models.bandits.arms import count_combinations
 from manyarms_models.checks import as_floats
 
-_IGNORED = ("item_id", "response")  # RLlib's recommender environments carry them; they are no features
+_IGNORED = ("item_id", "response")  # RLlib's recommender environments have these keys, which are not features
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class BanditShape:
         Args:
             observations: A 1-D `Box`, or a `Dict` with the candidates as `item` or `doc`, and optionally
                 `user`. Each vector of `doc` gains a constant 1.
-            actions: `Discrete` or `MultiDiscrete`, starting at 0. The latter is a slate where there are
+            actions: `Discrete` or `MultiDiscrete`, starting at 0. A `MultiDiscrete` is a slate if there are
                 candidates, and otherwise an arm for each combination.
 
         Returns:
@@ -79,7 +79,7 @@ class BanditShape:
         return cls(items[0], items[1] + users + users * items[1], True, users, sizes)
 
     def batch_of(self, observations: Sequence[Any]) -> Any:
-        """Join single observations, with only the parts that the regression reads.
+        """Stack single observations into a batch, keeping only the parts that the regression reads.
 
         Args:
             observations: As the environment gave them.
@@ -95,7 +95,7 @@ class BanditShape:
         return batch
 
     def features_of(self, observation: Any) -> Any:
-        """Extract what the regression sees.
+        """Extract the regression's features from an observation.
 
         Args:
             observation: One observation, or a batch.
@@ -104,7 +104,7 @@ class BanditShape:
             A context, or a row for each candidate.
 
         Raises:
-            ValueError: If a parametric observation is no dict, or its parts do not fit each other.
+            ValueError: If a parametric observation is not a dict, or its parts do not fit each other.
         """
         if not self.parametric:
             return observation
@@ -120,7 +120,7 @@ class BanditShape:
             raise ValueError("The observation must be a dict that holds 'item'.")
         if "item" in observation or "doc" not in observation:
             return observation["item"]
-        documents = observation["doc"]  # whose keys Gymnasium sorts as text, with "10" before "2"
+        documents = observation["doc"]  # Gymnasium sorts its keys as text, with "10" before "2"
         rows = np.stack([as_floats("doc", documents[str(row)]) for row in range(self.arms)], axis=-2)
         # These environments' rewards are far from 0 and their embeddings are not, so they need an intercept.
         return np.concatenate([rows, np.ones_like(rows[..., :1])], axis=-1)

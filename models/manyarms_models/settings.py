@@ -74,10 +74,10 @@ class Configured(Stateful):
     """A learner that can be rebuilt from its state alone, because the state includes its arguments."""
 
     def arguments(self) -> State:
-        """List the constructor's arguments. A subclass adds those that are not settings.
+        """List the constructor's arguments. A subclass adds the arguments that are not settings.
 
         Returns:
-            JSON values, by keyword. A user's subclass gives those of its parent in this package.
+            JSON values, by keyword. A user's subclass gives the arguments of its parent in this package.
         """
         ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("manyarms"))
         return {name: getattr(self, name) for name in settings_of(ours)}

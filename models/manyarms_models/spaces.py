@@ -70,7 +70,7 @@ class OneHot(NamedTuple):
         return (self.counts > 0) & ~((codes >= 0) & (codes < self.counts) & (codes == np.trunc(codes)))
 
     def encode(self, rows: np.ndarray) -> np.ndarray:
-        """(rows, columns) → float32 (rows, features). No value may be `unknown`."""
+        """One-hot encode (rows, columns) as float32 (rows, features). No value may be `unknown`."""
         widths = np.maximum(self.counts, 1)
         is_category = self.counts > 0
         places = np.cumsum(widths) - widths + np.where(is_category, rows - self.starts, 0).astype(np.int64)

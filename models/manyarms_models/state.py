@@ -38,7 +38,7 @@ class Stateful:
 
 
 def _capture(value: Any) -> Any:
-    """Copy a value as JSON values and arrays. Duck typing spares the import of torch."""
+    """Copy a value as JSON values and arrays. Duck typing avoids importing torch."""
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
     if hasattr(value, "set_state"):
