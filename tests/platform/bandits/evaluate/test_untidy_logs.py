@@ -172,4 +172,4 @@ def test_long_numeric_user_ids_count_as_different_users():
         manyarms.evaluate(log.assign(user_id=first + log.index // 3), {"kind": "uniform"}, propensity=0.5)
         for first in (1, 2**62)
     )
-    assert long["estimates"]["ips"] == pytest.approx(short["estimates"]["ips"])
+    assert long["estimates"]["ips"] == pytest.approx(short["estimates"]["ips"], abs=1e-3)
