@@ -173,12 +173,16 @@ class TestTheSecondAutoscaler:
             assert result["test_loss"] == pytest.approx(on_cpu["test_loss"], rel=1e-4)
 
     def test_a_wait_for_what_others_hold_ends_at_its_limit_or_at_ctrl_c(self, head, run):
-        """The autoscaler calls this demand infeasible too, though it fits once the others have ended."""
+        """Beside other jobs, a refusal by the autoscaler may be for now or for ever, so the run waits.
+
+        Three workers would not do. The autoscaler may not yet know that the GPU node is taken, and then
+        starts the other two, after which the run waits its turn without a limit.
+        """
         with driver():
             others = placement_group([{"CPU": 1, "GPU": 1}])
             assert others.wait(60)
-            with pytest.raises(RunError, match="No room came for 3 worker.* in 6 s.*node_wait_seconds"):
-                run(JOB, {"workers": 3, "node_wait_seconds": 6})
+            with pytest.raises(RunError, match="No room came for 4 worker.* in 6 s.*node_wait_seconds"):
+                run(JOB, {"workers": 4, "node_wait_seconds": 6})
 
             ctrl_c = mock.Mock(warn=lambda *_, **__: os.kill(os.getpid(), signal.SIGINT))
             with (
