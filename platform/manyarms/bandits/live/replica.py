@@ -61,6 +61,8 @@ class Replica:
         self.writer = Writer(log)
         self._fsync = fsync or log.db.shared
         self._waiting: dict[int, tuple[Sequence[Call], list[Any]]] = {}  # by thread, with room for results
+        self._committer: int | None = None  # the thread that is committing them
+        self._turn = threading.Condition()
         self._long_work = threading.RLock()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
@@ -83,13 +85,21 @@ class Replica:
         """Return each call's result or exception. The calls of all threads that wait share one commit."""
         self._maintain_inline()
         results: list[Any] = []
-        self._waiting[threading.get_ident()] = (calls, results)
+        thread = threading.get_ident()
+        self._waiting[thread] = (calls, results)
         try:
-            with self.lock:
-                if threading.get_ident() in self._waiting:
+            with self._turn:
+                self._turn.wait_for(lambda: results or self._committer in (None, thread))
+                self._committer = self._committer if results else thread
+            if self._committer == thread:
+                with self.lock:
                     self._answer_waiting()
-        finally:  # so that no other thread commits a call that Ctrl-C has interrupted
-            self._waiting.pop(threading.get_ident(), None)
+        finally:
+            self._waiting.pop(thread, None)  # so that no other thread commits a call that Ctrl-C interrupted
+            if self._committer == thread:
+                with self._turn:
+                    self._committer = None
+                    self._turn.notify_all()
         if not results:
             raise RunError("Another thread was interrupted while committing this call, which may be logged.")
         return results
