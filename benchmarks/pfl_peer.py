@@ -1,6 +1,7 @@
 """The side of Apple's pfl in `fedex_speed` and `fedex_pfl`, run in pfl's own environment."""
 
 import json
+import os
 import sys
 import time
 from typing import Any
@@ -106,7 +107,7 @@ def main(name: str, rounds: str = "") -> None:
     settings = {"optimizer": "sgd", "lr": fedex_work.LR, "batch_size": fedex_work.BATCH_SIZE}
     train(fedex_work.network(name), fedex_work.clients(fedex_work.CLIENTS, name), settings, int(rounds))
     torch.distributed.barrier()
-    torch.distributed.destroy_process_group()  # or a process may abort as it exits
+    os._exit(0)  # the threads of torch.distributed sometimes abort an ordinary exit
 
 
 if __name__ == "__main__":
